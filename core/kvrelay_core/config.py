@@ -1,0 +1,80 @@
+"""Typed settings. The command line is parsed into these once, and they are passed down."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+DeviceName = Literal["auto", "cpu", "cuda"]
+DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
+TransportName = Literal["ipc", "nccl", "tcp"]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSource:
+    """A model whose files are on this machine."""
+
+    name: str  # as typed
+    folder: Path
+    digest: str  # of the config, its overrides and the tokenizer: what a router and a worker must share
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineConfig:
+    """None means chosen from the model and the hardware."""
+
+    device: DeviceName = "auto"
+    dtype: DTypeName = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    page_size: int | None = None  # tokens; a power of two from 16 to 256
+    kv_cache_bytes: int | None = None
+    gpu_memory_utilization: float = 0.92
+    cpu_threads: int | None = None
+    enforce_eager: bool = False
+    prefix_caching: bool = True
+    async_scheduling: bool = True
+    deterministic: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class TransferConfig:
+    cpu_cache_bytes: int | None = None  # None: chosen from the machine's memory; 0: no CPU tier
+    disk_cache: Path | None = None
+    disk_cache_bytes: int = 64 << 30
+    transports: tuple[TransportName, ...] = ("ipc", "nccl", "tcp")  # tried in this order
+    checksums: bool = True
+    timeout_s: float = 5.0  # a copy that makes no progress for this long has failed
+    lease_s: float = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerConfig:
+    model: ModelSource
+    engine: EngineConfig = EngineConfig()
+    transfer: TransferConfig = TransferConfig()
+    host: str = "127.0.0.1"
+    port: int = 0  # gRPC
+    kv_port: int = 0  # 0 takes a free port
+    metrics_port: int | None = None
+    advertised_kv_address: str | None = None  # where peers reach the KV port, if not as the router sees it
+    cluster_secret: str = field(default="", repr=False)
+    drain_timeout_s: float = 25.0
+
+
+@dataclass(frozen=True, slots=True)
+class RouterConfig:
+    model: ModelSource
+    served_model_name: str
+    workers: tuple[str, ...]  # gRPC addresses; each worker says which tiers it serves
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 50051
+    max_model_len: int | None = None
+    api_key: str | None = field(default=None, repr=False)
+    cluster_secret: str = field(default="", repr=False)
+    failure_timeout_s: float = 4.0  # silence or a stall this long means that a worker is dead
+    recovery_timeout_s: float = 300.0
+    drain_timeout_s: float = 25.0

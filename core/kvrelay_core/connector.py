@@ -1,0 +1,67 @@
+"""How the scheduler moves pages in and out of its pool. kv_transfer implements it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol, TypeAlias
+
+from kvrelay_core.keys import PageKey
+from kvrelay_core.layout import PageId
+
+CopyId: TypeAlias = int
+PullId: TypeAlias = int
+
+
+class Source(StrEnum):
+    CPU = "cpu"
+    DISK = "disk"
+    PEER = "peer"
+
+
+@dataclass(frozen=True, slots=True)
+class CopyEnded:
+    """Nothing will touch this copy's pages again, on the device or off it."""
+
+    copy: CopyId
+    # For a load, where each page came from. None is a miss, and that page holds garbage.
+    sources: Sequence[Source | None] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class PullRequested:
+    """A peer asks for pages. The scheduler owns the pool, so it answers with `serve`."""
+
+    pull: PullId
+    keys: Sequence[PageKey]
+
+
+class Connector(Protocol):
+    """Called from one thread. No method blocks or raises: a copy that fails is a miss.
+
+    Pages given to load, store or serve stay pinned until poll reports that copy's end. It does so exactly
+    once for every copy, cancelled or not, by a deadline that depends on no peer. The device has finished
+    all earlier work on those pages, so a copy need not wait for the compute stream.
+    """
+
+    def holds(self, key: PageKey) -> bool:
+        """Whether one of this worker's lower tiers is expected to have the page."""
+
+    def worth_fetching(self, peer: str, num_pages: int) -> bool:
+        """Whether pulling this many pages from a peer should beat computing them."""
+
+    def load(self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str]) -> CopyId:
+        """Fill pages from the cheapest source that has them: the CPU tier, each peer in turn, disk."""
+
+    def store(self, keys: Sequence[PageKey], pages: Sequence[PageId]) -> CopyId:
+        """Save pages to the lower tiers that lack them. Earlier keys are the first to be evicted again."""
+
+    def serve(self, pull: PullId, pages: Sequence[PageId | None]) -> CopyId:
+        """Answer a pull with the pool's page for each key. For None, the lower tiers are tried."""
+
+    def cancel(self, copy: CopyId) -> None:
+        """End a copy as soon as is safe."""
+
+    def forget(self, keys: Sequence[PageKey] | None) -> None:
+        """Drop these keys, or all, from the lower tiers, also where a store is still running."""
+
+    def poll(self) -> list[CopyEnded | PullRequested]: ...

@@ -1,0 +1,37 @@
+"""What a worker's pool stores, in terms that need no knowledge of the model."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+PageId: TypeAlias = int
+
+DUMMY_PAGE: PageId = 0  # padding reads and writes it; the pool never hands it out
+
+
+@dataclass(frozen=True, slots=True)
+class CacheGroup:
+    """Layers that store the same kind of entry. A page is contiguous within its group."""
+
+    name: str
+    layers: tuple[int, ...]  # the model's layer numbers held by this rank
+    heads: range  # the model's KV heads held by this rank
+    dtype: str
+    page_bytes: int
+    recurrent: bool = False  # its pages are snapshots of state rather than runs of tokens
+
+
+@dataclass(frozen=True, slots=True)
+class CacheLayout:
+    """Ids below `num_pages` are token pages, with a slab in every token group.
+
+    The next `num_snapshots` ids are snapshots, with a slab in every recurrent group.
+    """
+
+    groups: tuple[CacheGroup, ...]
+    page_size: int  # tokens
+    num_pages: int  # counting DUMMY_PAGE
+    num_snapshots: int = 0
+
+    @property
+    def capacity_tokens(self) -> int:
+        return (self.num_pages - 1) * self.page_size

@@ -1,0 +1,68 @@
+"""What the scheduler and the executor say to each other: ids and counts, safe to send to other ranks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kvrelay_core.layout import PageId
+from kvrelay_core.request import SamplingParams, TokenLogprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A sequence takes a row, and keeps it until it ends or is preempted."""
+
+    row: int
+    token_ids: Sequence[int]  # the prompt, then the tokens emitted so far
+    num_prompt_tokens: int
+    num_computed: int  # leading tokens whose KV is already in its pages
+    params: SamplingParams
+    choice: int
+
+
+@dataclass(frozen=True, slots=True)
+class TableUpdate:
+    row: int
+    first_index: int
+    pages: Sequence[PageId]
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A run of known tokens to compute for one row."""
+
+    row: int
+    token_ids: Sequence[int]
+    samples: bool  # it reaches the end of the sequence, so the next token is drawn
+    # For prompt logprobs: the tokens that follow the chunk's first len(score_token_ids) tokens.
+    score_token_ids: Sequence[int] = ()
+    num_top_logprobs: int = 0
+
+
+@dataclass(slots=True)
+class Plan:
+    """One step. Its parts take effect in the order of these fields, and plans in the order submitted."""
+
+    admissions: list[Admission] = field(default_factory=list)
+    table_updates: list[TableUpdate] = field(default_factory=list)
+    page_copies: list[tuple[PageId, PageId]] = field(default_factory=list)  # (from, to)
+    state_restores: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
+    decode_rows: list[int] = field(default_factory=list)  # each computes the token that it last drew
+    chunks: list[Chunk] = field(default_factory=list)
+    state_saves: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.decode_rows) + sum(len(chunk.token_ids) for chunk in self.chunks)
+
+    @property
+    def sampled_rows(self) -> list[int]:
+        """The rows that draw tokens, in the order of the step's result."""
+        return self.decode_rows + [chunk.row for chunk in self.chunks if chunk.samples]
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    # For each of the plan's sampled rows, the tokens drawn. Empty means that its logits were not finite.
+    token_ids: Sequence[Sequence[int]] = ()
+    logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)  # by row
+    prompt_logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)  # by row

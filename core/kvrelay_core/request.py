@@ -1,0 +1,87 @@
+"""What a sequence is: ids, parameters and a seed. Everything else can be derived from these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+MAX_TOP_LOGPROBS = 20
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """Validated by the router, so a worker can trust every bound given here."""
+
+    max_tokens: int  # at least 1
+    seed: int = 0  # in [0, 2**64)
+    temperature: float = 1.0  # 0 is greedy; otherwise at least 1e-5
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0  # in (0, 1]
+    min_p: float = 0.0  # in [0, 1]
+    presence_penalty: float = 0.0  # over emitted tokens
+    frequency_penalty: float = 0.0  # over emitted tokens
+    repetition_penalty: float = 1.0  # over the prompt and emitted tokens
+    logit_bias: tuple[tuple[int, float], ...] = ()  # distinct token ids
+    min_tokens: int = 0  # no stop token is drawn until this many tokens were emitted
+    stop_token_ids: tuple[int, ...] = ()  # includes the model's end tokens, unless those are ignored
+    logprobs: int | None = None  # how many alternatives to report beside each emitted token
+    prompt_logprobs: int | None = None  # the same for each prompt token
+    grammar: str | None = None  # an llguidance grammar that the emitted tokens must follow
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """Finite log-probabilities under the model's raw distribution, before any sampling setting."""
+
+    logprob: float
+    top_token_ids: tuple[int, ...] = ()  # most likely first
+    top_logprobs: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Hint:
+    """A peer that probably holds the KV of the first `num_tokens` tokens. A wrong hint is a miss."""
+
+    kv_address: str
+    num_tokens: int
+
+
+class Goal(StrEnum):
+    """How far a worker takes a sequence."""
+
+    FINISH = "finish"
+    HAND_OFF = "hand_off"  # emit one token, then hold the KV under a lease
+    PREFETCH = "prefetch"  # pull hinted KV into the cache; compute and emit nothing
+
+
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    """A worker's one operation: continue this sequence."""
+
+    request_id: str
+    token_ids: Sequence[int]  # the prompt, then the tokens emitted so far
+    num_prompt_tokens: int
+    params: SamplingParams
+    goal: Goal = Goal.FINISH
+    choice: int = 0
+    cache_salt: str = ""
+    priority: int = 0  # lower goes first
+    admitted_ns: int = 0  # the router's wall clock at first admission; older goes first
+    hints: tuple[Hint, ...] = ()
+    alone: bool = False  # suspected of breaking workers, so it shares no step with another sequence
+
+
+class EndReason(StrEnum):
+    """Why a worker let go of a sequence."""
+
+    STOP = "stop"  # it emitted a stop token, or completed its grammar
+    LENGTH = "length"
+    HANDED_OFF = "handed_off"  # unfinished; its KV is held under a lease
+    PREFETCHED = "prefetched"
+    CANCELLED = "cancelled"
+    NON_FINITE = "non_finite"  # its logits were NaN or infinite, so no token was emitted
+    FAILED = "failed"  # it cannot run, for the reason in the accompanying message

@@ -1,0 +1,1 @@
+"""The connector: moves KV pages between the pool, host memory, disk and peers."""

@@ -1,0 +1,1 @@
+"""The prefill tier: computes a prompt and its first token, then holds the KV for collection."""

@@ -1,0 +1,1 @@
+"""Stubs generated from protos/contracts by protos/generate.py."""

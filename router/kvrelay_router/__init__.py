@@ -1,0 +1,1 @@
+"""The front door. It holds each request's token ids, so that a request outlives its workers."""

@@ -1,0 +1,14 @@
+"""The one way in which a request fails, whichever door it came through."""
+
+
+class RequestError(Exception):
+    """`message` names the cause and the remedy. `status` is the HTTP status, which gRPC maps to its own."""
+
+    def __init__(
+        self, status: int, message: str, *, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param

@@ -1,0 +1,69 @@
+"""Converts between the core's types and the worker protocol's messages."""
+
+from kvrelay_core.request import Continuation, EndReason, Goal, Hint, Role, SamplingParams, TokenLogprobs
+from kvrelay_protos import worker_pb2 as pb
+
+PROTOCOL_VERSION = 1
+
+GOAL_TO_WIRE = {goal: getattr(pb, f"GOAL_{goal.name}") for goal in Goal}
+ROLE_TO_WIRE = {role: getattr(pb, f"ROLE_{role.name}") for role in Role}
+END_REASON_TO_WIRE = {reason: getattr(pb, f"END_REASON_{reason.name}") for reason in EndReason}
+GOAL_FROM_WIRE = {number: goal for goal, number in GOAL_TO_WIRE.items()}
+ROLE_FROM_WIRE = {number: role for role, number in ROLE_TO_WIRE.items()}
+END_REASON_FROM_WIRE = {number: reason for reason, number in END_REASON_TO_WIRE.items()}
+
+_PLAIN_PARAMS = (
+    "max_tokens", "seed", "temperature", "top_k", "top_p", "min_p",
+    "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens",
+)  # fmt: skip
+_PLAIN_FIELDS = (
+    "request_id", "token_ids", "num_prompt_tokens", "choice", "cache_salt", "priority", "admitted_ns", "alone"
+)  # fmt: skip
+
+
+def encode_continuation(continuation: Continuation) -> pb.Continuation:
+    params = continuation.params
+    return pb.Continuation(
+        **{name: getattr(continuation, name) for name in _PLAIN_FIELDS},
+        goal=GOAL_TO_WIRE[continuation.goal],
+        hints=[pb.Hint(kv_address=h.kv_address, num_tokens=h.num_tokens) for h in continuation.hints],
+        sampling=pb.Sampling(
+            **{name: getattr(params, name) for name in _PLAIN_PARAMS},
+            logit_bias=dict(params.logit_bias),
+            stop_token_ids=params.stop_token_ids,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            grammar=params.grammar,
+        ),
+    )
+
+
+def decode_continuation(message: pb.Continuation) -> Continuation:
+    sampling = message.sampling
+    return Continuation(
+        **{name: getattr(message, name) for name in _PLAIN_FIELDS},
+        goal=GOAL_FROM_WIRE[message.goal],
+        hints=tuple(Hint(hint.kv_address, hint.num_tokens) for hint in message.hints),
+        params=SamplingParams(
+            **{name: getattr(sampling, name) for name in _PLAIN_PARAMS},
+            logit_bias=tuple(sorted(sampling.logit_bias.items())),
+            stop_token_ids=tuple(sampling.stop_token_ids),
+            logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+            prompt_logprobs=sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
+            grammar=sampling.grammar if sampling.HasField("grammar") else None,
+        ),
+    )
+
+
+def encode_logprobs(handle: int, position: int, logprobs: TokenLogprobs) -> pb.PositionLogprobs:
+    return pb.PositionLogprobs(
+        handle=handle,
+        position=position,
+        logprob=logprobs.logprob,
+        top_token_ids=logprobs.top_token_ids,
+        top_logprobs=logprobs.top_logprobs,
+    )
+
+
+def decode_logprobs(message: pb.PositionLogprobs) -> TokenLogprobs:
+    return TokenLogprobs(message.logprob, tuple(message.top_token_ids), tuple(message.top_logprobs))
