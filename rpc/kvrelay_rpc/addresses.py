@@ -1,0 +1,21 @@
+"""HOST:PORT strings, with IPv6 hosts in brackets."""
+
+
+def join_address(host: str, port: int) -> str:
+    host = host.removeprefix("[").removesuffix("]")
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host, without brackets, and the port. Raises ValueError for anything but HOST:PORT."""
+    host, _, port = address.rpartition(":")
+    bracketed = host.startswith("[") and host.endswith("]")
+    if bracketed:
+        host = host[1:-1]
+    forbidden = "[]/ " if bracketed else "[]/ :"
+    host_is_valid = bool(host) and not any(character in host for character in forbidden)
+    if not (host_is_valid and port.isascii() and port.isdigit() and int(port) < 65536):
+        raise ValueError(
+            f"{address!r} is not an address. Write HOST:PORT, as in 10.0.0.7:9000 or [::1]:9000."
+        )
+    return host, int(port)
