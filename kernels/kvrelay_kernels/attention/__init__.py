@@ -1,0 +1,11 @@
+"""Causal attention over paged KV."""
+
+from kvrelay_kernels.attention.interface import AttentionKernels, AttentionShape
+from kvrelay_kernels.attention.reference import ReferenceAttention
+from kvrelay_kernels.mode import KernelMode
+
+__all__ = ["AttentionKernels", "AttentionShape", "select"]
+
+
+def select(mode: KernelMode) -> AttentionKernels:
+    return ReferenceAttention(mode.batch_invariant)

@@ -1,0 +1,37 @@
+"""What a model sees of attention, whichever kernels run."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from kvrelay_kernels.batch import Batch
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    page_size: int
+    dtype: torch.dtype
+
+    @property
+    def group_size(self) -> int:
+        """Query heads that share one KV head."""
+        return self.num_heads // self.num_kv_heads
+
+
+class AttentionKernels(Protocol):
+    def plan(self, batch: Batch, shape: AttentionShape) -> Any:
+        """The work that a step's layers share. Only this object's `attend` can read the result."""
+
+    def attend(self, query: Tensor, pages: Tensor, plan: Any, *, scale: float, window: int | None) -> Tensor:
+        """Causal attention over KV that is already written, this step's included.
+
+        `query` is [num_tokens, num_heads, head_dim] and `pages` is one layer's view of the pool,
+        [num_pages, 2, num_kv_heads, page_size, head_dim]; only their first strides are free. A token sees
+        the last `window` tokens, itself among them. Unused slots of a page may hold NaN. The result is
+        contiguous and shaped like `query`; its rows for padding tokens may hold anything.
+        """

@@ -1,0 +1,96 @@
+"""Random attention steps, and their exact results."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from kvrelay_kernels.attention import AttentionShape
+from kvrelay_kernels.batch import Batch
+
+
+@dataclass
+class Pool:
+    """Sequences with random queries and KV, scattered over pages whose unused slots hold NaN."""
+
+    shape: AttentionShape
+    queries: list
+    kv: list
+    page_tables: torch.Tensor
+    pages: torch.Tensor
+
+    @classmethod
+    def random(cls, shape, lengths, device, *, num_layers=2, first_page=1):
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*size):
+            return torch.randn(size, generator=generator, device=device).to(shape.dtype)
+
+        page_counts = [-(-length // shape.page_size) for length in lengths]
+        page_ids = first_page + torch.randperm(sum(page_counts), generator=generator, device=device)
+        page_tables = torch.zeros(len(lengths), max(page_counts) + 3, dtype=torch.int32, device=device)
+        for table, ids in zip(page_tables, page_ids.split(page_counts), strict=True):
+            table[: len(ids)] = ids
+        page_shape = (num_layers, 2, shape.num_kv_heads, shape.page_size, shape.head_dim)
+        pool = torch.empty(first_page + len(page_ids), *page_shape, dtype=shape.dtype, device=device)
+        queries = [2 * normal(length, shape.num_heads, shape.head_dim) for length in lengths]
+        kv = [normal(length, 2, shape.num_kv_heads, shape.head_dim) for length in lengths]
+        return cls(shape, queries, kv, page_tables, pool[:, -1])
+
+    def step(self, decodes, chunks, padding=0):
+        """The batch and queries for `decodes`, each (sequence, position), and `chunks`, (sequence, start, end)."""
+        spans = _spans(decodes, chunks)
+        device, page_size = self.pages.device, self.shape.page_size
+        self.pages.fill_(torch.nan)
+        for seq, _, end in spans:
+            positions = torch.arange(end, device=device)
+            page_ids = self.page_tables[seq, positions // page_size]
+            self.pages[page_ids, :, :, positions % page_size] = self.kv[seq][:end]
+
+        def int32(values):
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        starts = [0, *accumulate(end - start for _, start, end in spans)]
+        unread = int32([0] * (starts[-1] + padding))
+        batch = Batch(
+            token_ids=unread,
+            positions=int32([p for _, start, end in spans for p in range(start, end)] + [0] * padding),
+            slots=unread,
+            counts=int32([len(decodes), len(spans)]),
+            query_starts=int32(starts + starts[-1:] * 2 * padding),
+            seq_lens=int32([end for *_, end in spans] + [0] * 2 * padding),
+            page_tables=self.page_tables[[seq for seq, *_ in spans] + [0] * 2 * padding],
+            max_decodes=len(decodes) + padding,
+            max_chunks=len(chunks) + padding if chunks else 0,
+        )
+        # Queries are a slice of the fused projection's output.
+        width = self.shape.num_heads + 2 * self.shape.num_kv_heads
+        fused = self.pages.new_full((len(unread), width, self.shape.head_dim), torch.nan)
+        query = fused[:, : self.shape.num_heads]
+        query[: starts[-1]] = torch.cat([self.queries[seq][start:end] for seq, start, end in spans])
+        return batch, query
+
+    def attend(self, kernels, decodes, chunks, *, window=None, padding=0):
+        batch, query = self.step(decodes, chunks, padding)
+        plan = kernels.plan(batch, self.shape)
+        output = kernels.attend(query, self.pages, plan, scale=self.shape.head_dim**-0.5, window=window)
+        assert output.is_contiguous()
+        assert output.shape == query.shape
+        return output[: len(output) - padding]
+
+    def exact(self, decodes, chunks, *, window=None):
+        """The definition, in float64."""
+        outputs = []
+        for seq, start, end in _spans(decodes, chunks):
+            keys, values = self.kv[seq][:end].double().repeat_interleave(self.shape.group_size, 2).unbind(1)
+            scores = torch.einsum("qhd,khd->hqk", self.queries[seq][start:end].double(), keys)
+            positions = torch.arange(end, device=scores.device)
+            distances = positions[start:, None] - positions
+            scores.masked_fill_((distances < 0) | (distances >= (window or end)), -torch.inf)
+            weights = (scores * self.shape.head_dim**-0.5).softmax(-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
+        return torch.cat(outputs)
+
+
+def _spans(decodes, chunks):
+    return [(seq, position, position + 1) for seq, position in decodes] + list(chunks)
