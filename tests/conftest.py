@@ -1,0 +1,38 @@
+"""Fixtures for every area. torch and transformers are imported only by the tests that need them."""
+
+import functools
+import json
+
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(family, **options)` is a folder from write_checkpoint. It is shared: do not change it."""
+    folders = {}
+
+    def get(family="llama", **options):
+        key = json.dumps([family, options], sort_keys=True)
+        if key not in folders:
+            folders[key] = write_checkpoint(tmp_path_factory.mktemp(family), family, **options)
+        return folders[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    """`oracle(folder)` is transformers' model for that checkpoint, loaded once."""
+    from tests.support.oracle import Oracle
+
+    return functools.cache(Oracle)

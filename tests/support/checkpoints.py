@@ -1,0 +1,165 @@
+"""Tiny, seeded, random checkpoints of the real architectures, written without a network.
+
+In a test, use the `checkpoint` fixture: `checkpoint("qwen3")`, `checkpoint("llama", seed=1, head_dim=64)`.
+"""
+
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+BOS, EOS, TURN_START, TURN_END = "<s>", "</s>", "<|im_start|>", "<|im_end|>"
+BOS_ID, EOS_ID, TURN_START_ID, TURN_END_ID = range(4)
+FIRST_PLAIN_ID = 4
+TOKENIZER_SIZE = 512
+MAX_POSITIONS = 2048
+SLIDING_WINDOW = 24  # not a multiple of a page
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% for message in messages %}"
+    "<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# The merges come from here, so that tokens span several bytes and some end inside a character.
+_CORPUS = """
+A request outlives every worker that serves it. The router holds the prompt and the tokens so far.
+How many apples does she have left if she gives three of them to each of her four friends?
+The quick brown fox jumps over the lazy dog, and then the weather turns cold in the evening.
+system user assistant: what is the answer to this question? There are 12 hours and 365 days.
+{"name": "value", "items": [1, 2, 3], "ready": true, "count": null, "other": false}
+Grüße aus Köln, déjà vu, привет мир, 你好世界, こんにちは, 🙂🙃🚀
+"""
+
+_SHAPE = {
+    "vocab_size": TOKENIZER_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": MAX_POSITIONS,
+    # At the default of 0.02 a wrong context hardly moves the logits, and a lost page would go unseen.
+    "initializer_range": 0.15,
+    "bos_token_id": BOS_ID,
+    "eos_token_id": EOS_ID,
+    "pad_token_id": None,
+    "tie_word_embeddings": False,
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    config: dict[str, Any] = field(default_factory=dict)
+    sharded: bool = False
+    adds_bos: bool = False  # the tokenizer does, as well as the chat template
+
+
+FAMILIES = {
+    "llama": Family("llama"),
+    "llama3": Family(
+        "llama",
+        {
+            "tie_word_embeddings": True,
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 5000.0,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 64,
+            },
+        },
+        adds_bos=True,
+    ),
+    "yarn": Family(
+        "llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "num_key_value_heads": 4,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 10000.0,
+                "factor": 16.0,
+                "original_max_position_embeddings": 128,
+            },
+        },
+        sharded=True,
+    ),
+    "mistral": Family(
+        "mistral", {"sliding_window": SLIDING_WINDOW, "num_key_value_heads": 1}, sharded=True, adds_bos=True
+    ),
+    # As in the published Qwen2 models, the embedding has rows that the tokenizer never gives.
+    "qwen2": Family(
+        "qwen2",
+        {
+            "vocab_size": TOKENIZER_SIZE + 8,
+            "hidden_size": 96,
+            "num_attention_heads": 6,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3": Family("qwen3", {"head_dim": 32}, sharded=True),
+}
+
+
+def write_checkpoint(
+    folder: Path, family: str = "llama", *, seed: int = 0, dtype: str = "float32", **config: Any
+) -> Path:
+    """Write weights, configs and a tokenizer. `config` overrides fields of the family's config."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    spec = FAMILIES[family]
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model_config = AutoConfig.for_model(spec.model_type, **(_SHAPE | spec.config | config))
+        model = AutoModelForCausalLM.from_config(model_config)
+        # They start as ones and zeros, which would hide a norm weight or a bias that is never loaded.
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                parameter.normal_(0.0, 0.2)
+            elif "norm" in name:
+                parameter.uniform_(0.6, 1.4)
+    model.to(getattr(torch, dtype))
+    model.generation_config = GenerationConfig(bos_token_id=BOS_ID, eos_token_id=[EOS_ID, TURN_END_ID])
+    size_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    model.save_pretrained(folder, max_shard_size=size_bytes // 3 if spec.sharded else 2 * size_bytes)
+    build_tokenizer(adds_bos=spec.adds_bos).save_pretrained(folder)
+    return folder
+
+
+def build_tokenizer(*, adds_bos: bool = False):
+    """A byte-level BPE tokenizer of TOKENIZER_SIZE tokens, with a ChatML template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENIZER_SIZE,
+        special_tokens=[BOS, EOS, TURN_START, TURN_END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_CORPUS], trainer)
+    assert tokenizer.get_vocab_size() == TOKENIZER_SIZE
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=f"{BOS} $A", special_tokens=[(BOS, BOS_ID)]
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=BOS, eos_token=EOS, chat_template=CHAT_TEMPLATE
+    )
+
+
+def random_prompt(num_tokens: int, seed: int = 0) -> list[int]:
+    """Ids that every family accepts, none of them special."""
+    return random.Random(f"{num_tokens}/{seed}").choices(range(FIRST_PLAIN_ID, TOKENIZER_SIZE), k=num_tokens)
