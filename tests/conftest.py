@@ -6,6 +6,9 @@ import json
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.triton_interpreter import interpret_kernels_without_a_gpu
+
+interpret_kernels_without_a_gpu()  # here, because collecting any area's tests may import Triton
 
 
 def pytest_runtest_setup(item):

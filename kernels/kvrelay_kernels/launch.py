@@ -16,7 +16,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     requested = _dry_run.get()
     # The default differs between Triton releases, and results must not.
     compiled = kernel.run(*args, grid=grid, warmup=requested is not None, enable_fp_fusion=True, **options)
-    if requested is not None:
+    if requested is not None and compiled is not None:  # the interpreter compiles nothing
         requested.append(compiled)
 
 
@@ -26,7 +26,7 @@ def compile_only() -> Iterator[list[Any]]:
     kernels: list[Any] = []
     token = _dry_run.set(kernels)
     try:
-        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor(_num_cores()) as pool, triton.AsyncCompileMode(pool):
             yield kernels
     finally:
         _dry_run.reset(token)
@@ -37,5 +37,9 @@ def compile_only() -> Iterator[list[Any]]:
 def build_launchers(kernels: list[Any]) -> None:
     """Fill Triton's cache of C launch stubs in parallel; first launches would build them one by one."""
     build = triton.runtime.driver.active.launcher_cls
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(_num_cores()) as pool:
         list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), kernels))
+
+
+def _num_cores() -> int:
+    return len(os.sched_getaffinity(0))

@@ -1,0 +1,55 @@
+"""Without a GPU, this process runs Triton kernels in the interpreter. Its children do not."""
+
+import ctypes.util
+import importlib.util
+import os
+import sys
+
+import numpy as np
+
+
+def interpret_kernels_without_a_gpu():
+    """Call before anything imports Triton, which decorates its own library for one mode or the other."""
+    if importlib.util.find_spec("triton") is None or _has_gpu():
+        return
+    if "triton" in sys.modules:
+        assert sys.modules["triton"].knobs.runtime.interpret, "Triton was imported before its mode was chosen"
+        return
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton
+
+    triton.knobs.runtime.interpret = True  # outlives the variable
+    del os.environ["TRITON_INTERPRET"]
+    _teach_bfloat16()
+
+
+def _has_gpu():
+    if ctypes.util.find_library("cuda") is None:
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _teach_bfloat16():
+    """The interpreter keeps bfloat16 as integers: its dot multiplies those, and its casts truncate."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    plain_cast, plain_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widen(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast(builder, source, target):
+        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
+            return plain_cast(builder, widen(source), target)
+        bits = source.data.view(np.uint32)
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        rounded = np.where(np.isnan(source.data), 0x7FC0, nearest_even)
+        return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
+
+    InterpreterBuilder.cast_impl = cast
+    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: plain_dot(builder, widen(a), widen(b), *rest)
