@@ -29,3 +29,34 @@ def snapshot_key(last_page: PageKey) -> PageKey:
 
 def is_snapshot(key: PageKey) -> bool:
     return key[:1] == _SNAPSHOT
+
+
+class KeyChain:
+    """The page keys of a list of tokens that only ever grows."""
+
+    def __init__(self, root: PageKey, token_ids: Sequence[int], page_size: int) -> None:
+        self._token_ids = token_ids
+        self._page_size = page_size
+        self._chain = [root]  # then the keys of the full pages hashed so far
+
+    def last(self, num_tokens: int) -> PageKey:
+        """The key of the page that ends the first `num_tokens` tokens, be it full or partial."""
+        assert 0 < num_tokens <= len(self._token_ids)
+        chain, size = self._chain, self._page_size
+        num_full, rest = divmod(num_tokens, size)
+        for index in range(len(chain) - 1, num_full):
+            chain.append(page_key(chain[index], self._token_ids[index * size : (index + 1) * size]))
+        if rest:
+            return page_key(chain[num_full], self._token_ids[num_tokens - rest : num_tokens])
+        return chain[num_full]
+
+    def covering(self, num_tokens: int) -> list[PageKey]:
+        """The keys of all the pages of the first `num_tokens` tokens."""
+        if num_tokens == 0:
+            return []
+        last = self.last(num_tokens)
+        return [*self._chain[1 : pages_for(num_tokens, self._page_size)], last]
+
+
+def pages_for(num_tokens: int, page_size: int) -> int:
+    return -(-num_tokens // page_size)

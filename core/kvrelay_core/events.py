@@ -1,0 +1,43 @@
+"""What the scheduler reports about its sequences."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from kvrelay_core.request import EndReason, Role, TokenLogprobs
+
+SequenceId: TypeAlias = tuple[int, int]  # (the router's session, its handle for this attempt)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    id: SequenceId
+    num_cached_tokens: int
+    num_computed_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    id: SequenceId
+    reason: EndReason
+    num_held_tokens: int = 0
+    message: str = ""
+
+
+@dataclass(slots=True)
+class Events:
+    """Tokens are plain tuples because a step makes hundreds of them."""
+
+    progress: list[Progress] = field(default_factory=list)
+    tokens: list[tuple[SequenceId, int, int]] = field(default_factory=list)  # (id, position, token id)
+    logprobs: list[tuple[SequenceId, int, TokenLogprobs]] = field(default_factory=list)  # (id, position, _)
+    ended: list[Ended] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class LaneTotals:
+    role: Role
+    prefilled_tokens: int = 0
+    generated_tokens: int = 0
+    received_tokens: int = 0
+    restored_tokens: int = 0
+    preemptions: int = 0

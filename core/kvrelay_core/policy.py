@@ -1,0 +1,37 @@
+"""The choices that make a lane a prefill lane or a decode lane."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvrelay_core.request import Role
+from kvrelay_core.sequence import SequenceState
+
+
+@dataclass(frozen=True, slots=True)
+class StepLoad:
+    num_decoding: int  # rows already in the step
+    backlog_tokens: int  # admitted tokens that wait to be computed in chunks
+    max_step_tokens: int
+
+
+class LanePolicy(Protocol):
+    """Each tier answers every question, since either may stand in for the other.
+
+    A colocated worker asks its first lane about chunks and its last lane about memory.
+    """
+
+    @property
+    def role(self) -> Role: ...
+
+    def chunk_order(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
+        """Who gets the step's chunk tokens first."""
+
+    def step_tokens(self, load: StepLoad) -> int:
+        """The size to which chunks fill the step, decoding rows included."""
+
+    def headroom_tokens(self, num_running: int) -> int:
+        """Room that an admission must leave for the running sequences to grow."""
+
+    def victim(self, candidates: Sequence[SequenceState]) -> SequenceState:
+        """Whom to preempt. Every candidate ranks behind the sequence that needs the pages."""

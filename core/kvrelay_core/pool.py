@@ -1,0 +1,115 @@
+"""The one owner of a range of pages."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from kvrelay_core.keys import PageKey
+from kvrelay_core.layout import PageId
+
+
+class PagePool:
+    """A page is free, pinned or idle. A published page is immutable, and stays cached while idle.
+
+    With a lower tier, an idle page is saved there before it may be evicted. That one rule is both the
+    offloading of cold prefixes and the swapping out of preempted sequences.
+    """
+
+    def __init__(self, pages: range, *, has_lower_tier: bool) -> None:
+        self.pages = pages
+        self._free = list(reversed(pages))
+        self._pins: dict[PageId, int] = {}
+        self._page_of: dict[PageKey, PageId] = {}
+        self._key_of: dict[PageId, PageKey] = {}
+        # Idle pages, least recently used first.
+        self._unsaved: OrderedDict[PageId, None] = OrderedDict()
+        self._evictable: OrderedDict[PageId, None] = OrderedDict()
+        self._newly_idle = self._unsaved if has_lower_tier else self._evictable
+        self.num_saving = 0
+
+    @property
+    def num_pinned(self) -> int:
+        return len(self._pins)
+
+    @property
+    def num_available(self) -> int:
+        """Pages that can be allocated now."""
+        return len(self._free) + len(self._evictable)
+
+    @property
+    def num_reclaimable(self) -> int:
+        """Pages that can be allocated once they are saved."""
+        return len(self._unsaved) + self.num_saving
+
+    def lookup(self, key: PageKey) -> PageId | None:
+        return self._page_of.get(key)
+
+    def is_pinned(self, page: PageId) -> bool:
+        return page in self._pins
+
+    def is_evictable(self, page: PageId) -> bool:
+        return page in self._evictable
+
+    def allocate(self) -> PageId:
+        """A private page, pinned once."""
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._evictable.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._pins[page] = 1
+        return page
+
+    def pin(self, page: PageId) -> None:
+        if page in self._pins:
+            self._pins[page] += 1
+        else:
+            del (self._evictable if page in self._evictable else self._unsaved)[page]
+            self._pins[page] = 1
+
+    def unpin(self, pages: Iterable[PageId]) -> None:
+        """Of the pages that fall idle, the first given is the first to be evicted."""
+        self._unpin(pages, self._newly_idle)
+
+    def publish(self, page: PageId, key: PageKey) -> None:
+        """Name a pinned page. If another page has the name already, this one stays private."""
+        assert page in self._pins
+        if key not in self._page_of:
+            assert page not in self._key_of
+            self._page_of[key] = page
+            self._key_of[page] = key
+
+    def take_over(self, page: PageId) -> None:
+        """Make a published page private again, so that its only holder may write to it."""
+        assert self._pins[page] == 1
+        del self._page_of[self._key_of.pop(page)]
+
+    def forget(self, keys: Iterable[PageKey] | None) -> None:
+        """Unpublish these keys, or all. Whoever has such a page pinned can still read it."""
+        for key in list(self._page_of) if keys is None else keys:
+            page = self._page_of.pop(key, None)
+            if page is not None:
+                self.pin(page)
+                del self._key_of[page]
+                self.unpin([page])
+
+    def begin_saving(self, count: int) -> tuple[list[PageKey], list[PageId]]:
+        """Pin up to `count` of the coldest unsaved pages."""
+        pages = [self._unsaved.popitem(last=False)[0] for _ in range(min(count, len(self._unsaved)))]
+        self._pins.update(dict.fromkeys(pages, 1))
+        self.num_saving += len(pages)
+        return [self._key_of[page] for page in pages], pages
+
+    def end_saving(self, pages: list[PageId]) -> None:
+        """The pages may now be evicted, saved or not: losing one costs only a recompute."""
+        self.num_saving -= len(pages)
+        self._unpin(pages, self._evictable)
+
+    def _unpin(self, pages: Iterable[PageId], idle: OrderedDict[PageId, None]) -> None:
+        for page in pages:
+            pins = self._pins.pop(page) - 1
+            if pins:
+                self._pins[page] = pins
+            elif page in self._key_of:
+                idle[page] = None
+            else:
+                self._free.append(page)

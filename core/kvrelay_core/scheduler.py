@@ -1,0 +1,331 @@
+"""Decides what each step computes. Commands and results go in; plans and events come out."""
+
+from bisect import insort
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvrelay_core.cache import KVCache
+from kvrelay_core.connector import Connector
+from kvrelay_core.events import Ended, Events, LaneTotals, Progress, SequenceId
+from kvrelay_core.keys import KeyChain, PageKey, pages_for, root_key, snapshot_key
+from kvrelay_core.layout import CacheLayout
+from kvrelay_core.placement import Outcome, Placer
+from kvrelay_core.plan import StepResult
+from kvrelay_core.policy import LanePolicy, StepLoad
+from kvrelay_core.recorder import Recorder
+from kvrelay_core.request import Continuation, EndReason
+from kvrelay_core.sequence import NO_ROW, SequenceState
+from kvrelay_core.step import Step
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    layout: CacheLayout
+    fingerprint: str
+    max_model_len: int
+    max_num_seqs: int
+    max_step_tokens: int  # at least max_num_seqs
+    max_chunks: int
+    lease_s: float
+    prefix_caching: bool = True
+    # How many pages to keep ready for allocation by saving cold ones. None: there is no lower tier.
+    save_ahead_pages: int | None = None
+    snapshot_interval_tokens: int = 4096
+
+
+def _rank(sequence: SequenceState) -> tuple[int, int, SequenceId]:
+    return sequence.rank
+
+
+class Scheduler:
+    """A sequence waits, may load, then runs. It leaves its row and pages only when no step uses them."""
+
+    def __init__(self, config: SchedulerConfig, lanes: Sequence[LanePolicy], connector: Connector) -> None:
+        self._config = config
+        self._page_size = config.layout.page_size
+        self._intake, self._resident = lanes[0], lanes[-1]
+        self.lanes = [LaneTotals(lane.role) for lane in lanes]
+        self.cache = KVCache(config.layout, connector, has_lower_tier=config.save_ahead_pages is not None)
+        self._placer = Placer(self._page_size, self.cache, connector)
+        self._recorder = Recorder(self._page_size, self.cache, self._placer, self.lanes[-1])
+        self._free_rows = list(reversed(range(config.max_num_seqs)))
+        self._sequences: dict[SequenceId, SequenceState] = {}
+        self.waiting: list[SequenceState] = []  # this and `running` are in rank order
+        self._loading: list[SequenceState] = []
+        self.running: list[SequenceState] = []
+        self._leaving: list[SequenceState] = []
+        self._events = Events()
+        self._now_s = 0.0
+        self._isolated_last = False
+
+    def __len__(self) -> int:
+        return len(self._sequences)
+
+    def add(self, id: SequenceId, continuation: Continuation) -> None:
+        assert id not in self._sequences
+        root = self._root(continuation.request_id, continuation.cache_salt)
+        sequence = SequenceState(id, continuation, root, self._page_size, self.lanes[0])
+        if refusal := self._refusal(sequence):
+            self._events.ended.append(Ended(id, EndReason.FAILED, message=refusal))
+        else:
+            self._sequences[id] = sequence
+            insort(self.waiting, sequence, key=_rank)
+
+    def end(self, id: SequenceId, reason: EndReason, message: str = "") -> None:
+        """With HANDED_OFF the tokens in flight are still emitted; with any other reason they are dropped."""
+        sequence = self._sequences.get(id)
+        if sequence is None or not sequence.will_continue:
+            return
+        sequence.end_reason, sequence.end_message = reason, message
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+            self._report_end(sequence)
+        elif sequence in self._loading:
+            self._placer.cancel_load(sequence)
+        else:
+            self._leave(sequence)
+            self._retire_finished()
+
+    def purge(self, request_id: str, cache_salt: str, token_ids: Sequence[int]) -> None:
+        chain = KeyChain(self._root(request_id, cache_salt), token_ids, self._page_size)
+        # Any length may have been published: as a full page, or as the tail at a preemption or hand-off.
+        keys = [chain.last(length) for length in range(1, len(token_ids) + 1)]
+        if self.cache.snapshots is not None:
+            keys += [snapshot_key(key) for key in keys]
+        self.cache.forget(keys)
+
+    def clear_cache(self) -> None:
+        for sequence in self._sequences.values():
+            sequence.publishes = False
+        self.cache.forget(None)
+
+    def poll(self, now_s: float) -> None:
+        """Take in the connector's news, and expire leases."""
+        self._now_s = now_s
+        self.cache.poll(now_s)
+
+    def schedule(self) -> Step | None:
+        """The next step, if there is anything for the device to do. Earlier steps may still be in flight."""
+        step = Step()
+        self._placer.num_pages_awaited = 0
+        self._place_loaded(step)
+        self._snapshot_leavers(step)
+        num_starved = self._grow(step)
+        self._admit(step, blocked=num_starved > 0)
+        self._fill(step)
+        if self._config.save_ahead_pages is not None:
+            awaited = max(num_starved, self._placer.num_pages_awaited)
+            self.cache.save_ahead(awaited + self._config.save_ahead_pages)
+        return step if step.users else None
+
+    def complete(self, step: Step, result: StepResult) -> None:
+        """Steps complete in the order in which they were scheduled."""
+        for sequence in self._recorder.record(step, result, self._events):
+            self._leave(sequence)
+            if sequence.end_reason is EndReason.NON_FINITE:
+                sequence.publishes = False
+                self.purge(
+                    sequence.continuation.request_id, sequence.continuation.cache_salt, sequence.token_ids
+                )
+        self._retire_finished()
+
+    def take_events(self) -> Events:
+        events, self._events = self._events, Events()
+        return events
+
+    def _root(self, request_id: str, cache_salt: str) -> PageKey:
+        # Without prefix caching a request shares pages only with itself, so hand-off and swapping still work.
+        scope = "" if self._config.prefix_caching else request_id
+        return root_key(self._config.fingerprint, f"{len(scope)}:{scope}{cache_salt}")
+
+    def _refusal(self, sequence: SequenceState) -> str | None:
+        config, length = self._config, sequence.final_length
+        if sequence.is_prefetch:
+            return None
+        if not 0 < len(sequence.token_ids) < sequence.max_length:
+            return "The sequence is empty, or already has all of its max_tokens."
+        if length - 1 > config.max_model_len:
+            return (
+                f"The sequence may reach {length} tokens, but this worker's context is "
+                f"{config.max_model_len}. Shorten the request, or raise --max-model-len."
+            )
+        if length - 1 > config.layout.capacity_tokens:
+            return (
+                f"The sequence may reach {length} tokens, but this worker's KV cache holds "
+                f"{config.layout.capacity_tokens}. Shorten the request, or raise --kv-cache-size."
+            )
+        return None
+
+    def _grow(self, step: Step) -> int:
+        """Give a page to each decoding sequence that needs one, oldest first. Returns how many went without."""
+        pool, starved = self.cache.pool, []
+        for sequence in self.running:
+            if sequence.num_scheduled == len(sequence.pages) * self._page_size and sequence.can_decode:
+                if pool.num_available:
+                    self._placer.grow(sequence, step)
+                    step.use(sequence)
+                else:
+                    starved.append(sequence)
+        if len(starved) > pool.num_reclaimable and self._preempt_for(starved[0]):
+            return self._grow(step) or 1
+        return len(starved)
+
+    def _preempt_for(self, needy: SequenceState) -> bool:
+        """The youngest sequence is nobody's elder: it just waits, and keeps its pages until they are needed."""
+        candidates = [sequence for sequence in self.running if sequence.rank > needy.rank]
+        if self._leaving or not candidates:  # pages that are on their way back may be enough
+            return False
+        victim = self._resident.victim(candidates)
+        victim.lane.preemptions += 1
+        self._leave(victim)
+        self._retire_finished()
+        return True
+
+    def _admit(self, step: Step, *, blocked: bool) -> None:
+        """Strictly by rank, so that a long sequence is not starved by short ones."""
+        for sequence in list(self.waiting):
+            if sequence.is_prefetch:
+                outcome = Outcome.FULL if blocked else self._place(sequence, step)
+                if outcome in (Outcome.PLACED, Outcome.FULL):  # a prefetch is not worth waiting for room
+                    self.end(sequence.id, EndReason.PREFETCHED)
+            elif blocked or not self._free_rows:
+                blocked = True
+            else:
+                outcome = self._place(sequence, step)
+                while outcome is Outcome.FULL and self._preempt_for(sequence):
+                    outcome, blocked = self._place(sequence, step), True
+                blocked = blocked or outcome in (Outcome.SAVING, Outcome.FULL)
+
+    def _place(self, sequence: SequenceState, step: Step, *, just_loaded: bool = False) -> Outcome:
+        headroom = 0 if just_loaded else self._resident.headroom_tokens(len(self.running))
+        if not sequence.is_prefetch:
+            sequence.row = self._free_rows.pop()
+        outcome = self._placer.place(
+            sequence,
+            step,
+            headroom_pages=pages_for(headroom, self._page_size),
+            may_load=sequence.may_load and not just_loaded,
+        )
+        if outcome is Outcome.LOADING:
+            self.waiting.remove(sequence)
+            self._loading.append(sequence)
+        elif outcome is Outcome.PLACED and not sequence.is_prefetch:
+            self.waiting.remove(sequence)
+            insort(self.running, sequence, key=_rank)
+            if sequence.num_cached is None:
+                sequence.num_cached = sequence.num_computed
+                self._events.progress.append(Progress(sequence.id, sequence.num_cached, sequence.num_cached))
+        else:
+            self._free_row(sequence)
+        return outcome
+
+    def _place_loaded(self, step: Step) -> None:
+        for sequence in [s for s in self._loading if self._placer.load_has_ended(s)]:
+            self._loading.remove(sequence)
+            self._placer.finish_load(sequence)
+            self._free_row(sequence)
+            if sequence.is_prefetch and sequence.end_reason is None:
+                sequence.end_reason = EndReason.PREFETCHED
+            if sequence.end_reason is None:
+                insort(self.waiting, sequence, key=_rank)
+                self._place(sequence, step, just_loaded=True)
+            else:
+                self._report_end(sequence)
+
+    def _fill(self, step: Step) -> None:
+        sequences = self._take_turn()
+        for sequence in sequences:
+            if sequence.can_decode and sequence.num_scheduled < len(sequence.pages) * self._page_size:
+                step.add_decode(sequence)
+        unfinished = [sequence for sequence in sequences if not sequence.decoding]
+        if not unfinished:
+            return
+        limit = self._config.max_step_tokens
+        load = StepLoad(len(step.decodes), sum(sequence.num_unscheduled for sequence in unfinished), limit)
+        budget = max(1, min(self._intake.step_tokens(load), limit) - load.num_decoding)
+        for sequence in self._intake.chunk_order(unfinished)[: self._config.max_chunks]:
+            budget -= self._add_chunk(sequence, min(budget, sequence.num_unscheduled), step)
+            if budget == 0:
+                break
+
+    def _take_turn(self) -> list[SequenceState]:
+        """Every other step goes to the oldest sequence that must run alone, if there is one."""
+        suspects = [sequence for sequence in self.running if sequence.continuation.alone]
+        if not suspects:
+            return self.running
+        others = [sequence for sequence in self.running if not sequence.continuation.alone]
+        suspects = [sequence for sequence in suspects if self._has_work(sequence)]
+        self._isolated_last = bool(suspects) and not (
+            self._isolated_last and any(map(self._has_work, others))
+        )
+        return suspects[:1] if self._isolated_last else others
+
+    def _has_work(self, sequence: SequenceState) -> bool:
+        has_room = sequence.num_scheduled < len(sequence.pages) * self._page_size
+        return not sequence.decoding or (sequence.can_decode and has_room)
+
+    def _add_chunk(self, sequence: SequenceState, num_tokens: int, step: Step) -> int:
+        end = sequence.num_scheduled + num_tokens
+        boundary = end - end % self._page_size  # only a snapshot at a page's end can be found by a prefix
+        takes_snapshot = (
+            self.cache.snapshots is not None
+            and boundary > sequence.num_scheduled
+            and boundary - sequence.num_snapshotted >= self._config.snapshot_interval_tokens
+        )
+        if takes_snapshot:
+            num_tokens = boundary - sequence.num_scheduled
+        step.add_chunk(sequence, num_tokens)
+        if takes_snapshot:
+            self._snapshot(sequence, step)
+        return num_tokens
+
+    def _snapshot(self, sequence: SequenceState, step: Step) -> None:
+        """Skipped when the snapshots' budget is all pinned, which costs a recompute."""
+        assert self.cache.snapshots is not None
+        sequence.num_snapshotted = sequence.num_scheduled
+        if self.cache.snapshots.num_available:
+            step.add_snapshot(sequence, self.cache.snapshots.allocate())
+
+    def _owes_snapshot(self, sequence: SequenceState) -> bool:
+        recurrent = self.cache.snapshots is not None
+        return recurrent and sequence.will_continue and sequence.num_snapshotted < sequence.num_scheduled
+
+    def _snapshot_leavers(self, step: Step) -> None:
+        for sequence in self._leaving:
+            if self._owes_snapshot(sequence):
+                self._snapshot(sequence, step)
+        self._retire_finished()
+
+    def _leave(self, sequence: SequenceState) -> None:
+        if not sequence.leaving:
+            sequence.leaving = True
+            self.running.remove(sequence)
+            self._leaving.append(sequence)
+
+    def _retire_finished(self) -> None:
+        for sequence in [s for s in self._leaving if not s.steps_in_flight and not self._owes_snapshot(s)]:
+            self._leaving.remove(sequence)
+            sequence.leaving = False
+            if sequence.will_continue or sequence.num_computed == sequence.num_prompt_tokens:
+                self._placer.publish_tail(sequence)
+            num_held = 0
+            if sequence.end_reason is EndReason.HANDED_OFF and sequence.publishes:
+                num_held = sequence.num_computed
+                keys = self._placer.keys_of(sequence, num_held)
+                self.cache.lease(sequence.id, keys, self._now_s + self._config.lease_s)
+            self._placer.vacate(sequence)
+            self._free_row(sequence)
+            if sequence.end_reason is None:
+                insort(self.waiting, sequence, key=_rank)
+            else:
+                self._report_end(sequence, num_held)
+
+    def _free_row(self, sequence: SequenceState) -> None:
+        if sequence.row != NO_ROW:
+            self._free_rows.append(sequence.row)
+            sequence.row = NO_ROW
+
+    def _report_end(self, sequence: SequenceState, num_held: int = 0) -> None:
+        assert sequence.end_reason is not None
+        del self._sequences[sequence.id]
+        self._events.ended.append(Ended(sequence.id, sequence.end_reason, num_held, sequence.end_message))

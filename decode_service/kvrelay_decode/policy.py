@@ -1,0 +1,29 @@
+"""The decode tier's choices: keep running streams smooth, and preempt seldom."""
+
+from collections.abc import Sequence
+
+from kvrelay_core.policy import StepLoad
+from kvrelay_core.request import Role
+from kvrelay_core.sequence import SequenceState
+
+# Replays, and prompts while the prefill tier is away, go in small pieces beside running streams.
+_CHUNK_TOKENS = 512
+# Admitting into a pool that the running sequences fill a few steps later only buys a swap.
+_HEADROOM_TOKENS_PER_SEQUENCE = 32
+
+
+class DecodePolicy:
+    role = Role.DECODE
+
+    def chunk_order(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
+        return sorted(sequences, key=lambda sequence: sequence.rank)
+
+    def step_tokens(self, load: StepLoad) -> int:
+        return load.num_decoding + _CHUNK_TOKENS if load.num_decoding else load.max_step_tokens
+
+    def headroom_tokens(self, num_running: int) -> int:
+        return num_running * _HEADROOM_TOKENS_PER_SEQUENCE
+
+    def victim(self, candidates: Sequence[SequenceState]) -> SequenceState:
+        """The youngest of the least urgent. It is the first to be admitted again, so nobody overtakes it."""
+        return max(candidates, key=lambda sequence: sequence.rank)

@@ -1,0 +1,9 @@
+"""The prefill tier's entry point."""
+
+from kvrelay_core.config import WorkerConfig
+from kvrelay_prefill.policy import PrefillPolicy
+from kvrelay_worker.process import run_worker
+
+
+def run(config: WorkerConfig) -> None:
+    run_worker(config, [PrefillPolicy()])

@@ -1,0 +1,40 @@
+"""The prefill tier's choices: get first tokens out soon, without stalling streams that share the device."""
+
+from collections.abc import Sequence
+
+from kvrelay_core.policy import StepLoad
+from kvrelay_core.request import Role
+from kvrelay_core.sequence import SequenceState
+
+# A prompt is ordered as if it had arrived this much later for each token it has left. So a short prompt
+# overtakes a long one, but only for a bounded time.
+_DELAY_NS_PER_TOKEN = 25_000
+# Matrix products are efficient at multiples of this, and from twice this a step is no longer bound by
+# reading the weights: decoding rows then ride along almost for free.
+_TILE_TOKENS = 256
+# Beside running streams, steps grow just enough to clear the backlog in about this many.
+_STEPS_TO_CLEAR_BACKLOG = 24
+
+
+class PrefillPolicy:
+    role = Role.PREFILL
+
+    def chunk_order(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
+        def deadline(sequence: SequenceState) -> tuple[int, int]:
+            priority, admitted_ns, _ = sequence.rank
+            return priority, admitted_ns + sequence.num_unscheduled * _DELAY_NS_PER_TOKEN
+
+        return sorted(sequences, key=deadline)
+
+    def step_tokens(self, load: StepLoad) -> int:
+        if load.num_decoding == 0:
+            return load.max_step_tokens
+        wanted = load.num_decoding + max(_TILE_TOKENS, load.backlog_tokens // _STEPS_TO_CLEAR_BACKLOG)
+        return -(-wanted // _TILE_TOKENS) * _TILE_TOKENS
+
+    def headroom_tokens(self, num_running: int) -> int:
+        return 0  # a prompt gets all of its pages at admission
+
+    def victim(self, candidates: Sequence[SequenceState]) -> SequenceState:
+        """Of the least urgent, the one with the least work to lose."""
+        return max(candidates, key=lambda sequence: (sequence.continuation.priority, -sequence.num_scheduled))
