@@ -1,0 +1,138 @@
+"""Keeps each row's sampling state, and runs only the kernels that a step's rows need."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay_core.plan import Admission
+from kvrelay_core.request import MAX_TOP_LOGPROBS, SamplingParams
+from kvrelay_engine.sampling.copies import download, upload
+from kvrelay_engine.sampling.edits import Edits, encode_edits, pack_edits
+from kvrelay_engine.sampling.masks import GrammarMasks
+from kvrelay_engine.sampling.results import Sampled, Scored
+from kvrelay_engine.sampling.settings import encode_marks, encode_settings
+from kvrelay_kernels import sampling
+from kvrelay_kernels.mode import KernelMode
+from kvrelay_kernels.sampling.tables import EDIT_SPANS, LOGPROBS, SETTINGS, Draw, num_words
+
+
+class Sampler:
+    """A token is a function of its row's logits, parameters, history and position, and of nothing else.
+
+    Settings apply in this order: logit bias, penalties, temperature, min-p, top-k, top-p. Masked and
+    banned tokens are out before the last three. Methods only enqueue work on the current stream.
+    """
+
+    def __init__(self, num_rows: int, vocab_size: int, device: torch.device, mode: KernelMode) -> None:
+        self._vocab_size = vocab_size
+        self._device = torch.device(device)
+        self._kernels = sampling.select(mode)
+        self._settings = torch.zeros(num_rows, num_words(SETTINGS), dtype=torch.int32, device=device)
+        self._marks = torch.empty(num_rows, vocab_size, dtype=torch.int16, device=device)
+        self._no_edits = torch.zeros(num_rows * num_words(EDIT_SPANS), dtype=torch.int32, device=device)
+        self._penalised_rows: set[int] = set()
+        self._truncated_rows: set[int] = set()
+        self._edits_by_row: dict[int, Edits] = {}
+        self._num_top_by_row: dict[int, int] = {}
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        """Replace all that the rows held. Steps already enqueued still see the old state."""
+        latest = list({admission.row: admission for admission in admissions}.values())
+        if not latest:
+            return
+        settings = encode_settings(latest, self._vocab_size)
+        for admission, record in zip(latest, settings, strict=True):
+            self._remember(admission, penalised=record["penalised"], truncated=record["truncated"])
+        rows = np.array([admission.row for admission in latest], np.int32)
+        words = upload([rows, settings], self._device)
+        self._settings.index_copy_(0, words[: len(rows)].long(), words[len(rows) :].view(len(rows), -1))
+        if penalised := [admission for admission in latest if admission.row in self._penalised_rows]:
+            self._rebuild_marks(penalised)
+
+    def sample(
+        self,
+        logits: Tensor,  # [n, vocab_size]
+        rows: Sequence[int],
+        device_rows: Tensor,  # int32 [n]: the same rows
+        positions: Tensor,  # int32 [n]: the index in its sequence of the token being drawn
+        masks: GrammarMasks | None = None,
+    ) -> Sampled:
+        count = len(rows)
+        assert logits.shape == (count, self._vocab_size)
+        edited = masks is not None or not self._edits_by_row.keys().isdisjoint(rows)
+        edits = self._no_edits
+        if edited:
+            edits = upload(pack_edits(rows, self._edits_by_row, masks, self._vocab_size), self._device)
+        requests = self._logprob_requests(rows)
+        size = 2 * count + len(requests) * num_words(LOGPROBS)
+        out = torch.empty(size, dtype=torch.int32, device=self._device)
+        token_ids = out[:count]
+        if count:
+            adjusted = edited or not self._penalised_rows.isdisjoint(rows)
+            truncated = not self._truncated_rows.isdisjoint(rows)
+            draw = Draw(
+                logits, device_rows, positions, self._settings, self._marks, edits, adjusted, truncated
+            )
+            self._kernels.draw_tokens(draw, out)
+        if requests:
+            pairs = upload([np.array(list(requests.values()), np.int32)], self._device).view(-1, 2)
+            self._kernels.compute_logprobs(logits, pairs, token_ids, out[2 * count :])
+        return Sampled(token_ids, download(out), requests)
+
+    def score(self, logits: Tensor, target_ids: Sequence[int], num_top: int) -> Scored:
+        """The logprob of one given token under each row of logits, and the likeliest alternatives."""
+        count = len(target_ids)
+        assert logits.shape == (count, self._vocab_size)
+        num_top = self._bounded_num_top(num_top)
+        out = torch.empty(count * num_words(LOGPROBS), dtype=torch.int32, device=self._device)
+        if count:
+            pairs = np.stack([np.arange(count), np.full(count, num_top)], axis=1, dtype=np.int32)
+            words = upload([pairs, np.array(target_ids, np.int32)], self._device)
+            self._kernels.compute_logprobs(logits, words[: 2 * count].view(-1, 2), words[2 * count :], out)
+        return Scored(download(out), [num_top] * count)
+
+    def warm_up(self, dtype: torch.dtype) -> None:
+        """Launch every kernel variant, on a GPU with every row at once. Rows must be admitted afterwards."""
+        count = len(self._settings) if self._device.type == "cuda" else 1
+        rows = list(range(count))
+        device_rows = torch.arange(count, dtype=torch.int32, device=self._device)
+        logits = torch.zeros(count, self._vocab_size, dtype=dtype, device=self._device)
+        masks = GrammarMasks(rows, np.full((count, -(-self._vocab_size // 32)), -1, np.int32))
+        costly = SamplingParams(max_tokens=1, top_p=0.5, repetition_penalty=2.0, logprobs=1)
+        for params, step_masks in ((costly, masks), (SamplingParams(max_tokens=1), None)):
+            self.admit([Admission(row, [0], 1, 0, params, choice=0) for row in rows])
+            self.sample(logits, rows, device_rows, torch.ones_like(device_rows), step_masks)
+
+    def _remember(self, admission: Admission, *, penalised: bool, truncated: bool) -> None:
+        row = admission.row
+        for members, belongs in ((self._penalised_rows, penalised), (self._truncated_rows, truncated)):
+            if belongs:
+                members.add(row)
+            else:
+                members.discard(row)
+        self._edits_by_row.pop(row, None)
+        if (edits := encode_edits(admission, self._vocab_size)) is not None:
+            self._edits_by_row[row] = edits
+        self._num_top_by_row.pop(row, None)
+        if admission.params.logprobs is not None:
+            self._num_top_by_row[row] = self._bounded_num_top(admission.params.logprobs)
+
+    def _rebuild_marks(self, admissions: list[Admission]) -> None:
+        rows = np.array([admission.row for admission in admissions], np.int32)
+        entries = np.concatenate([encode_marks(admission) for admission in admissions], axis=1)
+        words = upload([rows, entries], self._device).long()
+        entry_rows, token_ids, marks = words[len(rows) :].view(3, -1)
+        self._marks.index_fill_(0, words[: len(rows)], 0)
+        self._marks.index_put_((entry_rows, token_ids), marks.to(torch.int16))
+
+    def _logprob_requests(self, rows: Sequence[int]) -> dict[int, tuple[int, int]]:
+        wanted = self._num_top_by_row
+        if wanted.keys().isdisjoint(rows):
+            return {}
+        return {row: (index, wanted[row]) for index, row in enumerate(rows) if row in wanted}
+
+    def _bounded_num_top(self, num_top: int) -> int:
+        assert num_top <= MAX_TOP_LOGPROBS
+        return min(num_top, self._vocab_size)

@@ -1,0 +1,32 @@
+"""From logits to tokens and logprobs. No result depends on another row, so every mode shares one set."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from kvrelay_kernels.mode import KernelMode
+from kvrelay_kernels.sampling import reference
+from kvrelay_kernels.sampling.tables import Draw
+
+
+class SamplingKernels(Protocol):
+    def draw_tokens(self, draw: Draw, out: Tensor) -> None:
+        """Pick a token for each of the n rows, and count it in the rows that have penalties.
+
+        `out` is int32. Its first n entries get valid ids; the next n get the same ids, or NO_TOKEN for a
+        row that holds NaN or +inf or has no token left.
+        """
+
+    def compute_logprobs(self, logits: Tensor, requests: Tensor, target_ids: Tensor, out: Tensor) -> None:
+        """Fill one LOGPROBS record of `out` for each (index into `logits` and `target_ids`, num_top) pair.
+
+        All but `logits` are int32. Entries past num_top, which is at most the vocabulary, are undefined.
+        """
+
+
+def select(mode: KernelMode) -> SamplingKernels:
+    if not mode.uses_triton:
+        return reference
+    from kvrelay_kernels.sampling import launchers
+
+    return launchers

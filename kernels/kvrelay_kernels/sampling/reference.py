@@ -1,0 +1,158 @@
+"""Sampling in numpy, a row at a time: the CPU path, and the definition that the Triton kernels follow."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay_kernels.sampling.tables import (
+    EDIT,
+    EDIT_SPANS,
+    FLOAT32_MAX,
+    LOGPROBS,
+    MAX_MARK,
+    MIN_LOGPROB,
+    NO_TOKEN,
+    SETTINGS,
+    Draw,
+    num_words,
+)
+
+Floats = NDArray[np.float32]
+Bits = NDArray[np.uint32]
+
+# The multipliers of MurmurHash3's finaliser.
+MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35
+LARGEST_UNIFORM = 1 - 2.0**-24
+
+
+def _mix(bits: Bits) -> Bits:
+    bits = bits ^ (bits >> 16)
+    bits *= MIX_FIRST
+    bits ^= bits >> 13
+    bits *= MIX_SECOND
+    bits ^= bits >> 16
+    return bits
+
+
+def random_bits(key_low: int, key_high: int, position: int, token_ids: Bits) -> tuple[Bits, Bits]:
+    """The high and low halves of 64 random bits for each token."""
+    keys = np.array([key_low, key_high, position], np.uint32)
+    stirred = _mix(keys[:1] + _mix(keys[2:]))
+    outer_key = _mix(keys[1:2] ^ stirred)
+    inner_key = _mix(stirred + outer_key)
+    low = _mix(token_ids + inner_key)
+    return _mix(low ^ outer_key), low
+
+
+def gumbel_noise(high: Bits, low: Bits) -> Floats:
+    """Gumbel noise in base 2.
+
+    An unlikely token wins only with large noise. That comes from uniforms near 0, where float32 keeps all
+    64 bits' worth of range; near 1 it would resolve no probability under 6e-8.
+    """
+    uniform = (low.astype(np.float32) * 2.0**-32 + high.astype(np.float32)) * 2.0**-32
+    return -np.log2(-np.log1p(-np.clip(uniform, 2.0**-65, LARGEST_UNIFORM)))
+
+
+def adjust(
+    logits: Floats, settings: Any, position: int, marks: Tensor, spans: Any, words: NDArray[np.int32]
+) -> Floats:
+    """Apply the bias, the ban on stop tokens, the penalties and the mask."""
+    logits = logits.copy()
+    if spans["num_edits"]:
+        edits = words[spans["edits_start"] :][: spans["num_edits"] * num_words(EDIT)].view(EDIT)
+        logits[edits["token_id"]] += edits["bias"]
+        if position < settings["first_stop_position"]:
+            logits[edits["token_id"][edits["is_stop"] != 0]] = -np.inf
+    if settings["penalised"]:
+        row_marks = marks.cpu().numpy()
+        seen = np.flatnonzero((row_marks > 0) & (logits > -np.inf))
+        values, emitted = logits[seen], row_marks[seen].astype(np.float32) - 1
+        repetition = settings["repetition_penalty"]
+        values = np.where(values > 0, values / repetition, values * repetition)
+        values -= settings["frequency_penalty"] * emitted + settings["presence_penalty"] * (emitted > 0)
+        logits[seen] = np.clip(values, -FLOAT32_MAX, FLOAT32_MAX)
+    if spans["mask_start"]:
+        mask = words[spans["mask_start"] :].view(np.uint8)
+        allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(np.bool_)
+        logits = np.where(allowed, logits, -np.inf)
+    return logits
+
+
+def truncate(logits: Floats, settings: Any) -> NDArray[np.intp]:
+    """The ids that survive min-p, then top-k, then top-p, each over what the one before it left.
+
+    Top-k keeps every token that ties with the k-th. Top-p keeps only as many tied tokens as it needs,
+    lowest ids first, so that a tiny top-p is greedy.
+    """
+    peak = logits.max()
+    kept = np.flatnonzero(logits >= max(peak - settings["min_p_gap"], -FLOAT32_MAX))
+    values = logits[kept]
+    if 0 < (top_k := int(settings["top_k"])) < len(kept):
+        kept = kept[values >= np.partition(values, -top_k)[-top_k]]
+        values = logits[kept]
+    if settings["top_p"] < 1:
+        descending = -np.sort(-values)
+        mass = np.cumsum(np.exp2((descending - peak) * settings["scale"]), dtype=np.float64)
+        last = int(np.searchsorted(mass, settings["top_p"] * mass[-1]))
+        chosen = values > descending[last]
+        chosen[np.flatnonzero(values == descending[last])[: last + 1 - np.count_nonzero(chosen)]] = True
+        kept = kept[chosen]
+    return kept
+
+
+def _pick(logits: Floats, settings: Any, position: int) -> int:
+    peak = logits.max()
+    if peak == -np.inf:
+        return NO_TOKEN
+    if settings["scale"] == 0:
+        return int(logits.argmax())
+    if settings["truncated"]:
+        token_ids = truncate(logits, settings).astype(np.uint32)
+        logits = logits[token_ids]
+    else:
+        token_ids = np.arange(len(logits), dtype=np.uint32)
+    noise = gumbel_noise(*random_bits(settings["key_low"], settings["key_high"], position, token_ids))
+    # Without subtracting the peak, a low temperature would round the noise away.
+    return int(token_ids[((logits - peak) * settings["scale"] + noise).argmax()])
+
+
+@np.errstate(over="ignore")
+def draw_tokens(draw: Draw, out: Tensor) -> None:
+    count = len(draw.rows)
+    all_settings = draw.settings.cpu().numpy().view(SETTINGS)[:, 0]
+    words = draw.edits.cpu().numpy()
+    all_spans = words[: count * num_words(EDIT_SPANS)].view(EDIT_SPANS)
+    token_ids = [NO_TOKEN] * count
+    for index, (row, position) in enumerate(zip(draw.rows.tolist(), draw.positions.tolist(), strict=True)):
+        logits, settings = draw.logits[index].float().cpu().numpy(), all_settings[row]
+        if not math.isfinite(logits.max()):
+            continue
+        if draw.any_adjusted:
+            logits = adjust(logits, settings, position, draw.marks[row], all_spans[index], words)
+        token_id = token_ids[index] = _pick(logits, settings, position)
+        if settings["penalised"] and token_id != NO_TOKEN:
+            draw.marks[row, token_id] = min(max(int(draw.marks[row, token_id]), 1) + 1, MAX_MARK)
+    out[: 2 * count] = out.new_tensor([max(token_id, 0) for token_id in token_ids] + token_ids)
+
+
+@np.errstate(over="ignore")
+def compute_logprobs(logits: Tensor, requests: Tensor, target_ids: Tensor, out: Tensor) -> None:
+    records = np.zeros(len(requests), LOGPROBS)
+    records["logprob"], records["top_token_ids"] = MIN_LOGPROB, NO_TOKEN
+    targets = target_ids.tolist()
+    for record, (index, num_top) in zip(records, requests.tolist(), strict=True):
+        row = logits[index].float().cpu().numpy()
+        if not math.isfinite(peak := row.max()):
+            continue
+        log_total = np.log(np.exp(row - peak).sum())
+        record["logprob"] = max(row[targets[index]] - peak - log_total, MIN_LOGPROB)
+        if num_top:
+            candidates = np.flatnonzero(row >= np.partition(row, -num_top)[-num_top])
+            top = candidates[np.argsort(-row[candidates], kind="stable")[:num_top]]
+            record["top_token_ids"][:num_top] = top
+            record["top_logprobs"][:num_top] = np.maximum(row[top] - peak - log_total, MIN_LOGPROB)
+    out.copy_(out.new_tensor(records.view(np.int32)))
