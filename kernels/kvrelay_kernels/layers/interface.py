@@ -1,0 +1,63 @@
+"""What a model sees of the layer kernels, whichever ones run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(slots=True)
+class Linear:
+    weight: Tensor  # [out_features, in_features]; `LayerKernels.arrange` may replace it
+    bias: Tensor | None = None  # [out_features]
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMSNorm over the last dimension."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    """What happens to query and key heads before attention: a norm, if any, then the rotation."""
+
+    table: Tensor  # float32 [max_model_len, head_dim]: a position's cosines, then its sines
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+class LayerKernels(Protocol):
+    """Activations are contiguous, [num_tokens, features], and have the weights' dtype."""
+
+    @property
+    def variant_token_counts(self) -> Sequence[int]:
+        """Token counts that between them launch every variant of every kernel."""
+
+    def arrange(self, linear: Linear) -> None:
+        """Lay a loaded matrix out as these kernels read it best. Only they can read it afterwards."""
+
+    def embed(self, token_ids: Tensor, table: Tensor) -> Tensor:
+        """table[token_ids]"""
+
+    def norm_linear(self, hidden: Tensor, norm: Norm, linear: Linear) -> Tensor:
+        """linear(norm(hidden))"""
+
+    def norm_swiglu(self, hidden: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
+        """silu(gate) * up, where gate and up are the halves of gate_up(norm(hidden))."""
+
+    def add_linear(self, hidden: Tensor, inputs: Tensor, linear: Linear) -> None:
+        """hidden += linear(inputs)"""
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Rotary, positions: Tensor, slots: Tensor, pages: Tensor
+    ) -> Tensor:
+        """Rotate queries and keys, write keys and values to their slots, and return the queries.
+
+        A row of `qkv` holds the query heads, the key heads and the value heads; it may be overwritten.
+        `pages` is one layer's view of the pool, [num_pages, 2, num_kv_heads, page_size, head_dim]. The
+        result is [num_tokens, num_heads, head_dim]. Only the first stride of either is free.
+        """

@@ -1,0 +1,91 @@
+"""The layer kernels in plain torch. This is the CPU path, so it keeps the number of torch calls low."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay_kernels.layers.interface import Linear, Norm, Rotary
+
+_TILE_TOKENS = 16
+
+
+def rms_norm(hidden: Tensor, norm: Norm) -> Tensor:
+    wide = hidden.float()
+    scale = (wide * wide).mean(-1, keepdim=True).add_(norm.eps).rsqrt_()
+    return (wide * scale).mul_(norm.weight).to(hidden.dtype)
+
+
+def rotate(heads: Tensor, cos_sin: Tensor) -> None:
+    """Turn each pair (i, i + head_dim / 2) of [num_tokens, num_heads, head_dim] in place."""
+    cos, sin = cos_sin.unsqueeze(1).chunk(2, -1)
+    first, second = heads.chunk(2, -1)
+    # Not addcmul, whose vector body and scalar tail may round differently.
+    turned = (first * cos).sub_(second * sin)
+    second.copy_((second * cos).add_(first * sin))
+    first.copy_(turned)
+
+
+class ReferenceLayers:
+    variant_token_counts: Sequence[int] = (1,)
+
+    def arrange(self, linear: Linear) -> None:
+        # On packed weights oneDNN took half of MKL's time for one token, and 0.4 of it for 16 (AMD EPYC).
+        weight = linear.weight
+        if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            linear.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TILE_TOKENS)
+
+    def embed(self, token_ids: Tensor, table: Tensor) -> Tensor:
+        return table.index_select(0, token_ids)
+
+    def norm_linear(self, hidden: Tensor, norm: Norm, linear: Linear) -> Tensor:
+        return self._product(rms_norm(hidden, norm), linear)
+
+    def norm_swiglu(self, hidden: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
+        gate, up = self.norm_linear(hidden, norm, gate_up).chunk(2, -1)
+        return self._silu(gate).mul_(up)
+
+    def add_linear(self, hidden: Tensor, inputs: Tensor, linear: Linear) -> None:
+        hidden.add_(self._product(inputs, linear))
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Rotary, positions: Tensor, slots: Tensor, pages: Tensor
+    ) -> Tensor:
+        _, _, num_kv_heads, page_size, head_dim = pages.shape
+        heads = qkv.unflatten(1, (-1, head_dim))
+        num_heads = heads.shape[1] - 2 * num_kv_heads
+        query = heads[:, :num_heads]
+        key_value = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
+        if rotary.query_norm is not None:
+            query.copy_(rms_norm(query, rotary.query_norm))
+        if rotary.key_norm is not None:
+            key_value[:, 0] = rms_norm(key_value[:, 0], rotary.key_norm)
+        rotate(heads[:, : num_heads + num_kv_heads], rotary.table.index_select(0, positions))
+        pages[slots // page_size, :, :, slots % page_size] = key_value
+        return query
+
+    def _product(self, inputs: Tensor, linear: Linear) -> Tensor:
+        if linear.weight.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise.default(
+                inputs, linear.weight, linear.bias, "none", [], ""
+            )
+        return functional.linear(inputs, linear.weight, linear.bias)
+
+    def _silu(self, gate: Tensor) -> Tensor:
+        return functional.silu(gate)
+
+
+class InvariantReferenceLayers(ReferenceLayers):
+    """Gives a token the same bits whatever shares its step."""
+
+    def _product(self, inputs: Tensor, linear: Linear) -> Tensor:
+        # BLAS chooses its algorithm by shape, so it only ever sees one.
+        num_tokens = inputs.shape[0]
+        padded = functional.pad(inputs, (0, 0, 0, -num_tokens % _TILE_TOKENS))
+        product = super()._product
+        return torch.cat([product(tile, linear) for tile in padded.split(_TILE_TOKENS)])[:num_tokens]
+
+    def _silu(self, gate: Tensor) -> Tensor:
+        # Vector and scalar exp differ, and which elements get which depends on how threads share the rows.
+        return torch.stack([functional.silu(row) for row in gate])
