@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from kvrelay_core.request import EndReason, Role, TokenLogprobs
 
-SequenceId: TypeAlias = tuple[int, int]  # (the router's session, its handle for this attempt)
+SequenceId: TypeAlias = tuple[str, int]  # (the router's boot id, its handle for this attempt)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +31,9 @@ class Events:
     tokens: list[tuple[SequenceId, int, int]] = field(default_factory=list)  # (id, position, token id)
     logprobs: list[tuple[SequenceId, int, TokenLogprobs]] = field(default_factory=list)  # (id, position, _)
     ended: list[Ended] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.tokens or self.progress or self.ended or self.logprobs)
 
 
 @dataclass(slots=True)

@@ -61,6 +61,9 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._sequences)
 
+    def __contains__(self, id: SequenceId) -> bool:
+        return id in self._sequences
+
     def add(self, id: SequenceId, continuation: Continuation) -> None:
         assert id not in self._sequences
         root = self._root(continuation.request_id, continuation.cache_salt)
@@ -157,7 +160,7 @@ class Scheduler:
         return None
 
     def _grow(self, step: Step) -> int:
-        """Give a page to each decoding sequence that needs one, oldest first. Returns how many went without."""
+        """Give a page to each decoding sequence that needs one, oldest first. Returns how many got none."""
         pool, starved = self.cache.pool, []
         for sequence in self.running:
             if sequence.num_scheduled == len(sequence.pages) * self._page_size and sequence.can_decode:
@@ -171,7 +174,7 @@ class Scheduler:
         return len(starved)
 
     def _preempt_for(self, needy: SequenceState) -> bool:
-        """The youngest sequence is nobody's elder: it just waits, and keeps its pages until they are needed."""
+        """The youngest sequence has no victim: it waits, and keeps its pages until they are needed."""
         candidates = [sequence for sequence in self.running if sequence.rank > needy.rank]
         if self._leaving or not candidates:  # pages that are on their way back may be enough
             return False

@@ -1,0 +1,114 @@
+"""From settings to an engine that is ready to run plans."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_core.errors import StartupError
+from kvrelay_core.layout import CacheLayout
+from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
+from kvrelay_engine.hardware import Hardware, choose_hardware
+from kvrelay_engine.limits import Limits, choose_limits
+from kvrelay_engine.models import Architecture, load_model, read_architecture
+from kvrelay_engine.pool_memory import allocate_pools, plan_layout
+from kvrelay_engine.runner import Runner
+from kvrelay_engine.shapes import Padding
+
+logger = logging.getLogger(__name__)
+
+_SLOWEST_STEP_FACTOR = 4  # how much slower than expected a step may run before it counts as stalled
+
+
+@dataclass(frozen=True, slots=True)
+class Engine:
+    executor: Executor
+    hardware: Hardware
+    limits: Limits
+    layout: CacheLayout
+    pools: Sequence[Tensor]
+    vocab_size: int
+    weights_digest: str
+    compute_s_per_token: float | None  # in a full step; not measured on the CPU
+
+
+def start_engine(source: ModelSource, config: EngineConfig) -> Engine:
+    architecture = read_architecture(source)
+    hardware = choose_hardware(config, architecture.dtype)
+    limits = choose_limits(config, hardware, architecture.max_model_len)
+    if config.cpu_threads is not None:
+        torch.set_num_threads(config.cpu_threads)
+    with _stage(f"Loading {source.name} as {hardware.dtype_name} on {hardware.name}"):
+        model = load_model(
+            source,
+            architecture,
+            dtype=hardware.dtype,
+            device=hardware.device,
+            mode=hardware.mode,
+            max_model_len=limits.max_model_len,
+        )
+    padding = Padding(limits) if hardware.is_gpu and not config.enforce_eager else None
+    runner = Runner(model, architecture, limits, hardware, padding)
+    s_per_token = _warm_up(runner, limits, hardware) if hardware.is_gpu else None
+
+    layout = plan_layout(model.cache_specs, config, limits, hardware)
+    runner.pools = allocate_pools(model.cache_specs, layout.num_pages, layout.page_size, hardware)
+    size_bytes = sum(pool.nbytes for pool in runner.pools)
+    logger.info("The KV cache holds %s tokens (%.2f GiB)", f"{layout.capacity_tokens:,}", size_bytes / 2**30)
+    if padding is not None:
+        from kvrelay_engine.warm_up import capture_graphs
+
+        with _stage(f"Capturing {len(padding.shapes)} CUDA graphs"):
+            capture_graphs(runner, padding.shapes)
+
+    executor: Executor
+    if s_per_token is None:
+        executor = CpuExecutor(runner, torch.get_num_threads())
+    else:
+        executor = GpuExecutor(runner, s_per_token * _slowest_ratio(architecture, limits))
+    return Engine(
+        executor=executor,
+        hardware=hardware,
+        limits=limits,
+        layout=layout,
+        pools=runner.pools,
+        vocab_size=architecture.vocab_size,
+        weights_digest=model.weights_digest,
+        compute_s_per_token=s_per_token,
+    )
+
+
+def _warm_up(runner: Runner, limits: Limits, hardware: Hardware) -> float:
+    """Returns the seconds that a token takes in a full step."""
+    from kvrelay_engine.warm_up import compile_kernels, run_largest_step  # these need Triton
+
+    runner.pools = allocate_pools(runner.model.cache_specs, 2, limits.page_size, hardware)
+    try:
+        with _stage("Compiling kernels"):
+            compile_kernels(runner, limits, hardware)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        return run_largest_step(runner, limits, hardware) / limits.max_step_tokens
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"The weights leave too little GPU memory for a step of {limits.max_step_tokens} tokens and "
+            f"{limits.max_num_seqs} sequences. Lower --max-num-batched-tokens and --max-num-seqs."
+        ) from error
+
+
+def _slowest_ratio(architecture: Architecture, limits: Limits) -> float:
+    # Attending to 6 * hidden_size tokens takes about as much arithmetic as a token's matrix products.
+    return _SLOWEST_STEP_FACTOR * (1 + limits.max_model_len / (6 * architecture.hidden_size))
+
+
+@contextmanager
+def _stage(what: str) -> Iterator[None]:
+    logger.info("%s...", what)
+    started_s = time.monotonic()
+    yield
+    logger.info("%s took %.1f s", what.split()[0], time.monotonic() - started_s)

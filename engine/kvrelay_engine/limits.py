@@ -1,0 +1,50 @@
+"""The bounds that an engine is built for."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kvrelay_core.config import EngineConfig
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.hardware import Hardware
+
+_MAX_CHUNKS = 64
+_LARGE_GPU_BYTES = 70 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_step_tokens: int
+    max_chunks: int  # prompts, or parts of them, in one step
+    page_size: int
+
+
+def choose_limits(config: EngineConfig, hardware: Hardware, model_context: int) -> Limits:
+    if config.max_model_len is not None and config.max_model_len > model_context:
+        raise StartupError(
+            f"--max-model-len is {config.max_model_len}, but the model's context is {model_context} tokens. "
+            "Lower it, or extend the model's rope settings with --hf-overrides."
+        )
+    if not hardware.is_gpu:
+        default_seqs, default_tokens, default_page_size = 128, 512, 16
+    elif torch.cuda.get_device_properties(hardware.device).total_memory >= _LARGE_GPU_BYTES:
+        default_seqs, default_tokens, default_page_size = 1024, 8192, 64
+    else:
+        default_seqs, default_tokens, default_page_size = 256, 2048, 64
+
+    max_step_tokens = config.max_num_batched_tokens or max(default_tokens, config.max_num_seqs or 0)
+    max_num_seqs = config.max_num_seqs or min(default_seqs, max_step_tokens)
+    if max_num_seqs > max_step_tokens:
+        raise StartupError(
+            f"--max-num-seqs ({max_num_seqs}) exceeds --max-num-batched-tokens ({max_step_tokens}), but "
+            "every running sequence needs a token in each step. Lower the first, or raise the second."
+        )
+    return Limits(
+        max_model_len=config.max_model_len or model_context,
+        max_num_seqs=max_num_seqs,
+        max_step_tokens=max_step_tokens,
+        max_chunks=min(_MAX_CHUNKS, max_num_seqs),
+        page_size=config.page_size or default_page_size,
+    )

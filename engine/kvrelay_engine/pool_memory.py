@@ -1,0 +1,104 @@
+"""Decides how many pages the KV pool gets, and allocates them."""
+
+import logging
+import math
+import mmap
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvrelay_core.config import EngineConfig
+from kvrelay_core.errors import StartupError
+from kvrelay_core.keys import pages_for
+from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_engine.hardware import Hardware
+from kvrelay_engine.limits import Limits
+from kvrelay_engine.models import CacheSpec
+
+logger = logging.getLogger(__name__)
+
+# GPU memory that torch does not count: the CUDA context, loaded kernels, graphs and the connector's staging.
+_UNCOUNTED_BYTES = 1280 << 20
+_CONTEXT_BYTES = 512 << 20  # the part of that which is in use already when the pool is sized
+_CPU_POOL_BYTES = 2 << 30
+_MAX_DEFAULT_PAGES = 1 << 16  # bounds the bookkeeping when a model's pages are tiny
+
+
+def plan_layout(
+    specs: Sequence[CacheSpec], config: EngineConfig, limits: Limits, hardware: Hardware
+) -> CacheLayout:
+    """On a GPU, the largest step has run already, and torch has recorded its peak memory."""
+    groups = tuple(_describe(spec, limits.page_size) for spec in specs)
+    page_bytes = sum(group.page_bytes for group in groups)
+    if hardware.is_gpu:
+        size_bytes = _gpu_pool_bytes(config, limits)
+    else:
+        size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, page_bytes)
+    num_pages = size_bytes // page_bytes
+    if num_pages < 1:
+        raise StartupError(
+            f"The KV cache gets {max(size_bytes, 0)} bytes, but one page takes {page_bytes}. Raise "
+            "--kv-cache-size or --gpu-memory-utilization, or use a smaller model."
+        )
+    if config.kv_cache_bytes is None:
+        num_pages = min(num_pages, _MAX_DEFAULT_PAGES)
+    return CacheLayout(groups, limits.page_size, num_pages + 1)  # and the dummy page
+
+
+def allocate_pools(
+    specs: Sequence[CacheSpec], num_pages: int, page_size: int, hardware: Hardware
+) -> list[Tensor]:
+    def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if hardware.is_gpu:
+            return torch.zeros(shape, dtype=dtype, device=hardware.device)
+        # The kernel zeroes this memory as it is first touched, so an unused pool costs nothing.
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+    try:
+        return [zeros((num_pages, *spec.page_shape(page_size)), spec.dtype) for spec in specs]
+    except (torch.OutOfMemoryError, OSError) as error:
+        raise StartupError(
+            f"A KV cache of {num_pages * page_size} tokens does not fit in free memory. Lower "
+            "--kv-cache-size or --gpu-memory-utilization, or stop other processes."
+        ) from error
+
+
+def _describe(spec: CacheSpec, page_size: int) -> CacheGroup:
+    page_bytes = math.prod(spec.page_shape(page_size)) * spec.dtype.itemsize
+    return CacheGroup(spec.name, spec.layers, spec.heads, str(spec.dtype).removeprefix("torch."), page_bytes)
+
+
+def _cpu_pool_bytes(limits: Limits, page_bytes: int) -> int:
+    one_context = pages_for(limits.max_model_len, limits.page_size) * page_bytes
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(max(_CPU_POOL_BYTES, one_context), machine // 4)
+
+
+def _gpu_pool_bytes(config: EngineConfig, limits: Limits) -> int:
+    # Torch's own figures, since other workers may be allocating on this card at the same time.
+    peak = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    resident = torch.cuda.memory_reserved()
+    # Twice a step's memory: graphs keep a set of their own, and the allocator's blocks fragment.
+    for_steps = 2 * (peak - resident)
+    free, total = torch.cuda.mem_get_info()
+    possible = free - for_steps - (_UNCOUNTED_BYTES - _CONTEXT_BYTES)
+    if config.kv_cache_bytes is not None:
+        if config.kv_cache_bytes > possible:
+            raise StartupError(
+                f"--kv-cache-size is {config.kv_cache_bytes / 2**30:.1f} GiB, but the weights and a step of "
+                f"{limits.max_step_tokens} tokens leave {max(possible, 0) / 2**30:.1f} GiB of the GPU free. "
+                "Lower it or --max-num-batched-tokens."
+            )
+        return config.kv_cache_bytes
+    allowed = int(total * config.gpu_memory_utilization) - resident - for_steps - _UNCOUNTED_BYTES
+    if possible < allowed:
+        logger.warning(
+            "Other processes use this GPU, so the KV cache gets %.1f GiB instead of %.1f.",
+            max(possible, 0) / 2**30,
+            allowed / 2**30,
+        )
+    return min(allowed, possible)

@@ -1,0 +1,42 @@
+"""The sizes to which steps are padded, so that a few CUDA graphs cover them."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from kvrelay_engine.limits import Limits
+
+# Beyond this, a step runs so long that launching its kernels one by one keeps ahead of the device.
+_MAX_PADDED_TOKENS = 2048
+
+
+class StepShape(NamedTuple):
+    num_tokens: int
+    has_chunks: bool
+
+
+class Padding:
+    def __init__(self, limits: Limits) -> None:
+        self._sizes = {
+            False: _ladder(1, limits.max_num_seqs),
+            True: _ladder(16, min(_MAX_PADDED_TOKENS, limits.max_step_tokens)),
+        }
+
+    @property
+    def shapes(self) -> list[StepShape]:
+        """Largest first, so that the smaller graphs fit in the memory that the first one took."""
+        shapes = [StepShape(size, has_chunks) for has_chunks, sizes in self._sizes.items() for size in sizes]
+        return sorted(shapes, reverse=True)
+
+    def pad(self, shape: StepShape) -> StepShape:
+        sizes = self._sizes[shape.has_chunks]
+        index = bisect_left(sizes, shape.num_tokens)
+        return StepShape(sizes[index], shape.has_chunks) if index < len(sizes) else shape
+
+
+def _ladder(first: int, last: int) -> list[int]:
+    """Doubling while weights dominate a step's cost, then in steps of a matrix product's tile."""
+    sizes, size = [], first
+    while size < last:
+        sizes.append(size)
+        size += size if size < 16 else 16 if size < 64 else 32 if size < 256 else 64 if size < 512 else 128
+    return [*sizes, last]

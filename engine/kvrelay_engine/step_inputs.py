@@ -1,0 +1,100 @@
+"""Carries a plan to the device: the differences to the rows, and which rows the step computes."""
+
+from collections.abc import Sequence
+from itertools import accumulate, cycle
+
+import numpy as np
+import torch
+
+from kvrelay_core.keys import pages_for
+from kvrelay_core.plan import Chunk, Plan
+from kvrelay_engine.hardware import Hardware
+from kvrelay_engine.limits import Limits
+from kvrelay_engine.sampling.copies import upload
+from kvrelay_engine.shapes import StepShape
+from kvrelay_kernels import step
+from kvrelay_kernels.batch import Batch
+
+MAX_STEPS_IN_FLIGHT = 2
+
+
+class StepInputs:
+    """Every tensor keeps its address, because CUDA graphs read and write them."""
+
+    def __init__(self, limits: Limits, hardware: Hardware) -> None:
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=hardware.device)
+
+        num_seqs, num_tokens = limits.max_num_seqs, limits.max_step_tokens
+        max_pages = pages_for(limits.max_model_len, limits.page_size)
+        self._limits = limits
+        self._kernels = step.select(hardware.mode)
+        self._rows = step.Rows(num_seqs, max_pages, limits.page_size, hardware.device)
+
+        # What the host sends, in one copy: counts, rows, query starts and token ids, each 16-byte aligned.
+        column = (num_seqs // 4 + 1) * 4
+        self._rows_at, self._starts_at, self._tokens_at = 4, 4 + column, 4 + 2 * column
+        self._words = zeros(self._tokens_at + num_tokens)
+        staging = [
+            torch.zeros(len(self._words), dtype=torch.int32, pin_memory=hardware.is_gpu)
+            for _ in range(MAX_STEPS_IN_FLIGHT + 1)
+        ]
+        self._staging = cycle([(buffer, buffer.numpy()) for buffer in staging])
+        self._ramp = np.arange(num_seqs, dtype=np.int32)
+
+        self.step_rows = self._words[self._rows_at : self._starts_at]
+        self.seq_lens, self.last_indices = zeros(num_seqs), zeros(num_seqs)
+        self._positions, self._slots = zeros(num_tokens), zeros(num_tokens)
+        self._page_tables = zeros(num_seqs, max_pages)
+
+    def update_rows(self, plan: Plan) -> None:
+        rows = self._rows
+        indices: list[int] = []
+        values: list[int] = []
+        for admission in plan.admissions:
+            indices += (rows.length_index(admission.row), rows.last_token_index(admission.row))
+            values += (admission.num_computed, admission.token_ids[admission.num_computed])
+        for update in plan.table_updates:
+            first = rows.page_index(update.row, update.first_index)
+            indices += range(first, first + len(update.pages))
+            values += update.pages
+        if indices:
+            words = upload([np.array(indices + values, np.int32)], rows.words.device)
+            self._kernels.scatter(rows.words, words[: len(indices)], words[len(indices) :])
+
+    def send(self, decode_rows: Sequence[int], chunks: Sequence[Chunk]) -> None:
+        staged, words = next(self._staging)
+        num_decodes, num_seqs = len(decode_rows), len(decode_rows) + len(chunks)
+        chunk_starts = list(accumulate((len(chunk.token_ids) for chunk in chunks), initial=num_decodes))
+        words[:2] = num_decodes, num_seqs
+        words[self._rows_at : self._rows_at + num_seqs] = [*decode_rows, *(chunk.row for chunk in chunks)]
+        starts, token_ids = words[self._starts_at : self._tokens_at], words[self._tokens_at :]
+        starts[:num_decodes] = self._ramp[:num_decodes]
+        starts[num_decodes:num_seqs] = chunk_starts[:-1]
+        starts[num_seqs:] = chunk_starts[-1]
+        for chunk, start in zip(chunks, chunk_starts, strict=False):
+            token_ids[start : start + len(chunk.token_ids)] = chunk.token_ids
+        size = self._tokens_at + chunk_starts[-1]
+        self._words[:size].copy_(staged[:size], non_blocking=True)
+
+    def gather(self, shape: StepShape) -> Batch:
+        """The batch that was last sent. What is launched depends on `shape` alone."""
+        num_tokens = shape.num_tokens
+        max_seqs = min(num_tokens, self._limits.max_num_seqs)
+        batch = Batch(
+            token_ids=self._words[self._tokens_at : self._tokens_at + num_tokens],
+            positions=self._positions[:num_tokens],
+            slots=self._slots[:num_tokens],
+            counts=self._words[:2],
+            query_starts=self._words[self._starts_at : self._starts_at + max_seqs + 1],
+            seq_lens=self.seq_lens[:max_seqs],
+            page_tables=self._page_tables[:max_seqs],
+            max_decodes=max_seqs,
+            max_chunks=min(max_seqs, self._limits.max_chunks) if shape.has_chunks else 0,
+        )
+        self._kernels.gather_batch(self._rows, self.step_rows, batch, self.last_indices[:max_seqs])
+        return batch
+
+    def keep_drawn(self, token_ids: torch.Tensor) -> None:
+        """The tokens that the step's first rows drew are what those rows compute next."""
+        self._kernels.scatter(self._rows.last_tokens, self.step_rows[: token_ids.shape[0]], token_ids)

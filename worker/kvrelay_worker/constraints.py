@@ -1,0 +1,62 @@
+"""Keeps the grammar of each constrained sequence in step with its tokens."""
+
+import asyncio
+from collections.abc import Sequence
+
+from kvrelay_core.events import SequenceId
+from kvrelay_core.request import Continuation, EndReason
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.step import Step
+from kvrelay_engine.sampling import GrammarMasks
+from kvrelay_worker.grammar import Grammars, Matcher
+
+
+class Constraints:
+    def __init__(self, grammars: Grammars, scheduler: Scheduler) -> None:
+        self._grammars = grammars
+        self._scheduler = scheduler
+        self._matchers: dict[SequenceId, Matcher] = {}
+
+    async def begin(self, id: SequenceId, continuation: Continuation) -> bool:
+        """Rebuild the grammar's state from the emitted tokens. Returns whether more of them can follow."""
+        assert continuation.params.grammar is not None
+        emitted = continuation.token_ids[continuation.num_prompt_tokens :]
+        matcher = await self._grammars.compile(continuation.params.grammar, emitted)
+        if not matcher.finished:
+            self._matchers[id] = matcher
+        return not matcher.finished
+
+    def forget(self, id: SequenceId) -> None:
+        self._matchers.pop(id, None)
+
+    def apply_to(self, step: Step) -> bool:
+        return bool(self._matchers) and any(sequence.id in self._matchers for sequence in step.sampled)
+
+    async def masks(self, step: Step) -> GrammarMasks | None:
+        """Every earlier step's tokens must have been consumed."""
+        constrained = {
+            index: sequence.id
+            for index, sequence in enumerate(step.sampled)
+            if sequence.will_continue and sequence.id in self._matchers
+        }
+        if not constrained:
+            return None
+        matchers = [self._matchers[id] for id in constrained.values()]
+        bitmask = await asyncio.to_thread(self._grammars.masks, matchers)
+        for id, matcher in zip(constrained.values(), matchers, strict=True):
+            self._end_if_over(id, matcher)
+        return GrammarMasks(list(constrained), bitmask)
+
+    def consume(self, tokens: Sequence[tuple[SequenceId, int, int]]) -> None:
+        if not self._matchers:
+            return
+        for id, _, token_id in tokens:
+            if matcher := self._matchers.get(id):
+                matcher.advance(token_id)
+                self._end_if_over(id, matcher)
+
+    def _end_if_over(self, id: SequenceId, matcher: Matcher) -> None:
+        if matcher.error is not None:
+            self._scheduler.end(id, EndReason.FAILED, matcher.error)
+        elif matcher.finished:
+            self._scheduler.end(id, EndReason.STOP)

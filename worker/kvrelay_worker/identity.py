@@ -1,0 +1,24 @@
+"""What decides whether two workers can share KV and sequences."""
+
+import json
+from collections.abc import Mapping
+from hashlib import sha256
+
+from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_engine.engine import Engine
+
+
+def pairing_settings(engine: Engine, config: EngineConfig) -> dict[str, str]:
+    """By the names that a user knows them by, so that a refusal can say what to change."""
+    return {
+        "weights": engine.weights_digest,
+        "--dtype": engine.hardware.dtype_name,
+        "--block-size": str(engine.limits.page_size),
+        # The same bits need the same kernels, and those are chosen by the card.
+        "--deterministic": f"on ({engine.hardware.name})" if config.deterministic else "off",
+        "--enable-prefix-caching": "on" if config.prefix_caching else "off",
+    }
+
+
+def fingerprint_of(model: ModelSource, pairing: Mapping[str, str]) -> str:
+    return sha256(json.dumps([model.digest, pairing], sort_keys=True).encode()).hexdigest()

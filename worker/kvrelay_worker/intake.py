@@ -1,0 +1,73 @@
+"""Takes sequences in, and ends them on a router's word."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from kvrelay_core.events import Ended, Events, SequenceId
+from kvrelay_core.request import Continuation, EndReason, Goal
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_worker.constraints import Constraints
+from kvrelay_worker.grammar import GrammarError
+
+logger = logging.getLogger(__name__)
+
+
+class Intake:
+    """A sequence with a grammar reaches the scheduler once that has compiled."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        constraints: Constraints,
+        vocab_size: int,
+        wake: asyncio.Event,
+        publish: Callable[[Events], None],
+    ) -> None:
+        self._scheduler = scheduler
+        self._constraints = constraints
+        self._vocab_size = vocab_size
+        self._wake = wake
+        self._publish = publish
+        self._compiling: dict[SequenceId, asyncio.Task[None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._compiling) + len(self._scheduler)
+
+    def start(self, id: SequenceId, continuation: Continuation) -> None:
+        # On a GPU, reading past the embedding would be a fault that takes every sequence with it.
+        if (largest := max(continuation.token_ids, default=0)) >= self._vocab_size:
+            message = f"Token id {largest} is outside the vocabulary. Use ids below {self._vocab_size}."
+            self._end_unstarted(id, EndReason.FAILED, message)
+        elif continuation.params.grammar is None or continuation.goal is Goal.PREFETCH:
+            self._scheduler.add(id, continuation)
+        else:
+            self._compiling[id] = asyncio.create_task(self._start_constrained(id, continuation))
+
+    def end(self, id: SequenceId, reason: EndReason) -> None:
+        if id in self._compiling:
+            self._compiling[id].cancel()
+            self._end_unstarted(id, reason)
+        else:
+            self._scheduler.end(id, reason)
+
+    async def _start_constrained(self, id: SequenceId, continuation: Continuation) -> None:
+        try:
+            continues = await self._constraints.begin(id, continuation)
+        except GrammarError as error:
+            self._end_unstarted(id, EndReason.FAILED, str(error))
+        except Exception as error:
+            logger.exception("The grammar of request %s broke its compiler", continuation.request_id)
+            message = f"The grammar could not be compiled ({error}). Simplify it."
+            self._end_unstarted(id, EndReason.FAILED, message)
+        else:
+            if continues:
+                del self._compiling[id]
+                self._scheduler.add(id, continuation)
+                self._wake.set()
+            else:
+                self._end_unstarted(id, EndReason.STOP)
+
+    def _end_unstarted(self, id: SequenceId, reason: EndReason, message: str = "") -> None:
+        self._compiling.pop(id, None)
+        self._publish(Events(ended=[Ended(id, reason, message=message)]))

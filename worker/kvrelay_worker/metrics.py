@@ -1,0 +1,60 @@
+"""Serves a worker's status to Prometheus."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import REGISTRY, Metric, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvrelay_core.errors import StartupError
+from kvrelay_protos import worker_pb2 as pb
+from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.wire import ROLE_FROM_WIRE
+
+_GAUGES = {
+    "pages_total": "KV pages in the pool.",
+    "pages_in_use": "KV pages pinned by sequences, leases or copies.",
+    "waiting": "Sequences that wait for pages or a row.",
+    "waiting_tokens": "The length of the sequences that wait.",
+    "stalled_s": "Seconds for which the engine has had work without making progress.",
+}
+_LANE_COUNTERS = {
+    "prefilled_tokens": "Prompt and replayed tokens computed.",
+    "generated_tokens": "Tokens drawn.",
+    "received_tokens": "Tokens whose KV came from a peer.",
+    "restored_tokens": "Tokens whose KV came from the CPU or disk tier.",
+    "preemptions": "Sequences that gave up their pages to an older one.",
+}
+
+
+class _StatusCollector(Collector):
+    def __init__(self, status: Callable[[], pb.WorkerStatus]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        for name, meaning in _GAUGES.items():
+            exported = name.replace("stalled_s", "stalled_seconds").replace("pages_total", "pages")
+            yield GaugeMetricFamily(f"kvrelay_worker_{exported}", meaning, getattr(status, name))
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {
+            name: CounterMetricFamily(f"kvrelay_worker_{name}", meaning, labels=["role"])
+            for name, meaning in _LANE_COUNTERS.items()
+        }
+        families["running"] = GaugeMetricFamily(
+            "kvrelay_worker_running", "Running sequences.", labels=["role"]
+        )
+        for name, family in families.items():
+            for lane in status.lanes:
+                family.add_metric([ROLE_FROM_WIRE[lane.role]], getattr(lane, name))
+            yield family
+
+
+def serve_metrics(host: str, port: int, status: Callable[[], pb.WorkerStatus]) -> None:
+    """`status` is called from the HTTP server's thread, and must only read."""
+    REGISTRY.register(_StatusCollector(status))
+    try:
+        start_http_server(port, host.strip("[]"))
+    except OSError as error:
+        raise StartupError(
+            f"Cannot serve metrics on {join_address(host, port)}: {error.strerror}. Choose another port."
+        ) from error

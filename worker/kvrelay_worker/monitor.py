@@ -1,0 +1,81 @@
+"""Watches the engine and the routers, and says how the worker is doing."""
+
+import asyncio
+import logging
+import time
+from typing import NoReturn
+
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_protos import worker_pb2 as pb
+from kvrelay_rpc.wire import ROLE_TO_WIRE
+from kvrelay_worker.loop import StepLoop
+from kvrelay_worker.sessions import Sessions
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.05  # the connector's deadlines and the leases are checked this often
+_TICKS_PER_STATUS = 5
+_ROUTER_SILENCE_S = 10.0
+_FATAL_STALL_S = 30.0
+
+
+class EngineStalled(Exception):
+    """Only a new process can replace a device or a thread that hangs."""
+
+
+class Monitor:
+    """Time is counted in ticks, so a worker that was itself frozen blames neither its engine nor a router."""
+
+    def __init__(self, scheduler: Scheduler, loop: StepLoop, sessions: Sessions, wake: asyncio.Event) -> None:
+        self._scheduler = scheduler
+        self._loop = loop
+        self._sessions = sessions
+        self._wake = wake
+        self._stalled_s = 0.0
+        self.drain_deadline_s: float | None = None
+
+    async def run(self) -> NoReturn:
+        while True:
+            for _ in range(_TICKS_PER_STATUS):
+                await asyncio.sleep(_TICK_S)
+                self._wake.set()
+            self._check_engine(_TICK_S * _TICKS_PER_STATUS)
+            self._check_routers(_TICK_S * _TICKS_PER_STATUS)
+            self._sessions.send_status()
+
+    def status(self) -> pb.WorkerStatus:
+        scheduler, deadline_s = self._scheduler, self.drain_deadline_s
+        running, waiting = list(scheduler.running), list(scheduler.waiting)
+        return pb.WorkerStatus(
+            draining=deadline_s is not None,
+            drain_left_s=0.0 if deadline_s is None else max(deadline_s - time.monotonic(), 0.0),
+            stalled_s=self._stalled_s,
+            lanes=[
+                pb.LaneStatus(
+                    role=ROLE_TO_WIRE[lane.role],
+                    running=sum(sequence.lane is lane for sequence in running),
+                    prefilled_tokens=lane.prefilled_tokens,
+                    generated_tokens=lane.generated_tokens,
+                    received_tokens=lane.received_tokens,
+                    restored_tokens=lane.restored_tokens,
+                    preemptions=lane.preemptions,
+                )
+                for lane in scheduler.lanes
+            ],
+            pages_total=len(scheduler.cache.pool.pages),
+            pages_in_use=scheduler.cache.num_pinned,
+            waiting=len(waiting),
+            waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
+        )
+
+    def _check_engine(self, elapsed_s: float) -> None:
+        self._stalled_s = self._stalled_s + elapsed_s if self._loop.is_stuck() else 0.0
+        if self._stalled_s >= _FATAL_STALL_S:
+            raise EngineStalled(f"A step has made no progress for {_FATAL_STALL_S:.0f} s.")
+
+    def _check_routers(self, elapsed_s: float) -> None:
+        for session in self._sessions.by_router.values():
+            session.silent_s += elapsed_s
+            if session.silent_s >= _ROUTER_SILENCE_S and not session.closed.is_set():
+                logger.warning("Router %s fell silent; dropping its sequences", session.router_boot_id)
+                session.closed.set()

@@ -1,0 +1,40 @@
+"""A worker process, from its start to its exit code."""
+
+import asyncio
+import gc
+import logging
+import os
+from collections.abc import Sequence
+
+from kvrelay_core.config import WorkerConfig
+from kvrelay_core.errors import StartupError
+from kvrelay_core.policy import LanePolicy
+from kvrelay_engine.engine import start_engine
+from kvrelay_rpc.process import configure_logging, run_process
+from kvrelay_worker.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy]) -> None:
+    """Exits with 0 after a drain and 1 after a fault. Raises StartupError if it cannot start."""
+    role = "+".join(lane.role for lane in lanes)
+    configure_logging(role)
+    engine = start_engine(config.model, config.engine)
+
+    async def serve(drain: asyncio.Event) -> None:
+        worker = Worker(config, engine, lanes)
+        gc.freeze()  # or a full collection would walk torch's objects, and stall every stream
+        code = 0
+        try:
+            await worker.serve(drain)
+        except StartupError:
+            raise
+        except Exception:
+            logger.exception("This worker has failed, and exits. Its sequences continue elsewhere.")
+            code = 1
+        # An orderly exit would wait for threads that may be stuck on the device.
+        logging.shutdown()
+        os._exit(code)
+
+    run_process(role, serve)

@@ -1,0 +1,125 @@
+"""The worker's gRPC service."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import TypeAlias
+
+import grpc
+
+from kvrelay_core.request import EndReason
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_protos import worker_pb2 as pb
+from kvrelay_rpc.credentials import require_secret
+from kvrelay_rpc.wire import GOAL_FROM_WIRE, decode_continuation
+from kvrelay_worker.intake import Intake
+from kvrelay_worker.sessions import RouterSession, Sessions
+
+logger = logging.getLogger(__name__)
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["WorkerService"].full_name
+
+_Stream: TypeAlias = "grpc.aio.ServicerContext[pb.SessionRequest, pb.SessionResponse]"
+
+
+class ProtocolError(Exception):
+    """The router broke the protocol. That ends its session, and no other."""
+
+
+class WorkerServicer:
+    def __init__(
+        self,
+        *,
+        scheduler: Scheduler,
+        intake: Intake,
+        sessions: Sessions,
+        info: pb.WorkerInfo,
+        status: Callable[[], pb.WorkerStatus],
+        secret: str,
+        wake: asyncio.Event,
+        drain: asyncio.Event,
+    ) -> None:
+        self._scheduler = scheduler
+        self._intake = intake
+        self._sessions = sessions
+        self._info = info
+        self._status = status
+        self._secret = secret
+        self._wake = wake
+        self._drain = drain
+
+    async def Drain(
+        self, _: pb.DrainRequest, context: "grpc.aio.ServicerContext[pb.DrainRequest, pb.DrainResponse]"
+    ) -> pb.DrainResponse:
+        await require_secret(context, self._secret)
+        self._drain.set()
+        return pb.DrainResponse()
+
+    async def Session(self, _: object, stream: _Stream) -> None:
+        await require_secret(stream, self._secret)
+        first = await stream.read()
+        if not isinstance(first, pb.SessionRequest) or not first.router_boot_id:
+            await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, "Begin the session with router_boot_id.")
+        session = self._open(first.router_boot_id)
+        parts = (self._read(session, first, stream), self._write(session, stream), session.closed.wait())
+        tasks = [asyncio.ensure_future(part) for part in parts]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._close(session)
+        for error in filter(None, (task.exception() for task in done if not task.cancelled())):
+            logger.warning("The session of router %s ended: %r", session.router_boot_id, error)
+            if isinstance(error, ProtocolError):
+                await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    def _open(self, router_boot_id: str) -> RouterSession:
+        if earlier := self._sessions.by_router.get(router_boot_id):  # the router has given up on it
+            self._close(earlier)
+        session = self._sessions.by_router[router_boot_id] = RouterSession(router_boot_id)
+        session.outgoing.info.CopyFrom(self._info)
+        session.has_news.set()
+        return session
+
+    def _close(self, session: RouterSession) -> None:
+        if self._sessions.by_router.get(session.router_boot_id) is not session:
+            return
+        del self._sessions.by_router[session.router_boot_id]
+        session.closed.set()
+        for handle in session.handles:
+            self._intake.end((session.router_boot_id, handle), EndReason.CANCELLED)
+        self._wake.set()
+
+    async def _read(self, session: RouterSession, request: object, stream: _Stream) -> None:
+        while isinstance(request, pb.SessionRequest) and not session.closed.is_set():
+            session.silent_s = 0.0
+            self._apply(session, request)
+            request = await stream.read()
+
+    async def _write(self, session: RouterSession, stream: _Stream) -> None:
+        while True:
+            await stream.write(await session.next_message(self._status))
+
+    def _apply(self, session: RouterSession, request: pb.SessionRequest) -> None:
+        router = session.router_boot_id
+        if request.clear_cache:
+            self._scheduler.clear_cache()
+            session.outgoing.cache_cleared = True
+            session.has_news.set()
+        for purge in request.purges:
+            self._scheduler.purge(purge.request_id, purge.cache_salt, list(purge.token_ids))
+        for handle in request.releases:
+            self._scheduler.cache.release((router, handle))
+        for start in request.starts:
+            if start.handle in session.handles or (router, start.handle) in self._scheduler:
+                raise ProtocolError(f"Handle {start.handle} is in use. Give every attempt a new one.")
+            if start.continuation.goal not in GOAL_FROM_WIRE:
+                raise ProtocolError(f"Goal {start.continuation.goal} is unknown. Upgrade this worker.")
+            session.handles.add(start.handle)
+            self._intake.start((router, start.handle), decode_continuation(start.continuation))
+        for handle in request.cancels:
+            self._intake.end((router, handle), EndReason.CANCELLED)
+        for handle in request.hand_offs:
+            self._intake.end((router, handle), EndReason.HANDED_OFF)
+        self._wake.set()

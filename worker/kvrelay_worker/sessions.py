@@ -1,0 +1,81 @@
+"""The routers that are connected, and the messages that wait to be sent to them."""
+
+import asyncio
+from collections.abc import Callable
+
+from kvrelay_core.events import Events
+from kvrelay_protos import worker_pb2 as pb
+from kvrelay_rpc.wire import END_REASON_TO_WIRE, encode_logprobs
+
+
+class RouterSession:
+    """Whatever happens while a message is being written joins the next, so a slow router delays no step."""
+
+    def __init__(self, router_boot_id: str) -> None:
+        self.router_boot_id = router_boot_id
+        self.handles: set[int] = set()  # started here, and not yet ended
+        self.outgoing = pb.SessionResponse()
+        self.wants_status = True
+        self.has_news = asyncio.Event()
+        self.silent_s = 0.0
+        self.closed = asyncio.Event()
+
+    async def next_message(self, status: Callable[[], pb.WorkerStatus]) -> pb.SessionResponse:
+        await self.has_news.wait()
+        self.has_news.clear()
+        message, self.outgoing = self.outgoing, pb.SessionResponse()
+        if self.wants_status:
+            self.wants_status = False
+            message.status.CopyFrom(status())
+        return message
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self.by_router: dict[str, RouterSession] = {}
+
+    def publish(self, events: Events) -> None:
+        for router, session in self.by_router.items():
+            _add_events(session, router, events)
+
+    def send_status(self) -> None:
+        for session in self.by_router.values():
+            session.wants_status = True
+            session.has_news.set()
+
+
+def _add_events(session: RouterSession, router: str, events: Events) -> None:
+    message, live = session.outgoing, session.handles
+    for progress in events.progress:
+        if progress.id[0] == router and progress.id[1] in live:
+            message.progress.add(
+                handle=progress.id[1],
+                num_cached_tokens=progress.num_cached_tokens,
+                num_computed_tokens=progress.num_computed_tokens,
+            )
+            session.has_news.set()
+    tokens = [
+        (handle, position, token_id)
+        for (owner, handle), position, token_id in events.tokens
+        if owner == router and handle in live
+    ]
+    if tokens:
+        handles, positions, token_ids = zip(*tokens, strict=True)
+        message.tokens.handles.extend(handles)
+        message.tokens.positions.extend(positions)
+        message.tokens.token_ids.extend(token_ids)
+        session.has_news.set()
+    for (owner, handle), position, logprobs in events.logprobs:
+        if owner == router and handle in live:
+            message.tokens.logprobs.append(encode_logprobs(handle, position, logprobs))
+    for ended in events.ended:
+        if ended.id[0] == router and ended.id[1] in live:
+            live.remove(ended.id[1])
+            message.ended.add(
+                handle=ended.id[1],
+                reason=END_REASON_TO_WIRE[ended.reason],
+                num_held_tokens=ended.num_held_tokens,
+                message=ended.message,
+            )
+            session.wants_status = True
+            session.has_news.set()

@@ -1,0 +1,156 @@
+"""Puts a worker together around a ready engine, serves, and drains."""
+
+import asyncio
+import logging
+import os
+import time
+import uuid
+from collections.abc import Sequence
+from functools import partial
+
+from kvrelay_core.config import WorkerConfig
+from kvrelay_core.policy import LanePolicy
+from kvrelay_core.scheduler import Scheduler, SchedulerConfig
+from kvrelay_engine.engine import Engine
+from kvrelay_engine.step_inputs import MAX_STEPS_IN_FLIGHT
+from kvrelay_kv_transfer import open_connector
+from kvrelay_protos import worker_pb2 as pb
+from kvrelay_protos.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.server import RpcServer, start_server
+from kvrelay_rpc.wire import PROTOCOL_VERSION
+from kvrelay_worker.constraints import Constraints
+from kvrelay_worker.grammar import Grammars
+from kvrelay_worker.identity import fingerprint_of, pairing_settings
+from kvrelay_worker.intake import Intake
+from kvrelay_worker.loop import StepLoop
+from kvrelay_worker.metrics import serve_metrics
+from kvrelay_worker.monitor import Monitor
+from kvrelay_worker.servicer import SERVICE_NAME, WorkerServicer
+from kvrelay_worker.sessions import Sessions
+
+logger = logging.getLogger(__name__)
+
+# A drained worker stays this long after it is empty: for what routers sent before they heard of the drain,
+# and for its last messages to leave.
+_LINGER_S = 0.3
+
+
+class Worker:
+    """Built on the event loop. Everything but the device's and the connector's threads runs there."""
+
+    def __init__(self, config: WorkerConfig, engine: Engine, lanes: Sequence[LanePolicy]) -> None:
+        self._config = config
+        self._engine = engine
+        self._wake = wake = asyncio.Event()
+        self._pairing = pairing_settings(engine, config.engine)
+        fingerprint = fingerprint_of(config.model, self._pairing)
+        s_per_page = engine.compute_s_per_token and engine.compute_s_per_token * engine.limits.page_size
+        self._connector = open_connector(
+            config.transfer,
+            engine.layout,
+            engine.pools,
+            fingerprint=fingerprint,
+            pairing=self._pairing,
+            secret=config.cluster_secret,
+            host=config.host,
+            port=config.kv_port,
+            wake=partial(_wake_from_any_thread, asyncio.get_running_loop(), wake),
+            compute_s_per_page=lambda: s_per_page,
+        )
+        self._scheduler = scheduler = Scheduler(self._scheduler_config(fingerprint), lanes, self._connector)
+        self._sessions = Sessions()
+        constraints = Constraints(Grammars(config.model.folder, engine.vocab_size), scheduler)
+        self._intake = Intake(scheduler, constraints, engine.vocab_size, wake, self._sessions.publish)
+        depth = MAX_STEPS_IN_FLIGHT if config.engine.async_scheduling else 1
+        self._loop = StepLoop(scheduler, engine.executor, constraints, wake, depth)
+        self._monitor = Monitor(scheduler, self._loop, self._sessions, wake)
+
+    async def serve(self, drain: asyncio.Event) -> None:
+        """Returns once drained. Raises if the engine fails."""
+        server = await self._listen(drain)
+        parts = (self._loop.run(self._sessions.publish), self._monitor.run(), self._drain(drain, server))
+        done, _ = await asyncio.wait(map(asyncio.ensure_future, parts), return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+
+    def _scheduler_config(self, fingerprint: str) -> SchedulerConfig:
+        limits, layout = self._engine.limits, self._engine.layout
+        if not self._connector.has_lower_tiers:
+            save_ahead_pages = None
+        elif self._config.transfer.disk_cache is not None:
+            save_ahead_pages = layout.num_pages  # all of them, so that the disk is warm even after a crash
+        else:
+            save_ahead_pages = min(layout.num_pages // 8, 2 * limits.max_step_tokens // limits.page_size)
+        return SchedulerConfig(
+            layout=layout,
+            fingerprint=fingerprint,
+            max_model_len=limits.max_model_len,
+            max_num_seqs=limits.max_num_seqs,
+            max_step_tokens=limits.max_step_tokens,
+            max_chunks=limits.max_chunks,
+            lease_s=self._config.transfer.lease_s,
+            prefix_caching=self._config.engine.prefix_caching,
+            save_ahead_pages=save_ahead_pages,
+        )
+
+    def _info(self) -> pb.WorkerInfo:
+        limits = self._engine.limits
+        return pb.WorkerInfo(
+            protocol_version=PROTOCOL_VERSION,
+            boot_id=uuid.uuid4().hex,
+            model_digest=self._config.model.digest,
+            pairing=self._pairing,
+            kv_port=self._connector.port,
+            kv_address=self._config.advertised_kv_address or "",
+            pid=os.getpid(),
+            rank_pids=[os.getpid()],
+            max_model_len=limits.max_model_len,
+            capacity_tokens=self._engine.layout.capacity_tokens,
+            page_size=limits.page_size,
+            max_num_seqs=limits.max_num_seqs,
+        )
+
+    async def _listen(self, drain: asyncio.Event) -> RpcServer:
+        config = self._config
+        if config.metrics_port is not None:
+            serve_metrics(config.host, config.metrics_port, self._monitor.status)
+        servicer = WorkerServicer(
+            scheduler=self._scheduler,
+            intake=self._intake,
+            sessions=self._sessions,
+            info=self._info(),
+            status=self._monitor.status,
+            secret=config.cluster_secret,
+            wake=self._wake,
+            drain=drain,
+        )
+        register = partial(add_WorkerServiceServicer_to_server, servicer)
+        server = await start_server(config.host, config.port, register, [SERVICE_NAME])
+        await server.set_serving(True)
+        logger.info(
+            "Ready on %s, with KV on port %d", join_address(config.host, server.port), self._connector.port
+        )
+        return server
+
+    async def _drain(self, requested: asyncio.Event, server: RpcServer) -> None:
+        """The routers do the moving. The worker keeps serving until they have taken everything."""
+        await requested.wait()
+        logger.info("Draining %d sequences", len(self._intake))
+        deadline_s = self._monitor.drain_deadline_s = time.monotonic() + self._config.drain_timeout_s
+        self._sessions.send_status()
+        await server.set_serving(False)
+        cache, last_busy_s = self._scheduler.cache, time.monotonic()
+        while (now_s := time.monotonic()) < min(deadline_s, last_busy_s + _LINGER_S):
+            if len(self._intake) or cache.num_copies or (cache.num_leases and self._sessions.by_router):
+                last_busy_s = now_s
+            await asyncio.sleep(_LINGER_S / 10)
+        if left := len(self._intake):
+            logger.warning("--drain-timeout has passed; routers will replay %d sequences elsewhere", left)
+        await server.stop(0)
+        self._connector.close(max(deadline_s - time.monotonic(), 0.0))
+
+
+def _wake_from_any_thread(loop: asyncio.AbstractEventLoop, wake: asyncio.Event) -> None:
+    if not loop.is_closed():
+        loop.call_soon_threadsafe(wake.set)
