@@ -1,0 +1,136 @@
+"""The kvrelay command. Each command imports what it needs when it runs: start-up time is recovery time."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay_cli import roles
+from kvrelay_cli.foreign_flags import screen
+from kvrelay_cli.lifeline import die_with_supervisor, report_failure
+from kvrelay_cli.options import ALL, SECTIONS, Option
+from kvrelay_cli.settings import Settings, read_settings
+from kvrelay_core.errors import StartupError
+from kvrelay_rpc.process import configure_logging
+
+app = typer.Typer(
+    help="LLM inference with separate prefill and decode tiers, where a request outlives its workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they can print local variables, and so secrets
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--config", metavar="FILE", help="Options in YAML. KVRELAY_ variables and flags override it."
+    ),
+]
+
+
+def _add_command(command: str, summary: str, run: Callable[[Settings], None]) -> None:
+    """Typer reads a command's options from its signature, so one is made from the table."""
+    flags = [
+        (option, section)
+        for section, options in SECTIONS.items()
+        for option in options
+        if command in option.commands and option.has_flag
+    ]
+
+    def invoke(name: str | None, config: str | None, lifeline: int | None, **given: Any) -> None:
+        configure_logging(command)
+        texts = {
+            option.name: ",".join(value) if option.repeatable else str(value)
+            for option, _ in flags
+            if (value := given[option.identifier]) not in (None, [])
+        }
+        if name is not None and texts.setdefault("model", name) != name:
+            raise StartupError(f"Two models are named, {name} and {texts['model']}. Give one.")
+        if lifeline is not None:
+            die_with_supervisor(lifeline)
+        try:
+            run(read_settings(command, texts, os.environ, config))
+        except StartupError as error:
+            if lifeline is None:
+                raise
+            report_failure(lifeline, str(error))
+            sys.exit(1)
+
+    model = typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.", show_default=False)
+    invoke.__annotations__ = {
+        "name": Annotated[str | None, model],
+        "config": ConfigFlag,
+        "lifeline": Annotated[int | None, typer.Option(hidden=True)],
+        **{option.identifier: _annotation(option, section) for option, section in flags},
+    }
+    invoke.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in invoke.__annotations__.items()
+        ]
+    )
+    app.command(command, help=summary)(invoke)
+
+
+def _annotation(option: Option, section: str) -> Any:
+    shown: dict[str, Any] = {"help": option.help, "rich_help_panel": section, "show_default": False}
+    if option.is_switch:
+        return Annotated[bool | None, typer.Option(f"--{option.name}/--no-{option.name}", **shown)]
+    flag = typer.Option(
+        *(f"--{name}" for name in (option.name, *option.aliases)), metavar=option.metavar, **shown
+    )
+    return Annotated[list[str] | None, flag] if option.repeatable else Annotated[str | None, flag]
+
+
+def _serve(settings: Settings) -> None:
+    from kvrelay_cli.supervisor import serve
+
+    serve(settings)
+
+
+_add_command("serve", "Run a router and both tiers on this machine.", _serve)
+_add_command("router", "Run a router: the HTTP and gRPC APIs, in front of --workers.", roles.run_router)
+_add_command("prefill", "Run a prefill worker.", functools.partial(roles.run_worker, "prefill"))
+_add_command("decode", "Run a decode worker.", functools.partial(roles.run_worker, "decode"))
+_add_command("colocated", "Run both tiers in one worker.", functools.partial(roles.run_worker, "colocated"))
+
+
+@app.command()
+def drain(
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The worker's gRPC address.")],
+    wait: Annotated[
+        float,
+        typer.Option(min=0, metavar="SECONDS", help="How long to wait for it to stop; 0 returns at once."),
+    ] = 60,
+    config: ConfigFlag = None,
+) -> None:
+    """Move a worker's sequences to its peers, and stop it."""
+    import asyncio
+
+    from kvrelay_cli.drain import drain_worker
+
+    secret = read_settings("drain", {}, os.environ, config).get("cluster-secret", "")
+    asyncio.run(drain_worker(address, secret, wait))
+
+
+@app.command()
+def version() -> None:
+    """Print kvrelay's version."""
+    from importlib import metadata
+
+    print(metadata.version("kvrelay"))
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments == ["--version"]:
+        arguments = ["version"]
+    try:
+        app(screen(arguments) if arguments and arguments[0] in ALL else arguments, prog_name="kvrelay")
+    except StartupError as error:
+        sys.exit(f"kvrelay: {error}")

@@ -1,0 +1,36 @@
+"""Free ports for processes that will listen later."""
+
+import socket
+import sys
+from contextlib import ExitStack
+
+from kvrelay_core.errors import StartupError
+
+
+def reserve_port(host: str, holder: ExitStack) -> int:
+    """A free port, which on Linux is given to nobody else until `holder` closes.
+
+    A socket that is bound but not listening keeps the kernel from handing its port out, yet lets a server
+    with SO_REUSEADDR listen there. So the port survives a slow start, and a restart.
+    """
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        placeholder = holder.enter_context(socket.socket(family, kind))
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind(address)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot listen on {host}: {error.strerror}. Give --host an address of this machine."
+        ) from None
+    port = placeholder.getsockname()[1]
+    if sys.platform != "linux":
+        placeholder.close()
+    return port
+
+
+def is_listening(host: str, port: int) -> bool:
+    try:
+        with socket.create_connection((host, port), timeout=1):
+            return True
+    except OSError:
+        return False

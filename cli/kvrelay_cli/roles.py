@@ -1,0 +1,62 @@
+"""Runs one role in this process. Each imports only its own code, so that a router never loads torch."""
+
+import logging
+
+from kvrelay_cli.hub import resolve_model
+from kvrelay_cli.settings import Settings
+from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, WorkerConfig
+from kvrelay_core.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+WORKER_PORTS = {"prefill": 50061, "decode": 50062, "colocated": 50063}
+
+
+def router_config(settings: Settings) -> RouterConfig:
+    if settings.get("workers") is None:
+        raise StartupError(
+            "A router needs its workers' addresses, as in --workers 127.0.0.1:50061,127.0.0.1:50062. "
+            "To run everything on this machine, use `kvrelay serve`."
+        )
+    model = resolve_model(settings, weights=False)
+    name = settings.get("served-model-name", model.name)
+    return settings.build(RouterConfig, model=model, served_model_name=name)
+
+
+def worker_config(role: str, settings: Settings) -> WorkerConfig:
+    return settings.build(
+        WorkerConfig,
+        model=resolve_model(settings, weights=True),
+        engine=settings.build(EngineConfig),
+        transfer=settings.build(TransferConfig),
+        port=settings.get("port", WORKER_PORTS[role]),
+    )
+
+
+def run_router(settings: Settings) -> None:
+    config = router_config(settings)
+    from kvrelay_router.main import run
+
+    run(config)
+
+
+def run_worker(role: str, settings: Settings) -> None:
+    config = worker_config(role, settings)
+    if not config.cluster_secret and config.host not in ("127.0.0.1", "::1", "localhost"):
+        logger.warning(
+            "Whoever reaches %s can use this worker and read its KV. Set KVRELAY_CLUSTER_SECRET.", config.host
+        )
+    if role == "prefill":
+        from kvrelay_prefill import main as prefill
+
+        prefill.run(config)
+    elif role == "decode":
+        from kvrelay_decode import main as decode
+
+        decode.run(config)
+    else:
+        from kvrelay_decode.policy import DecodePolicy
+        from kvrelay_prefill.policy import PrefillPolicy
+        from kvrelay_worker import process
+
+        process.run_worker(config, [PrefillPolicy(), DecodePolicy()])

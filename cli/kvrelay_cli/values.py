@@ -1,0 +1,147 @@
+"""Parsers for option values. Each takes text, and raises ValueError saying what it expected."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from kvrelay_rpc.addresses import split_address
+
+_NUMBER_AND_UNIT = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?)\s*([A-Za-z]*)", re.ASCII)
+# As in vLLM, a capital letter is a power of 1024 and a small one a power of 1000.
+_COUNT_UNITS = {"": 1} | {
+    letter: base**power for letters, base in (("KMGT", 1024), ("kmgt", 1000))
+    for power, letter in enumerate(letters, 1)
+}  # fmt: skip
+_BYTE_UNITS = {"b": 1} | {
+    letter + suffix: base**power for suffix, base in (("i", 1024), ("ib", 1024), ("b", 1000))
+    for power, letter in enumerate("kmgt", 1)
+}  # fmt: skip
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
+
+def count(text: str) -> int:
+    match = _NUMBER_AND_UNIT.fullmatch(text)
+    if match and match[2] in _COUNT_UNITS:
+        value = Decimal(match[1]) * _COUNT_UNITS[match[2]]
+        # Without a unit, 4.096 may be somebody's way to write 4096.
+        if 1 <= value < 1 << 31 and (match[2] or "." not in match[1]):
+            return int(value)
+    raise ValueError("a whole number from 1 up, such as 4096, 16K (16,384) or 16k (16,000)")
+
+
+def count_or_auto(text: str) -> int | None:
+    return None if text.lower() in ("auto", "-1") else count(text)
+
+
+def size(text: str) -> int:
+    match = _NUMBER_AND_UNIT.fullmatch(text)
+    if match and (unit := _COUNT_UNITS.get(match[2]) or _BYTE_UNITS.get(match[2].lower())):
+        value = int(Decimal(match[1]) * unit)
+        # A bare 16 is far likelier to mean gigabytes than bytes.
+        if match[2] or value >= 1024 or Decimal(match[1]) == 0:
+            return value
+    raise ValueError("a size with its unit, such as 16GiB, 512MiB or 1.5GB")
+
+
+def positive_size(text: str) -> int:
+    if value := size(text):
+        return value
+    raise ValueError("a size above 0, such as 16GiB")
+
+
+def page_size(text: str) -> int:
+    return int(choice("16", "32", "64", "128", "256")(text))
+
+
+def port(text: str) -> int:
+    if text.isascii() and text.isdigit() and int(text) < 65536:
+        return int(text)
+    raise ValueError("a port from 0 to 65535")
+
+
+def fraction(text: str) -> float:
+    if 0 < (value := _number(text)) <= 1:
+        return value
+    raise ValueError("a number above 0 and at most 1, such as 0.9")
+
+
+def seconds(text: str) -> float:
+    if 0 <= (value := _number(text.removesuffix("s"))) < math.inf:
+        return value
+    raise ValueError("a number of seconds, such as 30 or 0.5")
+
+
+def positive_seconds(text: str) -> float:
+    if value := seconds(text):
+        return value
+    raise ValueError("a number of seconds above 0")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    raise ValueError("true or false")
+
+
+def word(text: str) -> str:
+    if text:
+        return text
+    raise ValueError("a value that is not empty")
+
+
+def path(text: str) -> Path:
+    return Path(word(text)).expanduser()
+
+
+def host(text: str) -> str:
+    text = text.removeprefix("[").removesuffix("]")
+    if re.fullmatch(r"[\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\w:.%]*", text):
+        return text
+    raise ValueError("a host name or IP address without a port, such as 0.0.0.0 or ::1")
+
+
+def address(text: str) -> str:
+    try:
+        split_address(text)
+    except ValueError:
+        raise ValueError("HOST:PORT, such as 10.0.0.7:9000 or [::1]:9000") from None
+    return text
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if isinstance(value, dict):
+        return value
+    raise ValueError('a JSON object, such as {"max_position_embeddings": 8192}')
+
+
+def choice(*names: str, **aliases: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        name = aliases.get(text.lower(), text.lower())
+        if name in names:
+            return name
+        raise ValueError(f"one of {', '.join(names)}")
+
+    return parse
+
+
+def several(parse_one: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
+    """A list with commas between its items. Repeats are dropped."""
+    return lambda text: tuple(dict.fromkeys(parse_one(item.strip()) for item in text.split(",")))
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
