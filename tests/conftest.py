@@ -2,6 +2,7 @@
 
 import functools
 import json
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,10 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.triton_interpreter import interpret_kernels_without_a_gpu
 
 interpret_kernels_without_a_gpu()  # here, because collecting any area's tests may import Triton
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gsm8k", metavar="FILE", help="test.jsonl from github.com/openai/grade-school-math")
 
 
 def pytest_runtest_setup(item):
@@ -39,3 +44,12 @@ def oracle():
     from tests.support.oracle import Oracle
 
     return functools.cache(Oracle)
+
+
+@pytest.fixture(scope="session")
+def gsm8k(request):
+    """GSM8K's problems (Cobbe et al. 2021), each with a `question` and an `answer`."""
+    path = request.config.getoption("--gsm8k")
+    if path is None:
+        pytest.skip("needs --gsm8k=FILE")
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
