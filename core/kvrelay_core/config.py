@@ -74,6 +74,12 @@ class RouterConfig:
     grpc_port: int = 50051
     max_model_len: int | None = None
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)  # None: /admin is open to loopback only
+    allowed_origins: tuple[str, ...] = ()  # for CORS; "*" is any
+    chat_template: str | None = None  # a file or the template itself, in place of the model's
+    tool_call_parser: str | None = None  # None: told from the chat template
+    max_open_sequences: int = 32768  # waiting or running; past this, new requests get a 429
+    slow_client_timeout_s: float = 300.0  # a stream whose client reads nothing for this long is dropped
     cluster_secret: str = field(default="", repr=False)
     failure_timeout_s: float = 4.0  # silence or a stall this long means that a worker is dead
     recovery_timeout_s: float = 300.0
