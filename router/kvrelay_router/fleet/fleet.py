@@ -1,0 +1,184 @@
+"""The workers, as one thing that the gateway gives requests to."""
+
+import asyncio
+import logging
+import time
+import uuid
+from typing import Any
+
+from kvrelay_core.config import RouterConfig
+from kvrelay_core.request import Role
+from kvrelay_protos import worker_pb2 as pb
+from kvrelay_router.errors import RequestError
+from kvrelay_router.fleet import metrics
+from kvrelay_router.fleet.commands import Commands
+from kvrelay_router.fleet.dispatcher import Dispatcher
+from kvrelay_router.fleet.link import Link, Loss
+from kvrelay_router.fleet.migration import Migration
+from kvrelay_router.fleet.reader import Reader
+from kvrelay_router.fleet.recovery import Recovery
+from kvrelay_router.fleet.requests import Requests
+from kvrelay_router.fleet.roster import Limits, Roster
+from kvrelay_router.fleet.worker import Worker
+from kvrelay_router.generation import Generation
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.2
+# How long the first tier to come up waits for the other before it does both jobs, in failure timeouts.
+_STARTUP_PATIENCE = 3
+
+
+class Fleet:
+    """Every method is called on the router's event loop."""
+
+    def __init__(self, config: RouterConfig) -> None:
+        self._config = config
+        self._roster = Roster(config.max_model_len)
+        commands = Commands(self._roster)
+        self._dispatcher = Dispatcher(self._roster, commands)
+        self._requests = Requests(commands, self._dispatcher)
+        self._recovery = Recovery(commands, self._dispatcher, self._requests)
+        self._migration = Migration(self._roster, commands, self._dispatcher)
+        self._reader = Reader(commands, self._dispatcher, self._requests, self._recovery, self._migration)
+        boot_id = uuid.uuid4().hex
+        self._links = {address: Link(address, config, boot_id, self) for address in config.workers}
+        self._cut_off: dict[str, Worker] = {}  # by address: lost, but perhaps still alive
+        self._patience_s = _STARTUP_PATIENCE * config.failure_timeout_s
+        self._ready = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        self._tasks = [asyncio.create_task(link.run()) for link in self._links.values()]
+        self._tasks.append(asyncio.create_task(self._keep_time()))
+
+    async def close(self) -> None:
+        error = RequestError(
+            503, "The router is shutting down. Send the request to another.", code="shutdown"
+        )
+        for request in list(self._requests.by_generation.values()):
+            self._requests.fail(request, error)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._ready.clear()
+
+    @property
+    def ready(self) -> bool:
+        return self._ready.is_set()
+
+    async def wait_ready(self) -> None:
+        await self._ready.wait()
+
+    def limits(self) -> Limits | None:
+        """While no worker serves, those of the last that did."""
+        return self._roster.limits
+
+    def problem(self) -> str | None:
+        """Why no request can be served now."""
+        if self.ready:
+            return None
+        refusals = [self._roster.conflict, *(link.refusal for link in self._links.values())]
+        if any(refusals):
+            return " ".join(filter(None, refusals))
+        connected = self._roster.connected
+        absent = [address for address in self._links if address not in connected]
+        return f"Waiting for a worker at {', '.join(absent)}." if absent else "Every worker is draining."
+
+    @property
+    def num_waiting(self) -> int:
+        """Requests not yet given to a worker."""
+        return len(self._dispatcher.unstarted)
+
+    def workers(self) -> list[dict[str, Any]]:
+        return [entry for link in self._links.values() if link.worker for entry in link.worker.describe()]
+
+    def submit(self, generation: Generation) -> None:
+        """Continue each unfinished choice. A failure arrives as `generation.error`."""
+        self._requests.admit(generation)
+
+    def stop_choice(self, generation: Generation, index: int) -> None:
+        """Append nothing more to this choice, and free its work."""
+        request = self._requests.by_generation.get(generation)
+        if request is not None and (choice := request.choices.get(index)) is not None:
+            if choice.attempt is not None and choice.attempt.emitted:
+                self._dispatcher.remember(choice, choice.attempt.worker, Role.DECODE)
+            self._requests.finish(choice, "stop")
+
+    def cancel(self, generation: Generation) -> None:
+        if (request := self._requests.by_generation.get(generation)) is not None:
+            self._requests.cancel(request)
+
+    async def clear_cache(self) -> None:
+        """Returns once every connected worker has dropped its cached KV, or is lost."""
+        self._dispatcher.affinity.clear()
+        if clearings := [worker.clear_cache() for worker in self._roster.connected.values()]:
+            await asyncio.wait(clearings)
+
+    def joined(self, worker: Worker) -> None:
+        logger.info("The %s has joined (pid %d).", worker, worker.info.pid)
+        self._roster.add(worker)
+        earlier = self._cut_off.pop(worker.address, None)
+        if earlier is not None and earlier.boot_id == worker.boot_id:
+            self._recovery.pardon([earlier])
+        self._roster_changed()
+
+    def received(self, worker: Worker, response: pb.SessionResponse) -> None:
+        self._reader.apply(worker, response)
+        if response.HasField("status"):
+            was_draining = worker.draining
+            worker.report(response.status)
+            self._dispatcher.wake()
+            if worker.draining != was_draining:
+                logger.info("The %s is draining, with %d sequences.", worker, worker.load.own_sequences)
+                self._roster_changed()
+        if response.cache_cleared:
+            worker.cache_was_cleared()
+
+    def lost(self, worker: Worker, loss: Loss) -> None:
+        num_sequences = worker.load.own_sequences
+        if worker.draining and not num_sequences:
+            logger.info("The %s has left.", worker)
+        else:
+            logger.warning("Lost the %s: %s. Continuing its %d sequences.", worker, loss, num_sequences)
+            metrics.WORKERS_LOST.labels(loss.name.lower()).inc()
+        if loss in (Loss.CLOSED, Loss.SILENT):
+            self._cut_off[worker.address] = worker
+        self._roster.remove(worker)
+        self._recovery.worker_lost(worker)
+        self._roster_changed()
+
+    def _roster_changed(self) -> None:
+        roster = self._roster
+        if self._patience_s <= 0 or len(roster.connected) == len(self._links):
+            roster.awaits_both_tiers = False
+        roster.refresh()
+        if roster.serving:
+            self._ready.set()
+        else:
+            self._ready.clear()
+        for role in Role:
+            metrics.WORKERS.labels(role).set(sum(role in worker.roles for worker in roster.serving))
+        self._migration.review()
+        self._dispatcher.roster_changed()
+
+    async def _keep_time(self) -> None:
+        while True:
+            before_s = time.monotonic()
+            await asyncio.sleep(_TICK_S)
+            # While the router itself was held up it could hear nobody, so that time counts against nobody.
+            elapsed_s = min(time.monotonic() - before_s, 2 * _TICK_S)
+            try:
+                self._tick(elapsed_s)
+            except Exception:  # heartbeats must go on, or every worker would drop its sequences
+                logger.exception("The fleet's periodic check failed.")
+
+    def _tick(self, elapsed_s: float) -> None:
+        for link in self._links.values():
+            link.tick(elapsed_s)
+        if self._roster.awaits_both_tiers and self._roster.connected:
+            self._patience_s -= elapsed_s
+            self._roster_changed()
+        self._migration.review()
+        self._recovery.expire(self._config.recovery_timeout_s, self.problem())
+        metrics.QUEUED_REQUESTS.set(self.num_waiting)

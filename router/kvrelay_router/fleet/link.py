@@ -1,0 +1,154 @@
+"""Keeps a session open to one address, for ever, and decides when the worker behind it is dead."""
+
+import asyncio
+import contextlib
+import logging
+from enum import StrEnum
+from typing import Protocol, TypeAlias
+
+import grpc
+
+from kvrelay_core.config import RouterConfig
+from kvrelay_protos import worker_pb2 as pb
+from kvrelay_protos.worker_pb2_grpc import WorkerServiceStub
+from kvrelay_router.fleet.worker import Outbox, Worker
+from kvrelay_rpc.credentials import secret_metadata
+from kvrelay_rpc.server import open_channel
+from kvrelay_rpc.wire import PROTOCOL_VERSION
+
+logger = logging.getLogger(__name__)
+
+_Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.SessionRequest, pb.SessionResponse]"
+
+_RECONNECT_S = 0.2
+_RETRY_REFUSED_S = 1.0
+_QUIET_S = 1.5  # three missed heartbeats
+
+
+class Loss(StrEnum):
+    CLOSED = "its connection closed"
+    SILENT = "it fell silent"
+    STALLED = "its engine stopped making progress"
+    GARBLED = "it sent something that the router could not use"
+
+
+class Listener(Protocol):
+    def joined(self, worker: Worker) -> None: ...
+
+    def received(self, worker: Worker, response: pb.SessionResponse) -> None:
+        """If this raises, the session ends and the worker's sequences continue elsewhere."""
+
+    def lost(self, worker: Worker, loss: Loss) -> None: ...
+
+
+class _RefusedError(Exception):
+    """The router and the worker cannot work together until a person changes something."""
+
+
+class Link:
+    def __init__(self, address: str, config: RouterConfig, router_boot_id: str, listener: Listener) -> None:
+        self.address = address
+        self.worker: Worker | None = None  # the latest, which may have been lost since
+        self.refusal: str | None = None
+        self._config = config
+        self._router_boot_id = router_boot_id
+        self._listener = listener
+        self._outbox = Outbox()
+        self._silent_s = 0.0
+        self._reader: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        while True:
+            async with open_channel(self.address) as channel:
+                await self._run_session(channel)
+            await asyncio.sleep(_RETRY_REFUSED_S if self.refusal else _RECONNECT_S)
+
+    def tick(self, elapsed_s: float) -> None:
+        """Send a heartbeat, and count `elapsed_s` against the worker until it is next heard from."""
+        self._outbox.message()
+        self._silent_s += elapsed_s
+        if self.worker is not None:
+            self.worker.quiet = self._silent_s > _QUIET_S
+        if self._silent_s > self._config.failure_timeout_s and self._reader is not None:
+            self._lose(Loss.SILENT)
+            self._reader.cancel()
+
+    async def _run_session(self, channel: grpc.aio.Channel) -> None:
+        self._outbox, self._silent_s = Outbox(), 0.0
+        self._outbox.message().router_boot_id = self._router_boot_id
+        call = WorkerServiceStub(channel).Session(metadata=secret_metadata(self._config.cluster_secret))
+        writer = asyncio.create_task(self._write(call))
+        reader = self._reader = asyncio.create_task(self._read(call))
+        try:
+            await asyncio.wait([reader])
+        finally:
+            reader.cancel()
+            writer.cancel()
+            call.cancel()
+        self._lose(Loss.CLOSED)
+
+    async def _write(self, call: _Call) -> None:
+        # The reader learns why the call ended, once it has taken the messages that came before.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            while True:
+                await call.write(await self._outbox.take())
+
+    async def _read(self, call: _Call) -> None:
+        try:
+            if (worker := await self._greet(call)) is None:
+                return
+            self.worker, self.refusal = worker, None
+            self._listener.joined(worker)
+            while (response := await self._next(call)) is not None and worker.connected:
+                self._listener.received(worker, response)
+                if worker.status.stalled_s > self._config.failure_timeout_s:
+                    self._lose(Loss.STALLED)
+                    return
+        except _RefusedError as error:
+            self._refuse(str(error))
+        except grpc.aio.AioRpcError as error:
+            if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
+                self._refuse(f"{self.address} does not serve this router as a worker: {error.details()}")
+            else:
+                self.refusal = None
+        except Exception:
+            logger.exception("Could not use a message from the worker at %s.", self.address)
+            self._lose(Loss.GARBLED)
+
+    async def _next(self, call: _Call) -> pb.SessionResponse | None:
+        response = await call.read()
+        self._silent_s = 0.0
+        return response if isinstance(response, pb.SessionResponse) else None
+
+    async def _greet(self, call: _Call) -> Worker | None:
+        """Wait until the worker has said who it is, and that its engine runs."""
+        if (response := await self._next(call)) is None:
+            return None
+        info = response.info
+        self._check(info)
+        while not response.HasField("status") or response.status.stalled_s > self._config.failure_timeout_s:
+            if (response := await self._next(call)) is None:
+                return None
+        return Worker(self.address, info, response.status, self._outbox)
+
+    def _check(self, info: pb.WorkerInfo) -> None:
+        if info.protocol_version != PROTOCOL_VERSION:
+            raise _RefusedError(
+                f"The worker at {self.address} speaks protocol version {info.protocol_version}, but this "
+                f"router speaks {PROTOCOL_VERSION}. Run the same release of kvrelay on both."
+            )
+        if info.model_digest != self._config.model.digest:
+            raise _RefusedError(
+                f"The worker at {self.address} has another model config or tokenizer than this router's "
+                f"{self._config.model.name}. Start both with the same MODEL, --revision and --hf-overrides."
+            )
+
+    def _refuse(self, refusal: str) -> None:
+        if refusal != self.refusal:
+            logger.error("%s", refusal)
+        self.refusal = refusal
+
+    def _lose(self, loss: Loss) -> None:
+        if self.worker is not None and self.worker.connected:
+            self.worker.disconnect()
+            self._listener.lost(self.worker, loss)
