@@ -1,0 +1,180 @@
+import asyncio
+import json
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+
+from kvrelay_worker.grammar import GrammarError, Grammars
+from tests.support.checkpoints import (
+    BOS_ID,
+    EOS_ID,
+    FIRST_PLAIN_ID,
+    TOKENIZER_SIZE,
+    TURN_END_ID,
+    TURN_START_ID,
+    build_tokenizer,
+)
+
+VOCAB_SIZE = TOKENIZER_SIZE + 70
+END_IDS = {EOS_ID, TURN_START_ID, TURN_END_ID}
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 8},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "pets": {"type": "array", "items": {"enum": ["cat", "犬", "🙂"]}, "maxItems": 3},
+    },
+    "required": ["name", "age", "pets"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return build_tokenizer()
+
+
+def write_folder(folder, tokenizer, generation_end_ids=(TURN_END_ID, VOCAB_SIZE + 5)):
+    """Each of the three sources names an end token that the others do not."""
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"eos_token_id": TURN_START_ID}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": generation_end_ids}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def grammars(tmp_path_factory, tokenizer):
+    return Grammars(write_folder(tmp_path_factory.mktemp("model"), tokenizer), VOCAB_SIZE)
+
+
+def start(grammars, schema, emitted=()):
+    grammar = LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_pattern": r"[ \n]?"})
+    return asyncio.run(grammars.compile(grammar, emitted))
+
+
+def allowed(grammars, matcher):
+    (mask,) = grammars.masks([matcher])
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+
+
+def walk(grammars, seed):
+    """A random document's tokens, and the choices that there were before each."""
+    matcher, rng, emitted, choices = start(grammars, PERSON), random.Random(seed), [], []
+    while not matcher.finished:
+        choices.append(allowed(grammars, matcher))
+        emitted.append(rng.choice(choices[-1]))
+        matcher.advance(emitted[-1])
+        assert matcher.error is None
+    return emitted, choices
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_allowed_tokens_make_a_conforming_document(grammars, tokenizer, seed):
+    emitted, choices = walk(grammars, seed)
+    person = json.loads(tokenizer.decode(emitted))
+    assert list(person) == ["name", "age", "pets"]
+    assert len(person["name"]) <= 8
+    assert 0 <= person["age"] <= 120
+    assert set(person["pets"]) <= {"cat", "犬", "🙂"}
+    assert all(FIRST_PLAIN_ID <= token_id < TOKENIZER_SIZE for ids in choices for token_id in ids)
+
+
+def test_state_is_rebuilt_from_any_prefix_of_the_emitted_tokens(grammars):
+    emitted, choices = walk(grammars, seed=1)
+    for count, expected in enumerate(choices):
+        matcher = start(grammars, PERSON, emitted[:count])
+        assert (allowed(grammars, matcher), matcher.finished) == (expected, False)
+    matcher = start(grammars, PERSON, emitted)
+    assert (set(allowed(grammars, matcher)), matcher.finished) == (END_IDS, True)
+
+
+def test_a_long_output_is_replayed(grammars, tokenizer):
+    emitted = tokenizer.encode(json.dumps(list(range(1000))))
+    assert not start(grammars, {"type": "array"}, emitted[:-1]).finished
+    assert start(grammars, {"type": "array"}, emitted).finished
+
+
+@pytest.mark.parametrize("end_id", sorted(END_IDS))
+def test_every_end_token_ends_a_grammar_that_could_go_on(grammars, tokenizer, end_id):
+    matcher = start(grammars, {"type": "integer"}, tokenizer.encode("12"))
+    assert not matcher.finished
+    assert {end_id, *tokenizer.encode("3")} <= set(allowed(grammars, matcher))
+    assert BOS_ID not in allowed(grammars, matcher)
+    matcher.advance(end_id)
+    assert (matcher.finished, matcher.error) == (True, None)
+
+
+def test_an_end_token_that_is_plain_text_cannot_cut_a_document(tmp_path, tokenizer, grammars):
+    (newline,) = tokenizer.encode("\n")
+    ends_at_newline = Grammars(write_folder(tmp_path, tokenizer, newline), VOCAB_SIZE)
+    opened, closed = tokenizer.encode("[1,"), tokenizer.encode("[1]")
+    assert newline in allowed(grammars, start(grammars, {"type": "array"}, opened))
+    assert newline not in allowed(ends_at_newline, start(ends_at_newline, {"type": "array"}, opened))
+    assert newline in allowed(ends_at_newline, start(ends_at_newline, {"type": "array"}, closed))
+
+
+@pytest.mark.parametrize("vocab_size", [TOKENIZER_SIZE - 64, TOKENIZER_SIZE, TOKENIZER_SIZE + 1])
+def test_masks_are_as_wide_as_the_models_vocabulary(tmp_path, tokenizer, grammars, vocab_size):
+    resized = Grammars(write_folder(tmp_path, tokenizer), vocab_size)
+    assert resized.masks([]).shape == (0, -(-vocab_size // 32))
+    quote = tokenizer.encode('"')
+    everything = allowed(grammars, start(grammars, {"type": "string"}, quote))
+    expected = [token_id for token_id in everything if token_id < vocab_size]
+    assert allowed(resized, start(resized, {"type": "string"}, quote)) == expected
+
+
+def test_a_wrong_token_fails_only_its_own_matcher(grammars, tokenizer):
+    broken, sound = start(grammars, PERSON), start(grammars, PERSON)
+    before = grammars.masks([sound])[0]
+    broken.advance(tokenizer.encode("x")[0])
+    assert "cannot follow its grammar" in broken.error
+    assert not broken.finished
+    assert (grammars.masks([broken, sound])[1] == before).all()
+    assert set(allowed(grammars, broken)) == END_IDS
+    assert sound.error is None
+
+
+def test_a_dead_end_sets_the_error_instead_of_raising(grammars, tokenizer):
+    grammar = LLMatcher.grammar_from_lark('start: "b" | "a" /[0-9]/ never\nnever: never "x"')
+    matcher = asyncio.run(grammars.compile(grammar, tokenizer.encode("a")))
+    matcher.advance(tokenizer.encode("1")[0])
+    grammars.masks([matcher])
+    assert matcher.error is not None
+
+
+@pytest.mark.parametrize(
+    ("schema", "emitted", "message"),
+    [
+        ({"$ref": "#"}, [], "no text satisfies it"),
+        ({"type": "string", "pattern": "("}, [], "cannot be used"),
+        ({"type": "integer"}, [BOS_ID], "cannot follow"),
+        ({"type": "integer"}, [VOCAB_SIZE - 1], "cannot follow"),
+    ],
+)
+def test_what_cannot_work_is_refused(grammars, schema, emitted, message):
+    with pytest.raises(GrammarError, match=message):
+        start(grammars, schema, emitted)
+
+
+def test_a_model_without_a_tokenizer_is_refused(tmp_path):
+    with pytest.raises(GrammarError, match="cannot give structured output"):
+        start(Grammars(tmp_path, VOCAB_SIZE), PERSON)
+
+
+def test_threads_do_not_disturb_each_other(grammars):
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(lambda seed: walk(grammars, seed), range(8)))
+    assert together == [walk(grammars, seed) for seed in range(8)]
+
+
+def test_a_worker_that_sees_no_grammar_never_loads_llguidance():
+    script = (
+        "import sys, pathlib, kvrelay_worker.grammar as g; g.Grammars(pathlib.Path('absent'), 8).masks([]);"
+        "sys.exit('llguidance' in sys.modules or 'transformers' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
