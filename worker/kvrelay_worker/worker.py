@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.policy import LanePolicy
@@ -15,7 +16,7 @@ from kvrelay_engine.engine import Engine
 from kvrelay_engine.step_inputs import MAX_STEPS_IN_FLIGHT
 from kvrelay_kv_transfer import open_connector
 from kvrelay_protos import worker_pb2 as pb
-from kvrelay_protos.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from kvrelay_protos.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.server import RpcServer, start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
@@ -125,7 +126,8 @@ class Worker:
             wake=self._wake,
             drain=drain,
         )
-        register = partial(add_WorkerServiceServicer_to_server, servicer)
+        # The generated type knows only servicers that yield, and this one writes.
+        register = partial(add_WorkerServiceServicer_to_server, cast(WorkerServiceServicer, servicer))
         server = await start_server(config.host, config.port, register, [SERVICE_NAME])
         await server.set_serving(True)
         logger.info(

@@ -1,0 +1,140 @@
+"""How a step's time grows with batch and context, against the card's limits measured in the same run.
+
+    python benchmarks/step_time.py MODEL_FOLDER [--deterministic]
+
+The floor counts the weights and KV that a step must read, and the arithmetic that it must do, as if
+attention and the matrix products ran one after the other, each at the card's best rate.
+"""
+
+import argparse
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_core.keys import pages_for
+from kvrelay_core.plan import Admission, Chunk, Plan, TableUpdate
+from kvrelay_core.request import SamplingParams
+from kvrelay_engine.engine import Engine, start_engine
+from kvrelay_engine.models import Architecture, read_architecture
+from kvrelay_engine.step_inputs import MAX_STEPS_IN_FLIGHT
+
+NUM_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Case:
+    num_decoding: int = 0
+    context: int = 0
+    chunk_tokens: int = 0
+    chunk_context: int = 0
+
+
+CASES = [
+    *(Case(batch, context) for batch in (1, 8, 32, 128, 256) for context in (512, 2048, 8192)),
+    *(Case(chunk_tokens=tokens) for tokens in (512, 2048, 8192)),
+    Case(24, 4096, 488, 2048),
+    Case(192, 384, 576),
+]
+
+
+def plans_for(case: Case, engine: Engine) -> list[Plan] | None:
+    """Every step recomputes the same chunk, so that all do the same work. None if the case does not fit."""
+    page_size, params = engine.limits.page_size, SamplingParams(max_tokens=1, temperature=0)
+    lengths = [case.context + NUM_STEPS + 1] * case.num_decoding + [case.chunk_context + case.chunk_tokens]
+    if sum(pages_for(length, page_size) for length in lengths) >= engine.layout.num_pages:
+        return None
+    pages = iter((torch.randperm(engine.layout.num_pages - 1) + 1).tolist())
+    token_ids = torch.randint(engine.vocab_size, (max(lengths) + 1,)).tolist()
+    plans = [Plan(decode_rows=list(range(case.num_decoding))) for _ in range(NUM_STEPS + 1)]
+    for row, length in enumerate(lengths):
+        table = [next(pages) for _ in range(pages_for(length, page_size))]
+        plans[0].table_updates.append(TableUpdate(row, 0, table))
+    for row in range(case.num_decoding):
+        plans[0].admissions.append(Admission(row, token_ids[row:] + token_ids, 1, case.context, params, 0))
+    for plan in plans if case.chunk_tokens else ():
+        plan.admissions.append(Admission(case.num_decoding, token_ids, 1, case.chunk_context, params, 0))
+        plan.chunks.append(Chunk(case.num_decoding, token_ids[: case.chunk_tokens], samples=True))
+    return plans
+
+
+async def seconds_per_step(engine: Engine, plans: list[Plan]) -> float:
+    in_flight, ended_s = deque(), []
+    for plan in [*plans, *[Plan()] * (MAX_STEPS_IN_FLIGHT - 1)]:
+        engine.executor.forward(plan)
+        in_flight.append(engine.executor.sample(None))
+        if len(in_flight) == MAX_STEPS_IN_FLIGHT:
+            await in_flight.popleft()
+            ended_s.append(time.perf_counter())
+    await asyncio.gather(*in_flight)
+    return (ended_s[-1] - ended_s[0]) / (len(ended_s) - 1)
+
+
+def sustained_seconds(work: Callable[[], object], repeats: int) -> float:
+    work()
+    torch.cuda.synchronize()
+    started_s = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started_s) / repeats
+
+
+def card_limits() -> tuple[float, float]:
+    """Bytes read per second, and bfloat16 operations per second."""
+    matrix = torch.randn(65536, 8192, dtype=torch.bfloat16, device="cuda")
+    read_s = sustained_seconds(lambda: matrix[:1] @ matrix.T, 50)
+    multiply_s = sustained_seconds(lambda: matrix[:8192] @ matrix[8192:16384].T, 200)
+    return matrix.nbytes / read_s, 2 * 8192**3 / multiply_s
+
+
+def floor_s(case: Case, shape: Architecture, bytes_per_s: float, operations_per_s: float) -> float:
+    query_size, kv_size = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
+    per_layer = shape.hidden_size * (2 * query_size + 2 * kv_size + 3 * shape.intermediate_size)
+
+    def product_s(num_weights: int, num_tokens: int) -> float:
+        return 2 * num_weights * max(1 / bytes_per_s, num_tokens / operations_per_s)
+
+    kv_bytes = 4 * kv_size * case.num_decoding * case.context
+    chunk_operations = 4 * query_size * case.chunk_tokens * (case.chunk_context + case.chunk_tokens / 2)
+    attention_s = kv_bytes / bytes_per_s + chunk_operations / operations_per_s
+    layer_s = product_s(per_layer, case.num_decoding + case.chunk_tokens) + attention_s
+    return shape.num_layers * layer_s + product_s(shape.vocab_size * shape.hidden_size, case.num_decoding)
+
+
+def report(engine: Engine, shape: Architecture, limits: tuple[float, float]) -> None:
+    print(
+        f"{engine.hardware.name}: reads {limits[0] / 1e9:.0f} GB/s, multiplies {limits[1] / 1e12:.0f} TFLOP/s"
+    )
+    print("| Decoding | Context | Prompt tokens | After | Step ms | Floor ms | Of the limit |")
+    print("|---:|---:|---:|---:|---:|---:|---:|")
+    for case in CASES:
+        if plans := plans_for(case, engine):
+            step_s, least_s = asyncio.run(seconds_per_step(engine, plans)), floor_s(case, shape, *limits)
+            print(
+                f"| {case.num_decoding} | {case.context} | {case.chunk_tokens} | {case.chunk_context} "
+                f"| {step_s * 1e3:.2f} | {least_s * 1e3:.2f} | {least_s / step_s:.0%} |",
+                flush=True,
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--deterministic", action="store_true")
+    args = parser.parse_args()
+    source = ModelSource(str(args.folder), args.folder, "")
+    limits = card_limits()
+    engine = start_engine(source, EngineConfig(device="cuda", deterministic=args.deterministic))
+    for pool in engine.pools:
+        pool.normal_()  # the card draws less power on zeros, and so runs faster
+    report(engine, read_architecture(source), limits)
+
+
+if __name__ == "__main__":
+    main()

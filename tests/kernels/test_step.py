@@ -1,0 +1,79 @@
+import random
+
+import pytest
+import torch
+
+from kvrelay_core.plan import Admission, Chunk, Plan, TableUpdate
+from kvrelay_core.request import SamplingParams
+from kvrelay_engine.hardware import Hardware
+from kvrelay_engine.limits import Limits
+from kvrelay_engine.shapes import StepShape
+from kvrelay_engine.step_inputs import StepInputs
+from kvrelay_kernels.mode import KernelMode
+from tests.support.triton_targets import compile_for_cards
+
+PAGE_SIZE = 16
+LIMITS = Limits(9000, max_num_seqs=7, max_step_tokens=1400, max_chunks=3, page_size=PAGE_SIZE)
+
+
+def admit(inputs, rng):
+    """Returns each row's length, next token and pages."""
+    rows = {}
+    for row, length in enumerate([0, 15, 16, 8300, 100, 31, 1]):
+        rows[row] = (length, rng.randrange(1000), rng.choices(range(1, 1 << 20), k=563))
+    params = SamplingParams(max_tokens=1)
+    inputs.update_rows(
+        Plan(
+            admissions=[
+                Admission(r, [token] * (n + 1), 1, n, params, 0) for r, (n, token, _) in rows.items()
+            ],
+            table_updates=[TableUpdate(row, 0, pages) for row, (_, _, pages) in rows.items()],
+        )
+    )
+    return rows
+
+
+@pytest.mark.parametrize("mode", [KernelMode.REFERENCE, KernelMode.FAST])
+def test_batches_follow_the_rows_from_step_to_step(device, mode):
+    rng = random.Random(0)
+    inputs = StepInputs(LIMITS, Hardware(device, torch.float32, mode))
+    rows = admit(inputs, rng)
+    for decodes, chunk_sizes, padding in [([3, 1], {0: 600, 4: 2}, 700), ([0, 2, 1], {}, 1), ([], {5: 1}, 0)]:
+        chunks = [Chunk(row, rng.choices(range(1000), k=size), True) for row, size in chunk_sizes.items()]
+        runs = [(row, [rows[row][1]]) for row in decodes] + [(chunk.row, chunk.token_ids) for chunk in chunks]
+        token_ids, positions, slots, ends = [], [], [], []
+        for row, run in runs:
+            length, _, pages = rows[row]
+            token_ids += run
+            positions += range(length, length + len(run))
+            slots += [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in positions[-len(run) :]]
+            ends.append(len(token_ids))
+            rows[row] = (length + len(run), rng.randrange(1000), pages)
+
+        inputs.send(decodes, chunks)
+        batch = inputs.gather(StepShape(len(token_ids) + padding, has_chunks=bool(chunks)))
+        inputs.keep_drawn(torch.tensor([rows[row][1] for row, _ in runs], dtype=torch.int32, device=device))
+
+        num_idle = len(batch.seq_lens) - len(runs)
+        assert batch.counts.tolist() == [len(decodes), len(runs)]
+        assert batch.token_ids.tolist() == token_ids + [0] * padding
+        assert batch.positions.tolist() == positions + [0] * padding
+        assert batch.slots.tolist() == slots + [0] * padding
+        assert batch.query_starts.tolist() == [0, *ends] + ends[-1:] * num_idle
+        assert batch.seq_lens.tolist() == [rows[row][0] for row, _ in runs] + [0] * num_idle
+        assert inputs.last_indices[: len(runs)].tolist() == [end - 1 for end in ends]
+        for table, (row, _) in zip(batch.page_tables.tolist(), runs, strict=False):
+            num_pages = -(-rows[row][0] // PAGE_SIZE)
+            assert table[:num_pages] == rows[row][2][:num_pages]
+
+
+def launch_a_step():
+    inputs = StepInputs(LIMITS, Hardware(torch.device("cpu"), torch.float32, KernelMode.FAST))
+    admit(inputs, random.Random(0))
+    for num_tokens in (1, 16, 37):
+        inputs.gather(StepShape(num_tokens, has_chunks=True))
+        inputs.keep_drawn(inputs.last_indices[1:3])
+
+
+def test_there_are_two_kernels_and_they_compile_for_every_card():
+    assert {len(kernels) for kernels in compile_for_cards(launch_a_step).values()} == {2}

@@ -1,0 +1,76 @@
+"""The real scheduler and executor in this process, with no router, peer or lower tier."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
+
+from kvrelay_core.request import Continuation
+from kvrelay_core.scheduler import Scheduler, SchedulerConfig
+from kvrelay_decode.policy import DecodePolicy
+from kvrelay_engine.step_inputs import MAX_STEPS_IN_FLIGHT
+from kvrelay_prefill.policy import PrefillPolicy
+
+
+class NoConnector:
+    def holds(self, key):
+        return False
+
+    def forget(self, keys):
+        pass
+
+    def poll(self):
+        return []
+
+
+@dataclass
+class Output:
+    token_ids: list = field(default_factory=list)
+    logprobs: dict = field(default_factory=dict)  # by position, the prompt's included
+    reason: str | None = None
+
+
+class BareEngine:
+    def __init__(self, executor, limits, layout):
+        self._executor = executor
+        self._handles = count()
+        self.plans = []
+        config = SchedulerConfig(
+            layout,
+            "",
+            limits.max_model_len,
+            limits.max_num_seqs,
+            limits.max_step_tokens,
+            limits.max_chunks,
+            30,
+        )
+        self.scheduler = Scheduler(config, [PrefillPolicy(), DecodePolicy()], NoConnector())
+
+    def generate(self, prompts, params):
+        """`params` is one SamplingParams, or one for each prompt."""
+        outputs, num_pinned = {}, self.scheduler.cache.num_pinned
+        for index, prompt in enumerate(prompts):
+            id = ("", next(self._handles))
+            own = params[index] if isinstance(params, list) else params
+            self.scheduler.add(id, Continuation(str(id), prompt, len(prompt), own))
+            outputs[id] = Output()
+        asyncio.run(self._run())
+        events = self.scheduler.take_events()
+        for id, _, token_id in events.tokens:
+            outputs[id].token_ids.append(token_id)
+        for id, position, logprobs in events.logprobs:
+            outputs[id].logprobs[position] = logprobs
+        for ended in events.ended:
+            outputs[ended.id].reason = ended.reason
+        assert self.scheduler.cache.num_pinned == num_pinned
+        return list(outputs.values())
+
+    async def _run(self):
+        in_flight = deque()
+        while len(self.scheduler):
+            while len(in_flight) < MAX_STEPS_IN_FLIGHT and (step := self.scheduler.schedule()):
+                self.plans.append(step.plan)
+                self._executor.forward(step.plan)
+                in_flight.append((step, self._executor.sample(None)))
+            step, result = in_flight.popleft()
+            self.scheduler.complete(step, await result)
