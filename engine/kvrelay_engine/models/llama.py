@@ -10,7 +10,7 @@ from kvrelay_engine.models.interface import CacheSpec
 from kvrelay_engine.models.parts import Parts
 from kvrelay_kernels.attention import AttentionShape
 from kvrelay_kernels.batch import Batch
-from kvrelay_kernels.layers import Rotary
+from kvrelay_kernels.layers import Norm, Rotary
 
 
 class SelfAttention:
@@ -20,14 +20,13 @@ class SelfAttention:
         name, features = f"model.layers.{layer}.self_attn", shape.features
         query_size, kv_size = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
         qkv_sizes = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
-        head_norms = ("q_norm", "k_norm") if features.qk_norm else ()
+
+        def head_norm(kind: str) -> Norm:
+            return parts.norm(f"{name}.{kind}_norm", shape.head_dim, shape.norm_eps)
 
         self.norm = parts.norm(f"model.layers.{layer}.input_layernorm", shape.hidden_size, shape.norm_eps)
         self.qkv = parts.linear(name, shape.hidden_size, qkv_sizes, bias=features.qkv_bias)
-        self.rotary = Rotary(
-            parts.rope_table,
-            *(parts.norm(f"{name}.{norm}", shape.head_dim, shape.norm_eps) for norm in head_norms),
-        )
+        self.rotary = Rotary(parts.rope_table, (head_norm("q"), head_norm("k")) if features.qk_norm else None)
         self.output = parts.linear(name, query_size, {"o_proj": shape.hidden_size}, bias=features.output_bias)
         self.scale = shape.head_dim**-0.5
         self.window = features.windows[layer]

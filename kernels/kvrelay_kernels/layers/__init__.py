@@ -8,4 +8,8 @@ __all__ = ["LayerKernels", "Linear", "Norm", "Rotary", "select"]
 
 
 def select(mode: KernelMode) -> LayerKernels:
+    if mode.uses_triton:
+        from kvrelay_kernels.layers.fused import FastLayers, InvariantLayers  # Triton may not be installed
+
+        return InvariantLayers() if mode.batch_invariant else FastLayers()
     return InvariantReferenceLayers() if mode.batch_invariant else ReferenceLayers()

@@ -26,8 +26,7 @@ class Rotary:
     """What happens to query and key heads before attention: a norm, if any, then the rotation."""
 
     table: Tensor  # float32 [max_model_len, head_dim]: a position's cosines, then its sines
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
 
 
 class LayerKernels(Protocol):

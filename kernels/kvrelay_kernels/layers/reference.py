@@ -57,10 +57,10 @@ class ReferenceLayers:
         num_heads = heads.shape[1] - 2 * num_kv_heads
         query = heads[:, :num_heads]
         key_value = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
-        if rotary.query_norm is not None:
-            query.copy_(rms_norm(query, rotary.query_norm))
-        if rotary.key_norm is not None:
-            key_value[:, 0] = rms_norm(key_value[:, 0], rotary.key_norm)
+        if rotary.norms is not None:
+            query_norm, key_norm = rotary.norms
+            query.copy_(rms_norm(query, query_norm))
+            key_value[:, 0] = rms_norm(key_value[:, 0], key_norm)
         rotate(heads[:, : num_heads + num_kv_heads], rotary.table.index_select(0, positions))
         pages[slots // page_size, :, :, slots % page_size] = key_value
         return query

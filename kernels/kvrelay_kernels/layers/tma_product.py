@@ -1,0 +1,123 @@
+"""A product for many tokens, fed by Hopper's copy engine. Each sum runs in order over the input features.
+
+Programs are persistent, so that one tile's epilogue overlaps the loads of the next.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kvrelay_kernels.card import current_card
+from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
+from kvrelay_kernels.launch import launch
+from kvrelay_kernels.layers.activation import silu_times
+from kvrelay_kernels.layers.interface import Linear
+from kvrelay_kernels.layers.product import Epilogue, Tile
+
+BAND = 16
+
+
+def tma_product(
+    inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile, per_sm=1, flatten=True
+) -> None:
+    """Rows of `inputs` and `out` must be multiples of 16 bytes."""
+    num_tokens, in_features = inputs.shape
+    out_features = out.shape[1]
+    halves = 2 if epilogue is Epilogue.SWIGLU else 1
+    num_tiles = triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows)
+    weight = linear.weight.view(halves, out_features, in_features)
+    launch(
+        _tma_product,
+        (min(num_tiles, current_card().num_sms * per_sm),),
+        TensorDescriptor.from_tensor(inputs, [tile.tokens, tile.depth]),
+        TensorDescriptor.from_tensor(weight, [halves, tile.rows // halves, tile.depth]),
+        linear.bias,
+        TensorDescriptor.from_tensor(out, [tile.tokens, tile.rows // 2]),
+        num_tokens,
+        in_features,
+        out_features,
+        BAND,
+        TOKENS=tile.tokens,
+        ROWS=tile.rows,
+        DEPTH=tile.depth,
+        FLATTEN=flatten,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+        **epilogue.flags,
+        **dependent_launch_options(),
+    )
+
+
+@triton.jit(do_not_specialize=["num_tokens", "band"])
+def _tma_product(
+    inputs: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    bias: tl.tensor,
+    out: tl.tensor_descriptor,
+    num_tokens: int,
+    in_features: int,
+    out_features: int,
+    band: int,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    ADD: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = ROWS // 2
+    COLUMNS: tl.constexpr = HALF if SWIGLU else ROWS
+    num_token_tiles, num_column_tiles = tl.cdiv(num_tokens, TOKENS), tl.cdiv(out_features, COLUMNS)
+    num_turns = tl.cdiv(in_features, DEPTH)
+    wait_for_inputs(DEPENDENT)
+
+    # The epilogue counts tiles by itself: sharing the loop's counter would tie it to the next tile's loads.
+    finished = tl.program_id(0) - tl.num_programs(0)
+    for tile in tl.range(
+        tl.program_id(0), num_token_tiles * num_column_tiles, tl.num_programs(0), flatten=FLATTEN
+    ):
+        token, column = _corner(tile, num_token_tiles, num_column_tiles, band, TOKENS, COLUMNS)
+        result = tl.zeros((TOKENS, ROWS), tl.float32)
+        for turn in range(num_turns):
+            values = inputs.load([token, turn * DEPTH])
+            weights = weight.load([0, column, turn * DEPTH]).reshape(ROWS, DEPTH)
+            result = tl.dot(values, weights.T, result)
+
+        finished += tl.num_programs(0)
+        token, column = _corner(finished, num_token_tiles, num_column_tiles, band, TOKENS, COLUMNS)
+        left, right = result.reshape(TOKENS, 2, HALF).permute(0, 2, 1).split()
+        if bias is not None:
+            columns = column + tl.arange(0, HALF)[None, :]
+            left += tl.load(bias + columns, columns < out_features).to(tl.float32)
+            columns += out_features if SWIGLU else HALF
+            right += tl.load(bias + columns, columns < out_features * (ROWS // COLUMNS)).to(tl.float32)
+        if SWIGLU:
+            _write(out, token, column, silu_times(left, right), ADD)
+        else:
+            _write(out, token, column, left, ADD)
+            _write(out, token, column + HALF, right, ADD)
+
+
+@triton.jit
+def _corner(
+    tile: tl.tensor,
+    num_token_tiles: int,
+    num_column_tiles: int,
+    band: int,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first token and column. Tiles sweep a band of tokens at a time, which then stays in L2."""
+    band_start = tile // (band * num_column_tiles) * band
+    height = tl.minimum(num_token_tiles - band_start, band)
+    within = tile % (band * num_column_tiles)
+    return (band_start + within % height) * TOKENS, within // height * COLUMNS
+
+
+@triton.jit
+def _write(out: tl.tensor_descriptor, token: int, column: int, result: tl.tensor, ADD: tl.constexpr) -> None:
+    if ADD:
+        result += out.load([token, column]).to(tl.float32)
+    out.store([token, column], result.to(out.dtype))

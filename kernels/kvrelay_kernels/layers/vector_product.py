@@ -1,0 +1,98 @@
+"""The product for a single token, with the norm before it fused in.
+
+A program reads a few whole rows of the weight into registers, and only then waits for its input. So the
+first programs of one product fetch their weights while the kernels before it finish, and memory stays busy.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.dependent_launch import dependent_launch_options
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from kvrelay_kernels.launch import launch
+from kvrelay_kernels.layers.activation import silu_times
+from kvrelay_kernels.layers.interface import Linear, Norm
+from kvrelay_kernels.layers.product import Epilogue, tile_rows
+
+MAX_ROW_BYTES = 64 << 10  # longer rows would spill from registers
+
+
+def choose_shape(depth: int, itemsize: int) -> tuple[int, int]:
+    """The rows and warps of a program."""
+    num_warps = min(max(depth * itemsize // 1024, 4), 16)
+    return min(max(num_warps * 4096 // (depth * itemsize), 2), 8), num_warps
+
+
+def vector_product(
+    inputs: Tensor, norm: Norm | None, linear: Linear, out: Tensor, epilogue: Epilogue
+) -> None:
+    num_rows, in_features = linear.weight.shape
+    depth = triton.next_power_of_2(in_features)
+    rows, num_warps = choose_shape(depth, inputs.itemsize)
+    launch(
+        _vector_product,
+        (triton.cdiv(num_rows, rows),),
+        inputs,
+        None if norm is None else norm.weight,
+        linear.weight,
+        linear.bias,
+        out,
+        out.shape[1],
+        0.0 if norm is None else norm.eps,
+        IN_FEATURES=in_features,
+        ROWS=rows,
+        DEPTH=depth,
+        num_warps=num_warps,
+        **epilogue.flags,
+        **dependent_launch_options(),
+    )
+
+
+@triton.jit
+def _vector_product(
+    inputs: tl.tensor,
+    norm_weight: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    out_features: int,
+    eps: float,
+    IN_FEATURES: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ADD: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    if DEPENDENT:
+        gdc_launch_dependents()
+    rows, columns = tile_rows(tl.program_id(0), out_features, ROWS, SWIGLU)
+    features = tl.arange(0, DEPTH)[None, :]
+    valid = features < IN_FEATURES
+    matrix = weight + rows[:, None].to(tl.int64) * IN_FEATURES + features
+    weights = tl.load(matrix, valid, other=0, eviction_policy="evict_first")
+    if norm_weight is not None:
+        gains = tl.load(norm_weight + features, valid, other=0)
+    if bias is not None:
+        biases = tl.load(bias + rows)
+
+    if DEPENDENT:
+        gdc_wait()
+    values = tl.load(inputs + features, valid, other=0).to(tl.float32)
+    if ADD:
+        residual = tl.load(out + columns, columns < out_features)
+    if norm_weight is not None:
+        # The norm's scale is one number, so it can be applied after the product.
+        result = tl.sum(weights.to(tl.float32) * (values * gains.to(tl.float32)), 1)
+        result *= tl.rsqrt(tl.sum(values * values, 1) / IN_FEATURES + eps)
+    else:
+        result = tl.sum(weights.to(tl.float32) * values, 1)
+    if bias is not None:
+        result += biases.to(tl.float32)
+    if SWIGLU:
+        gate, up = result.reshape(ROWS // 2, 2).split()
+        result = silu_times(gate, up)
+    if ADD:
+        result += residual.to(tl.float32)
+    tl.store(out + columns, result, columns < out_features)
