@@ -1,0 +1,212 @@
+"""Decides where each page comes from and goes to. It has no thread, I/O or clock of its own."""
+
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from kvrelay_core.connector import CopyEnded, CopyId, PullId, PullRequested, Source
+from kvrelay_core.keys import PageKey, is_snapshot
+from kvrelay_core.layout import PageId
+from kvrelay_kv_transfer import metrics
+from kvrelay_kv_transfer.copies import Copies, Copy, Steps
+from kvrelay_kv_transfer.costs import FetchCosts
+from kvrelay_kv_transfer.host_index import HostIndex
+from kvrelay_kv_transfer.seams import DiskTier, HostTier, Job, Puller, Server, Slot, Spot, Tier
+
+_T = TypeVar("_T")
+_Step = Generator[tuple[str, Job], Sequence[bool], _T]
+
+_MIN_DISK_BACKLOG = 256  # pages
+
+
+class TieredConnector:
+    """The scheduler's `Connector`, over a CPU tier, peers and a disk tier."""
+
+    def __init__(
+        self,
+        *,
+        host: HostTier | None,
+        disk: DiskTier | None,
+        puller: Puller,
+        server: Server,
+        timeout_s: float,
+        compute_s_per_page: Callable[[], float | None],
+        clock: Callable[[], float],
+        wake: Callable[[], None],
+    ) -> None:
+        self._host = host
+        self._disk = disk
+        self._puller = puller
+        self._server = server
+        self._copies = Copies(timeout_s, clock, wake)
+        self._costs = FetchCosts(compute_s_per_page, clock)
+        # For token pages, then for snapshots.
+        self.host_indexes = [
+            HostIndex(partial(host.slots, snapshots) if host else lambda: range(0))
+            for snapshots in (False, True)
+        ]
+        self._requested: dict[PullId, Sequence[PageKey]] = {}
+        self._unwritten: dict[CopyId, set[PageKey]] = {}  # what each running store has yet to give the disk
+        self._disk_backlog = 0
+
+    @property
+    def has_lower_tiers(self) -> bool:
+        return self._host is not None or self._disk is not None
+
+    @property
+    def num_copies(self) -> int:
+        """Those still running, writes to disk in the background included."""
+        return len(self._copies)
+
+    def holds(self, key: PageKey) -> bool:
+        return self._index(key).holds(key) or self._on_disk(key)
+
+    def worth_fetching(self, peer: str, num_pages: int) -> bool:
+        worth_it = self._costs.worth_fetching(peer, num_pages)
+        if not worth_it:
+            metrics.DECLINED.inc()
+        return worth_it
+
+    def load(self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str]) -> CopyId:
+        return self._copies.start(partial(self._load, list(keys), list(into), list(peers)))
+
+    def store(self, keys: Sequence[PageKey], pages: Sequence[PageId]) -> CopyId:
+        return self._copies.start(partial(self._store, dict(zip(keys, pages, strict=True))))
+
+    def serve(self, pull: PullId, pages: Sequence[PageId | None]) -> CopyId:
+        return self._copies.start(lambda _: self._serve(pull, pages))
+
+    def cancel(self, copy: CopyId) -> None:
+        self._copies.cancel(copy)
+
+    def forget(self, keys: Sequence[PageKey] | None) -> None:
+        for index in self.host_indexes:
+            index.forget(keys)
+        for unwritten in self._unwritten.values():
+            unwritten.difference_update(list(unwritten) if keys is None else keys)
+        if self._disk is not None:
+            self._disk.forget(keys)
+
+    def poll(self) -> list[CopyEnded | PullRequested]:
+        requests = self._server.requests()
+        self._requested.update((request.pull, request.keys) for request in requests)
+        return [*self._copies.poll(), *requests]
+
+    def _load(self, keys: list[PageKey], into: list[PageId], peers: list[str], copy: Copy) -> Steps:
+        sources: list[Source | None] = [None] * len(keys)
+
+        def load_from(
+            source: Source,
+            has: Callable[[PageKey], bool],
+            fetch: Callable[[list[PageKey], list[PageId]], _Step[Sequence[bool]]],
+        ) -> _Step[None]:
+            wanted = [i for i, key in enumerate(keys) if sources[i] is None and has(key)]
+            if wanted and not copy.cancelled:
+                arrived = yield from fetch([keys[i] for i in wanted], [into[i] for i in wanted])
+                for i, intact in zip(wanted, arrived, strict=True):
+                    sources[i] = source if intact else None
+                metrics.HITS.labels(source).inc(sum(arrived))
+                metrics.MISSES.labels(source).inc(len(arrived) - sum(arrived))
+
+        yield from load_from(
+            Source.CPU, lambda key: self._index(key).holds(key), partial(self._restore, copy)
+        )
+        for peer in peers:
+            yield from load_from(Source.PEER, lambda _: True, partial(self._pull, peer))
+        yield from load_from(Source.DISK, self._on_disk, self._read)
+        return sources
+
+    def _restore(self, copy: Copy, keys: list[PageKey], into: list[PageId]) -> _Step[Sequence[bool]]:
+        assert self._host is not None
+        slots = [slot for key in keys if (slot := self._index(key).pin(key)) is not None]
+        arrived = yield "cpu", self._host.restore(slots, into)
+        # In reverse, so that a prefix is evicted from its end.
+        for key, slot, intact in reversed(list(zip(keys, slots, arrived, strict=True))):
+            if not intact and not copy.cancelled:
+                self._index(key).discard(slot)
+            self._index(key).unpin(slot)
+        return arrived
+
+    def _pull(self, peer: str, keys: list[PageKey], into: list[PageId]) -> _Step[Sequence[bool]]:
+        job = self._puller.pull(peer, keys, into)
+        arrived = yield "peer", job
+        if any(arrived):
+            self._costs.record(peer, sum(arrived), job.busy_s)
+        return arrived
+
+    def _read(self, keys: list[PageKey], into: list[PageId]) -> _Step[Sequence[bool]]:
+        assert self._disk is not None
+        return (yield "disk", self._disk.read(keys, into))
+
+    def _store(self, pages: dict[PageKey, PageId], copy: Copy) -> Steps:
+        self._unwritten[copy.id] = set(pages)
+        if self._host is not None:
+            yield from self._save(self._host, pages)
+        unwritten = self._unwritten.pop(copy.id)
+        if self._disk is None or copy.cancelled:
+            return ()
+        keys = [key for key in pages if key in unwritten and not self._disk.holds(key)]
+        # The pool need not wait for the disk where the CPU tier has a copy to write from.
+        direct = [key for key in keys if not self._index(key).holds(key)]
+        if cached := [key for key in keys if self._index(key).holds(key)]:
+            self._copies.start(partial(self._write_behind, self._disk, cached), reported=False)
+        if direct:
+            yield "disk", self._disk.write(direct, [Spot(Tier.POOL, pages[key]) for key in direct])
+        return ()
+
+    def _save(self, host: HostTier, pages: dict[PageKey, PageId]) -> _Step[None]:
+        held = self._pin(list(pages))
+        filling: dict[PageKey, Slot] = {}
+        for key in reversed(pages):  # if not all fit, the last keys matter most
+            if key not in held and (slot := self._index(key).begin_filling(key)) is not None:
+                filling[key] = slot
+        metrics.UNSAVED.labels("cpu").inc(len(pages) - len(held) - len(filling))
+        if filling:
+            arrived = yield "cpu", host.save([pages[key] for key in filling], list(filling.values()))
+            for (key, slot), intact in zip(filling.items(), arrived, strict=True):
+                self._index(key).end_filling(slot)
+                if not intact:
+                    self._index(key).discard(slot)
+        held |= filling
+        self._unpin({key: held[key] for key in pages if key in held})
+
+    def _write_behind(self, disk: DiskTier, keys: list[PageKey], copy: Copy) -> Steps:
+        # A slow disk loses pages rather than tying up the CPU tier, and with it the pool.
+        if self._disk_backlog >= max(_MIN_DISK_BACKLOG, self.host_indexes[0].num_slots // 2):
+            metrics.UNSAVED.labels("disk").inc(len(keys))
+            return ()
+        held = self._pin(keys)
+        self._disk_backlog += len(held)
+        yield "disk", disk.write(list(held), [Spot(Tier.HOST, slot) for slot in held.values()])
+        self._disk_backlog -= len(held)
+        self._unpin(held)
+        return ()
+
+    def _serve(self, pull: PullId, pages: Sequence[PageId | None]) -> Steps:
+        wanted = list(zip(self._requested.pop(pull), pages, strict=True))
+        held = self._pin([key for key, page in reversed(wanted) if page is None])
+
+        def find(key: PageKey, page: PageId | None) -> Spot | None:
+            if page is not None:
+                return Spot(Tier.POOL, page)
+            if key in held:
+                return Spot(Tier.HOST, held[key])
+            return Spot(Tier.DISK) if self._on_disk(key) else None
+
+        yield "peer", self._server.answer(pull, [find(key, page) for key, page in wanted])
+        self._unpin(held)
+        return ()
+
+    def _index(self, key: PageKey) -> HostIndex:
+        return self.host_indexes[is_snapshot(key)]
+
+    def _on_disk(self, key: PageKey) -> bool:
+        return self._disk is not None and self._disk.holds(key)
+
+    def _pin(self, keys: Sequence[PageKey]) -> dict[PageKey, Slot]:
+        """Pin those of the pages that the CPU tier has."""
+        return {key: slot for key in dict.fromkeys(keys) if (slot := self._index(key).pin(key)) is not None}
+
+    def _unpin(self, held: dict[PageKey, Slot]) -> None:
+        for key, slot in held.items():
+            self._index(key).unpin(slot)

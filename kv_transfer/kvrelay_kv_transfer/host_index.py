@@ -1,0 +1,88 @@
+"""Which page is in which slot of host memory."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from kvrelay_core.keys import PageKey
+from kvrelay_kv_transfer.seams import Slot
+
+
+class HostIndex:
+    """Slots of one size. Copies pin them; the least recently used of the others is the next to be reused."""
+
+    def __init__(self, usable_slots: Callable[[], range]) -> None:
+        self._usable_slots = usable_slots
+        self._num_ever_used = 0
+        self._free: list[Slot] = []
+        self._slot_of: dict[PageKey, Slot] = {}
+        self._key_of: dict[Slot, PageKey] = {}
+        self._filling: set[Slot] = set()
+        self._pins: dict[Slot, int] = {}
+        self._idle: OrderedDict[Slot, None] = OrderedDict()
+
+    @property
+    def num_slots(self) -> int:
+        return len(self._usable_slots())
+
+    @property
+    def num_pages(self) -> int:
+        return len(self._slot_of)
+
+    @property
+    def num_pinned(self) -> int:
+        return len(self._pins)
+
+    def holds(self, key: PageKey) -> bool:
+        return key in self._slot_of and self._slot_of[key] not in self._filling
+
+    def pin(self, key: PageKey) -> Slot | None:
+        """The slot with this page, if there is one."""
+        if not self.holds(key):
+            return None
+        slot = self._slot_of[key]
+        self._idle.pop(slot, None)
+        self._pins[slot] = self._pins.get(slot, 0) + 1
+        return slot
+
+    def unpin(self, slot: Slot) -> None:
+        if pins := self._pins.pop(slot) - 1:
+            self._pins[slot] = pins
+        elif slot in self._key_of:
+            self._idle[slot] = None
+        else:
+            self._free.append(slot)
+
+    def begin_filling(self, key: PageKey) -> Slot | None:
+        """A pinned slot for the page, unless it has one already or all are pinned."""
+        if key in self._slot_of or (slot := self._allocate()) is None:
+            return None
+        self._slot_of[key], self._key_of[slot], self._pins[slot] = slot, key, 1
+        self._filling.add(slot)
+        return slot
+
+    def end_filling(self, slot: Slot) -> None:
+        self._filling.remove(slot)
+
+    def discard(self, slot: Slot) -> None:
+        """Unname a slot. Whoever has it pinned can still use it."""
+        if (key := self._key_of.pop(slot, None)) is not None:
+            del self._slot_of[key]
+            if slot in self._idle:
+                del self._idle[slot]
+                self._free.append(slot)
+
+    def forget(self, keys: Iterable[PageKey] | None) -> None:
+        for key in list(self._slot_of) if keys is None else keys:
+            if key in self._slot_of:
+                self.discard(self._slot_of[key])
+
+    def _allocate(self) -> Slot | None:
+        if not self._free:
+            usable = self._usable_slots()
+            if self._num_ever_used < len(usable):
+                self._num_ever_used += 1
+                return usable[self._num_ever_used - 1]
+            if not self._idle:
+                return None
+            self.discard(next(iter(self._idle)))
+        return self._free.pop()

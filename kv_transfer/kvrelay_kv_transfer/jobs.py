@@ -1,0 +1,138 @@
+"""Jobs that run on threads, and that can end while their thread is still stuck on a peer or a disk."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from kvrelay_kv_transfer import metrics
+
+logger = logging.getLogger(__name__)
+
+
+class CancelledError(Exception):
+    """The job's pages may belong to another request by now."""
+
+
+@dataclass(slots=True)
+class Progress:
+    """Shared by the jobs of one queue, so that they all time out together if its head is stuck."""
+
+    count: int = 0
+
+
+class ThreadJob:
+    """Its thread uses pages and slots only inside `touching`, and never waits for a peer or a disk there."""
+
+    def __init__(self, num_pages: int, progress: Progress, wake: Callable[[], None]) -> None:
+        self.arrived = [False] * num_pages
+        self.busy_s = 0.0
+        self.cancelled = False
+        self._interrupt: Callable[[], None] | None = None  # unblocks its thread; must not block
+        self._progress = progress
+        self._wake = wake
+        self._lock = threading.Lock()
+        self._touching = False
+        self._finished = False
+
+    @property
+    def progress(self) -> int:
+        return self._progress.count
+
+    def result(self) -> Sequence[bool] | None:
+        if not (self._finished or self.cancelled):
+            return None
+        with self._lock:
+            return None if self._touching else list(self.arrived)
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.cancelled = True
+            if self._interrupt is not None:
+                self._interrupt()
+        self._wake()
+
+    @contextmanager
+    def interruptible(self, interrupt: Callable[[], None] | None) -> Iterator[None]:
+        with self._lock:
+            if self.cancelled:
+                raise CancelledError
+            self._interrupt = interrupt
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._interrupt = None
+
+    @contextmanager
+    def touching(self) -> Iterator[None]:
+        with self._lock:
+            if self.cancelled:
+                raise CancelledError
+            self._touching = True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._touching = False
+            if self.cancelled:
+                self._wake()
+
+    def advance(self, arrived: Iterable[int] = ()) -> None:
+        for position in arrived:
+            self.arrived[position] = True
+        self._progress.count += 1
+
+    def finish(self) -> None:
+        self._finished = True
+        self._wake()
+
+    def run(self, route: str, work: Callable[["ThreadJob"], None]) -> None:
+        try:
+            if not self.cancelled:
+                work(self)
+        except CancelledError:
+            pass
+        except Exception:
+            logger.exception("A KV copy (%s) failed. Its pages will be recomputed.", route)
+            metrics.FAILURES.labels(route, "error").inc()
+        finally:
+            self.finish()
+
+
+class JobQueue:
+    """Starts jobs in order on a few threads. Those are daemons: a stuck one must not prevent an exit."""
+
+    def __init__(self, route: str, num_threads: int, wake: Callable[[], None]) -> None:
+        self._route = route
+        self._wake = wake
+        self._progress = Progress()
+        self._queue: SimpleQueue[tuple[ThreadJob, Callable[[ThreadJob], None]] | None] = SimpleQueue()
+        self._threads = [start_thread(f"kv-{route}", self._run) for _ in range(num_threads)]
+
+    def submit(self, num_pages: int, work: Callable[[ThreadJob], None]) -> ThreadJob:
+        job = ThreadJob(num_pages, self._progress, self._wake)
+        self._queue.put((job, work))
+        return job
+
+    def call(self, function: Callable[[], None]) -> threading.Event:
+        """Queue a chore that is no copy. The event is set when it has run."""
+        done = threading.Event()
+        self._queue.put((ThreadJob(0, self._progress, done.set), lambda _: function()))
+        return done
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._queue.put(None)
+
+    def _run(self) -> None:
+        for job, work in iter(self._queue.get, None):
+            job.run(self._route, work)
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    thread.start()
+    return thread

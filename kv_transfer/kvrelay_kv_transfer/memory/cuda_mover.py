@@ -1,0 +1,153 @@
+"""The mover for pools on a GPU."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay_core.layout import DUMMY_PAGE, CacheLayout, PageId
+from kvrelay_kernels.launch import build_launchers, compile_only
+from kvrelay_kernels.pages.kernels import TritonPageKernels
+from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
+from kvrelay_kv_transfer.memory.lending import Lender
+from kvrelay_kv_transfer.memory.mover import CHECKSUM_BASE, copy_host_rows, locate, pools_by_kind
+from kvrelay_kv_transfer.memory.records import MAX_BATCH_PAGES, NO_CHECKSUM, Checksums
+
+_NUM_READY_STREAMS = 4
+
+
+class _Workspace:
+    """A stream, and the table that tells its kernels what to do."""
+
+    def __init__(self, driver: CudaDriver) -> None:
+        self.stream = driver.create_stream()
+        self.done = torch.cuda.Event(blocking=True)
+        with torch.inference_mode(False), torch.cuda.stream(self.stream):
+            self.host_work = torch.empty(MAX_BATCH_PAGES, 3, dtype=torch.int64, device="cpu", pin_memory=True)
+            self.work = torch.empty_like(self.host_work, device=driver.device)
+        self.table = self.host_work.numpy()
+
+
+class _Slabs:
+    """The addresses of one kind of page, in the pool and in records."""
+
+    def __init__(self, pools: Sequence[Tensor]) -> None:
+        self._bases = np.array([pool.data_ptr() for pool in pools], np.int64)
+        self._sizes = np.array([pool[0].nbytes for pool in pools], np.int64)
+        self._offsets = np.cumsum(self._sizes) - self._sizes
+        self.record_bytes = int(self._sizes.sum())
+
+    def in_pool(self, indices: Sequence[int]) -> NDArray[np.int64]:
+        return (np.array(indices, np.int64)[:, None] * self._sizes + self._bases).ravel()
+
+    def in_records(self, records: Tensor, rows: Sequence[int]) -> NDArray[np.int64]:
+        return (_row_addresses(records, rows)[:, None] + self._offsets).ravel()
+
+    def sizes(self, num_pages: int) -> NDArray[np.int64]:
+        return np.tile(self._sizes, num_pages)
+
+
+class CudaMover:
+    """Copy engines move pages to and from the host, and the page kernel moves them within devices.
+
+    The kernel gets a checksum for nothing, so those copies have one even when checksums are off.
+    """
+
+    def __init__(
+        self, driver: CudaDriver, layout: CacheLayout, pools: Sequence[Tensor], *, checksums: bool
+    ) -> None:
+        self._driver = driver
+        self._layout = layout
+        self._checksums = checksums
+        self._workspaces = Lender(lambda: _Workspace(driver), _NUM_READY_STREAMS)
+        kinds = pools_by_kind(layout, pools)
+        self._slabs = {kind: _Slabs(own) for kind, own in kinds.items()}
+        with self._stream() as space:
+            self._kernels = {kind: TritonPageKernels(own) for kind, own in kinds.items()}
+            self._warm_up(space)
+
+    def host_buffer(self, size_bytes: int) -> Tensor:
+        self._driver.bind_thread()
+        return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def export(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+        return self._move(pages, records, rows, into_pool=False)
+
+    def land(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+        return self._move(pages, records, rows, into_pool=True)
+
+    def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
+        if not into.is_cuda:
+            copy_host_rows(records, rows, into)
+            return
+        targets, sources = _row_addresses(into, range(len(rows))), _row_addresses(records, rows)
+        with self._stream() as space:
+            self._driver.copy(targets, sources, np.full(len(rows), records.shape[1], np.int64), space.stream)
+            _sleep_until_done(space)
+
+    def _move(
+        self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int], *, into_pool: bool
+    ) -> Checksums:
+        kind, indices = locate(self._layout, pages)
+        kernels, slabs, count = self._kernels[kind], self._slabs[kind], len(pages)
+        with self._stream() as space:
+            table, work = space.table[:count], space.work[:count]
+            table[:, 0], table[:, 1], table[:, 2] = indices, rows, CHECKSUM_BASE
+            work.copy_(space.host_work[:count], non_blocking=True)
+            if records.is_cuda:
+                (kernels.scatter if into_pool else kernels.gather)(work, records)
+                space.host_work[:count].copy_(work)  # this waits by spinning, for some microseconds
+                return table[:, 2].astype(np.uint64)
+
+            in_pool, in_records = slabs.in_pool(indices), slabs.in_records(records, rows)
+            targets, sources = (in_pool, in_records) if into_pool else (in_records, in_pool)
+            self._driver.copy(targets, sources, slabs.sizes(count), space.stream)
+            if self._checksums:
+                kernels.checksum(work)
+                space.host_work[:count].copy_(work, non_blocking=True)
+            _sleep_until_done(space)
+            return (
+                table[:, 2].astype(np.uint64) if self._checksums else np.full(count, NO_CHECKSUM, np.uint64)
+            )
+
+    @contextmanager
+    def _stream(self) -> Iterator[_Workspace]:
+        self._driver.bind_thread()
+        with self._workspaces.borrow() as space, torch.cuda.stream(space.stream):
+            try:
+                yield space
+            except BaseException:
+                space.stream.synchronize()  # part of the work may have been queued
+                raise
+
+    def _warm_up(self, space: _Workspace) -> None:
+        """Compile and load every kernel, by copying the first page of each pool out and back."""
+        work = space.work[:1].fill_(DUMMY_PAGE)
+        records = {
+            kind: torch.empty(1, slabs.record_bytes, dtype=torch.uint8, device=work.device)
+            for kind, slabs in self._slabs.items()
+        }
+
+        def run() -> None:
+            for kind, kernels in self._kernels.items():
+                kernels.checksum(work)
+                kernels.gather(work, records[kind])
+                kernels.scatter(work, records[kind])
+
+        with compile_only() as compiled:
+            run()
+        build_launchers(compiled)
+        run()
+        space.stream.synchronize()
+
+
+def _row_addresses(records: Tensor, rows: Sequence[int]) -> NDArray[np.int64]:
+    return records.data_ptr() + np.array(rows, np.int64) * records.stride(0)
+
+
+def _sleep_until_done(space: _Workspace) -> None:
+    space.done.record(space.stream)
+    space.done.synchronize()

@@ -1,0 +1,120 @@
+"""The CPU tier's slots."""
+
+import contextlib
+import logging
+import mmap
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay_core.errors import StartupError
+from kvrelay_core.layout import CacheLayout
+from kvrelay_kv_transfer.jobs import start_thread
+from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
+from kvrelay_kv_transfer.memory.records import RecordSizes
+from kvrelay_kv_transfer.seams import Slot
+
+logger = logging.getLogger(__name__)
+
+# The driver holds up kernel launches while it pins, so it gets a little at a time, and rests in between.
+_SEGMENT_BYTES = 32 << 20
+_REST_PER_PINNING_S = 3.0
+
+
+@dataclass(slots=True)
+class _Region:
+    """The slots for one kind of page. Each starts on a page of memory, so any run of them can be pinned."""
+
+    first_slot: Slot
+    padded: Tensor  # uint8 [num_slots, stride]
+    records: Tensor  # uint8 [num_slots, record_bytes]
+    num_usable: int
+
+
+class HostMemory:
+    """Private anonymous memory, so /dev/shm's size is no limit. For a GPU it is pinned in the background."""
+
+    def __init__(self, layout: CacheLayout, size_bytes: int, driver: CudaDriver | None) -> None:
+        sizes = RecordSizes(layout)
+        strides = [-(-sizes.of(kind) // mmap.PAGESIZE) * mmap.PAGESIZE for kind in (False, True)]
+        # Snapshots get the same share of the tier as they have of the pool.
+        shares = [strides[0] * layout.num_pages, strides[1] * layout.num_snapshots]
+        self._regions: list[_Region] = []
+        self.num_slots = 0
+        for snapshots, stride, share in zip((False, True), strides, shares, strict=True):
+            count = size_bytes * share // sum(shares) // stride if share else 0
+            padded = _reserve(count * stride).view(count, stride)
+            records = padded[:, : sizes.of(snapshots)]
+            self._regions.append(_Region(self.num_slots, padded, records, 0 if driver else count))
+            self.num_slots += count
+        self.checksums = np.zeros(self.num_slots, np.uint64)
+        self._driver = driver
+        self._pinned: list[Tensor] = []
+        self._closed = threading.Event()
+        self._pinner = start_thread("kv-pin", self._pin_all) if driver else None
+
+    @property
+    def usable_bytes(self) -> int:
+        return sum(region.num_usable * region.records.shape[1] for region in self._regions)
+
+    def slots(self, snapshots: bool) -> range:
+        region = self._regions[snapshots]
+        return range(region.first_slot, region.first_slot + region.num_usable)
+
+    def is_snapshot(self, slot: Slot) -> bool:
+        return slot >= self._regions[True].first_slot
+
+    def locate(self, slots: Sequence[Slot]) -> tuple[Tensor, list[int]]:
+        """The records that hold these slots, which are of one kind, and their rows."""
+        region = self._regions[self.is_snapshot(slots[0])]
+        return region.records, [slot - region.first_slot for slot in slots]
+
+    def stop_pinning(self) -> None:
+        self._closed.set()
+        if self._pinner is not None:
+            self._pinner.join()
+
+    def __del__(self) -> None:
+        # Memory mapped here later would otherwise seem to be pinned. At exit it is left to the kernel.
+        for segment in getattr(self, "_pinned", ()):
+            with contextlib.suppress(CudaError):
+                assert self._driver is not None
+                self._driver.unpin(segment)
+
+    def _pin_all(self) -> None:
+        assert self._driver is not None
+        while unfinished := [region for region in self._regions if region.num_usable < len(region.padded)]:
+            region = min(unfinished, key=lambda region: region.num_usable / len(region.padded))
+            count = max(1, _SEGMENT_BYTES // region.padded.shape[1])
+            segment = region.padded[region.num_usable : region.num_usable + count]
+            segment.numpy()[:, :: mmap.PAGESIZE] = 0  # take the page faults outside the driver
+            started_s = time.monotonic()
+            try:
+                self._driver.pin(segment)
+            except CudaError as error:
+                logger.warning("The CPU tier stays at %.1f GiB: %s.", self.usable_bytes / (1 << 30), error)
+                return
+            self._pinned.append(segment)
+            region.num_usable += len(segment)
+            if self._closed.wait((time.monotonic() - started_s) * _REST_PER_PINNING_S):
+                return
+
+
+def _reserve(size_bytes: int) -> Tensor:
+    if size_bytes == 0:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    try:
+        memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot reserve {size_bytes / (1 << 30):.1f} GiB for the CPU tier: {error.strerror}. "
+            "Lower --cpu-cache-size."
+        ) from error
+    with contextlib.suppress(AttributeError, OSError):  # only some kernels have huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,0 +1,85 @@
+"""Copies between the pool and records."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay_core.layout import CacheLayout, PageId
+from kvrelay_kernels.pages.reference import ReferencePageKernels
+from kvrelay_kv_transfer.memory.records import NO_CHECKSUM, Checksums
+
+# Added to every checksum, so that a page of zeros does not look as if it had none.
+CHECKSUM_BASE = np.uint64(1)
+
+
+class Mover(Protocol):
+    """Any thread may call it. A call returns, or raises, only once the device has finished with it.
+
+    The pages of one call are of one kind. `records` is uint8 [num_rows, record_bytes], in memory from
+    `host_buffer`, pinned or on the device. Checksums are of the bytes in the pool, so they cover the copy.
+    """
+
+    def host_buffer(self, size_bytes: int) -> Tensor: ...
+
+    def export(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums: ...
+
+    def land(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums: ...
+
+    def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
+        """Copy some records in host memory to the first rows of `into`."""
+
+
+def pools_by_kind(layout: CacheLayout, pools: Sequence[Tensor]) -> dict[bool, list[Tensor]]:
+    """The pools of token pages under False and, if there are any, those of snapshots under True."""
+    kinds: dict[bool, list[Tensor]] = {}
+    for group, pool in zip(layout.groups, pools, strict=True):
+        if len(pool):
+            assert pool.is_contiguous()
+            assert pool[0].nbytes == group.page_bytes
+            kinds.setdefault(group.recurrent, []).append(pool)
+    return kinds
+
+
+def locate(layout: CacheLayout, pages: Sequence[PageId]) -> tuple[bool, Sequence[int]]:
+    """Whether the pages are snapshots, and their indices in their own pools."""
+    if pages[0] < layout.num_pages:
+        return False, pages
+    return True, [page - layout.num_pages for page in pages]
+
+
+def copy_host_rows(records: Tensor, rows: Sequence[int], into: Tensor) -> None:
+    # With the default mode, numpy would copy everything twice.
+    np.take(records.numpy(), rows, axis=0, out=into.numpy()[: len(rows)], mode="clip")
+
+
+class CpuMover:
+    def __init__(self, layout: CacheLayout, pools: Sequence[Tensor], *, checksums: bool) -> None:
+        self._layout = layout
+        self._checksums = checksums
+        self._kernels = {
+            kind: ReferencePageKernels(own) for kind, own in pools_by_kind(layout, pools).items()
+        }
+
+    def host_buffer(self, size_bytes: int) -> Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
+
+    def export(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+        kind, indices = locate(self._layout, pages)
+        self._kernels[kind].gather(indices, records, rows)
+        return self._checksum(kind, indices)
+
+    def land(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+        kind, indices = locate(self._layout, pages)
+        self._kernels[kind].scatter(indices, records, rows)
+        return self._checksum(kind, indices)
+
+    def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
+        copy_host_rows(records, rows, into)
+
+    def _checksum(self, kind: bool, indices: Sequence[int]) -> Checksums:
+        if not self._checksums:
+            return np.full(len(indices), NO_CHECKSUM, np.uint64)
+        return self._kernels[kind].checksum(indices) + CHECKSUM_BASE

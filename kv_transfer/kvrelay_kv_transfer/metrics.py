@@ -1,0 +1,23 @@
+"""The connector's Prometheus metrics. A route is a tier (cpu, disk) or a transport (ipc, nccl, tcp)."""
+
+from typing import Literal
+
+from prometheus_client import Counter, Gauge
+
+Direction = Literal["in", "out"]  # as seen from this worker's pool
+
+_BYTES = Counter("kvrelay_kv_bytes", "Bytes of KV copied.", ["route", "direction"])
+_SECONDS = Counter("kvrelay_kv_copy_seconds", "Time spent copying KV.", ["route", "direction"])
+HITS = Counter("kvrelay_kv_hits", "Pages loaded, by where they were found.", ["source"])
+MISSES = Counter("kvrelay_kv_misses", "Pages that a source was asked for and did not deliver.", ["source"])
+FAILURES = Counter("kvrelay_kv_failures", "Copies that went wrong.", ["route", "reason"])
+FALLBACKS = Counter("kvrelay_kv_fallbacks", "Times a transport was given up for the next.", ["transport"])
+UNSAVED = Counter("kvrelay_kv_unsaved_pages", "Pages that a busy tier was not given.", ["tier"])
+DECLINED = Counter("kvrelay_kv_fetches_declined", "Times that computing looked cheaper than a pull.")
+TIER_BYTES = Gauge("kvrelay_kv_tier_bytes", "Bytes of KV in a tier.", ["tier"])
+TIER_CAPACITY = Gauge("kvrelay_kv_tier_capacity_bytes", "Bytes of KV that a tier can hold now.", ["tier"])
+
+
+def record_copy(route: str, direction: Direction, size_bytes: int, elapsed_s: float) -> None:
+    _BYTES.labels(route, direction).inc(size_bytes)
+    _SECONDS.labels(route, direction).inc(elapsed_s)

@@ -1,0 +1,1 @@
+"""Pulls pages from peers and serves theirs, over CUDA IPC, NCCL or TCP."""

@@ -1,0 +1,97 @@
+"""A connection between two workers. Only this file and the listener know that it is a TCP socket."""
+
+import contextlib
+import select
+import socket
+import struct
+import time
+from typing import TypeVar
+
+from kvrelay_kv_transfer.network import frames
+from kvrelay_kv_transfer.network.frames import Message, ProtocolError, Refusal, RefusedError
+from kvrelay_rpc.addresses import split_address
+
+_M = TypeVar("_M", bound=Message)
+
+_KEEPALIVE_S = 10  # finds a host that has vanished, so that its connection's resources are freed
+
+
+class Channel:
+    """Each send or receive must complete within the timeout, or little more."""
+
+    def __init__(self, connection: socket.socket, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self._socket = connection
+        # With the kernel's timeouts rather than Python's, a whole chunk moves in one call, without the GIL.
+        connection.settimeout(None)
+        interval = struct.pack("ll", *divmod(int(timeout_s * 1e6), 1_000_000))
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):
+            if hasattr(socket, option):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE_S)
+
+    @classmethod
+    def dial(cls, address: str, timeout_s: float) -> "Channel":
+        try:
+            host_and_port = split_address(address)
+        except ValueError as error:
+            raise RefusedError(str(error)) from error
+        return cls(socket.create_connection(host_and_port, timeout_s), timeout_s)
+
+    def send(self, message: Message) -> None:
+        self.send_bytes(memoryview(frames.encode(message)))
+
+    def receive(self) -> Message:
+        message = frames.decode(self._read)
+        if isinstance(message, Refusal):
+            raise RefusedError(message.reason)
+        return message
+
+    def expect(self, kind: type[_M]) -> _M:
+        message = self.receive()
+        if not isinstance(message, kind):
+            raise ProtocolError(f"{type(message).__name__} came instead of {kind.__name__}")
+        return message
+
+    def send_bytes(self, data: memoryview) -> None:
+        deadline_s = time.monotonic() + self.timeout_s
+        while data:
+            with contextlib.suppress(BlockingIOError):
+                data = data[self._socket.send(data) :]
+            if data and time.monotonic() >= deadline_s:
+                raise TimeoutError("the peer stopped reading")
+
+    def receive_bytes(self, into: memoryview) -> None:
+        deadline_s = time.monotonic() + self.timeout_s
+        while into:
+            try:
+                count = self._socket.recv_into(into, 0, socket.MSG_WAITALL)
+            except BlockingIOError:
+                raise TimeoutError("the peer stopped sending") from None
+            if count == 0:
+                raise ConnectionResetError("the connection was closed")
+            into = into[count:]
+            if into and time.monotonic() >= deadline_s:
+                raise TimeoutError("the peer stopped sending")
+
+    def wait_readable(self, timeout_s: float | None) -> bool:
+        """Also true once the connection has been closed."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return bool(poller.poll(None if timeout_s is None else timeout_s * 1000))
+
+    def interrupt(self) -> None:
+        """Make every call fail from now on, including one that another thread is blocked in."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size_bytes: int) -> bytes:
+        data = bytearray(size_bytes)
+        self.receive_bytes(memoryview(data))
+        return bytes(data)

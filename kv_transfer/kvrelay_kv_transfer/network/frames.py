@@ -1,0 +1,162 @@
+"""The messages of the KV protocol, and their encoding. Page bytes travel outside frames."""
+
+import json
+import struct
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from kvrelay_core.keys import KEY_BYTES, PageKey
+
+VERSION = 1
+MAX_PULL_KEYS = 1 << 15
+MAX_BODY_BYTES = MAX_PULL_KEYS * KEY_BYTES
+TOKEN_BYTES = 32  # of a nonce or a proof
+
+_MAGIC = b"KVRL"
+# Magic, version, kind, the body's size and its CRC-32; then a CRC-32 of those. No version may change this.
+_FIELDS = struct.Struct("<4sHHII")
+_CRC = struct.Struct("<I")
+HEADER_BYTES = _FIELDS.size + _CRC.size
+_OFFSET = struct.Struct("<Q")
+_CHUNK_ENTRY = struct.Struct("<IQ")
+
+
+class ProtocolError(Exception):
+    """What arrived is damaged, or is not what the protocol allows here."""
+
+
+class RefusedError(Exception):
+    """These two workers must not exchange KV. The message names the cause and the remedy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    nonce: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    proof: bytes
+    settings: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """The name of the transport that the puller wants, and then whatever that transport's ends exchange."""
+
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Pull:
+    keys: Sequence[PageKey]
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Announces the records of some of a pull's keys, which then come by the transport."""
+
+    positions: Sequence[int]
+    checksums: Sequence[int]
+    offset: int = 0  # where they lie in the sender's ring, for CUDA IPC
+
+
+@dataclass(frozen=True, slots=True)
+class Taken:
+    """The puller has finished with the oldest chunk in the sender's ring."""
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """The sender has no more of the pull's keys."""
+
+
+Message: TypeAlias = Hello | Credentials | Refusal | Setup | Pull | Chunk | Taken | End
+
+_KINDS = (Hello, Credentials, Refusal, Setup, Pull, Chunk, Taken, End)
+
+
+def encode(message: Message) -> bytes:
+    body = _encode_body(message)
+    fields = _FIELDS.pack(_MAGIC, VERSION, _KINDS.index(type(message)), len(body), zlib.crc32(body))
+    return fields + _CRC.pack(zlib.crc32(fields)) + body
+
+
+def decode(read: Callable[[int], bytes]) -> Message:
+    """Decode one frame, given a function that returns exactly as many bytes as it is asked for."""
+    header = read(HEADER_BYTES)
+    magic, version, kind, size_bytes, body_crc = _FIELDS.unpack_from(header)
+    _require(magic == _MAGIC, "this is not the KV protocol")
+    _require(header[_FIELDS.size :] == _CRC.pack(zlib.crc32(header[: _FIELDS.size])), "a header is damaged")
+    if version != VERSION:
+        raise RefusedError(
+            f"one worker speaks version {version} of the KV protocol and the other version {VERSION}. "
+            "Run the same release of kvrelay on both."
+        )
+    _require(kind < len(_KINDS), "a frame is of no known kind")
+    _require(size_bytes <= MAX_BODY_BYTES, "a frame is too long")
+    body = read(size_bytes)
+    _require(zlib.crc32(body) == body_crc, "a frame is damaged")
+    return _decode_body(_KINDS[kind], body)
+
+
+def _encode_body(message: Message) -> bytes:
+    match message:
+        case Hello(nonce):
+            return nonce
+        case Credentials(proof, settings):
+            return proof + json.dumps(dict(settings)).encode()
+        case Refusal(reason):
+            return reason.encode(errors="replace")
+        case Setup(data):
+            return data
+        case Pull(keys):
+            return b"".join(keys)
+        case Chunk(positions, checksums, offset):
+            return _OFFSET.pack(offset) + b"".join(map(_CHUNK_ENTRY.pack, positions, checksums))
+        case Taken() | End():
+            return b""
+
+
+def _decode_body(kind: type[Message], body: bytes) -> Message:
+    if kind is Hello:
+        _require(len(body) == TOKEN_BYTES, "a nonce has the wrong size")
+        return Hello(body)
+    if kind is Credentials:
+        return Credentials(body[:TOKEN_BYTES], _decode_settings(body[TOKEN_BYTES:]))
+    if kind is Refusal:
+        return Refusal(body.decode(errors="replace"))
+    if kind is Setup:
+        return Setup(body)
+    if kind is Pull:
+        _require(len(body) % KEY_BYTES == 0, "a key is cut short")
+        return Pull([body[start : start + KEY_BYTES] for start in range(0, len(body), KEY_BYTES)])
+    if kind is Chunk:
+        entries = body[_OFFSET.size :]
+        _require(bool(entries) and len(entries) % _CHUNK_ENTRY.size == 0, "a chunk's list is cut short")
+        positions, checksums = zip(*_CHUNK_ENTRY.iter_unpack(entries), strict=True)
+        return Chunk(positions, checksums, *_OFFSET.unpack_from(body))
+    _require(not body, "a frame has a body where none belongs")
+    return Taken() if kind is Taken else End()
+
+
+def _decode_settings(text: bytes) -> dict[str, str]:
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError):
+        settings = None
+    valid = isinstance(settings, dict) and all(isinstance(value, str) for value in settings.values())
+    _require(valid, "the settings are malformed")
+    return settings
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ProtocolError(problem)

@@ -1,0 +1,73 @@
+"""What the connector asks of its tiers and of the network. No call here blocks or raises."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple, Protocol, TypeAlias
+
+from kvrelay_core.connector import PullId, PullRequested
+from kvrelay_core.keys import PageKey
+from kvrelay_core.layout import PageId
+
+Slot: TypeAlias = int  # room for one page in host memory
+
+
+class Tier(Enum):
+    POOL = auto()
+    HOST = auto()
+    DISK = auto()
+
+
+class Spot(NamedTuple):
+    """Where a page is to be read from."""
+
+    tier: Tier
+    number: int = 0  # its page or slot; the disk goes by key
+
+
+class Job(Protocol):
+    """A copy under way. It may use the pages and slots that it was given until it has a result."""
+
+    @property
+    def progress(self) -> int:
+        """Changes whenever this job, or one that it queues behind, moves something."""
+
+    @property
+    def busy_s(self) -> float:
+        """The time that it has spent copying, rather than queueing or connecting."""
+
+    def result(self) -> Sequence[bool] | None:
+        """Whether each page arrived intact; None until the job will touch nothing again."""
+
+    def cancel(self) -> None:
+        """Have a result soon, whatever a peer or a disk does. May be repeated."""
+
+
+class HostTier(Protocol):
+    def slots(self, snapshots: bool) -> range:
+        """The slots for snapshots, or for token pages, that can be used by now. The range only grows."""
+
+    def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> Job: ...
+
+    def restore(self, slots: Sequence[Slot], into: Sequence[PageId]) -> Job: ...
+
+
+class DiskTier(Protocol):
+    def holds(self, key: PageKey) -> bool: ...
+
+    def write(self, keys: Sequence[PageKey], spots: Sequence[Spot]) -> Job: ...
+
+    def read(self, keys: Sequence[PageKey], into: Sequence[PageId]) -> Job: ...
+
+    def forget(self, keys: Sequence[PageKey] | None) -> None:
+        """Takes effect at once, and covers the writes that were asked for before it."""
+
+
+class Puller(Protocol):
+    def pull(self, peer: str, keys: Sequence[PageKey], into: Sequence[PageId]) -> Job: ...
+
+
+class Server(Protocol):
+    def requests(self) -> list[PullRequested]:
+        """The pulls that have arrived since the last call. Each must be answered once."""
+
+    def answer(self, pull: PullId, spots: Sequence[Spot | None]) -> Job: ...

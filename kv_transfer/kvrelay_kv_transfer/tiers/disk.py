@@ -1,0 +1,98 @@
+"""Copies between the disk tier and the tiers above it."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from kvrelay_core.keys import PageKey, is_snapshot
+from kvrelay_core.layout import PageId
+from kvrelay_kv_transfer import metrics
+from kvrelay_kv_transfer.jobs import JobQueue, ThreadJob, start_thread
+from kvrelay_kv_transfer.seams import Spot
+from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
+from kvrelay_kv_transfer.tiers.reader import PageReader
+
+_NUM_READERS = 4
+_REFRESH_S = 0.25
+_FIRST_SCAN_WAIT_S = 2.0  # a larger folder warms up while the worker serves
+
+
+class DiskCopier:
+    """Files are read and written through buffers of its own, so a disk that hangs holds no page."""
+
+    def __init__(self, folder: DiskFolder, reader: PageReader, wake: Callable[[], None]) -> None:
+        self._folder = folder
+        self._reader = reader
+        self._reads = JobQueue("disk", _NUM_READERS, wake)
+        self._changes = JobQueue("disk", 1, wake)  # the one thread that keeps the folder's index
+        self._forgetting: list[frozenset[PageKey] | None] = []  # until that thread has deleted them
+        self._closed = threading.Event()
+        self._refresh().wait(_FIRST_SCAN_WAIT_S)
+        start_thread("kv-disk-timer", self._keep_refreshing)
+
+    def holds(self, key: PageKey) -> bool:
+        if any(keys is None or key in keys for keys in tuple(self._forgetting)):
+            return False
+        return self._folder.holds(key)
+
+    def write(self, keys: Sequence[PageKey], spots: Sequence[Spot]) -> ThreadJob:
+        return self._changes.submit(len(keys), partial(self._write, keys, spots))
+
+    def read(self, keys: Sequence[PageKey], into: Sequence[PageId]) -> ThreadJob:
+        return self._reads.submit(len(keys), partial(self._read, keys, into))
+
+    def forget(self, keys: Sequence[PageKey] | None) -> None:
+        doomed = None if keys is None else frozenset(keys)
+        self._forgetting.append(doomed)
+
+        def delete() -> None:
+            self._folder.delete(doomed)
+            del self._forgetting[0]
+
+        self._changes.call(delete)
+
+    def close(self, timeout_s: float) -> None:
+        self._closed.set()
+        self._refresh().wait(timeout_s)  # it queues behind any deletions
+        self._reads.close()
+        self._changes.close()
+
+    def _write(self, keys: Sequence[PageKey], spots: Sequence[Spot], job: ThreadJob) -> None:
+        self._folder.refresh()
+        with self._reader.buffers.borrow() as buffer:
+            for batch in self._reader.batches(keys, spots, len(buffer)):
+                started_s = time.monotonic()
+                _, checksums = self._reader.read(job, keys, spots, batch, buffer)
+                records = batch.records(buffer).numpy()
+                for position, record, checksum in zip(
+                    batch.positions, records, checksums.tolist(), strict=True
+                ):
+                    if not self._folder.write(keys[position], record.data, checksum):
+                        return
+                    job.advance([position])
+                metrics.record_copy("disk", "out", batch.size_bytes, time.monotonic() - started_s)
+
+    def _read(self, keys: Sequence[PageKey], into: Sequence[PageId], job: ThreadJob) -> None:
+        with self._reader.buffers.borrow() as buffer:
+            for wanted in self._reader.sizes.batches(enumerate(map(is_snapshot, keys)), len(buffer)):
+                started_s = time.monotonic()
+                batch, expected = self._reader.read_files(keys, wanted, buffer)
+                if not batch.positions:
+                    job.advance()
+                    continue
+                with job.touching():
+                    rows = range(len(expected))
+                    actual = self._reader.mover.land(batch.pick(into), batch.records(buffer), rows)
+                    intact = batch.intact(expected, actual)
+                    job.advance(intact)
+                for position in set(batch.positions).difference(intact):
+                    self._folder.discard(keys[position])
+                metrics.record_copy("disk", "in", batch.size_bytes, time.monotonic() - started_s)
+
+    def _refresh(self) -> threading.Event:
+        return self._changes.call(self._folder.refresh)
+
+    def _keep_refreshing(self) -> None:
+        while not self._closed.wait(_REFRESH_S):
+            self._refresh().wait()

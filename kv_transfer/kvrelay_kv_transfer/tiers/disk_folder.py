@@ -1,0 +1,202 @@
+"""A bounded folder of page files, which other workers may be using too."""
+
+import contextlib
+import logging
+import os
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from kvrelay_core.errors import StartupError
+from kvrelay_core.keys import PageKey
+from kvrelay_kv_transfer import metrics
+from kvrelay_kv_transfer.throttled_log import ThrottledLog
+from kvrelay_kv_transfer.tiers.disk_format import HEADER_BYTES, PAGE_NAME, PARTIAL_NAME, DiskFormat
+
+logger = logging.getLogger(__name__)
+
+_REST_PER_SCAN_S = 20.0  # listing a large folder may take no more than a twentieth of the time
+_ABANDONED_AFTER_S = 60.0
+_MTIME_GRAIN_S = 2.0  # a change this soon after the last may leave the folder's time as it was
+
+
+class _File(NamedTuple):
+    size_bytes: int
+    used_ns: int  # its modification time, which a read renews
+
+
+class DiskFolder:
+    """Workers need no lock: a file appears whole, by a rename, and any of them may delete any file.
+
+    Nothing is synced, since checksums expose what a power cut leaves behind. One thread keeps the
+    index; `holds`, `read` and `discard` may be called from any.
+    """
+
+    def __init__(self, path: Path, capacity_bytes: int, format: DiskFormat) -> None:
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(
+                f"Cannot use {path} for --disk-cache: {error.strerror}. Name a folder that is writable."
+            ) from error
+        if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+            raise StartupError(f"Cannot write to {path}. Give --disk-cache a folder that is writable.")
+        self._path = path
+        self._capacity_bytes = capacity_bytes
+        self._format = format
+        self._files: OrderedDict[str, _File] = OrderedDict()  # least recently used first
+        self._gone: set[str] = set()  # what other threads have found missing or damaged
+        self._next_scan_s = 0.0
+        self._scanned_mtime: float | None = None
+        self._log = ThrottledLog(logger)
+        self.size_bytes = 0
+
+    def holds(self, key: PageKey) -> bool:
+        name = self._format.name(key)
+        return name in self._files and name not in self._gone
+
+    def read(self, key: PageKey, record: memoryview) -> int | None:
+        """Fill the record, and return the checksum that it should have."""
+        name, header = self._format.name(key), bytearray(HEADER_BYTES)
+        try:
+            with open(self._path / name, "rb", buffering=0) as file:
+                size_bytes = os.readv(file.fileno(), [header, record])
+                with contextlib.suppress(OSError):
+                    os.utime(file.fileno())
+        except FileNotFoundError:
+            self._gone.add(name)  # another worker has evicted it
+            return None
+        except OSError as error:
+            self._report("read", f"Cannot read from the disk cache in {self._path}: {error.strerror}.")
+            self._gone.add(name)
+            return None
+        checksum = self._format.checksum_in(bytes(header), key, len(record))
+        if checksum is None or size_bytes != HEADER_BYTES + len(record):
+            self.discard(key)
+            return None
+        return checksum
+
+    def discard(self, key: PageKey) -> None:
+        name = self._format.name(key)
+        self._report("checksum", f"{self._path / name} is damaged. It is deleted and will be recomputed.")
+        self._unlink(name)
+        self._gone.add(name)
+
+    def write(self, key: PageKey, record: memoryview, checksum: int) -> bool:
+        self._drop_gone()
+        name, size_bytes = self._format.name(key), HEADER_BYTES + len(record)
+        if name in self._files:
+            return True
+        if size_bytes > self._capacity_bytes:
+            return False
+        self._evict_down_to(self._capacity_bytes - size_bytes)
+        partial = f"{secrets.token_hex(16)}.partial"
+        try:
+            with open(self._path / partial, "xb", opener=_open_private) as file:
+                file.write(self._format.header(key, len(record), checksum))
+                file.write(record)
+            used_ns = time.time_ns()  # the kernel's own stamps are too coarse to keep a batch in order
+            os.utime(self._path / partial, ns=(used_ns, used_ns))
+            os.replace(self._path / partial, self._path / name)
+        except OSError as error:
+            self._report(
+                "write",
+                f"Cannot write to the disk cache in {self._path}: {error.strerror}. Pages that are not saved "
+                "will be recomputed. Free some space or lower --disk-cache-size.",
+            )
+            self._unlink(partial)
+            return False
+        self._add(name, _File(size_bytes, used_ns))
+        return True
+
+    def delete(self, keys: Iterable[PageKey] | None) -> None:
+        """Delete these pages, or all of this model's."""
+        if keys is None:
+            self._scan()
+            names = [name for name in self._files if name.startswith(self._format.prefix)]
+        else:
+            names = [self._format.name(key) for key in keys]
+        for name in names:
+            self._unlink(name)
+            self._drop(name)
+
+    def refresh(self) -> None:
+        """Take in what other workers have written and deleted, and get back within the bound."""
+        self._drop_gone()
+        if (started_s := time.monotonic()) >= self._next_scan_s:
+            started_cpu_s = time.thread_time()
+            self._scan()
+            self._next_scan_s = started_s + (time.thread_time() - started_cpu_s) * _REST_PER_SCAN_S
+            self._evict_down_to(self._capacity_bytes)
+
+    def _scan(self) -> None:
+        try:
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)  # someone may have deleted it
+            mtime = self._path.stat().st_mtime
+            if mtime == self._scanned_mtime:
+                return
+            settled = time.time() - mtime > _MTIME_GRAIN_S
+            names = set(os.listdir(self._path))
+        except OSError as error:
+            self._report("read", f"Cannot list the disk cache in {self._path}: {error.strerror}.")
+            return
+        for name in self._files.keys() - names:
+            self._drop(name)
+        found = []
+        for name in names - self._files.keys():
+            if PAGE_NAME.fullmatch(name) and (file := self._stat(name)):
+                found.append((name, file))
+            elif PARTIAL_NAME.fullmatch(name) and (file := self._stat(name)):
+                settled = False
+                if time.time() - file.used_ns / 1e9 > _ABANDONED_AFTER_S:
+                    self._unlink(name)
+        for name, file in sorted(found, key=lambda entry: entry[1].used_ns):
+            self._add(name, file)
+        self._scanned_mtime = mtime if settled else None
+
+    def _evict_down_to(self, size_bytes: int) -> None:
+        while self.size_bytes > size_bytes:
+            name, known = next(iter(self._files.items()))
+            file = self._stat(name)
+            if file is not None and file.used_ns > known.used_ns:  # some worker has read it since
+                self._files[name] = known._replace(used_ns=file.used_ns)
+                self._files.move_to_end(name)
+            else:
+                self._unlink(name)
+                self._drop(name)
+
+    def _add(self, name: str, file: _File) -> None:
+        self._files[name] = file
+        self.size_bytes += file.size_bytes
+
+    def _drop(self, name: str) -> None:
+        if file := self._files.pop(name, None):
+            self.size_bytes -= file.size_bytes
+
+    def _drop_gone(self) -> None:
+        for name in list(self._gone):
+            self._drop(name)
+            self._gone.discard(name)
+
+    def _stat(self, name: str) -> _File | None:
+        try:
+            status = os.stat(self._path / name)
+        except OSError:
+            return None
+        return _File(status.st_size, status.st_mtime_ns)
+
+    def _unlink(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path / name)
+
+    def _report(self, reason: str, message: str) -> None:
+        metrics.FAILURES.labels("disk", reason).inc()
+        self._log.warn(reason, message)
+
+
+def _open_private(path: str, flags: int) -> int:
+    """Prompts can be recovered from their KV, so only the owner may read it."""
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,68 @@
+"""Copies between the pool and the CPU tier."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from kvrelay_core.layout import PageId
+from kvrelay_kv_transfer import metrics
+from kvrelay_kv_transfer.jobs import JobQueue, ThreadJob
+from kvrelay_kv_transfer.memory.host_memory import HostMemory
+from kvrelay_kv_transfer.memory.mover import Mover
+from kvrelay_kv_transfer.memory.records import Batch, RecordSizes
+from kvrelay_kv_transfer.seams import Slot
+
+logger = logging.getLogger(__name__)
+
+_BATCH_BYTES = 512 << 20  # a cancelled copy ends after its current batch
+_THREADS_EACH_WAY = 2  # one keeps the link busy while the other prepares its next batch
+
+
+class HostCopier:
+    def __init__(
+        self, memory: HostMemory, mover: Mover, sizes: RecordSizes, wake: Callable[[], None]
+    ) -> None:
+        self._memory = memory
+        self._mover = mover
+        self._sizes = sizes
+        self._saves = JobQueue("cpu", _THREADS_EACH_WAY, wake)
+        self._restores = JobQueue("cpu", _THREADS_EACH_WAY, wake)
+
+    def slots(self, snapshots: bool) -> range:
+        return self._memory.slots(snapshots)
+
+    def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> ThreadJob:
+        return self._saves.submit(len(pages), partial(self._save, pages, into))
+
+    def restore(self, slots: Sequence[Slot], into: Sequence[PageId]) -> ThreadJob:
+        return self._restores.submit(len(slots), partial(self._restore, slots, into))
+
+    def close(self) -> None:
+        self._saves.close()
+        self._restores.close()
+        self._memory.stop_pinning()
+
+    def _save(self, pages: Sequence[PageId], into: Sequence[Slot], job: ThreadJob) -> None:
+        for batch in self._batches(into):
+            started_s, slots = time.monotonic(), batch.pick(into)
+            with job.touching():
+                checksums = self._mover.export(batch.pick(pages), *self._memory.locate(slots))
+                self._memory.checksums[slots] = checksums
+                job.advance(batch.positions)
+            metrics.record_copy("cpu", "out", batch.size_bytes, time.monotonic() - started_s)
+
+    def _restore(self, all_slots: Sequence[Slot], into: Sequence[PageId], job: ThreadJob) -> None:
+        for batch in self._batches(all_slots):
+            started_s, slots = time.monotonic(), batch.pick(all_slots)
+            with job.touching():
+                checksums = self._mover.land(batch.pick(into), *self._memory.locate(slots))
+                intact = batch.intact(self._memory.checksums[slots], checksums)
+                job.advance(intact)
+            metrics.record_copy("cpu", "in", batch.size_bytes, time.monotonic() - started_s)
+            if num_damaged := len(slots) - len(intact):
+                logger.warning("%d pages came back damaged from the CPU tier.", num_damaged)
+                metrics.FAILURES.labels("cpu", "checksum").inc()
+
+    def _batches(self, slots: Sequence[Slot]) -> Iterator[Batch]:
+        return self._sizes.batches(enumerate(map(self._memory.is_snapshot, slots)), _BATCH_BYTES)

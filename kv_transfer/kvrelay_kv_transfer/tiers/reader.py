@@ -1,0 +1,80 @@
+"""Reads pages into records from whichever tier has them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from kvrelay_core.keys import PageKey, is_snapshot
+from kvrelay_kv_transfer.jobs import ThreadJob
+from kvrelay_kv_transfer.memory.host_memory import HostMemory
+from kvrelay_kv_transfer.memory.lending import Lender
+from kvrelay_kv_transfer.memory.mover import Mover
+from kvrelay_kv_transfer.memory.records import Batch, Checksums, RecordSizes
+from kvrelay_kv_transfer.seams import Spot, Tier
+from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
+
+_HOST_BUFFER_BYTES = 32 << 20
+
+
+class PageReader:
+    """A page from a lower tier keeps the checksum that it got when it left the pool."""
+
+    def __init__(
+        self,
+        mover: Mover,
+        sizes: RecordSizes,
+        memory: HostMemory | None,
+        folder: DiskFolder | None,
+    ) -> None:
+        self.mover = mover
+        self.sizes = sizes
+        self.buffer_bytes = max(_HOST_BUFFER_BYTES, sizes.largest)
+        self.buffers = Lender(lambda: mover.host_buffer(self.buffer_bytes), num_ready=2)
+        self._memory = memory
+        self._folder = folder
+
+    def batches(
+        self, keys: Sequence[PageKey], spots: Sequence[Spot | None], max_bytes: int
+    ) -> Iterator[Batch]:
+        """Batches that each come from one tier, the fastest first."""
+        for tier in Tier:
+            pages = [(i, is_snapshot(keys[i])) for i, spot in enumerate(spots) if spot and spot.tier is tier]
+            limit = min(max_bytes, self.buffer_bytes) if tier is Tier.DISK else max_bytes
+            yield from self.sizes.batches(pages, limit)
+
+    def read(
+        self,
+        job: ThreadJob,
+        keys: Sequence[PageKey],
+        spots: Sequence[Spot | None],
+        batch: Batch,
+        into: Tensor,
+    ) -> tuple[Batch, Checksums]:
+        """Fill the start of a flat buffer. Returns the part of the batch that is now there."""
+        own = [spot for spot in batch.pick(spots) if spot is not None]
+        numbers = [spot.number for spot in own]
+        if own[0].tier is Tier.DISK:
+            return self.read_files(keys, batch, into)
+        with job.touching():
+            if own[0].tier is Tier.POOL:
+                return batch, self.mover.export(numbers, batch.records(into), range(len(numbers)))
+            assert self._memory is not None
+            self.mover.copy_rows(*self._memory.locate(numbers), batch.records(into))
+            return batch, self._memory.checksums[numbers]
+
+    def read_files(self, keys: Sequence[PageKey], batch: Batch, into: Tensor) -> tuple[Batch, Checksums]:
+        assert self._folder is not None
+        if into.is_cuda:
+            with self.buffers.borrow() as buffer:
+                found, checksums = self.read_files(keys, batch, buffer)
+                if found.positions:
+                    self.mover.copy_rows(found.records(buffer), range(len(checksums)), found.records(into))
+                return found, checksums
+        records = batch.records(into).numpy()
+        read: dict[int, int] = {}
+        for position in batch.positions:
+            if (checksum := self._folder.read(keys[position], records[len(read)].data)) is not None:
+                read[position] = checksum
+        return replace(batch, positions=list(read)), np.array(list(read.values()), np.uint64)

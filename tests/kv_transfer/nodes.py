@@ -1,0 +1,162 @@
+"""A connector with a pool and a stand-in for the scheduler, for tests and benchmarks."""
+
+import hashlib
+import threading
+import time
+
+import torch
+
+from kvrelay_core.config import TransferConfig
+from kvrelay_core.connector import PullRequested
+from kvrelay_core.keys import page_key, snapshot_key
+from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_kv_transfer import open_connector
+from kvrelay_rpc.addresses import join_address
+
+# Slabs of unequal sizes, as a sparse-attention model has, and a recurrent state beside them.
+UNEQUAL = CacheLayout(
+    groups=(
+        CacheGroup("indexer", (0, 1), range(1), "uint8", 8_448),
+        CacheGroup("latent", (0, 1), range(1), "bfloat16", 73_728),
+        CacheGroup("state", (2,), range(4), "float32", 20_004, recurrent=True),
+    ),
+    page_size=64,
+    num_pages=64,
+    num_snapshots=8,
+)
+RECORD_BYTES = 8_448 + 73_728
+PATIENCE_S = 60
+
+
+def make_keys(count, start=0):
+    return [page_key(b"", [number]) for number in range(start, start + count)]
+
+
+def make_snapshot_key(number=0):
+    return snapshot_key(page_key(b"", [number]))
+
+
+def wait_until(condition, timeout_s=PATIENCE_S):
+    deadline_s = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline_s, "timed out"
+        time.sleep(0.005)
+    return value
+
+
+class Node:
+    """A thread polls the connector as a worker's loop would, and answers pulls from `published`."""
+
+    def __init__(self, layout=UNEQUAL, *, device="cpu", host="127.0.0.1", port=0, **options):
+        self.layout = layout
+        self.pools = [
+            torch.zeros(
+                (layout.num_snapshots if group.recurrent else layout.num_pages, group.page_bytes),
+                dtype=torch.uint8,
+                device=device,
+            )
+            for group in layout.groups
+        ]
+        self.published = {}
+        self.serving = set()
+        self.answering = True
+        self._ended = {}
+        self._news = threading.Event()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._settle()
+        identity = {
+            "fingerprint": "model",
+            "pairing": {},
+            "secret": "s3cret",
+            "compute_s_per_page": lambda: None,
+        }
+        identity = {name: options.pop(name, default) for name, default in identity.items()}
+        config = TransferConfig(**{"cpu_cache_bytes": 0, "timeout_s": 30, **options})
+        self.connector = open_connector(
+            config, layout, self.pools, host=host, port=port, wake=self._news.set, **identity
+        )
+        self.port = self.connector.port
+        self.address = join_address(host, self.port)
+        self._thread = threading.Thread(target=self._loop, daemon=True)
+        self._thread.start()
+
+    def publish(self, keys, pages):
+        """Give each page the bytes that belong to its key."""
+        for key, page in zip(keys, pages, strict=True):
+            for slab, content in zip(self.slabs(page), self._contents(key, page), strict=True):
+                slab.copy_(content)
+        self._settle()
+        self.published.update(zip(keys, pages, strict=True))
+
+    def has(self, keys, pages):
+        """Whether each page holds the bytes that belong to its key."""
+        return [
+            all(map(torch.equal, self.slabs(page), self._contents(key, page)))
+            for key, page in zip(keys, pages, strict=True)
+        ]
+
+    def wipe(self):
+        self.published.clear()
+        for pool in self.pools:
+            pool.zero_()
+        self._settle()
+
+    def slabs(self, page):
+        snapshot = page >= self.layout.num_pages
+        index = page - self.layout.num_pages * snapshot
+        pairs = zip(self.layout.groups, self.pools, strict=True)
+        return [pool[index] for group, pool in pairs if group.recurrent == snapshot]
+
+    def call(self, method, *arguments):
+        with self._changed:
+            return getattr(self.connector, method)(*arguments)
+
+    def wait(self, copy):
+        with self._changed:
+            assert self._changed.wait_for(lambda: copy in self._ended, PATIENCE_S), "the copy never ended"
+            return list(self._ended.pop(copy))
+
+    def load(self, keys, into, *peers):
+        return self.wait(self.call("load", keys, into, peers))
+
+    def store(self, keys, pages):
+        self.wait(self.call("store", keys, pages))
+
+    def wait_idle(self):
+        wait_until(lambda: self.call("__getattribute__", "num_copies") == 0)
+
+    def close(self):
+        if not self._closed:
+            self._closed = True
+            self._news.set()
+            self._thread.join()
+            self.connector.close(PATIENCE_S)
+
+    def _contents(self, key, page):
+        device = self.pools[0].device
+        generator = torch.Generator(device).manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:7]))
+        return [
+            torch.randint(256, slab.shape, dtype=torch.uint8, device=device, generator=generator)
+            for slab in self.slabs(page)
+        ]
+
+    def _settle(self):
+        if self.pools[0].is_cuda:
+            torch.cuda.current_stream().synchronize()
+
+    def _loop(self):
+        while not self._closed:
+            self._news.wait(0.05)
+            self._news.clear()
+            with self._changed:
+                for event in self.connector.poll() if self.answering else ():
+                    if isinstance(event, PullRequested):
+                        pages = [self.published.get(key) for key in event.keys]
+                        self.serving.add(self.connector.serve(event.pull, pages))
+                    elif event.copy in self.serving:
+                        self.serving.remove(event.copy)
+                    else:
+                        assert event.copy not in self._ended
+                        self._ended[event.copy] = event.sources
+                self._changed.notify_all()
