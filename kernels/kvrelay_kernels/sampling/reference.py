@@ -11,12 +11,14 @@ from kvrelay_kernels.sampling.tables import (
     EDIT,
     EDIT_SPANS,
     FLOAT32_MAX,
+    GROUP_SIZE,
     LOGPROBS,
     MAX_MARK,
     MIN_LOGPROB,
     NO_TOKEN,
     SETTINGS,
     Draw,
+    num_groups,
     num_words,
 )
 
@@ -37,14 +39,13 @@ def _mix(bits: Bits) -> Bits:
     return bits
 
 
-def random_bits(key_low: int, key_high: int, position: int, token_ids: Bits) -> tuple[Bits, Bits]:
-    """The high and low halves of 64 random bits for each token."""
-    keys = np.array([key_low, key_high, position], np.uint32)
-    stirred = _mix(keys[:1] + _mix(keys[2:]))
-    outer_key = _mix(keys[1:2] ^ stirred)
+def random_bits(key_low: Bits, key_high: Bits, positions: Bits, count: int) -> tuple[Bits, Bits]:
+    """[len(positions), count] twice: the high and low halves of 64 random bits."""
+    stirred = _mix(key_low + _mix(positions))
+    outer_key = _mix(key_high ^ stirred)
     inner_key = _mix(stirred + outer_key)
-    low = _mix(token_ids + inner_key)
-    return _mix(low ^ outer_key), low
+    low = _mix(np.arange(count, dtype=np.uint32) + inner_key[:, None])
+    return _mix(low ^ outer_key[:, None]), low
 
 
 def gumbel_noise(high: Bits, low: Bits) -> Floats:
@@ -104,36 +105,43 @@ def truncate(logits: Floats, settings: Any) -> NDArray[np.intp]:
     return kept
 
 
-def _pick(logits: Floats, settings: Any, position: int) -> int:
-    peak = logits.max()
-    if peak == -np.inf:
+def _pick(logits: Floats, settings: Any, noise: Floats) -> int:
+    """`noise` has a value for each place in a group, then one for each group."""
+    best = int(logits.argmax())
+    if (peak := logits[best]) == -np.inf:
         return NO_TOKEN
     if settings["scale"] == 0:
-        return int(logits.argmax())
+        return best
+    kept = truncate(logits, settings) if settings["truncated"] else slice(None)
+    weights = logits[kept] - peak
+    weights *= settings["scale"] * math.log(2)
+    np.exp(weights, out=weights)  # numpy's exp2 is vectorised on fewer processors
     if settings["truncated"]:
-        token_ids = truncate(logits, settings).astype(np.uint32)
-        logits = logits[token_ids]
-    else:
-        token_ids = np.arange(len(logits), dtype=np.uint32)
-    noise = gumbel_noise(*random_bits(settings["key_low"], settings["key_high"], position, token_ids))
-    # Without subtracting the peak, a low temperature would round the noise away.
-    return int(token_ids[((logits - peak) * settings["scale"] + noise).argmax()])
+        weights, kept_weights = np.zeros_like(logits), weights
+        weights[kept] = kept_weights
+    masses = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_SIZE))
+    start = GROUP_SIZE * int((np.log2(masses) + noise[GROUP_SIZE:]).argmax())
+    members = weights[start : start + GROUP_SIZE]
+    return start + int((np.log2(members) + noise[: len(members)]).argmax())
 
 
-@np.errstate(over="ignore")
+@np.errstate(over="ignore", divide="ignore")
 def draw_tokens(draw: Draw, out: Tensor) -> None:
-    count = len(draw.rows)
-    all_settings = draw.settings.cpu().numpy().view(SETTINGS)[:, 0]
+    count, vocab_size = draw.logits.shape
+    rows, positions = draw.rows.tolist(), draw.positions.tolist()
+    all_settings = draw.settings.cpu().numpy().view(SETTINGS)[rows, 0]
     words = draw.edits.cpu().numpy()
     all_spans = words[: count * num_words(EDIT_SPANS)].view(EDIT_SPANS)
+    keys = (all_settings["key_low"], all_settings["key_high"], np.array(positions, np.uint32))
+    noise = gumbel_noise(*random_bits(*keys, GROUP_SIZE + num_groups(vocab_size)))
     token_ids = [NO_TOKEN] * count
-    for index, (row, position) in enumerate(zip(draw.rows.tolist(), draw.positions.tolist(), strict=True)):
-        logits, settings = draw.logits[index].float().cpu().numpy(), all_settings[row]
+    for index, (row, position, settings) in enumerate(zip(rows, positions, all_settings, strict=True)):
+        logits = draw.logits[index].float().cpu().numpy()
         if not math.isfinite(logits.max()):
             continue
         if draw.any_adjusted:
             logits = adjust(logits, settings, position, draw.marks[row], all_spans[index], words)
-        token_id = token_ids[index] = _pick(logits, settings, position)
+        token_id = token_ids[index] = _pick(logits, settings, noise[index])
         if settings["penalised"] and token_id != NO_TOKEN:
             draw.marks[row, token_id] = min(max(int(draw.marks[row, token_id]), 1) + 1, MAX_MARK)
     out[: 2 * count] = out.new_tensor([max(token_id, 0) for token_id in token_ids] + token_ids)

@@ -15,6 +15,10 @@ NO_TOKEN = -1
 MIN_LOGPROB = -9999.0  # stands for anything lower, since JSON has no infinity
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+# A draw picks one group of this many neighbouring ids by the groups' total weights, then a token in it.
+# That is the same distribution as a draw over all tokens, for a few hundred noise values and not one a token.
+GROUP_SIZE = 256
+
 # A token's mark is 0 if it is unseen, and otherwise 1 + the number of times it was emitted, up to this.
 MAX_MARK = int(np.iinfo(np.int16).max)
 
@@ -59,6 +63,10 @@ LOGPROBS = np.dtype(
 
 def num_words(record: np.dtype[Any]) -> int:
     return record.itemsize // 4
+
+
+def num_groups(vocab_size: int) -> int:
+    return -(-vocab_size // GROUP_SIZE)
 
 
 def word_of(record: np.dtype[Any], field: str) -> int:
