@@ -54,6 +54,8 @@ REFUSALS = {
     **_each("structured-outputs-config guided-decoding-backend",
             "Structured output is always on, through llguidance."),
     **_each("enable-auto-tool-choice", "Automatic tool choice needs no flag.", "true"),
+    **_each("reasoning-parser", "Drop it: reasoning is split from content without a flag."),
+    **_each("allowed-methods allowed-headers allow-credentials", "CORS has one option, --allowed-origins."),
     **_each("enable-prompt-tokens-details", "Usage always has cached_tokens.", "true"),
     **_each("disable-log-requests disable-log-stats disable-uvicorn-access-log",
             "Requests and statistics are not logged; see /metrics.", "true"),

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay_cli import roles
+from kvrelay_cli.bench.command import bench
 from kvrelay_cli.foreign_flags import screen
 from kvrelay_cli.lifeline import die_with_supervisor, report_failure
 from kvrelay_cli.options import ALL, SECTIONS, Option
@@ -100,6 +102,9 @@ _add_command("decode", "Run a decode worker.", functools.partial(roles.run_worke
 _add_command("colocated", "Run both tiers in one worker.", functools.partial(roles.run_worker, "colocated"))
 
 
+app.command()(bench)
+
+
 @app.command()
 def drain(
     address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The worker's gRPC address.")],
@@ -127,6 +132,8 @@ def version() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's name need not fit the locale
     arguments = sys.argv[1:]
     if arguments == ["--version"]:
         arguments = ["version"]

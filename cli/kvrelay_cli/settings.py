@@ -81,7 +81,11 @@ def _from_file(path: str) -> Iterator[tuple[str, str, str]]:
             seen[name] = entry.line
             if entry.is_list and not OPTIONS[name].repeatable and "," in text:
                 raise StartupError(f"{where} is a list, but it takes one value.")
-            yield name, text, where
+            if text:
+                yield name, text, where
+            elif OPTIONS[name].secret or OPTIONS[name].is_switch:
+                # A key that begins with # is a comment to YAML, and would leave the server open.
+                raise StartupError(f"{where} has no value. Give one, quoted if need be, or delete the line.")
         elif name in REFUSALS:
             refuse_unless_harmless(name, text, where)
         else:

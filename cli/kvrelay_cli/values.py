@@ -1,5 +1,6 @@
 """Parsers for option values. Each takes text, and raises ValueError saying what it expected."""
 
+import contextlib
 import json
 import math
 import re
@@ -72,6 +73,12 @@ def fraction(text: str) -> float:
     raise ValueError("a number above 0 and at most 1, such as 0.9")
 
 
+def positive_number(text: str) -> float:
+    if 0 < (value := _number(text)) < math.inf:
+        return value
+    raise ValueError("a number above 0")
+
+
 def seconds(text: str) -> float:
     if 0 <= (value := _number(text.removesuffix("s"))) < math.inf:
         return value
@@ -115,6 +122,12 @@ def address(text: str) -> str:
     return text
 
 
+def origin(text: str) -> str:
+    if re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s]+/?", text):
+        return text.removesuffix("/")
+    raise ValueError("origins such as https://app.example.com, or *")
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -136,8 +149,16 @@ def choice(*names: str, **aliases: str) -> Callable[[str], str]:
 
 
 def several(parse_one: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
-    """A list with commas between its items. Repeats are dropped."""
-    return lambda text: tuple(dict.fromkeys(parse_one(item.strip()) for item in text.split(",")))
+    """A list with commas between its items, or in JSON as vLLM takes it. Repeats are dropped."""
+
+    def parse(text: str) -> tuple[Any, ...]:
+        items = text.split(",")
+        if re.match(r'\[\s*"', text):
+            with contextlib.suppress(ValueError):
+                items = [str(item) for item in json.loads(text)]
+        return tuple(dict.fromkeys(parse_one(item.strip()) for item in items))
+
+    return parse
 
 
 def _number(text: str) -> float:

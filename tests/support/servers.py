@@ -17,10 +17,12 @@ import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 from kvrelay_cli.ports import is_listening, reserve_port
@@ -34,6 +36,16 @@ def clean_environment(extra=None):
     """Ours, without kvrelay's options or the Triton interpreter that the kernel tests turn on."""
     dropped = ("KVRELAY_", "TRITON_INTERPRET")
     return {name: text for name, text in os.environ.items() if not name.startswith(dropped)} | (extra or {})
+
+
+def ipv6_loopback():
+    """::1, or with a warning 127.0.0.1 on a machine without IPv6."""
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        warnings.warn("this machine has no IPv6, so the test runs on IPv4", stacklevel=2)
+        return "127.0.0.1"
+    return "::1"
 
 
 def wait_until(condition, what, timeout_s=60):

@@ -1,0 +1,1 @@
+"""`kvrelay bench`: a load generator for any OpenAI-compatible endpoint."""

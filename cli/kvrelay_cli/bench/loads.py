@@ -1,0 +1,116 @@
+"""The loads. Each is a list of conversations, and a lone request is a conversation of one turn."""
+
+import itertools
+import json
+import math
+import random
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kvrelay_core.errors import StartupError
+
+TRACE_PIECE_TOKENS = 512  # what one of a trace's hash ids stands for
+_TEMPLATE_TOKENS = 16  # room for a chat template's marks around one turn
+# After a space, each is one token in the usual vocabularies, so lengths hold without the model's tokenizer.
+_WORDS = """
+the of and to in is that it for on with as was at by be this have from or one had not but what all were when
+we there can an your which their said if do will each about how up out them then she many some so these would
+other into has more her two like him see time could no make than first been its who now people my made over
+did down only way find use may water long little very after words called just where most know get through back
+""".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Text that is made when it is sent. Equal keys give equal text, as far as the shorter one goes."""
+
+    key: str
+    num_tokens: int
+
+    def text(self) -> str:
+        return " " + " ".join(random.Random(self.key).choices(_WORDS, k=self.num_tokens))
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    pieces: tuple[Piece, ...]  # what is added to the conversation so far
+    output_tokens: int
+
+    @property
+    def growth_tokens(self) -> int:
+        """At most how much longer this turn and its reply make the conversation."""
+        return sum(piece.num_tokens for piece in self.pieces) + self.output_tokens + _TEMPLATE_TOKENS
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    turns: tuple[Turn, ...]
+    due_s: float | None = None  # None: as soon as there is a free slot
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    input_tokens: int
+    output_tokens: int
+    prefix_tokens: int  # further tokens, with which every conversation starts
+
+    def turn(self, seed: int, conversation: int, index: int) -> Turn:
+        prefix = [Piece(f"{seed}/prefix", self.prefix_tokens)] if self.prefix_tokens and index == 0 else []
+        return Turn((*prefix, Piece(f"{seed}/{conversation}/{index}", self.input_tokens)), self.output_tokens)
+
+
+def synthetic(count: int, shape: Shape, seed: int) -> list[Conversation]:
+    return [Conversation((shape.turn(seed, index, 0),)) for index in range(count)]
+
+
+def multi_turn(count: int, shape: Shape, max_context: int, seed: int) -> list[Conversation]:
+    num_turns = (max_context - shape.prefix_tokens) // shape.turn(seed, 0, 1).growth_tokens
+    if num_turns < 1:
+        raise StartupError(
+            f"Not one turn fits in a context of {max_context}. Lower --input-tokens or --output-tokens."
+        )
+    return [
+        Conversation(tuple(shape.turn(seed, conversation, index) for index in range(num_turns)))
+        for conversation in range(count)
+    ]
+
+
+def at_rate(conversations: list[Conversation], per_second: float, seed: int) -> list[Conversation]:
+    """Poisson arrivals."""
+    generator = random.Random(seed)
+    times = itertools.accumulate((generator.expovariate(per_second) for _ in conversations), initial=0.0)
+    return [replace(each, due_s=due_s) for each, due_s in zip(conversations, times, strict=False)]
+
+
+def trace(path: Path, speed: float, seed: int) -> list[Conversation]:
+    """JSON lines in Mooncake's format: timestamp (ms), input_length, output_length and perhaps hash_ids."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read the trace {path}: {error}. Give a UTF-8 file.") from None
+    requests = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                requests.append(_trace_request(line, number, seed))
+        except (ValueError, KeyError, TypeError, OverflowError) as error:
+            raise StartupError(
+                f"Line {number} of {path} is not a request ({error!r}). Each line must be like "
+                '{"timestamp": 0, "input_length": 900, "output_length": 50, "hash_ids": [0, 1]}.'
+            ) from None
+    requests.sort(key=lambda request: request[0])
+    return [Conversation((turn,), (time_ms - requests[0][0]) / 1000 / speed) for time_ms, turn in requests]
+
+
+def _trace_request(line: str, number: int, seed: int) -> tuple[float, Turn]:
+    fields = json.loads(line)
+    time_ms = float(fields["timestamp"])
+    input_tokens, output_tokens = int(fields["input_length"]), int(fields["output_length"])
+    if not math.isfinite(time_ms) or not 0 < input_tokens < 1 << 24 or output_tokens < 0:
+        raise ValueError("a value is out of range")
+    keys = itertools.chain(fields.get("hash_ids") or (), (f"{number}/{n}" for n in itertools.count()))
+    pieces = [
+        Piece(f"{seed}/{key}", min(TRACE_PIECE_TOKENS, input_tokens - start))
+        for start, key in zip(range(0, input_tokens, TRACE_PIECE_TOKENS), keys, strict=False)
+    ]
+    return time_ms, Turn(tuple(pieces), max(1, output_tokens))

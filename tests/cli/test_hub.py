@@ -1,0 +1,153 @@
+"""Fetching by name, with the real client and a small hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from kvrelay_cli import preflight
+from kvrelay_cli.hub import resolve_model
+from kvrelay_cli.settings import Settings
+from kvrelay_core.errors import StartupError
+
+MAIN, OLDER = "a" * 40, "b" * 40
+METADATA = {"config.json": b"{}", "tokenizer.json": b"tokens", "chat_template.jinja": b"template"}
+INDEX = "model.safetensors.index.json"
+
+
+def index_of(*shards):
+    return json.dumps({"weight_map": dict(enumerate(shards))}).encode()
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub = self.server
+        revision, _, file = self.path.partition("/resolve/")[2].partition("/")
+        commit = {"main": MAIN, "v1": OLDER}.get(revision, revision)
+        hub.asked.append(file)
+        if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        if commit not in hub.commits:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        content = hub.commits[commit].get(file, 404)  # a bare 404, as mirrors give
+        if isinstance(content, int):
+            return self.reply(content, {})
+        return self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}, content)
+
+    do_GET = do_HEAD
+
+    def reply(self, status, headers, content=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        shards = {"1.safetensors": b"1", "2.safetensors": b"2"}
+        server.files = METADATA | shards | {INDEX: index_of(*shards), "pytorch_model.bin": b"pickle"}
+        server.commits = {MAIN: server.files, OLDER: server.files | {"config.json": b'{"older": true}'}}
+        server.asked, server.token = [], None
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_nobody")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def any_architecture(monkeypatch):
+    monkeypatch.setattr(preflight, "refuse_unsupported", lambda source: None)
+
+
+def resolve(model="owner/model", *, weights=True, **options):
+    return resolve_model(Settings({"model": str(model), **options}), weights=weights)
+
+
+@pytest.mark.usefixtures("any_architecture")
+class TestFetching:
+    def test_a_router_gets_no_weights_and_agrees_with_a_worker(self, hub):
+        router = resolve(weights=False)
+        assert {file.name for file in router.folder.iterdir()} == set(METADATA)
+        assert not any("safetensors" in file for file in hub.asked)
+        worker = resolve()
+        assert {file.name for file in worker.folder.iterdir()} == set(hub.files) - {"pytorch_model.bin"}
+        assert router.digest == worker.digest == resolve(worker.folder).digest
+
+    def test_revision(self, hub):
+        assert resolve(revision="v1").folder.name == OLDER
+        assert resolve(revision="v1").digest != resolve().digest
+        with pytest.raises(StartupError, match="no revision 'v9'"):
+            resolve(revision="v9")
+
+    def test_a_cached_model_starts_with_the_hub_gone(self, hub):
+        first = resolve()
+        hub.shutdown()
+        hub.server_close()
+        assert resolve() == first
+        with pytest.raises(StartupError, match="Check the network"):
+            resolve("owner/other")
+
+    def test_offline_mode_asks_nothing(self, hub, monkeypatch):
+        first = resolve(weights=False)
+        hub.asked.clear()
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert resolve(weights=False) == first
+        with pytest.raises(StartupError, match=r"model\.safetensors .* HF_HUB_OFFLINE is set"):
+            resolve()
+        assert hub.asked == []
+
+    def test_a_gated_model(self, hub, monkeypatch):
+        hub.token = "hf_member"
+        with pytest.raises(StartupError, match=r"Accept its terms at \S+/owner/model, then set HF_TOKEN"):
+            resolve()
+        monkeypatch.setenv("HF_TOKEN", hub.token)
+        assert resolve().folder.name == MAIN
+
+    def test_pickled_weights_are_never_fetched(self, hub):
+        del hub.files[INDEX]
+        with pytest.raises(StartupError, match="no safetensors weights"):
+            resolve()
+        assert "pytorch_model.bin" not in hub.asked
+
+    @pytest.mark.parametrize("index", [index_of("pytorch_model.bin"), index_of("../1.safetensors"), b"[]"])
+    def test_a_bad_index(self, hub, index):
+        hub.files[INDEX] = index
+        with pytest.raises(StartupError, match="is damaged"):
+            resolve()
+
+    def test_a_failed_download_is_not_taken_for_an_absent_file(self, hub):
+        hub.files["chat_template.jinja"] = 403
+        with pytest.raises(StartupError, match=r"chat_template\.jinja"):
+            resolve()
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    hub.files["config.json"] = b'{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}'
+    with pytest.raises(StartupError, match="GPT2LMHeadModel"):
+        resolve()
+    assert not any("safetensors" in file for file in hub.asked)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("", "has no config.json"), ("model.gguf", "is a file"), ("typo", "neither a folder")],
+)
+def test_paths_that_are_not_models(tmp_path, name, message):
+    (tmp_path / "model.gguf").touch()
+    with pytest.raises(StartupError, match=message):
+        resolve(tmp_path / name)

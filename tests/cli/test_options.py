@@ -1,0 +1,198 @@
+"""From flags, variables and YAML to the typed configs, through the real command line."""
+
+import dataclasses
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from kvrelay_cli import main, values
+from kvrelay_cli.foreign_flags import REFUSALS
+from kvrelay_cli.options import OPTIONS
+from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, WorkerConfig
+
+
+@pytest.fixture
+def parse(tmp_path, monkeypatch):
+    """Runs `kvrelay ROLE MODEL ...` as far as the role's entry point, and gives the config that it got."""
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr(main, "configure_logging", lambda role: None)
+    configs = []
+    for package in ("kvrelay_router", "kvrelay_decode"):
+        monkeypatch.setitem(sys.modules, f"{package}.main", SimpleNamespace(run=configs.append))
+
+    def run(role, *flags, yaml=None, **variables):
+        if yaml is not None:
+            (tmp_path / "options.yaml").write_bytes(yaml if isinstance(yaml, bytes) else yaml.encode())
+            flags = (*flags, "--config", str(tmp_path / "options.yaml"))
+        monkeypatch.setattr(sys, "argv", ["kvrelay", role, str(tmp_path), *flags])
+        for name, text in variables.items():
+            monkeypatch.setenv(name, text)
+        with pytest.raises(SystemExit) as exit_:
+            main.main()
+        if exit_.value.code:
+            raise ValueError(exit_.value.code)
+        return configs.pop()
+
+    return run
+
+
+def test_unset_options_keep_the_dataclasses_defaults(parse):
+    config = parse("decode")
+    assert config == WorkerConfig(config.model, port=50062)
+
+
+def test_worker_flags(parse):
+    config = parse(
+        "decode",
+        *("--max-model-len", "16K", "--max_num_batched_tokens=2k", "--block-size", "32", "--dtype", "half"),
+        *("--kv-cache-size", "1.5GiB", "--cpu-cache-size", "0", "--no-enable-prefix-caching"),
+        *("--kv-transports", "tcp,ipc", "--host", "[::1]", "--drain-timeout", "0.5"),
+        *("--hf-overrides", '{"rope_theta": 5}', "-tp", "1", "--kv-cache-dtype=auto"),
+    )
+    assert config.engine == EngineConfig(
+        max_model_len=16384,
+        max_num_batched_tokens=2000,
+        page_size=32,
+        dtype="float16",
+        kv_cache_bytes=3 << 29,
+        prefix_caching=False,
+    )
+    assert config.transfer == TransferConfig(cpu_cache_bytes=0, transports=("tcp", "ipc"))
+    assert (config.host, config.drain_timeout_s) == ("::1", 0.5)
+    assert config.model.hf_overrides == {"rope_theta": 5}
+    assert config.model.digest != parse("decode").model.digest
+
+
+def test_router_flags(parse):
+    config = parse("router", "--workers", "a:1,[::1]:2", "--worker", "b:3", "--api-key", "--under_score")
+    assert config.workers == ("a:1", "[::1]:2", "b:3")
+    assert config.api_key == "--under_score"
+    assert parse("router", "--workers=a:1", '--allowed-origins=["http://a", "*"]').allowed_origins == (
+        "http://a",
+        "*",
+    )
+    assert config.served_model_name == config.model.name
+
+
+def test_flags_beat_variables_which_beat_the_file(parse):
+    yaml = "port: 1\nkv-port: 1\nmetrics-port: 1\nenforce-eager: true\ngrpc-port: 9"
+    config = parse(
+        "decode", "--port=3", "--no-enforce-eager", yaml=yaml, KVRELAY_PORT="2", KVRELAY_KV_PORT="2"
+    )
+    assert (config.port, config.kv_port, config.metrics_port, config.engine.enforce_eager) == (3, 2, 1, False)
+
+
+def test_kubernetes_service_links_are_not_options(parse, caplog):
+    links = {
+        "KVRELAY_PORT": "tcp://127.0.0.1:8000",
+        "KVRELAY_GRPC_PORT": "tcp://127.0.0.1:50051",
+        "KVRELAY_DECODE_PORT": "tcp://127.0.0.1:50062",
+        "KVRELAY_PORT_8000_TCP_PORT": "8000",
+        "KVRELAY_SERVICE_HOST": "127.0.0.1",
+        "KVRELAY_SERVICE_PORT_HTTP": "8000",
+    }
+    config = parse("router", "--workers=a:1", **links)
+    assert (config.port, config.grpc_port, caplog.text) == (8000, 50051, "")
+    parse("router", "--workers=a:1", KVRELAY_APIKEY="x")
+    assert "Did you mean api-key?" in caplog.text
+
+
+PLAIN = "max-model-len: 4K\nenable-prefix-caching: false\ncluster-secret: 0123\nhf-overrides:\n  a: 1\n"
+
+
+@pytest.mark.parametrize(
+    "yaml",
+    [
+        PLAIN,
+        PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.encode("utf-16"),
+        PLAIN.replace("-", "_").replace("false", "No"),
+        PLAIN.replace("\n", " \t\n"),
+        PLAIN.replace(": ", ":\t").replace("  a", "\ta"),
+        PLAIN.replace(": ", ":\N{NO-BREAK SPACE}"),
+        PLAIN.replace("enable-prefix-caching: false", "--no-enable-prefix-caching: true\nrevision:"),
+        "---\n# note\n" + PLAIN.replace("\n  a: 1", """ '{"a": 1}'""") + "tensor-parallel-size: 1\n",
+    ],
+)
+def test_yaml_as_people_save_it(parse, yaml):
+    config = parse("decode", yaml=yaml)
+    assert config.engine == EngineConfig(max_model_len=4096, prefix_caching=False)
+    assert (config.cluster_secret, config.model.hf_overrides) == ("0123", {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("yaml", "message"),
+    [
+        ("port: 1\nmax-model-length: 4", "line 2, is not an option. Did you mean max-model-len"),
+        ("kv-port: 1\nkv_port: 2", "line 2, repeats line 1"),
+        ("max-model-len: 4,096", "line 1, is '4,096', but it must be a whole number"),
+        ("cluster-secret: [a, b]", "takes one value"),
+        ("cluster-secret:", "has no value"),
+        ("cluster-secret: \N{LEFT DOUBLE QUOTATION MARK}a\N{RIGHT DOUBLE QUOTATION MARK}", "curly quotes"),
+        ("port=1", "option: value"),
+        ("port: 1\nhost: [", "not valid YAML at line 2"),
+        ("hf-overrides:\n  a: !!python/name:os.getcwd", "not valid YAML"),
+        ("swap_space: 4", "Use --cpu-cache-size"),
+        (b"host: \xff", "UTF-8"),
+    ],
+)
+def test_bad_yaml(parse, yaml, message):
+    with pytest.raises(ValueError, match=message):
+        parse("decode", yaml=yaml)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--kv-cache-size 16", "a size with its unit"),
+        ("--kv-cache-size 0", "above 0"),
+        ("--max-num-seqs 0", "from 1 up"),
+        ("--max-model-len 4.096", "whole number"),
+        ("--block-size 24", "16, 32"),
+        ("--gpu-memory-utilization 90", "at most 1"),
+        ("--drain-timeout nan", "seconds"),
+        ("--host 127.0.0.1:80", "without a port"),
+        ("--hf-overrides [1]", "JSON object"),
+        ("--disk-cache-size 1GiB", "--disk-cache DIR"),
+        ("--revision v1", "is a folder"),
+        ("--model other", "Two models"),
+        ("--tensor-parallel-size 2", "--prefill N"),
+        ("--kv-cache-dtype=fp8", "not supported"),
+        ("--speculate ngram:4", "not supported"),
+        ("--kv_cache_memory_bytes 16G", "Use --kv-cache-size"),
+        ("--no-enable-chunked-prefill", "always chunked"),
+        ("--trust-remote-code", "never run"),
+        ("--cluster-secret x", "KVRELAY_CLUSTER_SECRET"),
+        ("--never-heard-of", "^2$"),
+    ],
+)
+def test_bad_flags(parse, flags, message):
+    with pytest.raises(ValueError, match=message):
+        parse("decode", *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("16GiB", 16 << 30), ("16G", 16 << 30), ("16Gi", 16 << 30), ("16 gb", 16 * 10**9), ("4096", 4096)],
+)
+def test_sizes(text, size):
+    assert values.size(text) == size
+
+
+def test_options_and_config_fields_match():
+    """Otherwise an option would be accepted and ignored, or a field could not be set."""
+    classes = (EngineConfig, TransferConfig, WorkerConfig, RouterConfig)
+    fields = {field.name for config in classes for field in dataclasses.fields(config)}
+    targets = {option.field or option.identifier for option in OPTIONS.values()}
+    assert targets - fields == {"revision", "hf_overrides", "prefill", "decode", "colocate"}
+    assert fields - targets == {"engine", "transfer"}
+    assert not any(OPTIONS[name].has_flag for name in OPTIONS.keys() & REFUSALS.keys())
+
+
+def test_every_option_is_documented():
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    assert OPTIONS.keys() - set(re.findall(r"`(?:--)?(?:no-)?([a-z-]+)", page)) == set()

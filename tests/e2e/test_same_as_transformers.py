@@ -1,0 +1,49 @@
+"""Through the whole service, in float32, the output is transformers'."""
+
+import pytest
+
+from tests.support.checkpoints import FAMILIES, random_prompt
+from tests.support.servers import serve
+from tests.support.traffic import LAYOUTS, assert_greedy_at_once, mixed_prompts, undisturbed
+
+
+def test_32_requests_at_once(server, checkpoint, oracle):
+    assert_greedy_at_once(server, oracle(checkpoint()), mixed_prompts(32), max_tokens=40)
+
+
+def other_families():
+    """A start takes seconds, so by default each family runs in one layout."""
+    for index, family in enumerate(name for name in FAMILIES if name != "llama"):
+        for turn, flags in enumerate(LAYOUTS.items()):
+            marks = [pytest.mark.slow] * ((index + turn) % 2 == 0)
+            yield pytest.param(family, flags[1], marks=marks, id=f"{family}-{flags[0]}")
+
+
+@pytest.mark.parametrize(("family", "flags"), list(other_families()))
+def test_every_family(family, flags, checkpoint, oracle):
+    folder = checkpoint(family)
+    with serve(folder, "--device=cpu", *flags) as server, undisturbed(server):
+        assert_greedy_at_once(server, oracle(folder), mixed_prompts(32), max_tokens=40)
+
+
+def test_logprobs_of_prompt_and_output(server, checkpoint, oracle):
+    prompt = random_prompt(150, seed=1)  # more than one chunk
+    reply = server.complete(prompt, max_tokens=12, ignore_eos=True, echo=True, logprobs=1)
+    first, *rest = reply["logprobs"]["token_logprobs"]
+    assert first is None
+    expected = oracle(checkpoint()).token_logprobs(prompt + reply["token_ids"][-12:])
+    assert rest == pytest.approx(expected, abs=1e-3)
+
+
+def test_penalties_survive_the_hand_off(server, checkpoint, oracle):
+    prompt = random_prompt(60, seed=2)
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": -0.6, "presence_penalty": -0.9}
+    output = server.complete(prompt, max_tokens=40, ignore_eos=True, **penalties)["token_ids"]
+    assert len(set(output)) < len(output), "the load must repeat a token for its count to matter"
+    for position, logits in enumerate(oracle(checkpoint()).logits(prompt + output[:-1], last=40).tolist()):
+        emitted = output[:position]
+        for token_id in {*prompt, *emitted}:
+            logits[token_id] *= 1 / 1.3 if logits[token_id] > 0 else 1.3
+        for token_id in set(emitted):
+            logits[token_id] += 0.6 * emitted.count(token_id) + 0.9
+        assert max(logits) - logits[output[position]] < 1e-4

@@ -1,0 +1,56 @@
+"""Pools far smaller than the load. Each role is started by itself, as on a cluster, and on IPv6."""
+
+import re
+
+import pytest
+
+from tests.support.checkpoints import random_prompt
+from tests.support.servers import Cluster, ipv6_loopback
+from tests.support.traffic import PAGE_SIZE, assert_greedy_at_once, counting, undisturbed
+
+BYTES_PER_TOKEN = 512  # of the tiny Llama in float32
+DECODE_POOL_TOKENS = 512
+
+
+def pool(num_tokens):
+    return "--device=cpu", f"--block-size={PAGE_SIZE}", f"--kv-cache-size={num_tokens * BYTES_PER_TOKEN}"
+
+
+@pytest.fixture(scope="module")
+def small(checkpoint):
+    with Cluster(checkpoint(), host=ipv6_loopback()) as cluster:
+        prefill = cluster.worker("prefill", *pool(4 * DECODE_POOL_TOKENS), "--cpu-cache-size=16MiB")
+        decode = cluster.worker("decode", *pool(DECODE_POOL_TOKENS), "--cpu-cache-size=0")
+        server = cluster.router(prefill, decode).wait_ready()
+        with undisturbed(server):
+            yield server
+
+
+def test_preempted_sequences_are_recomputed(small, checkpoint, oracle):
+    prompts = [random_prompt(20 + index, seed=20) for index in range(16)]
+    with counting(small) as growth:
+        assert_greedy_at_once(small, oracle(checkpoint()), prompts, max_tokens=120)
+    assert growth["decode", "preemptions"] > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_too_big_for_one_tier(small, stream):
+    (decode,) = small.workers("decode")
+    body = {"model": small.model_name, "prompt": random_prompt(700), "max_tokens": 4, "stream": stream}
+    status, reply = small.request("/v1/completions", body)
+    assert status == 400
+    numbers = [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", reply["error"]["message"])]
+    assert any(abs(number - decode["pages_total"] * PAGE_SIZE) <= PAGE_SIZE for number in numbers), reply
+    assert len(small.complete(random_prompt(400), max_tokens=4, ignore_eos=True)["token_ids"]) == 4
+
+
+def test_a_prompt_cached_only_in_the_cpu_tier(small):
+    prompt = random_prompt(10 * PAGE_SIZE, seed=21)
+    first = small.complete(prompt, max_tokens=8, ignore_eos=True)
+    for seed in range(8):  # more than either pool holds
+        small.complete(random_prompt(400, seed=100 + seed), max_tokens=2)
+    with counting(small) as growth:
+        second = small.complete(prompt, max_tokens=8, ignore_eos=True)
+    assert second["token_ids"] == first["token_ids"]
+    assert growth["prefill", "restored_tokens"] >= 9 * PAGE_SIZE
+    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= 9 * PAGE_SIZE
