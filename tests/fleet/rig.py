@@ -25,7 +25,7 @@ def colocated(**options):
     return ScriptedWorker(Role.PREFILL, Role.DECODE, **options)
 
 
-async def until(condition, timeout_s=60):
+async def until(condition, timeout_s=30):
     deadline_s = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline_s, "the condition never came true"
@@ -91,6 +91,19 @@ class Rig:
         generation = Generation(request, choices or [ChoiceLog() for _ in range(n)], on_update)
         self.fleet.submit(generation)
         return generation
+
+    async def pause_at(self, length, **request):
+        """Submit a request and let it run to this length. Returns it, and the worker that now holds it up."""
+        for worker in self.workers:
+            worker.length_limit = length
+        generation = self.submit(**request)
+        num_emitted = length - len(generation.request.prompt_ids)
+        await until(lambda: all(len(log.token_ids) == num_emitted for log in generation.choices))
+        holder = next(worker for worker in self.workers if worker.is_up and worker.sequences)
+        for worker in self.workers:
+            if worker is not holder:
+                worker.length_limit = None
+        return generation, holder
 
     async def ended(self, generation):
         """Like the gateway, this learns of the end only through on_update."""

@@ -50,6 +50,7 @@ class Sequence:
 
 class Session:
     def __init__(self):
+        self.router_boot_id = ""
         self.response = pb.SessionResponse()
         self.due = asyncio.Event()
 
@@ -106,7 +107,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
     async def start(self):
         """Also restarts it after a crash, on the same port."""
         self.boot_id = uuid.uuid4().hex
-        self.sequences, self.leases, self.sessions = {}, {}, set()
+        self.sequences, self.leases = {}, {}
         self.frozen = self.draining = False
         self.stalled_s, self.drain_left_s, self.generated_tokens = 0.0, 25.0, 0
         self._server = await start_server(
@@ -135,7 +136,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         del self.sequences[sequence.session, sequence.handle]
         num_held = (sequence.num_computed or 0) if reason is EndReason.HANDED_OFF else 0
         if num_held:
-            self.leases[sequence.session, sequence.handle] = num_held
+            self.leases[sequence.session.router_boot_id, sequence.handle] = num_held
         sequence.session.out().ended.add(
             handle=sequence.handle,
             reason=wire.END_REASON_TO_WIRE[reason],
@@ -147,7 +148,6 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         await require_secret(context, self.secret)
         session = Session()
         session.out().info.CopyFrom(self._info())
-        self.sessions.add(session)
         reader = asyncio.create_task(self._read(session, requests))
         heartbeat = asyncio.create_task(self._beat(session))
         try:
@@ -161,11 +161,8 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         finally:
             reader.cancel()
             heartbeat.cancel()
-            self.sessions.discard(session)
             for key in [key for key in self.sequences if key[0] is session]:
                 del self.sequences[key]
-            for key in [key for key in self.leases if key[0] is session]:  # as if they had expired
-                del self.leases[key]
 
     async def _thawed(self):
         while self.frozen:  # noqa: ASYNC110
@@ -179,12 +176,13 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
     async def _read(self, session, requests):
         async for message in requests:
             await self._thawed()
+            session.router_boot_id = message.router_boot_id or session.router_boot_id
             if message.ByteSize():
                 self.messages.append(message)
             if message.clear_cache:
                 session.out().cache_cleared = True
             for handle in message.releases:
-                self.leases.pop((session, handle), None)
+                self.leases.pop((session.router_boot_id, handle), None)
             for start in message.starts:
                 self._add(session, start.handle, wire.decode_continuation(start.continuation))
             for handles, reason in (
@@ -215,7 +213,9 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
                     if self.is_up and (sequence.session, sequence.handle) in self.sequences:
                         self._advance(sequence)
             if self.draining and self.is_idle:
-                self.crash()
+                await asyncio.sleep(0.2)  # for its last messages to leave
+                if self.is_idle:
+                    self.crash()
 
     def _running(self):
         return [sequence for sequence in self.sequences.values() if sequence.num_computed is not None]

@@ -25,6 +25,8 @@ class Commands:
         params = request.params
         if params.prompt_logprobs is not None and not choice.request.needs_prompt_logprobs:
             params = replace(params, prompt_logprobs=None)  # scoring would bypass the cache
+        # Any other hint may be stale, so it counts as work until the worker says what it found.
+        num_leased = choice.lease.num_tokens if choice.lease is not None else 0
         if choice.lease is not None and choice.lease.worker is worker:
             self.release(choice)  # or its own lease could keep it from the pages that it needs
         continuation = Continuation(
@@ -40,8 +42,7 @@ class Commands:
             hints=self._hints(worker, holders),
             alone=choice.is_suspect,
         )
-        num_found = max(holders.values(), default=0)
-        choice.attempt = self._send(choice, worker, continuation, max(0, len(token_ids) - num_found))
+        choice.attempt = self._send(choice, worker, continuation, len(token_ids) - num_leased)
 
     def prefetch(self, choice: Choice) -> None:
         """Have the target pull what the attempt has computed so far."""
@@ -75,8 +76,11 @@ class Commands:
             worker.expect(choice)
 
     def release(self, choice: Choice) -> None:
-        if choice.lease is not None:
-            choice.lease.worker.outbox.message().releases.append(choice.lease.handle)
+        if (lease := choice.lease) is not None:
+            holder = self._roster.by_boot_id.get(
+                lease.worker.boot_id, lease.worker
+            )  # it may have reconnected
+            holder.outbox.message().releases.append(lease.handle)
             choice.lease = None
 
     def forget(self, attempt: Attempt) -> None:

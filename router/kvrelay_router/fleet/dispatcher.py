@@ -11,7 +11,7 @@ from kvrelay_router.fleet.affinity import AffinityIndex
 from kvrelay_router.fleet.commands import Commands
 from kvrelay_router.fleet.roster import Roster
 from kvrelay_router.fleet.routing import Demand, cheapest_for_both, cheapest_to_decode, cheapest_to_prefill
-from kvrelay_router.fleet.state import Choice, Request
+from kvrelay_router.fleet.state import Choice, Lease, Request
 from kvrelay_router.fleet.worker import Worker
 
 _rank = attrgetter("rank")
@@ -37,7 +37,7 @@ class Dispatcher:
 
     def place(self, choice: Choice) -> None:
         """Continue a choice that has no attempt. One whose KV is held for it skips the queue."""
-        if choice.lease is not None and not choice.is_suspect and self._collect(choice, choice.lease.worker):
+        if choice.lease is not None and not choice.is_suspect and self._collect(choice, choice.lease):
             return
         self._commands.withdraw(choice)
         self._commands.release(choice)
@@ -128,8 +128,9 @@ class Dispatcher:
             self._commands.start(choice, worker, Goal.FINISH, choice.holders)
         return bool(free)
 
-    def _collect(self, choice: Choice, holder: Worker) -> bool:
+    def _collect(self, choice: Choice, lease: Lease) -> bool:
         """Start the choice where it will be decoded, unless its KV is gone or there is no such worker."""
+        holder = lease.worker
         if not holder.connected:
             return False
         worker = choice.target
@@ -142,7 +143,7 @@ class Dispatcher:
             else:
                 return False
         self._commands.set_target(choice, None)
-        self._commands.start(choice, worker, Goal.FINISH, {holder.boot_id: choice.holders[holder.boot_id]})
+        self._commands.start(choice, worker, Goal.FINISH, {holder.boot_id: lease.num_tokens})
         return True
 
     def _demand(self, choice: Choice) -> Demand:

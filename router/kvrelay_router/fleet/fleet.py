@@ -120,6 +120,7 @@ class Fleet:
         self._roster.add(worker)
         earlier = self._cut_off.pop(worker.address, None)
         if earlier is not None and earlier.boot_id == worker.boot_id:
+            worker.resume_from(earlier)
             self._recovery.pardon([earlier])
         self._roster_changed()
 

@@ -139,7 +139,7 @@ class Reader:
         elif ended.reason == pb.END_REASON_HANDED_OFF:
             self._commands.forget(attempt)
             self._commands.release(choice)
-            choice.lease = Lease(worker, attempt.handle)
+            choice.lease = Lease(worker, attempt.handle, ended.num_held_tokens)
             choice.holders[worker.boot_id] = ended.num_held_tokens
             self._dispatcher.place(choice)
         elif ended.reason == pb.END_REASON_NON_FINITE:

@@ -39,6 +39,7 @@ class Request:
 class Lease:
     worker: Worker
     handle: int
+    num_tokens: int
 
 
 @dataclass(eq=False, slots=True)

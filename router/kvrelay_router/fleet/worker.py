@@ -124,6 +124,13 @@ class Worker:
         self.connected = False
         while self._clearings:
             self.cache_was_cleared()
+        for attempt in self.attempts.values():
+            if attempt.goal is Goal.HAND_OFF or attempt.handing_off:  # it may become a lease unseen
+                self.outbox.message().releases.append(attempt.handle)
+
+    def resume_from(self, earlier: "Worker") -> None:
+        """Leases outlive a session, so the releases that the earlier one could not send are sent now."""
+        self.outbox.message().releases.extend(earlier.outbox.message().releases)
 
     def describe(self) -> list[dict[str, Any]]:
         """An entry of GET /admin/workers for each lane."""
