@@ -31,7 +31,8 @@ LARGEST_UNIFORM = 1 - 2.0**-24
 
 
 def _mix(bits: Bits) -> Bits:
-    bits = bits ^ (bits >> 16)
+    bits = bits.copy()
+    bits ^= bits >> 16
     bits *= MIX_FIRST
     bits ^= bits >> 13
     bits *= MIX_SECOND
