@@ -103,12 +103,12 @@ def bench(
     if load is Load.TRACE and trace is None:
         raise StartupError("The trace load needs its file. Add --trace FILE.")
     lengths = {"input-tokens": input_tokens, "output-tokens": output_tokens, "prefix-tokens": prefix_tokens}
-    unused: Mapping[str, object] = {
+    unused: dict[Load, dict[str, object]] = {
         Load.SYNTHETIC: {"trace": trace, "speed": speed, "max-context": max_context},
         Load.MULTI_TURN: {"trace": trace, "speed": speed},
         Load.TRACE: {"rate": rate, **lengths},
-    }[load]
-    for name, value in unused.items():
+    }
+    for name, value in unused[load].items():
         if value is not None:
             raise StartupError(f"--{name} does not apply to the {load} load. Drop it, or change --load.")
     options = Bench(

@@ -61,7 +61,9 @@ class Endpoint:
         return Sample(start_s=due - origin, error=problem[:300]), ""
 
     async def _stream(self, body: Mapping[str, Any]) -> tuple[list[float], str, Mapping[str, Any]]:
-        arrivals, texts, usage, finished = [], [], {}, False
+        arrivals: list[float] = []
+        usage: Mapping[str, Any] = {}
+        texts, finished = [], False
         path = "chat/completions" if self.chat else "completions"
         async with self.session.post(f"{self.url}/{path}", json=body) as response:
             if response.status != 200:
