@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from typing import IO
 
 from kvrelay_cli.options import OPTIONS
 from kvrelay_cli.settings import VARIABLE_PREFIX, Settings
@@ -20,8 +21,11 @@ _MAX_BACKOFF_S = 30.0
 
 
 class Child:
-    def __init__(self, role: str, settings: Settings, gpus: Sequence[str] = ()) -> None:
+    def __init__(
+        self, role: str, settings: Settings, gpus: Sequence[str] = (), *, log: IO[bytes] | None = None
+    ) -> None:
         self.role = role
+        self._log = log  # None: this process's own output
         self.host: str = settings.get("host")
         self.port: int = settings.get("port")
         self.address = join_address(self.host, self.port)
@@ -36,7 +40,7 @@ class Child:
 
     @property
     def is_running(self) -> bool:
-        return self._process.poll() is None
+        return self.process.poll() is None
 
     def mark_serving(self) -> None:
         self.is_serving = self._has_ever_served = True
@@ -48,10 +52,10 @@ class Child:
         if self.is_running:
             return
         if self._restart_at is None:
-            reason = self._exit_reason()
+            reason = self.exit_reason()
             if not self._has_ever_served:
                 raise StartupError(f"{self.name} could not start. {reason}")
-            if not self.is_serving and self._process.returncode >= 0:
+            if not self.is_serving and self.process.returncode >= 0:
                 # What stops it may pass, such as GPU memory that is not free yet, and the others still serve.
                 self._backoff_s = min(2 * self._backoff_s or 1.0, _MAX_BACKOFF_S)
             self.is_serving = False
@@ -64,11 +68,11 @@ class Child:
             self._launch()
 
     def terminate(self) -> None:
-        self._process.terminate()
+        self.process.terminate()
 
     def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.wait()
         self._lifeline.close()
 
     def _launch(self) -> None:
@@ -76,21 +80,23 @@ class Child:
         self._launched_at = time.monotonic()
         self._lifeline, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [*self._arguments, f"--lifeline={theirs.fileno()}"],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
                 stdout=subprocess.DEVNULL if self.role == "router" else None,  # one banner is enough
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C must reach only the supervisor, which stops them in order
             )
 
-    def _exit_reason(self) -> str:
+    def exit_reason(self) -> str:
         try:
             message = self._lifeline.recv(4096, socket.MSG_DONTWAIT).decode(errors="replace")
         except OSError:
             message = ""
-        code = self._process.returncode
+        code = self.process.returncode
         if message or code >= 0:
             return message or f"It exited with code {code}."
         hint = " The machine may be out of memory." if -code == signal.SIGKILL else ""

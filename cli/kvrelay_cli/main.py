@@ -12,6 +12,7 @@ import typer
 
 from kvrelay_cli import roles
 from kvrelay_cli.bench.command import bench
+from kvrelay_cli.chaos.command import chaos
 from kvrelay_cli.foreign_flags import screen
 from kvrelay_cli.lifeline import die_with_supervisor, report_failure
 from kvrelay_cli.options import ALL, SECTIONS, Option
@@ -103,6 +104,7 @@ _add_command("colocated", "Run both tiers in one worker.", functools.partial(rol
 
 
 app.command()(bench)
+app.command()(chaos)
 
 
 @app.command()
