@@ -84,9 +84,10 @@ class Child:
                 [*self._arguments, f"--lifeline={theirs.fileno()}"],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
-                stdout=self._log,
                 stderr=self._log,
-                stdout=subprocess.DEVNULL if self.role == "router" else None,  # one banner is enough
+                stdout=self._log or subprocess.DEVNULL
+                if self.role == "router"
+                else None,  # one banner is enough
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C must reach only the supervisor, which stops them in order
             )
