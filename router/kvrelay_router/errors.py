@@ -12,3 +12,7 @@ class RequestError(Exception):
         self.message = message
         self.code = code
         self.param = param
+
+
+def internal_error() -> RequestError:
+    return RequestError(500, "The router failed on this request. Its log has the details.", code="internal")

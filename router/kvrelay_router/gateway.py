@@ -1,0 +1,124 @@
+"""What the HTTP and gRPC doors share: who may come in, how many, and the way from a body to a reply."""
+
+import asyncio
+import contextlib
+import hmac
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from kvrelay_core.config import RouterConfig
+from kvrelay_router import metrics
+from kvrelay_router.errors import RequestError
+from kvrelay_router.fleet import Fleet
+from kvrelay_router.generation import ChoiceLog
+from kvrelay_router.intake.jobs import Job
+from kvrelay_router.intake.sampling import Room
+from kvrelay_router.reply import Reply
+from kvrelay_router.served_model import ServedModel
+
+T = TypeVar("T")
+
+_LARGE_BODY_BYTES = 128 << 10
+_LAST_WORDS_S = 1.0  # for the streams that a drain cuts short to send their error
+
+
+class Gateway:
+    def __init__(self, config: RouterConfig, model: ServedModel, fleet: Fleet) -> None:
+        self.config = config
+        self.model = model
+        self.fleet = fleet
+        self._draining = False
+        self._replies: set[Reply] = set()
+        self._num_open = 0  # sequences; a request that is still being read counts as one
+        self._idle = asyncio.Event()
+        self._idle.set()
+        # Apart, so that ordinary requests never queue behind huge ones.
+        self._small_work = ThreadPoolExecutor(4, thread_name_prefix="intake")
+        self._large_work = ThreadPoolExecutor(2, thread_name_prefix="intake-large")
+
+    def problem(self) -> str | None:
+        """Why a request cannot be served now."""
+        return "This router is shutting down." if self._draining else self.fleet.problem()
+
+    def room(self) -> Room:
+        limits = self.fleet.limits()
+        if limits is None:
+            raise RequestError(503, f"kvrelay is starting. {self.fleet.problem()}", code="not_ready")
+        return Room(limits.max_model_len, limits.capacity_tokens)
+
+    def check_api_key(self, authorization: str | None) -> None:
+        if self.config.api_key and not bears_key(authorization, self.config.api_key):
+            raise RequestError(
+                401,
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+                code="invalid_api_key",
+            )
+
+    async def off_loop(self, work: Callable[[], T], size_bytes: int) -> T:
+        threads = self._large_work if size_bytes > _LARGE_BODY_BYTES else self._small_work
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    @contextlib.asynccontextmanager
+    async def reply(
+        self, make_job: Callable[[Room], Job], size_bytes: int, resumed: Sequence[ChoiceLog] = ()
+    ) -> AsyncIterator[Reply]:
+        """A reply that has started. Leaving the block cancels what is left of it."""
+        arrived_s = time.monotonic()
+        if self._draining:
+            raise _shutting_down()
+        room = self.room()
+        with self._holding(1, may_shed=not resumed):
+            job = await self.off_loop(lambda: make_job(room), size_bytes)
+            reply = Reply(job, self.fleet, arrived_s, resumed)
+            with self._holding(reply.num_choices - 1, may_shed=not resumed):
+                self._replies.add(reply)
+                try:
+                    reply.start()
+                    yield reply
+                finally:
+                    self._replies.remove(reply)
+                    reply.close()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and let the open ones finish for as long as the drain timeout allows."""
+        self._draining = True
+        await self._wait_until_idle(self.config.drain_timeout_s)
+        for reply in list(self._replies):
+            reply.fail(_shutting_down())
+        await self._wait_until_idle(_LAST_WORDS_S)
+
+    async def _wait_until_idle(self, timeout_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), timeout_s)
+
+    @contextlib.contextmanager
+    def _holding(self, num_sequences: int, *, may_shed: bool) -> Iterator[None]:
+        if may_shed and num_sequences and self._num_open + num_sequences > self.config.max_open_sequences:
+            raise RequestError(
+                429,
+                f"This router holds at most {self.config.max_open_sequences} sequences "
+                "(--max-open-sequences), and has no room for this request's. Retry shortly.",
+                code="rate_limit_exceeded",
+            )
+        self._count(num_sequences)
+        try:
+            yield
+        finally:
+            self._count(-num_sequences)
+
+    def _count(self, change: int) -> None:
+        self._num_open += change
+        metrics.OPEN_SEQUENCES.set(self._num_open)
+        (self._idle.clear if self._num_open else self._idle.set)()
+
+
+def bears_key(authorization: str | None, key: str) -> bool:
+    scheme, _, given = (authorization or "").partition(" ")
+    matches = hmac.compare_digest(given.strip().encode(errors="replace"), key.encode())
+    return matches and scheme.lower() == "bearer"
+
+
+def _shutting_down() -> RequestError:
+    return RequestError(503, "This router is shutting down. Send the request to another.", code="shutdown")

@@ -1,0 +1,1 @@
+"""From what a client sent to a Job. Input is validated here, once, and trusted from then on."""

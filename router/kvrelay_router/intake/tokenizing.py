@@ -1,0 +1,32 @@
+"""The tokenizer as a service."""
+
+from kvrelay_router.errors import RequestError
+from kvrelay_router.intake.bodies import ChatBody, DetokenizeBody, TokenizeBody
+from kvrelay_router.intake.conversation import render_chat
+from kvrelay_router.intake.jobs import check_model
+from kvrelay_router.intake.sampling import check_token_ids
+from kvrelay_router.served_model import ServedModel
+
+
+def tokenize(body: TokenizeBody, model: ServedModel) -> list[int]:
+    """The ids that a request with this prompt or these messages would run on."""
+    check_model(body, model)
+    if body.prompt is not None and body.messages is None:
+        return model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    if body.messages is None or body.prompt is not None:
+        raise RequestError(400, "Give either prompt or messages.", param="prompt")
+    chat = ChatBody(
+        messages=body.messages,
+        tools=body.tools,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+    text = render_chat(chat, model).text
+    return model.tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
+
+
+def detokenize(body: DetokenizeBody, model: ServedModel) -> str:
+    check_model(body, model)
+    check_token_ids(body.tokens, model, "tokens")
+    return model.tokenizer.decode(body.tokens)

@@ -1,0 +1,18 @@
+"""The bounds on what a client may ask for. Each is set above real use; docs/api.md lists them."""
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 100  # of a schema, a tool or a template's arguments
+MAX_SCHEMA_BYTES = 1 << 20  # of all the schemas, patterns and choices in one request
+MAX_CHOICES = 128  # `n`
+MAX_SEQUENCES_PER_REQUEST = 2048  # prompts times `n`
+MAX_MESSAGES = 16384
+MAX_TOOLS = 512
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_CHARS = 1024
+MAX_STOP_TOKEN_IDS = 256
+MAX_LOGIT_BIASES = 1024
+MAX_LABEL_CHARS = 256  # of a request id or a cache salt
+
+KEEP_ALIVE_S = 2.0  # a silent HTTP stream gets a comment this often
+MAX_UNSENT_BYTES = 64 << 10  # past this, a stream is not rendered until its client reads
+RETRY_AFTER_S = 1

@@ -1,0 +1,116 @@
+"""The router's process."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import logging
+import os
+import resource
+import shlex
+import sys
+
+from aiohttp import web
+
+from kvrelay_core.config import RouterConfig
+from kvrelay_core.errors import StartupError
+from kvrelay_router.fleet import Fleet
+from kvrelay_router.gateway import Gateway
+from kvrelay_router.http.app import make_app
+from kvrelay_router.public_rpc.service import SERVICE_NAME, InferenceService
+from kvrelay_router.served_model import load_served_model
+from kvrelay_router.text.tokenizer import torch_hidden
+from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.process import run_process
+from kvrelay_rpc.server import RpcServer, start_server
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_HEALTH_PERIOD_S = 0.05
+_CLOSE_GRACE_S = 2.0
+
+
+def run(config: RouterConfig) -> None:
+    """Serve until SIGTERM or SIGINT, then drain and return."""
+
+    async def main(stop: asyncio.Event) -> None:
+        with torch_hidden():
+            model = load_served_model(config)
+        _tune_process()
+        await serve(Gateway(config, model, Fleet(config)), stop)
+
+    run_process("router", main)
+
+
+async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
+    config = gateway.config
+    async with contextlib.AsyncExitStack() as stack:
+        await gateway.fleet.start()
+        stack.push_async_callback(gateway.fleet.close)
+        # A client that has gone cancels its handler, and with it its request.
+        http = web.AppRunner(
+            make_app(gateway), handler_cancellation=True, access_log=None, shutdown_timeout=_CLOSE_GRACE_S
+        )
+        await http.setup()
+        stack.push_async_callback(http.cleanup)
+        await _listen(http, config)
+        rpc = await start_server(
+            config.host, config.grpc_port, InferenceService(gateway).register, [SERVICE_NAME]
+        )
+        stack.push_async_callback(rpc.stop, _CLOSE_GRACE_S)
+        greeting = _greeting(gateway, http.addresses[0][1], rpc.port)
+        reporter = asyncio.create_task(_report_readiness(gateway, rpc, greeting))
+        stack.callback(reporter.cancel)
+        await stop.wait()
+        logger.info("Draining: open requests have %g s to finish.", config.drain_timeout_s)
+        await gateway.drain()
+
+
+async def _listen(http: web.AppRunner, config: RouterConfig) -> None:
+    try:
+        await web.TCPSite(http, config.host.strip("[]"), config.port, backlog=_BACKLOG).start()
+    except OSError as error:
+        raise StartupError(
+            f"Cannot listen for HTTP on {join_address(config.host, config.port)}: {error.strerror}. "
+            "Stop what uses the port, or choose another with --host and --port."
+        ) from error
+
+
+async def _report_readiness(gateway: Gateway, rpc: RpcServer, greeting: str | None) -> None:
+    was_ready = False
+    while True:
+        if (is_ready := gateway.problem() is None) != was_ready:
+            await rpc.set_serving(was_ready := is_ready)
+            if greeting:
+                print(greeting, flush=True)
+                greeting = None
+        await asyncio.sleep(_HEALTH_PERIOD_S)
+
+
+def _greeting(gateway: Gateway, port: int, grpc_port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.config.host, gateway.config.host)
+    url = f"http://{join_address(host, port)}"
+    path, body = "/v1/completions", '{"prompt": "Once upon a time", "max_tokens": 64}'
+    if gateway.model.tokenizer.chat_template(with_tools=False):
+        path = "/v1/chat/completions"
+        body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+    key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if gateway.config.api_key else ""
+    return (
+        f"\nkvrelay is ready at {url} (gRPC {join_address(host, grpc_port)}). Try:\n\n"
+        f"  curl {shlex.quote(url + path)} -H 'Content-Type: application/json'{key} \\\n    -d '{body}'\n"
+    )
+
+
+def _tune_process() -> None:
+    # Requests already have a thread each. With this unset, they would queue for one shared pool.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # How long the event loop waits for the GIL while an intake thread runs Python.
+    sys.setswitchinterval(0.0005)
+    # A full collection of what start-up has loaded would pause every stream for tens of milliseconds.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    # Each stream is a socket, and the usual soft limit is 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,0 +1,21 @@
+"""The gateway's Prometheus metrics. Each is touched once or twice a request, never once a token."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+OPEN_SEQUENCES = Gauge("kvrelay_router_open_sequences", "Choices of the requests that are being answered.")
+REQUESTS = Counter("kvrelay_router_requests", "Accepted requests, by how they ended.", ["outcome"])
+ERRORS = Counter("kvrelay_router_errors", "Error replies at either door, by HTTP status.", ["status"])
+PROMPT_TOKENS = Counter("kvrelay_router_prompt_tokens", "Prompt tokens of ended requests.")
+CACHED_TOKENS = Counter("kvrelay_router_cached_tokens", "Those of them that were found in a cache.")
+COMPLETION_TOKENS = Counter("kvrelay_router_completion_tokens", "Output tokens of ended requests.")
+FIRST_TOKEN_SECONDS = Histogram(
+    "kvrelay_router_time_to_first_token_seconds", "From arrival to the first token.", buckets=_SECONDS
+)
+OUTPUT_TOKEN_SECONDS = Histogram(
+    "kvrelay_router_time_per_output_token_seconds", "A request's mean, after its first.", buckets=_SECONDS
+)
+REQUEST_SECONDS = Histogram(
+    "kvrelay_router_request_seconds", "From arrival to the end of a completed request.", buckets=_SECONDS
+)

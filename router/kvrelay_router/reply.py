@@ -1,0 +1,132 @@
+"""A job in progress. The fleet fills its logs, and a door renders them at its client's pace."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kvrelay_router import metrics
+from kvrelay_router.errors import RequestError
+from kvrelay_router.fleet import Fleet
+from kvrelay_router.generation import ChoiceLog, Generation
+from kvrelay_router.intake.jobs import Job
+from kvrelay_router.text.choice import ChoiceText, Delta
+
+# A reply that has fallen far behind catches up in steps of this many, so that it holds up no other.
+_TOKENS_PER_TAKE = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    reasoning_tokens: int
+
+
+class Reply:
+    def __init__(self, job: Job, fleet: Fleet, arrived_s: float, resumed: Sequence[ChoiceLog] = ()) -> None:
+        """`resumed` has the logs of a single prompt, as a client brought them from another router."""
+        self.job = job
+        self.on_update: Callable[[], None] = lambda: None  # take() has something new. Must not raise.
+        self.behind = False  # take() has more, and on_update will not say so again
+        self.ended = False  # take() has given all that it ever will
+        self.error: RequestError | None = None
+        self._fleet = fleet
+        self._arrived_s = arrived_s
+        self._first_token_s: float | None = None
+        self._generations: list[Generation] = []
+        self._choices: list[list[ChoiceText]] = []  # by prompt
+        self._updated: dict[int, None] = {}  # prompts, in order
+        self._num_unfinished = self.num_choices = len(job.prompts) * job.num_choices
+        for number, prompt in enumerate(job.prompts):
+            logs = list(resumed) or [ChoiceLog() for _ in range(job.num_choices)]
+            self._generations.append(Generation(prompt.request, logs, functools.partial(self._note, number)))
+            first_index = number * job.num_choices
+            self._choices.append(
+                [ChoiceText(first_index + i, log, prompt.text) for i, log in enumerate(logs)]
+            )
+        if resumed:
+            self._updated[0] = None
+
+    def start(self) -> None:
+        for generation in self._generations:
+            self._fleet.submit(generation)
+
+    def take(self) -> list[Delta]:
+        """What is new. This runs for every token that the router serves."""
+        deltas = []
+        budget = _TOKENS_PER_TAKE
+        updated = self._updated
+        while updated and budget > 0:
+            number = next(iter(updated))
+            generation = self._generations[number]
+            for index, choice in enumerate(self._choices[number]):
+                if delta := choice.advance(_TOKENS_PER_TAKE):
+                    deltas.append(delta)
+                    budget -= len(delta.token_ids)
+                    if delta.finish:
+                        self._num_unfinished -= 1
+                        if generation.choices[index].finish_reason is None:
+                            self._fleet.stop_choice(generation, index)
+            if budget > 0:
+                del updated[number]
+        if self._first_token_s is None and deltas:
+            self._first_token_s = time.monotonic()
+            metrics.FIRST_TOKEN_SECONDS.observe(self._first_token_s - self._arrived_s)
+        if not self._num_unfinished:
+            self.ended, self.behind, self.error = True, False, None
+        else:
+            self.behind = bool(updated)
+            self.ended = self.error is not None and not updated
+        return deltas
+
+    def generation_of(self, index: int) -> Generation:
+        return self._generations[index // self.job.num_choices]
+
+    def has_tokens(self) -> bool:
+        return any(log.token_ids for generation in self._generations for log in generation.choices)
+
+    def usage(self) -> Usage:
+        return Usage(
+            sum(len(generation.request.prompt_ids) for generation in self._generations),
+            sum(choice.num_tokens for choices in self._choices for choice in choices),
+            sum(generation.cached_tokens for generation in self._generations),
+            sum(choice.num_reasoning_tokens for choices in self._choices for choice in choices),
+        )
+
+    def fail(self, error: RequestError) -> None:
+        """End with this error, after the tokens that are already committed."""
+        self.error = self.error or error
+        self._cancel()
+        self.on_update()
+
+    def close(self) -> None:
+        self._cancel()
+        self._record_metrics()
+        # Without these cycles, a reply's memory is freed now rather than at the next full collection.
+        self.on_update = lambda: None
+        for generation in self._generations:
+            generation.on_update = self.on_update
+
+    def _note(self, number: int) -> None:
+        self._updated[number] = None
+        if (error := self._generations[number].error) is not None:
+            self.error = self.error or error
+        self.on_update()
+
+    def _cancel(self) -> None:
+        for generation in self._generations:
+            self._fleet.cancel(generation)
+
+    def _record_metrics(self) -> None:
+        usage, now_s = self.usage(), time.monotonic()
+        outcome = "failed" if self.error else "cancelled" if self._num_unfinished else "completed"
+        metrics.REQUESTS.labels(outcome).inc()
+        metrics.PROMPT_TOKENS.inc(usage.prompt_tokens)
+        metrics.CACHED_TOKENS.inc(usage.cached_tokens)
+        metrics.COMPLETION_TOKENS.inc(usage.completion_tokens)
+        if outcome == "completed" and self._first_token_s is not None:
+            metrics.REQUEST_SECONDS.observe(now_s - self._arrived_s)
+            if (longest := max(c.num_tokens for choices in self._choices for c in choices)) > 1:
+                metrics.OUTPUT_TOKEN_SECONDS.observe((now_s - self._first_token_s) / (longest - 1))

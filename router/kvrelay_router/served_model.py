@@ -1,0 +1,71 @@
+"""What the router knows about its model, read once from the model's folder."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvrelay_core.config import RouterConfig
+from kvrelay_core.errors import StartupError
+from kvrelay_router.text.tokenizer import Tokenizer
+from kvrelay_router.text.tools import TOOL_FORMATS
+from kvrelay_router.text.tools.format import ToolFormat
+
+_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    name: str
+    tokenizer: Tokenizer
+    vocab_size: int  # of the embedding, which may differ from the tokenizer's
+    end_token_ids: frozenset[int]
+    sampling_defaults: Mapping[str, Any]
+    tool_format: ToolFormat | None  # None: told from the chat template
+
+
+def load_served_model(config: RouterConfig) -> ServedModel:
+    folder = config.model.folder
+    if config.tool_call_parser not in (None, *TOOL_FORMATS):
+        raise StartupError(
+            f"There is no tool call parser named {config.tool_call_parser!r}. "
+            f"Give --tool-call-parser one of: {', '.join(TOOL_FORMATS)}."
+        )
+    outer = _read_json(folder / "config.json") | dict(config.model.hf_overrides)
+    text_config = outer | (outer.get("text_config") or {})
+    generation = _read_json(folder / "generation_config.json")
+    vocab_size = text_config.get("vocab_size")
+    if not isinstance(vocab_size, int):
+        raise StartupError(f"{folder / 'config.json'} gives no vocab_size. Is this a language model?")
+    tokenizer = Tokenizer(folder, _read_chat_template(config.chat_template))
+    named = [source.get("eos_token_id") for source in (outer, text_config, generation)]
+    end_ids = [
+        i for ids in (*named, tokenizer.end_token_id) for i in (ids if isinstance(ids, list) else [ids])
+    ]
+    return ServedModel(
+        name=config.served_model_name,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        end_token_ids=frozenset(i for i in end_ids if i is not None and 0 <= i < vocab_size),
+        sampling_defaults={k: generation[k] for k in _SAMPLING_DEFAULTS if generation.get(k) is not None},
+        tool_format=TOOL_FORMATS.get(config.tool_call_parser or ""),
+    )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {path}: {error}. Download the model again.") from error
+
+
+def _read_chat_template(file_or_text: str | None) -> str | None:
+    if file_or_text is None or "{{" in file_or_text or "{%" in file_or_text:
+        return file_or_text
+    try:
+        return Path(file_or_text).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(
+            f"Cannot read the chat template: {error}. Give --chat-template a Jinja file, or the template."
+        ) from error

@@ -1,0 +1,81 @@
+"""A model's tokenizer and chat template, as transformers loads them."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kvrelay_core.errors import StartupError
+from kvrelay_router.errors import RequestError
+from kvrelay_router.text.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                folder, local_files_only=True, trust_remote_code=False
+            )
+            self._backend = self._tokenizer.backend_tokenizer
+        except Exception as error:  # each file format fails in its own way
+            raise StartupError(
+                f"Cannot load the tokenizer in {folder}: {error}. The model needs a tokenizer.json, "
+                "or files that transformers can convert to one without running the model's own code."
+            ) from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        if chat_template is not None:
+            self._tokenizer.chat_template = chat_template
+        self.vocabulary = Vocabulary(self._backend)
+        self.end_token_id: int | None = self._tokenizer.eos_token_id
+        self.longest_token_chars = max(map(len, self._backend.get_vocab()))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike encode(), the batch form releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+
+    def chat_template(self, *, with_tools: bool) -> str | None:
+        templates = self._tokenizer.chat_template
+        if isinstance(templates, dict):
+            return (with_tools and templates.get("tool_use")) or templates.get("default")
+        return templates
+
+    def render_chat(self, template: str, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, chat_template=template, tokenize=False, **options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(
+                400, f"The model's chat template refused the messages: {str(error)[:500]}", param="messages"
+            ) from error
+
+
+@contextmanager
+def torch_hidden() -> Iterator[None]:
+    """transformers imports torch if it can find it, which costs seconds and hundreds of megabytes.
+
+    It looks once, so a process that loads a Tokenizer inside this block can never load a model.
+    """
+    if "torch" in sys.modules:
+        yield
+        return
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logging.getLogger("transformers").addFilter(is_news)
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]

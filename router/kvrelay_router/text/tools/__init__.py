@@ -1,0 +1,34 @@
+"""The ways in which models write tool calls."""
+
+from kvrelay_router.text.tools.format import ToolFormat
+from kvrelay_router.text.tools.json_formats import DeepSeekV3, DeepSeekV31, Hermes, Llama3, Mistral
+from kvrelay_router.text.tools.xml_formats import Glm, QwenXml
+
+# By vLLM's names for them.
+TOOL_FORMATS: dict[str, ToolFormat] = {
+    "hermes": Hermes(),
+    "qwen3_xml": QwenXml(),
+    "qwen3_coder": QwenXml(),
+    "llama3_json": Llama3(),
+    "mistral": Mistral(),
+    "deepseek_v3": DeepSeekV3(),
+    "deepseek_v31": DeepSeekV31(),
+    "glm45": Glm(),
+    "glm47": Glm(),
+}
+
+# What a chat template that writes each format contains, the most particular first.
+_SIGNS = (
+    ("glm45", ("<arg_key>",)),
+    ("qwen3_xml", ("<function=", "<parameter=")),
+    ("deepseek_v3", (DeepSeekV3.opener, "```json")),
+    ("deepseek_v31", (DeepSeekV3.opener,)),
+    ("mistral", (Mistral.opener,)),
+    ("hermes", (Hermes.opener,)),
+    ("llama3_json", ("<|start_header_id|>", "ipython")),
+)
+
+
+def detect_tool_format(template: str) -> ToolFormat | None:
+    names = (name for name, signs in _SIGNS if all(sign in template for sign in signs))
+    return TOOL_FORMATS.get(next(names, ""))
