@@ -20,7 +20,7 @@ def interpret_kernels_without_a_gpu():
 
     triton.knobs.runtime.interpret = True  # outlives the variable
     del os.environ["TRITON_INTERPRET"]
-    _teach_bfloat16()
+    _teach_arithmetic()
 
 
 def _has_gpu():
@@ -31,8 +31,11 @@ def _has_gpu():
     return torch.cuda.is_available()
 
 
-def _teach_bfloat16():
-    """The interpreter keeps bfloat16 as integers: its dot multiplies those, and its casts truncate."""
+def _teach_arithmetic():
+    """The interpreter keeps bfloat16 as integers: its dot multiplies those, and its casts truncate.
+
+    Its dot is also BLAS's, which unlike a card's rounds a row differently by its place in the tile.
+    """
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -51,5 +54,11 @@ def _teach_bfloat16():
         rounded = np.where(np.isnan(source.data), 0x7FC0, nearest_even)
         return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
 
+    def dot(builder, a, b, total, *options):
+        if a.dtype.primitive_bitwidth == 8:
+            return plain_dot(builder, a, b, total, *options)
+        left, right = (widen(operand).data.astype(total.data.dtype) for operand in (a, b))
+        return TensorHandle(np.einsum("...ij,...jk->...ik", left, right) + total.data, total.dtype.scalar)
+
     InterpreterBuilder.cast_impl = cast
-    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: plain_dot(builder, widen(a), widen(b), *rest)
+    InterpreterBuilder.create_dot = dot

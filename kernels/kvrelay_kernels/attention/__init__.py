@@ -8,4 +8,8 @@ __all__ = ["AttentionKernels", "AttentionShape", "select"]
 
 
 def select(mode: KernelMode) -> AttentionKernels:
-    return ReferenceAttention(mode.batch_invariant)
+    if not mode.uses_triton:
+        return ReferenceAttention(mode.batch_invariant)
+    from kvrelay_kernels.attention.paged import PagedAttention
+
+    return PagedAttention(mode.batch_invariant)

@@ -138,14 +138,18 @@ def _attend_one_each(
 def _attend_token_by_token(
     query: Tensor, keys: Tensor, values: Tensor, output: Tensor, scale: float, window: int | None
 ) -> None:
-    """A token's call has the same shapes and contents in any step, and so the same rounding."""
+    """A token's sums have the same shapes and contents in any step, and so the same rounding.
+
+    They avoid BLAS and SDPA, whose rounding depends on alignment and on the number of threads.
+    """
     num_earlier = keys.shape[2] - len(query)
-    for token in range(len(query)):
+    grouped = query.float().unflatten(1, (keys.shape[1], -1, 1))  # [num_tokens, num_kv_heads, group, 1, dim]
+    keys, values = keys[0, :, None].float(), values[0, :, None].float()
+    for token, heads in enumerate(grouped):
         end = num_earlier + token + 1
         seen = slice(0 if window is None else max(end - window, 0), end)
-        # The copy fixes the alignment, by which BLAS libraries choose their code.
-        row = query[token : token + 1].clone(memory_format=torch.contiguous_format)
-        output[token] = _attend_one_each(row, keys[:, :, seen], values[:, :, seen], None, scale)[0]
+        weights = ((heads * keys[:, :, seen]).sum(-1) * scale).softmax(-1)
+        output[token] = (weights[..., None] * values[:, :, seen]).sum(2).flatten(0, 1)
 
 
 def _attend_in_tiles(

@@ -1,0 +1,156 @@
+"""Prefill's work list: tiles of tokens in a queue, the longest first.
+
+Neighbours in the queue read the same keys at about the same time, which keeps those in L2. Contexts are
+cut into pieces only where a model of the launch says that this ends it sooner.
+"""
+
+import triton
+import triton.language as tl
+
+from kvrelay_kernels.attention.items import store_items
+
+_SEQS = tl.constexpr(64)  # looked at together
+_ITEMS = tl.constexpr(128)  # written together
+_CHOICES = tl.constexpr(16)  # the longest context may be cut into 1 to this many pieces
+# Costs, as the number of keys that take as long.
+_START_KEYS = tl.constexpr(192)
+_MERGE_KEYS = tl.constexpr(96)
+_MIN_PIECE_KEYS = tl.constexpr(256)
+
+
+@triton.jit
+def _chunks(query_starts, seq_lens, seqs, end, window, TOKENS: tl.constexpr):
+    """Each one's tokens, tiles and length, and the keys that its first and its last tile see."""
+    real = seqs < end
+    num_tokens = tl.load(query_starts + seqs + 1, real, 0) - tl.load(query_starts + seqs, real, 0)
+    lengths = tl.load(seq_lens + seqs, real, 0)
+    most_keys = tl.minimum(lengths, window + TOKENS)
+    fewest_keys = tl.minimum(lengths - num_tokens + TOKENS, most_keys)
+    return num_tokens, tl.cdiv(num_tokens, TOKENS), lengths, fewest_keys, most_keys
+
+
+@triton.jit
+def _num_pieces(lengths, fewest_keys, most_keys, limit, SEGMENT: tl.constexpr):
+    if SEGMENT:
+        # A window may start in the middle of a segment.
+        num_segments = tl.minimum(tl.cdiv(lengths, SEGMENT), tl.cdiv(most_keys, SEGMENT) + 1)
+        num_pieces = tl.where(most_keys > limit, num_segments, 1)
+    else:
+        num_pieces = tl.maximum(tl.minimum(tl.cdiv(most_keys, limit), fewest_keys // _MIN_PIECE_KEYS), 1)
+    return num_pieces
+
+
+@triton.jit
+def _choose_limit(
+    query_starts, seq_lens, first, end, window, num_programs, scratch_tokens,
+    NUM_KV_HEADS: tl.constexpr, TOKENS: tl.constexpr, SEGMENT: tl.constexpr,
+):  # fmt: skip
+    """The number of keys above which a context is cut."""
+    longest = 1
+    for base in range(first, end, _SEQS):
+        most_keys = _chunks(query_starts, seq_lens, base + tl.arange(0, _SEQS), end, window, TOKENS)[4]
+        longest = tl.maximum(longest, tl.max(most_keys))
+    limits = tl.cdiv(longest, 1 + tl.arange(0, _CHOICES))
+
+    total = tl.zeros((_CHOICES,), tl.float32)
+    slowest, big_total, num_big, scratch = total, total, total, total
+    for base in range(first, end, _SEQS):
+        seqs = base + tl.arange(0, _SEQS)[:, None]
+        num_tokens, num_tiles, lengths, fewest_keys, most_keys = _chunks(
+            query_starts, seq_lens, seqs, end, window, TOKENS
+        )
+        pieces = _num_pieces(lengths, fewest_keys, most_keys, limits[None, :], SEGMENT).to(tl.float32)
+        num_items = num_tiles * pieces * NUM_KV_HEADS
+        overhead = tl.where(pieces > 1, _START_KEYS + _MERGE_KEYS, _START_KEYS)
+        work = num_items * ((fewest_keys + most_keys) / (2 * pieces) + overhead)
+        # Small items fill gaps. Big ones run in waves, and the last wave may be nearly empty.
+        big = 2 * fewest_keys > limits[None, :] * pieces
+        total += tl.sum(work, 0)
+        slowest = tl.maximum(slowest, tl.max(most_keys / pieces + overhead, 0))
+        big_total += tl.sum(tl.where(big, work, 0), 0)
+        num_big += tl.sum(tl.where(big, num_items, 0), 0)
+        scratch += tl.sum(tl.where(pieces > 1, num_tokens * pieces, 0), 0)
+    waves = tl.ceil(num_big / num_programs) * big_total / tl.maximum(num_big, 1)
+    duration = tl.maximum(tl.maximum(total / num_programs, slowest), waves)
+    duration = tl.where(scratch <= scratch_tokens, duration, float("inf"))
+    return tl.cdiv(longest, 1 + tl.argmin(duration, 0))
+
+
+@triton.jit(
+    do_not_specialize=["counts", "query_starts", "seq_lens", "window", "num_programs", "scratch_tokens"]
+)
+def plan_queue(
+    counts, query_starts, seq_lens, items, bounds, window, num_programs, scratch_tokens,
+    NUM_KV_HEADS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
+    WITH_DECODES: tl.constexpr,
+):  # fmt: skip
+    """One program for each sequence. All reach the same limit and order, and each writes its own items."""
+    first = 0 if WITH_DECODES else tl.load(counts)
+    end = tl.load(counts + 1)
+    seq = first + tl.program_id(0)
+    if seq >= end and seq > first:
+        return
+    limit = _choose_limit(
+        query_starts,
+        seq_lens,
+        first,
+        end,
+        window,
+        num_programs,
+        scratch_tokens,
+        NUM_KV_HEADS,
+        TOKENS,
+        SEGMENT,
+    )
+    num_tokens, num_tiles, length, fewest_keys, most_keys = _chunks(
+        query_starts, seq_lens, seq, end, window, TOKENS
+    )
+    num_pieces = _num_pieces(length, fewest_keys, most_keys, limit, SEGMENT)
+    size = most_keys // num_pieces
+
+    num_items = 0
+    first_item = 0
+    first_scratch = 0
+    for base in range(first, end, _SEQS):
+        seqs = base + tl.arange(0, _SEQS)
+        tokens, tiles, lengths, fewest, most = _chunks(query_starts, seq_lens, seqs, end, window, TOKENS)
+        pieces = _num_pieces(lengths, fewest, most, limit, SEGMENT)
+        ahead = (most // pieces > size) | ((most // pieces == size) & (seqs < seq))
+        num_items += tl.sum(tiles * pieces)
+        first_item += tl.sum(tl.where(ahead, tiles * pieces, 0))
+        first_scratch += tl.sum(tl.where(ahead & (pieces > 1), tokens * pieces, 0))
+    if seq == first:
+        tl.store(bounds, 0)
+        tl.store(bounds + 1, num_items)
+
+    first_token = tl.load(query_starts + seq, seq < end, 0)
+    for base in range(0, num_tiles * num_pieces, _ITEMS):
+        index = base + tl.arange(0, _ITEMS)
+        piece = index % num_pieces
+        offset = (num_tiles - 1 - index // num_pieces) * TOKENS
+        count = tl.minimum(num_tokens - offset, TOKENS)
+        position = length - num_tokens + offset
+        start = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
+        stop = position + count
+        if SEGMENT:
+            cut = (start // SEGMENT + piece) * SEGMENT
+            key_start = tl.maximum(start, cut)
+            key_end = tl.where(num_pieces > 1, tl.minimum(stop, cut + SEGMENT), stop)
+        else:
+            num_steps = tl.cdiv(stop - start, KEYS)
+            key_start = start + num_steps * piece // num_pieces * KEYS
+            key_end = tl.minimum(start + num_steps * (piece + 1) // num_pieces * KEYS, stop)
+        store_items(
+            items,
+            first_item + index,
+            index < num_tiles * num_pieces,
+            seq=seq,
+            token=first_token + offset,
+            num_tokens=count,
+            position=position,
+            key_start=key_start,
+            key_end=key_end,
+            piece=piece,
+            num_pieces=num_pieces,
+            scratch=first_scratch + offset * num_pieces,
+        )

@@ -1,0 +1,62 @@
+"""Decode's work list: all contexts laid end to end, and cut into equal shares.
+
+Decode is bound by memory, so equal shares of keys end together, whatever the mix of lengths.
+"""
+
+import triton
+import triton.language as tl
+
+from kvrelay_kernels.attention.items import store_items
+
+_SEQS = tl.constexpr(512)  # looked at together
+_START_STEPS = tl.constexpr(1)  # what starting on another sequence costs
+
+
+@triton.jit
+def _contexts(seq_lens, seqs, num_seqs, window, KEYS: tl.constexpr):
+    lengths = tl.load(seq_lens + seqs, seqs < num_seqs, 0)
+    first_steps = tl.maximum(lengths - window, 0) // KEYS
+    num_steps = tl.cdiv(lengths, KEYS) - first_steps
+    return lengths, first_steps, num_steps, tl.where(seqs < num_seqs, num_steps + _START_STEPS, 0)
+
+
+@triton.jit(do_not_specialize=["counts", "seq_lens", "window", "min_share"])
+def plan_shares(counts, seq_lens, items, bounds, window, min_share, KEYS: tl.constexpr):
+    """One program for each share. Sequence s in share p is item s + p, so its pieces are neighbours."""
+    share = tl.program_id(0)
+    num_seqs = tl.load(counts)
+    total = -_START_STEPS
+    for base in range(0, num_seqs, _SEQS):
+        total += tl.sum(_contexts(seq_lens, base + tl.arange(0, _SEQS), num_seqs, window, KEYS)[3])
+    share_steps = tl.maximum(tl.cdiv(total, tl.num_programs(0)), min_share)
+
+    passed = -_START_STEPS
+    num_before = 0
+    num_own = 0
+    for base in range(0, num_seqs, _SEQS):
+        seqs = base + tl.arange(0, _SEQS)
+        lengths, first_steps, num_steps, costs = _contexts(seq_lens, seqs, num_seqs, window, KEYS)
+        ends = passed + tl.cumsum(costs)
+        starts = ends - num_steps
+        first_shares, last_shares = starts // share_steps, (ends - 1) // share_steps
+        own = (seqs < num_seqs) & (first_shares <= share) & (share <= last_shares)
+        cut = share * share_steps - starts
+        store_items(
+            items,
+            seqs + share,
+            own,
+            seq=seqs,
+            token=seqs,
+            num_tokens=1,
+            position=lengths - 1,
+            key_start=(first_steps + tl.maximum(cut, 0)) * KEYS,
+            key_end=tl.minimum((first_steps + cut + share_steps) * KEYS, lengths),
+            piece=share - first_shares,
+            num_pieces=last_shares - first_shares + 1,
+            scratch=seqs + first_shares,
+        )
+        passed += tl.sum(costs)
+        num_before += tl.sum(((seqs < num_seqs) & (last_shares < share)).to(tl.int32))
+        num_own += tl.sum(own.to(tl.int32))
+    tl.store(bounds + 2 * share, share + num_before)
+    tl.store(bounds + 2 * share + 1, share + num_before + num_own)
