@@ -17,10 +17,9 @@ from kvrelay_kv_transfer.memory.mover import CpuMover, Mover
 from kvrelay_kv_transfer.memory.records import RecordSizes, describe_records
 from kvrelay_kv_transfer.network.connection import PullSettings
 from kvrelay_kv_transfer.network.handshake import Identity
+from kvrelay_kv_transfer.network.offer import open_transports
 from kvrelay_kv_transfer.network.puller import PagePuller
 from kvrelay_kv_transfer.network.server import PageServer, listen
-from kvrelay_kv_transfer.network.tcp import TcpTransport
-from kvrelay_kv_transfer.network.transport import Transport
 from kvrelay_kv_transfer.tiers.disk import DiskCopier
 from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
 from kvrelay_kv_transfer.tiers.disk_format import DiskFormat
@@ -104,7 +103,7 @@ def open_connector(
     listener = listen(host, port)
     memory = _open_memory(config, layout, pools, driver)
     reader = PageReader(mover, sizes, memory, folder)
-    transports = _open_transports(config, reader, driver)
+    transports = open_transports(config.transports, reader, driver)
     identity = Identity({**pairing, **records, "the model's fingerprint": fingerprint}, secret)
     connector = KVConnector(
         HostCopier(memory, mover, sizes, wake) if memory else None,
@@ -162,16 +161,3 @@ def _open_folder(
             f"{sizes.largest:,}. Raise it, or leave out --disk-cache."
         )
     return DiskFolder(config.disk_cache, config.disk_cache_bytes, DiskFormat(settings))
-
-
-def _open_transports(
-    config: TransferConfig, reader: PageReader, driver: CudaDriver | None
-) -> list[Transport]:
-    available: list[Transport] = [TcpTransport(reader.buffers, reader.buffer_bytes)]
-    chosen = [found for name in config.transports for found in available if found.name == name]
-    if not chosen:
-        raise StartupError(
-            f"None of the KV transports {', '.join(config.transports)} works on this worker's device. "
-            "Allow tcp as well."
-        )
-    return chosen

@@ -35,7 +35,7 @@ class FetchCosts:
     def record(self, peer: str, num_pages: int, elapsed_s: float) -> None:
         self._forget_old()
         name = (peer, _size_class(num_pages))
-        estimate = self._estimates[name] = self._estimates.pop(name, None) or _Estimate(0.0, 0, 0.0)
+        estimate = self._estimates[name] = self._estimates.pop(name, _Estimate(0.0, 0, 0.0))
         estimate.num_samples += 1
         weight = max(_SMOOTHING, 1 / estimate.num_samples)
         estimate.s_per_page += weight * (elapsed_s / num_pages - estimate.s_per_page)

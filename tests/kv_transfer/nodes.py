@@ -1,10 +1,13 @@
 """A connector with a pool and a stand-in for the scheduler, for tests and benchmarks."""
 
 import hashlib
+import multiprocessing
+import os
 import threading
 import time
 
 import torch
+from prometheus_client import REGISTRY
 
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.connector import PullRequested
@@ -26,6 +29,21 @@ UNEQUAL = CacheLayout(
 )
 RECORD_BYTES = 8_448 + 73_728
 PATIENCE_S = 60
+
+
+def qwen3_8b_layout(num_pages):
+    """Pages of 64 tokens and 9.4 MB."""
+    group = CacheGroup("attention", tuple(range(36)), range(8), "bfloat16", 36 * 2 * 8 * 128 * 2 * 64)
+    return CacheLayout((group,), page_size=64, num_pages=num_pages)
+
+
+def nccl_on_one_card(name):
+    """The environment in which NCCL takes a process for another machine, and so shares a card."""
+    return {"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def metric(name, **labels):
+    return REGISTRY.get_sample_value(f"kvrelay_kv_{name}", labels) or 0
 
 
 def make_keys(count, start=0):
@@ -123,6 +141,9 @@ class Node:
     def store(self, keys, pages):
         self.wait(self.call("store", keys, pages))
 
+    def is_pinning(self):
+        return any(thread.name == "kv-pin" for thread in threading.enumerate())
+
     def wait_idle(self):
         wait_until(lambda: self.call("__getattribute__", "num_copies") == 0)
 
@@ -160,3 +181,34 @@ class Node:
                         assert event.copy not in self._ended
                         self._ended[event.copy] = event.sources
                 self._changed.notify_all()
+
+
+class Remote:
+    """An object in a process of its own, which can be killed or frozen. Method calls are passed on."""
+
+    def __init__(self, make, *arguments, env=(), **options):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_host, args=(theirs, dict(env), make, arguments, options))
+        self.process.start()
+        theirs.close()
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self._pipe.send((name, arguments))
+            return self._pipe.recv()
+
+        return call
+
+    def close(self):
+        self.process.kill()
+        self.process.join()
+
+
+def _host(pipe, env, make, arguments, options):
+    os.environ.update(env)
+    target = make(*arguments, **options)
+    while True:
+        name, arguments = pipe.recv()
+        member = getattr(target, name)
+        pipe.send(member(*arguments) if callable(member) else member)

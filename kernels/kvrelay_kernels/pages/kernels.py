@@ -56,6 +56,7 @@ class TritonPageKernels:
             self._record_words,
             ACTION=action,
             VECTOR_WORDS=4 if self._aligned else 1,
+            TILE_WORDS=_TILE_WORDS,
             STEP_WORDS=_STEP_WORDS,
             num_warps=8,
         )
@@ -69,6 +70,7 @@ def _move_pages(  # type: ignore[no-untyped-def]
     record_words,
     ACTION: tl.constexpr,
     VECTOR_WORDS: tl.constexpr,
+    TILE_WORDS: tl.constexpr,
     STEP_WORDS: tl.constexpr,
 ):
     tile = tiles + 4 * tl.program_id(0)
@@ -82,7 +84,7 @@ def _move_pages(  # type: ignore[no-untyped-def]
         in_record = records.to(tl.pointer_type(tl.uint32)) + record_start
 
     sums = tl.zeros([STEP_WORDS], tl.uint64)
-    for start in range(0, num_words, STEP_WORDS):
+    for start in range(0, TILE_WORDS, STEP_WORDS):
         offsets = start + tl.arange(0, STEP_WORDS)
         mask = offsets < num_words
         # Each word is read once, so it should not push a running step's data out of the L2 cache.

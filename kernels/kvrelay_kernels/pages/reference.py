@@ -24,7 +24,7 @@ class ReferencePageKernels:
             self._slabs.append((words, slice(num_words, num_words + words.shape[1])))
             num_words += words.shape[1]
         spread = np.arange(1, num_words + 1, dtype=np.uint32) * np.uint32(WEIGHT_MULTIPLIER)
-        self._weights = (spread ^ (spread >> WEIGHT_SHIFT)) | 1
+        self._weights = ((spread ^ (spread >> WEIGHT_SHIFT)) | 1).astype(np.uint32)
 
     def gather(self, pages: Sequence[int], records: Tensor, rows: Sequence[int]) -> None:
         record_words = _words(records)

@@ -88,15 +88,11 @@ class CudaDriver:
         self._call("cuMemHostUnregister", c_void_p(memory.data_ptr()))
 
     def allocate(self, size_bytes: int) -> Tensor:
-        """An allocation of its own, so that exporting it exports nothing else. It lasts until `free`."""
+        """An allocation of its own, so that exporting it exports nothing else. It is never freed."""
         self.bind_thread()
         address = c_uint64()
         self._call("cuMemAlloc_v2", byref(address), c_size_t(size_bytes))
         return _as_tensor(address.value, size_bytes)
-
-    def free(self, memory: Tensor) -> None:
-        self.bind_thread()
-        self._call("cuMemFree_v2", c_uint64(memory.data_ptr()))
 
     def export_memory(self, memory: Tensor) -> bytes:
         self.bind_thread()

@@ -83,6 +83,12 @@ class Channel:
         poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(None if timeout_s is None else timeout_s * 1000))
 
+    def is_hung_up(self) -> bool:
+        """Whether either end has closed it, even if there is still something to read. Linux only."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLRDHUP)
+        return bool(poller.poll(0))
+
     def interrupt(self) -> None:
         """Make every call fail from now on, including one that another thread is blocked in."""
         with contextlib.suppress(OSError):

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kvrelay_core.keys import PageKey
 from kvrelay_core.layout import PageId
@@ -17,8 +18,13 @@ from kvrelay_kv_transfer.throttled_log import ThrottledLog
 logger = logging.getLogger(__name__)
 
 _NUM_ATTEMPTS = 3
-_SHUN_S = 60.0
+_MIN_SHUN_S, _MAX_SHUN_S = 30.0, 3600.0
 _FAULTS = (OSError, ProtocolError, TransportError)
+
+
+class _Shunning(NamedTuple):
+    until_s: float
+    duration_s: float
 
 
 class Peer:
@@ -28,7 +34,7 @@ class Peer:
         self._address = address
         self._settings = settings
         self._connection: Connection | None = None
-        self._shunned_until_s: dict[str, float] = {}
+        self._shunned: dict[str, _Shunning] = {}
         self._upgrader: threading.Thread | None = None
         self._upgrade: Connection | None = None
         self._log = ThrottledLog(logger)
@@ -66,6 +72,9 @@ class Peer:
             connection = self._connect()
             if num_damaged := connection.pull(job, keys, into):
                 self._report(connection.transport.name, "checksum", f"{num_damaged} pages came damaged.")
+                if connection.transport is not self._settings.transports[-1]:
+                    self._disconnect()
+                    self._shun(connection.transport, TransportError("it damages pages"))
             return not num_damaged
         except RefusedError as error:
             self._disconnect()
@@ -76,7 +85,7 @@ class Peer:
             if not job.cancelled:
                 self._report(connection.transport.name if connection else "peer", "link", f"{error}.")
             if connection is None:
-                self._shunned_until_s.clear()  # the peer is at fault, and not those transports
+                self._shunned.clear()  # the peer is at fault, and not those transports
             elif isinstance(error, TransportError):
                 self._shun(connection.transport, error)
             return isinstance(error, ConnectionRefusedError)
@@ -90,7 +99,7 @@ class Peer:
         for transport in preferred:
             if self._connection is not None and self._connection.transport is transport:
                 return self._connection
-            if time.monotonic() < self._shunned_until_s.get(transport.name, 0.0):
+            if (shunning := self._shunned.get(transport.name)) and time.monotonic() < shunning.until_s:
                 continue
             if transport.name == "nccl":
                 self._begin_upgrade(transport)
@@ -126,9 +135,11 @@ class Peer:
             connection.close()
 
     def _shun(self, transport: Transport, error: Exception) -> None:
-        level = logging.DEBUG if transport.name in self._shunned_until_s else logging.INFO
+        last = self._shunned.get(transport.name)
+        duration_s = min(2 * last.duration_s, _MAX_SHUN_S) if last else _MIN_SHUN_S
+        level = logging.DEBUG if last else logging.INFO
         logger.log(level, "Not using %s for KV from %s: %s.", transport.name, self._address, error)
-        self._shunned_until_s[transport.name] = time.monotonic() + _SHUN_S
+        self._shunned[transport.name] = _Shunning(time.monotonic() + duration_s, duration_s)
         metrics.FALLBACKS.labels(transport.name).inc()
 
     def _report(self, route: str, reason: str, problem: str) -> None:

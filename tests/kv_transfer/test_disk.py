@@ -1,0 +1,172 @@
+import os
+import resource
+import shutil
+import struct
+import zlib
+
+import pytest
+
+from kvrelay_core.connector import Source
+from kvrelay_core.errors import StartupError
+from kvrelay_kv_transfer.tiers.disk_format import HEADER_BYTES
+from tests.kv_transfer.nodes import RECORD_BYTES, make_keys, make_snapshot_key, wait_until
+
+DISK = Source.DISK
+FILE_BYTES = HEADER_BYTES + RECORD_BYTES
+
+
+def save(worker, keys):
+    pages = range(1, len(keys) + 1)
+    worker.publish(keys, pages)
+    worker.store(keys, pages)
+    worker.wipe()
+
+
+def file_of(folder, key):
+    [path] = folder.glob(f"*-{key.hex()}.kv")
+    return path
+
+
+def on_disk(folder, keys):
+    return [any(folder.glob(f"*-{key.hex()}.kv")) for key in keys]
+
+
+@pytest.mark.parametrize("cpu_cache_bytes", [0, 8 << 20])
+def test_it_is_warm_after_a_restart_but_not_for_another_model(node, tmp_path, cpu_cache_bytes):
+    keys, pages = [*make_keys(30), make_snapshot_key()], [*range(1, 31), 64]
+    first = node(disk_cache=tmp_path, cpu_cache_bytes=cpu_cache_bytes)
+    first.publish(keys, pages)
+    first.store(keys, pages)
+    first.close()
+
+    second = node(disk_cache=tmp_path)
+    assert second.load(keys, pages) == [DISK] * 31
+    assert all(second.has(keys, pages))
+    assert node(disk_cache=tmp_path, fingerprint="other").load(keys, pages) == [None] * 31
+
+
+def test_a_file_is_laid_out_as_documented_and_is_private(node, tmp_path):
+    worker, [key] = node(disk_cache=tmp_path), make_keys(1)
+    worker.publish([key], [1])
+    worker.store([key], [1])
+
+    path = file_of(tmp_path, key)
+    data = path.read_bytes()
+    magic, version, namespace, own_key, size, _, crc = struct.unpack_from("<8sI8s32sQQI", data)
+    assert (magic, version, own_key, size, crc) == (b"KVRPAGE\0", 1, key, RECORD_BYTES, zlib.crc32(data[:68]))
+    assert path.name == f"{namespace.hex()}-{key.hex()}.kv"
+    assert data[72:] == b"".join(slab.cpu().numpy().tobytes() for slab in worker.slabs(1))
+    assert path.stat().st_mode & 0o077 == 0
+
+
+def flip(data, offset):
+    return data[:offset] + bytes([data[offset] ^ 1]) + data[offset + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda data, other: flip(data, 8), id="version"),
+        pytest.param(lambda data, other: flip(data, 60), id="checksum"),
+        pytest.param(lambda data, other: flip(data, FILE_BYTES - 1), id="record"),
+        pytest.param(lambda data, other: data[:-1], id="cut short"),
+        pytest.param(lambda data, other: b"", id="empty"),
+        pytest.param(lambda data, other: bytes(len(data)), id="zeros"),
+        pytest.param(lambda data, other: other, id="another page"),
+    ],
+)
+def test_damage_is_a_miss_and_a_warning_and_heals(node, tmp_path, caplog, damage):
+    worker, keys = node(disk_cache=tmp_path), make_keys(3)
+    save(worker, keys)
+    path = file_of(tmp_path, keys[1])
+    path.write_bytes(damage(path.read_bytes(), file_of(tmp_path, keys[0]).read_bytes()))
+
+    assert worker.load(keys, [1, 2, 3]) == [DISK, None, DISK]
+    assert worker.has(keys[::2], [1, 3]) == [True, True]
+    assert f"{path} is damaged" in caplog.text
+
+    save(worker, keys)
+    assert worker.load(keys, [1, 2, 3]) == [DISK] * 3
+
+
+def test_a_disk_that_takes_no_more_is_a_warning_and_leaves_no_litter(node, tmp_path, caplog):
+    worker, keys = node(disk_cache=tmp_path), make_keys(2)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (FILE_BYTES // 2, limits[1]))
+    try:
+        save(worker, keys)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    assert "Cannot write to the disk cache" in caplog.text
+    assert worker.load(keys, [1, 2]) == [None, None]
+    assert not list(tmp_path.iterdir())
+    save(worker, keys)
+    assert worker.load(keys, [1, 2]) == [DISK, DISK]
+
+
+def test_a_disk_that_hangs_holds_no_page(node, tmp_path):
+    worker, keys = node(disk_cache=tmp_path, timeout_s=1), make_keys(1)
+    save(worker, keys)
+    path = file_of(tmp_path, keys[0])
+    os.mkfifo(tmp_path / "pipe")
+    data = path.read_bytes()
+    (tmp_path / "pipe").replace(path)
+
+    assert worker.load(keys, [1]) == [None]
+
+    with path.open("wb") as pipe:
+        pipe.write(data[:1000])
+    wait_until(lambda: not path.exists())
+    assert not any(slab.any() for slab in worker.slabs(1))
+
+
+def test_the_least_recently_used_files_make_way_whoever_wrote_or_read_them(node, tmp_path):
+    (tmp_path / "notes.txt").write_text("not ours")
+    keys = make_keys(6)
+    writer, reader = (node(disk_cache=tmp_path, disk_cache_bytes=4 * FILE_BYTES) for _ in range(2))
+    save(writer, keys[:4])
+    os.utime(file_of(tmp_path, keys[3]))
+    wait_until(lambda: all(reader.call("holds", key) for key in keys[:4]))
+    assert reader.load(keys[:1], [1]) == [DISK]
+
+    save(writer, keys[4:])
+    assert on_disk(tmp_path, keys) == [True, False, False, True, True, True]
+
+    save(
+        node(disk_cache=tmp_path, disk_cache_bytes=4 * FILE_BYTES, fingerprint="other"),
+        make_keys(4, start=10),
+    )
+    assert not any(on_disk(tmp_path, keys))
+    assert (tmp_path / "notes.txt").exists()
+
+
+def test_it_outlives_the_deletion_of_its_folder(node, tmp_path):
+    folder, keys = tmp_path / "cache", make_keys(2)
+    worker = node(disk_cache=folder)
+    save(worker, keys)
+
+    shutil.rmtree(folder, ignore_errors=True)
+    assert worker.load(keys, [1, 2]) == [None, None]
+
+    wait_until(folder.exists)
+    save(worker, keys)
+    assert worker.load(keys, [1, 2]) == [DISK, DISK]
+
+
+def test_what_a_killed_writer_left_is_cleared_away(node, tmp_path):
+    old, fresh = (tmp_path / f"{digit * 32}.partial" for digit in "01")
+    old.touch()
+    os.utime(old, (0, 0))
+    fresh.touch()
+    node(disk_cache=tmp_path)
+    wait_until(lambda: not old.exists())
+    assert fresh.exists()
+
+
+def test_an_unusable_folder_or_size_is_refused_at_start(node, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StartupError, match="--disk-cache: File exists"):
+        node(disk_cache=tmp_path / "file")
+    with pytest.raises(StartupError, match="--disk-cache-size is 100 bytes"):
+        node(disk_cache=tmp_path, disk_cache_bytes=100)

@@ -1,0 +1,87 @@
+"""The frame parser, fuzzed."""
+
+import contextlib
+import io
+import struct
+import zlib
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from kvrelay_kv_transfer.network import frames
+from kvrelay_kv_transfer.network.frames import ProtocolError, RefusedError
+
+fuzz = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+tokens = st.binary(min_size=32, max_size=32)
+u32, u64 = st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1)
+messages = st.one_of(
+    st.builds(frames.Hello, tokens),
+    st.builds(frames.Credentials, tokens, st.dictionaries(st.text(), st.text())),
+    st.builds(frames.Refusal, st.text()),
+    st.builds(frames.Setup, st.binary()),
+    st.builds(frames.Pull, st.lists(tokens)),
+    st.builds(
+        lambda entries, offset: frames.Chunk(*zip(*entries, strict=True), offset),
+        st.lists(st.tuples(u32, u64), min_size=1),
+        u64,
+    ),
+    st.just(frames.Taken()),
+    st.just(frames.End()),
+)
+
+
+def decode(data):
+    stream = io.BytesIO(data)
+
+    def read(size):
+        assert size <= frames.MAX_BODY_BYTES
+        if len(part := stream.read(size)) < size:
+            raise EOFError
+        return part
+
+    return frames.decode(read)
+
+
+def sealed(kind, body, *, version=frames.VERSION, size=None):
+    """A frame with valid CRCs, whatever it holds."""
+    fields = struct.pack("<4sHHII", b"KVRL", version, kind, size or len(body), zlib.crc32(body))
+    return fields + struct.pack("<I", zlib.crc32(fields)) + body
+
+
+@fuzz
+@given(messages)
+def test_a_message_survives_encoding(message):
+    assert decode(frames.encode(message)) == message
+
+
+@fuzz
+@given(messages, st.integers(0), st.integers(1, 255))
+def test_any_changed_byte_is_noticed_without_waiting_for_more(message, place, change):
+    data = bytearray(frames.encode(message))
+    data[place % len(data)] ^= change
+    with pytest.raises(ProtocolError):
+        decode(data)
+
+
+@fuzz
+@given(
+    st.integers(0, 9), st.binary(max_size=100) | st.text('[]{}":,1a\\u').map(lambda t: bytes(32) + t.encode())
+)
+@example(1, bytes(32) + b"[" * 100_000)
+@example(1, bytes(32) + b"9" * 100_000)
+@example(1, bytes(32) + b'{"a": 1}')
+def test_any_body_gives_a_well_formed_message_or_a_protocol_error(kind, body):
+    with contextlib.suppress(ProtocolError):
+        message = decode(sealed(kind, body))
+        assert decode(frames.encode(message)) == message
+
+
+def test_an_oversized_frame_is_refused_before_it_is_read():
+    with pytest.raises(ProtocolError, match="too long"):
+        decode(sealed(4, b"", size=frames.MAX_BODY_BYTES + 1))
+
+
+def test_another_version_is_refused_by_name():
+    with pytest.raises(RefusedError, match="version 2 of the KV protocol and the other version 1"):
+        decode(sealed(0, bytes(32), version=2))

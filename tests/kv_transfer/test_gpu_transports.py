@@ -1,0 +1,134 @@
+"""CUDA IPC, NCCL and TCP between two processes on one card."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+from kvrelay_core.connector import Source
+from tests.kv_transfer.nodes import (
+    Node,
+    Remote,
+    make_keys,
+    metric,
+    nccl_on_one_card,
+    qwen3_8b_layout,
+    wait_until,
+)
+
+pytestmark = pytest.mark.gpu
+
+PEER = Source.PEER
+KEYS, PAGES, INTO = make_keys(12), range(1, 24, 2), range(12, 0, -1)
+TIMEOUT_S = 3
+
+
+class SteppingNode(Node):
+    """A node that also replays a CUDA graph all the time, as a worker that decodes does."""
+
+    def __init__(self, **options):
+        self._longest_step_s = 0.0
+        self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self._weights = torch.ones(1 << 24, device="cuda")
+        self._weights.mul_(1)
+        with torch.cuda.graph(self._graph, stream=self._stream):
+            self._weights.mul_(1)
+        super().__init__(qwen3_8b_layout(24), device="cuda", timeout_s=TIMEOUT_S, **options)
+        threading.Thread(target=self._step, daemon=True).start()
+
+    def longest_step_s(self):
+        """Since the last call."""
+        longest_s, self._longest_step_s = self._longest_step_s, 0.0
+        return max(longest_s, time.monotonic() - self._step_started_s)
+
+    def metric(self, name, labels):
+        return metric(name, **labels)
+
+    def _step(self):
+        with torch.cuda.stream(self._stream):
+            while True:
+                self._step_started_s = time.monotonic()
+                self._graph.replay()
+                self._stream.synchronize()
+                self._longest_step_s = max(self._longest_step_s, time.monotonic() - self._step_started_s)
+                time.sleep(0.002)
+
+
+@pytest.fixture
+def pair(opened):
+    def start(holder_options, puller_options, *, two_machines=True):
+        holder, puller = (
+            opened(Remote(SteppingNode, env=nccl_on_one_card(name if two_machines else "one"), **options))
+            for name, options in (("holder", holder_options), ("puller", puller_options))
+        )
+        holder.publish(KEYS, PAGES)
+        return holder, puller
+
+    return start
+
+
+def received(puller, route):
+    return puller.metric("bytes_total", {"route": route, "direction": "in"})
+
+
+def pull_until_it_goes_by(route, puller, address):
+    def pull():
+        before = received(puller, route)
+        puller.wipe()
+        assert puller.load(KEYS, INTO, address) == [PEER] * len(KEYS)
+        assert all(puller.has(KEYS, INTO))
+        return received(puller, route) > before
+
+    wait_until(pull)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize("route", ["ipc", "nccl", "tcp"])
+def test_the_puller_keeps_stepping_when_the_sender_fails_during_a_pull(pair, route, fault):
+    options = {"transports": tuple(dict.fromkeys([route, "tcp"]))}
+    holder, puller = pair(options, options)
+    address = holder.address()
+    puller.longest_step_s()
+    pull_until_it_goes_by(route, puller, address)
+    print(f"longest step while connecting: {puller.longest_step_s():.3f} s")
+
+    before = received(puller, route)
+    copy = puller.call("load", KEYS * 2000, list(INTO) * 2000, [address])
+    wait_until(lambda: received(puller, route) > before)
+    os.kill(holder.process.pid, fault)
+    sources = puller.wait(copy)
+
+    assert sources[0] is PEER
+    assert sources[-1] is None
+    time.sleep(TIMEOUT_S)  # in which the connection is torn down
+    longest_s = puller.longest_step_s()
+    print(f"longest step after the fault: {longest_s:.3f} s")
+    assert longest_s < TIMEOUT_S / 2
+    if fault == signal.SIGSTOP:
+        os.kill(holder.process.pid, signal.SIGCONT)
+        puller.wipe()
+        wait_until(lambda: puller.load(KEYS, INTO, address) == [PEER] * len(KEYS))
+        assert all(puller.has(KEYS, INTO))
+
+
+@pytest.mark.parametrize("route", ["ipc", "nccl"])
+def test_lower_tiers_are_served_over_device_transports(pair, tmp_path, route):
+    options = {"transports": (route, "tcp")}
+    holder, puller = pair({**options, "cpu_cache_bytes": 64 << 20, "disk_cache": tmp_path}, options)
+    wait_until(lambda: not holder.is_pinning())
+    holder.store(KEYS, PAGES)
+    holder.wait_idle()
+    holder.wipe()
+    pull_until_it_goes_by(route, puller, holder.address())
+
+
+def test_a_pair_falls_back_past_each_transport_that_fails(pair):
+    # The holder offers no IPC, and NCCL refuses two ranks on one card of one machine.
+    holder, puller = pair({"transports": ("nccl", "tcp")}, {}, two_machines=False)
+    pull_until_it_goes_by("tcp", puller, holder.address())
+    for transport in ("ipc", "nccl"):
+        wait_until(lambda name=transport: puller.metric("fallbacks_total", {"transport": name}) == 1)
+    pull_until_it_goes_by("tcp", puller, holder.address())
