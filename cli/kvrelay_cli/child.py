@@ -84,10 +84,8 @@ class Child:
                 [*self._arguments, f"--lifeline={theirs.fileno()}"],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL if self.role == "router" else self._log,  # one banner is enough
                 stderr=self._log,
-                stdout=self._log or subprocess.DEVNULL
-                if self.role == "router"
-                else None,  # one banner is enough
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C must reach only the supervisor, which stops them in order
             )
