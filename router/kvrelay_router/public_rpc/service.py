@@ -132,7 +132,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             logger.exception("A gRPC call failed.")
             error = internal_error()
         metrics.ERRORS.labels(error.status).inc()
-        labels = {"kvrelay-code": error.code, "kvrelay-param": error.param}
+        labels = {"kvrelay-code": error.code or str(error.status), "kvrelay-param": error.param}
         await context.abort(
             _STATUS_CODES.get(error.status, grpc.StatusCode.INTERNAL),
             error.message[:_MAX_DETAILS_CHARS],

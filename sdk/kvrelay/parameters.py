@@ -1,0 +1,176 @@
+"""A call's parameters, which have their HTTP names, and the messages that carry them."""
+
+import json
+import secrets
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from google.protobuf.message import Message as ProtoMessage
+
+from kvrelay.errors import InvalidRequestError
+from kvrelay_protos import inference_pb2 as pb
+
+Prompt = str | Sequence[int]
+Messages = Iterable[Mapping[str, Any]]  # as OpenAI's
+
+
+class _SharedParams(TypedDict, total=False):
+    model: str | None
+    max_tokens: int | None
+    max_completion_tokens: int | None
+    min_tokens: int | None
+    n: int | None
+    seed: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
+    add_special_tokens: bool | None
+    prompt_logprobs: int | None
+    response_format: Mapping[str, Any] | None
+    structured_outputs: Mapping[str, Any] | None
+    cache_salt: str | None
+    priority: int | None
+    return_token_ids: bool | None  # they are always returned
+
+
+class CompletionParams(_SharedParams, total=False):
+    logprobs: int | None
+    echo: bool | None
+
+
+class TemplateParams(TypedDict, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class ChatParams(_SharedParams, TemplateParams, total=False):
+    logprobs: bool | None
+    top_logprobs: int | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    documents: Sequence[Mapping[str, Any]] | None
+
+
+def prompt_request(prompt: Prompt, params: Mapping[str, Any]) -> pb.GenerateRequest:
+    request = _new_request(_given(params, CompletionParams))
+    if isinstance(prompt, str):
+        _set(request, "prompt", prompt)
+    else:
+        _set(request.prompt_token_ids, "ids", prompt, param="prompt")
+    return request
+
+
+def chat_request(messages: Messages, params: Mapping[str, Any]) -> pb.GenerateRequest:
+    given = _given(params, ChatParams)
+    num_top = given.pop("top_logprobs", 0)
+    if given.pop("logprobs", False):
+        given["logprobs"] = num_top
+    elif num_top:
+        raise InvalidRequestError("top_logprobs needs logprobs=True.", param="top_logprobs")
+    chat = _chat(messages, {name: given.pop(name) for name in list(given) if _field(pb.Chat(), name)})
+    request = _new_request(given)
+    request.chat.CopyFrom(chat)
+    return request
+
+
+def tokenize_request(
+    source: str | Messages, add_special_tokens: bool | None, params: Mapping[str, Any]
+) -> pb.TokenizeRequest:
+    request = pb.TokenizeRequest(add_special_tokens=add_special_tokens)
+    if isinstance(source, str):
+        _set(request, "prompt", source)
+    else:
+        request.chat.CopyFrom(_chat(source, _given(params, TemplateParams)))
+    return request
+
+
+def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+    request = pb.DetokenizeRequest()
+    _set(request, "token_ids", token_ids)
+    return request
+
+
+def _given(params: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    if unknown := params.keys() - kind.__annotations__.keys():
+        raise TypeError(f"There is no parameter {min(unknown)!r}. See kvrelay.parameters.{kind.__name__}.")
+    return {name: value for name, value in params.items() if value is not None}
+
+
+def _new_request(given: dict[str, Any]) -> pb.GenerateRequest:
+    """The id and the seed are fixed here, so that every router continues the same sequence."""
+    request = pb.GenerateRequest(request_id=uuid.uuid4().hex)
+    given.setdefault("seed", secrets.randbits(63))
+    given.pop("return_token_ids", None)
+    if "max_completion_tokens" in given:
+        given["max_tokens"] = given.pop("max_completion_tokens")
+    for name, value in given.items():
+        _set(request.parameters, name, value)
+    return request
+
+
+def _chat(messages: Messages, given: Mapping[str, Any]) -> pb.Chat:
+    chat = pb.Chat()
+    for name, value in given.items():
+        _set(chat, name, value)
+    for index, message in enumerate(messages):
+        try:
+            _add_message(chat, message)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            name = f"messages[{index}]"
+            raise InvalidRequestError(f"{name} is not an OpenAI message: {error!r}", param=name) from error
+    return chat
+
+
+def _add_message(chat: pb.Chat, message: Mapping[str, Any]) -> None:
+    content = message.get("content")
+    is_plain = content is None or isinstance(content, str)
+    added = chat.messages.add(
+        role=message["role"],
+        content=content if is_plain else None,
+        content_json=None if is_plain else json.dumps(content),
+        name=message.get("name"),
+        reasoning=message.get("reasoning") or message.get("reasoning_content"),
+        tool_call_id=message.get("tool_call_id"),
+    )
+    for call in message.get("tool_calls") or ():
+        arguments = call["function"].get("arguments") or ""
+        added.tool_calls.add(
+            id=call.get("id"),
+            name=call["function"]["name"],
+            arguments=arguments if isinstance(arguments, str) else json.dumps(arguments),
+        )
+
+
+def _field(message: ProtoMessage, name: str) -> Any:
+    fields = message.DESCRIPTOR.fields_by_name
+    return fields.get(name) or fields.get(f"{name}_json")
+
+
+def _set(message: ProtoMessage, name: str, value: Any, param: str | None = None) -> None:
+    field = _field(message, name)
+    try:
+        if field.name != name:
+            setattr(message, field.name, json.dumps(value, allow_nan=False))
+        elif name == "logit_bias":
+            getattr(message, name).update({int(token_id): bias for token_id, bias in value.items()})
+        elif field.is_repeated:
+            getattr(message, name).extend([value] if isinstance(value, str) else value)
+        else:
+            setattr(message, name, value)
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        param = param or name
+        raise InvalidRequestError(f"Invalid {param}: {error}", "invalid_value", param) from error

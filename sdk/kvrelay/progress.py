@@ -1,0 +1,31 @@
+"""What a stream has delivered, which is all that another router needs to continue it."""
+
+from kvrelay.errors import UnavailableError
+from kvrelay.results import Chunk, Usage, chunk_from
+from kvrelay_protos import inference_pb2 as pb
+
+
+class Progress:
+    def __init__(self, request: pb.GenerateRequest) -> None:
+        self.request = request  # kept ready to be sent again
+        self.usage: Usage | None = None  # set once the stream is complete
+
+    def accept(self, response: pb.GenerateResponse) -> list[Chunk]:
+        request = self.request
+        if not request.resume:
+            request.model_digest = response.model_digest
+            request.resume.extend(pb.Delivered() for _ in range(request.parameters.n or 1))
+        for delta in response.choices:
+            delivered = request.resume[delta.index]
+            delivered.token_ids.extend(delta.token_ids)
+            texts = [delta.text, delta.reasoning, *(call.name + call.arguments for call in delta.tool_calls)]
+            delivered.num_bytes += len("".join(texts).encode())
+            delivered.finished = bool(delta.finish_reason)
+        if response.HasField("usage"):
+            usage = response.usage
+            self.usage = Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
+        return [chunk_from(delta) for delta in response.choices]
+
+
+def ended_early(address: str) -> UnavailableError:
+    return UnavailableError(f"The router at {address} ended the stream before it was complete.")

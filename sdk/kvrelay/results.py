@@ -1,0 +1,130 @@
+"""What calls return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kvrelay_protos import inference_pb2 as pb
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+_FINISH_REASONS: dict[int, FinishReason] = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # by token id, the most likely first
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a chunk, `arguments` is a part of the JSON, and only a call's first chunk has its id and name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    max_model_len: int
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """What the choice with this index has gained."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None  # in the choice's last chunk
+    reasoning: str
+    tool_calls: list[ToolCall]
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]  # from the prompt's second token on
+
+
+@dataclass(frozen=True, slots=True)
+class Choice(Chunk):
+    """All of a choice's chunks, as one."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
+
+
+@dataclass(frozen=True, slots=True)
+class Completion(Choice):
+    """The first choice, with every choice and the usage beside it."""
+
+    choices: list[Choice]
+    usage: Usage
+
+
+def chunk_from(delta: pb.ChoiceDelta) -> Chunk:
+    return Chunk(
+        delta.index,
+        delta.text,
+        list(delta.token_ids),
+        _FINISH_REASONS.get(delta.finish_reason),
+        delta.reasoning,
+        [ToolCall(call.index, call.id, call.name, call.arguments) for call in delta.tool_calls],
+        [_logprob(entry) for entry in delta.logprobs],
+        [_logprob(entry) for entry in delta.prompt_logprobs],
+    )
+
+
+def completion_from(chunks: Sequence[Chunk], usage: Usage | None) -> Completion:
+    assert usage is not None
+    by_index: dict[int, list[Chunk]] = {}
+    for chunk in chunks:
+        by_index.setdefault(chunk.index, []).append(chunk)
+    fields = [_joined(by_index[index]) for index in sorted(by_index)]
+    return Completion(**fields[0], choices=[Choice(**choice) for choice in fields], usage=usage)
+
+
+def _joined(chunks: Sequence[Chunk]) -> dict[str, Any]:
+    calls: dict[int, list[ToolCall]] = {}
+    for chunk in chunks:
+        for call in chunk.tool_calls:
+            calls.setdefault(call.index, []).append(call)
+    return {
+        "index": chunks[0].index,
+        "text": "".join(chunk.text for chunk in chunks),
+        "token_ids": [token_id for chunk in chunks for token_id in chunk.token_ids],
+        "finish_reason": chunks[-1].finish_reason,
+        "reasoning": "".join(chunk.reasoning for chunk in chunks),
+        "tool_calls": [
+            ToolCall(index, parts[0].id, parts[0].name, "".join(part.arguments for part in parts))
+            for index, parts in calls.items()
+        ],
+        "logprobs": [entry for chunk in chunks for entry in chunk.logprobs],
+        "prompt_logprobs": chunks[0].prompt_logprobs,
+    }
+
+
+def _logprob(entry: pb.Logprob) -> Logprob:
+    return Logprob(
+        entry.token_id, entry.logprob, dict(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
+    )
