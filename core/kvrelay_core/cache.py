@@ -8,25 +8,33 @@ from kvrelay_core.events import SequenceId
 from kvrelay_core.keys import PageKey, is_snapshot
 from kvrelay_core.layout import DUMMY_PAGE, CacheLayout, PageId
 from kvrelay_core.pool import PagePool
+from kvrelay_core.sequence import Seniority, SequenceState
 
 # Small stores give their pages back sooner, and a bound on them keeps most of the pool unpinned.
 _PAGES_PER_STORE = 32
 _MAX_PAGES_SAVING = 256
+# A lease that is not collected in this time is waiting for room on its peer.
+_LEASE_OVERDUE_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class _Lease:
     pages: list[PageId]
-    expires_s: float
+    seniority: Seniority
+    granted_s: float
 
 
 class KVCache:
-    def __init__(self, layout: CacheLayout, connector: Connector, *, has_lower_tier: bool) -> None:
+    def __init__(
+        self, layout: CacheLayout, connector: Connector, *, has_lower_tier: bool, lease_s: float
+    ) -> None:
         self.pool = PagePool(range(DUMMY_PAGE + 1, layout.num_pages), has_lower_tier=has_lower_tier)
         snapshot_ids = range(layout.num_pages, layout.num_pages + layout.num_snapshots)
         self.snapshots = PagePool(snapshot_ids, has_lower_tier=has_lower_tier) if snapshot_ids else None
         self._pools = [self.pool] if self.snapshots is None else [self.pool, self.snapshots]
         self._connector = connector
+        self._lease_s = lease_s
+        self._now_s = 0.0
         self._leases: dict[SequenceId, _Lease] = {}
         self._on_copy_end: dict[CopyId, Callable[[CopyEnded], None]] = {}
         self._loading_keys: dict[CopyId, set[PageKey]] = {}
@@ -51,12 +59,27 @@ class KVCache:
         for pool in self._pools:
             pool.unpin(page for page in reversed(pages) if page in pool.pages)
 
-    def lease(self, id: SequenceId, keys: Iterable[PageKey], expires_s: float) -> None:
-        self._leases[id] = _Lease([page for page in self._pin_keys(keys) if page is not None], expires_s)
+    def lease(self, sequence: SequenceState, keys: Iterable[PageKey]) -> None:
+        pages = [page for page in self._pin_keys(keys) if page is not None]
+        self._leases[sequence.id] = _Lease(pages, sequence.seniority, self._now_s)
 
     def release(self, id: SequenceId) -> None:
         if lease := self._leases.pop(id, None):
             self.unpin(lease.pages)
+
+    def revoke_lease_for(self, needy: Iterable[SequenceState]) -> bool:
+        """Release the youngest overdue lease that is no older than one of `needy`, if there is one.
+
+        So the oldest sequence never waits for a peer's pool, and two pools cannot wait for each other.
+        """
+        due_s = self._now_s - _LEASE_OVERDUE_S
+        overdue = [(lease.seniority, id) for id, lease in self._leases.items() if lease.granted_s <= due_s]
+        if not overdue:
+            return False
+        seniority, id = max(overdue)
+        if revoked := any(sequence.seniority <= seniority for sequence in needy):
+            self.release(id)
+        return revoked
 
     def load(
         self,
@@ -95,12 +118,13 @@ class KVCache:
         self._connector.forget(keys)
 
     def poll(self, now_s: float) -> None:
+        self._now_s = now_s
         for event in self._connector.poll():
             if isinstance(event, PullRequested):
                 self._serve(event)
             else:
                 self._on_copy_end.pop(event.copy)(event)
-        for id in [id for id, lease in self._leases.items() if lease.expires_s <= now_s]:
+        for id in [id for id, lease in self._leases.items() if lease.granted_s + self._lease_s <= now_s]:
             self.release(id)
 
     def _owner(self, page: PageId) -> PagePool:

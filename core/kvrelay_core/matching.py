@@ -24,7 +24,11 @@ class Match:
 
     @property
     def needs_load(self) -> bool:
-        return None in self.pages or (self.snapshot_key is not None and self.snapshot is None)
+        return None in self.pages or self.lacks_snapshot
+
+    @property
+    def lacks_snapshot(self) -> bool:
+        return self.snapshot_key is not None and self.snapshot is None
 
 
 class Matcher:

@@ -46,6 +46,11 @@ class Placer:
 
     def place(self, sequence: SequenceState, step: Step, *, headroom_pages: int, may_load: bool) -> Outcome:
         """The sequence has a row, unless it is a prefetch, which is PLACED when there is nothing to load."""
+        snapshots = self._cache.snapshots
+        if snapshots is not None and not (
+            snapshots.num_available or snapshots.num_reclaimable or self._loads
+        ):
+            may_load = may_load and sequence.is_prefetch  # no room for its snapshot will come soon
         match = self._matcher.match(sequence, may_load=may_load)
         absent = [key for key, page in zip(match.keys, match.pages, strict=True) if page is None]
         if (absent[0] if absent else match.next_key) in self._promised_by:
@@ -64,7 +69,8 @@ class Placer:
         if pool.num_available + pool.num_reclaimable - num_idle_hits < num_new + headroom_pages:
             return Outcome.FULL
         num_awaited = num_new + sum(pool.is_evictable(page) for page in hits)
-        if pool.num_available < num_awaited:
+        awaits_snapshot = match.lacks_snapshot and snapshots is not None and not snapshots.num_available
+        if pool.num_available < num_awaited or awaits_snapshot:
             self.num_pages_awaited = num_awaited
             return Outcome.SAVING
 
@@ -178,7 +184,7 @@ class Placer:
         snapshots = self._cache.snapshots
         if match.snapshot is not None:
             held.append(match.snapshot)
-        elif match.snapshot_key is not None and snapshots is not None and snapshots.num_available:
+        elif match.snapshot_key is not None and snapshots is not None:
             keys.append(match.snapshot_key)
             into.append(snapshots.allocate())
             held.append(into[-1])

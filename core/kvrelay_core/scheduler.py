@@ -3,6 +3,7 @@
 from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from kvrelay_core.cache import KVCache
 from kvrelay_core.connector import Connector
@@ -45,7 +46,8 @@ class Scheduler:
         self._page_size = config.layout.page_size
         self._intake, self._resident = lanes[0], lanes[-1]
         self.lanes = [LaneTotals(lane.role) for lane in lanes]
-        self.cache = KVCache(config.layout, connector, has_lower_tier=config.save_ahead_pages is not None)
+        has_lower_tier = config.save_ahead_pages is not None
+        self.cache = KVCache(config.layout, connector, has_lower_tier=has_lower_tier, lease_s=config.lease_s)
         self._placer = Placer(self._page_size, self.cache, connector)
         self._recorder = Recorder(self._page_size, self.cache, self._placer, self.lanes[-1])
         self._free_rows = list(reversed(range(config.max_num_seqs)))
@@ -55,7 +57,7 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self._leaving: list[SequenceState] = []
         self._events = Events()
-        self._now_s = 0.0
+        self._made_room = False
         self._isolated_last = False
 
     def __len__(self) -> int:
@@ -90,9 +92,9 @@ class Scheduler:
             self._retire_finished()
 
     def purge(self, request_id: str, cache_salt: str, token_ids: Sequence[int]) -> None:
-        chain = KeyChain(self._root(request_id, cache_salt), token_ids, self._page_size)
+        key_chain = KeyChain(self._root(request_id, cache_salt), token_ids, self._page_size)
         # Any length may have been published: as a full page, or as the tail at a preemption or hand-off.
-        keys = [chain.last(length) for length in range(1, len(token_ids) + 1)]
+        keys = [key_chain.last(length) for length in range(1, len(token_ids) + 1)]
         if self.cache.snapshots is not None:
             keys += [snapshot_key(key) for key in keys]
         self.cache.forget(keys)
@@ -104,13 +106,12 @@ class Scheduler:
 
     def poll(self, now_s: float) -> None:
         """Take in the connector's news, and expire leases."""
-        self._now_s = now_s
         self.cache.poll(now_s)
 
     def schedule(self) -> Step | None:
         """The next step, if there is anything for the device to do. Earlier steps may still be in flight."""
         step = Step()
-        self._placer.num_pages_awaited = 0
+        self._placer.num_pages_awaited, self._made_room = 0, False
         self._place_loaded(step)
         self._snapshot_leavers(step)
         num_starved = self._grow(step)
@@ -119,7 +120,9 @@ class Scheduler:
         if self._config.save_ahead_pages is not None:
             awaited = max(num_starved, self._placer.num_pages_awaited)
             self.cache.save_ahead(awaited + self._config.save_ahead_pages)
-        return step if step.users else None
+        if step.users:
+            return step
+        return self.schedule() if self._made_room else None  # no result will come to wake the caller
 
     def complete(self, step: Step, result: StepResult) -> None:
         """Steps complete in the order in which they were scheduled."""
@@ -169,19 +172,22 @@ class Scheduler:
                     step.use(sequence)
                 else:
                     starved.append(sequence)
-        if len(starved) > pool.num_reclaimable and self._preempt_for(starved[0]):
+        if len(starved) > pool.num_reclaimable and self._make_room_for(starved[0]):
             return self._grow(step) or 1
         return len(starved)
 
-    def _preempt_for(self, needy: SequenceState) -> bool:
+    def _make_room_for(self, needy: SequenceState) -> bool:
         """The youngest sequence has no victim: it waits, and keeps its pages until they are needed."""
-        candidates = [sequence for sequence in self.running if sequence.rank > needy.rank]
-        if self._leaving or not candidates:  # pages that are on their way back may be enough
+        if self._leaving:  # pages that are on their way back may be enough
             return False
-        victim = self._resident.victim(candidates)
-        victim.lane.preemptions += 1
-        self._leave(victim)
-        self._retire_finished()
+        if candidates := [sequence for sequence in self.running if sequence.rank > needy.rank]:
+            victim = self._resident.victim(candidates)
+            victim.lane.preemptions += 1
+            self._leave(victim)
+            self._retire_finished()
+        elif not self.cache.revoke_lease_for(chain([needy], self.waiting)):  # they all wait behind it
+            return False
+        self._made_room = True
         return True
 
     def _admit(self, step: Step, *, blocked: bool) -> None:
@@ -195,7 +201,7 @@ class Scheduler:
                 blocked = True
             else:
                 outcome = self._place(sequence, step)
-                while outcome is Outcome.FULL and self._preempt_for(sequence):
+                while outcome is Outcome.FULL and self._make_room_for(sequence):
                     outcome, blocked = self._place(sequence, step), True
                 blocked = blocked or outcome in (Outcome.SAVING, Outcome.FULL)
 
@@ -314,8 +320,7 @@ class Scheduler:
             num_held = 0
             if sequence.end_reason is EndReason.HANDED_OFF and sequence.publishes:
                 num_held = sequence.num_computed
-                keys = self._placer.keys_of(sequence, num_held)
-                self.cache.lease(sequence.id, keys, self._now_s + self._config.lease_s)
+                self.cache.lease(sequence, self._placer.keys_of(sequence, num_held))
             self._placer.vacate(sequence)
             self._free_row(sequence)
             if sequence.end_reason is None:

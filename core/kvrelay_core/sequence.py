@@ -1,11 +1,15 @@
 """A worker's view of one attempt at a sequence."""
 
+from typing import TypeAlias
+
 from kvrelay_core.events import LaneTotals, SequenceId
 from kvrelay_core.keys import KeyChain, PageKey
 from kvrelay_core.layout import PageId
 from kvrelay_core.request import Continuation, EndReason, Goal
 
 NO_ROW = -1
+
+Seniority: TypeAlias = tuple[int, int, int]  # lower is older
 
 
 class SequenceState:
@@ -48,6 +52,11 @@ class SequenceState:
         self.leaving = False
         self.end_reason: EndReason | None = None
         self.end_message = ""
+
+    @property
+    def seniority(self) -> Seniority:
+        """Like its rank, but the same on every worker and for every attempt."""
+        return self.continuation.priority, self.continuation.admitted_ns, self.continuation.choice
 
     @property
     def is_prefetch(self) -> bool:

@@ -1,0 +1,111 @@
+"""One scheduler over the simulation's device, with copies that end when the test says so."""
+
+import itertools
+from collections import Counter, defaultdict
+
+from kvrelay_core.connector import CopyEnded, Source
+from kvrelay_core.layout import CacheLayout
+from kvrelay_core.request import Continuation, Goal, SamplingParams
+from kvrelay_core.scheduler import Scheduler, SchedulerConfig
+from kvrelay_prefill.policy import PrefillPolicy
+from tests.simulation.audit import Audit
+from tests.simulation.device import Device, undisturbed
+
+PAGE_SIZE = 4
+LEASE_S = 30.0
+
+
+class ManualConnector:
+    """A lower tier with room for everything. No peer ever answers."""
+
+    def __init__(self, device):
+        self.saved, self.pending = {}, []
+        self._device, self._ids, self._ended = device, itertools.count(), []
+
+    def holds(self, key):
+        return key in self.saved
+
+    def worth_fetching(self, peer, num_pages):
+        return True
+
+    def load(self, keys, into, peers):
+        def work():
+            for key, page in zip(keys, into, strict=True):
+                if key in self.saved:
+                    self._device.write(page, self.saved[key])
+            return [Source.CPU if key in self.saved else None for key in keys]
+
+        return self._begin(work)
+
+    def store(self, keys, pages):
+        return self._begin(lambda: self.saved.update(zip(keys, map(self._device.read, pages), strict=True)))
+
+    def cancel(self, copy):
+        pass
+
+    def forget(self, keys):
+        for key in list(self.saved) if keys is None else keys:
+            self.saved.pop(key, None)
+
+    def poll(self):
+        ended, self._ended = self._ended, []
+        return ended
+
+    def finish_copies(self):
+        pending, self.pending = self.pending, []
+        self._ended += [CopyEnded(copy, work() or ()) for copy, work in pending]
+
+    def _begin(self, work):
+        self.pending.append((next(self._ids), work))
+        return self.pending[-1][0]
+
+
+class Rig:
+    def __init__(self, num_pages, *, num_snapshots=0, **settings):
+        layout = CacheLayout((), PAGE_SIZE, num_pages + 1, num_snapshots)
+        defaults = {"max_model_len": 64, "max_num_seqs": 4, "max_step_tokens": 64, "max_chunks": 4}
+        config = SchedulerConfig(layout, "test", lease_s=LEASE_S, **(defaults | settings))
+        self.audit = Audit(Counter())
+        self.device = Device(layout, self.audit)
+        self.connector = self.audit.connector = ManualConnector(self.device)
+        self.scheduler = Scheduler(config, [PrefillPolicy()], self.audit)
+        self.cache = self.audit.cache = self.scheduler.cache
+        (self.totals,) = self.scheduler.lanes
+        self.now_s = 0.0
+        self.tokens, self.cached, self.ended = defaultdict(list), {}, {}  # by name
+        self._asked = {}
+
+    def add(self, name, prompt, max_tokens=4, *, emitted=(), goal=Goal.FINISH, **fields):
+        """Sequences are as old as the order in which they are added, unless `admitted_ns` is given."""
+        fields = {"admitted_ns": len(self._asked) + 1} | fields
+        params = SamplingParams(max_tokens)
+        self._asked[name] = Continuation(name, [*prompt, *emitted], len(prompt), params, goal, **fields)
+        self.scheduler.add((name, 0), self._asked[name])
+
+    def step(self):
+        """Returns whether there was one."""
+        self.scheduler.poll(self.now_s)
+        if step := self.scheduler.schedule():
+            self.scheduler.complete(step, self.device.run(step.plan))
+        self.audit.check_books()
+        events = self.scheduler.take_events()
+        self.cached |= {progress.id[0]: progress.num_cached_tokens for progress in events.progress}
+        self.ended |= {ended.id[0]: ended for ended in events.ended}
+        for (name, _), _, token_id in events.tokens:
+            self.tokens[name].append(token_id)
+        return step is not None
+
+    def run(self):
+        """Until only time or a new command could change anything."""
+        while self.step() or self.connector.pending:
+            self.connector.finish_copies()
+
+    def is_complete(self, name):
+        asked, recurrent = self._asked[name], self.cache.snapshots is not None
+        prompt = asked.token_ids[: asked.num_prompt_tokens]
+        expected, _ = undisturbed(prompt, asked.params, asked.choice, recurrent)
+        return [*asked.token_ids, *self.tokens[name]] == expected
+
+
+def prompt(length, first=0):
+    return list(range(first, first + length))

@@ -1,0 +1,157 @@
+"""The scheduler's promises, each in the smallest history that shows it."""
+
+import pytest
+
+from kvrelay_core.request import EndReason, Goal
+from tests.core.rig import LEASE_S, PAGE_SIZE, Rig, prompt
+
+
+def test_prompts_that_arrive_together_compute_their_shared_prefix_once():
+    rig = Rig(16)
+    for index, name in enumerate("abc"):
+        rig.add(name, [*prompt(2 * PAGE_SIZE), 100 + index])
+    rig.run()
+    assert all(map(rig.is_complete, "abc"))
+    assert rig.totals.prefilled_tokens == 2 * PAGE_SIZE + 3
+
+
+@pytest.mark.parametrize(("settings", "salt"), [({}, "another tenant"), ({"prefix_caching": False}, "")])
+def test_nothing_is_shared_across_tenants_or_with_prefix_caching_off(settings, salt):
+    rig = Rig(16, **settings)
+    rig.add("first", prompt(9))
+    rig.run()
+    rig.add("second", prompt(9), cache_salt=salt)
+    rig.run()
+    assert rig.cached["second"] == 0
+
+
+def test_a_sequence_may_fill_the_pool_to_its_last_slot_but_no_further():
+    rig = Rig(3)
+    rig.add("fits", prompt(5), max_tokens=8)
+    rig.add("too long", prompt(5), max_tokens=9)
+    rig.run()
+    assert rig.is_complete("fits")
+    assert rig.ended["too long"].reason is EndReason.FAILED
+    assert "holds 12. Shorten the request, or raise --kv-cache-size" in rig.ended["too long"].message
+
+
+@pytest.mark.parametrize("save_ahead_pages", [None, 0])
+def test_the_youngest_is_preempted_and_a_lower_tier_spares_it_a_recompute(save_ahead_pages):
+    rig = Rig(4, save_ahead_pages=save_ahead_pages)
+    rig.add("old", prompt(5), max_tokens=12)
+    rig.add("young", prompt(5, first=100), max_tokens=12)
+    rig.run()
+    assert list(rig.ended) == ["old", "young"]
+    assert all(map(rig.is_complete, rig.ended))
+    assert rig.totals.preemptions == 1
+    recomputed = rig.totals.prefilled_tokens - 10
+    assert (recomputed, rig.totals.restored_tokens) == ((9, 0) if save_ahead_pages is None else (0, 8))
+
+
+def test_h8_a_sequence_is_readmitted_while_its_pages_are_still_being_saved():
+    rig = Rig(5, save_ahead_pages=0)
+    rig.add("swapped", prompt(6), max_tokens=8)
+    rig.step()
+    rig.add("urgent", prompt(17, first=100), max_tokens=1, priority=-1)
+    assert not rig.step()
+    assert (rig.totals.preemptions, len(rig.connector.pending)) == (1, 1)
+
+    rig.scheduler.end(("urgent", 0), EndReason.CANCELLED)
+    while rig.step():
+        pass
+    assert rig.is_complete("swapped")
+    assert rig.totals.prefilled_tokens == 6
+    rig.run()  # only now does the copy read its pages
+    assert rig.cache.num_pinned == 0
+
+
+@pytest.mark.parametrize("drop", ["clear", "purge"])
+def test_dropped_kv_is_gone_from_every_tier_and_from_a_load_under_way(drop):
+    rig = Rig(3, save_ahead_pages=3)
+    rig.add("first", prompt(9), max_tokens=1)
+    rig.add("evictor", prompt(12, first=100), max_tokens=1)
+    rig.run()
+    rig.add("again", prompt(9))
+    assert not rig.step()
+    rig.connector.finish_copies()
+    assert rig.cache.num_copies == 1
+    rig.scheduler.clear_cache() if drop == "clear" else rig.scheduler.purge("first", "", prompt(9))
+    rig.run()
+    assert rig.is_complete("again")
+    assert rig.cached["again"] == 0
+
+
+def test_kv_that_gave_no_finite_logits_is_not_served_again():
+    rig = Rig(8)
+    rig.device.overflows_next = True
+    rig.add("spoilt", prompt(9))
+    rig.run()
+    assert (rig.ended["spoilt"].reason, rig.tokens["spoilt"]) == (EndReason.NON_FINITE, [])
+    rig.add("retry", prompt(9))
+    rig.run()
+    assert rig.is_complete("retry")
+
+
+def test_a_lease_holds_back_younger_prompts_until_it_expires():
+    rig = Rig(3)
+    rig.add("held", prompt(9), goal=Goal.HAND_OFF)
+    rig.add("younger", prompt(5, first=100))
+    rig.run()
+    assert rig.ended["held"].num_held_tokens == 9
+    rig.now_s = LEASE_S - 1
+    rig.run()
+    assert "younger" not in rig.cached
+    rig.now_s = LEASE_S
+    rig.run()
+    assert rig.is_complete("younger")
+    assert rig.cache.num_pinned == 0
+
+
+def test_an_older_sequence_does_not_wait_out_a_younger_ones_lease():
+    """The younger may be waiting on a peer, for pages that are leased to the older."""
+    rig = Rig(3)
+    rig.add("held", prompt(9), goal=Goal.HAND_OFF)
+    rig.run()
+    rig.add("older", prompt(5, first=100), admitted_ns=0)
+    rig.run()
+    assert rig.cache.num_leases == 1, "the peer was given no time to collect"
+    rig.now_s = 2.0
+    rig.run()
+    assert rig.is_complete("older")
+
+
+def test_an_older_sequence_does_not_wait_behind_one_that_a_lease_starves():
+    rig = Rig(3)
+    rig.add("held", prompt(8), goal=Goal.HAND_OFF)
+    rig.add("starved", prompt(3, first=100))
+    rig.run()
+    rig.add("older", prompt(2, first=200), admitted_ns=0)
+    rig.now_s = 2.0
+    rig.run()
+    assert rig.is_complete("older")
+    assert rig.is_complete("starved")
+
+
+def test_a_preemption_that_needs_a_snapshot_is_not_left_for_the_next_wake():
+    rig = Rig(3, num_snapshots=2)
+    rig.add("victim", prompt(6))
+    rig.step()
+    rig.add("urgent", prompt(9, first=100), priority=-1)
+    assert rig.step()
+    rig.run()
+    assert rig.is_complete("urgent")
+    assert rig.is_complete("victim")
+
+
+def test_a_load_waits_for_room_for_its_snapshot():
+    rig = Rig(8, num_snapshots=1, save_ahead_pages=0)
+    for name, first in [("wanted", 0), ("latest", 100)]:
+        rig.add(name, prompt(6, first), goal=Goal.HAND_OFF)
+        rig.run()
+        rig.cache.release((name, 0))
+        if name == "wanted":
+            rig.run()  # so only the latest snapshot is unsaved
+    rig.add("continued", prompt(6), emitted=rig.tokens["wanted"])
+    rig.run()
+    assert rig.is_complete("continued")
+    assert rig.cached["continued"] == 6
