@@ -42,13 +42,18 @@ class Holder(Node):
 
 
 class DecodeSteps:
-    """The matrix products of a third of the model's layers for 32 sequences, as a CUDA graph."""
+    """The matrix products of a third of the model's layers for 32 sequences, thrice, as a CUDA graph.
+
+    As in a worker, each step also has a small upload and download, which share the copy engines.
+    """
 
     def __init__(self):
         shapes = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)] * 12
         self._weights = [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
         self._inputs = {n: torch.randn(32, n, dtype=torch.bfloat16, device="cuda") for n in (4096, 12288)}
         self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self._on_host = torch.zeros(2, 1 << 17, dtype=torch.uint8, pin_memory=True)
+        self._on_device = self._on_host.cuda()
         self._forward()
         with torch.cuda.graph(self._graph, stream=self._stream):
             for _ in range(3):
@@ -59,7 +64,9 @@ class DecodeSteps:
         ends = []
         with torch.cuda.stream(self._stream):
             while len(ends) < 3 or keep_going():
+                self._on_device[0].copy_(self._on_host[0], non_blocking=True)
                 self._graph.replay()
+                self._on_host[1, :1024].copy_(self._on_device[1, :1024], non_blocking=True)
                 ends.append(self._stream.record_event(torch.cuda.Event(enable_timing=True)))
                 if len(ends) > 1:
                     ends[-2].synchronize()
@@ -135,14 +142,20 @@ def measure_cpu_tier(repeats):
         compare("CPU to GPU", lambda: load(node), "a pinned copy", plain_copy("cuda", "cpu"), repeats)
         assert all(node.has(KEYS, TARGET))
 
-        alone, while_offloading = [], []
-        for _ in range(repeats):
-            alone += steps.times_for_s(0.2)
-            offloader = threading.Thread(target=lambda: [offload(node) for _ in range(10)])
-            offloader.start()
-            while_offloading += steps.times_s(offloader.is_alive)
-    usual_s = statistics.mean(alone)
-    for name, times in (("alone", alone), ("pinning", while_pinning), ("offloading", while_offloading)):
+        compare_steps(steps, node, while_pinning, repeats)
+
+
+def compare_steps(steps, node, while_pinning, repeats):
+    """Copies run back to back, which is more than any worker asks for."""
+    times_s = {"alone": [], "pinning": while_pinning, "offloading": [], "restoring": []}
+    for _ in range(repeats):
+        times_s["alone"] += steps.times_for_s(0.2)
+        for name, copy in (("offloading", offload), ("restoring", load)):
+            copier = threading.Thread(target=lambda copy=copy: [copy(node) for _ in range(10)])
+            copier.start()
+            times_s[name] += steps.times_s(copier.is_alive)
+    usual_s = statistics.mean(times_s["alone"])
+    for name, times in times_s.items():
         mean_s, longest_ms = statistics.mean(times), max(times) * 1e3
         print(f"Step, {name:<10} {mean_s * 1e3:.2f} ms, {mean_s / usual_s - 1:+.1%}, max {longest_ms:.1f}")
 

@@ -107,7 +107,7 @@ def open_connector(
     identity = Identity({**pairing, **records, "the model's fingerprint": fingerprint}, secret)
     connector = KVConnector(
         HostCopier(memory, mover, sizes, wake) if memory else None,
-        DiskCopier(folder, reader, wake) if folder else None,
+        DiskCopier(folder, reader, config.timeout_s, wake) if folder else None,
         PagePuller(PullSettings(identity, transports, mover, sizes, config.timeout_s), wake),
         PageServer(listener, identity, transports, reader, config.timeout_s, wake),
         config.timeout_s,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 _MEMORY_S = 10.0
 _MIN_SAMPLES = 3  # one slow pull, such as a connection's first, decides nothing
 _SMOOTHING = 0.25
+# Computing holds up every sequence on the GPU, and a pull only its own. So a pull may be this much slower.
+_PULL_ALLOWANCE = 4.0
 
 
 @dataclass(slots=True)
@@ -30,7 +32,7 @@ class FetchCosts:
         if estimate is None or estimate.num_samples < _MIN_SAMPLES:
             return True
         compute_s = self._compute_s_per_page()
-        return compute_s is None or estimate.s_per_page < compute_s
+        return compute_s is None or estimate.s_per_page < compute_s * _PULL_ALLOWANCE
 
     def record(self, peer: str, num_pages: int, elapsed_s: float) -> None:
         self._forget_old()

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Progress:
     """Shared by the jobs of one queue, so that they all time out together if its head is stuck."""
 
     count: int = 0
+    moved_s: float = 0.0
 
 
 class ThreadJob:
@@ -84,6 +86,7 @@ class ThreadJob:
         for position in arrived:
             self.arrived[position] = True
         self._progress.count += 1
+        self._progress.moved_s = time.monotonic()
 
     def finish(self) -> None:
         self._finished = True
@@ -110,7 +113,12 @@ class JobQueue:
         self._wake = wake
         self._progress = Progress()
         self._queue: SimpleQueue[tuple[ThreadJob, Callable[[ThreadJob], None]] | None] = SimpleQueue()
+        self._busy: set[ThreadJob] = set()
         self._threads = [start_thread(f"kv-{route}", self._run) for _ in range(num_threads)]
+
+    def is_stuck(self, timeout_s: float) -> bool:
+        """Whether every thread has a job, and none has got anywhere for this long."""
+        return len(self._busy) == len(self._threads) and time.monotonic() - self._progress.moved_s > timeout_s
 
     def submit(self, num_pages: int, work: Callable[[ThreadJob], None]) -> ThreadJob:
         job = ThreadJob(num_pages, self._progress, self._wake)
@@ -129,7 +137,10 @@ class JobQueue:
 
     def _run(self) -> None:
         for job, work in iter(self._queue.get, None):
+            self._progress.moved_s = time.monotonic()
+            self._busy.add(job)
             job.run(self._route, work)
+            self._busy.remove(job)
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:

@@ -12,7 +12,7 @@ def world():
     for _ in range(3):
         world.costs.record("slow", 64, 0.640)
         world.costs.record("fast", 64, 0.010)
-        world.costs.record("fast", 1, 0.003)
+        world.costs.record("fast", 1, 0.009)
     return world
 
 

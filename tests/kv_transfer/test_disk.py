@@ -105,20 +105,22 @@ def test_a_disk_that_takes_no_more_is_a_warning_and_leaves_no_litter(node, tmp_p
     assert worker.load(keys, [1, 2]) == [DISK, DISK]
 
 
-def test_a_disk_that_hangs_holds_no_page(node, tmp_path):
-    worker, keys = node(disk_cache=tmp_path, timeout_s=1), make_keys(1)
+def test_a_disk_that_hangs_holds_no_page_and_is_passed_over_until_it_recovers(node, tmp_path):
+    folder, keys = tmp_path / "cache", make_keys(5)
+    worker = node(disk_cache=folder, timeout_s=1)
     save(worker, keys)
-    path = file_of(tmp_path, keys[0])
-    os.mkfifo(tmp_path / "pipe")
-    data = path.read_bytes()
-    (tmp_path / "pipe").replace(path)
+    paths = [file_of(folder, key) for key in keys[:4]]
+    for path in paths:  # opening a pipe blocks until it has a writer
+        os.mkfifo(tmp_path / "pipe")
+        (tmp_path / "pipe").replace(path)
 
-    assert worker.load(keys, [1]) == [None]
+    copies = [worker.call("load", [key], [page], []) for page, key in enumerate(keys[:4], start=1)]
+    assert [worker.wait(copy) for copy in copies] == [[None]] * 4
+    wait_until(lambda: not worker.call("holds", keys[4]))
 
-    with path.open("wb") as pipe:
-        pipe.write(data[:1000])
-    wait_until(lambda: not path.exists())
-    assert not any(slab.any() for slab in worker.slabs(1))
+    for path in paths:
+        path.write_bytes(b"late")
+    wait_until(lambda: worker.load(keys[4:], [5]) == [DISK])
 
 
 def test_the_least_recently_used_files_make_way_whoever_wrote_or_read_them(node, tmp_path):

@@ -8,7 +8,7 @@ from functools import partial
 from kvrelay_core.keys import PageKey, is_snapshot
 from kvrelay_core.layout import PageId
 from kvrelay_kv_transfer import metrics
-from kvrelay_kv_transfer.jobs import JobQueue, ThreadJob, start_thread
+from kvrelay_kv_transfer.jobs import JobQueue, Progress, ThreadJob, start_thread
 from kvrelay_kv_transfer.seams import Spot
 from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
 from kvrelay_kv_transfer.tiers.reader import PageReader
@@ -21,9 +21,13 @@ _FIRST_SCAN_WAIT_S = 2.0  # a larger folder warms up while the worker serves
 class DiskCopier:
     """Files are read and written through buffers of its own, so a disk that hangs holds no page."""
 
-    def __init__(self, folder: DiskFolder, reader: PageReader, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: DiskFolder, reader: PageReader, timeout_s: float, wake: Callable[[], None]
+    ) -> None:
         self._folder = folder
         self._reader = reader
+        self._timeout_s = timeout_s
+        self._wake = wake
         self._reads = JobQueue("disk", _NUM_READERS, wake)
         self._changes = JobQueue("disk", 1, wake)  # the one thread that keeps the folder's index
         self._forgetting: list[frozenset[PageKey] | None] = []  # until that thread has deleted them
@@ -34,10 +38,15 @@ class DiskCopier:
     def holds(self, key: PageKey) -> bool:
         if any(keys is None or key in keys for keys in tuple(self._forgetting)):
             return False
-        return self._folder.holds(key)
+        return self._folder.holds(key) and not self._is_hung()
 
     def write(self, keys: Sequence[PageKey], spots: Sequence[Spot]) -> ThreadJob:
-        return self._changes.submit(len(keys), partial(self._write, keys, spots))
+        if not self._is_hung():
+            return self._changes.submit(len(keys), partial(self._write, keys, spots))
+        metrics.UNSAVED.labels("disk").inc(len(keys))
+        job = ThreadJob(len(keys), Progress(), self._wake)
+        job.finish()
+        return job
 
     def read(self, keys: Sequence[PageKey], into: Sequence[PageId]) -> ThreadJob:
         return self._reads.submit(len(keys), partial(self._read, keys, into))
@@ -57,6 +66,10 @@ class DiskCopier:
         self._refresh().wait(timeout_s)  # it queues behind any deletions
         self._reads.close()
         self._changes.close()
+
+    def _is_hung(self) -> bool:
+        """The tier is then passed over, so that not every request waits for a deadline."""
+        return self._changes.is_stuck(self._timeout_s) or self._reads.is_stuck(self._timeout_s)
 
     def _write(self, keys: Sequence[PageKey], spots: Sequence[Spot], job: ThreadJob) -> None:
         self._folder.refresh()
