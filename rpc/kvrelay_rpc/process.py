@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 from collections.abc import Awaitable, Callable
 
@@ -10,6 +11,7 @@ import uvloop
 
 def configure_logging(role: str) -> None:
     """Log to stderr: kvrelay's own packages from INFO up, and libraries from WARNING up."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC's core logs by itself, at every closed connection
     handler = logging.StreamHandler()
     handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith("kvrelay"))
     logging.basicConfig(

@@ -51,6 +51,24 @@ async def test_only_the_requests_that_kill_workers_are_refused(rig, layout, leng
     assert sum(worker.num_crashes for worker in workers) <= 10
 
 
+async def test_a_suspect_is_not_tried_on_a_machine_where_it_died(rig):
+    workers = await rig.start(colocated(), colocated(), colocated())
+    generation, first = await rig.pause_at(25)
+    others = [worker for worker in workers if worker is not first]
+    for worker in others:
+        worker.length_limit = 25
+    await first.restart()
+    await until(lambda: any(worker.sequences for worker in others))
+    second, third = sorted(others, key=lambda worker: not worker.sequences)
+    await rig.until_state("ready", first)
+    await third.restart()  # between equals, the router takes the one that joined first
+    await rig.until_state("ready", third)
+    third.length_limit = None
+    second.crash()
+    await rig.completes(generation)
+    assert third.starts[0].alone
+
+
 async def test_a_suspect_that_does_no_harm_rejoins_the_batch(rig):
     (worker,) = await rig.start(colocated())
     generation, _ = await rig.pause_at(25, max_tokens=100)

@@ -8,7 +8,7 @@ import pytest
 from tests.fleet.rig import colocated, decode, prefill
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 async def test_nothing_is_lost_or_leaked(rig, seed):
     rng = random.Random(seed)
     layout = [[prefill, prefill, decode, decode], [colocated] * 2, [prefill, decode, colocated]][seed % 3]

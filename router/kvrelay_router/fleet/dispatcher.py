@@ -3,6 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
@@ -122,7 +123,10 @@ class Dispatcher:
 
     def _start_alone(self, choice: Choice, workers: list[Worker]) -> bool:
         """One suspect at a time on a worker, and on the worker whose death would disturb the fewest."""
-        free = [worker for worker in workers if worker.trial is None]
+        # Where it has died before, the fault may lie with the machine.
+        deaths = Counter(worker.address for worker in choice.deaths)
+        fewest = min(deaths[worker.address] for worker in workers)
+        free = [worker for worker in workers if deaths[worker.address] == fewest and worker.trial is None]
         if free:
             worker = min(free, key=lambda worker: worker.load.num_sequences)
             self._commands.start(choice, worker, Goal.FINISH, choice.holders)

@@ -93,8 +93,6 @@ class Worker:
     def advance(self, attempt: Attempt, num_prefilled: int) -> None:
         """The attempt has its pages, and KV in them for this many tokens."""
         self._count(attempt, -1)
-        if not attempt.admitted:
-            self.load.used_tokens += attempt.num_tokens  # until the next report
         attempt.admitted, attempt.num_prefilled = True, num_prefilled
         attempt.backlog_tokens = attempt.num_tokens - num_prefilled
         self._count(attempt, +1)
