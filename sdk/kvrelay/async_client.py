@@ -1,4 +1,5 @@
 """The asyncio client."""
+# ruff: noqa: ASYNC109  (a timeout is sent to the router as the call's deadline)
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence

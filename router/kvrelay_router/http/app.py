@@ -167,7 +167,7 @@ class _Handlers:
     def _describe_model(self) -> shapes.Model:
         known = self._gateway.fleet.limits()
         return shapes.Model(
-            self._model.name, "model", self._started, "kvrelay", known and known.max_model_len
+            self._model.name, "model", self._started, "kvrelay", known.max_model_len if known else None
         )
 
 

@@ -46,8 +46,11 @@ def completion_logprobs(
 
     return shapes.CompletionLogprobs(
         [token_name(token_id, vocabulary) for token_id in token_ids],
-        [entry and entry.logprob for entry in scored],
-        [entry and alternatives(token_id, entry) for token_id, entry in zip(token_ids, scored, strict=True)],
+        [entry.logprob if entry else None for entry in scored],
+        [
+            alternatives(token_id, entry) if entry else None
+            for token_id, entry in zip(token_ids, scored, strict=True)
+        ],
         offsets,
     )
 

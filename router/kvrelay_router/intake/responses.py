@@ -65,7 +65,7 @@ class ResponsesBody(bodies.SamplingBody, kw_only=True):
 def as_chat(body: ResponsesBody) -> bodies.ChatBody:
     shared: dict[str, Any] = {name: getattr(body, name) for name in bodies.SamplingBody.__struct_fields__}
     choice = body.tool_choice
-    form = body.text.format if body.text else None
+    form = body.text.format if body.text and body.text.format else TextFormat("text")
     return bodies.ChatBody(
         **shared,
         messages=_messages(body),
@@ -82,7 +82,7 @@ def as_chat(body: ResponsesBody) -> bodies.ChatBody:
             else choice
         ),
         parallel_tool_calls=body.parallel_tool_calls,
-        response_format=form and bodies.ResponseFormat(form.type, bodies.JsonSchemaFormat(form.schema)),
+        response_format=bodies.ResponseFormat(form.type, bodies.JsonSchemaFormat(form.schema)),
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
         chat_template_kwargs=body.chat_template_kwargs,
     )

@@ -31,6 +31,12 @@ class Scanner:
     def feed(self, text: str) -> None:
         self._unread += text
 
+    def unread(self, marker: str) -> None:
+        """Put back the marker that was just read."""
+        self._unread = marker + self._unread
+        if self._read:
+            self._read.pop()
+
     def mark(self) -> None:
         self._read = []
 

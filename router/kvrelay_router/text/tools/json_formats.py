@@ -1,5 +1,7 @@
 """Formats in which a call's arguments are a JSON object."""
 
+from typing import ClassVar
+
 from kvrelay_router.text.scanner import Reading
 from kvrelay_router.text.tools.format import CallLayout, CallReader, ToolFormat
 
@@ -9,7 +11,7 @@ class Hermes(ToolFormat):
 
     opener = "<tool_call>"
     closer = "</tool_call>"
-    markers = (opener, closer)
+    markers: ClassVar[tuple[str, ...]] = (opener, closer)
     layout = CallLayout(['\n{"name": "'], ['", "arguments": '], ["}\n", closer], ["\n", opener])
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
@@ -57,7 +59,9 @@ class Mistral(ToolFormat):
                 pass
             yield from scanner.accept("]")
             return
-        head, marker = yield from scanner.read_until("[ARGS]")
+        head, marker = yield from scanner.read_until("[ARGS]", "{")
+        if marker == "{":
+            scanner.unread(marker)
         if marker and (name := head.partition("[CALL_ID]")[0].strip()):
             reader.begin_call(name)
             yield from reader.copy_arguments()

@@ -1,0 +1,174 @@
+"""What a request's grammar allows, as the workers' matcher sees it, and that the parser reads all of that."""
+
+import asyncio
+import dataclasses
+import json
+import random
+
+import numpy as np
+import pytest
+
+from kvrelay_core.config import ModelSource, RouterConfig
+from kvrelay_router.errors import RequestError
+from kvrelay_router.generation import ChoiceLog
+from kvrelay_router.intake.bodies import ChatBody
+from kvrelay_router.intake.decoding import convert_body
+from kvrelay_router.intake.jobs import make_job
+from kvrelay_router.intake.sampling import Room
+from kvrelay_router.served_model import load_served_model
+from kvrelay_router.text.choice import ChoiceText
+from kvrelay_router.text.message import MessageBuilder
+from kvrelay_router.text.tools import TOOL_FORMATS
+from kvrelay_worker.grammar import GrammarError, Grammars
+from tests.router.harness import AGENT_TEMPLATE, CHAT, WEATHER, write_model_folder
+from tests.support.checkpoints import EOS_ID, build_tokenizer
+
+PICK = {
+    "type": "function",
+    "function": {
+        "name": "pick",
+        "strict": True,
+        "parameters": {
+            "properties": {"x": {"enum": [1, "é"]}},
+            "required": ["x"],
+            "additionalProperties": False,
+        },
+    },
+}
+NOW = {"type": "function", "function": {"name": "now"}}
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "pick", "schema": PICK["function"]["parameters"]}}
+GOOD = '<tool_call>\n{"name": "pick", "arguments": {"x": 1}}\n</tool_call>'
+BAD = GOOD.replace("1", "2")
+
+
+class Model:
+    def __init__(self, folder, markers_are):
+        write_model_folder(folder)
+        tokenizer = build_tokenizer()
+        if markers_are != "text":
+            markers = sorted({"<think>", "</think>", *(m for f in TOOL_FORMATS.values() for m in f.markers)})
+            tokenizer.add_tokens(markers, special_tokens=markers_are == "special")
+        tokenizer.save_pretrained(folder)
+        (folder / "config.json").write_text(
+            json.dumps({"vocab_size": len(tokenizer), "eos_token_id": EOS_ID})
+        )
+        source = ModelSource("m", folder, "")
+        self.served = load_served_model(RouterConfig(source, "m", (), chat_template=AGENT_TEMPLATE))
+        self.grammars = Grammars(folder, len(tokenizer))
+
+    def prompt(self, parser=None, **fields):
+        served = dataclasses.replace(self.served, tool_format=TOOL_FORMATS.get(parser))
+        body = convert_body({"messages": CHAT} | fields, ChatBody)
+        return make_job("id", body, served, Room(9999, 9999)).prompts[0]
+
+    def allowed(self, matcher):
+        return np.flatnonzero(np.unpackbits(self.grammars.masks([matcher]).view(np.uint8), bitorder="little"))
+
+    def accepts(self, text, **fields):
+        token_ids = self.served.tokenizer.encode(text, add_special_tokens=False)
+        try:
+            matcher = asyncio.run(
+                self.grammars.compile(self.prompt(**fields).request.params.grammar, token_ids)
+            )
+        except GrammarError:
+            return False
+        return EOS_ID in self.allowed(matcher)
+
+    def random_answer(self, prompt, rng):
+        matcher, log = asyncio.run(self.grammars.compile(prompt.request.params.grammar, [])), ChoiceLog()
+        while not log.finish_reason:
+            log.token_ids.append(int(rng.choice(self.allowed(matcher))))
+            if log.token_ids[-1] in prompt.request.params.stop_token_ids:
+                log.finish_reason = "stop"
+            else:
+                matcher.advance(log.token_ids[-1])
+            assert matcher.error is None
+        delta = ChoiceText(0, log, prompt.text).advance(len(log.token_ids))
+        return MessageBuilder("id", 0).gather(delta.all_pieces()), delta.finish
+
+
+@pytest.fixture(scope="module", params=["text", "added", "special"])
+def model(request, tmp_path_factory):
+    """Models differ in whether a marker such as <tool_call> is one token."""
+    return Model(tmp_path_factory.mktemp("markers"), request.param)
+
+
+@pytest.mark.parametrize("parser", TOOL_FORMATS)
+def test_whatever_a_forced_call_allows_is_read_as_valid_calls(model, parser):
+    rng = random.Random(parser)
+    common = {"parser": parser, "tools": [PICK, NOW], "reasoning_effort": "none"}
+    valid = [("pick", {"x": 1}), ("pick", {"x": "é"}), ("now", {})]
+    required = model.prompt(tool_choice="required", **common)
+    named = model.prompt(tool_choice={"type": "function", "function": {"name": "pick"}}, **common)
+    for _ in range(5):
+        message, finish = model.random_answer(required, rng)
+        assert (message.text, finish) == ("", "tool_calls")
+        assert all((call.name, json.loads(call.arguments)) in valid for call in message.calls)
+        assert [call.name for call in model.random_answer(named, rng)[0].calls] == ["pick"]
+
+
+def test_a_strict_tool_constrains_only_the_calls(model):
+    tools = [PICK, WEATHER]
+    assert model.accepts("Any <text>.", tools=tools)
+    assert model.accepts(f"<think>\nHm.\n</think>\n\nLook:\n{GOOD}\n{GOOD}", tools=tools)
+    assert not model.accepts(f"Look:\n{BAD}", tools=tools)
+    assert not model.accepts(f"{GOOD}\n{GOOD}", tools=tools, parallel_tool_calls=False)
+    assert model.prompt(tools=[WEATHER]).request.params.grammar is None
+    assert model.accepts("Text.", tools=tools, parser="llama3_json")
+    assert not model.accepts('{"name": "pick", "parameters": {}}', tools=tools, parser="llama3_json")
+
+
+def test_a_grammar_starts_where_reasoning_ends(model):
+    assert model.accepts('<think>{not json</think>\n\n{"x": 1}', response_format=SCHEMA)
+    assert model.accepts('{"x":1}', response_format=SCHEMA)
+    assert not model.accepts("<think>a</think>b", response_format=SCHEMA)
+    assert model.accepts('a\n</think>\n{"x": 1}', response_format=SCHEMA, reasoning_effort="high")
+    assert not model.accepts('{"x": 1}', response_format=SCHEMA, reasoning_effort="high")
+    assert not model.accepts('<think>a</think>{"x": 1}', response_format=SCHEMA, reasoning_effort="none")
+
+
+def test_a_format_and_tools_allow_either(model):
+    for text, is_allowed in [('{"x": 1}', True), (GOOD, True), ("Text.", False)]:
+        assert model.accepts(text, response_format=SCHEMA, tools=[PICK]) == is_allowed
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"response_format": {"type": "json_object"}}, '{"a": [1, null]}', "[1]"),
+        ({"structured_outputs": {"json": '{"type": "integer"}'}}, "12", "1.5"),
+        ({"structured_outputs": {"regex": r"^\d+/[a-c]\n?$"}}, "12/a", "12/d"),
+        ({"structured_outputs": {"choice": ["a.b", "c/☃\n"]}}, "c/☃\n", "axb"),
+        ({"guided_choice": ["yes", "no"]}, "no", "n"),
+    ],
+)
+def test_constraints(model, fields, good, bad):
+    assert model.accepts(good, **fields)
+    assert not model.accepts(bad, **fields)
+
+
+def test_a_keyword_that_cannot_be_enforced_is_refused_unless_the_tool_is_not_strict(model):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    function = {"name": "f", "parameters": schema}
+    assert model.prompt(tools=[{"type": "function", "function": function}], tool_choice="required")
+    with pytest.raises(RequestError, match="uniqueItems"):
+        model.prompt(tools=[{"type": "function", "function": function | {"strict": True}}])
+    with pytest.raises(RequestError, match="uniqueItems"):
+        model.prompt(structured_outputs={"json": schema | {"x-guidance": {"lenient": True}}})
+
+
+def test_endless_deep_and_huge_schemas_get_an_answer(router):
+    def status(schema):
+        form = f'{{"type": "json_schema", "json_schema": {{"schema": {schema}}}}}'
+        return router.http.post(
+            "/v1/completions", content=f'{{"prompt": "a", "response_format": {form}}}'
+        ).status_code
+
+    def nested(depth):
+        return '{"type": "array", "items": ' * depth + "{}" + "}" * depth
+
+    assert status('{"$ref": "#"}') == 400
+    assert [status(nested(depth)) for depth in (90, 200, 3000)] == [200, 400, 400]
+    assert status(json.dumps({"enum": [f"v{i}" for i in range(50_000)]})) in (200, 400)
+    assert status(json.dumps({"enum": [f"value {i}" for i in range(200_000)]})) == 400
+    assert status('{"$ref": "other.json"}') == 400
