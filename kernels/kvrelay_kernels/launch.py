@@ -12,12 +12,13 @@ import triton
 _dry_run: ContextVar[list[Any] | None] = ContextVar("dry_run", default=None)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:
     requested = _dry_run.get()
     # The default differs between Triton releases, and results must not.
     compiled = kernel.run(*args, grid=grid, warmup=requested is not None, enable_fp_fusion=True, **options)
     if requested is not None and compiled is not None:  # the interpreter compiles nothing
         requested.append(compiled)
+    return compiled if requested is None else None  # what ran on a GPU, for a Relauncher
 
 
 @contextmanager

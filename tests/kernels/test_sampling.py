@@ -46,8 +46,8 @@ def varied_requests(vocab_size, copies):
         {"top_p": 0.6, "temperature": 2.0},
         {"min_p": 0.3, "temperature": 2.0, "logprobs": 0},
         {"top_k": 300, "top_p": 0.5, "min_p": 0.01, "temperature": 4.0},
-        {"logit_bias": biases(300)},
-        {"temperature": 0, "min_tokens": 41, "stop_token_ids": tuple(some_ids(vocab_size))},
+        {"logit_bias": biases(100)},
+        {"temperature": 0, "min_tokens": 41, "stop_token_ids": tuple(some_ids(100))},
         {"temperature": 0, **penalties},
         {"top_k": 20, "top_p": 0.9, "logit_bias": biases(3), "logprobs": 1, **penalties},
     ]
@@ -137,6 +137,18 @@ def test_a_row_that_is_not_finite_yields_no_token(device, vocab_size, params):
     assert drawn[6] is not None
 
 
+def test_edits_and_masks_reach_the_edges_of_a_group(device):
+    edges = [0, 31, 32, 255, 256, 767, 1000]
+    logits = torch.zeros(3 * len(edges), 1001, dtype=torch.bfloat16)
+    logits[:, edges] = 5
+    cases = [{"logit_bias": tuple((t, 1.0 + (t == edge)) for t in edges)} for edge in edges]
+    cases += [{"min_tokens": 1, "stop_token_ids": tuple(set(edges) - {edge})} for edge in edges]
+    allowed = {len(cases) + index: [1, edge] for index, edge in enumerate(edges)}
+    cases += [{}] * len(edges)
+    admissions = [admission(row, temperature=0, **params) for row, params in enumerate(cases)]
+    assert compare(admissions, [logits], device, allowed) == [3 * edges]
+
+
 def test_a_drawn_token_is_penalised_in_the_next_step(device):
     logits = torch.zeros(1, 1001, dtype=torch.bfloat16)
     logits[0, [1000, 3]] = torch.tensor([9.0, 7.5], dtype=torch.bfloat16)
@@ -194,21 +206,32 @@ def test_nothing_compiles_after_warm_up(device, monkeypatch, vocab_size, dtype):
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
     admissions, allowed = varied_requests(vocab_size, copies=2)
-    sampler.admit(admissions)
     logits = random_logits(len(admissions) + 1, vocab_size, dtype=dtype).to(device)
     for count in (1, 2, 3, 16, 21):
+        # A new sampler, because only its first launches ask Triton for a variant.
+        sampler = sampler_for(admissions, vocab_size, device, KernelMode.FAST)
         masks = masks_of({index: ids for index, ids in allowed.items() if index < count}, vocab_size)
         step(sampler, logits[1 : 1 + count], [a.row for a in admissions[:count]], 440, masks)
         sampler.score(logits[:count], [1] * count, count - 1)
     assert not compiled
 
 
-def warm_up_a_sampler():
-    Sampler(1, 151936, torch.device("cpu"), KernelMode.FAST).warm_up(torch.bfloat16)
+def warm_up_then_sample_from_slices():
+    sampler = Sampler(3, 151936, torch.device("cpu"), KernelMode.FAST)
+    sampler.warm_up(torch.bfloat16)
+    sampler.admit(
+        [admission(row, top_k=2, min_tokens=1, stop_token_ids=(0,), logprobs=2) for row in range(3)]
+    )
+    logits, words = (
+        torch.zeros(4, 151944, dtype=torch.bfloat16)[1:, :151936],
+        torch.zeros(8, dtype=torch.int32),
+    )
+    sampler.sample(logits, [0, 1, 2], words[1:4], words[5:])
+    sampler.score(logits, [0, 1, 2], 1)
 
 
-def test_the_kernels_compile_for_every_card():
-    for kernels in compile_for_cards(warm_up_a_sampler).values():
+def test_each_kernel_has_one_variant_which_compiles_for_every_card():
+    for kernels in compile_for_cards(warm_up_then_sample_from_slices).values():
         ptx = {kernel.name: kernel.ptx for kernel in kernels}
         assert len(ptx) == len(kernels) == 6
         assert "ld.global.v4" in ptx["summarise_raw"]

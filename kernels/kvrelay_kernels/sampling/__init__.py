@@ -27,6 +27,6 @@ class SamplingKernels(Protocol):
 def select(mode: KernelMode) -> SamplingKernels:
     if not mode.uses_triton:
         return reference
-    from kvrelay_kernels.sampling import launchers
+    from kvrelay_kernels.sampling.launchers import TritonSampling
 
-    return launchers
+    return TritonSampling()

@@ -1,12 +1,12 @@
 """The Triton sampler. Each kernel has one variant for a model, so no row's result depends on the batch."""
 
-from typing import Any
+import functools
 
 import torch
 from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.relaunch import Relauncher
 from kvrelay_kernels.sampling.logprobs import report_logprobs
 from kvrelay_kernels.sampling.pick import pick
 from kvrelay_kernels.sampling.summaries import (
@@ -18,50 +18,69 @@ from kvrelay_kernels.sampling.summaries import (
 from kvrelay_kernels.sampling.tables import Draw, num_groups
 from kvrelay_kernels.sampling.truncate import truncate
 
+# Chosen on an H200, for 1 to 1,024 rows of 152k logits.
 _RAW_TILE = {"TILE_GROUPS": 16, "num_warps": 4}
 _ADJUSTED_TILE = {"TILE_GROUPS": 8, "num_warps": 4}
-_TRUNCATE_TILE = {"TILE_GROUPS": 16, "num_warps": 8}
-_PICK_WARPS = 4
-_LOGPROBS_WARPS = 2
+_TRUNCATE_TILE = {"TILE_GROUPS": 32, "num_warps": 16}
+_PICK_WARPS = 8
+_LOGPROBS_WARPS = 4
 
 
-def draw_tokens(draw: Draw, out: Tensor) -> None:
-    logits = draw.logits
-    count, vocab_size = logits.shape
-    scratch, options = _prepare(logits, count)
-    source = (scratch, logits, logits.stride(0), draw.rows)
-    inputs = (*source, draw.positions, draw.settings, draw.marks, draw.edits)
-    launch(
-        summarise_raw, _tiles(count, vocab_size, _RAW_TILE), *source, draw.settings, **_RAW_TILE, **options
-    )
-    if draw.any_adjusted:
-        grid = _tiles(count, vocab_size, _ADJUSTED_TILE)
-        launch(summarise_adjusted, grid, *inputs, **_ADJUSTED_TILE, **options)
-    if draw.any_truncated:
-        launch(truncate, (count,), *inputs, **_TRUNCATE_TILE, **options)
-    launch(pick, (count,), out, *inputs, num_warps=_PICK_WARPS, **options)
+class TritonSampling:
+    """For one device."""
+
+    def __init__(self) -> None:
+        self._variant = functools.cache(_Variant)
+
+    def draw_tokens(self, draw: Draw, out: Tensor) -> None:
+        logits = draw.logits
+        count = logits.shape[0]
+        kernels, stride = self._select(logits)
+        source = (kernels.new_scratch(count, logits.device), logits, stride, draw.rows)
+        inputs = (*source, draw.positions, draw.settings, draw.marks, draw.edits)
+        kernels.summarise_raw((kernels.num_raw_tiles, count, 1), *source, draw.settings)
+        if draw.any_adjusted:
+            kernels.summarise_adjusted((kernels.num_adjusted_tiles, count, 1), *inputs)
+        if draw.any_truncated:
+            kernels.truncate((count, 1, 1), *inputs)
+        kernels.pick((count, 1, 1), out, *inputs)
+
+    def compute_logprobs(self, logits: Tensor, requests: Tensor, target_ids: Tensor, out: Tensor) -> None:
+        count = requests.shape[0]
+        kernels, stride = self._select(logits)
+        inputs = (kernels.new_scratch(count, logits.device), logits, stride, requests)
+        kernels.summarise_requested((kernels.num_raw_tiles, count, 1), *inputs)
+        kernels.report_logprobs((count, 1, 1), out, *inputs, target_ids)
+
+    def _select(self, logits: Tensor) -> tuple["_Variant", int]:
+        vocab_size = logits.shape[1]
+        stride, token_stride = logits.stride()
+        assert token_stride == 1
+        aligned = vocab_size % 8 == 0 and stride % 8 == 0 and logits.data_ptr() % 16 == 0
+        return self._variant(logits.dtype, vocab_size, aligned), stride
 
 
-def compute_logprobs(logits: Tensor, requests: Tensor, target_ids: Tensor, out: Tensor) -> None:
-    count = len(requests)
-    scratch, options = _prepare(logits, count)
-    inputs = (scratch, logits, logits.stride(0), requests)
-    launch(summarise_requested, _tiles(count, logits.shape[1], _RAW_TILE), *inputs, **_RAW_TILE, **options)
-    launch(report_logprobs, (count,), out, *inputs, target_ids, num_warps=_LOGPROBS_WARPS, **options)
+class _Variant:
+    """The kernels for one kind of logits. Triton sees the dtype for itself, at the first launch."""
 
+    def __init__(self, _: torch.dtype, vocab_size: int, aligned: bool) -> None:
+        groups = num_groups(vocab_size)
+        # A power of two, and at least a tile, so that summaries are stored without a mask.
+        padded_groups = max(
+            1 << (groups - 1).bit_length(), _RAW_TILE["TILE_GROUPS"], _ADJUSTED_TILE["TILE_GROUPS"]
+        )
+        self._summary_size = NUM_PLANES.value * padded_groups
+        self.num_raw_tiles = -(-groups // _RAW_TILE["TILE_GROUPS"])
+        self.num_adjusted_tiles = -(-groups // _ADJUSTED_TILE["TILE_GROUPS"])
 
-def _prepare(logits: Tensor, count: int) -> tuple[Tensor, dict[str, Any]]:
-    """Room for `count` summaries, and the options that every kernel takes."""
-    vocab_size = logits.shape[1]
-    stride, token_stride = logits.stride()
-    assert token_stride == 1
-    # A power of two, and at least a tile, so that summaries are stored without a mask.
-    padded_groups = max(1 << (num_groups(vocab_size) - 1).bit_length(), _RAW_TILE["TILE_GROUPS"])
-    scratch = torch.empty(count * NUM_PLANES.value * padded_groups, dtype=torch.float32, device=logits.device)
-    aligned = vocab_size % 8 == 0 and stride % 8 == 0 and logits.data_ptr() % 16 == 0
-    shape = {"VOCAB_SIZE": vocab_size, "PADDED_GROUPS": padded_groups, "ALIGNED": aligned}
-    return scratch, shape | dependent_launch_options()
+        shape = {"VOCAB_SIZE": vocab_size, "PADDED_GROUPS": padded_groups, "ALIGNED": aligned}
+        options = shape | dependent_launch_options()
+        self.summarise_raw = Relauncher(summarise_raw, **options, **_RAW_TILE)
+        self.summarise_adjusted = Relauncher(summarise_adjusted, **options, **_ADJUSTED_TILE)
+        self.summarise_requested = Relauncher(summarise_requested, **options, **_RAW_TILE)
+        self.truncate = Relauncher(truncate, **options, **_TRUNCATE_TILE)
+        self.pick = Relauncher(pick, **options, num_warps=_PICK_WARPS)
+        self.report_logprobs = Relauncher(report_logprobs, **options, num_warps=_LOGPROBS_WARPS)
 
-
-def _tiles(count: int, vocab_size: int, tile: dict[str, int]) -> tuple[int, int]:
-    return -(-num_groups(vocab_size) // tile["TILE_GROUPS"]), count
+    def new_scratch(self, count: int, device: torch.device) -> Tensor:
+        return torch.empty(count * self._summary_size, dtype=torch.float32, device=device)

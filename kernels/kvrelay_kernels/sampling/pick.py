@@ -57,7 +57,7 @@ def pick(
 
     places = tl.arange(0, GROUP_SIZE)
     token_ids = group * GROUP_SIZE + places
-    values = load_adjusted(row, token_ids, VOCAB_SIZE)
+    values = load_adjusted(row, tl.full((1,), group, tl.int32), VOCAB_SIZE).reshape(GROUP_SIZE)
     kept = (values > cutoff) | ((values == cutoff) & (token_ids <= last_tie))
     if scale != 0:
         values = (values - peak) * scale + _gumbel_noise(row, places)

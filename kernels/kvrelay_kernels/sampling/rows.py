@@ -16,6 +16,7 @@ from kvrelay_kernels.sampling.constants import (
     INF,
     IS_STOP,
     MASK_START,
+    NO_TOKEN,
     NUM_EDITS,
     PENALISED,
     PRESENCE_PENALTY,
@@ -41,6 +42,7 @@ class Row(NamedTuple):
     num_edits: tl.tensor
     penalised: tl.tensor
     masked: tl.tensor
+    adjusted: tl.tensor  # any of the three
 
 
 @triton.jit
@@ -72,7 +74,8 @@ def open_row(
     row = tl.load(rows + index)
     record = settings + row * SETTINGS_WORDS
     spans = edits + index * SPANS_WORDS
-    mask_start = tl.load(spans + MASK_START)
+    num_edits, mask_start = tl.load(spans + NUM_EDITS), tl.load(spans + MASK_START)
+    penalised = tl.load(record + PENALISED) != 0
     return Row(
         logits_of(logits, stride, index, ALIGNED),
         record,
@@ -80,9 +83,10 @@ def open_row(
         edits + tl.load(spans + EDITS_START),
         edits + mask_start,
         tl.load(positions + index),
-        tl.load(spans + NUM_EDITS),
-        tl.load(record + PENALISED) != 0,
+        num_edits,
+        penalised,
         mask_start != 0,
+        (num_edits > 0) | penalised | (mask_start != 0),
     )
 
 
@@ -98,33 +102,63 @@ def load_raw(logits: tl.tensor, token_ids: tl.tensor, VOCAB_SIZE: tl.constexpr) 
 
 
 @triton.jit
-def load_adjusted(row: Row, token_ids: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.tensor:
-    """With the bias, the ban on stop tokens, the penalties and the mask. None hides a NaN or +inf."""
+def load_adjusted(row: Row, groups: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.tensor:
+    """The groups' logits after the edits, the penalties and the mask. None of those hides a NaN or +inf.
+
+    Edits and masks are read one value a group at a time. A gather as large as the tile would have its own
+    register layout, and every row, adjusted or not, would go through shared memory to reach it.
+    """
+    token_ids = members_of(groups)
     raw = load_raw(row.logits, token_ids, VOCAB_SIZE)
     values = raw
-    if row.num_edits > 0:
-        values = _edit(row, token_ids, values)
-    if row.penalised:
-        values = _penalise(row, tl.load(row.marks + token_ids, mask=token_ids < VOCAB_SIZE, other=0), values)
-    if row.masked:
-        words = tl.load(row.mask + (tl.minimum(token_ids, VOCAB_SIZE - 1) >> 5))
-        values = tl.where(((words >> (token_ids & 31)) & 1) != 0, values, -INF)
-    return tl.where(raw < INF, values, raw)
+    if row.adjusted:
+        if row.num_edits > 0:
+            values = _edit(row, groups, values)
+        if row.penalised:
+            marks = tl.load(row.marks + token_ids, mask=token_ids < VOCAB_SIZE, other=0)
+            values = _penalise(row, marks, values)
+        if row.masked:
+            values = _mask(row, groups, values, VOCAB_SIZE)
+        values = tl.where(raw < INF, values, raw)
+    return values
 
 
 @triton.jit
-def _edit(row: Row, token_ids: tl.tensor, values: tl.tensor) -> tl.tensor:
-    # Each token looks for itself in the sorted edits by bisection.
-    found = tl.zeros_like(token_ids)
-    span = row.num_edits
-    while span > 1:
-        middle = found + (span >> 1) * EDIT_WORDS
-        found = tl.where(tl.load(row.edits + TOKEN_ID + middle) <= token_ids, middle, found)
-        span -= span >> 1
-    bias = load_float(row.edits + BIAS + found)
+def _edit(row: Row, groups: tl.tensor, values: tl.tensor) -> tl.tensor:
     stops_banned = row.position < tl.load(row.settings + FIRST_STOP_POSITION)
-    bias = tl.where(stops_banned & (tl.load(row.edits + IS_STOP + found) != 0), -INF, bias)
-    return tl.where(tl.load(row.edits + TOKEN_ID + found) == token_ids, values + bias, values)
+    first = _count_edits_before(row, groups * GROUP_SIZE)
+    counts = _count_edits_before(row, (groups + 1) * GROUP_SIZE) - first
+    for number in range(tl.max(counts)):
+        edits, exists = row.edits + (first + number) * EDIT_WORDS, number < counts
+        token_ids = tl.load(edits + TOKEN_ID, mask=exists, other=NO_TOKEN)
+        biases = tl.load(edits + BIAS, mask=exists, other=0).to(tl.float32, bitcast=True)
+        biases = tl.where(stops_banned & (tl.load(edits + IS_STOP, mask=exists, other=0) != 0), -INF, biases)
+        values = tl.where(members_of(groups) == token_ids[:, None], values + biases[:, None], values)
+    return values
+
+
+@triton.jit
+def _count_edits_before(row: Row, token_ids: tl.tensor) -> tl.tensor:
+    counts = tl.zeros_like(token_ids)
+    span = row.num_edits + 1
+    while span > 1:
+        middle = counts + (span >> 1)
+        counts = tl.where(
+            tl.load(row.edits + (middle - 1) * EDIT_WORDS + TOKEN_ID) < token_ids, middle, counts
+        )
+        span -= span >> 1
+    return counts
+
+
+@triton.jit
+def _mask(row: Row, groups: tl.tensor, values: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.tensor:
+    places = tl.arange(0, GROUP_SIZE)[None, :]
+    words = tl.zeros(values.shape, tl.int32)
+    for number in tl.static_range(GROUP_SIZE // 32):
+        offsets = groups * (GROUP_SIZE // 32) + number
+        word = tl.load(row.mask + offsets, mask=offsets * 32 < VOCAB_SIZE, other=0)
+        words = tl.where(places >> 5 == number, word[:, None], words)
+    return tl.where(((words >> (places & 31)) & 1) != 0, values, -INF)
 
 
 @triton.jit

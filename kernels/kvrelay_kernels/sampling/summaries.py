@@ -106,9 +106,9 @@ def summarise_adjusted(
     wait_for_inputs(DEPENDENT)
     index = tl.program_id(1)
     row = open_row(index, logits, stride, rows, positions, settings, marks, edits, VOCAB_SIZE, ALIGNED)
-    if (row.num_edits > 0) | row.penalised | row.masked:
+    if row.adjusted:
         groups = tl.program_id(0) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)
-        values = load_adjusted(row, members_of(groups), VOCAB_SIZE)
+        values = load_adjusted(row, groups, VOCAB_SIZE)
         scale = load_float(row.settings + SCALE)
         _summarise(summary_of(scratch, index, PADDED_GROUPS), groups, values, scale)
 

@@ -116,7 +116,7 @@ def _weigh(
     highest_out = tl.full((TILE_GROUPS,), -INF, tl.float32)
     for start in range(0, num_live, TILE_GROUPS):
         groups = _live_groups(summary, start, num_live, peaks.shape[0], TILE_GROUPS)
-        values = load_adjusted(row, members_of(groups), VOCAB_SIZE)
+        values = load_adjusted(row, groups, VOCAB_SIZE)
         inside = values >= pivot
         weights = tl.exp2(tl.maximum(values - peak, -FLOAT32_MAX) * scale)
         mass += tl.sum(tl.where(inside, weights, 0.0), axis=1)
@@ -143,7 +143,7 @@ def _reweigh_groups(
     for start in range(0, num_live, TILE_GROUPS):
         groups = _live_groups(summary, start, num_live, peaks.shape[0], TILE_GROUPS)
         token_ids = members_of(groups)
-        values = load_adjusted(row, token_ids, VOCAB_SIZE)
+        values = load_adjusted(row, groups, VOCAB_SIZE)
         tied = (values == cutoff).to(tl.int32)
         counts = tl.sum(tied, axis=1)
         ranks = (tl.cumsum(counts, axis=0) - counts)[:, None] + tl.cumsum(tied, axis=1)
