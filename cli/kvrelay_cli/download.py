@@ -44,7 +44,8 @@ class Repository:
         self.folder = self._require(CONFIG).parent
         self._revision = self.folder.name  # the commit, in case the branch moves between two files
         if self._hub_error is not None:
-            logger.info("Using the cached %s without Hugging Face (%s)", name, type(self._hub_error).__name__)
+            why = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "Hugging Face did not give it"
+            logger.info("Using the cached %s (%s)", name, why)
 
     def fetch_metadata(self) -> None:
         files = (TOKENIZER, *TOKENIZER_SETTINGS, "generation_config.json", "chat_template.jinja")

@@ -46,6 +46,7 @@ def write_json(path: Path, run: Mapping[str, Any], summary: Summary, samples: Se
 
 def write_plot(path: Path, title: str, summary: Summary, samples: Sequence[Sample]) -> None:
     from matplotlib.figure import Figure  # optional
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(11, 7), layout="constrained")
     figure.suptitle(title, parse_math=False)
@@ -57,7 +58,10 @@ def write_plot(path: Path, title: str, summary: Summary, samples: Sequence[Sampl
         if values:
             spread.plot(np.percentile(values, shares) * 1000, shares, label=_LABELS[name])
     spread.set(title="Latency", xscale="log", xlabel="ms", ylabel="percentile")
-    spread.legend(loc="lower right")
+    spread.xaxis.set_major_formatter("{x:g}")
+    spread.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    spread.xaxis.set_minor_formatter("")
+    spread.legend()
 
     times = [sample.start_s + sample.ttft_s + np.cumsum([0, *sample.gaps_s]) for sample in completed]
     weights = [
