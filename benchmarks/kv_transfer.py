@@ -133,10 +133,10 @@ def load(node, *peers):
 
 def measure_cpu_tier(repeats):
     steps = DecodeSteps()
-    with closing(Node(LAYOUT, device="cuda", cpu_cache_bytes=8 << 30, transports=("tcp",))) as node:
+    with closing(Node(LAYOUT, device="cuda", cpu_cache_bytes=4 << 30, transports=("tcp",))) as node:
         started_s = time.monotonic()
         while_pinning = steps.times_s(node.is_pinning)
-        print(f"Pinning 8 GiB took {time.monotonic() - started_s:.1f} s")
+        print(f"Pinning 4 GiB took {time.monotonic() - started_s:.1f} s")
         node.publish(KEYS, SOURCE)
         compare("GPU to CPU", lambda: offload(node), "a pinned copy", plain_copy("cpu", "cuda"), repeats)
         compare("CPU to GPU", lambda: load(node), "a pinned copy", plain_copy("cuda", "cpu"), repeats)

@@ -10,7 +10,8 @@ from kvrelay_rpc.addresses import split_address
 class FaultyLink:
     """The fault strikes the first `num_connections` connections, at byte `at` of what the server sends."""
 
-    def __init__(self, target, fault, at, num_connections=1):
+    def __init__(self, target, fault=None, at=None, num_connections=1):
+        self.before_next_reply = []  # functions, each called once before the server's next bytes go on
         self.struck = threading.Event()
         self.resume = threading.Event()  # ends a stall
         self.drained = threading.Event()  # a connection that was struck has ended
@@ -48,6 +49,8 @@ class FaultyLink:
         num_sent = 0
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 16)):
+                while self.before_next_reply and source.getpeername() == self._target:
+                    self.before_next_reply.pop()()
                 if at is not None and 0 <= (offset := at - num_sent) < len(data):
                     self.struck.set()
                     if self._fault == "cut":

@@ -18,7 +18,7 @@ from kvrelay_kv_transfer.throttled_log import ThrottledLog
 logger = logging.getLogger(__name__)
 
 _NUM_ATTEMPTS = 3
-_MIN_SHUN_S, _MAX_SHUN_S = 30.0, 3600.0
+_MIN_SHUN_S, _MAX_SHUN_S = 10.0, 3600.0
 _FAULTS = (OSError, ProtocolError, TransportError)
 
 
