@@ -4,8 +4,10 @@ import pytest
 
 from kvrelay_core.connector import Source
 from kvrelay_core.errors import StartupError
+from kvrelay_kv_transfer.memory.cuda_driver import CudaError
+from kvrelay_kv_transfer.memory.host_memory import HostMemory
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes
-from tests.kv_transfer.nodes import RECORD_BYTES, make_keys, make_snapshot_key, metric
+from tests.kv_transfer.nodes import RECORD_BYTES, UNEQUAL, make_keys, make_snapshot_key, metric, wait_until
 
 CPU, DISK, PEER = Source.CPU, Source.DISK, Source.PEER
 GIB = 1 << 30
@@ -133,3 +135,35 @@ def test_the_memory_limit_is_the_tightest_cgroups(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert memory_limit_bytes(tmp_path) == 1_000_000
+
+
+class Pinner:
+    """Stands in for the CUDA driver, which pins only so much."""
+
+    def __init__(self, limit_bytes):
+        self.ranges, self._room_bytes = [], limit_bytes
+
+    def pin(self, memory):
+        self._room_bytes -= memory.nbytes
+        if self._room_bytes < 0:
+            raise CudaError("out of memory")
+        self.ranges.append(range(memory.data_ptr(), memory.data_ptr() + memory.nbytes))
+
+    def unpin(self, memory):
+        pass
+
+
+@pytest.mark.parametrize("limit_bytes", [GIB, 40 << 20])
+def test_a_slot_is_usable_only_once_it_lies_within_one_pinned_range(caplog, limit_bytes):
+    pinner = Pinner(limit_bytes)
+    memory = HostMemory(UNEQUAL, 256 << 20, pinner)
+    wait_until(lambda: "The CPU tier stays at" in caplog.text or memory.slots(True).stop == memory.num_slots)
+    memory.stop_pinning()
+
+    assert 0 < memory.usable_bytes <= limit_bytes
+    for snapshots in (False, True):
+        records, rows = memory.locate(memory.slots(snapshots))
+        for start in (records[row].data_ptr() for row in rows):
+            assert any(
+                start in pinned and start + records.shape[1] <= pinned.stop for pinned in pinner.ranges
+            )

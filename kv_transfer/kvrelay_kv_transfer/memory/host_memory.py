@@ -1,12 +1,16 @@
 """The CPU tier's slots."""
 
 import contextlib
+import heapq
+import itertools
 import logging
 import mmap
 import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +18,7 @@ from torch import Tensor
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.layout import CacheLayout
-from kvrelay_kv_transfer.jobs import start_thread
+from kvrelay_kv_transfer.jobs import JobQueue, start_thread
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
 from kvrelay_kv_transfer.memory.records import RecordSizes
 from kvrelay_kv_transfer.seams import Slot
@@ -22,8 +26,9 @@ from kvrelay_kv_transfer.seams import Slot
 logger = logging.getLogger(__name__)
 
 # The driver holds up kernel launches while it pins, so it gets a little at a time, and rests in between.
-_SEGMENT_BYTES = 32 << 20
-_REST_PER_PINNING_S = 3.0
+_SEGMENT_BYTES = 12 << 20
+_REST_PER_PINNING_S = 0.5
+_NUM_FAULTING_THREADS = 4
 
 
 @dataclass(slots=True)
@@ -88,21 +93,48 @@ class HostMemory:
 
     def _pin_all(self) -> None:
         assert self._driver is not None
-        while unfinished := [region for region in self._regions if region.num_usable < len(region.padded)]:
-            region = min(unfinished, key=lambda region: region.num_usable / len(region.padded))
-            count = max(1, _SEGMENT_BYTES // region.padded.shape[1])
-            segment = region.padded[region.num_usable : region.num_usable + count]
-            segment.numpy()[:, :: mmap.PAGESIZE] = 0  # take the page faults outside the driver
-            started_s = time.monotonic()
-            try:
+        try:
+            for region, segment in _faulted_in(self._segments()):
+                started_s = time.monotonic()
                 self._driver.pin(segment)
-            except CudaError as error:
-                logger.warning("The CPU tier stays at %.1f GiB: %s.", self.usable_bytes / (1 << 30), error)
-                return
-            self._pinned.append(segment)
-            region.num_usable += len(segment)
-            if self._closed.wait((time.monotonic() - started_s) * _REST_PER_PINNING_S):
-                return
+                self._pinned.append(segment)
+                region.num_usable += len(segment)
+                if self._closed.wait((time.monotonic() - started_s) * _REST_PER_PINNING_S):
+                    return
+        except CudaError as error:
+            logger.warning("The CPU tier stays at %.1f GiB: %s.", self.usable_bytes / (1 << 30), error)
+
+    def _segments(self) -> Iterator[tuple[_Region, Tensor]]:
+        """Whole slots, since one copy cannot span two pinned ranges. The regions grow in step."""
+
+        def starts(region: _Region) -> Iterator[tuple[float, _Region, Tensor]]:
+            num_slots, stride = region.padded.shape
+            count = max(1, _SEGMENT_BYTES // max(1, stride))
+            for start in range(0, num_slots, count):
+                yield start / num_slots, region, region.padded[start : start + count]
+
+        for _, region, segment in heapq.merge(*map(starts, self._regions), key=lambda entry: entry[0]):
+            yield region, segment
+
+
+def _faulted_in(segments: Iterable[tuple[_Region, Tensor]]) -> Iterator[tuple[_Region, Tensor]]:
+    """The same segments, each once it is backed by memory. That is the slow part, and needs no driver."""
+    ahead: deque[tuple[threading.Event, _Region, Tensor]] = deque()
+    with contextlib.closing(JobQueue("cpu", _NUM_FAULTING_THREADS, lambda: None)) as threads:
+        for region, segment in segments:
+            ahead.append((threads.call(partial(_touch, segment)), region, segment))
+            if len(ahead) > 4 * _NUM_FAULTING_THREADS:
+                yield _when_done(*ahead.popleft())
+        yield from itertools.starmap(_when_done, ahead)
+
+
+def _touch(segment: Tensor) -> None:
+    segment.numpy().reshape(-1)[:: mmap.PAGESIZE] = 0
+
+
+def _when_done(done: threading.Event, region: _Region, segment: Tensor) -> tuple[_Region, Tensor]:
+    done.wait()
+    return region, segment
 
 
 def _reserve(size_bytes: int) -> Tensor:
