@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels.launch import compile_only
-from kvrelay_kernels.layers import LayerKernels, Linear, Norm, Rotary, select
+from kvrelay_kernels.layers import LayerKernels, Linear, Norm, Residual, Rotary, select
 from kvrelay_kernels.mode import KernelMode
 
 HEAD_DIM, NUM_KV_HEADS, PAGE_SIZE, EPS = 128, 8, 64, 1e-6
@@ -62,13 +62,14 @@ class Step:
 
 
 def run_kernels(kernels: LayerKernels, layers: Sequence[Layer], step: Step) -> None:
+    residual = Residual(step.hidden)
     for layer in layers:
         rotary = Rotary(step.rope_table, (layer.head_norm, layer.head_norm))
-        qkv = kernels.norm_linear(step.hidden, layer.norm, layer.qkv)
+        qkv = kernels.norm_linear(residual, layer.norm, layer.qkv)
         kernels.rotate_and_store(qkv, rotary, step.positions, step.positions, step.pages)
-        kernels.add_linear(step.hidden, step.context, layer.output)
-        gated = kernels.norm_swiglu(step.hidden, layer.norm, layer.gate_up)
-        kernels.add_linear(step.hidden, gated, layer.down)
+        kernels.add_linear(residual, step.context, layer.output)
+        gated = kernels.norm_swiglu(residual, layer.norm, layer.gate_up)
+        kernels.add_linear(residual, gated, layer.down)
 
 
 def compiled_span(layer: Layer, hidden: Tensor, context: Tensor, angles: Tensor) -> tuple[Tensor, ...]:
@@ -138,9 +139,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("no GPU was found; for the CPU path, run benchmarks/cpu_vs_transformers.py")
 
     bytes_per_us, operations_per_us = measure_card()
-    print(
-        f"{torch.cuda.get_device_name()}: {bytes_per_us / 1e3:.0f} GB/s, {operations_per_us / 1e6:.0f} TFLOP/s"
-    )
+    rates = f"{bytes_per_us / 1e3:.0f} GB/s, {operations_per_us / 1e6:.0f} TFLOP/s"
+    print(f"{torch.cuda.get_device_name()}: {rates}")
     print("| Shape | Tokens | Floor us | Peer us | Fast us | Deterministic us | Fast / peer |")
     print("|---|---:|---:|---:|---:|---:|---:|")
     kernel_sets = [select(KernelMode.FAST), select(KernelMode.DETERMINISTIC)]
@@ -153,7 +153,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with compile_only():
             for kernels in kernel_sets:
                 for step in steps:
-                    run_kernels(kernels, layers[:1], step)
+                    run_kernels(kernels, layers[:2], step)
         for num_tokens, step in zip(options.tokens, steps, strict=True):
             runs = [partial(run_peer, span), *(partial(run_kernels, kernels) for kernels in kernel_sets)]
             graphs = [capture(partial(run, layers, step)) for run in runs]

@@ -3,7 +3,10 @@
 import pytest
 import torch
 
-from kvrelay_kernels.layers import Linear, Norm, Rotary, select
+from kvrelay_kernels.layers import Linear, Norm, Residual, Rotary, select
+from kvrelay_kernels.layers.epilogue import Epilogue
+from kvrelay_kernels.layers.methods import Tile
+from kvrelay_kernels.layers.tma_product import tma_product
 from kvrelay_kernels.mode import KernelMode
 
 MODES = [KernelMode.FAST, KernelMode.DETERMINISTIC]
@@ -34,9 +37,10 @@ def assert_rows_close(actual, expected):
 
 
 def run_products(kernels, hidden, norm, linear, residual):
-    added = residual.clone()
+    added = Residual(residual.clone())
     kernels.add_linear(added, hidden, linear)
-    return kernels.norm_linear(hidden, norm, linear), kernels.norm_swiglu(hidden, norm, linear), added
+    stored = kernels.norm_linear(Residual(hidden), norm, linear)
+    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), added.settle()
 
 
 def random_operands(normal, num_tokens, in_features, num_rows, dtype, bias):
@@ -71,6 +75,36 @@ def check_products(kernels, operands):
 )
 def test_products_match_the_reference(normal, mode, num_tokens, in_features, num_rows, dtype, bias):
     check_products(select(mode), random_operands(normal, num_tokens, in_features, num_rows, dtype, bias))
+
+
+@pytest.mark.parametrize("num_tokens", [1, 5, 20])
+def test_a_norm_adds_what_a_split_product_left(normal, num_tokens):
+    inputs, _, down, hidden = random_operands(normal, num_tokens, 1024, 100, torch.bfloat16, True)
+    _, norm, linear, _ = random_operands(normal, 1, 100, 64, torch.bfloat16, False)
+    residual, exact = Residual(hidden), Residual(widen(hidden))
+    kernels = select(KernelMode.FAST)
+    for _ in range(2):
+        kernels.add_linear(residual, inputs, down)
+        REFERENCE.add_linear(exact, widen(inputs), widen(down))
+    assert (residual.addends is not None) == (num_tokens > 1)
+
+    result = kernels.norm_linear(residual, norm, linear)
+    assert_rows_close(result, REFERENCE.norm_linear(exact, widen(norm), widen(linear)))
+    assert_rows_close(residual.settle(), exact.settle())
+
+
+@pytest.mark.parametrize("epilogue", Epilogue)
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_copy_engine_product_covers_ragged_edges_and_a_last_short_band(normal, epilogue, bias):
+    inputs, _, linear, out = random_operands(normal, 600, 72, 144, torch.bfloat16, bias)
+    exact = torch.nn.functional.linear(inputs.float(), linear.weight.float(), widen(linear).bias)
+    if epilogue is Epilogue.ADD:
+        exact += out
+    if epilogue is Epilogue.SWIGLU:
+        gate, up = exact.chunk(2, -1)
+        exact, out = torch.nn.functional.silu(gate) * up, out[:, :72].contiguous()
+    tma_product(inputs, linear, out, epilogue, Tile(64, 64, 64, 4, 3))
+    assert_rows_close(out, exact)
 
 
 @pytest.mark.parametrize(
@@ -108,10 +142,11 @@ def test_rotation_matches_the_reference_and_writes_only_its_slots(
 @pytest.mark.parametrize(("in_features", "num_rows"), [(4096, 24576), (12288, 4096), (1024, 1024)])
 def test_products_match_the_reference_at_real_sizes(normal, mode, in_features, num_rows):
     kernels = select(mode)
-    for num_tokens in (*kernels.variant_token_counts, 2500):
-        check_products(
-            kernels, random_operands(normal, num_tokens, in_features, num_rows, torch.bfloat16, False)
-        )
+    hidden, norm, linear, residual = random_operands(
+        normal, 8192, in_features, num_rows, torch.bfloat16, True
+    )
+    for num_tokens in (*kernels.variant_token_counts([linear]), 1024):
+        check_products(kernels, (hidden[:num_tokens], norm, linear, residual[:num_tokens]))
 
 
 @pytest.mark.gpu
@@ -119,10 +154,10 @@ def test_products_match_the_reference_at_real_sizes(normal, mode, in_features, n
 def test_deterministic_products_give_the_same_bits_in_any_batch(normal, in_features, num_rows):
     kernels = select(KernelMode.DETERMINISTIC)
     hidden, norm, linear, residual = random_operands(
-        normal, 2500, in_features, num_rows, torch.bfloat16, False
+        normal, 8300, in_features, num_rows, torch.bfloat16, False
     )
     whole = run_products(kernels, hidden, norm, linear, residual)
-    for num_tokens in kernels.variant_token_counts:
+    for num_tokens in kernels.variant_token_counts([linear]):
         tokens = slice(77, 77 + num_tokens)
         part = run_products(kernels, hidden[tokens], norm, linear, residual[tokens])
         for in_part, in_whole in zip(part, whole, strict=True):

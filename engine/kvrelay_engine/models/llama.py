@@ -10,11 +10,11 @@ from kvrelay_engine.models.interface import CacheSpec
 from kvrelay_engine.models.parts import Parts
 from kvrelay_kernels.attention import AttentionShape
 from kvrelay_kernels.batch import Batch
-from kvrelay_kernels.layers import Norm, Rotary
+from kvrelay_kernels.layers import Norm, Residual, Rotary
 
 
 class SelfAttention:
-    """hidden += output(attention(rope(q), rope(k), v)), where q, k, v = qkv(norm(hidden))"""
+    """residual += output(attention(rope(q), rope(k), v)), where q, k, v = qkv(norm(residual))"""
 
     def __init__(self, parts: Parts, shape: Architecture, layer: int) -> None:
         name, features = f"model.layers.{layer}.self_attn", shape.features
@@ -33,15 +33,15 @@ class SelfAttention:
         self.kernels = parts.layer_kernels
         self.attention = parts.attention_kernels
 
-    def add_to(self, hidden: Tensor, batch: Batch, pages: Tensor, plan: Any) -> None:
-        qkv = self.kernels.norm_linear(hidden, self.norm, self.qkv)
+    def add_to(self, residual: Residual, batch: Batch, pages: Tensor, plan: Any) -> None:
+        qkv = self.kernels.norm_linear(residual, self.norm, self.qkv)
         query = self.kernels.rotate_and_store(qkv, self.rotary, batch.positions, batch.slots, pages)
         context = self.attention.attend(query, pages, plan, scale=self.scale, window=self.window)
-        self.kernels.add_linear(hidden, context.flatten(1), self.output)
+        self.kernels.add_linear(residual, context.flatten(1), self.output)
 
 
 class FeedForward:
-    """hidden += down(silu(gate) * up), where gate, up = gate_up(norm(hidden))"""
+    """residual += down(silu(gate) * up), where gate, up = gate_up(norm(residual))"""
 
     def __init__(self, parts: Parts, shape: Architecture, layer: int) -> None:
         name, bias = f"model.layers.{layer}.mlp", shape.features.mlp_bias
@@ -52,9 +52,9 @@ class FeedForward:
         self.down = parts.linear(name, inner, {"down_proj": outer}, bias=bias)
         self.kernels = parts.layer_kernels
 
-    def add_to(self, hidden: Tensor) -> None:
-        gated = self.kernels.norm_swiglu(hidden, self.norm, self.gate_up)
-        self.kernels.add_linear(hidden, gated, self.down)
+    def add_to(self, residual: Residual) -> None:
+        gated = self.kernels.norm_swiglu(residual, self.norm, self.gate_up)
+        self.kernels.add_linear(residual, gated, self.down)
 
 
 class Llama:
@@ -70,7 +70,7 @@ class Llama:
         self.shape = shape
         self.kernels = parts.layer_kernels
         self.attention = parts.attention_kernels
-        self.variant_token_counts = self.kernels.variant_token_counts
+        self.variant_token_counts = self.kernels.variant_token_counts(parts.linears)
         self.cache_specs = [
             CacheSpec("kv", layers, range(shape.num_kv_heads), shape.head_dim, self.embedding.dtype)
         ]
@@ -83,11 +83,11 @@ class Llama:
                 self.shape.num_heads, self.shape.num_kv_heads, self.shape.head_dim, pool.shape[-2], pool.dtype
             ),
         )
-        hidden = self.kernels.embed(batch.token_ids, self.embedding)
+        residual = Residual(self.embedding.index_select(0, batch.token_ids))
         for (self_attention, feed_forward), pages in zip(self.layers, pool.unbind(1), strict=True):
-            self_attention.add_to(hidden, batch, pages, plan)
-            feed_forward.add_to(hidden)
-        return hidden
+            self_attention.add_to(residual, batch, pages, plan)
+            feed_forward.add_to(residual)
+        return residual.settle()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.norm_linear(hidden.contiguous(), self.norm, self.head)
+        return self.kernels.norm_linear(Residual(hidden.contiguous()), self.norm, self.head)

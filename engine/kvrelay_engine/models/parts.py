@@ -22,7 +22,7 @@ class Parts:
         self.attention_kernels = attention.select(mode)
         self.rope_table = rope_table
         self._weights = weights
-        self._linears: list[Linear] = []
+        self.linears: list[Linear] = []
         self._tie: tuple[Tensor, Linear] | None = None
 
     def norm(self, name: str, size: int, eps: float) -> Norm:
@@ -36,7 +36,7 @@ class Parts:
             return self._weights.claim_stacked(num_rows, *row_shape)
 
         linear = Linear(stack("weight", in_features), stack("bias") if bias else None)
-        self._linears.append(linear)
+        self.linears.append(linear)
         return linear
 
     def embedding_and_head(self, vocab_size: int, hidden_size: int, *, tied: bool) -> tuple[Tensor, Linear]:
@@ -44,7 +44,7 @@ class Parts:
         names = [name for name in (_EMBEDDING, _HEAD) if not tied or name in self._weights] or [_EMBEDDING]
         matrices = [self._weights.claim(name, vocab_size, hidden_size) for name in names]
         embedding, head = matrices[0], Linear(matrices[-1])
-        self._linears.append(head)
+        self.linears.append(head)
         if tied and embedding is not head.weight:
             self._tie = (embedding, head)
         return embedding, head
@@ -56,6 +56,6 @@ class Parts:
             embedding, head = self._tie
             if torch.equal(embedding, head.weight):
                 head.weight = embedding
-        for linear in self._linears:
+        for linear in self.linears:
             self.layer_kernels.arrange(linear)
         return digest

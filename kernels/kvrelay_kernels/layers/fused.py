@@ -1,6 +1,6 @@
-"""The layer kernels on a GPU: which product runs for which shape, and what is fused into it."""
+"""The layer kernels on a GPU: runs each product by its chosen method, with what that method can fuse."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -8,72 +8,79 @@ from torch.nn import functional
 
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.layers.activation import swiglu
-from kvrelay_kernels.layers.interface import Linear, Norm
+from kvrelay_kernels.layers.epilogue import Epilogue
+from kvrelay_kernels.layers.interface import Linear, Norm, Residual
+from kvrelay_kernels.layers.methods import TOKEN_CLASSES, Method, Product, Tiled, Tma, Vector, choose_method
 from kvrelay_kernels.layers.norm import rms_norm
-from kvrelay_kernels.layers.product import Epilogue
 from kvrelay_kernels.layers.rotary import rotate_and_store
 from kvrelay_kernels.layers.tiled_product import tiled_product
-from kvrelay_kernels.layers.tiles import TOKEN_CLASSES, choose_tile
-from kvrelay_kernels.layers.vector_product import MAX_ROW_BYTES, vector_product
-
-MAX_THIN_TOKENS = 32
+from kvrelay_kernels.layers.tma_product import tma_product
+from kvrelay_kernels.layers.vector_product import vector_product
 
 
-class InvariantLayers:
-    """Gives a token the same bits whatever shares its step: tiles vary, but the order of each sum does not."""
-
-    variant_token_counts: Sequence[int] = TOKEN_CLASSES
+class FusedLayers:
     rotate_and_store = staticmethod(rotate_and_store)
 
+    def __init__(self, batch_invariant: bool) -> None:
+        self._batch_invariant = batch_invariant
+
+    def variant_token_counts(self, linears: Iterable[Linear]) -> list[int]:
+        first_counts: dict[tuple[Product, Method], int] = {}
+        for product in {_product(linear, epilogue) for linear in linears for epilogue in Epilogue}:
+            for num_tokens in TOKEN_CLASSES:
+                first_counts.setdefault((product, self._method(num_tokens, product)), num_tokens)
+        return sorted(set(first_counts.values()))
+
     def arrange(self, linear: Linear) -> None:
-        """The checkpoint's layout suits every product here."""
+        """The checkpoint's layout suits every method."""
 
-    def embed(self, token_ids: Tensor, table: Tensor) -> Tensor:
-        return table.index_select(0, token_ids)
+    def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
+        return self._norm_product(residual, norm, linear, len(linear.weight), Epilogue.STORE)
 
-    def norm_linear(self, hidden: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        out = hidden.new_empty(len(hidden), len(linear.weight))
-        self._apply(hidden, norm, linear, out, Epilogue.STORE)
+    def norm_swiglu(self, residual: Residual, norm: Norm, gate_up: Linear) -> Tensor:
+        return self._norm_product(residual, norm, gate_up, len(gate_up.weight) // 2, Epilogue.SWIGLU)
+
+    def add_linear(self, residual: Residual, inputs: Tensor, linear: Linear) -> None:
+        hidden = residual.settle()
+        method = self._method(len(hidden), _product(linear, Epilogue.ADD))
+        if isinstance(method, Tiled) and method.num_splits > 1:
+            residual.addends = hidden.new_empty(method.num_splits, *hidden.shape, dtype=torch.float32)
+            tiled_product(inputs, linear, residual.addends, Epilogue.STORE, method.tile)
+        else:
+            _multiply(inputs, linear, hidden, Epilogue.ADD, method)
+
+    def _norm_product(
+        self, residual: Residual, norm: Norm, linear: Linear, out_features: int, epilogue: Epilogue
+    ) -> Tensor:
+        out = residual.hidden.new_empty(len(residual.hidden), out_features)
+        method = self._method(len(out), _product(linear, epilogue))
+        if isinstance(method, Vector):
+            vector_product(residual.settle(), linear, out, epilogue, method, norm)
+        else:
+            _multiply(rms_norm(residual, norm), linear, out, epilogue, method)
         return out
 
-    def norm_swiglu(self, hidden: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        out = hidden.new_empty(len(hidden), len(gate_up.weight) // 2)
-        self._apply(hidden, norm, gate_up, out, Epilogue.SWIGLU)
-        return out
-
-    def add_linear(self, hidden: Tensor, inputs: Tensor, linear: Linear) -> None:
-        self._apply(inputs, None, linear, hidden, Epilogue.ADD)
-
-    def _apply(
-        self, inputs: Tensor, norm: Norm | None, linear: Linear, out: Tensor, epilogue: Epilogue
-    ) -> None:
-        if len(inputs):
-            self._product(inputs if norm is None else rms_norm(inputs, norm), linear, out, epilogue)
-
-    def _product(self, inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue) -> None:
-        tile = choose_tile(len(inputs), len(linear.weight), inputs.itemsize, current_card())
-        tiled_product(inputs, linear, out, epilogue, tile)
+    def _method(self, num_tokens: int, product: Product) -> Method:
+        return choose_method(num_tokens, product, current_card(), self._batch_invariant)
 
 
-class FastLayers(InvariantLayers):
-    """Leaves those products only for something faster."""
-
-    def _apply(
-        self, inputs: Tensor, norm: Norm | None, linear: Linear, out: Tensor, epilogue: Epilogue
-    ) -> None:
-        if len(inputs) == 1 and inputs.nbytes <= MAX_ROW_BYTES:
-            vector_product(inputs, norm, linear, out, epilogue)
-        else:
-            super()._apply(inputs, norm, linear, out, epilogue)
-
-    def _product(self, inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue) -> None:
-        if len(inputs) <= MAX_THIN_TOKENS and inputs.itemsize == 2:
-            super()._product(inputs, linear, out, epilogue)
-        else:
-            cublas_product(inputs, linear, out, epilogue)
+def _product(linear: Linear, epilogue: Epilogue) -> Product:
+    num_rows, in_features = linear.weight.shape
+    return Product(num_rows, in_features, linear.weight.itemsize, epilogue)
 
 
-def cublas_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue) -> None:
+def _multiply(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, method: Method) -> None:
+    if isinstance(method, Vector):
+        vector_product(inputs, linear, out, epilogue, method)
+    elif isinstance(method, Tiled):
+        tiled_product(inputs, linear, out, epilogue, method.tile)
+    elif isinstance(method, Tma):
+        tma_product(inputs, linear, out, epilogue, method.tile)
+    else:
+        _cublas_product(inputs, linear, out, epilogue)
+
+
+def _cublas_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue) -> None:
     if epilogue is Epilogue.SWIGLU:
         swiglu(functional.linear(inputs, linear.weight, linear.bias), out)
     elif epilogue is Epilogue.ADD:

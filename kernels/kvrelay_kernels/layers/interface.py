@@ -1,6 +1,6 @@
 """What a model sees of the layer kernels, whichever ones run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,27 +29,38 @@ class Rotary:
     norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
 
 
+@dataclass(slots=True)
+class Residual:
+    """The hidden states that layers add to. An addition may wait for the next norm, which reads them."""
+
+    hidden: Tensor  # [num_tokens, hidden_size]
+    addends: Tensor | None = None  # float32 [count, num_tokens, hidden_size], not yet added
+
+    def settle(self) -> Tensor:
+        """The hidden states, with everything added."""
+        if self.addends is not None:
+            self.hidden.add_(self.addends.sum(0))
+            self.addends = None
+        return self.hidden
+
+
 class LayerKernels(Protocol):
     """Activations are contiguous, [num_tokens, features], and have the weights' dtype."""
 
-    @property
-    def variant_token_counts(self) -> Sequence[int]:
-        """Token counts that between them launch every variant of every kernel."""
+    def variant_token_counts(self, linears: Iterable[Linear]) -> Sequence[int]:
+        """For each kernel variant that a model with these matrices uses, the fewest tokens that launch it."""
 
     def arrange(self, linear: Linear) -> None:
         """Lay a loaded matrix out as these kernels read it best. Only they can read it afterwards."""
 
-    def embed(self, token_ids: Tensor, table: Tensor) -> Tensor:
-        """table[token_ids]"""
+    def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
+        """linear(norm(residual))"""
 
-    def norm_linear(self, hidden: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        """linear(norm(hidden))"""
+    def norm_swiglu(self, residual: Residual, norm: Norm, gate_up: Linear) -> Tensor:
+        """silu(gate) * up, where gate and up are the halves of gate_up(norm(residual))."""
 
-    def norm_swiglu(self, hidden: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        """silu(gate) * up, where gate and up are the halves of gate_up(norm(hidden))."""
-
-    def add_linear(self, hidden: Tensor, inputs: Tensor, linear: Linear) -> None:
-        """hidden += linear(inputs)"""
+    def add_linear(self, residual: Residual, inputs: Tensor, linear: Linear) -> None:
+        """residual += linear(inputs)"""
 
     def rotate_and_store(
         self, qkv: Tensor, rotary: Rotary, positions: Tensor, slots: Tensor, pages: Tensor

@@ -1,12 +1,12 @@
 """The layer kernels in plain torch. This is the CPU path, so it keeps the number of torch calls low."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.layers.interface import Linear, Norm, Rotary
+from kvrelay_kernels.layers.interface import Linear, Norm, Residual, Rotary
 
 _TILE_TOKENS = 16
 
@@ -28,7 +28,8 @@ def rotate(heads: Tensor, cos_sin: Tensor) -> None:
 
 
 class ReferenceLayers:
-    variant_token_counts: Sequence[int] = (1,)
+    def variant_token_counts(self, linears: Iterable[Linear]) -> list[int]:
+        return [1]
 
     def arrange(self, linear: Linear) -> None:
         # On packed weights oneDNN took half of MKL's time for one token, and 0.4 of it for 16 (AMD EPYC).
@@ -36,18 +37,15 @@ class ReferenceLayers:
         if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
             linear.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TILE_TOKENS)
 
-    def embed(self, token_ids: Tensor, table: Tensor) -> Tensor:
-        return table.index_select(0, token_ids)
+    def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
+        return self._product(rms_norm(residual.settle(), norm), linear)
 
-    def norm_linear(self, hidden: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        return self._product(rms_norm(hidden, norm), linear)
-
-    def norm_swiglu(self, hidden: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        gate, up = self.norm_linear(hidden, norm, gate_up).chunk(2, -1)
+    def norm_swiglu(self, residual: Residual, norm: Norm, gate_up: Linear) -> Tensor:
+        gate, up = self.norm_linear(residual, norm, gate_up).chunk(2, -1)
         return self._silu(gate).mul_(up)
 
-    def add_linear(self, hidden: Tensor, inputs: Tensor, linear: Linear) -> None:
-        hidden.add_(self._product(inputs, linear))
+    def add_linear(self, residual: Residual, inputs: Tensor, linear: Linear) -> None:
+        residual.hidden.add_(self._product(inputs, linear))
 
     def rotate_and_store(
         self, qkv: Tensor, rotary: Rotary, positions: Tensor, slots: Tensor, pages: Tensor

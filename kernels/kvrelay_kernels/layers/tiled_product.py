@@ -1,47 +1,35 @@
-"""A tensor-core product for any card and any shape. Each sum runs in order over the input features."""
+"""A tensor-core product for any card and any shape, made for few tokens.
+
+The weight is the left operand: Hopper's instruction wants 64 rows there, but takes 16 columns on the right.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
+from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
 from kvrelay_kernels.layers.interface import Linear
-from kvrelay_kernels.layers.product import Epilogue, Tile, tile_rows
-
-PREFETCH_BYTES = 8 << 20
-LEAD = 0.25
+from kvrelay_kernels.layers.methods import Tile
 
 
-def tiled_product(
-    inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile, swap=False, splits=1
-) -> None:
+def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile) -> None:
+    """If `out` is [num_splits, num_tokens, out_features], each slice sums its share of the features."""
     num_tokens, in_features = inputs.shape
-    num_rows = len(linear.weight)
-    row_bytes = in_features * inputs.itemsize // splits
+    num_splits = len(out) if out.ndim == 3 else 1
+    span = in_features // num_splits
     launch(
         _tiled_product,
-        (triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(num_rows, tile.rows), splits),
-        inputs,
-        linear.weight,
-        linear.bias,
-        out,
-        num_tokens,
-        in_features,
-        in_features // splits,
-        out.shape[-1],
-        min(PREFETCH_BYTES // num_rows // splits, row_bytes) // 256 * 256
-        if row_bytes % 16 == 0 and num_tokens <= tile.tokens
-        else 0,
-        min(int(in_features // splits * (1 - LEAD)), in_features // splits - 1) // tile.depth * tile.depth,
+        (triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows), num_splits),
+        *(inputs, linear.weight, linear.bias, out),
+        *(num_tokens, in_features, span, out.shape[-1]),
         TOKENS=tile.tokens,
         ROWS=tile.rows,
         DEPTH=tile.depth,
-        RAGGED=in_features % tile.depth != 0,
-        THREADS=32 * tile.num_warps,
-        SWAP=swap,
+        RAGGED=span % tile.depth != 0,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         **epilogue.flags,
@@ -49,7 +37,7 @@ def tiled_product(
     )
 
 
-@triton.jit(do_not_specialize=["num_tokens", "prefetch_bytes", "release_at"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _tiled_product(
     inputs: tl.tensor,
     weight: tl.tensor,
@@ -59,32 +47,25 @@ def _tiled_product(
     in_features: int,
     span: int,
     out_features: int,
-    prefetch_bytes: int,
-    release_at: int,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
-    THREADS: tl.constexpr,
-    SWAP: tl.constexpr,
     ADD: tl.constexpr,
     SWIGLU: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    num_token_tiles = tl.cdiv(num_tokens, TOKENS)
-    tokens = tl.program_id(0) % num_token_tiles * TOKENS + tl.arange(0, TOKENS)
+    num_token_tiles, split = tl.cdiv(num_tokens, TOKENS), tl.program_id(1)
+    tokens = (tl.program_id(0) % num_token_tiles * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
     rows, columns = tile_rows(tl.program_id(0) // num_token_tiles, out_features, ROWS, SWIGLU)
     features = tl.arange(0, DEPTH)[None, :]
-    row_starts = weight + rows[:, None].to(tl.int64) * in_features + tl.program_id(1) * span
-    if DEPENDENT:
-        if prefetch_bytes > 0:
-            _prefetch(row_starts, prefetch_bytes, max(THREADS // ROWS, 1))
-        gdc_wait()
+    present = tokens < num_tokens
+    values_at = inputs + tokens * in_features + split * span + features
+    weights_at = weight + rows[:, None].to(tl.int64) * in_features + split * span + features
 
-    present = tokens[:, None] < num_tokens
-    values_at = inputs + tokens[:, None].to(tl.int64) * in_features + tl.program_id(1) * span + features
-    weights_at = row_starts + features
-    result = tl.zeros((ROWS, TOKENS) if SWAP else (TOKENS, ROWS), tl.float32)
+    if DEPENDENT:
+        gdc_wait()
+    sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, span, DEPTH):
         if RAGGED:
             valid = features < span - start
@@ -92,52 +73,20 @@ def _tiled_product(
             weights = tl.load(weights_at + start, valid, other=0)
         else:
             values = tl.load(values_at + start, present, other=0)
-            weights = tl.load(weights_at + start, eviction_policy="evict_first")
-        if SWAP:
-            result = tl.dot(weights, values.T, result, input_precision="ieee")
-        else:
-            result = tl.dot(values, weights.T, result, input_precision="ieee")
-        if DEPENDENT:
-            _release_if(start - release_at)
-    if SWAP:
-        result = result.T
+            weights = tl.load(weights_at + start)
+        sums = tl.dot(weights, values.T, sums, input_precision="ieee")
+    # Any earlier, and the next product's programs crowd onto the SMs that have room: a step took 20% longer.
+    if DEPENDENT:
+        gdc_launch_dependents()
 
+    result = sums.T
     if bias is not None:
-        result += tl.load(bias + rows)[None, :].to(tl.float32)
+        result += tl.where(split == 0, tl.load(bias + rows).to(tl.float32), 0.0)[None, :]
     if SWIGLU:
         gate, up = result.reshape(TOKENS, ROWS // 2, 2).split()
         result = silu_times(gate, up)
-    out_at = (
-        out + (tl.program_id(1) * num_tokens + tokens[:, None]).to(tl.int64) * out_features + columns[None, :]
-    )
+    out_at = out + (split * num_tokens + tokens) * out_features + columns[None, :]
     inside = present & (columns[None, :] < out_features)
     if ADD:
         result += tl.load(out_at, inside).to(tl.float32)
     tl.store(out_at, result, inside)
-
-
-@triton.jit
-def _release_if(distance):
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.eq.s32 p, $1, 0; @p griddepcontrol.launch_dependents; mov.u32 $0, 0; }",
-        "=r,r",
-        [distance],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
-def _prefetch(row_starts: tl.tensor, size_bytes: int, PIECES: tl.constexpr) -> None:
-    """Ask L2 for the first bytes of each row. Rows are cut up so that no two threads ask for the same."""
-    piece_bytes = size_bytes // PIECES
-    pieces = row_starts.to(tl.int64) + tl.arange(0, PIECES)[None, :] * piece_bytes
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [pieces, piece_bytes],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )

@@ -12,16 +12,15 @@ from kvrelay_kernels.card import current_card
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
+from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.layers.interface import Linear
-from kvrelay_kernels.layers.product import Epilogue, Tile
+from kvrelay_kernels.layers.methods import Tile
 
-BAND = 16
+_BAND_TILES = tl.constexpr(8)
 
 
-def tma_product(
-    inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile, per_sm=1, flatten=True
-) -> None:
-    """Rows of `inputs` and `out` must be multiples of 16 bytes."""
+def tma_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile) -> None:
+    """Rows of `inputs` and `out` must be multiples of 16 bytes long."""
     num_tokens, in_features = inputs.shape
     out_features = out.shape[1]
     halves = 2 if epilogue is Epilogue.SWIGLU else 1
@@ -29,7 +28,7 @@ def tma_product(
     weight = linear.weight.view(halves, out_features, in_features)
     launch(
         _tma_product,
-        (min(num_tiles, current_card().num_sms * per_sm),),
+        (min(num_tiles, current_card().num_sms),),
         TensorDescriptor.from_tensor(inputs, [tile.tokens, tile.depth]),
         TensorDescriptor.from_tensor(weight, [halves, tile.rows // halves, tile.depth]),
         linear.bias,
@@ -37,11 +36,9 @@ def tma_product(
         num_tokens,
         in_features,
         out_features,
-        BAND,
         TOKENS=tile.tokens,
         ROWS=tile.rows,
         DEPTH=tile.depth,
-        FLATTEN=flatten,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         **epilogue.flags,
@@ -49,7 +46,7 @@ def tma_product(
     )
 
 
-@triton.jit(do_not_specialize=["num_tokens", "band"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _tma_product(
     inputs: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
@@ -58,11 +55,9 @@ def _tma_product(
     num_tokens: int,
     in_features: int,
     out_features: int,
-    band: int,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-    FLATTEN: tl.constexpr,
     ADD: tl.constexpr,
     SWIGLU: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -76,9 +71,9 @@ def _tma_product(
     # The epilogue counts tiles by itself: sharing the loop's counter would tie it to the next tile's loads.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(
-        tl.program_id(0), num_token_tiles * num_column_tiles, tl.num_programs(0), flatten=FLATTEN
+        tl.program_id(0), num_token_tiles * num_column_tiles, tl.num_programs(0), flatten=True
     ):
-        token, column = _corner(tile, num_token_tiles, num_column_tiles, band, TOKENS, COLUMNS)
+        token, column = _corner(tile, num_token_tiles, num_column_tiles, TOKENS, COLUMNS)
         result = tl.zeros((TOKENS, ROWS), tl.float32)
         for turn in range(num_turns):
             values = inputs.load([token, turn * DEPTH])
@@ -86,7 +81,7 @@ def _tma_product(
             result = tl.dot(values, weights.T, result)
 
         finished += tl.num_programs(0)
-        token, column = _corner(finished, num_token_tiles, num_column_tiles, band, TOKENS, COLUMNS)
+        token, column = _corner(finished, num_token_tiles, num_column_tiles, TOKENS, COLUMNS)
         left, right = result.reshape(TOKENS, 2, HALF).permute(0, 2, 1).split()
         if bias is not None:
             columns = column + tl.arange(0, HALF)[None, :]
@@ -105,14 +100,14 @@ def _corner(
     tile: tl.tensor,
     num_token_tiles: int,
     num_column_tiles: int,
-    band: int,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's first token and column. Tiles sweep a band of tokens at a time, which then stays in L2."""
-    band_start = tile // (band * num_column_tiles) * band
-    height = tl.minimum(num_token_tiles - band_start, band)
-    within = tile % (band * num_column_tiles)
+    band_size = num_column_tiles * _BAND_TILES
+    band_start = tile // band_size * _BAND_TILES
+    height = tl.minimum(num_token_tiles - band_start, _BAND_TILES)
+    within = tile % band_size
     return (band_start + within % height) * TOKENS, within // height * COLUMNS
 
 

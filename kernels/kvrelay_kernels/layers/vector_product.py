@@ -7,32 +7,23 @@ first programs of one product fetch their weights while the kernels before it fi
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
+from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
 from kvrelay_kernels.layers.interface import Linear, Norm
-from kvrelay_kernels.layers.product import Epilogue, tile_rows
-
-MAX_ROW_BYTES = 64 << 10  # longer rows would spill from registers
-
-
-def choose_shape(depth: int, itemsize: int) -> tuple[int, int]:
-    """The rows and warps of a program."""
-    num_warps = min(max(depth * itemsize // 1024, 4), 16)
-    return min(max(num_warps * 4096 // (depth * itemsize), 2), 8), num_warps
+from kvrelay_kernels.layers.methods import Vector
 
 
 def vector_product(
-    inputs: Tensor, norm: Norm | None, linear: Linear, out: Tensor, epilogue: Epilogue
+    inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, method: Vector, norm: Norm | None = None
 ) -> None:
     num_rows, in_features = linear.weight.shape
-    depth = triton.next_power_of_2(in_features)
-    rows, num_warps = choose_shape(depth, inputs.itemsize)
     launch(
         _vector_product,
-        (triton.cdiv(num_rows, rows),),
+        (triton.cdiv(num_rows, method.rows),),
         inputs,
         None if norm is None else norm.weight,
         linear.weight,
@@ -41,9 +32,9 @@ def vector_product(
         out.shape[1],
         0.0 if norm is None else norm.eps,
         IN_FEATURES=in_features,
-        ROWS=rows,
-        DEPTH=depth,
-        num_warps=num_warps,
+        ROWS=method.rows,
+        DEPTH=triton.next_power_of_2(in_features),
+        num_warps=method.num_warps,
         **epilogue.flags,
         **dependent_launch_options(),
     )
@@ -65,6 +56,7 @@ def _vector_product(
     SWIGLU: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    # Next to the wait, this made ptxas unpack the weights before it, which took 100 registers for 64.
     if DEPENDENT:
         gdc_launch_dependents()
     rows, columns = tile_rows(tl.program_id(0), out_features, ROWS, SWIGLU)

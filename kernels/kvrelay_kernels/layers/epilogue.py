@@ -1,6 +1,5 @@
-"""What the matrix product kernels have in common."""
+"""What a product does with its result, and which rows of the weight a program needs for that."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
 import triton
@@ -8,7 +7,7 @@ import triton.language as tl
 
 
 class Epilogue(Enum):
-    """What becomes of `result = inputs @ weight.T + bias`."""
+    """Each starts from `result = inputs @ weight.T + bias`."""
 
     STORE = auto()  # out = result
     ADD = auto()  # out += result
@@ -17,17 +16,6 @@ class Epilogue(Enum):
     @property
     def flags(self) -> dict[str, bool]:
         return {"ADD": self is Epilogue.ADD, "SWIGLU": self is Epilogue.SWIGLU}
-
-
-@dataclass(frozen=True, slots=True)
-class Tile:
-    """One program's share of a product."""
-
-    tokens: int
-    rows: int  # of the weight; with SWIGLU, half of them are gate rows
-    depth: int  # input features in each turn of the loop
-    num_warps: int
-    num_stages: int
 
 
 @triton.jit

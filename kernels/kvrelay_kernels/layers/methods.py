@@ -1,0 +1,143 @@
+"""Chooses how a product runs, from its shape and the card. The thresholds were measured on Hopper."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias
+
+from triton import cdiv, next_power_of_2
+
+from kvrelay_kernels.card import Card
+from kvrelay_kernels.layers.epilogue import Epilogue
+
+# Token counts in a class run alike. These are the classes' smallest counts; the last class has no end.
+_CLASS_STEP, _LAST_CLASS_END = 64, 8192
+TOKEN_CLASSES = (1, 2, 17, 33, *range(_CLASS_STEP + 1, _LAST_CLASS_END, _CLASS_STEP))
+
+_MAX_VECTOR_BYTES = 64 << 10  # longer rows would spill from registers
+_MAX_THIN_TOKENS = 64
+_MAX_SPLITS = 8
+_MIN_TMA_OCCUPANCY = 0.95  # the fused activation saves about a twentieth, which idle SMs soon lose again
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    num_rows: int  # of the weight
+    in_features: int
+    itemsize: int
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True, slots=True)
+class Vector:
+    rows: int
+    num_warps: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    tokens: int
+    rows: int  # of the weight; with SWIGLU, half of them are gate rows
+    depth: int  # input features in each turn of the loop
+    num_warps: int
+    num_stages: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tiled:
+    tile: Tile
+    num_splits: int = 1  # programs that share each sum
+
+
+@dataclass(frozen=True, slots=True)
+class Tma:
+    tile: Tile
+
+
+@dataclass(frozen=True, slots=True)
+class Cublas:
+    pass
+
+
+Method: TypeAlias = Vector | Tiled | Tma | Cublas
+
+# With the microseconds that a wave of each takes for 4,096 input features.
+_LARGEST_TMA_TILE = Tile(128, 256, 64, 8, 3)
+_TMA_TILES = {
+    Tile(64, 64, 128, 4, 6): 13,
+    Tile(128, 64, 128, 4, 4): 18,
+    Tile(128, 128, 64, 4, 6): 24,
+    _LARGEST_TMA_TILE: 45,
+}
+
+
+@lru_cache(maxsize=4096)
+def choose_method(num_tokens: int, product: Product, card: Card, batch_invariant: bool) -> Method:
+    choose = _choose_invariant if batch_invariant else _choose_fastest
+    return choose(_class_end(num_tokens), product, card)
+
+
+def _class_end(num_tokens: int) -> int:
+    if num_tokens <= _CLASS_STEP:
+        return 1 if num_tokens == 1 else max(next_power_of_2(num_tokens), 16)
+    return min(cdiv(num_tokens, _CLASS_STEP) * _CLASS_STEP, _LAST_CLASS_END)
+
+
+def _choose_fastest(num_tokens: int, product: Product, card: Card) -> Method:
+    if num_tokens == 1 and product.in_features * product.itemsize <= _MAX_VECTOR_BYTES:
+        return _vector(product)
+    if num_tokens <= _MAX_THIN_TOKENS and product.itemsize == 2:
+        tile = _thin_tile(num_tokens, product, card)
+        return Tiled(tile, _num_splits(tile, product, card))
+    if product.epilogue is Epilogue.SWIGLU and _suits_tma(product, card):
+        tile = _LARGEST_TMA_TILE
+        capacity = _num_waves(num_tokens, tile, product, card) * card.num_sms * tile.tokens * tile.rows
+        if num_tokens * product.num_rows >= _MIN_TMA_OCCUPANCY * capacity:
+            return Tma(tile)
+    return Cublas()
+
+
+def _choose_invariant(num_tokens: int, product: Product, card: Card) -> Method:
+    """Any tile will do, so long as one tensor-core accumulator takes each whole sum, in order."""
+    if product.itemsize > 2:
+        return Tiled(Tile(32, 64, 32, 4, 3))
+    if num_tokens > 32 and _suits_tma(product, card):
+        return Tma(
+            min(_TMA_TILES, key=lambda tile: _num_waves(num_tokens, tile, product, card) * _TMA_TILES[tile])
+        )
+    if num_tokens <= 2 * _MAX_THIN_TOKENS:
+        return Tiled(_thin_tile(num_tokens, product, card))
+    return Tiled(Tile(128, 128, 64, 8, 3))
+
+
+def _vector(product: Product) -> Vector:
+    row_bytes = next_power_of_2(product.in_features) * product.itemsize
+    return Vector(rows=4 if row_bytes <= 4096 else 2, num_warps=min(max(row_bytes // 1024, 1), 16))
+
+
+def _thin_tile(num_tokens: int, product: Product, card: Card) -> Tile:
+    tokens, rows, num_stages = min(max(num_tokens, 16), _MAX_THIN_TOKENS), 64, 4
+    # With a program or less for each SM, each must keep more bytes in flight.
+    depth = 256 if cdiv(product.num_rows, rows) <= card.num_sms else 128
+    while (tokens + rows) * depth * product.itemsize * num_stages > card.shared_memory_bytes:
+        depth //= 2
+    return Tile(tokens, rows, depth, 4, num_stages)
+
+
+def _num_splits(tile: Tile, product: Product, card: Card) -> int:
+    """Only what is added to the residual is split, because the next norm can sum the parts as it reads."""
+    if product.epilogue is not Epilogue.ADD:
+        return 1
+    most = min(max(card.num_sms // cdiv(product.num_rows, tile.rows), 1), _MAX_SPLITS)
+    return max(
+        count for count in range(1, most + 1) if count == 1 or product.in_features % (count * tile.depth) == 0
+    )
+
+
+def _suits_tma(product: Product, card: Card) -> bool:
+    # The copy engine needs rows of a multiple of 16 bytes, in each half of a SWIGLU too.
+    aligned = product.in_features % 8 == 0 and product.num_rows % 16 == 0
+    return card.capability == 90 and product.itemsize == 2 and aligned
+
+
+def _num_waves(num_tokens: int, tile: Tile, product: Product, card: Card) -> int:
+    return cdiv(cdiv(num_tokens, tile.tokens) * cdiv(product.num_rows, tile.rows), card.num_sms)
