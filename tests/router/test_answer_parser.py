@@ -79,7 +79,8 @@ ANSWERS = [
     ),
     (
         "mistral",
-        f'Sure.[TOOL_CALLS] [{{"name": "edit", "arguments": {JSON}, "id": "abc"}}, {{"name": "now", "arguments": {{}}}}]',
+        f'Sure.[TOOL_CALLS] [{{"name": "edit", "arguments": {JSON}, "id": "abc"}}, '
+        f'{{"name": "now", "arguments": {{}}}}]',
     ),
     ("mistral", f"Sure.[TOOL_CALLS]edit[CALL_ID]abc[ARGS]{JSON}[TOOL_CALLS]now[ARGS]{{}}"),
     ("mistral", f"Sure.[TOOL_CALLS]edit{JSON}[TOOL_CALLS]now{{}}"),

@@ -190,3 +190,14 @@ def test_template_arguments(agent):
     assert agent.last_prompt.endswith("assistant\nWell")
     agent.refusal(CHATS, messages=CHAT, chat_template_kwargs={"chat_template": "{{ 1 }}"})
     agent.refusal(CHATS, messages=CHAT, chat_template="{{ 1 }}")
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back(agent):
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Kö'}}
+    agent.post(CHATS, messages=[*CHAT, {"role": "assistant", "tool_calls": [call]}, *CHAT], tools=[])
+    assert "Kö" in agent.last_prompt
+
+
+def test_a_reply_too_large_to_hold_is_refused(router):
+    error = router.refusal(COMPLETE, prompt=[[5] * 2000] * 2, n=128, echo=True, logprobs=20)
+    assert str(limits.MAX_PROMPT_LOGPROBS) in error["message"]

@@ -125,7 +125,7 @@ class ResponseEncoder(Encoder):
         extra: Json = {"logprobs": []} if kind is Kind.TEXT else {}
         self._emit(f"{_TEXT_EVENTS[kind]}.{stage}", **self._place(), **fields, **extra)
 
-    def _emit(self, name: str, **fields: Any) -> None:
+    def _emit(self, name: str, /, **fields: Any) -> None:
         if self._body.stream:
             self._unsent.append({"type": name, "sequence_number": next(self._numbers), **fields})
 

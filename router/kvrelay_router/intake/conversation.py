@@ -142,11 +142,14 @@ def _text_of(message: Message, place: str) -> str:
     return "\n".join(texts)
 
 
-def _arguments(call: FunctionCall, place: str) -> dict[str, Any]:
+def _arguments(call: FunctionCall, place: str) -> dict[str, Any] | str:
     """Templates expect an object, where OpenAI's messages have a string that holds one."""
     name = f"{place}.tool_calls.function.arguments"
     if isinstance(call.arguments, str):
-        return decode_object(call.arguments, name) if call.arguments.strip() else {}
+        try:
+            return decode_object(call.arguments, name) if call.arguments.strip() else {}
+        except RequestError:  # a model wrote it, and one bad call must not end the conversation for good
+            return call.arguments
     check_nesting(call.arguments, name)
     return call.arguments or {}
 

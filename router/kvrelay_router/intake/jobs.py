@@ -41,8 +41,19 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
     if body.best_of not in (None, num_choices):
         raise RequestError(400, "best_of is supported only if it equals n.", param="best_of")
     if isinstance(body, ChatBody):
-        return Job(job_id, body, [_chat_prompt(job_id, body, model, room)], num_choices)
-    return Job(job_id, body, _completion_prompts(job_id, body, model, room), num_choices)
+        prompts = [_chat_prompt(job_id, body, model, room)]
+    else:
+        prompts = _completion_prompts(job_id, body, model, room)
+    if (num_top := prompts[0].request.params.prompt_logprobs) is not None:
+        num_logprobs = sum(len(p.request.prompt_ids) for p in prompts) * num_choices * (num_top + 1)
+        if num_logprobs > limits.MAX_PROMPT_LOGPROBS:
+            raise RequestError(
+                400,
+                f"The reply would hold {num_logprobs} prompt logprobs, and the limit is "
+                f"{limits.MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, choices or alternatives.",
+                param="prompt_logprobs",
+            )
+    return Job(job_id, body, prompts, num_choices)
 
 
 def check_model(body: Body, model: ServedModel) -> None:
