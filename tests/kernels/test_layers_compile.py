@@ -3,41 +3,76 @@ import torch
 
 from kvrelay_kernels.layers import Linear, Norm, Residual, Rotary, select
 from kvrelay_kernels.mode import KernelMode
-from tests.support.triton_targets import CARDS, compile_for_cards
+from tests.support.triton_targets import compile_for_cards
 
 LARGE, SMALL = (4096, 12288), (576, 1536)  # hidden and intermediate sizes
 
 
-def launch_layers(mode, dtype, sizes, token_counts=None):
-    kernels, (hidden_size, inner_size) = select(mode), sizes
+class Layer:
+    """Launches on tensors that have shapes and no contents."""
 
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
+    def __init__(self, mode, dtype, sizes):
+        self.kernels, self.dtype = select(mode), dtype
+        self.hidden_size, inner_size = sizes
+        self.norm = Norm(self.empty(self.hidden_size), 1e-6)
+        self.qkv = Linear(self.empty(48 * 128, self.hidden_size), self.empty(48 * 128))
+        self.gate_up = Linear(self.empty(2 * inner_size, self.hidden_size))
+        self.down = Linear(self.empty(self.hidden_size, inner_size))
 
-    norm, head_norm = Norm(empty(hidden_size), 1e-6), Norm(empty(128), 1e-6)
-    rotary = Rotary(empty(64, 128, dtype=torch.float32), (head_norm, head_norm))
-    qkv = Linear(empty(48 * 128, hidden_size), empty(48 * 128))
-    gate_up, down = Linear(empty(2 * inner_size, hidden_size)), Linear(empty(hidden_size, inner_size))
-    for num_tokens in token_counts or kernels.variant_token_counts([qkv, gate_up, down]):
-        residual = Residual(empty(num_tokens, hidden_size))
+    def empty(self, *shape):
+        return torch.empty(shape, dtype=self.dtype, device="meta")
+
+    def expand(self, num_tokens):
+        residual = Residual(self.empty(num_tokens, self.hidden_size))
+        return residual, self.kernels.norm_swiglu(residual, self.norm, self.gate_up)
+
+    def rotate(self, qkv):
         # The runner's inputs are views of one buffer, so their alignment varies.
-        positions = torch.empty(2 * num_tokens, dtype=torch.int32)[num_tokens:]
-        kernels.add_linear(residual, kernels.norm_swiglu(residual, norm, gate_up), down)
-        heads = kernels.norm_linear(residual, norm, qkv)
-        kernels.rotate_and_store(heads, rotary, positions, positions, empty(3, 2, 8, 64, 128))
+        positions = torch.empty(2 * len(qkv), dtype=torch.int32)[len(qkv) :]
+        rotary = Rotary(self.empty(64, 128).float(), (Norm(self.empty(128), 1e-6),) * 2)
+        self.kernels.rotate_and_store(qkv, rotary, positions, positions, self.empty(3, 2, 8, 64, 128))
+
+    def run(self, num_tokens):
+        residual, gated = self.expand(num_tokens)
+        self.kernels.add_linear(residual, gated, self.down)
+        self.rotate(self.kernels.norm_linear(residual, self.norm, self.qkv))
+
+    def run_every_variant(self):
+        for num_tokens in self.kernels.variant_token_counts([self.qkv, self.gate_up, self.down]):
+            self.run(num_tokens)
 
 
-@pytest.mark.parametrize("mode", [KernelMode.FAST, KernelMode.DETERMINISTIC])
-@pytest.mark.parametrize("capability", CARDS)
-def test_the_largest_tiles_compile_and_fit(mode, capability):
-    counts = (1, 64, 1024) if mode is KernelMode.FAST else (1024,)
-    compile_for_cards(launch_layers, mode, torch.bfloat16, LARGE, counts, capabilities=[capability])
+def launch_each_kernel():
+    fast = Layer(KernelMode.FAST, torch.bfloat16, LARGE)
+    fast.rotate(fast.empty(1, 48 * 128))
+    for num_tokens in (1, 200):
+        fast.expand(num_tokens)
+    fast.kernels.add_linear(Residual(fast.empty(32, LARGE[0])), fast.empty(32, LARGE[1]), fast.down)
+    Layer(KernelMode.DETERMINISTIC, torch.bfloat16, LARGE).expand(1024)
+
+
+def test_each_kernel_compiles_for_every_card():
+    compiled = compile_for_cards(launch_each_kernel)
+    assert "_tma_product" in {kernel.name for kernel in compiled[90]}
+    for capability, kernels in compiled.items():
+        for kernel in kernels:
+            assert ("griddepcontrol.wait" in kernel.ptx) == (capability >= 90), kernel.name
+
+
+def launch_variants(mode, dtype, sizes, every_count=False):
+    layer = Layer(mode, dtype, sizes)
+    layer.run_every_variant()
+    for num_tokens in [*range(1, 1100), *range(1100, 20_000, 61)] if every_count else []:
+        layer.run(num_tokens)
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("mode", [KernelMode.FAST, KernelMode.DETERMINISTIC])
 @pytest.mark.parametrize(
     ("dtype", "sizes"), [(torch.bfloat16, LARGE), (torch.float16, SMALL), (torch.float32, SMALL)]
 )
-def test_every_variant_compiles_and_fits(mode, dtype, sizes):
-    compile_for_cards(launch_layers, mode, dtype, sizes)
+def test_every_variant_fits_every_card_and_warm_up_launches_them_all(mode, dtype, sizes):
+    warmed = compile_for_cards(launch_variants, mode, dtype, sizes)
+    served = compile_for_cards(launch_variants, mode, dtype, sizes, True, capabilities=[90])
+    assert len(served[90]) == len(warmed[90])

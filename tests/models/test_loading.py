@@ -1,5 +1,8 @@
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,24 +36,25 @@ def rewritten(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "not valid"),
-        ({"rope_theta": 0}, "not valid"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"hidden_act": "gelu"}, "gelu"),
-        ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_hidden_layers": 1}, "Unexpected: model.layers.1"),
         ({"num_hidden_layers": 3}, "Missing: model.layers.2"),
         ({"intermediate_size": 10**12}, "Misshapen: model.layers.0.mlp.gate_proj.weight"),
     ],
 )
-def test_a_config_that_cannot_be_served_is_refused_by_name(checkpoint, overrides, named):
+def test_weights_must_match_the_config(checkpoint, overrides, named):
     with pytest.raises(StartupError, match=named):
         load(checkpoint("llama"), **overrides)
+
+
+def test_loading_and_running_on_cpu_imports_nothing_slow(checkpoint):
+    program = """
+import pathlib, sys
+from tests.support.model_steps import Steps, load
+Steps(load(pathlib.Path(sys.argv[1])), [[5, 6, 7]]).run([2])
+print([name for name in ("transformers", "torch._dynamo", "triton", "sympy") if name in sys.modules])
+"""
+    command = [sys.executable, "-c", program, checkpoint("qwen3")]
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).strip() == "[]"
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,83 @@
-"""Reads config.json and its overrides into transformers' class for it, which knows the defaults."""
+"""Reads config.json and its overrides.
+
+Importing transformers' config classes would add 3 to 8 s to every worker's start, and so to every recovery.
+The tests hold what is read here to what they read.
+"""
 
 import json
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 
+_DEFAULT_ROPE_THETA = 10_000.0
 
-def read_fields(source: ModelSource) -> dict[str, Any]:
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """Each getter refuses a value of the wrong kind, by name."""
+
+    model_name: str
+    fields: Mapping[str, Any]
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return replace(self, fields={**defaults, **self.fields})
+
+    def integer(self, name: str, *, least: int = 1) -> int:
+        value = self.fields.get(name)
+        if type(value) is not int or value < least:
+            raise self.invalid(name, f"an integer of at least {least}")
+        return value
+
+    def optional_integer(self, name: str) -> int | None:
+        return None if self.fields.get(name) is None else self.integer(name)
+
+    def number(self, name: str) -> float:
+        value = self.fields.get(name)
+        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise self.invalid(name, "a number of at least 0")
+        return float(value)
+
+    def flag(self, name: str) -> bool:
+        if self.fields.get(name) not in (None, False, True):
+            raise self.invalid(name, "true or false")
+        return bool(self.fields.get(name))
+
+    def dtype(self) -> torch.dtype:
+        name = "dtype" if self.fields.get("dtype") else "torch_dtype"
+        value = self.fields.get(name) or "float32"
+        if value not in ("bfloat16", "float16", "float32", "float64"):
+            raise self.invalid(name, "bfloat16, float16, float32 or float64")
+        return getattr(torch, value)
+
+    def rope_parameters(self) -> dict[str, Any]:
+        """With what older configs leave out or keep at their top level."""
+        given = self.fields["rope_parameters"]
+        parameters = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": _DEFAULT_ROPE_THETA,
+            "partial_rotary_factor": self.fields.get("partial_rotary_factor"),
+            "original_max_position_embeddings": self.integer("max_position_embeddings"),
+            **given,
+        }
+        if original := self.optional_integer("original_max_position_embeddings"):
+            parameters["original_max_position_embeddings"] = original
+        return parameters
+
+    def invalid(self, name: str, expected: str) -> StartupError:
+        found = repr(self.fields[name]) if name in self.fields else "missing"
+        return StartupError(
+            f"In the config of {self.model_name}, {name} is {found}, but must be {expected}. "
+            "Correct config.json or --hf-overrides."
+        )
+
+
+def read_config(source: ModelSource) -> Config:
     path = source.folder / "config.json"
     try:
         stored = json.loads(path.read_bytes())
@@ -18,25 +87,13 @@ def read_fields(source: ModelSource) -> dict[str, Any]:
         ) from error
     if not isinstance(stored, dict):
         raise StartupError(f"{path} is not a JSON object. Download it again.")
-    return _override(stored, source.hf_overrides)
-
-
-def parse_fields(source: ModelSource, fields: Mapping[str, Any]) -> Any:
-    """Only classes that ship with transformers are used, so a checkpoint's own code never runs."""
-    from transformers import AutoConfig  # slow to import
-
-    try:
-        return AutoConfig.for_model(**fields)
-    except Exception as error:  # its validators raise many types
-        raise StartupError(
-            f"The config of {source.name} is not valid: {error} Correct config.json or --hf-overrides."
-        ) from error
+    return Config(source.name, _override(stored, source.hf_overrides))
 
 
 def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Rope has an old spelling (rope_scaling, rope_theta) and a new one (rope_parameters).
 
-    Given both, transformers drops one or falls back to its default theta, so they are merged here.
+    They are merged into the new one, so that an override in either keeps the stored theta.
     """
     fields = {**stored, **overrides}
     scaling: Any = {}

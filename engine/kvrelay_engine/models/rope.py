@@ -81,16 +81,12 @@ def _yarn(frequencies: Tensor, parameters: Mapping[str, Any], max_positions: int
 _SCHEMES: dict[str, _Scheme] = {"default": _default, "linear": _linear, "llama3": _llama3, "yarn": _yarn}
 
 
-def check_rope_type(parameters: Mapping[str, Any]) -> None:
-    rope_type = parameters.get("rope_type", parameters.get("type", "default"))
+def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+    rope_type = parameters["rope_type"]
     if str(rope_type) not in _SCHEMES:
         raise StartupError(f"The rope type {rope_type!r} is not supported. Use one of {', '.join(_SCHEMES)}.")
     if any(isinstance(value, Mapping) for value in parameters.values()):
         raise StartupError("Rope parameters that differ by layer type are not supported.")
-
-
-def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
-    """`parameters` is as transformers completes it."""
     if parameters.get("partial_rotary_factor") not in (None, 1):
         raise StartupError("A partial_rotary_factor other than 1 is not supported for this architecture.")
     fault = f"The rope parameters {dict(parameters)} are not valid. Correct config.json or --hf-overrides."
@@ -98,7 +94,7 @@ def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) 
         unscaled = 1 / parameters["rope_theta"] ** (
             torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
         )
-        rope = _SCHEMES[parameters["rope_type"]](unscaled, parameters, max_positions)
+        rope = _SCHEMES[rope_type](unscaled, parameters, max_positions)
         if all(0 < value < math.inf for value in (*rope.frequencies, rope.magnitude)):
             return rope
     except (KeyError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
