@@ -14,6 +14,7 @@ MAX_PULL_KEYS = 1 << 15
 MAX_BODY_BYTES = MAX_PULL_KEYS * KEY_BYTES
 TOKEN_BYTES = 32  # of a nonce or a proof
 
+_MAX_REASON_BYTES = 4096  # it is logged
 _MAGIC = b"KVRL"
 # Magic, version, kind, the body's size and its CRC-32; then a CRC-32 of those. No version may change this.
 _FIELDS = struct.Struct("<4sHHII")
@@ -132,7 +133,7 @@ def _decode_body(kind: type[Message], body: bytes) -> Message:
     if kind is Credentials:
         return Credentials(body[:TOKEN_BYTES], _decode_settings(body[TOKEN_BYTES:]))
     if kind is Refusal:
-        return Refusal(body.decode(errors="replace"))
+        return Refusal(body[:_MAX_REASON_BYTES].decode(errors="replace"))
     if kind is Setup:
         return Setup(body)
     if kind is Pull:

@@ -4,6 +4,7 @@ NCCL is two-sided and ordered. Each chunk is announced on the channel, and then 
 """
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,7 @@ from kvrelay_kv_transfer.network.ring import Ring
 from kvrelay_kv_transfer.network.transport import Fill, TransportError
 
 _CONNECT_TIMEOUT_S = 30.0
+_MAX_COMMUNICATORS = 16  # each takes device memory that the pool was not sized for
 _FIRST_CHUNK_BYTES = 1 << 20
 _MIN_PAUSE_S, _MAX_PAUSE_S = 50e-6, 5e-3
 
@@ -33,6 +35,9 @@ class _NcclEnd:
         self.max_chunk_bytes = self._ring.slot_bytes
         transport.driver.bind_thread()
         with ExitStack() as resources:
+            if not transport.vacancies.acquire(blocking=False):
+                raise TransportError(f"this worker has {_MAX_COMMUNICATORS} NCCL connections already")
+            resources.callback(transport.vacancies.release)
             self._stream = resources.enter_context(transport.streams.borrow())
             self._communicator = Communicator(transport.nccl, unique_id, rank=int(sends))
             resources.callback(self._abort)
@@ -102,6 +107,7 @@ class NcclTransport:
         # With one ring, two workers that pull from each other could each fill it and wait for the other.
         self.outgoing = outgoing
         self.incoming = incoming
+        self.vacancies = threading.Semaphore(_MAX_COMMUNICATORS)
         self.streams = Lender(driver.create_stream)
 
     def open_sender(self, channel: Channel) -> _NcclEnd:

@@ -119,7 +119,7 @@ class Peer:
         def upgrade() -> None:
             try:
                 self._upgrade = self._dial(transport)
-            except (*_FAULTS, RefusedError) as error:
+            except Exception as error:
                 self._shun(transport, error)
 
         self._upgrader = self._upgrader or start_thread("kv-connect", upgrade)
