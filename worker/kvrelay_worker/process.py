@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import sys
 from collections.abc import Sequence
 
 from kvrelay_core.config import WorkerConfig
@@ -15,6 +16,9 @@ from kvrelay_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
+# A copy's thread needs the GIL several times a chunk, and by default would wait 5 ms each time.
+_SWITCH_INTERVAL_S = 0.0005
+
 
 def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy]) -> None:
     """Exits with 0 after a drain and 1 after a fault. Raises StartupError if it cannot start."""
@@ -25,6 +29,7 @@ def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy]) -> None:
     async def serve(drain: asyncio.Event) -> None:
         worker = Worker(config, engine, lanes)
         gc.freeze()  # or a full collection would walk torch's objects, and stall every stream
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         code = 0
         try:
             await worker.serve(drain)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.launch import launch
+from kvrelay_kernels.relaunch import Relauncher
 from kvrelay_kernels.step.rows import Rows
 
 _TILE = 512
@@ -20,9 +21,12 @@ def _scatter(
     tl.store(target + tl.load(indices + entries, live), tl.load(values + entries, live), live)
 
 
+_launch_scatter = Relauncher(_scatter, TILE=_TILE)
+
+
 def scatter(target: Tensor, indices: Tensor, values: Tensor) -> None:
     count = indices.shape[0]
-    launch(_scatter, (-(-count // _TILE),), target, indices, values, count, TILE=_TILE)
+    _launch_scatter((-(-count // _TILE), 1, 1), target, indices, values, count)
 
 
 @triton.jit(do_not_specialize=["padded_tokens"])
