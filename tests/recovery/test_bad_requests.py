@@ -17,6 +17,7 @@ def test_non_finite_logits_yield_no_token_and_spoil_nothing(deployment, model, o
     spoilt = {"model": router.model_name, "prompt": [*PROMPT, TURN_START_ID, *PROMPT], "max_tokens": 5}
     with undisturbed(router):
         neighbour = begin(router, **NEIGHBOUR)
+        deployment.busy("decode")
         status, reply = router.request("/v1/completions", spoilt)
         assert (status, reply["error"]["code"]) == (500, "non_finite_logits")
         assert deployment.continuations("non_finite") == 1
