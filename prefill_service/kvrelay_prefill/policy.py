@@ -12,8 +12,12 @@ _DELAY_NS_PER_TOKEN = 25_000
 # Matrix products are efficient at multiples of this, and from twice this a step is no longer bound by
 # reading the weights: decoding rows then ride along almost for free.
 _TILE_TOKENS = 256
-# Beside running streams, steps grow just enough to clear the backlog in about this many.
-_STEPS_TO_CLEAR_BACKLOG = 24
+# Many streams make a step long already, and are replaced by new prompts at a rate that grows with them.
+_CHUNK_TOKENS_PER_STREAM = 3
+# A backlog beyond this many full steps is a queue that small chunks are not clearing. Each step then takes
+# a share of the excess, and the running streams pay for it.
+_TOLERATED_BACKLOG_STEPS = 2
+_STEPS_TO_CLEAR_EXCESS = 4
 
 
 class PrefillPolicy:
@@ -29,8 +33,11 @@ class PrefillPolicy:
     def step_tokens(self, load: StepLoad) -> int:
         if load.num_decoding == 0:
             return load.max_step_tokens
-        wanted = load.num_decoding + max(_TILE_TOKENS, load.backlog_tokens // _STEPS_TO_CLEAR_BACKLOG)
-        return -(-wanted // _TILE_TOKENS) * _TILE_TOKENS
+        excess = load.backlog_tokens - _TOLERATED_BACKLOG_STEPS * load.max_step_tokens
+        chunks = max(
+            _TILE_TOKENS, _CHUNK_TOKENS_PER_STREAM * load.num_decoding, excess // _STEPS_TO_CLEAR_EXCESS
+        )
+        return -(-(load.num_decoding + chunks) // _TILE_TOKENS) * _TILE_TOKENS
 
     def headroom_tokens(self, num_running: int) -> int:
         return 0  # a prompt gets all of its pages at admission
