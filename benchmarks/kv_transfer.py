@@ -14,6 +14,8 @@ from contextlib import closing
 
 import torch
 
+from kvrelay_kernels.pages.kernels import TritonPageKernels
+from kvrelay_kernels.small_copy import copy_words
 from tests.kv_transfer.nodes import Node, Remote, make_keys, qwen3_8b_layout
 
 NUM_PAGES = 128  # an 8k-token prompt
@@ -22,6 +24,7 @@ TOTAL_BYTES = NUM_PAGES * LAYOUT.groups[0].page_bytes
 KEYS = make_keys(NUM_PAGES)
 SOURCE, TARGET = (random.Random(seed).sample(range(1, LAYOUT.num_pages), NUM_PAGES) for seed in (0, 1))
 PAGES_PER_STORE = 32  # as the scheduler does it
+PAGES_PER_RING_SLOT = 8
 SOCKET_BUFFER_BYTES = 32 << 20
 
 
@@ -44,7 +47,7 @@ class Holder(Node):
 class DecodeSteps:
     """The matrix products of a third of the model's layers for 32 sequences, thrice, as a CUDA graph.
 
-    As in a worker, each step also has a small upload and download, which share the copy engines.
+    As in a worker, each step also has a small upload and download.
     """
 
     def __init__(self):
@@ -52,8 +55,10 @@ class DecodeSteps:
         self._weights = [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
         self._inputs = {n: torch.randn(32, n, dtype=torch.bfloat16, device="cuda") for n in (4096, 12288)}
         self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        self._on_host = torch.zeros(2, 1 << 17, dtype=torch.uint8, pin_memory=True)
+        self._on_host = torch.zeros(2, 1024, dtype=torch.int32, pin_memory=True)
         self._on_device = self._on_host.cuda()
+        self.copy = copy_words
+        self.copy(self._on_device[0], self._on_host[0])
         self._forward()
         with torch.cuda.graph(self._graph, stream=self._stream):
             for _ in range(3):
@@ -64,9 +69,9 @@ class DecodeSteps:
         ends = []
         with torch.cuda.stream(self._stream):
             while len(ends) < 3 or keep_going():
-                self._on_device[0].copy_(self._on_host[0], non_blocking=True)
+                self.copy(self._on_device[0], self._on_host[0])
                 self._graph.replay()
-                self._on_host[1, :1024].copy_(self._on_device[1, :1024], non_blocking=True)
+                self.copy(self._on_host[1], self._on_device[1])
                 ends.append(self._stream.record_event(torch.cuda.Event(enable_timing=True)))
                 if len(ends) > 1:
                     ends[-2].synchronize()
@@ -173,6 +178,34 @@ def measure_transports(repeats):
                 assert all(node.has(KEYS, TARGET))
 
 
+def measure_ring(repeats):
+    """IPC's work on the device, without the round trips and the switches between processes on one card."""
+    record_bytes = LAYOUT.groups[0].page_bytes
+    pools = torch.zeros(2, LAYOUT.num_pages, record_bytes, dtype=torch.uint8, device="cuda")
+    slot = torch.zeros(PAGES_PER_RING_SLOT, record_bytes, dtype=torch.uint8, device="cuda")
+    sender, puller = (TritonPageKernels([pool]) for pool in pools)
+    gathers, scatters = (
+        torch.tensor([[page, i % len(slot), 0] for i, page in enumerate(pages)], device="cuda").split(
+            len(slot)
+        )
+        for pages in (SOURCE, TARGET)
+    )
+
+    def queue():
+        for gather, scatter in zip(gathers, scatters, strict=True):
+            sender.gather(gather, slot)
+            puller.scatter(scatter, slot)
+
+    def replay():
+        graph.replay()
+        torch.cuda.current_stream().synchronize()
+
+    queue()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        queue()
+    compare("IPC kernels", replay, "a device copy", plain_copy("cuda", "cuda"), repeats)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
@@ -180,6 +213,7 @@ def main():
     print(f"{torch.cuda.get_device_name()}: {NUM_PAGES} pages, {TOTAL_BYTES / 1e9:.2f} GB")
     measure_cpu_tier(repeats)
     torch.cuda.empty_cache()
+    measure_ring(repeats)
     measure_transports(repeats)
 
 

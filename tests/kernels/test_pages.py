@@ -4,6 +4,7 @@ import torch
 
 from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.pages.reference import ReferencePageKernels
+from kvrelay_kernels.small_copy import copy_words
 from tests.support.triton_targets import compile_for_cards
 
 UNEQUAL = (8_448, 73_728)
@@ -109,3 +110,18 @@ def test_the_kernel_compiles_for_every_card_and_moves_whole_vectors():
             copies += [line for line in kernel.ptx.splitlines() if "st.global" in line]
             assert copies
             assert all(".v4." in line for line in copies)
+
+
+@pytest.mark.parametrize("count", [0, 1, 1025])
+def test_a_small_copy_goes_to_the_device_and_back(device, count):
+    source, result = (
+        torch.zeros(count + 2, dtype=torch.int64, pin_memory=device.type == "cuda") for _ in "ab"
+    )
+    source.random_()
+    on_device = torch.empty(count, dtype=torch.int64, device=device)
+
+    copy_words(on_device, source[1:-1])
+    copy_words(result[1:-1], on_device)
+
+    assert on_device.tolist() == source[1:-1].tolist()
+    assert result.tolist() == [0, *source[1:-1].tolist(), 0]

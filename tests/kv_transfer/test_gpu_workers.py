@@ -1,5 +1,6 @@
 """Hand-offs and swapping through real workers on a GPU."""
 
+import itertools
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -30,8 +31,9 @@ def generate(server, prompt, max_tokens=16, **params):
     return server.complete(prompt, max_tokens=max_tokens, ignore_eos=True, **params)["token_ids"]
 
 
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize("route", ["ipc", "nccl", "tcp"])
-def test_a_hand_off_survives_a_sender_that_is_frozen_and_then_killed(cluster, opened, route):
+def test_decode_goes_on_when_the_sender_fails_during_a_hand_off(cluster, opened, route, fault):
     kv_port = reserve_port(cluster.host, cluster)
     link = opened(FaultyLink(f"127.0.0.1:{kv_port}"))
     flags = (*FLAGS, *transport_flags(route), "--kv-cache-size", "1GiB", "--cpu-cache-size", 0)
@@ -40,35 +42,31 @@ def test_a_hand_off_survives_a_sender_that_is_frozen_and_then_killed(cluster, op
     )
     decode = MeteredWorker(cluster, "decode", *flags)
     server = cluster.router(prefill, decode).wait_ready()
-    prompts, outputs = [random_prompt(4096, seed) for seed in range(3)], []
+    prompts = [random_prompt(4096, seed) for seed in range(2)]
 
     warm_up(server, decode, route)
     before = decode.received_bytes(route)
-    outputs.append(generate(server, prompts[0]))
+    outputs = [generate(server, prompts[0])]
     assert decode.received_bytes(route) - before == 4096 * BYTES_PER_TOKEN
 
-    for fault, prompt in zip((signal.SIGSTOP, signal.SIGKILL), prompts[1:], strict=True):
-        server.wait_ready()
-        warm_up(server, decode, route)
-        bystander = server.stream(prompt=random_prompt(8), max_tokens=16000, ignore_eos=True)
-        gaps = gaps_s(bystander)
-        next(gaps)
-        before = decode.metric("bytes_total", direction="in")
-        link.before_next_reply.append(partial(prefill.process.signal, fault))
-        with ThreadPoolExecutor() as pool:
-            victim, longest_s = pool.submit(generate, server, prompt), 0.0
-            for gap_s in gaps:
-                longest_s = max(longest_s, gap_s)
-                if victim.done():
-                    break
-        bystander.close()
-        outputs.append(victim.result())
-        print(f"{route}, {fault.name}: the longest gap in another stream was {longest_s:.3f} s")
-        assert not link.before_next_reply
-        assert decode.metric("bytes_total", direction="in") - before < 4096 * BYTES_PER_TOKEN
-        assert longest_s < TIMEOUT_S / 2
-        prefill.process.signal(signal.SIGCONT)
+    bystander = server.stream(prompt=random_prompt(8), max_tokens=16000, ignore_eos=True)
+    gaps = gaps_s(bystander)
+    next(gaps)
+    before = decode.metric("bytes_total", direction="in")
+    link.before_next_reply.append(partial(prefill.process.signal, fault))
+    with ThreadPoolExecutor() as pool:
+        victim = pool.submit(generate, server, prompts[1])
+        seen_s = []
+        while not victim.done() and (gap_s := next(gaps, None)) is not None:
+            seen_s.append(gap_s)
+    seen_s += itertools.islice(gaps, 1000)  # while the connection is torn down
+    bystander.close()
+    outputs.append(victim.result())
 
+    print(f"{route}, {fault.name}: the longest gap in another stream was {max(seen_s):.3f} s")
+    assert max(seen_s) < TIMEOUT_S / 2
+    assert not link.before_next_reply
+    assert decode.metric("bytes_total", direction="in") - before < 4096 * BYTES_PER_TOKEN
     assert outputs == [generate(server, prompt, cache_salt="computed alone") for prompt in prompts]
     server.wait_idle()
     assert decode.process.popen.poll() is None

@@ -11,6 +11,7 @@ from torch import Tensor
 from kvrelay_core.layout import DUMMY_PAGE, CacheLayout, PageId
 from kvrelay_kernels.launch import build_launchers, compile_only
 from kvrelay_kernels.pages.kernels import TritonPageKernels
+from kvrelay_kernels.small_copy import copy_words
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.lending import Lender
 from kvrelay_kv_transfer.memory.mover import CHECKSUM_BASE, copy_host_rows, locate, pools_by_kind
@@ -94,12 +95,13 @@ class CudaMover:
         kind, indices = locate(self._layout, pages)
         kernels, slabs, count = self._kernels[kind], self._slabs[kind], len(pages)
         with self._stream() as space:
-            table, work = space.table[:count], space.work[:count]
+            table, host_work, work = space.table[:count], space.host_work[:count], space.work[:count]
             table[:, 0], table[:, 1], table[:, 2] = indices, rows, CHECKSUM_BASE
-            work.copy_(space.host_work[:count], non_blocking=True)
+            copy_words(work, host_work)
             if records.is_cuda:
                 (kernels.scatter if into_pool else kernels.gather)(work, records)
-                space.host_work[:count].copy_(work)  # this waits by spinning, for some microseconds
+                copy_words(host_work, work)
+                space.stream.synchronize()  # it spins, for some microseconds
                 return table[:, 2].astype(np.uint64)
 
             in_pool, in_records = slabs.in_pool(indices), slabs.in_records(records, rows)
@@ -107,7 +109,7 @@ class CudaMover:
             self._driver.copy(targets, sources, slabs.sizes(count), space.stream)
             if self._checksums:
                 kernels.checksum(work)
-                space.host_work[:count].copy_(work, non_blocking=True)
+                copy_words(host_work, work)
             _sleep_until_done(space)
             return (
                 table[:, 2].astype(np.uint64) if self._checksums else np.full(count, NO_CHECKSUM, np.uint64)
@@ -132,6 +134,7 @@ class CudaMover:
         }
 
         def run() -> None:
+            copy_words(space.host_work[:1], work)
             for kind, kernels in self._kernels.items():
                 kernels.checksum(work)
                 kernels.gather(work, records[kind])

@@ -4,6 +4,7 @@ import contextlib
 import heapq
 import itertools
 import logging
+import math
 import mmap
 import threading
 import time
@@ -26,9 +27,10 @@ from kvrelay_kv_transfer.seams import Slot
 logger = logging.getLogger(__name__)
 
 # The driver holds up kernel launches while it pins, so it gets a little at a time, and rests in between.
-_SEGMENT_BYTES = 12 << 20
+_SEGMENT_BYTES = 16 << 20
 _REST_PER_PINNING_S = 0.5
 _NUM_FAULTING_THREADS = 4
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 @dataclass(slots=True)
@@ -109,12 +111,19 @@ class HostMemory:
 
         def starts(region: _Region) -> Iterator[tuple[float, _Region, Tensor]]:
             num_slots, stride = region.padded.shape
-            count = max(1, _SEGMENT_BYTES // max(1, stride))
+            count = _slots_per_segment(stride) if num_slots else 1
             for start in range(0, num_slots, count):
                 yield start / num_slots, region, region.padded[start : start + count]
 
         for _, region, segment in heapq.merge(*map(starts, self._regions), key=lambda entry: entry[0]):
             yield region, segment
+
+
+def _slots_per_segment(stride: int) -> int:
+    """A whole number of huge pages, if that is not too large."""
+    aligned_bytes = math.lcm(stride, _HUGE_PAGE_BYTES)
+    unit_bytes = aligned_bytes if aligned_bytes <= 2 * _SEGMENT_BYTES else stride
+    return max(1, _SEGMENT_BYTES // unit_bytes) * unit_bytes // stride
 
 
 def _faulted_in(segments: Iterable[tuple[_Region, Tensor]]) -> Iterator[tuple[_Region, Tensor]]:
@@ -141,7 +150,7 @@ def _reserve(size_bytes: int) -> Tensor:
     if size_bytes == 0:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     try:
-        memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise StartupError(
             f"Cannot reserve {size_bytes / (1 << 30):.1f} GiB for the CPU tier: {error.strerror}. "
@@ -149,4 +158,5 @@ def _reserve(size_bytes: int) -> Tensor:
         ) from error
     with contextlib.suppress(AttributeError, OSError):  # only some kernels have huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    whole = torch.frombuffer(memory, dtype=torch.uint8)
+    return whole[-whole.data_ptr() % _HUGE_PAGE_BYTES :][:size_bytes]

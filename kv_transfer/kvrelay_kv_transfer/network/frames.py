@@ -71,7 +71,7 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class Taken:
-    """The puller has finished with the oldest chunk in the sender's ring."""
+    """The puller has finished with the chunk in the sender's ring."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,9 @@ The pool itself is never exported, because a peer's mapping would keep a dead wo
 """
 
 import contextlib
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -18,46 +18,26 @@ from kvrelay_kv_transfer.network.frames import Chunk, ProtocolError, Setup, Take
 from kvrelay_kv_transfer.network.ring import Ring
 from kvrelay_kv_transfer.network.transport import Fill, TransportError
 
-_CHUNKS_IN_FLIGHT = 2  # one is filled while the other is read; a frozen puller can hold no more
 _VECTOR_BYTES = 16
 
 
 class _IpcSender:
+    """It holds one slot at a time, so a frozen puller leaves the other to the rest."""
+
     def __init__(self, channel: Channel, ring: Ring) -> None:
         self.max_chunk_bytes = ring.slot_bytes
         self._channel = channel
         self._ring = ring
-        self._lent: deque[int] = deque()
 
     def send(self, fill: Fill) -> None:
-        offset = self._acquire()
-        self._lent.append(offset)
-        if filled := fill(self._ring[offset]):
-            self._channel.send(Chunk(filled[0].positions, filled[0].checksums, offset))
-        else:
-            self._ring.release(self._lent.pop())
-
-    def flush(self) -> None:
-        while self._lent:
-            self._take_back()
+        # A puller that wakes after the deadline may read another chunk, which its checksums will reject.
+        with self._ring.borrow(self._channel.timeout_s) as slot:
+            if filled := fill(slot):
+                self._channel.send(replace(filled[0], offset=int(slot.storage_offset())))
+                self._channel.expect(Taken)
 
     def close(self) -> None:
-        # A puller that wakes up later may read another chunk's bytes, which its checksums will reject.
-        while self._lent:
-            self._ring.release(self._lent.pop())
-
-    def _acquire(self) -> int:
-        """Never wait for a slot while holding one: a few connections could deadlock."""
-        while self._lent:
-            if len(self._lent) < _CHUNKS_IN_FLIGHT:
-                with contextlib.suppress(TimeoutError):
-                    return self._ring.acquire(0)
-            self._take_back()
-        return self._ring.acquire(self._channel.timeout_s)
-
-    def _take_back(self) -> None:
-        self._channel.expect(Taken)
-        self._ring.release(self._lent.popleft())
+        pass
 
 
 class _IpcReceiver:

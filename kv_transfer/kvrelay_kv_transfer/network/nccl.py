@@ -32,7 +32,7 @@ class _NcclEnd:
     ) -> None:
         self._channel = channel
         self._ring = transport.outgoing if sends else transport.incoming
-        self.max_chunk_bytes = self._ring.slot_bytes
+        self.max_chunk_bytes = transport.incoming.slot_bytes  # the smaller, and the same at both ends
         transport.driver.bind_thread()
         with ExitStack() as resources:
             if not transport.vacancies.acquire(blocking=False):
@@ -64,9 +64,6 @@ class _NcclEnd:
         with self._ring.borrow(self._channel.timeout_s) as buffer:
             self._transfer(buffer[:size_bytes], self._channel.timeout_s)
             yield buffer
-
-    def flush(self) -> None:
-        pass
 
     def close(self) -> None:
         self._bind_thread()

@@ -16,23 +16,23 @@ from kvrelay_kv_transfer.tiers.reader import PageReader
 
 logger = logging.getLogger(__name__)
 
-_SLOT_BYTES = 40 << 20
-_OUTGOING_BYTES = 4 * _SLOT_BYTES
-_INCOMING_BYTES = 2 * _SLOT_BYTES
+# Each ring has two slots, if its pages fit. They are large because every chunk costs a round trip.
+_OUTGOING_BYTES = 160 << 20
+_INCOMING_BYTES = 80 << 20
 
 
 def open_transports(
     allowed: Sequence[TransportName], reader: PageReader, driver: CudaDriver | None
 ) -> list[Transport]:
     available: list[Transport] = [TcpTransport(reader.buffers, reader.buffer_bytes)]
-    slot_bytes = max(_SLOT_BYTES, reader.sizes.largest)
-    if driver is not None and {"ipc", "nccl"} & set(allowed) and slot_bytes <= _OUTGOING_BYTES:
+    largest = reader.sizes.largest
+    if driver is not None and {"ipc", "nccl"} & set(allowed) and largest <= _OUTGOING_BYTES:
         try:
-            outgoing = Ring(driver.allocate(_OUTGOING_BYTES), slot_bytes)
+            outgoing = Ring(driver.allocate(_OUTGOING_BYTES), max(_OUTGOING_BYTES // 2, largest))
             available.append(IpcTransport(driver, outgoing))
-            if "nccl" in allowed and slot_bytes <= _INCOMING_BYTES:
+            if "nccl" in allowed and largest <= _INCOMING_BYTES:
                 nccl = Nccl()
-                incoming = Ring(driver.allocate(_INCOMING_BYTES), slot_bytes)
+                incoming = Ring(driver.allocate(_INCOMING_BYTES), max(_INCOMING_BYTES // 2, largest))
                 available.append(NcclTransport(nccl, driver, outgoing, incoming))
         except (CudaError, OSError) as error:
             logger.warning("KV can move only by %s: %s.", " or ".join(t.name for t in available), error)

@@ -164,7 +164,6 @@ class PageServer:
                     with request.job.interruptible(channel.interrupt):
                         self._send(transport, sender, request.job, keys, self._await_answer(request))
                     channel.send(End())
-                    sender.flush()
                 finally:
                     request.job.finish()
 

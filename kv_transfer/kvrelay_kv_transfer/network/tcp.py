@@ -34,9 +34,6 @@ class _TcpEnd:
             self.channel.receive_bytes(buffer.numpy().data[:size_bytes])
             yield buffer
 
-    def flush(self) -> None:
-        pass
-
     def close(self) -> None:
         pass
 

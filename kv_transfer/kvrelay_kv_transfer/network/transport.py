@@ -24,9 +24,6 @@ class Sender(Protocol):
 
     def send(self, fill: Fill) -> None: ...
 
-    def flush(self) -> None:
-        """Wait until the puller has taken every chunk."""
-
     def close(self) -> None: ...
 
 
