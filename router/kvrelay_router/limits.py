@@ -12,6 +12,7 @@ MAX_STOP_STRING_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_PROMPT_LOGPROBS = 1 << 23  # numbers in one reply, alternatives included
+MAX_TOKENIZED = 1 << 21  # tokens in a reply from /tokenize
 MAX_LABEL_CHARS = 256  # of a request id or a cache salt
 
 KEEP_ALIVE_S = 2.0  # a silent HTTP stream gets a comment this often

@@ -14,6 +14,7 @@ from kvrelay_router.text.choice import ChoiceText, Delta
 
 # A reply that has fallen far behind catches up in steps of this many, so that it holds up no other.
 _TOKENS_PER_TAKE = 256
+_BYTES_PER_LOGPROB = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Reply:
     def __init__(self, job: Job, fleet: Fleet, arrived_s: float, resumed: Sequence[ChoiceLog] = ()) -> None:
         """`resumed` has the logs of a single prompt, as a client brought them from another router."""
         self.job = job
+        self.scores_prompts = job.prompts[0].request.params.prompt_logprobs is not None
         self.on_update: Callable[[], None] = lambda: None  # take() has something new. Must not raise.
         self.behind = False  # take() has more, and on_update will not say so again
         self.ended = False  # take() has given all that it ever will
@@ -83,6 +85,13 @@ class Reply:
 
     def generation_of(self, index: int) -> Generation:
         return self._generations[index // self.job.num_choices]
+
+    def logprob_bytes(self) -> int:
+        """Roughly what the logprobs so far come to as JSON. Rendering many is too slow for the event loop."""
+        params, usage = self.job.prompts[0].request.params, self.usage()
+        num_scored = usage.prompt_tokens * self.job.num_choices
+        counts = ((params.logprobs, usage.completion_tokens), (params.prompt_logprobs, num_scored))
+        return _BYTES_PER_LOGPROB * sum((top + 1) * tokens for top, tokens in counts if top is not None)
 
     def has_tokens(self) -> bool:
         return any(log.token_ids for generation in self._generations for log in generation.choices)

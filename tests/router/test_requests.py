@@ -122,7 +122,7 @@ def test_an_overflow_is_refused_with_both_counts_before_any_event(router):
     assert "2048" in error["message"]
     router.refusal(COMPLETE, prompt=[5] * 2000, max_tokens=49)
     router.post(COMPLETE, prompt=[5] * 2000, max_tokens=48)
-    assert router.refusal(COMPLETE, prompt="word " * 2_000_000)["code"] == "context_length_exceeded"
+    assert "10000000 characters" in router.refusal(COMPLETE, prompt="word " * 2_000_000)["message"]
 
 
 def test_what_a_pool_cannot_hold_is_refused_and_the_default_length_fits(router, monkeypatch):
@@ -201,3 +201,21 @@ def test_a_call_that_was_cut_short_can_be_sent_back(agent):
 def test_a_reply_too_large_to_hold_is_refused(router):
     error = router.refusal(COMPLETE, prompt=[[5] * 2000] * 2, n=128, echo=True, logprobs=20)
     assert str(limits.MAX_PROMPT_LOGPROBS) in error["message"]
+
+
+def test_tokenize_has_a_limit(router, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TOKENIZED", 1000)
+    assert "1000 tokens" in router.refusal("/tokenize", prompt="word " * 300_000)["message"]
+
+
+def test_a_template_that_wants_short_ids_and_text_arguments_and_lists_no_tool(folder):
+    template = (
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
+        "{% if c.id | length != 9 %}{{ raise_exception('Ids have nine characters.') }}{% endif %}"
+        "{{ '[TOOL_CALLS]' + c.function.arguments }}{% endfor %}{% endfor %}"
+    )
+    call = {"id": "call_0123456789", "function": {"name": "weather", "arguments": '{"days": 2}'}}
+    with Router(folder, chat_template=template) as router:
+        router.post(CHATS, messages=[*CHAT, {"role": "assistant", "tool_calls": [call]}], tools=[WEATHER])
+        assert '[TOOL_CALLS][{"name": "TOOL_NAME"' in router.last_prompt
+        assert router.last_prompt.endswith('Hi[TOOL_CALLS]{"days": 2}')

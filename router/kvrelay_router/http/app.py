@@ -30,8 +30,6 @@ from kvrelay_router.intake.tokenizing import detokenize, tokenize
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
 
-_BYTES_PER_LOGPROB = 64  # roughly, as JSON
-
 
 def make_app(gateway: Gateway) -> web.Application:
     app = web.Application(client_max_size=limits.MAX_BODY_BYTES + 1)
@@ -155,9 +153,9 @@ class _Handlers:
         async with gateway.reply(prepare, len(raw)) as reply:
             encoder = make_encoder(reply, self._model)
             if reply.job.body.stream:
-                return await EventStream(request, reply, encoder, gateway.config.slow_client_timeout_s).run()
+                return await EventStream(request, reply, encoder, gateway).run()
             choices = await collect(reply)
-            if size_bytes := _logprob_bytes(reply):
+            if size_bytes := reply.logprob_bytes():
                 response = await gateway.off_loop(lambda: json_response(encoder.whole(choices)), size_bytes)
             else:
                 response = json_response(encoder.whole(choices))
@@ -175,9 +173,3 @@ async def _read(request: web.Request) -> bytes:
     if (request.content_length or 0) > limits.MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(limits.MAX_BODY_BYTES, request.content_length or 0)
     return await request.read()
-
-
-def _logprob_bytes(reply: Reply) -> int:
-    params, usage = reply.job.prompts[0].request.params, reply.usage()
-    counts = ((params.logprobs, usage.completion_tokens), (params.prompt_logprobs, usage.prompt_tokens))
-    return _BYTES_PER_LOGPROB * sum((top + 1) * tokens for top, tokens in counts if top is not None)

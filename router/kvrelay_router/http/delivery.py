@@ -13,6 +13,7 @@ from aiohttp import HttpVersion11, web
 
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError, internal_error
+from kvrelay_router.gateway import Gateway
 from kvrelay_router.http.encoder import Encoder
 from kvrelay_router.reply import Reply
 from kvrelay_router.text.choice import Delta, joined
@@ -82,8 +83,7 @@ async def collect(reply: Reply) -> list[Delta]:
 
 
 class EventStream:
-    def __init__(self, request: web.Request, reply: Reply, encoder: Encoder, patience_s: float) -> None:
-        """A client that reads nothing for `patience_s` is dropped."""
+    def __init__(self, request: web.Request, reply: Reply, encoder: Encoder, gateway: Gateway) -> None:
         if request.transport is None:
             raise ConnectionResetError
         self._request = request
@@ -91,7 +91,8 @@ class EventStream:
         self._transport.set_write_buffer_limits(limits.MAX_UNSENT_BYTES)  # where drain() starts to wait
         self._reply = reply
         self._encoder = encoder
-        self._patience_s = patience_s
+        self._gateway = gateway
+        self._deferred: list[Delta] = []  # to be rendered off the loop
         self._is_chunked = request.version >= HttpVersion11
         self._was_silent = True
 
@@ -125,6 +126,8 @@ class EventStream:
                 self._write(b": keep-alive\n\n")
             self._was_silent = True
             await pump.paused(limits.KEEP_ALIVE_S)
+            if self._deferred:
+                self._write(await self._gateway.off_loop(self._render_deferred, self._reply.logprob_bytes()))
             if self._reply.ended:
                 return
             await self._wait_for_client()
@@ -133,7 +136,7 @@ class EventStream:
     async def _wait_for_client(self) -> None:
         while (unsent := self._transport.get_write_buffer_size()) > limits.MAX_UNSENT_BYTES:
             try:
-                async with asyncio.timeout(self._patience_s):
+                async with asyncio.timeout(self._gateway.config.slow_client_timeout_s):
                     await self._request.writer.drain()
             except TimeoutError:
                 if self._transport.get_write_buffer_size() >= unsent:
@@ -142,7 +145,14 @@ class EventStream:
         if self._transport.is_closing():
             raise ConnectionResetError
 
+    def _render_deferred(self) -> bytes:
+        deltas, self._deferred = self._deferred, []
+        return b"".join(map(self._encoder.events, deltas))
+
     def _send(self, deltas: list[Delta]) -> bool:
+        if self._reply.scores_prompts and any(delta.is_first for delta in deltas):
+            self._deferred = deltas
+            return False
         for delta in deltas:
             if events := self._encoder.events(delta):
                 self._write(events)

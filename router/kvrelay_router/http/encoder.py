@@ -14,6 +14,10 @@ from kvrelay_router.intake.bodies import StreamOptions
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
 from kvrelay_router.text.choice import Delta
+from kvrelay_router.text.pieces import Kind, Piece
+
+_PLAIN_KINDS = (None, Kind.TEXT, Kind.REASONING)
+_PLACEHOLDER = "\0"
 
 
 class Encoder(ABC):
@@ -48,15 +52,15 @@ class ChunkEncoder(Encoder):
         self._always_has_usage = bool(options.include_usage and options.continuous_usage_stats)
         has_logprobs = reply.job.prompts[0].request.params.logprobs is not None
         self._is_plain = not (has_logprobs or body.return_token_ids or self._always_has_usage)
-        self._around_text: dict[int, tuple[bytes, bytes]] = {}  # by choice
+        self._around_text: dict[tuple[int, Kind | None], list[bytes]] = {}  # by choice and kind
 
     def events(self, delta: Delta) -> bytes:
         # Nearly every chunk differs from the one before only in its text, so the rest is encoded once.
-        if self._is_plain and not (delta.is_first or delta.finish or delta.pieces):
-            if not delta.text:
-                return b""
-            before, after = self._around_text.get(delta.index) or self._encode_around_text(delta.index)
-            return before + encode(delta.text) + after
+        if self._is_plain and not (delta.is_first or delta.finish) and len(delta.pieces) < 2:
+            kind, text = delta.pieces[0] if delta.pieces else (None, delta.text)
+            if kind in _PLAIN_KINDS:
+                around = self._around_text.get((delta.index, kind)) or self._encode_around(delta.index, kind)
+                return encode(text).join(around) if text else b""
         usage: shapes.TokenUsage | UnsetType | None = None if self._ends_with_usage else UNSET
         if self._always_has_usage:
             usage = shapes.TokenUsage.of(self._reply.usage())
@@ -73,12 +77,13 @@ class ChunkEncoder(Encoder):
     @abstractmethod
     def _chunk(self, deltas: Sequence[Delta], usage: shapes.TokenUsage | UnsetType | None) -> Any: ...
 
-    def _encode_around_text(self, index: int) -> tuple[bytes, bytes]:
-        sample = Delta(index, [], [], "\0", [], None, False)
+    def _encode_around(self, index: int, kind: Kind | None) -> list[bytes]:
+        """A chunk's bytes, split at each place where its text goes."""
+        text, pieces = ("", [Piece(kind, _PLACEHOLDER)]) if kind else (_PLACEHOLDER, [])
+        sample = Delta(index, [], [], text, pieces, None, False)
         event = _event(self._chunk([sample], None if self._ends_with_usage else UNSET))
-        before, _, after = event.rpartition(encode(sample.text))
-        self._around_text[index] = before, after
-        return before, after
+        around = self._around_text[index, kind] = event.split(encode(_PLACEHOLDER))
+        return around
 
 
 def _event(data: Any) -> bytes:

@@ -14,7 +14,7 @@ from kvrelay_router.served_model import ServedModel
 from kvrelay_router.text.answer_parser import THINK_END, Reasoning
 from kvrelay_router.text.tools import TOOL_FORMATS, detect_tool_format
 from kvrelay_router.text.tools.format import ToolFormat
-from kvrelay_router.text.tools.json_formats import Hermes, Mistral
+from kvrelay_router.text.tools.json_formats import Mistral
 
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
 _NEAREST_ROLES = {"developer": "system", "function": "tool"}
@@ -25,13 +25,6 @@ _RESERVED_VARIABLES = frozenset({
     "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
     "tokenizer_kwargs",
 })  # fmt: skip
-_TOOL_INSTRUCTIONS = """You can call these tools:
-{tools}
-
-To call one, write:
-<tool_call>
-{{"name": TOOL_NAME, "arguments": JSON_OBJECT}}
-</tool_call>"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +51,19 @@ def render_chat(body: ChatBody, model: ServedModel) -> ChatPrompt:
     if body.tools and "tools" in template:
         options["tools"] = msgspec.to_builtins(body.tools)
     elif body.tools:
-        tool_format = TOOL_FORMATS["hermes"]
-        messages = _with_tools_spelled_out(messages, body, knows_calls="tool_calls" in template)
-    text = model.tokenizer.render_chat(template, messages, options)
+        tool_format = tool_format or TOOL_FORMATS["hermes"]
+        messages = _with_tools_spelled_out(messages, body, tool_format, knows_calls="tool_calls" in template)
+    try:
+        text = model.tokenizer.render_chat(template, messages, options)
+    except RequestError:
+        # A few templates take a call's arguments only as text.
+        if not (
+            calls := [call["function"] for message in messages for call in message.get("tool_calls", ())]
+        ):
+            raise
+        for call in calls:
+            call["arguments"] = _as_text(call["arguments"])
+        text = model.tokenizer.render_chat(template, messages, options)
     reasons = THINK_END in template and not options["continue_final_message"]
     return ChatPrompt(text, Reasoning.after(text) if reasons else Reasoning.NONE, tool_format)
 
@@ -162,18 +165,20 @@ def _call_id(call_id: str, short: bool) -> str:
 
 
 def _with_tools_spelled_out(
-    messages: list[dict[str, Any]], body: ChatBody, *, knows_calls: bool
+    messages: list[dict[str, Any]], body: ChatBody, form: ToolFormat, *, knows_calls: bool
 ) -> list[dict[str, Any]]:
     """For a template that would drop the tools without a word."""
     listing = "\n".join(msgspec.json.encode(tool.function).decode() for tool in body.tools or ())
-    instructions = _TOOL_INSTRUCTIONS.format(tools=listing)
+    example = form.write_call("TOOL_NAME", "JSON_OBJECT")
+    instructions = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
     for message in messages:
-        calls = [] if knows_calls else message.pop("tool_calls", [])
-        written = [
-            f"{Hermes.opener}\n{json.dumps(call['function'], ensure_ascii=False)}\n{Hermes.closer}"
-            for call in calls
-        ]
+        calls = [] if knows_calls else [call["function"] for call in message.pop("tool_calls", ())]
+        written = [form.write_call(call["name"], _as_text(call["arguments"])) for call in calls]
         message["content"] = "\n".join(filter(None, [message["content"], *written]))
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
     return [{"role": "system", "content": instructions}, *messages]
+
+
+def _as_text(arguments: dict[str, Any] | str) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

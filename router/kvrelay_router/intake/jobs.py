@@ -145,9 +145,8 @@ def _max_tokens(body: GenerationBody, *, allow_zero: bool) -> int | None:
 
 
 def _encode(text: str, add_special_tokens: bool, model: ServedModel, room: Room, field: str) -> list[int]:
-    # Tokenising megabytes takes seconds, which is too long to wait for a certain refusal.
-    if (at_least := len(text) // model.tokenizer.longest_token_chars) > room.max_model_len:
-        raise room.overflow(f"the prompt has {len(text)} characters, or at least {at_least} tokens", field)
+    if model.tokenizer.surely_exceeds(text, room.max_model_len):
+        raise room.overflow(f"the prompt's {len(text)} characters make more than that", field)
     token_ids = model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
     if not token_ids:
         raise RequestError(400, f"{field} gives no tokens. Give it some text.", param=field)

@@ -1,5 +1,6 @@
 """The tokenizer as a service."""
 
+from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
 from kvrelay_router.intake.bodies import ChatBody, DetokenizeBody, TokenizeBody
 from kvrelay_router.intake.conversation import render_chat
@@ -12,7 +13,7 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> list[int]:
     """The ids that a request with this prompt or these messages would run on."""
     check_model(body, model)
     if body.prompt is not None and body.messages is None:
-        return model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+        return _encode(body.prompt, body.add_special_tokens is not False, model)
     if body.messages is None or body.prompt is not None:
         raise RequestError(400, "Give either prompt or messages.", param="prompt")
     chat = ChatBody(
@@ -22,11 +23,16 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> list[int]:
         continue_final_message=body.continue_final_message,
         chat_template_kwargs=body.chat_template_kwargs,
     )
-    text = render_chat(chat, model).text
-    return model.tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
+    return _encode(render_chat(chat, model).text, bool(body.add_special_tokens), model)
 
 
 def detokenize(body: DetokenizeBody, model: ServedModel) -> str:
     check_model(body, model)
     check_token_ids(body.tokens, model, "tokens")
     return model.tokenizer.decode(body.tokens)
+
+
+def _encode(text: str, add_special_tokens: bool, model: ServedModel) -> list[int]:
+    if model.tokenizer.surely_exceeds(text, limits.MAX_TOKENIZED):
+        raise RequestError(400, f"The text has more than {limits.MAX_TOKENIZED} tokens. Send it in parts.")
+    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import uuid
 from collections.abc import AsyncIterator
@@ -21,6 +22,7 @@ from kvrelay_router.intake.tokenizing import detokenize, tokenize
 from kvrelay_router.public_rpc.requests import generate_body, tokenize_body
 from kvrelay_router.public_rpc.resume import ChoiceSender, check_resumed, resumed_logs
 from kvrelay_router.reply import Reply
+from kvrelay_router.text.choice import Delta
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +94,12 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         response = pb.GenerateResponse(model_digest=self._gateway.config.model.digest)
         while not reply.ended:
             news.clear()
-            response.choices.extend(filter(None, [senders[d.index].message(d) for d in reply.take()]))
+            deltas = reply.take()
+            render = functools.partial(_add_choices, response, senders, deltas)
+            if reply.scores_prompts and any(delta.is_first for delta in deltas):
+                await self._gateway.off_loop(render, reply.logprob_bytes())
+            else:
+                render()
             if reply.ended and not reply.error:
                 usage = reply.usage()
                 response.usage.prompt_tokens = usage.prompt_tokens
@@ -112,6 +119,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             async with asyncio.timeout(patience_s):
                 await context.write(response)
         except TimeoutError:
+            # Not a status: that would queue behind what the client is not reading.
             raise asyncio.CancelledError from None
 
     @contextlib.asynccontextmanager
@@ -138,3 +146,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             error.message[:_MAX_DETAILS_CHARS],
             tuple((key, value) for key, value in labels.items() if value and value.isascii()),
         )
+
+
+def _add_choices(response: pb.GenerateResponse, senders: list[ChoiceSender], deltas: list[Delta]) -> None:
+    response.choices.extend(filter(None, (senders[delta.index].message(delta) for delta in deltas)))

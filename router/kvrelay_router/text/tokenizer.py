@@ -11,6 +11,9 @@ from kvrelay_core.errors import StartupError
 from kvrelay_router.errors import RequestError
 from kvrelay_router.text.vocabulary import Vocabulary
 
+_SLICE_CHARS = 1 << 18
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
+
 
 class Tokenizer:
     """Its methods may be called from any thread."""
@@ -34,11 +37,22 @@ class Tokenizer:
             self._tokenizer.chat_template = chat_template
         self.vocabulary = Vocabulary(self._backend)
         self.end_token_id: int | None = self._tokenizer.eos_token_id
-        self.longest_token_chars = max(map(len, self._backend.get_vocab()))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike encode(), the batch form releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
+        """Tokenising megabytes at once takes seconds and gigabytes, so count a huge text in slices first."""
+        if len(text) <= 4 * _SLICE_CHARS:
+            return False
+        num_tokens = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            piece = text[start : start + _SLICE_CHARS]
+            num_tokens += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if num_tokens > max_tokens:
+                return True
+        return False
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]

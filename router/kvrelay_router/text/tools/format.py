@@ -90,6 +90,11 @@ class ToolFormat(ABC):
     markers: ClassVar[tuple[str, ...]]  # the strings that a tokenizer may have special tokens for
     layout: ClassVar[CallLayout]  # of what follows the opener
 
+    def write_call(self, name: str, arguments: str) -> str:
+        form = self.layout
+        call = (*form.before_name, name, *form.after_name, arguments, *form.after_arguments)
+        return "".join((self.opener, *form.before_calls, *call, *form.after_calls))
+
     def read_answer(self, reader: CallReader) -> Reading[None]:
         scanner, out = reader.scanner, reader.out
         while (yield from scanner.copy_until([self.opener], out.text, trim=True)):
