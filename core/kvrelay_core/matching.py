@@ -17,7 +17,7 @@ class Match:
     num_tokens: int
     keys: list[PageKey]
     pages: list[PageId | None]
-    next_key: PageKey | None  # the first page that was wanted and is nowhere
+    later_keys: list[PageKey]  # from the first page that was wanted and is nowhere
     snapshot_key: PageKey | None
     snapshot: PageId | None
     peers: list[str]
@@ -68,7 +68,7 @@ class Matcher:
             num_tokens=num_tokens,
             keys=keys[:num_pages],
             pages=pages[:num_pages],
-            next_key=keys[num_found] if num_found < len(keys) else None,
+            later_keys=keys[num_found:],
             snapshot_key=state_key,
             snapshot=state,
             peers=[hint.kv_address for hint in hints],

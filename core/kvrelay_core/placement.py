@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import takewhile
 
 from kvrelay_core.cache import KVCache
 from kvrelay_core.connector import Connector, CopyId, Source
@@ -53,7 +54,9 @@ class Placer:
             may_load = may_load and sequence.is_prefetch  # no room for its snapshot will come soon
         match = self._matcher.match(sequence, may_load=may_load)
         absent = [key for key, page in zip(match.keys, match.pages, strict=True) if page is None]
-        if (absent[0] if absent else match.next_key) in self._promised_by:
+        promised = list(takewhile(self._promised_by.__contains__, absent or match.later_keys))
+        sequence.awaited_key = promised[-1] if promised else None
+        if promised:
             return Outcome.SHARING
         if sequence.is_prefetch and not absent:
             return Outcome.PLACED
@@ -84,6 +87,10 @@ class Placer:
             return Outcome.LOADING
         self._activate(sequence, match, hits, new_pages, tail_is_shared, step)
         return Outcome.PLACED
+
+    def is_sharing(self, sequence: SequenceState) -> bool:
+        """Whether it was told SHARING, and still has to wait. Far cheaper than placing it again."""
+        return sequence.awaited_key in self._promised_by
 
     def load_has_ended(self, sequence: SequenceState) -> bool:
         return self._loads[sequence.id].ended

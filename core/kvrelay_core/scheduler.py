@@ -18,6 +18,8 @@ from kvrelay_core.request import Continuation, EndReason
 from kvrelay_core.sequence import NO_ROW, SequenceState
 from kvrelay_core.step import Step
 
+_NO_ROOM = (Outcome.SAVING, Outcome.FULL)
+
 
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:
@@ -32,6 +34,8 @@ class SchedulerConfig:
     # How many pages to keep ready for allocation by saving cold ones. None: there is no lower tier.
     save_ahead_pages: int | None = None
     snapshot_interval_tokens: int = 4096
+    # Matching a sequence takes host time by its length, cached or not, so a burst is spread over steps.
+    max_matched_tokens: int = 1 << 17
 
 
 def _rank(sequence: SequenceState) -> tuple[int, int, SequenceId]:
@@ -57,7 +61,7 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self._leaving: list[SequenceState] = []
         self._events = Events()
-        self._made_room = False
+        self._has_more_to_try = False
         self._isolated_last = False
 
     def __len__(self) -> int:
@@ -110,19 +114,18 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, if there is anything for the device to do. Earlier steps may still be in flight."""
-        step = Step()
-        self._placer.num_pages_awaited, self._made_room = 0, False
-        self._place_loaded(step)
-        self._snapshot_leavers(step)
-        num_starved = self._grow(step)
-        self._admit(step, blocked=num_starved > 0)
-        self._fill(step)
-        if self._config.save_ahead_pages is not None:
-            awaited = max(num_starved, self._placer.num_pages_awaited)
-            self.cache.save_ahead(awaited + self._config.save_ahead_pages)
-        if step.users:
-            return step
-        return self.schedule() if self._made_room else None  # no result will come to wake the caller
+        step, self._has_more_to_try = Step(), True
+        while self._has_more_to_try and not step.users:  # without a step, no result would wake the caller
+            self._placer.num_pages_awaited, self._has_more_to_try = 0, False
+            self._place_loaded(step)
+            self._snapshot_leavers(step)
+            num_starved = self._grow(step)
+            self._admit(step, blocked=num_starved > 0)
+            self._fill(step)
+            if self._config.save_ahead_pages is not None:
+                awaited = max(num_starved, self._placer.num_pages_awaited)
+                self.cache.save_ahead(awaited + self._config.save_ahead_pages)
+        return step if step.users else None
 
     def complete(self, step: Step, result: StepResult) -> None:
         """Steps complete in the order in which they were scheduled."""
@@ -187,23 +190,31 @@ class Scheduler:
             self._retire_finished()
         elif not self.cache.revoke_lease_for(chain([needy], self.waiting)):  # they all wait behind it
             return False
-        self._made_room = True
+        self._has_more_to_try = True
         return True
 
     def _admit(self, step: Step, *, blocked: bool) -> None:
         """Strictly by rank, so that a long sequence is not starved by short ones."""
+        budget = self._config.max_matched_tokens
         for sequence in list(self.waiting):
+            blocked = blocked or not (self._free_rows or sequence.is_prefetch)
+            if blocked:
+                outcome = Outcome.FULL
+            elif self._placer.is_sharing(sequence):
+                continue
+            elif budget <= 0:
+                self._has_more_to_try = True
+                return
+            elif (outcome := self._place(sequence, step)) not in _NO_ROOM:
+                budget -= len(sequence.token_ids)
+
             if sequence.is_prefetch:
-                outcome = Outcome.FULL if blocked else self._place(sequence, step)
                 if outcome in (Outcome.PLACED, Outcome.FULL):  # a prefetch is not worth waiting for room
                     self.end(sequence.id, EndReason.PREFETCHED)
-            elif blocked or not self._free_rows:
-                blocked = True
-            else:
-                outcome = self._place(sequence, step)
+            elif not blocked:
+                blocked = outcome in _NO_ROOM
                 while outcome is Outcome.FULL and self._make_room_for(sequence):
-                    outcome, blocked = self._place(sequence, step), True
-                blocked = blocked or outcome in (Outcome.SAVING, Outcome.FULL)
+                    outcome = self._place(sequence, step)
 
     def _place(self, sequence: SequenceState, step: Step, *, just_loaded: bool = False) -> Outcome:
         headroom = 0 if just_loaded else self._resident.headroom_tokens(len(self.running))

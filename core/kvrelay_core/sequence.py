@@ -34,6 +34,7 @@ class SequenceState:
 
         self.hints = continuation.hints
         self.may_load = True  # cleared by a failed load, so that the next try computes instead
+        self.awaited_key: PageKey | None = None  # the last of its pages that another will soon publish
         self.num_cached: int | None = None  # tokens found at first admission
         # Leading prompt tokens whose successor's logprob was reported, or is not wanted.
         self.num_scored = 0 if params.prompt_logprobs is not None else continuation.num_prompt_tokens

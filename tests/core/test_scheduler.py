@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvrelay_core.matching import Matcher
 from kvrelay_core.request import EndReason, Goal
 from tests.core.rig import LEASE_S, PAGE_SIZE, Rig, prompt
 
@@ -13,6 +14,19 @@ def test_prompts_that_arrive_together_compute_their_shared_prefix_once():
     rig.run()
     assert all(map(rig.is_complete, "abc"))
     assert rig.totals.prefilled_tokens == 2 * PAGE_SIZE + 3
+
+
+def test_a_burst_with_a_long_shared_prefix_is_matched_a_little_at_a_time(monkeypatch):
+    matched, match = [], Matcher.match
+    monkeypatch.setattr(Matcher, "match", lambda *args, **kwargs: matched.append(1) or match(*args, **kwargs))
+    rig = Rig(64, max_num_seqs=8, max_step_tokens=8, max_matched_tokens=80)
+    for index, name in enumerate("abcdefgh"):
+        rig.add(name, [*prompt(12 * PAGE_SIZE), 100 + index])
+    rig.step()
+    assert len(matched) == 2
+    rig.run()
+    assert all(map(rig.is_complete, "abcdefgh"))
+    assert len(matched) == 1 + 2 * 7  # the others on arrival, and once the prefix is there
 
 
 @pytest.mark.parametrize(("settings", "salt"), [({}, "another tenant"), ({"prefix_caching": False}, "")])

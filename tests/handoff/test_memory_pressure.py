@@ -19,8 +19,7 @@ def test_a_pool_a_quarter_of_the_load_swaps_and_recomputes_nothing(pair):
     assert growth["prefill", "prefilled_tokens"] == sum(map(len, prompts))
 
 
-def test_h8_a_sequence_that_is_preempted_and_readmitted_at_once_samples_the_same(pair):
-    """The urgent requests need little and end at once, so the victim's return races its copy to the CPU."""
+def test_a_sequence_that_urgent_requests_keep_preempting_samples_the_same(pair):
     prompt = fresh_prompt(DECODE_POOL_TOKENS - 12 * PAGE_SIZE)
     params = {"max_tokens": 10 * PAGE_SIZE, "ignore_eos": True, "temperature": 1, "seed": 5}
     undisturbed = pair.server.complete(prompt, **params)["token_ids"]

@@ -35,6 +35,7 @@ class Scenario:
     max_num_seqs: int
     max_step_tokens: int
     max_chunks: int
+    max_matched_tokens: int
     steps_in_flight: int
     prefix_caching: bool
     keeps_headroom: bool
@@ -69,6 +70,7 @@ def draw_scenario(random):
         max_num_seqs=max_num_seqs,
         max_step_tokens=max_num_seqs + random.choice([0, 3, 8, 64]),
         max_chunks=random.randint(1, max_num_seqs),
+        max_matched_tokens=random.choice([1, 40, 10_000]),
         steps_in_flight=random.choice([1, 2, 2, 2]),
         prefix_caching=random.random() < 0.85,
         keeps_headroom=random.random() < 0.3,

@@ -57,6 +57,7 @@ class Tiers:
         self._files = files  # they outlive the worker
         self._slots = defaultdict(lambda: [GARBAGE] * scenario.page_size)
         self._num_usable_slots = scenario.cpu_pages if scenario.calm else 0  # pinning takes time
+        self._compute_s_per_page = None
         self._jobs, self._writes = [], []
         self._pull_ids, self._asked, self._unanswered = itertools.count(), [], {}
         self.connector = TieredConnector(
@@ -65,12 +66,13 @@ class Tiers:
             puller=self,
             server=self,
             timeout_s=float("inf") if scenario.calm else _TIMEOUT_S,
-            compute_s_per_page=lambda: 0.0 if world.fault("computing looked cheaper", 0.3) else None,
+            compute_s_per_page=lambda: self._compute_s_per_page,
             clock=lambda: world.now_s,
             wake=lambda: None,
         )
 
     def advance(self):
+        self._compute_s_per_page = 0.0 if self._world.fault("computing looked cheaper", 0.3) else None
         self._num_usable_slots = min(self._num_usable_slots + 1, self._world.scenario.cpu_pages)
         self._jobs = [job for job in self._jobs if job.advance()]
 

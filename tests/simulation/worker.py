@@ -110,6 +110,7 @@ def _scheduler_config(scenario, pool_pages):
         max_num_seqs=scenario.max_num_seqs,
         max_step_tokens=scenario.max_step_tokens,
         max_chunks=scenario.max_chunks,
+        max_matched_tokens=scenario.max_matched_tokens,
         lease_s=math.inf if scenario.lease_ticks is None else scenario.lease_ticks * TICK_S,
         prefix_caching=scenario.prefix_caching,
         save_ahead_pages=scenario.save_ahead_pages if scenario.has_lower_tier else None,
