@@ -40,7 +40,7 @@ def run_products(kernels, hidden, norm, linear, residual):
     added = Residual(residual.clone())
     kernels.add_linear(added, hidden, linear)
     stored = kernels.norm_linear(Residual(hidden), norm, linear)
-    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), added.settle()
+    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), kernels.settle(added)
 
 
 def random_operands(normal, num_tokens, in_features, num_rows, dtype, bias):
@@ -77,6 +77,12 @@ def test_products_match_the_reference(normal, mode, num_tokens, in_features, num
     check_products(select(mode), random_operands(normal, num_tokens, in_features, num_rows, dtype, bias))
 
 
+def test_embedding_copies_each_token_s_row(normal, device):
+    table = normal(50, 100, dtype=torch.bfloat16)
+    token_ids = torch.tensor([3, 49, 0, 7, 7], dtype=torch.int32, device=device)[1:]
+    assert torch.equal(select(KernelMode.FAST).embed(token_ids, table).hidden, table[token_ids])
+
+
 @pytest.mark.parametrize("num_tokens", [1, 5, 20])
 def test_a_norm_adds_what_a_split_product_left(normal, num_tokens):
     inputs, _, down, hidden = random_operands(normal, num_tokens, 1024, 100, torch.bfloat16, True)
@@ -90,7 +96,7 @@ def test_a_norm_adds_what_a_split_product_left(normal, num_tokens):
 
     result = kernels.norm_linear(residual, norm, linear)
     assert_rows_close(result, REFERENCE.norm_linear(exact, widen(norm), widen(linear)))
-    assert_rows_close(residual.settle(), exact.settle())
+    assert_rows_close(kernels.settle(residual), REFERENCE.settle(exact))
 
 
 @pytest.mark.parametrize("epilogue", Epilogue)

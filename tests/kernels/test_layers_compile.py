@@ -35,6 +35,8 @@ class Layer:
     def run(self, num_tokens):
         residual, gated = self.expand(num_tokens)
         self.kernels.add_linear(residual, gated, self.down)
+        self.kernels.settle(residual)
+        self.kernels.add_linear(residual, gated, self.down)
         self.rotate(self.kernels.norm_linear(residual, self.norm, self.qkv))
 
     def run_every_variant(self):
@@ -44,6 +46,7 @@ class Layer:
 
 def launch_each_kernel():
     fast = Layer(KernelMode.FAST, torch.bfloat16, LARGE)
+    fast.kernels.embed(torch.empty(1, dtype=torch.int32), fast.empty(8, LARGE[0]))
     fast.rotate(fast.empty(1, 48 * 128))
     for num_tokens in (1, 200):
         fast.expand(num_tokens)
@@ -56,7 +59,9 @@ def test_each_kernel_compiles_for_every_card():
     assert "_tma_product" in {kernel.name for kernel in compiled[90]}
     for capability, kernels in compiled.items():
         for kernel in kernels:
-            assert ("griddepcontrol.wait" in kernel.ptx) == (capability >= 90), kernel.name
+            assert ("griddepcontrol.wait" in kernel.ptx) == (capability >= 90 and kernel.name != "_embed"), (
+                kernel.name
+            )
 
 
 def launch_variants(mode, dtype, sizes, every_count=False):

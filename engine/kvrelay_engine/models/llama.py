@@ -83,11 +83,11 @@ class Llama:
                 self.shape.num_heads, self.shape.num_kv_heads, self.shape.head_dim, pool.shape[-2], pool.dtype
             ),
         )
-        residual = Residual(self.embedding.index_select(0, batch.token_ids))
+        residual = self.kernels.embed(batch.token_ids, self.embedding)
         for (self_attention, feed_forward), pages in zip(self.layers, pool.unbind(1), strict=True):
             self_attention.add_to(residual, batch, pages, plan)
             feed_forward.add_to(residual)
-        return residual.settle()
+        return self.kernels.settle(residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.norm_linear(Residual(hidden.contiguous()), self.norm, self.head)

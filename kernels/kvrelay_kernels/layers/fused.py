@@ -11,7 +11,7 @@ from kvrelay_kernels.layers.activation import swiglu
 from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.layers.interface import Linear, Norm, Residual
 from kvrelay_kernels.layers.methods import TOKEN_CLASSES, Method, Product, Tiled, Tma, Vector, choose_method
-from kvrelay_kernels.layers.norm import rms_norm
+from kvrelay_kernels.layers.residual import embed, rms_norm, settle
 from kvrelay_kernels.layers.rotary import rotate_and_store
 from kvrelay_kernels.layers.tiled_product import tiled_product
 from kvrelay_kernels.layers.tma_product import tma_product
@@ -19,6 +19,8 @@ from kvrelay_kernels.layers.vector_product import vector_product
 
 
 class FusedLayers:
+    embed = staticmethod(embed)
+    settle = staticmethod(settle)
     rotate_and_store = staticmethod(rotate_and_store)
 
     def __init__(self, batch_invariant: bool) -> None:
@@ -41,7 +43,7 @@ class FusedLayers:
         return self._norm_product(residual, norm, gate_up, len(gate_up.weight) // 2, Epilogue.SWIGLU)
 
     def add_linear(self, residual: Residual, inputs: Tensor, linear: Linear) -> None:
-        hidden = residual.settle()
+        hidden = settle(residual)
         method = self._method(len(hidden), _product(linear, Epilogue.ADD))
         if isinstance(method, Tiled) and method.num_splits > 1:
             residual.addends = hidden.new_empty(method.num_splits, *hidden.shape, dtype=torch.float32)
@@ -55,7 +57,7 @@ class FusedLayers:
         out = residual.hidden.new_empty(len(residual.hidden), out_features)
         method = self._method(len(out), _product(linear, epilogue))
         if isinstance(method, Vector):
-            vector_product(residual.settle(), linear, out, epilogue, method, norm)
+            vector_product(settle(residual), linear, out, epilogue, method, norm)
         else:
             _multiply(rms_norm(residual, norm), linear, out, epilogue, method)
         return out

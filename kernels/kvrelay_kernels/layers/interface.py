@@ -36,13 +36,6 @@ class Residual:
     hidden: Tensor  # [num_tokens, hidden_size]
     addends: Tensor | None = None  # float32 [count, num_tokens, hidden_size], not yet added
 
-    def settle(self) -> Tensor:
-        """The hidden states, with everything added."""
-        if self.addends is not None:
-            self.hidden.add_(self.addends.sum(0))
-            self.addends = None
-        return self.hidden
-
 
 class LayerKernels(Protocol):
     """Activations are contiguous, [num_tokens, features], and have the weights' dtype."""
@@ -52,6 +45,12 @@ class LayerKernels(Protocol):
 
     def arrange(self, linear: Linear) -> None:
         """Lay a loaded matrix out as these kernels read it best. Only they can read it afterwards."""
+
+    def embed(self, token_ids: Tensor, table: Tensor) -> Residual:
+        """table[token_ids]"""
+
+    def settle(self, residual: Residual) -> Tensor:
+        """The hidden states, with everything added."""
 
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
         """linear(norm(residual))"""

@@ -16,6 +16,7 @@ TOKEN_CLASSES = (1, 2, 17, 33, *range(_CLASS_STEP + 1, _LAST_CLASS_END, _CLASS_S
 _MAX_VECTOR_BYTES = 64 << 10  # longer rows would spill from registers
 _MAX_THIN_TOKENS = 64
 _MAX_SPLITS = 8
+_FEWEST_STAGES = 4
 _MIN_TMA_OCCUPANCY = 0.95  # the fused activation saves about a twentieth, which idle SMs soon lose again
 
 
@@ -111,16 +112,23 @@ def _choose_invariant(num_tokens: int, product: Product, card: Card) -> Method:
 
 def _vector(product: Product) -> Vector:
     row_bytes = next_power_of_2(product.in_features) * product.itemsize
-    return Vector(rows=4 if row_bytes <= 4096 else 2, num_warps=min(max(row_bytes // 1024, 1), 16))
+    if row_bytes <= 2048:
+        return Vector(rows=4, num_warps=1)  # a lone warp sums without barriers
+    return Vector(rows=4 if row_bytes <= 4096 else 2, num_warps=8 if row_bytes <= 8192 else 16)
 
 
 def _thin_tile(num_tokens: int, product: Product, card: Card) -> Tile:
-    tokens, rows, num_stages = min(max(num_tokens, 16), _MAX_THIN_TOKENS), 64, 4
-    # With a program or less for each SM, each must keep more bytes in flight.
-    depth = 256 if cdiv(product.num_rows, rows) <= card.num_sms else 128
-    while (tokens + rows) * depth * product.itemsize * num_stages > card.shared_memory_bytes:
+    tokens, rows = min(max(num_tokens, 16), _MAX_THIN_TOKENS), 64
+    # A program with an SM to itself must keep many bytes in flight. Otherwise three should fit on each.
+    alone = cdiv(product.num_rows, rows) <= card.num_sms
+    depth, room_bytes = (256, card.shared_memory_bytes) if alone else (64, card.shared_memory_bytes // 3)
+    feature_bytes = (tokens + rows) * product.itemsize
+    while depth > 64 and _FEWEST_STAGES * depth * feature_bytes > room_bytes:
         depth //= 2
-    return Tile(tokens, rows, depth, 4, num_stages)
+    most_stages = _FEWEST_STAGES if depth == 256 else 6
+    return Tile(
+        tokens, rows, depth, 4, min(max(room_bytes // (depth * feature_bytes), _FEWEST_STAGES), most_stages)
+    )
 
 
 def _num_splits(tile: Tile, product: Product, card: Card) -> int:

@@ -37,8 +37,14 @@ class ReferenceLayers:
         if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
             linear.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TILE_TOKENS)
 
+    def embed(self, token_ids: Tensor, table: Tensor) -> Residual:
+        return Residual(table.index_select(0, token_ids))
+
+    def settle(self, residual: Residual) -> Tensor:
+        return residual.hidden  # no addition is ever deferred here
+
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
-        return self._product(rms_norm(residual.settle(), norm), linear)
+        return self._product(rms_norm(residual.hidden, norm), linear)
 
     def norm_swiglu(self, residual: Residual, norm: Norm, gate_up: Linear) -> Tensor:
         gate, up = self.norm_linear(residual, norm, gate_up).chunk(2, -1)

@@ -15,17 +15,23 @@ from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
 from kvrelay_kernels.layers.interface import Linear
 from kvrelay_kernels.layers.methods import Tile
 
+_PREFETCH_BYTES = 6 << 20  # about what memory can deliver while a norm runs
+
 
 def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile) -> None:
     """If `out` is [num_splits, num_tokens, out_features], each slice sums its share of the features."""
     num_tokens, in_features = inputs.shape
     num_splits = len(out) if out.ndim == 3 else 1
     span = in_features // num_splits
+    # Each row is fetched in two pieces, which must start and end at multiples of 16 bytes.
+    aligned = span * inputs.itemsize % 16 == 0
+    row_bytes = min(_PREFETCH_BYTES // (len(linear.weight) * num_splits), span * inputs.itemsize)
+    piece_bytes = row_bytes // 256 * 128 if aligned and num_tokens <= tile.tokens else 0
     launch(
         _tiled_product,
         (triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows), num_splits),
         *(inputs, linear.weight, linear.bias, out),
-        *(num_tokens, in_features, span, out.shape[-1]),
+        *(num_tokens, in_features, span, out.shape[-1], piece_bytes),
         TOKENS=tile.tokens,
         ROWS=tile.rows,
         DEPTH=tile.depth,
@@ -37,7 +43,7 @@ def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogu
     )
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "piece_bytes"])
 def _tiled_product(
     inputs: tl.tensor,
     weight: tl.tensor,
@@ -47,6 +53,7 @@ def _tiled_product(
     in_features: int,
     span: int,
     out_features: int,
+    piece_bytes: int,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -61,9 +68,12 @@ def _tiled_product(
     features = tl.arange(0, DEPTH)[None, :]
     present = tokens < num_tokens
     values_at = inputs + tokens * in_features + split * span + features
-    weights_at = weight + rows[:, None].to(tl.int64) * in_features + split * span + features
+    row_starts = weight + rows[:, None].to(tl.int64) * in_features + split * span
+    weights_at = row_starts + features
 
     if DEPENDENT:
+        if piece_bytes > 0:
+            _prefetch(row_starts.to(tl.int64) + tl.arange(0, 2)[None, :] * piece_bytes, piece_bytes)
         gdc_wait()
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, span, DEPTH):
@@ -75,7 +85,7 @@ def _tiled_product(
             values = tl.load(values_at + start, present, other=0)
             weights = tl.load(weights_at + start)
         sums = tl.dot(weights, values.T, sums, input_precision="ieee")
-    # Any earlier, and the next product's programs crowd onto the SMs that have room: a step took 20% longer.
+    # Any earlier, and the next product's programs crowd onto the few SMs that have room.
     if DEPENDENT:
         gdc_launch_dependents()
 
@@ -90,3 +100,15 @@ def _tiled_product(
     if ADD:
         result += tl.load(out_at, inside).to(tl.float32)
     tl.store(out_at, result, inside)
+
+
+@triton.jit
+def _prefetch(addresses: tl.tensor, size_bytes: int) -> None:
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r",
+        [addresses, size_bytes],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
