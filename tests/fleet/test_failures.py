@@ -94,15 +94,18 @@ async def test_a_stop_token_ends_the_choice_though_its_worker_dies_before_saying
     assert generation.choices[0].finish_reason == "stop"
 
 
-async def test_a_worker_that_was_cut_off_is_told_to_release_its_leases(rig):
+@pytest.mark.parametrize("noticed", [True, False], ids=["after it was given up", "into the void"])
+async def test_a_release_reaches_a_worker_that_was_cut_off(rig, noticed):
     first, second = await rig.start(prefill(), decode(), **QUICK)
     second.stalled_s = 0.1
     generation = rig.submit()
     await until(lambda: second.starts)
     first.frozen = True
-    await rig.until_state("down", first)
+    if noticed:
+        await rig.until_state("down", first)
     second.stalled_s = 0.0
     await rig.completes(generation)
+    await rig.until_state("down", first)
     assert first.leases
     first.frozen = False
     await until(lambda: not first.leases)

@@ -9,8 +9,7 @@ from tests.support.namespaces import two_hosts
 from tests.support.servers import Cluster
 from tests.support.traffic import assert_greedy_at_once, counting
 
-# A release that is lost with the link leaves its lease to expire.
-FLAGS = worker_flags(4096, "--cpu-cache-size=0", "--kv-timeout=3", lease_s=5)
+FLAGS = worker_flags(4096, "--cpu-cache-size=0", "--kv-timeout=3")
 
 
 @pytest.fixture(scope="module")

@@ -115,6 +115,8 @@ class Fleet:
         if clearings := [worker.clear_cache() for worker in self._roster.connected.values()]:
             await asyncio.wait(clearings)
 
+    # The next three are called by the links.
+
     def joined(self, worker: Worker) -> None:
         logger.info("The %s has joined (pid %d).", worker, worker.info.pid)
         self._roster.add(worker)

@@ -11,6 +11,7 @@ from kvrelay_router.fleet.state import Attempt, Choice, Pairing
 from kvrelay_rpc.addresses import join_address, split_address
 from kvrelay_rpc.wire import ROLE_FROM_WIRE
 
+_RELEASES_REMEMBERED = 2048
 _LANE_TOTALS = (
     "prefilled_tokens", "generated_tokens", "received_tokens", "restored_tokens",
     "preemptions", "drafted_tokens", "accepted_tokens",
@@ -23,6 +24,7 @@ class Outbox:
     def __init__(self) -> None:
         self._message = pb.SessionRequest()
         self._due = asyncio.Event()
+        self._sent_releases: deque[int] = deque(maxlen=_RELEASES_REMEMBERED)
 
     def message(self) -> pb.SessionRequest:
         """The next message, to add to. It will be sent even if it stays empty, as a heartbeat."""
@@ -33,7 +35,12 @@ class Outbox:
         await self._due.wait()
         self._due.clear()
         message, self._message = self._message, pb.SessionRequest()
+        self._sent_releases.extend(message.releases)
         return message
+
+    def doubtful_releases(self) -> list[int]:
+        """Those not sent, and the latest that were, which a dead connection may have swallowed."""
+        return [*self._sent_releases, *self._message.releases]
 
 
 class Worker:
@@ -127,8 +134,8 @@ class Worker:
                 self.outbox.message().releases.append(attempt.handle)
 
     def resume_from(self, earlier: "Worker") -> None:
-        """Leases outlive a session, so the releases that the earlier one could not send are sent now."""
-        self.outbox.message().releases.extend(earlier.outbox.message().releases)
+        """Leases outlive a session, so the releases that may not have arrived are sent again."""
+        self.outbox.message().releases.extend(earlier.outbox.doubtful_releases())
 
     def describe(self) -> list[dict[str, Any]]:
         """An entry of GET /admin/workers for each lane."""
