@@ -10,7 +10,7 @@ import argparse
 import random
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -24,6 +24,7 @@ from kvrelay_kernels.mode import KernelMode
 
 POOL_BYTES = 5 << 30
 MAX_LAYERS = 32
+MAX_GRAPH_FLOPS = 1e12
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ PREFILLS = {
 MIXED = {
     "24 x 4k, 488 after 2k": Step((4200,) * 24, ((488, 2536),)),
     "the same, padded": Step((4200,) * 24, ((488, 2536),), padding=488),
+    "24 x 4k, 1,000 after 3k": Step((4200,) * 24, ((1000, 4096),)),
+    "6 x 4k, 2k": Step((4200,) * 6, ((2042, 2042),)),
+    "120 ragged, 2k": Step(_ragged(120, 2500), ((1928, 1928),)),
+    "200 x 400, 7 x 256": Step((400,) * 200, ((256, 256),) * 7),
 }
 
 
@@ -122,6 +127,10 @@ def make_batch(step: Step, page_size: int, device: torch.device) -> tuple[Batch,
     return batch, sum(page_counts)
 
 
+def _num_layers(step: Step, shape: AttentionShape) -> int:
+    return min(max(int(MAX_GRAPH_FLOPS / flops(step, shape)), 2), MAX_LAYERS)
+
+
 def layers_of(
     kernels: AttentionKernels, step: Step, shape: AttentionShape, memory: Tensor
 ) -> tuple[Callable[[], None], int]:
@@ -129,8 +138,7 @@ def layers_of(
     batch, num_pages = make_batch(step, shape.page_size, memory.device)
     page = (2, shape.num_kv_heads, shape.page_size, shape.head_dim)
     layer_elements = num_pages * torch.Size(page).numel()
-    most_layers = MAX_LAYERS if len(batch.positions) < 2048 else 4
-    num_layers = min(len(memory) // layer_elements, most_layers)
+    num_layers = min(len(memory) // layer_elements, _num_layers(step, shape))
     pool = memory[: num_layers * layer_elements].view(num_pages, num_layers, *page)
     query = memory.new_empty(len(batch.positions), shape.num_heads, shape.head_dim).normal_()
 
@@ -158,7 +166,7 @@ def cudnn_us(step: Step, shape: AttentionShape) -> float | None:
         ).transpose(1, 2)
         for heads in (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads)
     )
-    num_layers = MAX_LAYERS if len(step.spans) * length < 2048 else 4
+    num_layers = _num_layers(step, shape)
 
     def run() -> None:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -169,9 +177,9 @@ def cudnn_us(step: Step, shape: AttentionShape) -> float | None:
 
 
 def copy_gb_per_s(memory: Tensor) -> float:
-    """Bytes read plus bytes written."""
+    """Bytes read plus bytes written. It negates, because `copy_` goes to the slower copy engines."""
     source, target = memory[: 1 << 29], torch.empty_like(memory[: 1 << 29])
-    return 2 * source.nbytes / replay_us(capture(lambda: target.copy_(source))) / 1e3
+    return 2 * source.nbytes / replay_us(capture(lambda: torch.neg(source, out=target))) / 1e3
 
 
 def kv_bytes(step: Step, shape: AttentionShape) -> int:
@@ -207,6 +215,10 @@ def main() -> None:
                 line += f"{flops(step, shape) / fast / 1e6:>8.0f} TFLOP/s"
                 if peer := cudnn_us(step, shape):
                     line += f", {peer / fast:.2f}x cuDNN's speed"
+            else:
+                halves = replace(step, chunks=(), padding=0), replace(step, decodes=(), padding=0)
+                apart = sum(ours_us(KernelMode.FAST, half, shape, memory) for half in halves)
+                line += f"{fast / apart:>8.2f}x the time of its decodes plus that of its chunks"
             print(line, flush=True)
 
 

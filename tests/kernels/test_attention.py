@@ -10,7 +10,7 @@ from kvrelay_kernels.mode import KernelMode
 from tests.support.attention_steps import Pool
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-SMALL = AttentionShape(num_heads=4, num_kv_heads=1, head_dim=32, page_size=64, dtype=torch.float16)
+SMALL = AttentionShape(num_heads=4, num_kv_heads=1, head_dim=64, page_size=64, dtype=torch.float16)
 
 
 @pytest.fixture(params=list(KernelMode))
@@ -59,6 +59,7 @@ def test_a_short_chunk_after_a_long_context(kernels, device):
     check(kernels, pool, [], [(1, 0, 5), (0, 2025, 2060)], padding=1)
 
 
+@pytest.mark.gpu  # too slow for the interpreter
 def test_more_sequences_than_a_planner_looks_at_together(device):
     shape = AttentionShape(2, 1, 16, 16, torch.float16)
     pool = Pool.random(shape, [1 + seq % 5 for seq in range(520)], device)
@@ -72,7 +73,7 @@ def test_a_mixed_launch_may_have_no_chunks(kernels, decodes, device):
     pool = Pool.random(SMALL, [10], device)
     batch, query = pool.step([(0, 9)], [], padding=4)
     batch = replace(batch, counts=batch.counts * len(decodes), max_chunks=4)
-    output = kernels.attend(query, pool.pages, kernels.plan(batch, SMALL), scale=32**-0.5, window=None)
+    output = kernels.attend(query, pool.pages, kernels.plan(batch, SMALL), scale=64**-0.5, window=None)
     exact = pool.exact([(0, 9)], [])[: len(decodes)]
     torch.testing.assert_close(output[: len(decodes)].double(), exact, atol=3e-3, rtol=3e-3)
 
@@ -83,7 +84,7 @@ def test_layers_with_different_windows_share_a_plan(kernels, device):
     batch, query = pool.step(decodes, chunks)
     plan = kernels.plan(batch, SMALL)
     for window in (None, 100, None):
-        output = kernels.attend(query, pool.pages, plan, scale=32**-0.5, window=window)
+        output = kernels.attend(query, pool.pages, plan, scale=64**-0.5, window=window)
         exact = pool.exact(decodes, chunks, window=window)
         torch.testing.assert_close(output.double(), exact, atol=3e-3, rtol=3e-3)
 

@@ -65,6 +65,12 @@ def test_one_graph_replays_any_step(mode, window, device):
         assert torch.equal(first[: len(step_query)], second[: len(step_query)])
 
 
+def test_prefill_and_decode_on_their_own_sms(device):
+    pool = Pool.random(replace(SHAPE, num_heads=32, num_kv_heads=8), [3000] * 13, device)
+    decodes, chunks = [(seq, 2900 + seq) for seq in range(12)], [(12, 2000, 2500)]
+    assert_close(pool.attend(select(KernelMode.FAST), decodes, chunks), pool.exact(decodes, chunks))
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_pages_beyond_32_bit_offsets(mode, device):
     page_elements = 2 * 2 * SHAPE.num_kv_heads * SHAPE.page_size * SHAPE.head_dim

@@ -2,6 +2,9 @@
 
 Neighbours in the queue read the same keys at about the same time, which keeps those in L2. Contexts are
 cut into pieces only where a model of the launch says that this ends it sooner.
+
+Prefill is bound by arithmetic and decode by memory, which a part of the SMs can keep busy. So the model
+also decides whether a mixed step does both at once, and on how many SMs each.
 """
 
 import triton
@@ -14,12 +17,22 @@ _ITEMS = tl.constexpr(128)  # written together
 _CHOICES = tl.constexpr(16)  # the longest context may be cut into 1 to this many pieces
 # Costs, as the number of keys that take as long.
 _START_KEYS = tl.constexpr(192)
-_MERGE_KEYS = tl.constexpr(96)
+_MERGE_KEYS = tl.constexpr(160)
 _MIN_PIECE_KEYS = tl.constexpr(256)
+_DECODE_KEY_BY_SM = tl.constexpr(0.7)  # one key of decode, when its own SM sets the pace
+_DECODE_KEY_BY_MEMORY = tl.constexpr(1.3)  # and when all SMs decode, so that memory does
+_MAX_SMS = tl.constexpr(256)
 
 
 @triton.jit
-def _chunks(query_starts, seq_lens, seqs, end, window, TOKENS: tl.constexpr):
+def _chunks(
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    seqs: tl.tensor,
+    end: tl.tensor,
+    window: tl.tensor,
+    TOKENS: tl.constexpr,
+) -> tl.tuple:
     """Each one's tokens, tiles and length, and the keys that its first and its last tile see."""
     real = seqs < end
     num_tokens = tl.load(query_starts + seqs + 1, real, 0) - tl.load(query_starts + seqs, real, 0)
@@ -30,7 +43,9 @@ def _chunks(query_starts, seq_lens, seqs, end, window, TOKENS: tl.constexpr):
 
 
 @triton.jit
-def _num_pieces(lengths, fewest_keys, most_keys, limit, SEGMENT: tl.constexpr):
+def _num_pieces(
+    lengths: tl.tensor, fewest_keys: tl.tensor, most_keys: tl.tensor, limit: tl.tensor, SEGMENT: tl.constexpr
+) -> tl.tensor:
     if SEGMENT:
         # A window may start in the middle of a segment.
         num_segments = tl.minimum(tl.cdiv(lengths, SEGMENT), tl.cdiv(most_keys, SEGMENT) + 1)
@@ -41,11 +56,18 @@ def _num_pieces(lengths, fewest_keys, most_keys, limit, SEGMENT: tl.constexpr):
 
 
 @triton.jit
-def _choose_limit(
-    query_starts, seq_lens, first, end, window, num_programs, scratch_tokens,
-    NUM_KV_HEADS: tl.constexpr, TOKENS: tl.constexpr, SEGMENT: tl.constexpr,
-):  # fmt: skip
-    """The number of keys above which a context is cut."""
+def _cuts(
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    window: tl.tensor,
+    scratch_tokens: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+) -> tl.tuple:
+    """For each choice: the number of keys above which a context is cut, and what the tasks then cost."""
     longest = 1
     for base in range(first, end, _SEQS):
         most_keys = _chunks(query_starts, seq_lens, base + tl.arange(0, _SEQS), end, window, TOKENS)[4]
@@ -70,38 +92,79 @@ def _choose_limit(
         big_total += tl.sum(tl.where(big, work, 0), 0)
         num_big += tl.sum(tl.where(big, num_items, 0), 0)
         scratch += tl.sum(tl.where(pieces > 1, num_tokens * pieces, 0), 0)
-    waves = tl.ceil(num_big / num_programs) * big_total / tl.maximum(num_big, 1)
-    duration = tl.maximum(tl.maximum(total / num_programs, slowest), waves)
-    duration = tl.where(scratch <= scratch_tokens, duration, float("inf"))
-    return tl.cdiv(longest, 1 + tl.argmin(duration, 0))
+    slowest = tl.where(scratch <= scratch_tokens, slowest, float("inf"))
+    costs = total[:, None], slowest[:, None], num_big[:, None], (big_total / tl.maximum(num_big, 1))[:, None]
+    return limits, costs
+
+
+@triton.jit
+def _durations(costs: tl.tuple, num_programs: tl.tensor) -> tl.tensor:
+    total, slowest, num_big, mean_big = costs
+    return tl.maximum(
+        tl.maximum(total / num_programs, slowest), tl.ceil(num_big / num_programs - 1e-3) * mean_big
+    )
+
+
+@triton.jit
+def _sms_beside_decode(
+    costs: tl.tuple,
+    seq_lens: tl.tensor,
+    num_decodes: tl.tensor,
+    window: tl.tensor,
+    num_sms: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+) -> tl.tensor:
+    """The SMs that prefill takes while decode runs on the others, or 0 if it is faster to take turns."""
+    keys = 0.0
+    for base in range(0, num_decodes, _MAX_SMS):
+        seqs = base + tl.arange(0, _MAX_SMS)
+        lengths = tl.load(seq_lens + seqs, seqs < num_decodes, -_START_KEYS // 2)
+        keys += tl.sum((tl.minimum(lengths, window) + _START_KEYS // 2).to(tl.float32)) * NUM_KV_HEADS
+    alone = keys * _DECODE_KEY_BY_MEMORY / num_sms
+    sms = 1 + tl.arange(0, _MAX_SMS)
+    decode = tl.where(
+        sms + NUM_KV_HEADS <= num_sms, keys * _DECODE_KEY_BY_SM / tl.maximum(num_sms - sms, 1), float("inf")
+    )
+    together = tl.maximum(tl.min(_durations(costs, sms[None, :]), 0), decode)
+    worthwhile = tl.maximum(tl.min(together), alone) < tl.min(_durations(costs, num_sms)) + alone
+    return tl.where(worthwhile & (num_decodes > 0), 1 + tl.argmin(together, 0), 0)
 
 
 @triton.jit(
     do_not_specialize=["counts", "query_starts", "seq_lens", "window", "num_programs", "scratch_tokens"]
 )
 def plan_queue(
-    counts, query_starts, seq_lens, items, bounds, window, num_programs, scratch_tokens,
-    NUM_KV_HEADS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
+    counts: tl.tensor,
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    items: tl.tensor,
+    bounds: tl.tensor,
+    window: tl.tensor,
+    num_programs: tl.tensor,
+    scratch_tokens: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr,
     WITH_DECODES: tl.constexpr,
-):  # fmt: skip
+    BESIDE_DECODE: tl.constexpr,
+) -> None:
     """One program for each sequence. All reach the same limit and order, and each writes its own items."""
     first = 0 if WITH_DECODES else tl.load(counts)
     end = tl.load(counts + 1)
     seq = first + tl.program_id(0)
     if seq >= end and seq > first:
         return
-    limit = _choose_limit(
-        query_starts,
-        seq_lens,
-        first,
-        end,
-        window,
-        num_programs,
-        scratch_tokens,
-        NUM_KV_HEADS,
-        TOKENS,
-        SEGMENT,
+    limits, costs = _cuts(
+        query_starts, seq_lens, first, end, window, scratch_tokens, NUM_KV_HEADS, TOKENS, SEGMENT
     )
+    taken_sms = 0
+    if BESIDE_DECODE:
+        taken_sms = _sms_beside_decode(costs, seq_lens, first, window, num_programs, NUM_KV_HEADS)
+        num_programs = tl.where(taken_sms > 0, taken_sms, num_programs)
+    best = tl.argmin(_durations(costs, num_programs).reshape(_CHOICES), 0)
+    limit = tl.sum(tl.where(tl.arange(0, _CHOICES) == best, limits, 0))
+
     num_tokens, num_tiles, length, fewest_keys, most_keys = _chunks(
         query_starts, seq_lens, seq, end, window, TOKENS
     )
@@ -120,8 +183,9 @@ def plan_queue(
         first_item += tl.sum(tl.where(ahead, tiles * pieces, 0))
         first_scratch += tl.sum(tl.where(ahead & (pieces > 1), tokens * pieces, 0))
     if seq == first:
-        tl.store(bounds, 0)
-        tl.store(bounds + 1, num_items)
+        tl.store(bounds, num_items)
+        tl.store(bounds + 1, num_programs)
+        tl.store(bounds + 2, tl.minimum(taken_sms, num_items * NUM_KV_HEADS))
 
     first_token = tl.load(query_starts + seq, seq < end, 0)
     for base in range(0, num_tiles * num_pieces, _ITEMS):

@@ -13,22 +13,44 @@ _START_STEPS = tl.constexpr(1)  # what starting on another sequence costs
 
 
 @triton.jit
-def _contexts(seq_lens, seqs, num_seqs, window, KEYS: tl.constexpr):
+def _contexts(
+    seq_lens: tl.tensor, seqs: tl.tensor, num_seqs: tl.tensor, window: tl.tensor, KEYS: tl.constexpr
+) -> tl.tuple:
     lengths = tl.load(seq_lens + seqs, seqs < num_seqs, 0)
     first_steps = tl.maximum(lengths - window, 0) // KEYS
     num_steps = tl.cdiv(lengths, KEYS) - first_steps
     return lengths, first_steps, num_steps, tl.where(seqs < num_seqs, num_steps + _START_STEPS, 0)
 
 
-@triton.jit(do_not_specialize=["counts", "seq_lens", "window", "min_share"])
-def plan_shares(counts, seq_lens, items, bounds, window, min_share, KEYS: tl.constexpr):
+@triton.jit(
+    do_not_specialize=["counts", "seq_lens", "queue_bounds", "beside_queue", "window", "num_sms", "at_once"]
+)
+def plan_shares(
+    counts: tl.tensor,
+    seq_lens: tl.tensor,
+    queue_bounds: tl.tensor,
+    items: tl.tensor,
+    bounds: tl.tensor,
+    beside_queue: tl.tensor,
+    window: tl.tensor,
+    num_sms: tl.tensor,
+    at_once: tl.tensor,
+    KEYS: tl.constexpr,
+) -> None:
     """One program for each share. Sequence s in share p is item s + p, so its pieces are neighbours."""
     share = tl.program_id(0)
     num_seqs = tl.load(counts)
     total = -_START_STEPS
+    longest = tl.full((), 1, tl.int32)
     for base in range(0, num_seqs, _SEQS):
-        total += tl.sum(_contexts(seq_lens, base + tl.arange(0, _SEQS), num_seqs, window, KEYS)[3])
-    share_steps = tl.maximum(tl.cdiv(total, tl.num_programs(0)), min_share)
+        _, _, num_steps, costs = _contexts(seq_lens, base + tl.arange(0, _SEQS), num_seqs, window, KEYS)
+        total += tl.sum(costs)
+        longest = tl.maximum(longest, tl.max(num_steps))
+    own_sms = num_sms - tl.load(queue_bounds + 2, beside_queue != 0, 0)
+    num_shares = tl.maximum(tl.num_programs(0) * own_sms // num_sms, 1)
+    # Merging `at_once` pieces takes about as long as a step, so smaller shares would only be slower.
+    smallest = tl.ceil(tl.sqrt_rn(longest.to(tl.float32) / at_once)).to(tl.int32)
+    share_steps = tl.maximum(tl.cdiv(total, num_shares), smallest)
 
     passed = -_START_STEPS
     num_before = 0

@@ -13,13 +13,20 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def empty_state(ROWS: tl.constexpr, DIMS: tl.constexpr):
+def empty_state(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
     peak = tl.full((ROWS,), NO_SCORE, tl.float32)
     return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIMS), tl.float32)
 
 
 @triton.jit
-def add_keys(peak, weight, total, scores, values, scale):
+def add_keys(
+    peak: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    scores: tl.tensor,
+    values: tl.tensor,
+    scale: tl.tensor,
+) -> tl.tuple:
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
     decay = tl.exp2(peak - new_peak)
@@ -29,7 +36,14 @@ def add_keys(peak, weight, total, scores, values, scale):
 
 
 @triton.jit
-def add_state(peak, weight, total, other_peak, other_weight, other_total):
+def add_state(
+    peak: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    other_peak: tl.tensor,
+    other_weight: tl.tensor,
+    other_total: tl.tensor,
+) -> tl.tuple:
     """Exact if either state is empty."""
     new_peak = tl.maximum(peak, other_peak)
     decay, other_decay = tl.exp2(peak - new_peak), tl.exp2(other_peak - new_peak)
@@ -39,7 +53,16 @@ def add_state(peak, weight, total, other_peak, other_weight, other_total):
 
 
 @triton.jit
-def store_state(partials, statistics, rows, real, peak, weight, total, HEAD_DIM: tl.constexpr):
+def store_state(
+    partials: tl.tensor,
+    statistics: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    peak: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> None:
     dims = tl.arange(0, total.shape[1])
     tl.store(statistics + 2 * rows, peak, real)
     tl.store(statistics + 2 * rows + 1, weight, real)
@@ -47,35 +70,39 @@ def store_state(partials, statistics, rows, real, peak, weight, total, HEAD_DIM:
 
 
 @triton.jit
-def _load_state(partials, statistics, rows, real, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr):
-    # Other SMs wrote these, so L1 may be stale.
-    peak = tl.load(statistics + 2 * rows, real, NO_SCORE, cache_modifier=".cg")
-    weight = tl.load(statistics + 2 * rows + 1, real, 0.0, cache_modifier=".cg")
-    dims = tl.arange(0, DIMS)
-    cells = tl.expand_dims(rows, -1) * HEAD_DIM + dims
-    total = tl.load(partials + cells, tl.expand_dims(real, -1) & (dims < HEAD_DIM), 0.0, cache_modifier=".cg")
-    return peak, weight, total
-
-
-@triton.jit
 def merge_states(
-    partials, statistics, rows, real, num_pieces, piece_rows,
-    HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, AT_ONCE: tl.constexpr,
-):  # fmt: skip
-    """Add up stored states that lie `piece_rows` apart: in order, if AT_ONCE is 1."""
-    peak, weight, total = empty_state(rows.shape[0], DIMS)
-    for piece in range(0, num_pieces, AT_ONCE):
-        if AT_ONCE == 1:
-            part_peak, part_weight, part_total = _load_state(
-                partials, statistics, rows + piece * piece_rows, real, HEAD_DIM, DIMS
+    partials: tl.tensor,
+    statistics: tl.tensor,
+    rows: tl.tensor,
+    dims: tl.tensor,
+    inside: tl.tensor,
+    num_pieces: tl.tensor,
+    piece_rows: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tuple:
+    """Add up, in order, stored states that lie `piece_rows` apart.
+
+    `dims` is a few columns for each entry of `rows`, so that a thread needs nothing from any other.
+    """
+    peak, weight, total = empty_state(dims.shape[0], dims.shape[1])
+    for first in range(0, num_pieces, AT_ONCE):
+        # All loads go out before the first is used. Other SMs wrote these, so L1 may be stale.
+        states = ()
+        for piece in tl.static_range(AT_ONCE):
+            stored, there = (
+                rows + (first + piece) * piece_rows,
+                first + piece < tl.where(inside, num_pieces, 0),
             )
-        else:
-            pieces = piece + tl.arange(0, AT_ONCE)[:, None]
-            peaks, weights, totals = _load_state(
-                partials, statistics, rows + pieces * piece_rows, real & (pieces < num_pieces), HEAD_DIM, DIMS
+            pair = tl.load(
+                statistics + 2 * stored[:, None] + tl.arange(0, 2), there[:, None], 0.0, cache_modifier=".cg"
             )
-            part_peak = tl.max(peaks, 0)
-            decays = tl.exp2(peaks - part_peak)
-            part_weight, part_total = tl.sum(weights * decays, 0), tl.sum(totals * decays[:, :, None], 0)
-        peak, weight, total = add_state(peak, weight, total, part_peak, part_weight, part_total)
+            sums = tl.load(
+                partials + stored[:, None] * HEAD_DIM + dims, there[:, None], 0.0, cache_modifier=".cg"
+            )
+            states += ((pair, sums),)  # type: ignore[assignment]
+        for piece in tl.static_range(AT_ONCE):
+            other_peak, other_weight = tl.split(states[piece][0])
+            other_peak = tl.where(first + piece < num_pieces, other_peak, NO_SCORE)
+            peak, weight, total = add_state(peak, weight, total, other_peak, other_weight, states[piece][1])
     return weight, total

@@ -1,13 +1,20 @@
-"""How much of a step one program takes at a time, by card and shape."""
+"""How much of a step one program takes at a time, by card and shape.
+
+The sm_90 figures come from sweeps on such a card. The others are only known to fit.
+"""
 
 from dataclasses import dataclass
 
-from triton import next_power_of_2
+import triton
 
 from kvrelay_kernels.attention.interface import AttentionShape
 from kvrelay_kernels.card import Card
 
 _SEGMENT_KEYS = 512
+_SM_REGISTERS = 65_536
+_RESERVED_BYTES = 1024  # of shared memory, by the driver for each program
+# Gluon is experimental, and changes between releases. With any other, prefill takes the portable kernel.
+_GLUON_RELEASES = ("3.6.", "3.9.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,45 +24,88 @@ class Tiles:
     num_warps: int
     num_stages: int
     programs_per_sm: int
+    merge_lanes: int = 256  # a merge loads this many vectors of four sums
+    merge_pieces: int = 4  # of each of this many pieces at once
     tma: bool = False
+    hopper: bool = False  # the kernel of that name, instead of the portable one
     segment: int = 0  # if set, keys are summed in runs that start at its multiples, and split nowhere else
-    variant: int = 0
-    maxnreg: int | None = None
-    min_share: int = 1
-    hopper: bool = False
+
+    @property
+    def max_registers(self) -> int:
+        """For each thread. With more, some programs would not start until others had ended."""
+        return min(_SM_REGISTERS // (self.programs_per_sm * self.num_warps * 32) // 8 * 8, 255)
 
 
 def padded_dims(shape: AttentionShape) -> int:
-    return max(next_power_of_2(shape.head_dim), 16)
+    return max(triton.next_power_of_2(shape.head_dim), 16)
 
 
 def decode_tiles(shape: AttentionShape, card: Card) -> Tiles:
-    programs_per_sm = 3 if card.shared_memory_bytes > 200_000 else 2
-    return Tiles(_rows(shape, 16), _keys(shape, card), 4, 3, programs_per_sm, variant=1)
-
-
-def prefill_tiles(shape: AttentionShape, card: Card) -> Tiles:
-    if shape.dtype.itemsize == 4:
-        return Tiles(_rows(shape, 32), _keys(shape, card), 4, 2, 2, variant=2)
+    # Several small programs to an SM: while one waits for its next step, the others keep memory busy.
+    rows, keys = _rows(shape, 16), _keys(shape, 16_384)
+    narrow = shape.dtype.itemsize == 2 and rows * padded_dims(shape) <= 1024
+    num_warps, most_programs, merge_lanes, merge_pieces = (1, 8, 64, 8) if narrow else (4, 3, 128, 16)
+    shared_bytes = 2 * (keys + rows) * _key_bytes(shape) + _RESERVED_BYTES
     return Tiles(
-        _rows(shape, 128 if padded_dims(shape) <= 128 else 64),
-        _keys(shape, card),
-        8 if padded_dims(shape) <= 128 else 4,
-        3,
-        1,
-        variant=2,
+        rows,
+        keys,
+        num_warps,
+        num_stages=2,
+        programs_per_sm=max(min(card.shared_memory_bytes // shared_bytes, most_programs), 1),
+        merge_lanes=merge_lanes,
+        merge_pieces=merge_pieces,
+        tma=_has_tma(shape, card, keys),
     )
 
 
+def prefill_tiles(shape: AttentionShape, card: Card) -> Tiles:
+    dims, keys = padded_dims(shape), _keys(shape, _step_bytes(card))
+    if shape.dtype.itemsize == 4:
+        return Tiles(_rows(shape, 16), keys, num_warps=4, num_stages=2, programs_per_sm=2)
+    if card.capability == 90 and dims >= 64 and triton.__version__.startswith(_GLUON_RELEASES):
+        return Tiles(
+            128, 128 if dims <= 128 else 64, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True
+        )
+    tma = _has_tma(shape, card, keys)
+    if card.capability == 90 or dims > 128:
+        programs_per_sm = 2 if dims <= 128 else 1
+        return Tiles(
+            _rows(shape, 64), keys, num_warps=4, num_stages=3, programs_per_sm=programs_per_sm, tma=tma
+        )
+    return Tiles(_rows(shape, 128), keys, num_warps=8, num_stages=3, programs_per_sm=1, tma=tma)
+
+
 def invariant_tiles(shape: AttentionShape, card: Card) -> Tiles:
-    rows = 64 if shape.dtype.itemsize == 2 and padded_dims(shape) <= 128 else 32
-    return Tiles(_rows(shape, rows), _keys(shape, card), 4, 2, 2, segment=_SEGMENT_KEYS, variant=1)
+    """One tile for every token. It takes no TMA, whose partial steps would move a key's place in a sum."""
+    rows = 64 if _key_bytes(shape) <= 256 and shape.dtype.itemsize == 2 else 16
+    keys = _keys(shape, _step_bytes(card))
+    return Tiles(
+        _rows(shape, rows),
+        keys,
+        num_warps=4,
+        num_stages=3,
+        programs_per_sm=2,
+        merge_lanes=128,
+        merge_pieces=8,
+        segment=_SEGMENT_KEYS,
+    )
 
 
 def _rows(shape: AttentionShape, wanted: int) -> int:
-    return max(wanted, next_power_of_2(shape.group_size))
+    return max(wanted, triton.next_power_of_2(shape.group_size))
 
 
-def _keys(shape: AttentionShape, card: Card) -> int:
-    step_bytes = 16_384 if card.shared_memory_bytes > 150_000 else 8_192
-    return min(max(step_bytes // (padded_dims(shape) * shape.dtype.itemsize), 16), 64)
+def _key_bytes(shape: AttentionShape) -> int:
+    return padded_dims(shape) * shape.dtype.itemsize
+
+
+def _keys(shape: AttentionShape, step_bytes: int) -> int:
+    return min(max(step_bytes // _key_bytes(shape), 16), 64)
+
+
+def _step_bytes(card: Card) -> int:
+    return 16_384 if card.shared_memory_bytes > 150_000 else 8_192
+
+
+def _has_tma(shape: AttentionShape, card: Card, keys: int) -> bool:
+    return card.capability >= 90 and keys <= shape.page_size and shape.dtype.itemsize == 2

@@ -1,0 +1,250 @@
+"""A group of four warps, which attends for one half of each item's rows."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from kvrelay_kernels.attention.hopper.renamed import barrier
+from kvrelay_kernels.attention.hopper.ring import receive, release
+from kvrelay_kernels.attention.items import load_item
+from kvrelay_kernels.attention.softmax import NO_SCORE, add_state
+
+_ROWS = gl.constexpr(64)
+_COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.constexpr_function
+def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.jit
+def _rows(
+    head: gl.tensor, num_tokens: gl.tensor, first_row: gl.tensor, GROUP: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tuple:
+    """Each row's token within the item, its query head, and whether it exists."""
+    rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))
+    return rows // GROUP, head * GROUP + rows % GROUP, rows < num_tokens * GROUP
+
+
+@gluon.jit
+def _cells(row_starts: gl.tensor, real: gl.tensor, HEAD_DIM: gl.constexpr, DIMS: gl.constexpr) -> gl.tuple:
+    dims = gl.arange(0, DIMS, gl.SliceLayout(0, _COALESCED))[None, :]
+    return row_starts[:, None] + dims, real[:, None] & (dims < HEAD_DIM)
+
+
+@gluon.jit
+def _begin(
+    query: gl.tensor,
+    query_stride: gl.tensor,
+    items: gl.tensor,
+    task: gl.tensor,
+    end_task: gl.tensor,
+    first_row: gl.tensor,
+    NUM_KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    DIMS: gl.constexpr,
+) -> gl.tuple:
+    """A task's item and queries. Past the last task, they mean nothing."""
+    item = load_item(items, gl.where(task < end_task, task // NUM_KV_HEADS, 0))
+    token, num_tokens = item[1], gl.where(task < end_task, item[2], 0)
+    tokens, heads, real = _rows(task % NUM_KV_HEADS, num_tokens, first_row, GROUP, _COALESCED)
+    row_starts = query + (token + tokens).to(gl.int64) * query_stride + heads * HEAD_DIM
+    cells, inside = _cells(row_starts, real, HEAD_DIM, DIMS)
+    return item, gl.load(cells, inside, 0.0)
+
+
+@gluon.jit
+def _mask(
+    scores: gl.tensor,
+    item: gl.tuple,
+    start: gl.tensor,
+    tokens: gl.tensor,
+    window: gl.tensor,
+    BOX_KEYS: gl.constexpr,
+) -> gl.tensor:
+    KEYS: gl.constexpr = scores.shape[1]
+    _, _, num_tokens, position, _, key_end, _, _, _ = item
+    if (start + KEYS > position + 1) | (start < position + num_tokens - window):
+        # Bits 1 and 2 of a column come from the thread. Kept apart, the rest is a constant in each compare.
+        columns = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))[None, :]
+        fixed, own = columns & ~6, columns & 6
+        # A partial box has moved back, which leaves a gap before its keys.
+        gap_start = (key_end - start) // BOX_KEYS * BOX_KEYS
+        gap = gap_start + BOX_KEYS - (key_end - start)
+        last = (position - start + tokens)[:, None]
+        scores = gl.where(fixed > gl.where(last < gap_start, last, last + gap) - own, float("-inf"), scores)
+        if (gap < BOX_KEYS) & (gap_start < KEYS):
+            in_gap = (fixed >= gap_start) & (fixed < gap_start + gap - own)
+            scores = gl.where(in_gap, float("-inf"), scores)
+        if start < position + num_tokens - window:
+            first = last + 1 - window
+            scores = gl.where(
+                fixed < gl.where(first < gap_start, first, first + gap) - own, float("-inf"), scores
+            )
+    return scores
+
+
+@gluon.jit
+def _weigh(scores: gl.tensor, peak: gl.tensor, weight: gl.tensor, scale: gl.tensor) -> gl.tuple:
+    """One step of the softmax. Also returns the factor by which earlier sums decay."""
+    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+    weights = gl.exp2(scores * scale - new_peak[:, None])
+    decay = gl.exp2(peak - new_peak)
+    return weights, new_peak, weight * decay + gl.sum(weights, 1), decay
+
+
+@gluon.jit
+def _merge(
+    partials: gl.tensor,
+    statistics: gl.tensor,
+    rows: gl.tensor,
+    real: gl.tensor,
+    num_pieces: gl.tensor,
+    piece_rows: gl.tensor,
+    HEAD_DIM: gl.constexpr,
+    DIMS: gl.constexpr,
+) -> gl.tensor:
+    peak = gl.full([_ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, _COALESCED))
+    weight = gl.zeros_like(peak)
+    total = gl.zeros([_ROWS, DIMS], gl.float32, _COALESCED)
+    for _ in range(num_pieces):
+        cells, inside = _cells(partials + rows * HEAD_DIM, real, HEAD_DIM, DIMS)
+        mean = gl.load(cells, inside, 0.0, cache_modifier=".cg")
+        other_peak = gl.load(statistics + 2 * rows, real, 0.0, cache_modifier=".cg")
+        other_weight = gl.load(statistics + 2 * rows + 1, real, 1.0, cache_modifier=".cg")
+        other_total = mean.to(gl.float32) * other_weight[:, None]
+        peak, weight, total = add_state(peak, weight, total, other_peak, other_weight, other_total)
+        rows += piece_rows
+    return (total * (1.0 / weight)[:, None]).to(partials.dtype.element_ty)
+
+
+@gluon.jit
+def _finish(
+    mean: gl.tensor,
+    peak: gl.tensor,
+    weight: gl.tensor,
+    item: gl.tuple,
+    head: gl.tensor,
+    output: gl.tensor,
+    partials: gl.tensor,
+    statistics: gl.tensor,
+    counters: gl.tensor,
+    HALF: gl.constexpr,
+    NUM_KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+) -> None:
+    """Store an item's result. A piece leaves its weighted mean, which is half the bytes of float32 sums."""
+    NUM_HEADS: gl.constexpr = NUM_KV_HEADS * GROUP
+    DIMS: gl.constexpr = mean.shape[1]
+    SCORES: gl.constexpr = peak.type.layout.parent
+    _, token, num_tokens, _, _, _, piece, num_pieces, scratch = item
+    tokens, heads, real = _rows(head, num_tokens, HALF * _ROWS, GROUP, _COALESCED)
+    whole = num_pieces == 1
+    if not whole:
+        first_rows, piece_rows = (scratch + tokens) * NUM_HEADS + heads, num_tokens * NUM_HEADS
+        cells, inside = _cells(partials + (first_rows + piece * piece_rows) * HEAD_DIM, real, HEAD_DIM, DIMS)
+        gl.store(cells, mean, inside)
+        peak_tokens, peak_heads, peak_real = _rows(head, num_tokens, HALF * _ROWS, GROUP, SCORES)
+        pairs = statistics + 2 * ((scratch + peak_tokens) * NUM_HEADS + peak_heads + piece * piece_rows)
+        gl.store(pairs, peak, peak_real)
+        gl.store(pairs + 1, weight, peak_real)
+        barrier()  # one thread counts for all, so all must have stored
+        # Pieces take at least two scratch tokens, so each half has a counter.
+        finished = counters + 1 + (scratch + HALF) * NUM_KV_HEADS + head
+        whole = gl.atomic_add(finished, 1, sem="acq_rel") == num_pieces - 1
+        if whole:
+            gl.store(finished, 0)
+            mean = _merge(partials, statistics, first_rows, real, num_pieces, piece_rows, HEAD_DIM, DIMS)
+    if whole:
+        rows = (token + tokens).to(gl.int64) * NUM_HEADS + heads
+        cells, inside = _cells(output + rows * HEAD_DIM, real, HEAD_DIM, DIMS)
+        gl.store(cells, mean, inside)
+
+
+@gluon.jit
+def compute(
+    shared: gl.tuple,
+    HALF: gl.constexpr,
+    NUM_KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    BOX_KEYS: gl.constexpr,
+) -> None:
+    rings, query, output, items, partials, statistics, counters, end_task, query_stride, scale, window = (
+        shared
+    )
+    keys, values, tasks = rings
+    DTYPE: gl.constexpr = keys[0].dtype
+    KEYS: gl.constexpr = keys[0].shape[1]
+    DIMS: gl.constexpr = keys[0].shape[2]
+    SCORES: gl.constexpr = _mma_layout(KEYS)
+    TOTAL: gl.constexpr = _mma_layout(DIMS)
+    TOTAL_ROWS: gl.constexpr = gl.SliceLayout(1, TOTAL)
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, TOTAL, 2)
+    tile = gl.allocate_shared_memory(DTYPE, [_ROWS, DIMS], keys[0].layout)  # queries, and then the result
+    blank = gl.zeros([_ROWS, KEYS], gl.float32, SCORES)
+    tokens = (HALF * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, SCORES))) // GROUP
+
+    task = gl.program_id(0)
+    item, queries = _begin(
+        query, query_stride, items, task, end_task, HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS
+    )
+    task_turn = 0
+    turn = 0
+    while task < end_task:
+        key_start, key_end = item[4], item[5]
+        tile.store(queries)
+        fence_async_shared()
+        barrier()
+        scoring = warpgroup_mma(
+            tile, receive(keys, turn).permute((1, 0)), blank, use_acc=False, is_async=True
+        )
+        scores = warpgroup_mma_wait(0, [scoring])
+        release(keys, turn)
+        peak = gl.full([_ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
+        scores = _mask(scores, item, key_start, tokens, window, BOX_KEYS)
+        scores, peak, weight, decay = _weigh(scores, peak, gl.zeros_like(peak), scale)
+        weights = gl.convert_layout(scores.to(DTYPE), WEIGHTS)
+        total = gl.zeros([_ROWS, DIMS], gl.float32, TOTAL)
+        for start in range(key_start + KEYS, key_end, KEYS):
+            step_keys = receive(keys, turn + 1).permute((1, 0))
+            scoring = warpgroup_mma(tile, step_keys, blank, use_acc=False, is_async=True)
+            summing = warpgroup_mma(weights, receive(values, turn), total, is_async=True)
+            scores = warpgroup_mma_wait(1, [scoring])
+            release(keys, turn + 1)
+            scores = _mask(scores, item, start, tokens, window, BOX_KEYS)
+            scores, peak, weight, decay = _weigh(scores, peak, weight, scale)
+            total, weights = warpgroup_mma_wait(0, [summing, weights])
+            release(values, turn)
+            total *= gl.convert_layout(decay, TOTAL_ROWS)[:, None]
+            weights = gl.convert_layout(scores.to(DTYPE), WEIGHTS)
+            turn += 1
+        summing = warpgroup_mma(weights, receive(values, turn), total, is_async=True)
+
+        # The next queries travel while this item ends.
+        next_task = gl.max(receive(tasks, task_turn).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+        barrier()
+        release(tasks, task_turn)
+        next_item, queries = _begin(
+            query, query_stride, items, next_task, end_task, HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS
+        )
+
+        total, weights = warpgroup_mma_wait(0, [summing, weights])
+        release(values, turn)
+        # Under a window, a row may see none of a piece's keys.
+        inverse = gl.convert_layout(gl.where(weight > 0, 1.0 / weight, 0.0), TOTAL_ROWS)
+        tile.store((total * inverse[:, None]).to(DTYPE))
+        _finish(
+            tile.load(_COALESCED), peak, weight, item, task % NUM_KV_HEADS,
+            output, partials, statistics, counters, HALF, NUM_KV_HEADS, GROUP, HEAD_DIM,
+        )  # fmt: skip
+        task, item = next_task, next_item
+        task_turn += 1
+        turn += 1

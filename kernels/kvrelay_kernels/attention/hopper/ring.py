@@ -1,0 +1,42 @@
+"""Buffers in shared memory that the fetching warp fills in turn, and both computing groups read.
+
+A ring is (buffers, filled, freed), with one barrier of each kind for each buffer.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+
+@gluon.jit
+def make_ring(buffers: gl.shared_memory_descriptor) -> gl.tuple:
+    SIZE: gl.constexpr = buffers.shape[0]
+    filled = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
+    freed = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(SIZE):
+        mbarrier.init(filled.index(index), count=1)
+        mbarrier.init(freed.index(index), count=2)
+    return buffers, filled, freed
+
+
+@gluon.jit
+def claim(ring: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    """Wait until this turn's buffer is free. Returns the barrier that will announce it as filled."""
+    buffers, filled, freed = ring
+    SIZE: gl.constexpr = buffers.shape[0]
+    mbarrier.wait(freed.index(turn % SIZE), (turn // SIZE & 1) ^ 1)
+    return filled.index(turn % SIZE)
+
+
+@gluon.jit
+def receive(ring: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    buffers, filled, _ = ring
+    SIZE: gl.constexpr = buffers.shape[0]
+    mbarrier.wait(filled.index(turn % SIZE), turn // SIZE & 1)
+    return buffers.index(turn % SIZE)
+
+
+@gluon.jit
+def release(ring: gl.tuple, turn: gl.tensor) -> None:
+    buffers, _, freed = ring
+    mbarrier.arrive(freed.index(turn % buffers.shape[0]))

@@ -1,0 +1,99 @@
+"""Divides a step into work lists, on the device. Their sizes depend only on the batch's bounds."""
+
+import torch
+from torch import Tensor
+
+from kvrelay_kernels.attention.interface import AttentionShape
+from kvrelay_kernels.attention.items import ITEM_FIELDS, WorkList
+from kvrelay_kernels.attention.queue import plan_queue
+from kvrelay_kernels.attention.shares import plan_shares
+from kvrelay_kernels.attention.tiles import Tiles, decode_tiles, invariant_tiles, prefill_tiles
+from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.card import current_card
+from kvrelay_kernels.launch import launch
+
+
+def divide(batch: Batch, shape: AttentionShape, window: int, batch_invariant: bool) -> list[WorkList]:
+    """One list for each launch, in order."""
+    card = current_card()
+    if batch_invariant:
+        # One compiled kernel does every token, so decode and prefill cannot round differently.
+        return [_queue(batch, shape, invariant_tiles(shape, card), card.num_sms, window, with_decodes=True)]
+    lists = []
+    if batch.max_chunks:
+        lists.append(
+            _queue(batch, shape, prefill_tiles(shape, card), card.num_sms, window, with_decodes=False)
+        )
+    if batch.max_decodes:
+        beside = lists[0] if lists and lists[0].tiles.hopper else None
+        lists.append(_shares(batch, shape, decode_tiles(shape, card), card.num_sms, window, beside))
+    return lists
+
+
+def _shares(
+    batch: Batch, shape: AttentionShape, tiles: Tiles, num_sms: int, window: int, beside: WorkList | None
+) -> WorkList:
+    num_shares = max(num_sms * tiles.programs_per_sm // shape.num_kv_heads, 1)
+    max_items = batch.max_decodes + num_shares
+    items = batch.counts.new_empty(max_items, ITEM_FIELDS.value)
+    bounds = batch.counts.new_empty(num_shares, 2)
+    launch(
+        plan_shares,
+        (num_shares,),
+        *(batch.counts, batch.seq_lens, beside.bounds if beside else bounds, items, bounds),
+        *(int(beside is not None), window, num_sms, tiles.merge_pieces),
+        KEYS=tiles.keys,
+    )
+    return WorkList(
+        tiles,
+        items,
+        bounds,
+        *_scratch(shape, tiles, max_items, items.device),
+        num_programs=num_shares * shape.num_kv_heads,
+        queued=False,
+        beside_queue=beside is not None,
+    )
+
+
+def _queue(
+    batch: Batch, shape: AttentionShape, tiles: Tiles, num_sms: int, window: int, *, with_decodes: bool
+) -> WorkList:
+    num_programs = num_sms * tiles.programs_per_sm
+    tile_tokens = tiles.rows // shape.group_size
+    max_seqs = max(batch.max_chunks + (batch.max_decodes if with_decodes else 0), 1)
+    # Room for a few full pieces for each program. Segments are short, so there are more of them.
+    scratch_tokens = (8 if tiles.segment else 4) * num_programs * tile_tokens // shape.num_kv_heads + 1
+    # Every piece takes at least one scratch token.
+    max_items = len(batch.positions) // tile_tokens + max_seqs + scratch_tokens
+    items = batch.counts.new_empty(max_items, ITEM_FIELDS.value)
+    bounds = batch.counts.new_empty(3)
+    launch(
+        plan_queue,
+        (max_seqs,),
+        *(batch.counts, batch.query_starts, batch.seq_lens, items, bounds),
+        *(window, num_programs, scratch_tokens),
+        NUM_KV_HEADS=shape.num_kv_heads,
+        TOKENS=tile_tokens,
+        KEYS=tiles.keys,
+        SEGMENT=tiles.segment,
+        WITH_DECODES=with_decodes,
+        BESIDE_DECODE=tiles.hopper,
+    )
+    scratch = _scratch(shape, tiles, scratch_tokens, items.device)
+    return WorkList(
+        tiles, items, bounds, *scratch, num_programs=num_programs, queued=True, beside_queue=False
+    )
+
+
+def _scratch(
+    shape: AttentionShape, tiles: Tiles, num_tokens: int, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows = (num_tokens, shape.num_heads)
+    return (
+        torch.empty(
+            *rows, shape.head_dim, dtype=shape.dtype if tiles.hopper else torch.float32, device=device
+        ),
+        torch.empty(*rows, 2, dtype=torch.float32, device=device),
+        # This is an ordinary launch, after the planner's. So even a kernel that starts early sees the list.
+        torch.zeros(1 + num_tokens * shape.num_kv_heads, dtype=torch.int32, device=device),
+    )
