@@ -60,7 +60,7 @@ class Runner:
         self.sampler.admit(plan.admissions)
         for source, target in plan.page_copies:
             for pool in self.pools:
-                pool[target].copy_(pool[source])
+                self.inputs.copier.copy(pool[target], pool[source])
         step = LaunchedStep(plan.sampled_rows)
         if not (plan.decode_rows or plan.chunks):
             return step

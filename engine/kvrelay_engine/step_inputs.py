@@ -8,9 +8,9 @@ import torch
 
 from kvrelay_core.keys import pages_for
 from kvrelay_core.plan import Chunk, Plan
+from kvrelay_engine.copier import Copier
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
-from kvrelay_engine.sampling.copies import upload
 from kvrelay_engine.shapes import StepShape
 from kvrelay_kernels import step
 from kvrelay_kernels.batch import Batch
@@ -27,6 +27,7 @@ class StepInputs:
 
         num_seqs, num_tokens = limits.max_num_seqs, limits.max_step_tokens
         max_pages = pages_for(limits.max_model_len, limits.page_size)
+        self.copier = Copier(hardware.device)
         self._limits = limits
         self._kernels = step.select(hardware.mode)
         self._rows = step.Rows(num_seqs, max_pages, limits.page_size, hardware.device)
@@ -59,7 +60,7 @@ class StepInputs:
             indices += range(first, first + len(update.pages))
             values += update.pages
         if indices:
-            words = upload([np.array(indices + values, np.int32)], rows.words.device)
+            words = self.copier.upload([np.array(indices + values, np.int32)])
             self._kernels.scatter(rows.words, words[: len(indices)], words[len(indices) :])
 
     def send(self, decode_rows: Sequence[int], chunks: Sequence[Chunk]) -> None:
@@ -75,7 +76,7 @@ class StepInputs:
         for chunk, start in zip(chunks, chunk_starts, strict=False):
             token_ids[start : start + len(chunk.token_ids)] = chunk.token_ids
         size = self._tokens_at + chunk_starts[-1]
-        self._words[:size].copy_(staged[:size], non_blocking=True)
+        self.copier.copy(self._words[:size], staged[:size])
 
     def gather(self, shape: StepShape) -> Batch:
         """The batch that was last sent. What is launched depends on `shape` alone."""

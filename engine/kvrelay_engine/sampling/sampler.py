@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay_core.plan import Admission
 from kvrelay_core.request import MAX_TOP_LOGPROBS, SamplingParams
-from kvrelay_engine.sampling.copies import download, upload
+from kvrelay_engine.copier import Copier
 from kvrelay_engine.sampling.edits import Edits, encode_edits, pack_edits
 from kvrelay_engine.sampling.masks import GrammarMasks
 from kvrelay_engine.sampling.results import Sampled, Scored
@@ -28,6 +28,7 @@ class Sampler:
     def __init__(self, num_rows: int, vocab_size: int, device: torch.device, mode: KernelMode) -> None:
         self._vocab_size = vocab_size
         self._device = torch.device(device)
+        self._copier = Copier(self._device)
         self._kernels = sampling.select(mode)
         self._settings = torch.zeros(num_rows, num_words(SETTINGS), dtype=torch.int32, device=device)
         self._marks = torch.empty(num_rows, vocab_size, dtype=torch.int16, device=device)
@@ -46,7 +47,7 @@ class Sampler:
         for admission, record in zip(latest, settings, strict=True):
             self._remember(admission, penalised=record["penalised"], truncated=record["truncated"])
         rows = np.array([admission.row for admission in latest], np.int32)
-        words = upload([rows, settings], self._device)
+        words = self._copier.upload([rows, settings])
         self._settings.index_copy_(0, words[: len(rows)].long(), words[len(rows) :].view(len(rows), -1))
         if penalised := [admission for admission in latest if admission.row in self._penalised_rows]:
             self._rebuild_marks(penalised)
@@ -64,7 +65,7 @@ class Sampler:
         edited = masks is not None or not self._edits_by_row.keys().isdisjoint(rows)
         edits = self._no_edits
         if edited:
-            edits = upload(pack_edits(rows, self._edits_by_row, masks, self._vocab_size), self._device)
+            edits = self._copier.upload(pack_edits(rows, self._edits_by_row, masks, self._vocab_size))
         requests = self._logprob_requests(rows)
         size = 2 * count + len(requests) * num_words(LOGPROBS)
         out = torch.empty(size, dtype=torch.int32, device=self._device)
@@ -77,9 +78,9 @@ class Sampler:
             )
             self._kernels.draw_tokens(draw, out)
         if requests:
-            pairs = upload([np.array(list(requests.values()), np.int32)], self._device).view(-1, 2)
+            pairs = self._copier.upload([np.array(list(requests.values()), np.int32)]).view(-1, 2)
             self._kernels.compute_logprobs(logits, pairs, token_ids, out[2 * count :])
-        return Sampled(token_ids, download(out), requests)
+        return Sampled(token_ids, self._copier.download(out), requests)
 
     def score(self, logits: Tensor, target_ids: Sequence[int], num_top: int) -> Scored:
         """The logprob of one given token under each row of logits, and the likeliest alternatives."""
@@ -89,9 +90,9 @@ class Sampler:
         out = torch.empty(count * num_words(LOGPROBS), dtype=torch.int32, device=self._device)
         if count:
             pairs = np.stack([np.arange(count), np.full(count, num_top)], axis=1, dtype=np.int32)
-            words = upload([pairs, np.array(target_ids, np.int32)], self._device)
+            words = self._copier.upload([pairs, np.array(target_ids, np.int32)])
             self._kernels.compute_logprobs(logits, words[: 2 * count].view(-1, 2), words[2 * count :], out)
-        return Scored(download(out), [num_top] * count)
+        return Scored(self._copier.download(out), [num_top] * count)
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Launch every kernel variant, on a GPU with every row at once. Rows must be admitted afterwards."""
@@ -122,7 +123,7 @@ class Sampler:
     def _rebuild_marks(self, admissions: list[Admission]) -> None:
         rows = np.array([admission.row for admission in admissions], np.int32)
         entries = np.concatenate([encode_marks(admission) for admission in admissions], axis=1)
-        words = upload([rows, entries], self._device).long()
+        words = self._copier.upload([rows, entries]).long()
         entry_rows, token_ids, marks = words[len(rows) :].view(3, -1)
         self._marks.index_fill_(0, words[: len(rows)], 0)
         self._marks.index_put_((entry_rows, token_ids), marks.to(torch.int16))
