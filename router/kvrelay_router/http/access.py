@@ -15,7 +15,7 @@ from kvrelay_router.http import shapes
 
 logger = logging.getLogger(__name__)
 
-OPEN_PATHS = ("/health", "/metrics", "/openapi.json")
+OPEN_PATHS = ("/health", "/live", "/metrics", "/openapi.json")
 # A request that a browser or a proxy on this machine passed on is not from this machine's user.
 _RELAYED_HEADERS = ("Origin", "Forwarded", "X-Forwarded-For", "X-Real-IP")
 

@@ -58,6 +58,7 @@ class _Handlers:
             Endpoint("POST", "/tokenize", self.tokenize, TokenizeBody, shapes.Tokenized),
             Endpoint("POST", "/detokenize", self.detokenize, DetokenizeBody, shapes.Detokenized),
             Endpoint("GET", "/health", self.health, None, shapes.Status),
+            Endpoint("GET", "/live", self.live, None, shapes.Status),
             Endpoint("GET", "/metrics", self.metrics, None, None),
             Endpoint("GET", "/openapi.json", self.openapi, None, dict[str, Any]),
             Endpoint("GET", "/admin/workers", self.workers, None, shapes.Workers),
@@ -119,6 +120,10 @@ class _Handlers:
         """200 if a request can be served now, and otherwise 503 with the reason."""
         if problem := self._gateway.problem():
             return error_response(RequestError(503, problem, code="not_ready"))
+        return json_response(shapes.Status("ok"))
+
+    async def live(self, request: web.Request) -> web.Response:
+        """200 while the router's event loop runs, with or without workers."""
         return json_response(shapes.Status("ok"))
 
     async def metrics(self, request: web.Request) -> web.Response:
