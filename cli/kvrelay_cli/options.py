@@ -68,7 +68,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("advertised-kv-address", values.address, "HOST:PORT",
                "Where peers reach the KV port, if not on the host that the router dials.", WORKER_ROLES),
         Option("metrics-port", values.port, "PORT",
-               "Serve this worker's Prometheus metrics here.", WORKER_ROLES),
+               "Serve this worker's /metrics, /ready and /live here.", WORKER_ROLES),
         Option("cluster-secret", values.word, "SECRET",
                "What routers and workers prove to each other. `serve` makes one up if it is unset.",
                ALL | {"drain"}, secret=True, has_flag=False),

@@ -1,6 +1,8 @@
 """Runs one role in this process. Each imports only its own code, so that a router never loads torch."""
 
 import logging
+import os
+import signal
 
 from kvrelay_cli.hub import resolve_model
 from kvrelay_cli.settings import Settings
@@ -34,6 +36,7 @@ def worker_config(role: str, settings: Settings) -> WorkerConfig:
 
 
 def run_router(settings: Settings) -> None:
+    _let_sigterm_end_start_up()
     config = router_config(settings)
     from kvrelay_router.main import run
 
@@ -41,6 +44,12 @@ def run_router(settings: Settings) -> None:
 
 
 def run_worker(role: str, settings: Settings) -> None:
+    from kvrelay_worker.probes import Health, serve_probes
+
+    _let_sigterm_end_start_up()
+    health = Health()
+    if (port := settings.get("metrics-port")) is not None:  # first, since a download can take many minutes
+        serve_probes(settings.build(WorkerConfig, model=None).host, port, health)
     config = worker_config(role, settings)
     if not config.cluster_secret and config.host not in ("127.0.0.1", "::1", "localhost"):
         logger.warning(
@@ -49,14 +58,20 @@ def run_worker(role: str, settings: Settings) -> None:
     if role == "prefill":
         from kvrelay_prefill import main as prefill
 
-        prefill.run(config)
+        prefill.run(config, health)
     elif role == "decode":
         from kvrelay_decode import main as decode
 
-        decode.run(config)
+        decode.run(config, health)
     else:
         from kvrelay_decode.policy import DecodePolicy
         from kvrelay_prefill.policy import PrefillPolicy
         from kvrelay_worker import process
 
-        process.run_worker(config, [PrefillPolicy(), DecodePolicy()])
+        process.run_worker(config, [PrefillPolicy(), DecodePolicy()], health)
+
+
+def _let_sigterm_end_start_up() -> None:
+    """A container's first process is sent only the signals that it handles. The drain replaces this."""
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

@@ -2,8 +2,9 @@
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_decode.policy import DecodePolicy
+from kvrelay_worker.probes import Health
 from kvrelay_worker.process import run_worker
 
 
-def run(config: WorkerConfig) -> None:
-    run_worker(config, [DecodePolicy()])
+def run(config: WorkerConfig, health: Health) -> None:
+    run_worker(config, [DecodePolicy()], health)

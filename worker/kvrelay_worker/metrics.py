@@ -1,14 +1,12 @@
-"""Serves a worker's status to Prometheus."""
+"""A worker's status as Prometheus metrics."""
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import REGISTRY, Metric, start_http_server
+from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvrelay_core.errors import StartupError
 from kvrelay_protos import worker_pb2 as pb
-from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.wire import ROLE_FROM_WIRE
 
 _GAUGES = {
@@ -36,6 +34,11 @@ class _StatusCollector(Collector):
         for name, meaning in _GAUGES.items():
             exported = name.replace("stalled_s", "stalled_seconds").replace("pages_total", "pages")
             yield GaugeMetricFamily(f"kvrelay_worker_{exported}", meaning, getattr(status, name))
+        yield GaugeMetricFamily(
+            "kvrelay_worker_kv_usage_ratio",
+            "The share of the pool that is pinned.",
+            status.pages_in_use / status.pages_total,
+        )
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {
             name: CounterMetricFamily(f"kvrelay_worker_{name}", meaning, labels=["role"])
             for name, meaning in _LANE_COUNTERS.items()
@@ -49,12 +52,6 @@ class _StatusCollector(Collector):
             yield family
 
 
-def serve_metrics(host: str, port: int, status: Callable[[], pb.WorkerStatus]) -> None:
-    """`status` is called from the HTTP server's thread, and must only read."""
+def export_status(status: Callable[[], pb.WorkerStatus]) -> None:
+    """`status` is called from the HTTP server's threads, and must only read."""
     REGISTRY.register(_StatusCollector(status))
-    try:
-        start_http_server(port, host.strip("[]"))
-    except OSError as error:
-        raise StartupError(
-            f"Cannot serve metrics on {join_address(host, port)}: {error.strerror}. Choose another port."
-        ) from error

@@ -9,6 +9,7 @@ from kvrelay_core.scheduler import Scheduler
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import ROLE_TO_WIRE
 from kvrelay_worker.loop import StepLoop
+from kvrelay_worker.probes import Health
 from kvrelay_worker.sessions import Sessions
 
 logger = logging.getLogger(__name__)
@@ -26,16 +27,19 @@ class EngineStalled(Exception):
 class Monitor:
     """Time is counted in ticks, so a worker that was itself frozen blames neither its engine nor a router."""
 
-    def __init__(self, scheduler: Scheduler, loop: StepLoop, sessions: Sessions, wake: asyncio.Event) -> None:
+    def __init__(
+        self, scheduler: Scheduler, loop: StepLoop, sessions: Sessions, wake: asyncio.Event, health: Health
+    ) -> None:
         self._scheduler = scheduler
         self._loop = loop
         self._sessions = sessions
         self._wake = wake
-        self._stalled_s = 0.0
+        self._health = health
         self.drain_deadline_s: float | None = None
 
     async def run(self) -> NoReturn:
         while True:
+            self._health.beat_s = time.monotonic()
             for _ in range(_TICKS_PER_STATUS):
                 await asyncio.sleep(_TICK_S)
                 self._wake.set()
@@ -49,7 +53,7 @@ class Monitor:
         return pb.WorkerStatus(
             draining=deadline_s is not None,
             drain_left_s=0.0 if deadline_s is None else max(deadline_s - time.monotonic(), 0.0),
-            stalled_s=self._stalled_s,
+            stalled_s=self._health.stalled_s,
             lanes=[
                 pb.LaneStatus(
                     role=ROLE_TO_WIRE[lane.role],
@@ -69,8 +73,9 @@ class Monitor:
         )
 
     def _check_engine(self, elapsed_s: float) -> None:
-        self._stalled_s = self._stalled_s + elapsed_s if self._loop.is_stuck() else 0.0
-        if self._stalled_s >= _FATAL_STALL_S:
+        health = self._health
+        health.stalled_s = health.stalled_s + elapsed_s if self._loop.is_stuck() else 0.0
+        if health.stalled_s >= _FATAL_STALL_S:
             raise EngineStalled(f"A step has made no progress for {_FATAL_STALL_S:.0f} s.")
 
     def _check_routers(self, elapsed_s: float) -> None:

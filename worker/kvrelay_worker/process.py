@@ -12,6 +12,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.policy import LanePolicy
 from kvrelay_engine.engine import start_engine
 from kvrelay_rpc.process import configure_logging, run_process
+from kvrelay_worker.probes import Health
 from kvrelay_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -20,14 +21,14 @@ logger = logging.getLogger(__name__)
 _SWITCH_INTERVAL_S = 0.0005
 
 
-def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy]) -> None:
+def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy], health: Health) -> None:
     """Exits with 0 after a drain and 1 after a fault. Raises StartupError if it cannot start."""
     role = "+".join(lane.role for lane in lanes)
     configure_logging(role)
     engine = start_engine(config.model, config.engine)
 
     async def serve(drain: asyncio.Event) -> None:
-        worker = Worker(config, engine, lanes)
+        worker = Worker(config, engine, lanes, health)
         gc.freeze()  # or a full collection would walk torch's objects, and stall every stream
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         code = 0

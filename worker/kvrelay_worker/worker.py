@@ -25,8 +25,9 @@ from kvrelay_worker.grammar import Grammars
 from kvrelay_worker.identity import fingerprint_of, pairing_settings
 from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepLoop
-from kvrelay_worker.metrics import serve_metrics
+from kvrelay_worker.metrics import export_status
 from kvrelay_worker.monitor import Monitor
+from kvrelay_worker.probes import Health
 from kvrelay_worker.servicer import SERVICE_NAME, WorkerServicer
 from kvrelay_worker.sessions import Sessions
 
@@ -40,7 +41,10 @@ _LINGER_S = 0.3
 class Worker:
     """Built on the event loop. Everything but the device's and the connector's threads runs there."""
 
-    def __init__(self, config: WorkerConfig, engine: Engine, lanes: Sequence[LanePolicy]) -> None:
+    def __init__(
+        self, config: WorkerConfig, engine: Engine, lanes: Sequence[LanePolicy], health: Health
+    ) -> None:
+        self._health = health
         self._config = config
         self._engine = engine
         self._wake = wake = asyncio.Event()
@@ -65,7 +69,7 @@ class Worker:
         self._intake = Intake(scheduler, constraints, engine.vocab_size, wake, self._sessions.publish)
         depth = MAX_STEPS_IN_FLIGHT if config.engine.async_scheduling else 1
         self._loop = StepLoop(scheduler, engine.executor, constraints, wake, depth)
-        self._monitor = Monitor(scheduler, self._loop, self._sessions, wake)
+        self._monitor = Monitor(scheduler, self._loop, self._sessions, wake, health)
 
     async def serve(self, drain: asyncio.Event) -> None:
         """Returns once drained. Raises if the engine fails."""
@@ -114,8 +118,7 @@ class Worker:
 
     async def _listen(self, drain: asyncio.Event) -> RpcServer:
         config = self._config
-        if config.metrics_port is not None:
-            serve_metrics(config.host, config.metrics_port, self._monitor.status)
+        export_status(self._monitor.status)
         servicer = WorkerServicer(
             scheduler=self._scheduler,
             intake=self._intake,
@@ -130,6 +133,7 @@ class Worker:
         register = partial(add_WorkerServiceServicer_to_server, cast(WorkerServiceServicer, servicer))
         server = await start_server(config.host, config.port, register, [SERVICE_NAME])
         await server.set_serving(True)
+        self._health.phase = "serving"
         logger.info(
             "Ready on %s, with KV on port %d", join_address(config.host, server.port), self._connector.port
         )
@@ -138,6 +142,7 @@ class Worker:
     async def _drain(self, requested: asyncio.Event, server: RpcServer) -> None:
         """The routers do the moving. The worker keeps serving until they have taken everything."""
         await requested.wait()
+        self._health.phase = "draining"
         logger.info("Draining %d sequences", len(self._intake))
         deadline_s = self._monitor.drain_deadline_s = time.monotonic() + self._config.drain_timeout_s
         self._sessions.send_status()
@@ -150,6 +155,7 @@ class Worker:
         if left := len(self._intake):
             logger.warning("--drain-timeout has passed; routers will replay %d sequences elsewhere", left)
         await server.stop(0)
+        self._health.beat_s = None  # closing blocks the loop while the disk catches up
         self._connector.close(max(deadline_s - time.monotonic(), 0.0))
 
 
