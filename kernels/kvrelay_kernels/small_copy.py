@@ -15,7 +15,7 @@ _TILE_WORDS = 1024
 
 
 def copy_words(target: Tensor, source: Tensor) -> None:
-    """Like `target.copy_(source, non_blocking=True)`, for contiguous tensors that consist of whole 32-bit words.
+    """Like `target.copy_(source, non_blocking=True)`, for contiguous tensors of whole 32-bit words.
 
     torch's host allocator does not know of this copy: keep a pinned tensor until the stream has passed it.
     """
