@@ -1,0 +1,28 @@
+"""What `helm test` runs: one short completion, through a router and both tiers."""
+
+import json
+import os
+import sys
+import urllib.error
+import urllib.request
+
+NUM_TOKENS = 8
+
+request = urllib.request.Request(
+    f"{sys.argv[1]}/v1/completions",
+    json.dumps({"prompt": "Once upon a time", "max_tokens": NUM_TOKENS, "ignore_eos": True}).encode(),
+    {
+        "Content-Type": "application/json",
+        "Authorization": f"Bearer {os.getenv('KVRELAY_API_KEY', '')}".strip(),
+    },
+)
+try:
+    with urllib.request.urlopen(request, timeout=120) as response:
+        reply = json.load(response)
+except urllib.error.HTTPError as error:
+    sys.exit(f"The router answered {error.code}: {error.read().decode()}")
+except OSError as error:
+    sys.exit(f"No router answered: {error}. They are ready only once the workers are.")
+if reply["usage"]["completion_tokens"] != NUM_TOKENS:
+    sys.exit(f"The answer is incomplete: {reply}")
+print(f"{reply['model']} answered {reply['choices'][0]['text']!a}")

@@ -1,0 +1,61 @@
+{{/* Short enough for the longest suffix, "-colocated", in 63 characters. */}}
+{{- define "kvrelay.fullname" -}}
+{{- $name := ternary .Release.Name (printf "%s-kvrelay" .Release.Name) (contains "kvrelay" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | replace "." "-" | trunc 53 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "kvrelay.selector" -}}
+app.kubernetes.io/name: kvrelay
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "kvrelay.labels" -}}
+{{ include "kvrelay.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* The next two take a dict of `root` and `role`. */}}
+{{- define "kvrelay.roleSelector" -}}
+{{ include "kvrelay.selector" .root }}
+app.kubernetes.io/component: {{ .role }}
+{{- end }}
+
+{{- define "kvrelay.roleMetadata" -}}
+name: {{ include "kvrelay.fullname" .root }}-{{ .role }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- include "kvrelay.labels" .root | nindent 2 }}
+  app.kubernetes.io/component: {{ .role }}
+{{- end }}
+
+{{- define "kvrelay.metadata" -}}
+name: {{ include "kvrelay.fullname" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "kvrelay.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* Every worker, in either layout, so that pods on their way out are still found and still fenced in. */}}
+{{- define "kvrelay.workerSelector" -}}
+{{ include "kvrelay.selector" . }}
+kvrelay/worker: "true"
+{{- end }}
+
+{{- define "kvrelay.serviceAccount" -}}
+{{- .Values.serviceAccount.name | default (ternary (include "kvrelay.fullname" .) "default" .Values.serviceAccount.create) -}}
+{{- end }}
+
+{{- define "kvrelay.clusterSecret" -}}
+{{- .Values.clusterSecret.existingSecret | default (printf "%s-cluster" (include "kvrelay.fullname" .)) -}}
+{{- end }}
+
+{{/* YAML that maps each tier in use to its values, merged over `workers`. */}}
+{{- define "kvrelay.tiers" -}}
+{{- $tiers := dict -}}
+{{- range ternary (list "colocated") (list "prefill" "decode") .Values.colocated.enabled -}}
+{{- $_ := set $tiers . (mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values .))) -}}
+{{- end -}}
+{{- toYaml $tiers -}}
+{{- end }}

@@ -1,0 +1,66 @@
+{{/* A router's pod template. Takes a dict of `root`, `role` and `values`. */}}
+{{- define "kvrelay.routerPod" -}}
+{{- $all := .root.Values -}}
+{{- $flags := dict "port" 8000 "grpc-port" 50051 "discover" (printf "%s-workers.%s.svc:50061" (include "kvrelay.fullname" .root) .root.Release.Namespace) -}}
+{{- with $all.model.servedName }}{{ $_ := set $flags "served-model-name" . }}{{ end -}}
+{{- $affinity := deepCopy .values.affinity -}}
+{{- if and .values.avoidSpotNodes (not $affinity.nodeAffinity) -}}
+{{- $_ := set $affinity "nodeAffinity" (include "kvrelay.notOnSpot" . | fromYaml) -}}
+{{- end -}}
+metadata:
+  labels:
+    {{- merge (include "kvrelay.roleSelector" . | fromYaml) .values.podLabels | toYaml | nindent 4 }}
+  {{- with .values.podAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  {{- include "kvrelay.podBasics" . | nindent 2 }}
+  terminationGracePeriodSeconds: {{ add .values.preStopSeconds .values.drainSeconds 10 }}
+  {{- with $affinity }}
+  affinity: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- with .values.tolerations }}
+  tolerations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- include "kvrelay.spread" (set (omit .) "topologies" (list "kubernetes.io/hostname" "topology.kubernetes.io/zone")) | nindent 2 }}
+  containers:
+    - name: kvrelay
+      {{- include "kvrelay.image" . | nindent 6 }}
+      {{- include "kvrelay.command" (set (omit .) "flags" $flags) | nindent 6 }}
+      env:
+        {{- include "kvrelay.env" . | nindent 8 }}
+        {{- include "kvrelay.secretVariable" (list "KVRELAY_API_KEY" $all.apiKeySecret) | nindent 8 }}
+        {{- include "kvrelay.secretVariable" (list "KVRELAY_ADMIN_KEY" $all.adminKeySecret) | nindent 8 }}
+        {{- with .values.env }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      ports:
+        - {name: http, containerPort: 8000}
+        - {name: grpc, containerPort: 50051}
+      {{- /* Not /health to start: a router must not be restarted for waiting on workers. */}}
+      {{- include "kvrelay.probes" (dict "values" .values "port" "http" "started" "/live" "ready" "/health") | nindent 6 }}
+      {{- with .values.preStopSeconds }}
+      lifecycle:
+        preStop:
+          exec:
+            command: [sleep, {{ int . | quote }}]
+      {{- end }}
+      resources: {{- toYaml .values.resources | nindent 8 }}
+      securityContext: {{- toYaml $all.securityContext | nindent 8 }}
+      terminationMessagePolicy: FallbackToLogsOnError
+      volumeMounts:
+        {{- include "kvrelay.mounts" . | nindent 8 }}
+  volumes:
+    {{- include "kvrelay.volumes" . | nindent 4 }}
+{{- end }}
+
+{{- define "kvrelay.notOnSpot" -}}
+requiredDuringSchedulingIgnoredDuringExecution:
+  nodeSelectorTerms:
+    - matchExpressions:
+        - {key: cloud.google.com/gke-spot, operator: NotIn, values: ["true"]}
+        - {key: cloud.google.com/gke-preemptible, operator: NotIn, values: ["true"]}
+        - {key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT]}
+        - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
+        - {key: kubernetes.azure.com/scalesetpriority, operator: NotIn, values: [spot]}
+{{- end }}

@@ -1,0 +1,55 @@
+{{- range $role, $values := set (include "kvrelay.tiers" . | fromYaml) "router" .Values.router }}
+{{- with $values.autoscaling }}
+{{- if .enabled }}
+{{- if not (or .cpuUtilization .waitingTokens .queuedRequests .kvUsage) }}
+{{- fail (printf "%s.autoscaling has no target. Set waitingTokens, queuedRequests or kvUsage." $role) }}
+{{- end }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "kvrelay.roleMetadata" (dict "root" $ "role" $role) | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "kvrelay.fullname" $ }}-{{ $role }}}
+  minReplicas: {{ .minReplicas }}
+  maxReplicas: {{ .maxReplicas }}
+  behavior:
+    # A pod takes a while to help. Until then the queue that asked for it is still there.
+    scaleUp:
+      stabilizationWindowSeconds: 30
+      policies:
+        - {type: Percent, value: 100, periodSeconds: 120}
+    # One at a time, so that the others have room for its sequences.
+    scaleDown:
+      stabilizationWindowSeconds: {{ .scaleDownSeconds }}
+      policies:
+        - {type: Pods, value: 1, periodSeconds: 60}
+  metrics:
+    {{- with .cpuUtilization }}
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: {{ . }}}
+    {{- end }}
+    {{- with .waitingTokens }}
+    - type: Pods
+      pods:
+        metric: {name: kvrelay_worker_waiting_tokens}
+        target: {type: AverageValue, averageValue: {{ int . | quote }}}
+    {{- end }}
+    {{- with .kvUsage }}
+    - type: Pods
+      pods:
+        metric: {name: kvrelay_worker_kv_usage_ratio}
+        target: {type: AverageValue, averageValue: {{ round (mulf . 1000) 0 }}m}
+    {{- end }}
+    {{- with .queuedRequests }}
+    - type: Object
+      object:
+        describedObject: {apiVersion: v1, kind: Service, name: {{ include "kvrelay.fullname" $ }}}
+        metric: {name: kvrelay_router_queued_requests}
+        target: {type: AverageValue, averageValue: {{ int . | quote }}}
+    {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

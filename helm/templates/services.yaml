@@ -1,0 +1,30 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "kvrelay.metadata" . | nindent 2 }}
+    app.kubernetes.io/component: router
+  {{- with .Values.service.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ .Values.service.type }}
+  ipFamilies: [{{ .Values.ipFamily }}]
+  selector: {{- include "kvrelay.roleSelector" (dict "root" . "role" "router") | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.service.port }}, targetPort: http}
+    - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "kvrelay.roleMetadata" (dict "root" . "role" "workers") | nindent 2 }}
+spec:
+  clusterIP: None
+  ipFamilies: [{{ .Values.ipFamily }}]
+  # Routers learn from a worker itself whether it serves. They must know a new pod before Kubernetes stops
+  # an old one, whatever DNS has cached, and must keep a draining pod until its sequences have moved.
+  publishNotReadyAddresses: true
+  selector: {{- include "kvrelay.workerSelector" . | nindent 4 }}
+  ports:
+    - {name: grpc, port: 50061, targetPort: grpc}
+    - {name: metrics, port: 9400, targetPort: metrics}

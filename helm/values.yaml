@@ -1,0 +1,203 @@
+# docs/kubernetes.md explains the chart, and examples/ has complete sets of values.
+
+fullnameOverride: ""
+
+image:
+  # No image is published: build both targets of the Dockerfile, and push them to your registry.
+  repository: kvrelay
+  # Default: the chart's appVersion. Workers with GPUs run TAG-cuda, and everything else TAG-cpu.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # names
+
+model:
+  # A Hugging Face name, or a folder under /models.
+  name: Qwen/Qwen3-8B
+  # Pin a commit, or pods that start on different days may load different weights.
+  revision: ""
+  servedName: ""  # in the API; default: the name
+  maxLength: ""  # such as 32K; default: the model's
+  hfOverrides: {}
+  # A volume source, mounted read-only at /models in every pod.
+  volume: {}
+  # An existing Secret with a Hugging Face token.
+  tokenSecret: {name: "", key: token}
+
+# Existing Secrets. Without an API key, whoever reaches the router can use it.
+apiKeySecret: {name: "", key: api-key}
+adminKeySecret: {name: "", key: admin-key}
+
+# What routers and workers prove to each other. docs/operations.md shows how to rotate it.
+clusterSecret:
+  # Default: the chart makes a Secret, with a random value for each key below, and keeps it over upgrades.
+  # Supply one if the chart is rendered without the cluster, as Argo CD does.
+  existingSecret: ""
+  key: secret-1  # presented and accepted
+  acceptedKey: ""  # also accepted
+
+# An existing Secret with ca.crt, tls.crt and tls.key turns on mTLS between pods.
+clusterTls:
+  existingSecret: ""
+
+ipFamily: IPv4  # or IPv6
+logFormat: json  # or text
+otlpTracesEndpoint: ""
+
+router:
+  replicas: 2
+  # Flags of `kvrelay router`, such as {max-open-sequences: 8K}.
+  options: {}
+  env: []
+  resources:
+    requests: {cpu: "2", memory: 2Gi}
+    limits: {memory: 4Gi}
+  # A stopping router takes requests for this long, while load balancers learn that it is going.
+  preStopSeconds: 10
+  # It then has this long to finish its streams. Cover your longest answer.
+  drainSeconds: 300
+  startupSeconds: 300
+  minReadySeconds: 5
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  # Keeps routers off nodes that GKE, EKS, AKS or Karpenter label as spot. A nodeAffinity below replaces it.
+  avoidSpotNodes: true
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []  # default: over nodes and zones where possible
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  extraVolumes: []
+  extraVolumeMounts: []
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    scaleDownSeconds: 300
+    cpuUtilization: 40  # percent of the request; the event loop can use only one core
+
+# For every worker. `prefill`, `decode` and `colocated` may each override any of it.
+workers:
+  replicas: 1
+  gpus: 1  # 0 runs on the CPU
+  gpuResource: nvidia.com/gpu
+  runtimeClassName: ""
+  # Flags of `kvrelay prefill` and `kvrelay decode`, such as {cpu-cache-size: 32GiB, deterministic: true}.
+  options: {}
+  env: []
+  resources:
+    requests: {cpu: "4", memory: 32Gi}
+    limits: {memory: 32Gi}
+  # Sequences move to a peer at once. With no peer, they have this long to finish where they are.
+  drainSeconds: 300
+  # To download the model, load it and compile.
+  startupSeconds: 1800
+  minReadySeconds: 10
+  # A surge needs a spare GPU. Without one, use {maxSurge: 0, maxUnavailable: 1}.
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  nodeSelector: {}
+  tolerations: []  # the taint that is named by gpuResource is always tolerated
+  affinity: {}
+  topologySpreadConstraints: []  # default: over nodes where possible
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  # Volume sources, which user 65532 must be able to write. One that outlives the pod makes the next start faster.
+  modelCache: {}  # default: an emptyDir
+  compileCache: {}  # default: an emptyDir
+  diskCache: {}  # default: no disk tier for KV
+  sharedMemory: 1Gi  # /dev/shm, for NCCL; it counts towards the memory limit
+  extraVolumes: []
+  extraVolumeMounts: []
+  # Never run on RDMA hardware.
+  rdma:
+    resources: {}  # such as {rdma/ib: 1}
+  nccl: {}  # NCCL's variables, such as {NCCL_IB_HCA: mlx5}
+  # Needs prometheus-adapter, or another server of the custom metrics API.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 8
+    scaleDownSeconds: 600
+    # Targets for each worker; 0 is none.
+    waitingTokens: 0  # in the worker's own queue
+    queuedRequests: 0  # in the routers, where requests wait for a place on a decode worker
+    kvUsage: 0  # the pinned share of the KV pool
+
+prefill:
+  autoscaling: {waitingTokens: 8192}
+
+decode:
+  autoscaling: {queuedRequests: 4, kvUsage: 0.75}
+
+# Both tiers in each pod, on one GPU. It replaces `prefill` and `decode`.
+colocated:
+  enabled: false
+  autoscaling: {waitingTokens: 8192, queuedRequests: 4, kvUsage: 0.75}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+securityContext:
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+
+# kvrelay never calls the Kubernetes API. The account is for a cloud identity, to mount a bucket for example.
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+service:
+  type: ClusterIP
+  port: 8000
+  grpcPort: 50051
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may reach the routers. Default: anyone.
+  clients: []
+  # Those that may read the metrics.
+  monitoring:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  paths: [/v1]
+  # Streams must not be buffered or cut short. Other controllers need their own annotations for that.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-body-size: "0"
+
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  paths: [/v1]
+
+monitoring:
+  # For the Prometheus Operator. It often selects these objects by a label.
+  labels: {}
+  serviceMonitor: {enabled: false, interval: 15s}
+  alerts:
+    enabled: false
+    firstTokenSeconds: 5  # the 90th percentiles above which latency alerts
+    outputTokenSeconds: 0.1
+  # A ConfigMap, for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
