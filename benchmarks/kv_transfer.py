@@ -57,8 +57,7 @@ class DecodeSteps:
         self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         self._on_host = torch.zeros(2, 1024, dtype=torch.int32, pin_memory=True)
         self._on_device = self._on_host.cuda()
-        self.copy = copy_words
-        self.copy(self._on_device[0], self._on_host[0])
+        copy_words(self._on_device[0], self._on_host[0])
         self._forward()
         with torch.cuda.graph(self._graph, stream=self._stream):
             for _ in range(3):
@@ -69,9 +68,9 @@ class DecodeSteps:
         ends = []
         with torch.cuda.stream(self._stream):
             while len(ends) < 3 or keep_going():
-                self.copy(self._on_device[0], self._on_host[0])
+                copy_words(self._on_device[0], self._on_host[0])
                 self._graph.replay()
-                self.copy(self._on_host[1], self._on_device[1])
+                copy_words(self._on_host[1], self._on_device[1])
                 ends.append(self._stream.record_event(torch.cuda.Event(enable_timing=True)))
                 if len(ends) > 1:
                     ends[-2].synchronize()

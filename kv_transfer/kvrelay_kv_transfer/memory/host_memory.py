@@ -26,7 +26,7 @@ from kvrelay_kv_transfer.seams import Slot
 
 logger = logging.getLogger(__name__)
 
-# The driver holds up kernel launches while it pins, so it gets a little at a time, and rests in between.
+# Pinning holds up kernel launches, about 1 ms for this much, so it is done in pieces, with rests.
 _SEGMENT_BYTES = 16 << 20
 _REST_PER_PINNING_S = 0.5
 _NUM_FAULTING_THREADS = 4
@@ -60,6 +60,7 @@ class HostMemory:
             self._regions.append(_Region(self.num_slots, padded, records, 0 if driver else count))
             self.num_slots += count
         self.checksums = np.zeros(self.num_slots, np.uint64)
+        self.is_for_gpu = driver is not None
         self._driver = driver
         self._pinned: list[Tensor] = []
         self._closed = threading.Event()

@@ -15,7 +15,8 @@ from kvrelay_kv_transfer.seams import Slot
 
 logger = logging.getLogger(__name__)
 
-_BATCH_BYTES = 512 << 20  # a cancelled copy ends after its current batch
+# A cancelled copy ends after its current batch. Between batches a GPU's link idles for about 1 ms.
+_GPU_BATCH_BYTES, _CPU_BATCH_BYTES = 2 << 30, 128 << 20
 _THREADS_EACH_WAY = 2  # one keeps the link busy while the other prepares its next batch
 
 
@@ -26,6 +27,7 @@ class HostCopier:
         self._memory = memory
         self._mover = mover
         self._sizes = sizes
+        self._batch_bytes = _GPU_BATCH_BYTES if memory.is_for_gpu else _CPU_BATCH_BYTES
         self._saves = JobQueue("cpu", _THREADS_EACH_WAY, wake)
         self._restores = JobQueue("cpu", _THREADS_EACH_WAY, wake)
 
@@ -65,4 +67,4 @@ class HostCopier:
                 metrics.FAILURES.labels("cpu", "checksum").inc()
 
     def _batches(self, slots: Sequence[Slot]) -> Iterator[Batch]:
-        return self._sizes.batches(enumerate(map(self._memory.is_snapshot, slots)), _BATCH_BYTES)
+        return self._sizes.batches(enumerate(map(self._memory.is_snapshot, slots)), self._batch_bytes)
