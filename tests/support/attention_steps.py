@@ -38,7 +38,7 @@ class Pool:
         return cls(shape, queries, kv, page_tables, pool[:, -1])
 
     def step(self, decodes, chunks, padding=0):
-        """The batch and queries for `decodes`, each (sequence, position), and `chunks`, (sequence, start, end)."""
+        """The batch and queries. A decode is (sequence, position), and a chunk (sequence, start, end)."""
         spans = _spans(decodes, chunks)
         device, page_size = self.pages.device, self.shape.page_size
         self.pages.fill_(torch.nan)
