@@ -123,3 +123,16 @@ def test_tensors_of_several_chunks_arrive_whole(tmp_path, dtype):
     stacked = loader.claim_stacked({"small": 3, "large": 9001}, 1001)
     loader.load()
     assert torch.equal(stacked.cpu(), torch.cat([stored["small"], stored["large"]]).to(dtype))
+
+
+@pytest.mark.gpu
+def test_loading_waits_for_work_queued_on_the_caller_s_stream(tmp_path):
+    stored = torch.randn(512, 64).bfloat16()
+    save_file({"head": stored}, tmp_path / "model.safetensors")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loader = WeightLoader(tmp_path, torch.bfloat16, torch.device("cuda"))
+        head = loader.claim("head", 512, 64).zero_()
+        torch.cuda._sleep(2_000_000_000)
+        head.zero_()  # like a late write to a freed tensor whose memory the head was given
+        loader.load()
+        assert torch.equal(head.cpu(), stored)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from queue import SimpleQueue
 
@@ -41,6 +42,9 @@ def stream_tensors(
     for _ in range(num_threads):
         buffers.put(torch.empty(_CHUNK_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda"))
 
+    # The destinations' memory may still be in use by work queued on the caller's stream, so copies go there.
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
     @torch.inference_mode()
     def move(chunk: _Chunk) -> bytes:
         buffer = buffers.get()
@@ -48,7 +52,8 @@ def stream_tensors(
             staged = buffer[: chunk.size_bytes]
             chunk_digest = _read(chunk, staged.numpy().data)
             if chunk.tensor.name in destinations:
-                _place(chunk, staged, destinations[chunk.tensor.name])
+                with nullcontext() if stream is None else torch.cuda.stream(stream):
+                    _place(chunk, staged, destinations[chunk.tensor.name])
             return chunk_digest
         finally:
             buffers.put(buffer)
