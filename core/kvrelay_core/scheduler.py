@@ -61,6 +61,7 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self._leaving: list[SequenceState] = []
         self._events = Events()
+        self._next_step = Step()
         self._has_more_to_try = False
         self._isolated_last = False
 
@@ -112,10 +113,16 @@ class Scheduler:
         """Take in the connector's news, and expire leases."""
         self.cache.poll(now_s)
 
+    def admit_early(self) -> None:
+        """Start a newcomer's load now, rather than when the device is ready for the next step."""
+        has_room = self.cache.pool.num_available > len(self.running)  # or those might need it to grow
+        if has_room and len(self.waiting) == 1 and self.waiting[0].num_cached is None:
+            self._admit(self._next_step, blocked=False)
+
     def schedule(self) -> Step | None:
         """The next step, if there is anything for the device to do. Earlier steps may still be in flight."""
-        step, self._has_more_to_try = Step(), True
-        while self._has_more_to_try and not step.users:  # without a step, no result would wake the caller
+        step, self._next_step = self._next_step, Step()
+        while True:
             self._placer.num_pages_awaited, self._has_more_to_try = 0, False
             self._place_loaded(step)
             self._snapshot_leavers(step)
@@ -125,7 +132,8 @@ class Scheduler:
             if self._config.save_ahead_pages is not None:
                 awaited = max(num_starved, self._placer.num_pages_awaited)
                 self.cache.save_ahead(awaited + self._config.save_ahead_pages)
-        return step if step.users else None
+            if step.users or not self._has_more_to_try:  # without a step, no result would wake the caller
+                return step if step.users else None
 
     def complete(self, step: Step, result: StepResult) -> None:
         """Steps complete in the order in which they were scheduled."""

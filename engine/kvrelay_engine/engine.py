@@ -19,6 +19,7 @@ from kvrelay_engine.models import Architecture, load_model, read_architecture
 from kvrelay_engine.pool_memory import allocate_pools, plan_layout
 from kvrelay_engine.runner import Runner
 from kvrelay_engine.shapes import Padding
+from kvrelay_engine.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def start_engine(source: ModelSource, config: EngineConfig) -> Engine:
     if s_per_token is None:
         executor = CpuExecutor(runner, torch.get_num_threads())
     else:
-        executor = GpuExecutor(runner, s_per_token * _slowest_ratio(architecture, limits))
+        executor = GpuExecutor(runner, Timeline(s_per_token, _slowest_ratio(architecture, limits)))
     return Engine(
         executor=executor,
         hardware=hardware,

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 import time
-from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
@@ -12,6 +11,9 @@ import torch
 from kvrelay_core.plan import Plan, StepResult
 from kvrelay_engine.runner import LaunchedStep, Runner
 from kvrelay_engine.sampling import GrammarMasks
+from kvrelay_engine.timeline import Timeline
+
+_LAUNCH_LEAD_S = 0.004  # enough to schedule and launch a step of several hundred sequences
 
 
 class Executor(Protocol):
@@ -21,6 +23,9 @@ class Executor(Protocol):
 
     def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[StepResult]":
         """Resolves once the device has finished the whole plan."""
+
+    def slack_s(self) -> float:
+        """How long the next plan can wait, and so see new arrivals, without leaving the device idle."""
 
     def is_progressing(self) -> bool:
         """Whether a step that has not ended since the last call is merely a long one."""
@@ -42,6 +47,9 @@ class CpuExecutor:
     def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[StepResult]":
         return asyncio.wrap_future(self._thread.submit(self._finish, self._forwarded, masks))
 
+    def slack_s(self) -> float:
+        return 0.0
+
     def is_progressing(self) -> bool:
         before_s, self._worked_s = self._worked_s, time.clock_gettime(self._clock)
         return self._worked_s > before_s
@@ -55,36 +63,29 @@ class CpuExecutor:
 class GpuExecutor:
     """Launches never block, so they are made on the caller's thread. Another waits for the results."""
 
-    def __init__(self, runner: Runner, longest_s_per_token: float) -> None:
+    def __init__(self, runner: Runner, timeline: Timeline) -> None:
         self._runner = runner
-        self._longest_s_per_token = longest_s_per_token
+        self._timeline = timeline
         self._waiter = ThreadPoolExecutor(1, "wait", torch.cuda.set_device, (torch.cuda.current_device(),))
-        self._allowed_s: deque[float] = deque()  # how long each step in flight may take
-        self._started_s = 0.0  # of the first of them
         self._forwarded: LaunchedStep
 
     def forward(self, plan: Plan) -> None:
+        self._timeline.launch(plan.num_tokens, time.monotonic())
         self._forwarded = self._runner.forward(plan)
-        if not self._allowed_s:
-            self._started_s = time.monotonic()
-        self._allowed_s.append(plan.num_tokens * self._longest_s_per_token)
 
     def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[StepResult]":
         self._runner.sample(self._forwarded, masks)
         ended = torch.cuda.Event()
         ended.record()
-        result = asyncio.wrap_future(self._waiter.submit(_collect, self._forwarded, ended))
-        result.add_done_callback(self._start_next)
-        return result
+        return asyncio.wrap_future(self._waiter.submit(self._collect, self._forwarded, ended))
+
+    def slack_s(self) -> float:
+        return self._timeline.earliest_idle_s() - _LAUNCH_LEAD_S - time.monotonic()
 
     def is_progressing(self) -> bool:
-        return bool(self._allowed_s) and time.monotonic() < self._started_s + self._allowed_s[0]
+        return self._timeline.is_on_time(time.monotonic())
 
-    def _start_next(self, _: object) -> None:
-        self._allowed_s.popleft()
-        self._started_s = time.monotonic()
-
-
-def _collect(step: LaunchedStep, ended: torch.cuda.Event) -> StepResult:
-    ended.synchronize()
-    return step.collect()
+    def _collect(self, step: LaunchedStep, ended: torch.cuda.Event) -> StepResult:
+        ended.synchronize()
+        self._timeline.end(time.monotonic())
+        return step.collect()

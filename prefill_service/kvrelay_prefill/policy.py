@@ -8,10 +8,12 @@ from kvrelay_core.sequence import SequenceState
 
 # A prompt is ordered as if it had arrived this much later for each token it has left. So a short prompt
 # overtakes a long one, but only for a bounded time.
-_DELAY_NS_PER_TOKEN = 25_000
+_DELAY_NS_PER_TOKEN = 150_000
 # Matrix products are efficient at multiples of this, and from twice this a step is no longer bound by
 # reading the weights: decoding rows then ride along almost for free.
 _TILE_TOKENS = 256
+# Larger steps are hardly faster per token, and a new prompt has to wait for the step that is running.
+_EFFICIENT_TOKENS = 2048
 # Many streams make a step long already, and are replaced by new prompts at a rate that grows with them.
 _CHUNK_TOKENS_PER_STREAM = 3
 # A backlog beyond this many full steps is a queue that small chunks are not clearing. Each step then takes
@@ -31,12 +33,9 @@ class PrefillPolicy:
         return sorted(sequences, key=deadline)
 
     def step_tokens(self, load: StepLoad) -> int:
-        if load.num_decoding == 0:
-            return load.max_step_tokens
         excess = load.backlog_tokens - _TOLERATED_BACKLOG_STEPS * load.max_step_tokens
-        chunks = max(
-            _TILE_TOKENS, _CHUNK_TOKENS_PER_STREAM * load.num_decoding, excess // _STEPS_TO_CLEAR_EXCESS
-        )
+        least = _TILE_TOKENS if load.num_decoding else _EFFICIENT_TOKENS
+        chunks = max(least, _CHUNK_TOKENS_PER_STREAM * load.num_decoding, excess // _STEPS_TO_CLEAR_EXCESS)
         return -(-(load.num_decoding + chunks) // _TILE_TOKENS) * _TILE_TOKENS
 
     def headroom_tokens(self, num_running: int) -> int:

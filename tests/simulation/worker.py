@@ -66,6 +66,7 @@ class Worker:
                 return
             self._inspect(step)
             self._submitted.append(step)
+        self.scheduler.admit_early()
 
     def _inspect(self, step):
         plan, scenario, reached = step.plan, self._world.scenario, self._reached

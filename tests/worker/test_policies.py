@@ -19,12 +19,12 @@ def prompt(num_tokens, admitted_s, priority=0):
 
 def test_a_long_prompt_takes_small_steps_only_beside_running_streams():
     size = PrefillPolicy().step_tokens
-    assert size(StepLoad(num_decoding=0, backlog_tokens=16000, max_step_tokens=8192)) == 8192
+    assert size(StepLoad(num_decoding=0, backlog_tokens=16000, max_step_tokens=8192)) == 2048
     assert size(StepLoad(num_decoding=30, backlog_tokens=16000, max_step_tokens=8192)) == 512
     assert size(StepLoad(num_decoding=30, backlog_tokens=30000, max_step_tokens=8192)) > 2048
 
 
 def test_a_short_prompt_overtakes_a_long_one_only_for_a_while():
     order = PrefillPolicy().chunk_order
-    long, soon, late, urgent = prompt(40000, 0), prompt(10, 0.1), prompt(11, 5), prompt(50000, 9, priority=-1)
+    long, soon, late, urgent = prompt(40000, 0), prompt(10, 0.1), prompt(11, 7), prompt(50000, 9, priority=-1)
     assert order([long, soon, late, urgent]) == [urgent, soon, long, late]

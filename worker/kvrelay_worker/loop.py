@@ -13,6 +13,8 @@ from kvrelay_core.step import Step
 from kvrelay_engine.executor import Executor
 from kvrelay_worker.constraints import Constraints
 
+_TIMER_RESOLUTION_S = 0.001
+
 
 class StepLoop:
     def __init__(
@@ -29,6 +31,7 @@ class StepLoop:
         self._wake = wake
         self._max_steps_in_flight = max_steps_in_flight
         self._in_flight: deque[tuple[Step, asyncio.Future[StepResult]]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
         self._num_unfinished = 0
         self._has_advanced = False
 
@@ -37,8 +40,10 @@ class StepLoop:
         while True:
             await self._wake.wait()
             await self._collect(publish)
-            while len(self._in_flight) < self._max_steps_in_flight and (step := self._scheduler.schedule()):
+            while self._wants_step() and (step := self._scheduler.schedule()):
                 await self._launch(step, publish)
+            if self._in_flight:
+                self._scheduler.admit_early()
             self._report(publish)
 
     def is_stuck(self) -> bool:
@@ -46,6 +51,16 @@ class StepLoop:
         advanced, self._has_advanced = self._has_advanced, False
         progressing = self._executor.is_progressing()
         return self._num_unfinished > 0 and not (advanced or progressing)
+
+    def _wants_step(self) -> bool:
+        if len(self._in_flight) == self._max_steps_in_flight:
+            return False
+        if self._in_flight and (slack_s := self._executor.slack_s()) > _TIMER_RESOLUTION_S:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(slack_s, self._wake.set)
+            return False
+        return True
 
     async def _launch(self, step: Step, publish: Callable[[Events], None]) -> None:
         self._num_unfinished += 1

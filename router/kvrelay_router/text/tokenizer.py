@@ -3,12 +3,16 @@
 import logging
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Encoding
+
 from kvrelay_core.errors import StartupError
 from kvrelay_router.errors import RequestError
+from kvrelay_router.text.splitting import Splitter
 from kvrelay_router.text.vocabulary import Vocabulary
 
 _SLICE_CHARS = 1 << 18
@@ -35,12 +39,22 @@ class Tokenizer:
         self._backend.no_padding()
         if chat_template is not None:
             self._tokenizer.chat_template = chat_template
+        self._splitter = Splitter(self._backend)
+        self._helpers = ThreadPoolExecutor(thread_name_prefix="tokenise")
         self.vocabulary = Vocabulary(self._backend)
         self.end_token_id: int | None = self._tokenizer.eos_token_id
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        first, *others = self._splitter.split(text)
+        if not others:
+            return self._encode(first, add_special_tokens).ids
+        elsewhere = self._helpers.map(self._encode, others)
+        whole = Encoding.merge([self._encode(first), *elsewhere])
+        return self._backend.post_process(whole, None, add_special_tokens).ids
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> Any:
         # Unlike encode(), the batch form releases the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Tokenising megabytes at once takes seconds and gigabytes, so count a huge text in slices first."""

@@ -1,0 +1,62 @@
+import os
+import random
+
+import pytest
+from tokenizers import Regex, normalizers, pre_tokenizers
+
+from kvrelay_router.text.splitting import Splitter
+from kvrelay_router.text.tokenizer import Tokenizer
+from tests.support.checkpoints import build_tokenizer
+
+PIECES = [
+    "the",
+    "quick",
+    "a",
+    "I'll",
+    "365",
+    " ",
+    " ",
+    " ",
+    "  ",
+    "\n",
+    ".",
+    "Köln",
+    "你好",
+    "🙂",
+    "<|im_end|>",
+]
+
+
+@pytest.fixture(autouse=True)
+def many_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+
+
+def long_text(seed):
+    rng = random.Random(seed)
+    return "".join(rng.choices(PIECES, k=rng.randint(2500, 9000)))
+
+
+@pytest.mark.parametrize("by_pattern", [False, True])
+@pytest.mark.parametrize("add_special_tokens", [False, True])
+def test_a_long_text_gets_the_ids_that_transformers_gives(tmp_path, by_pattern, add_special_tokens):
+    reference = build_tokenizer(adds_bos=True)
+    if by_pattern:
+        words = pre_tokenizers.Split(Regex(r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|\s+(?!\S)|\s+"), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        reference.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    reference.save_pretrained(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    for text in map(long_text, range(20)):
+        assert len(Splitter(reference.backend_tokenizer).split(text)) > 1
+        expected = reference.encode(text, add_special_tokens=add_special_tokens)
+        assert tokenizer.encode(text, add_special_tokens=add_special_tokens) == expected
+
+
+def test_a_text_stays_whole_where_a_cut_could_change_its_tokens():
+    spanning, marking, stripping = (build_tokenizer().backend_tokenizer for _ in range(3))
+    spanning.add_tokens(["the quick"])
+    marking.pre_tokenizer = pre_tokenizers.Metaspace()
+    stripping.normalizer = normalizers.Strip()
+    for backend in (spanning, marking, stripping):
+        assert Splitter(backend).split(long_text(0)) == [long_text(0)]
