@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,14 @@ interpret_kernels_without_a_gpu()  # here, because collecting any area's tests m
 
 def pytest_addoption(parser):
     parser.addoption("--gsm8k", metavar="FILE", help="test.jsonl from github.com/openai/grade-school-math")
+    parser.addoption("--require-tools", action="store_true", help="fail, not skip, if a program is missing")
 
 
 def pytest_runtest_setup(item):
+    needed = [program for marker in item.iter_markers("needs") for program in marker.args]
+    if missing := [program for program in needed if not shutil.which(program)]:
+        stop = pytest.fail if item.config.getoption("--require-tools") else pytest.skip
+        stop(f"needs {', '.join(missing)} on PATH: see .ci/install-tools")
     if item.get_closest_marker("gpu"):
         import torch
 

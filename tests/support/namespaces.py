@@ -68,7 +68,7 @@ def two_hosts():
         pytest.skip("network namespaces need Linux and iproute2")
     with contextlib.ExitStack() as namespaces:
         try:
-            hosts = [Host(f"192.0.2.{n}", namespaces.enter_context(_new_namespace())) for n in (1, 2)]
+            hosts = [Host(f"192.0.2.{n}", namespaces.enter_context(new_namespace())) for n in (1, 2)]
             hosts[0].run(f"ip link add {_INTERFACE} type veth peer name {_INTERFACE} netns {hosts[1].path}")
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"cannot make network namespaces here: {getattr(error, 'stderr', error)}")
@@ -79,7 +79,7 @@ def two_hosts():
         yield hosts
 
 
-def _new_namespace():
+def new_namespace():
     with _returning():
         _libc("unshare", _CLONE_NEWNET)
         return open(_OWN_NAMESPACE, "rb")

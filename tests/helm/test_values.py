@@ -1,0 +1,130 @@
+"""What the values render to."""
+
+import pytest
+import typer
+
+from kvrelay_cli.main import app
+from kvrelay_cli.options import OPTIONS
+from tests.support.kubernetes import CHART, EXAMPLES, CommandError, render, run
+
+pytestmark = pytest.mark.needs("helm")
+
+
+def pods(objects):
+    return {
+        name.removeprefix("kvrelay-"): item["spec"]["template"]
+        for (kind, name), item in objects.items()
+        if kind == "Deployment"
+    }
+
+
+def container(pod):
+    return pod["spec"]["containers"][0]
+
+
+def options_of(pod):
+    """As kvrelay's own parsers read the pod's command line."""
+    program, role, *arguments = container(pod)["command"] + container(pod)["args"]
+    assert program == "kvrelay"
+    given = typer.main.get_command(app).commands[role].make_context(role, arguments).params
+    return {
+        option.name: option.parse(",".join(value) if option.repeatable else str(value))
+        for option in OPTIONS.values()
+        if (value := given.get(option.identifier)) not in (None, (), [])
+    }
+
+
+def admits(policy, labels, port):
+    """Whether a pod of the same namespace may connect."""
+    return any(
+        ("ports" not in rule or {"port": port} in rule["ports"])
+        and any(
+            "podSelector" in peer and peer["podSelector"]["matchLabels"].items() <= labels.items()
+            for peer in rule.get("from", [{"podSelector": {"matchLabels": {}}}])
+        )
+        for rule in policy["spec"]["ingress"]
+    )
+
+
+def test_lint():
+    run("helm", "lint", "--strict", "--kubeconfig=/dev/null", CHART)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_every_pod_has_valid_options_and_time_to_drain(example):
+    for role, pod in pods(render({}, f"--values={example}")).items():
+        options = options_of(pod)
+        delay_s = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][1]) if role == "router" else 0
+        assert pod["spec"]["terminationGracePeriodSeconds"] > delay_s + options["drain-timeout"]
+        assert pod["spec"]["enableServiceLinks"] is False
+        has_gpu = "nvidia.com/gpu" in container(pod)["resources"]["limits"]
+        assert has_gpu == (role != "router" and example.stem != "cpu")
+        assert has_gpu == container(pod)["image"].endswith("-cuda") == (options.get("device") == "cuda")
+
+
+def test_options_keep_their_types_and_a_tier_overrides_the_workers():
+    values = {
+        "model": {"maxLength": 1048576, "hfOverrides": {"rope_theta": 1000000}, "servedName": "a: b"},
+        "workers": {
+            "options": {"deterministic": True, "cpu-cache-size": "8GiB", "kv-transports": ["nccl", "tcp"]}
+        },
+        "decode": {"gpus": 0, "options": {"deterministic": False, "cpu-cache-size": 0, "kv-lease": 0.5}},
+    }
+    router, prefill, decode = (options_of(pods(render(values))[r]) for r in ("router", "prefill", "decode"))
+    for options in (router, prefill, decode):
+        assert (options["max-model-len"], options["hf-overrides"]) == (1048576, {"rope_theta": 1000000})
+    assert router["served-model-name"] == "a: b"
+    assert (prefill["deterministic"], prefill["cpu-cache-size"], prefill["device"]) == (True, 8 << 30, "cuda")
+    assert (decode["deterministic"], decode["cpu-cache-size"], decode["device"]) == (False, 0, "cpu")
+    assert (tuple(decode["kv-transports"]), decode["kv-lease"]) == (("nccl", "tcp"), 0.5)
+
+
+def test_an_autoscaled_tier_leaves_its_replicas_to_the_autoscaler():
+    objects = render({"decode": {"autoscaling": {"enabled": True}}})
+    assert [name for kind, name in objects if kind == "HorizontalPodAutoscaler"] == ["kvrelay-decode"]
+    assert "replicas" not in objects["Deployment", "kvrelay-decode"]["spec"]
+    assert objects["Deployment", "kvrelay-router"]["spec"]["replicas"] == 2
+
+
+def test_the_policy_opens_a_worker_only_to_its_own_release():
+    objects = render()
+    policy = objects["NetworkPolicy", "kvrelay-workers"]
+    labels = {role: pod["metadata"]["labels"] for role, pod in pods(objects).items()}
+    labels["other release"] = labels["decode"] | {"app.kubernetes.io/instance": "other"}
+    labels["stranger"] = {}
+    selector = policy["spec"]["podSelector"]["matchLabels"].items()
+    assert {name for name in labels if selector <= labels[name].items()} == {"prefill", "decode"}
+
+    ports = {port["name"]: port["containerPort"] for port in container(pods(objects)["decode"])["ports"]}
+    ports["nccl"] = 41234
+    reach = {name: {use for use in ports if admits(policy, labels[name], ports[use])} for name in labels}
+    everything = set(ports)
+    assert reach == {
+        "router": {"grpc"},
+        "prefill": everything,
+        "decode": everything,
+        "other release": set(),
+        "stranger": set(),
+    }
+
+
+def test_the_longest_release_name_fits():
+    objects = render({"fullnameOverride": "x" * 70, "colocated": {"enabled": True}})
+    assert max(len(name) for _, name in objects) == 63
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"decode": {"replica": 2}}, "replica"),
+        ({"decode": {"enabled": False}}, "enabled"),
+        ({"workers": {"gpus": 2}}, "gpus"),
+        ({"workers": {"options": {"port": 1}}}, "port"),
+        ({"router": {"options": {"api-key": "in the clear"}}}, "api-key"),
+        ({"httpRoute": {"enabled": True}}, "parentRefs"),
+        ({"prefill": {"autoscaling": {"enabled": True, "waitingTokens": 0}}}, "has no target"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, named):
+    with pytest.raises(CommandError, match=named):
+        render(values)
