@@ -15,9 +15,10 @@ WORKER_PORTS = {"prefill": 50061, "decode": 50062, "colocated": 50063}
 
 
 def router_config(settings: Settings) -> RouterConfig:
-    if settings.get("workers") is None:
+    if settings.get("workers") is None and settings.get("discover") is None:
         raise StartupError(
-            "A router needs its workers' addresses, as in --workers 127.0.0.1:50061,127.0.0.1:50062. "
+            "A router needs its workers' addresses, as in --workers 127.0.0.1:50061,127.0.0.1:50062, "
+            "or a DNS name for them, as in --discover workers.example:50061. "
             "To run everything on this machine, use `kvrelay serve`."
         )
     model = resolve_model(settings, weights=False)

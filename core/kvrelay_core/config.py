@@ -68,7 +68,8 @@ class WorkerConfig:
 class RouterConfig:
     model: ModelSource
     served_model_name: str
-    workers: tuple[str, ...]  # gRPC addresses; each worker says which tiers it serves
+    workers: tuple[str, ...] = ()  # gRPC addresses; each worker says which tiers it serves
+    discover: tuple[str, ...] = ()  # HOST:PORT names, each of whose addresses is a worker
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051

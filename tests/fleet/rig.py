@@ -12,6 +12,8 @@ from kvrelay_router.fleet.routing import Load
 from kvrelay_router.generation import ChoiceLog, Generation, GenerationRequest
 from tests.support.scripted_worker import DIGEST, ScriptedWorker, expected_tokens
 
+MODEL = ModelSource("tiny", Path(), DIGEST)
+
 
 def prefill(**options):
     return ScriptedWorker(Role.PREFILL, **options)
@@ -62,12 +64,17 @@ class Rig:
         self.workers = [await worker.start() for worker in workers]
         for worker in absent:
             await worker.stop()
-        model = ModelSource("tiny", Path(), DIGEST)
-        self.fleet = Fleet(RouterConfig(model, "tiny", tuple(w.address for w in workers), **config))
+        self.fleet = Fleet(RouterConfig(MODEL, "tiny", tuple(w.address for w in workers), **config))
         await self.fleet.start()
         if wait:
             await self.until_state("ready", *(worker for worker in workers if worker.is_up))
             await until(lambda: self.fleet.ready)
+        return workers
+
+    async def discover(self, resolver, *workers, names=("workers:1",)):
+        self.workers = [await worker.start() for worker in workers]
+        self.fleet = Fleet(RouterConfig(MODEL, "tiny", discover=names), resolver)
+        await self.fleet.start()
         return workers
 
     async def until_state(self, state, *workers):

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-import uuid
 from typing import Any
 
 from kvrelay_core.config import RouterConfig
@@ -12,8 +11,10 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.commands import Commands
+from kvrelay_router.fleet.discovery import Resolver, resolve
 from kvrelay_router.fleet.dispatcher import Dispatcher
-from kvrelay_router.fleet.link import Link, Loss
+from kvrelay_router.fleet.link import Loss
+from kvrelay_router.fleet.links import Links
 from kvrelay_router.fleet.migration import Migration
 from kvrelay_router.fleet.reader import Reader
 from kvrelay_router.fleet.recovery import Recovery
@@ -32,7 +33,7 @@ _STARTUP_PATIENCE = 3
 class Fleet:
     """Every method is called on the router's event loop."""
 
-    def __init__(self, config: RouterConfig) -> None:
+    def __init__(self, config: RouterConfig, resolver: Resolver = resolve) -> None:
         self._config = config
         self._roster = Roster(config.max_model_len)
         commands = Commands(self._roster)
@@ -41,15 +42,14 @@ class Fleet:
         self._recovery = Recovery(commands, self._dispatcher, self._requests)
         self._migration = Migration(self._roster, commands, self._dispatcher)
         self._reader = Reader(commands, self._dispatcher, self._requests, self._recovery, self._migration)
-        boot_id = uuid.uuid4().hex
-        self._links = {address: Link(address, config, boot_id, self) for address in config.workers}
+        self._links = Links(config, self, resolver)
         self._cut_off: dict[str, Worker] = {}  # by address: lost, but perhaps still alive
         self._patience_s = _STARTUP_PATIENCE * config.failure_timeout_s
         self._ready = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        self._tasks = [asyncio.create_task(link.run()) for link in self._links.values()]
+        self._links.start()
         self._tasks.append(asyncio.create_task(self._keep_time()))
 
     async def close(self) -> None:
@@ -60,7 +60,7 @@ class Fleet:
             self._requests.fail(request, error)
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(self._links.close(), *self._tasks, return_exceptions=True)
         self._ready.clear()
 
     @property
@@ -78,12 +78,14 @@ class Fleet:
         """Why no request can be served now."""
         if self.ready:
             return None
-        refusals = [self._roster.conflict, *(link.refusal for link in self._links.values())]
+        refusals = [self._roster.conflict, *self._links.failures()]
         if any(refusals):
             return " ".join(filter(None, refusals))
-        connected = self._roster.connected
-        absent = [address for address in self._links if address not in connected]
-        return f"Waiting for a worker at {', '.join(absent)}." if absent else "Every worker is draining."
+        if absent := self._links.awaited():
+            return f"Waiting for a worker at {', '.join(absent)}."
+        if any(worker.is_ready for worker in self._roster.connected.values()):
+            return "Waiting for a worker of the other tier."
+        return "Every worker is draining."
 
     @property
     def num_waiting(self) -> int:
@@ -91,7 +93,7 @@ class Fleet:
         return len(self._dispatcher.unstarted)
 
     def workers(self) -> list[dict[str, Any]]:
-        return [entry for link in self._links.values() if link.worker for entry in link.worker.describe()]
+        return [entry for link in self._links if link.worker for entry in link.worker.describe()]
 
     def submit(self, generation: Generation) -> None:
         """Continue each unfinished choice. A failure arrives as `generation.error`."""
@@ -115,7 +117,10 @@ class Fleet:
         if clearings := [worker.clear_cache() for worker in self._roster.connected.values()]:
             await asyncio.wait(clearings)
 
-    # The next three are called by the links.
+    # The next four are called by the links.
+
+    def find(self, boot_id: str) -> Worker | None:
+        return self._roster.by_boot_id.get(boot_id)
 
     def joined(self, worker: Worker) -> None:
         logger.info("The %s has joined (pid %d).", worker, worker.info.pid)
@@ -153,7 +158,8 @@ class Fleet:
 
     def _roster_changed(self) -> None:
         roster = self._roster
-        if self._patience_s <= 0 or len(roster.connected) == len(self._links):
+        # A list says when everyone has come. DNS does not.
+        if self._patience_s <= 0 or not (self._config.discover or self._links.awaited()):
             roster.awaits_both_tiers = False
         roster.refresh()
         if roster.serving:
@@ -177,8 +183,10 @@ class Fleet:
                 logger.exception("The fleet's periodic check failed.")
 
     def _tick(self, elapsed_s: float) -> None:
-        for link in self._links.values():
+        for link in self._links:
             link.tick(elapsed_s)
+        for address in [address for address in self._cut_off if address not in self._links]:
+            del self._cut_off[address]
         if self._roster.awaits_both_tiers and self._roster.connected:
             self._patience_s -= elapsed_s
             self._roster_changed()

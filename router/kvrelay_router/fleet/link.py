@@ -33,6 +33,9 @@ class Loss(StrEnum):
 
 
 class Listener(Protocol):
+    def find(self, boot_id: str) -> Worker | None:
+        """The connected worker with this id."""
+
     def joined(self, worker: Worker) -> None: ...
 
     def received(self, worker: Worker, response: pb.SessionResponse) -> None:
@@ -50,6 +53,7 @@ class Link:
         self.address = address
         self.worker: Worker | None = None  # the latest, which may have been lost since
         self.refusal: str | None = None
+        self.twin: Worker | None = None  # the same process, already connected at another of its addresses
         self._config = config
         self._router_boot_id = router_boot_id
         self._listener = listener
@@ -57,11 +61,23 @@ class Link:
         self._silent_s = 0.0
         self._reader: asyncio.Task[None] | None = None
 
+    @property
+    def is_connected(self) -> bool:
+        return self.worker is not None and self.worker.connected
+
     async def run(self) -> None:
         while True:
             async with open_channel(self.address) as channel:
                 await self._run_session(channel)
             await asyncio.sleep(_RETRY_REFUSED_S if self.refusal else _RECONNECT_S)
+            while self.twin is not None and self.twin.connected:  # noqa: ASYNC110
+                await asyncio.sleep(_RETRY_REFUSED_S)
+            self.twin = None
+
+    def abandon(self) -> None:
+        """Let no worker join from now on, not even one whose greeting has already arrived."""
+        if self._reader is not None:
+            self._reader.cancel()
 
     def tick(self, elapsed_s: float) -> None:
         """Send a heartbeat, and count `elapsed_s` against the worker until it is next heard from."""
@@ -96,6 +112,9 @@ class Link:
     async def _read(self, call: _Call) -> None:
         try:
             if (worker := await self._greet(call)) is None:
+                return
+            if twin := self._listener.find(worker.boot_id):
+                self.worker, self.refusal, self.twin = None, None, twin
                 return
             self.worker, self.refusal = worker, None
             self._listener.joined(worker)
