@@ -67,6 +67,8 @@ REFUSALS = {
     **_each("shutdown-timeout", "Use --drain-timeout."),
     **_each("cluster-secret",
             "Any user can read a command line. Set KVRELAY_CLUSTER_SECRET, or put it in the --config file."),
+    **_each("accepted-cluster-secret",
+            "Any user can read a command line. Set KVRELAY_ACCEPTED_CLUSTER_SECRET, or use --config."),
 }
 # fmt: on
 _SHORT_FLAGS = {

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -18,7 +19,9 @@ from kvrelay_cli.lifeline import die_with_supervisor, report_failure
 from kvrelay_cli.options import ALL, SECTIONS, Option
 from kvrelay_cli.settings import Settings, read_settings
 from kvrelay_core.errors import StartupError
-from kvrelay_rpc.process import configure_logging
+from kvrelay_rpc.logs import configure_logging
+
+logger = logging.getLogger(__name__)
 
 app = typer.Typer(
     help="LLM inference with separate prefill and decode tiers, where a request outlives its workers.",
@@ -46,7 +49,9 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
     ]
 
     def invoke(name: str | None, config: str | None, lifeline: int | None, **given: Any) -> None:
-        configure_logging(command)
+        # Reading the settings can itself log.
+        is_json = (given["log_format"] or os.environ.get("KVRELAY_LOG_FORMAT")) == "json"
+        configure_logging(command, "json" if is_json else "text")
         texts = {
             option.name: ",".join(value) if option.repeatable else str(value)
             for option, _ in flags
@@ -57,11 +62,17 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
         if lifeline is not None:
             die_with_supervisor(lifeline)
         try:
-            run(read_settings(command, texts, os.environ, config))
+            settings = read_settings(command, texts, os.environ, config)
+            is_json = settings.get("log-format") == "json"
+            configure_logging(command, "json" if is_json else "text")
+            run(settings)
         except StartupError as error:
-            if lifeline is None:
+            if lifeline is not None:
+                report_failure(lifeline, str(error))
+            elif is_json:
+                logger.error("%s", error)
+            else:
                 raise
-            report_failure(lifeline, str(error))
             sys.exit(1)
 
     model = typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.", show_default=False)
@@ -114,6 +125,9 @@ def drain(
         float,
         typer.Option(min=0, metavar="SECONDS", help="How long to wait for it to stop; 0 returns at once."),
     ] = 60,
+    cluster_tls: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Certificates, if the worker has --cluster-tls.")
+    ] = None,
     config: ConfigFlag = None,
 ) -> None:
     """Move a worker's sequences to its peers, and stop it."""
@@ -121,8 +135,8 @@ def drain(
 
     from kvrelay_cli.drain import drain_worker
 
-    secret = read_settings("drain", {}, os.environ, config).get("cluster-secret", "")
-    asyncio.run(drain_worker(address, secret, wait))
+    settings = read_settings("drain", {"cluster-tls": cluster_tls} if cluster_tls else {}, os.environ, config)
+    asyncio.run(drain_worker(address, settings.get("cluster-secret", ""), settings.get("cluster-tls"), wait))
 
 
 @app.command()

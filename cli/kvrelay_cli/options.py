@@ -75,6 +75,16 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("cluster-secret", values.word, "SECRET",
                "What routers and workers prove to each other. `serve` makes one up if it is unset.",
                ALL | {"drain"}, secret=True, has_flag=False),
+        Option("accepted-cluster-secret", values.word, "SECRET",
+               "A second secret that is accepted too, during a rotation.", ALL, secret=True, has_flag=False),
+        Option("cluster-tls", values.path, "DIR",
+               "Mutual TLS to and between workers, with this folder's ca.crt, tls.crt and tls.key.",
+               ALL | {"drain"}),
+    ),
+    "Observability": (
+        Option("log-format", values.choice("text", "json"), "text|json", "Default: text.", ALL),
+        Option("otlp-traces-endpoint", values.http_url, "URL",
+               "Send a trace of each request to this OTLP/HTTP collector.", ALL),
     ),
     "API": (
         Option("api-key", values.word, "KEY", "Clients must send this as a bearer token.", ROUTER,

@@ -1,15 +1,13 @@
 """Runs one role in this process. Each imports only its own code, so that a router never loads torch."""
 
-import logging
 import os
 import signal
 
 from kvrelay_cli.hub import resolve_model
+from kvrelay_cli.perimeter import check_perimeter
 from kvrelay_cli.settings import Settings
 from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, WorkerConfig
 from kvrelay_core.errors import StartupError
-
-logger = logging.getLogger(__name__)
 
 WORKER_PORTS = {"prefill": 50061, "decode": 50062, "colocated": 50063}
 
@@ -38,6 +36,7 @@ def worker_config(role: str, settings: Settings) -> WorkerConfig:
 
 def run_router(settings: Settings) -> None:
     _let_sigterm_end_start_up()
+    check_perimeter(settings)
     config = router_config(settings)
     from kvrelay_router.main import run
 
@@ -48,14 +47,11 @@ def run_worker(role: str, settings: Settings) -> None:
     from kvrelay_worker.probes import Health, serve_probes
 
     _let_sigterm_end_start_up()
+    check_perimeter(settings)
     health = Health()
     if (port := settings.get("metrics-port")) is not None:  # first, since a download can take many minutes
         serve_probes(settings.build(WorkerConfig, model=None).host, port, health)
     config = worker_config(role, settings)
-    if not config.cluster_secret and config.host not in ("127.0.0.1", "::1", "localhost"):
-        logger.warning(
-            "Whoever reaches %s can use this worker and read its KV. Set KVRELAY_CLUSTER_SECRET.", config.host
-        )
     if role == "prefill":
         from kvrelay_prefill import main as prefill
 

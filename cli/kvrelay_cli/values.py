@@ -122,6 +122,12 @@ def address(text: str) -> str:
     return text
 
 
+def http_url(text: str) -> str:
+    if re.fullmatch(r"https?://[^/\s]+(/\S*)?", text):
+        return text
+    raise ValueError("an http:// or https:// URL, such as http://collector:4318")
+
+
 def origin(text: str) -> str:
     if re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s]+/?", text):
         return text.removesuffix("/")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 DeviceName = Literal["auto", "cpu", "cuda"]
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
+LogFormat = Literal["text", "json"]
 TransportName = Literal["ipc", "nccl", "tcp"]
 
 
@@ -61,6 +62,10 @@ class WorkerConfig:
     metrics_port: int | None = None
     advertised_kv_address: str | None = None  # where peers reach the KV port, if not as the router sees it
     cluster_secret: str = field(default="", repr=False)
+    accepted_cluster_secret: str = field(default="", repr=False)
+    cluster_tls: Path | None = None
+    log_format: LogFormat = "text"
+    otlp_traces_endpoint: str | None = None
     drain_timeout_s: float = 25.0
 
 
@@ -82,6 +87,10 @@ class RouterConfig:
     max_open_sequences: int = 32768  # waiting or running; past this, new requests get a 429
     slow_client_timeout_s: float = 300.0  # a stream whose client reads nothing for this long is dropped
     cluster_secret: str = field(default="", repr=False)
+    accepted_cluster_secret: str = field(default="", repr=False)
+    cluster_tls: Path | None = None
+    log_format: LogFormat = "text"
+    otlp_traces_endpoint: str | None = None
     failure_timeout_s: float = 4.0  # silence or a stall this long means that a worker is dead
     recovery_timeout_s: float = 300.0
     drain_timeout_s: float = 25.0

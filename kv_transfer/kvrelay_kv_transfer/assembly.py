@@ -25,6 +25,7 @@ from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
 from kvrelay_kv_transfer.tiers.disk_format import DiskFormat
 from kvrelay_kv_transfer.tiers.host import HostCopier
 from kvrelay_kv_transfer.tiers.reader import PageReader
+from kvrelay_rpc.credentials import ClusterCredentials
 
 _CLOSE_POLL_S = 0.005
 _CLOSE_GRACE_S = 1.0  # for threads to leave the device alone, after their copies have been cancelled
@@ -85,7 +86,7 @@ def open_connector(
     *,
     fingerprint: str,
     pairing: Mapping[str, str],
-    secret: str,
+    credentials: ClusterCredentials,
     host: str,
     port: int,
     wake: Callable[[], None],
@@ -104,7 +105,7 @@ def open_connector(
     memory = _open_memory(config, layout, pools, driver)
     reader = PageReader(mover, sizes, memory, folder)
     transports = open_transports(config.transports, reader, driver)
-    identity = Identity({**pairing, **records, "the model's fingerprint": fingerprint}, secret)
+    identity = Identity({**pairing, **records, "the model's fingerprint": fingerprint}, credentials)
     connector = KVConnector(
         HostCopier(memory, mover, sizes, wake) if memory else None,
         DiskCopier(folder, reader, config.timeout_s, wake) if folder else None,

@@ -40,7 +40,7 @@ def run(config: RouterConfig) -> None:
         _tune_process()
         await serve(Gateway(config, model, Fleet(config)), stop)
 
-    run_process("router", main)
+    run_process(main)
 
 
 async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
@@ -83,7 +83,10 @@ async def _report_readiness(gateway: Gateway, rpc: RpcServer, greeting: str | No
         if (is_ready := gateway.problem() is None) != was_ready:
             await rpc.set_serving(was_ready := is_ready)
             if greeting:
-                print(greeting, flush=True)
+                if gateway.config.log_format == "json":
+                    logger.info("kvrelay is ready.")
+                else:
+                    print(greeting, flush=True)
                 greeting = None
         await asyncio.sleep(_HEALTH_PERIOD_S)
 

@@ -1,26 +1,62 @@
-"""The shared secret that a call carries."""
+"""What a process shows to the rest of its cluster, and what it asks of them."""
 
 import hmac
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 
-# The -bin suffix lets the secret hold any character.
-_SECRET_KEY = "kvrelay-secret-bin"
+from kvrelay_core.config import RouterConfig, WorkerConfig
+from kvrelay_rpc.tls import ClusterTls
+
+_TOKEN_KEY = "kvrelay-secret-bin"
+_HEALTH_SERVICE = "/grpc.health.v1.Health/"
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterCredentials:
+    secret: str = field(default="", repr=False)  # empty: whoever connects is let in
+    also_accepted: str = field(default="", repr=False)
+    tls: ClusterTls | None = None
+
+    @classmethod
+    def of(cls, config: RouterConfig | WorkerConfig) -> "ClusterCredentials":
+        tls = ClusterTls(config.cluster_tls) if config.cluster_tls else None
+        return cls(config.cluster_secret, config.accepted_cluster_secret, tls)
+
+    @property
+    def accepted(self) -> tuple[str, ...]:
+        return (self.secret, self.also_accepted) if self.also_accepted else (self.secret,)
 
 
 def secret_metadata(secret: str) -> tuple[tuple[str, bytes], ...]:
-    return ((_SECRET_KEY, secret.encode()),) if secret else ()
+    return ((_TOKEN_KEY, _token(secret)),) if secret else ()
 
 
-async def require_secret(context: "grpc.aio.ServicerContext[Any, Any]", secret: str) -> None:
-    """Abort the call unless it carries the secret. An empty secret leaves the service open."""
-    if not secret:
-        return
-    for key, value in context.invocation_metadata() or ():
-        if key == _SECRET_KEY and isinstance(value, bytes) and hmac.compare_digest(value, secret.encode()):
-            return
+class SecretGuard(grpc.aio.ServerInterceptor):
+    """Refuses every call without the secret, before its body is read. Health checks need none."""
+
+    def __init__(self, credentials: ClusterCredentials) -> None:
+        self._tokens = [_token(secret) for secret in credentials.accepted]
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], call: grpc.HandlerCallDetails
+    ) -> Any:
+        given = dict(call.invocation_metadata or ()).get(_TOKEN_KEY)
+        is_member = isinstance(given, bytes) and any(hmac.compare_digest(given, own) for own in self._tokens)
+        if is_member or call.method.startswith(_HEALTH_SERVICE):
+            return await continuation(call)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(_: object, context: Any) -> None:
     await context.abort(
         grpc.StatusCode.UNAUTHENTICATED,
         "The cluster secret is missing or wrong. Give every router and worker the same one.",
     )
+
+
+def _token(secret: str) -> bytes:
+    """Derived, so that whoever sees a call cannot also prove the secret on a KV port."""
+    return hmac.digest(secret.encode(), b"kvrelay grpc", "sha256")

@@ -8,6 +8,8 @@ from grpc_reflection.v1alpha import reflection
 
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.credentials import ClusterCredentials, SecretGuard
+from kvrelay_rpc.tls import CLUSTER_NAME, ClusterTls
 
 MAX_MESSAGE_BYTES = 256 << 20
 
@@ -59,14 +61,22 @@ class RpcServer:
 
 
 async def start_server(
-    host: str, port: int, register: Callable[[grpc.aio.Server], None], service_names: Sequence[str]
+    host: str,
+    port: int,
+    register: Callable[[grpc.aio.Server], None],
+    service_names: Sequence[str],
+    credentials: ClusterCredentials | None = None,
 ) -> RpcServer:
     """Listen, as yet not serving. `register` adds the role's servicers. Port 0 takes a free port."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    guards = [SecretGuard(credentials)] if credentials and credentials.secret else None
+    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=guards)
     register(server)
     address = join_address(host, port)
     try:
-        bound_port = server.add_insecure_port(address)
+        if credentials and credentials.tls:
+            bound_port = server.add_secure_port(address, _server_tls(credentials.tls))
+        else:
+            bound_port = server.add_insecure_port(address)
     except RuntimeError as error:
         raise StartupError(
             f"Cannot listen for gRPC on {address}: the port is taken, or the host is not this machine's. "
@@ -78,6 +88,23 @@ async def start_server(
     return rpc_server
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+def open_channel(address: str, tls: ClusterTls | None = None) -> grpc.aio.Channel:
     # The scheme is explicit, or a host named "unix" or "dns" would be taken for one.
-    return grpc.aio.insecure_channel(f"dns:///{address}", options=_CHANNEL_OPTIONS)
+    target = f"dns:///{address}"
+    if tls is None:
+        return grpc.aio.insecure_channel(target, options=_CHANNEL_OPTIONS)
+    own = tls.current()
+    options = (*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", CLUSTER_NAME))
+    return grpc.aio.secure_channel(
+        target, grpc.ssl_channel_credentials(own.authority, own.key, own.chain), options
+    )
+
+
+def _server_tls(tls: ClusterTls) -> grpc.ServerCredentials:
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        own = tls.current()
+        return grpc.ssl_server_certificate_configuration([(own.key, own.chain)], own.authority)
+
+    return grpc.dynamic_ssl_server_credentials(
+        configuration(), configuration, require_client_authentication=True
+    )

@@ -18,7 +18,7 @@ from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, Work
 def parse(tmp_path, monkeypatch):
     """Runs `kvrelay ROLE MODEL ...` as far as the role's entry point, and gives the config that it got."""
     (tmp_path / "config.json").write_text("{}")
-    monkeypatch.setattr(main, "configure_logging", lambda role: None)
+    monkeypatch.setattr(main, "configure_logging", lambda *_: None)
     configs = []
     for package in ("kvrelay_router", "kvrelay_decode"):
         monkeypatch.setitem(sys.modules, f"{package}.main", SimpleNamespace(run=configs.append))

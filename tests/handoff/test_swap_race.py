@@ -14,6 +14,7 @@ from kvrelay_decode.policy import DecodePolicy
 from kvrelay_engine.engine import start_engine
 from kvrelay_kv_transfer import open_connector
 from kvrelay_kv_transfer.memory.mover import CpuMover
+from kvrelay_rpc.credentials import ClusterCredentials
 from tests.handoff.deployment import PAGE_BYTES, fresh_prompt
 from tests.support.traffic import PAGE_SIZE
 
@@ -28,7 +29,7 @@ class SlowSwaps:
             engine.pools,
             fingerprint="",
             pairing={},
-            secret="",
+            credentials=ClusterCredentials(),
             host="127.0.0.1",
             port=0,
             wake=lambda: None,

@@ -15,6 +15,7 @@ from kvrelay_core.keys import page_key, snapshot_key
 from kvrelay_core.layout import CacheGroup, CacheLayout
 from kvrelay_kv_transfer import open_connector
 from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.credentials import ClusterCredentials
 
 # Slabs of unequal sizes, as a sparse-attention model has, and a recurrent state beside them.
 UNEQUAL = CacheLayout(
@@ -86,7 +87,7 @@ class Node:
         identity = {
             "fingerprint": "model",
             "pairing": {},
-            "secret": "s3cret",
+            "credentials": ClusterCredentials("s3cret"),
             "compute_s_per_page": lambda: None,
         }
         identity = {name: options.pop(name, default) for name, default in identity.items()}

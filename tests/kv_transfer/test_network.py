@@ -22,6 +22,7 @@ from kvrelay_kv_transfer.network.frames import (
     Setup,
 )
 from kvrelay_kv_transfer.network.handshake import greet_puller
+from kvrelay_rpc.credentials import ClusterCredentials
 from tests.kv_transfer.link import FaultyLink
 from tests.kv_transfer.nodes import (
     PATIENCE_S,
@@ -87,7 +88,7 @@ def test_each_peer_is_asked_in_turn_for_what_is_still_missing(node):
 @pytest.mark.parametrize(
     ("difference", "named"),
     [
-        ({"secret": "other"}, "the cluster secrets differ"),
+        ({"credentials": ClusterCredentials("other")}, "the cluster secrets differ"),
         ({"fingerprint": "other"}, "the model's fingerprint is model on one worker and other on the other"),
         ({"pairing": {"--dtype": "float16"}}, "--dtype is unset on one worker and float16 on the other"),
         ({"layout": replace(UNEQUAL, page_size=32)}, "--block-size is 64 on one worker and 32 on the other"),

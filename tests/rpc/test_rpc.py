@@ -12,30 +12,26 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.request import Continuation, Goal, Hint, SamplingParams
 from kvrelay_protos import worker_pb2, worker_pb2_grpc
 from kvrelay_rpc.addresses import join_address, split_address
-from kvrelay_rpc.credentials import require_secret, secret_metadata
+from kvrelay_rpc.credentials import ClusterCredentials, secret_metadata
 from kvrelay_rpc.server import open_channel, start_server
 from kvrelay_rpc.wire import decode_continuation, encode_continuation
 
 SERVICE = "kvrelay.v1.WorkerService"
 
 
-class Guarded(worker_pb2_grpc.WorkerServiceServicer):
-    def __init__(self, secret):
-        self.secret = secret
-
+class Drainable(worker_pb2_grpc.WorkerServiceServicer):
     async def Session(self, requests, context):
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "")
 
     async def Drain(self, request, context):
-        await require_secret(context, self.secret)
         return worker_pb2.DrainResponse()
 
 
 async def serve(host="127.0.0.1", port=0, secret=""):
     def register(server):
-        worker_pb2_grpc.add_WorkerServiceServicer_to_server(Guarded(secret), server)
+        worker_pb2_grpc.add_WorkerServiceServicer_to_server(Drainable(), server)
 
-    return await start_server(host, port, register, [SERVICE])
+    return await start_server(host, port, register, [SERVICE], ClusterCredentials(secret))
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1", "decode-0.kvrelay.svc"])
@@ -101,7 +97,7 @@ def test_sigterm_lets_a_process_finish_and_exit_zero():
         "    print('up', flush=True)\n"
         "    await stop.wait()\n"
         "    print('drained')\n"
-        "run_process('test', main)"
+        "run_process(main)"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "up\n"

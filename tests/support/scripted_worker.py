@@ -14,7 +14,7 @@ from kvrelay_core.request import Continuation, EndReason, Goal, Role, TokenLogpr
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos import worker_pb2_grpc
 from kvrelay_rpc import wire
-from kvrelay_rpc.credentials import require_secret
+from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.server import start_server
 
 DIGEST = "scripted"
@@ -111,7 +111,11 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.frozen = self.draining = False
         self.stalled_s, self.drain_left_s, self.generated_tokens = 0.0, 25.0, 0
         self._server = await start_server(
-            "127.0.0.1", self.port, lambda s: worker_pb2_grpc.add_WorkerServiceServicer_to_server(self, s), []
+            "127.0.0.1",
+            self.port,
+            lambda s: worker_pb2_grpc.add_WorkerServiceServicer_to_server(self, s),
+            [],
+            ClusterCredentials(self.secret),
         )
         self.port, self.is_up = self._server.port, True
         self._engine = asyncio.create_task(self._run_engine())
@@ -145,7 +149,6 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         )
 
     async def Session(self, requests, context):
-        await require_secret(context, self.secret)
         session = Session()
         session.out().info.CopyFrom(self._info())
         reader = asyncio.create_task(self._read(session, requests))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from kvrelay_core.events import Ended, Events, SequenceId
 from kvrelay_core.request import Continuation, EndReason, Goal
 from kvrelay_core.scheduler import Scheduler
+from kvrelay_rpc.logs import traceback_without_messages
 from kvrelay_worker.constraints import Constraints
 from kvrelay_worker.grammar import GrammarError
 
@@ -57,7 +58,8 @@ class Intake:
         except GrammarError as error:
             self._end_unstarted(id, EndReason.FAILED, str(error))
         except Exception as error:
-            logger.exception("The grammar of request %s broke its compiler", continuation.request_id)
+            where = traceback_without_messages(error)
+            logger.error("The grammar of request %s broke its compiler:\n%s", continuation.request_id, where)
             message = f"The grammar could not be compiled ({error}). Simplify it."
             self._end_unstarted(id, EndReason.FAILED, message)
         else:

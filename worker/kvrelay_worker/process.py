@@ -11,7 +11,7 @@ from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.policy import LanePolicy
 from kvrelay_engine.engine import start_engine
-from kvrelay_rpc.process import configure_logging, run_process
+from kvrelay_rpc.process import run_process
 from kvrelay_worker.probes import Health
 from kvrelay_worker.worker import Worker
 
@@ -23,8 +23,6 @@ _SWITCH_INTERVAL_S = 0.0005
 
 def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy], health: Health) -> None:
     """Exits with 0 after a drain and 1 after a fault. Raises StartupError if it cannot start."""
-    role = "+".join(lane.role for lane in lanes)
-    configure_logging(role)
     engine = start_engine(config.model, config.engine)
 
     async def serve(drain: asyncio.Event) -> None:
@@ -43,4 +41,4 @@ def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy], health: Health
         logging.shutdown()
         os._exit(code)
 
-    run_process(role, serve)
+    run_process(serve)

@@ -10,7 +10,6 @@ import grpc
 from kvrelay_core.request import EndReason
 from kvrelay_core.scheduler import Scheduler
 from kvrelay_protos import worker_pb2 as pb
-from kvrelay_rpc.credentials import require_secret
 from kvrelay_rpc.wire import GOAL_FROM_WIRE, decode_continuation
 from kvrelay_worker.intake import Intake
 from kvrelay_worker.sessions import RouterSession, Sessions
@@ -35,7 +34,6 @@ class WorkerServicer:
         sessions: Sessions,
         info: pb.WorkerInfo,
         status: Callable[[], pb.WorkerStatus],
-        secret: str,
         wake: asyncio.Event,
         drain: asyncio.Event,
     ) -> None:
@@ -44,19 +42,16 @@ class WorkerServicer:
         self._sessions = sessions
         self._info = info
         self._status = status
-        self._secret = secret
         self._wake = wake
         self._drain = drain
 
     async def Drain(
         self, _: pb.DrainRequest, context: "grpc.aio.ServicerContext[pb.DrainRequest, pb.DrainResponse]"
     ) -> pb.DrainResponse:
-        await require_secret(context, self._secret)
         self._drain.set()
         return pb.DrainResponse()
 
     async def Session(self, _: object, stream: _Stream) -> None:
-        await require_secret(stream, self._secret)
         first = await stream.read()
         if not isinstance(first, pb.SessionRequest) or not first.router_boot_id:
             await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, "Begin the session with router_boot_id.")

@@ -18,6 +18,7 @@ from kvrelay_kv_transfer import open_connector
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.server import RpcServer, start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
 from kvrelay_worker.constraints import Constraints
@@ -47,6 +48,7 @@ class Worker:
         self._health = health
         self._config = config
         self._engine = engine
+        self._credentials = ClusterCredentials.of(config)
         self._wake = wake = asyncio.Event()
         self._pairing = pairing_settings(engine, config.engine)
         fingerprint = fingerprint_of(config.model, self._pairing)
@@ -57,7 +59,7 @@ class Worker:
             engine.pools,
             fingerprint=fingerprint,
             pairing=self._pairing,
-            secret=config.cluster_secret,
+            credentials=self._credentials,
             host=config.host,
             port=config.kv_port,
             wake=partial(_wake_from_any_thread, asyncio.get_running_loop(), wake),
@@ -125,13 +127,12 @@ class Worker:
             sessions=self._sessions,
             info=self._info(),
             status=self._monitor.status,
-            secret=config.cluster_secret,
             wake=self._wake,
             drain=drain,
         )
         # The generated type knows only servicers that yield, and this one writes.
         register = partial(add_WorkerServiceServicer_to_server, cast(WorkerServiceServicer, servicer))
-        server = await start_server(config.host, config.port, register, [SERVICE_NAME])
+        server = await start_server(config.host, config.port, register, [SERVICE_NAME], self._credentials)
         await server.set_serving(True)
         self._health.phase = "serving"
         logger.info(

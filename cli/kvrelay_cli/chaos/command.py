@@ -29,7 +29,7 @@ def chaos(
 
     from kvrelay_cli.chaos.run import Plan, run_chaos
     from kvrelay_cli.settings import read_settings
-    from kvrelay_rpc.process import configure_logging
+    from kvrelay_rpc.logs import configure_logging
 
     configure_logging("chaos")
     flags = {"model": model, "device": device, "dtype": dtype, "deterministic": str(deterministic)}

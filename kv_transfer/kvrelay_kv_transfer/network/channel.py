@@ -3,6 +3,7 @@
 import contextlib
 import select
 import socket
+import ssl
 import struct
 import time
 from typing import TypeVar
@@ -10,6 +11,7 @@ from typing import TypeVar
 from kvrelay_kv_transfer.network import frames
 from kvrelay_kv_transfer.network.frames import Message, ProtocolError, Refusal, RefusedError
 from kvrelay_rpc.addresses import split_address
+from kvrelay_rpc.tls import CLUSTER_NAME, ClusterTls
 
 _M = TypeVar("_M", bound=Message)
 
@@ -23,7 +25,10 @@ class Channel:
         self.timeout_s = timeout_s
         self._socket = connection
         # With the kernel's timeouts rather than Python's, a whole chunk moves in one call, without the GIL.
-        connection.settimeout(None)
+        # TLS moves a record at a time, and heeds only Python's.
+        is_tls = isinstance(connection, ssl.SSLSocket)
+        connection.settimeout(timeout_s if is_tls else None)
+        self._receive_flags = 0 if is_tls else socket.MSG_WAITALL
         interval = struct.pack("ll", *divmod(int(timeout_s * 1e6), 1_000_000))
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
@@ -34,12 +39,25 @@ class Channel:
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE_S)
 
     @classmethod
-    def dial(cls, address: str, timeout_s: float) -> "Channel":
+    def dial(cls, address: str, timeout_s: float, tls: ClusterTls | None = None) -> "Channel":
         try:
             host_and_port = split_address(address)
         except ValueError as error:
             raise RefusedError(str(error)) from error
-        return cls(socket.create_connection(host_and_port, timeout_s), timeout_s)
+        connection = socket.create_connection(host_and_port, timeout_s)
+        if tls is not None:
+            connection = tls.current().client.wrap_socket(
+                connection, server_hostname=CLUSTER_NAME, do_handshake_on_connect=False
+            )
+        return cls(connection, timeout_s)
+
+    @classmethod
+    def accept(cls, connection: socket.socket, timeout_s: float, tls: ClusterTls | None) -> "Channel":
+        """Does not block: the TLS handshake happens within the first message."""
+        if tls is not None:
+            context = tls.current().server
+            connection = context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        return cls(connection, timeout_s)
 
     def send(self, message: Message) -> None:
         self.send_bytes(memoryview(frames.encode(message)))
@@ -68,7 +86,7 @@ class Channel:
         deadline_s = time.monotonic() + self.timeout_s
         while into:
             try:
-                count = self._socket.recv_into(into, 0, socket.MSG_WAITALL)
+                count = self._socket.recv_into(into, len(into), self._receive_flags)
             except BlockingIOError:
                 raise TimeoutError("the peer stopped sending") from None
             if count == 0:
@@ -79,6 +97,8 @@ class Channel:
 
     def wait_readable(self, timeout_s: float | None) -> bool:
         """Also true once the connection has been closed."""
+        if isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
+            return True
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(None if timeout_s is None else timeout_s * 1000))
@@ -92,7 +112,8 @@ class Channel:
     def interrupt(self) -> None:
         """Make every call fail from now on, including one that another thread is blocked in."""
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            # An SSLSocket's own method would drop its TLS state under that other thread.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._socket.close()

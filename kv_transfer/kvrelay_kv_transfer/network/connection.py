@@ -34,7 +34,7 @@ class Connection:
     def __init__(self, address: str, transport: Transport, settings: PullSettings) -> None:
         self.transport = transport
         self._settings = settings
-        self._channel = channel = Channel.dial(address, settings.timeout_s)
+        self._channel = channel = Channel.dial(address, settings.timeout_s, settings.identity.credentials.tls)
         try:
             greet_server(channel, settings.identity)
             channel.send(Setup(transport.name.encode()))

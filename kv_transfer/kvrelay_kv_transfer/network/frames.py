@@ -16,6 +16,7 @@ TOKEN_BYTES = 32  # of a nonce or a proof
 
 _MAX_REASON_BYTES = 4096  # it is logged
 _MAGIC = b"KVRL"
+_TLS_HANDSHAKE = b"\x16\x03"
 # Magic, version, kind, the body's size and its CRC-32; then a CRC-32 of those. No version may change this.
 _FIELDS = struct.Struct("<4sHHII")
 _CRC = struct.Struct("<I")
@@ -94,6 +95,7 @@ def decode(read: Callable[[int], bytes]) -> Message:
     """Decode one frame, given a function that returns exactly as many bytes as it is asked for."""
     header = read(HEADER_BYTES)
     magic, version, kind, size_bytes, body_crc = _FIELDS.unpack_from(header)
+    _require(not magic.startswith(_TLS_HANDSHAKE), "it speaks TLS, and this worker has no --cluster-tls")
     _require(magic == _MAGIC, "this is not the KV protocol")
     _require(header[_FIELDS.size :] == _CRC.pack(zlib.crc32(header[: _FIELDS.size])), "a header is damaged")
     if version != VERSION:

@@ -109,7 +109,8 @@ class PageServer:
         while not self._closed:
             try:
                 connection, address = self._listener.accept()
-                self._admit(Channel(connection, self._timeout_s), join_address(*address[:2]))
+                channel = Channel.accept(connection, self._timeout_s, self._identity.credentials.tls)
+                self._admit(channel, join_address(*address[:2]))
             except (OSError, RuntimeError) as error:  # out of descriptors or threads
                 if not self._closed:
                     self._log.warn("accept", f"Cannot accept a KV connection: {error}.")

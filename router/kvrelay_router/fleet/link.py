@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 from enum import StrEnum
 from typing import Protocol, TypeAlias
 
@@ -12,8 +13,9 @@ from kvrelay_core.config import RouterConfig
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_router.fleet.worker import Outbox, Worker
-from kvrelay_rpc.credentials import secret_metadata
+from kvrelay_rpc.credentials import ClusterCredentials, secret_metadata
 from kvrelay_rpc.server import open_channel
+from kvrelay_rpc.tls import MISMATCH_REMEDY
 from kvrelay_rpc.wire import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)
@@ -66,8 +68,9 @@ class Link:
         return self.worker is not None and self.worker.connected
 
     async def run(self) -> None:
+        tls = ClusterCredentials.of(self._config).tls
         while True:
-            async with open_channel(self.address) as channel:
+            async with open_channel(self.address, tls) as channel:
                 await self._run_session(channel)
             await asyncio.sleep(_RETRY_REFUSED_S if self.refusal else _RECONNECT_S)
             while self.twin is not None and self.twin.connected:  # noqa: ASYNC110
@@ -128,6 +131,8 @@ class Link:
         except grpc.aio.AioRpcError as error:
             if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
                 self._refuse(f"{self.address} does not serve this router as a worker: {error.details()}")
+            elif re.search(r"(ssl|tls) handshake failed", error.details() or "", re.IGNORECASE):
+                self._refuse(f"TLS with the worker at {self.address} failed. {MISMATCH_REMEDY}")
             else:
                 self.refusal = None
         except Exception:

@@ -1,0 +1,78 @@
+"""Mutual TLS inside the cluster, from a folder laid out like a Kubernetes TLS secret."""
+
+import contextlib
+import logging
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvrelay_core.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# Workers are dialled at addresses that change, so every certificate bears this name instead.
+CLUSTER_NAME = "kvrelay"
+MISMATCH_REMEDY = "Give every router and worker --cluster-tls, with certificates from the same authority."
+
+_FILES = ("ca.crt", "tls.crt", "tls.key")
+
+
+@dataclass(frozen=True, slots=True)
+class Certificates:
+    authority: bytes
+    chain: bytes
+    key: bytes = field(repr=False)
+    client: ssl.SSLContext
+    server: ssl.SSLContext
+
+
+class ClusterTls:
+    """Certificates are renewed in place, so the folder is read again for each new connection."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            self._seen = self._read()
+            self._certificates = self._load(self._seen)
+        except OSError as error:
+            raise StartupError(
+                f"Cannot use --cluster-tls {folder}: {error}. It needs ca.crt, tls.crt and an unencrypted "
+                f"tls.key, in PEM. The certificate must be signed by ca.crt, bear the DNS name "
+                f"{CLUSTER_NAME}, and be valid for both servers and clients."
+            ) from None
+
+    def current(self) -> Certificates:
+        """The newest that work."""
+        try:
+            if (contents := self._read()) != self._seen:
+                self._seen = contents
+                self._certificates = self._load(contents)
+                logger.info("Loaded the renewed certificates in %s.", self._folder)
+        except OSError as error:
+            logger.warning("Keeping the earlier certificates. Those in %s fail: %s.", self._folder, error)
+        return self._certificates
+
+    def _read(self) -> list[bytes]:
+        return [(self._folder / name).read_bytes() for name in _FILES]
+
+    def _load(self, contents: list[bytes]) -> Certificates:
+        client, server = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        for context in (client, server):
+            context.minimum_version = ssl.TLSVersion.TLSv1_3
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_verify_locations(self._folder / "ca.crt")
+            # Without a password, OpenSSL would ask the terminal for an encrypted key's.
+            context.load_cert_chain(self._folder / "tls.crt", self._folder / "tls.key", password="")
+        server.num_tickets = 0  # an idle connection that has something to read is taken for closed
+        _shake_hands(client, server)
+        authority, chain, key = contents
+        return Certificates(authority, chain, key, client, server)
+
+
+def _shake_hands(client: ssl.SSLContext, server: ssl.SSLContext) -> None:
+    """With ourselves, in memory: whatever a peer would refuse is found now, and with its reason."""
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = client.wrap_bio(back, there, server_hostname=CLUSTER_NAME), server.wrap_bio(there, back, True)
+    for end in ends * 3:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            end.do_handshake()
