@@ -1,5 +1,7 @@
 """Detokenising and stop strings, against the tokenizers library and plain string search."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,7 +11,7 @@ from kvrelay_router.text.detokenizer import Detokenizer
 from kvrelay_router.text.markers import StopStrings
 from kvrelay_router.text.tokenizer import Tokenizer as RouterTokenizer
 from kvrelay_router.text.vocabulary import Vocabulary
-from tests.support.checkpoints import TOKENIZER_SIZE
+from tests.support.checkpoints import CHAT_TEMPLATE, EOS_ID, TOKENIZER_SIZE, build_tokenizer
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
@@ -28,6 +30,22 @@ def tokenizer(folder):
 @given(token_ids=st.lists(st.integers(0, TOKENIZER_SIZE + 7), max_size=30))
 def test_any_byte_level_ids_decode_as_the_tokenizer_does(tokenizer, token_ids):
     assert detokenize(tokenizer.vocabulary, token_ids) == tokenizer.decode(token_ids)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_path, model_type):
+    """As DeepSeek-R1-Distill-Llama-8B's does."""
+    reference, text = build_tokenizer(adds_bos=True), "The quick fox, 你好"
+    reference.save_pretrained(tmp_path)
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(
+        json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"})
+    )
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    tokenizer = RouterTokenizer(tmp_path)
+    assert tokenizer.encode(text, add_special_tokens=True) == reference.encode(text)
+    assert detokenize(tokenizer.vocabulary, reference.encode(text, add_special_tokens=False)) == text
+    assert (tokenizer.end_token_id, tokenizer.chat_template(with_tools=False)) == (EOS_ID, CHAT_TEMPLATE)
 
 
 @pytest.mark.parametrize("has_byte_fallback", [True, False])

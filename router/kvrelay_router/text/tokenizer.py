@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Encoding
+from tokenizers import Tokenizer as Backend
 
 from kvrelay_core.errors import StartupError
 from kvrelay_router.errors import RequestError
 from kvrelay_router.text.splitting import Splitter
-from kvrelay_router.text.vocabulary import Vocabulary
+from kvrelay_router.text.vocabulary import Vocabulary, decoder_steps
 
 _SLICE_CHARS = 1 << 18
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
@@ -23,12 +24,8 @@ class Tokenizer:
     """Its methods may be called from any thread."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        from transformers import AutoTokenizer
-
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
-            )
+            self._tokenizer = _load(folder)
             self._backend = self._tokenizer.backend_tokenizer
         except Exception as error:  # each file format fails in its own way
             raise StartupError(
@@ -86,6 +83,22 @@ class Tokenizer:
             raise RequestError(
                 400, f"The model's chat template refused the messages: {str(error)[:500]}", param="messages"
             ) from error
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    # Where mistral-common is installed, transformers would otherwise prefer it, and it has no backend.
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=False, mistral_format=False
+    )
+    # Some byte-level tokenizers, such as those of DeepSeek's Llama and Qwen3 models, name LlamaTokenizer as
+    # their class. That class reads them as SentencePiece, and silently drops spaces and non-ASCII text.
+    stored = folder / "tokenizer.json"
+    may_be_misread = stored.exists() and "ByteLevel" not in decoder_steps(tokenizer.backend_tokenizer)
+    if may_be_misread and "ByteLevel" in decoder_steps(Backend.from_file(str(stored))):
+        return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    return tokenizer
 
 
 @contextmanager

@@ -15,6 +15,11 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
 
 
+def decoder_steps(backend: Any) -> set[str]:
+    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+    return {step.get("type") for step in decoder.get("decoders", [decoder])}
+
+
 class Spellings(dict[int, str | bytes]):
     """A token's text, or its bytes if they are not whole characters. Filled as tokens are met."""
 
@@ -41,8 +46,7 @@ class Vocabulary:
         self._added_text: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self.added_ids = {text: token_id for token_id, text in self._added_text.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
-        steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        steps = decoder_steps(backend)
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
         self._has_byte_fallback = "ByteFallback" in steps
         # SentencePiece puts a space before a text's first word, and takes it off again when decoding.
