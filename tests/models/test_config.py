@@ -59,6 +59,13 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, model_typ
         assert ours.features.windows == tuple(window if "sliding" in kind else None for kind in layer_types)
 
 
+def test_a_context_that_needs_dual_chunk_attention_is_not_offered(tmp_path):
+    """The fields are Qwen2.5-7B-Instruct-1M's."""
+    scheme = {"chunk_size": 262_144, "local_size": 8192, "original_max_position_embeddings": 262_144}
+    fields = {"max_position_embeddings": 1_010_000, "dual_chunk_attention_config": scheme}
+    assert read(tmp_path, {"model_type": "qwen2", **SIZES, **fields}).max_model_len == 262_144
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [

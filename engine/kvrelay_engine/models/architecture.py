@@ -53,7 +53,7 @@ def read_architecture(source: ModelSource) -> Architecture:
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        max_model_len=rope.max_positions,
+        max_model_len=min(rope.max_positions, _plain_attention_len(config) or rope.max_positions),
         dtype=config.dtype(),
         norm_eps=config.number("rms_norm_eps"),
         tied_embeddings=config.flag("tie_word_embeddings"),
@@ -72,6 +72,16 @@ def _find_family(config: Config) -> Family:
             f"{model_type!r}, which is not supported. Use one of {supported}."
         )
     return family
+
+
+def _plain_attention_len(config: Config) -> int | None:
+    """Qwen's 1M-token models go past their trained length by dual chunk attention, which is not supported."""
+    scheme = config.fields.get("dual_chunk_attention_config")
+    if not scheme:
+        return None
+    if not isinstance(scheme, dict):
+        raise config.invalid("dual_chunk_attention_config", "a JSON object")
+    return Config(config.model_name, scheme).integer("original_max_position_embeddings")
 
 
 def _refuse_unsupported(config: Config) -> None:
