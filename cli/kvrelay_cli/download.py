@@ -55,22 +55,24 @@ class Repository:
                 raise self._missing(TOKENIZER)
 
     def has_weights(self) -> bool:
-        has_index = (self.folder / _INDEX).exists()
-        return all((self.folder / file).exists() for file in (self._shards() if has_index else [_WEIGHTS]))
+        if (self.folder / _WEIGHTS).exists():
+            return True
+        return (self.folder / _INDEX).exists() and all((self.folder / f).exists() for f in self._shards())
 
     def fetch_weights(self) -> None:
         if self._hub_error is None:
             logger.info("Downloading the weights of %s to %s", self._name, constants.HF_HUB_CACHE)
-        if self._fetch(_INDEX):
-            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-                list(pool.map(self._require, self._shards()))
-        elif not self._fetch(_WEIGHTS):
+        if self._fetch(_WEIGHTS):  # first, as in transformers: an index may be left from an earlier upload
+            return
+        if not self._fetch(_INDEX):
             if self._hub_error is not None:
                 raise self._missing(_WEIGHTS)
             raise StartupError(
                 f"{self._name} has no safetensors weights. Pickled ones (.bin, .pt) can run code, so they "
                 "are never loaded. Convert them with transformers' save_pretrained, and serve that folder."
             )
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(self._require, self._shards()))
 
     def _shards(self) -> list[str]:
         try:

@@ -118,6 +118,10 @@ class TestFetching:
         monkeypatch.setenv("HF_TOKEN", hub.token)
         assert resolve().folder.name == MAIN
 
+    def test_a_stale_index_beside_a_single_file_is_passed_over(self, hub):
+        hub.files |= {"model.safetensors": b"whole", INDEX: index_of("deleted.safetensors")}
+        assert (resolve().folder / "model.safetensors").read_bytes() == b"whole"
+
     def test_pickled_weights_are_never_fetched(self, hub):
         del hub.files[INDEX]
         with pytest.raises(StartupError, match="no safetensors weights"):
