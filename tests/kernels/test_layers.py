@@ -168,3 +168,18 @@ def test_deterministic_products_give_the_same_bits_in_any_batch(normal, in_featu
         part = run_products(kernels, hidden[tokens], norm, linear, residual[tokens])
         for in_part, in_whole in zip(part, whole, strict=True):
             assert torch.equal(in_part, in_whole[tokens]), num_tokens
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_cpu_product_shows_onednn_few_shapes(monkeypatch):
+    """It keeps code for each, which once grew a worker by most of a gigabyte."""
+    operator, sizes = torch.ops.mkldnn._linear_pointwise, set()
+    product = operator.default
+    monkeypatch.setattr(operator, "default", lambda rows, *rest: sizes.add(len(rows)) or product(rows, *rest))
+    weight, bias, inputs = torch.randn(8, 16), torch.randn(8), torch.randn(512, 16)
+    REFERENCE.arrange(linear := Linear(weight, bias))
+    for num_tokens in range(1, len(inputs) + 1):
+        residual = Residual(torch.zeros(num_tokens, 8))
+        REFERENCE.add_linear(residual, inputs[:num_tokens], linear)
+        torch.testing.assert_close(residual.hidden, inputs[:num_tokens] @ weight.T + bias)
+    assert 0 < len(sizes) < 64

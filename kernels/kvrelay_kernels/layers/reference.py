@@ -27,6 +27,11 @@ def rotate(heads: Tensor, cos_sin: Tensor) -> None:
     first.copy_(turned)
 
 
+def _padding_for(num_tokens: int) -> int:
+    """Up to the next of eight sizes an octave, so less than an eighth more."""
+    return -num_tokens % (1 << max(0, num_tokens.bit_length() - 4))
+
+
 class ReferenceLayers:
     def variant_token_counts(self, linears: Iterable[Linear]) -> list[int]:
         return [1]
@@ -70,11 +75,16 @@ class ReferenceLayers:
         return query
 
     def _product(self, inputs: Tensor, linear: Linear) -> Tensor:
-        if linear.weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise.default(
-                inputs, linear.weight, linear.bias, "none", [], ""
-            )
-        return functional.linear(inputs, linear.weight, linear.bias)
+        if not linear.weight.is_mkldnn:
+            return functional.linear(inputs, linear.weight, linear.bias)
+        # oneDNN compiles and keeps code for every shape that it sees, at about 0.5 MiB each.
+        num_tokens = inputs.shape[0]
+        if num_padding := _padding_for(num_tokens):
+            inputs = functional.pad(inputs, (0, 0, 0, num_padding))
+        product = torch.ops.mkldnn._linear_pointwise.default(
+            inputs, linear.weight, linear.bias, "none", [], ""
+        )
+        return product[:num_tokens] if num_padding else product
 
     def _silu(self, gate: Tensor) -> Tensor:
         return functional.silu(gate)
