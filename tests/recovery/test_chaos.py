@@ -7,6 +7,8 @@ import subprocess
 
 import aiohttp
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from kvrelay_cli.chaos.client import SERVED_NAME, Client
 from kvrelay_cli.chaos.comparison import Verdict, judge
@@ -39,6 +41,7 @@ def test_the_full_run(checkpoint, tmp_path):
     for kind in ("kill", "freeze", "drain", "reclaim"):
         assert all(report["disturbances"][f"{kind} {role}"] for role in ("prefill", "decode"))
     assert report["preemptions"] > 0
+    assert report["throttled_bytes"] > 0
     assert report["continuations"]["drain"] > 0
     assert report["ties"] <= report["streams"] / 100
     for memory in (report["router_memory"], report["worker_memory"]):
@@ -85,3 +88,20 @@ def test_only_a_true_tie_is_excused(deployment, cluster, model, oracle):
         Verdict.LOST,
     ]
     assert router.stop() == 0
+
+
+def test_a_stream_that_gets_only_keep_alives_is_lost():
+    async def keep_alive(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        while True:
+            await response.write(b": keep-alive\n\n")
+            await asyncio.sleep(0.02)
+
+    async def stream():
+        app = web.Application()
+        app.router.add_post("/v1/completions", keep_alive)
+        async with TestServer(app) as server, aiohttp.ClientSession() as session:
+            return await Client(session, f"{server.host}:{server.port}", patience_s=0.3).stream({})
+
+    assert "no token" in asyncio.run(stream()).error

@@ -1,5 +1,6 @@
 """Talks to the router as any HTTP client would."""
 
+import asyncio
 import json
 import time
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvrelay_cli.chaos.workload import Body
 
 SERVED_NAME = "chaos"
+_PATIENCE_S = 600.0  # twice the router's --recovery-timeout
 
 
 @dataclass(slots=True)
@@ -31,8 +33,9 @@ class Stream:
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, address: str) -> None:
+    def __init__(self, session: aiohttp.ClientSession, address: str, patience_s: float = _PATIENCE_S) -> None:
         self._session = session
+        self._patience_s = patience_s
         self._url = f"http://{address}"
 
     async def stream(self, body: Body) -> Stream:
@@ -41,7 +44,10 @@ class Client:
         pause_s = 0.0
         body = {**body, "model": SERVED_NAME, "stream": True, "return_token_ids": True}
         try:
-            async with self._session.post(f"{self._url}/v1/completions", json=body) as response:
+            async with (
+                asyncio.timeout(self._patience_s) as patience,  # which keep-alives do not renew
+                self._session.post(f"{self._url}/v1/completions", json=body) as response,
+            ):
                 if response.status != 200:
                     return Stream(outputs, pause_s, f"{response.status}: {await response.text()}")
                 async for line in response.content:
@@ -58,8 +64,11 @@ class Client:
                         pause_s = max(pause_s, now_s - heard_s.get(chunk["index"], now_s))
                         heard_s[chunk["index"]] = now_s
                         _append(outputs[chunk["index"]], chunk)
+                        patience.reschedule(asyncio.get_running_loop().time() + self._patience_s)
         except aiohttp.ClientError as error:
             return Stream(outputs, pause_s, repr(error))
+        except TimeoutError:
+            return Stream(outputs, pause_s, f"It got no token for {self._patience_s:g} s.")
         return Stream(outputs, pause_s, "The stream ended without [DONE].")
 
     async def workers(self) -> list[dict[str, Any]]:

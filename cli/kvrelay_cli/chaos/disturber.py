@@ -28,6 +28,8 @@ class Disturber:
     def __init__(self, fleet: LocalFleet, seed: int, throttled_bytes_per_s: float) -> None:
         self.counts: Counter[str] = Counter()  # by what was done to which tier
         self.faults: list[str] = []  # exits that nobody asked for
+        # A process takes its leaks with it, so after a third of the run one of each tier is only ever frozen.
+        self.spared: list[Member] | None = None
         self._fleet = fleet
         self._rng = random.Random(seed)
         self._throttled_bytes_per_s = throttled_bytes_per_s
@@ -40,6 +42,8 @@ class Disturber:
             for number, kind in enumerate(itertools.islice(itertools.cycle(_ROUND), count), start=1):
                 most_away = 0 if kind == "reclaim" else len(workers) // 2 - 1
                 await _settle(pending, most_away)
+                if self.spared is None and number > count // 3:
+                    self.spared = self._one_of_each_tier()
                 self._throttle(number % _THROTTLED_EVERY == 0)
                 await asyncio.sleep(self._rng.uniform(*_BETWEEN_S))
                 victims = self._choose(kind, "decode" if number % 2 else "prefill")
@@ -59,10 +63,16 @@ class Disturber:
         for link in self._fleet.links:
             link.bytes_per_s = self._throttled_bytes_per_s if throttled else None
 
+    def _one_of_each_tier(self) -> list[Member]:
+        tiers = ([w for w in self._fleet.workers if w.role == role] for role in ("prefill", "decode"))
+        return [min(tier, key=lambda worker: worker.is_disturbed) for tier in tiers if len(tier) > 1]
+
     def _choose(self, kind: str, role: str) -> list[Member]:
-        calm = [worker for worker in self._fleet.workers if not worker.is_disturbed]
+        workers = self._fleet.workers
+        spared = self.spared if self.spared and kind != "freeze" else []
+        calm = [worker for worker in workers if not worker.is_disturbed and worker not in spared]
         if kind == "reclaim":
-            return self._rng.sample(calm, len(calm) // 2)
+            return self._rng.sample(calm, len(workers) // 2)
         return [self._rng.choice([worker for worker in calm if worker.role == role] or calm)]
 
     def _disturb(self, kind: str, victim: Member) -> Coroutine[Any, Any, None]:

@@ -9,6 +9,7 @@ _READ_BYTES = 1 << 16
 class Link:
     def __init__(self, host: str, target_port: int) -> None:
         self.bytes_per_s: float | None = None  # None: as fast as it goes
+        self.throttled_bytes = 0
         self._host = host
         self._target_port = target_port
         self._wire = asyncio.Lock()  # its connections share the rate
@@ -30,6 +31,7 @@ class Link:
                 if rate := self.bytes_per_s:
                     async with self._wire:
                         await asyncio.sleep(len(data) / rate)
+                    self.throttled_bytes += len(data)
                 if not writer.is_closing():
                     writer.write(data)
                     await writer.drain()

@@ -28,7 +28,7 @@ class Pauses:
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """The peak resident size in the run's second quarter, when caches have filled, and in its last."""
+    """The peak resident size in the samples' second quarter, when caches have filled, and in their last."""
 
     early_mib: int
     late_mib: int
@@ -54,10 +54,11 @@ class Report:
     disturbances: dict[str, int]
     continuations: dict[str, int]
     preemptions: int
+    throttled_bytes: int
     pauses: Pauses
     undisturbed_pauses: Pauses
     router_memory: Memory
-    worker_memory: Memory
+    worker_memory: Memory  # of the spared workers together, from when they were spared
     problems: list[str]
 
     @property
@@ -77,10 +78,11 @@ class Report:
             "Disturbances": _counts(self.disturbances),
             "Sequences continued": _counts(self.continuations),
             "Preemptions": self.preemptions,
+            "KV over throttled links": f"{self.throttled_bytes / (1 << 20):.1f} MiB",
             "A stream's longest pause": self.pauses,
             "  undisturbed": self.undisturbed_pauses,
             "Router memory": self.router_memory,
-            "Largest worker's memory": self.worker_memory,
+            "Long-lived workers' memory": self.worker_memory,
         }
         lines = [f"{name:<34}{value}" for name, value in rows.items()]
         verdict = "The promise held." if self.passed else "The promise was broken. --log FILE keeps the logs."

@@ -113,7 +113,7 @@ async def _run_disturbed(
             tally.problems.append(f"A stream was {verdict}. {stream.error or json.dumps(body)}")
 
     disturbing = asyncio.create_task(disturber.run(plan.num_disturbances))
-    sampling = asyncio.create_task(_sample(fleet, tally))
+    sampling = asyncio.create_task(_sample(fleet, disturber, tally))
     try:
         numbers = itertools.takewhile(lambda n: n < len(requests) or not disturbing.done(), itertools.count())
         await asyncio.gather(_for_each(numbers, send, plan.concurrency), disturbing)
@@ -130,6 +130,7 @@ async def _run_disturbed(
         disturbances=dict(disturber.counts),
         continuations=await fleet.client.continuations(),
         preemptions=sum(tally.preemptions.values()),
+        throttled_bytes=sum(link.throttled_bytes for link in fleet.links),
         pauses=Pauses.of(tally.pauses_s),
         undisturbed_pauses=Pauses.of([stream.longest_pause_s for stream in expected]),
         router_memory=Memory.of(tally.router_bytes),
@@ -146,10 +147,11 @@ async def _for_each(numbers: Iterator[int], send: Callable[[int], Awaitable[None
     await asyncio.gather(*(work() for _ in range(concurrency)))
 
 
-async def _sample(fleet: LocalFleet, tally: _Tally) -> None:
+async def _sample(fleet: LocalFleet, disturber: Disturber, tally: _Tally) -> None:
     while True:
         tally.router_bytes.append(fleet.router.resident_bytes())
-        tally.worker_bytes.append(max(worker.resident_bytes() for worker in fleet.workers))
+        if disturber.spared is not None:
+            tally.worker_bytes.append(sum(w.resident_bytes() for w in disturber.spared or fleet.workers))
         tally.preemptions |= {lane["id"]: lane["preemptions"] for lane in await fleet.client.workers()}
         await asyncio.sleep(_SAMPLE_S)
 
