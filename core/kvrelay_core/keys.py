@@ -17,6 +17,11 @@ def root_key(fingerprint: str, salt: str) -> PageKey:
     return sha256(f"{len(fingerprint)}:{fingerprint}{salt}".encode()).digest()
 
 
+def scoped_salt(cache_salt: str, scope: str = "") -> str:
+    """With a scope, pages are shared only within it."""
+    return f"{len(scope)}:{scope}{cache_salt}"
+
+
 def page_key(parent: PageKey, token_ids: Sequence[int]) -> PageKey:
     """The key of the page after `parent` that holds `token_ids`, which need not fill it."""
     return _TOKENS + sha256(parent + array("I", token_ids).tobytes()).digest()[1:]
@@ -29,6 +34,11 @@ def snapshot_key(last_page: PageKey) -> PageKey:
 
 def is_snapshot(key: PageKey) -> bool:
     return key[:1] == _SNAPSHOT
+
+
+def tag_of(key: PageKey) -> int:
+    """A short name for routing by. A collision would misplace a request, and never give it the wrong KV."""
+    return int.from_bytes(key[1:9])
 
 
 class KeyChain:

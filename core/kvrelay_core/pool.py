@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from kvrelay_core.journal import KeyJournal
 from kvrelay_core.keys import PageKey
 from kvrelay_core.layout import PageId
 
@@ -25,6 +26,7 @@ class PagePool:
         self._evictable: OrderedDict[PageId, None] = OrderedDict()
         self._newly_idle = self._unsaved if has_lower_tier else self._evictable
         self.num_saving = 0
+        self.journal = KeyJournal(self._page_of.keys)
 
     @property
     def num_pinned(self) -> int:
@@ -55,7 +57,7 @@ class PagePool:
             page = self._free.pop()
         else:
             page, _ = self._evictable.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            self._unpublish(page)
         self._pins[page] = 1
         return page
 
@@ -77,19 +79,20 @@ class PagePool:
             assert page not in self._key_of
             self._page_of[key] = page
             self._key_of[page] = key
+            self.journal.note(key, held=True)
 
     def take_over(self, page: PageId) -> None:
         """Make a published page private again, so that its only holder may write to it."""
         assert self._pins[page] == 1
-        del self._page_of[self._key_of.pop(page)]
+        self._unpublish(page)
 
     def forget(self, keys: Iterable[PageKey] | None) -> None:
         """Unpublish these keys, or all. Whoever has such a page pinned can still read it."""
         for key in list(self._page_of) if keys is None else keys:
-            page = self._page_of.pop(key, None)
+            page = self._page_of.get(key)
             if page is not None:
                 self.pin(page)
-                del self._key_of[page]
+                self._unpublish(page)
                 self.unpin([page])
 
     def begin_saving(self, count: int) -> tuple[list[PageKey], list[PageId]]:
@@ -103,6 +106,11 @@ class PagePool:
         """The pages may now be evicted, saved or not: losing one costs only a recompute."""
         self.num_saving -= len(pages)
         self._unpin(pages, self._evictable)
+
+    def _unpublish(self, page: PageId) -> None:
+        key = self._key_of.pop(page)
+        del self._page_of[key]
+        self.journal.note(key, held=False)
 
     def _unpin(self, pages: Iterable[PageId], idle: OrderedDict[PageId, None]) -> None:
         for page in pages:

@@ -8,7 +8,7 @@ from itertools import chain
 from kvrelay_core.cache import KVCache
 from kvrelay_core.connector import Connector
 from kvrelay_core.events import Ended, Events, LaneTotals, Progress, SequenceId
-from kvrelay_core.keys import KeyChain, PageKey, pages_for, root_key, snapshot_key
+from kvrelay_core.keys import KeyChain, PageKey, pages_for, root_key, scoped_salt, snapshot_key
 from kvrelay_core.layout import CacheLayout
 from kvrelay_core.placement import Outcome, Placer
 from kvrelay_core.plan import StepResult
@@ -70,6 +70,12 @@ class Scheduler:
 
     def __contains__(self, id: SequenceId) -> bool:
         return id in self._sequences
+
+    @property
+    def backlog_tokens(self) -> int:
+        """Prompt tokens of the running sequences that have yet to be computed."""
+        unfinished = (sequence for sequence in self.running if not sequence.decoding)
+        return sum(len(sequence.token_ids) - sequence.num_computed for sequence in unfinished)
 
     def add(self, id: SequenceId, continuation: Continuation) -> None:
         assert id not in self._sequences
@@ -153,7 +159,7 @@ class Scheduler:
     def _root(self, request_id: str, cache_salt: str) -> PageKey:
         # Without prefix caching a request shares pages only with itself, so hand-off and swapping still work.
         scope = "" if self._config.prefix_caching else request_id
-        return root_key(self._config.fingerprint, f"{len(scope)}:{scope}{cache_salt}")
+        return root_key(self._config.fingerprint, scoped_salt(cache_salt, scope))
 
     def _refusal(self, sequence: SequenceState) -> str | None:
         config, length = self._config, sequence.final_length

@@ -55,6 +55,7 @@ class KVConnector(TieredConnector):
             wake=wake,
         )
         self.port = server.port
+        self.disk_journal = disk.journal if disk else None
         self._parts = host, disk, puller, server
 
     def close(self, timeout_s: float) -> None:

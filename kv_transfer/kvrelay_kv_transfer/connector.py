@@ -67,6 +67,10 @@ class TieredConnector:
             metrics.DECLINED.inc()
         return worth_it
 
+    def fetch_cost(self) -> float | None:
+        """How long pulling a page has lately taken, over how long computing it takes."""
+        return self._costs.relative_cost()
+
     def load(self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str]) -> CopyId:
         return self._copies.start(partial(self._load, list(keys), list(into), list(peers)))
 

@@ -34,6 +34,12 @@ class FetchCosts:
         compute_s = self._compute_s_per_page()
         return compute_s is None or estimate.s_per_page < compute_s * _PULL_ALLOWANCE
 
+    def relative_cost(self) -> float | None:
+        """The time of the best recent pulls, over that of computing their pages."""
+        compute_s = self._compute_s_per_page()
+        known = [each.s_per_page for each in self._estimates.values() if each.num_samples >= _MIN_SAMPLES]
+        return min(known) / compute_s if known and compute_s else None
+
     def record(self, peer: str, num_pages: int, elapsed_s: float) -> None:
         self._forget_old()
         name = (peer, _size_class(num_pages))

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
+from kvrelay_core.journal import KeyJournal
 from kvrelay_core.keys import PageKey
 from kvrelay_kv_transfer.seams import Slot
 
@@ -19,6 +20,7 @@ class HostIndex:
         self._filling: set[Slot] = set()
         self._pins: dict[Slot, int] = {}
         self._idle: OrderedDict[Slot, None] = OrderedDict()
+        self.journal = KeyJournal(lambda: filter(self.holds, self._slot_of))
 
     @property
     def num_slots(self) -> int:
@@ -62,11 +64,14 @@ class HostIndex:
 
     def end_filling(self, slot: Slot) -> None:
         self._filling.remove(slot)
+        if slot in self._key_of:
+            self.journal.note(self._key_of[slot], held=True)
 
     def discard(self, slot: Slot) -> None:
         """Unname a slot. Whoever has it pinned can still use it."""
         if (key := self._key_of.pop(slot, None)) is not None:
             del self._slot_of[key]
+            self.journal.note(key, held=False)
             if slot in self._idle:
                 del self._idle[slot]
                 self._free.append(slot)

@@ -38,6 +38,25 @@ GOAL_HAND_OFF: Goal.ValueType  # 2
 GOAL_PREFETCH: Goal.ValueType  # 3
 Global___Goal: _TypeAlias = Goal  # noqa: Y015
 
+class _Tier:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TierEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Tier.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TIER_UNSPECIFIED: _Tier.ValueType  # 0
+    TIER_DEVICE: _Tier.ValueType  # 1
+    TIER_CPU: _Tier.ValueType  # 2
+    TIER_DISK: _Tier.ValueType  # 3
+
+class Tier(_Tier, metaclass=_TierEnumTypeWrapper): ...
+
+TIER_UNSPECIFIED: Tier.ValueType  # 0
+TIER_DEVICE: Tier.ValueType  # 1
+TIER_CPU: Tier.ValueType  # 2
+TIER_DISK: Tier.ValueType  # 3
+Global___Tier: _TypeAlias = Tier  # noqa: Y015
+
 class _EndReason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -95,10 +114,13 @@ class SessionRequest(_message.Message):
     STARTS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
     HAND_OFFS_FIELD_NUMBER: _builtins.int
+    WATCH_CACHE_ONE_IN_FIELD_NUMBER: _builtins.int
     router_boot_id: _builtins.str
     """In the first message."""
     clear_cache: _builtins.bool
     """Drop all cached KV, in every tier. Answered with `cache_cleared`."""
+    watch_cache_one_in: _builtins.int
+    """Unless 0: send a snapshot of the cache and then its changes, for the tags that are multiples of this."""
     @_builtins.property
     def purges(self) -> _containers.RepeatedCompositeFieldContainer[Global___Purge]: ...
     @_builtins.property
@@ -125,10 +147,11 @@ class SessionRequest(_message.Message):
         starts: _abc.Iterable[Global___Start] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
         hand_offs: _abc.Iterable[_builtins.int] | None = ...,
+        watch_cache_one_in: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "clear_cache", b"clear_cache", "hand_offs", b"hand_offs", "purges", b"purges", "releases", b"releases", "router_boot_id", b"router_boot_id", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "clear_cache", b"clear_cache", "hand_offs", b"hand_offs", "purges", b"purges", "releases", b"releases", "router_boot_id", b"router_boot_id", "starts", b"starts", "watch_cache_one_in", b"watch_cache_one_in"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -370,6 +393,7 @@ class SessionResponse(_message.Message):
     ENDED_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     CACHE_CLEARED_FIELD_NUMBER: _builtins.int
+    CACHE_REPORTS_FIELD_NUMBER: _builtins.int
     cache_cleared: _builtins.bool
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
@@ -385,6 +409,10 @@ class SessionResponse(_message.Message):
     def status(self) -> Global___WorkerStatus:
         """Several times a second, and whenever a sequence ends."""
 
+    @_builtins.property
+    def cache_reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheReport]:
+        """Only to a router that watches the cache. Pages are reported no later than their sequence's Ended."""
+
     def __init__(
         self,
         *,
@@ -394,14 +422,76 @@ class SessionResponse(_message.Message):
         ended: _abc.Iterable[Global___Ended] | None = ...,
         status: Global___WorkerStatus | None = ...,
         cache_cleared: _builtins.bool = ...,
+        cache_reports: _abc.Iterable[Global___CacheReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "status", b"status", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_cleared", b"cache_cleared", "ended", b"ended", "info", b"info", "progress", b"progress", "status", b"status", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_cleared", b"cache_cleared", "cache_reports", b"cache_reports", "ended", b"ended", "info", b"info", "progress", b"progress", "status", b"status", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SessionResponse: _TypeAlias = SessionResponse  # noqa: Y015
+
+@_typing.final
+class CacheReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
+    FETCH_COST_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """0 is a snapshot, which replaces all that came before. The changes after it count up from 1.
+    After a gap, the router must ask for a new snapshot.
+    """
+    fetch_cost: _builtins.float
+    """How long pulling a page from a peer has lately taken, over how long computing it takes."""
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierChanges]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        tiers: _abc.Iterable[Global___TierChanges] | None = ...,
+        fetch_cost: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_fetch_cost", b"_fetch_cost", "fetch_cost", b"fetch_cost"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fetch_cost", b"_fetch_cost", "fetch_cost", b"fetch_cost", "number", b"number", "tiers", b"tiers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__fetch_cost: _TypeAlias = _typing.Literal["fetch_cost"]  # noqa: Y015
+    _WhichOneofArgType__fetch_cost: _TypeAlias = _typing.Literal["_fetch_cost", b"_fetch_cost"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fetch_cost) -> _WhichOneofReturnType__fetch_cost | None: ...
+
+Global___CacheReport: _TypeAlias = CacheReport  # noqa: Y015
+
+@_typing.final
+class TierChanges(_message.Message):
+    """Pages go by their tags, which are 64 bits of their keys: see kvrelay_core.keys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIER_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    tier: Global___Tier.ValueType
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tier: Global___Tier.ValueType = ...,
+        added: _abc.Iterable[_builtins.int] | None = ...,
+        removed: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "removed", b"removed", "tier", b"tier"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierChanges: _TypeAlias = TierChanges  # noqa: Y015
 
 @_typing.final
 class WorkerInfo(_message.Message):
@@ -439,6 +529,7 @@ class WorkerInfo(_message.Message):
     CAPACITY_TOKENS_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    CACHE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     boot_id: _builtins.str
     model_digest: _builtins.str
@@ -452,6 +543,8 @@ class WorkerInfo(_message.Message):
     """A sequence whose prompt and output, less the last token, exceed this can never run here."""
     page_size: _builtins.int
     max_num_seqs: _builtins.int
+    cache_fingerprint: _builtins.str
+    """What its page keys derive from. Empty if requests share no pages here."""
     @_builtins.property
     def pairing(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Everything that must be equal for KV or a sequence to pass between two workers, by the name a user
@@ -475,10 +568,11 @@ class WorkerInfo(_message.Message):
         capacity_tokens: _builtins.int = ...,
         page_size: _builtins.int = ...,
         max_num_seqs: _builtins.int = ...,
+        cache_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "capacity_tokens", b"capacity_tokens", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -628,6 +722,7 @@ class WorkerStatus(_message.Message):
     PAGES_IN_USE_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     WAITING_TOKENS_FIELD_NUMBER: _builtins.int
+    BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """A draining worker exits once it has no sequence and no lease, or when `drain_left_s` has passed."""
     drain_left_s: _builtins.float
@@ -638,6 +733,8 @@ class WorkerStatus(_message.Message):
     waiting: _builtins.int
     """Sequences that wait for pages or a row, and their length in tokens."""
     waiting_tokens: _builtins.int
+    backlog_tokens: _builtins.int
+    """Prompt tokens of the running sequences that have yet to be computed."""
     @_builtins.property
     def lanes(self) -> _containers.RepeatedCompositeFieldContainer[Global___LaneStatus]:
         """A colocated worker has two lanes, and passes a sequence from prefill to decode by itself."""
@@ -653,10 +750,11 @@ class WorkerStatus(_message.Message):
         pages_in_use: _builtins.int = ...,
         waiting: _builtins.int = ...,
         waiting_tokens: _builtins.int = ...,
+        backlog_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "stalled_s", b"stalled_s", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "stalled_s", b"stalled_s", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

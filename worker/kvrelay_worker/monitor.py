@@ -70,6 +70,7 @@ class Monitor:
             pages_in_use=scheduler.cache.num_pinned,
             waiting=len(waiting),
             waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
+            backlog_tokens=scheduler.backlog_tokens,
         )
 
     def _check_engine(self, elapsed_s: float) -> None:

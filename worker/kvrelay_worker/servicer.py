@@ -81,6 +81,7 @@ class WorkerServicer:
         if self._sessions.by_router.get(session.router_boot_id) is not session:
             return
         del self._sessions.by_router[session.router_boot_id]
+        self._sessions.cache_reporter.unwatch(session.router_boot_id)
         session.closed.set()
         for handle in session.handles:
             self._intake.end((session.router_boot_id, handle), EndReason.CANCELLED)
@@ -100,8 +101,8 @@ class WorkerServicer:
         router = session.router_boot_id
         if request.clear_cache:
             self._scheduler.clear_cache()
-            session.outgoing.cache_cleared = True
-            session.has_news.set()
+            self._sessions.cache_reporter.flush()
+            session.message().cache_cleared = True
         for purge in request.purges:
             self._scheduler.purge(purge.request_id, purge.cache_salt, list(purge.token_ids))
         for handle in request.releases:
@@ -117,4 +118,6 @@ class WorkerServicer:
             self._intake.end((router, handle), EndReason.CANCELLED)
         for handle in request.hand_offs:
             self._intake.end((router, handle), EndReason.HANDED_OFF)
+        if request.watch_cache_one_in:
+            self._sessions.cache_reporter.watch(router, request.watch_cache_one_in, session.message)
         self._wake.set()

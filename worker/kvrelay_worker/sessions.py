@@ -6,6 +6,7 @@ from collections.abc import Callable
 from kvrelay_core.events import Events
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import END_REASON_TO_WIRE, encode_logprobs
+from kvrelay_worker.cache_reports import CacheReporter
 
 
 class RouterSession:
@@ -20,8 +21,16 @@ class RouterSession:
         self.silent_s = 0.0
         self.closed = asyncio.Event()
 
+    def message(self) -> pb.SessionResponse:
+        """The next message, to add to."""
+        self.has_news.set()
+        return self.outgoing
+
     async def next_message(self, status: Callable[[], pb.WorkerStatus]) -> pb.SessionResponse:
         await self.has_news.wait()
+        return self.take_message(status)
+
+    def take_message(self, status: Callable[[], pb.WorkerStatus]) -> pb.SessionResponse:
         self.has_news.clear()
         message, self.outgoing = self.outgoing, pb.SessionResponse()
         if self.wants_status:
@@ -31,14 +40,18 @@ class RouterSession:
 
 
 class Sessions:
-    def __init__(self) -> None:
+    def __init__(self, cache_reporter: CacheReporter) -> None:
+        self.cache_reporter = cache_reporter
         self.by_router: dict[str, RouterSession] = {}
 
     def publish(self, events: Events) -> None:
+        if events.ended or events.progress:  # the pages of plain decoding steps wait for the next status
+            self.cache_reporter.flush()
         for router, session in self.by_router.items():
             _add_events(session, router, events)
 
     def send_status(self) -> None:
+        self.cache_reporter.flush()
         for session in self.by_router.values():
             session.wants_status = True
             session.has_news.set()

@@ -21,6 +21,7 @@ from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.server import RpcServer, start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
+from kvrelay_worker.cache_reports import CacheReporter
 from kvrelay_worker.constraints import Constraints
 from kvrelay_worker.grammar import Grammars
 from kvrelay_worker.identity import fingerprint_of, pairing_settings
@@ -51,7 +52,7 @@ class Worker:
         self._credentials = ClusterCredentials.of(config)
         self._wake = wake = asyncio.Event()
         self._pairing = pairing_settings(engine, config.engine)
-        fingerprint = fingerprint_of(config.model, self._pairing)
+        self._fingerprint = fingerprint = fingerprint_of(config.model, self._pairing)
         s_per_page = engine.compute_s_per_token and engine.compute_s_per_token * engine.limits.page_size
         self._connector = open_connector(
             config.transfer,
@@ -66,7 +67,7 @@ class Worker:
             compute_s_per_page=lambda: s_per_page,
         )
         self._scheduler = scheduler = Scheduler(self._scheduler_config(fingerprint), lanes, self._connector)
-        self._sessions = Sessions()
+        self._sessions = Sessions(self._cache_reporter())
         constraints = Constraints(Grammars(config.model.folder, engine.vocab_size), scheduler)
         self._intake = Intake(scheduler, constraints, engine.vocab_size, wake, self._sessions.publish)
         depth = MAX_STEPS_IN_FLIGHT if config.engine.async_scheduling else 1
@@ -101,6 +102,15 @@ class Worker:
             save_ahead_pages=save_ahead_pages,
         )
 
+    def _cache_reporter(self) -> CacheReporter:
+        journals = {
+            pb.TIER_DEVICE: self._scheduler.cache.pool.journal,
+            pb.TIER_CPU: self._connector.host_indexes[0].journal,
+        }
+        if self._connector.disk_journal is not None:
+            journals[pb.TIER_DISK] = self._connector.disk_journal
+        return CacheReporter(journals, self._connector.fetch_cost)
+
     def _info(self) -> pb.WorkerInfo:
         limits = self._engine.limits
         return pb.WorkerInfo(
@@ -116,6 +126,7 @@ class Worker:
             capacity_tokens=self._engine.layout.capacity_tokens,
             page_size=limits.page_size,
             max_num_seqs=limits.max_num_seqs,
+            cache_fingerprint=self._fingerprint if self._config.engine.prefix_caching else "",
         )
 
     async def _listen(self, drain: asyncio.Event) -> RpcServer:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvrelay_core.errors import StartupError
+from kvrelay_core.journal import KeyJournal
 from kvrelay_core.keys import PageKey
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
@@ -53,6 +54,7 @@ class DiskFolder:
         self._scanned_mtime: float | None = None
         self._log = ThrottledLog(logger)
         self.size_bytes = 0
+        self.journal = KeyJournal(lambda: filter(None, map(format.key, list(self._files))))
 
     def holds(self, key: PageKey) -> bool:
         name = self._format.name(key)
@@ -171,10 +173,16 @@ class DiskFolder:
     def _add(self, name: str, file: _File) -> None:
         self._files[name] = file
         self.size_bytes += file.size_bytes
+        self._note(name, held=True)
 
     def _drop(self, name: str) -> None:
         if file := self._files.pop(name, None):
             self.size_bytes -= file.size_bytes
+            self._note(name, held=False)
+
+    def _note(self, name: str, *, held: bool) -> None:
+        if key := self._format.key(name):
+            self.journal.note(key, held=held)
 
     def _drop_gone(self) -> None:
         for name in list(self._gone):

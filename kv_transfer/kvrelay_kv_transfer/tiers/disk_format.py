@@ -32,6 +32,10 @@ class DiskFormat:
     def name(self, key: PageKey) -> str:
         return f"{self.prefix}{key.hex()}.kv"
 
+    def key(self, name: str) -> PageKey | None:
+        """The inverse of `name`. None for a file of another namespace."""
+        return bytes.fromhex(name[len(self.prefix) : -len(".kv")]) if name.startswith(self.prefix) else None
+
     def header(self, key: PageKey, record_bytes: int, checksum: int) -> bytes:
         fields = _FIELDS.pack(_MAGIC, VERSION, self._namespace, key, record_bytes, checksum)
         return fields + _CRC.pack(zlib.crc32(fields))
