@@ -21,7 +21,9 @@ def parse(tmp_path, monkeypatch):
     monkeypatch.setattr(main, "configure_logging", lambda *_: None)
     configs = []
     for package in ("kvrelay_router", "kvrelay_decode"):
-        monkeypatch.setitem(sys.modules, f"{package}.main", SimpleNamespace(run=configs.append))
+        monkeypatch.setitem(
+            sys.modules, f"{package}.main", SimpleNamespace(run=lambda config, *_: configs.append(config))
+        )
 
     def run(role, *flags, yaml=None, **variables):
         if yaml is not None:
