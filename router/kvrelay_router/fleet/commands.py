@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kvrelay_core.request import Continuation, Goal, Hint, SamplingParams
+from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.roster import Roster
 from kvrelay_router.fleet.state import Attempt, Choice
 from kvrelay_router.fleet.worker import Worker
@@ -102,12 +103,12 @@ class Commands:
         self.cancel(choice.prefetch)
         self.set_target(choice, None)
 
-    def purge(self, choice: Choice) -> None:
-        request_id, token_ids = choice.request.generation.request.id, choice.token_ids()
+    def purge(self, choice: Choice) -> pb.Purge:
+        request_id = choice.request.generation.request.id
+        purge = pb.Purge(request_id=request_id, cache_salt=choice.cache_salt, token_ids=choice.token_ids())
         for worker in self._roster.connected.values():
-            worker.outbox.message().purges.add(
-                request_id=request_id, cache_salt=choice.cache_salt, token_ids=token_ids
-            )
+            worker.outbox.message().purges.append(purge)
+        return purge
 
     def _send(self, choice: Choice, worker: Worker, continuation: Continuation, backlog: int) -> Attempt:
         length = len(continuation.token_ids)

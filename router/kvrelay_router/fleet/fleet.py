@@ -44,6 +44,7 @@ class Fleet:
         self._reader = Reader(commands, self._dispatcher, self._requests, self._recovery, self._migration)
         self._links = Links(config, self, resolver)
         self._cut_off: dict[str, Worker] = {}  # by address: lost, but perhaps still alive
+        self._uncleared: set[str] = set()  # the addresses that have yet to answer a clear_cache
         self._patience_s = _STARTUP_PATIENCE * config.failure_timeout_s
         self._ready = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -112,10 +113,19 @@ class Fleet:
             self._requests.cancel(request)
 
     async def clear_cache(self) -> None:
-        """Returns once every connected worker has dropped its cached KV, or is lost."""
+        """Returns once every worker has dropped its cached KV. Raises RequestError if one is out of reach."""
         self._dispatcher.affinity.clear()
-        if clearings := [worker.clear_cache() for worker in self._roster.connected.values()]:
-            await asyncio.wait(clearings)
+        missed = [address for address in self._links.awaited() if address in self._links]
+        clearings = {address: worker.clear_cache() for address, worker in self._roster.connected.items()}
+        self._uncleared.update(missed, clearings)
+        if clearings:
+            await asyncio.wait(clearings.values())
+        if missed := missed + [address for address, clearing in clearings.items() if not clearing.result()]:
+            message = (
+                f"No worker answered at {', '.join(missed)}. Any others have cleared their caches, and this "
+                "router has these do so when they return. To be sure, call again once they are ready."
+            )
+            raise RequestError(503, message, code="cache_not_cleared")
 
     # The next four are called by the links.
 
@@ -125,6 +135,9 @@ class Fleet:
     def joined(self, worker: Worker) -> None:
         logger.info("The %s has joined (pid %d).", worker, worker.info.pid)
         self._roster.add(worker)
+        if worker.address in self._uncleared:  # even a new process, which may have the old one's disk
+            worker.clear_cache()
+        self._recovery.repeat_purges(worker)
         earlier = self._cut_off.pop(worker.address, None)
         if earlier is not None and earlier.boot_id == worker.boot_id:
             worker.resume_from(earlier)
@@ -142,6 +155,8 @@ class Fleet:
                 self._roster_changed()
         if response.cache_cleared:
             worker.cache_was_cleared()
+            if not worker.clearings:
+                self._uncleared.discard(worker.address)
 
     def lost(self, worker: Worker, loss: Loss) -> None:
         num_sequences = worker.load.own_sequences
@@ -187,6 +202,7 @@ class Fleet:
             link.tick(elapsed_s)
         for address in [address for address in self._cut_off if address not in self._links]:
             del self._cut_off[address]
+        self._uncleared = {address for address in self._uncleared if address in self._links}
         if self._roster.awaits_both_tiers and self._roster.connected:
             self._patience_s -= elapsed_s
             self._roster_changed()

@@ -3,7 +3,9 @@
 import logging
 import secrets
 import time
+from collections import deque
 
+from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.commands import Commands
@@ -18,6 +20,8 @@ logger = logging.getLogger(__name__)
 _DEATHS_TO_REFUSE = DEATHS_TO_SUSPECT + 2
 # A request that breaks workers does so again at the same place. One that gets this far past it did not.
 _TOKENS_TO_CLEAR = 8
+# Bad KV that outlasts these costs the next request that finds it one retry, and is purged then.
+_PURGES_REMEMBERED = 8
 
 
 class Recovery:
@@ -25,6 +29,7 @@ class Recovery:
         self._commands = commands
         self._dispatcher = dispatcher
         self._requests = requests
+        self._purges: deque[pb.Purge] = deque(maxlen=_PURGES_REMEMBERED)
 
     def worker_lost(self, worker: Worker) -> None:
         for choice in list(worker.inbound):
@@ -65,7 +70,7 @@ class Recovery:
     def retry_non_finite(self, choice: Choice) -> None:
         """Bad KV may be the cause, so none is kept, and the new salt also evades copies still in flight."""
         request_id = choice.request.generation.request.id
-        self._commands.purge(choice)
+        self._purges.append(self._commands.purge(choice))
         if choice.was_non_finite:
             message = (
                 "The model's logits for this request were NaN or infinite, also when computed afresh. "
@@ -79,6 +84,10 @@ class Recovery:
         choice.cache_salt = secrets.token_hex(16)
         choice.holders.clear()
         self._dispatcher.place(choice)
+
+    def repeat_purges(self, worker: Worker) -> None:
+        """A worker that joins may have missed the latest, and kept its cache or its disk."""
+        worker.outbox.message().purges.extend(self._purges)
 
     def expire(self, timeout_s: float, problem: str | None) -> None:
         for choice in self._dispatcher.stranded_for(timeout_s):

@@ -62,7 +62,7 @@ class Worker:
         self.attempts: dict[int, Attempt] = {}
         self.inbound: dict[Choice, int] = {}  # the choices whose target it is, and their lengths
         self.trial: Attempt | None = None  # of the suspect that runs alone here
-        self._clearings: deque[asyncio.Future[None]] = deque()
+        self.clearings: deque[asyncio.Future[bool]] = deque()  # the one asked for, and the one to follow
         self.report(status)
 
     def __str__(self) -> str:
@@ -113,22 +113,24 @@ class Worker:
         self.load.inbound_sequences -= 1
         self.load.inbound_tokens -= self.inbound.pop(choice)
 
-    def clear_cache(self) -> asyncio.Future[None]:
-        """Done when the worker has answered, or is lost."""
-        message = self.outbox.message()
-        if not message.clear_cache:
-            message.clear_cache = True
-            self._clearings.append(asyncio.get_running_loop().create_future())
-        return self._clearings[-1]
+    def clear_cache(self) -> asyncio.Future[bool]:
+        """True once it has answered, or False if it is lost. One at a time, or two might share an answer."""
+        if not self.clearings:
+            self.outbox.message().clear_cache = True
+        if len(self.clearings) < 2:
+            self.clearings.append(asyncio.get_running_loop().create_future())
+        return self.clearings[-1]
 
     def cache_was_cleared(self) -> None:
-        if self._clearings:
-            self._clearings.popleft().set_result(None)
+        if self.clearings:
+            self.clearings.popleft().set_result(True)
+        if self.clearings:
+            self.outbox.message().clear_cache = True
 
     def disconnect(self) -> None:
         self.connected = False
-        while self._clearings:
-            self.cache_was_cleared()
+        while self.clearings:
+            self.clearings.popleft().set_result(False)
         for attempt in self.attempts.values():
             if attempt.goal is Goal.HAND_OFF or attempt.handing_off:  # it may become a lease unseen
                 self.outbox.message().releases.append(attempt.handle)
