@@ -142,7 +142,10 @@ def _read_tokenizer(folder: Path) -> dict[str, Any]:
     if not definition:
         from transformers import AutoTokenizer  # takes seconds to import, but converts the older formats
 
-        definition = json.loads(AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str())
+        converted = AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False, mistral_format=False
+        )
+        definition = json.loads(converted.backend_tokenizer.to_str())
     return definition | {"truncation": None, "padding": None}
 
 
