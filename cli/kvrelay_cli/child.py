@@ -75,8 +75,13 @@ class Child:
         self.process.wait()
         self._lifeline.close()
 
+    def kill_as_frozen(self) -> None:
+        """From any thread. `keep_alive` then restarts it."""
+        self._was_frozen = True
+        self.process.kill()
+
     def _launch(self) -> None:
-        self.is_serving = False
+        self.is_serving = self._was_frozen = False
         self._launched_at = time.monotonic()
         self._lifeline, theirs = socket.socketpair()
         with theirs:
@@ -91,6 +96,8 @@ class Child:
             )
 
     def exit_reason(self) -> str:
+        if self._was_frozen:
+            return "It was frozen."
         try:
             message = self._lifeline.recv(4096, socket.MSG_DONTWAIT).decode(errors="replace")
         except OSError:

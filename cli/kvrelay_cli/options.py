@@ -50,7 +50,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("revision", values.word, "REF", "A branch, tag or commit on Hugging Face.", ALL),
         Option("hf-overrides", values.json_object, "JSON", "Fields that replace those of config.json.", ALL),
         Option("served-model-name", values.word, "NAME",
-               "The model's name in the API. Default: MODEL as typed.", ROUTER),
+               "The model's name in the API and in logs. Default: MODEL as typed.", ALL),
         Option("max-model-len", values.count_or_auto, "COUNT",
                "The most tokens in a prompt and its output. Default: the model's.", ALL),
     ),

@@ -1,8 +1,9 @@
-"""Free ports for processes that will listen later."""
+"""Finds free ports for processes that will listen later, and asks whether they do."""
 
+import http.client
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from kvrelay_core.errors import StartupError
 
@@ -34,3 +35,9 @@ def is_listening(host: str, port: int) -> bool:
             return True
     except OSError:
         return False
+
+
+def http_status(host: str, port: int, path: str, *, timeout_s: float) -> int:
+    with closing(http.client.HTTPConnection(host, port, timeout=timeout_s)) as connection:
+        connection.request("GET", path)
+        return connection.getresponse().status

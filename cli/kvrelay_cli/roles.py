@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 from kvrelay_cli.hub import resolve_model
 from kvrelay_cli.perimeter import check_perimeter
@@ -25,9 +26,10 @@ def router_config(settings: Settings) -> RouterConfig:
 
 
 def worker_config(role: str, settings: Settings) -> WorkerConfig:
+    model = resolve_model(settings, weights=True)
     return settings.build(
         WorkerConfig,
-        model=resolve_model(settings, weights=True),
+        model=replace(model, name=settings.get("served-model-name", model.name)),
         engine=settings.build(EngineConfig),
         transfer=settings.build(TransferConfig),
         port=settings.get("port", WORKER_PORTS[role]),

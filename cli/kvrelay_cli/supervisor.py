@@ -15,8 +15,9 @@ from kvrelay_cli.child import Child
 from kvrelay_cli.hardware import find_hardware
 from kvrelay_cli.hub import resolve_model
 from kvrelay_cli.layout import plan_workers
-from kvrelay_cli.ports import is_listening, reserve_port
+from kvrelay_cli.ports import http_status, is_listening, reserve_port
 from kvrelay_cli.settings import Settings
+from kvrelay_cli.watchdog import watching
 from kvrelay_core.config import RouterConfig
 from kvrelay_rpc.addresses import join_address
 
@@ -36,7 +37,11 @@ def serve(settings: Settings) -> None:
     )
     # Children get the folder, so that a restart needs no network and finds the same weights.
     shared = Settings({name: text for name, text in settings.texts.items() if name != "revision"}).replace(
-        {"model": model.folder, "cluster-secret": config.cluster_secret or secrets.token_urlsafe(32)}
+        {
+            "model": model.folder,
+            "served-model-name": config.served_model_name,
+            "cluster-secret": config.cluster_secret or secrets.token_urlsafe(32),
+        }
     )
     layout = ", ".join(f"{count} {role}" for role, count in Counter(plan.role for plan in plans).items())
     device = f"{len(hardware.gpus)} GPU(s)" if hardware.gpus else f"{hardware.cores} CPU core(s)"
@@ -51,18 +56,20 @@ def serve(settings: Settings) -> None:
         loopback = "::1" if ":" in config.host else "127.0.0.1"
         workers = []
         for plan in plans:
-            own = {**plan.options, "host": loopback, "port": reserve_port(loopback, cleanup)}
+            worker_port, probe_port = reserve_port(loopback, cleanup), reserve_port(loopback, cleanup)
+            own = {**plan.options, "host": loopback, "port": worker_port, "metrics-port": probe_port}
             workers.append(Child(plan.role, shared.replace(own), plan.gpus))
             cleanup.callback(workers[-1].kill)
+            cleanup.enter_context(watching(workers[-1], loopback, probe_port))
         own = {
             "host": config.host,
             "port": port,
             "grpc-port": grpc_port,
-            "served-model-name": config.served_model_name,
             "workers": ",".join(worker.address for worker in workers),
         }
         router = Child("router", shared.replace(own))
         cleanup.callback(router.kill)
+        cleanup.enter_context(watching(router, _reachable(config.host), port))
 
         _supervise(router, workers, signals, _banner(config, port, grpc_port))
         logger.info("Finishing the open requests. Send the signal again to stop at once.")
@@ -107,14 +114,10 @@ def _drain(children: Sequence[Child], timeout_s: float, signals: Sequence[int]) 
 
 
 def _is_healthy(router: Child) -> bool:
-    connection = http.client.HTTPConnection(_reachable(router.host), router.port, timeout=1)
     try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
+        return http_status(_reachable(router.host), router.port, "/health", timeout_s=1) == 200
     except (OSError, http.client.HTTPException):
         return False
-    finally:
-        connection.close()
 
 
 def _reachable(host: str) -> str:

@@ -30,6 +30,7 @@ def test_gsm8k_32_at_once(gsm8k, smollm2, oracle):
 
 def test_both_clients_stream_the_answer_to_its_end(smollm2, oracle):
     openai = pytest.importorskip("openai")
+    assert f"Loading {MODEL} as" in smollm2.log  # by the name as typed, not by its folder in the cache
     reference = oracle(MODEL)
     end = reference.tokenizer.eos_token_id
     expected_ids = reference.greedy(reference.chat_prompt(QUESTION), 32, stop_ids=[end])

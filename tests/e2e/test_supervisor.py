@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,27 @@ def test_children_go_with_a_supervisor_that_is_still_starting(checkpoint, number
         server.signal(number)
         assert server.wait_exit() == (0 if number == signal.SIGINT else -number)
         wait_until(lambda: all(map(is_gone, children)), "the children to go")
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_is_replaced_and_its_stream_completes(checkpoint, oracle):
+    impatient = "from kvrelay_cli import main, watchdog; watchdog._PROBE_S = 2; main.main()"
+    folder, prompt = checkpoint(), random_prompt(30)
+    flags = "--device=cpu", "--colocate", "--served-model-name", "tiny"
+    with serve(folder, *flags, command=[sys.executable, "-c", impatient]) as server:
+        assert "Loading tiny as float32" in server.log
+        frozen = psutil.Process(server.workers()[0]["pid"])
+        stream = server.stream(prompt=prompt, max_tokens=1000, ignore_eos=True)
+        events = [next(stream)]
+        frozen.suspend()
+        server.wait_for(lambda: "It was frozen" in server.log, "the worker to be killed")
+        events += stream
+        output = [token_id for event in events for token_id in event["choices"][0].get("token_ids") or []]
+        assert len(output) == 1000
+        oracle(folder).assert_greedy(prompt, output)
+        assert is_gone(frozen)
+        assert server.complete(prompt, max_tokens=8, ignore_eos=True)["token_ids"] == output[:8]
+        assert server.log.count("is killed") == 1
 
 
 def test_a_worker_that_cannot_start_stops_everything(checkpoint, tmp_path):
