@@ -1,6 +1,7 @@
 """What the scheduler reports about its sequences."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import TypeAlias
 
 from kvrelay_core.request import EndReason, Role, TokenLogprobs
@@ -23,6 +24,25 @@ class Ended:
     message: str = ""
 
 
+class Stage(StrEnum):
+    QUEUE = "queue"
+    LOAD = "load"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    SWAP = "swap"  # preempted, and waiting for room again
+
+
+@dataclass(frozen=True, slots=True)
+class StageChange:
+    """Reported only for traced sequences."""
+
+    id: SequenceId
+    stage: Stage | None  # None: it is about to end
+    num_computed: int
+    received_tokens: int  # this and the next came in the stage that it leaves
+    restored_tokens: int
+
+
 @dataclass(slots=True)
 class Events:
     """Tokens are plain tuples because a step makes hundreds of them."""
@@ -31,9 +51,10 @@ class Events:
     tokens: list[tuple[SequenceId, int, int]] = field(default_factory=list)  # (id, position, token id)
     logprobs: list[tuple[SequenceId, int, TokenLogprobs]] = field(default_factory=list)  # (id, position, _)
     ended: list[Ended] = field(default_factory=list)
+    stages: list[StageChange] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.tokens or self.progress or self.ended or self.logprobs)
+        return bool(self.tokens or self.progress or self.ended or self.logprobs or self.stages)
 
 
 @dataclass(slots=True)

@@ -206,8 +206,10 @@ class Placer:
                     num_tokens = tail_tokens if key == match.keys[-1] else self._page_size
                     if source is Source.PEER:
                         sequence.lane.received_tokens += num_tokens
+                        sequence.num_received += num_tokens
                     else:
                         sequence.lane.restored_tokens += num_tokens
+                        sequence.num_restored += num_tokens
 
         load = self._loads[sequence.id] = _Load(self._cache.load(keys, into, match.peers, on_end), held)
         self._promise(sequence, keys)

@@ -33,6 +33,11 @@ class PagePool:
         return len(self._pins)
 
     @property
+    def num_occupied(self) -> int:
+        """Pinned, or idle with KV in them."""
+        return len(self.pages) - len(self._free)
+
+    @property
     def num_available(self) -> int:
         """Pages that can be allocated now."""
         return len(self._free) + len(self._evictable)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kvrelay_core.cache import KVCache
-from kvrelay_core.events import Events, LaneTotals, Progress
+from kvrelay_core.events import Events, LaneTotals, Progress, Stage
 from kvrelay_core.keys import snapshot_key
 from kvrelay_core.placement import Placer
 from kvrelay_core.plan import Chunk, StepResult
@@ -62,6 +62,8 @@ class Recorder:
         if not chunk.samples:
             self._placer.publish_full_pages(sequence)
             events.progress.append(Progress(sequence.id, sequence.num_cached or 0, sequence.num_computed))
+        elif len(sequence.token_ids) + 1 < sequence.final_length:
+            sequence.report_stage(Stage.DECODE, events)
 
     def _record_tokens(
         self,

@@ -73,6 +73,7 @@ class Continuation:
     admitted_ns: int = 0  # the router's wall clock at first admission; older goes first
     hints: tuple[Hint, ...] = ()
     alone: bool = False  # suspected of breaking workers, so it shares no step with another sequence
+    traceparent: str = ""  # W3C trace context; empty unless the request is traced
 
 
 class EndReason(StrEnum):

@@ -7,14 +7,14 @@ from itertools import chain
 
 from kvrelay_core.cache import KVCache
 from kvrelay_core.connector import Connector
-from kvrelay_core.events import Ended, Events, LaneTotals, Progress, SequenceId
+from kvrelay_core.events import Ended, Events, LaneTotals, Progress, SequenceId, Stage
 from kvrelay_core.keys import KeyChain, PageKey, pages_for, root_key, scoped_salt, snapshot_key
 from kvrelay_core.layout import CacheLayout
 from kvrelay_core.placement import Outcome, Placer
 from kvrelay_core.plan import StepResult
 from kvrelay_core.policy import LanePolicy, StepLoad
 from kvrelay_core.recorder import Recorder
-from kvrelay_core.request import Continuation, EndReason
+from kvrelay_core.request import Continuation, EndReason, Goal
 from kvrelay_core.sequence import NO_ROW, SequenceState
 from kvrelay_core.step import Step
 
@@ -243,9 +243,12 @@ class Scheduler:
         if outcome is Outcome.LOADING:
             self.waiting.remove(sequence)
             self._loading.append(sequence)
+            sequence.report_stage(Stage.LOAD, self._events)
         elif outcome is Outcome.PLACED and not sequence.is_prefetch:
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=_rank)
+            decodes = sequence.decoding and sequence.continuation.goal is Goal.FINISH
+            sequence.report_stage(Stage.DECODE if decodes else Stage.PREFILL, self._events)
             if sequence.num_cached is None:
                 sequence.num_cached = sequence.num_computed
                 self._events.progress.append(Progress(sequence.id, sequence.num_cached, sequence.num_cached))
@@ -262,8 +265,10 @@ class Scheduler:
                 sequence.end_reason = EndReason.PREFETCHED
             if sequence.end_reason is None:
                 insort(self.waiting, sequence, key=_rank)
-                self._place(sequence, step, just_loaded=True)
+                if self._place(sequence, step, just_loaded=True) is not Outcome.PLACED:
+                    sequence.report_stage(Stage.QUEUE, self._events)
             else:
+                sequence.report_stage(None, self._events)
                 self._report_end(sequence)
 
     def _fill(self, step: Step) -> None:
@@ -350,6 +355,7 @@ class Scheduler:
             self._free_row(sequence)
             if sequence.end_reason is None:
                 insort(self.waiting, sequence, key=_rank)
+                sequence.report_stage(Stage.SWAP, self._events)
             else:
                 self._report_end(sequence, num_held)
 

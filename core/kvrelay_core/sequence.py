@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from kvrelay_core.events import LaneTotals, SequenceId
+from kvrelay_core.events import Events, LaneTotals, SequenceId, Stage, StageChange
 from kvrelay_core.keys import KeyChain, PageKey
 from kvrelay_core.layout import PageId
 from kvrelay_core.request import Continuation, EndReason, Goal
@@ -35,6 +35,7 @@ class SequenceState:
         self.hints = continuation.hints
         self.may_load = True  # cleared by a failed load, so that the next try computes instead
         self.awaited_key: PageKey | None = None  # the last of its pages that another will soon publish
+        self.num_received = self.num_restored = 0  # tokens loaded since its stage was last reported
         self.num_cached: int | None = None  # tokens found at first admission
         # Leading prompt tokens whose successor's logprob was reported, or is not wanted.
         self.num_scored = 0 if params.prompt_logprobs is not None else continuation.num_prompt_tokens
@@ -53,6 +54,12 @@ class SequenceState:
         self.leaving = False
         self.end_reason: EndReason | None = None
         self.end_message = ""
+
+    def report_stage(self, stage: Stage | None, events: Events) -> None:
+        if self.continuation.traceparent:
+            loaded = self.num_received, self.num_restored
+            events.stages.append(StageChange(self.id, stage, self.num_computed, *loaded))
+            self.num_received = self.num_restored = 0
 
     @property
     def seniority(self) -> Seniority:

@@ -55,6 +55,8 @@ class KVConnector(TieredConnector):
             wake=wake,
         )
         self.port = server.port
+        # For each lower tier, by name: the bytes that it holds, and those that it can hold.
+        self.tier_usage: dict[str, Callable[[], tuple[int, int]]] = {}
         self.disk_journal = disk.journal if disk else None
         self._parts = host, disk, puller, server
 
@@ -118,13 +120,14 @@ def open_connector(
     )
     if memory is not None:
         tokens, snapshots = connector.host_indexes
-        metrics.TIER_CAPACITY.labels("cpu").set_function(lambda: memory.usable_bytes)
-        metrics.TIER_BYTES.labels("cpu").set_function(
-            lambda: tokens.num_pages * sizes.of(False) + snapshots.num_pages * sizes.of(True)
+        connector.tier_usage["cpu"] = lambda: (
+            tokens.num_pages * sizes.of(False) + snapshots.num_pages * sizes.of(True),
+            memory.usable_bytes,
         )
     if folder is not None:
-        metrics.TIER_CAPACITY.labels("disk").set(config.disk_cache_bytes)
-        metrics.TIER_BYTES.labels("disk").set_function(lambda: folder.size_bytes)
+        connector.tier_usage["disk"] = lambda: (folder.size_bytes, config.disk_cache_bytes)
+    for tier, usage in connector.tier_usage.items():
+        metrics.export_tier(tier, usage)
     return connector
 
 

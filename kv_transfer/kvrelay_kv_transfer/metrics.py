@@ -1,5 +1,6 @@
 """The connector's Prometheus metrics. A route is a tier (cpu, disk) or a transport (ipc, nccl, tcp)."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from prometheus_client import Counter, Gauge
@@ -16,6 +17,11 @@ UNSAVED = Counter("kvrelay_kv_unsaved_pages", "Pages that a busy tier was not gi
 DECLINED = Counter("kvrelay_kv_fetches_declined", "Times that computing looked cheaper than a pull.")
 TIER_BYTES = Gauge("kvrelay_kv_tier_bytes", "Bytes of KV in a tier.", ["tier"])
 TIER_CAPACITY = Gauge("kvrelay_kv_tier_capacity_bytes", "Bytes of KV that a tier can hold now.", ["tier"])
+
+
+def export_tier(tier: str, usage: Callable[[], tuple[int, int]]) -> None:
+    TIER_BYTES.labels(tier).set_function(lambda: usage()[0])
+    TIER_CAPACITY.labels(tier).set_function(lambda: usage()[1])
 
 
 def record_copy(route: str, direction: Direction, size_bytes: int, elapsed_s: float) -> None:

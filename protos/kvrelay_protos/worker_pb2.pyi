@@ -228,6 +228,7 @@ class Continuation(_message.Message):
     ADMITTED_NS_FIELD_NUMBER: _builtins.int
     HINTS_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     num_prompt_tokens: _builtins.int
     goal: Global___Goal.ValueType
@@ -236,6 +237,7 @@ class Continuation(_message.Message):
     priority: _builtins.int
     admitted_ns: _builtins.int
     alone: _builtins.bool
+    traceparent: _builtins.str
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -256,10 +258,11 @@ class Continuation(_message.Message):
         admitted_ns: _builtins.int = ...,
         hints: _abc.Iterable[Global___Hint] | None = ...,
         alone: _builtins.bool = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted_ns", b"admitted_ns", "alone", b"alone", "cache_salt", b"cache_salt", "choice", b"choice", "goal", b"goal", "hints", b"hints", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted_ns", b"admitted_ns", "alone", b"alone", "cache_salt", b"cache_salt", "choice", b"choice", "goal", b"goal", "hints", b"hints", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -723,6 +726,7 @@ class WorkerStatus(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     WAITING_TOKENS_FIELD_NUMBER: _builtins.int
     BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """A draining worker exits once it has no sequence and no lease, or when `drain_left_s` has passed."""
     drain_left_s: _builtins.float
@@ -739,6 +743,10 @@ class WorkerStatus(_message.Message):
     def lanes(self) -> _containers.RepeatedCompositeFieldContainer[Global___LaneStatus]:
         """A colocated worker has two lanes, and passes a sequence from prefill to decode by itself."""
 
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierUsage]:
+        """The tiers that this worker has, from the top."""
+
     def __init__(
         self,
         *,
@@ -751,14 +759,40 @@ class WorkerStatus(_message.Message):
         waiting: _builtins.int = ...,
         waiting_tokens: _builtins.int = ...,
         backlog_tokens: _builtins.int = ...,
+        tiers: _abc.Iterable[Global___TierUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "stalled_s", b"stalled_s", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "stalled_s", b"stalled_s", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class TierUsage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIER_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    CAPACITY_BYTES_FIELD_NUMBER: _builtins.int
+    tier: Global___Tier.ValueType
+    used_bytes: _builtins.int
+    capacity_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        tier: Global___Tier.ValueType = ...,
+        used_bytes: _builtins.int = ...,
+        capacity_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_bytes", b"capacity_bytes", "tier", b"tier", "used_bytes", b"used_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierUsage: _TypeAlias = TierUsage  # noqa: Y015
 
 @_typing.final
 class LaneStatus(_message.Message):

@@ -6,6 +6,7 @@ from typing import Literal
 
 from kvrelay_core.request import SamplingParams, TokenLogprobs
 from kvrelay_router.errors import RequestError
+from kvrelay_router.request_trace import RequestTrace
 
 FinishReason = Literal["stop", "length"]
 
@@ -42,3 +43,4 @@ class Generation:
     # For prompt positions 1 and up, when asked for. Complete before the first token is committed.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     error: RequestError | None = None  # final: nothing more will be appended
+    trace: RequestTrace | None = None

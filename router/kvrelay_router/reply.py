@@ -3,13 +3,15 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from kvrelay_router import metrics
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.generation import ChoiceLog, Generation
 from kvrelay_router.intake.jobs import Job
+from kvrelay_router.request_trace import RequestTrace
+from kvrelay_router.status.latencies import Timing
 from kvrelay_router.text.choice import ChoiceText, Delta
 
 # A reply that has fallen far behind catches up in steps of this many, so that it holds up no other.
@@ -26,7 +28,14 @@ class Usage:
 
 
 class Reply:
-    def __init__(self, job: Job, fleet: Fleet, arrived_s: float, resumed: Sequence[ChoiceLog] = ()) -> None:
+    def __init__(
+        self,
+        job: Job,
+        fleet: Fleet,
+        arrived_s: float,
+        resumed: Sequence[ChoiceLog] = (),
+        trace: RequestTrace | None = None,
+    ) -> None:
         """`resumed` has the logs of a single prompt, as a client brought them from another router."""
         self.job = job
         self.scores_prompts = job.prompts[0].request.params.prompt_logprobs is not None
@@ -34,6 +43,8 @@ class Reply:
         self.behind = False  # take() has more, and on_update will not say so again
         self.ended = False  # take() has given all that it ever will
         self.error: RequestError | None = None
+        self.timing: Timing | None = None  # once it has completed and closed
+        self._trace = trace
         self._fleet = fleet
         self._arrived_s = arrived_s
         self._first_token_s: float | None = None
@@ -43,7 +54,9 @@ class Reply:
         self._num_unfinished = self.num_choices = len(job.prompts) * job.num_choices
         for number, prompt in enumerate(job.prompts):
             logs = list(resumed) or [ChoiceLog() for _ in range(job.num_choices)]
-            self._generations.append(Generation(prompt.request, logs, functools.partial(self._note, number)))
+            self._generations.append(
+                Generation(prompt.request, logs, functools.partial(self._note, number), trace=trace)
+            )
             first_index = number * job.num_choices
             self._choices.append(
                 [ChoiceText(first_index + i, log, prompt.text) for i, log in enumerate(logs)]
@@ -52,6 +65,8 @@ class Reply:
             self._updated[0] = None
 
     def start(self) -> None:
+        if self._trace is not None:
+            self._trace.end("intake")
         for generation in self._generations:
             self._fleet.submit(generation)
 
@@ -137,5 +152,12 @@ class Reply:
         metrics.COMPLETION_TOKENS.inc(usage.completion_tokens)
         if outcome == "completed" and self._first_token_s is not None:
             metrics.REQUEST_SECONDS.observe(now_s - self._arrived_s)
+            per_token_s = None
             if (longest := max(c.num_tokens for choices in self._choices for c in choices)) > 1:
-                metrics.OUTPUT_TOKEN_SECONDS.observe((now_s - self._first_token_s) / (longest - 1))
+                per_token_s = (now_s - self._first_token_s) / (longest - 1)
+                metrics.OUTPUT_TOKEN_SECONDS.observe(per_token_s)
+            first_token_s = self._first_token_s - self._arrived_s
+            self.timing = Timing(now_s, first_token_s, per_token_s, now_s - self._arrived_s)
+        if self._trace is not None:
+            self._trace.error = self.error
+            self._trace.root.note(request_id=self.job.id, outcome=outcome, **asdict(usage))

@@ -1,10 +1,22 @@
-"""The life of a role's process: its event loop and its signals."""
+"""The life of a role's process: its event loop, its signals and its tracer."""
 
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 import uvloop
+
+if TYPE_CHECKING:
+    from kvrelay_rpc.tracing import Tracer
+
+
+def open_tracer(endpoint: str | None, role: str) -> "Tracer | None":
+    if endpoint is None:
+        return None
+    from kvrelay_rpc.tracing import Tracer
+
+    return Tracer(endpoint, role)
 
 
 def run_process(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:

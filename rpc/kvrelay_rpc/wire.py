@@ -17,7 +17,8 @@ _PLAIN_PARAMS = (
     "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens",
 )  # fmt: skip
 _PLAIN_FIELDS = (
-    "request_id", "token_ids", "num_prompt_tokens", "choice", "cache_salt", "priority", "admitted_ns", "alone"
+    "request_id", "token_ids", "num_prompt_tokens", "choice", "cache_salt", "priority", "admitted_ns",
+    "alone", "traceparent",
 )  # fmt: skip
 
 

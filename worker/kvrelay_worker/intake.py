@@ -10,6 +10,7 @@ from kvrelay_core.scheduler import Scheduler
 from kvrelay_rpc.logs import traceback_without_messages
 from kvrelay_worker.constraints import Constraints
 from kvrelay_worker.grammar import GrammarError
+from kvrelay_worker.spans import SequenceSpans
 
 logger = logging.getLogger(__name__)
 
@@ -24,18 +25,22 @@ class Intake:
         vocab_size: int,
         wake: asyncio.Event,
         publish: Callable[[Events], None],
+        spans: SequenceSpans | None = None,
     ) -> None:
         self._scheduler = scheduler
         self._constraints = constraints
         self._vocab_size = vocab_size
         self._wake = wake
         self._publish = publish
+        self._spans = spans
         self._compiling: dict[SequenceId, asyncio.Task[None]] = {}
 
     def __len__(self) -> int:
         return len(self._compiling) + len(self._scheduler)
 
     def start(self, id: SequenceId, continuation: Continuation) -> None:
+        if self._spans is not None and continuation.traceparent:
+            self._spans.begin(id, continuation)
         # On a GPU, reading past the embedding would be a fault that takes every sequence with it.
         if (largest := max(continuation.token_ids, default=0)) >= self._vocab_size:
             message = f"Token id {largest} is outside the vocabulary. Use ids below {self._vocab_size}."

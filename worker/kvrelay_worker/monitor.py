@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from kvrelay_core.scheduler import Scheduler
@@ -28,13 +29,20 @@ class Monitor:
     """Time is counted in ticks, so a worker that was itself frozen blames neither its engine nor a router."""
 
     def __init__(
-        self, scheduler: Scheduler, loop: StepLoop, sessions: Sessions, wake: asyncio.Event, health: Health
+        self,
+        scheduler: Scheduler,
+        loop: StepLoop,
+        sessions: Sessions,
+        wake: asyncio.Event,
+        health: Health,
+        tiers: Callable[[], list[pb.TierUsage]],
     ) -> None:
         self._scheduler = scheduler
         self._loop = loop
         self._sessions = sessions
         self._wake = wake
         self._health = health
+        self._tiers = tiers
         self.drain_deadline_s: float | None = None
 
     async def run(self) -> NoReturn:
@@ -68,6 +76,7 @@ class Monitor:
             ],
             pages_total=len(scheduler.cache.pool.pages),
             pages_in_use=scheduler.cache.num_pinned,
+            tiers=self._tiers(),
             waiting=len(waiting),
             waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
             backlog_tokens=scheduler.backlog_tokens,

@@ -10,6 +10,7 @@ from functools import partial
 from typing import cast
 
 from kvrelay_core.config import WorkerConfig
+from kvrelay_core.events import Events
 from kvrelay_core.policy import LanePolicy
 from kvrelay_core.scheduler import Scheduler, SchedulerConfig
 from kvrelay_engine.engine import Engine
@@ -32,20 +33,28 @@ from kvrelay_worker.monitor import Monitor
 from kvrelay_worker.probes import Health
 from kvrelay_worker.servicer import SERVICE_NAME, WorkerServicer
 from kvrelay_worker.sessions import Sessions
+from kvrelay_worker.spans import SequenceSpans
 
 logger = logging.getLogger(__name__)
 
 # A drained worker stays this long after it is empty: for what routers sent before they heard of the drain,
 # and for its last messages to leave.
 _LINGER_S = 0.3
+_TIERS = {"device": pb.TIER_DEVICE, "cpu": pb.TIER_CPU, "disk": pb.TIER_DISK}
 
 
 class Worker:
     """Built on the event loop. Everything but the device's and the connector's threads runs there."""
 
     def __init__(
-        self, config: WorkerConfig, engine: Engine, lanes: Sequence[LanePolicy], health: Health
+        self,
+        config: WorkerConfig,
+        engine: Engine,
+        lanes: Sequence[LanePolicy],
+        health: Health,
+        spans: SequenceSpans | None,
     ) -> None:
+        self._spans = spans
         self._health = health
         self._config = config
         self._engine = engine
@@ -69,18 +78,33 @@ class Worker:
         self._scheduler = scheduler = Scheduler(self._scheduler_config(fingerprint), lanes, self._connector)
         self._sessions = Sessions(self._cache_reporter())
         constraints = Constraints(Grammars(config.model.folder, engine.vocab_size), scheduler)
-        self._intake = Intake(scheduler, constraints, engine.vocab_size, wake, self._sessions.publish)
+        self._intake = Intake(scheduler, constraints, engine.vocab_size, wake, self._publish, spans)
         depth = MAX_STEPS_IN_FLIGHT if config.engine.async_scheduling else 1
         self._loop = StepLoop(scheduler, engine.executor, constraints, wake, depth)
-        self._monitor = Monitor(scheduler, self._loop, self._sessions, wake, health)
+        self._monitor = Monitor(scheduler, self._loop, self._sessions, wake, health, self._tier_usage)
 
     async def serve(self, drain: asyncio.Event) -> None:
         """Returns once drained. Raises if the engine fails."""
         server = await self._listen(drain)
-        parts = (self._loop.run(self._sessions.publish), self._monitor.run(), self._drain(drain, server))
+        parts = (self._loop.run(self._publish), self._monitor.run(), self._drain(drain, server))
         done, _ = await asyncio.wait(map(asyncio.ensure_future, parts), return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
+
+    def _publish(self, events: Events) -> None:
+        self._sessions.publish(events)
+        if self._spans is not None:
+            self._spans.observe(events)
+
+    def _tier_usage(self) -> list[pb.TierUsage]:
+        pool = self._scheduler.cache.pool
+        page_bytes = sum(group.page_bytes for group in self._engine.layout.groups if not group.recurrent)
+        usage = {"device": (pool.num_occupied * page_bytes, len(pool.pages) * page_bytes)}
+        usage |= {name: measure() for name, measure in self._connector.tier_usage.items()}
+        return [
+            pb.TierUsage(tier=_TIERS[name], used_bytes=used, capacity_bytes=capacity)
+            for name, (used, capacity) in usage.items()
+        ]
 
     def _scheduler_config(self, fingerprint: str) -> SchedulerConfig:
         limits, layout = self._engine.limits, self._engine.layout
