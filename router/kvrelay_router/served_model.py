@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
+from kvrelay_router.intake.bodies import SamplingBody
 from kvrelay_router.text.tokenizer import Tokenizer
 from kvrelay_router.text.tools import TOOL_FORMATS
 from kvrelay_router.text.tools.format import ToolFormat
@@ -48,9 +51,21 @@ def load_served_model(config: RouterConfig) -> ServedModel:
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         end_token_ids=frozenset(i for i in end_ids if i is not None and 0 <= i < vocab_size),
-        sampling_defaults={k: generation[k] for k in _SAMPLING_DEFAULTS if generation.get(k) is not None},
+        sampling_defaults=_sampling_defaults(generation, folder),
         tool_format=TOOL_FORMATS.get(config.tool_call_parser or ""),
     )
+
+
+def _sampling_defaults(generation: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Workers trust these as they trust a request's, so they are held to the same bounds."""
+    given = {name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None}
+    try:
+        checked = msgspec.convert(given, SamplingBody, strict=False)  # so a top_k of 50.0 passes
+    except msgspec.ValidationError as error:
+        raise StartupError(
+            f"{folder / 'generation_config.json'} has a bad sampling default: {error}. Correct or remove it."
+        ) from error
+    return {name: getattr(checked, name) for name in given}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,0 +1,22 @@
+import pytest
+
+from kvrelay_core.config import ModelSource, RouterConfig
+from kvrelay_core.errors import StartupError
+from kvrelay_router.served_model import load_served_model
+from tests.router.harness import write_model_folder
+
+
+def load(folder, **generation):
+    source = ModelSource("tiny", write_model_folder(folder, **generation), digest="")
+    return load_served_model(RouterConfig(source, "tiny", workers=()))
+
+
+def test_published_sampling_defaults_are_taken(tmp_path):
+    model = load(tmp_path, temperature=0.7, top_k=20.0, top_p=1, min_p=None, do_sample=True)
+    assert model.sampling_defaults == {"temperature": 0.7, "top_k": 20, "top_p": 1.0}
+
+
+@pytest.mark.parametrize(("name", "value"), [("min_p", 2), ("repetition_penalty", 0), ("top_p", "high")])
+def test_a_default_that_no_request_could_give_stops_start_up(tmp_path, name, value):
+    with pytest.raises(StartupError, match=rf"generation_config\.json.*{name}"):
+        load(tmp_path, **{name: value})
