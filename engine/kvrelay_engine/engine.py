@@ -38,7 +38,8 @@ class Engine:
     compute_s_per_token: float | None  # in a full step; not measured on the CPU
 
 
-def start_engine(source: ModelSource, config: EngineConfig) -> Engine:
+def start_engine(source: ModelSource, config: EngineConfig, *, host_bytes: int | None = None) -> Engine:
+    """`host_bytes` is the memory that this process may use, which in a container is not the machine's."""
     architecture = read_architecture(source)
     hardware = choose_hardware(config, architecture.dtype)
     limits = choose_limits(config, hardware, architecture.max_model_len)
@@ -57,7 +58,7 @@ def start_engine(source: ModelSource, config: EngineConfig) -> Engine:
     runner = Runner(model, architecture, limits, hardware, padding)
     s_per_token = _warm_up(runner, limits, hardware) if hardware.is_gpu else None
 
-    layout = plan_layout(model.cache_specs, config, limits, hardware)
+    layout = plan_layout(model.cache_specs, config, limits, hardware, host_bytes)
     runner.pools = allocate_pools(model.cache_specs, layout.num_pages, layout.page_size, hardware)
     size_bytes = sum(pool.nbytes for pool in runner.pools)
     logger.info("The KV cache holds %s tokens (%.2f GiB)", f"{layout.capacity_tokens:,}", size_bytes / 2**30)

@@ -27,7 +27,11 @@ _MAX_DEFAULT_PAGES = 1 << 16  # bounds the bookkeeping when a model's pages are 
 
 
 def plan_layout(
-    specs: Sequence[CacheSpec], config: EngineConfig, limits: Limits, hardware: Hardware
+    specs: Sequence[CacheSpec],
+    config: EngineConfig,
+    limits: Limits,
+    hardware: Hardware,
+    host_bytes: int | None = None,
 ) -> CacheLayout:
     """On a GPU, the largest step has run already, and torch has recorded its peak memory."""
     groups = tuple(_describe(spec, limits.page_size) for spec in specs)
@@ -35,7 +39,7 @@ def plan_layout(
     if hardware.is_gpu:
         size_bytes = _gpu_pool_bytes(config, limits)
     else:
-        size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, page_bytes)
+        size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, page_bytes, host_bytes)
     num_pages = size_bytes // page_bytes
     if num_pages < 1:
         raise StartupError(
@@ -71,10 +75,10 @@ def _describe(spec: CacheSpec, page_size: int) -> CacheGroup:
     return CacheGroup(spec.name, spec.layers, spec.heads, str(spec.dtype).removeprefix("torch."), page_bytes)
 
 
-def _cpu_pool_bytes(limits: Limits, page_bytes: int) -> int:
+def _cpu_pool_bytes(limits: Limits, page_bytes: int, host_bytes: int | None) -> int:
     one_context = pages_for(limits.max_model_len, limits.page_size) * page_bytes
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(max(_CPU_POOL_BYTES, one_context), machine // 4)
+    host_bytes = host_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(max(_CPU_POOL_BYTES, one_context), host_bytes // 4)
 
 
 def _gpu_pool_bytes(config: EngineConfig, limits: Limits) -> int:

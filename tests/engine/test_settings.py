@@ -40,6 +40,11 @@ def test_the_pool_has_the_size_that_was_asked_for(checkpoint):
     assert engine.pools[0][1:].nbytes == 1 << 20
 
 
+def test_the_default_pool_leaves_room_within_a_containers_memory(checkpoint):
+    engine = start_engine(ModelSource("tiny", checkpoint(), ""), EngineConfig("cpu"), host_bytes=64 << 20)
+    assert engine.pools[0][1:].nbytes == 16 << 20
+
+
 @without_gpu
 def test_a_gpu_that_torch_cannot_use_stops_start_up(checkpoint, monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "_NVIDIA_DEVICE", tmp_path)
