@@ -4,7 +4,7 @@ import signal
 
 from tests.recovery.deployment import begin, gather
 from tests.support.checkpoints import random_prompt
-from tests.support.servers import PATIENCE_S, wait_until
+from tests.support.servers import PATIENCE_S, Cluster, wait_until
 
 PROMPT = random_prompt(600)
 LONG = {"prompt": PROMPT, "max_tokens": 1200, "ignore_eos": True}
@@ -39,3 +39,22 @@ def test_a_router_finishes_its_streams(deployment, cluster, model, oracle):
     assert len(token_ids) == LONG["max_tokens"]
     oracle(model).assert_greedy(PROMPT, token_ids)
     assert router.wait_exit() == 0
+
+
+def test_a_drain_replays_what_it_has_no_time_for_and_otherwise_saves_its_kv(model, oracle, tmp_path):
+    flags = "--device=cpu", "--kv-cache-size=8MiB", "--cpu-cache-size=8MiB", "--block-size=16"
+    with Cluster(model) as cluster:
+        worker = cluster.worker("colocated", *flags, "--drain-timeout=0.01")
+        router = cluster.router(worker).wait_ready()
+        events = begin(router, **LONG)
+        assert worker.stop() == 0
+        assert "routers will replay 1 sequences" in worker.log
+
+        worker.flags[-1:] = [f"--drain-timeout={PATIENCE_S}", f"--disk-cache={tmp_path}"]
+        worker.start()
+        router.wait_ready().wait_for(lambda: router.total("running"), "the stream to continue")
+        assert worker.stop() == 0  # its pages were in use until the drain's last step
+        token_ids = gather(events)[0]["token_ids"]
+    assert len(token_ids) == LONG["max_tokens"]
+    oracle(model).assert_greedy(PROMPT, token_ids)
+    assert len(list(tmp_path.glob("*.kv"))) == (len(PROMPT) + len(token_ids) - 1) // 16
