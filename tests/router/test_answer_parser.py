@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kvrelay_router.text.answer_parser import AnswerParser, AnswerSyntax, Reasoning
+from kvrelay_router.text.answer_parser import AnswerParser, AnswerSyntax, Reasoning, ThinkTags
 from kvrelay_router.text.message import MessageBuilder
 from kvrelay_router.text.tools import TOOL_FORMATS, detect_tool_format
 
@@ -18,7 +18,7 @@ TOOLS = {
             "dry": {"type": "boolean"},
             "more": {"type": "object"},
         },
-        "$defs": {"Zip": {"type": "string"}},
+        "$defs": {"Zip": {"enum": ["10115", "10117"]}},
     },
     "now": {},
 }
@@ -99,6 +99,24 @@ ANSWERS = [
             "<|tool_call_begin|>now<|tool_sep|>{}<|tool_call_end|><|tool_calls_end|>"
         ),
     ),
+    (
+        "deepseek_v32",
+        (
+            'Sure.\n\n<~function_calls>\n<~invoke name="edit">\n'
+            + "".join(
+                f'<~parameter name="{key}" string="{json.dumps(isinstance(value, str))}">'
+                f"{value if isinstance(value, str) else json.dumps(value)}</~parameter>\n"
+                for key, value in ARGUMENTS.items()
+            )
+            + '</~invoke>\n<~invoke name="now">\n</~invoke>\n</~function_calls>'
+        ).replace("~", "\uff5cDSML\uff5c"),
+    ),
+    (
+        "qwen3_coder",  # with no opener, and Python's values
+        "Sure.\n\n<function=edit>\n"
+        + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in ARGUMENTS.items())
+        + "</function>\n</tool_call>\n<function=now>\n</function>",
+    ),
 ]
 every_answer = pytest.mark.parametrize(("name", "text"), ANSWERS, ids=[name for name, _ in ANSWERS])
 
@@ -150,9 +168,10 @@ def test_a_long_argument_is_sent_before_it_ends_and_a_cut_call_is_not_valid_json
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("hermes", "Write<tool_call> to call, or <tool_"),
+        ("hermes", "Write <tool_call> to call, or <tool_"),
         ("hermes", '<tool_call>{"nam'),
         ("qwen3_xml", "<tool_call>\n<function="),
+        ("qwen3_xml", "Write <function=other> or <function=\n."),
         ("glm45", "<tool_call>no"),
         ("mistral", "[TOOL_CALLS] [1, 2]"),
         ("llama3_json", ' {"name": "Ada", "born": 1815} '),
@@ -175,7 +194,7 @@ def test_what_is_not_a_call_stays_text(name, text):
     ],
 )
 def test_reasoning_is_split_from_text(prompt, text, expected):
-    message = parse(text, reasoning=Reasoning.after(prompt))
+    message = parse(text, reasoning=Reasoning.after(prompt, ThinkTags()))
     assert (message.reasoning, message.text) == expected
 
 
@@ -183,3 +202,14 @@ def test_reasoning_is_split_from_text(prompt, text, expected):
 def test_the_format_is_told_from_a_template_that_writes_it(name, text):
     template = text + ("<|start_header_id|>ipython" if name == "llama3_json" else "")
     assert type(detect_tool_format(template)) is type(TOOL_FORMATS[name])
+
+
+@pytest.mark.parametrize("is_cut_short", [False, True])
+def test_a_call_ends_reasoning_that_the_model_never_closes(is_cut_short):
+    text = "Hm.\n<tool_call>\n<function=now>\n</function>\n</tool_call>"
+    parser = AnswerParser(AnswerSyntax(Reasoning.OPEN, TOOL_FORMATS["qwen3_xml"], TOOLS))
+    pieces = [piece for character in text for piece in parser.push(character)]
+    parser.is_cut_short = is_cut_short
+    message = MessageBuilder("id", 0).gather(pieces + parser.push("", last=True))
+    expected = (text, []) if is_cut_short else ("Hm.", ["now"])
+    assert (message.reasoning, [call.name for call in message.calls]) == expected

@@ -107,6 +107,67 @@ def test_whatever_a_forced_call_allows_is_read_as_valid_calls(model, parser):
         assert [call.name for call in model.random_answer(named, rng)[0].calls] == ["pick"]
 
 
+EDIT = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string"},
+        "unit": {"anyOf": [{"$ref": "#/$defs/Unit"}, {"type": "null"}]},
+        "note": {"type": ["string", "null"]},
+        "line": {"type": "integer", "minimum": 1},
+        "more": {"type": "array", "items": {"$ref": "#/$defs/Unit"}, "maxItems": 2},
+        "tags": {"type": "array", "items": {"type": "string"}},
+    },
+    "required": ["code", "unit"],
+    "$defs": {"Unit": {"enum": ["1", "12"]}},
+}
+
+
+def tagged_call(parser, **arguments):
+    """As the model's own template writes it."""
+    head, argument, tail = {
+        "qwen3_xml": ("\n<function=edit>\n", "<parameter={0}>\n{1}\n</parameter>\n", "</function>\n"),
+        "glm45": ("edit\n", "<arg_key>{0}</arg_key>\n<arg_value>{1}</arg_value>\n", ""),
+        "glm47": ("edit", "<arg_key>{0}</arg_key><arg_value>{1}</arg_value>", ""),
+        "deepseek_v32": (
+            '\n<~invoke name="edit">\n',
+            '<~parameter name="{0}" string="{2}">{1}</~parameter>\n',
+            "</~invoke>\n",
+        ),
+    }[parser]
+    tag = "~function_calls" if parser == "deepseek_v32" else "tool_call"
+    written = "".join(
+        argument.format(key, *((value, "true") if isinstance(value, str) else (json.dumps(value), "false")))
+        for key, value in arguments.items()
+    )
+    return f"<{tag}>{head}{written}{tail}</{tag}>".replace("~", "\uff5cDSML\uff5c")
+
+
+@pytest.mark.parametrize("parser", ["qwen3_xml", "glm45", "glm47", "deepseek_v32"])
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_a_constrained_call_keeps_the_models_own_tags(model, parser, choice):
+    tools = [{"type": "function", "function": {"name": "edit", "parameters": EDIT, "strict": True}}, PICK]
+    fields = {"parser": parser, "tools": tools, "tool_choice": choice, "reasoning_effort": "none"}
+    least = {"code": ' if a < b:\n  "</☃"\n', "unit": "1"}
+    most = least | {"unit": None, "note": "7", "line": 3, "more": ["12"], "tags": ["</parameter>"]}
+    prompt = model.prompt(**fields)
+    for arguments in (least, most, {"code": "", "unit": "12", "note": None}):
+        text = ("Look:\n" if choice == "auto" else "") + tagged_call(parser, **arguments)
+        assert model.accepts(text, **fields)
+        log = ChoiceLog(model.served.tokenizer.encode(text, add_special_tokens=False), [], "stop")
+        (call,) = MessageBuilder("id", 0).gather(ChoiceText(0, log, prompt.text).advance(999).pieces).calls
+        assert json.loads(call.arguments) == arguments
+    for wrong in ({"code": "a"}, least | {"unit": "2"}, least | {"line": 0}, least | {"more": [1]}):
+        assert not model.accepts(tagged_call(parser, **wrong), **fields)
+
+
+def test_what_tags_cannot_enforce_is_written_as_json(model):
+    parameters = {"properties": {"code": {"type": "string", "pattern": "^a+$"}}}
+    tools = [{"type": "function", "function": {"name": "edit", "parameters": parameters}}]
+    fields = {"parser": "qwen3_xml", "tools": tools, "tool_choice": "required"}
+    assert model.accepts('<tool_call>\n{"name": "edit", "arguments": {"code": "aa"}}\n</tool_call>', **fields)
+    assert not model.accepts(tagged_call("qwen3_xml", code="b"), **fields)
+
+
 def test_a_strict_tool_constrains_only_the_calls(model):
     tools = [PICK, WEATHER]
     assert model.accepts("Any <text>.", tools=tools)

@@ -129,3 +129,19 @@ def test_a_long_backlog_is_delivered_whole(router):
     assert "".join(streamed_texts(router, max_tokens=2000)[0]) == "x" * 2000
     reply = router.post(COMPLETE, prompt=["a", "b"], max_tokens=2000, n=2)
     assert [choice["text"] for choice in reply["choices"]] == ["x" * 2000] * 4
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected"),
+    [
+        ("<think>\nQ: a\n\nb\n</think>\n\nYes.\n\nNo.", "\n\n", ("Q: a\n\nb", "Yes.")),
+        ("<think>\nQ: a\n</think>Q: b", "Q:", ("Q: a", "")),
+        ("<think>\na\n</think>b", "</think>", ("a\n", "")),
+        (" Yes. Q: b", "Q:", (None, " Yes. ")),
+        ("Yes. Q", "Q:", (None, "Yes. Q")),
+    ],
+)
+def test_stop_strings_apply_after_the_reasoning(agent, text, stop, expected):
+    agent.say(text)
+    message = agent.post(CHATS, messages=CHAT, stop=stop)["choices"][0]["message"]
+    assert (message.get("reasoning"), message["content"]) == expected

@@ -70,4 +70,4 @@ def test_a_text_is_cut_at_the_first_stop_string_to_be_completed(parts, stops):
         if not cutter.found:
             sent += cutter.push(part)
     assert cutter.found == bool(matches)
-    assert sent + cutter.flush() == (text[: min(matches)[1]] if matches else text)
+    assert sent + cutter.push("", last=True) == (text[: min(matches)[1]] if matches else text)

@@ -14,7 +14,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_STRING_CHARS)]
-ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]+$(?!\n)", max_length=limits.MAX_LABEL_CHARS)]
+ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]+$(?!\n)", max_length=limits.MAX_LABEL_CHARS)]
 JsonObject = dict[str, Any]
 
 
@@ -155,6 +155,7 @@ class ChatBody(GenerationBody, kw_only=True):
     tool_choice: ToolMode | NamedToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Label | None = None
+    enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: JsonObject | None = None

@@ -1,23 +1,21 @@
 """From OpenAI's messages to the prompt that the model's chat template makes of them."""
 
 import hashlib
-import json
 from dataclasses import dataclass
 from typing import Any
-
-import msgspec
 
 from kvrelay_router.errors import RequestError
 from kvrelay_router.intake.bodies import ChatBody, FunctionCall, Message, ToolCall
 from kvrelay_router.intake.decoding import check_nesting, decode_object
+from kvrelay_router.intake.template_fitting import fit_tools, fit_turns, with_tools_described
+from kvrelay_router.intake.template_habits import TemplateHabits, template_habits
 from kvrelay_router.served_model import ServedModel
-from kvrelay_router.text.answer_parser import THINK_END, Reasoning
+from kvrelay_router.text.answer_parser import Reasoning, ThinkTags
 from kvrelay_router.text.tools import TOOL_FORMATS, detect_tool_format
 from kvrelay_router.text.tools.format import ToolFormat
 from kvrelay_router.text.tools.json_formats import Mistral
 
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
-_NEAREST_ROLES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 # transformers would take these as its own arguments, and not as variables of the template.
 _RESERVED_VARIABLES = frozenset({
@@ -31,6 +29,7 @@ _RESERVED_VARIABLES = frozenset({
 class ChatPrompt:
     text: str
     reasoning: Reasoning
+    think_tags: ThinkTags
     tool_format: ToolFormat | None  # None: the template writes calls in a way that no parser here reads
 
 
@@ -43,29 +42,23 @@ def render_chat(body: ChatBody, model: ServedModel) -> ChatPrompt:
             param="messages",
         )
     tool_format = model.tool_format or detect_tool_format(template)
-    messages = [
-        _template_message(message, f"messages[{index}]", template, isinstance(tool_format, Mistral))
+    habits = template_habits(model.tokenizer, template, bool(body.tools))
+    short_ids = isinstance(tool_format, Mistral)
+    turns = [
+        _template_message(message, f"messages[{index}]", template, habits, short_ids)
         for index, message in enumerate(body.messages)
     ]
     options = _template_options(body)
-    if body.tools and "tools" in template:
-        options["tools"] = msgspec.to_builtins(body.tools)
+    written_format = tool_format or TOOL_FORMATS["hermes"]
+    if body.tools and habits.lists_tools:
+        options["tools"] = fit_tools(body.tools, habits)
     elif body.tools:
-        tool_format = tool_format or TOOL_FORMATS["hermes"]
-        messages = _with_tools_spelled_out(messages, body, tool_format, knows_calls="tool_calls" in template)
-    try:
-        text = model.tokenizer.render_chat(template, messages, options)
-    except RequestError:
-        # A few templates take a call's arguments only as text.
-        if not (
-            calls := [call["function"] for message in messages for call in message.get("tool_calls", ())]
-        ):
-            raise
-        for call in calls:
-            call["arguments"] = _as_text(call["arguments"])
-        text = model.tokenizer.render_chat(template, messages, options)
-    reasons = THINK_END in template and not options["continue_final_message"]
-    return ChatPrompt(text, Reasoning.after(text) if reasons else Reasoning.NONE, tool_format)
+        tool_format = written_format
+        turns = with_tools_described(turns, body.tools, tool_format)
+    text = model.tokenizer.render_chat(template, fit_turns(turns, habits, written_format), options)
+    tags = ThinkTags.of(template)
+    reasons = tags.end in template and not options["continue_final_message"]
+    return ChatPrompt(text, Reasoning.after(text, tags) if reasons else Reasoning.NONE, tags, tool_format)
 
 
 def _template_options(body: ChatBody) -> dict[str, Any]:
@@ -86,24 +79,29 @@ def _template_options(body: ChatBody) -> dict[str, Any]:
         "continue_final_message": continues,
         "documents": body.documents,
     }
+    thinks = body.enable_thinking
     if body.reasoning_effort:
-        options |= {"reasoning_effort": body.reasoning_effort}
-        options |= {"enable_thinking": body.reasoning_effort != "none"}
+        options["reasoning_effort"] = body.reasoning_effort
+        thinks = body.reasoning_effort != "none" if thinks is None else thinks
+    if thinks is not None:
+        options |= {"enable_thinking": thinks, "thinking": thinks}  # Qwen's name for it, and DeepSeek's
     return options | variables
 
 
-def _template_message(message: Message, place: str, template: str, short_ids: bool) -> dict[str, Any]:
+def _template_message(
+    message: Message, place: str, template: str, habits: TemplateHabits, short_ids: bool
+) -> dict[str, Any]:
     role = message.role
-    if role not in _STANDARD_ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
-        if role not in _NEAREST_ROLES:
-            raise RequestError(
-                400,
-                f"{place}.role is {role!r}, which neither OpenAI nor this model's chat template defines.",
-                param=f"{place}.role",
-            )
-        role = _NEAREST_ROLES[role]
-    if role == "function":  # the word occurs in most templates that know tools, but never as a role
+    if role == "function":
         role = "tool"
+    elif role == "developer":
+        role = role if habits.takes_developer else "system"
+    elif role not in _STANDARD_ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
+        raise RequestError(
+            400,
+            f"{place}.role is {role!r}, which neither OpenAI nor this model's chat template defines.",
+            param=f"{place}.role",
+        )
     if message.content is None and role not in ("assistant", "tool"):
         raise RequestError(400, f"{place}.content is required.", param=f"{place}.content")
     fields: dict[str, Any] = {"role": role, "content": _text_of(message, place)}
@@ -162,23 +160,3 @@ def _call_id(call_id: str, short: bool) -> str:
     if not short or (len(call_id) == 9 and call_id.isalnum()):
         return call_id
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
-
-
-def _with_tools_spelled_out(
-    messages: list[dict[str, Any]], body: ChatBody, form: ToolFormat, *, knows_calls: bool
-) -> list[dict[str, Any]]:
-    """For a template that would drop the tools without a word."""
-    listing = "\n".join(msgspec.json.encode(tool.function).decode() for tool in body.tools or ())
-    example = form.write_call("TOOL_NAME", "JSON_OBJECT")
-    instructions = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
-    for message in messages:
-        calls = [] if knows_calls else [call["function"] for call in message.pop("tool_calls", ())]
-        written = [form.write_call(call["name"], _as_text(call["arguments"])) for call in calls]
-        message["content"] = "\n".join(filter(None, [message["content"], *written]))
-    if messages[0]["role"] == "system":
-        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
-    return [{"role": "system", "content": instructions}, *messages]
-
-
-def _as_text(arguments: dict[str, Any] | str) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

@@ -10,14 +10,16 @@ from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
 from kvrelay_router.intake.bodies import Function, GenerationBody, StructuredOutputs
 from kvrelay_router.intake.decoding import decode_object
-from kvrelay_router.text.answer_parser import THINK_END, THINK_START, Reasoning
-from kvrelay_router.text.tools.format import ToolFormat
+from kvrelay_router.intake.tagged_schema import TaggedArgument, tagged_arguments
+from kvrelay_router.text.answer_parser import Reasoning, ThinkTags
+from kvrelay_router.text.tools.format import TagLayout, ToolFormat
 
 # With free white space, a model that has lost its way writes nothing else until max_tokens.
 _COMPACT_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_TEXT = "/(?s:.*)/"
 _CACHED_CHECKS = 128
+_THINK = ThinkTags()
 
 
 class GrammarBuilder:
@@ -25,7 +27,7 @@ class GrammarBuilder:
 
     def __init__(self, added_ids: Mapping[str, int]) -> None:
         self._added_ids = added_ids
-        self._rules: list[str] = []
+        self._names: dict[str, str] = {}  # of the rules, by their definitions
         self._size = 0
 
     def constraint(self, body: GenerationBody) -> str | None:
@@ -64,55 +66,87 @@ class GrammarBuilder:
     def calls(self, form: ToolFormat, functions: Sequence[Function], *, parallel: bool) -> str:
         """One call or more, without the opener."""
         layout = form.layout
-        alternatives = []
-        for function in functions:
-            schema = {"type": "object"} | function.parameters if function.parameters else _NO_ARGUMENTS
-            arguments = self._json(schema, "tools", lenient=not function.strict)
-            alternatives.append(
-                f"{json.dumps(function.name)} {self._sequence(layout.after_name)} {arguments}"
-            )
-        before, after = self._sequence(layout.before_name), self._sequence(layout.after_arguments)
-        call = self._rule(f"{before} ({' | '.join(alternatives)}) {after}")
+        call = self._rule(" | ".join(self._call(form, function) for function in functions))
         more = f"({self._sequence(layout.between_calls)} {call})*" if parallel else ""
         return f"{self._sequence(layout.before_calls)} {call} {more} {self._sequence(layout.after_calls)}"
 
     def opened(self, form: ToolFormat, calls: str) -> str:
-        return f"{self._sequence([form.opener])} {calls}"
+        return f"{self._sequence(form.opener_parts)} {calls}"
 
     def text_or_calls(self, form: ToolFormat, calls: str) -> str:
         if not form.opener:
             return rf"/\s*[^\s{{](?s:.*)/ | {calls}"
-        return f"{self._text_without(form.opener)} | {self._text_through(form.opener)} {calls}"
+        sign = next(filter(self._is_token, form.opener_parts), form.opener)
+        return f"{self._text_without(sign)} | {self._text_through(form.opener_parts)} {calls}"
 
-    def finish(self, answer: str, reasoning: Reasoning = Reasoning.NONE) -> str:
+    def finish(self, answer: str, reasoning: Reasoning = Reasoning.NONE, tags: ThinkTags = _THINK) -> str:
         """The constraint starts where reasoning ends."""
         from llguidance import LLMatcher
 
         start = f"({answer})"
         if reasoning is not Reasoning.NONE:
-            thought = rf"{self._text_through(THINK_END)} /\n{{1,2}}/?"
-            opening = self._sequence([THINK_START])
+            thought = rf"{self._text_through([tags.end])} /\n{{1,2}}/?"
+            opening = self._sequence([tags.start])
             start = f"{thought} {start}" if reasoning is Reasoning.OPEN else f"({opening} {thought})? {start}"
-        return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
+        rules = [name + definition for definition, name in self._names.items()]
+        return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *rules]))
 
-    def _json(self, schema: Mapping[str, Any], name: str, *, lenient: bool = False) -> str:
-        options = _COMPACT_JSON | {"lenient": lenient, "coerce_one_of": lenient}
-        return self._checked("%json " + json.dumps({**schema, "x-guidance": options}), name)
+    def _call(self, form: ToolFormat, function: Function) -> str:
+        schema = {"type": "object"} | function.parameters if function.parameters else _NO_ARGUMENTS
+        lenient = not function.strict
+        expression = _json_expression(schema, lenient)
+        self._check(expression, "tools")
+        tagged = tagged_arguments(schema) if form.tags else None
+        if form.tags and tagged is not None:
+            arguments = " ".join(self._tagged(form.tags, argument, lenient) for argument in tagged)
+        else:
+            arguments = self._rule(expression)
+        layout = form.tags if form.tags and tagged is not None else form.layout
+        head = self._sequence([*layout.before_name, function.name, *layout.after_name])
+        return f"{head} {arguments} {self._sequence(layout.after_arguments)}"
+
+    def _tagged(self, tags: TagLayout, argument: TaggedArgument, lenient: bool) -> str:
+        head, tail = [*tags.before_key, argument.key], [tags.value_padding, *tags.value_closer]
+        ways = []
+        if argument.schema is not None:
+            expression = _json_expression(argument.schema, lenient)
+            if "$ref" in expression:  # it has its own copy of the definitions
+                self._count(expression, "tools")
+            value = self._rule(expression)
+            ways.append(f"{self._sequence([*head, *tags.before_json])} {value} {self._sequence(tail)}")
+        elif argument.is_any_text:
+            ways.append(
+                f"{self._sequence([*head, *tags.before_text])} {self._text_through(tags.value_closer)}"
+            )
+        elif argument.texts:
+            texts = self._rule(f"/({'|'.join(map(_regex_for, argument.texts))})/")
+            ways.append(f"{self._sequence([*head, *tags.before_text])} {texts} {self._sequence(tail)}")
+        if argument.may_be_null and not (argument.is_any_text and tags.before_text == tags.before_json):
+            ways.append(f'{self._sequence([*head, *tags.before_json])} "null" {self._sequence(tail)}')
+        whole = self._rule(f"({' | '.join(ways)}) {self._sequence(tags.after_value)}")
+        return whole if argument.is_required else f"{whole}?"
+
+    def _json(self, schema: Mapping[str, Any], name: str) -> str:
+        return self._checked(_json_expression(schema, lenient=False), name)
 
     def _checked(self, expression: str, name: str) -> str:
+        self._check(expression, name)
+        return self._rule(expression)
+
+    def _check(self, expression: str, name: str) -> None:
+        self._count(expression, name)
+        if problem := _problem_with(expression):
+            raise RequestError(400, f"{name} cannot be used: {problem}.", code="invalid_schema", param=name)
+
+    def _count(self, expression: str, name: str) -> None:
         self._size += len(expression)
         if self._size > limits.MAX_SCHEMA_BYTES:
             raise RequestError(
                 400, f"{name} is larger than {limits.MAX_SCHEMA_BYTES} bytes. Simplify it.", param=name
             )
-        if problem := _problem_with(expression):
-            raise RequestError(400, f"{name} cannot be used: {problem}.", code="invalid_schema", param=name)
-        return self._rule(expression)
 
     def _rule(self, expression: str, *, prefix: str = "rule", attributes: str = "") -> str:
-        name = f"{prefix}_{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {expression}")
-        return name
+        return self._names.setdefault(f"{attributes}: {expression}", f"{prefix}_{len(self._names)}")
 
     def _sequence(self, parts: Sequence[str]) -> str:
         return " ".join(
@@ -123,15 +157,24 @@ class GrammarBuilder:
 
     def _is_token(self, part: str) -> bool:
         # Some tokenizers have added tokens for white space too.
-        return part in self._added_ids and len(part) > 2 and part[0] + part[-1] in ("<>", "[]")
+        return (
+            part in self._added_ids and len(part) > 2 and part[0] + part[-1] in ("<>", "[]", "\uff5c\uff5c")
+        )
 
-    def _text_without(self, marker: str) -> str:
-        return self._rule(f"{_ANY_TEXT} & ~/(?s:.*){_regex_for(marker)}(?s:.*)/", prefix="TEXT")
+    def _text_without(self, marker: str, ending: str = "") -> str:
+        text = f"/(?s:.*){_regex_for(ending)}/"
+        return self._rule(f"{text} & ~/(?s:.*){_regex_for(marker)}(?s:.*)/", prefix="TEXT")
 
-    def _text_through(self, marker: str) -> str:
-        if self._is_token(marker):
-            return f"{self._text_without(marker)} {self._sequence([marker])}"
-        return self._rule(f"{_ANY_TEXT} {self._sequence([marker])}", attributes="[lazy]")
+    def _text_through(self, parts: Sequence[str]) -> str:
+        for index, part in enumerate(parts):
+            if self._is_token(part):
+                return f"{self._text_without(part, ''.join(parts[:index]))} {self._sequence(parts[index:])}"
+        return self._rule(f"{_ANY_TEXT} {self._sequence([''.join(parts)])}", attributes="[lazy]")
+
+
+def _json_expression(schema: Mapping[str, Any], lenient: bool) -> str:
+    options = _COMPACT_JSON | {"lenient": lenient, "coerce_one_of": lenient}
+    return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
 def _regex_for(text: str) -> str:

@@ -13,10 +13,10 @@ def plan_answer(
 ) -> tuple[AnswerSyntax | None, str | None]:
     """The answer's syntax, if it is more than text, and its grammar, if it is constrained."""
     functions = _callable_functions(body)
-    answer = builder.constraint(body)
+    answer, reasoning, tags = builder.constraint(body), prompt.reasoning, prompt.think_tags
     if not functions:
-        syntax = None if prompt.reasoning is Reasoning.NONE else AnswerSyntax(prompt.reasoning)
-        return syntax, answer and builder.finish(answer, prompt.reasoning)
+        syntax = None if reasoning is Reasoning.NONE else AnswerSyntax(reasoning, think_tags=tags)
+        return syntax, answer and builder.finish(answer, reasoning, tags)
     is_forced = body.tool_choice not in (None, "auto")
     if prompt.tool_format is None and not is_forced:
         raise RequestError(
@@ -36,8 +36,8 @@ def plan_answer(
         else:
             answer = builder.text_or_calls(form, calls)
     schemas = {function.name: function.parameters or {} for function in functions}
-    syntax = AnswerSyntax(prompt.reasoning, form, schemas, parallel)
-    return syntax, answer and builder.finish(answer, prompt.reasoning)
+    syntax = AnswerSyntax(reasoning, form, schemas, parallel, tags, is_constrained=bool(answer))
+    return syntax, answer and builder.finish(answer, reasoning, tags)
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:

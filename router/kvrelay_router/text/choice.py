@@ -65,7 +65,7 @@ class ChoiceText:
         self._detokenizer = Detokenizer(options.spellings, drop_leading_space=options.drop_leading_space)
         stops = options.stop_strings
         self._stops = StopStrings(stops, include=options.include_stop) if stops else None
-        self._parser = AnswerParser(options.syntax) if options.syntax else None
+        self._parser = AnswerParser(options.syntax, self._stops) if options.syntax else None
 
     def advance(self, max_tokens: int) -> Delta | None:
         """Read up to `max_tokens` more of the log. None if there is nothing new."""
@@ -83,12 +83,12 @@ class ChoiceText:
                 continue
             new_text = self._detokenizer.push(token_id)
             if stops:
-                new_text = stops.push(new_text, may_stop=self.num_tokens > options.min_tokens)
+                stops.may_stop = self.num_tokens > options.min_tokens
             if parser:
                 pieces += parser.push(new_text)
                 self.num_reasoning_tokens += parser.is_reasoning
             else:
-                text += new_text
+                text += stops.push(new_text) if stops else new_text
             if (stops and stops.found) or (parser and parser.finished):
                 finish = "stop"
                 del token_ids[self.num_tokens - start :]
@@ -98,23 +98,18 @@ class ChoiceText:
         elif log.finish_reason and not finish and self.num_tokens == len(log.token_ids):
             finish = log.finish_reason
         if finish:
+            rest = self._detokenizer.flush()
             if parser:
-                pieces += parser.push(self._held_text(), last=True)
+                parser.is_cut_short = finish == "length"
+                pieces += parser.push(rest, last=True)
             else:
-                text += self._held_text()
+                text += stops.push(rest, last=True) if stops else rest
         if pieces and not self._has_call:
             self._has_call = any(piece.kind is Kind.CALL for piece in pieces)
         self.finish = "tool_calls" if self._has_call and finish == "stop" else finish
         is_first, self._is_first = self._is_first, False
         logprobs = log.logprobs[start : self.num_tokens]
         return Delta(self._index, token_ids, logprobs, text, pieces, self.finish, is_first)
-
-    def _held_text(self) -> str:
-        if self._stops is None:
-            return self._detokenizer.flush()
-        if self._stops.found:
-            return ""
-        return self._stops.flush() + self._detokenizer.flush()
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:

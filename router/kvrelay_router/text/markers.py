@@ -1,5 +1,6 @@
 """Finding strings in a text that arrives in pieces."""
 
+import bisect
 from collections.abc import Sequence
 
 
@@ -24,25 +25,40 @@ def undecided_from(text: str, markers: Sequence[str]) -> int:
 class StopStrings:
     """Cuts a text at its first stop string, and never lets a part of one through."""
 
-    __slots__ = ("_held", "_include", "_stops", "found")
+    __slots__ = ("_first_characters", "_held", "_include", "_stops", "found", "may_stop")
 
     def __init__(self, stops: Sequence[str], *, include: bool) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
+        self._first_characters = frozenset(stop[0] for stop in stops)
         self._include = include
         self._held = ""
         self.found = False
+        self.may_stop = True  # a stop string that is completed while this is false is text
 
-    def push(self, text: str, *, may_stop: bool = True) -> str:
-        """The text that can be sent. A stop string that is completed while `may_stop` is false is text."""
+    def mention(self, marker: str) -> bool:
+        return any(marker in stop for stop in self._stops)
+
+    def push(self, text: str, *, last: bool = False) -> str:
+        """The text that can be sent."""
+        if self.found:
+            return ""
         text = self._held + text
-        if may_stop and (match := find_first(text, self._stops)):
+        if self._first_characters.isdisjoint(text):
+            return text
+        if self.may_stop and (match := find_first(text, self._stops)):
             start, stop = match
             self.found, self._held = True, ""
             return text[: start + len(stop) * self._include]
-        cut = undecided_from(text, self._stops)
+        cut = len(text) if last else self._undecided_from(text)
         self._held = text[cut:]
         return text[:cut]
 
-    def flush(self) -> str:
-        text, self._held = self._held, ""
-        return text
+    def _undecided_from(self, text: str) -> int:
+        """A position that is ruled out is sent, so each costs one search however many stops there are."""
+        for start, character in enumerate(text):
+            if character in self._first_characters:
+                ending = text[start:]
+                index = bisect.bisect_right(self._stops, ending)
+                if index < len(self._stops) and self._stops[index].startswith(ending):
+                    return start
+        return len(text)

@@ -20,6 +20,7 @@ _JSON_STRUCTURE = re.compile(r'["\\\[\]{}]')
 class Scanner:
     def __init__(self) -> None:
         self.ended = False  # no more text will come
+        self.trimmed = ""  # the white space that copy_until last dropped
         self._unread = ""
         self._read: list[str] | None = None  # since mark()
 
@@ -31,8 +32,11 @@ class Scanner:
     def feed(self, text: str) -> None:
         self._unread += text
 
+    def take_rest(self) -> str:
+        return self._take(len(self._unread))
+
     def unread(self, marker: str) -> None:
-        """Put back the marker that was just read."""
+        """Put back what was just read."""
         self._unread = marker + self._unread
         if self._read:
             self._read.pop()
@@ -78,7 +82,9 @@ class Scanner:
         while True:
             if match := find_first(self._unread, markers):
                 text = self._take(match[0])
-                sink(text.rstrip() if trim else text)
+                kept = text.rstrip() if trim else text
+                self.trimmed = text[len(kept) :]
+                sink(kept)
                 return self._take(len(match[1]))
             if self.ended:
                 sink(self._take(len(self._unread)))

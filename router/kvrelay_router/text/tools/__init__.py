@@ -2,7 +2,7 @@
 
 from kvrelay_router.text.tools.format import ToolFormat
 from kvrelay_router.text.tools.json_formats import DeepSeekV3, DeepSeekV31, Hermes, Llama3, Mistral
-from kvrelay_router.text.tools.xml_formats import Glm, QwenXml
+from kvrelay_router.text.tools.xml_formats import DeepSeekV32, Glm45, Glm47, QwenXml
 
 # By vLLM's names for them.
 TOOL_FORMATS: dict[str, ToolFormat] = {
@@ -13,12 +13,15 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "mistral": Mistral(),
     "deepseek_v3": DeepSeekV3(),
     "deepseek_v31": DeepSeekV31(),
-    "glm45": Glm(),
-    "glm47": Glm(),
+    "deepseek_v32": DeepSeekV32(),
+    "glm45": Glm45(),
+    "glm47": Glm47(),
 }
 
 # What a chat template that writes each format contains, the most particular first.
 _SIGNS = (
+    ("deepseek_v32", (*DeepSeekV32.markers, "function_calls>")),
+    ("glm47", ("</arg_key><arg_value>",)),
     ("glm45", ("<arg_key>",)),
     ("qwen3_xml", ("<function=", "<parameter=")),
     ("deepseek_v3", (DeepSeekV3.opener, "```json")),

@@ -16,19 +16,18 @@ class EnoughCalls(Exception):
     """The model began a second call where only one is allowed."""
 
 
+@dataclass(frozen=True, slots=True)
 class CallReader:
     """One answer's text, the tools that it may call, and where its calls go."""
 
-    def __init__(
-        self, scanner: Scanner, out: Pieces, tools: Mapping[str, Mapping[str, Any]], *, parallel: bool
-    ) -> None:
-        self.scanner = scanner
-        self.out = out
-        self.tools = tools
-        self._parallel = parallel
+    scanner: Scanner
+    out: Pieces
+    tools: Mapping[str, Mapping[str, Any]]
+    parallel: bool
+    is_constrained: bool
 
     def begin_call(self, name: str) -> None:
-        if self.out.num_calls and not self._parallel:
+        if self.out.num_calls and not self.parallel:
             raise EnoughCalls
         self.out.call(name)
 
@@ -85,27 +84,59 @@ class CallLayout:
     before_calls: Sequence[str] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class TagLayout:
+    """How to write one call with each argument between tags, for a grammar."""
+
+    before_name: Sequence[str]
+    after_name: Sequence[str]
+    before_key: Sequence[str]
+    before_text: Sequence[str]  # between a key and a string, which is written without quotes
+    before_json: Sequence[str]  # between a key and any other value
+    value_closer: Sequence[str]
+    after_value: Sequence[str]
+    after_arguments: Sequence[str]
+    value_padding: str = ""  # may come before the closer, and is no part of the value
+
+
 class ToolFormat(ABC):
     opener: ClassVar[str]  # what starts a run of calls; empty if it can only be the whole answer
     markers: ClassVar[tuple[str, ...]]  # the strings that a tokenizer may have special tokens for
     layout: ClassVar[CallLayout]  # of what follows the opener
+    tags: ClassVar[TagLayout | None] = None  # what the model prefers to `layout`
 
-    def write_call(self, name: str, arguments: str) -> str:
+    @property
+    def opener_parts(self) -> Sequence[str]:
+        return [self.opener]
+
+    def write_calls(self, calls: Sequence[tuple[str, str]]) -> str:
+        """From each one's name and JSON arguments."""
         form = self.layout
-        call = (*form.before_name, name, *form.after_name, arguments, *form.after_arguments)
-        return "".join((self.opener, *form.before_calls, *call, *form.after_calls))
+        written = "".join(form.between_calls).join(
+            "".join((*form.before_name, name, *form.after_name, arguments, *form.after_arguments))
+            for name, arguments in calls
+        )
+        return "".join((self.opener, *form.before_calls, written, *form.after_calls))
 
     def read_answer(self, reader: CallReader) -> Reading[None]:
         scanner, out = reader.scanner, reader.out
-        while (yield from scanner.copy_until([self.opener], out.text, trim=True)):
-            num_calls = out.num_calls
+        openers = self.openers(reader)
+        while opener := (yield from scanner.copy_until(openers, out.text, trim=True)):
+            num_calls, space = out.num_calls, scanner.trimmed
             scanner.mark()
-            yield from self.read_calls(reader)
+            yield from (self.read_calls if opener == self.opener else self.read_unopened_call)(reader)
             read = scanner.since_mark()
             if out.num_calls == num_calls:  # it was no call after all, and nothing may be lost
-                out.text(self.opener + read)
+                out.text(space + opener + read)
             else:
                 yield from scanner.space()
+
+    def openers(self, reader: CallReader) -> Sequence[str]:
+        return [self.opener]
+
+    def read_unopened_call(self, reader: CallReader) -> Reading[None]:
+        """Read what follows one of the other openers."""
+        return self.read_calls(reader)
 
     @abstractmethod
     def read_calls(self, reader: CallReader) -> Reading[None]:

@@ -1,46 +1,70 @@
-"""Formats in which each argument is written between tags, and only the tool's schema gives its type.
+"""Formats in which each argument is written between tags. Each reads a call with JSON arguments too."""
 
-A grammar cannot hold such arguments to a schema, so constrained calls are written as Hermes writes them.
-"""
-
-import json
-from collections.abc import Mapping
-from typing import Any
-
-import msgspec
+from collections.abc import Sequence
+from typing import ClassVar
 
 from kvrelay_router.text.scanner import Reading
-from kvrelay_router.text.tools.format import CallReader
+from kvrelay_router.text.tools.arguments import Arguments
+from kvrelay_router.text.tools.format import CallLayout, CallReader, TagLayout, ToolFormat
 from kvrelay_router.text.tools.json_formats import Hermes
-
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 class QwenXml(Hermes):
     """<tool_call><function=f><parameter=key>value</parameter></function></tool_call>"""
 
+    tags = TagLayout(
+        before_name=["\n<function="],
+        after_name=[">\n"],
+        before_key=["<parameter="],
+        before_text=[">\n"],
+        before_json=[">\n"],
+        value_closer=["</parameter>"],
+        after_value=["\n"],
+        after_arguments=["</function>\n", Hermes.closer],
+        value_padding="\n",
+    )
+
+    def openers(self, reader: CallReader) -> Sequence[str]:
+        """Qwen3-Coder often leaves out <tool_call>."""
+        return [self.opener] if reader.is_constrained else [self.opener, "<function="]
+
     def read_calls(self, reader: CallReader) -> Reading[None]:
-        scanner = reader.scanner
-        if not (yield from scanner.accept("<function=")):
+        if (yield from reader.scanner.accept("<function=")):
+            name, marker = yield from reader.scanner.read_until(">")
+            if marker and name.strip():
+                yield from self._read_arguments(reader, name.strip())
+        else:
             yield from super().read_calls(reader)
-            return
-        name, marker = yield from scanner.read_until(">")
-        if not (marker and name.strip()):
-            return
-        arguments = _Arguments(reader, name.strip())
+
+    def read_unopened_call(self, reader: CallReader) -> Reading[None]:
+        name, marker = yield from reader.scanner.read_until(">", "\n")
+        if marker == ">" and name in reader.tools:
+            yield from self._read_arguments(reader, name)
+
+    def _read_arguments(self, reader: CallReader, name: str) -> Reading[None]:
+        scanner, arguments = reader.scanner, Arguments(reader, name)
         while (yield from scanner.accept("<parameter=")):
             key, _ = yield from scanner.read_until(">")
             # The template puts a line break on each side of a value. Other white space belongs to it.
             yield from scanner.literal("\n")
             if not (yield from arguments.copy(key.strip(), "\n</parameter>", "</parameter>")):
                 return
-        yield from arguments.close(self.closer)
+        if (yield from arguments.close("</function>", self.closer)) == "</function>":
+            yield from scanner.accept(self.closer)
 
 
-class Glm(Hermes):
-    """<tool_call>f<arg_key>key</arg_key><arg_value>value</arg_value></tool_call>"""
+def _glm_tags(gap: str) -> TagLayout:
+    before_value = ["</arg_key>", gap, "<arg_value>"]
+    return TagLayout(
+        [], [gap], ["<arg_key>"], before_value, before_value, ["</arg_value>"], [gap], [Hermes.closer]
+    )
+
+
+class Glm45(Hermes):
+    """<tool_call>f<arg_key>key</arg_key><arg_value>value</arg_value></tool_call>, on several lines."""
 
     markers = (*Hermes.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    tags: ClassVar[TagLayout] = _glm_tags("\n")
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
         scanner = reader.scanner
@@ -51,7 +75,7 @@ class Glm(Hermes):
         name, marker = yield from scanner.read_until("<arg_key>", self.closer)
         if not (marker and name.strip()):
             return
-        arguments = _Arguments(reader, name.strip())
+        arguments = Arguments(reader, name.strip())
         if marker == self.closer:
             reader.out.arguments("{}")
             return
@@ -65,71 +89,61 @@ class Glm(Hermes):
         yield from arguments.close(self.closer)
 
 
-class _Arguments:
-    """Begins a call, and writes its arguments as a JSON object. Strings are sent as they arrive."""
+class Glm47(Glm45):
+    """The same on one line."""
 
-    def __init__(self, reader: CallReader, name: str) -> None:
-        reader.begin_call(name)
-        self._scanner = reader.scanner
-        self._write = reader.out.arguments
-        self._schema = reader.tools.get(name, {})
-        self._is_empty = True
-
-    def copy(self, key: str, *closers: str) -> Reading[bool]:
-        self._write(("{" if self._is_empty else ", ") + _quoted(key) + ": ")
-        self._is_empty = False
-        properties = self._schema.get("properties")
-        types = _types(properties.get(key) if isinstance(properties, dict) else None, self._schema)
-        if types == {"string"}:
-            self._write('"')
-            closer = yield from self._scanner.copy_until(closers, lambda s: self._write(_quoted(s)[1:-1]))
-            self._write('"' if closer else "")
-        else:
-            text, closer = yield from self._scanner.read_until(*closers)
-            self._write(_as_json(text, types) if closer else "")
-        return closer is not None
-
-    def close(self, closer: str) -> Reading[None]:
-        """A call that was cut short stays incomplete, so that nobody runs it without all its arguments."""
-        rest, marker = yield from self._scanner.read_until(closer)
-        if marker or "</function>" in rest:
-            self._write("{}" if self._is_empty else "}")
+    tags = _glm_tags("")
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+_DSML = "\uff5cDSML\uff5c"  # one token, which begins the name of each tag
 
 
-def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
-    """The JSON types that a schema allows; empty if it does not say."""
-    types: set[str] = set()
-    pending, followed = [schema], set()
-    while pending:
-        if not isinstance(schema := pending.pop(), dict):
-            continue
-        named = schema.get("type")
-        types.update(
-            name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)
-        )
-        for key in ("anyOf", "oneOf", "allOf"):
-            if isinstance(schema.get(key), list):
-                pending += schema[key]
-        if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
-            followed.add(reference)
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            pending.append(target)
-    return types
+class DeepSeekV32(ToolFormat):
+    """<function_calls><invoke name="f"><parameter name="key" string="true">value</parameter></invoke>..."""
 
+    opener = f"<{_DSML}function_calls>"
+    markers = (_DSML,)
+    layout = CallLayout(
+        before_name=["<", _DSML, 'invoke name="'],
+        after_name=['">\n'],
+        after_arguments=["\n</", _DSML, "invoke>\n"],
+        between_calls=[],
+        after_calls=["</", _DSML, "function_calls>"],
+        before_calls=["\n"],
+    )
+    tags = TagLayout(
+        before_name=layout.before_name,
+        after_name=layout.after_name,
+        before_key=["<", _DSML, 'parameter name="'],
+        before_text=['" string="true">'],
+        before_json=['" string="false">'],
+        value_closer=["</", _DSML, "parameter>"],
+        after_value=["\n"],
+        after_arguments=["</", _DSML, "invoke>\n"],
+    )
 
-def _as_json(text: str, types: set[str]) -> str:
-    source = _PYTHON_CONSTANTS.get(text.strip(), text.strip())
-    try:
-        value = msgspec.json.decode(source)
-    except (msgspec.DecodeError, RecursionError):
-        return _quoted(text)
-    names = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-    name = "null" if value is None else names.get(type(value))
-    fits = name in types or (name == "integer" and "number" in types)
-    return source if fits or "string" not in types else _quoted(text)
+    @property
+    def opener_parts(self) -> Sequence[str]:
+        return ["<", _DSML, "function_calls>"]
+
+    def read_calls(self, reader: CallReader) -> Reading[None]:
+        scanner = reader.scanner
+        while (yield from scanner.accept(f'<{_DSML}invoke name="')):
+            name, marker = yield from scanner.read_until('">')
+            if not (marker and name):
+                return
+            yield from scanner.space()
+            if (yield from scanner.peek("{")):
+                reader.begin_call(name)
+                yield from reader.copy_arguments()
+                yield from scanner.read_until(f"</{_DSML}invoke>")
+                continue
+            arguments = Arguments(reader, name)
+            while (yield from scanner.accept(f'<{_DSML}parameter name="')):
+                key, _ = yield from scanner.read_until('"')
+                attributes, _ = yield from scanner.read_until(">")
+                types = {"string"} if '"true"' in attributes else set() if '"false"' in attributes else None
+                if not (yield from arguments.copy(key, f"</{_DSML}parameter>", types=types)):
+                    return
+            yield from arguments.close(f"</{_DSML}invoke>")
+        yield from scanner.accept(f"</{_DSML}function_calls>")

@@ -1,0 +1,119 @@
+"""Models' own chat templates. The trl package has copies: pip install --no-deps trl"""
+
+import dataclasses
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from kvrelay_router.intake.bodies import ChatBody
+from kvrelay_router.intake.conversation import render_chat
+from kvrelay_router.intake.decoding import convert_body
+from kvrelay_router.text.answer_parser import AnswerParser, AnswerSyntax, Reasoning
+from kvrelay_router.text.message import MessageBuilder
+from kvrelay_router.text.tools import TOOL_FORMATS
+from tests.router.harness import CHAT
+
+FORMATS = {
+    "qwen2_5": "hermes", "qwen3": "hermes", "qwen3_thinking_2507": "hermes", "qwen3_coder": "qwen3_xml",
+    "qwen3_coder_v2": "qwen3_xml", "qwen3_5_think": "qwen3_xml", "qwen3_6": "qwen3_xml", "glm4moe": "glm45",
+    "glm4_7": "glm47", "glm5_1": "glm47", "llama3_1": "llama3_json", "llama3_2": "llama3_json",
+    "mistral_medium_3_5": "mistral", "deepseekv3": "deepseek_v3", "deepseekv3_v3": "deepseek_v3",
+    "deepseek_r1_distill": "deepseek_v3", "deepseekv3_v5": "deepseek_v31", "deepseekv3_v6": "deepseek_v31",
+    # These know nothing of tools.
+    "smollm2": "hermes", "mistral": "hermes", "gemma3": "hermes", "phi4_mini": "hermes",
+}  # fmt: skip
+PROPERTIES = {
+    "code": {"type": "string"}, "line": {"type": "integer"}, "dry": {"type": "boolean"},
+    "zip": {"enum": ["10115", "10117"]}, "more": {"type": "object"},
+}  # fmt: skip
+SCHEMAS = {"edit_file": {"type": "object", "properties": PROPERTIES}}
+TOOLS = [
+    {"type": "function", "function": {"name": "edit_file", "parameters": SCHEMAS["edit_file"]}},
+    {"type": "function", "function": {"name": "tell_time"}},
+]
+ARGUMENTS = {
+    "code": '  if a < b:\n    f("☃")\n',
+    "line": 3,
+    "dry": True,
+    "zip": "10115",
+    "more": {"a": [None]},
+}
+every_template = pytest.mark.parametrize("name", FORMATS)
+
+
+@pytest.fixture
+def render(shared_router, monkeypatch, name):
+    if not (trl := importlib.util.find_spec("trl")):
+        pytest.skip("needs: pip install --no-deps trl")
+    template = (Path(trl.origin).parent / f"chat_templates/{name}.jinja").read_text()
+    model = shared_router.gateway.model
+    monkeypatch.setattr(model.tokenizer, "chat_template", lambda with_tools: template)
+    return lambda messages, **fields: render_chat(
+        convert_body({"messages": messages, **fields}, ChatBody), model
+    )
+
+
+def after_calls(*arguments, **fields):
+    calls = [
+        {"id": f"call_{index}", "function": {"name": "edit_file", "arguments": text}}
+        for index, text in enumerate(arguments)
+    ]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "OUTCOME"} for call in calls]
+    return [*CHAT, {"role": "assistant", "content": None, "tool_calls": calls, **fields}, *results]
+
+
+def parse(prompt, text):
+    syntax = AnswerSyntax(prompt.reasoning, prompt.tool_format, SCHEMAS, think_tags=prompt.think_tags)
+    return MessageBuilder("id", 0).gather(AnswerParser(syntax).push(text, last=True))
+
+
+@every_template
+@pytest.mark.parametrize("num_calls", [1, 2])
+def test_the_calls_that_a_template_writes_are_read_back(render, name, num_calls):
+    asked = render(CHAT, tools=TOOLS)
+    assert type(asked.tool_format) is type(TOOL_FORMATS[FORMATS[name]])
+    assert "edit_file" in asked.text
+    assert "tell_time" in asked.text
+    whole = render(after_calls(*[json.dumps(ARGUMENTS)] * num_calls), tools=TOOLS).text
+    assert whole.count("OUTCOME") == num_calls
+    # R1's template opens reasoning for a new turn, but not for a past one.
+    shared = os.path.commonprefix([asked.text.removesuffix("<think>\n"), whole])  # noqa: RUF071
+    message = parse(dataclasses.replace(asked, reasoning=Reasoning.NONE), whole[len(shared) :])
+    assert [(call.name, json.loads(call.arguments)) for call in message.calls] == [
+        ("edit_file", ARGUMENTS)
+    ] * num_calls
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_thinking_2507", "qwen3_5_think", "glm4moe", "glm5_1", "mistral_medium_3_5"]
+)
+def test_the_reasoning_that_a_template_writes_is_read_back(render):
+    asked = render(CHAT, tools=TOOLS, reasoning_effort="high")
+    whole = render(after_calls("{}", reasoning="Hm."), tools=TOOLS, reasoning_effort="high").text
+    assert whole.startswith(asked.text)
+    message = parse(asked, whole.removeprefix(asked.text))
+    assert (message.reasoning, len(message.calls)) == ("Hm.", 1)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "glm5_1", "deepseekv3_v5"])
+def test_reasoning_can_be_turned_on_and_off(render):
+    for fields in ({"reasoning_effort": "high"}, {"enable_thinking": True}):
+        assert render(CHAT, **fields).reasoning is Reasoning.OPEN
+    for fields in ({"reasoning_effort": "none"}, {"enable_thinking": False}):
+        assert render(CHAT, **fields).reasoning is Reasoning.NONE
+
+
+@every_template
+@pytest.mark.parametrize("arguments", ['{"code": "cut sh', "[]"])
+def test_a_bad_call_does_not_end_the_conversation(render, arguments):
+    assert "OUTCOME" in render(after_calls(arguments), tools=TOOLS).text
+
+
+@every_template
+def test_instructions_may_come_anywhere(render):
+    roles = ["system", "developer", "user", "assistant", "developer", "user", "system"]
+    text = render([{"role": role, "content": f"TEXT{index}"} for index, role in enumerate(roles)]).text
+    assert [text.count(f"TEXT{index}") for index in range(len(roles))] == [1] * len(roles)
