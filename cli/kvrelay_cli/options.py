@@ -101,6 +101,15 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("max-open-sequences", values.count, "COUNT",
                "With this many waiting or running, new requests get a 429. Default: 32K.", ROUTER),
     ),
+    "Routing": (
+        Option("routing", values.choice("cost", "least-loaded", "round-robin"), "POLICY",
+               "cost, least-loaded or round-robin. Only cost, the default, looks at caches.", ROUTER),
+        Option("skip-prefill-below", values.count, "COUNT",
+               "A decode worker that lacks fewer tokens of a prompt may compute them. Default: off.", ROUTER),
+        Option("max-queue-time", values.positive_seconds, "SECONDS",
+               "While requests wait longer than this, new ones get a 429. Default: off.", ROUTER,
+               "max_queue_s"),
+    ),
     "Layout": (
         Option("prefill", values.count, "N", "Prefill workers. Default: from the hardware.", SERVE),
         Option("decode", values.count, "N", "Decode workers. Default: from the hardware.", SERVE),

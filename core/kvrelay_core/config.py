@@ -8,6 +8,7 @@ from typing import Any, Literal
 DeviceName = Literal["auto", "cpu", "cuda"]
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
 LogFormat = Literal["text", "json"]
+RoutingName = Literal["cost", "least-loaded", "round-robin"]
 TransportName = Literal["ipc", "nccl", "tcp"]
 
 
@@ -85,6 +86,9 @@ class RouterConfig:
     chat_template: str | None = None  # a file or the template itself, in place of the model's
     tool_call_parser: str | None = None  # None: told from the chat template
     max_open_sequences: int = 32768  # waiting or running; past this, new requests get a 429
+    max_queue_s: float | None = None  # once requests wait longer to be begun, new ones get a 429
+    routing: RoutingName = "cost"
+    skip_prefill_below: int = 0  # a decode worker that lacks fewer of a prompt's tokens may compute them
     slow_client_timeout_s: float = 300.0  # a stream whose client reads nothing for this long is dropped
     cluster_secret: str = field(default="", repr=False)
     accepted_cluster_secret: str = field(default="", repr=False)

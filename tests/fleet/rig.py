@@ -8,7 +8,7 @@ from pathlib import Path
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.request import Role, SamplingParams
 from kvrelay_router.fleet import Fleet
-from kvrelay_router.fleet.routing import Load
+from kvrelay_router.fleet.load import Load
 from kvrelay_router.generation import ChoiceLog, Generation, GenerationRequest
 from tests.support.scripted_worker import DIGEST, ScriptedWorker, expected_tokens
 

@@ -10,12 +10,15 @@ import zlib
 from array import array
 from dataclasses import dataclass
 
+from kvrelay_core.journal import KeyJournal
+from kvrelay_core.keys import KeyChain, root_key, scoped_salt
 from kvrelay_core.request import Continuation, EndReason, Goal, Role, TokenLogprobs
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos import worker_pb2_grpc
 from kvrelay_rpc import wire
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.server import start_server
+from kvrelay_worker.cache_reports import CacheReporter
 
 DIGEST = "scripted"
 PAGE_SIZE = 16
@@ -108,6 +111,9 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         """Also restarts it after a crash, on the same port."""
         self.boot_id = uuid.uuid4().hex
         self.sequences, self.leases = {}, {}
+        self.cached = set()
+        self.journal = KeyJournal(lambda: self.cached)
+        self.reporter = CacheReporter({pb.TIER_DEVICE: self.journal}, lambda: None)
         self.frozen = self.draining = False
         self.stalled_s, self.drain_left_s, self.generated_tokens = 0.0, 25.0, 0
         self._server = await start_server(
@@ -138,6 +144,9 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
 
     def end(self, sequence, reason, message=""):
         del self.sequences[sequence.session, sequence.handle]
+        root = root_key(str(self.pairing), scoped_salt(sequence.continuation.cache_salt))
+        num_whole = (sequence.num_computed or 0) // PAGE_SIZE * PAGE_SIZE
+        self._note_pages(KeyChain(root, sequence.token_ids, PAGE_SIZE).covering(num_whole), held=True)
         num_held = (sequence.num_computed or 0) if reason is EndReason.HANDED_OFF else 0
         if num_held:
             self.leases[sequence.session.router_boot_id, sequence.handle] = num_held
@@ -148,8 +157,14 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             message=message,
         )
 
+    def _note_pages(self, keys, *, held):
+        for key in keys:
+            (self.cached.add if held else self.cached.discard)(key)
+            self.journal.note(key, held=held)
+        self.reporter.flush()
+
     async def Session(self, requests, context):
-        session = Session()
+        session, reporter = Session(), self.reporter
         session.out().info.CopyFrom(self._info())
         reader = asyncio.create_task(self._read(session, requests))
         heartbeat = asyncio.create_task(self._beat(session))
@@ -164,6 +179,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         finally:
             reader.cancel()
             heartbeat.cancel()
+            reporter.unwatch(session)
             for key in [key for key in self.sequences if key[0] is session]:
                 del self.sequences[key]
 
@@ -183,7 +199,10 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             if message.ByteSize():
                 self.messages.append(message)
             if message.clear_cache:
+                self._note_pages(list(self.cached), held=False)
                 session.out().cache_cleared = True
+            if message.watch_cache_one_in:
+                self.reporter.watch(session, message.watch_cache_one_in, session.out)
             for handle in message.releases:
                 self.leases.pop((session.router_boot_id, handle), None)
             for start in message.starts:
@@ -284,6 +303,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             max_model_len=self.max_model_len,
             capacity_tokens=self.capacity_tokens,
             page_size=PAGE_SIZE,
+            cache_fingerprint=str(self.pairing),
             max_num_seqs=self.max_num_seqs,
         )
 

@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from kvrelay_core.scheduler import Scheduler
 from kvrelay_protos import worker_pb2 as pb
-from kvrelay_rpc.wire import ROLE_TO_WIRE
 from kvrelay_worker.loop import StepLoop
 from kvrelay_worker.probes import Health
 from kvrelay_worker.sessions import Sessions
+from kvrelay_worker.status import status_of
 
 logger = logging.getLogger(__name__)
 
@@ -56,31 +56,11 @@ class Monitor:
             self._sessions.send_status()
 
     def status(self) -> pb.WorkerStatus:
-        scheduler, deadline_s = self._scheduler, self.drain_deadline_s
-        running, waiting = list(scheduler.running), list(scheduler.waiting)
-        return pb.WorkerStatus(
-            draining=deadline_s is not None,
-            drain_left_s=0.0 if deadline_s is None else max(deadline_s - time.monotonic(), 0.0),
-            stalled_s=self._health.stalled_s,
-            lanes=[
-                pb.LaneStatus(
-                    role=ROLE_TO_WIRE[lane.role],
-                    running=sum(sequence.lane is lane for sequence in running),
-                    prefilled_tokens=lane.prefilled_tokens,
-                    generated_tokens=lane.generated_tokens,
-                    received_tokens=lane.received_tokens,
-                    restored_tokens=lane.restored_tokens,
-                    preemptions=lane.preemptions,
-                )
-                for lane in scheduler.lanes
-            ],
-            pages_total=len(scheduler.cache.pool.pages),
-            pages_in_use=scheduler.cache.num_pinned,
-            tiers=self._tiers(),
-            waiting=len(waiting),
-            waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
-            backlog_tokens=scheduler.backlog_tokens,
-        )
+        deadline_s = self.drain_deadline_s
+        status = status_of(self._scheduler, None if deadline_s is None else deadline_s - time.monotonic())
+        status.stalled_s = self._health.stalled_s
+        status.tiers.extend(self._tiers())
+        return status
 
     def _check_engine(self, elapsed_s: float) -> None:
         health = self._health

@@ -2,7 +2,7 @@
 
 import enum
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay_cli import values
+from kvrelay_cli.flags import count_flag, parsed_flag, positive_flag
 from kvrelay_core.errors import StartupError
 
 
@@ -44,45 +45,27 @@ class Bench:
     plot_path: Path | None
 
 
-def _option(parse: Callable[[str], Any], metavar: str, help: str, *names: str) -> Any:
-    def convert(text: object) -> Any:
-        try:
-            return parse(str(text))
-        except ValueError as error:
-            raise typer.BadParameter(f"it must be {error}") from None
-
-    return typer.Option(*names, parser=convert, metavar=metavar, help=help)
-
-
-def _count(help: str) -> Any:
-    return _option(values.count, "COUNT", help)
-
-
-def _positive(metavar: str, help: str) -> Any:
-    return _option(values.positive_number, metavar, help)
-
-
 def bench(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server.")] = "http://127.0.0.1:8000",
     load: Annotated[Load | None, typer.Option(help="Default: synthetic, or trace with --trace.")] = None,
     requests: Annotated[
-        int | None, _count("Requests (64), conversations (16), or how much of the trace (all).")
+        int | None, count_flag("Requests (64), conversations (16), or how much of the trace (all).")
     ] = None,
-    input_tokens: Annotated[int | None, _count("New tokens in a prompt or turn. Default: 1K.")] = None,
-    output_tokens: Annotated[int | None, _count("Tokens in a reply. Default: 128.")] = None,
-    prefix_tokens: Annotated[int | None, _count("Further tokens that all prompts start with.")] = None,
+    input_tokens: Annotated[int | None, count_flag("New tokens in a prompt or turn. Default: 1K.")] = None,
+    output_tokens: Annotated[int | None, count_flag("Tokens in a reply. Default: 128.")] = None,
+    prefix_tokens: Annotated[int | None, count_flag("Further tokens that all prompts start with.")] = None,
     max_context: Annotated[
-        int | None, _count("The longest request. Default: the model's, and at most 32K for multi-turn.")
+        int | None, count_flag("The longest request. Default: the model's, and at most 32K for multi-turn.")
     ] = None,
     concurrency: Annotated[
-        int | None, _count("The most open at once. Default: 16, or no limit with --rate or --trace.")
+        int | None, count_flag("The most open at once. Default: 16, or no limit with --rate or --trace.")
     ] = None,
-    rate: Annotated[float | None, _positive("PER_SECOND", "Start them at random, this often.")] = None,
+    rate: Annotated[float | None, positive_flag("PER_SECOND", "Start them at random, this often.")] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="JSON lines, as Mooncake's.")] = None,
-    speed: Annotated[float | None, _positive("FACTOR", "Play the trace this many times faster.")] = None,
+    speed: Annotated[float | None, positive_flag("FACTOR", "Play the trace this many times faster.")] = None,
     seed: Annotated[int | None, typer.Option(help="Default: a new one, so that caches start cold.")] = None,
-    slo_ttft: Annotated[float, _positive("MS", "Goodput's limit on the time to the first token.")] = 2000,
-    slo_tpot: Annotated[float, _positive("MS", "Goodput's limit on the time per output token.")] = 100,
+    slo_ttft: Annotated[float, positive_flag("MS", "Goodput's limit on the time to the first token.")] = 2000,
+    slo_tpot: Annotated[float, positive_flag("MS", "Goodput's limit on the time per output token.")] = 100,
     json_path: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Write every timing.")
     ] = None,
@@ -91,8 +74,10 @@ def bench(
     api_key: Annotated[str | None, typer.Option(envvar="KVRELAY_API_KEY", help="A bearer token.")] = None,
     chat: Annotated[bool, typer.Option("--chat/--completions", help="Which API to call.")] = True,
     ignore_eos: Annotated[bool, typer.Option(help="Ask for replies of exactly the given length.")] = True,
-    extra_body: Annotated[Any, _option(values.json_object, "JSON", "More fields for each request.")] = None,
-    timeout: Annotated[float, _positive("SECONDS", "For one request.")] = 600,
+    extra_body: Annotated[
+        Any, parsed_flag(values.json_object, "JSON", "More fields for each request.")
+    ] = None,
+    timeout: Annotated[float, positive_flag("SECONDS", "For one request.")] = 600,
 ) -> None:
     """Measure the latency, throughput and goodput of any OpenAI-compatible server."""
     import uvloop

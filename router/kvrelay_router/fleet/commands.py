@@ -19,15 +19,18 @@ class Commands:
         self._roster = roster
         self._handles = itertools.count(1)
 
-    def start(self, choice: Choice, worker: Worker, goal: Goal, holders: Mapping[str, int]) -> None:
-        """`holders` says, by boot id, how many of the leading tokens have KV on each worker."""
+    def start(
+        self, choice: Choice, worker: Worker, goal: Goal, holders: Mapping[str, int], work_tokens: int
+    ) -> None:
+        """`holders` says, by boot id, how many of the leading tokens have KV on each worker.
+
+        `work_tokens` counts as its backlog until the worker says what it found.
+        """
         assert choice.attempt is None
         request, token_ids = choice.request.generation.request, choice.token_ids()
         params = request.params
         if params.prompt_logprobs is not None and not choice.request.needs_prompt_logprobs:
             params = replace(params, prompt_logprobs=None)  # scoring would bypass the cache
-        # Any other hint may be stale, so it counts as work until the worker says what it found.
-        num_leased = choice.lease.num_tokens if choice.lease is not None else 0
         if choice.lease is not None and choice.lease.worker is worker:
             self.release(choice)  # or its own lease could keep it from the pages that it needs
         continuation = Continuation(
@@ -43,7 +46,7 @@ class Commands:
             hints=self._hints(worker, holders),
             alone=choice.is_suspect,
         )
-        choice.attempt = self._send(choice, worker, continuation, len(token_ids) - num_leased)
+        choice.attempt = self._send(choice, worker, continuation, work_tokens)
 
     def prefetch(self, choice: Choice) -> None:
         """Have the target pull what the attempt has computed so far."""
@@ -87,6 +90,8 @@ class Commands:
     def forget(self, attempt: Attempt) -> None:
         """From now on, whatever arrives under its handle is ignored."""
         attempt.worker.remove(attempt)
+        if (trace := attempt.choice.request.generation.trace) is not None:
+            trace.end("attempt", attempt, None if attempt.worker.connected else "worker_lost")
         if attempt.goal is Goal.PREFETCH:
             attempt.choice.prefetch = None
         else:
@@ -124,7 +129,13 @@ class Commands:
             alone=continuation.alone,
         )
         encoded = encode_continuation(continuation)
-        worker.outbox.message().starts.add(handle=attempt.handle, continuation=encoded)
+        if (trace := choice.request.generation.trace) is not None:
+            trace.end("queue", choice)
+            span = trace.begin("attempt", attempt, worker=worker.address, goal=attempt.goal.value)
+            span.note(choice=choice.index, tokens=length)
+            encoded.traceparent = span.traceparent()
+        # As an argument of add(), it would be serialised and parsed again.
+        worker.outbox.message().starts.add(handle=attempt.handle).continuation.CopyFrom(encoded)
         worker.add(attempt)
         return attempt
 

@@ -10,6 +10,8 @@ from kvrelay_core.request import Role
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import metrics
+from kvrelay_router.fleet.cache_index import CacheIndex
+from kvrelay_router.fleet.clock import Clock
 from kvrelay_router.fleet.commands import Commands
 from kvrelay_router.fleet.discovery import Resolver, resolve
 from kvrelay_router.fleet.dispatcher import Dispatcher
@@ -20,6 +22,7 @@ from kvrelay_router.fleet.reader import Reader
 from kvrelay_router.fleet.recovery import Recovery
 from kvrelay_router.fleet.requests import Requests
 from kvrelay_router.fleet.roster import Limits, Roster
+from kvrelay_router.fleet.routing import Routing
 from kvrelay_router.fleet.worker import Worker
 from kvrelay_router.generation import Generation
 
@@ -33,14 +36,19 @@ _STARTUP_PATIENCE = 3
 class Fleet:
     """Every method is called on the router's event loop."""
 
-    def __init__(self, config: RouterConfig, resolver: Resolver = resolve) -> None:
+    def __init__(
+        self, config: RouterConfig, resolver: Resolver = resolve, clock: Clock | None = None
+    ) -> None:
+        clock = clock or Clock()
         self._config = config
         self._roster = Roster(config.max_model_len)
         commands = Commands(self._roster)
-        self._dispatcher = Dispatcher(self._roster, commands)
-        self._requests = Requests(commands, self._dispatcher)
+        self._index = CacheIndex()
+        routing = Routing(config, self._roster, self._index)
+        self._dispatcher = Dispatcher(self._roster, routing, commands, clock)
+        self._requests = Requests(commands, self._dispatcher, clock)
         self._recovery = Recovery(commands, self._dispatcher, self._requests)
-        self._migration = Migration(self._roster, commands, self._dispatcher)
+        self._migration = Migration(self._roster, routing, commands, self._dispatcher)
         self._reader = Reader(commands, self._dispatcher, self._requests, self._recovery, self._migration)
         self._links = Links(config, self, resolver)
         self._cut_off: dict[str, Worker] = {}  # by address: lost, but perhaps still alive
@@ -96,6 +104,14 @@ class Fleet:
     def workers(self) -> list[dict[str, Any]]:
         return [entry for link in self._links if link.worker for entry in link.worker.describe()]
 
+    def refuse_if_overloaded(self, priority: int, max_queue_s: float) -> None:
+        """Raises a 429 if a request that is at least this urgent has waited longer, and still does."""
+        self._requests.overload.check(priority, max_queue_s)
+
+    def known_workers(self) -> list[Worker]:
+        """The latest at each address, even if it has been lost."""
+        return [link.worker for link in self._links if link.worker]
+
     def submit(self, generation: Generation) -> None:
         """Continue each unfinished choice. A failure arrives as `generation.error`."""
         self._requests.admit(generation)
@@ -104,8 +120,6 @@ class Fleet:
         """Append nothing more to this choice, and free its work."""
         request = self._requests.by_generation.get(generation)
         if request is not None and (choice := request.choices.get(index)) is not None:
-            if choice.attempt is not None and choice.attempt.emitted:
-                self._dispatcher.remember(choice, choice.attempt.worker, Role.DECODE)
             self._requests.finish(choice, "stop")
 
     def cancel(self, generation: Generation) -> None:
@@ -114,7 +128,6 @@ class Fleet:
 
     async def clear_cache(self) -> None:
         """Returns once every worker has dropped its cached KV. Raises RequestError if one is out of reach."""
-        self._dispatcher.affinity.clear()
         missed = [address for address in self._links.awaited() if address in self._links]
         clearings = {address: worker.clear_cache() for address, worker in self._roster.connected.items()}
         self._uncleared.update(missed, clearings)
@@ -135,6 +148,10 @@ class Fleet:
     def joined(self, worker: Worker) -> None:
         logger.info("The %s has joined (pid %d).", worker, worker.info.pid)
         self._roster.add(worker)
+        if (
+            self._config.routing == "cost" and len(self._roster.connected) > 1
+        ):  # or there is nothing to choose
+            self._index.watch(self._roster.connected.values())
         if worker.address in self._uncleared:  # even a new process, which may have the old one's disk
             worker.clear_cache()
         self._recovery.repeat_purges(worker)
@@ -145,6 +162,10 @@ class Fleet:
         self._roster_changed()
 
     def received(self, worker: Worker, response: pb.SessionResponse) -> None:
+        for report in response.cache_reports:
+            self._index.apply(worker, report)
+            if report.HasField("fetch_cost"):
+                worker.fetch_cost = report.fetch_cost
         self._reader.apply(worker, response)
         if response.HasField("status"):
             was_draining = worker.draining
@@ -167,6 +188,7 @@ class Fleet:
             metrics.WORKERS_LOST.labels(loss.name.lower()).inc()
         if loss in (Loss.CLOSED, Loss.SILENT):
             self._cut_off[worker.address] = worker
+        self._index.forget(worker)
         self._roster.remove(worker)
         self._recovery.worker_lost(worker)
         self._roster_changed()
@@ -193,11 +215,12 @@ class Fleet:
             # While the router itself was held up it could hear nobody, so that time counts against nobody.
             elapsed_s = min(time.monotonic() - before_s, 2 * _TICK_S)
             try:
-                self._tick(elapsed_s)
+                self.tick(elapsed_s)
             except Exception:  # heartbeats must go on, or every worker would drop its sequences
                 logger.exception("The fleet's periodic check failed.")
 
-    def _tick(self, elapsed_s: float) -> None:
+    def tick(self, elapsed_s: float) -> None:
+        """The periodic work. After `start`, the fleet calls this by itself."""
         for link in self._links:
             link.tick(elapsed_s)
         for address in [address for address in self._cut_off if address not in self._links]:
@@ -208,4 +231,6 @@ class Fleet:
             self._roster_changed()
         self._migration.review()
         self._recovery.expire(self._config.recovery_timeout_s, self.problem())
+        self._index.keep_in_bounds()
+        metrics.CACHE_INDEX_ENTRIES.set(self._index.num_entries)
         metrics.QUEUED_REQUESTS.set(self.num_waiting)

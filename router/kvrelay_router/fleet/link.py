@@ -87,7 +87,7 @@ class Link:
         self._outbox.message()
         self._silent_s += elapsed_s
         if self.worker is not None:
-            self.worker.quiet = self._silent_s > _QUIET_S
+            self.worker.set_quiet(self._silent_s > _QUIET_S)
         if self._silent_s > self._config.failure_timeout_s and self._reader is not None:
             self._lose(Loss.SILENT)
             self._reader.cancel()

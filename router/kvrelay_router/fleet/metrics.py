@@ -9,6 +9,10 @@ CONTINUATIONS = Counter(
     "kvrelay_router_continuations", "Sequences that had to continue on another attempt.", ["cause"]
 )
 GIVEN_UP = Counter("kvrelay_router_requests_given_up", "Requests that recovery could not save.", ["cause"])
+SHED = Counter("kvrelay_router_requests_shed", "Requests refused because of --max-queue-time.")
+PREFILL_SKIPS = Counter("kvrelay_router_prefill_skips", "Prompts that a decode worker computed by itself.")
+CACHE_GAPS = Counter("kvrelay_router_cache_report_gaps", "Gaps in a worker's cache reports.")
+CACHE_INDEX_ENTRIES = Gauge("kvrelay_router_cache_index_entries", "Cached pages that the router follows.")
 RECOVERY_SECONDS = Histogram(
     "kvrelay_router_recovery_seconds",
     "From finding a sequence's worker dead to the sequence's next token.",

@@ -3,14 +3,17 @@
 from kvrelay_core.request import Goal
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.commands import Commands
-from kvrelay_router.fleet.dispatcher import Dispatcher, decoders_among
+from kvrelay_router.fleet.dispatcher import Dispatcher
 from kvrelay_router.fleet.roster import Roster
-from kvrelay_router.fleet.routing import Demand, cheapest_to_decode
+from kvrelay_router.fleet.routing import Routing
 from kvrelay_router.fleet.state import Attempt, Choice
+from kvrelay_router.fleet.table import Subset, narrowed
 from kvrelay_router.fleet.worker import Worker
 
 # Less than this is left for the hand-off itself to carry.
 _MIN_PREFETCH_TOKENS = 256
+# Every prefetch sends and hashes the whole prefix, so even the longest prompt goes in this many at most.
+_MAX_PREFETCHES = 8
 # With this little of a drain left, a sequence is handed off whether or not its KV has gone ahead.
 _LAST_CALL_S = 2.0
 
@@ -18,8 +21,9 @@ _LAST_CALL_S = 2.0
 class Migration:
     """A move is a prefetch on the target while the sequence still runs, and then an ordinary hand-off."""
 
-    def __init__(self, roster: Roster, commands: Commands, dispatcher: Dispatcher) -> None:
+    def __init__(self, roster: Roster, routing: Routing, commands: Commands, dispatcher: Dispatcher) -> None:
         self._roster = roster
+        self._routing = routing
         self._commands = commands
         self._dispatcher = dispatcher
 
@@ -38,7 +42,11 @@ class Migration:
         attempt, target = choice.attempt, choice.target
         if attempt is None or target is None or target is attempt.worker or choice.prefetch is not None:
             return
-        if attempt.num_computed - choice.holders.get(target.boot_id, 0) >= _MIN_PREFETCH_TOKENS:
+        enough = max(
+            _MIN_PREFETCH_TOKENS,
+            attempt.num_tokens // _MAX_PREFETCHES if attempt.goal is Goal.HAND_OFF else 0,
+        )
+        if attempt.num_computed - choice.holders.get(target.boot_id, 0) >= enough:
             self._commands.prefetch(choice)
 
     def prefetch_ended(self, prefetch: Attempt) -> None:
@@ -56,7 +64,7 @@ class Migration:
         if attempt.goal is Goal.HAND_OFF and (attempt.admitted or not source.draining):
             return  # it is about to leave anyway
         targets = self._targets(choice, source)
-        if not targets:
+        if not targets.any():
             return  # it may yet finish where it is
         if not attempt.admitted:
             self._commands.withdraw(choice)
@@ -64,18 +72,19 @@ class Migration:
             return
         if choice.target is None or not choice.target.is_ready:
             self._commands.cancel(choice.prefetch)
-            demand = Demand(choice.length, choice.holders)
-            self._commands.set_target(choice, cheapest_to_decode(targets, demand))
+            self._commands.set_target(choice, self._routing.decoder_for(choice, targets))
             self.stream_ahead(choice)
         if choice.prefetch is None or (source.draining and source.status.drain_left_s < _LAST_CALL_S):
             self._hand_off(attempt)
 
-    def _targets(self, choice: Choice, source: Worker) -> list[Worker]:
-        workers = [worker for worker in self._roster.candidates(choice) if worker.pairing == source.pairing]
-        roomy = [worker for worker in decoders_among(workers) if worker.has_room]
+    def _targets(self, choice: Choice, source: Worker) -> Subset:
+        table = self._roster.table
+        group = self._roster.groups.get(source.pairing, table.subset([]))
+        workers = table.decoders_among(self._roster.candidates(choice) & group)
         if source.draining:
-            return roomy or list(decoders_among(workers))
-        return [worker for worker in roomy if worker.decodes and not choice.is_suspect]
+            return narrowed(workers, table.rows["has_room"])
+        roomy: Subset = workers & table.rows["has_room"] & table.rows["decodes"] & (not choice.is_suspect)
+        return roomy
 
     def _hand_off(self, attempt: Attempt) -> None:
         if not attempt.handing_off:

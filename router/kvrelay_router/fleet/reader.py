@@ -1,6 +1,6 @@
 """Applies a worker's message to the requests. This is the only place where a token is committed."""
 
-from kvrelay_core.request import Goal, Role
+from kvrelay_core.request import Goal
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet.commands import Commands
@@ -54,6 +54,8 @@ class Reader:
         choice, request = attempt.choice, attempt.choice.request
         worker.advance(attempt, progress.num_computed_tokens)
         self._commands.release(choice)
+        if progress.num_computed_tokens > progress.num_cached_tokens:
+            self._requests.overload.discard(request)
         if not request.cache_was_counted:
             request.cache_was_counted = True
             request.generation.cached_tokens = min(progress.num_cached_tokens, request.num_prompt_tokens)
@@ -106,9 +108,9 @@ class Reader:
         if not attempt.emitted:
             attempt.emitted = True
             request.pairing = worker.pairing
+            self._requests.overload.discard(request)
             worker.advance(attempt, attempt.num_tokens)
             if request.prompt_holder is None:
-                self._dispatcher.remember(choice, worker, Role.PREFILL)
                 self._requests.prompt_was_computed(request, worker)
             self._dispatcher.wake()
         self._recovery.note_headway(attempt)
@@ -119,8 +121,6 @@ class Reader:
 
     def _finish(self, attempt: Attempt, reason: FinishReason) -> None:
         self._commands.forget(attempt)  # the worker ends it unasked
-        if attempt.goal is Goal.FINISH:
-            self._dispatcher.remember(attempt.choice, attempt.worker, Role.DECODE)
         self._requests.finish(attempt.choice, reason)
 
     def _note_end(self, worker: Worker, ended: pb.Ended, updated: set[Generation]) -> None:

@@ -62,6 +62,8 @@ class Recovery:
         if choice.interrupted_s is not None:
             metrics.RECOVERY_SECONDS.observe(time.monotonic() - choice.interrupted_s)
             choice.interrupted_s = None
+            if (trace := choice.request.generation.trace) is not None:
+                trace.end("recovery", choice)
         if choice.length >= choice.cleared_at:
             choice.deaths.clear()
             if attempt.alone:
@@ -99,6 +101,8 @@ class Recovery:
         choice, worker = attempt.choice, attempt.worker
         choice.holders[worker.boot_id] = attempt.num_computed  # in case it was only cut off
         choice.interrupted_s = choice.interrupted_s or time.monotonic()
+        if (trace := choice.request.generation.trace) is not None:
+            trace.begin("recovery", choice, lost_worker=worker.address, choice=choice.index)
         if not worker.draining:
             choice.deaths.append(worker)
             choice.cleared_at = choice.length + _TOKENS_TO_CLEAR

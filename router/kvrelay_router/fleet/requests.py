@@ -1,19 +1,22 @@
 """The requests in flight, from their admission to their end."""
 
 import itertools
-import time
 from collections.abc import Iterator
 
 from kvrelay_router.errors import RequestError
+from kvrelay_router.fleet.clock import Clock
 from kvrelay_router.fleet.commands import Commands
 from kvrelay_router.fleet.dispatcher import Dispatcher
+from kvrelay_router.fleet.overload import Overload
 from kvrelay_router.fleet.state import Choice, Request
 from kvrelay_router.fleet.worker import Worker
 from kvrelay_router.generation import FinishReason, Generation
 
 
 class Requests:
-    def __init__(self, commands: Commands, dispatcher: Dispatcher) -> None:
+    def __init__(self, commands: Commands, dispatcher: Dispatcher, clock: Clock) -> None:
+        self.overload = Overload(clock)
+        self._clock = clock
         self.by_generation: dict[Generation, Request] = {}
         self._commands = commands
         self._dispatcher = dispatcher
@@ -26,7 +29,7 @@ class Requests:
     def admit(self, generation: Generation) -> None:
         asked = generation.request
         request = Request(
-            generation, time.time_ns(), len(asked.prompt_ids), frozenset(asked.params.stop_token_ids)
+            generation, self._clock.wall_ns(), len(asked.prompt_ids), frozenset(asked.params.stop_token_ids)
         )
         for index, log in enumerate(generation.choices):
             rank = (asked.priority, request.admitted_ns, next(self._serials))
@@ -35,9 +38,12 @@ class Requests:
             log.finish_reason = log.finish_reason or choice.finish_reason()
             if log.finish_reason is None:
                 request.choices[index] = choice
+                if generation.trace is not None:
+                    generation.trace.begin("queue", choice, choice=index)
         if request.choices:
             self.by_generation[generation] = request
             self._dispatcher.unstarted.add(request)
+            self.overload.add(request)
             first, *request.held_back = request.choices.values()
             self._dispatcher.place(first)
         if len(request.choices) < len(generation.choices):
@@ -69,6 +75,7 @@ class Requests:
         if not request.choices:
             del self.by_generation[request.generation]
             self._dispatcher.unstarted.discard(request)
+            self.overload.discard(request)
         self._dispatcher.wake()
 
     def cancel(self, request: Request) -> None:

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from kvrelay_router.fleet.state import Choice, Pairing
+from kvrelay_router.fleet.table import Subset, Table, narrowed
 from kvrelay_router.fleet.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -22,20 +23,25 @@ class Roster:
         self.connected: dict[str, Worker] = {}  # by address
         self.by_boot_id: dict[str, Worker] = {}
         self.serving: list[Worker] = []  # those that take new requests
+        self.table = Table()
+        self.groups: dict[Pairing, Subset] = {}  # ready workers only
         self.limits: Limits | None = None
         self.conflict: str | None = None
         # At start-up a missing tier is probably still loading, and may yet turn out not to match.
         self.awaits_both_tiers = True
         self._max_model_len = max_model_len
-        self._groups: dict[Pairing, list[Worker]] = {}  # ready workers only
+        self._groups: dict[Pairing, list[Worker]] = {}
+        self._serving = self.table.subset([])
         self._incumbent: Pairing | None = None  # the last group that had both tiers
 
     def add(self, worker: Worker) -> None:
         self.connected[worker.address] = worker
+        self.table.add(worker)
         self.refresh()
 
     def remove(self, worker: Worker) -> None:
         del self.connected[worker.address]
+        self.table.remove(worker)
         self.refresh()
 
     def refresh(self) -> None:
@@ -45,6 +51,8 @@ class Roster:
             if worker.is_ready:
                 self._groups.setdefault(worker.pairing, []).append(worker)
         self.serving = [worker for pairing in self._serving_groups() for worker in self._groups[pairing]]
+        self.groups = {pairing: self.table.subset(workers) for pairing, workers in self._groups.items()}
+        self._serving = self.table.subset(self.serving)
         if self.serving:
             max_model_len = min(worker.info.max_model_len for worker in self.serving)
             self.limits = Limits(
@@ -56,14 +64,14 @@ class Roster:
             logger.error("%s", conflict)
         self.conflict = conflict
 
-    def candidates(self, choice: Choice) -> list[Worker]:
+    def candidates(self, choice: Choice) -> Subset:
         """The ready workers, of either tier, that could take the choice to its end."""
-        pairing, max_length = choice.request.pairing, choice.max_length
-        workers = self.serving if pairing is None else self._groups.get(pairing, [])
-        fitting = [worker for worker in workers if max_length <= worker.max_length]
-        if not fitting and pairing is None:
+        pairing, rows = choice.request.pairing, self.table.rows
+        workers = self._serving if pairing is None else self.groups.get(pairing, self.table.subset([]))
+        fitting: Subset = workers & (rows["max_length"] >= choice.max_length)
+        if pairing is None and not fitting.any():
             return workers  # one of them will refuse it, and name the limit
-        return [worker for worker in fitting if not worker.quiet] or fitting
+        return narrowed(fitting, ~rows["is_quiet"])
 
     def _serving_groups(self) -> list[Pairing]:
         whole = [

@@ -1,91 +1,180 @@
-"""Which worker should take a sequence. Pure functions of load, so that a simulation can drive them."""
+"""Which workers should take a sequence. Costs are in units of one computed prompt token."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeAlias
 
-# A worker is promised this much more than it can hold, so that it never idles while a prompt is computed.
-_RUN_AHEAD_SHARE = 1 / 8
-# Replays wait in the router behind this much prefill, so that one crash does not bury the survivors.
-_REPLAY_BACKLOG_TOKENS = 8192
-# Costs are in units of one computed prompt token. These are rough weights, not measurements.
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay_core.config import RouterConfig
+from kvrelay_router.fleet.cache_index import TIERS, CacheIndex
+from kvrelay_router.fleet.roster import Roster
+from kvrelay_router.fleet.state import Choice
+from kvrelay_router.fleet.table import Subset
+from kvrelay_router.fleet.worker import Worker
+
+_ByRow: TypeAlias = NDArray[np.floating]
+
+# An 8B model on an H200 computes a token's KV in 24 us, and copies it from the CPU tier in 3.
+_COST_FROM_CPU = 0.125
+# These are rough weights, not measurements.
+_COST_FROM_DISK = 0.5
 _COST_PER_SEQUENCE = 128.0
 _COST_PER_HELD_TOKEN = 0.05
-_COST_PER_FETCHED_TOKEN = 0.1
+_COST_OF_HAND_OFF = 256.0
+_COST_OF_STALLING_A_STREAM = 1 / 32  # for each token that is computed beside it
 
-
-@dataclass(slots=True)
-class Load:
-    """A worker's last report, plus what this router has done to it since."""
-
-    capacity_tokens: int
-    max_num_seqs: int
-    own_sequences: int = 0  # started by this router
-    foreign_sequences: int = 0  # started by other routers
-    inbound_sequences: int = 0  # will come once another worker hands them off
-    inbound_tokens: int = 0
-    unadmitted_tokens: int = 0  # of own sequences that have no pages yet
-    waiting_tokens: int = 0  # as reported: any router's, and the preempted
-    used_tokens: int = 0
-    backlog_tokens: int = 0  # of own sequences, still to be prefilled
-
-    @property
-    def num_sequences(self) -> int:
-        return self.own_sequences + self.foreign_sequences + self.inbound_sequences
-
-    @property
-    def promised_tokens(self) -> int:
-        return self.used_tokens + self.inbound_tokens + max(self.unadmitted_tokens, self.waiting_tokens)
-
-    @property
-    def has_room(self) -> bool:
-        """Whether one more sequence may be promised a place here. An idle worker always has room."""
-        return self.num_sequences < self.max_num_seqs * (
-            1 + _RUN_AHEAD_SHARE
-        ) and self.promised_tokens < self.capacity_tokens * (1 + _RUN_AHEAD_SHARE)
-
-    @property
-    def takes_replay(self) -> bool:
-        return self.backlog_tokens < _REPLAY_BACKLOG_TOKENS
-
-
-class Candidate(Protocol):
-    boot_id: str
-    load: Load
-
-
-C = TypeVar("C", bound=Candidate)
+# Costs within this share of a prompt are a tie. Ties go in turn, so a quiet fleet fills all of its caches.
+_TIE_SHARE = 1 / 64
+_MAX_HOLDERS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class Route:
+    prefiller: Worker
+    decoder: Worker  # may be the same
+    holders: dict[str, int]  # by boot id: the leading tokens whose KV is there, for those with the most
+    work_tokens: int  # what it adds to the prefiller's queue
+
+
+@dataclass(frozen=True, slots=True)
+class _Demand:
+    """What one sequence would ask of each worker."""
+
     num_tokens: int
-    cached_tokens: Mapping[str, int]  # by boot id: the leading tokens whose KV a worker probably has
-
-    def missing_on(self, worker: Candidate) -> int:
-        return self.num_tokens - self.cached_tokens.get(worker.boot_id, 0)
+    cached_tokens: _ByRow  # in any of its own tiers
+    restoring: _ByRow  # the cost of bringing those to its device
 
 
-def cheapest_to_prefill(workers: Iterable[C], demand: Demand) -> C:
-    return min(workers, key=lambda worker: _prefill_cost(worker, demand))
+class Routing:
+    def __init__(self, config: RouterConfig, roster: Roster, index: CacheIndex) -> None:
+        self._takes_turns = config.routing == "round-robin"
+        self._skip_prefill_below = config.skip_prefill_below
+        self._roster = roster
+        self._table = roster.table
+        self._index = index
 
+    def route(self, choice: Choice, workers: Subset) -> Route | None:
+        """None if it has to wait for room."""
+        rows = self._table.rows
+        decoders = self._table.decoders_among(workers) & rows["has_room"]
+        able = workers & ~rows["is_on_trial"]
+        if choice.log.token_ids:
+            able &= rows["takes_replay"]
+        prefillers = able & rows["prefills"]
+        if not (workers & rows["prefills"]).any() or not (decoders & ~rows["prefills"]).any():
+            return self._route_to_one(choice, decoders & able)
+        if not decoders.any() or not prefillers.any():
+            return None
 
-def cheapest_to_decode(workers: Iterable[C], demand: Demand) -> C:
-    return min(workers, key=lambda worker: _decode_cost(worker, demand))
+        demand = self._demand(choice)
+        work = self._prefill_work(demand)
+        prefill_cost, decode_cost = work + self._wait(demand), self._decode_cost(demand)
+        decoder = self._cheapest(decoders, decode_cost)
+        prefillers &= (
+            self._table.subset([decoder]) if decoder.prefills else self._roster.groups[decoder.pairing]
+        )
+        if not prefillers.any():
+            return None
+        prefiller = self._prompt_holder(choice, prefillers)
+        prefiller = prefiller or self._cheapest(prefillers, prefill_cost, demand.num_tokens * _TIE_SHARE)
+        if self._skip_prefill_below and not choice.log.token_ids:
+            usual_cost = prefill_cost[prefiller.row] + decode_cost[decoder.row] + _COST_OF_HAND_OFF
+            if shortcut := self._shortcut(decoders, demand, usual_cost):
+                prefiller = decoder = shortcut
+        return self._commit(prefiller, decoder, demand, work)
 
+    def decoder_for(self, choice: Choice, workers: Subset) -> Worker:
+        """For a sequence that is under way, and whose KV can be pulled."""
+        worker = self._cheapest(workers, self._decode_cost(self._demand(choice)))
+        self._table.note_chosen(worker)
+        return worker
 
-def cheapest_for_both(workers: Iterable[C], demand: Demand) -> C:
-    return min(workers, key=lambda worker: _prefill_cost(worker, demand) + _decode_cost(worker, demand))
+    def _route_to_one(self, choice: Choice, workers: Subset) -> Route | None:
+        if not workers.any():
+            return None
+        demand = self._demand(choice)
+        work = self._prefill_work(demand)
+        cost = work + self._wait(demand) + self._crowding()
+        worker = self._cheapest(workers, cost, demand.num_tokens * _TIE_SHARE)
+        return self._commit(worker, worker, demand, work)
 
+    def _shortcut(self, decoders: Subset, demand: _Demand, usual_cost: float) -> Worker | None:
+        """A decode worker that lacks little of the prompt, if it costs less for it to compute that itself."""
+        missing = demand.num_tokens - demand.cached_tokens
+        stalls = self._table.rows["num_sequences"] * _COST_OF_STALLING_A_STREAM
+        cost = missing * (1 + stalls) + demand.restoring + self._wait(demand) + self._crowding()
+        cheaper = decoders & (missing < self._skip_prefill_below) & (cost < usual_cost)
+        return self._cheapest(cheaper, cost) if cheaper.any() else None
 
-def _prefill_cost(worker: Candidate, demand: Demand) -> float:
-    load = worker.load
-    return max(load.backlog_tokens, load.waiting_tokens) + demand.missing_on(worker)
+    def _prompt_holder(self, choice: Choice, prefillers: Subset) -> Worker | None:
+        """A request's later choices follow its first, to share the prompt's pages."""
+        holder = choice.request.prompt_holder
+        follows = holder and holder.connected and prefillers[holder.row] and not choice.log.token_ids
+        return holder if follows else None
 
+    def _demand(self, choice: Choice) -> _Demand:
+        num_rows = len(self._table.rows)
+        reach = np.zeros((len(TIERS), num_rows), np.float32)
+        if self._index.num_entries and not choice.request.needs_prompt_logprobs:  # scoring bypasses the cache
+            token_ids = (
+                choice.token_ids() if choice.log.token_ids else choice.request.generation.request.prompt_ids
+            )
+            for subset in self._roster.groups.values():
+                reach += self._index.lookup(
+                    self._table.workers[subset.argmax()], choice.cache_salt, token_ids, num_rows
+                )
+        for boot_id, num_tokens in choice.holders.items():
+            if holder := self._roster.by_boot_id.get(boot_id):
+                reach[:, holder.row] = reach[:, holder.row].clip(min=num_tokens)
+        on_device, in_memory, anywhere = reach
+        restoring = (in_memory - on_device) * _COST_FROM_CPU + (anywhere - in_memory) * _COST_FROM_DISK
+        return _Demand(choice.length, anywhere, restoring)
 
-def _decode_cost(worker: Candidate, demand: Demand) -> float:
-    return (
-        worker.load.num_sequences * _COST_PER_SEQUENCE
-        + worker.load.promised_tokens * _COST_PER_HELD_TOKEN
-        + demand.missing_on(worker) * _COST_PER_FETCHED_TOKEN
-    )
+    def _prefill_work(self, demand: _Demand) -> _ByRow:
+        """A worker restores what it has, pulls what a peer has beyond that, and computes the rest."""
+        cached = demand.cached_tokens
+        found = cached.copy()
+        for subset in self._roster.groups.values():
+            found[subset] = cached[subset].max()
+        pulling = (found - cached) * np.minimum(self._table.rows["fetch_cost"], 1)
+        work: _ByRow = demand.restoring + pulling + (demand.num_tokens - found)
+        return work
+
+    def _decode_cost(self, demand: _Demand) -> _ByRow:
+        pulling = (demand.num_tokens - demand.cached_tokens) * self._table.rows["fetch_cost"]
+        cost: _ByRow = demand.restoring + pulling + self._crowding() + self._shortfall(demand)
+        return cost
+
+    def _wait(self, demand: _Demand) -> _ByRow:
+        wait: _ByRow = self._table.rows["queue_tokens"] + self._shortfall(demand)
+        return wait
+
+    def _shortfall(self, demand: _Demand) -> _ByRow:
+        """Tokens for which there are no free pages. Idle cached pages count as free."""
+        rows = self._table.rows
+        shortfall: _ByRow = np.maximum(
+            rows["promised_tokens"] + demand.num_tokens - rows["capacity_tokens"], 0
+        )
+        return shortfall
+
+    def _crowding(self) -> _ByRow:
+        rows = self._table.rows
+        cost: _ByRow = (
+            rows["num_sequences"] * _COST_PER_SEQUENCE + rows["promised_tokens"] * _COST_PER_HELD_TOKEN
+        )
+        return cost
+
+    def _cheapest(self, workers: Subset, cost: _ByRow, tie: float = 0.0) -> Worker:
+        if not self._takes_turns:
+            workers = workers & (cost <= cost[workers].min() + tie)
+        return self._table.longest_unchosen(workers)
+
+    def _commit(self, prefiller: Worker, decoder: Worker, demand: _Demand, work: _ByRow) -> Route:
+        self._table.note_chosen(prefiller)
+        self._table.note_chosen(decoder)
+        cached = np.where(self._table.rows["is_quiet"], 0, demand.cached_tokens)
+        holders = {}
+        while len(holders) < _MAX_HOLDERS and cached[row := int(cached.argmax())]:
+            holders[self._table.workers[row].boot_id], cached[row] = int(cached[row]), 0
+        return Route(prefiller, decoder, holders, int(work[prefiller.row]))

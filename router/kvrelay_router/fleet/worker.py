@@ -2,16 +2,18 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from kvrelay_core.request import Goal, Role
 from kvrelay_protos import worker_pb2 as pb
-from kvrelay_router.fleet.routing import Load
+from kvrelay_router.fleet.load import Load
 from kvrelay_router.fleet.state import Attempt, Choice, Pairing
 from kvrelay_rpc.addresses import join_address, split_address
 from kvrelay_rpc.wire import ROLE_FROM_WIRE
 
 _RELEASES_REMEMBERED = 2048
+_UNMEASURED_FETCH_COST = 0.25  # a link of 25 GB/s, for an 8B model on an H200
 _LANE_TOTALS = (
     "prefilled_tokens", "generated_tokens", "received_tokens", "restored_tokens",
     "preemptions", "drafted_tokens", "accepted_tokens",
@@ -33,6 +35,9 @@ class Outbox:
 
     async def take(self) -> pb.SessionRequest:
         await self._due.wait()
+        return self.take_now()
+
+    def take_now(self) -> pb.SessionRequest:
         self._due.clear()
         message, self._message = self._message, pb.SessionRequest()
         self._sent_releases.extend(message.releases)
@@ -56,6 +61,9 @@ class Worker:
         self.prefills, self.decodes = Role.PREFILL in self.roles, Role.DECODE in self.roles
         self.max_length = min(info.max_model_len, info.capacity_tokens) + 1  # the last token needs no KV
         self.load = Load(info.capacity_tokens, info.max_num_seqs)
+        self.fetch_cost = _UNMEASURED_FETCH_COST  # of pulling a token's KV, over that of computing it
+        self.row = -1  # this and the next are the table's
+        self.on_change: Callable[[Worker], None] = lambda _: None
         self.connected = True
         self.quiet = False  # late with its heartbeat, but not yet given up for dead
         self.draining = False
@@ -84,18 +92,27 @@ class Worker:
         load.foreign_sequences = max(0, num_sequences - load.own_sequences)
         load.waiting_tokens = status.waiting_tokens
         load.used_tokens = load.capacity_tokens * status.pages_in_use // max(1, status.pages_total)
+        load.foreign_backlog_tokens = max(0, status.backlog_tokens - load.backlog_tokens)
+        self.on_change(self)
+
+    def set_quiet(self, quiet: bool) -> None:
+        if quiet != self.quiet:
+            self.quiet = quiet
+            self.on_change(self)
 
     def add(self, attempt: Attempt) -> None:
         self.attempts[attempt.handle] = attempt
         self._count(attempt, +1)
         if attempt.alone:
             self.trial = attempt
+        self.on_change(self)
 
     def remove(self, attempt: Attempt) -> None:
         del self.attempts[attempt.handle]
         self._count(attempt, -1)
         if self.trial is attempt:
             self.trial = None
+        self.on_change(self)
 
     def advance(self, attempt: Attempt, num_prefilled: int) -> None:
         """The attempt has its pages, and KV in them for this many tokens."""
@@ -103,15 +120,18 @@ class Worker:
         attempt.admitted, attempt.num_prefilled = True, num_prefilled
         attempt.backlog_tokens = attempt.num_tokens - num_prefilled
         self._count(attempt, +1)
+        self.on_change(self)
 
     def expect(self, choice: Choice) -> None:
         self.inbound[choice] = choice.length
         self.load.inbound_sequences += 1
         self.load.inbound_tokens += choice.length
+        self.on_change(self)
 
     def stop_expecting(self, choice: Choice) -> None:
         self.load.inbound_sequences -= 1
         self.load.inbound_tokens -= self.inbound.pop(choice)
+        self.on_change(self)
 
     def clear_cache(self) -> asyncio.Future[bool]:
         """True once it has answered, or False if it is lost. One at a time, or two might share an answer."""

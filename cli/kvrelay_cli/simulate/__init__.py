@@ -1,0 +1,1 @@
+"""`kvrelay simulate`: the real fleet and schedulers on a virtual clock, with measured step costs."""
