@@ -1,6 +1,7 @@
 """The bounds on what a client may ask for. Each is set above real use; docs/api.md lists them."""
 
 MAX_BODY_BYTES = 16 << 20
+MAX_JSON_VALUES = 1 << 21  # in a body; an array, an object or a key counts as eight
 MAX_NESTING = 100  # of a schema, a tool or a template's arguments
 MAX_SCHEMA_BYTES = 1 << 20  # of all the schemas, patterns and choices in one request
 MAX_CHOICES = 128  # `n`
@@ -13,7 +14,8 @@ MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_PROMPT_LOGPROBS = 1 << 23  # numbers in one reply, alternatives included
 MAX_TOKENIZED = 1 << 21  # tokens in a reply from /tokenize
-MAX_LABEL_CHARS = 256  # of a request id or a cache salt
+MAX_LABEL_CHARS = 256  # of a request id or a name
+MAX_SALT_CHARS = 1024
 
 KEEP_ALIVE_S = 2.0  # a silent HTTP stream gets a comment this often
 MAX_UNSENT_BYTES = 64 << 10  # past this, a stream is not rendered until its client reads

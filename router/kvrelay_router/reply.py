@@ -36,7 +36,7 @@ class Reply:
         resumed: Sequence[ChoiceLog] = (),
         trace: RequestTrace | None = None,
     ) -> None:
-        """`resumed` has the logs of a single prompt, as a client brought them from another router."""
+        """`resumed` has every choice's log, as a client brought them from another router."""
         self.job = job
         self.scores_prompts = job.prompts[0].request.params.prompt_logprobs is not None
         self.on_update: Callable[[], None] = lambda: None  # take() has something new. Must not raise.
@@ -53,16 +53,17 @@ class Reply:
         self._updated: dict[int, None] = {}  # prompts, in order
         self._num_unfinished = self.num_choices = len(job.prompts) * job.num_choices
         for number, prompt in enumerate(job.prompts):
-            logs = list(resumed) or [ChoiceLog() for _ in range(job.num_choices)]
+            first_index = number * job.num_choices
+            logs = list(resumed[first_index : first_index + job.num_choices])
+            logs = logs or [ChoiceLog() for _ in range(job.num_choices)]
             self._generations.append(
                 Generation(prompt.request, logs, functools.partial(self._note, number), trace=trace)
             )
-            first_index = number * job.num_choices
             self._choices.append(
                 [ChoiceText(first_index + i, log, prompt.text) for i, log in enumerate(logs)]
             )
         if resumed:
-            self._updated[0] = None
+            self._updated = dict.fromkeys(range(len(job.prompts)))
 
     def start(self) -> None:
         if self._trace is not None:

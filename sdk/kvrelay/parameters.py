@@ -11,7 +11,7 @@ from google.protobuf.message import Message as ProtoMessage
 from kvrelay.errors import InvalidRequestError
 from kvrelay_protos import inference_pb2 as pb
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # one, or a batch
 Messages = Iterable[Mapping[str, Any]]  # as OpenAI's
 
 
@@ -54,6 +54,9 @@ class TemplateParams(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    documents: Sequence[Mapping[str, Any]] | None
+    reasoning_effort: str | None
+    enable_thinking: bool | None
 
 
 class ChatParams(_SharedParams, TemplateParams, total=False):
@@ -61,14 +64,19 @@ class ChatParams(_SharedParams, TemplateParams, total=False):
     top_logprobs: int | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
-    reasoning_effort: str | None
-    documents: Sequence[Mapping[str, Any]] | None
 
 
 def prompt_request(prompt: Prompt, params: Mapping[str, Any]) -> pb.GenerateRequest:
     request = _new_request(_given(params, CompletionParams))
     if isinstance(prompt, str):
         _set(request, "prompt", prompt)
+    elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Sequence):
+        request.batch.distinct_seeds = params.get("seed") is None
+        if isinstance(prompt[0], str):
+            _set(request.batch, "texts", prompt, param="prompt")
+        else:
+            for token_ids in prompt:
+                _set(request.batch.token_ids.add(), "ids", token_ids, param="prompt")
     else:
         _set(request.prompt_token_ids, "ids", prompt, param="prompt")
     return request
@@ -137,6 +145,8 @@ def _chat(messages: Messages, given: Mapping[str, Any]) -> pb.Chat:
 
 def _add_message(chat: pb.Chat, message: Mapping[str, Any]) -> None:
     content = message.get("content")
+    if not content and message.get("refusal"):
+        content = message["refusal"]
     is_plain = content is None or isinstance(content, str)
     added = chat.messages.add(
         role=message["role"],
@@ -146,7 +156,8 @@ def _add_message(chat: pb.Chat, message: Mapping[str, Any]) -> None:
         reasoning=message.get("reasoning") or message.get("reasoning_content"),
         tool_call_id=message.get("tool_call_id"),
     )
-    for call in message.get("tool_calls") or ():
+    old_calls = [{"function": message["function_call"]}] if message.get("function_call") else []
+    for call in message.get("tool_calls") or old_calls:
         arguments = call["function"].get("arguments") or ""
         added.tool_calls.add(
             id=call.get("id"),

@@ -14,7 +14,8 @@ class Progress:
         request = self.request
         if not request.resume:
             request.model_digest = response.model_digest
-            request.resume.extend(pb.Delivered() for _ in range(request.parameters.n or 1))
+            num_prompts = len(request.batch.texts) or len(request.batch.token_ids) or 1
+            request.resume.extend(pb.Delivered() for _ in range(num_prompts * (request.parameters.n or 1)))
         for delta in response.choices:
             delivered = request.resume[delta.index]
             delivered.token_ids.extend(delta.token_ids)

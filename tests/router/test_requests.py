@@ -78,6 +78,7 @@ def test_the_models_defaults_apply_unless_overridden(tmp_path):
         ("logit_bias", f'{{"{TOKENIZER_SIZE}": 1}}'), ("logit_bias", '{"x": 1}'),
         ("logit_bias", '{"5": NaN}'),
         ("stop_token_ids", f"[{TOKENIZER_SIZE}]"), ("suffix", '"x"'), ("best_of", "2"),
+        ("logprob_token_ids", "[5]"), ("repetition_detection", "{}"), ("max_tokens", "2.5"),
         ("use_beam_search", "true"), ("bad_words", '["x"]'), ("truncate_prompt_tokens", "1"),
         ("structured_outputs", '{"grammar": "root ::= x"}'), ("structured_outputs", '{"regex": "("}'),
     ],
@@ -107,6 +108,33 @@ def test_a_body_over_the_limit_gets_a_413(router):
         response = router.http.post(COMPLETE, content=content)
         assert response.status_code == 413
         assert str(limits.MAX_BODY_BYTES) in response.json()["error"]["message"]
+
+
+def test_a_body_that_would_be_slow_to_parse_gets_a_413(router):
+    assert "JSON values" in router.refusal(COMPLETE, 413, prompt="a", unknown=[[]] * 300_000)["message"]
+    # Punctuation inside strings is free, wherever their escapes fall.
+    router.post(COMPLETE, prompt="a", unknown=['\\"[[[[' * 500_000 + "\\", "[" * 300_000])
+    router.refusal(COMPLETE, 413, prompt="a", first='\\"' * 200_000 + "\\", unknown=[{}] * 300_000)
+
+
+def test_what_vllm_lets_pass(agent):
+    tool = {"function": {"name": "天气"}}
+    agent.post(CHATS, messages=CHAT, max_tokens=9.0, top_k=4.0, tools=[tool], cache_salt="s" * 1024)
+    assert (agent.last_params.max_tokens, agent.last_params.top_k) == (9, 4)
+    assert "天气" in agent.last_prompt
+
+
+def test_responses_does_not_ignore_what_would_change_its_answer(router):
+    wrong = {
+        "max_tokens": 5,
+        "n": 2,
+        "response_format": {"type": "json_object"},
+        "include": ["message.output_text.logprobs"],
+    }
+    for name, value in wrong.items():
+        assert router.refusal("/v1/responses", input="a", **{name: value})["param"] == name
+    router.post("/v1/responses", input="a", guided_regex="a+", include=["reasoning.encrypted_content"])
+    assert router.last_params.grammar
 
 
 def test_another_model_is_not_found(router):

@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 import kvrelay
-from kvrelay.parameters import chat_request
+from kvrelay.parameters import chat_request, prompt_request
 from kvrelay.progress import Progress
 from kvrelay.results import completion_from
 from kvrelay_cli.ports import reserve_port
@@ -47,6 +47,51 @@ def test_it_gives_what_http_gives(router, client):
     assert completion.usage.completion_tokens == expected["usage"]["completion_tokens"]
 
 
+@pytest.mark.parametrize("prompts", [["x", "y", "x"], [[5], [6, 7], [5]]])
+def test_a_batch_is_numbered_and_seeded_as_over_http(router, client, prompts):
+    params = {"n": 2, "echo": True, "seed": 3}
+    expected = router.post("/v1/completions", prompt=prompts, **params)
+    completion = client.generate(prompts, **params)
+    assert [(c.index, c.text) for c in completion.choices] == [
+        (c["index"], c["text"]) for c in expected["choices"]
+    ]
+    assert completion.usage.prompt_tokens == expected["usage"]["prompt_tokens"]
+    client.generate(prompts)
+    seeds = [request.params.seed for request in router.fleet.requests]
+    assert (seeds[:6], len(set(seeds[6:]))) == ([3] * 6, 3)
+
+
+def test_a_batch_resumes_wherever_each_choice_had_got_to(router, client):
+    router.say(TEXT)
+    params = {"n": 2, "echo": True, "max_tokens": 99}
+    whole = client.generate(["x", "y"], **params).choices
+    request = prompt_request(["x", "y"], params)
+    request.resume.add(token_ids=whole[0].token_ids, num_bytes=len(whole[0].text.encode()), finished=True)
+    request.resume.add()
+    request.resume.add(
+        token_ids=whole[2].token_ids[:1], num_bytes=1 + len(client.detokenize(whole[2].token_ids[:1]))
+    )
+    request.resume.add(token_ids=whole[3].token_ids, num_bytes=len(whole[3].text.encode()))
+    with grpc.insecure_channel(router.grpc_address) as channel:
+        deltas = [
+            delta
+            for response in InferenceServiceStub(channel).Generate(request)
+            for delta in response.choices
+        ]
+    texts = ["".join(delta.text for delta in deltas if delta.index == index) for index in range(4)]
+    assert texts == ["", "x" + TEXT, client.detokenize(whole[2].token_ids[1:-1]), ""]
+    assert sorted(delta.index for delta in deltas if delta.finish_reason) == [1, 2, 3]
+
+
+def test_an_old_function_call_is_not_dropped(agent):
+    messages = [*CHAT, {"role": "assistant", "function_call": {"name": "weather", "arguments": "{}"}}]
+    with kvrelay.Client(agent.grpc_address) as client:
+        token_ids = client.tokenize(messages, reasoning_effort="none")
+        client.chat(messages, reasoning_effort="none")
+    assert token_ids == agent.fleet.requests[-1].prompt_ids
+    assert "weather" in agent.last_prompt
+
+
 def test_a_chat_with_tools_and_reasoning_goes_round(agent):
     agent.say(AGENT_ANSWER)
     with kvrelay.Client(agent.grpc_address) as client:
@@ -68,6 +113,9 @@ def test_a_chat_with_tools_and_reasoning_goes_round(agent):
         ([], {}, "prompt"),
         ([[]], {}, "prompt"),
         ([-1], {}, "prompt"),
+        (["a", 5], {}, "prompt"),
+        ([[5], "a"], {}, "prompt"),
+        ([[5]] * 20_000, {}, "prompt"),
         ([TOKENIZER_SIZE], {}, "prompt"),
         ("a", {"logit_bias": {TOKENIZER_SIZE: 1}}, "logit_bias"),
         ("a", {"temperature": float("nan")}, "temperature"),

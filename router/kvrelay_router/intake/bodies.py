@@ -69,7 +69,7 @@ class SamplingBody(Body, kw_only=True):
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
     structured_outputs: StructuredOutputs | None = None
-    cache_salt: Label | None = None
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_CHARS)] | None = None
     priority: Int64 | None = None
 
 
@@ -90,6 +90,10 @@ class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | Count | list[Count]]
     logprobs: TopCount | None = None
     echo: bool | None = None
+
+
+class BatchBody(CompletionBody, kw_only=True):
+    """A batch whose client fixed the seed only so that it can resume: prompt i gets seed + i."""
 
 
 class ContentPart(Struct):
@@ -128,8 +132,8 @@ class Function(Struct, omit_defaults=True):
     strict: bool | None = None
 
 
-class Tool(Struct):
-    type: Literal["function"]
+class Tool(Struct, kw_only=True):
+    type: Literal["function"] = "function"
     function: Function
 
 
@@ -138,8 +142,8 @@ class FunctionName(Struct):
 
 
 class NamedToolChoice(Struct):
-    type: Literal["function"]
     function: FunctionName
+    type: Literal["function"] = "function"
 
 
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
@@ -170,6 +174,9 @@ class TokenizeBody(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: JsonObject | None = None
+    documents: list[JsonObject] | None = None
+    reasoning_effort: Label | None = None
+    enable_thinking: bool | None = None
     return_token_strs: bool | None = None
 
 

@@ -8,7 +8,8 @@ import msgspec
 
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
-from kvrelay_router.intake.bodies import Body, GenerationBody
+from kvrelay_router.intake.bodies import Body, SamplingBody
+from kvrelay_router.intake.json_text import parse_json, too_deep
 
 B = TypeVar("B", bound=Body)
 
@@ -21,8 +22,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],), "previous_response_id": (), "prompt": (), "prompt_embeds": (),
     "return_tokens_as_token_ids": (False,), "suffix": ("",), "thinking_token_budget": (), "tools": ([],),
     "truncate_prompt_tokens": (), "truncation": ("disabled",), "use_beam_search": (False,),
-    "web_search_options": (),
+    "web_search_options": (), "include_reasoning": (True,), "logprob_token_ids": (),
+    "repetition_detection": (), "watermarking": (False,), "structural_tag": (),
+    "guided_whitespace_pattern": (), "response_format": ({"type": "text"},), "max_tokens": (),
+    "max_completion_tokens": (), "n": (1,),
 }  # fmt: skip
+_UNSUPPORTED_CONSTRAINTS = (
+    "grammar",
+    "structural_tag",
+    "whitespace_pattern",
+    "disable_additional_properties",
+)
 _OLD_CONSTRAINTS = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
 _FREE_FORM = ("tools", "response_format", "structured_outputs", "chat_template_kwargs", "documents", "text")
 _LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
@@ -31,9 +41,7 @@ _MISSING = re.compile(r"missing required field (\w+)")
 
 def decode_body(raw: bytes, kind: type[B]) -> B:
     try:
-        fields = msgspec.json.decode(raw)
-    except RecursionError:
-        _refuse_nesting("The request", None)
+        fields = parse_json(raw)
     except ValueError as error:
         _name_the_bad_number(raw, kind)
         raise RequestError(400, f"The body is not valid JSON: {error}.") from None
@@ -43,18 +51,26 @@ def decode_body(raw: bytes, kind: type[B]) -> B:
 def convert_body(fields: Any, kind: type[B]) -> B:
     if not isinstance(fields, dict):
         raise RequestError(400, "The body must be a JSON object.")
-    for name in fields.keys() & _UNSUPPORTED.keys():
-        if name not in kind.__struct_fields__ and fields[name] not in (None, *_UNSUPPORTED[name]):
-            _refuse_unsupported(name)
-    if issubclass(kind, GenerationBody):
+    # A slider in a user interface gives 512.0, which vLLM takes for an integer.
+    fields = fields | {
+        name: int(value)
+        for name in kind.__struct_fields__
+        if isinstance(value := fields.get(name), float) and value.is_integer() and abs(value) < 2**53
+    }
+    if issubclass(kind, SamplingBody):
+        for name in fields.keys() & _UNSUPPORTED.keys():
+            if name not in kind.__struct_fields__ and fields[name] not in (None, *_UNSUPPORTED[name]):
+                _refuse_unsupported(name)
         old = {new: fields[name] for name, new in _OLD_CONSTRAINTS.items() if fields.get(name) is not None}
         if old and fields.get("structured_outputs"):
             raise RequestError(400, "Give structured_outputs or a guided_ field, not both.")
         if old:
             fields = fields | {"structured_outputs": old}
+    elif fields.get("chat_template") is not None:
+        _refuse_unsupported("chat_template")
     if isinstance(constraint := fields.get("structured_outputs"), dict):
-        for name in ("grammar", "structural_tag", "whitespace_pattern"):
-            if constraint.get(name) is not None:
+        for name in _UNSUPPORTED_CONSTRAINTS:
+            if constraint.get(name):
                 _refuse_unsupported(f"structured_outputs.{name}")
     for name in _FREE_FORM:
         if name in fields:
@@ -68,9 +84,7 @@ def convert_body(fields: Any, kind: type[B]) -> B:
 def decode_object(text: str, name: str) -> dict[str, Any]:
     """A JSON object that a client sent inside a string."""
     try:
-        value = msgspec.json.decode(text, type=dict[str, Any])
-    except RecursionError:
-        _refuse_nesting(name, name)
+        value = msgspec.convert(parse_json(text, name), dict[str, Any])
     except ValueError as error:
         raise RequestError(400, f"{name} must hold a JSON object: {error}.", param=name) from None
     check_nesting(value, name)
@@ -84,7 +98,7 @@ def check_nesting(value: Any, name: str) -> None:
         if not level:
             return
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    _refuse_nesting(name, name)
+    raise too_deep(name)
 
 
 def _name_the_bad_number(raw: bytes, kind: type[Body]) -> None:
@@ -111,9 +125,3 @@ def _refuse_unsupported(name: str) -> NoReturn:
     raise RequestError(
         400, f"{name} is not supported here. Leave it out.", code="unsupported_parameter", param=name
     )
-
-
-def _refuse_nesting(subject: str, param: str | None) -> NoReturn:
-    raise RequestError(
-        400, f"{subject} is nested more than {limits.MAX_NESTING} levels deep. Flatten it.", param=param
-    ) from None

@@ -1,13 +1,13 @@
 """Turns a typed body into a Job. This is the slow part of a request, so it runs off the event loop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay_core.request import SamplingParams
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
 from kvrelay_router.generation import GenerationRequest
-from kvrelay_router.intake.bodies import Body, ChatBody, CompletionBody, GenerationBody
+from kvrelay_router.intake.bodies import BatchBody, Body, ChatBody, CompletionBody, GenerationBody
 from kvrelay_router.intake.conversation import render_chat
 from kvrelay_router.intake.grammar import GrammarBuilder
 from kvrelay_router.intake.sampling import Room, check_token_ids, sampling_params
@@ -118,6 +118,8 @@ def _completion_prompts(job_id: str, body: CompletionBody, model: ServedModel, r
             prompt_logprobs=prompt_logprobs,
             grammar=grammar,
         )
+        if isinstance(body, BatchBody):
+            params = replace(params, seed=(params.seed + index) % 2**64)
         echo = (prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)) if body.echo else ""
         text = _text_options(body, model, params, echo=echo, discard_tokens=max_tokens == 0)
         request_id = f"{job_id}-{index}" if len(prompts) > 1 else job_id

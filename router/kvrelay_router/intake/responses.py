@@ -58,11 +58,15 @@ class ResponsesBody(bodies.SamplingBody, kw_only=True):
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
     top_logprobs: Literal[0] | None = None
+    include: list[str] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: JsonObject | None = None
 
 
 def as_chat(body: ResponsesBody) -> bodies.ChatBody:
+    if "message.output_text.logprobs" in (body.include or ()):
+        message = "include asks for logprobs, which only /v1/chat/completions and /v1/completions give."
+        raise RequestError(400, message, code="unsupported_parameter", param="include")
     shared: dict[str, Any] = {name: getattr(body, name) for name in bodies.SamplingBody.__struct_fields__}
     choice = body.tool_choice
     form = body.text.format if body.text and body.text.format else TextFormat("text")
@@ -71,13 +75,11 @@ def as_chat(body: ResponsesBody) -> bodies.ChatBody:
         messages=_messages(body),
         max_completion_tokens=body.max_output_tokens,
         tools=[
-            bodies.Tool(
-                "function", bodies.Function(tool.name, tool.description, tool.parameters, tool.strict)
-            )
+            bodies.Tool(function=bodies.Function(tool.name, tool.description, tool.parameters, tool.strict))
             for tool in body.tools or ()
         ],
         tool_choice=(
-            bodies.NamedToolChoice("function", bodies.FunctionName(choice.name))
+            bodies.NamedToolChoice(bodies.FunctionName(choice.name))
             if isinstance(choice, FunctionChoice)
             else choice
         ),

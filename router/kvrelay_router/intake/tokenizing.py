@@ -22,6 +22,9 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> list[int]:
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         chat_template_kwargs=body.chat_template_kwargs,
+        documents=body.documents,
+        reasoning_effort=body.reasoning_effort,
+        enable_thinking=body.enable_thinking,
     )
     return _encode(render_chat(chat, model).text, bool(body.add_special_tokens), model)
 

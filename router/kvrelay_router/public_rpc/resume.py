@@ -28,7 +28,7 @@ def resumed_logs(request: pb.GenerateRequest, digest: str) -> list[ChoiceLog]:
         raise RequestError(
             409, "The stream began on a router that serves another model or tokenizer.", code="model_changed"
         )
-    if len(request.resume) > limits.MAX_CHOICES:
+    if len(request.resume) > limits.MAX_SEQUENCES_PER_REQUEST:
         raise RequestError(400, "resume must have one entry for each choice.", param="resume")
     has_logprobs = request.parameters.HasField("logprobs")
     return [
@@ -42,14 +42,13 @@ def resumed_logs(request: pb.GenerateRequest, digest: str) -> list[ChoiceLog]:
 
 
 def check_resumed(logs: Sequence[ChoiceLog], job: Job, model: ServedModel) -> None:
-    params = job.prompts[0].request.params
-    if len(logs) != job.num_choices:
+    if len(logs) != len(job.prompts) * job.num_choices:
         raise RequestError(400, "resume must have one entry for each choice.", param="resume")
     if job.body.seed is None:
         raise RequestError(400, "To resume, a request needs the seed that it began with.", param="seed")
-    for log in logs:
+    for index, log in enumerate(logs):
         check_token_ids(log.token_ids, model, "resume")
-        if len(log.token_ids) > params.max_tokens:
+        if len(log.token_ids) > job.prompts[index // job.num_choices].request.params.max_tokens:
             raise RequestError(400, "resume has more tokens than max_tokens allows.", param="resume")
 
 
