@@ -27,6 +27,8 @@ class Worker:
         self.commands = deque()  # from the router, each a function of the scheduler
         self.reports = deque()  # to the router
         self._submitted, self._computed = deque(), deque()
+        self._partial_pages = {}  # tokens on the last page of each prompt that is partly computed
+        self.num_tokens_forfeited = 0  # a prompt that is preempted resumes from its last full page
 
     @property
     def is_idle(self):
@@ -86,6 +88,10 @@ class Worker:
         reached["restored recurrent state"] += len(plan.state_restores)
         new_rows = [admission.row for admission in plan.admissions]
         admitted = [sequence for sequence in self.scheduler.running if sequence.row in new_rows]
+        self.num_tokens_forfeited += sum(self._partial_pages.pop(sequence.id, 0) for sequence in admitted)
+        for sequence in step.chunks:
+            partial = 0 if sequence.decoding else sequence.num_scheduled % scenario.page_size
+            self._partial_pages[sequence.id] = partial
         reached["overtook by priority"] += any(
             waiting.continuation.admitted_ns < sequence.continuation.admitted_ns
             and waiting.continuation.priority > sequence.continuation.priority

@@ -102,4 +102,5 @@ class World:
             if scenario.calm and scenario.cpu_pages == AMPLE_PAGES and not scenario.num_snapshots:
                 self.reached["swapped with no recompute"] += 1
                 prefilled = sum(lane.prefilled_tokens for lane in lanes)
+                prefilled -= sum(worker.num_tokens_forfeited for worker in self.workers.values())
                 assert prefilled <= self.router.num_tokens_to_prefill, "KV was recomputed, not restored"
