@@ -18,6 +18,8 @@ from kvrelay_cli.foreign_flags import screen
 from kvrelay_cli.lifeline import die_with_supervisor, report_failure
 from kvrelay_cli.options import ALL, SECTIONS, Option
 from kvrelay_cli.settings import Settings, read_settings
+from kvrelay_cli.simulate.command import simulate
+from kvrelay_cli.status import status
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.logs import configure_logging
 
@@ -114,8 +116,10 @@ _add_command("decode", "Run a decode worker.", functools.partial(roles.run_worke
 _add_command("colocated", "Run both tiers in one worker.", functools.partial(roles.run_worker, "colocated"))
 
 
+app.command()(status)
 app.command()(bench)
 app.command()(chaos)
+app.command()(simulate)
 
 
 @app.command()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import hmac
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -16,7 +16,10 @@ from kvrelay_router.generation import ChoiceLog
 from kvrelay_router.intake.jobs import Job
 from kvrelay_router.intake.sampling import Room
 from kvrelay_router.reply import Reply
+from kvrelay_router.request_trace import RequestTrace, traced
 from kvrelay_router.served_model import ServedModel
+from kvrelay_router.status.latencies import Latencies
+from kvrelay_rpc.process import open_tracer
 
 T = TypeVar("T")
 
@@ -29,6 +32,8 @@ class Gateway:
         self.config = config
         self.model = model
         self.fleet = fleet
+        self.latencies = Latencies()
+        self.tracer = open_tracer(config.otlp_traces_endpoint, "router")
         self._draining = False
         self._replies: set[Reply] = set()
         self._num_open = 0  # sequences; a request that is still being read counts as one
@@ -61,8 +66,19 @@ class Gateway:
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     @contextlib.asynccontextmanager
+    async def trace(self, name: str, headers: Mapping[str, str]) -> AsyncIterator[RequestTrace | None]:
+        root = self.tracer.serve(name, headers) if self.tracer else None
+        with traced(root) if root else contextlib.nullcontext() as trace:
+            yield trace
+
+    @contextlib.asynccontextmanager
     async def reply(
-        self, make_job: Callable[[Room], Job], size_bytes: int, resumed: Sequence[ChoiceLog] = ()
+        self,
+        make_job: Callable[[Room], Job],
+        size_bytes: int,
+        resumed: Sequence[ChoiceLog] = (),
+        *,
+        trace: RequestTrace | None = None,
     ) -> AsyncIterator[Reply]:
         """A reply that has started. Leaving the block cancels what is left of it."""
         arrived_s = time.monotonic()
@@ -71,7 +87,9 @@ class Gateway:
         room = self.room()
         with self._holding(1, may_shed=not resumed):
             job = await self.off_loop(lambda: make_job(room), size_bytes)
-            reply = Reply(job, self.fleet, arrived_s, resumed)
+            if self.config.max_queue_s is not None and not resumed:
+                self.fleet.refuse_if_overloaded(job.prompts[0].request.priority, self.config.max_queue_s)
+            reply = Reply(job, self.fleet, arrived_s, resumed, trace)
             with self._holding(reply.num_choices - 1, may_shed=not resumed):
                 self._replies.add(reply)
                 try:
@@ -80,6 +98,8 @@ class Gateway:
                 finally:
                     self._replies.remove(reply)
                     reply.close()
+                    if reply.timing is not None:
+                        self.latencies.add(reply.timing)
 
     async def drain(self) -> None:
         """Refuse new requests, and let the open ones finish for as long as the drain timeout allows."""

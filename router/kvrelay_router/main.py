@@ -46,6 +46,8 @@ def run(config: RouterConfig) -> None:
 async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
     config = gateway.config
     async with contextlib.AsyncExitStack() as stack:
+        if gateway.tracer is not None:
+            stack.callback(gateway.tracer.close)
         await gateway.fleet.start()
         stack.push_async_callback(gateway.fleet.close)
         # A client that has gone cancels its handler, and with it its request.

@@ -1,5 +1,6 @@
 """What happens around every HTTP request: its id, its keys, CORS, and errors in OpenAI's shape."""
 
+import base64
 import ipaddress
 import logging
 import uuid
@@ -16,6 +17,7 @@ from kvrelay_router.http import shapes
 logger = logging.getLogger(__name__)
 
 OPEN_PATHS = ("/health", "/live", "/metrics", "/openapi.json")
+_STATUS_PATHS = ("/status", "/status.json")
 # A request that a browser or a proxy on this machine passed on is not from this machine's user.
 _RELAYED_HEADERS = ("Origin", "Forwarded", "X-Forwarded-For", "X-Real-IP")
 
@@ -27,7 +29,7 @@ def json_response(body: object, status: int = 200) -> web.Response:
 def error_response(error: RequestError) -> web.Response:
     response = json_response(shapes.ErrorReply.of(error), error.status)
     if error.status in (429, 503):
-        response.headers["Retry-After"] = str(limits.RETRY_AFTER_S)
+        response.headers["Retry-After"] = str(error.retry_after_s or limits.RETRY_AFTER_S)
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
@@ -50,7 +52,7 @@ class Access:
         try:
             if request.method == "OPTIONS" and self._allowed_origin(request):
                 return _preflight(request)
-            if request.path.startswith("/admin"):
+            if request.path.startswith("/admin") or request.path in _STATUS_PATHS:
                 self._check_admin(request)
             elif request.path not in OPEN_PATHS:
                 self._gateway.check_api_key(request.headers.get("Authorization"))
@@ -66,17 +68,20 @@ class Access:
         except Exception:
             logger.exception("%s %s failed.", request.method, request.path)
             response = error_response(internal_error())
+        if response.status == 401 and request.path in _STATUS_PATHS:
+            response.headers["WWW-Authenticate"] = 'Basic realm="kvrelay: any name, and the admin key"'
         metrics.ERRORS.labels(response.status).inc()
         return response
 
     def _check_admin(self, request: web.Request) -> None:
         if self._config.admin_key:
-            if not bears_key(request.headers.get("Authorization"), self._config.admin_key):
+            if not bears_key(_admin_authorization(request), self._config.admin_key):
                 message = "The admin key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
                 raise RequestError(401, message, code="invalid_api_key")
         elif not _is_loopback(request.remote) or any(name in request.headers for name in _RELAYED_HEADERS):
             raise RequestError(
-                403, "/admin is open only to this machine. Start the router with --admin-key to open it."
+                403,
+                "This is open only to this machine. Start the router with --admin-key to open it.",
             )
 
     def _allowed_origin(self, request: web.Request) -> str | None:
@@ -94,6 +99,18 @@ class Access:
         if origin := self._allowed_origin(request):
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
+
+
+def _admin_authorization(request: web.Request) -> str | None:
+    """A browser sends a password by itself, even for another site's form, so one counts only for reading."""
+    header = request.headers.get("Authorization", "")
+    scheme, _, encoded = header.partition(" ")
+    if scheme.lower() != "basic" or request.path not in _STATUS_PATHS:
+        return header
+    try:
+        return "Bearer " + base64.b64decode(encoded).decode().partition(":")[2]
+    except ValueError:
+        return None
 
 
 def _preflight(request: web.Request) -> web.Response:

@@ -29,6 +29,7 @@ from kvrelay_router.intake.sampling import Room
 from kvrelay_router.intake.tokenizing import detokenize, tokenize
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
+from kvrelay_router.status.routes import add_status_routes
 
 
 def make_app(gateway: Gateway) -> web.Application:
@@ -39,6 +40,7 @@ def make_app(gateway: Gateway) -> web.Application:
         app.router.add_route(
             endpoint.method, endpoint.path.replace("{model}", "{model:.+}"), endpoint.handler
         )
+    add_status_routes(app, gateway)
     return app
 
 
@@ -155,7 +157,10 @@ class _Handlers:
         def prepare(room: Room) -> Job:
             return make_job(job_id, read(raw), self._model, room)
 
-        async with gateway.reply(prepare, len(raw)) as reply:
+        async with (
+            gateway.trace(f"POST {request.path}", request.headers) as trace,
+            gateway.reply(prepare, len(raw), trace=trace) as reply,
+        ):
             encoder = make_encoder(reply, self._model)
             if reply.job.body.stream:
                 return await EventStream(request, reply, encoder, gateway).run()

@@ -63,7 +63,11 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                     check_resumed(logs, job, self._model)
                 return job
 
-            async with self._gateway.reply(prepare, size_bytes, logs) as reply:
+            headers = dict(context.invocation_metadata() or ())
+            async with (
+                self._gateway.trace(f"{SERVICE_NAME}/Generate", headers) as trace,
+                self._gateway.reply(prepare, size_bytes, logs, trace=trace) as reply,
+            ):
                 await self._send(reply, request, context)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
