@@ -99,6 +99,20 @@ def test_a_waiting_stream_gets_keep_alives_and_then_an_error_event(router, monke
     assert last["error"]["code"] == "no_worker"
 
 
+def test_a_client_that_strips_each_read_loses_no_event_after_a_keep_alive(router, monkeypatch):
+    """vLLM's load generator does, and took whole streams for one comment."""
+    monkeypatch.setattr(limits, "KEEP_ALIVE_S", 0.02)
+    router.fleet.hold_at = 0
+    with router.http.stream("POST", COMPLETE, json=STREAM) as response:
+        reads = response.iter_raw()
+        received = next(reads).strip()
+        router.fleet.hold_at, router.fleet.failure = 2, NO_WORKER
+        while b"data: " not in received:
+            received += next(reads).strip()
+    assert received.startswith(b": keep-alive")
+    assert received.partition(b"data: ")[0].endswith(b"\n\n")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failure_before_the_first_token_is_a_status(router, monkeypatch, stream):
     monkeypatch.setattr(limits, "KEEP_ALIVE_S", 100)

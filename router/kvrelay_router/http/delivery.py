@@ -20,6 +20,7 @@ from kvrelay_router.text.choice import Delta, joined
 
 logger = logging.getLogger(__name__)
 
+_KEEP_ALIVE = b": keep-alive\n\n"
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -95,6 +96,7 @@ class EventStream:
         self._deferred: list[Delta] = []  # to be rendered off the loop
         self._is_chunked = request.version >= HttpVersion11
         self._was_silent = True
+        self._follows_comment = False
 
     async def run(self) -> web.StreamResponse:
         reply = self._reply
@@ -123,7 +125,8 @@ class EventStream:
         pump.resume()
         while True:
             if self._was_silent and not self._reply.ended:
-                self._write(b": keep-alive\n\n")
+                self._write(_KEEP_ALIVE)
+                self._follows_comment = True
             self._was_silent = True
             await pump.paused(limits.KEEP_ALIVE_S)
             if self._deferred:
@@ -160,6 +163,10 @@ class EventStream:
 
     def _write(self, events: bytes) -> None:
         """Straight to the socket, because aiohttp's own write is a coroutine."""
+        if self._follows_comment:
+            # Some clients strip each read, and so glue a lone comment to the next event and skip both.
+            # A comment at the start of the same read takes the glue instead.
+            events, self._follows_comment = _KEEP_ALIVE + events, False
         self._was_silent = False
         if not self._transport.is_closing():
             self._transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._is_chunked else events)
