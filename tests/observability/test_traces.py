@@ -126,9 +126,15 @@ def test_a_preempted_request_shows_its_swap_and_restore(roles):
 def test_a_lost_worker_shows_as_a_failed_attempt_and_a_recovery(roles):
     trace = secrets.token_hex(16)
     with post(
-        roles.router, traceparent(trace), prompt=fresh_prompt(16), max_tokens=900, stream=True
+        roles.router,
+        traceparent(trace),
+        prompt=fresh_prompt(16),
+        max_tokens=600,
+        stream=True,
+        return_token_ids=True,
     ) as reply:
-        wait_until(lambda: roles.router.total("running", "decode"), "decoding")
+        for _ in range(4):  # two events, so that the second has come from the decode worker
+            reply.readline()
         roles.decode.kill()
         assert reply.read().endswith(b"[DONE]\n\n")
 

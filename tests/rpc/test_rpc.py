@@ -111,3 +111,22 @@ def test_a_continuation_survives_the_wire(optional):
     params = SamplingParams(9, 2**64 - 1, 0.7, 5, 0.9, 0.1, 0.2, 0.3, 1.1, ((4, -2.5),), 2, (7,), **optional)
     sent = Continuation("r", [1, 2, 3], 2, params, Goal.HAND_OFF, 1, "salt", -3, 12, (Hint("h:1", 2),), True)
     assert decode_continuation(encode_continuation(sent)) == sent
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_a_router_logs_where_an_exception_was_raised_but_not_what_it_quotes(log_format):
+    program = (
+        "import asyncio, sys\n"
+        "from kvrelay_rpc.logs import configure_logging\n"
+        "from kvrelay_rpc.process import run_process\n"
+        "async def render():\n"
+        "    raise ValueError(sys.argv[2]) from KeyError(sys.argv[2])\n"
+        "async def main(stop):\n"
+        "    await asyncio.wait([asyncio.create_task(render())])\n"
+        "configure_logging('router', sys.argv[1])\n"
+        "run_process(main)"
+    )
+    log = subprocess.run(
+        [sys.executable, "-c", program, log_format, "zebrafinch"], capture_output=True
+    ).stderr
+    assert [word in log for word in (b"in render", b"KeyError", b"ValueError", b"zebrafinch")] == [1, 1, 1, 0]

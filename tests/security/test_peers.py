@@ -2,8 +2,11 @@
 
 import asyncio
 import itertools
+import random
 import shutil
+import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
@@ -11,11 +14,14 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from kvrelay_core.config import RouterConfig
 from kvrelay_core.connector import Source
 from kvrelay_kv_transfer.network.channel import Channel
+from kvrelay_router.fleet import Fleet
 from kvrelay_rpc.credentials import ClusterCredentials, secret_metadata
 from kvrelay_rpc.server import open_channel, start_server
 from kvrelay_rpc.tls import ClusterTls
+from tests.fleet.rig import MODEL, until
 from tests.kv_transfer.nodes import PATIENCE_S, Node, make_keys
 from tests.support.certificates import issue, make_authority
 
@@ -138,5 +144,38 @@ def test_a_health_check_needs_no_secret():
             reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         await server.stop(0)
         assert reply.status == reply.NOT_SERVING
+
+    asyncio.run(scenario())
+
+
+def test_a_tls_channel_carries_a_large_chunk_and_can_time_out_or_be_interrupted(certificates):
+    tls, sent, received = ClusterTls(certificates), random.Random(0).randbytes(8 << 20), bytearray(8 << 20)
+    with ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        address, pool = f"127.0.0.1:{listener.getsockname()[1]}", stack.enter_context(ThreadPoolExecutor(1))
+        puller = stack.enter_context(closing(Channel.dial(address, PATIENCE_S, tls)))
+        server = stack.enter_context(closing(Channel.accept(listener.accept()[0], PATIENCE_S, tls)))
+        pool.submit(server.send_bytes, memoryview(sent))
+        puller.receive_bytes(memoryview(received))
+        assert received == sent
+        assert not puller.wait_readable(0)
+
+        waiting = pool.submit(puller.receive)
+        puller.interrupt()
+        assert isinstance(waiting.exception(PATIENCE_S / 2), OSError)
+        with closing(Channel.dial(address, 0.05, tls)) as unanswered, pytest.raises(TimeoutError):
+            unanswered.receive()
+
+
+def test_a_router_names_a_tls_mismatch(certificates):
+    async def scenario():
+        plain = await start_echo(ClusterCredentials("s"))
+        fleet = Fleet(RouterConfig(MODEL, "tiny", (f"127.0.0.1:{plain.port}",), cluster_tls=certificates))
+        await fleet.start()
+        try:
+            await until(lambda: "--cluster-tls" in fleet.problem())
+        finally:
+            await fleet.close()
+            await plain.stop(0)
 
     asyncio.run(scenario())

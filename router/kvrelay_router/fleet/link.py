@@ -13,9 +13,9 @@ from kvrelay_core.config import RouterConfig
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_router.fleet.worker import Outbox, Worker
-from kvrelay_rpc.credentials import ClusterCredentials, secret_metadata
+from kvrelay_rpc.credentials import secret_metadata
 from kvrelay_rpc.server import open_channel
-from kvrelay_rpc.tls import MISMATCH_REMEDY
+from kvrelay_rpc.tls import MISMATCH_REMEDY, ClusterTls
 from kvrelay_rpc.wire import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)
@@ -67,8 +67,7 @@ class Link:
     def is_connected(self) -> bool:
         return self.worker is not None and self.worker.connected
 
-    async def run(self) -> None:
-        tls = ClusterCredentials.of(self._config).tls
+    async def run(self, tls: ClusterTls | None) -> None:
         while True:
             async with open_channel(self.address, tls) as channel:
                 await self._run_session(channel)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from kvrelay_core.config import RouterConfig
 from kvrelay_router.fleet.discovery import Resolver, WatchedName
 from kvrelay_router.fleet.link import Link, Listener
+from kvrelay_rpc.credentials import ClusterCredentials
 
 
 class Links:
@@ -15,6 +16,7 @@ class Links:
     def __init__(self, config: RouterConfig, listener: Listener, resolver: Resolver) -> None:
         self._config = config
         self._listener = listener
+        self._tls = ClusterCredentials.of(config).tls
         self._boot_id = uuid.uuid4().hex
         self._names = [WatchedName(name, resolver) for name in config.discover]
         self._by_address: dict[str, tuple[Link, asyncio.Task[None]]] = {}
@@ -50,7 +52,7 @@ class Links:
             if address not in self._by_address:
                 # A worker ends a session when its router opens another, so each address gets its own id.
                 link = Link(address, self._config, f"{self._boot_id}@{address}", self._listener)
-                task = asyncio.create_task(link.run())
+                task = asyncio.create_task(link.run(self._tls))
                 self._by_address[address] = link, task
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
