@@ -95,3 +95,9 @@ def test_a_context_that_needs_dual_chunk_attention_is_not_offered(tmp_path):
 def test_a_config_that_cannot_be_served_is_refused_by_name(tmp_path, fields, named):
     with pytest.raises(StartupError, match=named):
         read(tmp_path, {"model_type": "qwen3", **SIZES, **fields})
+
+
+def test_a_misspelt_override_is_refused(checkpoint):
+    source = ModelSource("tiny", checkpoint(), "", hf_overrides={"rope_scalling": {"rope_type": "yarn"}})
+    with pytest.raises(StartupError, match="--hf-overrides sets rope_scalling"):
+        read_architecture(source)

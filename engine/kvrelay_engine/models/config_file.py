@@ -16,6 +16,14 @@ from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 
 _DEFAULT_ROPE_THETA = 10_000.0
+# What is read, and that config.json may leave out.
+_OPTIONAL_FIELDS = frozenset({
+    "architectures", "attention_bias", "dtype", "dual_chunk_attention_config", "eos_token_id", "head_dim",
+    "hidden_act", "is_causal", "layer_types", "max_position_embeddings", "max_window_layers", "mlp_bias",
+    "num_key_value_heads", "original_max_position_embeddings", "partial_rotary_factor", "quantization",
+    "quantization_config", "rms_norm_eps", "rope_parameters", "rope_scaling", "rope_theta", "sliding_window",
+    "tie_word_embeddings", "torch_dtype", "use_sliding_window",
+})  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +95,11 @@ def read_config(source: ModelSource) -> Config:
         ) from error
     if not isinstance(stored, dict):
         raise StartupError(f"{path} is not a JSON object. Download it again.")
+    if unknown := sorted(source.hf_overrides.keys() - stored.keys() - _OPTIONAL_FIELDS):
+        raise StartupError(
+            f"--hf-overrides sets {', '.join(unknown)}, which the config of {source.name} does not have and "
+            "which would change nothing. Check the spelling against config.json."
+        )
     return Config(source.name, _override(stored, source.hf_overrides))
 
 
