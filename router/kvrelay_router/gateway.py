@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from kvrelay_core.config import RouterConfig
-from kvrelay_router import metrics
+from kvrelay_router import limits, metrics
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.generation import ChoiceLog
@@ -36,7 +36,8 @@ class Gateway:
         self.tracer = open_tracer(config.otlp_traces_endpoint, "router")
         self._draining = False
         self._replies: set[Reply] = set()
-        self._num_open = 0  # sequences; a request that is still being read counts as one
+        self._num_open = 0  # sequences; a request that is still being tokenised counts as one
+        self._waiting_bytes = 0
         self._idle = asyncio.Event()
         self._idle.set()
         # Apart, so that ordinary requests never queue behind huge ones.
@@ -48,10 +49,10 @@ class Gateway:
         return "This router is shutting down." if self._draining else self.fleet.problem()
 
     def room(self) -> Room:
-        limits = self.fleet.limits()
-        if limits is None:
+        known = self.fleet.limits()
+        if known is None:
             raise RequestError(503, f"kvrelay is starting. {self.fleet.problem()}", code="not_ready")
-        return Room(limits.max_model_len, limits.capacity_tokens)
+        return Room(known.max_model_len, known.capacity_tokens)
 
     def check_api_key(self, authorization: str | None) -> None:
         if self.config.api_key and not bears_key(authorization, self.config.api_key):
@@ -60,6 +61,18 @@ class Gateway:
                 "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
                 code="invalid_api_key",
             )
+
+    async def intake(self, work: Callable[[], T], size_bytes: int, *, may_shed: bool = True) -> T:
+        """Work on a request's body. Large ones can arrive far faster than they are tokenised."""
+        is_full = self._waiting_bytes + size_bytes > limits.MAX_WAITING_BODY_BYTES
+        if is_full and may_shed and size_bytes > _LARGE_BODY_BYTES:
+            message = "Too many large requests are waiting to be tokenised. Retry shortly."
+            raise RequestError(429, message, code="rate_limit_exceeded")
+        self._waiting_bytes += size_bytes
+        try:
+            return await self.off_loop(work, size_bytes)
+        finally:
+            self._waiting_bytes -= size_bytes
 
     async def off_loop(self, work: Callable[[], T], size_bytes: int) -> T:
         threads = self._large_work if size_bytes > _LARGE_BODY_BYTES else self._small_work
@@ -86,7 +99,7 @@ class Gateway:
             raise _shutting_down()
         room = self.room()
         with self._holding(1, may_shed=not resumed):
-            job = await self.off_loop(lambda: make_job(room), size_bytes)
+            job = await self.intake(lambda: make_job(room), size_bytes, may_shed=not resumed)
             if self.config.max_queue_s is not None and not resumed:
                 self.fleet.refuse_if_overloaded(job.prompts[0].request.priority, self.config.max_queue_s)
             reply = Reply(job, self.fleet, arrived_s, resumed, trace)

@@ -1,6 +1,7 @@
 """The bounds on what a client may ask for. Each is set above real use; docs/api.md lists them."""
 
 MAX_BODY_BYTES = 16 << 20
+MAX_WAITING_BODY_BYTES = 512 << 20  # of all the requests that wait to be tokenised
 MAX_JSON_VALUES = 1 << 21  # in a body; an array, an object or a key counts as eight
 MAX_NESTING = 100  # of a schema, a tool or a template's arguments
 MAX_SCHEMA_BYTES = 1 << 20  # of all the schemas, patterns and choices in one request

@@ -233,3 +233,27 @@ def test_endless_deep_and_huge_schemas_get_an_answer(router):
     assert status(json.dumps({"enum": [f"v{i}" for i in range(50_000)]})) in (200, 400)
     assert status(json.dumps({"enum": [f"value {i}" for i in range(200_000)]})) == 400
     assert status('{"$ref": "other.json"}') == 400
+
+
+ODD_SCHEMAS = [
+    True, False, 5, {"type": "not-a-type"}, {"type": 5}, {"type": []}, {"enum": []}, {"enum": 5},
+    {"enum": [[]]}, {"type": "string", "enum": "ab"}, {"type": "string", "enum": [1]},
+    {"const": "a", "type": "null"}, {"$ref": "#"}, {"$ref": "#/$defs/absent"}, {"$ref": "#/$defs/loop"},
+    {"$ref": 5}, {"anyOf": []}, {"anyOf": 5}, {"type": "string", "pattern": "("}, {"properties": []},
+    {"type": "integer", "minimum": 2, "maximum": 1}, {"required": 5}, {"required": [[]]},
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("model", ["added"], indirect=True)
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_odd_tool_is_refused_or_gives_a_grammar_that_a_worker_can_run(model, strict):
+    definitions = {"$defs": {"loop": {"$ref": "#/$defs/loop"}}}
+    nested = [{"properties": {"a": schema}, "required": ["a"]} | definitions for schema in ODD_SCHEMAS]
+    for parameters in [*ODD_SCHEMAS, *nested]:
+        tool = {"function": {"name": "f", "parameters": parameters, "strict": strict}}
+        try:
+            prompt = model.prompt("qwen3_xml", tools=[tool], tool_choice="required")
+        except RequestError as error:
+            assert error.status == 400  # noqa: PT017
+        else:
+            assert len(model.allowed(asyncio.run(model.grammars.compile(prompt.request.params.grammar, []))))

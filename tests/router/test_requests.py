@@ -1,6 +1,8 @@
 """What is accepted, what is refused, and what reaches the fleet."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -115,6 +117,29 @@ def test_a_body_that_would_be_slow_to_parse_gets_a_413(router):
     # Punctuation inside strings is free, wherever their escapes fall.
     router.post(COMPLETE, prompt="a", unknown=['\\"[[[[' * 500_000 + "\\", "[" * 300_000])
     router.refusal(COMPLETE, 413, prompt="a", first='\\"' * 200_000 + "\\", unknown=[{}] * 300_000)
+
+
+def test_large_bodies_cannot_queue_without_bound(router, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WAITING_BODY_BYTES", 300_000)
+    body = {"prompt": "a", "unknown": "x" * 200_000}
+    begun, may_end, encode = threading.Event(), threading.Event(), router.gateway.model.tokenizer.encode
+
+    def slow_encode(text, **options):
+        if text == "slow":
+            begun.set()
+            may_end.wait(60)
+        return encode(text, **options)
+
+    monkeypatch.setattr(router.gateway.model.tokenizer, "encode", slow_encode)
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(router.post, COMPLETE, **body | {"prompt": "slow"})
+        assert begun.wait(60)
+        for path in (COMPLETE, "/tokenize"):
+            router.refusal(path, 429, **body)
+        router.post(COMPLETE, prompt="a")
+        may_end.set()
+        first.result()
+    router.post(COMPLETE, **body)
 
 
 def test_what_vllm_lets_pass(agent):

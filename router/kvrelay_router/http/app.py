@@ -108,12 +108,12 @@ class _Handlers:
             names = [token_name(token_id, vocabulary) for token_id in ids] if body.return_token_strs else None
             return json_response(shapes.Tokenized(ids, len(ids), max_model_len, names))
 
-        return await self._gateway.off_loop(work, len(raw))
+        return await self._gateway.intake(work, len(raw))
 
     async def detokenize(self, request: web.Request) -> web.Response:
         """Turn token ids into text."""
         raw = await _read(request)
-        text = await self._gateway.off_loop(
+        text = await self._gateway.intake(
             lambda: detokenize(decode_body(raw, DetokenizeBody), self._model), len(raw)
         )
         return json_response(shapes.Detokenized(text))

@@ -12,6 +12,7 @@ _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment
 _DEFINITIONS = ("$defs", "definitions")
 _OBJECT_KEYWORDS = {*_NOTES, *_DEFINITIONS, "type", "properties", "required", "additionalProperties"}
 _TEXT_KEYWORDS = {*_NOTES, "type", "enum", "const", "anyOf", "$ref"}
+_MAX_COPIED_CHARS = 1 << 17  # each argument that has a reference gets a copy of the definitions
 _PLAIN_KEY = re.compile(r"[\w.:/$-]+")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
@@ -27,14 +28,17 @@ class TaggedArgument:
 
 
 def tagged_arguments(root: Mapping[str, Any]) -> list[TaggedArgument] | None:
-    """`root` is a valid schema of an object."""
-    properties, required = root.get("properties", {}), root.get("required", ())
+    """llguidance has accepted `root`, but a lenient check lets odd schemas through."""
+    properties, required = root.get("properties", {}), root.get("required", [])
+    source = json.dumps(root)
     if (
         root.keys() - _OBJECT_KEYWORDS
         or root["type"] != "object"
+        or not (isinstance(properties, dict) and isinstance(required, list))
+        or len(source) * min(len(properties), source.count('"$ref"')) > _MAX_COPIED_CHARS
         or root.get("additionalProperties", not properties) is not False
-        or not all(key in properties for key in required)
-        or _OTHER_REFERENCE.search(json.dumps(root))
+        or not all(isinstance(key, str) and key in properties for key in required)
+        or _OTHER_REFERENCE.search(source)
     ):
         return None
     arguments = [_argument(key, key in required, schema, root) for key, schema in properties.items()]
@@ -61,6 +65,8 @@ def _argument(key: str, is_required: bool, schema: Any, root: Mapping[str, Any])
     for leaf in leaves:
         allowed = types_of(leaf, root)
         if listed := [leaf["const"]] if "const" in leaf else leaf.get("enum"):
+            if not isinstance(listed, list):
+                return None
             values += [value for value in listed if types_of({"const": value}, root) <= allowed]
         else:
             is_any_text = is_any_text or "string" in allowed

@@ -72,14 +72,14 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with self._call(request, context) as size_bytes:
-            return await self._gateway.off_loop(
+            return await self._gateway.intake(
                 lambda: pb.TokenizeResponse(token_ids=tokenize(tokenize_body(request), self._model)),
                 size_bytes,
             )
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
         async with self._call(request, context) as size_bytes:
-            text = await self._gateway.off_loop(
+            text = await self._gateway.intake(
                 lambda: detokenize(DetokenizeBody(tokens=list(request.token_ids)), self._model), size_bytes
             )
             return pb.DetokenizeResponse(text=text)
