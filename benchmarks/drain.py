@@ -1,6 +1,6 @@
 """What it costs a stream when its decode worker leaves: a drain, beside a replay.
 
-    python -m benchmarks.drain [MODEL] [-- FLAGS OF THE WORKERS]
+    python -m benchmarks.drain [OPTIONS] [MODEL] [-- FLAGS OF THE WORKERS]
 
 One prefill and two decode workers serve streams with long contexts, and then one decode worker goes:
 
