@@ -1,0 +1,113 @@
+"""A worker's reporter and the router's index, joined by their messages."""
+
+import random
+
+import pytest
+
+from kvrelay_core.journal import KeyJournal
+from kvrelay_core.keys import KeyChain, root_key, scoped_salt
+from kvrelay_protos import worker_pb2 as pb
+from kvrelay_router.fleet.cache_index import TIERS, CacheIndex
+from kvrelay_router.fleet.worker import Outbox, Worker
+from kvrelay_worker.cache_reports import CacheReporter
+
+PAGE_SIZE = 16
+
+
+def keys_of(token_ids, salt=""):
+    return KeyChain(root_key("model", scoped_salt(salt)), token_ids, PAGE_SIZE).covering(len(token_ids))
+
+
+class Reporting:
+    def __init__(self, index, row):
+        info = pb.WorkerInfo(kv_address="kv:1", page_size=PAGE_SIZE, cache_fingerprint="model")
+        self.worker = Worker("worker:1", info, pb.WorkerStatus(), Outbox())
+        self.worker.row, self.index = row, index
+        self.tiers = [set() for _ in TIERS]
+        self.journals = [KeyJournal(keys.copy) for keys in self.tiers]
+        self.reporter = CacheReporter(dict(zip(TIERS, self.journals, strict=True)), lambda: None)
+        self.unsent, self.num_snapshots = pb.SessionResponse(), 0
+        index.watch([self.worker])
+
+    def change(self, tier, keys, *, held=True):
+        for key in keys:
+            (self.tiers[tier].add if held else self.tiers[tier].discard)(key)
+            self.journals[tier].note(key, held=held)
+        self.reporter.flush()
+
+    def exchange(self):
+        if one_in := self.worker.outbox.take_now().watch_cache_one_in:
+            self.num_snapshots += 1
+            self.reporter.watch("router", one_in, lambda: self.unsent)
+        for report in self.unsent.cache_reports:
+            self.index.apply(self.worker, report)
+        self.unsent.Clear()
+
+    def reach(self, token_ids):
+        def length(held):
+            keys = keys_of(token_ids)
+            return PAGE_SIZE * next((n for n, key in enumerate(keys) if key not in held), len(keys))
+
+        return [length(set().union(*self.tiers[: tier + 1])) for tier in range(len(TIERS))]
+
+    def believed(self, token_ids, salt=""):
+        return self.index.lookup(self.worker, salt, token_ids, 1000)[:, self.worker.row].tolist()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_index_follows_every_tier_through_lost_reports(seed):
+    rng, index = random.Random(seed), CacheIndex()
+    workers = [Reporting(index, row) for row in (0, 7, 8, 999)]
+    prompts = [[0] * 32 + [number] * 96 for number in range(4)]
+    for _ in range(200):
+        worker, keys = rng.choice(workers), keys_of(rng.choice(prompts))
+        held, cut = rng.random() < 0.5, rng.randrange(len(keys))
+        worker.change(rng.randrange(len(TIERS)), keys[: cut + 1] if held else keys[cut:], held=held)
+        if rng.random() < 0.1 and any(report.number for report in worker.unsent.cache_reports[:1]):
+            del worker.unsent.cache_reports[0]
+            worker.change(0, keys[:1])
+            worker.exchange()
+        worker.exchange()
+        assert [worker.believed(prompt) for prompt in prompts] == [worker.reach(prompt) for prompt in prompts]
+    assert sum(worker.num_snapshots for worker in workers) > len(workers)
+    assert workers[0].believed(prompts[0], "another tenant") == [0, 0, 0]
+    for worker in workers:
+        index.forget(worker.worker)
+    assert index.num_entries == 0
+
+
+def test_a_router_that_falls_behind_gets_a_snapshot_in_place_of_a_backlog():
+    worker, prompt = Reporting(CacheIndex(), 0), list(range(PAGE_SIZE * 600))
+    worker.exchange()
+    for key in keys_of(prompt):
+        worker.change(0, [key])
+    assert len(worker.unsent.cache_reports) <= 256
+    worker.exchange()
+    worker.exchange()
+    assert (worker.num_snapshots, worker.believed(prompt)) == (2, [len(prompt)] * 3)
+
+
+def test_a_large_fleet_is_sampled_until_it_fits():
+    index, prompt = CacheIndex(max_entries=200), list(range(PAGE_SIZE * 1000))
+    worker = Reporting(index, 0)
+    worker.change(0, keys_of(prompt))
+    for _ in range(6):
+        worker.exchange()
+        index.keep_in_bounds()
+    assert (index.one_in, index.num_entries <= 200) == (8, True)
+    assert 0.95 * len(prompt) < worker.believed(prompt)[0] <= len(prompt)
+
+    worker.change(0, keys_of(prompt)[10:], held=False)
+    for _ in range(6):
+        worker.exchange()
+        index.keep_in_bounds()
+    assert (index.one_in, worker.believed(prompt)[0]) == (1, 10 * PAGE_SIZE)
+
+
+def test_nothing_is_kept_once_nobody_watches():
+    worker = Reporting(CacheIndex(), 0)
+    worker.exchange()
+    worker.reporter.unwatch("router")
+    worker.change(0, keys_of([1] * 64))
+    assert not worker.journals[0].take()
+    assert not worker.unsent.cache_reports
