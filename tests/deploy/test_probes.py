@@ -32,7 +32,9 @@ class ProbedWorker(Process):
             "env": {faulty_worker.PIPE_VARIABLE: str(pipe)},
             "command": (sys.executable, "-c", _PROGRAM),
         }
-        super().__init__("colocated", model, ["--cpu-threads=1"], host=ipv6_loopback(), **options)
+        super().__init__(
+            "colocated", model, ["--cpu-threads=1", "--drain-timeout=240"], host=ipv6_loopback(), **options
+        )
         self.metrics_port = reserve_port(self.host, self._resources)
         self.flags.append(f"--metrics-port={self.metrics_port}")
         self.pipe = pipe
@@ -74,9 +76,14 @@ def test_o2_o6_alive_while_it_loads_dead_while_a_step_hangs_and_unready_as_it_dr
             assert "no progress" in worker.get("/ready")[1]
             worker.signal(signal.SIGTERM)
             worker.wait_for(lambda: "draining" in worker.get("/ready")[1], "it to turn unready")
+            # A pause, as under a CPU limit, must not end the drain while a sequence runs.
+            worker.signal(signal.SIGSTOP)
+            time.sleep(0.5)
+            worker.signal(signal.SIGCONT)
             worker.pipe.write_bytes(b"")
             router.end_of(1)
         assert worker.wait_exit() == 0
+        assert "--drain-timeout has passed" not in worker.log
 
 
 @pytest.mark.slow

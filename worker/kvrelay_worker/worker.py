@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 # A drained worker stays this long after it is empty: for what routers sent before they heard of the drain,
 # and for its last messages to leave.
 _LINGER_S = 0.3
+_LINGER_TICKS = 10
 _TIERS = {"device": pb.TIER_DEVICE, "cpu": pb.TIER_CPU, "disk": pb.TIER_DISK}
 
 
@@ -183,11 +184,12 @@ class Worker:
         deadline_s = self._monitor.drain_deadline_s = time.monotonic() + self._config.drain_timeout_s
         self._sessions.send_status()
         await server.set_serving(False)
-        cache, last_busy_s = self._scheduler.cache, time.monotonic()
-        while (now_s := time.monotonic()) < min(deadline_s, last_busy_s + _LINGER_S):
-            if len(self._intake) or cache.num_copies or (cache.num_leases and self._sessions.by_router):
-                last_busy_s = now_s
-            await asyncio.sleep(_LINGER_S / 10)
+        # In ticks, so that a pause of this process is never taken for idleness.
+        cache, idle_ticks = self._scheduler.cache, 0
+        while idle_ticks < _LINGER_TICKS and time.monotonic() < deadline_s:
+            await asyncio.sleep(_LINGER_S / _LINGER_TICKS)
+            is_busy = len(self._intake) or cache.num_copies or (cache.num_leases and self._sessions.by_router)
+            idle_ticks = 0 if is_busy else idle_ticks + 1
         if left := len(self._intake):
             logger.warning("--drain-timeout has passed; routers will replay %d sequences elsewhere", left)
         await server.stop(0)
