@@ -130,5 +130,5 @@ def _lengths_by_row(reached: dict[tuple[int, int, int], int], num_rows: int) -> 
     bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
     lengths = [0, *reached.values()]
     gains = np.array([after - before for before, after in pairwise(lengths)], np.float32)
-    sums: NDArray[np.float32] = np.einsum("s,sr->r", gains, bits.reshape(len(gains), len(TIERS) * width * 8))
+    sums: NDArray[np.float32] = (gains[:, None] * bits.reshape(len(gains), len(TIERS) * width * 8)).sum(0)
     return sums.reshape(len(TIERS), -1)[:, :num_rows]

@@ -82,8 +82,10 @@ class Migration:
         group = self._roster.groups.get(source.pairing, table.subset([]))
         workers = table.decoders_among(self._roster.candidates(choice) & group)
         if source.draining:
-            return narrowed(workers, table.rows["has_room"])
-        roomy: Subset = workers & table.rows["has_room"] & table.rows["decodes"] & (not choice.is_suspect)
+            return narrowed(workers, table.columns["has_room"])
+        roomy: Subset = (
+            workers & table.columns["has_room"] & table.columns["decodes"] & (not choice.is_suspect)
+        )
         return roomy
 
     def _hand_off(self, attempt: Attempt) -> None:

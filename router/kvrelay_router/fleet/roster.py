@@ -66,12 +66,12 @@ class Roster:
 
     def candidates(self, choice: Choice) -> Subset:
         """The ready workers, of either tier, that could take the choice to its end."""
-        pairing, rows = choice.request.pairing, self.table.rows
+        pairing, columns = choice.request.pairing, self.table.columns
         workers = self._serving if pairing is None else self.groups.get(pairing, self.table.subset([]))
-        fitting: Subset = workers & (rows["max_length"] >= choice.max_length)
+        fitting: Subset = workers & (columns["max_length"] >= choice.max_length)
         if pairing is None and not fitting.any():
             return workers  # one of them will refuse it, and name the limit
-        return narrowed(fitting, ~rows["is_quiet"])
+        return narrowed(fitting, ~columns["is_quiet"])
 
     def _serving_groups(self) -> list[Pairing]:
         whole = [

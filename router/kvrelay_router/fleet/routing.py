@@ -44,6 +44,7 @@ class _Demand:
     num_tokens: int
     cached_tokens: _ByRow  # in any of its own tiers
     restoring: _ByRow  # the cost of bringing those to its device
+    shortfall: _ByRow  # tokens for which it has no free pages; idle cached pages count as free
 
 
 class Routing:
@@ -56,13 +57,13 @@ class Routing:
 
     def route(self, choice: Choice, workers: Subset) -> Route | None:
         """None if it has to wait for room."""
-        rows = self._table.rows
-        decoders = self._table.decoders_among(workers) & rows["has_room"]
-        able = workers & ~rows["is_on_trial"]
+        columns = self._table.columns
+        decoders = self._table.decoders_among(workers) & columns["has_room"]
+        able = workers & ~columns["is_on_trial"]
         if choice.log.token_ids:
-            able &= rows["takes_replay"]
-        prefillers = able & rows["prefills"]
-        if not (workers & rows["prefills"]).any() or not (decoders & ~rows["prefills"]).any():
+            able &= columns["takes_replay"]
+        prefillers = able & columns["prefills"]
+        if not (workers & columns["prefills"]).any() or not (decoders & ~columns["prefills"]).any():
             return self._route_to_one(choice, decoders & able)
         if not decoders.any() or not prefillers.any():
             return None
@@ -102,7 +103,7 @@ class Routing:
     def _shortcut(self, decoders: Subset, demand: _Demand, usual_cost: float) -> Worker | None:
         """A decode worker that lacks little of the prompt, if it costs less for it to compute that itself."""
         missing = demand.num_tokens - demand.cached_tokens
-        stalls = self._table.rows["num_sequences"] * _COST_OF_STALLING_A_STREAM
+        stalls = self._table.columns["num_sequences"] * _COST_OF_STALLING_A_STREAM
         cost = missing * (1 + stalls) + demand.restoring + self._wait(demand) + self._crowding()
         cheaper = decoders & (missing < self._skip_prefill_below) & (cost < usual_cost)
         return self._cheapest(cheaper, cost) if cheaper.any() else None
@@ -114,7 +115,7 @@ class Routing:
         return holder if follows else None
 
     def _demand(self, choice: Choice) -> _Demand:
-        num_rows = len(self._table.rows)
+        num_rows = len(self._table.workers)
         reach = np.zeros((len(TIERS), num_rows), np.float32)
         if self._index.num_entries and not choice.request.needs_prompt_logprobs:  # scoring bypasses the cache
             token_ids = (
@@ -129,52 +130,47 @@ class Routing:
                 reach[:, holder.row] = reach[:, holder.row].clip(min=num_tokens)
         on_device, in_memory, anywhere = reach
         restoring = (in_memory - on_device) * _COST_FROM_CPU + (anywhere - in_memory) * _COST_FROM_DISK
-        return _Demand(choice.length, anywhere, restoring)
+        columns = self._table.columns
+        shortfall = np.maximum(columns["promised_tokens"] + choice.length - columns["capacity_tokens"], 0)
+        return _Demand(choice.length, anywhere, restoring, shortfall)
 
     def _prefill_work(self, demand: _Demand) -> _ByRow:
         """A worker restores what it has, pulls what a peer has beyond that, and computes the rest."""
         cached = demand.cached_tokens
-        found = cached.copy()
+        found = cached
         for subset in self._roster.groups.values():
-            found[subset] = cached[subset].max()
-        pulling = (found - cached) * np.minimum(self._table.rows["fetch_cost"], 1)
+            found = np.maximum(found, subset * (cached * subset).max())
+        pulling = (found - cached) * np.minimum(self._table.columns["fetch_cost"], 1)
         work: _ByRow = demand.restoring + pulling + (demand.num_tokens - found)
         return work
 
     def _decode_cost(self, demand: _Demand) -> _ByRow:
-        pulling = (demand.num_tokens - demand.cached_tokens) * self._table.rows["fetch_cost"]
-        cost: _ByRow = demand.restoring + pulling + self._crowding() + self._shortfall(demand)
+        pulling = (demand.num_tokens - demand.cached_tokens) * self._table.columns["fetch_cost"]
+        cost: _ByRow = demand.restoring + pulling + self._crowding() + demand.shortfall
         return cost
 
     def _wait(self, demand: _Demand) -> _ByRow:
-        wait: _ByRow = self._table.rows["queue_tokens"] + self._shortfall(demand)
+        wait: _ByRow = self._table.columns["queue_tokens"] + demand.shortfall
         return wait
 
-    def _shortfall(self, demand: _Demand) -> _ByRow:
-        """Tokens for which there are no free pages. Idle cached pages count as free."""
-        rows = self._table.rows
-        shortfall: _ByRow = np.maximum(
-            rows["promised_tokens"] + demand.num_tokens - rows["capacity_tokens"], 0
-        )
-        return shortfall
-
     def _crowding(self) -> _ByRow:
-        rows = self._table.rows
+        columns = self._table.columns
         cost: _ByRow = (
-            rows["num_sequences"] * _COST_PER_SEQUENCE + rows["promised_tokens"] * _COST_PER_HELD_TOKEN
+            columns["num_sequences"] * _COST_PER_SEQUENCE + columns["promised_tokens"] * _COST_PER_HELD_TOKEN
         )
         return cost
 
     def _cheapest(self, workers: Subset, cost: _ByRow, tie: float = 0.0) -> Worker:
         if not self._takes_turns:
-            workers = workers & (cost <= cost[workers].min() + tie)
+            cost = np.where(workers, cost, np.inf)
+            workers = cost <= cost.min() + tie
         return self._table.longest_unchosen(workers)
 
     def _commit(self, prefiller: Worker, decoder: Worker, demand: _Demand, work: _ByRow) -> Route:
         self._table.note_chosen(prefiller)
         self._table.note_chosen(decoder)
-        cached = np.where(self._table.rows["is_quiet"], 0, demand.cached_tokens)
-        holders = {}
+        cached = np.where(self._table.columns["is_quiet"], 0, demand.cached_tokens)
+        holders: dict[str, int] = {}
         while len(holders) < _MAX_HOLDERS and cached[row := int(cached.argmax())]:
             holders[self._table.workers[row].boot_id], cached[row] = int(cached[row]), 0
         return Route(prefiller, decoder, holders, int(work[prefiller.row]))

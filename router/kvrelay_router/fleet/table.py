@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +13,16 @@ Subset: TypeAlias = NDArray[np.bool_]  # of the rows; good until a worker joins
 
 _FLAGS = ("prefills", "decodes", "is_quiet", "is_on_trial", "has_room", "takes_replay")
 _COUNTS = ("max_length", "capacity_tokens", "promised_tokens", "queue_tokens", "num_sequences", "fetch_cost")
-_ROW = np.dtype([*((name, "?") for name in _FLAGS), *((name, "f8") for name in _COUNTS)], align=True)
 
 
 class Table:
     """A worker rewrites its row whenever it changes. A lost worker's row is stale, and in no subset."""
 
     def __init__(self) -> None:
-        self.rows = np.zeros(0, _ROW)
-        self.workers: list[Worker] = []
+        self.workers: list[Worker] = []  # by row
+        self._flags = np.zeros((len(_FLAGS), 0), np.bool_)
+        self._counts = np.zeros((len(_COUNTS), 0), np.float32)
+        self.columns = self._named_columns()
         self._vacant: list[int] = []
         self._last_turns = np.zeros(0, np.int64)
         self._turns = itertools.count(1)
@@ -33,7 +34,9 @@ class Table:
         else:
             worker.row = len(self.workers)
             self.workers.append(worker)
-            self.rows = np.resize(self.rows, len(self.workers))
+            self._flags = np.pad(self._flags, ((0, 0), (0, 1)))
+            self._counts = np.pad(self._counts, ((0, 0), (0, 1)))
+            self.columns = self._named_columns()
             self._last_turns = np.append(self._last_turns, 0)
         worker.on_change = self._write
         self._write(worker)
@@ -43,7 +46,7 @@ class Table:
         self._vacant.append(worker.row)
 
     def subset(self, workers: Iterable[Worker]) -> Subset:
-        subset = np.zeros(len(self.rows), np.bool_)
+        subset = np.zeros(len(self.workers), np.bool_)
         subset[[worker.row for worker in workers]] = True
         return subset
 
@@ -52,7 +55,7 @@ class Table:
 
     def decoders_among(self, subset: Subset) -> Subset:
         """The decode tier, or whoever must stand in for it."""
-        return narrowed(subset, self.rows["decodes"])
+        return narrowed(subset, self.columns["decodes"])
 
     def note_chosen(self, worker: Worker) -> None:
         self._last_turns[worker.row] = next(self._turns)
@@ -61,15 +64,20 @@ class Table:
         rows = subset.nonzero()[0]
         return self.workers[int(rows[self._last_turns[rows].argmin()])]
 
+    def _named_columns(self) -> dict[str, NDArray[Any]]:
+        return dict(zip((*_FLAGS, *_COUNTS), (*self._flags, *self._counts), strict=True))
+
     def _write(self, worker: Worker) -> None:
         load = worker.load
-        self.rows[worker.row] = (
+        self._flags[:, worker.row] = (
             worker.prefills,
             worker.decodes,
             worker.quiet,
             worker.trial is not None,
             worker.has_room,
             load.takes_replay,
+        )
+        self._counts[:, worker.row] = (
             worker.max_length,
             load.capacity_tokens,
             load.promised_tokens,
