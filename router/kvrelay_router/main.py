@@ -17,6 +17,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.http.app import make_app
+from kvrelay_router.http.kept_connections import KeptConnections
 from kvrelay_router.public_rpc.service import SERVICE_NAME, InferenceService
 from kvrelay_router.served_model import load_served_model
 from kvrelay_router.text.tokenizer import torch_hidden
@@ -50,10 +51,10 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
             stack.callback(gateway.tracer.close)
         await gateway.fleet.start()
         stack.push_async_callback(gateway.fleet.close)
+        app = make_app(gateway)
+        kept = KeptConnections(app)
         # A client that has gone cancels its handler, and with it its request.
-        http = web.AppRunner(
-            make_app(gateway), handler_cancellation=True, access_log=None, shutdown_timeout=_CLOSE_GRACE_S
-        )
+        http = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_CLOSE_GRACE_S)
         await http.setup()
         stack.push_async_callback(http.cleanup)
         await _listen(http, config)
@@ -66,7 +67,11 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
         stack.callback(reporter.cancel)
         await stop.wait()
         logger.info("Draining: open requests have %g s to finish.", config.drain_timeout_s)
+        kept.close()
+        # gRPC tells its clients to reconnect, and lets open calls run. The later stop cuts this grace short.
+        leaving = asyncio.create_task(rpc.stop(config.drain_timeout_s + _CLOSE_GRACE_S))
         await gateway.drain()
+        await asyncio.gather(leaving, rpc.stop(_CLOSE_GRACE_S))
 
 
 async def _listen(http: web.AppRunner, config: RouterConfig) -> None:

@@ -11,7 +11,7 @@ from kvrelay_core.config import RouterConfig, WorkerConfig
 from kvrelay_rpc.tls import ClusterTls
 
 _TOKEN_KEY = "kvrelay-secret-bin"
-_HEALTH_SERVICE = "/grpc.health.v1.Health/"
+_PROBE = "/grpc.health.v1.Health/Check"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ def secret_metadata(secret: str) -> tuple[tuple[str, bytes], ...]:
 
 
 class SecretGuard(grpc.aio.ServerInterceptor):
-    """Refuses every call without the secret, before its body is read. Health checks need none."""
+    """Refuses every call without the secret, before its body is read. A health probe needs none."""
 
     def __init__(self, credentials: ClusterCredentials) -> None:
         self._tokens = [_token(secret) for secret in credentials.accepted]
@@ -45,7 +45,7 @@ class SecretGuard(grpc.aio.ServerInterceptor):
     ) -> Any:
         given = dict(call.invocation_metadata or ()).get(_TOKEN_KEY)
         is_member = isinstance(given, bytes) and any(hmac.compare_digest(given, own) for own in self._tokens)
-        if is_member or call.method.startswith(_HEALTH_SERVICE):
+        if is_member or call.method == _PROBE:
             return await continuation(call)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 

@@ -147,7 +147,7 @@ class Router(contextlib.ExitStack):
         self.fleet = ScriptedFleet()
         self.gateway = Gateway(self.config, load_served_model(self.config), self.fleet)
         self.url = f"http://127.0.0.1:{config.port}"
-        self.grpc_address = f"127.0.0.1:{config.grpc_port}"
+        self.grpc_address = f"127.0.0.1:{self.config.grpc_port}"
         self.http = self.enter_context(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
         self._loop = None
         self._thread = threading.Thread(target=lambda: uvloop.run(self._serve()))

@@ -17,7 +17,7 @@ from kvrelay_router.fleet import Limits
 from kvrelay_router.http.completions import CompletionEncoder
 from kvrelay_router.served_model import load_served_model
 from tests.router.harness import Router, data_of
-from tests.support.servers import wait_until
+from tests.support.servers import is_listening, wait_until
 
 COMPLETE = "/v1/completions"
 STREAM = {"prompt": "a", "stream": True}
@@ -52,11 +52,20 @@ def test_keys(folder):
 
 
 def test_without_a_key_admin_is_for_this_machine_only(router):
-    for header in ("Origin", "X-Forwarded-For"):
+    for header in ("Origin", "X-Forwarded-For", "X-Forwarded-Proto", "Host"):
         assert router.http.post("/admin/clear_cache", headers={header: "elsewhere"}).status_code == 403
     assert router.fleet.num_clearings == 0
     router.post("/admin/clear_cache")
     assert router.fleet.num_clearings == 1
+
+
+@pytest.mark.parametrize("path", ["/admin/workers", "/status"])
+def test_without_a_key_a_name_that_was_pointed_at_loopback_is_refused(router, path):
+    def statuses(*hosts):
+        return {router.http.get(path, headers={"Host": host}).status_code for host in hosts}
+
+    assert statuses("localhost", "LocalHost:9", "127.0.0.1:9", "[::1]", "[::1]:9", "0.0.0.0:9") == {200}
+    assert statuses("site.example:9", "localhost.example", "127.0.0.1.example", "192.0.2.1", "") == {403}
 
 
 def test_cors_is_off_unless_asked_for(folder, router):
@@ -229,6 +238,41 @@ def test_a_drain_finishes_its_streams_or_says_that_it_could_not(folder, in_time)
                 router.fleet.hold_at = None
             last = data_of(response.read())[-1]
     assert last == "[DONE]" if in_time else json.loads(last)["error"]["code"] == "shutdown"
+
+
+def test_a_drain_closes_kept_connections_so_that_clients_reach_another_router(folder):
+    with Router(folder, drain_timeout_s=1000) as router, connect(router, STREAM) as idle:
+        received = b""
+        while not received.endswith(b"0\r\n\r\n"):
+            received += idle.recv(4096)
+        router.fleet.hold_at = 1
+        with connect(router, STREAM) as busy:
+            wait_until(lambda: router.fleet.open, "the request")
+            router.begin_drain()
+            assert idle.recv(1) == b""
+            refusal = router.http.post(COMPLETE, json=STREAM)
+            assert (refusal.status_code, refusal.headers["Connection"]) == (503, "close")
+            router.fleet.hold_at = None
+            assert b"[DONE]" in busy.makefile("rb").read()
+
+
+def test_a_drain_finishes_grpc_streams_and_sends_new_calls_to_the_next_router_at_that_address(folder):
+    with Router(folder, drain_timeout_s=1000) as old, kvrelay.Client(old.grpc_address) as client:
+        old.say("one two three")
+        old.fleet.hold_at = 1
+        stream = client.stream("a")
+        next(stream)
+        old.begin_drain()
+        try:
+            port = old.config.grpc_port
+            wait_until(lambda: not is_listening("127.0.0.1", port), "the port to be given up")
+            with Router(folder, grpc_port=port) as new:
+                client.generate("b", max_tokens=1)
+                old.fleet.hold_at = None
+                assert list(stream)[-1].finish_reason == "stop"
+                assert (len(old.fleet.requests), len(new.fleet.requests)) == (1, 1)
+        finally:
+            old.fleet.hold_at = None
 
 
 def test_a_chat_template_comes_from_a_file(router, tmp_path):

@@ -137,11 +137,19 @@ def test_a_running_server_takes_up_renewed_certificates_and_survives_broken_ones
     asyncio.run(scenario())
 
 
-def test_a_health_check_needs_no_secret():
+def test_a_health_check_needs_no_secret_but_watching_and_reflection_do():
     async def scenario():
         server = await start_echo(ClusterCredentials("s"))
         async with open_channel(f"127.0.0.1:{server.port}") as channel:
             reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+            for method in (
+                "health.v1.Health/Watch",
+                "reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+            ):
+                call = channel.unary_stream(f"/grpc.{method}")
+                with pytest.raises(grpc.aio.AioRpcError, match="UNAUTHENTICATED"):
+                    await call(b"", timeout=PATIENCE_S).read()
+                assert await call(b"", metadata=secret_metadata("s"), timeout=PATIENCE_S).read()
         await server.stop(0)
         assert reply.status == reply.NOT_SERVING
 

@@ -3,6 +3,7 @@
 import base64
 import ipaddress
 import logging
+import re
 import uuid
 
 from aiohttp import web
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 OPEN_PATHS = ("/health", "/live", "/metrics", "/openapi.json")
 _STATUS_PATHS = ("/status", "/status.json")
 # A request that a browser or a proxy on this machine passed on is not from this machine's user.
-_RELAYED_HEADERS = ("Origin", "Forwarded", "X-Forwarded-For", "X-Real-IP")
+_RELAYED_HEADERS = ("Origin", "Forwarded", "X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP")
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
@@ -78,10 +79,11 @@ class Access:
             if not bears_key(_admin_authorization(request), self._config.admin_key):
                 message = "The admin key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
                 raise RequestError(401, message, code="invalid_api_key")
-        elif not _is_loopback(request.remote) or any(name in request.headers for name in _RELAYED_HEADERS):
+        elif not _is_from_this_machine(request):
             raise RequestError(
                 403,
-                "This is open only to this machine. Start the router with --admin-key to open it.",
+                "This is open only to this machine, at localhost or a loopback address. "
+                "Start the router with --admin-key to open it.",
             )
 
     def _allowed_origin(self, request: web.Request) -> str | None:
@@ -137,9 +139,20 @@ def _is_plain(header: str) -> bool:
     return header.isascii() and header.isprintable()
 
 
-def _is_loopback(host: str | None) -> bool:
+def _is_from_this_machine(request: web.Request) -> bool:
+    """A site can point its own name at loopback. Its pages' requests then differ only in their Host."""
+    host = re.sub(r":\d*$", "", request.headers.get("Host", "localhost")).strip("[]").lower()
+    return (
+        _is_local(request.remote)
+        and (host == "localhost" or _is_local(host))
+        and not any(name in request.headers for name in _RELAYED_HEADERS)
+    )
+
+
+def _is_local(host: str | None) -> bool:
     try:
         address = ipaddress.ip_address(host or "")
     except ValueError:
         return False
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    # Dialling 0.0.0.0 or :: reaches loopback.
+    return address.is_unspecified or (getattr(address, "ipv4_mapped", None) or address).is_loopback
