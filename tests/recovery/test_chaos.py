@@ -4,12 +4,14 @@ import asyncio
 import dataclasses
 import json
 import subprocess
+from unittest.mock import AsyncMock, Mock
 
 import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from kvrelay_cli.chaos import disturber
 from kvrelay_cli.chaos.client import SERVED_NAME, Client
 from kvrelay_cli.chaos.comparison import Verdict, judge
 from tests.support.checkpoints import random_prompt
@@ -46,6 +48,18 @@ def test_the_full_run(checkpoint, tmp_path):
     assert report["ties"] <= report["streams"] / 100
     for memory in (report["router_memory"], report["worker_memory"]):
         assert 0 < memory["late_mib"] <= 1.1 * memory["early_mib"]
+
+
+def test_disturbances_go_on_until_the_streams_have_run(monkeypatch):
+    monkeypatch.setattr(disturber, "_BETWEEN_S", (0, 0))
+    monkeypatch.setattr(disturber, "_FREEZE_S", 0)
+    monkeypatch.setattr(disturber, "_NOTICE_S", 0)
+    workers = [Mock(role=role, is_disturbed=False) for role in ("prefill", "decode") * 2]
+    subject = disturber.Disturber(AsyncMock(workers=workers, links=[]), 0, 1)
+    asyncio.run(subject.run(2, wants_more=lambda: subject.counts.total() < 24))
+    assert subject.counts.total() == 24
+    assert [worker.restart.called for worker in workers] == [w not in subject.spared for w in workers]
+    assert {worker.role for worker in subject.spared} == {"prefill", "decode"}
 
 
 def test_only_a_true_tie_is_excused(deployment, cluster, model, oracle):

@@ -7,7 +7,7 @@ import random
 import signal
 import time
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from kvrelay_cli.chaos.local_fleet import LocalFleet, Member
@@ -34,12 +34,14 @@ class Disturber:
         self._rng = random.Random(seed)
         self._throttled_bytes_per_s = throttled_bytes_per_s
 
-    async def run(self, count: int) -> None:
-        """Returns with every worker ready again."""
+    async def run(self, count: int, wants_more: Callable[[], bool]) -> None:
+        """At least `count` times. Returns with every worker ready again."""
         workers = self._fleet.workers
         pending: set[asyncio.Task[None]] = set()
         try:
-            for number, kind in enumerate(itertools.islice(itertools.cycle(_ROUND), count), start=1):
+            for number, kind in enumerate(itertools.cycle(_ROUND), start=1):
+                if number > count and not wants_more():
+                    break
                 most_away = 0 if kind == "reclaim" else len(workers) // 2 - 1
                 await _settle(pending, most_away)
                 if self.spared is None and number > count // 3:
@@ -47,7 +49,7 @@ class Disturber:
                 self._throttle(number % _THROTTLED_EVERY == 0)
                 await asyncio.sleep(self._rng.uniform(*_BETWEEN_S))
                 victims = self._choose(kind, "decode" if number % 2 else "prefill")
-                logger.info("%d of %d: %s %s", number, count, kind, " and ".join(v.role for v in victims))
+                logger.info("Disturbance %d: %s %s", number, kind, " and ".join(v.role for v in victims))
                 pending |= {asyncio.create_task(self._disturb(kind, victim)) for victim in victims}
             await _settle(pending, 0)
             self._throttle(False)

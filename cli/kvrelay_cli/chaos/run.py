@@ -112,7 +112,9 @@ async def _run_disturbed(
         if verdict in (Verdict.LOST, Verdict.DIFFERENT):
             tally.problems.append(f"A stream was {verdict}. {stream.error or json.dumps(body)}")
 
-    disturbing = asyncio.create_task(disturber.run(plan.num_disturbances))
+    disturbing = asyncio.create_task(
+        disturber.run(plan.num_disturbances, wants_more=lambda: tally.verdicts.total() < len(requests))
+    )
     sampling = asyncio.create_task(_sample(fleet, disturber, tally))
     try:
         numbers = itertools.takewhile(lambda n: n < len(requests) or not disturbing.done(), itertools.count())
