@@ -54,6 +54,8 @@ class Fleet:
         self._cut_off: dict[str, Worker] = {}  # by address: lost, but perhaps still alive
         self._uncleared: set[str] = set()  # the addresses that have yet to answer a clear_cache
         self._patience_s = _STARTUP_PATIENCE * config.failure_timeout_s
+        for loss in Loss:  # a series that first appears at 1 shows no increase
+            metrics.WORKERS_LOST.labels(loss.name.lower())
         self._ready = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
