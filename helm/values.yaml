@@ -36,12 +36,13 @@ clusterSecret:
   acceptedKey: ""  # also accepted
 
 # An existing Secret with ca.crt, tls.crt and tls.key turns on mTLS between pods.
+# The certificate needs the DNS name kvrelay, and both server and client usage.
 clusterTls:
   existingSecret: ""
 
 ipFamily: IPv4  # or IPv6
 logFormat: json  # or text
-otlpTracesEndpoint: ""
+otlpTracesEndpoint: ""  # OTLP over HTTP, usually on port 4318
 
 router:
   replicas: 2
@@ -121,7 +122,7 @@ workers:
     minReplicas: 1
     maxReplicas: 8
     scaleDownSeconds: 600
-    # Targets for each worker; 0 is none.
+    # Targets for each worker; 0 is none. Set them under a tier, since the tiers' own below override these.
     waitingTokens: 0  # in the worker's own queue
     queuedRequests: 0  # in the routers, where requests wait for a place on a decode worker
     kvUsage: 0  # the pinned share of the KV pool
