@@ -122,7 +122,7 @@ workers:
     minReplicas: 1
     maxReplicas: 8
     scaleDownSeconds: 600
-    # Targets for each worker; 0 is none. Set them under a tier, since the tiers' own below override these.
+    # Targets for each worker; 0 is none. Each tier has its own below, so one that is set here is refused.
     waitingTokens: 0  # in the worker's own queue
     queuedRequests: 0  # in the routers, where requests wait for a place on a decode worker
     kvUsage: 0  # the pinned share of the KV pool

@@ -123,6 +123,7 @@ def test_the_longest_release_name_fits():
         ({"router": {"options": {"api-key": "in the clear"}}}, "api-key"),
         ({"httpRoute": {"enabled": True}}, "parentRefs"),
         ({"prefill": {"autoscaling": {"enabled": True, "waitingTokens": 0}}}, "has no target"),
+        ({"workers": {"autoscaling": {"kvUsage": 0.5}}}, "under prefill, decode or colocated"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, named):
