@@ -55,10 +55,10 @@ def test_the_router_greets_and_never_loads_torch(server, checkpoint):
     server.wait_for(lambda: f"curl {server.url}/v1/chat/completions" in server.log, "its greeting")
     assert "PyTorch" not in server.log
     program = f"""
-import sys, kvrelay, kvrelay_router.main
+import pathlib, sys, kvrelay, kvrelay_router.main
 from kvrelay_router.text.tokenizer import Tokenizer, torch_hidden
 with torch_hidden():
-    tokenizer = Tokenizer({str(checkpoint())!r})
+    tokenizer = Tokenizer(pathlib.Path({str(checkpoint())!r}))
 tokenizer.render_chat(tokenizer.chat_template(with_tools=False), {CHAT}, {{}})
 assert "torch" not in sys.modules
 """
