@@ -123,6 +123,7 @@ def make_batch(step: Step, page_size: int, device: torch.device) -> tuple[Batch,
         page_tables=page_tables.to(device),
         max_decodes=len(step.decodes) + step.padding,
         max_chunks=len(step.chunks) + step.padding,
+        rows=unread,
     )
     return batch, sum(page_counts)
 

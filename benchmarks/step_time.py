@@ -22,6 +22,7 @@ from kvrelay_core.plan import Admission, Chunk, Plan, TableUpdate
 from kvrelay_core.request import SamplingParams
 from kvrelay_engine.engine import Engine, start_engine
 from kvrelay_engine.models import Architecture, read_architecture
+from kvrelay_engine.models.sublayers.self_attention import read_heads
 from kvrelay_engine.step_inputs import MAX_STEPS_IN_FLIGHT
 
 NUM_STEPS = 12
@@ -59,7 +60,9 @@ def plans_for(case: Case, engine: Engine) -> list[Plan] | None:
         plans[0].admissions.append(Admission(row, token_ids[row:] + token_ids, 1, case.context, params, 0))
     for plan in plans if case.chunk_tokens else ():
         plan.admissions.append(Admission(case.num_decoding, token_ids, 1, case.chunk_context, params, 0))
-        plan.chunks.append(Chunk(case.num_decoding, token_ids[: case.chunk_tokens], samples=True))
+        plan.chunks.append(
+            Chunk(case.num_decoding, case.chunk_context, token_ids[: case.chunk_tokens], samples=True)
+        )
     return plans
 
 
@@ -94,8 +97,11 @@ def card_limits() -> tuple[float, float]:
 
 
 def floor_s(case: Case, shape: Architecture, bytes_per_s: float, operations_per_s: float) -> float:
-    query_size, kv_size = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
-    per_layer = shape.hidden_size * (2 * query_size + 2 * kv_size + 3 * shape.intermediate_size)
+    heads = read_heads(shape.config)
+    query_size, kv_size = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
+    per_layer = shape.hidden_size * (
+        2 * query_size + 2 * kv_size + 3 * shape.config.integer("intermediate_size")
+    )
 
     def product_s(num_weights: int, num_tokens: int) -> float:
         return 2 * num_weights * max(1 / bytes_per_s, num_tokens / operations_per_s)

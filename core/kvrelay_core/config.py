@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 DeviceName = Literal["auto", "cpu", "cuda"]
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
+KVDTypeName = Literal["auto", "fp8"]
 LogFormat = Literal["text", "json"]
 RoutingName = Literal["cost", "least-loaded", "round-robin"]
 TransportName = Literal["ipc", "nccl", "tcp"]
@@ -20,6 +21,12 @@ class ModelSource:
     folder: Path
     digest: str  # of the config, its overrides and the tokenizer: what a router and a worker must share
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    method: Literal["mtp", "ngram"]
+    num_drafts: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +46,18 @@ class EngineConfig:
     prefix_caching: bool = True
     async_scheduling: bool = True
     deterministic: bool = False
+    kv_cache_dtype: KVDTypeName = "auto"
+    speculate: Speculation | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    pipeline_layers: tuple[int, ...] | None = None  # for each stage
+    data_parallel_size: int = 1
+    expert_parallel: bool = False
+    context_parallel_size: int = 1  # among the tensor ranks, so it adds none
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
 
 @dataclass(frozen=True, slots=True)

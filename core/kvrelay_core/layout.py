@@ -10,7 +10,10 @@ DUMMY_PAGE: PageId = 0  # padding reads and writes it; the pool never hands it o
 
 @dataclass(frozen=True, slots=True)
 class CacheGroup:
-    """Layers that store the same kind of entry. A page is contiguous within its group."""
+    """Layers that store the same kind of entry. A page is contiguous within its group.
+
+    Its slab is [layers, planes, heads, tokens, bytes], where a snapshot counts as one token.
+    """
 
     name: str
     layers: tuple[int, ...]  # the model's layer numbers held by this rank
@@ -18,6 +21,10 @@ class CacheGroup:
     dtype: str
     page_bytes: int
     recurrent: bool = False  # its pages are snapshots of state rather than runs of tokens
+    planes: int = 1  # 2 for keys and values
+    # This rank holds every `token_stride`th token of a page, from `first_token` on.
+    first_token: int = 0
+    token_stride: int = 1
 
 
 @dataclass(frozen=True, slots=True)

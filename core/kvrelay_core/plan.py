@@ -2,9 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvrelay_core.layout import PageId
 from kvrelay_core.request import SamplingParams, TokenLogprobs
+
+
+class StepShape(NamedTuple):
+    """All that a step's launches may depend on, if it is to run as a CUDA graph."""
+
+    num_tokens: int
+    has_chunks: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +39,7 @@ class Chunk:
     """A run of known tokens to compute for one row."""
 
     row: int
+    position: int  # of its first token
     token_ids: Sequence[int]
     samples: bool  # it reaches the end of the sequence, so the next token is drawn
     # For prompt logprobs: the tokens that follow the chunk's first len(score_token_ids) tokens.
@@ -47,8 +56,12 @@ class Plan:
     page_copies: list[tuple[PageId, PageId]] = field(default_factory=list)  # (from, to)
     state_restores: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
     decode_rows: list[int] = field(default_factory=list)  # each computes the token that it last drew
+    # With pipeline stages only the last one draws tokens, so the plan carries them. Parallel to decode_rows.
+    decode_token_ids: list[int] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     state_saves: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
+    # Replicas that share experts run steps of one shape, even those with nothing to compute.
+    shape: StepShape | None = None
 
     @property
     def num_tokens(self) -> int:

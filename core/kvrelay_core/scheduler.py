@@ -36,6 +36,7 @@ class SchedulerConfig:
     snapshot_interval_tokens: int = 4096
     # Matching a sequence takes host time by its length, cached or not, so a burst is spread over steps.
     max_matched_tokens: int = 1 << 17
+    num_stages: int = 1  # of the pipeline
 
 
 def _rank(sequence: SequenceState) -> tuple[int, int, SequenceId]:
@@ -273,9 +274,14 @@ class Scheduler:
 
     def _fill(self, step: Step) -> None:
         sequences = self._take_turn()
-        for sequence in sequences:
-            if sequence.can_decode and sequence.num_scheduled < len(sequence.pages) * self._page_size:
-                step.add_decode(sequence)
+        decodes = [s for s in sequences if s.can_decode and s.num_scheduled < len(s.pages) * self._page_size]
+        if (num_stages := self._config.num_stages) > 1:
+            # Each stage gets a share of the sequences, and a sequence waits for its token to come round.
+            share = -(-len(decodes) // num_stages)
+            decodes = [sequence for sequence in decodes if sequence.num_unscheduled > 0][:share]
+            step.plan.decode_token_ids = [sequence.token_ids[-1] for sequence in decodes]
+        for sequence in decodes:
+            step.add_decode(sequence)
         unfinished = [sequence for sequence in sequences if not sequence.decoding]
         if not unfinished:
             return

@@ -40,6 +40,7 @@ class Step:
         last_scored = min(end + 1, sequence.num_prompt_tokens) if sequence.is_scoring else 0
         chunk = Chunk(
             row=sequence.row,
+            position=start,
             token_ids=sequence.token_ids[start:end],
             samples=sequence.decoding,
             score_token_ids=sequence.token_ids[start + 1 : last_scored],

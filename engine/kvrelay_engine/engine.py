@@ -12,11 +12,13 @@ from torch import Tensor
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.layout import CacheLayout
+from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
 from kvrelay_engine.hardware import Hardware, choose_hardware
 from kvrelay_engine.limits import Limits, choose_limits
 from kvrelay_engine.models import Architecture, load_model, read_architecture
-from kvrelay_engine.pool_memory import allocate_pools, plan_layout
+from kvrelay_engine.parallel.mesh import Mesh
+from kvrelay_engine.pool_memory import plan_layout
 from kvrelay_engine.runner import Runner
 from kvrelay_engine.shapes import Padding
 from kvrelay_engine.timeline import Timeline
@@ -53,14 +55,16 @@ def start_engine(source: ModelSource, config: EngineConfig, *, host_bytes: int |
             device=hardware.device,
             mode=hardware.mode,
             max_model_len=limits.max_model_len,
+            kv_dtype=torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else None,
         )
-    padding = Padding(limits) if hardware.is_gpu and not config.enforce_eager else None
-    runner = Runner(model, architecture, limits, hardware, padding)
+    has_graphs = hardware.is_gpu and not config.enforce_eager
+    padding = Padding(limits, pads_chunks=not model.needs_chunk_spans) if has_graphs else None
+    runner = Runner(model, architecture, limits, hardware, padding, Mesh())
     s_per_token = _warm_up(runner, limits, hardware) if hardware.is_gpu else None
 
     layout = plan_layout(model.cache_specs, config, limits, hardware, host_bytes)
-    runner.pools = allocate_pools(model.cache_specs, layout.num_pages, layout.page_size, hardware)
-    size_bytes = sum(pool.nbytes for pool in runner.pools)
+    runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, hardware)
+    size_bytes = sum(pool.nbytes for pool in runner.memory.pools)
     logger.info("The KV cache holds %s tokens (%.2f GiB)", f"{layout.capacity_tokens:,}", size_bytes / 2**30)
     if padding is not None:
         from kvrelay_engine.warm_up import capture_graphs
@@ -78,7 +82,7 @@ def start_engine(source: ModelSource, config: EngineConfig, *, host_bytes: int |
         hardware=hardware,
         limits=limits,
         layout=layout,
-        pools=runner.pools,
+        pools=runner.memory.pools,
         vocab_size=architecture.vocab_size,
         weights_digest=model.weights_digest,
         compute_s_per_token=s_per_token,
@@ -89,7 +93,7 @@ def _warm_up(runner: Runner, limits: Limits, hardware: Hardware) -> float:
     """Returns the seconds that a token takes in a full step."""
     from kvrelay_engine.warm_up import compile_kernels, run_largest_step  # these need Triton
 
-    runner.pools = allocate_pools(runner.model.cache_specs, 2, limits.page_size, hardware)
+    runner.memory = CacheMemory(runner.model.cache_specs, 2, 1, limits, hardware)
     try:
         with _stage("Compiling kernels"):
             compile_kernels(runner, limits, hardware)

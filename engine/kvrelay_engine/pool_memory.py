@@ -1,13 +1,11 @@
-"""Decides how many pages the KV pool gets, and allocates them."""
+"""Decides how many pages the KV pool gets."""
 
 import logging
 import math
-import mmap
 import os
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.errors import StartupError
@@ -34,7 +32,7 @@ def plan_layout(
     host_bytes: int | None = None,
 ) -> CacheLayout:
     """On a GPU, the largest step has run already, and torch has recorded its peak memory."""
-    groups = tuple(_describe(spec, limits.page_size) for spec in specs)
+    groups = tuple(describe(spec, limits.page_size) for spec in specs)
     page_bytes = sum(group.page_bytes for group in groups)
     if hardware.is_gpu:
         size_bytes = _gpu_pool_bytes(config, limits)
@@ -51,28 +49,19 @@ def plan_layout(
     return CacheLayout(groups, limits.page_size, num_pages + 1)  # and the dummy page
 
 
-def allocate_pools(
-    specs: Sequence[CacheSpec], num_pages: int, page_size: int, hardware: Hardware
-) -> list[Tensor]:
-    def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if hardware.is_gpu:
-            return torch.zeros(shape, dtype=dtype, device=hardware.device)
-        # The kernel zeroes this memory as it is first touched, so an unused pool costs nothing.
-        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
-        return torch.frombuffer(memory, dtype=dtype).view(shape)
-
-    try:
-        return [zeros((num_pages, *spec.page_shape(page_size)), spec.dtype) for spec in specs]
-    except (torch.OutOfMemoryError, OSError) as error:
-        raise StartupError(
-            f"A KV cache of {num_pages * page_size} tokens does not fit in free memory. Lower "
-            "--kv-cache-size or --gpu-memory-utilization, or stop other processes."
-        ) from error
-
-
-def _describe(spec: CacheSpec, page_size: int) -> CacheGroup:
-    page_bytes = math.prod(spec.page_shape(page_size)) * spec.dtype.itemsize
-    return CacheGroup(spec.name, spec.layers, spec.heads, str(spec.dtype).removeprefix("torch."), page_bytes)
+def describe(spec: CacheSpec, page_size: int) -> CacheGroup:
+    entry = spec.entry
+    return CacheGroup(
+        name=entry.name,
+        layers=spec.layers,
+        heads=entry.heads,
+        dtype=str(entry.dtype).removeprefix("torch."),
+        page_bytes=math.prod(spec.page_shape(page_size)) * entry.dtype.itemsize,
+        recurrent=entry.recurrent,
+        planes=entry.planes,
+        first_token=entry.first_token,
+        token_stride=entry.token_stride,
+    )
 
 
 def _cpu_pool_bytes(limits: Limits, page_bytes: int, host_bytes: int | None) -> int:

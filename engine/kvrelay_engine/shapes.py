@@ -1,24 +1,19 @@
 """The sizes to which steps are padded, so that a few CUDA graphs cover them."""
 
 from bisect import bisect_left
-from typing import NamedTuple
 
+from kvrelay_core.plan import StepShape
 from kvrelay_engine.limits import Limits
 
 # Beyond this, a step runs so long that launching its kernels one by one keeps ahead of the device.
 _MAX_PADDED_TOKENS = 2048
 
 
-class StepShape(NamedTuple):
-    num_tokens: int
-    has_chunks: bool
-
-
 class Padding:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, *, pads_chunks: bool = True) -> None:
         self._sizes = {
             False: _ladder(1, limits.max_num_seqs),
-            True: _ladder(16, min(_MAX_PADDED_TOKENS, limits.max_step_tokens)),
+            True: _ladder(16, min(_MAX_PADDED_TOKENS, limits.max_step_tokens)) if pads_chunks else [],
         }
 
     @property

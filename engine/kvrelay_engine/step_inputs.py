@@ -7,13 +7,12 @@ import numpy as np
 import torch
 
 from kvrelay_core.keys import pages_for
-from kvrelay_core.plan import Chunk, Plan
+from kvrelay_core.plan import Chunk, Plan, StepShape
 from kvrelay_engine.copier import Copier
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
-from kvrelay_engine.shapes import StepShape
 from kvrelay_kernels import step
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import Batch, ChunkSpan
 
 MAX_STEPS_IN_FLIGHT = 2
 
@@ -47,14 +46,17 @@ class StepInputs:
         self.seq_lens, self.last_indices = zeros(num_seqs), zeros(num_seqs)
         self._positions, self._slots = zeros(num_tokens), zeros(num_tokens)
         self._page_tables = zeros(num_seqs, max_pages)
+        self.step_rows.fill_(num_seqs)
 
     def update_rows(self, plan: Plan) -> None:
         rows = self._rows
-        indices: list[int] = []
-        values: list[int] = []
+        last_tokens = {a.row: a.token_ids[a.num_computed] for a in plan.admissions}
+        last_tokens.update(zip(plan.decode_rows, plan.decode_token_ids, strict=False))
+        indices = [rows.last_token_index(row) for row in last_tokens]
+        values = list(last_tokens.values())
         for admission in plan.admissions:
-            indices += (rows.length_index(admission.row), rows.last_token_index(admission.row))
-            values += (admission.num_computed, admission.token_ids[admission.num_computed])
+            indices.append(rows.length_index(admission.row))
+            values.append(admission.num_computed)
         for update in plan.table_updates:
             first = rows.page_index(update.row, update.first_index)
             indices += range(first, first + len(update.pages))
@@ -63,12 +65,13 @@ class StepInputs:
             words = self.copier.upload([np.array(indices + values, np.int32)])
             self._kernels.scatter(rows.words, words[: len(indices)], words[len(indices) :])
 
-    def send(self, decode_rows: Sequence[int], chunks: Sequence[Chunk]) -> None:
+    def send(self, decode_rows: Sequence[int], chunks: Sequence[Chunk]) -> list[ChunkSpan]:
         staged, words = next(self._staging)
         num_decodes, num_seqs = len(decode_rows), len(decode_rows) + len(chunks)
         chunk_starts = list(accumulate((len(chunk.token_ids) for chunk in chunks), initial=num_decodes))
         words[:2] = num_decodes, num_seqs
         words[self._rows_at : self._rows_at + num_seqs] = [*decode_rows, *(chunk.row for chunk in chunks)]
+        words[self._rows_at + num_seqs : self._starts_at] = self._limits.max_num_seqs  # the dummy row
         starts, token_ids = words[self._starts_at : self._tokens_at], words[self._tokens_at :]
         starts[:num_decodes] = self._ramp[:num_decodes]
         starts[num_decodes:num_seqs] = chunk_starts[:-1]
@@ -77,9 +80,13 @@ class StepInputs:
             token_ids[start : start + len(chunk.token_ids)] = chunk.token_ids
         size = self._tokens_at + chunk_starts[-1]
         self.copier.copy(self._words[:size], staged[:size])
+        return [
+            ChunkSpan(seq, start, len(chunk.token_ids), chunk.position + len(chunk.token_ids))
+            for seq, (chunk, start) in enumerate(zip(chunks, chunk_starts, strict=False), num_decodes)
+        ]
 
-    def gather(self, shape: StepShape) -> Batch:
-        """The batch that was last sent. What is launched depends on `shape` alone."""
+    def gather(self, shape: StepShape, chunks: Sequence[ChunkSpan] = ()) -> Batch:
+        """The batch that was last sent. What is launched here depends on `shape` alone."""
         num_tokens = shape.num_tokens
         max_seqs = min(num_tokens, self._limits.max_num_seqs)
         batch = Batch(
@@ -92,6 +99,8 @@ class StepInputs:
             page_tables=self._page_tables[:max_seqs],
             max_decodes=max_seqs,
             max_chunks=min(max_seqs, self._limits.max_chunks) if shape.has_chunks else 0,
+            rows=self.step_rows[:max_seqs],
+            chunks=chunks,
         )
         self._kernels.gather_batch(self._rows, self.step_rows, batch, self.last_indices[:max_seqs])
         return batch

@@ -4,10 +4,10 @@ import time
 
 import torch
 
+from kvrelay_core.plan import StepShape
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner import SCORED_TOKENS_AT_ONCE, Runner
-from kvrelay_engine.shapes import StepShape
 from kvrelay_kernels.launch import build_launchers, compile_only
 
 
@@ -28,6 +28,7 @@ def run_largest_step(runner: Runner, limits: Limits, hardware: Hardware) -> floa
     hidden = runner.run_layers(shape)
     torch.cuda.synchronize()
     elapsed_s = time.perf_counter() - started_s
+    runner.model.rehearse(runner.inputs.gather(shape), runner.memory.caches)
     scored = runner.model.logits(hidden[:SCORED_TOKENS_AT_ONCE])
     runner.sampler.score(scored, [0] * len(scored), num_top=1)
     runner.model.logits(hidden[: limits.max_num_seqs])
@@ -63,6 +64,7 @@ def _launch_every_variant(runner: Runner, limits: Limits, hardware: Hardware) ->
         if count <= limits.max_num_seqs:
             runner.run_layers(StepShape(count, has_chunks=False))
         hidden = runner.run_layers(StepShape(count, has_chunks=True))
+        runner.model.rehearse(inputs.gather(StepShape(count, has_chunks=True)), runner.memory.caches)
         logits = runner.model.logits(hidden[: max(limits.max_num_seqs, SCORED_TOKENS_AT_ONCE)])
     runner.sampler.score(logits[:1], [0], num_top=1)
     runner.sampler.warm_up(hardware.dtype)

@@ -1,13 +1,22 @@
 """A step's tokens as the kernels see them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 
+class ChunkSpan(NamedTuple):
+    seq: int  # its index among the batch's sequences
+    start: int  # its first token's index in the batch
+    num_tokens: int
+    seq_len: int  # those tokens included
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Sequences lie one after another along the token axis, those that decode one token first.
+    """Sequences lie one after another along the token axis, those that decode first.
 
     A CUDA graph replays with these same tensors and new contents, so a launch may depend only on their
     shapes and on the two bounds. Entries past the true counts are padding: such a sequence has no tokens
@@ -23,3 +32,8 @@ class Batch:
     page_tables: Tensor  # [max_seqs, max_pages]; entries past a sequence's last page are stale, valid ids
     max_decodes: int  # at least counts[0]
     max_chunks: int  # at least counts[1] - counts[0]; 0 in a step that only decodes
+    rows: Tensor  # [max_seqs]: where each sequence's recurrent state is; for padding, the dummy row
+    # How many tokens each decoding sequence has: the last one drawn, and then drafts that may be rejected.
+    decode_tokens: int = 1
+    # The sequences after the decoding ones, as the host knows them. A graph is captured with none.
+    chunks: Sequence[ChunkSpan] = ()

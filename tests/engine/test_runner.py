@@ -3,11 +3,13 @@ import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.request import SamplingParams
+from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.executor import CpuExecutor
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.models import load_model, read_architecture
-from kvrelay_engine.pool_memory import allocate_pools, plan_layout
+from kvrelay_engine.parallel.mesh import Mesh
+from kvrelay_engine.pool_memory import plan_layout
 from kvrelay_engine.runner import Runner
 from kvrelay_engine.shapes import Padding
 from kvrelay_kernels.mode import KernelMode
@@ -25,11 +27,11 @@ def cpu_engine(folder, *, padded=False, mode=KernelMode.REFERENCE, num_pages=256
     model = load_model(
         source, architecture, dtype=torch.float32, device=hardware.device, mode=mode, max_model_len=1024
     )
-    runner = Runner(model, architecture, limits, hardware, Padding(limits) if padded else None)
+    runner = Runner(model, architecture, limits, hardware, Padding(limits) if padded else None, Mesh())
     config = EngineConfig(kv_cache_bytes=num_pages * PAGE_BYTES)
     layout = plan_layout(model.cache_specs, config, limits, hardware)
-    runner.pools = allocate_pools(model.cache_specs, layout.num_pages, 16, hardware)
-    for pool in runner.pools:
+    runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, hardware)
+    for pool in runner.memory.pools:
         pool.fill_(torch.nan)  # so that reading a slot that was never written shows
     return BareEngine(CpuExecutor(runner, 1), limits, layout)
 

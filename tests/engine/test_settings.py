@@ -3,10 +3,11 @@ import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
+from kvrelay_core.plan import StepShape
 from kvrelay_engine import hardware
 from kvrelay_engine.engine import start_engine
 from kvrelay_engine.limits import Limits
-from kvrelay_engine.shapes import Padding, StepShape
+from kvrelay_engine.shapes import Padding
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no usable GPU")
 

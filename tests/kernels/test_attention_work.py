@@ -25,7 +25,7 @@ def divide(monkeypatch, device):
         counts, lengths = zip(*[(1, length) for length in decodes], *chunks, strict=True)
         tensors = ([len(decodes), len(counts)], [0, *accumulate(counts)], lengths, [0] * sum(counts))
         *known, unread = (torch.tensor(values, dtype=torch.int32, device=device) for values in tensors)
-        batch = Batch(unread, unread, unread, *known, unread, len(decodes), len(chunks))
+        batch = Batch(unread, unread, unread, *known, unread, len(decodes), len(chunks), unread)
         return work.divide(batch, SHAPE, window, batch_invariant)
 
     return divide

@@ -3,11 +3,10 @@ import random
 import pytest
 import torch
 
-from kvrelay_core.plan import Admission, Chunk, Plan, TableUpdate
+from kvrelay_core.plan import Admission, Chunk, Plan, StepShape, TableUpdate
 from kvrelay_core.request import SamplingParams
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
-from kvrelay_engine.shapes import StepShape
 from kvrelay_engine.step_inputs import StepInputs
 from kvrelay_kernels.mode import KernelMode
 from tests.support.triton_targets import compile_for_cards
@@ -39,7 +38,7 @@ def test_batches_follow_the_rows_from_step_to_step(device, mode):
     inputs = StepInputs(LIMITS, Hardware(device, torch.float32, mode))
     rows = admit(inputs, rng)
     for decodes, chunk_sizes, padding in [([3, 1], {0: 600, 4: 2}, 700), ([0, 2, 1], {}, 1), ([], {5: 1}, 0)]:
-        chunks = [Chunk(row, rng.choices(range(1000), k=size), True) for row, size in chunk_sizes.items()]
+        chunks = [Chunk(row, 0, rng.choices(range(1000), k=size), True) for row, size in chunk_sizes.items()]
         runs = [(row, [rows[row][1]]) for row in decodes] + [(chunk.row, chunk.token_ids) for chunk in chunks]
         token_ids, positions, slots, ends = [], [], [], []
         for row, run in runs:

@@ -2,12 +2,17 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.models import read_architecture
-from kvrelay_engine.models.families import FAMILIES
+from kvrelay_engine.models.families.llama import FAMILIES
+from kvrelay_engine.models.parts import Parts
+from kvrelay_engine.parallel.mesh import Mesh
+from kvrelay_engine.weights import WeightLoader
+from kvrelay_kernels.mode import KernelMode
 
 SIZES = {
     "vocab_size": 100,
@@ -22,6 +27,14 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 def read(folder, fields):
     (folder / "config.json").write_text(json.dumps(fields))
     return read_architecture(ModelSource("the model", folder, digest=""))
+
+
+def attention_layers(folder, shape):
+    """With no weights stored, they take no memory."""
+    save_file({}, folder / "model.safetensors")
+    weights = WeightLoader(folder, torch.float32, torch.device("cpu"))
+    parts = Parts(weights, KernelMode.REFERENCE, Mesh(), torch.empty(0), torch.float32)
+    return [shape.build_layer(parts, shape, layer, "")[0] for layer in range(shape.num_layers)]
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -45,7 +58,8 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, model_typ
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).model
     rope = type(model.rotary_emb)(config)
 
-    assert (ours.num_kv_heads, ours.head_dim) == (
+    layers = attention_layers(tmp_path, ours)
+    assert layers[0].heads[1:] == (
         config.num_key_value_heads,
         model.layers[0].self_attn.head_dim,
     )
@@ -56,7 +70,9 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, model_typ
     assert ours.rope.frequencies == pytest.approx(rope.inv_freq.tolist(), rel=1e-5)
     assert ours.rope.magnitude == pytest.approx(rope.attention_scaling)
     if model_type != "llama":
-        assert ours.features.windows == tuple(window if "sliding" in kind else None for kind in layer_types)
+        assert [layer.window for layer in layers] == [
+            window if "sliding" in kind else None for kind in layer_types
+        ]
 
 
 def test_a_context_that_needs_dual_chunk_attention_is_not_offered(tmp_path):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.weights import WeightLoader
+from kvrelay_engine.weights import Piece, WeightLoader
 from tests.support.checkpoints import random_prompt
 from tests.support.model_steps import Steps, load
 from tests.support.oracle import Oracle
@@ -120,7 +120,7 @@ def test_tensors_of_several_chunks_arrive_whole(tmp_path, dtype):
     stored = {"large": torch.randn(9001, 1001).bfloat16(), "small": torch.randn(3, 1001).bfloat16()}
     save_file(stored, tmp_path / "model.safetensors")
     loader = WeightLoader(tmp_path, dtype, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    stacked = loader.claim_stacked({"small": 3, "large": 9001}, 1001)
+    stacked = loader.claim(Piece("small", (3, 1001)), Piece("large", (9001, 1001)))
     loader.load()
     assert torch.equal(stacked.cpu(), torch.cat([stored["small"], stored["large"]]).to(dtype))
 
@@ -131,7 +131,7 @@ def test_loading_waits_for_work_queued_on_the_caller_s_stream(tmp_path):
     save_file({"head": stored}, tmp_path / "model.safetensors")
     with torch.cuda.stream(torch.cuda.Stream()):
         loader = WeightLoader(tmp_path, torch.bfloat16, torch.device("cuda"))
-        head = loader.claim("head", 512, 64).zero_()
+        head = loader.claim(Piece("head", (512, 64))).zero_()
         torch.cuda._sleep(2_000_000_000)
         head.zero_()  # like a late write to a freed tensor whose memory the head was given
         loader.load()

@@ -62,6 +62,7 @@ class Pool:
             page_tables=self.page_tables[[seq for seq, *_ in spans] + [0] * 2 * padding],
             max_decodes=len(decodes) + padding,
             max_chunks=len(chunks) + padding if chunks else 0,
+            rows=unread,
         )
         # Queries are a slice of the fused projection's output.
         width = self.shape.num_heads + 2 * self.shape.num_kv_heads

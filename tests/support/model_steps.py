@@ -6,13 +6,23 @@ import torch
 
 from kvrelay_core.config import ModelSource
 from kvrelay_engine.models import load_model, read_architecture
-from kvrelay_kernels.batch import Batch
+from kvrelay_engine.parallel.mesh import Mesh
+from kvrelay_kernels.batch import Batch, ChunkSpan
 from kvrelay_kernels.mode import KernelMode
 
 PAGE_SIZE = 16
 
 
-def load(folder, *, mode=KernelMode.REFERENCE, dtype=torch.float32, device="cpu", **overrides):
+def load(
+    folder,
+    *,
+    mode=KernelMode.REFERENCE,
+    dtype=torch.float32,
+    device="cpu",
+    kv_dtype=None,
+    mesh=None,
+    **overrides,
+):
     source = ModelSource(str(folder), folder, digest="", hf_overrides=overrides)
     architecture = read_architecture(source)
     return load_model(
@@ -22,19 +32,27 @@ def load(folder, *, mode=KernelMode.REFERENCE, dtype=torch.float32, device="cpu"
         device=torch.device(device),
         mode=mode,
         max_model_len=architecture.max_model_len,
+        kv_dtype=kv_dtype,
+        mesh=mesh,
     )
 
 
 class Steps:
     """Feeds `prompts` to a model in pieces, and keeps every token's logits."""
 
-    def __init__(self, model, prompts, device="cpu"):
+    def __init__(self, model, prompts, device="cpu", mesh=None, page_size=PAGE_SIZE):
+        self.stages, self.page_size = (mesh or Mesh()).pipeline, page_size
         self.model, self.prompts, self.device = model, prompts, device
-        pages_each = -(-max(map(len, prompts)) // PAGE_SIZE)
+        pages_each = -(-max(map(len, prompts)) // page_size)
         page_ids = 1 + torch.randperm(len(prompts) * pages_each, generator=torch.Generator().manual_seed(0))
         self.page_tables = page_ids.view(len(prompts), pages_each).tolist()
         self.cache = [
-            torch.zeros(1 + len(page_ids), *spec.page_shape(PAGE_SIZE), dtype=spec.dtype, device=device)
+            torch.zeros(
+                1 + len(prompts if spec.entry.recurrent else page_ids),
+                *spec.page_shape(page_size),
+                dtype=spec.entry.dtype,
+                device=device,
+            )
             for spec in model.cache_specs
         ]
         self.lengths = [0] * len(prompts)
@@ -53,17 +71,22 @@ class Steps:
         def int32(values, num_zeros=0):
             return torch.tensor([*values, *[0] * num_zeros], dtype=torch.int32, device=self.device)
 
-        slots = [self.page_tables[seq][at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for seq, at in tokens]
+        size, starts = self.page_size, [0, *accumulate(count for _, count in spans)]
+        slots = [self.page_tables[seq][at // size] * size + at % size for seq, at in tokens]
         batch = Batch(
             token_ids=int32((self.prompts[seq][at] for seq, at in tokens), padding),
             positions=int32((at for _, at in tokens), padding),
             slots=int32(slots, padding),
             counts=int32([num_decodes, len(spans)]),
-            query_starts=int32([0, *accumulate(count for _, count in spans)]),
+            query_starts=int32(starts),
             seq_lens=int32(self.lengths[seq] for seq, _ in spans),
             page_tables=int32(self.page_tables[seq] for seq, _ in spans),
             max_decodes=num_decodes,
             max_chunks=len(spans) - num_decodes,
+            rows=int32(seq for seq, _ in spans),
+            chunks=[
+                ChunkSpan(i, starts[i], count, self.lengths[seq]) for i, (seq, count) in enumerate(spans)
+            ][num_decodes:],
         )
         return batch, spans
 
@@ -72,8 +95,19 @@ class Steps:
         """Step until every prompt is used up. Returns each one's float32 logits, [num_tokens, vocab_size]."""
         while self.lengths != [len(prompt) for prompt in self.prompts]:
             batch, spans = self.next_batch(num_tokens, padding)
-            logits = self.model.logits(self.model.forward(batch, self.cache))
+            hidden = self._through_stage(batch)
+            if self.stages.rank < self.stages.size - 1:
+                self.stages.send(hidden, self.stages.rank + 1)
+                continue
+            logits = self.model.logits(hidden)
             pieces = logits.float().cpu().split([*(count for _, count in spans), padding])
             for (seq, _), piece in zip(spans, pieces, strict=False):
                 self._logits[seq].append(piece)
-        return [torch.cat(pieces) for pieces in self._logits]
+        return [torch.cat(pieces) for pieces in self._logits if pieces]
+
+    def _through_stage(self, batch):
+        if self.stages.rank == 0:
+            return self.model.forward(batch, self.cache)
+        passed = self.model.norm.weight.new_empty(len(batch.token_ids), len(self.model.norm.weight))
+        self.stages.receive(passed, self.stages.rank - 1)
+        return self.model.forward(batch, self.cache, passed)

@@ -1,77 +1,55 @@
-"""A model's shape and features, in the same terms for every family."""
+"""What every family of models has. A family's layers read the rest from the config."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 
-from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.models.config_file import Config, read_config
-from kvrelay_engine.models.families import FAMILIES, Family, Features
+from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.models.interface import Sublayer
+from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.models.rope import Rope, read_rope
+
+# Takes the layer's number, and the prefix of its tensors' names.
+BuildLayer: TypeAlias = Callable[[Parts, "Architecture", int, str], Sequence[Sublayer]]
 
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
-    name: str
+    config: Config  # with the family's defaults
+    build_layer: BuildLayer
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
     num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
     max_model_len: int
     dtype: torch.dtype  # of the checkpoint
     norm_eps: float
     tied_embeddings: bool
     rope: Rope
-    features: Features
+    trunk: str = "model"  # the prefix of every tensor's name but the head's
+    unused: tuple[str, ...] = ()  # prefixes of stored tensors that serving may do without
+    norm_offset: float = 0.0  # added to the stored weight of a norm
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
 
 
-def read_architecture(source: ModelSource) -> Architecture:
-    config = read_config(source)
-    family = _find_family(config)
-    config = config.with_defaults(family.defaults)
+def read_common(config: Config, build_layer: BuildLayer, *, rotary_dim: int) -> Architecture:
     _refuse_unsupported(config)
-
-    hidden_size, num_heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-    num_kv_heads = config.optional_integer("num_key_value_heads") or num_heads
-    if num_heads % num_kv_heads:
-        raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({num_heads})")
-    config = config.with_defaults({"head_dim": hidden_size // num_heads})
-    head_dim = config.optional_integer("head_dim") or hidden_size // num_heads
-    if head_dim % 2:
-        raise config.invalid("head_dim", "even")
-    rope = read_rope(config.rope_parameters(), head_dim, config.integer("max_position_embeddings"))
+    rope = read_rope(config.rope_parameters(), rotary_dim, config.integer("max_position_embeddings"))
     return Architecture(
-        name=family.name,
+        config=config,
+        build_layer=build_layer,
         vocab_size=config.integer("vocab_size"),
-        hidden_size=hidden_size,
-        intermediate_size=config.integer("intermediate_size"),
+        hidden_size=config.integer("hidden_size"),
         num_layers=config.integer("num_hidden_layers"),
-        num_heads=num_heads,
-        num_kv_heads=num_kv_heads,
-        head_dim=head_dim,
         max_model_len=min(rope.max_positions, _plain_attention_len(config) or rope.max_positions),
         dtype=config.dtype(),
         norm_eps=config.number("rms_norm_eps"),
         tied_embeddings=config.flag("tie_word_embeddings"),
         rope=rope,
-        features=family.read_features(config),
     )
-
-
-def _find_family(config: Config) -> Family:
-    model_type, classes = config.fields.get("model_type"), config.fields.get("architectures")
-    family = FAMILIES.get(str(model_type))
-    if family is None or (classes and classes != [family.name]):
-        supported = ", ".join(known.name for known in FAMILIES.values())
-        raise StartupError(
-            f"{config.model_name} has the architecture {classes or '(unnamed)'} and model_type "
-            f"{model_type!r}, which is not supported. Use one of {supported}."
-        )
-    return family
 
 
 def _plain_attention_len(config: Config) -> int | None:

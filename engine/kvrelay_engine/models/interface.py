@@ -1,35 +1,49 @@
-"""What the runner sees of a model."""
+"""What the runner sees of a model, and a model of its layers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
+from kvrelay_engine.models.caches import CacheRef, CacheSpec
 from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.layers import Residual
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
-class CacheSpec:
-    """What a group of layers stores. The runner gives it a zeroed tensor, [num_pages, *page_shape]."""
+class Pass:
+    """One run through the layers."""
 
-    name: str
-    layers: tuple[int, ...]
-    heads: range
-    head_dim: int
-    dtype: torch.dtype
+    batch: Batch
+    caches: Sequence[Tensor]
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
 
-    def page_shape(self, page_size: int) -> tuple[int, ...]:
-        return (len(self.layers), 2, len(self.heads), page_size, self.head_dim)
+    def cache(self, ref: CacheRef) -> Tensor:
+        """One layer's view: [pages or rows, planes, heads, tokens, size]. Only the first stride is free."""
+        return self.shared(ref.group, lambda: self.caches[ref.group].unbind(1))[ref.index]
+
+    def shared(self, key: Hashable, compute: Callable[[], _T]) -> _T:
+        """What the first layer that asks computes, and later ones reuse."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
+
+
+class Sublayer(Protocol):
+    """Attention, a feed-forward network or the like, with the norm before it."""
+
+    def add_to(self, residual: Residual, step: Pass) -> None: ...
 
 
 class Model(Protocol):
-    """`forward` and `logits` never wait for the device, and can be captured in a CUDA graph."""
+    """This rank's part of a model. No method waits for a GPU, so each can be captured in a CUDA graph."""
 
     @property
     def weights_digest(self) -> str:
-        """Of every stored byte; the same on any device and in any dtype."""
+        """Of every stored byte; the same on any device, in any dtype and on every rank."""
 
     @property
     def cache_specs(self) -> Sequence[CacheSpec]: ...
@@ -38,8 +52,18 @@ class Model(Protocol):
     def variant_token_counts(self) -> Sequence[int]:
         """Token counts that between them launch every kernel variant of `forward` and `logits`."""
 
-    def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
-        """Writes the step's KV, and returns [num_tokens, hidden_size] before the final norm."""
+    @property
+    def needs_chunk_spans(self) -> bool:
+        """If so, a step with chunks cannot be a graph."""
+
+    def rehearse(self, batch: Batch, caches: Sequence[Tensor]) -> None:
+        """Launch what `forward` leaves out on this batch of padding, so that it is compiled and measured."""
+
+    def forward(self, batch: Batch, caches: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
+        """Writes the step's KV, and returns [num_tokens, hidden_size] before the final norm.
+
+        `hidden` is what the pipeline stage before this one returned. It is overwritten.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The final norm and the head: [n, hidden_size] to [n, vocab_size], in the model's dtype."""

@@ -5,9 +5,10 @@ import torch
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.models.architecture import Architecture
+from kvrelay_engine.models.decoder import Decoder
 from kvrelay_engine.models.interface import Model
-from kvrelay_engine.models.llama import Llama
 from kvrelay_engine.models.parts import Parts
+from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_engine.weights import WeightLoader
 from kvrelay_kernels.mode import KernelMode
 
@@ -20,11 +21,14 @@ def load_model(
     device: torch.device,
     mode: KernelMode,
     max_model_len: int,
+    kv_dtype: torch.dtype | None = None,
+    mesh: Mesh | None = None,
 ) -> Model:
     """Positions must stay below `max_model_len`."""
     weights = WeightLoader(source.folder, dtype, device)
     try:
-        return Llama(Parts(weights, mode, architecture.rope.table(max_model_len, device)), architecture)
+        rope_table = architecture.rope.table(max_model_len, device)
+        return Decoder(Parts(weights, mode, mesh or Mesh(), rope_table, kv_dtype or dtype), architecture)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"The weights of {source.name} do not fit in the free memory of {device} as {dtype}. "

@@ -1,61 +1,93 @@
-"""What a model is built from: weights under their checkpoint names, and the kernels that read them."""
+"""What a model is built from: weights under their checkpoint names, kernels, caches and the other ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from kvrelay_engine.weights import WeightLoader
+from kvrelay_engine.models.caches import Caches
+from kvrelay_engine.models.interface import Pass
+from kvrelay_engine.parallel.mesh import Mesh
+from kvrelay_engine.weights import Piece, Projection, WeightLoader
 from kvrelay_kernels import attention, layers
-from kvrelay_kernels.layers import Linear, Norm
+from kvrelay_kernels.layers import Linear, Norm, Residual
 from kvrelay_kernels.mode import KernelMode
-
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
 
 
 class Parts:
     """Tensors are handed out empty, and hold their values once `load` has returned."""
 
-    def __init__(self, weights: WeightLoader, mode: KernelMode, rope_table: Tensor) -> None:
+    def __init__(
+        self, weights: WeightLoader, mode: KernelMode, mesh: Mesh, rope_table: Tensor, kv_dtype: torch.dtype
+    ) -> None:
+        self.weights = weights
+        self.mode = mode
+        self.mesh = mesh
+        self.rope_table = rope_table
+        self.kv_dtype = kv_dtype
+        self.caches = Caches()
         self.layer_kernels = layers.select(mode)
         self.attention_kernels = attention.select(mode)
-        self.rope_table = rope_table
-        self._weights = weights
-        self.linears: list[Linear] = []
-        self._tie: tuple[Tensor, Linear] | None = None
+        self.needs_chunk_spans = False  # set by a layer whose launches depend on `Batch.chunks`
+        # For kernels that no all-padding step launches. Each runs on a GPU at start-up, at its largest.
+        self.rehearsals: list[Callable[[Pass], object]] = []
+        self._linears: list[Linear] = []
+        self._after_load: list[Callable[[], object]] = []
+        self._token_counts: set[int] = set()
 
-    def norm(self, name: str, size: int, eps: float) -> Norm:
-        return Norm(self._weights.claim(f"{name}.weight", size), eps)
+    def norm(self, name: str, size: int, eps: float, offset: float = 0.0) -> Norm:
+        """With an offset the weight is float32, since bfloat16 would lose most of 1 + w."""
+        weight = self.weights.claim(Piece(f"{name}.weight", (size,)), dtype=torch.float32 if offset else None)
+        if offset:
+            self.after_load(lambda: weight.add_(offset))
+        return Norm(weight, eps)
 
-    def linear(self, prefix: str, in_features: int, out_features: Mapping[str, int], *, bias: bool) -> Linear:
+    def linear(self, *projections: Projection, bias: bool = False) -> Linear:
         """Projections of the same input are stacked, so that they run as one product."""
+        weight = self.weights.claim(*(projection.weight for projection in projections))
+        biases = self.weights.claim(*(projection.bias for projection in projections)) if bias else None
+        if biases is not None and projections[0].columns is not None and projections[0].columns.start:
+            self.after_load(biases.zero_)  # the ranks' products are summed, and the first has the bias
+        return self.adopt(Linear(weight, biases))
 
-        def stack(kind: str, *row_shape: int) -> Tensor:
-            num_rows = {f"{prefix}.{name}.{kind}": size for name, size in out_features.items()}
-            return self._weights.claim_stacked(num_rows, *row_shape)
+    def experts(self, experts: Sequence[Sequence[Projection]]) -> Tensor:
+        """Each expert's projections, stacked as for `linear`: [num_experts, out_features, in_features]."""
+        pieces = [projection.weight for projections in experts for projection in projections]
+        return self.weights.claim(*pieces).unflatten(0, (len(experts), -1))
 
-        linear = Linear(stack("weight", in_features), stack("bias") if bias else None)
-        self.linears.append(linear)
+    def adopt(self, linear: Linear) -> Linear:
+        """Have the layer kernels ready for this matrix."""
+        self._linears.append(linear)
         return linear
 
-    def embedding_and_head(self, vocab_size: int, hidden_size: int, *, tied: bool) -> tuple[Tensor, Linear]:
-        """A tied checkpoint may store either matrix or both. As in transformers, unequal ones stay two."""
-        names = [name for name in (_EMBEDDING, _HEAD) if not tied or name in self._weights] or [_EMBEDDING]
-        matrices = [self._weights.claim(name, vocab_size, hidden_size) for name in names]
-        embedding, head = matrices[0], Linear(matrices[-1])
-        self.linears.append(head)
-        if tied and embedding is not head.weight:
-            self._tie = (embedding, head)
-        return embedding, head
+    def after_load(self, action: Callable[[], object]) -> None:
+        """Actions run in order, before matrices are laid out for the kernels."""
+        self._after_load.append(action)
+
+    def compile_for(self, token_counts: Iterable[int]) -> None:
+        """Steps of these sizes launch further kernel variants, which must compile at start-up."""
+        self._token_counts.update(token_counts)
+
+    @contextmanager
+    def summed(self, residual: Residual) -> Iterator[Residual]:
+        """What each tensor rank adds to the yielded residual is added to `residual` on all of them."""
+        if self.mesh.tensor.size == 1:
+            yield residual
+            return
+        hidden = self.layer_kernels.settle(residual)
+        partial = Residual(torch.zeros_like(hidden))
+        yield partial
+        hidden += self.mesh.tensor.all_reduce(self.layer_kernels.settle(partial))
 
     def load(self) -> str:
         """Returns the checkpoint's digest."""
-        digest = self._weights.load()
-        if self._tie is not None:
-            embedding, head = self._tie
-            if torch.equal(embedding, head.weight):
-                head.weight = embedding
-        for linear in self.linears:
+        digest = self.weights.load()
+        while self._after_load:
+            self._after_load.pop(0)()
+        for linear in self._linears:
             self.layer_kernels.arrange(linear)
         return digest
+
+    def variant_token_counts(self) -> list[int]:
+        return sorted({*self._token_counts, *self.layer_kernels.variant_token_counts(self._linears)})

@@ -1,18 +1,20 @@
 """Copies stored tensors to their places on several threads, hashing every byte on the way."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from queue import SimpleQueue
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.weights.checkpoint import StoredTensor
+from kvrelay_engine.weights.pieces import Piece
 
 _CHUNK_BYTES = 8 << 20  # part of the digest's definition
 _MAX_THREADS = 12
@@ -64,6 +66,15 @@ def stream_tensors(
             digest.update(f"{chunk.tensor.name} {chunk.tensor.dtype} {chunk.tensor.shape}".encode())
             digest.update(chunk_digest)
     return digest.hexdigest()
+
+
+@torch.inference_mode()
+def copy_pieces(stored: Mapping[str, StoredTensor], claims: Sequence[tuple[Piece, Tensor]]) -> None:
+    for piece, into in claims:
+        tensor = stored[piece.name]
+        mapped = np.memmap(tensor.path, np.uint8, "c", tensor.offset_bytes, (tensor.size_bytes,))
+        index = tuple(part if isinstance(part, int) else slice(part.start, part.stop) for part in piece.index)
+        into.copy_(torch.frombuffer(mapped, dtype=tensor.dtype).view(tensor.shape)[index])
 
 
 def _read(chunk: _Chunk, into: memoryview) -> bytes:

@@ -1,49 +1,51 @@
-"""The supported model types, and where they differ."""
+"""The Llama decoder. Mistral, Qwen2 and Qwen3 are this model with other options."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
+from kvrelay_engine.models.architecture import Architecture, read_common
 from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.models.families.family import Family
+from kvrelay_engine.models.interface import Sublayer
+from kvrelay_engine.models.parts import Parts
+from kvrelay_engine.models.sublayers.feed_forward import FeedForward
+from kvrelay_engine.models.sublayers.self_attention import AttentionOptions, SelfAttention, read_heads
 
 
-@dataclass(frozen=True, slots=True)
-class Features:
-    windows: tuple[int | None, ...]  # for each layer, how many tokens it sees; None for all
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
+def _decoder(
+    config: Config, attention: AttentionOptions, windows: Sequence[int | None] = (), mlp_bias: bool = False
+) -> Architecture:
+    inner_size = config.integer("intermediate_size")
+
+    def build_layer(parts: Parts, shape: Architecture, layer: int, name: str) -> Sequence[Sublayer]:
+        options = replace(attention, window=windows[layer] if windows else None)
+        return (
+            SelfAttention(parts, shape, layer, name, options),
+            FeedForward(parts, shape, name, inner_size, bias=mlp_bias),
+        )
+
+    return read_common(config, build_layer, rotary_dim=attention.head_dim)
 
 
-@dataclass(frozen=True, slots=True)
-class Family:
-    name: str  # the class that a checkpoint must have been saved from
-    defaults: Mapping[str, Any]  # what transformers assumes where config.json is silent
-    read_features: Callable[[Config], Features]
-
-
-def _llama(config: Config) -> Features:
+def _llama(config: Config) -> Architecture:
     bias = config.flag("attention_bias")
-    return Features(
-        windows=(None,) * config.integer("num_hidden_layers"),
-        qkv_bias=bias,
-        output_bias=bias,
-        mlp_bias=config.flag("mlp_bias"),
-    )
+    attention = replace(read_heads(config), qkv_bias=bias, output_bias=bias)
+    return _decoder(config, attention, mlp_bias=config.flag("mlp_bias"))
 
 
-def _mistral(config: Config) -> Features:
-    return Features(_windows(config, config.optional_integer("sliding_window"), first_windowed_layer=0))
+def _mistral(config: Config) -> Architecture:
+    windows = _windows(config, config.optional_integer("sliding_window"), first_windowed_layer=0)
+    return _decoder(config, read_heads(config), windows)
 
 
-def _qwen2(config: Config) -> Features:
-    return Features(_qwen_windows(config), qkv_bias=True)
+def _qwen2(config: Config) -> Architecture:
+    return _decoder(config, replace(read_heads(config), qkv_bias=True), _qwen_windows(config))
 
 
-def _qwen3(config: Config) -> Features:
+def _qwen3(config: Config) -> Architecture:
     bias = config.flag("attention_bias")
-    return Features(_qwen_windows(config), qkv_bias=bias, output_bias=bias, qk_norm=True)
+    attention = replace(read_heads(config), qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return _decoder(config, attention, _qwen_windows(config))
 
 
 def _qwen_windows(config: Config) -> tuple[int | None, ...]:
@@ -74,7 +76,7 @@ _QWEN = _COMMON | {
     "max_window_layers": 28,
 }
 
-FAMILIES = {  # by model_type
+FAMILIES = {
     "llama": Family("LlamaForCausalLM", _LLAMA, _llama),
     "mistral": Family("MistralForCausalLM", _MISTRAL, _mistral),
     "qwen2": Family("Qwen2ForCausalLM", _QWEN, _qwen2),

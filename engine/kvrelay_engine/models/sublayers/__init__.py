@@ -1,0 +1,1 @@
+"""What layers are made of. Each holds its rank's share of the weights, and adds to the residual."""

@@ -1,0 +1,51 @@
+"""Names the part of a stored tensor that a rank holds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    name: str
+    shape: tuple[int, ...]  # as stored
+    index: tuple[int | range, ...] = ()  # into the leading dimensions; an int drops its dimension
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        return *(len(part) for part in self.index if isinstance(part, range)), *self.shape[len(self.index) :]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.held_shape == self.shape
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """A linear module of the checkpoint, in whichever format, and the features that this rank holds."""
+
+    name: str
+    out_features: int
+    in_features: int
+    rows: range | None = None  # output features; None is all
+    columns: range | None = None  # input features
+
+    @property
+    def held_rows(self) -> range:
+        return range(self.out_features) if self.rows is None else self.rows
+
+    @property
+    def held_columns(self) -> range:
+        return range(self.in_features) if self.columns is None else self.columns
+
+    @property
+    def weight(self) -> Piece:
+        shape = self.out_features, self.in_features
+        return Piece(f"{self.name}.weight", shape, (self.held_rows, self.held_columns))
+
+    @property
+    def bias(self) -> Piece:
+        return Piece(f"{self.name}.bias", (self.out_features,), (self.held_rows,))
+
+
+def features(heads: range, size: int) -> range:
+    """Those of a run of heads that have `size` each."""
+    return range(heads.start * size, heads.stop * size)
