@@ -1,4 +1,4 @@
-"""A worker's ranks as threads of this process, over real gloo sockets. They start far sooner than processes."""
+"""A worker's ranks as threads of this process, over real gloo sockets. They start sooner than processes."""
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
