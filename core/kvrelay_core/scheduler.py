@@ -88,6 +88,12 @@ class Scheduler:
             self._sequences[id] = sequence
             insort(self.waiting, sequence, key=_rank)
 
+    def keys_of(self, continuation: Continuation) -> list[PageKey]:
+        """Of the full pages that a sequence would look for."""
+        root = self._root(continuation.request_id, continuation.cache_salt)
+        sequence = SequenceState(("", 0), continuation, root, self._page_size, self.lanes[0])
+        return sequence.keys.covering((len(sequence.token_ids) - 1) // self._page_size * self._page_size)
+
     def end(self, id: SequenceId, reason: EndReason, message: str = "") -> None:
         """With HANDED_OFF the tokens in flight are still emitted; with any other reason they are dropped."""
         sequence = self._sequences.get(id)

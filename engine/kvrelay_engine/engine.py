@@ -96,7 +96,7 @@ def _warm_up(runner: Runner, limits: Limits, hardware: Hardware) -> float:
     runner.memory = CacheMemory(runner.model.cache_specs, 2, 1, limits, hardware)
     try:
         with _stage("Compiling kernels"):
-            compile_kernels(runner, limits, hardware)
+            compile_kernels(runner, limits, hardware, runner.model.variant_token_counts)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         return run_largest_step(runner, limits, hardware) / limits.max_step_tokens

@@ -51,7 +51,7 @@ class Runner:
         self.mesh = mesh
         self.model = model
         self.sampler = Sampler(limits.max_num_seqs, architecture.vocab_size, hardware.device, hardware.mode)
-        self.inputs = StepInputs(limits, hardware)
+        self.inputs = StepInputs(limits, hardware, mesh.pipeline.size)
         self.padding = padding
         self.memory: CacheMemory  # set once it is known how much memory a step leaves
         self.graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}

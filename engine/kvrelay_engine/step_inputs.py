@@ -14,13 +14,13 @@ from kvrelay_engine.limits import Limits
 from kvrelay_kernels import step
 from kvrelay_kernels.batch import Batch, ChunkSpan
 
-MAX_STEPS_IN_FLIGHT = 2
+MAX_STEPS_IN_FLIGHT = 2  # and one more for each further pipeline stage
 
 
 class StepInputs:
     """Every tensor keeps its address, because CUDA graphs read and write them."""
 
-    def __init__(self, limits: Limits, hardware: Hardware) -> None:
+    def __init__(self, limits: Limits, hardware: Hardware, num_stages: int = 1) -> None:
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=hardware.device)
 
@@ -37,7 +37,7 @@ class StepInputs:
         self._words = zeros(self._tokens_at + num_tokens)
         staging = [
             torch.zeros(len(self._words), dtype=torch.int32, pin_memory=hardware.is_gpu)
-            for _ in range(MAX_STEPS_IN_FLIGHT + 1)
+            for _ in range(MAX_STEPS_IN_FLIGHT + num_stages)
         ]
         self._staging = cycle([(buffer, buffer.numpy()) for buffer in staging])
         self._ramp = np.arange(num_seqs, dtype=np.int32)

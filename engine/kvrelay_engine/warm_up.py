@@ -1,6 +1,7 @@
 """Readies a runner on a GPU, so that nothing compiles and no memory runs out once it serves."""
 
 import time
+from collections.abc import Sequence
 
 import torch
 
@@ -12,11 +13,12 @@ from kvrelay_kernels.launch import build_launchers, compile_only
 
 
 @torch.inference_mode()
-def compile_kernels(runner: Runner, limits: Limits, hardware: Hardware) -> None:
+def compile_kernels(runner: Runner, limits: Limits, hardware: Hardware, token_counts: Sequence[int]) -> None:
+    """Ranks meet in collectives here, so all are given the same `token_counts`."""
     with compile_only() as kernels:
-        _launch_every_variant(runner, limits, hardware)
+        _launch_every_variant(runner, limits, hardware, token_counts)
     build_launchers(kernels)
-    _launch_every_variant(runner, limits, hardware)  # loads them
+    _launch_every_variant(runner, limits, hardware, token_counts)  # loads them
 
 
 @torch.inference_mode()
@@ -29,6 +31,8 @@ def run_largest_step(runner: Runner, limits: Limits, hardware: Hardware) -> floa
     torch.cuda.synchronize()
     elapsed_s = time.perf_counter() - started_s
     runner.model.rehearse(runner.inputs.gather(shape), runner.memory.caches)
+    if not runner.mesh.is_last_stage:
+        return elapsed_s
     scored = runner.model.logits(hidden[:SCORED_TOKENS_AT_ONCE])
     runner.sampler.score(scored, [0] * len(scored), num_top=1)
     runner.model.logits(hidden[: limits.max_num_seqs])
@@ -56,16 +60,20 @@ def capture_graphs(runner: Runner, shapes: list[StepShape]) -> None:
     torch.cuda.synchronize()
 
 
-def _launch_every_variant(runner: Runner, limits: Limits, hardware: Hardware) -> None:
+def _launch_every_variant(
+    runner: Runner, limits: Limits, hardware: Hardware, token_counts: Sequence[int]
+) -> None:
     """Every step here is all padding, so it touches only the dummy page."""
     inputs = runner.inputs
-    counts = {min(count, limits.max_step_tokens) for count in runner.model.variant_token_counts}
+    counts = {min(count, limits.max_step_tokens) for count in token_counts}
     for count in sorted(counts | {1, limits.max_num_seqs, limits.max_step_tokens}):
         if count <= limits.max_num_seqs:
             runner.run_layers(StepShape(count, has_chunks=False))
         hidden = runner.run_layers(StepShape(count, has_chunks=True))
         runner.model.rehearse(inputs.gather(StepShape(count, has_chunks=True)), runner.memory.caches)
-        logits = runner.model.logits(hidden[: max(limits.max_num_seqs, SCORED_TOKENS_AT_ONCE)])
-    runner.sampler.score(logits[:1], [0], num_top=1)
+        if runner.mesh.is_last_stage:
+            logits = runner.model.logits(hidden[: max(limits.max_num_seqs, SCORED_TOKENS_AT_ONCE)])
+    if runner.mesh.is_last_stage:
+        runner.sampler.score(logits[:1], [0], num_top=1)
     runner.sampler.warm_up(hardware.dtype)
     inputs.keep_drawn(inputs.last_indices[:1])
