@@ -104,6 +104,23 @@ FAMILIES = {
         },
     ),
     "qwen3": Family("qwen3", {"head_dim": 32}, sharded=True),
+    "qwen3_moe": Family(
+        "qwen3_moe",
+        {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "norm_topk_prob": True},
+        sharded=True,
+    ),
+    "granitemoe": Family(
+        "granitemoe",
+        {
+            "num_local_experts": 8,
+            "intermediate_size": 48,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.5,
+            "rms_norm_eps": 1e-3,
+        },
+    ),
 }
 
 

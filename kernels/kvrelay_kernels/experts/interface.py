@@ -1,0 +1,62 @@
+"""What a model sees of the expert kernels, whichever ones run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from kvrelay_kernels.layers import Norm, Residual
+
+NO_EXPERT = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a token's logits become its choice of experts, and their weights."""
+
+    num_experts: int
+    top_k: int
+    sigmoid: bool = False  # gives the scores, in place of a softmax
+    normalise: bool = True  # the chosen scores are made to sum to 1
+    scale: float = 1.0  # applied after that
+    # Experts lie in equal groups. A token chooses within those whose two best scores have the largest sums.
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    routing: Routing
+    weight: Tensor  # [num_experts, hidden_size]
+    bias: Tensor | None = None  # float32 [num_experts]; added to scores for choosing, but not for weighting
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    inputs: Tensor  # [num_tokens, hidden_size]: the normed hidden states
+    experts: Tensor  # int32 [num_tokens, top_k]; NO_EXPERT for a padding token
+    weights: Tensor  # float32 [num_tokens, top_k]
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertWeights:
+    held: range  # the experts that this rank has
+    gate_up: Tensor  # [len(held), 2 * inner_size, hidden_size]
+    down: Tensor  # [len(held), hidden_size, inner_size]
+
+
+class ExpertKernels(Protocol):
+    def variant_token_counts(self, routing: Routing) -> Sequence[int]:
+        """For each kernel variant, the fewest tokens that launch it."""
+
+    def route(self, residual: Residual, norm: Norm, router: Router, num_real: Tensor) -> Choices:
+        """Tokens from `num_real` (int32 [1]) on are padding."""
+
+    def add_experts(
+        self, residual: Residual, choices: Choices, weights: ExpertWeights, routing: Routing
+    ) -> None:
+        """residual += weight * down(silu(gate) * up), for each choice of an expert that is held."""
+
+    def apply_gate(self, values: Tensor, inputs: Tensor, gate: Tensor) -> None:
+        """values *= sigmoid(inputs @ gate.T), where `gate` is [1, hidden_size]."""

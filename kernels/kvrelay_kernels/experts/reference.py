@@ -1,0 +1,69 @@
+"""The expert kernels in plain torch. This is the CPU path."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay_kernels.experts.interface import NO_EXPERT, Choices, ExpertWeights, Router, Routing
+from kvrelay_kernels.layers import Linear, Norm, Residual
+from kvrelay_kernels.layers.reference import InvariantReferenceLayers, ReferenceLayers, rms_norm
+
+
+class ReferenceExperts:
+    def __init__(self, batch_invariant: bool) -> None:
+        self._batch_invariant = batch_invariant
+        self._layers = InvariantReferenceLayers() if batch_invariant else ReferenceLayers()
+
+    def variant_token_counts(self, routing: Routing) -> list[int]:
+        return [1]
+
+    def route(self, residual: Residual, norm: Norm, router: Router, num_real: Tensor) -> Choices:
+        routing, inputs = router.routing, rms_norm(residual.hidden, norm)
+        logits = self._product(inputs.float(), router.weight.float())
+        scores = self._elementwise(torch.sigmoid, logits) if routing.sigmoid else logits.softmax(-1)
+        ranking = scores if router.bias is None else scores + router.bias
+        experts = _within_best_groups(ranking, routing).topk(routing.top_k).indices
+        weights = scores.gather(1, experts)
+        if routing.normalise:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20
+        is_padding = torch.arange(len(inputs), device=inputs.device)[:, None] >= num_real
+        return Choices(inputs, experts.int().masked_fill_(is_padding, NO_EXPERT), weights * routing.scale)
+
+    def add_experts(
+        self, residual: Residual, choices: Choices, weights: ExpertWeights, routing: Routing
+    ) -> None:
+        experts, order = choices.experts.flatten().sort()
+        chosen, counts = (values.tolist() for values in experts.unique_consecutive(return_counts=True))
+        tokens = (order // routing.top_k).split(counts)
+        shares = choices.weights.flatten()[order, None].split(counts)
+        total = torch.zeros_like(residual.hidden, dtype=torch.float32)
+        for expert, its_tokens, its_shares in zip(chosen, tokens, shares, strict=True):
+            if expert in weights.held:
+                index = expert - weights.held.start
+                gate, up = self._product(choices.inputs[its_tokens], weights.gate_up[index]).chunk(2, -1)
+                outputs = self._product(self._elementwise(functional.silu, gate) * up, weights.down[index])
+                total.index_add_(0, its_tokens, outputs * its_shares)
+        residual.hidden.add_(total)
+
+    def apply_gate(self, values: Tensor, inputs: Tensor, gate: Tensor) -> None:
+        values.mul_(self._elementwise(torch.sigmoid, self._product(inputs, gate)))
+
+    def _product(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        result = Residual(inputs.new_zeros(len(inputs), len(weight)))
+        self._layers.add_linear(result, inputs, Linear(weight))
+        return result.hidden
+
+    def _elementwise(self, function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+        # Vector and scalar exp differ, and which elements get which depends on the number of rows.
+        return torch.stack([function(row) for row in values]) if self._batch_invariant else function(values)
+
+
+def _within_best_groups(ranking: Tensor, routing: Routing) -> Tensor:
+    if routing.top_groups == routing.num_groups:
+        return ranking
+    groups = ranking.unflatten(1, (routing.num_groups, -1))
+    merits = groups.topk(2).values.sum(-1)
+    worst = merits.topk(routing.num_groups - routing.top_groups, largest=False).indices
+    return groups.scatter(1, worst[:, :, None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
