@@ -1,12 +1,13 @@
 """Random attention steps, and their exact results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 
 from kvrelay_kernels.attention import AttentionShape
 from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.fp8 import FP8, raw
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Pool:
     kv: list
     page_tables: torch.Tensor
     pages: torch.Tensor
+    decode_tokens: int = 1
 
     @classmethod
     def random(cls, shape, lengths, device, *, num_layers=2, first_page=1):
@@ -26,26 +28,31 @@ class Pool:
         def normal(*size):
             return torch.randn(size, generator=generator, device=device).to(shape.dtype)
 
+        kv_dtype = FP8 if shape.fp8 else shape.dtype
         page_counts = [-(-length // shape.page_size) for length in lengths]
         page_ids = first_page + torch.randperm(sum(page_counts), generator=generator, device=device)
         page_tables = torch.zeros(len(lengths), max(page_counts) + 3, dtype=torch.int32, device=device)
         for table, ids in zip(page_tables, page_ids.split(page_counts), strict=True):
             table[: len(ids)] = ids
         page_shape = (num_layers, 2, shape.num_kv_heads, shape.page_size, shape.head_dim)
-        pool = torch.empty(first_page + len(page_ids), *page_shape, dtype=shape.dtype, device=device)
+        pool = torch.empty(first_page + len(page_ids), *page_shape, dtype=kv_dtype, device=device)
         queries = [2 * normal(length, shape.num_heads, shape.head_dim) for length in lengths]
-        kv = [normal(length, 2, shape.num_kv_heads, shape.head_dim) for length in lengths]
+        kv = [normal(length, 2, shape.num_kv_heads, shape.head_dim).to(kv_dtype) for length in lengths]
         return cls(shape, queries, kv, page_tables, pool[:, -1])
+
+    def of_rank(self, rank, num_ranks):
+        """The same sequences, for one of the ranks that interleave their tokens."""
+        return replace(self, shape=replace(self.shape, first_token=rank, token_stride=num_ranks))
 
     def step(self, decodes, chunks, padding=0):
         """The batch and queries. A decode is (sequence, position), and a chunk (sequence, start, end)."""
-        spans = _spans(decodes, chunks)
+        spans = self._spans(decodes, chunks)
         device, page_size = self.pages.device, self.shape.page_size
         self.pages.fill_(torch.nan)
         for seq, _, end in spans:
-            positions = torch.arange(end, device=device)
-            page_ids = self.page_tables[seq, positions // page_size]
-            self.pages[page_ids, :, :, positions % page_size] = self.kv[seq][:end]
+            held = self.kv[seq][self.shape.first_token : end : self.shape.token_stride]
+            keys = torch.arange(len(held), device=device)
+            raw(self.pages)[self.page_tables[seq, keys // page_size], :, :, keys % page_size] = raw(held)
 
         def int32(values):
             return torch.tensor(values, dtype=torch.int32, device=device)
@@ -63,18 +70,21 @@ class Pool:
             max_decodes=len(decodes) + padding,
             max_chunks=len(chunks) + padding if chunks else 0,
             rows=unread,
+            decode_tokens=self.decode_tokens,
         )
         # Queries are a slice of the fused projection's output.
         width = self.shape.num_heads + 2 * self.shape.num_kv_heads
-        fused = self.pages.new_full((len(unread), width, self.shape.head_dim), torch.nan)
+        fused = self.queries[0].new_full((len(unread), width, self.shape.head_dim), torch.nan)
         query = fused[:, : self.shape.num_heads]
         query[: starts[-1]] = torch.cat([self.queries[seq][start:end] for seq, start, end in spans])
         return batch, query
 
-    def attend(self, kernels, decodes, chunks, *, window=None, padding=0):
+    def attend(self, kernels, decodes, chunks, *, window=None, padding=0, log_sums=None):
         batch, query = self.step(decodes, chunks, padding)
         plan = kernels.plan(batch, self.shape)
-        output = kernels.attend(query, self.pages, plan, scale=self.shape.head_dim**-0.5, window=window)
+        output = kernels.attend(
+            query, self.pages, plan, scale=self.shape.head_dim**-0.5, window=window, log_sums=log_sums
+        )
         assert output.is_contiguous()
         assert output.shape == query.shape
         return output[: len(output) - padding]
@@ -82,7 +92,7 @@ class Pool:
     def exact(self, decodes, chunks, *, window=None):
         """The definition, in float64."""
         outputs = []
-        for seq, start, end in _spans(decodes, chunks):
+        for seq, start, end in self._spans(decodes, chunks):
             keys, values = self.kv[seq][:end].double().repeat_interleave(self.shape.group_size, 2).unbind(1)
             scores = torch.einsum("qhd,khd->hqk", self.queries[seq][start:end].double(), keys)
             positions = torch.arange(end, device=scores.device)
@@ -92,6 +102,5 @@ class Pool:
             outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
         return torch.cat(outputs)
 
-
-def _spans(decodes, chunks):
-    return [(seq, position, position + 1) for seq, position in decodes] + list(chunks)
+    def _spans(self, decodes, chunks):
+        return [(seq, position, position + self.decode_tokens) for seq, position in decodes] + list(chunks)

@@ -35,9 +35,13 @@ class Architecture:
     logit_scale: float = 1.0
 
 
-def read_common(config: Config, build_layer: BuildLayer, *, rotary_dim: int) -> Architecture:
+def read_common(
+    config: Config, build_layer: BuildLayer, *, rotary_dim: int, partial_rope: bool = False
+) -> Architecture:
+    """With `partial_rope`, the config's partial_rotary_factor says how much of `rotary_dim` turns."""
     _refuse_unsupported(config)
-    rope = read_rope(config.rope_parameters(), rotary_dim, config.integer("max_position_embeddings"))
+    max_positions = config.integer("max_position_embeddings")
+    rope = read_rope(config.rope_parameters(), rotary_dim, max_positions, partial=partial_rope)
     return Architecture(
         config=config,
         build_layer=build_layer,

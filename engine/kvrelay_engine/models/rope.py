@@ -13,12 +13,12 @@ from kvrelay_core.errors import StartupError
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians a position, for each of head_dim / 2 pairs
+    frequencies: tuple[float, ...]  # radians a position, for each of rotary_dim / 2 pairs
     magnitude: float  # scales both queries and keys
     max_positions: int
 
     def table(self, num_positions: int, device: torch.device) -> Tensor:
-        """float32 [num_positions, head_dim]: cosines, then sines. Angles are float32, as in training."""
+        """float32 [num_positions, rotary_dim]: cosines, then sines. Angles are float32, as in training."""
         positions = torch.arange(num_positions, dtype=torch.float32, device=device)
         angles = positions[:, None] * torch.tensor(self.frequencies, dtype=torch.float32, device=device)
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.magnitude
@@ -81,18 +81,34 @@ def _yarn(frequencies: Tensor, parameters: Mapping[str, Any], max_positions: int
 _SCHEMES: dict[str, _Scheme] = {"default": _default, "linear": _linear, "llama3": _llama3, "yarn": _yarn}
 
 
-def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+def _rotary_dim(factor: Any, head_dim: int, partial: bool) -> int:
+    if factor in (None, 1):
+        return head_dim
+    if not partial:
+        raise StartupError("A partial_rotary_factor other than 1 is not supported for this architecture.")
+    rotary_dim = int(head_dim * factor) if isinstance(factor, float) and 0 < factor < 1 else 0
+    if not rotary_dim or rotary_dim % 2:
+        raise StartupError(
+            f"partial_rotary_factor is {factor!r}, but must choose an even number of a head's {head_dim} "
+            "features. Correct config.json or --hf-overrides."
+        )
+    return rotary_dim
+
+
+def read_rope(
+    parameters: Mapping[str, Any], head_dim: int, max_positions: int, *, partial: bool = False
+) -> Rope:
+    """`partial` says that the family honours partial_rotary_factor."""
     rope_type = parameters["rope_type"]
     if str(rope_type) not in _SCHEMES:
         raise StartupError(f"The rope type {rope_type!r} is not supported. Use one of {', '.join(_SCHEMES)}.")
     if any(isinstance(value, Mapping) for value in parameters.values()):
         raise StartupError("Rope parameters that differ by layer type are not supported.")
-    if parameters.get("partial_rotary_factor") not in (None, 1):
-        raise StartupError("A partial_rotary_factor other than 1 is not supported for this architecture.")
+    rotary_dim = _rotary_dim(parameters.get("partial_rotary_factor"), head_dim, partial)
     fault = f"The rope parameters {dict(parameters)} are not valid. Correct config.json or --hf-overrides."
     try:
         unscaled = 1 / parameters["rope_theta"] ** (
-            torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+            torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
         )
         rope = _SCHEMES[rope_type](unscaled, parameters, max_positions)
         if all(0 < value < math.inf for value in (*rope.frequencies, rope.magnitude)):

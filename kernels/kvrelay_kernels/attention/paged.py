@@ -35,7 +35,14 @@ class PagedAttention:
         return PagedPlan(batch, shape)
 
     def attend(
-        self, query: Tensor, pages: Tensor, plan: PagedPlan, *, scale: float, window: int | None
+        self,
+        query: Tensor,
+        pages: Tensor,
+        plan: PagedPlan,
+        *,
+        scale: float,
+        window: int | None,
+        log_sums: Tensor | None = None,
     ) -> Tensor:
         window = min(window or _NO_WINDOW, _NO_WINDOW)
         if window not in plan.work:

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvrelay_kernels.attention.interface import AttentionShape
 from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.fp8 import raw
 
 # A group of decoding sequences is padded to its longest. Its gathered KV should stay in the CPU's cache,
 # and padding should cost less than another round of calls.
@@ -30,7 +31,7 @@ class _Context:
         self._offsets = positions % page_size
         self._rows: dict[int, Tensor] = {}  # by page stride, which layers share
 
-    def gather(self, pages: Tensor) -> Sequence[Tensor]:
+    def gather(self, pages: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
         """Keys and values, each [num_seqs, num_kv_heads, length, head_dim], in one copy."""
         num_pages, _, num_kv_heads, page_size, head_dim = pages.shape
         page_rows = pages.stride(0) // head_dim
@@ -39,25 +40,30 @@ class _Context:
             tokens = self._page_ids * page_rows + self._offsets
             self._rows[page_rows] = (tokens[:, None] + heads * page_size).flatten()
         num_rows = (num_pages - 1) * page_rows + 2 * num_kv_heads * page_size
-        rows = pages.as_strided((num_rows, head_dim), (head_dim, 1)).index_select(0, self._rows[page_rows])
-        return rows.view(2, len(self._offsets), num_kv_heads, -1, head_dim).unbind()
+        rows = raw(pages).as_strided((num_rows, head_dim), (head_dim, 1))
+        rows = rows.index_select(0, self._rows[page_rows]).view(pages.dtype).to(dtype)
+        num_seqs, length = self._offsets.shape
+        return rows.view(2, num_seqs, num_kv_heads, length, head_dim).unbind()
 
 
 @dataclass(frozen=True, slots=True)
 class _DecodeGroup:
     tokens: Tensor
     context: _Context
-    padding_mask: Tensor | None
+    distances: Tensor  # [num_seqs, 1, 1 or decode_tokens * group_size, length]
+    causal_mask: Tensor | None
 
 
 @dataclass(frozen=True, slots=True)
 class _Chunk:
     tokens: slice
+    position: int  # the first token's
     context: _Context
 
 
 @dataclass(frozen=True, slots=True)
 class ReferencePlan:
+    shape: AttentionShape
     decode_groups: list[_DecodeGroup]
     chunks: list[_Chunk]
 
@@ -69,39 +75,67 @@ class ReferenceAttention:
     def plan(self, batch: Batch, shape: AttentionShape) -> ReferencePlan:
         num_decodes, num_seqs = batch.counts.tolist()
         starts, seq_lens = batch.query_starts.tolist(), batch.seq_lens.tolist()
-        num_grouped = 0 if self._batch_invariant else num_decodes
+        num_grouped = 0 if self._batch_invariant or shape.token_stride > 1 else num_decodes
 
         def context_of(seqs: list[int]) -> _Context:
-            return _Context(batch.page_tables[seqs], [seq_lens[seq] for seq in seqs], shape.page_size)
+            num_keys = [shape.keys_before(seq_lens[seq]) for seq in seqs]
+            return _Context(batch.page_tables[seqs], num_keys, shape.page_size)
 
-        groups = []
-        for seqs in _alike(seq_lens[:num_grouped], 2 * shape.num_kv_heads * shape.head_dim):
-            context = context_of(seqs)
-            padded = seq_lens[seqs[0]] != seq_lens[seqs[-1]]
-            mask = _mask(context.distances, None, shape.dtype)[:, None, None] if padded else None
-            groups.append(_DecodeGroup(torch.tensor(seqs, device=batch.seq_lens.device), context, mask))
-        chunks = [
-            _Chunk(slice(starts[seq], starts[seq + 1]), context_of([seq]))
-            for seq in range(num_grouped, num_seqs)
-        ]
-        return ReferencePlan(groups, chunks)
+        def group_of(seqs: list[int]) -> _DecodeGroup:
+            context, device = context_of(seqs), batch.seq_lens.device
+            tokens = [token for seq in seqs for token in range(starts[seq], starts[seq + 1])]
+            distances = context.distances[:, None, None]
+            if batch.decode_tokens > 1:
+                before_last = torch.arange(batch.decode_tokens - 1, -1, -1, device=device)
+                distances = distances - before_last.repeat_interleave(shape.group_size)[:, None]
+            sees_all = batch.decode_tokens == 1 and seq_lens[seqs[0]] == seq_lens[seqs[-1]]
+            mask = None if sees_all else _mask(distances, None, shape.dtype)
+            return _DecodeGroup(torch.tensor(tokens, device=device), context, distances, mask)
+
+        def chunk_of(seq: int) -> _Chunk:
+            start, end = starts[seq], starts[seq + 1]
+            return _Chunk(slice(start, end), seq_lens[seq] - (end - start), context_of([seq]))
+
+        groups = map(group_of, _alike(seq_lens[:num_grouped], 2 * shape.num_kv_heads * shape.head_dim))
+        return ReferencePlan(shape, list(groups), list(map(chunk_of, range(num_grouped, num_seqs))))
 
     def attend(
-        self, query: Tensor, pages: Tensor, plan: ReferencePlan, *, scale: float, window: int | None
+        self,
+        query: Tensor,
+        pages: Tensor,
+        plan: ReferencePlan,
+        *,
+        scale: float,
+        window: int | None,
+        log_sums: Tensor | None = None,
     ) -> Tensor:
         output = query.new_zeros(query.shape)
+        if log_sums is not None:
+            log_sums.fill_(-torch.inf)
         for group in plan.decode_groups:
-            mask = group.padding_mask
-            if window is not None:
-                mask = _mask(group.context.distances, window, query.dtype)[:, None, None]
-            keys, values = group.context.gather(pages)
-            attended = _attend_one_each(query.index_select(0, group.tokens), keys, values, mask, scale)
+            mask = group.causal_mask if window is None else _mask(group.distances, window, query.dtype)
+            keys, values = group.context.gather(pages, query.dtype)
+            attended = _attend_decodes(query.index_select(0, group.tokens), keys, values, mask, scale)
             output.index_copy_(0, group.tokens, attended)
-        attend_chunk = _attend_token_by_token if self._batch_invariant else _attend_in_tiles
         for chunk in plan.chunks:
-            keys, values = chunk.context.gather(pages)
-            attend_chunk(query[chunk.tokens], keys, values, output[chunk.tokens], scale, window)
+            keys, values = chunk.context.gather(pages, query.dtype)
+            tokens = chunk.tokens
+            if not self._batch_invariant and log_sums is None:
+                _attend_in_tiles(query[tokens], keys, values, output[tokens], scale, window)
+                continue
+            attend = _attend_token_by_token if self._batch_invariant else _attend_interleaved
+            for rows, attended, scores in attend(
+                query[tokens], keys, values, chunk, plan.shape, scale, window
+            ):
+                output[tokens][rows] = attended
+                if log_sums is not None:
+                    log_sums[tokens][rows] = scores.logsumexp(-1)
         return output
+
+    def gate(self, context: Tensor, gates: Tensor) -> None:
+        # Vector and scalar exp differ, and which elements get which depends on how threads share the rows.
+        for rows in range(len(context)) if self._batch_invariant else [slice(None)]:
+            context[rows].mul_(gates[rows].sigmoid())
 
 
 def _alike(seq_lens: Sequence[int], token_elements: int) -> Iterator[list[int]]:
@@ -127,29 +161,57 @@ def _mask(distances: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(distances, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
-def _attend_one_each(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
-) -> Tensor:
+def _attend_decodes(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     # A KV head's query heads stand in for tokens, so that its KV is read once.
-    grouped = query.unflatten(1, (keys.shape[1], -1))
-    return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
+    num_seqs, num_kv_heads, _, head_dim = keys.shape
+    grouped = query.view(num_seqs, len(query) // num_seqs, num_kv_heads, -1, head_dim).transpose(1, 2)
+    attended = scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=scale)
+    return attended.view(grouped.shape).transpose(1, 2).reshape(query.shape)
 
 
 def _attend_token_by_token(
-    query: Tensor, keys: Tensor, values: Tensor, output: Tensor, scale: float, window: int | None
-) -> None:
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    chunk: _Chunk,
+    shape: AttentionShape,
+    scale: float,
+    window: int | None,
+) -> Iterator[tuple[int | slice, Tensor, Tensor]]:
     """A token's sums have the same shapes and contents in any step, and so the same rounding.
 
     They avoid BLAS and SDPA, whose rounding depends on alignment and on the number of threads.
     """
-    num_earlier = keys.shape[2] - len(query)
     grouped = query.float().unflatten(1, (keys.shape[1], -1, 1))  # [num_tokens, num_kv_heads, group, 1, dim]
     keys, values = keys[0, :, None].float(), values[0, :, None].float()
     for token, heads in enumerate(grouped):
-        end = num_earlier + token + 1
-        seen = slice(0 if window is None else max(end - window, 0), end)
-        weights = ((heads * keys[:, :, seen]).sum(-1) * scale).softmax(-1)
-        output[token] = (weights[..., None] * values[:, :, seen]).sum(2).flatten(0, 1)
+        end = chunk.position + token + 1
+        seen = slice(shape.keys_before(end - (window or end)), shape.keys_before(end))
+        scores = (heads * keys[:, :, seen]).sum(-1) * scale
+        attended = (scores.softmax(-1)[..., None] * values[:, :, seen]).sum(2)
+        yield token, attended.flatten(0, 1), scores.flatten(0, 1)
+
+
+def _attend_interleaved(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    chunk: _Chunk,
+    shape: AttentionShape,
+    scale: float,
+    window: int | None,
+) -> Iterator[tuple[int | slice, Tensor, Tensor]]:
+    """In tiles, but without SDPA, which keeps its scores to itself."""
+    grouped = query.float().unflatten(1, (keys.shape[1], -1)) * scale
+    keys, values = keys[0].float(), values[0].float()
+    positions = chunk.position + torch.arange(len(query), device=query.device)
+    key_positions = shape.first_token + shape.token_stride * torch.arange(keys.shape[1], device=query.device)
+    for start in range(0, len(query), _TILE_TOKENS):
+        tile = slice(start, start + _TILE_TOKENS)
+        mask = _mask(positions[tile, None] - key_positions, window, torch.float32)
+        scores = torch.einsum("thgd,hkd->thgk", grouped[tile], keys).add_(mask[:, None, None])
+        attended = torch.einsum("thgk,hkd->thgd", scores.softmax(-1), values)
+        yield tile, attended.flatten(1, 2), scores.flatten(1, 2)
 
 
 def _attend_in_tiles(

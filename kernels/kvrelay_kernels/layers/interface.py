@@ -25,8 +25,10 @@ class Norm:
 class Rotary:
     """What happens to query and key heads before attention: a norm, if any, then the rotation."""
 
-    table: Tensor  # float32 [max_model_len, head_dim]: a position's cosines, then its sines
+    # float32 [max_model_len, rotary_dim]: a position's cosines, then its sines. Later features do not turn.
+    table: Tensor
     norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
+    gated: bool = False  # each query head is followed by its output's gate, which is left as it is
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay_kernels.fp8 import raw, to_raw
 from kvrelay_kernels.layers.interface import Linear, Norm, Residual, Rotary
 
 _TILE_TOKENS = 16
@@ -18,9 +19,9 @@ def rms_norm(hidden: Tensor, norm: Norm) -> Tensor:
 
 
 def rotate(heads: Tensor, cos_sin: Tensor) -> None:
-    """Turn each pair (i, i + head_dim / 2) of [num_tokens, num_heads, head_dim] in place."""
+    """Turn each pair (i, i + rotary_dim / 2) of [num_tokens, num_heads, head_dim] in place."""
     cos, sin = cos_sin.unsqueeze(1).chunk(2, -1)
-    first, second = heads.chunk(2, -1)
+    first, second = heads[..., : cos_sin.shape[1]].chunk(2, -1)
     # Not addcmul, whose vector body and scalar tail may round differently.
     turned = (first * cos).sub_(second * sin)
     second.copy_((second * cos).add_(first * sin))
@@ -63,6 +64,8 @@ class ReferenceLayers:
     ) -> Tensor:
         _, _, num_kv_heads, page_size, head_dim = pages.shape
         heads = qkv.unflatten(1, (-1, head_dim))
+        if rotary.gated:
+            heads = torch.cat([heads[:, : -2 * num_kv_heads : 2], heads[:, -2 * num_kv_heads :]], 1)
         num_heads = heads.shape[1] - 2 * num_kv_heads
         query = heads[:, :num_heads]
         key_value = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
@@ -71,7 +74,7 @@ class ReferenceLayers:
             query.copy_(rms_norm(query, query_norm))
             key_value[:, 0] = rms_norm(key_value[:, 0], key_norm)
         rotate(heads[:, : num_heads + num_kv_heads], rotary.table.index_select(0, positions))
-        pages[slots // page_size, :, :, slots % page_size] = key_value
+        raw(pages)[slots // page_size, :, :, slots % page_size] = to_raw(key_value, pages)
         return query
 
     def _product(self, inputs: Tensor, linear: Linear) -> Tensor:
