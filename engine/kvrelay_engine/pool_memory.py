@@ -1,9 +1,10 @@
-"""Decides how many pages the KV pool gets."""
+"""Divides memory among the pool's pages, its snapshots and the rows' live recurrent state."""
 
 import logging
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -22,6 +23,45 @@ _UNCOUNTED_BYTES = 1280 << 20
 _CONTEXT_BYTES = 512 << 20  # the part of that which is in use already when the pool is sized
 _CPU_POOL_BYTES = 2 << 30
 _MAX_DEFAULT_PAGES = 1 << 16  # bounds the bookkeeping when a model's pages are tiny
+_MAX_SNAPSHOTS = 1 << 12  # likewise
+_MIN_SNAPSHOTS = 2  # one that is being restored, and one that is being taken
+# Qwen3-Next's state is as large as the KV of 3,000 tokens. At that length these fill up together with the
+# pages, and leave a snapshot for every other row.
+_LIVE_SHARE_OF_FREE = 0.4
+_SNAPSHOT_SHARE_OF_POOL = 1 / 3
+
+
+def fit_rows(
+    specs: Sequence[CacheSpec],
+    config: EngineConfig,
+    limits: Limits,
+    hardware: Hardware,
+    host_bytes: int | None = None,
+) -> Limits:
+    """Once the weights are loaded: lowers the default of --max-num-seqs to the live state that fits."""
+    row_bytes = sum(describe(spec, limits.page_size).page_bytes for spec in specs if spec.entry.recurrent)
+    if not row_bytes:
+        return limits
+    if hardware.is_gpu:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved()
+        usable = min(free, allowed) - _UNCOUNTED_BYTES
+        if config.kv_cache_bytes is not None:  # the card may be shared
+            usable = min(usable, int(config.kv_cache_bytes / (1 - _LIVE_SHARE_OF_FREE)))
+    else:
+        free = _host_bytes(host_bytes)
+        usable = free // 4
+    if config.max_num_seqs is None:
+        num_rows = min(limits.max_num_seqs, max(1, int(usable * _LIVE_SHARE_OF_FREE) // row_bytes))
+        limits = replace(limits, max_num_seqs=num_rows, max_chunks=min(limits.max_chunks, num_rows))
+    if (limits.max_num_seqs + 1) * row_bytes > free:
+        raise StartupError(
+            f"Each running sequence keeps {row_bytes / 2**20:.1f} MiB of recurrent state, and "
+            f"{limits.max_num_seqs} of them do not fit in the {free / 2**30:.1f} GiB of free memory. "
+            "Lower --max-num-seqs, or share the model among more ranks."
+        )
+    return limits
 
 
 def plan_layout(
@@ -31,22 +71,34 @@ def plan_layout(
     hardware: Hardware,
     host_bytes: int | None = None,
 ) -> CacheLayout:
-    """On a GPU, the largest step has run already, and torch has recorded its peak memory."""
+    """On a GPU, the largest step has run already with the live state, and torch has recorded its peak memory.
+
+    A pipeline stage may lack a kind of group. Its count of that kind then says nothing.
+    """
     groups = tuple(describe(spec, limits.page_size) for spec in specs)
-    page_bytes = sum(group.page_bytes for group in groups)
+    page_bytes = sum(group.page_bytes for group in groups if not group.recurrent)
+    snapshot_bytes = sum(group.page_bytes for group in groups if group.recurrent)
     if hardware.is_gpu:
         size_bytes = _gpu_pool_bytes(config, limits)
     else:
-        size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, page_bytes, host_bytes)
-    num_pages = size_bytes // page_bytes
-    if num_pages < 1:
+        size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, page_bytes, snapshot_bytes, host_bytes)
+    least_bytes = page_bytes + _MIN_SNAPSHOTS * snapshot_bytes
+    if size_bytes < least_bytes:
+        least = f"one page and {_MIN_SNAPSHOTS} snapshots take" if snapshot_bytes else "one page takes"
         raise StartupError(
-            f"The KV cache gets {max(size_bytes, 0)} bytes, but one page takes {page_bytes}. Raise "
+            f"The KV cache gets {max(size_bytes, 0)} bytes, but {least} {least_bytes}. Raise "
             "--kv-cache-size or --gpu-memory-utilization, or use a smaller model."
         )
+    num_snapshots = 0
+    if snapshot_bytes:
+        share = min(int(size_bytes * _SNAPSHOT_SHARE_OF_POOL), size_bytes - page_bytes)
+        num_snapshots = (share if page_bytes else size_bytes) // snapshot_bytes
+        num_snapshots = min(max(num_snapshots, _MIN_SNAPSHOTS), _MAX_SNAPSHOTS)
+    size_bytes -= num_snapshots * snapshot_bytes
+    num_pages = size_bytes // page_bytes if page_bytes else _MAX_DEFAULT_PAGES
     if config.kv_cache_bytes is None:
         num_pages = min(num_pages, _MAX_DEFAULT_PAGES)
-    return CacheLayout(groups, limits.page_size, num_pages + 1)  # and the dummy page
+    return CacheLayout(groups, limits.page_size, num_pages + 1, num_snapshots)  # and the dummy page
 
 
 def describe(spec: CacheSpec, page_size: int) -> CacheGroup:
@@ -64,10 +116,15 @@ def describe(spec: CacheSpec, page_size: int) -> CacheGroup:
     )
 
 
-def _cpu_pool_bytes(limits: Limits, page_bytes: int, host_bytes: int | None) -> int:
+def _host_bytes(limit: int | None) -> int:
+    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _cpu_pool_bytes(limits: Limits, page_bytes: int, snapshot_bytes: int, host_bytes: int | None) -> int:
     one_context = pages_for(limits.max_model_len, limits.page_size) * page_bytes
-    host_bytes = host_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(max(_CPU_POOL_BYTES, one_context), host_bytes // 4)
+    if snapshot_bytes:
+        one_context = math.ceil(one_context / (1 - _SNAPSHOT_SHARE_OF_POOL))
+    return min(max(_CPU_POOL_BYTES, one_context), _host_bytes(host_bytes) // 4)
 
 
 def _gpu_pool_bytes(config: EngineConfig, limits: Limits) -> int:

@@ -10,6 +10,7 @@ import msgspec
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
+from kvrelay_core.model_fields import flatten_text_config
 from kvrelay_router.intake.bodies import SamplingBody
 from kvrelay_router.text.tokenizer import Tokenizer
 from kvrelay_router.text.tools import TOOL_FORMATS
@@ -35,8 +36,8 @@ def load_served_model(config: RouterConfig) -> ServedModel:
             f"There is no tool call parser named {config.tool_call_parser!r}. "
             f"Give --tool-call-parser one of: {', '.join(TOOL_FORMATS)}."
         )
-    outer = _read_json(folder / "config.json") | dict(config.model.hf_overrides)
-    text_config = outer | (outer.get("text_config") or {})
+    stored, overrides = _read_json(folder / "config.json"), flatten_text_config(config.model.hf_overrides)
+    outer, text_config = stored | overrides, flatten_text_config(stored) | overrides
     generation = _read_json(folder / "generation_config.json")
     vocab_size = text_config.get("vocab_size")
     if not isinstance(vocab_size, int):

@@ -3,6 +3,7 @@
 In a test, use the `checkpoint` fixture: `checkpoint("qwen3")`, `checkpoint("llama", seed=1, head_dim=64)`.
 """
 
+import copy
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,6 +50,23 @@ _SHAPE = {
     "tie_word_embeddings": False,
 }
 
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_HYBRID_EXPERTS = _HYBRID | {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+
 
 @dataclass(frozen=True)
 class Family:
@@ -56,6 +74,7 @@ class Family:
     config: dict[str, Any] = field(default_factory=dict)
     sharded: bool = False
     adds_bos: bool = False  # the tokenizer does, as well as the chat template
+    multimodal: bool = False  # `config` is nested as its text_config
 
 
 FAMILIES = {
@@ -109,6 +128,13 @@ FAMILIES = {
         {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "norm_topk_prob": True},
         sharded=True,
     ),
+    "qwen3_next": Family("qwen3_next", _HYBRID_EXPERTS, sharded=True),
+    "qwen3_5": Family(
+        "qwen3_5",
+        _HYBRID | {"rope_parameters": _MROPE, "linear_num_value_heads": 12, "linear_key_head_dim": 32},
+        multimodal=True,
+    ),
+    "qwen3_5_moe": Family("qwen3_5_moe", _HYBRID_EXPERTS | {"rope_parameters": _MROPE}, multimodal=True),
     "granitemoe": Family(
         "granitemoe",
         {
@@ -129,19 +155,26 @@ def write_checkpoint(
 ) -> Path:
     """Write weights, configs and a tokenizer. `config` overrides fields of the family's config."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     spec = FAMILIES[family]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model_config = AutoConfig.for_model(spec.model_type, **(_SHAPE | spec.config | config))
-        model = AutoModelForCausalLM.from_config(model_config)
+        fields, kind = copy.deepcopy(_SHAPE | spec.config | config), AutoModelForCausalLM
+        if spec.multimodal:
+            tied, kind = fields["tie_word_embeddings"], AutoModelForImageTextToText
+            fields = {"text_config": fields, "vision_config": dict(_VISION), "tie_word_embeddings": tied}
+        model = kind.from_config(AutoConfig.for_model(spec.model_type, **fields))
         # They start as ones and zeros, which would hide a norm weight or a bias that is never loaded.
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
                 parameter.normal_(0.0, 0.2)
+            elif name.endswith("A_log"):  # most heads must remember for long, or a lost state would go unseen
+                parameter.copy_(torch.linspace(-8.0, -1.0, len(parameter))[torch.randperm(len(parameter))])
+            elif "norm" in name and not parameter.any():  # it is added to 1
+                parameter.uniform_(-0.4, 0.4)
             elif "norm" in name:
                 parameter.uniform_(0.6, 1.4)
     model.to(getattr(torch, dtype))

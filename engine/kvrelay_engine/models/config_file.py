@@ -14,6 +14,7 @@ import torch
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
+from kvrelay_core.model_fields import flatten_text_config
 
 _DEFAULT_ROPE_THETA = 10_000.0
 # What is read, and that config.json may leave out.
@@ -95,12 +96,13 @@ def read_config(source: ModelSource) -> Config:
         ) from error
     if not isinstance(stored, dict):
         raise StartupError(f"{path} is not a JSON object. Download it again.")
-    if unknown := sorted(source.hf_overrides.keys() - stored.keys() - _OPTIONAL_FIELDS):
+    stored, overrides = flatten_text_config(stored), flatten_text_config(source.hf_overrides)
+    if unknown := sorted(overrides.keys() - stored.keys() - _OPTIONAL_FIELDS):
         raise StartupError(
             f"--hf-overrides sets {', '.join(unknown)}, which the config of {source.name} does not have and "
             "which would change nothing. Check the spelling against config.json."
         )
-    return Config(source.name, _override(stored, source.hf_overrides))
+    return Config(source.name, _override(stored, overrides))
 
 
 def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class Decoder:
         self.variant_token_counts = parts.variant_token_counts()
         self.needs_chunk_spans = parts.needs_chunk_spans
         self.rehearsals = parts.rehearsals
+        self.recurrences = list(parts.recurrences.values())
         self.kernels = parts.layer_kernels
 
     def rehearse(self, batch: Batch, caches: Sequence[Tensor]) -> None:
@@ -43,6 +44,10 @@ class Decoder:
         for sublayer in self.sublayers:
             sublayer.add_to(residual, step)
         return self.kernels.settle(residual)
+
+    def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None:
+        for recurrence in self.recurrences:
+            recurrence.accept(caches, rows, counts)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.logits(hidden, self.norm)

@@ -38,6 +38,12 @@ class Sublayer(Protocol):
     def add_to(self, residual: Residual, step: Pass) -> None: ...
 
 
+class Recurrence(Protocol):
+    """Layers whose state moves on only by the decoded tokens that turn out to be accepted."""
+
+    def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None: ...
+
+
 class Model(Protocol):
     """This rank's part of a model. No method waits for a GPU, so each can be captured in a CUDA graph."""
 
@@ -63,6 +69,12 @@ class Model(Protocol):
         """Writes the step's KV, and returns [num_tokens, hidden_size] before the final norm.
 
         `hidden` is what the pipeline stage before this one returned. It is overwritten.
+        """
+
+    def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None:
+        """After a step with drafts: advance each row's recurrent state by its first `counts` decoded tokens.
+
+        Both are int32. The count is 0 for a row that did not decode, and for padding.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:

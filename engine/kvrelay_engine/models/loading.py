@@ -1,5 +1,7 @@
 """Builds a model on a device from its checkpoint."""
 
+from dataclasses import replace
+
 import torch
 
 from kvrelay_core.config import ModelSource
@@ -26,6 +28,10 @@ def load_model(
 ) -> Model:
     """Positions must stay below `max_model_len`."""
     weights = WeightLoader(source.folder, dtype, device)
+    # Multimodal checkpoints nest the language model, and so do some text models that were made from them.
+    nested = f"{architecture.trunk}.language_model"
+    if f"{nested}.norm.weight" in weights:
+        architecture = replace(architecture, trunk=nested)
     try:
         rope_table = architecture.rope.table(max_model_len, device)
         return Decoder(Parts(weights, mode, mesh or Mesh(), rope_table, kv_dtype or dtype), architecture)

@@ -1,13 +1,13 @@
 """What a model is built from: weights under their checkpoint names, kernels, caches and the other ranks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from kvrelay_engine.models.caches import Caches
-from kvrelay_engine.models.interface import Pass
+from kvrelay_engine.models.interface import Pass, Recurrence
 from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_engine.weights import Piece, Projection, WeightLoader
 from kvrelay_kernels import attention, layers
@@ -32,6 +32,7 @@ class Parts:
         self.needs_chunk_spans = False  # set by a layer whose launches depend on `Batch.chunks`
         # For kernels that no all-padding step launches. Each runs on a GPU at start-up, at its largest.
         self.rehearsals: list[Callable[[Pass], object]] = []
+        self.recurrences: dict[Hashable, Recurrence] = {}  # each is shared by the layers of one kind
         self._linears: list[Linear] = []
         self._after_load: list[Callable[[], object]] = []
         self._token_counts: set[int] = set()

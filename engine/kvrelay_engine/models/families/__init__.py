@@ -4,12 +4,13 @@ from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.models.architecture import Architecture
 from kvrelay_engine.models.config_file import read_config
-from kvrelay_engine.models.families import granite, llama, qwen3_moe
+from kvrelay_engine.models.families import granite, llama, qwen3_moe, qwen3_next
 from kvrelay_engine.models.families.family import Family
 
 FAMILIES: dict[str, Family] = {  # by model_type
     **llama.FAMILIES,
     **qwen3_moe.FAMILIES,
+    **qwen3_next.FAMILIES,
     **granite.FAMILIES,
 }
 
