@@ -67,6 +67,33 @@ _HYBRID_EXPERTS = _HYBRID | {
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True, "mrope_section": [2, 1, 1]}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
+_DEEPSEEK = _LATENT | {
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 16.0,
+        "original_max_position_embeddings": 128,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+# With few heads, many scores would be exactly 0, and transformers breaks ties by chance.
+_INDEXER = {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 24}
+
 
 @dataclass(frozen=True)
 class Family:
@@ -135,6 +162,9 @@ FAMILIES = {
         multimodal=True,
     ),
     "qwen3_5_moe": Family("qwen3_5_moe", _HYBRID_EXPERTS | {"rope_parameters": _MROPE}, multimodal=True),
+    "deepseek_v3": Family("deepseek_v3", _DEEPSEEK, sharded=True),
+    "deepseek_v32": Family("deepseek_v32", _DEEPSEEK | _INDEXER),
+    "glm_moe_dsa": Family("glm_moe_dsa", _LATENT | _INDEXER | {"qk_nope_head_dim": 24}),
     "granitemoe": Family(
         "granitemoe",
         {
@@ -177,6 +207,9 @@ def write_checkpoint(
                 parameter.uniform_(-0.4, 0.4)
             elif "norm" in name:
                 parameter.uniform_(0.6, 1.4)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0.0, 0.1)
     model.to(getattr(torch, dtype))
     model.generation_config = GenerationConfig(bos_token_id=BOS_ID, eos_token_id=[EOS_ID, TURN_END_ID])
     size_bytes = sum(parameter.nbytes for parameter in model.parameters())

@@ -4,7 +4,7 @@ from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.models.architecture import Architecture
 from kvrelay_engine.models.config_file import read_config
-from kvrelay_engine.models.families import granite, llama, qwen3_moe, qwen3_next
+from kvrelay_engine.models.families import deepseek, granite, llama, qwen3_moe, qwen3_next
 from kvrelay_engine.models.families.family import Family
 
 FAMILIES: dict[str, Family] = {  # by model_type
@@ -12,6 +12,7 @@ FAMILIES: dict[str, Family] = {  # by model_type
     **qwen3_moe.FAMILIES,
     **qwen3_next.FAMILIES,
     **granite.FAMILIES,
+    **deepseek.FAMILIES,
 }
 
 
