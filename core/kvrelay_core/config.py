@@ -28,6 +28,16 @@ class Speculation:
     method: Literal["mtp", "ngram"]
     num_drafts: int
 
+    @property
+    def key_lookahead(self) -> int:
+        """How many tokens after its own a page depends on: an MTP layer's KV depends on the next token."""
+        return int(self.method == "mtp")
+
+    @property
+    def spare_tokens(self) -> int:
+        """How far past the last token drawn a step may write KV: it verifies drafts, and MTP makes more."""
+        return 2 * self.num_drafts - 1 if self.method == "mtp" else self.num_drafts
+
 
 @dataclass(frozen=True, slots=True)
 class EngineConfig:

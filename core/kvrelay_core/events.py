@@ -65,3 +65,5 @@ class LaneTotals:
     received_tokens: int = 0
     restored_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

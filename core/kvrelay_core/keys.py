@@ -42,22 +42,26 @@ def tag_of(key: PageKey) -> int:
 
 
 class KeyChain:
-    """The page keys of a list of tokens that only ever grows."""
+    """The page keys of a list of tokens that only ever grows.
 
-    def __init__(self, root: PageKey, token_ids: Sequence[int], page_size: int) -> None:
+    With a `lookahead`, each key also covers that many of the tokens after its page.
+    """
+
+    def __init__(self, root: PageKey, token_ids: Sequence[int], page_size: int, lookahead: int = 0) -> None:
+        self.lookahead = lookahead
         self._token_ids = token_ids
         self._page_size = page_size
         self._chain = [root]  # then the keys of the full pages hashed so far
 
     def last(self, num_tokens: int) -> PageKey:
         """The key of the page that ends the first `num_tokens` tokens, be it full or partial."""
-        assert 0 < num_tokens <= len(self._token_ids)
-        chain, size = self._chain, self._page_size
+        chain, size, ahead = self._chain, self._page_size, self.lookahead
+        assert 0 < num_tokens <= len(self._token_ids) - ahead
         num_full, rest = divmod(num_tokens, size)
         for index in range(len(chain) - 1, num_full):
-            chain.append(page_key(chain[index], self._token_ids[index * size : (index + 1) * size]))
+            chain.append(page_key(chain[index], self._token_ids[index * size : (index + 1) * size + ahead]))
         if rest:
-            return page_key(chain[num_full], self._token_ids[num_tokens - rest : num_tokens])
+            return page_key(chain[num_full], self._token_ids[num_tokens - rest : num_tokens + ahead])
         return chain[num_full]
 
     def covering(self, num_tokens: int) -> list[PageKey]:

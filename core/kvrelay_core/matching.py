@@ -77,12 +77,15 @@ class Matcher:
     def _num_wanted(self, sequence: SequenceState) -> int:
         """The length under which an earlier attempt would have published this sequence's last page."""
         length = len(sequence.token_ids)
+        whole_pages = sequence.num_keyed - sequence.num_keyed % self._page_size
         if sequence.is_prefetch:
-            return length - length % self._page_size
+            return whole_pages
         if sequence.is_scoring:  # prompt logprobs need the logits, which are not cached
             return sequence.num_scored - sequence.num_scored % self._page_size
-        # A whole prompt gets KV before its first token is drawn, but the last token drawn has none yet.
-        return length if length == sequence.num_prompt_tokens else length - 1
+        if length > sequence.num_prompt_tokens:
+            return length - 1  # the last token drawn has no KV yet
+        # A whole prompt gets KV before its first token is drawn, unless that KV depends on the token.
+        return whole_pages if sequence.keys.lookahead else length
 
     def _useful_hints(self, sequence: SequenceState, num_local_pages: int, num_wanted: int) -> list[Hint]:
         def pays(hint: Hint) -> bool:

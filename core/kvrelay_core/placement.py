@@ -164,8 +164,9 @@ class Placer:
         sequence.num_published = match.num_tokens // self._page_size
         sequence.decoding = match.num_tokens == length - 1
         sequence.publishes = sequence.may_load = True
-        sequence.hints = ()
-        self._promise(sequence, sequence.keys.covering(length)[len(hits) : length // self._page_size])
+        sequence.hints = sequence.drafts = ()
+        keyed = sequence.num_keyed
+        self._promise(sequence, sequence.keys.covering(keyed)[len(hits) : keyed // self._page_size])
         step.use(sequence)
         step.plan.table_updates.append(TableUpdate(sequence.row, 0, list(sequence.pages)))
         step.plan.admissions.append(

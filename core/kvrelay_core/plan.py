@@ -45,6 +45,7 @@ class Chunk:
     # For prompt logprobs: the tokens that follow the chunk's first len(score_token_ids) tokens.
     score_token_ids: Sequence[int] = ()
     num_top_logprobs: int = 0
+    next_token_id: int | None = None  # the one after its last, unless that is to be drawn
 
 
 @dataclass(slots=True)
@@ -58,6 +59,7 @@ class Plan:
     decode_rows: list[int] = field(default_factory=list)  # each computes the token that it last drew
     # With pipeline stages only the last one draws tokens, so the plan carries them. Parallel to decode_rows.
     decode_token_ids: list[int] = field(default_factory=list)
+    decode_tokens: int = 1  # for each of them: more, if it also verifies the drafts that the row holds
     chunks: list[Chunk] = field(default_factory=list)
     state_saves: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
     # Replicas that share experts run steps of one shape, even those with nothing to compute.
@@ -65,7 +67,7 @@ class Plan:
 
     @property
     def num_tokens(self) -> int:
-        return len(self.decode_rows) + sum(len(chunk.token_ids) for chunk in self.chunks)
+        return len(self.decode_rows) * self.decode_tokens + sum(len(chunk.token_ids) for chunk in self.chunks)
 
     @property
     def sampled_rows(self) -> list[int]:
@@ -79,3 +81,5 @@ class StepResult:
     token_ids: Sequence[Sequence[int]] = ()
     logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)  # by row
     prompt_logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)  # by row
+    # With speculation, the drafts that each of the plan's decode rows now holds. A new row holds none.
+    drafts: Sequence[Sequence[int]] = ()

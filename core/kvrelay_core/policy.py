@@ -10,7 +10,7 @@ from kvrelay_core.sequence import SequenceState
 
 @dataclass(frozen=True, slots=True)
 class StepLoad:
-    num_decoding: int  # rows already in the step
+    num_decoding: int  # tokens already in the step: one for each row, and its drafts
     backlog_tokens: int  # admitted tokens that wait to be computed in chunks
     max_step_tokens: int
 

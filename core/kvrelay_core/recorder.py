@@ -30,6 +30,8 @@ class Recorder:
             if sequence.will_continue:
                 sequence.lane.prefilled_tokens += sequence.num_computed < sequence.num_prompt_tokens
                 sequence.num_computed += 1
+        if result.drafts:
+            self._record_drafts(step, result)
 
         ended = [
             sequence
@@ -65,6 +67,15 @@ class Recorder:
         elif len(sequence.token_ids) + 1 < sequence.final_length:
             sequence.report_stage(Stage.DECODE, events)
 
+    def _record_drafts(self, step: Step, result: StepResult) -> None:
+        lane, decode_tokens = self._decode_lane, step.plan.decode_tokens
+        for sequence, token_ids, drafts in zip(step.decodes, result.token_ids, result.drafts, strict=False):
+            if sequence.will_continue and token_ids and decode_tokens > 1:
+                sequence.num_scheduled -= decode_tokens - len(token_ids)
+                lane.drafted_tokens += len(sequence.drafts)
+                lane.accepted_tokens += len(token_ids) - 1
+            sequence.drafts = drafts
+
     def _record_tokens(
         self,
         sequence: SequenceState,
@@ -76,8 +87,20 @@ class Recorder:
         if not token_ids:
             sequence.end_reason = EndReason.NON_FINITE
             return True
+        is_over = self._emit(sequence, token_ids, logprobs, events)
+        # Accepted drafts have their KV already. Those that came after the end are not counted.
+        sequence.num_computed = len(sequence.token_ids) - 1
         if sequence.num_computed // self._page_size > sequence.num_published:
             self._placer.publish_full_pages(sequence)
+        return is_over
+
+    def _emit(
+        self,
+        sequence: SequenceState,
+        token_ids: Sequence[int],
+        logprobs: Sequence[TokenLogprobs],
+        events: Events,
+    ) -> bool:
         lane, sequence.lane = sequence.lane, self._decode_lane
         for index, token_id in enumerate(token_ids):
             position = len(sequence.token_ids)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from itertools import chain
 
 from kvrelay_core.cache import KVCache
+from kvrelay_core.config import Speculation
 from kvrelay_core.connector import Connector
+from kvrelay_core.drafting import choose_decode_tokens
 from kvrelay_core.events import Ended, Events, LaneTotals, Progress, SequenceId, Stage
 from kvrelay_core.keys import KeyChain, PageKey, pages_for, root_key, scoped_salt, snapshot_key
 from kvrelay_core.layout import CacheLayout
@@ -37,6 +39,20 @@ class SchedulerConfig:
     # Matching a sequence takes host time by its length, cached or not, so a burst is spread over steps.
     max_matched_tokens: int = 1 << 17
     num_stages: int = 1  # of the pipeline
+    speculation: Speculation | None = None
+
+    @property
+    def key_lookahead(self) -> int:
+        return self.speculation.key_lookahead if self.speculation else 0
+
+    @property
+    def spare_tokens(self) -> int:
+        return self.speculation.spare_tokens if self.speculation else 0
+
+    @property
+    def capacity_tokens(self) -> int:
+        """The most KV that one sequence can have, with room left for its drafts."""
+        return max(self.layout.capacity_tokens - self.spare_tokens, 0)
 
 
 def _rank(sequence: SequenceState) -> tuple[int, int, SequenceId]:
@@ -49,6 +65,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, lanes: Sequence[LanePolicy], connector: Connector) -> None:
         self._config = config
         self._page_size = config.layout.page_size
+        self._spare_tokens = config.spare_tokens
         self._intake, self._resident = lanes[0], lanes[-1]
         self.lanes = [LaneTotals(lane.role) for lane in lanes]
         has_lower_tier = config.save_ahead_pages is not None
@@ -80,8 +97,7 @@ class Scheduler:
 
     def add(self, id: SequenceId, continuation: Continuation) -> None:
         assert id not in self._sequences
-        root = self._root(continuation.request_id, continuation.cache_salt)
-        sequence = SequenceState(id, continuation, root, self._page_size, self.lanes[0])
+        sequence = self._new_sequence(id, continuation)
         if refusal := self._refusal(sequence):
             self._events.ended.append(Ended(id, EndReason.FAILED, message=refusal))
         else:
@@ -90,8 +106,7 @@ class Scheduler:
 
     def keys_of(self, continuation: Continuation) -> list[PageKey]:
         """Of the full pages that a sequence would look for."""
-        root = self._root(continuation.request_id, continuation.cache_salt)
-        sequence = SequenceState(("", 0), continuation, root, self._page_size, self.lanes[0])
+        sequence = self._new_sequence(("", 0), continuation)
         return sequence.keys.covering((len(sequence.token_ids) - 1) // self._page_size * self._page_size)
 
     def end(self, id: SequenceId, reason: EndReason, message: str = "") -> None:
@@ -110,9 +125,10 @@ class Scheduler:
             self._retire_finished()
 
     def purge(self, request_id: str, cache_salt: str, token_ids: Sequence[int]) -> None:
-        key_chain = KeyChain(self._root(request_id, cache_salt), token_ids, self._page_size)
+        lookahead = self._config.key_lookahead
+        key_chain = KeyChain(self._root(request_id, cache_salt), token_ids, self._page_size, lookahead)
         # Any length may have been published: as a full page, or as the tail at a preemption or hand-off.
-        keys = [key_chain.last(length) for length in range(1, len(token_ids) + 1)]
+        keys = [key_chain.last(length) for length in range(1, len(token_ids) - lookahead + 1)]
         if self.cache.snapshots is not None:
             keys += [snapshot_key(key) for key in keys]
         self.cache.forget(keys)
@@ -163,6 +179,13 @@ class Scheduler:
         events, self._events = self._events, Events()
         return events
 
+    def _new_sequence(self, id: SequenceId, continuation: Continuation) -> SequenceState:
+        root, lookahead = (
+            self._root(continuation.request_id, continuation.cache_salt),
+            self._config.key_lookahead,
+        )
+        return SequenceState(id, continuation, root, self._page_size, self.lanes[0], lookahead)
+
     def _root(self, request_id: str, cache_salt: str) -> PageKey:
         # Without prefix caching a request shares pages only with itself, so hand-off and swapping still work.
         scope = "" if self._config.prefix_caching else request_id
@@ -179,23 +202,23 @@ class Scheduler:
                 f"The sequence may reach {length} tokens, but this worker's context is "
                 f"{config.max_model_len}. Shorten the request, or raise --max-model-len."
             )
-        if length - 1 > config.layout.capacity_tokens:
+        if length - 1 > config.capacity_tokens:
             return (
                 f"The sequence may reach {length} tokens, but this worker's KV cache holds "
-                f"{config.layout.capacity_tokens}. Shorten the request, or raise --kv-cache-size."
+                f"{config.capacity_tokens}. Shorten the request, or raise --kv-cache-size."
             )
         return None
 
     def _grow(self, step: Step) -> int:
-        """Give a page to each decoding sequence that needs one, oldest first. Returns how many got none."""
-        pool, starved = self.cache.pool, []
+        """Give pages to the decoding sequences that need them, oldest first. Returns how many are short."""
+        pool, size, spare, starved = self.cache.pool, self._page_size, self._spare_tokens, []
         for sequence in self.running:
-            if sequence.num_scheduled == len(sequence.pages) * self._page_size and sequence.can_decode:
-                if pool.num_available:
-                    self._placer.grow(sequence, step)
-                    step.use(sequence)
-                else:
+            while sequence.num_scheduled + spare >= len(sequence.pages) * size and sequence.can_decode:
+                if not pool.num_available:
                     starved.append(sequence)
+                    break
+                self._placer.grow(sequence, step)
+                step.use(sequence)
         if len(starved) > pool.num_reclaimable and self._make_room_for(starved[0]):
             return self._grow(step) or 1
         return len(starved)
@@ -279,20 +302,22 @@ class Scheduler:
                 self._report_end(sequence)
 
     def _fill(self, step: Step) -> None:
-        sequences = self._take_turn()
-        decodes = [s for s in sequences if s.can_decode and s.num_scheduled < len(s.pages) * self._page_size]
+        sequences, size, spare = self._take_turn(), self._page_size, self._spare_tokens
+        limit = self._config.max_step_tokens
+        decodes = [s for s in sequences if s.can_decode and s.num_scheduled + spare < len(s.pages) * size]
         if (num_stages := self._config.num_stages) > 1:
             # Each stage gets a share of the sequences, and a sequence waits for its token to come round.
             share = -(-len(decodes) // num_stages)
             decodes = [sequence for sequence in decodes if sequence.num_unscheduled > 0][:share]
             step.plan.decode_token_ids = [sequence.token_ids[-1] for sequence in decodes]
+        if self._config.speculation is not None:
+            step.plan.decode_tokens = choose_decode_tokens(self._config.speculation, decodes, limit)
         for sequence in decodes:
             step.add_decode(sequence)
         unfinished = [sequence for sequence in sequences if not sequence.decoding]
         if not unfinished:
             return
-        limit = self._config.max_step_tokens
-        load = StepLoad(len(step.decodes), sum(sequence.num_unscheduled for sequence in unfinished), limit)
+        load = StepLoad(step.plan.num_tokens, sum(sequence.num_unscheduled for sequence in unfinished), limit)
         budget = max(1, min(self._intake.step_tokens(load), limit) - load.num_decoding)
         for sequence in self._intake.chunk_order(unfinished)[: self._config.max_chunks]:
             budget -= self._add_chunk(sequence, min(budget, sequence.num_unscheduled), step)
@@ -312,7 +337,7 @@ class Scheduler:
         return suspects[:1] if self._isolated_last else others
 
     def _has_work(self, sequence: SequenceState) -> bool:
-        has_room = sequence.num_scheduled < len(sequence.pages) * self._page_size
+        has_room = sequence.num_scheduled + self._spare_tokens < len(sequence.pages) * self._page_size
         return not sequence.decoding or (sequence.can_decode and has_room)
 
     def _add_chunk(self, sequence: SequenceState, num_tokens: int, step: Step) -> int:

@@ -1,5 +1,6 @@
 """A worker's view of one attempt at a sequence."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from kvrelay_core.events import Events, LaneTotals, SequenceId, Stage, StageChange
@@ -14,7 +15,13 @@ Seniority: TypeAlias = tuple[int, int, int]  # lower is older
 
 class SequenceState:
     def __init__(
-        self, id: SequenceId, continuation: Continuation, root: PageKey, page_size: int, lane: LaneTotals
+        self,
+        id: SequenceId,
+        continuation: Continuation,
+        root: PageKey,
+        page_size: int,
+        lane: LaneTotals,
+        key_lookahead: int = 0,
     ) -> None:
         params = continuation.params
         self.id = id
@@ -22,7 +29,7 @@ class SequenceState:
         self.rank = (continuation.priority, continuation.admitted_ns, id)  # lower goes first
         self.lane = lane
         self.token_ids = list(continuation.token_ids)
-        self.keys = KeyChain(root, self.token_ids, page_size)
+        self.keys = KeyChain(root, self.token_ids, page_size, key_lookahead)
         self.num_prompt_tokens = continuation.num_prompt_tokens
         self.stop_token_ids = frozenset(params.stop_token_ids)
         self.max_length = continuation.num_prompt_tokens + params.max_tokens
@@ -45,9 +52,10 @@ class SequenceState:
         self.publishes = True  # false once its pages may derive from KV that was dropped
         self.num_published = 0  # pages
         self.num_computed = 0  # tokens with KV on the device
-        self.num_scheduled = 0  # the same, once the steps in flight have ended
+        self.num_scheduled = 0  # the same once the steps in flight have ended, if they reject no draft
         self.num_snapshotted = 0  # tokens behind its latest snapshot
         self.decoding = False  # the device knows the next token to compute
+        self.drafts: Sequence[int] = ()  # what its row held after the last step that has ended
         self.steps_in_flight = 0
 
         # A leaving sequence gets no new work. With no end reason, it is being preempted.
@@ -69,6 +77,11 @@ class SequenceState:
     @property
     def is_prefetch(self) -> bool:
         return self.continuation.goal is Goal.PREFETCH
+
+    @property
+    def num_keyed(self) -> int:
+        """Leading tokens whose pages can be named already."""
+        return len(self.token_ids) - self.keys.lookahead
 
     @property
     def num_unscheduled(self) -> int:

@@ -30,7 +30,7 @@ class Step:
     def add_decode(self, sequence: SequenceState) -> None:
         self.plan.decode_rows.append(sequence.row)
         self.decodes.append(sequence)
-        sequence.num_scheduled += 1
+        sequence.num_scheduled += self.plan.decode_tokens
         self.use(sequence)
 
     def add_chunk(self, sequence: SequenceState, num_tokens: int) -> None:
@@ -45,6 +45,7 @@ class Step:
             samples=sequence.decoding,
             score_token_ids=sequence.token_ids[start + 1 : last_scored],
             num_top_logprobs=sequence.continuation.params.prompt_logprobs or 0,
+            next_token_id=None if sequence.decoding else sequence.token_ids[end],
         )
         self.plan.chunks.append(chunk)
         self.chunks.append(sequence)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from kvrelay_core.config import EngineConfig
+from kvrelay_core.config import EngineConfig, Speculation
+from kvrelay_core.drafting import MAX_VERIFIED_TOKENS
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.hardware import Hardware
 
@@ -19,6 +20,18 @@ class Limits:
     max_step_tokens: int
     max_chunks: int  # prompts, or parts of them, in one step
     page_size: int
+    speculation: Speculation | None = None
+
+    @property
+    def max_positions(self) -> int:
+        """Drafts may lie past the end of the context."""
+        return self.max_model_len + (self.speculation.spare_tokens if self.speculation else 0)
+
+    @property
+    def max_decode_tokens(self) -> int:
+        """In a step's decoding rows, drafts included."""
+        with_drafts = self.max_num_seqs * (1 + (self.speculation.num_drafts if self.speculation else 0))
+        return max(self.max_num_seqs, min(with_drafts, MAX_VERIFIED_TOKENS, self.max_step_tokens))
 
 
 def choose_limits(config: EngineConfig, hardware: Hardware, model_context: int) -> Limits:
@@ -26,6 +39,11 @@ def choose_limits(config: EngineConfig, hardware: Hardware, model_context: int) 
         raise StartupError(
             f"--max-model-len is {config.max_model_len}, but the model's context is {model_context} tokens. "
             "Lower it, or extend the model's rope settings with --hf-overrides."
+        )
+    if config.speculate is not None and config.pipeline_parallel_size > 1:
+        raise StartupError(
+            "--speculate cannot be used with --pipeline-parallel-size: only the last stage learns which "
+            "drafts were accepted, and every stage must undo the others. Use --tensor-parallel-size instead."
         )
     if not hardware.is_gpu:
         default_seqs, default_tokens, default_page_size = 128, 512, 16
@@ -47,4 +65,5 @@ def choose_limits(config: EngineConfig, hardware: Hardware, model_context: int) 
         max_step_tokens=max_step_tokens,
         max_chunks=min(_MAX_CHUNKS, max_num_seqs),
         page_size=config.page_size or default_page_size,
+        speculation=config.speculate,
     )

@@ -1,5 +1,7 @@
 """A device whose tokens depend on every KV entry that it really reads, and what it should produce."""
 
+from collections import Counter
+
 from kvrelay_core.plan import StepResult
 from kvrelay_core.request import TokenLogprobs
 
@@ -11,6 +13,10 @@ _FIRST_STATE = 1
 
 def _entry(context, state, token_id):
     return NAN if NAN in context or state == NAN else hash((*context, state, token_id))
+
+
+def _next_state(state, entry):
+    return NAN if entry == NAN else hash((state, entry))
 
 
 def _draw(entry, seed, choice):
@@ -28,7 +34,7 @@ def undisturbed(prompt, params, choice, recurrent):
     while True:
         entries.append(_entry(entries, state, token_ids[len(entries)]))
         if recurrent:
-            state = hash((state, entries[-1]))
+            state = _next_state(state, entries[-1])
         if len(entries) == len(token_ids):
             token_ids.append(_draw(entries[-1], params.seed, choice))
             if token_ids[-1] in params.stop_token_ids or len(token_ids) == len(prompt) + params.max_tokens:
@@ -40,17 +46,27 @@ class _Row:
         self.admission = admission
         self.table = []
         self.length = admission.num_computed
-        self.next_token_id = admission.token_ids[-1]
+        self.token_ids = list(admission.token_ids)
+        self.drafts = []
         self.state = _FIRST_STATE
+
+    def draw(self, entry):
+        return _draw(entry, self.admission.params.seed, self.admission.choice)
 
 
 class Device:
-    """`guard` is told of each access to a page, before it happens."""
+    """`guard` is told of each access to a page, before it happens.
 
-    def __init__(self, layout, guard):
+    A slot holds a token's KV entry and, standing for an MTP layer's KV, the token that came next.
+    """
+
+    def __init__(self, layout, guard, speculation=None, reached=None):
         self._page_size = layout.page_size
         self._recurrent = layout.num_snapshots > 0
         self._guard = guard
+        self._speculation = speculation
+        self._has_mtp = speculation is not None and speculation.method == "mtp"
+        self._reached = Counter() if reached is None else reached
         self._memory = [[GARBAGE] * layout.page_size for _ in range(layout.num_pages + layout.num_snapshots)]
         self.rows = {}
         self.overflows_next = False  # a passing fault: the next entry that it computes is not finite
@@ -75,36 +91,86 @@ class Device:
         for row, snapshot in plan.state_restores:
             self.rows[row].state = self.read(snapshot)[0]
 
-        last_entries = {
-            row: self._compute(row, [self.rows[row].next_token_id])[0] for row in plan.decode_rows
-        }
+        drawn_from = {row: self._decode(self.rows[row], plan.decode_tokens) for row in plan.decode_rows}
         prompt_logprobs = {}
         for chunk in plan.chunks:
-            entries = self._compute(chunk.row, chunk.token_ids)
-            last_entries[chunk.row] = entries[-1]
+            row = self.rows[chunk.row]
+            entries = self._compute(row, chunk.token_ids)
+            if chunk.samples:
+                row.token_ids.append(row.draw(entries[-1]))
+                drawn_from[chunk.row] = entries[-1:]
+            else:
+                assert chunk.next_token_id == row.token_ids[row.length + len(entries)]
+            self._keep(row, entries)
             prompt_logprobs[chunk.row] = [score(entry) for entry in entries[: len(chunk.score_token_ids)]]
 
         for row, snapshot in plan.state_saves:
+            assert row not in plan.decode_rows or plan.decode_tokens == 1, "drafts are in a snapshot"
             self.write(snapshot, [self.rows[row].state] * self._page_size)
-        token_ids = [self._sample(self.rows[row], last_entries[row]) for row in plan.sampled_rows]
-        logprobs = {row: [score(last_entries[row])] for row in plan.sampled_rows}
-        return StepResult(token_ids, logprobs, prompt_logprobs)
+        token_ids = [
+            [self.rows[row].draw(entry) for entry in drawn_from[row] if entry != NAN]
+            for row in plan.sampled_rows
+        ]
+        logprobs = {row: [score(entry) for entry in entries] for row, entries in drawn_from.items()}
+        drafts = [self._draft(self.rows[row]) for row in plan.decode_rows if self._speculation]
+        return StepResult(token_ids, logprobs, prompt_logprobs, drafts)
 
-    def _compute(self, index, token_ids):
-        row, size = self.rows[index], self._page_size
-        start = row.length
-        context = [entry for page in row.table[: -(-start // size)] for entry in self.read(page)][:start]
+    def _decode(self, row, decode_tokens):
+        """Returns the entries that it kept."""
+        drafts = row.drafts[: decode_tokens - 1]
+        entries = self._compute(row, [row.token_ids[-1], *drafts, *[0] * (decode_tokens - 1 - len(drafts))])
+        count = 1
+        while (
+            count <= len(drafts) and NAN not in entries and drafts[count - 1] == row.draw(entries[count - 1])
+        ):
+            count += 1
+        if drafts:
+            self._reached[f"{self._speculation.method} had {count - 1} of {len(drafts)} drafts accepted"] += 1
+            self._reached["drafts were undone in recurrent state"] += self._recurrent and count <= len(drafts)
+        row.token_ids += map(row.draw, entries[:count])
+        self._keep(row, entries[:count])
+        return entries[:count]
+
+    def _compute(self, row, token_ids):
+        context, state = self._context(row), row.state
         for token_id in token_ids:
-            context.append(NAN if self.overflows_next else _entry(context, row.state, token_id))
+            context.append(NAN if self.overflows_next else _entry(context, state, token_id))
             self.overflows_next = False
-            page = row.table[row.length // size]
-            self._guard.before_write(page)
-            self._memory[page][row.length % size] = context[-1]
-            row.length += 1
-            if self._recurrent:
-                row.state = NAN if context[-1] == NAN else hash((row.state, context[-1]))
-        return context[start:]
+            self._store(row, len(context) - 1, (context[-1], None))
+            state = _next_state(state, context[-1]) if self._recurrent else state
+        return context[row.length :]
 
-    def _sample(self, row, entry):
-        row.next_token_id = _draw(entry, row.admission.params.seed, row.admission.choice)
-        return [] if entry == NAN else [row.next_token_id]
+    def _keep(self, row, entries):
+        for entry in entries:
+            if self._has_mtp:
+                self._store(row, row.length, (entry, row.token_ids[row.length + 1]))
+            row.length += 1
+            row.state = _next_state(row.state, entry) if self._recurrent else row.state
+
+    def _draft(self, row):
+        """It peeks at the tokens to come, and spoils one of them at most."""
+        num_drafts, context, state = self._speculation.num_drafts, self._context(row), row.state
+        if self._has_mtp:
+            for position in range(row.length, row.length + num_drafts - 1):
+                self._store(row, position, GARBAGE)
+        luck, token_ids = hash((context[-1], row.length)), row.token_ids[-1:]
+        for index in range(num_drafts):
+            context.append(_entry(context, state, token_ids[-1]))
+            state = _next_state(state, context[-1]) if self._recurrent else state
+            token_ids.append((row.draw(context[-1]) + (index == luck % (num_drafts + 1))) % VOCAB_SIZE)
+        row.drafts = token_ids[1:] if self._has_mtp or luck % 5 else []
+        return row.drafts
+
+    def _context(self, row):
+        pages = row.table[: -(-row.length // self._page_size)]
+        slots = [slot or (GARBAGE, None) for page in pages for slot in self.read(page)][: row.length]
+        if self._has_mtp:
+            followers = [next_token_id for _, next_token_id in slots]
+            assert followers == row.token_ids[1 : row.length + 1], "stale KV was read, or draft KV of another"
+        return [entry for entry, _ in slots]
+
+    def _store(self, row, position, slot):
+        index, offset = divmod(position, self._page_size)
+        assert index < len(row.table), "a sequence wrote past its pages"
+        self._guard.before_write(row.table[index])
+        self._memory[row.table[index]][offset] = slot

@@ -220,11 +220,13 @@ class Router:
         )
 
     def _prefetch(self, choice, address, hint):
+        speculation = self._world.scenario.speculation
+        token_ids = choice.token_ids[: hint.num_tokens + (speculation.key_lookahead if speculation else 0)]
         self._add(
             choice,
             address,
-            token_ids=choice.token_ids[: hint.num_tokens],
-            num_prompt_tokens=hint.num_tokens,
+            token_ids=token_ids,
+            num_prompt_tokens=len(token_ids),
             params=SamplingParams(max_tokens=1),
             goal=Goal.PREFETCH,
             hints=(hint,),

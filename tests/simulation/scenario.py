@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kvrelay_core.config import Speculation
 from kvrelay_core.keys import pages_for
 from kvrelay_core.request import SamplingParams
 from tests.simulation.device import VOCAB_SIZE
@@ -38,6 +39,7 @@ class Scenario:
     max_matched_tokens: int
     steps_in_flight: int
     prefix_caching: bool
+    speculation: Speculation | None
     keeps_headroom: bool
     save_ahead_pages: int
     lease_ticks: int | None  # None: leases never expire, so nothing may wait for that
@@ -50,13 +52,19 @@ class Scenario:
 
     @property
     def fits_one_sequence(self):
-        return min(self.pool_pages) == pages_for(MAX_LENGTH - 1, self.page_size)
+        return min(self.pool_pages) == _pages_for_one_sequence(self.page_size, self.speculation)
+
+
+def _pages_for_one_sequence(page_size, speculation):
+    return pages_for(MAX_LENGTH - 1 + (speculation.spare_tokens if speculation else 0), page_size)
 
 
 def draw_scenario(random):
     topology = random.choice(["colocated", "split", "split", "crossed"])
     page_size = random.choice([2, 4, 4, 8])
-    one_sequence = pages_for(MAX_LENGTH - 1, page_size)
+    method = random.choice([None, None, None, "ngram", "mtp"])
+    speculation = method and Speculation(method, random.choice([1, 3]))
+    one_sequence = _pages_for_one_sequence(page_size, speculation)
     sizes = [one_sequence, one_sequence, one_sequence + 1, one_sequence * 3 // 2, one_sequence * 3]
     max_num_seqs = random.choice([1, 2, 4, 8])
     calm = random.random() < 0.25
@@ -73,6 +81,7 @@ def draw_scenario(random):
         max_matched_tokens=random.choice([1, 40, 10_000]),
         steps_in_flight=random.choice([1, 2, 2, 2]),
         prefix_caching=random.random() < 0.85,
+        speculation=speculation,
         keeps_headroom=random.random() < 0.3,
         save_ahead_pages=random.choice([0, 1, one_sequence // 2, AMPLE_PAGES]),
         lease_ticks=None if calm else random.choice([None, 10, 200]),

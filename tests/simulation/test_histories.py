@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from kvrelay_core.cache import KVCache
+from kvrelay_core.config import Speculation
 from kvrelay_core.placement import Placer
 from kvrelay_core.pool import PagePool
 from kvrelay_core.scheduler import Scheduler
@@ -20,6 +21,11 @@ SITUATIONS = [
     ),
     "preempted with recurrent state",
     "preempted in a pool that fits one sequence",
+    "preempted with drafts",
+    *(f"{method} had {count} of 3 drafts accepted" for method in ("ngram", "mtp") for count in range(4)),
+    "drafts were undone in recurrent state",
+    "drafts beside a chunk",
+    "drafts past max_tokens",
     "admitted while its pages were being saved",
     "swapped with no recompute",
     "two pools waited for each other",
@@ -160,6 +166,8 @@ def _freeing_twice(forget):
         (PagePool, "forget", _freeing_twice, "freed twice"),
         (KVCache, "revoke_lease_for", lambda _: lambda cache, needy: False, "never ended"),
         (Copies, "cancel", _impatient_cancel, "was written while|stale KV was read"),
+        (Speculation, "key_lookahead", lambda _: 0, "draft KV of another"),
+        (Speculation, "spare_tokens", lambda _: property(lambda own: own.num_drafts), "past its pages"),
     ],
     ids=[
         "a failed load is trusted",
@@ -169,6 +177,8 @@ def _freeing_twice(forget):
         "a clear frees twice",
         "pools wait for each other",
         "late bytes land",
+        "keys leave out the next token",
+        "new drafts have no room",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, plant, symptom):

@@ -19,7 +19,7 @@ class Worker:
         self._world, self._reached = world, world.reached
         config = _scheduler_config(world.scenario, pool_pages)
         self.audit = Audit(world.reached)
-        self.device = Device(config.layout, self.audit)
+        self.device = Device(config.layout, self.audit, config.speculation, world.reached)
         self.tiers = Tiers(world, self.device, files)
         self.audit.connector = self.tiers.connector
         self.scheduler = Scheduler(config, lanes, self.audit)
@@ -84,6 +84,8 @@ class Worker:
         reached["two steps in flight"] += bool(self._submitted)
         reached["a step with nothing to compute"] += not rows
         reached["a mixed step"] += bool(plan.decode_rows and plan.chunks)
+        reached["drafts beside a chunk"] += bool(plan.decode_tokens > 1 and plan.chunks)
+        reached["drafts past max_tokens"] += any(s.num_scheduled >= s.final_length for s in step.decodes)
         reached["copied a shared last page"] += len(plan.page_copies)
         reached["restored recurrent state"] += len(plan.state_restores)
         new_rows = [admission.row for admission in plan.admissions]
@@ -122,4 +124,5 @@ def _scheduler_config(scenario, pool_pages):
         prefix_caching=scenario.prefix_caching,
         save_ahead_pages=scenario.save_ahead_pages if scenario.has_lower_tier else None,
         snapshot_interval_tokens=2 * scenario.page_size,
+        speculation=scenario.speculation,
     )
