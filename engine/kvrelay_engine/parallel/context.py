@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_engine.parallel.group import Group
+from kvrelay_kernels.attention import AttentionKernels
 
 
 def local_slots(slots: Tensor, context: Group) -> Tensor:
@@ -23,15 +24,15 @@ def gather_heads(query: Tensor, context: Group) -> Tensor:
     return context.all_gather(query).transpose(0, 1).flatten(1, 2)
 
 
-def merge_heads(partial: Tensor, log_sums: Tensor, context: Group) -> Tensor:
+def merge_heads(partial: Tensor, log_sums: Tensor, context: Group, kernels: AttentionKernels) -> Tensor:
     """This rank's heads of attention over all the KV, from each rank's attention over its own.
 
     `partial` is [num_tokens, size * num_heads, dim], and `log_sums` is each head's natural log-sum-exp of
     its scores, in float32. Where that is -inf the rank held no key, and `partial` may hold anything.
     """
-
-    def exchange(tensor: Tensor) -> Tensor:
-        return context.all_to_all(tensor.unflatten(1, (context.size, -1)).transpose(0, 1))
-
-    weights = exchange(log_sums).softmax(0)[..., None]
-    return torch.where(weights > 0, weights * exchange(partial), 0).sum(0).to(partial.dtype)
+    size = partial.shape[2]
+    # A head's log-sum travels behind its features, so that one collective carries both.
+    fields = partial, log_sums.unsqueeze(2).contiguous().view(partial.dtype)
+    sent = torch.cat([field.unflatten(1, (context.size, -1)).transpose(0, 1) for field in fields], 3)
+    received = context.all_to_all(sent)
+    return kernels.merge(received[..., :size], received.view(torch.float32)[..., -1])

@@ -26,6 +26,10 @@ class AttentionShape:
         """Query heads that share one KV head."""
         return self.num_heads // self.num_kv_heads
 
+    @property
+    def kv_itemsize(self) -> int:
+        return 1 if self.fp8 else self.dtype.itemsize
+
     def keys_before(self, position: int) -> int:
         return (max(position, 0) + self.token_stride - 1 - self.first_token) // self.token_stride
 
@@ -53,6 +57,12 @@ class AttentionKernels(Protocol):
 
         If ranks interleave the keys, `log_sums` (float32, [num_tokens, num_heads]) gets the log-sum-exp of
         each head's scores, or -inf where it saw no key.
+        """
+
+    def merge(self, partials: Tensor, log_sums: Tensor) -> Tensor:
+        """Attention over all keys, from each rank's over its own: [num_ranks, num_tokens, num_heads, size].
+
+        Heads may lie further apart than their size, in both tensors, but evenly so throughout.
         """
 
     def gate(self, context: Tensor, gates: Tensor) -> None:

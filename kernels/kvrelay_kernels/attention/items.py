@@ -31,6 +31,12 @@ class WorkList:
 
 
 @triton.jit
+def keys_before(positions: tl.tensor, FIRST: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    """Key i is that of position FIRST + i * STRIDE. Before position 0, the count is 0 or less."""
+    return positions if STRIDE == 1 else (positions + (STRIDE - 1 - FIRST)) // STRIDE
+
+
+@triton.jit
 def store_items(
     items: tl.tensor,
     index: tl.tensor,

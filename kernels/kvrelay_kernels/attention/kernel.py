@@ -3,6 +3,8 @@
 A tile's rows are (token, query head) pairs of one KV head, so a key is read once for its whole group.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -12,6 +14,7 @@ from kvrelay_kernels.attention.keys import attend_keys, page_ids_at, prefetch_st
 from kvrelay_kernels.attention.softmax import add_state, empty_state, merge_states, store_state
 
 _VECTOR = tl.constexpr(4)  # float32 numbers in one thread's load
+_LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -35,8 +38,18 @@ def _store_output(
 
 
 @triton.jit
+def _store_log_sums(
+    log_sums: tl.tensor, rows: tl.tensor, real: tl.tensor, peak: tl.tensor, weight: tl.tensor
+) -> None:
+    if log_sums is not None:
+        log_sum = (peak + tl.log2(tl.where(weight == 0, 1.0, weight))) * _LN_2
+        tl.store(log_sums + rows, tl.where(weight == 0, float("-inf"), log_sum), real)
+
+
+@triton.jit
 def _merge(
     output: tl.tensor,
+    log_sums: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
     head: tl.tensor,
@@ -57,13 +70,13 @@ def _merge(
         tokens, heads, real = _locate(lanes // ROW_LANES, head, num_tokens, GROUP)
         first_dims = lanes % ROW_LANES * _VECTOR
         dims, inside = first_dims[:, None] + tl.arange(0, _VECTOR), real & (first_dims < HEAD_DIM)
-        weight, total = merge_states(
+        peak, weight, total = merge_states(
             partials, statistics, (scratch + tokens) * NUM_HEADS + heads, dims, inside,
             num_pieces, num_tokens * NUM_HEADS, HEAD_DIM, AT_ONCE,
         )  # fmt: skip
-        _store_output(
-            output, (token + tokens) * NUM_HEADS + heads, dims, inside[:, None], weight, total, HEAD_DIM
-        )
+        rows = (token + tokens) * NUM_HEADS + heads
+        _store_output(output, rows, dims, inside[:, None], weight, total, HEAD_DIM)
+        _store_log_sums(log_sums, rows, real & (first_dims == 0), peak, weight)
 
 
 @triton.jit(do_not_specialize=["page_tables", "table_stride", "window", "beside_queue"])
@@ -72,6 +85,7 @@ def attend_items(
     pages: tl.tensor,
     descriptor: tl.tensor_descriptor,
     output: tl.tensor,
+    log_sums: tl.tensor,
     page_tables: tl.tensor,
     items: tl.tensor,
     bounds: tl.tensor,
@@ -89,6 +103,8 @@ def attend_items(
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SEGMENT: tl.constexpr,
@@ -130,6 +146,8 @@ def attend_items(
         query_rows = query + (token + tokens).to(tl.int64) * query_stride + heads * HEAD_DIM
         # Past L1, which only a wait would have made current.
         queries = tl.load(query_rows[:, None] + dims, inside, 0.0, cache_modifier=".cg")
+        if pages.dtype.element_ty == tl.uint8 and queries.dtype == tl.bfloat16:
+            queries = queries.to(tl.float16)  # as FP8 is read
         tile = (queries, position + tokens, position, position + num_tokens - 1)
         context = (pages, descriptor, page_stride, table, head, key_end)
         if SEGMENT:
@@ -138,26 +156,19 @@ def attend_items(
             for cut in range(key_start // SEGMENT * SEGMENT, key_end, SEGMENT):
                 part_peak, part_weight, part_total, page_ids = attend_keys(
                     tile, context, page_ids, tl.maximum(cut, key_start), tl.minimum(cut + SEGMENT, key_end),
-                    scale, window, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, KEYS,
+                    scale, window, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, KEYS, FIRST, STRIDE,
                 )  # fmt: skip
                 peak, weight, total = add_state(peak, weight, total, part_peak, part_weight, part_total)
         else:
             peak, weight, total, page_ids = attend_keys(
-                tile,
-                context,
-                page_ids,
-                key_start,
-                key_end,
-                scale,
-                window,
-                NUM_KV_HEADS,
-                HEAD_DIM,
-                PAGE_SIZE,
-                KEYS,
-            )
+                tile, context, page_ids, key_start, key_end,
+                scale, window, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, KEYS, FIRST, STRIDE,
+            )  # fmt: skip
 
         if num_pieces == 1:
-            _store_output(output, (token + tokens) * NUM_HEADS + heads, dims, inside, weight, total, HEAD_DIM)
+            rows = (token + tokens) * NUM_HEADS + heads
+            _store_output(output, rows, dims, inside, weight, total, HEAD_DIM)
+            _store_log_sums(log_sums, rows, real, peak, weight)
         else:
             rows = (scratch + piece * num_tokens + tokens) * NUM_HEADS + heads
             store_state(partials, statistics, rows, real, peak, weight, total, HEAD_DIM)
@@ -166,7 +177,7 @@ def attend_items(
             if tl.atomic_add(finished, 1, sem="acq_rel") == num_pieces - 1:
                 tl.store(finished, 0)
                 _merge(
-                    output, partials, statistics, head, token, num_tokens, num_pieces, scratch,
+                    output, log_sums, partials, statistics, head, token, num_tokens, num_pieces, scratch,
                     NUM_HEADS, GROUP, HEAD_DIM, DIMS, MERGE_LANES, MERGE_PIECES,
                 )  # fmt: skip
         task = draw_task(counters, tl.num_programs(0), end_task) if QUEUED else task + NUM_KV_HEADS

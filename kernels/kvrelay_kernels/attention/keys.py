@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
+from kvrelay_kernels.attention.items import keys_before
 from kvrelay_kernels.attention.softmax import add_keys, empty_state
+from kvrelay_kernels.fp8.device import from_cache
 
 
 @triton.jit
@@ -67,12 +69,17 @@ def attend_keys(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tuple:
     """The softmax state over keys `begin` to `stop`. `page_ids` is for the first step, and then the next."""
     queries, positions, first_position, last_position = tile
     pages, descriptor, page_stride, table, head, end = context
     DIMS: tl.constexpr = queries.shape[1]
     peak, weight, total = empty_state(queries.shape[0], DIMS)
+    # Every row sees the keys between these two.
+    latest_first = keys_before(last_position + 1 - window, FIRST, STRIDE)
+    earliest_end = keys_before(first_position + 1, FIRST, STRIDE)
     for start in range(begin, stop, KEYS):
         start = tl.multiple_of(start, KEYS)
         if descriptor is not None:
@@ -87,15 +94,17 @@ def attend_keys(
             dims = tl.arange(0, DIMS)
             cells = _key_rows(pages, page_stride, page_ids, head, start, HEAD_DIM, PAGE_SIZE, KEYS) + dims
             written = (start + tl.arange(0, KEYS) < end)[:, None] & (dims < HEAD_DIM)
-            keys = tl.load(cells, written, 0.0)
-            values = tl.load(cells + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM, written, 0.0)
+            keys = tl.load(cells, written, 0)
+            values = tl.load(cells + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM, written, 0)
         # A step ahead, or the pipeline would spend half of its stages on this load.
         page_ids = page_ids_at(table, start + KEYS, end, PAGE_SIZE, KEYS)
-        scores = tl.dot(queries, keys.T, input_precision="ieee")
-        if (start + KEYS > first_position + 1) | (start <= last_position - window):
+        scores = tl.dot(queries, from_cache(keys.T).to(queries.dtype), input_precision="ieee")
+        if (start + KEYS > earliest_end) | (start < latest_first):
             columns = tl.arange(0, KEYS)[None, :]
-            last = (positions - start - shift)[:, None]
-            seen = (columns <= last) & (columns > tl.maximum(last - window, -shift - 1))
-            scores = tl.where(seen, scores, float("-inf"))
-        peak, weight, total = add_keys(peak, weight, total, scores, values, scale)
+            firsts = tl.maximum(keys_before(positions + 1 - window, FIRST, STRIDE), start) - (start + shift)
+            ends = keys_before(positions + 1, FIRST, STRIDE) - (start + shift)
+            scores = tl.where((columns >= firsts[:, None]) & (columns < ends[:, None]), scores, float("-inf"))
+        peak, weight, total = add_keys(
+            peak, weight, total, scores, from_cache(values).to(queries.dtype), scale
+        )
     return peak, weight, total, page_ids

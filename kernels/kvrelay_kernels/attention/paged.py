@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,10 +11,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay_kernels.attention.interface import AttentionShape
 from kvrelay_kernels.attention.items import WorkList
 from kvrelay_kernels.attention.kernel import attend_items
+from kvrelay_kernels.attention.outputs import gate, merge
 from kvrelay_kernels.attention.tiles import padded_dims
 from kvrelay_kernels.attention.work import divide
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.dependent_launch import dependent_launch_options
+from kvrelay_kernels.fp8 import raw
 from kvrelay_kernels.launch import launch
 
 _NO_WINDOW = 1 << 30
@@ -28,6 +31,9 @@ class PagedPlan:
 
 
 class PagedAttention:
+    merge = staticmethod(merge)
+    gate = staticmethod(gate)
+
     def __init__(self, batch_invariant: bool) -> None:
         self._batch_invariant = batch_invariant
 
@@ -48,11 +54,14 @@ class PagedAttention:
         if window not in plan.work:
             plan.work[window] = divide(plan.batch, plan.shape, window, self._batch_invariant)
         shape, output = plan.shape, query.new_empty(query.shape)
+        launch_portable = partial(
+            _launch_portable, log_sums=log_sums, FIRST=shape.first_token, STRIDE=shape.token_stride
+        )
         for work in plan.work[window]:
-            launch_kernel = _launch_hopper if work.tiles.hopper else _launch_portable
+            launch_kernel = _launch_hopper if work.tiles.hopper else launch_portable
             launch_kernel(
                 work,
-                pages,
+                raw(pages),
                 query=query,
                 output=output,
                 page_tables=plan.batch.page_tables,

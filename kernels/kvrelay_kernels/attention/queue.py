@@ -10,7 +10,7 @@ also decides whether a mixed step does both at once, and on how many SMs each.
 import triton
 import triton.language as tl
 
-from kvrelay_kernels.attention.items import store_items
+from kvrelay_kernels.attention.items import keys_before, store_items
 
 _SEQS = tl.constexpr(64)  # looked at together
 _ITEMS = tl.constexpr(128)  # written together
@@ -32,23 +32,26 @@ def _chunks(
     end: tl.tensor,
     window: tl.tensor,
     TOKENS: tl.constexpr,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tuple:
-    """Each one's tokens, tiles and length, and the keys that its first and its last tile see."""
+    """Each one's tokens, tiles and keys, and the keys that its first and its last tile see."""
     real = seqs < end
     num_tokens = tl.load(query_starts + seqs + 1, real, 0) - tl.load(query_starts + seqs, real, 0)
     lengths = tl.load(seq_lens + seqs, real, 0)
-    most_keys = tl.minimum(lengths, window + TOKENS)
-    fewest_keys = tl.minimum(lengths - num_tokens + TOKENS, most_keys)
-    return num_tokens, tl.cdiv(num_tokens, TOKENS), lengths, fewest_keys, most_keys
+    num_keys = keys_before(lengths, FIRST, STRIDE)
+    most_keys = tl.minimum(num_keys, tl.cdiv(window + TOKENS, STRIDE))
+    fewest_keys = tl.minimum(keys_before(lengths - num_tokens + TOKENS, FIRST, STRIDE), most_keys)
+    return num_tokens, tl.cdiv(num_tokens, TOKENS), num_keys, fewest_keys, most_keys
 
 
 @triton.jit
 def _num_pieces(
-    lengths: tl.tensor, fewest_keys: tl.tensor, most_keys: tl.tensor, limit: tl.tensor, SEGMENT: tl.constexpr
+    num_keys: tl.tensor, fewest_keys: tl.tensor, most_keys: tl.tensor, limit: tl.tensor, SEGMENT: tl.constexpr
 ) -> tl.tensor:
     if SEGMENT:
         # A window may start in the middle of a segment.
-        num_segments = tl.minimum(tl.cdiv(lengths, SEGMENT), tl.cdiv(most_keys, SEGMENT) + 1)
+        num_segments = tl.minimum(tl.cdiv(num_keys, SEGMENT), tl.cdiv(most_keys, SEGMENT) + 1)
         num_pieces = tl.where(most_keys > limit, num_segments, 1)
     else:
         num_pieces = tl.maximum(tl.minimum(tl.cdiv(most_keys, limit), fewest_keys // _MIN_PIECE_KEYS), 1)
@@ -66,11 +69,15 @@ def _cuts(
     NUM_KV_HEADS: tl.constexpr,
     TOKENS: tl.constexpr,
     SEGMENT: tl.constexpr,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tuple:
     """For each choice: the number of keys above which a context is cut, and what the tasks then cost."""
     longest = 1
     for base in range(first, end, _SEQS):
-        most_keys = _chunks(query_starts, seq_lens, base + tl.arange(0, _SEQS), end, window, TOKENS)[4]
+        most_keys = _chunks(
+            query_starts, seq_lens, base + tl.arange(0, _SEQS), end, window, TOKENS, FIRST, STRIDE
+        )[4]
         longest = tl.maximum(longest, tl.max(most_keys))
     limits = tl.cdiv(longest, 1 + tl.arange(0, _CHOICES))
 
@@ -78,10 +85,10 @@ def _cuts(
     slowest, big_total, num_big, scratch = total, total, total, total
     for base in range(first, end, _SEQS):
         seqs = base + tl.arange(0, _SEQS)[:, None]
-        num_tokens, num_tiles, lengths, fewest_keys, most_keys = _chunks(
-            query_starts, seq_lens, seqs, end, window, TOKENS
+        num_tokens, num_tiles, num_keys, fewest_keys, most_keys = _chunks(
+            query_starts, seq_lens, seqs, end, window, TOKENS, FIRST, STRIDE
         )
-        pieces = _num_pieces(lengths, fewest_keys, most_keys, limits[None, :], SEGMENT).to(tl.float32)
+        pieces = _num_pieces(num_keys, fewest_keys, most_keys, limits[None, :], SEGMENT).to(tl.float32)
         num_items = num_tiles * pieces * NUM_KV_HEADS
         overhead = tl.where(pieces > 1, _START_KEYS + _MERGE_KEYS, _START_KEYS)
         work = num_items * ((fewest_keys + most_keys) / (2 * pieces) + overhead)
@@ -146,6 +153,8 @@ def plan_queue(
     TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
     SEGMENT: tl.constexpr,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
     WITH_DECODES: tl.constexpr,
     BESIDE_DECODE: tl.constexpr,
 ) -> None:
@@ -156,7 +165,17 @@ def plan_queue(
     if seq >= end and seq > first:
         return
     limits, costs = _cuts(
-        query_starts, seq_lens, first, end, window, scratch_tokens, NUM_KV_HEADS, TOKENS, SEGMENT
+        query_starts,
+        seq_lens,
+        first,
+        end,
+        window,
+        scratch_tokens,
+        NUM_KV_HEADS,
+        TOKENS,
+        SEGMENT,
+        FIRST,
+        STRIDE,
     )
     taken_sms = 0
     if BESIDE_DECODE:
@@ -165,10 +184,10 @@ def plan_queue(
     best = tl.argmin(_durations(costs, num_programs).reshape(_CHOICES), 0)
     limit = tl.sum(tl.where(tl.arange(0, _CHOICES) == best, limits, 0))
 
-    num_tokens, num_tiles, length, fewest_keys, most_keys = _chunks(
-        query_starts, seq_lens, seq, end, window, TOKENS
+    num_tokens, num_tiles, num_keys, fewest_keys, most_keys = _chunks(
+        query_starts, seq_lens, seq, end, window, TOKENS, FIRST, STRIDE
     )
-    num_pieces = _num_pieces(length, fewest_keys, most_keys, limit, SEGMENT)
+    num_pieces = _num_pieces(num_keys, fewest_keys, most_keys, limit, SEGMENT)
     size = most_keys // num_pieces
 
     num_items = 0
@@ -176,8 +195,10 @@ def plan_queue(
     first_scratch = 0
     for base in range(first, end, _SEQS):
         seqs = base + tl.arange(0, _SEQS)
-        tokens, tiles, lengths, fewest, most = _chunks(query_starts, seq_lens, seqs, end, window, TOKENS)
-        pieces = _num_pieces(lengths, fewest, most, limit, SEGMENT)
+        tokens, tiles, keys, fewest, most = _chunks(
+            query_starts, seq_lens, seqs, end, window, TOKENS, FIRST, STRIDE
+        )
+        pieces = _num_pieces(keys, fewest, most, limit, SEGMENT)
         ahead = (most // pieces > size) | ((most // pieces == size) & (seqs < seq))
         num_items += tl.sum(tiles * pieces)
         first_item += tl.sum(tl.where(ahead, tiles * pieces, 0))
@@ -188,14 +209,15 @@ def plan_queue(
         tl.store(bounds + 2, tl.minimum(taken_sms, num_items * NUM_KV_HEADS))
 
     first_token = tl.load(query_starts + seq, seq < end, 0)
+    length = tl.load(seq_lens + seq, seq < end, 0)
     for base in range(0, num_tiles * num_pieces, _ITEMS):
         index = base + tl.arange(0, _ITEMS)
         piece = index % num_pieces
         offset = (num_tiles - 1 - index // num_pieces) * TOKENS
         count = tl.minimum(num_tokens - offset, TOKENS)
         position = length - num_tokens + offset
-        start = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
-        stop = position + count
+        start = keys_before(tl.maximum(position + 1 - window, 0), FIRST, STRIDE) // KEYS * KEYS
+        stop = keys_before(position + count, FIRST, STRIDE)
         if SEGMENT:
             cut = (start // SEGMENT + piece) * SEGMENT
             key_start = tl.maximum(start, cut)

@@ -132,6 +132,12 @@ class ReferenceAttention:
                     log_sums[tokens][rows] = scores.logsumexp(-1)
         return output
 
+    def merge(self, partials: Tensor, log_sums: Tensor) -> Tensor:
+        # Along any other dimension, torch's softmax and sum round a token by its place in the batch.
+        weights = log_sums.movedim(0, -1).contiguous().softmax(-1).movedim(-1, 0)[..., None]
+        first, *rest = torch.where(weights > 0, weights * partials, 0)
+        return sum(rest, first).to(partials.dtype)
+
     def gate(self, context: Tensor, gates: Tensor) -> None:
         # Vector and scalar exp differ, and which elements get which depends on how threads share the rows.
         for rows in range(len(context)) if self._batch_invariant else [slice(None)]:

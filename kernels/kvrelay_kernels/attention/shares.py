@@ -6,7 +6,7 @@ Decode is bound by memory, so equal shares of keys end together, whatever the mi
 import triton
 import triton.language as tl
 
-from kvrelay_kernels.attention.items import store_items
+from kvrelay_kernels.attention.items import keys_before, store_items
 
 _SEQS = tl.constexpr(512)  # looked at together
 _START_STEPS = tl.constexpr(1)  # what starting on another sequence costs
@@ -14,11 +14,18 @@ _START_STEPS = tl.constexpr(1)  # what starting on another sequence costs
 
 @triton.jit
 def _contexts(
-    seq_lens: tl.tensor, seqs: tl.tensor, num_seqs: tl.tensor, window: tl.tensor, KEYS: tl.constexpr
+    seq_lens: tl.tensor,
+    seqs: tl.tensor,
+    num_seqs: tl.tensor,
+    reach: tl.tensor,
+    KEYS: tl.constexpr,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tuple:
     lengths = tl.load(seq_lens + seqs, seqs < num_seqs, 0)
-    first_steps = tl.maximum(lengths - window, 0) // KEYS
-    num_steps = tl.cdiv(lengths, KEYS) - first_steps
+    first_steps = keys_before(tl.maximum(lengths - reach, 0), FIRST, STRIDE) // KEYS
+    # A sequence that has no key on this rank still needs an item, to say so.
+    num_steps = tl.maximum(tl.cdiv(keys_before(lengths, FIRST, STRIDE), KEYS) - first_steps, 1)
     return lengths, first_steps, num_steps, tl.where(seqs < num_seqs, num_steps + _START_STEPS, 0)
 
 
@@ -36,14 +43,20 @@ def plan_shares(
     num_sms: tl.tensor,
     at_once: tl.tensor,
     KEYS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     """One program for each share. Sequence s in share p is item s + p, so its pieces are neighbours."""
     share = tl.program_id(0)
     num_seqs = tl.load(counts)
+    reach = window + (TOKENS - 1)  # the positions that a sequence's tokens see between them
     total = -_START_STEPS
     longest = tl.full((), 1, tl.int32)
     for base in range(0, num_seqs, _SEQS):
-        _, _, num_steps, costs = _contexts(seq_lens, base + tl.arange(0, _SEQS), num_seqs, window, KEYS)
+        _, _, num_steps, costs = _contexts(
+            seq_lens, base + tl.arange(0, _SEQS), num_seqs, reach, KEYS, FIRST, STRIDE
+        )
         total += tl.sum(costs)
         longest = tl.maximum(longest, tl.max(num_steps))
     own_sms = num_sms - tl.load(queue_bounds + 2, beside_queue != 0, 0)
@@ -57,7 +70,9 @@ def plan_shares(
     num_own = 0
     for base in range(0, num_seqs, _SEQS):
         seqs = base + tl.arange(0, _SEQS)
-        lengths, first_steps, num_steps, costs = _contexts(seq_lens, seqs, num_seqs, window, KEYS)
+        lengths, first_steps, num_steps, costs = _contexts(
+            seq_lens, seqs, num_seqs, reach, KEYS, FIRST, STRIDE
+        )
         ends = passed + tl.cumsum(costs)
         starts = ends - num_steps
         first_shares, last_shares = starts // share_steps, (ends - 1) // share_steps
@@ -68,14 +83,14 @@ def plan_shares(
             seqs + share,
             own,
             seq=seqs,
-            token=seqs,
-            num_tokens=1,
-            position=lengths - 1,
+            token=seqs * TOKENS,
+            num_tokens=TOKENS,
+            position=lengths - TOKENS,
             key_start=(first_steps + tl.maximum(cut, 0)) * KEYS,
-            key_end=tl.minimum((first_steps + cut + share_steps) * KEYS, lengths),
+            key_end=tl.minimum((first_steps + cut + share_steps) * KEYS, keys_before(lengths, FIRST, STRIDE)),
             piece=share - first_shares,
             num_pieces=last_shares - first_shares + 1,
-            scratch=seqs + first_shares,
+            scratch=(seqs + first_shares) * TOKENS,
         )
         passed += tl.sum(costs)
         num_before += tl.sum(((seqs < num_seqs) & (last_shares < share)).to(tl.int32))

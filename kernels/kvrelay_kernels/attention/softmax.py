@@ -105,4 +105,4 @@ def merge_states(
             other_peak, other_weight = tl.split(states[piece][0])
             other_peak = tl.where(first + piece < num_pieces, other_peak, NO_SCORE)
             peak, weight, total = add_state(peak, weight, total, other_peak, other_weight, states[piece][1])
-    return weight, total
+    return peak, weight, total

@@ -40,11 +40,19 @@ def padded_dims(shape: AttentionShape) -> int:
     return max(triton.next_power_of_2(shape.head_dim), 16)
 
 
-def decode_tiles(shape: AttentionShape, card: Card) -> Tiles:
+def fits_decode_tile(shape: AttentionShape, num_tokens: int) -> bool:
+    """A sequence with more drafts than this allows is bound by arithmetic, as a chunk is."""
+    rows = triton.next_power_of_2(num_tokens * shape.group_size)
+    return num_tokens == 1 or (rows <= 64 and rows * _key_bytes(shape) <= 32_768)
+
+
+def decode_tiles(shape: AttentionShape, card: Card, num_tokens: int) -> Tiles:
     # Several small programs to an SM: while one waits for its next step, the others keep memory busy.
-    rows, keys = _rows(shape, 16), _keys(shape, 16_384)
+    rows, keys = max(triton.next_power_of_2(num_tokens * shape.group_size), 16), _keys(shape, 16_384)
     narrow = shape.dtype.itemsize == 2 and rows * padded_dims(shape) <= 1024
     num_warps, most_programs, merge_lanes, merge_pieces = (1, 8, 64, 8) if narrow else (4, 3, 128, 16)
+    if rows * padded_dims(shape) > 4096:
+        most_programs = 2  # the sums need all of a thread's registers
     shared_bytes = 2 * (keys + rows) * _key_bytes(shape) + _RESERVED_BYTES
     return Tiles(
         rows,
@@ -62,7 +70,8 @@ def prefill_tiles(shape: AttentionShape, card: Card) -> Tiles:
     dims, keys = padded_dims(shape), _keys(shape, _step_bytes(card))
     if shape.dtype.itemsize == 4:
         return Tiles(_rows(shape, 16), keys, num_warps=4, num_stages=2, programs_per_sm=2)
-    if card.capability == 90 and dims >= 64 and triton.__version__.startswith(_GLUON_RELEASES):
+    plain_keys = not shape.fp8 and shape.token_stride == 1
+    if card.capability == 90 and dims >= 64 and plain_keys and triton.__version__.startswith(_GLUON_RELEASES):
         return Tiles(
             128, 128 if dims <= 128 else 64, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True
         )
@@ -108,4 +117,5 @@ def _step_bytes(card: Card) -> int:
 
 
 def _has_tma(shape: AttentionShape, card: Card, keys: int) -> bool:
-    return card.capability >= 90 and keys <= shape.page_size and shape.dtype.itemsize == 2
+    aligned = shape.head_dim * shape.kv_itemsize % 16 == 0
+    return card.capability >= 90 and keys <= shape.page_size and shape.dtype.itemsize == 2 and aligned

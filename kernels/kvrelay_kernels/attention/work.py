@@ -7,7 +7,13 @@ from kvrelay_kernels.attention.interface import AttentionShape
 from kvrelay_kernels.attention.items import ITEM_FIELDS, WorkList
 from kvrelay_kernels.attention.queue import plan_queue
 from kvrelay_kernels.attention.shares import plan_shares
-from kvrelay_kernels.attention.tiles import Tiles, decode_tiles, invariant_tiles, prefill_tiles
+from kvrelay_kernels.attention.tiles import (
+    Tiles,
+    decode_tiles,
+    fits_decode_tile,
+    invariant_tiles,
+    prefill_tiles,
+)
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.launch import launch
@@ -19,6 +25,8 @@ def divide(batch: Batch, shape: AttentionShape, window: int, batch_invariant: bo
     if batch_invariant:
         # One compiled kernel does every token, so decode and prefill cannot round differently.
         return [_queue(batch, shape, invariant_tiles(shape, card), card.num_sms, window, with_decodes=True)]
+    if not fits_decode_tile(shape, batch.decode_tokens):
+        return [_queue(batch, shape, prefill_tiles(shape, card), card.num_sms, window, with_decodes=True)]
     lists = []
     if batch.max_chunks:
         lists.append(
@@ -26,7 +34,8 @@ def divide(batch: Batch, shape: AttentionShape, window: int, batch_invariant: bo
         )
     if batch.max_decodes:
         beside = lists[0] if lists and lists[0].tiles.hopper else None
-        lists.append(_shares(batch, shape, decode_tiles(shape, card), card.num_sms, window, beside))
+        tiles = decode_tiles(shape, card, batch.decode_tokens)
+        lists.append(_shares(batch, shape, tiles, card.num_sms, window, beside))
     return lists
 
 
@@ -43,12 +52,15 @@ def _shares(
         *(batch.counts, batch.seq_lens, beside.bounds if beside else bounds, items, bounds),
         *(int(beside is not None), window, num_sms, tiles.merge_pieces),
         KEYS=tiles.keys,
+        TOKENS=batch.decode_tokens,
+        FIRST=shape.first_token,
+        STRIDE=shape.token_stride,
     )
     return WorkList(
         tiles,
         items,
         bounds,
-        *_scratch(shape, tiles, max_items, items.device),
+        *_scratch(shape, tiles, max_items * batch.decode_tokens, items.device),
         num_programs=num_shares * shape.num_kv_heads,
         queued=False,
         beside_queue=beside is not None,
@@ -76,6 +88,8 @@ def _queue(
         TOKENS=tile_tokens,
         KEYS=tiles.keys,
         SEGMENT=tiles.segment,
+        FIRST=shape.first_token,
+        STRIDE=shape.token_stride,
         WITH_DECODES=with_decodes,
         BESIDE_DECODE=tiles.hopper,
     )

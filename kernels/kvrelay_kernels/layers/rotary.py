@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
+from kvrelay_kernels.fp8 import raw
+from kvrelay_kernels.fp8.device import to_cache
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.interface import Rotary
 
@@ -15,37 +17,42 @@ _NUM_WARPS = 4
 def rotate_and_store(qkv: Tensor, rotary: Rotary, positions: Tensor, slots: Tensor, pages: Tensor) -> Tensor:
     _, _, num_kv_heads, page_size, head_dim = pages.shape
     heads = qkv.unflatten(1, (-1, head_dim))
-    num_tokens, num_all_heads, _ = heads.shape
-    num_heads = num_all_heads - 2 * num_kv_heads
+    num_tokens = len(heads)
+    num_heads = (heads.shape[1] - 2 * num_kv_heads) // (2 if rotary.gated else 1)
+    # Attention wants a token's queries side by side, so those that lie between gates move out.
+    query = qkv.new_empty(num_tokens, num_heads, head_dim) if rotary.gated else heads[:, :num_heads]
     query_norm, key_norm = rotary.norms or (None, None)
     launch(
         _rotate_and_store,
-        (num_tokens * triton.cdiv(num_all_heads, _TILE_HEADS),),
+        (num_tokens * triton.cdiv(num_heads + 2 * num_kv_heads, _TILE_HEADS),),
         qkv,
+        query if rotary.gated else None,
         rotary.table,
         query_norm.weight if query_norm else None,
         key_norm.weight if key_norm else None,
         positions,
         slots,
-        pages,
+        raw(pages),
         pages.stride(0),
         query_norm.eps if query_norm else 0.0,
         key_norm.eps if key_norm else 0.0,
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
+        ROTARY_DIM=rotary.table.shape[1],
         PAGE_SIZE=page_size,
         TILE_HEADS=_TILE_HEADS,
         TILE_PAIRS=triton.next_power_of_2(head_dim // 2),
         num_warps=_NUM_WARPS,
         **dependent_launch_options(),
     )
-    return heads[:, :num_heads]
+    return query
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rotate_and_store(
     qkv: tl.tensor,
+    moved_queries: tl.tensor,
     table: tl.tensor,
     query_gains: tl.tensor,
     key_gains: tl.tensor,
@@ -58,6 +65,7 @@ def _rotate_and_store(
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
@@ -65,26 +73,38 @@ def _rotate_and_store(
 ) -> None:
     NUM_ALL_HEADS: tl.constexpr = NUM_HEADS + 2 * NUM_KV_HEADS
     HALF: tl.constexpr = HEAD_DIM // 2
+    TURNING: tl.constexpr = ROTARY_DIM // 2
     num_tiles = tl.cdiv(NUM_ALL_HEADS, TILE_HEADS)
     token = (tl.program_id(0) // num_tiles).to(tl.int64)
     heads = tl.program_id(0) % num_tiles * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     pairs = tl.arange(0, TILE_PAIRS)[None, :]
     valid = (heads < NUM_ALL_HEADS) & (pairs < HALF)
+    # Each pair's two features. Those that do not turn are paired up too.
+    firsts, seconds, turns = pairs, pairs + HALF, valid
+    if TURNING < HALF:
+        firsts = pairs + tl.where(pairs < TURNING, 0, TURNING)
+        seconds = pairs + tl.where(pairs < TURNING, TURNING, HALF)
+        turns = valid & (pairs < TURNING)
     is_query = heads < NUM_HEADS
     is_value = heads >= NUM_HEADS + NUM_KV_HEADS
     if query_gains is not None:
         eps = tl.where(is_query, query_eps, key_eps)
-        first_gains = _load_gains(query_gains, key_gains, pairs, is_query, valid)
-        second_gains = _load_gains(query_gains, key_gains, pairs + HALF, is_query, valid)
+        first_gains = _load_gains(query_gains, key_gains, firsts, is_query, valid)
+        second_gains = _load_gains(query_gains, key_gains, seconds, is_query, valid)
 
     wait_for_inputs(DEPENDENT)
     position = tl.load(positions + token).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
-    source = qkv + (token * NUM_ALL_HEADS + heads) * HEAD_DIM + pairs
-    first = tl.load(source, valid, other=0).to(tl.float32)
-    second = tl.load(source + HALF, valid, other=0).to(tl.float32)
-    angles = tl.broadcast_to(table + position * HEAD_DIM + pairs, (TILE_HEADS, TILE_PAIRS))
-    cos, sin = tl.load(angles, valid), tl.load(angles + HALF, valid)
+    if moved_queries is None:
+        source = qkv + (token * NUM_ALL_HEADS + heads) * HEAD_DIM
+        query = source
+    else:
+        source = qkv + (token * (NUM_ALL_HEADS + NUM_HEADS) + heads + tl.minimum(heads, NUM_HEADS)) * HEAD_DIM
+        query = moved_queries + (token * NUM_HEADS + heads) * HEAD_DIM
+    first = tl.load(source + firsts, valid, other=0).to(tl.float32)
+    second = tl.load(source + seconds, valid, other=0).to(tl.float32)
+    angles = tl.broadcast_to(table + position * ROTARY_DIM + pairs, (TILE_HEADS, TILE_PAIRS))
+    cos, sin = tl.load(angles, turns, other=1), tl.load(angles + TURNING, turns, other=0)
 
     x, y = first, second
     if query_gains is not None:
@@ -96,11 +116,11 @@ def _rotate_and_store(
 
     # A page holds its key heads and then its value heads, in the same order as a row of qkv.
     page = pages + slot // PAGE_SIZE * page_stride
-    cached = page + ((heads - NUM_HEADS) * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM + pairs
-    tl.store(source, first, valid & is_query)
-    tl.store(source + HALF, second, valid & is_query)
-    tl.store(cached, first, valid & ~is_query)
-    tl.store(cached + HALF, second, valid & ~is_query)
+    cached = page + ((heads - NUM_HEADS) * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM
+    tl.store(query + firsts, first, valid & is_query)
+    tl.store(query + seconds, second, valid & is_query)
+    tl.store(cached + firsts, to_cache(first, pages), valid & ~is_query)
+    tl.store(cached + seconds, to_cache(second, pages), valid & ~is_query)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from kvrelay_kernels.fp8 import FP8
 from kvrelay_kernels.layers import Norm, Residual, Rotary
 
 # What quantisation tools calibrate for an FP8 cache. Ours is unscaled, so that it needs no calibration.
-_CACHE_SCALES = (
+CACHE_SCALES = (
     *(
         "kv_scale",
         "q_scale",
@@ -92,7 +92,7 @@ class SelfAttention:
             Projection(f"{name}.o_proj", outer, query_size, columns=features(heads, head_dim)),
             bias=options.output_bias,
         )
-        parts.weights.skip(*(f"{name}.{scale}" for scale in _CACHE_SCALES))
+        parts.weights.skip(*(f"{name}.{scale}" for scale in CACHE_SCALES))
         self.peers = peers = parts.mesh.context
         entry = Entry(
             "kv",
@@ -120,7 +120,8 @@ class SelfAttention:
         else:
             query = gather_heads(query, self.peers)
             log_sums = query.new_empty(query.shape[:2], dtype=torch.float32)
-            context = merge_heads(self._attend(query, pages, step, log_sums), log_sums, self.peers)
+            partial = self._attend(query, pages, step, log_sums)
+            context = merge_heads(partial, log_sums, self.peers, self.attention)
         if self.rotary.gated:
             _, num_heads, head_dim = context.shape
             self.attention.gate(context, qkv.unflatten(1, (-1, head_dim))[:, 1 : 2 * num_heads : 2])
