@@ -27,7 +27,7 @@ REFUSALS = {
     **_each("nnodes node-rank headless data-parallel-address",
             "Run `kvrelay prefill` or `decode` on each node, and list them in `kvrelay router --workers`."),
     **_each("speculate speculative-config", "There is no speculative decoding."),
-    **_each("kv-cache-dtype", "KV is stored in the model's --dtype.", "auto"),
+    **_each("calculate-kv-scales", "FP8 KV is stored unscaled."),
     **_each("quantization", "Use the model's bfloat16, float16 or float32 checkpoint."),
     **_each("enable-lora lora-modules max-loras max-lora-rank",
             "Merge the adapter into the weights, and serve the result."),

@@ -138,6 +138,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                 "prefix_caching"),
         Option("kv-cache-size", values.positive_size, "SIZE",
                "Each worker's pool on its device. Default: from the free memory.", WORKERS, "kv_cache_bytes"),
+        Option("kv-cache-dtype", values.choice("auto", "fp8", fp8_e4m3="fp8"), "auto|fp8",
+               "auto stores KV in --dtype; fp8 stores one byte a number.", WORKERS),
         Option("cpu-cache-size", values.size, "SIZE",
                "Each worker's CPU tier; 0 turns it off. Default: from the machine's memory.", WORKERS,
                "cpu_cache_bytes"),

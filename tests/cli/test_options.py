@@ -52,13 +52,14 @@ def test_worker_flags(parse):
         *("--max-model-len", "16K", "--max_num_batched_tokens=2k", "--block-size", "32", "--dtype", "half"),
         *("--kv-cache-size", "1.5GiB", "--cpu-cache-size", "0", "--no-enable-prefix-caching"),
         *("--kv-transports", "tcp,ipc", "--host", "[::1]", "--drain-timeout", "0.5"),
-        *("--hf-overrides", '{"rope_theta": 5}', "-tp", "1", "--kv-cache-dtype=auto"),
+        *("--hf-overrides", '{"rope_theta": 5}', "-tp", "1", "--kv-cache-dtype=fp8_e4m3"),
     )
     assert config.engine == EngineConfig(
         max_model_len=16384,
         max_num_batched_tokens=2000,
         page_size=32,
         dtype="float16",
+        kv_cache_dtype="fp8",
         kv_cache_bytes=3 << 29,
         prefix_caching=False,
     )
@@ -163,7 +164,7 @@ def test_bad_yaml(parse, yaml, message):
         ("--revision v1", "is a folder"),
         ("--model other", "Two models"),
         ("--tensor-parallel-size 2", "--prefill N"),
-        ("--kv-cache-dtype=fp8", "not supported"),
+        ("--kv-cache-dtype=fp8_e5m2", "auto, fp8"),
         ("--speculate ngram:4", "not supported"),
         ("--kv_cache_memory_bytes 16G", "Use --kv-cache-size"),
         ("--no-enable-chunked-prefill", "always chunked"),

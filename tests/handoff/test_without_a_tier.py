@@ -53,7 +53,7 @@ def test_h10_a_prompt_too_big_for_the_prefill_pool(pair, stream):
 
 @pytest.mark.parametrize(
     ("named", "seed", "flags"),
-    [("weights", 1, []), ("--dtype", 0, ["--dtype=bfloat16"])],
+    [("weights", 1, []), ("--kv-cache-dtype", 0, ["--kv-cache-dtype=fp8"])],
     ids=["weights", "type"],
 )
 def test_h11_tiers_that_differ_are_not_paired(pair, cluster, checkpoint, named, seed, flags):

@@ -13,6 +13,7 @@ def pairing_settings(engine: Engine, config: EngineConfig) -> dict[str, str]:
     return {
         "weights": engine.weights_digest,
         "--dtype": engine.hardware.dtype_name,
+        "--kv-cache-dtype": config.kv_cache_dtype,
         "--block-size": str(engine.limits.page_size),
         # The same bits need the same kernels, and those are chosen by the card.
         "--deterministic": f"on ({engine.hardware.name})" if config.deterministic else "off",
