@@ -94,7 +94,7 @@ def test_a_context_that_needs_dual_chunk_attention_is_not_offered(tmp_path):
         ({"rope_parameters": {"full_attention": LLAMA3}}, "differ by layer"),
         ({"rope_theta": 0}, "not valid"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ({"hidden_size": "512"}, "hidden_size is '512'"),

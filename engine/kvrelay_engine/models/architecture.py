@@ -11,6 +11,7 @@ from kvrelay_engine.models.config_file import Config
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.models.rope import Rope, read_rope
+from kvrelay_engine.weights.scheme import Scheme, read_scheme
 
 # Takes the layer's number, and the prefix of its tensors' names.
 BuildLayer: TypeAlias = Callable[[Parts, "Architecture", int, str], Sequence[Sublayer]]
@@ -28,6 +29,7 @@ class Architecture:
     norm_eps: float
     tied_embeddings: bool
     rope: Rope
+    quantisation: Scheme | None
     trunk: str = "model"  # the prefix of every tensor's name but the head's
     unused: tuple[str, ...] = ()  # prefixes of stored tensors that serving may do without
     norm_offset: float = 0.0  # added to the stored weight of a norm
@@ -53,6 +55,7 @@ def read_common(
         norm_eps=config.number("rms_norm_eps"),
         tied_embeddings=config.flag("tie_word_embeddings"),
         rope=rope,
+        quantisation=read_scheme(config.model_name, config.fields),
     )
 
 
@@ -68,12 +71,6 @@ def _plain_attention_len(config: Config) -> int | None:
 
 def _refuse_unsupported(config: Config) -> None:
     name, fields = config.model_name, config.fields
-    if scheme := fields.get("quantization_config") or fields.get("quantization"):
-        method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-        raise StartupError(
-            f"{name} is quantised ({method}), which is not supported. "
-            "Use the model's bfloat16, float16 or float32 checkpoint."
-        )
     if fields.get("is_causal") is False:
         raise StartupError(f"{name} sets is_causal to false; only causal models are supported.")
     if fields["hidden_act"] not in ("silu", "swish"):

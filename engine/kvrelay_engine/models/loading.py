@@ -34,7 +34,8 @@ def load_model(
         architecture = replace(architecture, trunk=nested)
     try:
         rope_table = architecture.rope.table(max_model_len, device)
-        return Decoder(Parts(weights, mode, mesh or Mesh(), rope_table, kv_dtype or dtype), architecture)
+        parts = Parts(weights, mode, mesh or Mesh(), rope_table, kv_dtype or dtype, architecture.quantisation)
+        return Decoder(parts, architecture)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"The weights of {source.name} do not fit in the free memory of {device} as {dtype}. "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,16 +11,25 @@ from kvrelay_engine.models.caches import Caches
 from kvrelay_engine.models.interface import Pass, Recurrence
 from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_engine.weights import Piece, Projection, WeightLoader
+from kvrelay_engine.weights.matrices import Matrices
+from kvrelay_engine.weights.scheme import Scheme
 from kvrelay_kernels import attention, layers
 from kvrelay_kernels.layers import Linear, Norm, Residual
 from kvrelay_kernels.mode import KernelMode
+from kvrelay_kernels.quantised import Quantised
 
 
 class Parts:
     """Tensors are handed out empty, and hold their values once `load` has returned."""
 
     def __init__(
-        self, weights: WeightLoader, mode: KernelMode, mesh: Mesh, rope_table: Tensor, kv_dtype: torch.dtype
+        self,
+        weights: WeightLoader,
+        mode: KernelMode,
+        mesh: Mesh,
+        rope_table: Tensor,
+        kv_dtype: torch.dtype,
+        scheme: Scheme | None = None,
     ) -> None:
         self.weights = weights
         self.mode = mode
@@ -33,6 +43,7 @@ class Parts:
         # For kernels that no all-padding step launches. Each runs on a GPU at start-up, at its largest.
         self.rehearsals: list[Callable[[Pass], object]] = []
         self.recurrences: dict[Hashable, Recurrence] = {}  # each is shared by the layers of one kind
+        self._matrices = Matrices(weights, scheme)
         self._linears: list[Linear] = []
         self._after_load: list[Callable[[], object]] = []
         self._token_counts: set[int] = set()
@@ -46,16 +57,24 @@ class Parts:
 
     def linear(self, *projections: Projection, bias: bool = False) -> Linear:
         """Projections of the same input are stacked, so that they run as one product."""
-        weight = self.weights.claim(*(projection.weight for projection in projections))
+        weight = self.experts([projections])[0]
         biases = self.weights.claim(*(projection.bias for projection in projections)) if bias else None
         if biases is not None and projections[0].columns is not None and projections[0].columns.start:
             self.after_load(biases.zero_)  # the ranks' products are summed, and the first has the bias
         return self.adopt(Linear(weight, biases))
 
-    def experts(self, experts: Sequence[Sequence[Projection]]) -> Tensor:
-        """Each expert's projections, stacked as for `linear`: [num_experts, out_features, in_features]."""
-        pieces = [projection.weight for projections in experts for projection in projections]
-        return self.weights.claim(*pieces).unflatten(0, (len(experts), -1))
+    def experts(self, experts: Sequence[Sequence[Projection]]) -> Tensor | Quantised:
+        """Each expert's projections, stacked as for `linear`: [num_experts, out_features, in_features].
+
+        The reference kernels get it dequantised.
+        """
+        if self.mode.uses_triton:
+            return self._matrices.as_stored(experts)
+        return self.dense(*chain.from_iterable(experts)).unflatten(0, (len(experts), -1))
+
+    def dense(self, *projections: Projection) -> Tensor:
+        """Stacked, and in the serving dtype even if the checkpoint quantises them."""
+        return self._matrices.dense(projections)
 
     def adopt(self, linear: Linear) -> Linear:
         """Have the layer kernels ready for this matrix."""
@@ -83,7 +102,7 @@ class Parts:
 
     def load(self) -> str:
         """Returns the checkpoint's digest."""
-        digest = self.weights.load()
+        digest = self.weights.load(self.mesh.world)
         while self._after_load:
             self._after_load.pop(0)()
         for linear in self._linears:

@@ -21,6 +21,8 @@ class Vocabulary:
         self._ids = range(shape.vocab_size)[self._ranks.rank * self._each :][: self._each]
         names = [f"{shape.trunk}.embed_tokens", _HEAD]
         parts.weights.skip(*(f"{name}.weight" for name in names))
+        if not predicts:
+            parts.weights.skip_all(_HEAD)
         if shape.tied_embeddings:
             names = [name for name in names if f"{name}.weight" in parts.weights] or names[:1]
 
@@ -54,5 +56,5 @@ class Vocabulary:
         return logits if self._shape.logit_scale == 1 else logits.mul_(self._shape.logit_scale)
 
     def _tie_if_equal(self) -> None:
-        if torch.equal(self._table, self._head.weight):
+        if isinstance(self._head.weight, Tensor) and torch.equal(self._table, self._head.weight):
             self._head.weight = self._table

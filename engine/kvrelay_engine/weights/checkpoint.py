@@ -13,7 +13,12 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64, "I32": torch.int32, "U8": torch.uint8,
+}  # fmt: skip
+DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,8 +84,8 @@ def _read_header(path: Path) -> list[StoredTensor]:
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise StartupError(
-                f"{name} in {path} is stored as {entry['dtype']}. Quantised weights are not supported: "
-                "use the model's bfloat16, float16 or float32 checkpoint."
+                f"{name} in {path} is stored as {entry['dtype']}, which no supported format uses. "
+                "Use another checkpoint of the model."
             )
         begin, end = entry["data_offsets"]
         tensor = StoredTensor(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), path, data_start + begin)

@@ -2,20 +2,19 @@
 
 from dataclasses import dataclass
 
+import torch
+
 
 @dataclass(frozen=True, slots=True)
 class Piece:
     name: str
     shape: tuple[int, ...]  # as stored
     index: tuple[int | range, ...] = ()  # into the leading dimensions; an int drops its dimension
+    dtype: torch.dtype | None = None  # as stored; None is any floating-point type of 16 bits or more
 
     @property
     def held_shape(self) -> tuple[int, ...]:
         return *(len(part) for part in self.index if isinstance(part, range)), *self.shape[len(self.index) :]
-
-    @property
-    def is_whole(self) -> bool:
-        return self.held_shape == self.shape
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,101 +1,115 @@
-"""Copies stored tensors to their places on several threads, hashing every byte on the way."""
+"""Moves a rank's pieces to its device on several threads, hashing its share of the checkpoint on the way."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from queue import SimpleQueue
+from functools import partial
+from typing import TypeAlias
 
-import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
-from kvrelay_core.errors import StartupError
+from kvrelay_engine.parallel.group import Group
 from kvrelay_engine.weights.checkpoint import StoredTensor
+from kvrelay_engine.weights.digest import CHUNK_BYTES, Chunk, DigestShare, chunks_of
 from kvrelay_engine.weights.pieces import Piece
+from kvrelay_engine.weights.reading import byte_span, has_gaps, read_bytes, read_piece
 
-_CHUNK_BYTES = 8 << 20  # part of the digest's definition
 _MAX_THREADS = 12
+
+_Job: TypeAlias = Callable[[Tensor], object]  # takes its thread's buffer
 
 
 @dataclass(frozen=True, slots=True)
-class _Chunk:
-    tensor: StoredTensor
-    start_bytes: int
-    size_bytes: int
+class Copy:
+    piece: Piece
+    into: Tensor
 
 
-def stream_tensors(
-    tensors: Iterable[StoredTensor], destinations: Mapping[str, Tensor], device: torch.device
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    pieces: Sequence[Piece]
+    action: Callable[..., None]
+
+
+def stream(
+    stored: Mapping[str, StoredTensor],
+    copies: Iterable[Copy],
+    conversions: Iterable[Conversion],
+    device: torch.device,
+    world: Group,
 ) -> str:
-    """Fill the contiguous destinations, and return a digest of all the tensors, placed or not.
+    """Returns the checkpoint's digest."""
+    digest = DigestShare(stored.values(), world)
 
-    It covers names, dtypes, shapes and stored bytes, so sharding, device and serving dtype do not change it.
-    """
-    chunks = [
-        _Chunk(tensor, start, min(_CHUNK_BYTES, tensor.size_bytes - start))
-        for tensor in sorted(tensors, key=lambda tensor: tensor.name)
-        for start in range(0, tensor.size_bytes, _CHUNK_BYTES)
+    def read(chunk: Chunk, buffer: Tensor) -> Tensor:
+        staged = buffer[: len(chunk.span)]
+        contents = staged.numpy().data
+        read_bytes(chunk.tensor, chunk.span.start, contents)
+        digest.offer(chunk, contents)
+        return staged
+
+    def copy_chunk(chunk: Chunk, into: Tensor, buffer: Tensor) -> None:
+        _place(read(chunk, buffer).view(chunk.tensor.dtype), into)
+
+    def copy_jobs(piece: Piece, into: Tensor) -> Iterator[_Job]:
+        tensor = stored[piece.name]
+        if has_gaps(tensor, piece):
+            yield lambda buffer: _place(read_piece(tensor, piece), into)
+            return
+        chunks = chunks_of(tensor, byte_span(tensor, piece))
+        sizes = [len(chunk.span) // tensor.dtype.itemsize for chunk in chunks]
+        for chunk, part in zip(chunks, into.view(-1).split_with_sizes(sizes), strict=True):
+            yield partial(copy_chunk, chunk, part)
+
+    def convert(conversion: Conversion, buffer: Tensor) -> None:
+        tensors = []
+        for piece in conversion.pieces:
+            tensors.append(torch.empty(piece.held_shape, dtype=stored[piece.name].dtype, device=device))
+            for job in copy_jobs(piece, tensors[-1]):
+                job(buffer)
+        conversion.action(*tensors)
+
+    buffers = [
+        torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        for _ in range(min(_MAX_THREADS, os.cpu_count() or 1))
     ]
-    num_threads = min(_MAX_THREADS, os.cpu_count() or 1)
-    buffers: SimpleQueue[Tensor] = SimpleQueue()
-    for _ in range(num_threads):
-        buffers.put(torch.empty(_CHUNK_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda"))
+    jobs: list[_Job] = [partial(convert, conversion) for conversion in conversions]
+    _run([*jobs, *(job for copy in copies for job in copy_jobs(copy.piece, copy.into))], buffers, device)
+    _run([partial(read, chunk) for chunk in digest.pending()], buffers, device)
+    return digest.combine(device)
 
+
+def _place(values: Tensor, into: Tensor) -> None:
+    """The copy blocks, so that the buffer is free afterwards; other threads read meanwhile."""
+    if values.dtype != into.dtype:
+        values = values.to(into.device)  # so that the device converts, not the host
+    into.copy_(values)
+
+
+def _run(jobs: Iterable[_Job], buffers: Sequence[Tensor], device: torch.device) -> None:
+    """On a thread for each buffer. The first failure ends them all."""
+    queue = deque(jobs)
     # The destinations' memory may still be in use by work queued on the caller's stream, so copies go there.
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    caller_stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def take() -> _Job | None:
+        try:
+            return queue.popleft()
+        except IndexError:
+            return None
 
     @torch.inference_mode()
-    def move(chunk: _Chunk) -> bytes:
-        buffer = buffers.get()
+    def work(buffer: Tensor) -> None:
         try:
-            staged = buffer[: chunk.size_bytes]
-            chunk_digest = _read(chunk, staged.numpy().data)
-            if chunk.tensor.name in destinations:
-                with nullcontext() if stream is None else torch.cuda.stream(stream):
-                    _place(chunk, staged, destinations[chunk.tensor.name])
-            return chunk_digest
+            with nullcontext() if caller_stream is None else torch.cuda.stream(caller_stream):
+                for job in iter(take, None):
+                    job(buffer)
         finally:
-            buffers.put(buffer)
+            queue.clear()
 
-    digest = xxhash.xxh3_128()
-    with ThreadPoolExecutor(num_threads, thread_name_prefix="weights") as pool:
-        for chunk, chunk_digest in zip(chunks, pool.map(move, chunks), strict=True):
-            digest.update(f"{chunk.tensor.name} {chunk.tensor.dtype} {chunk.tensor.shape}".encode())
-            digest.update(chunk_digest)
-    return digest.hexdigest()
-
-
-@torch.inference_mode()
-def copy_pieces(stored: Mapping[str, StoredTensor], claims: Sequence[tuple[Piece, Tensor]]) -> None:
-    for piece, into in claims:
-        tensor = stored[piece.name]
-        mapped = np.memmap(tensor.path, np.uint8, "c", tensor.offset_bytes, (tensor.size_bytes,))
-        index = tuple(part if isinstance(part, int) else slice(part.start, part.stop) for part in piece.index)
-        into.copy_(torch.frombuffer(mapped, dtype=tensor.dtype).view(tensor.shape)[index])
-
-
-def _read(chunk: _Chunk, into: memoryview) -> bytes:
-    path = chunk.tensor.path
-    try:
-        with path.open("rb") as file:
-            file.seek(chunk.tensor.offset_bytes + chunk.start_bytes)
-            read_bytes = file.readinto(into)
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}. Check its disk.") from error
-    if read_bytes != chunk.size_bytes:
-        raise StartupError(f"{path} shrank while it was being read. Start again once it is complete.")
-    digest = xxhash.xxh3_128()
-    digest.update(into)  # unlike the one-call functions, this releases the GIL
-    return digest.digest()
-
-
-def _place(chunk: _Chunk, staged: Tensor, destination: Tensor) -> None:
-    """The copy blocks, so that the buffer is free afterwards; other threads read meanwhile."""
-    values = staged.view(chunk.tensor.dtype)
-    if values.dtype != destination.dtype:
-        values = values.to(destination.device)  # so that the device converts, not the host
-    start = chunk.start_bytes // values.itemsize
-    destination.view(-1)[start : start + len(values)].copy_(values)
+    with ThreadPoolExecutor(len(buffers), thread_name_prefix="weights") as pool:
+        list(pool.map(work, buffers))

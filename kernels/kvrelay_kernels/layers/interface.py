@@ -6,10 +6,13 @@ from typing import Protocol
 
 from torch import Tensor
 
+from kvrelay_kernels.quantised import Quantised
+
 
 @dataclass(slots=True)
 class Linear:
-    weight: Tensor  # [out_features, in_features]; `LayerKernels.arrange` may replace it
+    # [out_features, in_features]. `LayerKernels.arrange` may replace it. Only Triton reads a quantised one.
+    weight: Tensor | Quantised
     bias: Tensor | None = None  # [out_features]
 
 

@@ -1,0 +1,67 @@
+"""Names a checkpoint's weights. The ranks share the work: the digest is the sum of its chunks' hashes.
+
+It covers names, dtypes, shapes and stored bytes, but not files, ranks, device or serving dtype.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+import xxhash
+
+from kvrelay_engine.parallel.group import Group
+from kvrelay_engine.weights.checkpoint import StoredTensor
+
+CHUNK_BYTES = 8 << 20  # part of the digest's definition
+_DIGEST_BYTES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    tensor: StoredTensor
+    span: range  # of bytes in the tensor
+
+
+def chunks_of(tensor: StoredTensor, span: range) -> list[Chunk]:
+    """The span, cut where the digest cuts the tensor."""
+    starts = range(span.start - span.start % CHUNK_BYTES, span.stop, CHUNK_BYTES)
+    return [Chunk(tensor, range(max(at, span.start), min(at + CHUNK_BYTES, span.stop))) for at in starts]
+
+
+class DigestShare:
+    """The chunks that one rank hashes. Threads may offer it chunks at the same time."""
+
+    def __init__(self, tensors: Iterable[StoredTensor], world: Group) -> None:
+        self._world = world
+        self._pending: dict[tuple[str, range], Chunk] = {}
+        self._hashes: list[int] = []
+        ordered = sorted(tensors, key=lambda tensor: tensor.name)
+        total_bytes, passed_bytes = sum(tensor.size_bytes for tensor in ordered), 0
+        for tensor in ordered:
+            for chunk in chunks_of(tensor, range(tensor.size_bytes)):
+                if passed_bytes * world.size // total_bytes == world.rank:
+                    self._pending[tensor.name, chunk.span] = chunk
+                passed_bytes += len(chunk.span)
+
+    def pending(self) -> list[Chunk]:
+        return list(self._pending.values())
+
+    def offer(self, chunk: Chunk, contents: memoryview) -> None:
+        """Hash what was read, if it is a chunk of this share that is still to do."""
+        tensor = chunk.tensor
+        if self._pending.pop((tensor.name, chunk.span), None):
+            hashed = xxhash.xxh3_128(
+                f"{tensor.name} {tensor.dtype} {tensor.shape} {chunk.span.start}".encode()
+            )
+            hashed.update(contents)  # unlike the one-call functions, this releases the GIL
+            self._hashes.append(hashed.intdigest())
+
+    def combine(self, device: torch.device) -> str:
+        """Every rank calls this, once nothing is pending."""
+        assert not self._pending
+        own = torch.tensor(list(_add(self._hashes)), dtype=torch.uint8, device=device)
+        return _add(int.from_bytes(bytes(share)) for share in self._world.all_gather(own).tolist()).hex()
+
+
+def _add(hashes: Iterable[int]) -> bytes:
+    return (sum(hashes) % 256**_DIGEST_BYTES).to_bytes(_DIGEST_BYTES)

@@ -1,0 +1,191 @@
+"""How each tool stores a quantised module, and how a rank's share of one is unpacked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.weights.grouping import Grouping, regular_grouping
+from kvrelay_engine.weights.loader import WeightLoader
+from kvrelay_engine.weights.pieces import Piece, Projection
+from kvrelay_engine.weights.scheme import WHOLE, Scheme
+
+_PER_WORD = 8
+_MIDDLE = 8  # the zero point of a symmetric module
+
+
+@dataclass(frozen=True, slots=True)
+class Unpacked:
+    codes: Tensor  # uint8 [rows, columns]: e4m3 bytes, or 0 to 15
+    scales: Tensor  # float32 [rows, groups]
+    zeros: Tensor | None = None  # uint8 [rows, groups]; None for FP8
+
+
+@dataclass(frozen=True, slots=True)
+class StoredModule:
+    bits: int
+    grouping: Grouping
+    pieces: tuple[Piece, ...]
+    unpack: Callable[..., Unpacked]  # takes a tensor for each piece
+
+
+def find_module(weights: WeightLoader, scheme: Scheme, projection: Projection) -> StoredModule | None:
+    """None if the checkpoint left this module unquantised."""
+    for marker, describe in _FORMATS[scheme.method].items():
+        if f"{projection.name}.{marker}" in weights:
+            return describe(weights, scheme, projection, f"{projection.name}.{marker}")
+    return None
+
+
+def _fp8(weights: WeightLoader, scheme: Scheme, module: Projection, scale_name: str) -> StoredModule:
+    rows, stored = module.held_rows, weights.stored(scale_name)
+    tile_rows, tile_columns, grid = _find_tile(scheme, module, stored.shape)
+    grouping, bands = regular_grouping(module.held_columns, tile_columns), _covering(rows, tile_rows)
+    is_exponent = stored.dtype in (torch.uint8, torch.float8_e8m0fnu)
+
+    def unpack(codes: Tensor, scales: Tensor) -> Unpacked:
+        scales = (scales.view(torch.float8_e8m0fnu) if is_exponent else scales).float()
+        each_row = scales.repeat_interleave(tile_rows, 0)[rows.start % tile_rows :][: len(rows)]
+        return Unpacked(codes.view(torch.uint8), each_row)
+
+    codes = module.weight
+    pieces = (
+        Piece(codes.name, codes.shape, codes.index, torch.float8_e4m3fn),
+        Piece(scale_name, grid, (bands, grouping.span), stored.dtype if is_exponent else None),
+    )
+    return StoredModule(8, grouping, pieces, unpack)
+
+
+def _gptq(weights: WeightLoader, scheme: Scheme, module: Projection, codes_name: str) -> StoredModule:
+    """Everything is transposed. A word holds eight columns' codes, or eight rows' zeros."""
+    rows, columns = module.held_rows, module.held_columns
+    grouping, zeros, scales = _transposed_groups(weights, scheme, module)
+    shape = _num_words(module.in_features), module.out_features
+
+    def unpack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Unpacked:
+        if scheme.zeros_less_one:
+            zeros = zeros + 0x11111111  # carries and all, as GPTQModel undoes its subtraction
+        return Unpacked(_nibbles(codes.T, columns), scales.T.float(), _nibbles(zeros, rows).T)
+
+    codes = Piece(codes_name, shape, (_covering(columns, _PER_WORD), rows), torch.int32)
+    _skip_blank_bias(weights, module)
+    return StoredModule(4, grouping, (codes, zeros, scales), unpack)
+
+
+def _awq(weights: WeightLoader, scheme: Scheme, module: Projection, codes_name: str) -> StoredModule:
+    """Everything is transposed. A word holds eight rows' codes or zeros, those of even rows first."""
+    rows = module.held_rows
+    grouping, zeros, scales = _transposed_groups(weights, scheme, module)
+    shape = module.in_features, _num_words(module.out_features)
+
+    def unpack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Unpacked:
+        codes, zeros = (_nibbles(words, rows, evens_first=True).T for words in (codes, zeros))
+        return Unpacked(codes, scales.T.float(), zeros)
+
+    codes = Piece(codes_name, shape, (module.held_columns, _covering(rows, _PER_WORD)), torch.int32)
+    return StoredModule(4, grouping, (codes, zeros, scales), unpack)
+
+
+def _pack_quantized(
+    weights: WeightLoader, scheme: Scheme, module: Projection, codes_name: str
+) -> StoredModule:
+    """A word holds eight columns' codes, or eight rows' zeros."""
+    name, rows, columns = module.name, module.held_rows, module.held_columns
+    scale_name, zeros_name = f"{name}.weight_scale", f"{name}.weight_zero_point"
+    stored_grid = weights.stored(scale_name).shape if scale_name in weights else ()
+    _, group_size, (_, num_groups) = _find_tile(scheme, module, stored_grid)
+    grouping = _read_grouping(weights, module, f"{name}.weight_g_idx", group_size)
+    shape = module.out_features, _num_words(module.in_features)
+    pieces = [
+        Piece(codes_name, shape, (rows, _covering(columns, _PER_WORD)), torch.int32),
+        Piece(scale_name, (module.out_features, num_groups), (rows, grouping.span)),
+    ]
+    if zeros_name in weights:
+        shape = _num_words(module.out_features), num_groups
+        pieces.append(Piece(zeros_name, shape, (_covering(rows, _PER_WORD), grouping.span), torch.int32))
+    weights.skip(f"{name}.weight_shape")
+
+    def unpack(codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Unpacked:
+        if zeros is None:
+            zeros = torch.full_like(scales, _MIDDLE, dtype=torch.uint8)
+        else:
+            zeros = _nibbles(zeros.T, rows).T
+        return Unpacked(_nibbles(codes, columns), scales.float(), zeros)
+
+    return StoredModule(4, grouping, tuple(pieces), unpack)
+
+
+def _transposed_groups(
+    weights: WeightLoader, scheme: Scheme, module: Projection
+) -> tuple[Grouping, Piece, Piece]:
+    """With the zeros and the scales, which GPTQ and AWQ shape alike."""
+    name, rows = module.name, module.held_rows
+    stored_grid = weights.stored(f"{name}.scales").shape[::-1] if f"{name}.scales" in weights else ()
+    _, group_size, (_, num_groups) = _find_tile(scheme, module, stored_grid)
+    grouping = _read_grouping(weights, module, f"{name}.g_idx", group_size)
+    shape = num_groups, _num_words(module.out_features)
+    zeros = Piece(f"{name}.qzeros", shape, (grouping.span, _covering(rows, _PER_WORD)), torch.int32)
+    return grouping, zeros, Piece(f"{name}.scales", (num_groups, module.out_features), (grouping.span, rows))
+
+
+def _find_tile(
+    scheme: Scheme, module: Projection, stored_grid: tuple[int, ...]
+) -> tuple[int, int, tuple[int, int]]:
+    """The rows and columns that share a scale, and the shape of the scales. The loader reports a misfit."""
+    candidates = []
+    for rows, size in scheme.tiles:
+        columns = module.in_features if size == WHOLE else size
+        candidates.append(
+            (rows, columns, (-(-module.out_features // rows), -(-module.in_features // columns)))
+        )
+    return next((candidate for candidate in candidates if candidate[2] == stored_grid), candidates[0])
+
+
+def _read_grouping(weights: WeightLoader, module: Projection, name: str, group_size: int) -> Grouping:
+    """With act-order, a tensor names each column's group."""
+    regular = regular_grouping(module.held_columns, group_size)
+    if name not in weights:
+        return regular
+    weights.skip(name)
+    groups = weights.peek(Piece(name, (module.in_features,), (module.held_columns,), torch.int32)).numpy()
+    if np.array_equal(groups - regular.span.start, regular.groups):
+        return regular
+    if groups.min() < 0 or groups.max() * group_size >= module.in_features:
+        raise StartupError(f"{name} names groups that have no scales. Download or quantise the model again.")
+    return Grouping(groups)
+
+
+def _skip_blank_bias(weights: WeightLoader, module: Projection) -> None:
+    """AutoGPTQ gives a bias of zeros to modules that have none."""
+    if module.bias.name in weights and not weights.peek(module.bias).any():
+        weights.skip(module.bias.name)
+
+
+def _nibbles(words: Tensor, wanted: range, *, evens_first: bool = False) -> Tensor:
+    """Unpack the last dimension, which holds the words that cover `wanted`."""
+    pairs = words.reshape(-1).contiguous()[:, None].view(torch.uint8)
+    nibbles = torch.stack([pairs & 15, pairs >> 4], -1)
+    if evens_first:
+        nibbles = nibbles.view(-1, 2, 4).transpose(1, 2)
+    return nibbles.reshape(len(words), -1)[:, wanted.start % _PER_WORD :][:, : len(wanted)]
+
+
+def _num_words(count: int) -> int:
+    return -(-count // _PER_WORD)
+
+
+def _covering(items: range, size: int) -> range:
+    """The runs of `size` that hold these items."""
+    return range(items.start // size, -(-items.stop // size))
+
+
+# By method, then by the tensor whose presence marks a module.
+_FORMATS = {
+    "fp8": {"weight_scale_inv": _fp8},
+    "gptq": {"qweight": _gptq},
+    "awq": {"qweight": _awq},
+    "compressed-tensors": {"weight_packed": _pack_quantized, "weight_scale": _fp8},
+}

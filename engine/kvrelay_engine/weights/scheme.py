@@ -1,0 +1,138 @@
+"""Reads a config's quantization_config, and refuses what is not supported.
+
+Which modules are quantised is not read: the tensors show that, however a tool spells its exclusions.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvrelay_core.errors import StartupError
+
+WHOLE = -1  # as a size: all of that dimension shares a scale
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    method: str  # fp8, gptq, awq or compressed-tensors
+    # The rows and columns that share a scale. Modules may differ, and the shape of their scales tells.
+    tiles: tuple[tuple[int, int], ...]
+    zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus one
+
+
+@dataclass(frozen=True, slots=True)
+class _Settings:
+    model_name: str
+    method: str
+    fields: Mapping[str, Any]
+
+    def require(self, name: str, *allowed: object, default: object = None) -> Any:
+        value = self.fields.get(name, default)
+        value = value.lower() if isinstance(value, str) else value
+        if value not in allowed:
+            raise self.refusal(name, " or ".join("none" if one is None else str(one) for one in allowed))
+        return value
+
+    def forbid(self, *names: str) -> None:
+        for name in names:
+            if self.fields.get(name):
+                raise self.refusal(name, "none")
+
+    def group(self, default: object = None) -> tuple[int, int]:
+        size = self.fields.get("group_size", default)
+        if type(size) is not int or (size < 1 and size != WHOLE):
+            raise self.refusal("group_size", "a positive integer or -1")
+        return 1, size
+
+    def tile(self, name: str) -> tuple[int, int]:
+        match self.fields.get(name):
+            case [int(rows), int(columns)] if min(rows, columns) > 0:
+                return rows, columns
+        raise self.refusal(name, "two positive integers")
+
+    def within(self, name: str) -> "_Settings":
+        fields = self.fields.get(name) or {}
+        if not isinstance(fields, dict):
+            raise self.refusal(name, "a JSON object")
+        return _Settings(self.model_name, self.method, fields)
+
+    def refusal(self, name: str, supported: str) -> StartupError:
+        found = repr(self.fields[name]) if name in self.fields else "missing"
+        return StartupError(
+            f"{self.model_name} is quantised with {self.method}, and its {name} is {found}, which is not "
+            f"supported: it must be {supported}. Use another checkpoint of the model."
+        )
+
+
+def read_scheme(model_name: str, config: Mapping[str, Any]) -> Scheme | None:
+    fields = config.get("quantization_config") or config.get("quantization")
+    if not fields:
+        return None
+    method = str(fields.get("quant_method", fields) if isinstance(fields, dict) else fields)
+    if not isinstance(fields, dict) or method not in _READERS:
+        raise StartupError(
+            f"{model_name} is quantised ({method}), which is not supported. Use an unquantised checkpoint, "
+            f"or one whose quantization_config has one of these as its quant_method: {', '.join(_READERS)}."
+        )
+    return _READERS[method](_Settings(model_name, method, fields))
+
+
+def _fp8(settings: _Settings) -> Scheme:
+    settings.require("fmt", "e4m3", default="e4m3")
+    settings.require("activation_scheme", "dynamic", default="dynamic")
+    settings.require("scale_fmt", None, "float", "ue8m0")
+    return Scheme("fp8", (settings.tile("weight_block_size"),))
+
+
+def _gptq(settings: _Settings) -> Scheme:
+    settings.require("bits", 4)
+    settings.require("pack_dtype", "int32", default="int32")
+    settings.forbid("is_marlin_format", "adapter", "rotation")
+    key = "checkpoint_format" if "checkpoint_format" in settings.fields else "format"
+    layout = settings.require(key, "gptq", "gptq_v2", default="gptq")
+    tiles, rules = [settings.group()], settings.within("dynamic")
+    for pattern in rules.fields:
+        if not pattern.startswith("-:"):  # which excludes modules
+            rule = rules.within(pattern)
+            rule.require("bits", 4, default=4)
+            tiles.append(rule.group(default=tiles[0][1]))
+    return Scheme("gptq", tuple(tiles), zeros_less_one=layout == "gptq")
+
+
+def _awq(settings: _Settings) -> Scheme:
+    settings.require("bits", 4)
+    settings.require("version" if "version" in settings.fields else "format", "gemm", default="gemm")
+    settings.require("zero_point", True, False, default=True)
+    settings.require("backend", "autoawq", "auto", default="auto")
+    return Scheme("awq", (settings.group(),))
+
+
+def _compressed_tensors(settings: _Settings) -> Scheme:
+    settings.forbid("kv_cache_scheme", "transform_config")
+    settings.within("sparsity_config").require("format", "dense", default="dense")
+    settings.require("format", "pack-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+    groups = settings.within("config_groups")
+    if not groups.fields:
+        raise settings.refusal("config_groups", "at least one group")
+    return Scheme(
+        "compressed-tensors", tuple(_compressed_tile(groups.within(name)) for name in groups.fields)
+    )
+
+
+def _compressed_tile(group: _Settings) -> tuple[int, int]:
+    group.forbid("output_activations")
+    weights = group.within("weights")
+    if weights.require("type", "int", "float", default="int") == "int":
+        weights.require("num_bits", 4)
+        group.forbid("input_activations")
+        strategy = weights.require("strategy", "group", "channel")
+    else:
+        weights.require("num_bits", 8)
+        group.within("input_activations").require("dynamic", True, default=True)
+        strategy = weights.require("strategy", "block", "channel")
+    if strategy == "block":
+        return weights.tile("block_structure")
+    return weights.group() if strategy == "group" else (1, WHOLE)
+
+
+_READERS = {"fp8": _fp8, "gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}

@@ -1,0 +1,62 @@
+"""The two operands of one turn of a product's loop over the slots of a `Quantised`.
+
+    for start in range(0, SLOTS, DEPTH):
+        weights = weight_tile(words, scales, rows, num_rows, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
+        values = input_tile(inputs + tokens[:, None] * in_features, present, order, start, SLOTS, DEPTH)
+        sums = tl.dot(weights, values.T, sums)
+
+DEPTH is a power of two from 32 on, and need not divide SLOTS. Pointers are those of one matrix.
+"""
+
+import triton
+import triton.language as tl
+
+from kvrelay_kernels.quantised.unpacking import unpack
+
+
+@triton.jit
+def weight_tile(
+    words: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    num_rows: int,
+    start: int,
+    BITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[len(rows), DEPTH]. Every row must exist."""
+    SPAN: tl.constexpr = min(GROUP, DEPTH)  # slots of the tile that share a scale
+    firsts = start + tl.arange(0, DEPTH // SPAN)[None, :] * SPAN
+    offsets = tl.arange(0, DEPTH * BITS // 16)[None, :]
+    words_at = words + rows[:, None].to(tl.int64) * (SLOTS * BITS // 16) + offsets
+    words_at += tl.multiple_of(start // (16 // BITS), 8)
+    scales_at = scales + firsts // GROUP * num_rows + rows[:, None]
+    if SLOTS % DEPTH == 0:
+        packed, factors = tl.load(words_at), tl.load(scales_at)
+    else:
+        packed = tl.load(words_at, offsets < (SLOTS - start) // 32 * (2 * BITS), other=0)
+        factors = tl.load(scales_at, firsts < SLOTS, other=0)
+    runs = packed.reshape(rows.shape[0], DEPTH // SPAN, SPAN * BITS // 128, 8)
+    return unpack(runs, factors, BITS, DTYPE, SCALED=True).reshape(rows.shape[0], DEPTH)
+
+
+@triton.jit
+def input_tile(
+    row_starts: tl.tensor,
+    present: tl.tensor,
+    order: tl.tensor,
+    start: int,
+    SLOTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, DEPTH], from pointers and a mask that are [tokens, 1]. `order` may be None."""
+    features = start + tl.arange(0, DEPTH)[None, :]
+    if order is not None:
+        features = tl.load(order + features, features < SLOTS, other=-1)
+        present = present & (features >= 0)
+    elif SLOTS % DEPTH != 0:
+        present = present & (features < SLOTS)
+    return tl.load(row_starts + features, present, other=0)

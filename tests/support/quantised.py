@@ -1,0 +1,226 @@
+"""Rewrites a checkpoint of any family in a quantised format, laid out as that format's own tool does.
+
+    quantised, twin = quantise(checkpoint("qwen3"), tmp_path, "gptq-act-order")
+
+kvrelay serves `quantised`. `twin` holds the same weights dequantised to float32, for the oracle.
+"""
+
+import json
+import re
+import shutil
+import zlib
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn import functional
+
+# What the published checkpoints leave alone: routers, gates and other thin matrices.
+_KEPT = (
+    r"\.(gate|shared_expert_gate|router(\.layer)?|in_proj_(ba|a|b)|weights_proj|eh_proj|embed_tokens|head)$"
+)
+_AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+def pack_words(nibbles, order=range(8)):
+    """Eight values of the last dimension to each int32, lowest first."""
+    eights = functional.pad(nibbles.long(), (0, -nibbles.shape[-1] % 8)).unflatten(-1, (-1, 8))
+    return (eights[..., list(order)] << 4 * torch.arange(8, device=nibbles.device)).sum(-1).int()
+
+
+def round_to_four_bits(weight, groups, *, symmetric):
+    """Returns codes [out, in], and float16 scales and zeros [out, groups], given each column's group."""
+    index, bounds = groups.expand_as(weight), weight.new_zeros(len(weight), int(groups.max()) + 1)
+    low, high = (bounds.scatter_reduce(1, index, weight, way) for way in ("amin", "amax"))
+    if symmetric:
+        high = torch.maximum(high, -low)
+        low = -high
+    scales = ((high - low) / 15).clamp(min=1e-4).half()
+    zeros = torch.full_like(low, 8) if symmetric else (-low / scales).round().clamp(0, 15)
+    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 15)
+    return codes, scales, zeros
+
+
+@dataclass(frozen=True)
+class _Module:
+    weight: torch.Tensor
+    size: int  # of a group, or of a tile's side
+    seed: int  # the same for modules that share an input
+
+    def four_bits(self, symmetric, act_order=False):
+        columns = torch.arange(self.weight.shape[1])
+        if act_order:
+            columns = torch.randperm(len(columns), generator=torch.Generator().manual_seed(self.seed))
+        groups = (columns // (self.size if self.size > 0 else len(columns))).to(self.weight.device)
+        codes, scales, zeros = round_to_four_bits(self.weight, groups, symmetric=symmetric)
+        return codes, scales, zeros, groups.int(), (codes - zeros[:, groups]) * scales[:, groups]
+
+
+def _fp8(module, scale_name="weight_scale_inv", scale_dtype=torch.float32, by_row=False):
+    (rows, columns), weight = module.weight.shape, module.weight
+    height, width = (1, columns) if by_row else (module.size, module.size)
+    padded = functional.pad(weight, (0, -columns % width, 0, -rows % height))
+    scales = (
+        padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).abs().amax((1, 3)).clamp(min=1e-6) / 448
+    )
+    scales = (scales.log2().ceil().exp2() if scale_dtype == torch.float8_e8m0fnu else scales).to(scale_dtype)
+    each = scales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
+    codes = (weight / each).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return {"weight": codes, scale_name: scales}, codes.float() * each
+
+
+def _gptq(module, symmetric=True, act_order=False, first_format=True):
+    codes, scales, zeros, groups, twin = module.four_bits(symmetric, act_order)
+    qzeros = pack_words(zeros.T) - (0x11111111 if first_format else 0)
+    return {"qweight": pack_words(codes).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups}, twin
+
+
+def _awq(module):
+    codes, scales, zeros, _, twin = module.four_bits(symmetric=False)
+    qweight, qzeros = pack_words(codes.T, _AWQ_ORDER), pack_words(zeros.T, _AWQ_ORDER)
+    return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, twin
+
+
+def _w4a16(module, symmetric=True, act_order=False):
+    codes, scales, zeros, groups, twin = module.four_bits(symmetric, act_order)
+    tensors = {
+        "weight_packed": pack_words(codes),
+        "weight_scale": scales,
+        "weight_shape": torch.tensor(codes.shape),
+    }
+    if not symmetric:
+        tensors["weight_zero_point"] = pack_words(zeros.T).T
+    if act_order:
+        tensors["weight_g_idx"] = groups
+    return tensors, twin
+
+
+def _fp8_config(size, kept, **fields):
+    return {
+        "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [size, size],
+        "modules_to_not_convert": kept, **fields,
+    }  # fmt: skip
+
+
+def _gptq_config(size, kept, **fields):
+    return {
+        "quant_method": "gptq", "bits": 4, "group_size": size, "sym": True, "desc_act": False,
+        "checkpoint_format": "gptq", "dynamic": {f"-:{re.escape(name)}": {} for name in kept},
+        **fields,
+    }  # fmt: skip
+
+
+def _awq_config(size, kept):
+    return {
+        "quant_method": "awq", "bits": 4, "group_size": size, "version": "gemm", "zero_point": True,
+        "modules_to_not_convert": kept,
+    }  # fmt: skip
+
+
+def _compressed_config(size, kept, **fields):
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "symmetric": True, **fields}
+    if weights["strategy"] == "block":
+        weights["block_structure"] = [size, size]
+    elif size < 0:
+        weights["strategy"] = "channel"
+    elif weights["strategy"] == "group":
+        weights["group_size"] = size
+    return {
+        "quant_method": "compressed-tensors", "quantization_status": "compressed", "ignore": kept,
+        "format": "pack-quantized" if weights["type"] == "int" else "float-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": None}},
+    }  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Format:
+    write: object
+    describe: object
+    fields: dict = field(default_factory=dict)
+
+
+_compressed_fp8 = partial(_fp8, scale_name="weight_scale", scale_dtype=torch.bfloat16)
+_FLOAT8 = {"type": "float", "num_bits": 8}
+FORMATS = {
+    "fp8": Format(_fp8, _fp8_config),
+    "fp8-ue8m0": Format(partial(_fp8, scale_dtype=torch.float8_e8m0fnu), _fp8_config, {"scale_fmt": "ue8m0"}),
+    "gptq": Format(_gptq, _gptq_config),
+    "gptq-act-order": Format(
+        partial(_gptq, symmetric=False, act_order=True), _gptq_config, {"sym": False, "desc_act": True}
+    ),
+    "gptq-v2": Format(
+        partial(_gptq, symmetric=False, first_format=False),
+        _gptq_config,
+        {"sym": False, "checkpoint_format": "gptq_v2"},
+    ),
+    "awq": Format(_awq, _awq_config),
+    "w4a16": Format(_w4a16, _compressed_config),
+    "w4a16-act-order": Format(
+        partial(_w4a16, symmetric=False, act_order=True),
+        _compressed_config,
+        {"symmetric": False, "actorder": "group"},
+    ),
+    "compressed-fp8": Format(_compressed_fp8, _compressed_config, _FLOAT8 | {"strategy": "block"}),
+    "compressed-fp8-rows": Format(
+        partial(_compressed_fp8, by_row=True), _compressed_config, _FLOAT8 | {"strategy": "channel"}
+    ),
+}
+
+
+def quantise_module(name, weight, format_name, size):
+    """The tensors that stand for `name.weight`, and the float32 weight that they decode to."""
+    parent, _, leaf = name.rpartition(".")
+    seed = zlib.crc32(f"{parent} {leaf in ('o_proj', 'out_proj', 'down_proj')}".encode())
+    tensors, twin = FORMATS[format_name].write(_Module(weight.float(), size, seed))
+    return {f"{name}.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}, twin
+
+
+def quantisation_config(format_name, size, kept=("lm_head",)):
+    return FORMATS[format_name].describe(size, list(kept), **FORMATS[format_name].fields)
+
+
+def quantise(source: Path, folder: Path, format_name: str, *, size: int = 32, keep: str | None = None):
+    """Returns the quantised checkpoint's folder and its twin's. `keep` matches modules to leave alone."""
+    stored, twin, kept = {}, {}, ["lm_head"]
+    for shard in sorted(source.glob("*.safetensors")):
+        twin |= load_file(shard)
+    for name, tensor in twin.items():
+        modules = _linear_modules(name, tensor)
+        if not modules:
+            stored[name] = tensor
+        for module, weight in modules.items():
+            if re.search(_KEPT, module) or (keep and re.search(keep, module)):
+                stored[f"{module}.weight"] = weight.clone()
+                kept.append(module)
+            else:
+                tensors, decoded = quantise_module(module, weight, format_name, size)
+                stored |= tensors
+                weight.copy_(decoded)
+
+    config = json.loads((source / "config.json").read_text())
+    scheme = {"quantization_config": quantisation_config(format_name, size, kept)}
+    for path, tensors, fields in (
+        (folder / format_name, stored, scheme),
+        (folder / f"{format_name}-twin", twin, {}),
+    ):
+        shutil.copytree(source, path, ignore=shutil.ignore_patterns("*.safetensors*"))
+        save_file(tensors, path / "model.safetensors", {"format": "pt"})
+        (path / "config.json").write_text(json.dumps(config | fields))
+    return folder / format_name, folder / f"{format_name}-twin"
+
+
+def _linear_modules(name, tensor):
+    """Views of a tensor by module. Quantised checkpoints name each expert, where plain ones may not."""
+    parent, _, leaf = name.rpartition(".")
+    if ".layers." not in name or "visual" in name:
+        return {}
+    if leaf == "weight" and tensor.ndim == 2:
+        return {parent: tensor}
+    parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(leaf)
+    return {
+        f"{parent}.{expert}.{part}": weight
+        for expert, fused in enumerate(tensor if parts else ())
+        for part, weight in zip(parts, fused.chunk(len(parts)), strict=True)
+    }
