@@ -8,4 +8,8 @@ __all__ = ["Choices", "ExpertKernels", "ExpertWeights", "Router", "Routing", "se
 
 
 def select(mode: KernelMode) -> ExpertKernels:
+    if mode.uses_triton:
+        from kvrelay_kernels.experts.fused import FusedExperts  # Triton may not be installed
+
+        return FusedExperts(mode.batch_invariant)
     return ReferenceExperts(mode.batch_invariant)

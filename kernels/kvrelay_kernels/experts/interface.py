@@ -36,7 +36,7 @@ class Router:
 class Choices:
     inputs: Tensor  # [num_tokens, hidden_size]: the normed hidden states
     experts: Tensor  # int32 [num_tokens, top_k]; NO_EXPERT for a padding token
-    weights: Tensor  # float32 [num_tokens, top_k]
+    weights: Tensor  # float32 [num_tokens, top_k]; 0 for a padding token
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,8 @@ class ReferenceExperts:
         if routing.normalise:
             weights /= weights.sum(-1, keepdim=True) + 1e-20
         is_padding = torch.arange(len(inputs), device=inputs.device)[:, None] >= num_real
-        return Choices(inputs, experts.int().masked_fill_(is_padding, NO_EXPERT), weights * routing.scale)
+        weights.mul_(routing.scale).masked_fill_(is_padding, 0)
+        return Choices(inputs, experts.int().masked_fill_(is_padding, NO_EXPERT), weights)
 
     def add_experts(
         self, residual: Residual, choices: Choices, weights: ExpertWeights, routing: Routing

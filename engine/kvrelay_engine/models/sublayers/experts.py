@@ -43,7 +43,10 @@ class Experts:
         self.kernels = experts.select(parts.mode)
         self.layer_kernels = parts.layer_kernels
         self.summed = parts.summed
-        parts.compile_for(self.kernels.variant_token_counts(options.routing))
+        counts = self.kernels.variant_token_counts(options.routing)
+        parts.compile_for(counts)
+        if self.exchanges_tokens:  # the experts then see the tokens of every replica
+            parts.compile_for(-(-count // parts.mesh.data.size) for count in counts)
 
     def add_to(self, residual: Residual, step: Pass) -> None:
         choices = self.kernels.route(residual, self.norm, self.router, step.batch.query_starts[-1:])

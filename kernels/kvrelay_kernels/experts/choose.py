@@ -1,0 +1,114 @@
+"""From the router's logits to each token's experts and their weights."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
+from kvrelay_kernels.experts.interface import NO_EXPERT, Router
+from kvrelay_kernels.launch import launch
+
+_NO_EXPERT = tl.constexpr(NO_EXPERT)
+_EXCLUDED = tl.constexpr(-(2**31))
+
+
+def choose(logits: Tensor, router: Router, num_real: Tensor) -> tuple[Tensor, Tensor]:
+    """`logits` is float32 [num_splits, num_tokens, num_experts], and is summed over the splits."""
+    routing = router.routing
+    num_splits, num_tokens, _ = logits.shape
+    experts = logits.new_empty(num_tokens, routing.top_k, dtype=torch.int32)
+    weights = logits.new_empty(num_tokens, routing.top_k)
+    group_size = routing.num_experts // routing.num_groups
+    launch(
+        _choose,
+        (num_tokens,),
+        *(logits, router.bias, num_real, experts, weights, float(routing.scale)),
+        NUM_SPLITS=num_splits,
+        NUM_GROUPS=routing.num_groups,
+        GROUP_SIZE=group_size,
+        TOP_GROUPS=routing.top_groups,
+        TOP_K=routing.top_k,
+        SIGMOID=routing.sigmoid,
+        NORMALISE=routing.normalise,
+        GROUPS=triton.next_power_of_2(routing.num_groups),
+        MEMBERS=triton.next_power_of_2(group_size),
+        num_warps=1,  # a lone warp finds a maximum without barriers
+        **dependent_launch_options(),
+    )
+    return experts, weights
+
+
+@triton.jit(do_not_specialize_on_alignment=["num_real"])
+def _choose(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    num_real: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    scale: float,
+    NUM_SPLITS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    NUM_EXPERTS: tl.constexpr = NUM_GROUPS * GROUP_SIZE
+    token = tl.program_id(0).to(tl.int64)
+    groups, members = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
+    ids, valid = groups * GROUP_SIZE + members, (groups < NUM_GROUPS) & (members < GROUP_SIZE)
+    biases = 0.0
+    if bias is not None:
+        biases = tl.load(bias + ids, valid, other=0)
+    wait_for_inputs(DEPENDENT)
+    is_real = token < tl.load(num_real)
+    values = tl.zeros((GROUPS, MEMBERS), tl.float32)
+    for split in tl.static_range(NUM_SPLITS):
+        values += tl.load(logits + (split * tl.num_programs(0) + token) * NUM_EXPERTS + ids, valid, other=0)
+
+    values = tl.where(valid, values, -float("inf"))
+    if SIGMOID:
+        scores = tl.sigmoid(values)
+    else:
+        scores = tl.exp(values - tl.max(values))
+        if not NORMALISE or bias is not None:
+            scores /= tl.sum(scores)
+    ranking = tl.where(valid, scores + biases, -float("inf"))
+    if TOP_GROUPS < NUM_GROUPS:
+        ranking = tl.where(_is_in_best_groups(ranking, TOP_GROUPS), ranking, -float("inf"))
+
+    # Ranked as integers, even NaNs give TOP_K different experts, which later kernels rely on.
+    keys = tl.where(valid, _ordered(ranking), _EXCLUDED)
+    places = tl.full((GROUPS, MEMBERS), TOP_K, tl.int32)
+    for place in tl.static_range(TOP_K):
+        is_best = valid & (ids == tl.min(tl.where(keys == tl.max(keys), ids, NUM_EXPERTS)))
+        places = tl.where(is_best, place, places)
+        keys = tl.where(is_best, _EXCLUDED, keys)
+    chosen = places < TOP_K
+    if NORMALISE:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+    tl.store(experts + token * TOP_K + places, tl.where(is_real, ids, _NO_EXPERT), chosen)
+    tl.store(weights + token * TOP_K + places, tl.where(is_real, scores * scale, 0.0), chosen)
+
+
+@triton.jit
+def _is_in_best_groups(ranking: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor:
+    groups, members = tl.arange(0, ranking.shape[0]), tl.arange(0, ranking.shape[1])[None, :]
+    best = tl.max(ranking, 1)
+    best_at = tl.min(tl.where(ranking == best[:, None], members, ranking.shape[1]), 1)
+    merits = best + tl.max(tl.where(members == best_at[:, None], -float("inf"), ranking), 1)
+    own, other = merits[:, None], merits[None, :]
+    is_ahead = (other > own) | ((other == own) & (groups[None, :] < groups[:, None]))
+    return tl.sum(is_ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS
+
+
+@triton.jit
+def _ordered(values: tl.tensor) -> tl.tensor:
+    """Integers in the same order as the floats, all above _EXCLUDED."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)

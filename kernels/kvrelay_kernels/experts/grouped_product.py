@@ -1,0 +1,179 @@
+"""Every expert's product with its own tokens, in one launch whose size does not depend on the routing.
+
+The weight is the left operand, since Hopper's instruction wants 64 rows there but takes 16 columns on the
+right. A program multiplies two runs of rows: gate and up, or else neighbours.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
+from kvrelay_kernels.experts.lists import Lists
+from kvrelay_kernels.experts.tiles import Tile
+from kvrelay_kernels.launch import launch
+from kvrelay_kernels.layers.activation import silu_times
+
+
+def grouped_product(inputs: Tensor, weight: Tensor, lists: Lists, tile: Tile, *, swiglu: bool) -> Tensor:
+    """Returns a row for each choice. `inputs` has one for each token if `swiglu`, and else for each choice."""
+    num_held, num_rows, in_features = weight.shape
+    num_tokens = lists.choices.shape[1]
+    num_choices = num_tokens * lists.top_k
+    out = inputs.new_empty(num_choices, num_rows // 2 if swiglu else num_rows)
+    most_token_tiles = min(
+        (num_choices + min(num_held, num_choices) * (tile.tokens - 1)) // tile.tokens,
+        num_held * triton.cdiv(num_tokens, tile.tokens),
+    )
+    source = (
+        TensorDescriptor.from_tensor(weight.flatten(0, 1), [tile.rows, tile.depth]) if tile.tma else weight
+    )
+    launch(
+        _grouped_product,
+        (most_token_tiles * triton.cdiv(num_rows, 2 * tile.rows),),
+        *(inputs, source, out, lists.counts, lists.choices, num_tokens),
+        NUM_HELD=num_held,
+        EXPERTS=triton.next_power_of_2(num_held),
+        CHOICES_PER_INPUT=lists.top_k if swiglu else 1,
+        IN_FEATURES=in_features,
+        OUT_FEATURES=out.shape[1],
+        SWIGLU=swiglu,
+        TOKENS=tile.tokens,
+        FEW_TOKENS=tile.few_tokens or tile.tokens,
+        ROWS=tile.rows,
+        DEPTH=tile.depth,
+        TMA=tile.tma,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+        **dependent_launch_options(),
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _grouped_product(
+    inputs: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    lists: tl.tensor,
+    num_tokens: int,
+    NUM_HELD: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    CHOICES_PER_INPUT: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    OUT_FEATURES: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    TOKENS: tl.constexpr,
+    FEW_TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    COLUMNS: tl.constexpr = ROWS if SWIGLU else 2 * ROWS
+    COLUMN_TILES: tl.constexpr = (OUT_FEATURES + COLUMNS - 1) // COLUMNS
+    column = tl.program_id(0) % COLUMN_TILES * COLUMNS
+    wait_for_inputs(DEPENDENT)
+    expert, first, num_left = _find_tile(counts, tl.program_id(0) // COLUMN_TILES, NUM_HELD, EXPERTS, TOKENS)
+    if num_left <= 0:
+        return
+    listed = lists + expert.to(tl.int64) * num_tokens + first
+    if FEW_TOKENS < TOKENS and num_left <= FEW_TOKENS:
+        _multiply(
+            inputs, weight, out, listed, num_left, expert, column,
+            CHOICES_PER_INPUT, IN_FEATURES, OUT_FEATURES, SWIGLU, FEW_TOKENS, ROWS, DEPTH, TMA,
+        )  # fmt: skip
+    else:
+        _multiply(
+            inputs, weight, out, listed, num_left, expert, column,
+            CHOICES_PER_INPUT, IN_FEATURES, OUT_FEATURES, SWIGLU, TOKENS, ROWS, DEPTH, TMA,
+        )  # fmt: skip
+
+
+@triton.jit
+def _find_tile(
+    counts: tl.tensor, tile: tl.tensor, NUM_HELD: tl.constexpr, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The tile's expert, where in that expert's list it starts, and how many choices follow from there."""
+    experts = tl.arange(0, EXPERTS)
+    sizes = tl.load(counts + experts, experts < NUM_HELD, other=0)
+    num_tiles = tl.cdiv(sizes, TOKENS)
+    firsts = (tile - tl.cumsum(num_tiles) + num_tiles) * TOKENS
+    is_own = (firsts >= 0) & (firsts < sizes)
+    # One reduction finds all three.
+    packed = (experts.to(tl.int64) << 48) | (firsts.to(tl.int64) << 24) | (sizes - firsts)
+    found = tl.sum(tl.where(is_own, packed, 0))
+    return (found >> 48).to(tl.int32), (found >> 24).to(tl.int32) & 0xFFFFFF, found.to(tl.int32) & 0xFFFFFF
+
+
+@triton.jit
+def _multiply(
+    inputs: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    listed: tl.tensor,
+    num_left: tl.tensor,
+    expert: tl.tensor,
+    column: tl.tensor,
+    CHOICES_PER_INPUT: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    OUT_FEATURES: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    NUM_ROWS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
+    APART: tl.constexpr = OUT_FEATURES if SWIGLU else ROWS
+    present = tl.arange(0, TOKENS)[:, None] < num_left
+    choices = tl.load(listed + tl.arange(0, TOKENS)[:, None], present, other=0)
+    features = tl.arange(0, DEPTH)[None, :]
+    values_at = inputs + (choices // CHOICES_PER_INPUT).to(tl.int64) * IN_FEATURES + features
+
+    first, second = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
+    for start in range(0, IN_FEATURES, DEPTH):
+        if IN_FEATURES % DEPTH == 0:
+            values = tl.load(values_at + start, present, other=0)
+        else:
+            values = tl.load(values_at + start, present & (features < IN_FEATURES - start), other=0)
+        upper = _weight_tile(weight, expert, column, start, NUM_ROWS, IN_FEATURES, ROWS, DEPTH, TMA)
+        lower = _weight_tile(weight, expert, column + APART, start, NUM_ROWS, IN_FEATURES, ROWS, DEPTH, TMA)
+        first = tl.dot(upper, values.T, first, input_precision="ieee")
+        second = tl.dot(lower, values.T, second, input_precision="ieee")
+
+    columns = column + tl.arange(0, ROWS)[None, :]
+    out_at = out + choices.to(tl.int64) * OUT_FEATURES + columns
+    dtype: tl.constexpr = out.dtype.element_ty
+    if SWIGLU:
+        tl.store(out_at, silu_times(first, second).to(dtype).T, present & (columns < OUT_FEATURES))
+    else:
+        tl.store(out_at, first.to(dtype).T, present & (columns < OUT_FEATURES))
+        tl.store(out_at + ROWS, second.to(dtype).T, present & (columns < OUT_FEATURES - ROWS))
+
+
+@triton.jit
+def _weight_tile(
+    weight: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    NUM_ROWS: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """Rows past the expert's last hold anything; features past the last are zero."""
+    if TMA:
+        tile = weight.load([expert * NUM_ROWS + row, start])
+    else:
+        rows = expert.to(tl.int64) * NUM_ROWS + tl.minimum(row + tl.arange(0, ROWS)[:, None], NUM_ROWS - 1)
+        features = tl.arange(0, DEPTH)[None, :]
+        at = weight + rows * IN_FEATURES + features + start
+        tile = (
+            tl.load(at) if IN_FEATURES % DEPTH == 0 else tl.load(at, features < IN_FEATURES - start, other=0)
+        )
+    return tile

@@ -1,0 +1,134 @@
+import pytest
+import torch
+
+from kvrelay_kernels.experts import ExpertWeights, Router, Routing, select
+from kvrelay_kernels.experts.interface import NO_EXPERT
+from kvrelay_kernels.layers import Norm, Residual
+from kvrelay_kernels.mode import KernelMode
+from tests.support.triton_targets import compile_for_cards
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
+
+REFERENCE, FAST, DETERMINISTIC = map(
+    select, (KernelMode.REFERENCE, KernelMode.FAST, KernelMode.DETERMINISTIC)
+)
+ROUTINGS = {
+    "softmax": Routing(12, 3),
+    "not normalised": Routing(8, 2, normalise=False),
+    "sigmoid": Routing(10, 4, sigmoid=True, scale=2.5),
+    "groups": Routing(18, 4, sigmoid=True, scale=2.5, num_groups=6, top_groups=2),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def normal(*shape, device, dtype=torch.float32):
+    """Scaled so that a product with it keeps the size of its inputs."""
+    return (torch.randn(shape, device=device) * shape[-1] ** -0.5).to(dtype)
+
+
+def random_router(routing, size, device, dtype=torch.float32):
+    bias = torch.randn(routing.num_experts, device=device) / 2 if routing.sigmoid else None
+    return Router(routing, normal(routing.num_experts, size, device=device, dtype=dtype), bias)
+
+
+def random_experts(held, size, inner_size, device, dtype):
+    shapes = (2 * inner_size, size), (size, inner_size)
+    return ExpertWeights(held, *(normal(len(held), *shape, device=device, dtype=dtype) for shape in shapes))
+
+
+def route(kernels, hidden, router, num_real):
+    norm = Norm(torch.linspace(0.5, 1.5, hidden.shape[1]).to(hidden), 1e-6)
+    count = torch.tensor([0, num_real], dtype=torch.int32, device=hidden.device)[1:]
+    return kernels.route(Residual(hidden), norm, router, count)
+
+
+def added(kernels, choices, weights, routing):
+    residual = Residual(torch.ones_like(choices.inputs))
+    kernels.add_experts(residual, choices, weights, routing)
+    return residual.hidden
+
+
+@pytest.mark.parametrize(("num_tokens", "num_real", "size"), [(1, 1, 72), (2, 0, 72), (7, 5, 512)])
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_routing_matches_the_reference(device, routing, num_tokens, num_real, size):
+    router, hidden = random_router(routing, size, device), torch.randn(num_tokens, size, device=device)
+    hidden[num_real:] = torch.nan
+    ours, expected = (route(kernels, hidden, router, num_real) for kernels in (FAST, REFERENCE))
+    assert torch.equal(ours.experts, expected.experts)
+    assert (ours.experts[num_real:] == NO_EXPERT).all()
+    torch.testing.assert_close(ours.weights, expected.weights)
+    torch.testing.assert_close(ours.inputs[:num_real], expected.inputs[:num_real])
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan])
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_ties_and_nans_still_choose_different_experts(device, routing, value):
+    hidden = torch.full((1, 64), value, device=device)
+    (chosen,) = route(FAST, hidden, random_router(routing, 64, device), 1).experts.tolist()
+    assert len(set(chosen) & set(range(routing.num_experts))) == routing.top_k
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "num_real", "held", "dtype"),
+    [
+        (1, 1, range(6), torch.bfloat16),
+        (2, 1, range(2, 5), torch.float32),
+        (9, 0, range(6), torch.bfloat16),
+        (9, 7, range(3, 6), torch.float16),
+        (40, 39, range(6), torch.float32),
+        (70, 66, range(1, 4), torch.bfloat16),
+        (300, 290, range(2), torch.bfloat16),
+    ],
+)
+def test_products_match_the_reference(device, num_tokens, num_real, held, dtype):
+    routing, size = Routing(6, 3), 136
+    hidden = torch.randn(num_tokens, size, device=device).to(dtype)
+    hidden[num_real:] = torch.nan
+    choices = route(REFERENCE, hidden, random_router(routing, size, device, dtype), num_real)
+    weights = random_experts(held, size, 72, device, dtype)
+    ours, expected = (added(kernels, choices, weights, routing) for kernels in (FAST, REFERENCE))
+    torch.testing.assert_close(ours, expected, atol=max(4 * torch.finfo(dtype).eps, 1e-5), rtol=0)
+    assert (ours[num_real:] == 1).all()
+
+
+def test_deterministic_results_do_not_depend_on_the_other_tokens(device):
+    routing, dtype = Routing(4, 2), torch.bfloat16
+    router, weights = (
+        random_router(routing, 128, device, dtype),
+        random_experts(range(4), 128, 64, device, dtype),
+    )
+    hidden = torch.randn(100, 128, device=device).to(dtype)
+    first, *others = (
+        added(DETERMINISTIC, route(DETERMINISTIC, hidden[-count:], router, count), weights, routing)[-1]
+        for count in (1, 20, 100)
+    )
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_the_shared_gate_matches_the_reference(device):
+    inputs, gate = torch.randn(3, 72, device=device), normal(1, 72, device=device)
+    ours = torch.randn(3, 40, device=device)
+    expected = ours.clone()
+    FAST.apply_gate(ours, inputs, gate)
+    REFERENCE.apply_gate(expected, inputs, gate)
+    torch.testing.assert_close(ours, expected)
+
+
+def launch_every_variant():
+    routing, dtype = Routing(16, 4, sigmoid=True, num_groups=4, top_groups=2), torch.bfloat16
+    router, weights = (
+        random_router(routing, 512, "cpu", dtype),
+        random_experts(range(16), 512, 256, "cpu", dtype),
+    )
+    for count in FAST.variant_token_counts(routing):
+        choices = route(FAST, torch.empty(count, 512, dtype=dtype), router, count)
+        added(FAST, choices, weights, routing)
+
+
+@pytest.mark.slow
+def test_every_variant_compiles_for_every_card():
+    compile_for_cards(launch_every_variant)
