@@ -52,7 +52,9 @@ def run_worker(role: str, settings: Settings) -> None:
     check_perimeter(settings)
     health = Health()
     if (port := settings.get("metrics-port")) is not None:  # first, since a download can take many minutes
-        serve_probes(settings.build(WorkerConfig, model=None).host, port, health)
+        serve_probes(
+            settings.build(WorkerConfig, model=None).host, port, health, settings.get("metrics-key", "")
+        )
     config = worker_config(role, settings)
     if role == "prefill":
         from kvrelay_prefill import main as prefill

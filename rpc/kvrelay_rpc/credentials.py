@@ -35,7 +35,7 @@ def secret_metadata(secret: str) -> tuple[tuple[str, bytes], ...]:
 
 
 class SecretGuard(grpc.aio.ServerInterceptor):
-    """Refuses every call without the secret, before its body is read. A health probe needs none."""
+    """Refuses a call without the secret, before its body is read. A probe may ask whether the server serves."""
 
     def __init__(self, credentials: ClusterCredentials) -> None:
         self._tokens = [_token(secret) for secret in credentials.accepted]
@@ -45,9 +45,20 @@ class SecretGuard(grpc.aio.ServerInterceptor):
     ) -> Any:
         given = dict(call.invocation_metadata or ()).get(_TOKEN_KEY)
         is_member = isinstance(given, bytes) and any(hmac.compare_digest(given, own) for own in self._tokens)
-        if is_member or call.method == _PROBE:
+        if is_member:
             return await continuation(call)
+        if call.method == _PROBE:
+            return _as_if_empty(await continuation(call))
         return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+def _as_if_empty(unary: Any) -> Any:
+    """Answers without reading the request, so that a stranger cannot make the server hold a large one."""
+
+    async def answer(_: object, context: Any) -> None:
+        await context.write(await unary.unary_unary(unary.request_deserializer(b""), context))
+
+    return grpc.stream_stream_rpc_method_handler(answer, response_serializer=unary.response_serializer)
 
 
 async def _refuse(_: object, context: Any) -> None:

@@ -34,12 +34,12 @@ class Pod:
     def port(self, name):
         return next(port["containerPort"] for port in self.container.spec["ports"] if port["name"] == name)
 
-    def get(self, port_name, path, timeout_s=60):
+    def get(self, port_name, path, timeout_s=60, key=None):
         """The status and the body; the status is 0 if there was no answer."""
         client = http.client.HTTPConnection(self.ip, self.port(port_name), timeout=timeout_s)
         with self._node.network.node.entered(), contextlib.closing(client):
             try:
-                client.request("GET", path)
+                client.request("GET", path, headers={"Authorization": f"Bearer {key}"} if key else {})
                 response = client.getresponse()
                 return response.status, response.read().decode()
             except (OSError, http.client.HTTPException) as error:

@@ -1,5 +1,6 @@
 """The chart's CPU example, installed by helm and running as processes, and a load to put on it."""
 
+import base64
 import contextlib
 import http.client
 import itertools
@@ -66,7 +67,9 @@ class Release:
         wait_until(lambda: self.node.endpoints.get(RELEASE), "the Service's endpoints")
 
     def metrics(self, pod):
-        status, text = pod.get("http" if pod.role == "router" else "metrics", "/metrics")
+        secret = self.node.plane.call("GET", f"/api/v1/namespaces/{NAMESPACE}/secrets/kvrelay-cluster")
+        key = base64.b64decode(secret["data"]["metrics-key"]).decode()
+        status, text = pod.get("http" if pod.role == "router" else "metrics", "/metrics", key=key)
         assert status == 200, text
         return text
 

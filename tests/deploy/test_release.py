@@ -48,7 +48,8 @@ def test_a_worker_refuses_a_peer_without_the_secret(release):
     (pod,) = release.node.running("decode")
     table = "".join(Path(f"/proc/{pod.container.pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
     listening = {int(port, 16) for port in re.findall(r":(\w{4}) 0+:0000 0A ", table)}
-    assert listening == {pod.port("grpc"), pod.port("kv"), pod.port("metrics")}  # the last is for the kubelet
+    assert listening == {pod.port("grpc"), pod.port("kv"), pod.port("metrics")}
+    assert [pod.get("metrics", "/metrics", key=key)[0] for key in (None, "wrong")] == [401, 401]
 
     (service,) = pb.DESCRIPTOR.services_by_name.values()
     address, options = join_address(pod.ip, pod.port("grpc")), [("grpc.enable_http_proxy", 0)]

@@ -142,6 +142,8 @@ def test_a_health_check_needs_no_secret_but_watching_and_reflection_do():
         server = await start_echo(ClusterCredentials("s"))
         async with open_channel(f"127.0.0.1:{server.port}") as channel:
             reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+            unread = await channel.unary_unary("/grpc.health.v1.Health/Check")(b"not a request")
+            assert unread == reply.SerializeToString()
             for method in (
                 "health.v1.Health/Watch",
                 "reflection.v1alpha.ServerReflection/ServerReflectionInfo",

@@ -4,6 +4,8 @@ It is started before the model is downloaded and torch is imported, and must its
 """
 
 import contextlib
+import hmac
+import ipaddress
 import socket
 import socketserver
 import threading
@@ -45,9 +47,10 @@ class Health:
         return self.why_dead(now_s) if self.phase == "serving" else f"This worker is {self.phase}."
 
 
-def serve_probes(host: str, port: int, health: Health) -> socketserver.TCPServer:
+def serve_probes(host: str, port: int, health: Health, metrics_key: str = "") -> socketserver.TCPServer:
+    """/metrics is for loopback, and for whoever has the key."""
     try:
-        server = _Server(host.strip("[]"), port, health)
+        server = _Server(host.strip("[]"), port, health, metrics_key)
     except OSError as error:
         raise StartupError(
             f"Cannot serve metrics on {join_address(host, port)}: {error.strerror}. Choose another port."
@@ -64,15 +67,16 @@ class _Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, host: str, port: int, health: Health) -> None:
+    def __init__(self, host: str, port: int, health: Health, metrics_key: str) -> None:
         self.address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        super().__init__((host, port), partial(_Handler, health))
+        super().__init__((host, port), partial(_Handler, health, metrics_key))
 
 
 class _Handler(MetricsHandler):
     timeout = 10  # a client that sends nothing does not keep its thread
 
-    def __init__(self, health: Health, *arguments: Any) -> None:
+    def __init__(self, health: Health, metrics_key: str, *arguments: Any) -> None:
+        self._metrics_key = metrics_key
         self._checks = {"/live": health.why_dead, "/ready": health.why_unready}
         super().__init__(*arguments)
 
@@ -82,14 +86,22 @@ class _Handler(MetricsHandler):
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
-        if path == "/metrics":
+        if path == "/metrics" and self._may_scrape():
             super().do_GET()
+        elif path == "/metrics":
+            self._reply(HTTPStatus.UNAUTHORIZED, "Send the worker's KVRELAY_METRICS_KEY as a bearer token.")
         elif path not in self._checks:
             self._reply(HTTPStatus.NOT_FOUND, "This port serves /metrics, /ready and /live.")
         elif problem := self._checks[path](time.monotonic()):
             self._reply(HTTPStatus.SERVICE_UNAVAILABLE, problem)
         else:
             self._reply(HTTPStatus.OK, "ok")
+
+    def _may_scrape(self) -> bool:
+        client = ipaddress.ip_address(self.client_address[0].removeprefix("::ffff:"))
+        given, wanted = self.headers.get("Authorization", ""), f"Bearer {self._metrics_key}"
+        has_key = bool(self._metrics_key) and hmac.compare_digest(given.encode(), wanted.encode())
+        return client.is_loopback or has_key
 
     def _reply(self, status: HTTPStatus, text: str) -> None:
         body = f"{text}\n".encode()
