@@ -31,6 +31,7 @@ adminKeySecret: {name: "", key: admin-key}
 clusterSecret:
   # Default: the chart makes a Secret, with a random value for each key below, and keeps it over upgrades.
   # Supply one if the chart is rendered without the cluster, as Argo CD does.
+  # Its key metrics-key is the bearer token for the workers' /metrics.
   existingSecret: ""
   key: secret-1  # presented and accepted
   acceptedKey: ""  # also accepted
@@ -81,7 +82,8 @@ router:
 # For every worker. `prefill`, `decode` and `colocated` may each override any of it.
 workers:
   replicas: 1
-  gpus: 1  # 0 runs on the CPU
+  gpus: 1  # in each pod; 0 runs on the CPU. Share them out under `options`, as in {tensor-parallel-size: 8}
+  nodes: 1  # pods in each worker. More than one needs the LeaderWorkerSet controller
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""
   # Flags of `kvrelay prefill` and `kvrelay decode`, such as {cpu-cache-size: 32GiB, deterministic: true}.
@@ -133,7 +135,7 @@ prefill:
 decode:
   autoscaling: {queuedRequests: 4, kvUsage: 0.75}
 
-# Both tiers in each pod, on one GPU. It replaces `prefill` and `decode`.
+# Both tiers in each worker, over one copy of the weights. It replaces `prefill` and `decode`.
 colocated:
   enabled: false
   autoscaling: {waitingTokens: 8192, queuedRequests: 4, kvUsage: 0.75}

@@ -43,6 +43,17 @@ labels:
 kvrelay/worker: "true"
 {{- end }}
 
+{{/* Takes a role's values. A worker that spans nodes starts, fails and is replaced as one group of pods. */}}
+{{- define "kvrelay.workloadKind" -}}
+{{- if gt (int .nodes) 1 -}}
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+{{- else -}}
+apiVersion: apps/v1
+kind: Deployment
+{{- end -}}
+{{- end }}
+
 {{- define "kvrelay.serviceAccount" -}}
 {{- .Values.serviceAccount.name | default (ternary (include "kvrelay.fullname" .) "default" .Values.serviceAccount.create) -}}
 {{- end }}

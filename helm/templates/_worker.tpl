@@ -1,7 +1,15 @@
-{{/* A worker's pod template, apart from the workload that runs it. Takes a dict of `root`, `role` and `values`. */}}
+{{/* A worker's pod template, apart from the workload that runs it. Takes a dict of `root`, `role` and `values`,
+     and `follows` for the pods of a worker's further nodes. */}}
 {{- define "kvrelay.workerPod" -}}
 {{- $flags := dict "port" 50061 "kv-port" 50071 "metrics-port" 9400 "device" (ternary "cuda" "cpu" (gt (int .values.gpus) 0)) -}}
 {{- if .values.diskCache }}{{ $_ := set $flags "disk-cache" "/cache/kv" }}{{ end -}}
+{{- $labels := merge (include "kvrelay.roleSelector" . | fromYaml) (include "kvrelay.workerSelector" .root | fromYaml) -}}
+{{- $_ := set $labels "kvrelay/leads" (ternary "false" "true" (hasKey . "follows")) -}}
+{{- if gt (int .values.nodes) 1 -}}
+{{- /* The LeaderWorkerSet controller sets both variables. */ -}}
+{{- $_ := merge $flags (dict "nnodes" .values.nodes "node-rank" "$(LWS_WORKER_INDEX)" "master-addr" "$(LWS_LEADER_ADDRESS)" "master-port" 50081) -}}
+{{- end -}}
+{{- include "kvrelay.checkRanks" . -}}
 {{- $devices := deepCopy .values.rdma.resources -}}
 {{- $tolerations := .values.tolerations -}}
 {{- if .values.gpus -}}
@@ -10,7 +18,7 @@
 {{- end -}}
 metadata:
   labels:
-    {{- merge (include "kvrelay.roleSelector" . | fromYaml) (include "kvrelay.workerSelector" .root | fromYaml) .values.podLabels | toYaml | nindent 4 }}
+    {{- merge $labels .values.podLabels | toYaml | nindent 4 }}
   {{- with .values.podAnnotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -34,6 +42,7 @@ spec:
       {{- include "kvrelay.command" (set (omit .) "flags" $flags) | nindent 6 }}
       env:
         {{- include "kvrelay.env" . | nindent 8 }}
+        {{- include "kvrelay.secretVariable" (list "KVRELAY_METRICS_KEY" (dict "name" (include "kvrelay.clusterSecret" .root) "key" "metrics-key" "optional" true)) | nindent 8 }}
         - {name: TRITON_CACHE_DIR, value: /cache/compiled/triton}
         - {name: CUDA_CACHE_PATH, value: /cache/compiled/cuda}
         {{- range $name, $value := .values.nccl }}
@@ -66,4 +75,15 @@ spec:
     {{- with .values.diskCache }}
     {{- include "kvrelay.volume" (list "disk-cache" .) | nindent 4 }}
     {{- end }}
+{{- end }}
+
+{{- define "kvrelay.checkRanks" -}}
+{{- $ranks := 1 -}}
+{{- range $name := list "tensor-parallel-size" "pipeline-parallel-size" "data-parallel-size" -}}
+{{- $ranks = mul $ranks (get $.values.options $name | default 1) -}}
+{{- end -}}
+{{- $gpus := mul .values.gpus .values.nodes -}}
+{{- if or (and $gpus (ne $gpus $ranks)) (mod $ranks .values.nodes) -}}
+{{- fail (printf "A %s worker has %d rank(s), but gpus is %v and nodes is %v. Make their product that of tensor-parallel-size, pipeline-parallel-size and data-parallel-size under options." .role $ranks .values.gpus .values.nodes) -}}
+{{- end -}}
 {{- end }}

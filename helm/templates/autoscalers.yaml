@@ -15,7 +15,9 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "kvrelay.roleMetadata" (dict "root" $ "role" $role) | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "kvrelay.fullname" $ }}-{{ $role }}}
+  scaleTargetRef:
+    {{- include "kvrelay.workloadKind" $values | nindent 4 }}
+    name: {{ include "kvrelay.fullname" $ }}-{{ $role }}
   minReplicas: {{ .minReplicas }}
   maxReplicas: {{ .maxReplicas }}
   behavior:

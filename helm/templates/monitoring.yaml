@@ -14,6 +14,10 @@ spec:
     {{- range list "http" "metrics" }}
     - port: {{ . }}
       interval: {{ $.Values.monitoring.serviceMonitor.interval }}
+      {{- if eq . "metrics" }}
+      authorization:
+        credentials: {name: {{ include "kvrelay.clusterSecret" $ }}, key: metrics-key}
+      {{- end }}
       # The alerts and the dashboard select by these two.
       relabelings:
         - {action: replace, targetLabel: release, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_instance]}

@@ -14,7 +14,7 @@ metadata:
   annotations:
     kvrelay/presented-key: {{ .key | quote }}
 data:
-  {{- range list .key .acceptedKey | compact | uniq }}
+  {{- range list .key .acceptedKey "metrics-key" | compact | uniq }}
   {{ quote . }}: {{ get $data . | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}
 {{- end }}

@@ -25,6 +25,7 @@ spec:
   # an old one, whatever DNS has cached, and must keep a draining pod until its sequences have moved.
   publishNotReadyAddresses: true
   selector: {{- include "kvrelay.workerSelector" . | nindent 4 }}
+    kvrelay/leads: "true"  # of a worker's pods, only the first talks to routers
   ports:
     - {name: grpc, port: 50061, targetPort: grpc}
     - {name: metrics, port: 9400, targetPort: metrics}

@@ -35,7 +35,7 @@ def secret_metadata(secret: str) -> tuple[tuple[str, bytes], ...]:
 
 
 class SecretGuard(grpc.aio.ServerInterceptor):
-    """Refuses a call without the secret, before its body is read. A probe may ask whether the server serves."""
+    """Refuses a call without the secret, before its body is read. A probe may ask whether it serves."""
 
     def __init__(self, credentials: ClusterCredentials) -> None:
         self._tokens = [_token(secret) for secret in credentials.accepted]

@@ -14,6 +14,7 @@ CUSTOM_KINDS = {
     "ServiceMonitor": ("monitoring.coreos.com", "servicemonitors"),
     "PrometheusRule": ("monitoring.coreos.com", "prometheusrules"),
     "HTTPRoute": ("gateway.networking.k8s.io", "httproutes"),
+    "LeaderWorkerSet": ("leaderworkerset.x-k8s.io", "leaderworkersets"),
 }
 EVERYTHING_ELSE = {
     "ipFamily": "IPv6",
@@ -124,5 +125,5 @@ def test_the_generated_secret_survives_upgrades_and_rotates_in_three_steps(plane
     with pytest.raises(CommandError, match="Rotate in three upgrades"):
         apply("secret-2")
     assert apply("secret-2", "secret-1") == both
-    assert apply("secret-2") == {"secret-2": both["secret-2"]}
+    assert apply("secret-2") == {"secret-2": both["secret-2"], "metrics-key": first["metrics-key"]}
     assert generations(plane, namespace) == {4}

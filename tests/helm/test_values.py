@@ -11,11 +11,15 @@ pytestmark = pytest.mark.needs("helm")
 
 
 def pods(objects):
-    return {
-        name.removeprefix("kvrelay-"): item["spec"]["template"]
-        for (kind, name), item in objects.items()
-        if kind == "Deployment"
-    }
+    found = {}
+    for (kind, name), item in objects.items():
+        role = name.removeprefix("kvrelay-")
+        if kind == "Deployment":
+            found[role] = item["spec"]["template"]
+        elif kind == "LeaderWorkerSet":
+            group = item["spec"]["leaderWorkerTemplate"]
+            found |= {role: group["leaderTemplate"], f"{role} follower": group["workerTemplate"]}
+    return found
 
 
 def container(pod):
@@ -24,7 +28,10 @@ def container(pod):
 
 def options_of(pod):
     """As kvrelay's own parsers read the pod's command line."""
-    program, role, *arguments = container(pod)["command"] + container(pod)["args"]
+    program, role, *arguments = (
+        text.replace("$(LWS_WORKER_INDEX)", "1").replace("$(LWS_LEADER_ADDRESS)", "leader.llm")
+        for text in container(pod)["command"] + container(pod)["args"]
+    )
     assert program == "kvrelay"
     given = typer.main.get_command(app).commands[role].make_context(role, arguments).params
     return {
@@ -108,6 +115,27 @@ def test_the_policy_opens_a_worker_only_to_its_own_release():
     }
 
 
+def test_a_worker_on_two_nodes_is_one_group_and_routers_find_only_its_first_pod():
+    decode = {"nodes": 2, "gpus": 4, "options": {"tensor-parallel-size": 8}, "autoscaling": {"enabled": True}}
+    objects = render({"decode": decode})
+    assert objects["LeaderWorkerSet", "kvrelay-decode"]["spec"]["leaderWorkerTemplate"]["size"] == 2
+    scaled = objects["HorizontalPodAutoscaler", "kvrelay-decode"]["spec"]["scaleTargetRef"]
+    assert (scaled["kind"], scaled["name"]) == ("LeaderWorkerSet", "kvrelay-decode")
+    follower = options_of(pods(objects)["decode follower"])
+    assert (follower["nnodes"], follower["node-rank"], follower["master-addr"]) == (2, 1, "leader.llm")
+
+    def selected(selector):
+        return {
+            name
+            for name, pod in pods(objects).items()
+            if selector.items() <= pod["metadata"]["labels"].items()
+        }
+
+    assert selected(objects["Service", "kvrelay-workers"]["spec"]["selector"]) == {"prefill", "decode"}
+    fenced = selected(objects["NetworkPolicy", "kvrelay-workers"]["spec"]["podSelector"]["matchLabels"])
+    assert fenced == {"prefill", "decode", "decode follower"}
+
+
 def test_the_longest_release_name_fits():
     objects = render({"fullnameOverride": "x" * 70, "colocated": {"enabled": True}})
     assert max(len(name) for _, name in objects) == 63
@@ -119,7 +147,9 @@ def test_the_longest_release_name_fits():
         ({"decode": {"replica": 2}}, "replica"),
         ({"decode": {"enabled": False}}, "enabled"),
         ({"workers": {"gpus": 2}}, "gpus"),
+        ({"workers": {"gpus": 0, "nodes": 2}}, "nodes is 2"),
         ({"workers": {"options": {"port": 1}}}, "port"),
+        ({"workers": {"options": {"device": "cpu"}}}, "device"),
         ({"router": {"options": {"api-key": "in the clear"}}}, "api-key"),
         ({"httpRoute": {"enabled": True}}, "parentRefs"),
         ({"prefill": {"autoscaling": {"enabled": True, "waitingTokens": 0}}}, "has no target"),
