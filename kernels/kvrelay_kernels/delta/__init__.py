@@ -8,4 +8,8 @@ __all__ = ["DeltaKernels", "DeltaWeights", "Drafts", "Memory", "Projected", "sel
 
 
 def select(mode: KernelMode) -> DeltaKernels:
+    if mode.uses_triton:
+        from kvrelay_kernels.delta.fused import FusedDelta  # Triton may not be installed
+
+        return FusedDelta(mode.batch_invariant)
     return InvariantReferenceDelta() if mode.batch_invariant else ReferenceDelta()

@@ -1,0 +1,30 @@
+"""The delta net on a GPU."""
+
+from torch import Tensor
+
+from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.delta.chunked import run_chunks
+from kvrelay_kernels.delta.heads import layer_arguments
+from kvrelay_kernels.delta.interface import DeltaWeights, Drafts, Memory, Projected
+from kvrelay_kernels.delta.recurrent import accept, recur
+
+
+class FusedDelta:
+    accept = staticmethod(accept)
+
+    def __init__(self, batch_invariant: bool) -> None:
+        # A tile's rounding depends on where it starts, so prompts then go token by token too.
+        self._batch_invariant = batch_invariant
+
+    def plan(self, batch: Batch) -> Batch:
+        return batch
+
+    def mix(
+        self, projected: Projected, weights: DeltaWeights, memory: Memory, drafts: Drafts | None, plan: Batch
+    ) -> Tensor:
+        pointers, sizes = layer_arguments(projected, weights, memory)
+        out = projected.gate.new_empty(len(projected.gate), sizes.num_heads * sizes.value_dim)
+        recur(projected, pointers, memory, drafts, out, plan, sizes, chunks_too=self._batch_invariant)
+        if plan.max_chunks and not self._batch_invariant:
+            run_chunks(projected, pointers, memory, out, plan, sizes)
+        return out

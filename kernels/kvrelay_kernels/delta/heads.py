@@ -1,0 +1,170 @@
+"""One value head's work before and after the delta rule, for one token or for a column of them.
+
+A token is given as its sequence's first token in the step, `start`, and its `offset` from there.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.delta.interface import UNIT_LENGTH_EPS, DeltaWeights, Memory, Projected
+from kvrelay_kernels.layers.activation import silu_times
+
+_UNIT_LENGTH_EPS = tl.constexpr(UNIT_LENGTH_EPS)
+
+
+class Sizes(NamedTuple):
+    """A layer's compile-time constants. Strides count elements."""
+
+    num_heads: int
+    group: int
+    key_dim: int
+    value_dim: int
+    width: int
+    channels: int
+    norm_eps: float
+    wide_stride: int  # between tokens, in query, key, value and gate
+    key_stride: int  # between key heads, in query and key
+    value_stride: int  # and in value and gate
+    narrow_stride: int  # between tokens, in strength and decay
+    group_stride: int  # and between key heads
+    state_stride: int  # between rows
+    window_stride: int
+
+
+class Weights(NamedTuple):
+    taps: Tensor
+    decay_rate: Tensor
+    decay_bias: Tensor
+    norm: Tensor
+
+
+def layer_arguments(projected: Projected, weights: DeltaWeights, memory: Memory) -> tuple[Weights, Sizes]:
+    _, num_heads, key_dim, value_dim = memory.state.shape
+    sizes = Sizes(
+        num_heads,
+        projected.decay.shape[2],
+        key_dim,
+        value_dim,
+        *weights.taps.shape[1:],
+        weights.norm.eps,
+        *projected.key.stride()[:2],
+        projected.value.stride(1),
+        *projected.decay.stride()[:2],
+        memory.state.stride(0),
+        memory.window.stride(0),
+    )
+    return Weights(weights.taps, weights.decay_rate, weights.decay_bias, weights.norm.weight), sizes
+
+
+@triton.jit
+def state_of(memory: Memory, row: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return memory.state + row.to(tl.int64) * S.state_stride + head * (S.key_dim * S.value_dim)
+
+
+@triton.jit
+def window_of(memory: Memory, row: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return memory.window + row.to(tl.int64) * S.window_stride + head * ((S.width - 1) * S.channels)
+
+
+@triton.jit
+def _value_features(head: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return head // S.group * S.value_stride + head % S.group * S.value_dim + tl.arange(0, S.value_dim)
+
+
+@triton.jit
+def locate(projected: Projected, head: tl.tensor, PART: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Part 0 is the query, 1 the key and 2 the value. Returns the step's first token's, and their channels."""
+    if PART == 2:
+        source = projected.value + _value_features(head, S)
+        features = tl.arange(0, S.value_dim)
+    else:
+        features = tl.arange(0, S.key_dim)
+        source = (projected.key if PART == 1 else projected.query) + head // S.group * S.key_stride + features
+    return source, PART * S.key_dim + features
+
+
+@triton.jit
+def _recall(
+    source: tl.tensor, window: tl.tensor, start: tl.tensor, offset: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """A token from before this step is in the window."""
+    in_step = source + (start + offset).to(tl.int64) * S.wide_stride
+    return tl.load(tl.where(offset >= 0, in_step, window + (offset + S.width - 1) * S.channels))
+
+
+@triton.jit
+def convolved(
+    projected: Projected,
+    weights: Weights,
+    window: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    offset: tl.tensor,
+    PART: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    source, channels = locate(projected, head, PART, S)
+    taps = weights.taps + head * (S.width * S.channels) + channels
+    total = 0.0
+    for tap in tl.static_range(tl.constexpr(S.width)):
+        inputs = _recall(source, window + channels, start, offset + tap - (S.width - 1), S)
+        total += inputs.to(tl.float32) * tl.load(taps + tap * S.channels).to(tl.float32)
+    return silu_times(total, 1.0)
+
+
+@triton.jit
+def unit_length(vectors: tl.tensor) -> tl.tensor:
+    return vectors * tl.rsqrt(tl.sum(vectors * vectors, -1, keep_dims=True) + _UNIT_LENGTH_EPS)
+
+
+@triton.jit
+def strength_and_log_decay(
+    projected: Projected, weights: Weights, head: tl.tensor, token: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    at = token.to(tl.int64) * S.narrow_stride + head // S.group * S.group_stride + head % S.group
+    decay = tl.load(projected.decay + at).to(tl.float32) + tl.load(weights.decay_bias + head)
+    small = tl.exp(-tl.abs(decay))
+    # log(1 + x) would lose the slowest decays to rounding.
+    softplus = tl.maximum(decay, 0) + tl.where(
+        small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
+    )
+    strength = tl.sigmoid(tl.load(projected.strength + at).to(tl.float32))
+    return strength, -tl.load(weights.decay_rate + head) * softplus
+
+
+@triton.jit
+def load_gate(projected: Projected, head: tl.tensor, token: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return tl.load(projected.gate + token.to(tl.int64) * S.wide_stride + _value_features(head, S))
+
+
+@triton.jit
+def gated_norm(read: tl.tensor, gate: tl.tensor, weight: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    scale = tl.rsqrt(tl.sum(read * read, -1, keep_dims=True) / S.value_dim + S.norm_eps)
+    return silu_times(gate.to(tl.float32), read * scale * weight.to(tl.float32))
+
+
+@triton.jit
+def slide_window(
+    projected: Projected,
+    window: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    num_tokens: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Nothing may read the old window afterwards."""
+    places = tl.arange(0, triton.next_power_of_2(S.width - 1))[:, None]
+    offsets = num_tokens - (S.width - 1) + tl.minimum(places, S.width - 2)
+    queries, query_channels = locate(projected, head, 0, S)
+    keys, key_channels = locate(projected, head, 1, S)
+    values, value_channels = locate(projected, head, 2, S)
+    query = _recall(queries, window + query_channels, start, offsets, S)
+    key = _recall(keys, window + key_channels, start, offsets, S)
+    value = _recall(values, window + value_channels, start, offsets, S)
+    tl.debug_barrier()
+    tl.store(window + places * S.channels + query_channels, query, places < S.width - 1)
+    tl.store(window + places * S.channels + key_channels, key, places < S.width - 1)
+    tl.store(window + places * S.channels + value_channels, value, places < S.width - 1)

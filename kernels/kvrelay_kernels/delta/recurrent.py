@@ -1,0 +1,178 @@
+"""The delta net token by token. A program holds one head's state, which it reads and writes once."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.delta import heads
+from kvrelay_kernels.delta.heads import Sizes, Weights
+from kvrelay_kernels.delta.interface import Drafts, Memory, Projected
+from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
+from kvrelay_kernels.launch import launch
+
+_NUM_WARPS = 4
+# A mixed step's bound on its decoding sequences is loose, and even a program with nothing to do takes time.
+_MAX_PROGRAMS = 2048
+
+
+def recur(
+    projected: Projected,
+    weights: Weights,
+    memory: Memory,
+    drafts: Drafts | None,
+    out: Tensor,
+    batch: Batch,
+    sizes: Sizes,
+    *,
+    chunks_too: bool,
+) -> None:
+    max_seqs = len(batch.rows) if chunks_too else batch.max_decodes
+    launch(
+        _recur,
+        (sizes.num_heads, max(1, min(max_seqs, _MAX_PROGRAMS // sizes.num_heads))),
+        projected,
+        weights,
+        memory,
+        # One variant serves steps with drafts and without, so that they round alike.
+        drafts or Drafts(memory.state, memory.state, memory.state, memory.window),
+        out,
+        batch.counts,
+        batch.rows,
+        batch.query_starts,
+        drafts.decays.stride(0) if drafts else 0,
+        S=sizes,
+        CHUNKS_TOO=chunks_too,
+        num_warps=_NUM_WARPS,
+        num_stages=1,
+        **dependent_launch_options(),
+    )
+
+
+def accept(memory: Memory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
+    _, num_layers, num_heads, key_dim, value_dim = memory.state.shape
+    launch(
+        _accept,
+        (num_layers * num_heads, len(rows)),
+        memory,
+        drafts,
+        rows,
+        counts,
+        DECODE_TOKENS=drafts.keys.shape[-2],
+        KEY_DIM=key_dim,
+        VALUE_DIM=value_dim,
+        WINDOW=memory.window.shape[-2],
+        num_warps=_NUM_WARPS,
+    )
+
+
+@triton.jit
+def _written(faded: tl.tensor, key: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    keys, deltas = tl.broadcast(key[:, None], delta[None, :])
+    return tl.fma(keys, deltas, faded)
+
+
+@triton.jit(do_not_specialize=["drafts_stride"])
+def _recur(
+    projected: Projected,
+    weights: Weights,
+    memory: Memory,
+    drafts: Drafts,
+    out: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    query_starts: tl.tensor,
+    drafts_stride: tl.int32,  # tokens between rows; 0 if there are no drafts
+    S: tl.constexpr,
+    CHUNKS_TOO: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    head = tl.program_id(0)
+    keys, values = tl.arange(0, S.key_dim), tl.arange(0, S.value_dim)
+    norm = tl.load(weights.norm + values)
+    wait_for_inputs(DEPENDENT)
+    num_decodes = tl.load(counts)
+    for seq in range(
+        tl.program_id(1), tl.load(counts + 1) if CHUNKS_TOO else num_decodes, tl.num_programs(1)
+    ):
+        row, start = tl.load(rows + seq), tl.load(query_starts + seq)
+        num_tokens = tl.load(query_starts + seq + 1) - start
+        is_draft = (drafts_stride > 0) & (seq < num_decodes)
+        window = heads.window_of(memory, row, head, S)
+        cells = heads.state_of(memory, row, head, S) + keys[:, None] * S.value_dim + values
+        state = tl.load(cells)
+        for offset in range(num_tokens):
+            token = start + tl.cast(offset, tl.int32)
+            query = heads.convolved(projected, weights, window, head, start, token - start, 0, S)
+            key = heads.convolved(projected, weights, window, head, start, token - start, 1, S)
+            value = heads.convolved(projected, weights, window, head, start, token - start, 2, S)
+            strength, log_decay = heads.strength_and_log_decay(projected, weights, head, token, S)
+            gate = heads.load_gate(projected, head, token, S)
+            query, key = heads.unit_length(query) * S.key_dim**-0.5, heads.unit_length(key)
+
+            decay = tl.exp(log_decay)
+            state *= decay
+            delta = strength * (value - tl.sum(key[:, None] * state, 0))
+            state = _written(state, key, delta)
+            read = tl.sum(query[:, None] * state, 0)
+            result = out + (token.to(tl.int64) * S.num_heads + head) * S.value_dim + values
+            tl.store(result, heads.gated_norm(read, gate, norm, S))
+
+            if is_draft:
+                slot = row.to(tl.int64) * drafts_stride + head * num_tokens + offset
+                tl.store(drafts.keys + slot * S.key_dim + keys, key)
+                tl.store(drafts.deltas + slot * S.value_dim + values, delta)
+                tl.store(drafts.decays + slot, decay)
+                for part in tl.static_range(3):
+                    _keep_input(projected, drafts.inputs + slot * S.channels, head, token, part, S)
+        if not is_draft:
+            tl.store(cells, state)
+            heads.slide_window(projected, window, head, start, num_tokens, S)
+
+
+@triton.jit
+def _keep_input(
+    projected: Projected,
+    kept: tl.tensor,
+    head: tl.tensor,
+    token: tl.tensor,
+    PART: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    source, channels = heads.locate(projected, head, PART, S)
+    tl.store(kept + channels, tl.load(source + token.to(tl.int64) * S.wide_stride))
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows", "counts"])
+def _accept(
+    memory: Memory,
+    drafts: Drafts,
+    rows: tl.tensor,
+    counts: tl.tensor,
+    DECODE_TOKENS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> None:
+    CHANNELS: tl.constexpr = 2 * KEY_DIM + VALUE_DIM
+    count = tl.load(counts + tl.program_id(1))
+    if count > 0:
+        head = tl.load(rows + tl.program_id(1)).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+        keys, values = tl.arange(0, KEY_DIM), tl.arange(0, VALUE_DIM)
+        cells = memory.state + head * (KEY_DIM * VALUE_DIM) + keys[:, None] * VALUE_DIM + values
+        state = tl.load(cells)
+        for offset in range(count):
+            slot = head * DECODE_TOKENS + offset
+            key = tl.load(drafts.keys + slot * KEY_DIM + keys)
+            delta = tl.load(drafts.deltas + slot * VALUE_DIM + values)
+            state = _written(state * tl.load(drafts.decays + slot), key, delta)
+        tl.store(cells, state)
+
+        # The new window is a run of the old one followed by the drafts' inputs.
+        places = tl.arange(0, triton.next_power_of_2(WINDOW * CHANNELS))
+        window, moved = memory.window + head * (WINDOW * CHANNELS), places + count * CHANNELS
+        drafted = drafts.inputs + (head * DECODE_TOKENS - WINDOW) * CHANNELS
+        held = places < WINDOW * CHANNELS
+        inputs = tl.load(tl.where(moved < WINDOW * CHANNELS, window + moved, drafted + moved), held)
+        tl.debug_barrier()
+        tl.store(window + places, inputs, held)
