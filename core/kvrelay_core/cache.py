@@ -48,6 +48,12 @@ class KVCache:
         return len(self._leases)
 
     @property
+    def are_all_snapshots_leased(self) -> bool:
+        if self.snapshots is None or self.snapshots.num_available:
+            return False
+        return {lease.pages[-1] for lease in self._leases.values() if lease.pages} >= {*self.snapshots.pages}
+
+    @property
     def num_copies(self) -> int:
         return len(self._on_copy_end)
 

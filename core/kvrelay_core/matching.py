@@ -15,6 +15,7 @@ class Match:
     """Nothing is pinned yet. A page of None is expected in a lower tier or on a peer."""
 
     num_tokens: int
+    num_shared: int  # the tokens of whole pages that were found. With no snapshot, the hit is shorter.
     keys: list[PageKey]
     pages: list[PageId | None]
     later_keys: list[PageKey]  # from the first page that was wanted and is nowhere
@@ -66,6 +67,7 @@ class Matcher:
         num_pages = pages_for(num_tokens, size)
         return Match(
             num_tokens=num_tokens,
+            num_shared=min(num_found, (len(sequence.token_ids) - 1) // size, num_wanted // size) * size,
             keys=keys[:num_pages],
             pages=pages[:num_pages],
             later_keys=keys[num_found:],

@@ -29,6 +29,7 @@ class _Load:
     copy: CopyId
     held: list[PageId]  # its hits, the pages being filled, and spares for the tokens after them
     ended: bool = False
+    tries_again: bool = False
 
 
 class Placer:
@@ -48,13 +49,14 @@ class Placer:
     def place(self, sequence: SequenceState, step: Step, *, headroom_pages: int, may_load: bool) -> Outcome:
         """The sequence has a row, unless it is a prefetch, which is PLACED when there is nothing to load."""
         snapshots = self._cache.snapshots
-        if snapshots is not None and not (
-            snapshots.num_available or snapshots.num_reclaimable or self._loads
-        ):
-            may_load = may_load and sequence.is_prefetch  # no room for its snapshot will come soon
+        if self._cache.are_all_snapshots_leased:
+            may_load = may_load and sequence.is_prefetch  # room for its snapshot would depend on a peer
         match = self._matcher.match(sequence, may_load=may_load)
         absent = [key for key, page in zip(match.keys, match.pages, strict=True) if page is None]
         promised = list(takewhile(self._promised_by.__contains__, absent or match.later_keys))
+        if not promised and match.num_shared > match.num_tokens:
+            # Whoever recomputes these pages for want of a snapshot will leave one.
+            promised = [*filter(self._promised_by.__contains__, [sequence.keys.last(match.num_shared)])]
         sequence.awaited_key = promised[-1] if promised else None
         if promised:
             return Outcome.SHARING
@@ -100,10 +102,15 @@ class Placer:
         if not load.ended:
             self._connector.cancel(load.copy)
 
-    def finish_load(self, sequence: SequenceState) -> None:
-        """Let go of what the load held. Placing the sequence straight away gets the same pages back."""
-        self._cache.unpin(self._loads.pop(sequence.id).held)
+    def finish_load(self, sequence: SequenceState) -> bool:
+        """Let go of what the load held. Placing the sequence straight away gets the same pages back.
+
+        Returns whether another load is worth trying.
+        """
+        load = self._loads.pop(sequence.id)
+        self._cache.unpin(load.held)
         self._withdraw_promises(sequence)
+        return load.tries_again
 
     def grow(self, sequence: SequenceState, step: Step) -> None:
         page = self._pool.allocate()
@@ -161,6 +168,7 @@ class Placer:
         length, continuation = len(sequence.token_ids), sequence.continuation
         sequence.pages = hits + new_pages
         sequence.num_computed = sequence.num_scheduled = sequence.num_snapshotted = match.num_tokens
+        sequence.num_shared = match.num_shared
         sequence.num_published = match.num_tokens // self._page_size
         sequence.decoding = match.num_tokens == length - 1
         sequence.publishes = sequence.may_load = True
@@ -200,8 +208,12 @@ class Placer:
 
         def on_end(sources: Sequence[Source | None]) -> None:
             load.ended = True
-            sequence.hints = ()
-            sequence.may_load = None not in sources
+            # A hint vouches for pages only. Without a snapshot at their end, an earlier one may still be had.
+            hinted = match.lacks_snapshot and any(h.num_tokens == match.num_tokens for h in sequence.hints)
+            load.tries_again = hinted and sources[-1] is None and None not in sources[:-1]
+            shorter = [hint for hint in sequence.hints if hint.num_tokens < match.num_tokens]
+            sequence.hints = tuple(shorter) if load.tries_again else ()
+            sequence.may_load = load.tries_again or None not in sources
             for key, source in zip(keys, sources, strict=True):
                 if source is not None and not is_snapshot(key):
                     num_tokens = tail_tokens if key == match.keys[-1] else self._page_size

@@ -18,6 +18,7 @@ from kvrelay_core.policy import LanePolicy, StepLoad
 from kvrelay_core.recorder import Recorder
 from kvrelay_core.request import Continuation, EndReason, Goal
 from kvrelay_core.sequence import NO_ROW, SequenceState
+from kvrelay_core.snapshots import snapshot_position
 from kvrelay_core.step import Step
 
 _NO_ROOM = (Outcome.SAVING, Outcome.FULL)
@@ -289,13 +290,13 @@ class Scheduler:
     def _place_loaded(self, step: Step) -> None:
         for sequence in [s for s in self._loading if self._placer.load_has_ended(s)]:
             self._loading.remove(sequence)
-            self._placer.finish_load(sequence)
+            tries_again = self._placer.finish_load(sequence)
             self._free_row(sequence)
             if sequence.is_prefetch and sequence.end_reason is None:
                 sequence.end_reason = EndReason.PREFETCHED
             if sequence.end_reason is None:
                 insort(self.waiting, sequence, key=_rank)
-                if self._place(sequence, step, just_loaded=True) is not Outcome.PLACED:
+                if self._place(sequence, step, just_loaded=not tries_again) is not Outcome.PLACED:
                     sequence.report_stage(Stage.QUEUE, self._events)
             else:
                 sequence.report_stage(None, self._events)
@@ -341,35 +342,30 @@ class Scheduler:
         return not sequence.decoding or (sequence.can_decode and has_room)
 
     def _add_chunk(self, sequence: SequenceState, num_tokens: int, step: Step) -> int:
-        end = sequence.num_scheduled + num_tokens
-        boundary = end - end % self._page_size  # only a snapshot at a page's end can be found by a prefix
-        takes_snapshot = (
-            self.cache.snapshots is not None
-            and boundary > sequence.num_scheduled
-            and boundary - sequence.num_snapshotted >= self._config.snapshot_interval_tokens
-        )
-        if takes_snapshot:
-            num_tokens = boundary - sequence.num_scheduled
+        start, snapshots = sequence.num_scheduled, self.cache.snapshots
+        if snapshots is not None and snapshots.num_available:
+            interval = self._config.snapshot_interval_tokens
+            if end := snapshot_position(sequence, start + num_tokens, self._page_size, interval):
+                step.add_chunk(sequence, end - start)
+                step.add_snapshot(sequence, snapshots.allocate())
+                return end - start
         step.add_chunk(sequence, num_tokens)
-        if takes_snapshot:
-            self._snapshot(sequence, step)
         return num_tokens
-
-    def _snapshot(self, sequence: SequenceState, step: Step) -> None:
-        """Skipped when the snapshots' budget is all pinned, which costs a recompute."""
-        assert self.cache.snapshots is not None
-        sequence.num_snapshotted = sequence.num_scheduled
-        if self.cache.snapshots.num_available:
-            step.add_snapshot(sequence, self.cache.snapshots.allocate())
 
     def _owes_snapshot(self, sequence: SequenceState) -> bool:
         recurrent = self.cache.snapshots is not None
         return recurrent and sequence.will_continue and sequence.num_snapshotted < sequence.num_scheduled
 
     def _snapshot_leavers(self, step: Step) -> None:
-        for sequence in self._leaving:
-            if self._owes_snapshot(sequence):
-                self._snapshot(sequence, step)
+        """One that finds no snapshot free waits in its row, since its pages are of no use without one."""
+        snapshots = self.cache.snapshots
+        for sequence in sorted(filter(self._owes_snapshot, self._leaving), key=_rank):
+            assert snapshots is not None
+            while not (snapshots.num_available or snapshots.num_reclaimable):
+                if not self.cache.revoke_lease_for(self._sequences.values()):
+                    break
+            if snapshots.num_available:
+                step.add_snapshot(sequence, snapshots.allocate())
         self._retire_finished()
 
     def _leave(self, sequence: SequenceState) -> None:

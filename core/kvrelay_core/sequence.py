@@ -54,6 +54,7 @@ class SequenceState:
         self.num_computed = 0  # tokens with KV on the device
         self.num_scheduled = 0  # the same once the steps in flight have ended, if they reject no draft
         self.num_snapshotted = 0  # tokens behind its latest snapshot
+        self.num_shared = 0  # leading tokens whose pages were cached, be there a snapshot or not
         self.decoding = False  # the device knows the next token to compute
         self.drafts: Sequence[int] = ()  # what its row held after the last step that has ended
         self.steps_in_flight = 0

@@ -54,4 +54,5 @@ class Step:
     def add_snapshot(self, sequence: SequenceState, snapshot: PageId) -> None:
         self.plan.state_saves.append((sequence.row, snapshot))
         self.snapshots.append((sequence, snapshot))
+        sequence.num_snapshotted = sequence.num_scheduled
         self.use(sequence)

@@ -76,7 +76,7 @@ def _value_features(head: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate(projected: Projected, head: tl.tensor, PART: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """Part 0 is the query, 1 the key and 2 the value. Returns the step's first token's, and their channels."""
+    """Part 0 is the query, 1 the key and 2 the value. Returns where token 0 has it, and its channels."""
     if PART == 2:
         source = projected.value + _value_features(head, S)
         features = tl.arange(0, S.value_dim)
