@@ -5,6 +5,7 @@ from kvrelay_kernels.experts import ExpertWeights, Router, Routing, select
 from kvrelay_kernels.experts.interface import NO_EXPERT
 from kvrelay_kernels.layers import Norm, Residual
 from kvrelay_kernels.mode import KernelMode
+from kvrelay_kernels.quantised import Quantised
 from tests.support.triton_targets import compile_for_cards
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
@@ -95,6 +96,37 @@ def test_products_match_the_reference(device, num_tokens, num_real, held, dtype)
     assert (ours[num_real:] == 1).all()
 
 
+def random_quantised(shape, bits, group_size, ordered, device):
+    """With an order, the last group is half padding."""
+    num_groups = -(-shape[2] // group_size)
+    weight = Quantised.empty(shape, num_groups, group_size, bits=bits, ordered=ordered, device=device)
+    for expert in map(weight.__getitem__, range(len(weight))):
+        codes = torch.randint(16 if bits == 4 else 64, (shape[1], weight.num_slots), device=device).byte()
+        scales = (torch.rand(shape[1], num_groups, device=device) * bits**2 / 400).bfloat16().float()
+        zeros = torch.randint_like(scales, 6, 10).byte() if bits == 4 else None
+        signs = 0 if bits == 4 else torch.randint_like(codes, 2) << 7
+        expert.fill(slice(None), codes | signs, scales, zeros)
+        if ordered:
+            order = torch.randperm(weight.num_slots, device=device)
+            expert.order.copy_(order.where(order < shape[2], -1))
+    return weight
+
+
+@pytest.mark.parametrize("num_tokens", [1, 40])
+@pytest.mark.parametrize(("bits", "group_size", "ordered"), [(8, 32, False), (4, 32, False), (4, 64, True)])
+def test_quantised_products_match_the_dequantised(device, bits, group_size, ordered, num_tokens):
+    routing, held, dtype = Routing(4, 3), range(1, 4), torch.bfloat16
+    hidden = torch.randn(num_tokens, 160, device=device).to(dtype)
+    choices = route(REFERENCE, hidden, random_router(routing, 160, device, dtype), num_tokens)
+    matrices = [
+        random_quantised(shape, bits, group_size, ordered, device) for shape in ((3, 192, 160), (3, 160, 96))
+    ]
+    ours = added(FAST, choices, ExpertWeights(held, *matrices), routing).float()
+    plain = ExpertWeights(held, *(matrix.dequantise(dtype) for matrix in matrices))
+    expected = added(REFERENCE, choices, plain, routing).float()
+    torch.testing.assert_close(ours, expected, atol=0.03, rtol=0.01)
+
+
 def test_deterministic_results_do_not_depend_on_the_other_tokens(device):
     routing, dtype = Routing(4, 2), torch.bfloat16
     router, weights = (
@@ -124,9 +156,13 @@ def launch_every_variant():
         random_router(routing, 512, "cpu", dtype),
         random_experts(range(16), 512, 256, "cpu", dtype),
     )
+    gate_up = random_quantised(weights.gate_up.shape, bits=4, group_size=128, ordered=True, device="cpu")
+    down = random_quantised(weights.down.shape, bits=8, group_size=128, ordered=False, device="cpu")
+    quantised = ExpertWeights(weights.held, gate_up, down)
     for count in FAST.variant_token_counts(routing):
         choices = route(FAST, torch.empty(count, 512, dtype=dtype), router, count)
         added(FAST, choices, weights, routing)
+        added(FAST, choices, quantised, routing)
 
 
 @pytest.mark.slow

@@ -43,11 +43,12 @@ class FusedExperts:
         self, residual: Residual, choices: Choices, weights: ExpertWeights, routing: Routing
     ) -> None:
         hidden = settle(residual)
-        if len(hidden) <= self._max_vector_tokens:
+        is_plain = isinstance(weights.gate_up, Tensor) and isinstance(weights.down, Tensor)
+        if is_plain and len(hidden) <= self._max_vector_tokens:
             vectors = tiles.choose_vectors(*weights.down.shape[1:])
             vector_products.add_experts(hidden, choices, weights, *vectors)
             return
-        tile = tiles.choose_tile(len(hidden), routing, hidden.itemsize, current_card())
+        tile = tiles.choose_tile(len(hidden), routing, hidden.itemsize, is_plain, current_card())
         lists = list_by_expert(choices.experts, weights.held)
         inner = grouped_product(choices.inputs, weights.gate_up, lists, tile, swiglu=True)
         outputs = grouped_product(inner, weights.down, lists, tile, swiglu=False)

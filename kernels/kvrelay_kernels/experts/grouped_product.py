@@ -10,33 +10,40 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.experts.lists import Lists
+from kvrelay_kernels.experts.lists import Lists, in_slot_order
 from kvrelay_kernels.experts.tiles import Tile
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
+from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.quantised.tiles import input_tile, weight_tile
 
 
-def grouped_product(inputs: Tensor, weight: Tensor, lists: Lists, tile: Tile, *, swiglu: bool) -> Tensor:
-    """Returns a row for each choice. `inputs` has one for each token if `swiglu`, and else for each choice."""
+def grouped_product(
+    inputs: Tensor, weight: Tensor | Quantised, lists: Lists, tile: Tile, *, swiglu: bool
+) -> Tensor:
+    """Returns a row for each choice. `inputs` has one for each choice, or one for each token."""
     num_held, num_rows, in_features = weight.shape
-    num_tokens = lists.choices.shape[1]
-    num_choices = num_tokens * lists.top_k
+    num_tokens, num_choices = len(lists.experts), lists.experts.numel()
     out = inputs.new_empty(num_choices, num_rows // 2 if swiglu else num_rows)
+    if isinstance(weight, Quantised):
+        matrices, scales, form = weight.words, weight.scales, weight.constants
+        if weight.order is not None:
+            inputs = in_slot_order(inputs, weight.order, lists)
+    else:
+        matrices, scales, form = weight, None, {"BITS": 16, "SLOTS": in_features, "GROUP": 1}
+        if tile.tma:
+            matrices = TensorDescriptor.from_tensor(weight.flatten(0, 1), [tile.rows, tile.depth])
     most_token_tiles = min(
         (num_choices + min(num_held, num_choices) * (tile.tokens - 1)) // tile.tokens,
         num_held * triton.cdiv(num_tokens, tile.tokens),
     )
-    source = (
-        TensorDescriptor.from_tensor(weight.flatten(0, 1), [tile.rows, tile.depth]) if tile.tma else weight
-    )
     launch(
         _grouped_product,
         (most_token_tiles * triton.cdiv(num_rows, 2 * tile.rows),),
-        *(inputs, source, out, lists.counts, lists.choices, num_tokens),
+        *(inputs, matrices, scales, out, lists.counts, lists.choices, num_tokens),
         NUM_HELD=num_held,
         EXPERTS=triton.next_power_of_2(num_held),
-        CHOICES_PER_INPUT=lists.top_k if swiglu else 1,
-        IN_FEATURES=in_features,
+        CHOICES_PER_INPUT=num_choices // len(inputs),
         OUT_FEATURES=out.shape[1],
         SWIGLU=swiglu,
         TOKENS=tile.tokens,
@@ -46,6 +53,7 @@ def grouped_product(inputs: Tensor, weight: Tensor, lists: Lists, tile: Tile, *,
         TMA=tile.tma,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **form,
         **dependent_launch_options(),
     )
     return out
@@ -55,6 +63,7 @@ def grouped_product(inputs: Tensor, weight: Tensor, lists: Lists, tile: Tile, *,
 def _grouped_product(
     inputs: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
@@ -62,7 +71,9 @@ def _grouped_product(
     NUM_HELD: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOICES_PER_INPUT: tl.constexpr,
-    IN_FEATURES: tl.constexpr,
+    BITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUP: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -82,13 +93,13 @@ def _grouped_product(
     listed = lists + expert.to(tl.int64) * num_tokens + first
     if FEW_TOKENS < TOKENS and num_left <= FEW_TOKENS:
         _multiply(
-            inputs, weight, out, listed, num_left, expert, column,
-            CHOICES_PER_INPUT, IN_FEATURES, OUT_FEATURES, SWIGLU, FEW_TOKENS, ROWS, DEPTH, TMA,
+            inputs, weight, scales, out, listed, num_left, expert, column,
+            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, FEW_TOKENS, ROWS, DEPTH, TMA,
         )  # fmt: skip
     else:
         _multiply(
-            inputs, weight, out, listed, num_left, expert, column,
-            CHOICES_PER_INPUT, IN_FEATURES, OUT_FEATURES, SWIGLU, TOKENS, ROWS, DEPTH, TMA,
+            inputs, weight, scales, out, listed, num_left, expert, column,
+            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, TOKENS, ROWS, DEPTH, TMA,
         )  # fmt: skip
 
 
@@ -112,13 +123,16 @@ def _find_tile(
 def _multiply(
     inputs: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     listed: tl.tensor,
     num_left: tl.tensor,
     expert: tl.tensor,
     column: tl.tensor,
     CHOICES_PER_INPUT: tl.constexpr,
-    IN_FEATURES: tl.constexpr,
+    BITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUP: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -130,23 +144,35 @@ def _multiply(
     APART: tl.constexpr = OUT_FEATURES if SWIGLU else ROWS
     present = tl.arange(0, TOKENS)[:, None] < num_left
     choices = tl.load(listed + tl.arange(0, TOKENS)[:, None], present, other=0)
-    features = tl.arange(0, DEPTH)[None, :]
-    values_at = inputs + (choices // CHOICES_PER_INPUT).to(tl.int64) * IN_FEATURES + features
+    row_starts = inputs + (choices // CHOICES_PER_INPUT).to(tl.int64) * SLOTS
+    dtype: tl.constexpr = out.dtype.element_ty
 
     first, second = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
-    for start in range(0, IN_FEATURES, DEPTH):
-        if IN_FEATURES % DEPTH == 0:
-            values = tl.load(values_at + start, present, other=0)
-        else:
-            values = tl.load(values_at + start, present & (features < IN_FEATURES - start), other=0)
-        upper = _weight_tile(weight, expert, column, start, NUM_ROWS, IN_FEATURES, ROWS, DEPTH, TMA)
-        lower = _weight_tile(weight, expert, column + APART, start, NUM_ROWS, IN_FEATURES, ROWS, DEPTH, TMA)
+    for start in range(0, SLOTS, DEPTH):
+        values = input_tile(row_starts, present, None, start, SLOTS, DEPTH)
+        upper = _expert_tile(
+            weight, scales, expert, column, start, NUM_ROWS, BITS, SLOTS, GROUP, ROWS, DEPTH, dtype, TMA
+        )
+        lower = _expert_tile(
+            weight,
+            scales,
+            expert,
+            column + APART,
+            start,
+            NUM_ROWS,
+            BITS,
+            SLOTS,
+            GROUP,
+            ROWS,
+            DEPTH,
+            dtype,
+            TMA,
+        )
         first = tl.dot(upper, values.T, first, input_precision="ieee")
         second = tl.dot(lower, values.T, second, input_precision="ieee")
 
     columns = column + tl.arange(0, ROWS)[None, :]
     out_at = out + choices.to(tl.int64) * OUT_FEATURES + columns
-    dtype: tl.constexpr = out.dtype.element_ty
     if SWIGLU:
         tl.store(out_at, silu_times(first, second).to(dtype).T, present & (columns < OUT_FEATURES))
     else:
@@ -155,25 +181,34 @@ def _multiply(
 
 
 @triton.jit
-def _weight_tile(
+def _expert_tile(
     weight: tl.tensor,
+    scales: tl.tensor,
     expert: tl.tensor,
     row: tl.tensor,
     start: tl.tensor,
     NUM_ROWS: tl.constexpr,
-    IN_FEATURES: tl.constexpr,
+    BITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
     """Rows past the expert's last hold anything; features past the last are zero."""
-    if TMA:
+    rows = tl.minimum(row + tl.arange(0, ROWS), NUM_ROWS - 1)
+    rows_before = expert.to(tl.int64) * NUM_ROWS
+    if scales is not None:
+        words, own_scales = (
+            weight + rows_before * (SLOTS * BITS // 16),
+            scales + rows_before * (SLOTS // GROUP),
+        )
+        tile = weight_tile(words, own_scales, rows, NUM_ROWS, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
+    elif TMA:
         tile = weight.load([expert * NUM_ROWS + row, start])
     else:
-        rows = expert.to(tl.int64) * NUM_ROWS + tl.minimum(row + tl.arange(0, ROWS)[:, None], NUM_ROWS - 1)
         features = tl.arange(0, DEPTH)[None, :]
-        at = weight + rows * IN_FEATURES + features + start
-        tile = (
-            tl.load(at) if IN_FEATURES % DEPTH == 0 else tl.load(at, features < IN_FEATURES - start, other=0)
-        )
+        at = weight + (rows_before + rows[:, None]) * SLOTS + features + start
+        tile = tl.load(at) if SLOTS % DEPTH == 0 else tl.load(at, features < SLOTS - start, other=0)
     return tile

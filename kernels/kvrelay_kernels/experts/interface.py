@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from kvrelay_kernels.layers import Norm, Residual
+from kvrelay_kernels.quantised import Quantised
 
 NO_EXPERT = -1
 
@@ -42,8 +43,8 @@ class Choices:
 @dataclass(frozen=True, slots=True)
 class ExpertWeights:
     held: range  # the experts that this rank has
-    gate_up: Tensor  # [len(held), 2 * inner_size, hidden_size]
-    down: Tensor  # [len(held), hidden_size, inner_size]
+    gate_up: Tensor | Quantised  # [len(held), 2 * inner_size, hidden_size]
+    down: Tensor | Quantised  # [len(held), hidden_size, inner_size]
 
 
 class ExpertKernels(Protocol):

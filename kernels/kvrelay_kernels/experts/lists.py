@@ -19,14 +19,15 @@ _FEATURES_AT_ONCE = 1024
 
 @dataclass(frozen=True, slots=True)
 class Lists:
+    experts: Tensor  # as in `Choices`
+    held: range
     counts: Tensor  # int32 [num_held]
     choices: Tensor  # int32 [num_held, num_tokens]: in each row, as many as its count
-    top_k: int
 
 
 def list_by_expert(experts: Tensor, held: range) -> Lists:
     num_tokens, top_k = experts.shape
-    lists = Lists(experts.new_empty(len(held)), experts.new_empty(len(held), num_tokens), top_k)
+    lists = Lists(experts, held, experts.new_empty(len(held)), experts.new_empty(len(held), num_tokens))
     launch(
         _list_by_expert,
         (len(held),),
@@ -37,6 +38,24 @@ def list_by_expert(experts: Tensor, held: range) -> Lists:
         **dependent_launch_options(),
     )
     return lists
+
+
+def in_slot_order(inputs: Tensor, order: Tensor, lists: Lists) -> Tensor:
+    """A row for each choice, with the features in the order of its expert's quantised weights."""
+    num_choices, num_slots = lists.experts.numel(), order.shape[1]
+    ordered = inputs.new_empty(num_choices, num_slots)
+    launch(
+        _in_slot_order,
+        (num_choices, triton.cdiv(num_slots, _FEATURES_AT_ONCE)),
+        *(inputs, order, lists.experts, ordered, lists.held.start, lists.held.stop),
+        CHOICES_PER_INPUT=num_choices // len(inputs),
+        SIZE=inputs.shape[1],
+        SLOTS=num_slots,
+        TILE=_FEATURES_AT_ONCE,
+        num_warps=4,
+        **dependent_launch_options(),
+    )
+    return ordered
 
 
 def add_weighted(hidden: Tensor, outputs: Tensor, choices: Choices, held: range) -> None:
@@ -75,6 +94,30 @@ def _list_by_expert(
         tl.store(own_list + count + tl.cumsum(is_own.to(tl.int32)) - 1, choices, is_own)
         count += tl.sum(is_own.to(tl.int32))
     tl.store(counts + index, count)
+
+
+@triton.jit(do_not_specialize=["first_held", "end_held"])
+def _in_slot_order(
+    inputs: tl.tensor,
+    order: tl.tensor,
+    experts: tl.tensor,
+    ordered: tl.tensor,
+    first_held: int,
+    end_held: int,
+    CHOICES_PER_INPUT: tl.constexpr,
+    SIZE: tl.constexpr,
+    SLOTS: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    choice = tl.program_id(0).to(tl.int64)
+    slots = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    wait_for_inputs(DEPENDENT)
+    expert = tl.load(experts + choice).to(tl.int64)
+    if (expert >= first_held) & (expert < end_held):
+        features = tl.load(order + (expert - first_held) * SLOTS + slots, slots < SLOTS, other=-1)
+        values = tl.load(inputs + choice // CHOICES_PER_INPUT * SIZE + features, features >= 0, other=0)
+        tl.store(ordered + choice * SLOTS + slots, values, slots < SLOTS)
 
 
 @triton.jit(do_not_specialize=["first_held", "end_held"])

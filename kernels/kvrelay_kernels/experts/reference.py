@@ -9,6 +9,7 @@ from torch.nn import functional
 from kvrelay_kernels.experts.interface import NO_EXPERT, Choices, ExpertWeights, Router, Routing
 from kvrelay_kernels.layers import Linear, Norm, Residual
 from kvrelay_kernels.layers.reference import InvariantReferenceLayers, ReferenceLayers, rms_norm
+from kvrelay_kernels.quantised import Quantised
 
 
 class ReferenceExperts:
@@ -51,7 +52,7 @@ class ReferenceExperts:
     def apply_gate(self, values: Tensor, inputs: Tensor, gate: Tensor) -> None:
         values.mul_(self._elementwise(torch.sigmoid, self._product(inputs, gate)))
 
-    def _product(self, inputs: Tensor, weight: Tensor) -> Tensor:
+    def _product(self, inputs: Tensor, weight: Tensor | Quantised) -> Tensor:
         result = Residual(inputs.new_zeros(len(inputs), len(weight)))
         self._layers.add_linear(result, inputs, Linear(weight))
         return result.hidden

@@ -34,6 +34,11 @@ _TILES = {
     6: Tile(64, 64, 64, 4, 4, few_tokens=32),
     48: Tile(128, 128, 64, 8, 4, few_tokens=64),
 }
+_QUANTISED_TILES = {
+    0: Tile(16, 64, 128, 4, 4),
+    6: Tile(32, 64, 128, 4, 3),
+    48: Tile(128, 64, 64, 4, 3),
+}
 _FLOAT32_TILE = Tile(16, 32, 32, 4, 3)
 
 
@@ -43,11 +48,12 @@ def first_token_counts(routing: Routing) -> list[int]:
 
 
 @lru_cache(maxsize=4096)
-def choose_tile(num_tokens: int, routing: Routing, itemsize: int, card: Card) -> Tile:
+def choose_tile(num_tokens: int, routing: Routing, itemsize: int, is_plain: bool, card: Card) -> Tile:
     """Any tile gives the same bits, since one accumulator takes each whole sum, in order."""
     if itemsize > 2:
         return _FLOAT32_TILE
-    tile = _TILES[max(load for load in _TILES if load * routing.num_experts <= num_tokens * routing.top_k)]
+    table = _TILES if is_plain else _QUANTISED_TILES
+    tile = table[max(load for load in _TILES if load * routing.num_experts <= num_tokens * routing.top_k)]
     stage_bytes = (tile.tokens + 2 * tile.rows) * tile.depth * itemsize
     return replace(tile, num_stages=min(tile.num_stages, card.shared_memory_bytes // stage_bytes))
 

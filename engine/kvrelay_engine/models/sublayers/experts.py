@@ -12,7 +12,7 @@ from kvrelay_engine.models.sublayers.experts_options import ExpertOptions
 from kvrelay_engine.models.sublayers.experts_weights import claim_experts, claim_router
 from kvrelay_engine.models.sublayers.feed_forward import swiglu_linears
 from kvrelay_engine.parallel.experts import combine, dispatch
-from kvrelay_engine.weights import Piece
+from kvrelay_engine.weights import Projection
 from kvrelay_kernels import experts
 from kvrelay_kernels.experts import Choices
 from kvrelay_kernels.layers import Linear, Residual
@@ -73,5 +73,5 @@ class Experts:
 
 def _claim_shared(parts: Parts, name: str, outer: int, options: ExpertOptions) -> SharedExpert:
     gate_up, down = swiglu_linears(parts, f"{name}.{options.shared_module}", outer, options.shared_size)
-    gate = Piece(f"{name}.shared_expert_gate.weight", (1, outer))
-    return SharedExpert(gate_up, down, parts.weights.claim(gate) if options.shared_gate else None)
+    gate = Projection(f"{name}.shared_expert_gate", 1, outer)
+    return SharedExpert(gate_up, down, parts.dense(gate) if options.shared_gate else None)

@@ -6,7 +6,7 @@ from torch import Tensor
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.models.sublayers.experts_options import ExpertOptions
 from kvrelay_engine.models.sublayers.feed_forward import swiglu_projections
-from kvrelay_engine.weights import Piece
+from kvrelay_engine.weights import Piece, Projection
 from kvrelay_kernels.experts import ExpertWeights, Router, Routing
 
 _ROUTERS = ("gate", "router.layer", "router")
@@ -17,7 +17,7 @@ _STACKED = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight
 def claim_router(parts: Parts, name: str, outer: int, routing: Routing) -> Router:
     modules = [f"{name}.{router}" for router in _ROUTERS]
     module = next((module for module in modules if f"{module}.weight" in parts.weights), modules[0])
-    weight = parts.weights.claim(Piece(f"{module}.weight", (routing.num_experts, outer)))
+    weight = parts.dense(Projection(module, routing.num_experts, outer))
     bias = Piece(f"{module}.e_score_correction_bias", (routing.num_experts,))
     return Router(
         routing, weight, parts.weights.claim(bias, dtype=torch.float32) if routing.sigmoid else None
