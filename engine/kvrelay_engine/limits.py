@@ -33,6 +33,17 @@ class Limits:
         with_drafts = self.max_num_seqs * (1 + (self.speculation.num_drafts if self.speculation else 0))
         return max(self.max_num_seqs, min(with_drafts, MAX_VERIFIED_TOKENS, self.max_step_tokens))
 
+    @property
+    def max_draws(self) -> int:
+        """The most tokens that a step draws."""
+        return self.max_decode_tokens + self.max_chunks if self.speculation else self.max_num_seqs
+
+    def decode_widths(self, num_tokens: int) -> list[int]:
+        """How many tokens each decoding row may have in a step of this size."""
+        if self.speculation is None or num_tokens <= self.speculation.num_drafts:
+            return [1]
+        return [1, 1 + self.speculation.num_drafts]
+
 
 def choose_limits(config: EngineConfig, hardware: Hardware, model_context: int) -> Limits:
     if config.max_model_len is not None and config.max_model_len > model_context:

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from kvrelay_core.config import Speculation
 from kvrelay_core.plan import Chunk, Plan, StepResult, StepShape
 from kvrelay_engine.cache_memory import CacheMemory
+from kvrelay_engine.graphs import Graphs, Launches
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.models import Architecture, Model
 from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_engine.sampling import GrammarMasks, Sampled, Sampler, Scored
 from kvrelay_engine.shapes import Padding
+from kvrelay_engine.speculation import Computed, Drafter, MtpDrafter, NgramDrafter, Speculator
 from kvrelay_engine.step_inputs import StepInputs
 from kvrelay_kernels.batch import ChunkSpan
 
@@ -22,10 +26,12 @@ SCORED_TOKENS_AT_ONCE = 256  # bounds the logits that prompt logprobs need
 
 @dataclass(slots=True)
 class LaunchedStep:
-    rows: list[int]  # those that draw a token
+    rows: list[int]  # those that draw tokens
+    computed: Computed | None = None
     logits: Tensor | None = None
     sampled: Sampled | None = None
     scored: dict[int, list[Scored]] = field(default_factory=dict)  # by row
+    drafts: Tensor | None = None
 
     def collect(self) -> StepResult:
         """Only once the device has finished the step."""
@@ -33,7 +39,8 @@ class LaunchedStep:
         prompt_logprobs = {
             row: [entry for part in parts for entry in part.collect()] for row, parts in self.scored.items()
         }
-        return StepResult(token_ids, logprobs, prompt_logprobs)
+        drafts = () if self.drafts is None else [ids if ids[0] >= 0 else [] for ids in self.drafts.tolist()]
+        return StepResult(token_ids, logprobs, prompt_logprobs, drafts)
 
 
 class Runner:
@@ -50,22 +57,32 @@ class Runner:
     ) -> None:
         self.mesh = mesh
         self.model = model
-        self.sampler = Sampler(limits.max_num_seqs, architecture.vocab_size, hardware.device, hardware.mode)
+        max_draws = limits.max_draws if limits.speculation else 0
+        self.sampler = Sampler(
+            limits.max_num_seqs, architecture.vocab_size, hardware.device, hardware.mode, max_draws
+        )
         self.inputs = StepInputs(limits, hardware, mesh.pipeline.size)
         self.padding = padding
         self.memory: CacheMemory  # set once it is known how much memory a step leaves
-        self.graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
+        self.graphs = Graphs()
         self._last_hidden = torch.zeros(
-            limits.max_num_seqs, architecture.hidden_size, dtype=hardware.dtype, device=hardware.device
+            limits.max_draws, architecture.hidden_size, dtype=hardware.dtype, device=hardware.device
         )
         # What one pipeline stage passes to the next. It keeps its address, for the graphs.
         num_passed = limits.max_step_tokens if mesh.pipeline.size > 1 else 0
         self._passed = self._last_hidden.new_zeros(num_passed, architecture.hidden_size)
+        self._limits = limits
+        self.speculator: Speculator | None = None
+        if limits.speculation is not None:
+            drafter = self._drafter(limits.speculation, hardware)
+            self.speculator = Speculator(drafter, self.inputs, limits, hardware)
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> LaunchedStep:
         self.inputs.update_rows(plan)
         self.sampler.admit(plan.admissions)
+        if self.speculator is not None:
+            self.speculator.admit(plan.admissions)
         self.memory.prepare(plan, self.inputs.copier)
         step = LaunchedStep(plan.sampled_rows if self.mesh.is_last_stage else [])
         if plan.num_tokens or plan.shape:
@@ -75,47 +92,93 @@ class Runner:
 
     @torch.inference_mode()
     def sample(self, step: LaunchedStep, masks: GrammarMasks | None) -> None:
-        if step.logits is None:
+        computed, speculator = step.computed, self.speculator
+        if computed is None:
             return
-        count, inputs = len(step.rows), self.inputs
-        step.sampled = self.sampler.sample(
-            step.logits, step.rows, inputs.step_rows[:count], inputs.seq_lens[:count], masks
-        )
+        if step.logits is not None and computed.decode_tokens > 1:
+            step.sampled = self._verify(step.logits, step.rows, computed, masks)
+        elif step.logits is not None:
+            count, inputs = len(step.rows), self.inputs
+            step.sampled = self.sampler.sample(
+                step.logits, step.rows, inputs.step_rows[:count], inputs.seq_lens[:count], masks
+            )
+            inputs.keep_drawn(step.sampled.token_ids)
         step.logits = None
-        inputs.keep_drawn(step.sampled.token_ids)
+        if speculator is not None:
+            step.drafts = speculator.draft(computed)
 
-    def run_layers(self, shape: StepShape, chunks: Sequence[ChunkSpan] = ()) -> Tensor:
+    def run_layers(
+        self, shape: StepShape, decode_tokens: int = 1, *, chunks: Sequence[ChunkSpan] = ()
+    ) -> Tensor:
         """The part of a step that a CUDA graph captures."""
-        batch = self.inputs.gather(shape, chunks)
+        batch, speculator = self.inputs.gather(shape, decode_tokens, chunks), self.speculator
+        drawn_after = self.inputs.last_indices[: batch.seq_lens.shape[0]]
+        if speculator is not None and decode_tokens > 1:
+            drawn_after = speculator.place_drafts(batch)
         passed = self._passed[: shape.num_tokens]
         hidden = self.model.forward(batch, self.memory.caches, None if self.mesh.is_first_stage else passed)
         if not self.mesh.is_last_stage:
             return passed.copy_(hidden)
-        max_seqs = batch.seq_lens.shape[0]
-        torch.index_select(hidden, 0, self.inputs.last_indices[:max_seqs], out=self._last_hidden[:max_seqs])
+        torch.index_select(hidden, 0, drawn_after, out=self._last_hidden[: drawn_after.shape[0]])
+        if speculator is not None:
+            speculator.drafter.observe(hidden)
         return hidden
+
+    def graphed(self, shapes: Sequence[StepShape]) -> list[Launches]:
+        """What steps of these shapes run as graphs."""
+        steps = [(shape, width) for shape in shapes for width in self._limits.decode_widths(shape.num_tokens)]
+        layers: list[Launches] = [partial(self.run_layers, *step) for step in steps]
+        return layers + (self.speculator.drafter.graphed(steps) if self.speculator else [])
 
     def _compute(self, plan: Plan, step: LaunchedStep) -> None:
         # In this order, the sequences that draw a token are the batch's first.
-        chunks = sorted(plan.chunks, key=lambda chunk: not chunk.samples)
-        spans = self.inputs.send(plan.decode_rows, chunks)
+        chunks, width = sorted(plan.chunks, key=lambda chunk: not chunk.samples), plan.decode_tokens
+        spans = self.inputs.send(plan.decode_rows, chunks, width)
         shape = plan.shape or StepShape(plan.num_tokens, has_chunks=bool(chunks))
         if self.padding is not None:
             shape = self.padding.pad(shape)
+        step.computed = Computed(shape, width, len(plan.decode_rows), spans, plan.shape is not None)
         stages, passed = self.mesh.pipeline, self._passed[: shape.num_tokens]
         if not self.mesh.is_first_stage:
             stages.receive(passed, stages.rank - 1)
         # A graph keeps only the last hidden states.
         if self.mesh.is_last_stage and any(chunk.score_token_ids for chunk in chunks):
-            step.scored = self._score(self.run_layers(shape, spans)[spans[0].start :], chunks)
-        elif graph := self.graphs.get(shape):
-            graph.replay()
+            step.scored = self._score(self.run_layers(shape, width, chunks=spans)[spans[0].start :], chunks)
         else:
-            self.run_layers(shape, spans)
+            self.graphs.run(partial(self.run_layers, shape, width, chunks=spans))
         if not self.mesh.is_last_stage:
             stages.send(passed, stages.rank + 1)
         if step.rows:
-            step.logits = self.model.logits(self._last_hidden[: len(step.rows)])
+            num_draws = len(step.rows) + len(plan.decode_rows) * (width - 1)
+            step.logits = self.model.logits(self._last_hidden[:num_draws])
+
+    def _verify(self, logits: Tensor, rows: list[int], step: Computed, masks: GrammarMasks | None) -> Sampled:
+        """A draft is accepted if it is the token that would have been drawn without it."""
+        assert self.speculator is not None
+        decodes, draws = step.num_decodes, self.speculator.draws(logits.shape[0])
+        draw_rows = [row for row in rows[:decodes] for _ in range(step.decode_tokens)] + rows[decodes:]
+        sampled = self.sampler.sample(logits, draw_rows, draws.rows, draws.positions, masks, draws.drafts)
+        counts = self.speculator.keep_runs(step, sampled.emitted, len(rows))
+        self.model.accept(self.memory.caches, self.inputs.step_rows[:decodes], counts)
+        return sampled
+
+    def _drafter(self, speculation: Speculation, hardware: Hardware) -> Drafter:
+        limits = self._limits
+        drafts = self.inputs.seq_lens.new_zeros(limits.max_num_seqs + 1, speculation.num_drafts)
+        if speculation.method == "ngram":
+            return NgramDrafter(drafts, self.inputs, limits, hardware)
+        assert self.model.mtp is not None
+        return MtpDrafter(
+            drafts,
+            self.inputs,
+            limits,
+            layer=self.model.mtp,
+            caches=lambda: self.memory.caches,
+            sampler=self.sampler,
+            graphs=self.graphs,
+            padding=self.padding,
+            like_hidden=self._last_hidden,
+        )
 
     def _score(self, hidden: Tensor, chunks: Sequence[Chunk]) -> dict[int, list[Scored]]:
         scored: dict[int, list[Scored]] = {}

@@ -12,7 +12,7 @@ _MAX_PADDED_TOKENS = 2048
 class Padding:
     def __init__(self, limits: Limits, *, pads_chunks: bool = True) -> None:
         self._sizes = {
-            False: _ladder(1, limits.max_num_seqs),
+            False: _ladder(1, limits.max_decode_tokens),
             True: _ladder(16, min(_MAX_PADDED_TOKENS, limits.max_step_tokens)) if pads_chunks else [],
         }
 

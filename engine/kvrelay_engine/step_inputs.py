@@ -25,11 +25,11 @@ class StepInputs:
             return torch.zeros(shape, dtype=torch.int32, device=hardware.device)
 
         num_seqs, num_tokens = limits.max_num_seqs, limits.max_step_tokens
-        max_pages = pages_for(limits.max_model_len, limits.page_size)
+        max_pages = pages_for(limits.max_positions, limits.page_size)
         self.copier = Copier(hardware.device)
         self._limits = limits
         self._kernels = step.select(hardware.mode)
-        self._rows = step.Rows(num_seqs, max_pages, limits.page_size, hardware.device)
+        self.rows = step.Rows(num_seqs, max_pages, limits.page_size, hardware.device)
 
         # What the host sends, in one copy: counts, rows, query starts and token ids, each 16-byte aligned.
         column = (num_seqs // 4 + 1) * 4
@@ -40,7 +40,7 @@ class StepInputs:
             for _ in range(MAX_STEPS_IN_FLIGHT + num_stages)
         ]
         self._staging = cycle([(buffer, buffer.numpy()) for buffer in staging])
-        self._ramp = np.arange(num_seqs, dtype=np.int32)
+        self._ramp = np.arange(limits.max_decode_tokens, dtype=np.int32)
 
         self.step_rows = self._words[self._rows_at : self._starts_at]
         self.seq_lens, self.last_indices = zeros(num_seqs), zeros(num_seqs)
@@ -49,9 +49,11 @@ class StepInputs:
         self.step_rows.fill_(num_seqs)
 
     def update_rows(self, plan: Plan) -> None:
-        rows = self._rows
+        rows = self.rows
         last_tokens = {a.row: a.token_ids[a.num_computed] for a in plan.admissions}
         last_tokens.update(zip(plan.decode_rows, plan.decode_token_ids, strict=False))
+        if self._limits.speculation is not None:  # an MTP layer reads the token after a chunk's last
+            last_tokens |= {c.row: c.next_token_id for c in plan.chunks if c.next_token_id is not None}
         indices = [rows.last_token_index(row) for row in last_tokens]
         values = list(last_tokens.values())
         for admission in plan.admissions:
@@ -65,15 +67,18 @@ class StepInputs:
             words = self.copier.upload([np.array(indices + values, np.int32)])
             self._kernels.scatter(rows.words, words[: len(indices)], words[len(indices) :])
 
-    def send(self, decode_rows: Sequence[int], chunks: Sequence[Chunk]) -> list[ChunkSpan]:
+    def send(
+        self, decode_rows: Sequence[int], chunks: Sequence[Chunk], decode_tokens: int = 1
+    ) -> list[ChunkSpan]:
         staged, words = next(self._staging)
         num_decodes, num_seqs = len(decode_rows), len(decode_rows) + len(chunks)
-        chunk_starts = list(accumulate((len(chunk.token_ids) for chunk in chunks), initial=num_decodes))
+        sizes = (len(chunk.token_ids) for chunk in chunks)
+        chunk_starts = list(accumulate(sizes, initial=num_decodes * decode_tokens))
         words[:2] = num_decodes, num_seqs
         words[self._rows_at : self._rows_at + num_seqs] = [*decode_rows, *(chunk.row for chunk in chunks)]
         words[self._rows_at + num_seqs : self._starts_at] = self._limits.max_num_seqs  # the dummy row
         starts, token_ids = words[self._starts_at : self._tokens_at], words[self._tokens_at :]
-        starts[:num_decodes] = self._ramp[:num_decodes]
+        starts[:num_decodes] = self._ramp[: chunk_starts[0] : decode_tokens]
         starts[num_decodes:num_seqs] = chunk_starts[:-1]
         starts[num_seqs:] = chunk_starts[-1]
         for chunk, start in zip(chunks, chunk_starts, strict=False):
@@ -85,11 +90,18 @@ class StepInputs:
             for seq, (chunk, start) in enumerate(zip(chunks, chunk_starts, strict=False), num_decodes)
         ]
 
-    def gather(self, shape: StepShape, chunks: Sequence[ChunkSpan] = ()) -> Batch:
+    def gather(self, shape: StepShape, decode_tokens: int = 1, chunks: Sequence[ChunkSpan] = ()) -> Batch:
         """The batch that was last sent. What is launched here depends on `shape` alone."""
+        batch = self.batch(shape, decode_tokens, chunks)
+        self._kernels.gather_batch(self.rows, self.step_rows, batch, self.last_indices[: len(batch.rows)])
+        return batch
+
+    def batch(self, shape: StepShape, decode_tokens: int = 1, chunks: Sequence[ChunkSpan] = ()) -> Batch:
+        """The batch that was last gathered."""
         num_tokens = shape.num_tokens
-        max_seqs = min(num_tokens, self._limits.max_num_seqs)
-        batch = Batch(
+        max_decodes = min(num_tokens // decode_tokens, self._limits.max_num_seqs)
+        max_seqs = min(num_tokens, self._limits.max_num_seqs) if shape.has_chunks else max_decodes
+        return Batch(
             token_ids=self._words[self._tokens_at : self._tokens_at + num_tokens],
             positions=self._positions[:num_tokens],
             slots=self._slots[:num_tokens],
@@ -97,14 +109,13 @@ class StepInputs:
             query_starts=self._words[self._starts_at : self._starts_at + max_seqs + 1],
             seq_lens=self.seq_lens[:max_seqs],
             page_tables=self._page_tables[:max_seqs],
-            max_decodes=max_seqs,
+            max_decodes=max_decodes,
             max_chunks=min(max_seqs, self._limits.max_chunks) if shape.has_chunks else 0,
             rows=self.step_rows[:max_seqs],
+            decode_tokens=decode_tokens,
             chunks=chunks,
         )
-        self._kernels.gather_batch(self._rows, self.step_rows, batch, self.last_indices[:max_seqs])
-        return batch
 
     def keep_drawn(self, token_ids: torch.Tensor) -> None:
         """The tokens that the step's first rows drew are what those rows compute next."""
-        self._kernels.scatter(self._rows.last_tokens, self.step_rows[: token_ids.shape[0]], token_ids)
+        self._kernels.scatter(self.rows.last_tokens, self.step_rows[: token_ids.shape[0]], token_ids)

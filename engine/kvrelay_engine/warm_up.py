@@ -9,6 +9,7 @@ from kvrelay_core.plan import StepShape
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner import SCORED_TOKENS_AT_ONCE, Runner
+from kvrelay_engine.speculation import Computed
 from kvrelay_kernels.launch import build_launchers, compile_only
 
 
@@ -35,29 +36,14 @@ def run_largest_step(runner: Runner, limits: Limits, hardware: Hardware) -> floa
         return elapsed_s
     scored = runner.model.logits(hidden[:SCORED_TOKENS_AT_ONCE])
     runner.sampler.score(scored, [0] * len(scored), num_top=1)
-    runner.model.logits(hidden[: limits.max_num_seqs])
+    runner.model.logits(hidden[: limits.max_draws])
+    _speculate(runner, limits, shape)
     runner.sampler.warm_up(hardware.dtype)
     return elapsed_s
 
 
-@torch.inference_mode()
 def capture_graphs(runner: Runner, shapes: list[StepShape]) -> None:
-    """The graphs share their memory, since one runs at a time and none leaves a result there."""
-    memory = torch.cuda.graph_pool_handle()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        runner.run_layers(shapes[0])  # cuBLAS sets itself up for each stream, which a capture forbids
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        for shape in shapes:
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(memory)
-            runner.run_layers(shape)
-            graph.capture_end()
-            runner.graphs[shape] = graph
-    for graph in runner.graphs.values():
-        graph.replay()  # the first replay uploads a graph to the device
-    torch.cuda.synchronize()
+    runner.graphs.capture(runner.graphed(shapes))
 
 
 def _launch_every_variant(
@@ -66,14 +52,31 @@ def _launch_every_variant(
     """Every step here is all padding, so it touches only the dummy page."""
     inputs = runner.inputs
     counts = {min(count, limits.max_step_tokens) for count in token_counts}
-    for count in sorted(counts | {1, limits.max_num_seqs, limits.max_step_tokens}):
-        if count <= limits.max_num_seqs:
+    if limits.speculation is not None:  # the smallest step that verifies drafts
+        counts.add(min(1 + limits.speculation.num_drafts, limits.max_step_tokens))
+    for count in sorted(counts | {1, limits.max_num_seqs, limits.max_decode_tokens, limits.max_step_tokens}):
+        if count <= limits.max_decode_tokens:
             runner.run_layers(StepShape(count, has_chunks=False))
+            _speculate(runner, limits, StepShape(count, has_chunks=False))
+        _speculate(runner, limits, StepShape(count, has_chunks=True))
         hidden = runner.run_layers(StepShape(count, has_chunks=True))
         runner.model.rehearse(inputs.gather(StepShape(count, has_chunks=True)), runner.memory.caches)
         if runner.mesh.is_last_stage:
-            logits = runner.model.logits(hidden[: max(limits.max_num_seqs, SCORED_TOKENS_AT_ONCE)])
+            logits = runner.model.logits(hidden[: max(limits.max_draws, SCORED_TOKENS_AT_ONCE)])
     if runner.mesh.is_last_stage:
         runner.sampler.score(logits[:1], [0], num_top=1)
     runner.sampler.warm_up(hardware.dtype)
     inputs.keep_drawn(inputs.last_indices[:1])
+
+
+def _speculate(runner: Runner, limits: Limits, shape: StepShape) -> None:
+    """What speculation adds to a step of padding."""
+    if (speculator := runner.speculator) is None:
+        return
+    for width in limits.decode_widths(shape.num_tokens):
+        step = Computed(shape, width, num_decodes=1, in_lockstep=True)
+        if width > 1:
+            runner.run_layers(shape, width)
+            counts = speculator.keep_runs(step, runner.inputs.last_indices, num_sampled=0)
+            runner.model.accept(runner.memory.caches, runner.inputs.step_rows[:1], torch.zeros_like(counts))
+        speculator.draft(step)

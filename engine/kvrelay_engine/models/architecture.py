@@ -18,6 +18,17 @@ BuildLayer: TypeAlias = Callable[[Parts, "Architecture", int, str], Sequence[Sub
 
 
 @dataclass(frozen=True, slots=True)
+class MtpNames:
+    """Where a checkpoint keeps the modules of its multi-token prediction layer."""
+
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+
+
+@dataclass(frozen=True, slots=True)
 class Architecture:
     config: Config  # with the family's defaults
     build_layer: BuildLayer
@@ -32,6 +43,7 @@ class Architecture:
     quantisation: Scheme | None
     trunk: str = "model"  # the prefix of every tensor's name but the head's
     unused: tuple[str, ...] = ()  # prefixes of stored tensors that serving may do without
+    mtp: MtpNames | None = None
     norm_offset: float = 0.0  # added to the stored weight of a norm
     embedding_scale: float = 1.0
     logit_scale: float = 1.0

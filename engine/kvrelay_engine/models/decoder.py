@@ -6,6 +6,7 @@ from torch import Tensor
 
 from kvrelay_engine.models.architecture import Architecture
 from kvrelay_engine.models.interface import Pass, Sublayer
+from kvrelay_engine.models.mtp import MtpLayer
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.models.vocabulary import Vocabulary
 from kvrelay_kernels.batch import Batch
@@ -13,7 +14,7 @@ from kvrelay_kernels.layers import Residual
 
 
 class Decoder:
-    def __init__(self, parts: Parts, shape: Architecture) -> None:
+    def __init__(self, parts: Parts, shape: Architecture, *, with_mtp: bool = False) -> None:
         mesh = parts.mesh
         self.vocabulary = Vocabulary(parts, shape, embeds=mesh.is_first_stage, predicts=mesh.is_last_stage)
         self.sublayers: list[Sublayer] = []
@@ -24,6 +25,7 @@ class Decoder:
             else:
                 parts.weights.skip_all(name)
         self.norm = parts.norm(f"{shape.trunk}.norm", shape.hidden_size, shape.norm_eps, shape.norm_offset)
+        self.mtp = MtpLayer(parts, shape, self.vocabulary, self.norm) if with_mtp else None
         parts.weights.skip_all(*shape.unused)
 
         self.weights_digest = parts.load()

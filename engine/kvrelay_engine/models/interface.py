@@ -44,6 +44,19 @@ class Recurrence(Protocol):
     def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None: ...
 
 
+class Predictor(Protocol):
+    """A layer that predicts the token after the next one."""
+
+    def forward(self, batch: Batch, caches: Sequence[Tensor], hidden: Tensor, *, chained: bool) -> Tensor:
+        """Writes its own KV. `batch.token_ids` holds the successor of each position's token.
+
+        `hidden` is what the model returned for those positions or, if `chained`, what this returned for
+        the positions before them.
+        """
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+
 class Model(Protocol):
     """This rank's part of a model. No method waits for a GPU, so each can be captured in a CUDA graph."""
 
@@ -61,6 +74,10 @@ class Model(Protocol):
     @property
     def needs_chunk_spans(self) -> bool:
         """If so, a step with chunks cannot be a graph."""
+
+    @property
+    def mtp(self) -> Predictor | None:
+        """If it was asked for."""
 
     def rehearse(self, batch: Batch, caches: Sequence[Tensor]) -> None:
         """Launch what `forward` leaves out on this batch of padding, so that it is compiled and measured."""

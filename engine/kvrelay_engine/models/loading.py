@@ -25,6 +25,7 @@ def load_model(
     max_model_len: int,
     kv_dtype: torch.dtype | None = None,
     mesh: Mesh | None = None,
+    with_mtp: bool = False,
 ) -> Model:
     """Positions must stay below `max_model_len`."""
     weights = WeightLoader(source.folder, dtype, device)
@@ -35,7 +36,7 @@ def load_model(
     try:
         rope_table = architecture.rope.table(max_model_len, device)
         parts = Parts(weights, mode, mesh or Mesh(), rope_table, kv_dtype or dtype, architecture.quantisation)
-        return Decoder(parts, architecture)
+        return Decoder(parts, architecture, with_mtp=with_mtp)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"The weights of {source.name} do not fit in the free memory of {device} as {dtype}. "

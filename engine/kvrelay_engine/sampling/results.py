@@ -1,7 +1,9 @@
 """Results on their way to the host. Collect them only after the step has ended on the device."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,24 +15,29 @@ from kvrelay_kernels.sampling.tables import LOGPROBS, NO_TOKEN
 
 @dataclass(frozen=True, slots=True)
 class Sampled:
-    token_ids: Tensor  # int32 [n] on the device; a valid id even for a row that yields no token
-    _words: Tensor  # on the host: what draw_tokens wrote, then a LOGPROBS record for each entry below
-    _logprob_requests: Mapping[int, tuple[int, int]]  # by row: its index in the step, and num_top
+    token_ids: Tensor  # int32 [n] on the device; a valid id even for a draw that yields no token
+    emitted: Tensor  # the same, with NO_TOKEN for such a draw
+    _words: Tensor  # on the host: those two, then a LOGPROBS record for each request
+    _rows: Sequence[int]  # of each draw
+    _has_drafts: bool
+    _logprob_requests: Sequence[tuple[int, int]]  # a draw's index, and num_top
 
     def collect(self) -> tuple[list[list[int]], dict[int, list[TokenLogprobs]]]:
         """Each sampled row's tokens, none if its logits were not finite, and their logprobs by row."""
-        count = len(self.token_ids)
-        words = self._words.numpy()
-        token_ids = [[] if drawn == NO_TOKEN else [drawn] for drawn in words[count : 2 * count].tolist()]
-        if not self._logprob_requests:
-            return token_ids, {}
-        requests = self._logprob_requests
-        entries = _read_logprobs(words[2 * count :], [num_top for _, num_top in requests.values()])
-        return token_ids, {
-            row: [entry]
-            for (row, (index, _)), entry in zip(requests.items(), entries, strict=True)
-            if token_ids[index]
-        }
+        count, words = len(self._rows), self._words.numpy()
+        emitted = words[count : 2 * count].tolist()
+        if self._has_drafts:
+            runs = groupby(zip(self._rows, emitted, strict=True), key=itemgetter(0))
+            token_ids = [[drawn for _, drawn in run if drawn != NO_TOKEN] for _, run in runs]
+        else:
+            token_ids = [[] if drawn == NO_TOKEN else [drawn] for drawn in emitted]
+        logprobs: dict[int, list[TokenLogprobs]] = {}
+        if requests := self._logprob_requests:
+            entries = _read_logprobs(words[2 * count :], [num_top for _, num_top in requests])
+            for (index, _), entry in zip(requests, entries, strict=True):
+                if emitted[index] != NO_TOKEN:
+                    logprobs.setdefault(self._rows[index], []).append(entry)
+        return token_ids, logprobs
 
 
 @dataclass(frozen=True, slots=True)

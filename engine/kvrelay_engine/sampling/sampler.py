@@ -15,7 +15,7 @@ from kvrelay_engine.sampling.results import Sampled, Scored
 from kvrelay_engine.sampling.settings import encode_marks, encode_settings
 from kvrelay_kernels import sampling
 from kvrelay_kernels.mode import KernelMode
-from kvrelay_kernels.sampling.tables import EDIT_SPANS, LOGPROBS, SETTINGS, Draw, num_words
+from kvrelay_kernels.sampling.tables import EDIT_SPANS, LOGPROBS, NO_TOKEN, SETTINGS, Draw, num_words
 
 
 class Sampler:
@@ -25,14 +25,21 @@ class Sampler:
     banned tokens are out before the last three. Methods only enqueue work on the current stream.
     """
 
-    def __init__(self, num_rows: int, vocab_size: int, device: torch.device, mode: KernelMode) -> None:
+    def __init__(
+        self, num_rows: int, vocab_size: int, device: torch.device, mode: KernelMode, max_draws: int = 0
+    ) -> None:
+        """`max_draws` is the most tokens drawn in a step that verifies drafts, if any does."""
+        self._num_rows = num_rows
+        self._verifies = max_draws > 0
         self._vocab_size = vocab_size
         self._device = torch.device(device)
         self._copier = Copier(self._device)
         self._kernels = sampling.select(mode)
-        self._settings = torch.zeros(num_rows, num_words(SETTINGS), dtype=torch.int32, device=device)
+        # The last row is for padding, and has no penalties.
+        self._settings = torch.zeros(num_rows + 1, num_words(SETTINGS), dtype=torch.int32, device=device)
         self._marks = torch.empty(num_rows, vocab_size, dtype=torch.int16, device=device)
-        self._no_edits = torch.zeros(num_rows * num_words(EDIT_SPANS), dtype=torch.int32, device=device)
+        self._no_drafts = self._settings.new_full((max(max_draws, num_rows),), NO_TOKEN)
+        self._no_edits = self._settings.new_zeros(len(self._no_drafts) * num_words(EDIT_SPANS))
         self._penalised_rows: set[int] = set()
         self._truncated_rows: set[int] = set()
         self._edits_by_row: dict[int, Edits] = {}
@@ -59,6 +66,7 @@ class Sampler:
         device_rows: Tensor,  # int32 [n]: the same rows
         positions: Tensor,  # int32 [n]: the index in its sequence of the token being drawn
         masks: GrammarMasks | None = None,
+        drafts: Tensor | None = None,  # as in Draw: with them, a row may be named several times
     ) -> Sampled:
         count = len(rows)
         assert logits.shape == (count, self._vocab_size)
@@ -69,18 +77,29 @@ class Sampler:
         requests = self._logprob_requests(rows)
         size = 2 * count + len(requests) * num_words(LOGPROBS)
         out = torch.empty(size, dtype=torch.int32, device=self._device)
-        token_ids = out[:count]
+        token_ids, emitted = out[:count], out[count : 2 * count]
         if count:
             adjusted = edited or not self._penalised_rows.isdisjoint(rows)
             truncated = not self._truncated_rows.isdisjoint(rows)
-            draw = Draw(
-                logits, device_rows, positions, self._settings, self._marks, edits, adjusted, truncated
-            )
+            tables = self._no_drafts if drafts is None else drafts, self._settings, self._marks, edits
+            draw = Draw(logits, device_rows, positions, *tables, adjusted, truncated, is_final=drafts is None)
             self._kernels.draw_tokens(draw, out)
+            if drafts is not None:
+                self._kernels.verify_drafts(draw, emitted)
         if requests:
-            pairs = self._copier.upload([np.array(list(requests.values()), np.int32)]).view(-1, 2)
+            pairs = self._copier.upload([np.array(requests, np.int32)]).view(-1, 2)
             self._kernels.compute_logprobs(logits, pairs, token_ids, out[2 * count :])
-        return Sampled(token_ids, self._copier.download(out), requests)
+        return Sampled(token_ids, emitted, self._copier.download(out), rows, drafts is not None, requests)
+
+    def guess(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        """Drafts, which change no row. This can be captured in a CUDA graph.
+
+        They are drawn with the noise that will verify them, so that like logits give the same token.
+        """
+        out = torch.empty(2 * logits.shape[0], dtype=torch.int32, device=self._device)
+        tables = self._no_drafts, self._settings, self._marks, self._no_edits
+        self._kernels.draw_tokens(Draw(logits, rows, positions, *tables, True, True, is_final=False), out)
+        return out[: logits.shape[0]]
 
     def score(self, logits: Tensor, target_ids: Sequence[int], num_top: int) -> Scored:
         """The logprob of one given token under each row of logits, and the likeliest alternatives."""
@@ -96,7 +115,7 @@ class Sampler:
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Launch every kernel variant, on a GPU with every row at once. Rows must be admitted afterwards."""
-        count = len(self._settings) if self._device.type == "cuda" else 1
+        count = self._num_rows if self._device.type == "cuda" else 1
         rows = list(range(count))
         device_rows = torch.arange(count, dtype=torch.int32, device=self._device)
         logits = torch.zeros(count, self._vocab_size, dtype=dtype, device=self._device)
@@ -105,6 +124,8 @@ class Sampler:
         for params, step_masks in ((costly, masks), (SamplingParams(max_tokens=1), None)):
             self.admit([Admission(row, [0], 1, 0, params, choice=0) for row in rows])
             self.sample(logits, rows, device_rows, torch.ones_like(device_rows), step_masks)
+        if self._verifies:
+            self.sample(logits, rows, device_rows, device_rows, drafts=self._no_drafts[:count])
 
     def _remember(self, admission: Admission, *, penalised: bool, truncated: bool) -> None:
         row = admission.row
@@ -128,11 +149,11 @@ class Sampler:
         self._marks.index_fill_(0, words[: len(rows)], 0)
         self._marks.index_put_((entry_rows, token_ids), marks.to(torch.int16))
 
-    def _logprob_requests(self, rows: Sequence[int]) -> dict[int, tuple[int, int]]:
+    def _logprob_requests(self, rows: Sequence[int]) -> list[tuple[int, int]]:
         wanted = self._num_top_by_row
         if wanted.keys().isdisjoint(rows):
-            return {}
-        return {row: (index, wanted[row]) for index, row in enumerate(rows) if row in wanted}
+            return []
+        return [(index, wanted[row]) for index, row in enumerate(rows) if row in wanted]
 
     def _bounded_num_top(self, num_top: int) -> int:
         assert num_top <= MAX_TOP_LOGPROBS

@@ -11,10 +11,16 @@ from kvrelay_kernels.sampling.tables import Draw
 
 class SamplingKernels(Protocol):
     def draw_tokens(self, draw: Draw, out: Tensor) -> None:
-        """Pick a token for each of the n rows, and count it in the rows that have penalties.
+        """Pick n tokens. If they are final, count them in the rows that have penalties.
 
         `out` is int32. Its first n entries get valid ids; the next n get the same ids, or NO_TOKEN for a
         row that holds NaN or +inf or has no token left.
+        """
+
+    def verify_drafts(self, draw: Draw, emitted: Tensor) -> None:
+        """End each row's run where a draw assumed another token than was drawn, and count what is left.
+
+        `emitted` is the second half of what `draw_tokens` wrote. Entries past a run's end become NO_TOKEN.
         """
 
     def compute_logprobs(self, logits: Tensor, requests: Tensor, target_ids: Tensor, out: Tensor) -> None:

@@ -10,6 +10,7 @@ FLOAT32_MAX = tl.constexpr(tables.FLOAT32_MAX)
 GROUP_SIZE = tl.constexpr(tables.GROUP_SIZE)
 MAX_MARK = tl.constexpr(tables.MAX_MARK)
 MIN_LOGPROB = tl.constexpr(tables.MIN_LOGPROB)
+NO_DRAFT = tl.constexpr(tables.NO_DRAFT)
 NO_TOKEN = tl.constexpr(tables.NO_TOKEN)
 
 MIX_FIRST = tl.constexpr(reference.MIX_FIRST)

@@ -17,6 +17,7 @@ from kvrelay_kernels.sampling.summaries import (
 )
 from kvrelay_kernels.sampling.tables import Draw, num_groups
 from kvrelay_kernels.sampling.truncate import truncate
+from kvrelay_kernels.sampling.verify import verify
 
 # Chosen on an H200, for 1 to 1,024 rows of 152k logits.
 _RAW_TILE = {"TILE_GROUPS": 16, "num_warps": 4}
@@ -37,13 +38,17 @@ class TritonSampling:
         count = logits.shape[0]
         kernels, stride = self._select(logits)
         source = (kernels.new_scratch(count, logits.device), logits, stride, draw.rows)
-        inputs = (*source, draw.positions, draw.settings, draw.marks, draw.edits)
+        inputs = (*source, draw.positions, draw.drafts, draw.settings, draw.marks, draw.edits)
         kernels.summarise_raw((kernels.num_raw_tiles, count, 1), *source, draw.settings)
         if draw.any_adjusted:
             kernels.summarise_adjusted((kernels.num_adjusted_tiles, count, 1), *inputs)
         if draw.any_truncated:
             kernels.truncate((count, 1, 1), *inputs)
-        kernels.pick((count, 1, 1), out, *inputs)
+        kernels.pick((count, 1, 1), out, int(draw.is_final), *inputs)
+
+    def verify_drafts(self, draw: Draw, emitted: Tensor) -> None:
+        kernels, _ = self._select(draw.logits)
+        kernels.verify((emitted.shape[0], 1, 1), emitted, draw.rows, draw.drafts, draw.settings, draw.marks)
 
     def compute_logprobs(self, logits: Tensor, requests: Tensor, target_ids: Tensor, out: Tensor) -> None:
         count = requests.shape[0]
@@ -80,6 +85,7 @@ class _Variant:
         self.summarise_requested = Relauncher(summarise_requested, **options, **_RAW_TILE)
         self.truncate = Relauncher(truncate, **options, **_TRUNCATE_TILE)
         self.pick = Relauncher(pick, **options, num_warps=_PICK_WARPS)
+        self.verify = Relauncher(verify, VOCAB_SIZE=vocab_size, num_warps=1)
         self.report_logprobs = Relauncher(report_logprobs, **options, num_warps=_LOGPROBS_WARPS)
 
     def new_scratch(self, count: int, device: torch.device) -> Tensor:

@@ -10,25 +10,26 @@ from kvrelay_kernels.sampling.constants import (
     KEY_HIGH,
     KEY_LOW,
     LARGEST_UNIFORM,
-    MAX_MARK,
     MIX_FIRST,
     MIX_SECOND,
     NO_TOKEN,
     SCALE,
     TRUNCATED,
 )
-from kvrelay_kernels.sampling.rows import UNALIGNED, Row, load_adjusted, load_float, open_row
+from kvrelay_kernels.sampling.rows import UNALIGNED, Row, count_token, load_adjusted, load_float, open_row
 from kvrelay_kernels.sampling.summaries import load_summary, summary_of
 
 
-@triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=[*UNALIGNED, "out"])
+@triton.jit(do_not_specialize=["stride", "is_final"], do_not_specialize_on_alignment=[*UNALIGNED, "out"])
 def pick(
     out: tl.tensor,
+    is_final: tl.int32,
     scratch: tl.tensor,
     logits: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    drafts: tl.tensor,
     settings: tl.tensor,
     marks: tl.tensor,
     edits: tl.tensor,
@@ -40,7 +41,9 @@ def pick(
     wait_for_inputs(DEPENDENT)
     index = tl.program_id(0)
     summary = summary_of(scratch, index, PADDED_GROUPS)
-    row = open_row(index, logits, stride, rows, positions, settings, marks, edits, VOCAB_SIZE, ALIGNED)
+    row = open_row(
+        index, logits, stride, rows, positions, drafts, settings, marks, edits, VOCAB_SIZE, ALIGNED
+    )
     scale = load_float(row.settings + SCALE)
     truncated = tl.load(row.settings + TRUNCATED) != 0
     cutoff = tl.where(truncated, tl.load(summary.cutoff), -INF)
@@ -65,9 +68,8 @@ def pick(
 
     tl.store(out + index, tl.where(drawable, token_id, 0))
     tl.store(out + tl.num_programs(0) + index, tl.where(drawable, token_id, NO_TOKEN))
-    if row.penalised & drawable:
-        mark = tl.load(row.marks + token_id).to(tl.int32)
-        tl.store(row.marks + token_id, tl.minimum(tl.maximum(mark, 1) + 1, MAX_MARK).to(tl.int16))
+    if row.penalised & drawable & (is_final != 0):
+        count_token(row.marks + token_id)
 
 
 @triton.jit

@@ -24,6 +24,7 @@ from kvrelay_kernels.sampling.tables import (
 
 Floats = NDArray[np.float32]
 Bits = NDArray[np.uint32]
+Marks = NDArray[np.int16]
 
 # The multipliers of MurmurHash3's finaliser.
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35
@@ -60,7 +61,7 @@ def gumbel_noise(high: Bits, low: Bits) -> Floats:
 
 
 def adjust(
-    logits: Floats, settings: Any, position: int, marks: Tensor, spans: Any, words: NDArray[np.int32]
+    logits: Floats, settings: Any, position: int, marks: Marks, spans: Any, words: NDArray[np.int32]
 ) -> Floats:
     """Apply the bias, the ban on stop tokens, the penalties and the mask."""
     logits = logits.copy()
@@ -70,9 +71,8 @@ def adjust(
         if position < settings["first_stop_position"]:
             logits[edits["token_id"][edits["is_stop"] != 0]] = -np.inf
     if settings["penalised"]:
-        row_marks = marks.cpu().numpy()
-        seen = np.flatnonzero((row_marks > 0) & (logits > -np.inf))
-        values, emitted = logits[seen], row_marks[seen].astype(np.float32) - 1
+        seen = np.flatnonzero((marks > 0) & (logits > -np.inf))
+        values, emitted = logits[seen], marks[seen].astype(np.float32) - 1
         repetition = settings["repetition_penalty"]
         values = np.where(values > 0, values / repetition, values * repetition)
         values -= settings["frequency_penalty"] * emitted + settings["presence_penalty"] * (emitted > 0)
@@ -126,6 +126,18 @@ def _pick(logits: Floats, settings: Any, noise: Floats) -> int:
     return start + int((np.log2(members) + noise[: len(members)]).argmax())
 
 
+def _count(marks: Marks | Tensor, token_id: int) -> None:
+    marks[token_id] = min(max(int(marks[token_id]), 1) + 1, MAX_MARK)
+
+
+def _assumed_marks(draw: Draw, index: int) -> Marks:
+    marks: Marks = draw.marks[int(draw.rows[index])].cpu().numpy().copy()
+    while (draft := int(draw.drafts[index])) >= 0:
+        _count(marks, draft)
+        index -= 1
+    return marks
+
+
 @np.errstate(over="ignore", divide="ignore")
 def draw_tokens(draw: Draw, out: Tensor) -> None:
     count, vocab_size = draw.logits.shape
@@ -141,11 +153,23 @@ def draw_tokens(draw: Draw, out: Tensor) -> None:
         if not math.isfinite(logits.max()):
             continue
         if draw.any_adjusted:
-            logits = adjust(logits, settings, position, draw.marks[row], all_spans[index], words)
+            marks = _assumed_marks(draw, index) if settings["penalised"] else np.empty(0, np.int16)
+            logits = adjust(logits, settings, position, marks, all_spans[index], words)
         token_id = token_ids[index] = _pick(logits, settings, noise[index])
-        if settings["penalised"] and token_id != NO_TOKEN:
-            draw.marks[row, token_id] = min(max(int(draw.marks[row, token_id]), 1) + 1, MAX_MARK)
+        if draw.is_final and settings["penalised"] and token_id != NO_TOKEN:
+            _count(draw.marks[row], token_id)
     out[: 2 * count] = out.new_tensor([max(token_id, 0) for token_id in token_ids] + token_ids)
+
+
+def verify_drafts(draw: Draw, emitted: Tensor) -> None:
+    penalised = draw.settings.cpu().numpy().view(SETTINGS)["penalised"][:, 0]
+    token_ids = emitted.tolist()
+    for index, (row, draft) in enumerate(zip(draw.rows.tolist(), draw.drafts.tolist(), strict=True)):
+        if draft not in (NO_TOKEN, token_ids[index - 1]):
+            token_ids[index] = NO_TOKEN
+        if penalised[row] and token_ids[index] != NO_TOKEN:
+            _count(draw.marks[row], token_ids[index])
+    emitted.copy_(emitted.new_tensor(token_ids))
 
 
 @np.errstate(over="ignore")

@@ -16,6 +16,7 @@ from kvrelay_kernels.sampling.constants import (
     INF,
     IS_STOP,
     MASK_START,
+    MAX_MARK,
     NO_TOKEN,
     NUM_EDITS,
     PENALISED,
@@ -27,7 +28,7 @@ from kvrelay_kernels.sampling.constants import (
 )
 
 # These are often slices of a larger buffer, and where they start must not make a new variant.
-UNALIGNED = ["logits", "rows", "positions", "edits"]
+UNALIGNED = ["logits", "rows", "positions", "drafts", "edits"]
 
 
 class Row(NamedTuple):
@@ -36,6 +37,7 @@ class Row(NamedTuple):
     logits: tl.tensor
     settings: tl.tensor
     marks: tl.tensor
+    draft: tl.tensor
     edits: tl.tensor
     mask: tl.tensor
     position: tl.tensor
@@ -65,6 +67,7 @@ def open_row(
     stride: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    drafts: tl.tensor,
     settings: tl.tensor,
     marks: tl.tensor,
     edits: tl.tensor,
@@ -80,6 +83,7 @@ def open_row(
         logits_of(logits, stride, index, ALIGNED),
         record,
         marks + row.to(tl.int64) * VOCAB_SIZE,
+        drafts + index,
         edits + tl.load(spans + EDITS_START),
         edits + mask_start,
         tl.load(positions + index),
@@ -88,6 +92,16 @@ def open_row(
         mask_start != 0,
         (num_edits > 0) | penalised | (mask_start != 0),
     )
+
+
+@triton.jit
+def one_more(marks: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(marks, 1) + 1, MAX_MARK)
+
+
+@triton.jit
+def count_token(mark: tl.tensor) -> None:
+    tl.store(mark, one_more(tl.load(mark).to(tl.int32)).to(tl.int16))
 
 
 @triton.jit
@@ -115,7 +129,11 @@ def load_adjusted(row: Row, groups: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.t
         if row.num_edits > 0:
             values = _edit(row, groups, values)
         if row.penalised:
-            marks = tl.load(row.marks + token_ids, mask=token_ids < VOCAB_SIZE, other=0)
+            marks = tl.load(row.marks + token_ids, mask=token_ids < VOCAB_SIZE, other=0).to(tl.int32)
+            draft = row.draft
+            while tl.load(draft) >= 0:
+                marks = tl.where(token_ids == tl.load(draft), one_more(marks), marks)
+                draft -= 1
             values = _penalise(row, marks, values)
         if row.masked:
             values = _mask(row, groups, values, VOCAB_SIZE)

@@ -93,6 +93,7 @@ def summarise_adjusted(
     stride: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    drafts: tl.tensor,
     settings: tl.tensor,
     marks: tl.tensor,
     edits: tl.tensor,
@@ -105,7 +106,9 @@ def summarise_adjusted(
     """Redo only the adjusted rows: this kernel may round otherwise, which the other rows must not see."""
     wait_for_inputs(DEPENDENT)
     index = tl.program_id(1)
-    row = open_row(index, logits, stride, rows, positions, settings, marks, edits, VOCAB_SIZE, ALIGNED)
+    row = open_row(
+        index, logits, stride, rows, positions, drafts, settings, marks, edits, VOCAB_SIZE, ALIGNED
+    )
     if row.adjusted:
         groups = tl.program_id(0) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)
         values = load_adjusted(row, groups, VOCAB_SIZE)

@@ -12,6 +12,7 @@ from torch import Tensor
 from kvrelay_core.request import MAX_TOP_LOGPROBS
 
 NO_TOKEN = -1
+NO_DRAFT = -2  # stands in for a draft, and is never accepted
 MIN_LOGPROB = -9999.0  # stands for anything lower, since JSON has no infinity
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -76,13 +77,16 @@ def word_of(record: np.dtype[Any], field: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """The inputs for drawing one token in each of n rows."""
+    """The inputs for drawing n tokens. Those for one row are neighbours, and each assumes those before it."""
 
     logits: Tensor  # [n, vocab_size]
-    rows: Tensor  # int32 [n], distinct: indices into `settings` and `marks`
+    rows: Tensor  # int32 [n]: indices into `settings` and `marks`
     positions: Tensor  # int32 [n]
+    # int32 [n]: what the draw before this one is assumed to give, or NO_TOKEN if this is its row's first.
+    drafts: Tensor
     settings: Tensor  # int32 [num_rows, words of SETTINGS]
     marks: Tensor  # int16 [num_rows, vocab_size]; meaningful only in penalised rows
     edits: Tensor  # int32: n EDIT_SPANS records, then what they point to
     any_adjusted: bool  # some row has penalties, edits or a mask
     any_truncated: bool
+    is_final: bool = True  # every token drawn is emitted

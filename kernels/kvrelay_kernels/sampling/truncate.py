@@ -21,6 +21,7 @@ def truncate(
     stride: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    drafts: tl.tensor,
     settings: tl.tensor,
     marks: tl.tensor,
     edits: tl.tensor,
@@ -33,7 +34,9 @@ def truncate(
     """Write a row's cutoff, and correct the masses of the groups whose peak reaches it."""
     wait_for_inputs(DEPENDENT)
     index = tl.program_id(0)
-    row = open_row(index, logits, stride, rows, positions, settings, marks, edits, VOCAB_SIZE, ALIGNED)
+    row = open_row(
+        index, logits, stride, rows, positions, drafts, settings, marks, edits, VOCAB_SIZE, ALIGNED
+    )
     summary = summary_of(scratch, index, PADDED_GROUPS)
     peaks, masses, peak = load_summary(summary, VOCAB_SIZE, PADDED_GROUPS)
     if (tl.load(row.settings + TRUNCATED) == 0) | (tl.abs(peak) == INF):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from kvrelay_engine.models.architecture import Architecture, read_common
+from kvrelay_engine.models.architecture import Architecture, MtpNames, read_common
 from kvrelay_engine.models.config_file import Config
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
@@ -33,8 +33,9 @@ def _read(config: Config, *, sparse: bool) -> Architecture:
     shape = read_common(config, build_layer, rotary_dim=attention.rope_size)
     # The layers that predict further tokens are numbered on from the model's own.
     num_extra = max(config.integer("num_nextn_predict_layers", least=0), 1)
-    extra = range(shape.num_layers, shape.num_layers + num_extra)
-    return replace(shape, unused=tuple(f"{shape.trunk}.layers.{layer}" for layer in extra))
+    extra = tuple(f"{shape.trunk}.layers.{shape.num_layers + index}" for index in range(num_extra))
+    modules = (f"{extra[0]}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+    return replace(shape, unused=extra, mtp=MtpNames(extra[0], *modules))
 
 
 def _read_attention(config: Config, indexer: IndexerOptions | None) -> LatentOptions:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from kvrelay_engine.models.architecture import Architecture, read_common
+from kvrelay_engine.models.architecture import Architecture, MtpNames, read_common
 from kvrelay_engine.models.config_file import Config
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
@@ -15,6 +15,8 @@ from kvrelay_engine.models.sublayers.experts import Experts
 from kvrelay_engine.models.sublayers.experts_options import qwen_layer_has_experts, read_qwen_experts
 from kvrelay_engine.models.sublayers.feed_forward import FeedForward
 from kvrelay_engine.models.sublayers.self_attention import SelfAttention, read_heads
+
+_MTP = MtpNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 
 
 def _hybrid(config: Config, *, has_experts: bool, interleaved: bool = False) -> Architecture:
@@ -35,7 +37,7 @@ def _hybrid(config: Config, *, has_experts: bool, interleaved: bool = False) -> 
 
     # Multimodal rope gives text the same position on each of its axes, which is plain rope.
     common = read_common(config, build_layer, rotary_dim=attention.head_dim, partial_rope=True)
-    return replace(common, norm_offset=1.0, unused=("mtp", "model.visual"))
+    return replace(common, norm_offset=1.0, unused=("mtp", "model.visual"), mtp=_MTP)
 
 
 def _linear_layers(config: Config) -> set[int]:

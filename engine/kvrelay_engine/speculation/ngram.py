@@ -1,0 +1,38 @@
+"""Drafts what followed a sequence's last tokens when they occurred before."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from kvrelay_core.plan import Admission, StepShape
+from kvrelay_engine.graphs import Launches
+from kvrelay_engine.hardware import Hardware
+from kvrelay_engine.limits import Limits
+from kvrelay_engine.speculation.drafter import Computed
+from kvrelay_engine.step_inputs import StepInputs
+from kvrelay_kernels import speculation
+
+
+class NgramDrafter:
+    def __init__(self, drafts: Tensor, inputs: StepInputs, limits: Limits, hardware: Hardware) -> None:
+        self.drafts = drafts
+        self._inputs = inputs
+        self._kernels = speculation.select(hardware.mode)
+        self._history = drafts.new_empty(limits.max_num_seqs, limits.max_positions + 1)
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        for admission in admissions:
+            token_ids = self._inputs.copier.upload([np.array(admission.token_ids, np.int32)])
+            self._inputs.copier.copy(self._history[admission.row, : len(token_ids)], token_ids)
+
+    def observe(self, hidden: Tensor) -> None:
+        pass
+
+    def draft(self, step: Computed) -> None:
+        if step.num_decodes:
+            batch = self._inputs.batch(step.shape, step.decode_tokens)
+            self._kernels.look_up(self._history, batch, self._inputs.rows, self.drafts, step.num_decodes)
+
+    def graphed(self, steps: Sequence[tuple[StepShape, int]]) -> list[Launches]:
+        return []  # it is one launch
