@@ -14,7 +14,7 @@ _SEGMENT_KEYS = 512
 _SM_REGISTERS = 65_536
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each program
 # Gluon is experimental, and changes between releases. With any other, prefill takes the portable kernel.
-_GLUON_RELEASES = ("3.6.", "3.9.")
+GLUON_RELEASES = ("3.6.", "3.9.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ def prefill_tiles(shape: AttentionShape, card: Card) -> Tiles:
     if shape.dtype.itemsize == 4:
         return Tiles(_rows(shape, 16), keys, num_warps=4, num_stages=2, programs_per_sm=2)
     plain_keys = not shape.fp8 and shape.token_stride == 1
-    if card.capability == 90 and dims >= 64 and plain_keys and triton.__version__.startswith(_GLUON_RELEASES):
+    if card.capability == 90 and dims >= 64 and plain_keys and triton.__version__.startswith(GLUON_RELEASES):
         return Tiles(
             128, 128 if dims <= 128 else 64, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True
         )
