@@ -3,7 +3,7 @@
     python benchmarks/attention.py [--heads 32 --kv-heads 8 --head-dim 128 --page-size 64]
 
 Each figure is one layer's share of a CUDA graph that plans a step and runs several layers on scattered
-pages, starting from a cold L2.
+pages, starting from a cold L2. Columns that end in x are times, relative to the first.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvrelay_kernels.attention import AttentionKernels, AttentionShape, select
 from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.fp8 import FP8
 from kvrelay_kernels.mode import KernelMode
 
 POOL_BYTES = 5 << 30
@@ -32,10 +33,11 @@ class Step:
     decodes: tuple[int, ...] = ()  # context lengths
     chunks: tuple[tuple[int, int], ...] = ()  # (new tokens, context length with them)
     padding: int = 0  # unused decodes and chunks that the graph has room for
+    decode_tokens: int = 1
 
     @property
     def spans(self) -> list[tuple[int, int]]:
-        return [(1, length) for length in self.decodes] + list(self.chunks)
+        return [(self.decode_tokens, length) for length in self.decodes] + list(self.chunks)
 
 
 def _ragged(count: int, mean: int) -> tuple[int, ...]:
@@ -124,6 +126,7 @@ def make_batch(step: Step, page_size: int, device: torch.device) -> tuple[Batch,
         max_decodes=len(step.decodes) + step.padding,
         max_chunks=len(step.chunks) + step.padding,
         rows=unread,
+        decode_tokens=step.decode_tokens,
     )
     return batch, sum(page_counts)
 
@@ -141,7 +144,9 @@ def layers_of(
     layer_elements = num_pages * torch.Size(page).numel()
     num_layers = min(len(memory) // layer_elements, _num_layers(step, shape))
     pool = memory[: num_layers * layer_elements].view(num_pages, num_layers, *page)
-    query = memory.new_empty(len(batch.positions), shape.num_heads, shape.head_dim).normal_()
+    query = torch.randn(
+        len(batch.positions), shape.num_heads, shape.head_dim, dtype=shape.dtype, device=memory.device
+    )
 
     def run() -> None:
         plan = kernels.plan(batch, shape)
@@ -184,7 +189,7 @@ def copy_gb_per_s(memory: Tensor) -> float:
 
 
 def kv_bytes(step: Step, shape: AttentionShape) -> int:
-    return sum(step.decodes) * 2 * shape.num_kv_heads * shape.head_dim * shape.dtype.itemsize
+    return sum(step.decodes) * 2 * shape.num_kv_heads * shape.head_dim * shape.kv_itemsize
 
 
 def flops(step: Step, shape: AttentionShape) -> float:
@@ -201,14 +206,21 @@ def main() -> None:
         parser.error("this benchmark needs a CUDA device")
     shape = AttentionShape(args.heads, args.kv_heads, args.head_dim, args.page_size, torch.bfloat16)
     memory = torch.randn(POOL_BYTES // 2, dtype=shape.dtype, device="cuda")
+    fp8_shape, fp8_memory = replace(shape, fp8=True), memory.to(FP8)
     copy = copy_gb_per_s(memory)
     print(f"{torch.cuda.get_device_name()}, copying at {copy:,.0f} GB/s; {shape}")
     for title, steps in (("Decode", DECODES), ("Prefill", PREFILLS), ("Mixed", MIXED)):
-        print(f"\n{title:<26}{'fast, us':>10}{'deterministic':>15}")
+        print(f"\n{title:<26}{'fast, us':>10}{'deterministic':>15}{'FP8 KV':>9}{'3 drafts':>10}")
         for name, step in steps.items():
             fast = ours_us(KernelMode.FAST, step, shape, memory)
             deterministic = ours_us(KernelMode.DETERMINISTIC, step, shape, memory)
             line = f"{name:<26}{fast:>10.1f}{deterministic / fast:>14.2f}x"
+            line += f"{ours_us(KernelMode.FAST, step, fp8_shape, fp8_memory) / fast:>8.2f}x"
+            if step.decodes:
+                drafted = replace(step, decodes=tuple(max(n, 4) for n in step.decodes), decode_tokens=4)
+                line += f"{ours_us(KernelMode.FAST, drafted, shape, memory) / fast:>9.2f}x"
+            else:
+                line += " " * 10
             if not step.chunks:
                 rate = kv_bytes(step, shape) / fast / 1e3
                 line += f"{rate:>8,.0f} GB/s, {rate / copy:.0%} of the copy"

@@ -34,6 +34,13 @@ def padded(tensor, size):
     return torch.cat([tensor, tensor.new_zeros(size - len(tensor), *tensor.shape[1:])])
 
 
+def refill(batch, step):
+    for field in fields(batch):
+        if torch.is_tensor(target := getattr(batch, field.name)):
+            target.copy_(padded(getattr(step, field.name), len(target)))
+    batch.query_starts[len(step.query_starts) :] = len(step.positions)
+
+
 @pytest.mark.parametrize("window", [None, 777])
 @pytest.mark.parametrize("mode", MODES)
 def test_one_graph_replays_any_step(mode, window, device):
@@ -53,16 +60,65 @@ def test_one_graph_replays_any_step(mode, window, device):
     for _ in range(30):
         decodes, chunks = random_step(generator, lengths)
         step, step_query = pool.step(decodes, chunks)
-        for field in fields(batch):
-            if torch.is_tensor(target := getattr(batch, field.name)):
-                target.copy_(padded(getattr(step, field.name), len(target)))
-        batch.query_starts[len(step.query_starts) :] = len(step_query)
+        refill(batch, step)
         query[: len(step_query)] = step_query
         first.fill_(torch.nan)
         second.fill_(torch.nan)
         graph.replay()
         assert_close(first[: len(step_query)], pool.exact(decodes, chunks, window=window))
         assert torch.equal(first[: len(step_query)], second[: len(step_query)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "decode_tokens", "num_ranks", "window"),
+    [
+        (replace(SHAPE, num_heads=16, head_dim=256), 4, 1, None),
+        (replace(SHAPE, num_heads=4, num_kv_heads=1, head_dim=256, fp8=True), 1, 1, None),
+        (replace(SHAPE, num_heads=16, fp8=True), 5, 1, 777),
+        (replace(SHAPE, num_heads=16), 9, 1, None),
+        (replace(SHAPE, num_kv_heads=1, page_size=16), 2, 4, 777),
+        (replace(SHAPE, num_heads=16, num_kv_heads=1, page_size=64, fp8=True), 1, 2, None),
+    ],
+    ids=["wide drafts", "wide FP8", "FP8 drafts", "many drafts", "four ranks", "two FP8 ranks"],
+)
+def test_a_graph_replays_drafts_fp8_and_interleaved_keys(shape, decode_tokens, num_ranks, window, device):
+    kernels, generator = select(KernelMode.FAST), random.Random(0)
+    lengths = [9000, 5000, 3000] + [300, 70, 3] * 7
+    pool = Pool.random(shape, [length + decode_tokens for length in lengths], device)
+    pool = replace(pool, decode_tokens=decode_tokens)
+    ranks = [replace(pool.of_rank(rank, num_ranks), pages=pool.pages.clone()) for rank in range(num_ranks)]
+    batch, query = pool.step([(0, 0)], [(1, 0, 2)], padding=4300)
+    batch = replace(batch, max_decodes=256, max_chunks=64)
+    log_sums = torch.empty(num_ranks, *query.shape[:2], device=device)
+
+    def layer():
+        partials = [
+            kernels.attend(
+                *(query, rank.pages, kernels.plan(batch, rank.shape)),
+                scale=shape.head_dim**-0.5,
+                window=window,
+                log_sums=rank_log_sums if num_ranks > 1 else None,
+            )
+            for rank, rank_log_sums in zip(ranks, log_sums, strict=True)
+        ]
+        return kernels.merge(torch.stack(partials), log_sums) if num_ranks > 1 else partials[0]
+
+    layer()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = layer()
+    for _ in range(12):
+        decodes, chunks = random_step(generator, lengths)
+        for rank in ranks:
+            step, step_query = rank.step(decodes, chunks)
+        refill(batch, step)
+        query[: len(step_query)] = step_query
+        output.fill_(torch.nan)
+        graph.replay()
+        assert_close(output[: len(step_query)], pool.exact(decodes, chunks, window=window))
+    batch.counts.zero_()
+    batch.seq_lens.zero_()
+    graph.replay()  # a step of no sequences
+    torch.cuda.synchronize()
 
 
 def test_prefill_and_decode_on_their_own_sms(device):
