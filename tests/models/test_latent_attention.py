@@ -75,7 +75,7 @@ def test_ranks_give_transformers_logits(checkpoint, oracle, family, tensor, cont
 
 @pytest.mark.parametrize("context", [1, 2])
 def test_a_long_context_is_expanded_in_pieces(checkpoint, oracle, context):
-    folder = checkpoint("deepseek_v3", max_position_embeddings=4096)
+    folder = checkpoint("deepseek_v3", max_position_embeddings=4096, rope_parameters=None)
     prompts, piece_tokens = (
         [random_prompt(2301), random_prompt(901)],
         latent.select(KernelMode.REFERENCE).piece_tokens,

@@ -72,11 +72,11 @@ class LatentKernels(Protocol):
     def project_heads(self, inputs: Tensor, weights: Tensor, out: Tensor) -> None:
         """out[:, h] = inputs[:, h] @ weights[h]. Any may be a slice of a larger tensor."""
 
-    def plan_absorbed(self, contexts: Contexts, num_heads: int, pages: Tensor) -> Any:
+    def plan_absorbed(self, contexts: Contexts, num_heads: int, latent_size: int, pages: Tensor) -> Any:
         """The work that a step's layers share. Only this object's `attend_absorbed` can read the result."""
 
     def attend_absorbed(
-        self, query: Tensor, pages: Tensor, plan: Any, selected: Tensor | None, latent_size: int, scale: float
+        self, query: Tensor, pages: Tensor, plan: Any, selected: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
         """Attention whose keys are the entries, and whose values are their latents.
 

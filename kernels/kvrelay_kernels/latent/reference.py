@@ -1,7 +1,7 @@
 """Latent attention in plain torch: the CPU serving path, and what the Triton kernels are checked against."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,14 +36,19 @@ def multiply(left: Tensor, right: Tensor, *, invariant: bool) -> Tensor:
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2) if invariant else left @ right
 
 
-@dataclass(frozen=True, slots=True)
-class _Tile:
+class _Tile(NamedTuple):
     """Tokens whose contexts are of similar lengths."""
 
     tokens: Tensor
     seqs: Tensor
     lengths: Tensor
     longest: int
+
+
+class _Plan(NamedTuple):
+    page_tables: Tensor
+    latent_size: int
+    tiles: list[_Tile]
 
 
 class ReferenceLatent:
@@ -76,23 +81,18 @@ class ReferenceLatent:
         for token, heads in enumerate(inputs):
             out[token] = multiply(heads[:, None].float(), weights, invariant=True)[:, 0]
 
-    def plan_absorbed(self, contexts: Contexts, num_heads: int, pages: Tensor) -> tuple[Tensor, list[_Tile]]:
+    def plan_absorbed(self, contexts: Contexts, num_heads: int, latent_size: int, pages: Tensor) -> _Plan:
         lengths, order = contexts.lengths.sort(descending=True)
         seqs, sizes = contexts.seqs[order], [length for length in lengths.tolist() if length]
         max_entries = 0 if self._invariant else _GATHERED_ELEMENTS // pages.shape[2]
         parts = _alike(sizes, max_entries)
-        return contexts.page_tables, [_Tile(order[p], seqs[p], lengths[p], sizes[p.start]) for p in parts]
+        tiles = [_Tile(order[part], seqs[part], lengths[part], sizes[part.start]) for part in parts]
+        return _Plan(contexts.page_tables, latent_size, tiles)
 
     def attend_absorbed(
-        self,
-        query: Tensor,
-        pages: Tensor,
-        plan: tuple[Tensor, list[_Tile]],
-        selected: Tensor | None,
-        latent_size: int,
-        scale: float,
+        self, query: Tensor, pages: Tensor, plan: _Plan, selected: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
-        page_tables, tiles = plan
+        page_tables, latent_size, tiles = plan
         page_size = pages.shape[1]
         output = query.new_zeros(*query.shape[:2], latent_size)
         log_sums = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)

@@ -94,6 +94,7 @@ class LatentAttention:
 
         self.options, self.num_heads, self.context = options, len(heads), context
         self.kernels, self.latent, self.summed = parts.layer_kernels, latent.select(parts.mode), parts.summed
+        self.attention = parts.attention_kernels
         # The two ways round differently, and under an indexer no two tokens have the same context.
         self.expands = self.indexer is None and not parts.mode.batch_invariant
         parts.needs_chunk_spans |= self.expands
@@ -146,11 +147,9 @@ class LatentAttention:
             absorbed = gather_heads(absorbed, context).contiguous()
             if selected is not None:
                 selected = torch.where(selected % context.size == context.rank, selected // context.size, -1)
-        latents, log_sums = self.latent.attend_absorbed(
-            absorbed, pages, plan, selected, options.latent_size, options.scale
-        )
+        latents, log_sums = self.latent.attend_absorbed(absorbed, pages, plan, selected, options.scale)
         if context.size > 1:
-            latents = merge_heads(latents, log_sums, context)
+            latents = merge_heads(latents, log_sums, context, self.attention)
         self.latent.project_heads(latents, self.value_up, out)
 
     def _plan_absorbed(self, batch: Batch, num_tokens: int, pages: Tensor) -> Any:
@@ -159,8 +158,8 @@ class LatentAttention:
             lengths = local_lengths(contexts.lengths, self.context)
         else:
             lengths = contexts.lengths.clamp(max=self.indexer.options.top_k)
-        num_heads = self.num_heads * self.context.size
-        return self.latent.plan_absorbed(replace(contexts, lengths=lengths), num_heads, pages)
+        contexts, num_heads = replace(contexts, lengths=lengths), self.num_heads * self.context.size
+        return self.latent.plan_absorbed(contexts, num_heads, self.options.latent_size, pages)
 
     def _attend_expanded(self, query: Tensor, pages: Tensor, pieces: list[tuple[Tensor, Any]]) -> Tensor:
         options = self.options

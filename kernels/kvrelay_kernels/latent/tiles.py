@@ -1,0 +1,46 @@
+"""The tiles of the latent attention kernels, by card. They were tuned on an H200; the others only fit."""
+
+from dataclasses import dataclass
+
+import triton
+from torch import Tensor
+
+from kvrelay_kernels.attention.tiles import GLUON_RELEASES
+from kvrelay_kernels.card import current_card
+
+_PUBLISHED_ENTRY = 512, 64  # a latent and a rotated key, in every published model
+_ROOMY_BYTES = 160_000  # of shared memory
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    rows: int
+    keys: int
+    num_warps: int
+    num_stages: int
+    programs_per_sm: int = 1
+    hopper: bool = False
+
+
+def padded(size: int) -> int:
+    """What tl.dot accepts."""
+    return max(triton.next_power_of_2(size), 16)
+
+
+def absorbed_tile(group_rows: int, latent_size: int, pages: Tensor) -> Tile:
+    card, entry = current_card(), (latent_size, pages.shape[2] - latent_size)
+    if pages.itemsize == 4:
+        return Tile(16, 16, 8, 1)
+    if card.capability != 90:
+        roomy = card.shared_memory_bytes > _ROOMY_BYTES
+        return Tile(32 if roomy and group_rows > 16 else 16, 32, 4, 2 + roomy)
+    has_gluon = triton.__version__.startswith(GLUON_RELEASES)
+    if has_gluon and group_rows > 16 and pages.itemsize == 2 and entry == _PUBLISHED_ENTRY:
+        return Tile(64, 64, 8, 2, hopper=True)
+    return Tile(32, 64, 8, 3) if group_rows > 16 else Tile(16, 32, 4, 3, programs_per_sm=2)
+
+
+def expanded_tile(query: Tensor) -> Tile:
+    if query.itemsize == 4 or query.shape[2] > 192:
+        return Tile(32, 16, 4, 2)
+    return Tile(128, 64, 8, 3) if current_card().capability == 90 else Tile(64, 32, 4, 3)
