@@ -36,6 +36,7 @@ class Child:
         self._has_ever_served = False
         self._backoff_s = 0.0
         self._restart_at: float | None = None
+        self._dead_groups: set[int] = set()
         self._launch()
 
     @property
@@ -49,9 +50,11 @@ class Child:
 
     def keep_alive(self) -> None:
         """Restart the process if it has exited. Raises StartupError if it never came up at all."""
+        self._reap_ranks()
         if self.is_running:
             return
         if self._restart_at is None:
+            self._dead_groups.add(self.process.pid)
             reason = self.exit_reason()
             if not self._has_ever_served:
                 raise StartupError(f"{self.name} could not start. {reason}")
@@ -79,6 +82,14 @@ class Child:
         """From any thread. `keep_alive` then restarts it."""
         self._was_frozen = True
         self.process.kill()
+
+    def _reap_ranks(self) -> None:
+        """A dead worker's ranks pass to this process if it is a container's first."""
+        for group in list(self._dead_groups):
+            try:
+                os.waitpid(-group, os.WNOHANG)
+            except ChildProcessError:
+                self._dead_groups.remove(group)
 
     def _launch(self) -> None:
         self.is_serving = self._was_frozen = False

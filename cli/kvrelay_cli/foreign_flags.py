@@ -17,15 +17,13 @@ def _each(names: str, advice: str, *harmless: str) -> dict[str, Refusal]:
     return dict.fromkeys(names.split(), Refusal(advice, harmless))
 
 
-_ONE_DEVICE = "A worker runs on one device. To use more GPUs, add workers with --prefill N and --decode N."
-
 # fmt: off
 REFUSALS = {
-    **_each("tensor-parallel-size prefill-tensor-parallel-size pipeline-parallel-size data-parallel-size "
-            "decode-context-parallel-size", _ONE_DEVICE, "1"),
-    **_each("pipeline-layers enable-expert-parallel distributed-executor-backend", _ONE_DEVICE),
-    **_each("nnodes node-rank headless data-parallel-address",
-            "Run `kvrelay prefill` or `decode` on each node, and list them in `kvrelay router --workers`."),
+    **_each("distributed-executor-backend", "Each rank is a process, started by its node.", "mp"),
+    **_each("headless data-parallel-address data-parallel-size-local data-parallel-rank",
+            "For a worker on several machines, use --nnodes, --node-rank and --master-addr."),
+    **_each("prefill-context-parallel-size", "A prompt's tokens are not split among ranks. To split its KV, "
+            "use --prefill-decode-context-parallel-size.", "1"),
     **_each("speculate speculative-config", "There is no speculative decoding."),
     **_each("calculate-kv-scales", "FP8 KV is stored unscaled."),
     **_each("quantization", "Use the model's bfloat16, float16 or float32 checkpoint."),

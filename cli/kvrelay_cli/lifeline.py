@@ -1,19 +1,14 @@
 """A child's end of its socket to the supervisor. It carries the reason for a failed start."""
 
-import ctypes
 import os
-import signal
-import sys
 import threading
 
-_PR_SET_PDEATHSIG = 1
+from kvrelay_rpc.orphans import die_with_parent
 
 
 def die_with_supervisor(lifeline: int) -> None:
     os.set_inheritable(lifeline, False)
-    if sys.platform == "linux":
-        # Unlike the thread below, this also ends a process that is stopped or stuck in a driver call.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    die_with_parent()
 
     def watch() -> None:
         try:

@@ -1,7 +1,7 @@
 """The one table of options. Flags, YAML keys, variables, help and children's command lines come from it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvrelay_cli import values
@@ -43,7 +43,28 @@ def _switch(name: str, help: str, commands: frozenset[str], field: str = "") -> 
     return Option(name, values.boolean, "", help, commands, field)
 
 
+def _prefill_form(option: Option) -> Option:
+    commands = frozenset({"serve", "prefill"})
+    help = f"--{option.name}, for the prefill tier."
+    return replace(option, name=f"prefill-{option.name}", help=help, commands=commands, field="")
+
+
 # fmt: off
+_PARALLELISM = (
+    Option("tensor-parallel-size", values.count, "N", "Ranks that share each layer. Default: 1.", WORKERS),
+    Option("pipeline-parallel-size", values.count, "N", "Stages that share the layers. Default: 1.", WORKERS),
+    Option("pipeline-layers", values.counts, "N,N,...", "Each stage's layers. Default: even shares.", WORKERS,
+           repeatable=True),
+    Option("data-parallel-size", values.count, "N",
+           "Replicas in a worker, each with its own sequences and KV. Default: 1.", WORKERS),
+    _switch("enable-expert-parallel", "Give whole experts to the tensor ranks of all replicas.", WORKERS,
+            "expert_parallel"),
+    Option("decode-context-parallel-size", values.count, "N",
+           "Tensor ranks that split one head's KV instead of copying it. Default: 1.", WORKERS,
+           "context_parallel_size"),
+)
+PARALLEL_FLAGS = tuple(option.name for option in _PARALLELISM)
+
 SECTIONS: dict[str, tuple[Option, ...]] = {
     "Model": (
         Option("model", values.word, "MODEL", "The same as the argument MODEL.", ALL),
@@ -118,6 +139,16 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("decode", values.count, "N", "Decode workers. Default: from the hardware.", SERVE),
         _switch("colocate", "Both tiers in one process per device. Default: on with one GPU.", SERVE),
     ),
+    "Parallelism": (
+        *_PARALLELISM,
+        *map(_prefill_form, _PARALLELISM),
+        Option("nnodes", values.count, "N", "Machines that share this worker's ranks equally. Default: 1.",
+               WORKERS, "num_nodes"),
+        Option("node-rank", values.index, "N", "This machine's number among them. Default: 0.", WORKER_ROLES),
+        Option("master-addr", values.host, "HOST", "Where the other nodes reach node 0. Default: 127.0.0.1.",
+               WORKER_ROLES),
+        Option("master-port", values.port, "PORT", "Node 0's port for them. Default: 29501.", WORKER_ROLES),
+    ),
     "Engine": (
         Option("device", values.choice("auto", "cpu", "cuda"), "auto|cpu|cuda",
                "auto takes a GPU if there is one.", WORKERS),
@@ -129,7 +160,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("gpu-memory-utilization", values.fraction, "FRACTION",
                "The share of a GPU's memory to use. Default: 0.92.", WORKERS),
         Option("cpu-threads", values.count, "N",
-               "Compute threads for each CPU worker. By default `serve` shares the cores out.", WORKERS),
+               "Compute threads for each CPU rank. By default `serve` shares the cores out.", WORKERS),
         _switch("enforce-eager", "Do not use CUDA graphs.", WORKERS),
         _switch("async-scheduling", "Prepare the next step while this one runs. Default: on.", WORKERS),
         _switch("deterministic", "Make tokens independent of batching, caching and recovery.", WORKERS),
@@ -140,11 +171,11 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         _switch("enable-prefix-caching", "Reuse the KV of earlier requests. Default: on.", WORKERS,
                 "prefix_caching"),
         Option("kv-cache-size", values.positive_size, "SIZE",
-               "Each worker's pool on its device. Default: from the free memory.", WORKERS, "kv_cache_bytes"),
+               "Each rank's pool on its device. Default: from the free memory.", WORKERS, "kv_cache_bytes"),
         Option("kv-cache-dtype", values.choice("auto", "fp8", fp8_e4m3="fp8"), "auto|fp8",
                "auto stores KV in --dtype; fp8 stores one byte a number.", WORKERS),
         Option("cpu-cache-size", values.size, "SIZE",
-               "Each worker's CPU tier; 0 turns it off. Default: from the machine's memory.", WORKERS,
+               "Each rank's CPU tier; 0 turns it off. Default: from the machine's memory.", WORKERS,
                "cpu_cache_bytes"),
         Option("disk-cache", values.path, "DIR", "Keep KV in this folder, which workers may share.", WORKERS),
         Option("disk-cache-size", values.positive_size, "SIZE",

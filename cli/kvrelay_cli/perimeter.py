@@ -1,9 +1,8 @@
 """Refuses to start a role that would be open to the network."""
 
-import ipaddress
-
 from kvrelay_cli.settings import Settings
 from kvrelay_core.errors import StartupError
+from kvrelay_rpc.addresses import is_loopback
 from kvrelay_rpc.tls import ClusterTls
 
 
@@ -16,7 +15,7 @@ def check_perimeter(settings: Settings) -> None:
                 "KVRELAY_ACCEPTED_CLUSTER_SECRET is a second secret, and there is no first. "
                 "Set KVRELAY_CLUSTER_SECRET too."
             )
-        if not _is_loopback(host):
+        if not is_loopback(host):
             raise StartupError(
                 f"--host {host} is beyond loopback, and without a cluster secret whoever reaches a worker "
                 "can use it and read its KV. Set KVRELAY_CLUSTER_SECRET to the same value for every router "
@@ -24,10 +23,3 @@ def check_perimeter(settings: Settings) -> None:
             )
     if (folder := settings.get("cluster-tls")) is not None:
         ClusterTls(folder)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

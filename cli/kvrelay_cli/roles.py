@@ -5,9 +5,10 @@ import signal
 from dataclasses import replace
 
 from kvrelay_cli.hub import resolve_model
+from kvrelay_cli.parallelism import check_nodes, engine_config
 from kvrelay_cli.perimeter import check_perimeter
 from kvrelay_cli.settings import Settings
-from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, WorkerConfig
+from kvrelay_core.config import RouterConfig, TransferConfig, WorkerConfig
 from kvrelay_core.errors import StartupError
 
 WORKER_PORTS = {"prefill": 50061, "decode": 50062, "colocated": 50063}
@@ -26,11 +27,13 @@ def router_config(settings: Settings) -> RouterConfig:
 
 
 def worker_config(role: str, settings: Settings) -> WorkerConfig:
+    engine = engine_config(role, settings)
+    check_nodes(settings.build(WorkerConfig, model=None, engine=engine))
     model = resolve_model(settings, weights=True)
     return settings.build(
         WorkerConfig,
         model=replace(model, name=settings.get("served-model-name", model.name)),
-        engine=settings.build(EngineConfig),
+        engine=engine,
         transfer=settings.build(TransferConfig),
         port=settings.get("port", WORKER_PORTS[role]),
     )

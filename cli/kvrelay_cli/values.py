@@ -37,6 +37,19 @@ def count(text: str) -> int:
     raise ValueError("a whole number from 1 up, such as 4096, 16K (16,384) or 16k (16,000)")
 
 
+def counts(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(count(item.strip()) for item in text.split(","))
+    except ValueError:
+        raise ValueError("whole numbers from 1 up with commas between them, such as 24,23,17") from None
+
+
+def index(text: str) -> int:
+    if text.isascii() and text.isdigit():
+        return int(text)
+    raise ValueError("a whole number from 0 up")
+
+
 def count_or_auto(text: str) -> int | None:
     return None if text.lower() in ("auto", "-1") else count(text)
 

@@ -69,6 +69,10 @@ class EngineConfig:
     def num_ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
+    def least_page_size(self, *, on_gpu: bool) -> int:
+        """Each context rank holds an equal share of a page, and a GPU's kernels need 16 tokens of it."""
+        return self.context_parallel_size * (16 if on_gpu else 1)
+
 
 @dataclass(frozen=True, slots=True)
 class TransferConfig:
@@ -90,6 +94,10 @@ class WorkerConfig:
     port: int = 0  # gRPC
     kv_port: int = 0  # 0 takes a free port
     metrics_port: int | None = None
+    num_nodes: int = 1
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"  # where the other nodes reach node 0
+    master_port: int = 29501
     advertised_kv_address: str | None = None  # where peers reach the KV port, if not as the router sees it
     cluster_secret: str = field(default="", repr=False)
     accepted_cluster_secret: str = field(default="", repr=False)
@@ -97,6 +105,10 @@ class WorkerConfig:
     log_format: LogFormat = "text"
     otlp_traces_endpoint: str | None = None
     drain_timeout_s: float = 25.0
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.engine.num_ranks // self.num_nodes
 
 
 @dataclass(frozen=True, slots=True)

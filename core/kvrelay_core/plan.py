@@ -70,6 +70,10 @@ class Plan:
         return len(self.decode_rows) * self.decode_tokens + sum(len(chunk.token_ids) for chunk in self.chunks)
 
     @property
+    def own_shape(self) -> StepShape:
+        return StepShape(self.num_tokens, has_chunks=bool(self.chunks))
+
+    @property
     def sampled_rows(self) -> list[int]:
         """The rows that draw tokens, in the order of the step's result."""
         return self.decode_rows + [chunk.row for chunk in self.chunks if chunk.samples]

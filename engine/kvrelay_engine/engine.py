@@ -17,8 +17,11 @@ from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
 from kvrelay_engine.hardware import Hardware, choose_hardware
 from kvrelay_engine.limits import Limits, choose_limits
 from kvrelay_engine.models import Architecture, load_model, read_architecture
-from kvrelay_engine.parallel.mesh import Mesh
-from kvrelay_engine.pool_memory import plan_layout
+from kvrelay_engine.parallel import agreement
+from kvrelay_engine.parallel.backends import open_mesh
+from kvrelay_engine.parallel.fit import fit_layout
+from kvrelay_engine.parallel.seat import Seat
+from kvrelay_engine.pool_memory import fit_rows, plan_layout
 from kvrelay_engine.runner import Runner
 from kvrelay_engine.shapes import Padding
 from kvrelay_engine.timeline import Timeline
@@ -34,17 +37,25 @@ class Engine:
     hardware: Hardware
     limits: Limits
     layout: CacheLayout
+    page_bytes: int  # over all the ranks of a replica
     pools: Sequence[Tensor]
+    padding: Padding | None
     vocab_size: int
     weights_digest: str
     compute_s_per_token: float | None  # in a full step; not measured on the CPU
 
 
-def start_engine(source: ModelSource, config: EngineConfig, *, host_bytes: int | None = None) -> Engine:
-    """`host_bytes` is the memory that this process may use, which in a container is not the machine's."""
+def start_engine(
+    source: ModelSource, config: EngineConfig, *, host_bytes: int | None = None, seat: Seat | None = None
+) -> Engine:
+    """One rank's. `host_bytes` is the memory that it may use, which in a container is not the machine's."""
+    seat = seat or Seat()
     architecture = read_architecture(source)
     hardware = choose_hardware(config, architecture.dtype)
     limits = choose_limits(config, hardware, architecture.max_model_len)
+    limits = fit_layout(config, architecture, hardware, limits)
+    agreement.require_same_hardware(seat, hardware, limits)
+    mesh = open_mesh(config, seat, hardware)
     if config.cpu_threads is not None:
         torch.set_num_threads(config.cpu_threads)
     with _stage(f"Loading {source.name} as {hardware.dtype_name} on {hardware.name}"):
@@ -56,16 +67,23 @@ def start_engine(source: ModelSource, config: EngineConfig, *, host_bytes: int |
             mode=hardware.mode,
             max_model_len=limits.max_model_len,
             kv_dtype=torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else None,
+            mesh=mesh,
         )
+    agreement.require_same_weights(seat, model.weights_digest)
+    limits = agreement.agree_on_rows(seat, fit_rows(model.cache_specs, config, limits, hardware, host_bytes))
     has_graphs = hardware.is_gpu and not config.enforce_eager
     padding = Padding(limits, pads_chunks=not model.needs_chunk_spans) if has_graphs else None
-    runner = Runner(model, architecture, limits, hardware, padding, Mesh())
-    s_per_token = _warm_up(runner, limits, hardware) if hardware.is_gpu else None
+    runner = Runner(model, architecture, limits, hardware, padding, mesh)
+    s_per_token = _warm_up(runner, limits, hardware, seat) if hardware.is_gpu else None
 
     layout = plan_layout(model.cache_specs, config, limits, hardware, host_bytes)
+    layout = agreement.agree_on_layout(seat, layout)
+    if hardware.is_gpu:
+        del runner.memory  # two sets of live state might not fit
     runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, hardware)
     size_bytes = sum(pool.nbytes for pool in runner.memory.pools)
     logger.info("The KV cache holds %s tokens (%.2f GiB)", f"{layout.capacity_tokens:,}", size_bytes / 2**30)
+    seat.wait_for_all("pools")
     if padding is not None:
         from kvrelay_engine.warm_up import capture_graphs
 
@@ -76,27 +94,32 @@ def start_engine(source: ModelSource, config: EngineConfig, *, host_bytes: int |
     if s_per_token is None:
         executor = CpuExecutor(runner, torch.get_num_threads())
     else:
-        executor = GpuExecutor(runner, Timeline(s_per_token, _slowest_ratio(architecture, limits)))
+        # A stage's step also waits for the stages before it.
+        slowest_ratio = _slowest_ratio(architecture, limits) * mesh.pipeline.size
+        executor = GpuExecutor(runner, Timeline(s_per_token, slowest_ratio))
     return Engine(
         executor=executor,
         hardware=hardware,
         limits=limits,
         layout=layout,
+        page_bytes=agreement.total_page_bytes(seat, layout) // config.data_parallel_size,
         pools=runner.memory.pools,
+        padding=padding,
         vocab_size=architecture.vocab_size,
         weights_digest=model.weights_digest,
         compute_s_per_token=s_per_token,
     )
 
 
-def _warm_up(runner: Runner, limits: Limits, hardware: Hardware) -> float:
+def _warm_up(runner: Runner, limits: Limits, hardware: Hardware, seat: Seat) -> float:
     """Returns the seconds that a token takes in a full step."""
     from kvrelay_engine.warm_up import compile_kernels, run_largest_step  # these need Triton
 
     runner.memory = CacheMemory(runner.model.cache_specs, 2, 1, limits, hardware)
+    token_counts = agreement.agree_on_token_counts(seat, runner.model.variant_token_counts)
     try:
         with _stage("Compiling kernels"):
-            compile_kernels(runner, limits, hardware, runner.model.variant_token_counts)
+            compile_kernels(runner, limits, hardware, token_counts)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         return run_largest_step(runner, limits, hardware) / limits.max_step_tokens

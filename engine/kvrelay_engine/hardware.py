@@ -36,7 +36,7 @@ class Hardware:
 
 
 def choose_hardware(config: EngineConfig, checkpoint_dtype: torch.dtype) -> Hardware:
-    if _wants_gpu(config.device):
+    if wants_gpu(config.device):
         if problem := _gpu_problem():
             raise StartupError(f"The GPU cannot be used: {problem} To serve without it, pass --device cpu.")
         device = torch.device("cuda", torch.cuda.current_device())
@@ -48,12 +48,15 @@ def choose_hardware(config: EngineConfig, checkpoint_dtype: torch.dtype) -> Hard
     return Hardware(device, dtype if config.dtype == "auto" else getattr(torch, config.dtype), mode)
 
 
-def _wants_gpu(name: DeviceName) -> bool:
-    """A card that torch cannot see still counts: serving on the CPU beside it would be a silent surprise."""
+def wants_gpu(name: DeviceName) -> bool:
+    """A card that torch cannot see still counts: serving on the CPU beside it would be a silent surprise.
+
+    It leaves CUDA uninitialised, so that the caller may still fork.
+    """
     if name != "auto":
         return name == "cuda"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and (_NVIDIA_DEVICE.exists() or torch.cuda.is_available())
+    return not hidden and (_NVIDIA_DEVICE.exists() or torch.cuda.device_count() > 0)
 
 
 def _gpu_problem() -> str | None:

@@ -1,5 +1,7 @@
 """HOST:PORT strings, with IPv6 hosts in brackets."""
 
+import ipaddress
+
 
 def join_address(host: str, port: int) -> str:
     host = host.removeprefix("[").removesuffix("]")
@@ -19,3 +21,10 @@ def split_address(address: str) -> tuple[str, int]:
             f"{address!r} is not an address. Write HOST:PORT, as in 10.0.0.7:9000 or [::1]:9000."
         )
     return host, int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -2,6 +2,7 @@ import pytest
 
 from kvrelay_cli.hardware import Hardware, visible_gpus
 from kvrelay_cli.layout import plan_workers
+from kvrelay_cli.parallelism import engine_config
 from kvrelay_cli.settings import Settings
 from kvrelay_core.errors import StartupError
 
@@ -23,6 +24,10 @@ def plan(num_gpus, cores=8, **options):
         (2, {"colocate": True}, "cc"),
         (4, {"decode": 1}, "pppd"),
         (8, {}, "ppdddddd"),
+        (2, {"tensor-parallel-size": 2}, "c"),
+        (3, {"tensor-parallel-size": 2, "prefill-tensor-parallel-size": 1}, "pd"),
+        (8, {"tensor-parallel-size": 2}, "pddd"),
+        (8, {"tensor-parallel-size": 2, "data-parallel-size": 2, "colocate": True}, "cc"),
     ],
 )
 def test_roles(num_gpus, options, roles):
@@ -41,9 +46,47 @@ def test_workers_on_one_gpu_share_its_memory():
     assert {worker.options["device"] for worker in workers} == {"cuda"}
 
 
-def test_colocate_excludes_counts():
-    with pytest.raises(StartupError, match="one or the other"):
-        plan(1, colocate=True, decode=2)
+def test_each_rank_gets_a_gpu():
+    workers = plan(6, **{"tensor-parallel-size": 4, "prefill-tensor-parallel-size": 2})
+    assert ["".join(worker.gpus) for worker in workers] == ["012345", "234501"]
+    assert {worker.options["gpu-memory-utilization"] for worker in workers} == {0.92}
+
+
+def test_tiers_get_a_page_size_that_suits_both():
+    layout = {"tensor-parallel-size": 8, "decode-context-parallel-size": 8, "prefill-tensor-parallel-size": 2}
+    assert [worker.options["block-size"] for worker in plan(10, **layout)] == [128, 128]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (4, 2, 2, (1, 3))),
+        ({"prefill-tensor-parallel-size": 4}, (4, 2, 2, (1, 3))),
+        ({"prefill-tensor-parallel-size": 2}, (2, 1, 2, (1, 3))),
+        ({"prefill-pipeline-parallel-size": 1}, (4, 2, 1, None)),
+        ({"prefill-pipeline-layers": "2,1,1"}, (4, 2, 3, (2, 1, 1))),
+    ],
+)
+def test_prefill_inherits_only_what_still_fits(options, expected):
+    both = {"tensor-parallel-size": 4, "decode-context-parallel-size": 2, "pipeline-layers": "1,3"}
+    engine = engine_config("prefill", Settings({}).replace(both | options))
+    sizes = engine.tensor_parallel_size, engine.context_parallel_size, engine.pipeline_parallel_size
+    assert (*sizes, engine.pipeline_layers) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"colocate": True, "decode": 2}, "one or the other"),
+        ({"colocate": True, "prefill-tensor-parallel-size": 2}, "one set of ranks"),
+        ({"tensor-parallel-size": 4}, "4 ranks, and each needs a GPU of its own, but this machine has 2"),
+        ({"prefill-decode-context-parallel-size": 2}, "In the prefill tier's layout"),
+        ({"tensor-parallel-size": 2, "nnodes": 2}, "on each node"),
+    ],
+)
+def test_impossible_layouts(options, message):
+    with pytest.raises(StartupError, match=message):
+        plan(2, **options)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 
 from kvrelay_cli import main, values
 from kvrelay_cli.foreign_flags import REFUSALS
-from kvrelay_cli.options import OPTIONS
+from kvrelay_cli.options import OPTIONS, PARALLEL_FLAGS
 from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, WorkerConfig
 
 
@@ -163,7 +163,12 @@ def test_bad_yaml(parse, yaml, message):
         ("--disk-cache-size 1GiB", "--disk-cache DIR"),
         ("--revision v1", "is a folder"),
         ("--model other", "Two models"),
-        ("--tensor-parallel-size 2", "--prefill N"),
+        ("-tp 4 -dcp 3", "power of two that divides --tensor-parallel-size"),
+        ("-pp 2 --pipeline-layers 1,2,3", "names 3 stage"),
+        ("--pipeline-layers 1,0", "from 1 up"),
+        ("-tp 3 --nnodes 2", "3 rank.* equally"),
+        ("-tp 2 --nnodes 2 --node-rank 2", "from 0"),
+        ("--headless", "--nnodes"),
         ("--kv-cache-dtype=fp8_e5m2", "auto, fp8"),
         ("--speculate ngram:4", "not supported"),
         ("--kv_cache_memory_bytes 16G", "Use --kv-cache-size"),
@@ -191,7 +196,8 @@ def test_options_and_config_fields_match():
     classes = (EngineConfig, TransferConfig, WorkerConfig, RouterConfig)
     fields = {field.name for config in classes for field in dataclasses.fields(config)}
     targets = {option.field or option.identifier for option in OPTIONS.values()}
-    assert targets - fields == {"revision", "hf_overrides", "prefill", "decode", "colocate"}
+    targets -= {OPTIONS[f"prefill-{name}"].identifier for name in PARALLEL_FLAGS}
+    assert targets - fields == {"revision", "hf_overrides", "prefill", "decode", "colocate", "metrics_key"}
     assert fields - targets == {"engine", "transfer"}
     assert not any(OPTIONS[name].has_flag for name in OPTIONS.keys() & REFUSALS.keys())
 

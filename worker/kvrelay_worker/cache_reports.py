@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kvrelay_core.journal import KeyJournal
 from kvrelay_core.keys import PageKey, tag_of
+from kvrelay_core.replicas_journal import UnionJournal
 from kvrelay_protos import worker_pb2 as pb
 
 # A router that has not taken this many reports loses them, sees the gap, and asks for a snapshot.
@@ -22,7 +23,9 @@ class CacheReporter:
     """While no router watches, the journals are off and nothing is done."""
 
     def __init__(
-        self, journals: "Mapping[pb.Tier.ValueType, KeyJournal]", fetch_cost: Callable[[], float | None]
+        self,
+        journals: "Mapping[pb.Tier.ValueType, KeyJournal | UnionJournal]",
+        fetch_cost: Callable[[], float | None],
     ) -> None:
         self._journals = journals
         self._fetch_cost = fetch_cost

@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Sequence
 
 from kvrelay_core.events import SequenceId
+from kvrelay_core.replicas import Replicas
 from kvrelay_core.request import Continuation, EndReason
-from kvrelay_core.scheduler import Scheduler
 from kvrelay_core.step import Step
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_worker.grammar import Grammars, Matcher
 
 
 class Constraints:
-    def __init__(self, grammars: Grammars, scheduler: Scheduler) -> None:
+    def __init__(self, grammars: Grammars, replicas: Replicas) -> None:
         self._grammars = grammars
-        self._scheduler = scheduler
+        self._replicas = replicas
         self._matchers: dict[SequenceId, Matcher] = {}
 
     async def begin(self, id: SequenceId, continuation: Continuation) -> bool:
@@ -57,6 +57,6 @@ class Constraints:
 
     def _end_if_over(self, id: SequenceId, matcher: Matcher) -> None:
         if matcher.error is not None:
-            self._scheduler.end(id, EndReason.FAILED, matcher.error)
+            self._replicas.end(id, EndReason.FAILED, matcher.error)
         elif matcher.finished:
-            self._scheduler.end(id, EndReason.STOP)
+            self._replicas.end(id, EndReason.STOP)

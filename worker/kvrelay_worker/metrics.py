@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import ROLE_FROM_WIRE
+from kvrelay_worker.step_counts import StepCounts
 
 _GAUGES = {
     "pages_total": "KV pages in the pool.",
@@ -22,12 +23,15 @@ _LANE_COUNTERS = {
     "received_tokens": "Tokens whose KV came from a peer.",
     "restored_tokens": "Tokens whose KV came from the CPU or disk tier.",
     "preemptions": "Sequences that gave up their pages to an older one.",
+    "drafted_tokens": "Speculative tokens verified.",
+    "accepted_tokens": "Speculative tokens that were right.",
 }
 
 
 class _StatusCollector(Collector):
-    def __init__(self, status: Callable[[], pb.WorkerStatus]) -> None:
+    def __init__(self, status: Callable[[], pb.WorkerStatus], steps: StepCounts) -> None:
         self._status = status
+        self._steps = steps
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
@@ -50,8 +54,23 @@ class _StatusCollector(Collector):
             for lane in status.lanes:
                 family.add_metric([ROLE_FROM_WIRE[lane.role]], getattr(lane, name))
             yield family
+        steps = self._steps
+        yield _counter("steps", "Steps run by any replica, by what they computed.", "kind", steps.by_kind)
+        yield _counter("uneven_steps", "Steps of replicas that share experts.", "batches", steps.uneven)
+        yield CounterMetricFamily(
+            "kvrelay_worker_padding_tokens",
+            "Tokens computed only to fill a step's shape.",
+            steps.padding_tokens,
+        )
 
 
-def export_status(status: Callable[[], pb.WorkerStatus]) -> None:
+def _counter(name: str, meaning: str, label: str, counts: dict[str, int]) -> Metric:
+    family = CounterMetricFamily(f"kvrelay_worker_{name}", meaning, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family
+
+
+def export_status(status: Callable[[], pb.WorkerStatus], steps: StepCounts) -> None:
     """`status` is called from the HTTP server's threads, and must only read."""
-    REGISTRY.register(_StatusCollector(status))
+    REGISTRY.register(_StatusCollector(status, steps))

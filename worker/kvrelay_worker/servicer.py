@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import grpc
 
+from kvrelay_core.replicas import Replicas
 from kvrelay_core.request import EndReason
-from kvrelay_core.scheduler import Scheduler
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import GOAL_FROM_WIRE, decode_continuation
 from kvrelay_worker.intake import Intake
@@ -29,7 +29,7 @@ class WorkerServicer:
     def __init__(
         self,
         *,
-        scheduler: Scheduler,
+        replicas: Replicas,
         intake: Intake,
         sessions: Sessions,
         info: pb.WorkerInfo,
@@ -37,7 +37,7 @@ class WorkerServicer:
         wake: asyncio.Event,
         drain: asyncio.Event,
     ) -> None:
-        self._scheduler = scheduler
+        self._replicas = replicas
         self._intake = intake
         self._sessions = sessions
         self._info = info
@@ -100,15 +100,15 @@ class WorkerServicer:
     def _apply(self, session: RouterSession, request: pb.SessionRequest) -> None:
         router = session.router_boot_id
         if request.clear_cache:
-            self._scheduler.clear_cache()
+            self._replicas.clear_cache()
             self._sessions.cache_reporter.flush()
             session.message().cache_cleared = True
         for purge in request.purges:
-            self._scheduler.purge(purge.request_id, purge.cache_salt, list(purge.token_ids))
+            self._replicas.purge(purge.request_id, purge.cache_salt, list(purge.token_ids))
         for handle in request.releases:
-            self._scheduler.cache.release((router, handle))
+            self._replicas.release((router, handle))
         for start in request.starts:
-            if start.handle in session.handles or (router, start.handle) in self._scheduler:
+            if start.handle in session.handles or (router, start.handle) in self._replicas:
                 raise ProtocolError(f"Handle {start.handle} is in use. Give every attempt a new one.")
             if start.continuation.goal not in GOAL_FROM_WIRE:
                 raise ProtocolError(f"Goal {start.continuation.goal} is unknown. Upgrade this worker.")

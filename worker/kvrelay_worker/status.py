@@ -1,30 +1,34 @@
-"""What a scheduler has to say about itself to the routers."""
+"""What a worker's schedulers have to say about themselves to the routers."""
 
+from collections.abc import Sequence
+from dataclasses import fields
+
+from kvrelay_core.events import LaneTotals
 from kvrelay_core.scheduler import Scheduler
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import ROLE_TO_WIRE
 
+_TOTALS = [field.name for field in fields(LaneTotals) if field.name != "role"]
 
-def status_of(scheduler: Scheduler, drain_left_s: float | None) -> pb.WorkerStatus:
-    running, waiting = list(scheduler.running), list(scheduler.waiting)
+
+def status_of(schedulers: Sequence[Scheduler], drain_left_s: float | None) -> pb.WorkerStatus:
+    """Summed over the replicas."""
+    running = [sequence.lane.role for scheduler in schedulers for sequence in list(scheduler.running)]
+    waiting = [sequence for scheduler in schedulers for sequence in list(scheduler.waiting)]
     return pb.WorkerStatus(
         draining=drain_left_s is not None,
         drain_left_s=max(drain_left_s or 0.0, 0.0),
         lanes=[
             pb.LaneStatus(
-                role=ROLE_TO_WIRE[lane.role],
-                running=sum(sequence.lane is lane for sequence in running),
-                prefilled_tokens=lane.prefilled_tokens,
-                generated_tokens=lane.generated_tokens,
-                received_tokens=lane.received_tokens,
-                restored_tokens=lane.restored_tokens,
-                preemptions=lane.preemptions,
+                role=ROLE_TO_WIRE[lanes[0].role],
+                running=running.count(lanes[0].role),
+                **{name: sum(getattr(lane, name) for lane in lanes) for name in _TOTALS},
             )
-            for lane in scheduler.lanes
+            for lanes in zip(*(scheduler.lanes for scheduler in schedulers), strict=True)
         ],
-        pages_total=len(scheduler.cache.pool.pages),
-        pages_in_use=scheduler.cache.num_pinned,
+        pages_total=sum(len(scheduler.cache.pool.pages) for scheduler in schedulers),
+        pages_in_use=sum(scheduler.cache.num_pinned for scheduler in schedulers),
         waiting=len(waiting),
         waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
-        backlog_tokens=scheduler.backlog_tokens,
+        backlog_tokens=sum(scheduler.backlog_tokens for scheduler in schedulers),
     )

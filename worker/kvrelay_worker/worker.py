@@ -9,20 +9,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
+import kvrelay_kv_transfer as kv
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.events import Events
 from kvrelay_core.policy import LanePolicy
+from kvrelay_core.replicas import Replicas
 from kvrelay_core.scheduler import Scheduler, SchedulerConfig
 from kvrelay_engine.engine import Engine
-from kvrelay_engine.step_inputs import MAX_STEPS_IN_FLIGHT
-from kvrelay_kv_transfer import open_connector
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.server import RpcServer, start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
-from kvrelay_worker.cache_reports import CacheReporter
 from kvrelay_worker.constraints import Constraints
 from kvrelay_worker.grammar import Grammars
 from kvrelay_worker.identity import fingerprint_of, pairing_settings
@@ -30,10 +29,13 @@ from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepLoop
 from kvrelay_worker.metrics import export_status
 from kvrelay_worker.monitor import Monitor
-from kvrelay_worker.probes import Health
+from kvrelay_worker.probes import Health, Phase
+from kvrelay_worker.ranks.leader import Leader
 from kvrelay_worker.servicer import SERVICE_NAME, WorkerServicer
 from kvrelay_worker.sessions import Sessions
 from kvrelay_worker.spans import SequenceSpans
+from kvrelay_worker.step_counts import StepCounts
+from kvrelay_worker.tiers import Tiers
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,10 @@ logger = logging.getLogger(__name__)
 # and for its last messages to leave.
 _LINGER_S = 0.3
 _LINGER_TICKS = 10
-_TIERS = {"device": pb.TIER_DEVICE, "cpu": pb.TIER_CPU, "disk": pb.TIER_DISK}
+
+
+def open_connectors(*a, hub, **k):  # type: ignore
+    return kv.open_connectors(*a, hub=hub, **k) if hub else [kv.open_connector(*a, **k)]
 
 
 class Worker:
@@ -54,7 +59,9 @@ class Worker:
         lanes: Sequence[LanePolicy],
         health: Health,
         spans: SequenceSpans | None,
+        leader: Leader | None,  # None: there are no other ranks
     ) -> None:
+        self._leader = leader
         self._spans = spans
         self._health = health
         self._config = config
@@ -64,10 +71,11 @@ class Worker:
         self._pairing = pairing_settings(engine, config.engine)
         self._fingerprint = fingerprint = fingerprint_of(config.model, self._pairing)
         s_per_page = engine.compute_s_per_token and engine.compute_s_per_token * engine.limits.page_size
-        self._connector = open_connector(
+        self._connectors = open_connectors(
             config.transfer,
             engine.layout,
             engine.pools,
+            hub=leader.hub if leader else None,
             fingerprint=fingerprint,
             pairing=self._pairing,
             credentials=self._credentials,
@@ -76,16 +84,22 @@ class Worker:
             wake=partial(_wake_from_any_thread, asyncio.get_running_loop(), wake),
             compute_s_per_page=lambda: s_per_page,
         )
-        self._scheduler = scheduler = Scheduler(self._scheduler_config(fingerprint), lanes, self._connector)
-        self._sessions = Sessions(self._cache_reporter())
-        constraints = Constraints(Grammars(config.model.folder, engine.vocab_size), scheduler)
-        self._intake = Intake(scheduler, constraints, engine.vocab_size, wake, self._publish, spans)
-        depth = MAX_STEPS_IN_FLIGHT if config.engine.async_scheduling else 1
-        self._loop = StepLoop(scheduler, engine.executor, constraints, wake, depth)
-        self._monitor = Monitor(scheduler, self._loop, self._sessions, wake, health, self._tier_usage)
+        self._scheduling = scheduling = self._scheduler_config(fingerprint)
+        schedulers = [Scheduler(scheduling, lanes, connector) for connector in self._connectors]
+        self._replicas = replicas = Replicas(schedulers, self._connectors)
+        tiers = Tiers(schedulers, self._connectors, engine.page_bytes)
+        self._sessions = Sessions(tiers.reporter())
+        constraints = Constraints(Grammars(config.model.folder, engine.vocab_size), replicas)
+        self._intake = Intake(replicas, constraints, engine.vocab_size, wake, self._publish, spans)
+        self._counts = StepCounts(engine.padding)
+        executors = leader.executors(engine.executor) if leader else [engine.executor]
+        self._loop = StepLoop(config.engine, replicas, executors, constraints, self._counts, wake)
+        self._monitor = Monitor(replicas, self._loop, self._sessions, wake, health, tiers.usage)
 
     async def serve(self, drain: asyncio.Event) -> None:
         """Returns once drained. Raises if the engine fails."""
+        if self._leader:
+            self._leader.listen(drain)
         server = await self._listen(drain)
         parts = (self._loop.run(self._publish), self._monitor.run(), self._drain(drain, server))
         done, _ = await asyncio.wait(map(asyncio.ensure_future, parts), return_when=asyncio.FIRST_COMPLETED)
@@ -97,19 +111,9 @@ class Worker:
         if self._spans is not None:
             self._spans.observe(events)
 
-    def _tier_usage(self) -> list[pb.TierUsage]:
-        pool = self._scheduler.cache.pool
-        page_bytes = sum(group.page_bytes for group in self._engine.layout.groups if not group.recurrent)
-        usage = {"device": (pool.num_occupied * page_bytes, len(pool.pages) * page_bytes)}
-        usage |= {name: measure() for name, measure in self._connector.tier_usage.items()}
-        return [
-            pb.TierUsage(tier=_TIERS[name], used_bytes=used, capacity_bytes=capacity)
-            for name, (used, capacity) in usage.items()
-        ]
-
     def _scheduler_config(self, fingerprint: str) -> SchedulerConfig:
         limits, layout = self._engine.limits, self._engine.layout
-        if not self._connector.has_lower_tiers:
+        if not self._connectors[0].has_lower_tiers:
             save_ahead_pages = None
         elif self._config.transfer.disk_cache is not None:
             save_ahead_pages = layout.num_pages  # all of them, so that the disk is warm even after a crash
@@ -125,16 +129,9 @@ class Worker:
             lease_s=self._config.transfer.lease_s,
             prefix_caching=self._config.engine.prefix_caching,
             save_ahead_pages=save_ahead_pages,
+            num_stages=self._config.engine.pipeline_parallel_size,
+            speculation=limits.speculation,
         )
-
-    def _cache_reporter(self) -> CacheReporter:
-        journals = {
-            pb.TIER_DEVICE: self._scheduler.cache.pool.journal,
-            pb.TIER_CPU: self._connector.host_indexes[0].journal,
-        }
-        if self._connector.disk_journal is not None:
-            journals[pb.TIER_DISK] = self._connector.disk_journal
-        return CacheReporter(journals, self._connector.fetch_cost)
 
     def _info(self) -> pb.WorkerInfo:
         limits = self._engine.limits
@@ -143,22 +140,23 @@ class Worker:
             boot_id=uuid.uuid4().hex,
             model_digest=self._config.model.digest,
             pairing=self._pairing,
-            kv_port=self._connector.port,
+            kv_port=self._connectors[0].port,
             kv_address=self._config.advertised_kv_address or "",
             pid=os.getpid(),
-            rank_pids=[os.getpid()],
+            rank_pids=self._leader.pids if self._leader else [os.getpid()],
             max_model_len=limits.max_model_len,
-            capacity_tokens=self._engine.layout.capacity_tokens,
+            capacity_tokens=self._scheduling.capacity_tokens,
             page_size=limits.page_size,
             max_num_seqs=limits.max_num_seqs,
+            num_replicas=len(self._connectors),
             cache_fingerprint=self._fingerprint if self._config.engine.prefix_caching else "",
         )
 
     async def _listen(self, drain: asyncio.Event) -> RpcServer:
         config = self._config
-        export_status(self._monitor.status)
+        export_status(self._monitor.status, self._counts)
         servicer = WorkerServicer(
-            scheduler=self._scheduler,
+            replicas=self._replicas,
             intake=self._intake,
             sessions=self._sessions,
             info=self._info(),
@@ -170,31 +168,38 @@ class Worker:
         register = partial(add_WorkerServiceServicer_to_server, cast(WorkerServiceServicer, servicer))
         server = await start_server(config.host, config.port, register, [SERVICE_NAME], self._credentials)
         await server.set_serving(True)
-        self._health.phase = "serving"
-        logger.info(
-            "Ready on %s, with KV on port %d", join_address(config.host, server.port), self._connector.port
-        )
+        self._enter("serving")
+        address = join_address(config.host, server.port)
+        logger.info("Ready on %s, with KV on port %d", address, self._connectors[0].port)
         return server
+
+    def _enter(self, phase: Phase) -> None:
+        self._health.phase = phase
+        if self._leader:
+            self._leader.announce(phase)
 
     async def _drain(self, requested: asyncio.Event, server: RpcServer) -> None:
         """The routers do the moving. The worker keeps serving until they have taken everything."""
         await requested.wait()
-        self._health.phase = "draining"
+        self._enter("draining")
         logger.info("Draining %d sequences", len(self._intake))
         deadline_s = self._monitor.drain_deadline_s = time.monotonic() + self._config.drain_timeout_s
         self._sessions.send_status()
         await server.set_serving(False)
         # In ticks, so that a pause of this process is never taken for idleness.
-        cache, idle_ticks = self._scheduler.cache, 0
+        caches, idle_ticks = [scheduler.cache for scheduler in self._replicas.schedulers], 0
         while idle_ticks < _LINGER_TICKS and time.monotonic() < deadline_s:
             await asyncio.sleep(_LINGER_S / _LINGER_TICKS)
-            is_busy = len(self._intake) or cache.num_copies or (cache.num_leases and self._sessions.by_router)
+            is_busy = len(self._intake) or any(
+                cache.num_copies or (cache.num_leases and self._sessions.by_router) for cache in caches
+            )
             idle_ticks = 0 if is_busy else idle_ticks + 1
         if left := len(self._intake):
             logger.warning("--drain-timeout has passed; routers will replay %d sequences elsewhere", left)
         await server.stop(0)
         self._health.beat_s = None  # closing blocks the loop while the disk catches up
-        self._connector.close(max(deadline_s - time.monotonic(), 0.0))
+        for connector in self._connectors:
+            connector.close(max(deadline_s - time.monotonic(), 0.0))
 
 
 def _wake_from_any_thread(loop: asyncio.AbstractEventLoop, wake: asyncio.Event) -> None:

@@ -155,7 +155,7 @@ class SimulatedWorker:
 
     def _status(self) -> pb.WorkerStatus:
         deadline_s = self._drain_deadline_s
-        return status_of(self._scheduler, None if deadline_s is None else deadline_s - self._clock.now_s())
+        return status_of([self._scheduler], None if deadline_s is None else deadline_s - self._clock.now_s())
 
 
 def _scheduler_config(scenario: Scenario) -> SchedulerConfig:

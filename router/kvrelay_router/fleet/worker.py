@@ -60,7 +60,8 @@ class Worker:
         self.roles = frozenset(ROLE_FROM_WIRE[lane.role] for lane in status.lanes)
         self.prefills, self.decodes = Role.PREFILL in self.roles, Role.DECODE in self.roles
         self.max_length = min(info.max_model_len, info.capacity_tokens) + 1  # the last token needs no KV
-        self.load = Load(info.capacity_tokens, info.max_num_seqs)
+        num_replicas = max(1, info.num_replicas)
+        self.load = Load(info.capacity_tokens * num_replicas, info.max_num_seqs * num_replicas)
         self.fetch_cost = _UNMEASURED_FETCH_COST  # of pulling a token's KV, over that of computing it
         self.row = -1  # this and the next are the table's
         self.on_change: Callable[[Worker], None] = lambda _: None

@@ -1,0 +1,77 @@
+"""Connects a mesh with torch.distributed: gloo on the CPU, NCCL on GPUs."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from kvrelay_core.config import EngineConfig
+from kvrelay_engine.hardware import Hardware
+from kvrelay_engine.parallel.mesh import Mesh, connect_mesh
+from kvrelay_engine.parallel.seat import Board, Seat
+
+# The worker finds a lost rank by its heartbeat. A collective cannot tell one from a long step.
+_NO_TIMEOUT = timedelta(days=7)
+
+
+def open_mesh(config: EngineConfig, seat: Seat, hardware: Hardware) -> Mesh:
+    if seat.board is None:
+        return Mesh(stage_layers=config.pipeline_layers)
+    store = _BoardStore(seat.board)
+
+    def connect(name: str, rank: int, size: int) -> Any:
+        names = dist.PrefixStore(name, store)
+        if hardware.is_gpu:
+            options: Any = dist.ProcessGroupNCCL.Options()
+            options._timeout = _NO_TIMEOUT
+            return _Backend(dist.ProcessGroupNCCL(names, rank, size, options), store)
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=seat.address)]
+        options._timeout, options._threads = _NO_TIMEOUT, 1
+        return _Backend(dist.ProcessGroupGloo(names, rank, size, options), store)
+
+    mesh = connect_mesh(config, seat.rank, connect)
+    _link_stages(mesh, hardware)
+    return mesh
+
+
+def _link_stages(mesh: Mesh, hardware: Hardware) -> None:
+    """NCCL connects two ranks when they first talk, which takes time and memory. No warm-up step sends."""
+    stages, token = mesh.pipeline, torch.zeros(1, device=hardware.device)
+    if not mesh.is_first_stage:
+        stages.receive(token, stages.rank - 1)
+    if not mesh.is_last_stage:
+        stages.send(token, stages.rank + 1)
+
+
+class _Backend:
+    """Keeps the store's Python half alive, which torch does not."""
+
+    def __init__(self, backend: Any, store: dist.Store) -> None:
+        self._backend, self._store = backend, store
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+
+class _BoardStore(dist.Store):
+    """In place of torch's TCPStore, which listens on every interface and lets anyone in."""
+
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self._board = board
+
+    def set(self, key: str, value: Any) -> None:
+        self._board.post(key, value)
+
+    def get(self, key: str) -> bytes:
+        return self._board.read(key)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return all(key in self._board for key in keys)
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self._board.read(key)

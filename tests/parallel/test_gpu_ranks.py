@@ -1,0 +1,73 @@
+"""NCCL ranks that share one card, a node each, with CUDA graphs on. They take turns on it, so all is tiny."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_core.request import SamplingParams
+from kvrelay_engine.engine import start_engine
+from tests.handoff.deployment import Stream, fresh_prompt
+from tests.support.bare_engine import BareEngine
+from tests.support.ranks import Nodes, counted, sharing_a_card
+from tests.support.servers import Cluster
+from tests.support.traffic import at_once
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda"
+WIDTHS = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 512, "initializer_range": 0.06}
+# Every expert is chosen, or rounding would now and then choose another and outweigh all other error.
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+FLAGS = (
+    *("--max-model-len=512", "--max-num-seqs=4", "--max-num-batched-tokens=32"),
+    *("--kv-cache-size=64MiB", "--cpu-cache-size=0", "--kv-transports=tcp"),
+)
+LAYOUTS = {
+    "tensor": ("qwen3", {}, "-tp=2"),
+    "pipeline": ("qwen3", {}, "-pp=2"),
+    "experts": ("qwen3_moe", EXPERTS, "-dp=2 -ep"),
+    "context": ("qwen3", {"num_key_value_heads": 1}, "-tp=2 -dcp=2"),
+}
+
+
+def one_rank(folder):
+    config = EngineConfig(DEVICE, "bfloat16", 512, 4, 32, kv_cache_bytes=64 << 20)
+    engine = start_engine(ModelSource("tiny", folder, ""), config)
+    return BareEngine(engine.executor, engine.limits, engine.layout)
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_ranks_give_one_ranks_logprobs_and_end_together(checkpoint, oracle, kind):
+    family, fields, layout = LAYOUTS[kind]
+    folder = checkpoint(family, dtype="bfloat16", **WIDTHS, **fields)
+    with Cluster(folder) as cluster:
+        flags = f"--device={DEVICE}", "--dtype=bfloat16", *FLAGS, *layout.split()
+        worker = Nodes(cluster, "colocated", *flags, env_of=sharing_a_card)
+        server = cluster.router(worker, flags=["--failure-timeout=60"])
+        lone = one_rank(folder)
+        worker.nodes[0].wait_ready()
+        server.wait_ready()
+
+        prompts = [fresh_prompt(length) for length in (3, 20, 75)]
+        replies = at_once(lambda p: server.complete(p, max_tokens=8, logprobs=0, ignore_eos=True), prompts)
+        ours = torch.tensor([reply["logprobs"]["token_logprobs"] for reply in replies])
+        texts = [prompt + reply["token_ids"] for prompt, reply in zip(prompts, replies, strict=True)]
+        scored = lone.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        single = torch.tensor([[entry.logprob for entry in out.logprobs.values()][-8:] for out in scored])
+        exact = torch.tensor([oracle(folder).token_logprobs(text)[-8:] for text in texts])
+        difference, rounding = (ours - single).abs().mean(), (single - exact).abs().mean()
+        print(f"{kind}: {difference:.4f} from one rank, which is {rounding:.4f} from float32")
+        assert difference < 2 * rounding
+        assert counted(server, "decode", "padding_tokens") > 0, "only graphs and shared experts pad"
+
+        # With rank 1 stopped, rank 0's next replay waits for it on the device.
+        stream = Stream(server, fresh_prompt(5), 500).read(2)
+        os.kill(worker.nodes[1].pid, signal.SIGSTOP)
+        server.wait_for(lambda: counted(server, "decode", "stalled_seconds") > 0, "a step to be stuck")
+        worker.nodes[1].kill()
+        assert worker.nodes[0].wait_exit(timeout_s=20) == 1
+        assert "Rank 1 has" in worker.nodes[0].log
+        stream.hang_up()

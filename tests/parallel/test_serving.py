@@ -1,0 +1,95 @@
+"""`kvrelay serve` with a process for each rank, against transformers."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.handoff.deployment import Stream, fresh_prompt
+from tests.support.ranks import counted, is_running, losing_a_rank
+from tests.support.servers import ipv6_loopback, serve, wait_until
+from tests.support.traffic import assert_greedy_at_once, at_once, counting, mixed_prompts, undisturbed
+
+SMALL_STEPS = "--device=cpu", "--max-num-batched-tokens=64", "--max-num-seqs=16"
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint):
+    return checkpoint("qwen3", num_hidden_layers=3)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    """Prefill has two tensor ranks. Decode has two uneven stages of two."""
+    layout = "-tp=2", "--pipeline-layers=1,2", "--prefill-pipeline-parallel-size=1"
+    with serve(folder, *SMALL_STEPS, *layout, host=ipv6_loopback()) as server:
+        yield server
+
+
+def test_every_rank_is_a_process(server):
+    pids = [server.workers(role)[0]["ranks"] for role in ("prefill", "decode")]
+    assert [len(set(ranks)) for ranks in pids] == [2, 4]
+    assert [ranks[0] for ranks in pids] == [server.workers(role)[0]["pid"] for role in ("prefill", "decode")]
+    assert all(map(is_running, pids[0] + pids[1]))
+
+
+def test_hand_off_between_layouts(server, folder, oracle):
+    prompts = mixed_prompts(12)
+    with undisturbed(server), counting(server) as growth:
+        assert_greedy_at_once(server, oracle(folder), prompts, 12)
+    assert growth["decode", "prefilled_tokens"] == 0
+    assert growth["decode", "received_tokens"] > 0
+
+
+def test_grammars_mask_the_last_stage(server):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    format_ = {
+        "type": "json_schema",
+        "json_schema": {"name": "x", "schema": schema | {"additionalProperties": False}},
+    }
+
+    def ask(seed):
+        return server.complete(
+            fresh_prompt(9), max_tokens=200, temperature=1, seed=seed, response_format=format_
+        )
+
+    with undisturbed(server):
+        replies = at_once(ask, range(4))
+    assert all(json.loads(reply["text"]).keys() == {"ok"} for reply in replies)
+
+
+@pytest.mark.parametrize(
+    ("rank", "how"),
+    [
+        (3, signal.SIGKILL),
+        pytest.param(0, signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param(2, signal.SIGSTOP, marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGSTOP, marks=pytest.mark.slow),
+    ],
+)
+def test_a_lost_rank_ends_its_group_and_the_stream_goes_on(server, folder, oracle, rank, how):
+    stream = Stream(server, fresh_prompt(30), 150).read(5)
+    with losing_a_rank(server, "decode", rank, how):
+        assert len(stream.read().token_ids) == 150
+    oracle(folder).assert_greedy(stream.prompt, stream.token_ids)
+    server.wait_idle()
+
+
+def test_no_rank_outlives_the_supervisor(server):
+    pids = [pid for lane in server.workers() for pid in lane["ranks"]]
+    os.kill(pids[-1], signal.SIGSTOP)
+    server.kill()
+    wait_until(lambda: not any(map(is_running, pids)), "every rank to end")
+
+
+def test_replicas_share_experts(checkpoint, oracle):
+    folder = checkpoint("qwen3_moe")
+    with serve(folder, *SMALL_STEPS, "-dp=2", "-ep") as server, undisturbed(server):
+        with counting(server) as growth:
+            assert_greedy_at_once(server, oracle(folder), mixed_prompts(9), 12)
+            assert_greedy_at_once(server, oracle(folder), [fresh_prompt(100)], 4)
+        assert growth["decode", "prefilled_tokens"] == 0
+        for batches in ("unequal", "empty"):
+            assert counted(server, None, "uneven_steps", batches=batches) > 0
+        assert counted(server, "decode", "padding_tokens") > 0

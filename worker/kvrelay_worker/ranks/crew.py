@@ -1,0 +1,211 @@
+"""This rank's links to the others, and the rule that they all live or die together."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+import uvloop
+
+from kvrelay_core.config import WorkerConfig
+from kvrelay_engine.parallel.seat import Seat
+from kvrelay_worker.ranks import messages
+from kvrelay_worker.ranks.board import SharedBoard
+from kvrelay_worker.ranks.link import Link
+from kvrelay_worker.ranks.messages import Abort, Announce, Heartbeat, Message, Post, Stop
+from kvrelay_worker.ranks.node import Process
+from kvrelay_worker.ranks.rendezvous import admit_ranks, join_rank_0
+
+logger = logging.getLogger(__name__)
+
+_BEAT_S = 0.5
+SILENCE_S = 10.0
+_STARTING_SILENCE_S = 120.0  # a compiler may hold the GIL
+_PARENT_GRACE_S = 3.0  # for a node's first rank to end the others, unless it is the one that froze
+_REFUSAL_GRACE_S = 15.0  # for the main thread to hear of a refusal, unless it is stuck in a collective
+_FLUSH_S = 0.05
+_REAP_S = 1.0
+
+
+class Crew:
+    """Rank 0 has a link to every other rank.
+
+    The links have a thread and an event loop of their own, since a lost rank can leave every other thread
+    blocked on the device, in a collective or a graph. Nothing is unwound: exiting releases the device.
+    """
+
+    def __init__(self, config: WorkerConfig, process: Process) -> None:
+        self.rank = process.rank
+        self.board = SharedBoard(lambda key, value: self.broadcast(Post(key, value)))
+        self.leader_address = self._address = "::1" if ":" in config.host else "127.0.0.1"
+        self.is_progressing: Callable[[], bool] = lambda: False  # asked for each heartbeat
+        self._config = config
+        self._process = process
+        self._links: dict[int, Link] = {}
+        self._silent_s: dict[int, float] = {}  # counted in beats, so that a paused machine blames nobody
+        self._progressed_s: dict[int, float] = {}
+        self._readers: list[asyncio.Task[None]] = []
+        self._patience_s = _STARTING_SILENCE_S
+        self._is_ending = False
+        self._exiting = threading.Lock()
+        self._deliver: Callable[[int, Message], None] | None = None
+        self._undelivered: list[tuple[int, Message]] = []
+        self._loop = uvloop.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="ranks", daemon=True).start()
+
+    def join(self) -> Seat:
+        """Waits until this rank has its links."""
+        self._beating = asyncio.run_coroutine_threadsafe(self._beat(), self._loop)
+        asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
+        if self.rank == 0:
+            self.board.post("joined", b"")
+        self.board.read("joined")  # a rank that joined later would miss what is posted before
+        return Seat(self.rank, self._config.engine.num_ranks, self._address, self.board)
+
+    def listen(self, handle: Callable[[int, Message], None]) -> None:
+        """`handle` gets each message and its sender, on the caller's event loop."""
+        loop = asyncio.get_running_loop()
+
+        def deliver(rank: int, message: Message) -> None:
+            loop.call_soon_threadsafe(handle, rank, message)
+
+        def begin() -> None:
+            self._deliver = deliver
+            while self._undelivered:
+                deliver(*self._undelivered.pop(0))
+
+        self._loop.call_soon_threadsafe(begin)
+
+    def send(self, ranks: Iterable[int], message: Message) -> None:
+        """From any thread, without waiting."""
+        if ranks := list(ranks):
+            self._loop.call_soon_threadsafe(self._write, ranks, messages.encode(message))
+
+    def broadcast(self, message: Message) -> None:
+        if isinstance(message, Announce):
+            self._patience_s = SILENCE_S
+        self.send(self._links, message)
+
+    def any_progressing(self, ranks: Iterable[int]) -> bool:
+        since_s = time.monotonic() - 3 * _BEAT_S
+        return any(self._progressed_s.get(rank, 0.0) > since_s for rank in ranks)
+
+    def finish(self) -> None:
+        """After a drain: rank 0 stops the others, and each node's first rank waits for its own."""
+        deadline_s = time.monotonic() + SILENCE_S
+        if self.rank == 0:
+            self._is_ending = True
+            self.broadcast(Stop())
+        while self.rank == 0 and self._links and time.monotonic() < deadline_s:
+            time.sleep(0.01)
+        self._process.wait_for_children(deadline_s - time.monotonic())
+
+    def refuse(self, reason: str) -> None:
+        """This rank cannot start. Only a node's first rank returns, to report it."""
+        self._is_ending = True
+        self.broadcast(Abort(reason, is_refusal=True))
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(_FLUSH_S), self._loop).result()
+        if self._process.parent is not None:
+            os._exit(1)
+        self._process.kill_children()
+        self._process.wait_for_children(_REAP_S)
+
+    def lose(self, reason: str) -> None:
+        """End every rank soon. From any thread."""
+        self._loop.call_soon_threadsafe(self._lose, reason)
+
+    def abort(self, reason: str) -> NoReturn:
+        """This rank has failed."""
+        self.lose(reason)
+        self.board.raise_if_refused(SILENCE_S)  # its collective may have failed because another rank refused
+        self._exit(reason)
+
+    async def _connect(self) -> None:
+        for rank, connection in self._process.sockets.items():
+            self._adopt(rank, Link(*await asyncio.open_unix_connection(sock=connection)))
+        config = self._config
+        if config.num_nodes == 1:
+            return
+        if self.rank == 0:
+            await admit_ranks(config, self._adopt)
+            self._address = self._links[config.ranks_per_node].local_address
+            self.board.post("address", self._address.encode())
+        elif config.node_rank > 0:
+            self._adopt(0, link := await join_rank_0(config, self.rank))
+            self._address, self.leader_address = link.local_address, link.remote_address
+        if config.node_rank == 0:
+            self.leader_address = self._address = (
+                await asyncio.to_thread(self.board.read, "address")
+            ).decode()
+
+    def _adopt(self, rank: int, link: Link) -> None:
+        self._links[rank], self._silent_s[rank] = link, 0.0
+        self._readers.append(asyncio.create_task(self._read(rank, link)))
+
+    def _write(self, ranks: Iterable[int], frame: bytes) -> None:
+        for rank in ranks:
+            if link := self._links.get(rank):
+                link.send(frame)
+
+    async def _read(self, rank: int, link: Link) -> None:
+        try:
+            while True:
+                message = messages.decode(await link.receive())
+                self._silent_s[rank] = 0.0
+                self._take(rank, message)
+        except OSError:
+            self._lose(f"Rank {rank} has gone.")
+        except Exception as error:
+            self._lose(f"A message from rank {rank} could not be read: {error!r}.")
+        del self._links[rank]
+
+    def _take(self, rank: int, message: Message) -> None:
+        if isinstance(message, Heartbeat):
+            if message.is_progressing:
+                self._progressed_s[rank] = time.monotonic()
+        elif isinstance(message, Post):
+            self.board.note(message.key, message.value)
+            self._write(self._links.keys() - {rank}, messages.encode(message))
+        elif isinstance(message, Abort) and message.is_refusal:
+            if not self._is_ending:
+                self._is_ending = True
+                self.board.refuse(message.reason)
+                self._write(self._links.keys() - {rank}, messages.encode(message))
+                self._loop.call_later(_REFUSAL_GRACE_S, self._exit, message.reason)
+        elif isinstance(message, Abort):
+            self._lose(message.reason)
+        else:
+            if isinstance(message, Announce):
+                self._patience_s = SILENCE_S
+            self._is_ending |= isinstance(message, Stop)
+            if self._deliver is None:
+                self._undelivered.append((rank, message))
+            else:
+                self._deliver(rank, message)
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(_BEAT_S)
+            self._write(self._links, messages.encode(Heartbeat(self.is_progressing())))
+            for rank in self._links:
+                self._silent_s[rank] += _BEAT_S
+                if self._silent_s[rank] > self._patience_s:
+                    self._lose(f"Rank {rank} has been silent for {self._patience_s:.0f} s.")
+
+    def _lose(self, reason: str) -> None:
+        if not self._is_ending:
+            self._is_ending = True
+            self._write(self._links, messages.encode(Abort(reason)))
+            is_first = self._process.parent is None
+            self._loop.call_later(_FLUSH_S if is_first else _PARENT_GRACE_S, self._exit, reason)
+
+    def _exit(self, reason: str) -> NoReturn:
+        self._exiting.acquire()
+        logger.error("This worker ends with all its ranks, and its sequences continue elsewhere. %s", reason)
+        self._process.kill_parent()
+        self._process.kill_children()
+        self._process.wait_for_children(_REAP_S)
+        os._exit(1)

@@ -1,0 +1,92 @@
+"""Runs a replica's plans on all of its ranks."""
+
+import asyncio
+import zlib
+from collections import deque
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kvrelay_core.config import EngineConfig
+from kvrelay_core.plan import Plan, StepResult
+from kvrelay_engine.executor import Executor
+from kvrelay_engine.sampling import GrammarMasks
+from kvrelay_worker.ranks.crew import Crew
+from kvrelay_worker.ranks.messages import Forward, Sample, StepEnded
+
+
+class RanksDiverged(Exception):
+    """Each would go on from its own token, and the KV would be wrong without a sign."""
+
+
+def ranks_of(config: EngineConfig, replica: int) -> range:
+    each = config.num_ranks // config.data_parallel_size
+    return range(replica * each, (replica + 1) * each)
+
+
+def report(config: EngineConfig, rank: int, result: StepResult) -> StepEnded:
+    """Every rank of a last stage draws the tokens, and the first of them sends the result."""
+    stage, tensor_rank = divmod(rank, config.tensor_parallel_size)
+    speaks = tensor_rank == 0 and (stage + 1) % config.pipeline_parallel_size == 0
+    return StepEnded(result if speaks else None, zlib.crc32(msgspec.msgpack.encode(result.token_ids)))
+
+
+@dataclass(slots=True)
+class _Pending:
+    future: "asyncio.Future[StepResult]"
+    reports: dict[int, StepEnded] = field(default_factory=dict)  # by rank
+
+
+class ReplicaExecutor:
+    """On rank 0, whose `own` executor is the first replica's. A step ends once it has on every rank."""
+
+    def __init__(self, config: EngineConfig, ranks: range, crew: Crew, own: Executor) -> None:
+        self.ranks = ranks
+        self._config = config
+        self._crew = crew
+        self._own = own if 0 in ranks else None
+        self._last_stage = ranks[-config.tensor_parallel_size :]
+        self._followers = [rank for rank in ranks if rank]
+        self._pending: dict[int, deque[_Pending]] = {rank: deque() for rank in ranks}
+
+    def forward(self, plan: Plan) -> None:
+        self._crew.send(self._followers, Forward(plan))
+        if self._own is not None:
+            self._own.forward(plan)
+
+    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[StepResult]":
+        step = _Pending(asyncio.get_running_loop().create_future())
+        for pending in self._pending.values():
+            pending.append(step)
+        self._crew.send((rank for rank in self._followers if rank in self._last_stage), Sample(masks))
+        self._crew.send((rank for rank in self._followers if rank not in self._last_stage), Sample())
+        if self._own is not None:
+            self._own.sample(masks if 0 in self._last_stage else None).add_done_callback(self._own_step_ended)
+        return step.future
+
+    def slack_s(self) -> float:
+        """Rank 0's timeline says nothing about later stages."""
+        return self._own.slack_s() if self._own is not None and 0 in self._last_stage else 0.0
+
+    def is_progressing(self) -> bool:
+        return (self._own is not None and self._own.is_progressing()) or self._crew.any_progressing(
+            self.ranks
+        )
+
+    def step_ended(self, rank: int, ended: StepEnded) -> None:
+        step = self._pending[rank].popleft()
+        step.reports[rank] = ended
+        if len(step.reports) < len(self.ranks):
+            return
+        first, *others = (step.reports[rank] for rank in self._last_stage)
+        assert first.result is not None
+        if any(other.tokens_checksum != first.tokens_checksum for other in others):
+            step.future.set_exception(RanksDiverged("The tensor ranks drew different tokens."))
+        else:
+            step.future.set_result(first.result)
+
+    def _own_step_ended(self, future: "asyncio.Future[StepResult]") -> None:
+        if (error := future.exception()) is None:
+            self.step_ended(0, report(self._config, 0, future.result()))
+        else:
+            self._pending[0].popleft().future.set_exception(error)

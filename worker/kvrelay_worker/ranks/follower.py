@@ -1,0 +1,74 @@
+"""A rank other than 0: it runs the plans that it is sent."""
+
+import asyncio
+import time
+from collections import deque
+
+import kvrelay_kv_transfer as kv
+from kvrelay_core.config import WorkerConfig
+from kvrelay_core.plan import StepResult
+from kvrelay_engine.engine import Engine
+from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.credentials import ClusterCredentials
+from kvrelay_worker.probes import Health
+from kvrelay_worker.ranks.crew import Crew
+from kvrelay_worker.ranks.executor import report
+from kvrelay_worker.ranks.leader import HUB_PORT
+from kvrelay_worker.ranks.messages import Announce, Drain, Forward, Message, Sample, Stop
+
+_BEAT_S = 1.0
+
+
+class Follower:
+    def __init__(self, config: WorkerConfig, engine: Engine, crew: Crew, health: Health) -> None:
+        self._config = config
+        self._executor = engine.executor
+        self._crew = crew
+        self._health = health
+        self._in_flight: deque[asyncio.Future[StepResult]] = deque()
+        self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._connector = kv.follow(
+            config.transfer,
+            engine.layout,
+            engine.pools,
+            rank=crew.rank,
+            leader=join_address(crew.leader_address, int(crew.board.read(HUB_PORT))),
+            credentials=ClusterCredentials.of(config),
+        )
+
+    async def serve(self, drain: asyncio.Event) -> None:
+        """Returns once rank 0 has drained the worker. Raises if the engine fails."""
+        self._crew.is_progressing = self._executor.is_progressing
+        self._crew.listen(self._handle)
+        signalled = asyncio.ensure_future(drain.wait())
+        signalled.add_done_callback(lambda _: self._crew.send([0], Drain()))
+        while not self._outcome.done():
+            self._health.beat_s = time.monotonic()
+            await asyncio.wait([self._outcome], timeout=_BEAT_S)
+        self._outcome.result()
+        self._health.beat_s = None
+        self._connector.close()
+
+    def _handle(self, _: int, message: Message) -> None:
+        if self._outcome.done():
+            return
+        try:
+            if isinstance(message, Forward):
+                self._executor.forward(message.plan)
+            elif isinstance(message, Sample):
+                self._in_flight.append(self._executor.sample(message.masks))
+                self._in_flight[-1].add_done_callback(self._report)
+            elif isinstance(message, Announce):
+                self._health.phase = message.phase
+            elif isinstance(message, Stop):
+                self._outcome.set_result(None)
+        except Exception as error:
+            self._outcome.set_exception(error)
+
+    def _report(self, _: object) -> None:
+        while self._in_flight and self._in_flight[0].done() and not self._outcome.done():
+            step = self._in_flight.popleft()
+            if (error := step.exception()) is not None:
+                self._outcome.set_exception(error)
+            else:
+                self._crew.send([0], report(self._config.engine, self._crew.rank, step.result()))

@@ -1,0 +1,73 @@
+"""What rank 0 and the other ranks say to each other."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from kvrelay_core.plan import Plan, StepResult
+from kvrelay_engine.sampling import GrammarMasks
+from kvrelay_worker.probes import Phase
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Heartbeat(_Message, frozen=True):
+    is_progressing: bool = False
+
+
+class Post(_Message, frozen=True):
+    key: str
+    value: bytes
+
+
+class Abort(_Message, frozen=True):
+    reason: str
+    is_refusal: bool = False  # the worker cannot start as it is set up
+
+
+class Announce(_Message, frozen=True):
+    phase: Phase
+
+
+class Forward(_Message, frozen=True):
+    plan: Plan
+
+
+class Sample(_Message, frozen=True):
+    masks: GrammarMasks | None = None
+
+
+class StepEnded(_Message, frozen=True):
+    result: StepResult | None  # from one rank of each replica
+    tokens_checksum: int
+
+
+class Drain(_Message, frozen=True):
+    """A rank got SIGTERM."""
+
+
+class Stop(_Message, frozen=True):
+    """The worker has drained."""
+
+
+Message: TypeAlias = Heartbeat | Post | Abort | Announce | Forward | Sample | StepEnded | Drain | Stop
+
+
+def _from_array(array: Any) -> tuple[tuple[int, ...], bytes]:
+    assert array.dtype == np.int32
+    return array.shape, array.tobytes()
+
+
+def _to_array(_: type, fields: Any) -> Any:
+    shape, data = fields
+    return np.frombuffer(bytearray(data), np.int32).reshape(shape)
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode(message, enc_hook=_from_array)
+
+
+decode = msgspec.msgpack.Decoder(Message, dec_hook=_to_array).decode

@@ -1,0 +1,85 @@
+"""The processes of one node. Its first rank forks the others, and none outlives it."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import time
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+
+from kvrelay_core.config import WorkerConfig
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.hardware import wants_gpu
+from kvrelay_rpc.orphans import die_with_parent
+
+_POLL_S = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    """This one."""
+
+    rank: int
+    parent: int | None = None  # a pid; None in a node's first rank
+    children: list[int] = field(default_factory=list)
+    sockets: dict[int, socket.socket] = field(default_factory=dict)  # by the rank at the other end
+
+    def wait_for_children(self, timeout_s: float) -> None:
+        deadline_s = time.monotonic() + timeout_s
+        for pid in self.children:
+            with contextlib.suppress(ChildProcessError):
+                while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline_s:
+                    time.sleep(_POLL_S)
+
+    def kill_children(self) -> None:
+        for pid in self.children:
+            with contextlib.suppress(ChildProcessError):
+                if not os.waitpid(pid, os.WNOHANG)[0]:  # so the pid is still that child's
+                    os.kill(pid, signal.SIGKILL)
+
+    def kill_parent(self) -> None:
+        if self.parent == os.getppid():
+            os.kill(os.getppid(), signal.SIGKILL)
+
+
+def fork_ranks(config: WorkerConfig) -> Process:
+    """Returns in every rank of this node. They share the imported torch, which has started nothing yet."""
+    count = config.ranks_per_node
+    first, parent = config.node_rank * count, os.getpid()
+    gpus = _list_gpus(count) if wants_gpu(config.engine.device) else []
+    own = Process(first)
+    for index in range(1, count):
+        pair = socket.socketpair() if first == 0 else None
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()  # the only other threads wait for the supervisor and for probes
+        if pid == 0:
+            die_with_parent()
+            if os.getppid() != parent:
+                os._exit(1)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            for inherited in [*own.sockets.values(), *(pair or ())[:1]]:
+                inherited.close()
+            logging.disable(logging.INFO)  # the node's first rank speaks for it
+            if gpus:  # its own first; the others stay visible, for NCCL and CUDA IPC
+                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index:] + gpus[:index])
+            return Process(first + index, parent, sockets={0: pair[1]} if pair else {})
+        own.children.append(pid)
+        if pair:
+            pair[1].close()
+            own.sockets[index] = pair[0]
+    return own
+
+
+def _list_gpus(num_needed: int) -> list[str]:
+    count = torch.cuda.device_count()  # through NVML, so that CUDA is not yet initialised
+    if 0 < count < num_needed:  # with none, the engine says why
+        raise StartupError(
+            f"This node runs {num_needed} ranks, and each needs a GPU of its own, but it sees {count}. "
+            "Lower the parallel sizes, or spread the worker over more nodes with --nnodes."
+        )
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",")[:count] if listed else list(map(str, range(count)))
