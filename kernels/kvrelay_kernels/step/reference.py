@@ -24,7 +24,7 @@ def gather_batch(rows: Rows, step_rows: Tensor, batch: Batch, last_indices: Tens
     seqs = torch.repeat_interleave(query_lens, output_size=num_tokens)
     positions = (lengths - starts[:-1])[seqs] + torch.arange(num_tokens, device=seqs.device)
     pages = rows.page_tables[step_rows[seqs], positions // rows.page_size]
-    batch.token_ids[:num_decodes] = rows.last_tokens[step_rows[:num_decodes]]
+    batch.token_ids[starts[:num_decodes]] = rows.last_tokens[step_rows[:num_decodes]]
     batch.positions[:num_tokens] = positions
     batch.slots[:num_tokens] = pages * rows.page_size + positions % rows.page_size
     batch.page_tables[:num_seqs] = rows.page_tables[step_rows]
