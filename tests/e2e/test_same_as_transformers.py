@@ -6,16 +6,18 @@ from tests.support.checkpoints import FAMILIES, random_prompt
 from tests.support.servers import serve
 from tests.support.traffic import LAYOUTS, assert_greedy_at_once, mixed_prompts, undisturbed
 
+DENSE = ("llama3", "yarn", "mistral", "qwen2", "qwen3")
+
 
 def test_32_requests_at_once(server, checkpoint, oracle):
     assert_greedy_at_once(server, oracle(checkpoint()), mixed_prompts(32), max_tokens=40)
 
 
 def other_families():
-    """A start takes seconds, so by default each family runs in one layout."""
+    """A start takes seconds, so by default a dense family runs in one layout. Others have test_families.py."""
     for index, family in enumerate(name for name in FAMILIES if name != "llama"):
         for turn, flags in enumerate(LAYOUTS.items()):
-            marks = [pytest.mark.slow] * ((index + turn) % 2 == 0)
+            marks = [pytest.mark.slow] * ((index + turn) % 2 == 0 or family not in DENSE)
             yield pytest.param(family, flags[1], marks=marks, id=f"{family}-{flags[0]}")
 
 

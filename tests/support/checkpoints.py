@@ -161,6 +161,7 @@ FAMILIES = {
         _HYBRID | {"rope_parameters": _MROPE, "linear_num_value_heads": 12, "linear_key_head_dim": 32},
         multimodal=True,
     ),
+    "qwen3_5_text": Family("qwen3_5_text", _HYBRID | {"rope_parameters": _MROPE}),
     "qwen3_5_moe": Family("qwen3_5_moe", _HYBRID_EXPERTS | {"rope_parameters": _MROPE}, multimodal=True),
     "deepseek_v3": Family("deepseek_v3", _DEEPSEEK, sharded=True),
     "deepseek_v32": Family("deepseek_v32", _DEEPSEEK | _INDEXER),
