@@ -72,6 +72,7 @@ class Matrices:
             group_size,
             bits=stacks[0][0].bits,
             ordered=not all(grouping.is_in_order for grouping in groupings),
+            dtype=self._weights.dtype,
             device=self._weights.device_for(
                 piece for stack in stacks for module in stack for piece in module.pieces
             ),

@@ -10,12 +10,24 @@ from kvrelay_kernels.card import current_card
 from kvrelay_kernels.layers.activation import swiglu
 from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.layers.interface import Linear, Norm, Residual
-from kvrelay_kernels.layers.methods import TOKEN_CLASSES, Method, Product, Tiled, Tma, Vector, choose_method
+from kvrelay_kernels.layers.methods import (
+    TOKEN_CLASSES,
+    Method,
+    Product,
+    QuantisedVector,
+    Tiled,
+    Tma,
+    Vector,
+    choose_method,
+)
+from kvrelay_kernels.layers.quantised_vector import quantised_vector_product
 from kvrelay_kernels.layers.residual import embed, rms_norm, settle
 from kvrelay_kernels.layers.rotary import rotate_and_store
 from kvrelay_kernels.layers.tiled_product import tiled_product
 from kvrelay_kernels.layers.tma_product import tma_product
 from kvrelay_kernels.layers.vector_product import vector_product
+from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.quantised.expansion import expand, in_slot_order
 
 
 class FusedLayers:
@@ -47,7 +59,7 @@ class FusedLayers:
         method = self._method(len(hidden), _product(linear, Epilogue.ADD))
         if isinstance(method, Tiled) and method.num_splits > 1:
             residual.addends = hidden.new_empty(method.num_splits, *hidden.shape, dtype=torch.float32)
-            tiled_product(inputs, linear, residual.addends, Epilogue.STORE, method.tile)
+            tiled_product(_ordered(inputs, linear), linear, residual.addends, Epilogue.STORE, method.tile)
         else:
             _multiply(inputs, linear, hidden, Epilogue.ADD, method)
 
@@ -58,6 +70,8 @@ class FusedLayers:
         method = self._method(len(out), _product(linear, epilogue))
         if isinstance(method, Vector):
             vector_product(settle(residual), linear, out, epilogue, method, norm)
+        elif isinstance(method, QuantisedVector) and not _is_reordered(linear):
+            quantised_vector_product(settle(residual), linear, out, epilogue, method, norm)
         else:
             _multiply(rms_norm(residual, norm), linear, out, epilogue, method)
         return out
@@ -67,13 +81,26 @@ class FusedLayers:
 
 
 def _product(linear: Linear, epilogue: Epilogue) -> Product:
-    num_rows, in_features = linear.weight.shape
-    return Product(num_rows, in_features, linear.weight.itemsize, epilogue)
+    weight = linear.weight
+    if isinstance(weight, Quantised):
+        return Product(len(weight), weight.num_slots, weight.dtype.itemsize, epilogue, weight.bits)
+    return Product(len(weight), weight.shape[1], weight.itemsize, epilogue)
+
+
+def _is_reordered(linear: Linear) -> bool:
+    return isinstance(linear.weight, Quantised) and linear.weight.order is not None
+
+
+def _ordered(inputs: Tensor, linear: Linear) -> Tensor:
+    return in_slot_order(inputs, linear.weight) if isinstance(linear.weight, Quantised) else inputs
 
 
 def _multiply(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, method: Method) -> None:
+    inputs = _ordered(inputs, linear)
     if isinstance(method, Vector):
         vector_product(inputs, linear, out, epilogue, method)
+    elif isinstance(method, QuantisedVector):
+        quantised_vector_product(inputs, linear, out, epilogue, method)
     elif isinstance(method, Tiled):
         tiled_product(inputs, linear, out, epilogue, method.tile)
     elif isinstance(method, Tma):
@@ -83,13 +110,14 @@ def _multiply(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, m
 
 
 def _cublas_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue) -> None:
+    weight = expand(linear.weight) if isinstance(linear.weight, Quantised) else linear.weight
     if epilogue is Epilogue.SWIGLU:
-        swiglu(functional.linear(inputs, linear.weight, linear.bias), out)
+        swiglu(functional.linear(inputs, weight, linear.bias), out)
     elif epilogue is Epilogue.ADD:
-        out.addmm_(inputs, linear.weight.T)
+        out.addmm_(inputs, weight.T)
         if linear.bias is not None:
             out.add_(linear.bias)
     elif linear.bias is None:
-        torch.mm(inputs, linear.weight.T, out=out)
+        torch.mm(inputs, weight.T, out=out)
     else:
-        torch.addmm(linear.bias, inputs, linear.weight.T, out=out)
+        torch.addmm(linear.bias, inputs, weight.T, out=out)

@@ -15,6 +15,7 @@ TOKEN_CLASSES = (1, 2, 17, 33, *range(_CLASS_STEP + 1, _LAST_CLASS_END, _CLASS_S
 
 _MAX_VECTOR_BYTES = 64 << 10  # longer rows would spill from registers
 _MAX_THIN_TOKENS = 64
+_MAX_UNEXPANDED_TOKENS = 256  # beyond, expanding a quantised matrix for cuBLAS costs less than it saves
 _MAX_SPLITS = 8
 _FEWEST_STAGES = 4
 _MIN_TMA_OCCUPANCY = 0.95  # the fused activation saves about a twentieth, which idle SMs soon lose again
@@ -23,15 +24,25 @@ _MIN_TMA_OCCUPANCY = 0.95  # the fused activation saves about a twentieth, which
 @dataclass(frozen=True, slots=True)
 class Product:
     num_rows: int  # of the weight
-    in_features: int
-    itemsize: int
+    in_features: int  # or slots
+    itemsize: int  # of the activations
     epilogue: Epilogue
+    quantised_bits: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Vector:
     rows: int
     num_warps: int
+
+
+@dataclass(frozen=True, slots=True)
+class QuantisedVector:
+    rows: int
+    num_warps: int
+    ahead: int  # turns of the loop whose weights wait in registers
+    integers: bool = True
+    prefetch: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +70,7 @@ class Cublas:
     pass
 
 
-Method: TypeAlias = Vector | Tiled | Tma | Cublas
+Method: TypeAlias = Vector | QuantisedVector | Tiled | Tma | Cublas
 
 # With the microseconds that a wave of each takes for 4,096 input features.
 _LARGEST_TMA_TILE = Tile(128, 256, 64, 8, 3)
@@ -74,6 +85,8 @@ _TMA_TILES = {
 @lru_cache(maxsize=4096)
 def choose_method(num_tokens: int, product: Product, card: Card, batch_invariant: bool) -> Method:
     choose = _choose_invariant if batch_invariant else _choose_fastest
+    if product.quantised_bits:
+        return _choose_quantised(_class_end(num_tokens), product, card, batch_invariant)
     return choose(_class_end(num_tokens), product, card)
 
 
@@ -108,6 +121,22 @@ def _choose_invariant(num_tokens: int, product: Product, card: Card) -> Method:
     if num_tokens <= 2 * _MAX_THIN_TOKENS:
         return Tiled(_thin_tile(num_tokens, product, card))
     return Tiled(Tile(128, 128, 64, 8, 3))
+
+
+def _choose_quantised(num_tokens: int, product: Product, card: Card, batch_invariant: bool) -> Method:
+    if num_tokens == 1 and not batch_invariant:
+        num_runs = product.in_features * (product.quantised_bits or 0) // 128
+        return QuantisedVector(
+            16 if product.quantised_bits == 4 else 8, min(next_power_of_2(cdiv(num_runs, 32)), 4), 1
+        )
+    if num_tokens > _MAX_UNEXPANDED_TOKENS and not batch_invariant:
+        return Cublas()
+    if product.itemsize > 2:
+        return Tiled(Tile(32, 64, 32, 4, 3))
+    if num_tokens > _MAX_THIN_TOKENS:
+        return Tiled(Tile(128, 128, 64, 8, 3))
+    tile = Tile(max(num_tokens, 16), 64, 128, 4, 4)
+    return Tiled(tile, 1 if batch_invariant else _num_splits(tile, product, card))
 
 
 def _vector(product: Product) -> Vector:

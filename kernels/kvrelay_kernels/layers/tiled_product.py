@@ -14,23 +14,35 @@ from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
 from kvrelay_kernels.layers.interface import Linear
 from kvrelay_kernels.layers.methods import Tile
+from kvrelay_kernels.layers.prefetch import prefetch
+from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.quantised.tiles import weight_tile
 
 _PREFETCH_BYTES = 6 << 20  # about what memory can deliver while a norm runs
 
 
 def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile) -> None:
-    """If `out` is [num_splits, num_tokens, out_features], each slice sums its share of the features."""
+    """If `out` is [num_splits, num_tokens, out_features], each slice sums its share of the features.
+
+    The inputs of a quantised matrix must be in the order of its slots.
+    """
+    weight = linear.weight
+    if isinstance(weight, Quantised):
+        stored, scales, form = weight.words, weight.scales, weight.constants
+    else:
+        stored, scales, form = weight, None, dict.fromkeys(("BITS", "SLOTS", "GROUP"), 0)
     num_tokens, in_features = inputs.shape
     num_splits = len(out) if out.ndim == 3 else 1
     span = in_features // num_splits
     # Each row is fetched in two pieces, which must start and end at multiples of 16 bytes.
-    aligned = span * inputs.itemsize % 16 == 0
-    row_bytes = min(_PREFETCH_BYTES // (len(linear.weight) * num_splits), span * inputs.itemsize)
+    span_bytes = stored.shape[1] * stored.itemsize // num_splits
+    aligned = span_bytes % 16 == 0
+    row_bytes = min(_PREFETCH_BYTES // (len(weight) * num_splits), span_bytes)
     piece_bytes = row_bytes // 256 * 128 if aligned and num_tokens <= tile.tokens else 0
     launch(
         _tiled_product,
-        (triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows), num_splits),
-        *(inputs, linear.weight, linear.bias, out),
+        (triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(weight), tile.rows), num_splits),
+        *(inputs, stored, scales, linear.bias, out),
         *(num_tokens, in_features, span, out.shape[-1], piece_bytes),
         TOKENS=tile.tokens,
         ROWS=tile.rows,
@@ -38,6 +50,7 @@ def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogu
         RAGGED=span % tile.depth != 0,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **form,
         **epilogue.flags,
         **dependent_launch_options(),
     )
@@ -47,6 +60,7 @@ def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogu
 def _tiled_product(
     inputs: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     num_tokens: int,
@@ -54,6 +68,9 @@ def _tiled_product(
     span: int,
     out_features: int,
     piece_bytes: int,
+    BITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUP: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -70,19 +87,26 @@ def _tiled_product(
     values_at = inputs + tokens * in_features + split * span + features
     row_starts = weight + rows[:, None].to(tl.int64) * in_features + split * span
     weights_at = row_starts + features
+    if scales is not None:
+        row_starts = weight + (rows[:, None].to(tl.int64) * SLOTS + split * span) * BITS // 16
+        num_rows = 2 * out_features if SWIGLU else out_features
 
     if DEPENDENT:
         if piece_bytes > 0:
-            _prefetch(row_starts.to(tl.int64) + tl.arange(0, 2)[None, :] * piece_bytes, piece_bytes)
+            prefetch(row_starts.to(tl.int64) + tl.arange(0, 2)[None, :] * piece_bytes, piece_bytes)
         gdc_wait()
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, span, DEPTH):
-        if RAGGED:
-            valid = features < span - start
-            values = tl.load(values_at + start, present & valid, other=0)
+        valid = features < span - start
+        values = tl.load(values_at + start, present & valid if RAGGED else present, other=0)
+        if scales is not None:
+            slot = split * span + start
+            weights = weight_tile(
+                weight, scales, rows, num_rows, slot, BITS, SLOTS, GROUP, DEPTH, values.dtype
+            )
+        elif RAGGED:
             weights = tl.load(weights_at + start, valid, other=0)
         else:
-            values = tl.load(values_at + start, present, other=0)
             weights = tl.load(weights_at + start)
         sums = tl.dot(weights, values.T, sums, input_precision="ieee")
     # Any earlier, and the next product's programs crowd onto the few SMs that have room.
@@ -100,15 +124,3 @@ def _tiled_product(
     if ADD:
         result += tl.load(out_at, inside).to(tl.float32)
     tl.store(out_at, result, inside)
-
-
-@triton.jit
-def _prefetch(addresses: tl.tensor, size_bytes: int) -> None:
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [addresses, size_bytes],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )

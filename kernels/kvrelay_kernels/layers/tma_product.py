@@ -25,6 +25,7 @@ def tma_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue,
     out_features = out.shape[1]
     halves = 2 if epilogue is Epilogue.SWIGLU else 1
     num_tiles = triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows)
+    assert isinstance(linear.weight, Tensor)
     weight = linear.weight.view(halves, out_features, in_features)
     launch(
         _tma_product,

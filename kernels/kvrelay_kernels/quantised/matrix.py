@@ -26,6 +26,7 @@ class Quantised:
     order: Tensor | None
     in_features: int
     bits: int
+    dtype: torch.dtype  # of the weights that it stands for, and so of the activations
 
     @classmethod
     def empty(
@@ -37,6 +38,7 @@ class Quantised:
         bits: int,
         ordered: bool,
         device: torch.device,
+        dtype: torch.dtype = torch.bfloat16,
     ) -> "Quantised":
         *experts, out_features, in_features = shape
         num_slots = num_groups * group_size
@@ -46,6 +48,7 @@ class Quantised:
             torch.empty(*experts, num_slots, dtype=torch.int32, device=device) if ordered else None,
             in_features,
             bits,
+            dtype,
         )
 
     @property

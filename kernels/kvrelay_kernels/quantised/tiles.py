@@ -40,7 +40,16 @@ def weight_tile(
         packed = tl.load(words_at, offsets < (SLOTS - start) // 32 * (2 * BITS), other=0)
         factors = tl.load(scales_at, firsts < SLOTS, other=0)
     runs = packed.reshape(rows.shape[0], DEPTH // SPAN, SPAN * BITS // 128, 8)
-    return unpack(runs, factors, BITS, DTYPE, SCALED=True).reshape(rows.shape[0], DEPTH)
+    factors = factors[:, :, None, None]
+    first = unpack(runs, factors, 0, BITS, DTYPE, SCALED=True)
+    second = unpack(runs, factors, 1, BITS, DTYPE, SCALED=True)
+    if BITS == 4:
+        third = unpack(runs, factors, 2, BITS, DTYPE, SCALED=True)
+        fourth = unpack(runs, factors, 3, BITS, DTYPE, SCALED=True)
+        planes = tl.join(tl.join(first, third), tl.join(second, fourth)).permute(0, 1, 2, 4, 5, 3)
+    else:
+        planes = tl.join(first, second).permute(0, 1, 2, 4, 3)
+    return planes.reshape(rows.shape[0], DEPTH)
 
 
 @triton.jit

@@ -1,0 +1,165 @@
+"""`vector_product` for a quantised matrix.
+
+A program has more rows, because what it does to its inputs must cost little beside so few bytes of weights.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+from kvrelay_kernels.dependent_launch import dependent_launch_options
+from kvrelay_kernels.launch import launch
+from kvrelay_kernels.layers.activation import silu_times
+from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
+from kvrelay_kernels.layers.interface import Linear, Norm
+from kvrelay_kernels.layers.methods import QuantisedVector
+from kvrelay_kernels.layers.prefetch import prefetch
+from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.quantised.run_sums import sum_bytes, sum_nibbles, sum_nibbles_as_integers, sum_rows
+
+
+def quantised_vector_product(
+    inputs: Tensor,
+    linear: Linear,
+    out: Tensor,
+    epilogue: Epilogue,
+    method: QuantisedVector,
+    norm: Norm | None = None,
+) -> None:
+    """The inputs must be in the order of the slots."""
+    weight = linear.weight
+    assert isinstance(weight, Quantised)
+    launch(
+        _quantised_vector_product,
+        (triton.cdiv(len(weight), method.rows),),
+        *(inputs, None if norm is None else norm.weight, weight.words, weight.scales, linear.bias, out),
+        0.0 if norm is None else norm.eps,
+        OUT_FEATURES=out.shape[1],
+        ROWS=method.rows,
+        RUNS=32 * method.num_warps,
+        AHEAD=method.ahead,
+        INTEGERS=method.integers,
+        PREFETCH=method.prefetch,
+        num_warps=method.num_warps,
+        **weight.constants,
+        **epilogue.flags,
+        **dependent_launch_options(),
+    )
+
+
+@triton.jit
+def _quantised_vector_product(
+    inputs: tl.tensor,
+    norm_weight: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    OUT_FEATURES: tl.constexpr,
+    BITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    RUNS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    INTEGERS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    ADD: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    DEPTH: tl.constexpr = RUNS * 128 // BITS
+    TURNS: tl.constexpr = (SLOTS + DEPTH - 1) // DEPTH
+    NUM_ROWS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
+    if DEPENDENT:
+        gdc_launch_dependents()
+    rows, columns = tile_rows(tl.program_id(0), OUT_FEATURES, ROWS, SWIGLU)
+    row_starts = words + rows.to(tl.int64) * (SLOTS * BITS // 16)
+    fetched = ()
+    for turn in tl.static_range(min(AHEAD, TURNS)):
+        fetched += (_fetch(row_starts, scales + rows, turn * DEPTH, NUM_ROWS, BITS, SLOTS, GROUP, RUNS),)
+    if DEPENDENT and PREFETCH and AHEAD < TURNS:
+        prefetch((row_starts + AHEAD * RUNS * 8).to(tl.int64), SLOTS * BITS // 8 - AHEAD * RUNS * 16)
+    if bias is not None:
+        biases = tl.load(bias + rows)
+
+    if DEPENDENT:
+        gdc_wait()
+    if ADD:
+        residual = tl.load(out + columns, columns < OUT_FEATURES)
+    sums = tl.zeros((ROWS, RUNS), tl.float32)
+    squares = tl.zeros((1, RUNS, 8), tl.float32)
+    for turn in tl.static_range(TURNS):
+        planes = ()
+        for plane in tl.static_range(16 // BITS):
+            values = _load_plane(inputs, turn * DEPTH, plane, BITS, SLOTS, RUNS)
+            if norm_weight is not None:
+                squares += values * values
+                values *= _load_plane(norm_weight, turn * DEPTH, plane, BITS, SLOTS, RUNS)
+            planes += (values,)
+        codes, factors = fetched[turn]
+        if BITS == 8:
+            sums += sum_bytes(codes, factors, planes)
+        elif INTEGERS and not inputs.dtype.element_ty.is_fp32() and cuda_capability_geq(8, 0):
+            sums += sum_nibbles_as_integers(codes, factors, planes)
+        else:
+            sums += sum_nibbles(codes, factors, planes)
+        if turn + AHEAD < TURNS:
+            fetched += (
+                _fetch(row_starts, scales + rows, (turn + AHEAD) * DEPTH, NUM_ROWS, BITS, SLOTS, GROUP, RUNS),
+            )
+
+    result = sum_rows(sums)
+    if norm_weight is not None:
+        result *= tl.rsqrt(tl.sum(tl.sum(squares, 2)) / SLOTS + eps)
+    if bias is not None:
+        result += biases.to(tl.float32)
+    if SWIGLU:
+        gate, up = result.reshape(ROWS // 2, 2).split()
+        result = silu_times(gate, up)
+    if ADD:
+        result += residual.to(tl.float32)
+    tl.store(out + columns, result, columns < OUT_FEATURES)
+
+
+@triton.jit
+def _fetch(
+    row_starts: tl.tensor,
+    first_scales: tl.tensor,
+    START: tl.constexpr,
+    NUM_ROWS: tl.constexpr,
+    BITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Codes [rows, RUNS, 16 bytes] and their scales [rows, RUNS]."""
+    ROWS: tl.constexpr = row_starts.shape[0]
+    WIDTH: tl.constexpr = 4 if BITS == 4 else 16
+    RUN: tl.constexpr = 128 // BITS
+    typed = row_starts.to(tl.pointer_type(tl.int32 if BITS == 4 else tl.uint8))
+    offsets = START // RUN * WIDTH + tl.arange(0, RUNS * WIDTH)[None, :]
+    codes = tl.load(
+        typed[:, None] + offsets, offsets < SLOTS // RUN * WIDTH, other=0, eviction_policy="evict_first"
+    )
+    groups = tl.minimum(START + tl.arange(0, RUNS) * RUN, SLOTS - 1) // GROUP
+    # Loaded flat, so that threads go along the runs here too.
+    factors = tl.load((first_scales[:, None] + groups[None, :] * NUM_ROWS).reshape(ROWS * RUNS))
+    return codes.reshape(ROWS, RUNS, WIDTH), factors.reshape(ROWS, RUNS)
+
+
+@triton.jit
+def _load_plane(
+    vector: tl.tensor,
+    START: tl.constexpr,
+    PLANE: tl.constexpr,
+    BITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    RUNS: tl.constexpr,
+) -> tl.tensor:
+    """float32 [1, RUNS, 8]: what goes with one place in each word of each run."""
+    slots = START + 8 * PLANE + tl.arange(0, RUNS)[None, :, None] * (128 // BITS)
+    return tl.load(vector + slots + tl.arange(0, 8)[None, None, :], slots < SLOTS, other=0).to(tl.float32)

@@ -1,0 +1,83 @@
+"""What lets a product that knows nothing of a form use it: weights at full width, and inputs in their order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
+from kvrelay_kernels.launch import launch
+from kvrelay_kernels.quantised.matrix import Quantised
+from kvrelay_kernels.quantised.tiles import input_tile, weight_tile
+
+_ROWS, _DEPTH = 8, 1024
+
+
+def expand(weight: Quantised) -> Tensor:
+    """[out_features, num_slots]"""
+    out = weight.words.new_empty(len(weight), weight.num_slots, dtype=weight.dtype)
+    launch(
+        _expand,
+        (triton.cdiv(len(weight), _ROWS), triton.cdiv(weight.num_slots, _DEPTH)),
+        *(weight.words, weight.scales, out, len(weight)),
+        ROWS=_ROWS,
+        DEPTH=_DEPTH,
+        **weight.constants,
+        **dependent_launch_options(),
+    )
+    return out
+
+
+def in_slot_order(inputs: Tensor, weight: Quantised) -> Tensor:
+    """[num_tokens, num_slots]"""
+    if weight.order is None:
+        return inputs
+    out = inputs.new_empty(len(inputs), weight.num_slots)
+    launch(
+        _reorder,
+        (len(inputs), triton.cdiv(weight.num_slots, _DEPTH)),
+        *(inputs, weight.order, out, weight.in_features),
+        SLOTS=weight.num_slots,
+        DEPTH=_DEPTH,
+        **dependent_launch_options(),
+    )
+    return out
+
+
+@triton.jit
+def _expand(
+    words: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    num_rows: int,
+    BITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), num_rows - 1)
+    start = tl.program_id(1) * DEPTH
+    weights = weight_tile(
+        words, scales, rows, num_rows, start, BITS, SLOTS, GROUP, DEPTH, out.dtype.element_ty
+    )
+    slots = start + tl.arange(0, DEPTH)[None, :]
+    wait_for_inputs(DEPENDENT)
+    tl.store(out + rows[:, None].to(tl.int64) * SLOTS + slots, weights, slots < SLOTS)
+
+
+@triton.jit
+def _reorder(
+    inputs: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    in_features: int,
+    SLOTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    token, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH
+    slots = start + tl.arange(0, DEPTH)[None, :]
+    wait_for_inputs(DEPENDENT)
+    values = input_tile(inputs + token * in_features, slots < SLOTS, order, start, SLOTS, DEPTH)
+    tl.store(out + token * SLOTS + slots, values, slots < SLOTS)

@@ -1,0 +1,167 @@
+"""The products of quantised matrices, against the reference's on the dequantised ones."""
+
+import pytest
+import torch
+
+from kvrelay_kernels.layers import Linear, Norm, Residual, select
+from kvrelay_kernels.mode import KernelMode
+from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.quantised.expansion import expand
+from tests.support.triton_targets import compile_for_cards
+
+FAST, DETERMINISTIC = KernelMode.FAST, KernelMode.DETERMINISTIC
+RELATIVE_ERROR = {torch.float32: 5e-6, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
+
+
+def random_matrix(num_rows, num_groups, group_size, bits, dtype, device, *, ordered=False):
+    """An ordered one has padding in a tenth of its slots."""
+    num_slots = num_groups * group_size
+    in_features = num_slots * 9 // 10 if ordered else num_slots
+    matrix = Quantised.empty(
+        (num_rows, in_features),
+        num_groups,
+        group_size,
+        bits=bits,
+        ordered=ordered,
+        dtype=dtype,
+        device=device,
+    )
+    scales = (0.5 + torch.rand(num_rows, num_groups, device=device)) * in_features**-0.5
+    if bits == 4:
+        codes = torch.randint(16, (num_rows, num_slots), dtype=torch.uint8, device=device)
+        matrix.fill(
+            slice(None), codes, (scales / 6).half().float(), torch.randint_like(codes[:, :num_groups], 16)
+        )
+    else:
+        codes = (torch.randn(num_rows, num_slots, device=device) * 70).to(torch.float8_e4m3fn)
+        matrix.fill(slice(None), codes.view(torch.uint8), scales / 70, None)
+    if ordered:
+        order = torch.randperm(num_slots, device=device)
+        matrix.order.copy_(order.where(order < in_features, -1))
+    return matrix
+
+
+def run_products(kernels, hidden, norm, linear, residual):
+    added = Residual(residual.clone())
+    kernels.add_linear(added, hidden, linear)
+    stored = kernels.norm_linear(Residual(hidden), norm, linear)
+    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), kernels.settle(added)
+
+
+def random_operands(matrix, num_tokens, *, bias):
+    def normal(*shape):
+        return torch.randn(shape, device=matrix.words.device).to(matrix.dtype)
+
+    num_rows, in_features = matrix.shape
+    linear = Linear(matrix, normal(num_rows) if bias else None)
+    return (
+        normal(num_tokens, in_features),
+        Norm(normal(in_features), 0.1),
+        linear,
+        normal(num_tokens, num_rows),
+    )
+
+
+def check_products(mode, hidden, norm, linear, residual):
+    wide = Linear(
+        linear.weight.dequantise(torch.float32), None if linear.bias is None else linear.bias.float()
+    )
+    expected = run_products(
+        select(KernelMode.REFERENCE),
+        hidden.float(),
+        Norm(norm.weight.float(), norm.eps),
+        wide,
+        residual.float(),
+    )
+    for actual, exact in zip(
+        run_products(select(mode), hidden, norm, linear, residual), expected, strict=True
+    ):
+        errors = (actual.float() - exact).norm(dim=-1) / exact.norm(dim=-1)
+        assert errors.max() < RELATIVE_ERROR[actual.dtype]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("mode", "num_tokens", "num_rows", "groups", "dtype", "ordered"),
+    [
+        (FAST, 1, 38, (35, 128), torch.bfloat16, False),
+        (FAST, 1, 38, (5, 32), torch.float16, True),
+        (FAST, 1, 22, (3, 64), torch.float32, False),
+        (FAST, 3, 100, (4, 128), torch.bfloat16, False),
+        (FAST, 17, 70, (7, 32), torch.float16, True),
+        (DETERMINISTIC, 70, 70, (3, 32), torch.bfloat16, True),
+        (DETERMINISTIC, 1, 70, (2, 64), torch.float32, False),
+    ],
+)
+def test_products_match_the_reference(device, bits, mode, num_tokens, num_rows, groups, dtype, ordered):
+    matrix = random_matrix(num_rows, *groups, bits, dtype, device, ordered=ordered)
+    check_products(mode, *random_operands(matrix, num_tokens, bias=ordered or dtype == torch.float32))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_many_tokens_go_through_an_expanded_matrix(device, bits):
+    matrix = random_matrix(70, 3, 64, bits, torch.float16, device)
+    hidden, _, linear, residual = random_operands(matrix, 2000, bias=True)
+    exact = residual + hidden.float() @ matrix.dequantise(torch.float32).T + linear.bias
+    select(FAST).add_linear(Residual(residual), hidden, linear)
+    torch.testing.assert_close(residual.float(), exact, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", RELATIVE_ERROR)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_code_expands_exactly(device, bits, dtype):
+    matrix = Quantised.empty((16, 256), 2, 128, bits=bits, ordered=False, dtype=dtype, device=device)
+    numbers = torch.arange(256, device=device).expand(16, 256)
+    zeros = torch.arange(16, device=device)[:, None].expand(16, 2)
+    codes = numbers % 16 if bits == 4 else numbers.where(numbers & 0x7F != 0x7F, 0)  # which is NaN
+    scales = torch.full((16, 2), 0.25, device=device)
+    matrix.fill(slice(None), codes.byte(), scales, zeros.byte() if bits == 4 else None)
+    exact = (codes - zeros[:, :1] if bits == 4 else codes.byte().view(torch.float8_e4m3fn)).to(dtype) / 4
+    assert torch.equal(expand(matrix), exact)
+    assert torch.equal(matrix.dequantise(dtype), exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [4, 8])
+def test_deterministic_products_do_not_depend_on_the_batch(device, bits):
+    matrix = random_matrix(1024, 32, 128, bits, torch.bfloat16, device)
+    hidden, norm, linear, residual = random_operands(matrix, 700, bias=False)
+    together = run_products(select(DETERMINISTIC), hidden, norm, linear, residual)
+    for count in (1, 20, 40, 100):
+        alone = run_products(select(DETERMINISTIC), hidden[-count:], norm, linear, residual[-count:])
+        assert all(torch.equal(some, whole[-count:]) for some, whole in zip(alone, together, strict=True))
+
+
+def launch_products(cases):
+    for mode, bits, dtype, group_size, token_counts in cases:
+        kernels, ordered = select(mode), group_size == 32
+        matrix = Quantised.empty(
+            (6144, 4096),
+            4096 // group_size,
+            group_size,
+            bits=bits,
+            ordered=ordered,
+            dtype=dtype,
+            device="meta",
+        )
+        for num_tokens in token_counts or kernels.variant_token_counts([Linear(matrix)]):
+            hidden, norm, linear, _ = random_operands(matrix, num_tokens, bias=False)
+            kernels.norm_swiglu(Residual(hidden), norm, linear)
+
+
+def test_both_forms_compile_for_ampere_and_hopper():
+    cases = [(FAST, 4, torch.float16, 128, [1, 8]), (FAST, 8, torch.bfloat16, 128, [8])]
+    compile_for_cards(launch_products, cases, capabilities=[86, 90])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_variant_fits_every_card(bits):
+    forms = [(FAST, torch.bfloat16, 128), (DETERMINISTIC, torch.float16, 32), (FAST, torch.float32, 64)]
+    compile_for_cards(launch_products, [(mode, bits, dtype, size, None) for mode, dtype, size in forms])
