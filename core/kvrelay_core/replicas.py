@@ -7,6 +7,7 @@ from itertools import takewhile
 from kvrelay_core.connector import Connector
 from kvrelay_core.events import Events, SequenceId
 from kvrelay_core.keys import PageKey
+from kvrelay_core.plan import StepShape
 from kvrelay_core.request import Continuation, EndReason
 from kvrelay_core.scheduler import Scheduler
 from kvrelay_core.step import Step
@@ -91,7 +92,7 @@ def schedule_together(schedulers: Sequence[Scheduler]) -> list[Step | None]:
     shapes = [step.plan.own_shape for step in steps if step is not None and step.plan.num_tokens]
     if len(steps) == 1 or not shapes:
         return steps
-    shape = shapes[0]._make(map(max, zip(*shapes, strict=True)))
+    shape = StepShape(*map(max, zip(*shapes, strict=True)))
     whole = [step or Step() for step in steps]
     for step in whole:
         step.plan.shape = shape

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C import _distributed_c10d as dist  # the backends themselves, without torch's global registry
 
 from kvrelay_core.config import EngineConfig
 from kvrelay_engine.hardware import Hardware
@@ -27,7 +27,7 @@ def open_mesh(config: EngineConfig, seat: Seat, hardware: Hardware) -> Mesh:
             options: Any = dist.ProcessGroupNCCL.Options()
             options._timeout = _NO_TIMEOUT
             return _Backend(dist.ProcessGroupNCCL(names, rank, size, options), store)
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=seat.address)]
         options._timeout, options._threads = _NO_TIMEOUT, 1
         return _Backend(dist.ProcessGroupGloo(names, rank, size, options), store)
