@@ -22,7 +22,7 @@ def assert_matches(results, oracle, prompts=PROMPTS):
 
 
 @pytest.mark.parametrize("layout", [SPLIT_EXPERTS, WHOLE_EXPERTS], ids=["split", "whole"])
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next"])
 def test_tensor_ranks_give_transformers_logits(checkpoint, oracle, family, layout):
     folder = checkpoint(family)
     results = on_ranks(lambda mesh: Steps(load(folder, mesh=mesh), PROMPTS).run([17, 1], 3), **layout)
@@ -42,7 +42,7 @@ def run_replica(model, prompt, chunk, num_steps, step_tokens):
     return torch.cat(logits)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "qwen3_next"])
 def test_replicas_with_unequal_and_empty_steps_give_transformers_logits(checkpoint, oracle, family):
     folder = checkpoint(family)
 
@@ -51,6 +51,14 @@ def test_replicas_with_unequal_and_empty_steps_give_transformers_logits(checkpoi
         return run_replica(load(folder, mesh=mesh), PROMPTS[replica], (11, 5)[replica], 4, step_tokens=11)
 
     assert_matches(on_ranks(work, **REPLICAS)[1::2], oracle(folder))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_triton_kernels_give_transformers_logits(checkpoint, oracle):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    folder, prompts = checkpoint("qwen3_moe"), [random_prompt(7)]
+    model = load(folder, mode=KernelMode.FAST, device=device)
+    assert_matches(Steps(model, prompts, device).run([6], padding=1), oracle(folder), prompts)
 
 
 def test_deterministic_logits_ignore_the_replica_and_the_step(checkpoint):

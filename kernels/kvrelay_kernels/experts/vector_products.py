@@ -169,7 +169,7 @@ def _add_down(
     token = tl.program_id(1).to(tl.int64)
     columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows, features = tl.minimum(columns, SIZE - 1)[:, None], tl.arange(0, DEPTH)[None, :]
-    fetched = ()
+    fetched = ()  # type: tuple[tuple[tl.tensor, tl.tensor], ...]
     for place in tl.static_range(TOP_K):
         index = tl.load(experts + token * TOP_K + place, cache_modifier=".cg").to(tl.int64) - first_held
         valid = features < tl.where((index >= 0) & (index < num_held), INNER_SIZE, 0)
