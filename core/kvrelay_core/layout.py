@@ -26,6 +26,15 @@ class CacheGroup:
     first_token: int = 0
     token_stride: int = 1
 
+    def tokens(self, page_size: int) -> range:
+        """Those of a page that this rank holds."""
+        return range(1) if self.recurrent else range(self.first_token, page_size, self.token_stride)
+
+    def entry_bytes(self, page_size: int) -> int:
+        """The slab's last dimension."""
+        num_entries = len(self.layers) * self.planes * len(self.heads) * len(self.tokens(page_size))
+        return self.page_bytes // num_entries
+
 
 @dataclass(frozen=True, slots=True)
 class CacheLayout:

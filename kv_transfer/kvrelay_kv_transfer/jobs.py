@@ -26,17 +26,17 @@ class Progress:
 
 
 class ThreadJob:
-    """Its thread uses pages and slots only inside `touching`, and never waits for a peer or a disk there."""
+    """Its threads use pages and slots only inside `touching`, and never wait for a peer or a disk there."""
 
     def __init__(self, num_pages: int, progress: Progress, wake: Callable[[], None]) -> None:
         self.arrived = [False] * num_pages
         self.busy_s = 0.0
         self.cancelled = False
-        self._interrupt: Callable[[], None] | None = None  # unblocks its thread; must not block
+        self._interrupts: list[Callable[[], None]] = []  # each unblocks a thread, and must not block
         self._progress = progress
         self._wake = wake
         self._lock = threading.Lock()
-        self._touching = False
+        self._num_touching = 0
         self._finished = False
 
     @property
@@ -47,13 +47,13 @@ class ThreadJob:
         if not (self._finished or self.cancelled):
             return None
         with self._lock:
-            return None if self._touching else list(self.arrived)
+            return None if self._num_touching else list(self.arrived)
 
     def cancel(self) -> None:
         with self._lock:
             self.cancelled = True
-            if self._interrupt is not None:
-                self._interrupt()
+            for interrupt in self._interrupts:
+                interrupt()
         self._wake()
 
     @contextmanager
@@ -61,24 +61,26 @@ class ThreadJob:
         with self._lock:
             if self.cancelled:
                 raise CancelledError
-            self._interrupt = interrupt
+            if interrupt is not None:
+                self._interrupts.append(interrupt)
         try:
             yield
         finally:
-            with self._lock:
-                self._interrupt = None
+            if interrupt is not None:
+                with self._lock:
+                    self._interrupts.remove(interrupt)
 
     @contextmanager
     def touching(self) -> Iterator[None]:
         with self._lock:
             if self.cancelled:
                 raise CancelledError
-            self._touching = True
+            self._num_touching += 1
         try:
             yield
         finally:
             with self._lock:
-                self._touching = False
+                self._num_touching -= 1
             if self.cancelled:
                 self._wake()
 
@@ -93,16 +95,21 @@ class ThreadJob:
         self._wake()
 
     def run(self, route: str, work: Callable[["ThreadJob"], None]) -> None:
-        try:
+        with self.guarded(route):
             if not self.cancelled:
                 work(self)
+        self.finish()
+
+    @contextmanager
+    def guarded(self, route: str) -> Iterator[None]:
+        """Whatever goes wrong inside is a miss."""
+        try:
+            yield
         except CancelledError:
             pass
         except Exception:
             logger.exception("A KV copy (%s) failed. Its pages will be recomputed.", route)
             metrics.FAILURES.labels(route, "error").inc()
-        finally:
-            self.finish()
 
 
 class JobQueue:

@@ -1,5 +1,6 @@
 """The connector's Prometheus metrics. A route is a tier (cpu, disk) or a transport (ipc, nccl, tcp)."""
 
+import uuid
 from collections.abc import Callable
 from typing import Literal
 
@@ -17,6 +18,26 @@ UNSAVED = Counter("kvrelay_kv_unsaved_pages", "Pages that a busy tier was not gi
 DECLINED = Counter("kvrelay_kv_fetches_declined", "Times that computing looked cheaper than a pull.")
 TIER_BYTES = Gauge("kvrelay_kv_tier_bytes", "Bytes of KV in a tier.", ["tier"])
 TIER_CAPACITY = Gauge("kvrelay_kv_tier_capacity_bytes", "Bytes of KV that a tier can hold now.", ["tier"])
+
+_COUNTERS = (_BYTES, _SECONDS, HITS, MISSES, FAILURES, FALLBACKS, UNSAVED, DECLINED)
+REGISTRY_ID = uuid.uuid4().hex  # tells a rank that shares these counters from one that has its own
+
+
+def totals() -> dict[str, float]:
+    """Every count of this process, under a name that `add` understands."""
+    return {
+        " ".join([str(number), *sample.labels.values()]): sample.value
+        for number, counter in enumerate(_COUNTERS)
+        for family in counter.collect()
+        for sample in family.samples
+        if sample.name.endswith("_total")
+    }
+
+
+def add(name: str, amount: float) -> None:
+    number, *labels = name.split()
+    counter = _COUNTERS[int(number)]
+    (counter.labels(*labels) if labels else counter).inc(amount)
 
 
 def export_tier(tier: str, usage: Callable[[], tuple[int, int]]) -> None:

@@ -1,7 +1,7 @@
 """What the connector asks of its tiers and of the network. No call here blocks or raises."""
 
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
 from kvrelay_core.connector import PullId, PullRequested
@@ -11,7 +11,9 @@ from kvrelay_core.layout import PageId
 Slot: TypeAlias = int  # room for one page in host memory
 
 
-class Tier(Enum):
+class Tier(IntEnum):
+    """The fastest first."""
+
     POOL = auto()
     HOST = auto()
     DISK = auto()

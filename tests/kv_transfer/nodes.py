@@ -63,69 +63,53 @@ def wait_until(condition, timeout_s=PATIENCE_S):
     return value
 
 
-class Node:
-    """A thread polls the connector as a worker's loop would, and answers pulls from `published`."""
+def make_pools(layout, device="cpu"):
+    return [
+        torch.zeros(
+            (layout.num_snapshots if group.recurrent else layout.num_pages, group.page_bytes),
+            dtype=torch.uint8,
+            device=device,
+        )
+        for group in layout.groups
+    ]
 
-    def __init__(self, layout=UNEQUAL, *, device="cpu", host="127.0.0.1", port=0, **options):
-        self.layout = layout
-        self.pools = [
-            torch.zeros(
-                (layout.num_snapshots if group.recurrent else layout.num_pages, group.page_bytes),
-                dtype=torch.uint8,
-                device=device,
-            )
-            for group in layout.groups
-        ]
+
+def slabs_of(layout, pools, page):
+    """Each group that has a slab of this page, with that slab."""
+    snapshot = page >= layout.num_pages
+    index = page - layout.num_pages * snapshot
+    pairs = zip(layout.groups, pools, strict=True)
+    return [(group, pool[index]) for group, pool in pairs if group.recurrent == snapshot]
+
+
+def split_options(options):
+    """A transfer config, and the other arguments of `open_connectors`."""
+    others = {
+        "fingerprint": "model",
+        "pairing": {},
+        "credentials": ClusterCredentials("s3cret"),
+        "compute_s_per_page": lambda: None,
+        "host": "127.0.0.1",
+        "port": 0,
+    }
+    others = {name: options.pop(name, default) for name, default in others.items()}
+    return TransferConfig(**{"cpu_cache_bytes": 0, "timeout_s": 30, **options}), others
+
+
+class Driver:
+    """A thread polls a connector as a worker's loop would, and answers pulls from `published`."""
+
+    def __init__(self, connector, news):
+        self.connector = connector
         self.published = {}
         self.serving = set()
         self.answering = True
         self._ended = {}
-        self._news = threading.Event()
+        self._news = news
         self._changed = threading.Condition()
         self._closed = False
-        self._settle()
-        identity = {
-            "fingerprint": "model",
-            "pairing": {},
-            "credentials": ClusterCredentials("s3cret"),
-            "compute_s_per_page": lambda: None,
-        }
-        identity = {name: options.pop(name, default) for name, default in identity.items()}
-        config = TransferConfig(**{"cpu_cache_bytes": 0, "timeout_s": 30, **options})
-        self.connector = open_connector(
-            config, layout, self.pools, host=host, port=port, wake=self._news.set, **identity
-        )
-        self.port = self.connector.port
-        self.address = join_address(host, self.port)
         self._thread = threading.Thread(target=self._loop, daemon=True)
         self._thread.start()
-
-    def publish(self, keys, pages):
-        """Give each page the bytes that belong to its key."""
-        for key, page in zip(keys, pages, strict=True):
-            for slab, content in zip(self.slabs(page), self._contents(key, page), strict=True):
-                slab.copy_(content)
-        self._settle()
-        self.published.update(zip(keys, pages, strict=True))
-
-    def has(self, keys, pages):
-        """Whether each page holds the bytes that belong to its key."""
-        return [
-            all(map(torch.equal, self.slabs(page), self._contents(key, page)))
-            for key, page in zip(keys, pages, strict=True)
-        ]
-
-    def wipe(self):
-        self.published.clear()
-        for pool in self.pools:
-            pool.zero_()
-        self._settle()
-
-    def slabs(self, page):
-        snapshot = page >= self.layout.num_pages
-        index = page - self.layout.num_pages * snapshot
-        pairs = zip(self.layout.groups, self.pools, strict=True)
-        return [pool[index] for group, pool in pairs if group.recurrent == snapshot]
 
     def call(self, method, *arguments):
         with self._changed:
@@ -148,24 +132,12 @@ class Node:
     def wait_idle(self):
         wait_until(lambda: self.call("__getattribute__", "num_copies") == 0)
 
-    def close(self):
+    def close(self, timeout_s=PATIENCE_S):
         if not self._closed:
             self._closed = True
             self._news.set()
             self._thread.join()
-            self.connector.close(PATIENCE_S)
-
-    def _contents(self, key, page):
-        device = self.pools[0].device
-        generator = torch.Generator(device).manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:7]))
-        return [
-            torch.randint(256, slab.shape, dtype=torch.uint8, device=device, generator=generator)
-            for slab in self.slabs(page)
-        ]
-
-    def _settle(self):
-        if self.pools[0].is_cuda:
-            torch.cuda.current_stream().synchronize()
+            self.connector.close(timeout_s)
 
     def _loop(self):
         while not self._closed:
@@ -182,6 +154,56 @@ class Node:
                         assert event.copy not in self._ended
                         self._ended[event.copy] = event.sources
                 self._changed.notify_all()
+
+
+class Node(Driver):
+    """A worker of one rank."""
+
+    def __init__(self, layout=UNEQUAL, *, device="cpu", **options):
+        self.layout = layout
+        self.pools = make_pools(layout, device)
+        settle(self.pools)
+        (config, others), news = split_options(options), threading.Event()
+        super().__init__(open_connector(config, layout, self.pools, wake=news.set, **others), news)
+        self.port = self.connector.port
+        self.address = join_address(others["host"], self.port)
+
+    def publish(self, keys, pages):
+        """Give each page the bytes that belong to its key."""
+        for key, page in zip(keys, pages, strict=True):
+            for slab, content in zip(self.slabs(page), self._contents(key, page), strict=True):
+                slab.copy_(content)
+        settle(self.pools)
+        self.published.update(zip(keys, pages, strict=True))
+
+    def has(self, keys, pages):
+        """Whether each page holds the bytes that belong to its key."""
+        return [
+            all(map(torch.equal, self.slabs(page), self._contents(key, page)))
+            for key, page in zip(keys, pages, strict=True)
+        ]
+
+    def wipe(self):
+        self.published.clear()
+        for pool in self.pools:
+            pool.zero_()
+        settle(self.pools)
+
+    def slabs(self, page):
+        return [slab for _, slab in slabs_of(self.layout, self.pools, page)]
+
+    def _contents(self, key, page):
+        device = self.pools[0].device
+        generator = torch.Generator(device).manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:7]))
+        return [
+            torch.randint(256, slab.shape, dtype=torch.uint8, device=device, generator=generator)
+            for slab in self.slabs(page)
+        ]
+
+
+def settle(pools):
+    if pools[0].is_cuda:
+        torch.cuda.current_stream().synchronize()
 
 
 class Remote:

@@ -15,6 +15,7 @@ from kvrelay_kv_transfer.network.frames import ProtocolError, RefusedError
 fuzz = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 tokens = st.binary(min_size=32, max_size=32)
 u32, u64 = st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1)
+entries = st.lists(st.tuples(u32, u64), min_size=1)
 messages = st.one_of(
     st.builds(frames.Hello, tokens),
     st.builds(frames.Credentials, tokens, st.dictionaries(st.text(), st.text())),
@@ -23,9 +24,10 @@ messages = st.one_of(
     st.builds(frames.Pull, st.lists(tokens)),
     st.builds(
         lambda entries, offset: frames.Chunk(*zip(*entries, strict=True), offset),
-        st.lists(st.tuples(u32, u64), min_size=1),
+        entries,
         u64,
     ),
+    st.builds(lambda entries: frames.Loan(*zip(*entries, strict=True)), entries),
     st.just(frames.Taken()),
     st.just(frames.End()),
 )
@@ -83,5 +85,5 @@ def test_an_oversized_frame_is_refused_before_it_is_read():
 
 
 def test_another_version_is_refused_by_name():
-    with pytest.raises(RefusedError, match="version 2 of the KV protocol and the other version 1"):
-        decode(sealed(0, bytes(32), version=2))
+    with pytest.raises(RefusedError, match="version 1 of the KV protocol and the other version 2"):
+        decode(sealed(0, bytes(32), version=1))

@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 
 from kvrelay_cli.ports import reserve_port
-from tests.kv_transfer.link import FaultyLink
 from tests.kv_transfer.workers import MeteredWorker, gaps_s, transport_flags, warm_up
 from tests.support.checkpoints import random_prompt
+from tests.support.proxy import Proxy
 from tests.support.servers import Cluster
 
 pytestmark = pytest.mark.gpu
@@ -35,7 +35,7 @@ def generate(server, prompt, max_tokens=16, **params):
 @pytest.mark.parametrize("route", ["ipc", "nccl", "tcp"])
 def test_decode_goes_on_when_the_sender_fails_during_a_hand_off(cluster, opened, route, fault):
     kv_port = reserve_port(cluster.host, cluster)
-    link = opened(FaultyLink(f"127.0.0.1:{kv_port}"))
+    link = opened(Proxy(f"127.0.0.1:{kv_port}"))
     flags = (*FLAGS, *transport_flags(route), "--kv-cache-size", "1GiB", "--cpu-cache-size", 0)
     prefill = MeteredWorker(
         cluster, "prefill", *flags, "--kv-port", kv_port, "--advertised-kv-address", link.address
@@ -53,8 +53,7 @@ def test_decode_goes_on_when_the_sender_fails_during_a_hand_off(cluster, opened,
     gaps = gaps_s(bystander)
     next(gaps)
     before = decode.metric("bytes_total", direction="in")
-    link.before_next_reply.append(partial(prefill.process.signal, fault))
-    with ThreadPoolExecutor() as pool:
+    with link.fault(partial(prefill.process.signal, fault), after_bytes=0), ThreadPoolExecutor() as pool:
         victim = pool.submit(generate, server, prompts[1])
         seen_s = []
         while not victim.done() and (gap_s := next(gaps, None)) is not None:
@@ -65,7 +64,6 @@ def test_decode_goes_on_when_the_sender_fails_during_a_hand_off(cluster, opened,
 
     print(f"{route}, {fault.name}: the longest gap in another stream was {max(seen_s):.3f} s")
     assert max(seen_s) < TIMEOUT_S / 2
-    assert not link.before_next_reply
     assert decode.metric("bytes_total", direction="in") - before < 4096 * BYTES_PER_TOKEN
     assert outputs == [generate(server, prompt, cache_salt="computed alone") for prompt in prompts]
     server.wait_idle()

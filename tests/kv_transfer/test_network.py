@@ -1,5 +1,6 @@
 """Pulls between real connectors over TCP."""
 
+import math
 import socket
 import threading
 from contextlib import closing
@@ -23,7 +24,6 @@ from kvrelay_kv_transfer.network.frames import (
 )
 from kvrelay_kv_transfer.network.handshake import greet_puller
 from kvrelay_rpc.credentials import ClusterCredentials
-from tests.kv_transfer.link import FaultyLink
 from tests.kv_transfer.nodes import (
     PATIENCE_S,
     RECORD_BYTES,
@@ -33,6 +33,7 @@ from tests.kv_transfer.nodes import (
     metric,
     wait_until,
 )
+from tests.support.proxy import Proxy
 
 PEER = Source.PEER
 KEYS, PAGES, INTO = make_keys(4), [7, 3, 60, 4], [1, 2, 9, 5]
@@ -43,6 +44,11 @@ def holder(node):
     holder = node()
     holder.publish(KEYS, PAGES)
     return holder
+
+
+@pytest.fixture
+def link(holder, opened):
+    return opened(Proxy(holder.address))
 
 
 def assert_pulls_all(puller, *addresses):
@@ -126,39 +132,38 @@ def test_silent_connections_keep_no_peer_out(node, holder, opened):
 
 
 @pytest.mark.parametrize("fault", ["cut", "flip"])
-@pytest.mark.parametrize("at", [5, 100, 2 * RECORD_BYTES])
-def test_a_passing_fault_on_the_link_costs_only_a_retry(node, holder, opened, fault, at):
-    link = opened(FaultyLink(holder.address, fault, at))
-    assert_pulls_all(node(), link.address)
-    assert link.struck.is_set()
+@pytest.mark.parametrize("at", [5, 100, 400, 900, 2 * RECORD_BYTES])
+def test_a_passing_fault_on_the_link_costs_only_a_retry(node, link, fault, at):
+    with link.fault(fault, after_bytes=at):
+        assert_pulls_all(node(), link.address)
 
 
-def test_a_link_that_is_always_cut_delivers_nothing_and_the_pull_ends(node, holder, opened):
-    link = opened(FaultyLink(holder.address, "cut", 1000, num_connections=100))
-    assert node().load(KEYS, INTO, link.address) == [None] * 4
+def test_a_link_that_is_always_cut_delivers_nothing_and_the_pull_ends(node, holder, link):
+    with link.fault("cut", after_bytes=RECORD_BYTES, times=math.inf):
+        assert node().load(KEYS, INTO, link.address) == [None] * 4
     wait_until(lambda: not holder.serving)
 
 
-def test_h1_stalled_pulls_end_by_the_pullers_own_deadline(node, holder, opened):
-    link, puller = opened(FaultyLink(holder.address, "stall", 1000, num_connections=100)), node(timeout_s=1)
-    copies = [
-        puller.call("load", [key], [page], [link.address]) for key, page in zip(KEYS, INTO, strict=True)
-    ]
-    assert [puller.wait(copy) for copy in copies] == [[None]] * 4
+def test_h1_stalled_pulls_end_by_the_pullers_own_deadline(node, link):
+    puller = node(timeout_s=1)
+    with link.fault("stall", after_bytes=RECORD_BYTES // 2, times=math.inf):
+        copies = [
+            puller.call("load", [key], [page], [link.address]) for key, page in zip(KEYS, INTO, strict=True)
+        ]
+        assert [puller.wait(copy) for copy in copies] == [[None]] * 4
 
 
-def test_h2_the_bytes_of_a_cancelled_pull_land_nowhere(node, holder, opened):
-    link, puller = opened(FaultyLink(holder.address, "stall", 1000)), node(timeout_s=10 * PATIENCE_S)
-    copy = puller.call("load", KEYS, INTO, [link.address])
-    assert link.struck.wait(PATIENCE_S)
-    puller.call("cancel", copy)
-    assert puller.wait(copy) == [None] * 4
+def test_h2_the_bytes_of_a_cancelled_pull_land_nowhere(node, holder, link):
+    puller, others = node(timeout_s=10 * PATIENCE_S), make_keys(4, start=50)
+    with link.fault("stall", after_bytes=RECORD_BYTES) as stall:
+        copy = puller.call("load", KEYS, INTO, [link.address])
+        assert stall.struck.wait(PATIENCE_S)
+        puller.call("cancel", copy)
+        assert puller.wait(copy) == [None] * 4
 
-    others = make_keys(4, start=50)
-    holder.publish(others, range(20, 24))
-    assert puller.load(others, INTO, link.address) == [PEER] * 4
-    link.resume.set()
-    assert link.drained.wait(PATIENCE_S)
+        holder.publish(others, range(20, 24))
+        assert puller.load(others, INTO, link.address) == [PEER] * 4
+    wait_until(lambda: link.num_connections == 1)
     assert all(puller.has(others, INTO))
 
 
@@ -176,12 +181,13 @@ def test_h3_a_peer_restarted_on_its_old_port_is_pulled_from_at_once(node, holder
 def test_a_puller_that_stops_reading_holds_no_page_for_long(node, opened):
     holder, puller = node(timeout_s=1), node(timeout_s=10 * PATIENCE_S)
     holder.publish(KEYS, PAGES)
-    link = opened(FaultyLink(holder.address, "stall", 1000, num_connections=100))
-    copy = puller.call("load", KEYS * 200, INTO * 200, [link.address])  # more than the sockets can buffer
+    link = opened(Proxy(holder.address))
+    with link.fault("stall", after_bytes=RECORD_BYTES, times=math.inf) as stall:
+        copy = puller.call("load", KEYS * 200, INTO * 200, [link.address])  # more than the sockets can buffer
 
-    assert link.struck.wait(PATIENCE_S)
-    holder.wait_idle()
-    puller.call("cancel", copy)
+        assert stall.struck.wait(PATIENCE_S)
+        holder.wait_idle()
+        puller.call("cancel", copy)
 
 
 def test_a_holder_whose_loop_was_stuck_recovers(node):
@@ -197,14 +203,18 @@ def test_a_holder_whose_loop_was_stuck_recovers(node):
 
 @pytest.mark.parametrize("positions", [[4], [0, 0], [0, 3]], ids=["unasked", "twice", "two kinds"])
 def test_a_server_that_breaks_the_protocol_writes_nothing(node, opened, positions):
-    puller, listener = node(), opened(socket.create_server(("127.0.0.1", 0)))
+    puller, listener, asked = node(), opened(socket.create_server(("127.0.0.1", 0))), []
 
     def serve_once():
+        with closing(Channel(listener.accept()[0], PATIENCE_S)) as channel:
+            greet_puller(channel, puller.connector._server._identity)
+            channel.expect(Setup)
+            channel.send(Setup(puller.connector._server._directory.encode()))
         with closing(Channel(listener.accept()[0], PATIENCE_S)) as channel:
             listener.close()
             greet_puller(channel, puller.connector._server._identity)
             channel.send(channel.expect(Setup))
-            channel.expect(Pull)
+            asked.append(channel.expect(Pull))
             try:
                 channel.send(Chunk(positions, [0] * len(positions)))
                 channel.send_bytes(memoryview(b"\xff" * RECORD_BYTES * len(positions)))
@@ -216,6 +226,7 @@ def test_a_server_that_breaks_the_protocol_writes_nothing(node, opened, position
     threading.Thread(target=serve_once, daemon=True).start()
 
     assert puller.load([*KEYS[:3], make_snapshot_key()], [1, 2, 3, 64], address) == [None] * 4
+    assert asked
     assert not any(pool.any() for pool in puller.pools)
 
 

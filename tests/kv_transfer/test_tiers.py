@@ -5,7 +5,7 @@ import pytest
 from kvrelay_core.connector import Source
 from kvrelay_core.errors import StartupError
 from kvrelay_kv_transfer.memory.cuda_driver import CudaError
-from kvrelay_kv_transfer.memory.host_memory import HostMemory
+from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes
 from tests.kv_transfer.nodes import RECORD_BYTES, UNEQUAL, make_keys, make_snapshot_key, metric, wait_until
 
@@ -156,7 +156,7 @@ class Pinner:
 @pytest.mark.parametrize("limit_bytes", [GIB, 40 << 20])
 def test_a_slot_is_usable_only_once_it_lies_within_one_pinned_range(caplog, limit_bytes):
     pinner = Pinner(limit_bytes)
-    memory = HostMemory(UNEQUAL, 256 << 20, pinner)
+    memory = HostMemory(UNEQUAL, count_slots(UNEQUAL, 256 << 20), pinner)
     wait_until(lambda: "The CPU tier stays at" in caplog.text or memory.slots(True).stop == memory.num_slots)
     memory.stop_pinning()
 

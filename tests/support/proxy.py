@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvrelay_rpc.addresses import join_address, split_address
@@ -10,11 +11,12 @@ from kvrelay_rpc.addresses import join_address, split_address
 
 @dataclass
 class Fault:
-    kind: str  # stall, cut or flip
+    kind: str | Callable[[], None]  # stall, cut or flip; or something to do before the bytes go on
     after_bytes: int  # counted over all connections, from the fault's start or its last strike
     times: float
     num_strikes: int = 0
     num_bytes: int = 0
+    struck: threading.Event = field(default_factory=threading.Event)
     over: threading.Event = field(default_factory=threading.Event)
 
 
@@ -26,6 +28,7 @@ class Proxy:
         self.address = join_address(host, self.port)
         self._lock = threading.Lock()
         self._fault = None
+        self.num_connections = 0  # that are still open
         self._sockets = [self._listener]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -44,6 +47,9 @@ class Proxy:
         return self
 
     def __exit__(self, *error):
+        self.close()
+
+    def close(self):
         for end in self._sockets:
             _hang_up(end)
             end.close()
@@ -65,12 +71,19 @@ class Proxy:
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         threading.Thread(target=_relay, args=[client, server, socket.socket.sendall], daemon=True).start()
+        with self._lock:
+            self.num_connections += 1
         _relay(server, client, self._send_downstream)
+        with self._lock:
+            self.num_connections -= 1
 
     def _send_downstream(self, client, data):
         while strike := self._next_strike(len(data)):
             fault, offset = strike
             client.sendall(data[:offset])
+            fault.struck.set()
+            if callable(fault.kind):
+                fault.kind()
             if fault.kind == "cut":
                 raise ConnectionAbortedError
             if fault.kind == "stall":

@@ -94,11 +94,13 @@ class CudaDriver:
         self._call("cuMemAlloc_v2", byref(address), c_size_t(size_bytes))
         return _as_tensor(address.value, size_bytes)
 
-    def export_memory(self, memory: Tensor) -> bytes:
+    def export_memory(self, memory: Tensor) -> tuple[bytes, int]:
+        """A handle for the whole allocation that holds it, and its offset there."""
         self.bind_thread()
-        handle = _IpcHandle()
-        self._call("cuIpcGetMemHandle", byref(handle), c_uint64(memory.data_ptr()))
-        return bytes(handle)
+        handle, base = _IpcHandle(), c_uint64()
+        self._call("cuMemGetAddressRange_v2", byref(base), None, c_uint64(memory.data_ptr()))
+        self._call("cuIpcGetMemHandle", byref(handle), base)
+        return bytes(handle), memory.data_ptr() - base.value
 
     def map_memory(self, exported: bytes) -> Tensor:
         """Another process's allocation. Its size comes from the driver, so that no peer can overstate it."""

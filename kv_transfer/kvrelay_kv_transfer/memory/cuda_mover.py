@@ -1,6 +1,7 @@
 """The mover for pools on a GPU."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,14 +11,17 @@ from torch import Tensor
 
 from kvrelay_core.layout import DUMMY_PAGE, CacheLayout, PageId
 from kvrelay_kernels.launch import build_launchers, compile_only
+from kvrelay_kernels.pages import WORD_BYTES, Lent
 from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.small_copy import copy_words
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.lending import Lender
 from kvrelay_kv_transfer.memory.mover import CHECKSUM_BASE, copy_host_rows, locate, pools_by_kind
 from kvrelay_kv_transfer.memory.records import MAX_BATCH_PAGES, NO_CHECKSUM, Checksums
+from kvrelay_kv_transfer.pieces import Part
 
 _NUM_READY_STREAMS = 4
+_VECTOR_BYTES = 16
 
 
 class _Workspace:
@@ -30,6 +34,16 @@ class _Workspace:
             self.host_work = torch.empty(MAX_BATCH_PAGES, 3, dtype=torch.int64, device="cpu", pin_memory=True)
             self.work = torch.empty_like(self.host_work, device=driver.device)
         self.table = self.host_work.numpy()
+
+    def prepare(
+        self, indices: Sequence[int], rows: Sequence[int]
+    ) -> tuple[NDArray[np.int64], Tensor, Tensor]:
+        """Queue the upload of a table. Returns it as an array, on the host and on the device."""
+        count = len(indices)
+        table, host_work, work = self.table[:count], self.host_work[:count], self.work[:count]
+        table[:, 0], table[:, 1], table[:, 2] = indices, rows, CHECKSUM_BASE
+        copy_words(work, host_work)
+        return table, host_work, work
 
 
 class _Slabs:
@@ -52,7 +66,7 @@ class _Slabs:
 
 
 class CudaMover:
-    """Copy engines move pages to and from the host, and the page kernel moves them within devices.
+    """Copy engines move whole pages to and from the host, and the page kernel moves everything else.
 
     The kernel gets a checksum for nothing, so those copies have one even when checksums are off.
     """
@@ -64,11 +78,34 @@ class CudaMover:
         self._layout = layout
         self._checksums = checksums
         self._workspaces = Lender(lambda: _Workspace(driver), _NUM_READY_STREAMS)
-        kinds = pools_by_kind(layout, pools)
+        self._pools = kinds = pools_by_kind(layout, pools)
         self._slabs = {kind: _Slabs(own) for kind, own in kinds.items()}
         with self._stream() as space:
             self._kernels = {kind: TritonPageKernels(own) for kind, own in kinds.items()}
             self._warm_up(space)
+
+    def for_part(self, part: Part, lent: Mapping[bool, Lent]) -> "CudaMover":
+        if not part.runs and not lent:
+            return self
+        mover = copy.copy(self)
+        mover._slabs = {kind: slabs for kind, slabs in self._slabs.items() if kind not in part.runs}
+        with self._stream():
+            mover._kernels = {
+                kind: TritonPageKernels(own, part.runs.get(kind), lent.get(kind))
+                for kind, own in self._pools.items()
+                if part.sizes.of(kind)
+            }
+        return mover
+
+    def checksum(self, pages: Sequence[PageId]) -> Checksums:
+        if not self._checksums:
+            return np.full(len(pages), NO_CHECKSUM, np.uint64)
+        kind, indices = locate(self._layout, pages)
+        return self._run(self._kernels[kind].checksum, indices, indices)
+
+    def take(self, pages: Sequence[PageId], lent_indices: Sequence[int]) -> Checksums:
+        kind, indices = locate(self._layout, pages)
+        return self._run(self._kernels[kind].take, indices, lent_indices)
 
     def host_buffer(self, size_bytes: int) -> Tensor:
         self._driver.bind_thread()
@@ -93,17 +130,12 @@ class CudaMover:
         self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int], *, into_pool: bool
     ) -> Checksums:
         kind, indices = locate(self._layout, pages)
-        kernels, slabs, count = self._kernels[kind], self._slabs[kind], len(pages)
+        kernels, slabs, count = self._kernels[kind], self._slabs.get(kind), len(pages)
+        if records.is_cuda or slabs is None:
+            kernel = kernels.scatter if into_pool else kernels.gather
+            return self._run(lambda work: kernel(work, records), indices, rows)
         with self._stream() as space:
-            table, host_work, work = space.table[:count], space.host_work[:count], space.work[:count]
-            table[:, 0], table[:, 1], table[:, 2] = indices, rows, CHECKSUM_BASE
-            copy_words(work, host_work)
-            if records.is_cuda:
-                (kernels.scatter if into_pool else kernels.gather)(work, records)
-                copy_words(host_work, work)
-                space.stream.synchronize()  # it spins, for some microseconds
-                return table[:, 2].astype(np.uint64)
-
+            table, host_work, work = space.prepare(indices, rows)
             in_pool, in_records = slabs.in_pool(indices), slabs.in_records(records, rows)
             targets, sources = (in_pool, in_records) if into_pool else (in_records, in_pool)
             self._driver.copy(targets, sources, slabs.sizes(count), space.stream)
@@ -114,6 +146,16 @@ class CudaMover:
             return (
                 table[:, 2].astype(np.uint64) if self._checksums else np.full(count, NO_CHECKSUM, np.uint64)
             )
+
+    def _run(
+        self, kernel: Callable[[Tensor], None], indices: Sequence[int], rows: Sequence[int]
+    ) -> Checksums:
+        with self._stream() as space:
+            table, host_work, work = space.prepare(indices, rows)
+            kernel(work)
+            copy_words(host_work, work)
+            space.stream.synchronize()  # it spins, which saves the time that a thread takes to wake
+            return table[:, 2].astype(np.uint64)
 
     @contextmanager
     def _stream(self) -> Iterator[_Workspace]:
@@ -133,10 +175,19 @@ class CudaMover:
             for kind, slabs in self._slabs.items()
         }
 
+        variants = list(self._kernels.items())
+        # A part of a page is aligned as its entries are, which may be better or worse than the whole.
+        layout = self._layout
+        if any(group.entry_bytes(layout.page_size) % _VECTOR_BYTES for group in layout.groups):
+            kind = next(iter(records))
+            for size_bytes in (WORD_BYTES, _VECTOR_BYTES):
+                variants.append((kind, TritonPageKernels([records[kind].new_zeros(1, size_bytes)])))
+
         def run() -> None:
             copy_words(space.host_work[:1], work)
-            for kind, kernels in self._kernels.items():
+            for kind, kernels in variants:
                 kernels.checksum(work)
+                kernels.take(work)
                 kernels.gather(work, records[kind])
                 kernels.scatter(work, records[kind])
 

@@ -21,7 +21,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.layout import CacheLayout
 from kvrelay_kv_transfer.jobs import JobQueue, start_thread
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
-from kvrelay_kv_transfer.memory.records import RecordSizes
+from kvrelay_kv_transfer.memory.records import record_sizes
 from kvrelay_kv_transfer.seams import Slot
 
 logger = logging.getLogger(__name__)
@@ -43,21 +43,25 @@ class _Region:
     num_usable: int
 
 
+def count_slots(layout: CacheLayout, size_bytes: int) -> tuple[int, int]:
+    """How many token pages and snapshots fit. Snapshots get the same share as they have of the pool."""
+    token_stride, snapshot_stride = _strides(layout)
+    pool_bytes = max(1, token_stride * layout.num_pages + snapshot_stride * layout.num_snapshots)
+    return size_bytes * layout.num_pages // pool_bytes, size_bytes * layout.num_snapshots // pool_bytes
+
+
 class HostMemory:
     """Private anonymous memory, so /dev/shm's size is no limit. For a GPU it is pinned in the background."""
 
-    def __init__(self, layout: CacheLayout, size_bytes: int, driver: CudaDriver | None) -> None:
-        sizes = RecordSizes(layout)
-        strides = [-(-sizes.of(kind) // mmap.PAGESIZE) * mmap.PAGESIZE for kind in (False, True)]
-        # Snapshots get the same share of the tier as they have of the pool.
-        shares = [strides[0] * layout.num_pages, strides[1] * layout.num_snapshots]
+    def __init__(self, layout: CacheLayout, counts: Sequence[int], driver: CudaDriver | None) -> None:
+        """`counts`: slots for token pages and for snapshots. A kind that this rank lacks takes no room."""
+        sizes = record_sizes(layout)
         self._regions: list[_Region] = []
         self.num_slots = 0
-        for snapshots, stride, share in zip((False, True), strides, shares, strict=True):
-            count = size_bytes * share // sum(shares) // stride if share else 0
+        for snapshots, stride, count in zip((False, True), _strides(layout), counts, strict=True):
             padded = _reserve(count * stride).view(count, stride)
             records = padded[:, : sizes.of(snapshots)]
-            self._regions.append(_Region(self.num_slots, padded, records, 0 if driver else count))
+            self._regions.append(_Region(self.num_slots, padded, records, 0 if driver and stride else count))
             self.num_slots += count
         self.checksums = np.zeros(self.num_slots, np.uint64)
         self.is_for_gpu = driver is not None
@@ -112,12 +116,18 @@ class HostMemory:
 
         def starts(region: _Region) -> Iterator[tuple[float, _Region, Tensor]]:
             num_slots, stride = region.padded.shape
-            count = _slots_per_segment(stride) if num_slots else 1
+            if not num_slots * stride:
+                return
+            count = _slots_per_segment(stride)
             for start in range(0, num_slots, count):
                 yield start / num_slots, region, region.padded[start : start + count]
 
         for _, region, segment in heapq.merge(*map(starts, self._regions), key=lambda entry: entry[0]):
             yield region, segment
+
+
+def _strides(layout: CacheLayout) -> list[int]:
+    return [-(-record_sizes(layout).of(kind) // mmap.PAGESIZE) * mmap.PAGESIZE for kind in (False, True)]
 
 
 def _slots_per_segment(stride: int) -> int:

@@ -1,6 +1,7 @@
 """Copies between the pool and records."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.layout import CacheLayout, PageId
+from kvrelay_kernels.pages import Lent
 from kvrelay_kernels.pages.reference import ReferencePageKernels
 from kvrelay_kv_transfer.memory.records import NO_CHECKSUM, Checksums
+from kvrelay_kv_transfer.pieces import Part
 
 # Added to every checksum, so that a page of zeros does not look as if it had none.
 CHECKSUM_BASE = np.uint64(1)
@@ -22,7 +25,14 @@ class Mover(Protocol):
     `host_buffer`, pinned or on the device. Checksums are of the bytes in the pool, so they cover the copy.
     """
 
+    def for_part(self, part: Part, lent: Mapping[bool, Lent]) -> "Mover":
+        """A mover whose records are that part of a page, and that can take it from the lent pools."""
+
     def host_buffer(self, size_bytes: int) -> Tensor: ...
+
+    def checksum(self, pages: Sequence[PageId]) -> Checksums: ...
+
+    def take(self, pages: Sequence[PageId], lent_indices: Sequence[int]) -> Checksums: ...
 
     def export(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums: ...
 
@@ -59,9 +69,25 @@ class CpuMover:
     def __init__(self, layout: CacheLayout, pools: Sequence[Tensor], *, checksums: bool) -> None:
         self._layout = layout
         self._checksums = checksums
-        self._kernels = {
-            kind: ReferencePageKernels(own) for kind, own in pools_by_kind(layout, pools).items()
+        self._pools = pools_by_kind(layout, pools)
+        self._kernels = {kind: ReferencePageKernels(own) for kind, own in self._pools.items()}
+
+    def for_part(self, part: Part, lent: Mapping[bool, Lent]) -> "CpuMover":
+        mover = copy.copy(self)
+        mover._kernels = {
+            kind: ReferencePageKernels(own, part.runs.get(kind), lent.get(kind))
+            for kind, own in self._pools.items()
+            if part.sizes.of(kind)
         }
+        return mover
+
+    def checksum(self, pages: Sequence[PageId]) -> Checksums:
+        return self._checksum(*locate(self._layout, pages))
+
+    def take(self, pages: Sequence[PageId], lent_indices: Sequence[int]) -> Checksums:
+        kind, indices = locate(self._layout, pages)
+        self._kernels[kind].take(indices, lent_indices)
+        return self._checksum(kind, indices)
 
     def host_buffer(self, size_bytes: int) -> Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvrelay_core.keys import PageKey, is_snapshot
 from kvrelay_core.layout import CacheLayout
+from kvrelay_kv_transfer.seams import Spot, Tier
 
 _T = TypeVar("_T")
 
@@ -43,37 +45,57 @@ class Batch:
         return [position for position, good in zip(self.positions, agree.tolist(), strict=True) if good]
 
 
+@dataclass(frozen=True, slots=True)
 class RecordSizes:
-    def __init__(self, layout: CacheLayout) -> None:
-        self._sizes = [
-            sum(group.page_bytes for group in layout.groups if group.recurrent == recurrent)
-            for recurrent in (False, True)
-        ]
-        self.largest = max(self._sizes)
+    """0 for a kind of page that has nothing here, as on a pipeline stage with no recurrent layer."""
+
+    token_bytes: int
+    snapshot_bytes: int
+
+    @property
+    def largest(self) -> int:
+        return max(self.token_bytes, self.snapshot_bytes)
 
     def of(self, snapshots: bool) -> int:
-        return self._sizes[snapshots]
+        return self.snapshot_bytes if snapshots else self.token_bytes
 
     def batches(self, pages: Iterable[tuple[int, bool]], max_bytes: int) -> Iterator[Batch]:
         """Split pages, each given as its position and whether it is a snapshot. Token pages come first."""
         by_kind: tuple[list[int], list[int]] = ([], [])
-        for position, is_snapshot in pages:
-            by_kind[is_snapshot].append(position)
+        for position, snapshot in pages:
+            by_kind[snapshot].append(position)
         for snapshots in (False, True):
-            if positions := by_kind[snapshots]:
-                count = min(max(1, max_bytes // self.of(snapshots)), MAX_BATCH_PAGES)
+            if (positions := by_kind[snapshots]) and (size_bytes := self.of(snapshots)):
+                count = min(max(1, max_bytes // size_bytes), MAX_BATCH_PAGES)
                 for start in range(0, len(positions), count):
-                    yield Batch(positions[start : start + count], snapshots, self.of(snapshots))
+                    yield Batch(positions[start : start + count], snapshots, size_bytes)
+
+    def batches_in(
+        self, tier: Tier, keys: Sequence[PageKey], spots: Sequence[Spot | None], max_bytes: int
+    ) -> Iterator[Batch]:
+        """Split those of the pages that are in this tier."""
+        pages = [(i, is_snapshot(keys[i])) for i, spot in enumerate(spots) if spot and spot.tier is tier]
+        return self.batches(pages, max_bytes)
+
+
+def record_sizes(layout: CacheLayout) -> RecordSizes:
+    return RecordSizes(
+        *(
+            sum(group.page_bytes for group in layout.groups if group.recurrent == kind)
+            for kind in (False, True)
+        )
+    )
 
 
 def describe_records(layout: CacheLayout) -> dict[str, str]:
-    """Which slice of the model's KV a record holds, and how. Whoever reads one must agree on all of it."""
+    """Which slice of the model's KV a record holds, and how. Files on disk are named by this text."""
     return {
         "--block-size": str(layout.page_size),
         "KV type": ", ".join(dict.fromkeys(group.dtype for group in layout.groups)),
         "KV layout": "; ".join(
             f"{group.name} layers {','.join(map(str, group.layers))} "
             f"heads {group.heads.start}-{group.heads.stop - 1} {group.dtype} {group.page_bytes} bytes"
+            + (f" tokens {group.first_token} mod {group.token_stride}" if group.token_stride > 1 else "")
             for group in layout.groups
         ),
     }

@@ -1,4 +1,4 @@
-"""A connection between two workers. Only this file and the listener know that it is a TCP socket."""
+"""A connection between two processes. Only this file and the listener know that it is a TCP socket."""
 
 import contextlib
 import select
@@ -58,6 +58,11 @@ class Channel:
             context = tls.current().server
             connection = context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
         return cls(connection, timeout_s)
+
+    @property
+    def hosts(self) -> tuple[str, str]:
+        """The address of this end, and of the other."""
+        return self._socket.getsockname()[0], self._socket.getpeername()[0]
 
     def send(self, message: Message) -> None:
         self.send_bytes(memoryview(frames.encode(message)))

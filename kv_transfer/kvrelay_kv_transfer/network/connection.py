@@ -2,21 +2,33 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from kvrelay_core.keys import PageKey, is_snapshot
-from kvrelay_core.layout import PageId
+from kvrelay_core.keys import PageKey
+from kvrelay_core.layout import CacheLayout, PageId
+from kvrelay_kernels.pages import Lent
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import CancelledError, ThreadJob
-from kvrelay_kv_transfer.memory.mover import Mover
-from kvrelay_kv_transfer.memory.records import MAX_BATCH_PAGES, Batch, RecordSizes
+from kvrelay_kv_transfer.memory.mover import Mover, pools_by_kind
+from kvrelay_kv_transfer.memory.records import MAX_BATCH_PAGES, Batch, Checksums
 from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.frames import MAX_PULL_KEYS, Chunk, End, ProtocolError, Pull, Setup
+from kvrelay_kv_transfer.network.directory import Order
+from kvrelay_kv_transfer.network.frames import (
+    MAX_PULL_KEYS,
+    Chunk,
+    End,
+    Loan,
+    ProtocolError,
+    Pull,
+    Setup,
+    Taken,
+)
 from kvrelay_kv_transfer.network.handshake import Identity, greet_server
 from kvrelay_kv_transfer.network.transport import Transport, TransportError
+from kvrelay_kv_transfer.pieces import Part, Piece
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,81 +36,135 @@ class PullSettings:
     identity: Identity
     transports: Sequence[Transport]  # the best first
     mover: Mover
-    sizes: RecordSizes
+    layout: CacheLayout
+    earlier: Sequence[CacheLayout]  # of the ranks before this one
     timeout_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Supply:
+    """What this rank takes from one rank of a peer."""
+
+    address: str
+    boot_id: str
+    layout: CacheLayout  # that rank's
+    piece: Piece | None  # None: the two have the same records
+    there: Part
+    here: Part
+
+
+@dataclass(frozen=True, slots=True)
+class Errand:
+    """The pages of a pull that one connection is to bring its piece of."""
+
+    job: ThreadJob
+    keys: Sequence[PageKey]
+    into: Sequence[PageId]
+    wanted: list[int]  # positions
+    on_arrival: Callable[[list[int]], None]
 
 
 class Connection:
     """After any exception it must be closed."""
 
-    def __init__(self, address: str, transport: Transport, settings: PullSettings) -> None:
+    def __init__(self, supply: Supply, transport: Transport, settings: PullSettings) -> None:
         self.transport = transport
-        self._settings = settings
-        self._channel = channel = Channel.dial(address, settings.timeout_s, settings.identity.credentials.tls)
-        try:
+        self._sizes = supply.here.sizes
+        self._first_snapshot = settings.layout.num_pages
+        tls = settings.identity.credentials.tls
+        with contextlib.ExitStack() as resources:
+            self._channel = channel = Channel.dial(supply.address, settings.timeout_s, tls)
+            resources.callback(channel.close)
             greet_server(channel, settings.identity)
-            channel.send(Setup(transport.name.encode()))
+            order = Order(supply.boot_id, transport.name, transport.max_chunk_bytes, supply.piece)
+            channel.send(Setup(order.encode()))
             if not channel.expect(Setup).data:
                 raise TransportError("the peer does not offer it")
-            self._receiver = transport.open_receiver(channel)
-        except BaseException:
-            channel.close()
-            raise
+            self._receiver = transport.open_receiver(channel, supply.layout)
+            resources.callback(self._receiver.close)
+            lent_pools = self._receiver.lent_pools
+            kinds = pools_by_kind(supply.layout, lent_pools) if lent_pools else {}
+            self._lent = {kind: Lent(pools, supply.there.runs.get(kind)) for kind, pools in kinds.items()}
+            self._mover = settings.mover.for_part(supply.here, self._lent)
+            self._resources = resources.pop_all()
 
     @property
     def is_broken(self) -> bool:
         """Between pulls a peer says nothing, unless it has gone."""
         return self._channel.wait_readable(0)
 
-    def pull(self, job: ThreadJob, keys: Sequence[PageKey], into: Sequence[PageId]) -> int:
-        """Ask for the pages that have not yet arrived. Returns how many came damaged."""
-        wanted = [position for position, arrived in enumerate(job.arrived) if not arrived]
+    @property
+    def maps_pools(self) -> bool:
+        return bool(self._lent)
+
+    def pull(self, errand: Errand) -> int:
+        """Returns how many pages came damaged."""
         # TCP is cheap to connect again. The others are not, so a cancelled pull is received and discarded.
-        with job.interruptible(self._channel.interrupt if self.transport.name == "tcp" else None):
+        with errand.job.interruptible(self._channel.interrupt if self.transport.name == "tcp" else None):
             return sum(
-                self._pull(job, keys, into, wanted[start : start + MAX_PULL_KEYS])
-                for start in range(0, len(wanted), MAX_PULL_KEYS)
+                self._pull(errand, errand.wanted[start : start + MAX_PULL_KEYS])
+                for start in range(0, len(errand.wanted), MAX_PULL_KEYS)
             )
 
     def close(self) -> None:
-        try:
-            self._receiver.close()
-        finally:
-            self._channel.close()
+        self._resources.close()
 
-    def _pull(
-        self, job: ThreadJob, keys: Sequence[PageKey], into: Sequence[PageId], wanted: list[int]
-    ) -> int:
+    def _pull(self, errand: Errand, wanted: list[int]) -> int:
         started_s, num_damaged = time.monotonic(), 0
+        self._channel.send(Pull([errand.keys[position] for position in wanted]))
         outstanding = dict(enumerate(wanted))
-        self._channel.send(Pull([keys[position] for position in wanted]))
-        while not isinstance(chunk := self._channel.receive(), End):
-            if not isinstance(chunk, Chunk):
-                raise ProtocolError(f"{type(chunk).__name__} came in the middle of a pull")
-            batch = self._claim(chunk, keys, outstanding)
-            with self._receiver.receive(chunk, batch.size_bytes) as buffer:
-                job.advance()
-                with contextlib.suppress(CancelledError), job.touching():
-                    rows = range(len(batch.positions))
-                    checksums = self._settings.mover.land(batch.pick(into), batch.records(buffer), rows)
-                    intact = batch.intact(np.array(chunk.checksums, np.uint64), checksums)
-                    job.advance(intact)
-                    num_damaged += len(rows) - len(intact)
+        while not isinstance(message := self._channel.receive(), End):
+            if not isinstance(message, Chunk | Loan):
+                raise ProtocolError(f"{type(message).__name__} came in the middle of a pull")
+            batch, pages = self._claim(message.positions, errand.into, outstanding)
+            if isinstance(message, Loan):
+                num_damaged += self._take(errand, message, batch, pages)
+            else:
+                num_damaged += self._land(errand, message, batch, pages)
             elapsed_s = time.monotonic() - started_s
             metrics.record_copy(self.transport.name, "in", batch.size_bytes, elapsed_s)
-            job.busy_s += elapsed_s
             started_s += elapsed_s
-        job.advance()
+        errand.job.advance()
         return num_damaged
 
-    def _claim(self, chunk: Chunk, keys: Sequence[PageKey], outstanding: dict[int, int]) -> Batch:
+    def _land(self, errand: Errand, chunk: Chunk, batch: Batch, pages: list[PageId]) -> int:
+        with self._receiver.receive(chunk, batch.size_bytes) as buffer:
+            errand.job.advance()
+            with contextlib.suppress(CancelledError), errand.job.touching():
+                checksums = self._mover.land(pages, batch.records(buffer), range(len(pages)))
+                return _accept(errand, batch, chunk, checksums)
+        return 0
+
+    def _take(self, errand: Errand, loan: Loan, batch: Batch, pages: list[PageId]) -> int:
+        """Read the sender's pool. The pages count only once it has said that it held them throughout."""
+        lent = self._lent.get(batch.snapshots)
+        if lent is None or max(loan.pages) >= len(lent.pools[0]):
+            raise ProtocolError("a lent page is not in the pool")
+        checksums = None
+        with contextlib.suppress(CancelledError), errand.job.touching():
+            checksums = self._mover.take(pages, loan.pages)
+        self._channel.send(Taken())
+        receipt = self._channel.expect(Chunk)
+        if receipt.positions != loan.positions:
+            raise ProtocolError("a receipt is for other pages than were lent")
+        return 0 if checksums is None else _accept(errand, batch, receipt, checksums)
+
+    def _claim(
+        self, announced: Sequence[int], into: Sequence[PageId], outstanding: dict[int, int]
+    ) -> tuple[Batch, list[PageId]]:
         """A page may come only once, so that none that was found intact is written again."""
         try:
-            positions = [outstanding.pop(position) for position in chunk.positions]
+            positions = list(map(outstanding.pop, announced))
         except KeyError:
             raise ProtocolError("a page came twice, or unasked") from None
-        kinds = {is_snapshot(keys[position]) for position in positions}
-        if len(kinds) != 1 or len(positions) > MAX_BATCH_PAGES:
+        pages = [into[position] for position in positions]
+        snapshots = max(pages) >= self._first_snapshot
+        if (snapshots and min(pages) < self._first_snapshot) or len(pages) > MAX_BATCH_PAGES:
             raise ProtocolError("a chunk has too many pages, or pages of two kinds")
-        snapshots = kinds.pop()
-        return Batch(positions, snapshots, self._settings.sizes.of(snapshots))
+        return Batch(positions, snapshots, self._sizes.of(snapshots)), pages
+
+
+def _accept(errand: Errand, batch: Batch, chunk: Chunk, checksums: Checksums) -> int:
+    intact = batch.intact(np.array(chunk.checksums, np.uint64), checksums)
+    errand.on_arrival(intact)
+    return len(batch.positions) - len(intact)

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from kvrelay_core.keys import KEY_BYTES, PageKey
 
-VERSION = 1
+VERSION = 2
 MAX_PULL_KEYS = 1 << 15
 MAX_BODY_BYTES = MAX_PULL_KEYS * KEY_BYTES
 TOKEN_BYTES = 32  # of a nonce or a proof
@@ -22,7 +24,7 @@ _FIELDS = struct.Struct("<4sHHII")
 _CRC = struct.Struct("<I")
 HEADER_BYTES = _FIELDS.size + _CRC.size
 _OFFSET = struct.Struct("<Q")
-_CHUNK_ENTRY = struct.Struct("<IQ")
+_ENTRY_BYTES = 12  # a page's position, and its checksum or its number
 
 
 class ProtocolError(Exception):
@@ -51,7 +53,7 @@ class Refusal:
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """The name of the transport that the puller wants, and then whatever that transport's ends exchange."""
+    """First the puller's order, or nothing to ask for the table of ranks. Then what a transport exchanges."""
 
     data: bytes
 
@@ -63,7 +65,10 @@ class Pull:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Announces the records of some of a pull's keys, which then come by the transport."""
+    """Announces the records of some of a pull's keys, which then come by the transport.
+
+    After a loan it is the receipt: the sender held those pages until the puller had taken them.
+    """
 
     positions: Sequence[int]
     checksums: Sequence[int]
@@ -71,8 +76,16 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
+class Loan:
+    """Some of a pull's keys may be read from these pages of the sender's pool, which the puller maps."""
+
+    positions: Sequence[int]
+    pages: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Taken:
-    """The puller has finished with the chunk in the sender's ring."""
+    """The puller has finished with the lent pages, or with the chunk in the sender's ring."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,9 +93,9 @@ class End:
     """The sender has no more of the pull's keys."""
 
 
-Message: TypeAlias = Hello | Credentials | Refusal | Setup | Pull | Chunk | Taken | End
+Message: TypeAlias = Hello | Credentials | Refusal | Setup | Pull | Chunk | Taken | End | Loan
 
-_KINDS = (Hello, Credentials, Refusal, Setup, Pull, Chunk, Taken, End)
+_KINDS = (Hello, Credentials, Refusal, Setup, Pull, Chunk, Taken, End, Loan)
 
 
 def encode(message: Message) -> bytes:
@@ -110,6 +123,11 @@ def decode(read: Callable[[int], bytes]) -> Message:
     return _decode_body(_KINDS[kind], body)
 
 
+def split_keys(joined: bytes) -> list[PageKey]:
+    keys: list[PageKey] = np.frombuffer(joined, f"V{KEY_BYTES}").tolist()
+    return keys
+
+
 def _encode_body(message: Message) -> bytes:
     match message:
         case Hello(nonce):
@@ -123,7 +141,9 @@ def _encode_body(message: Message) -> bytes:
         case Pull(keys):
             return b"".join(keys)
         case Chunk(positions, checksums, offset):
-            return _OFFSET.pack(offset) + b"".join(map(_CHUNK_ENTRY.pack, positions, checksums))
+            return _OFFSET.pack(offset) + _encode_entries(positions, checksums)
+        case Loan(positions, pages):
+            return _encode_entries(positions, pages)
         case Taken() | End():
             return b""
 
@@ -140,14 +160,25 @@ def _decode_body(kind: type[Message], body: bytes) -> Message:
         return Setup(body)
     if kind is Pull:
         _require(len(body) % KEY_BYTES == 0, "a key is cut short")
-        return Pull([body[start : start + KEY_BYTES] for start in range(0, len(body), KEY_BYTES)])
+        return Pull(split_keys(body))
     if kind is Chunk:
-        entries = body[_OFFSET.size :]
-        _require(bool(entries) and len(entries) % _CHUNK_ENTRY.size == 0, "a chunk's list is cut short")
-        positions, checksums = zip(*_CHUNK_ENTRY.iter_unpack(entries), strict=True)
+        positions, checksums = _decode_entries(body[_OFFSET.size :])
         return Chunk(positions, checksums, *_OFFSET.unpack_from(body))
+    if kind is Loan:
+        return Loan(*_decode_entries(body))
     _require(not body, "a frame has a body where none belongs")
     return Taken() if kind is Taken else End()
+
+
+def _encode_entries(positions: Sequence[int], values: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(positions)}I{len(values)}Q", *positions, *values)
+
+
+def _decode_entries(data: bytes) -> tuple[Sequence[int], Sequence[int]]:
+    count, rest = divmod(len(data), _ENTRY_BYTES)
+    _require(count > 0 and not rest, "a list of pages is cut short")
+    numbers = struct.unpack(f"<{count}I{count}Q", data)
+    return numbers[:count], numbers[count:]
 
 
 def _decode_settings(text: bytes) -> dict[str, str]:

@@ -1,31 +1,38 @@
-"""The transport within a machine: the puller maps the sender's ring and reads chunks straight from it.
+"""The transport within a machine: the puller maps the sender's pools, and its ring for the lower tiers.
 
-The pool itself is never exported, because a peer's mapping would keep a dead worker's memory allocated.
+A mapping keeps memory allocated even when its owner has died, so it must not outlive the connection.
 """
 
 import contextlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
 from kvrelay_core.config import TransportName
+from kvrelay_core.layout import CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import IPC_HANDLE_BYTES, CudaDriver, CudaError
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.frames import Chunk, ProtocolError, Setup, Taken
 from kvrelay_kv_transfer.network.ring import Ring
 from kvrelay_kv_transfer.network.transport import Fill, TransportError
 
+logger = logging.getLogger(__name__)
+
 _VECTOR_BYTES = 16
+_POOL = struct.Struct(f"<{IPC_HANDLE_BYTES}sQ")  # an allocation, and where in it the pool starts
+_MAPPED = b"mapped"
 
 
 class _IpcSender:
     """It holds one slot at a time, so a frozen puller leaves the other to the rest."""
 
-    def __init__(self, channel: Channel, ring: Ring) -> None:
-        self.max_chunk_bytes = ring.slot_bytes
+    def __init__(self, channel: Channel, ring: Ring, *, lends_pools: bool) -> None:
+        self.lends_pools = lends_pools
         self._channel = channel
         self._ring = ring
 
@@ -41,10 +48,11 @@ class _IpcSender:
 
 
 class _IpcReceiver:
-    def __init__(self, channel: Channel, driver: CudaDriver, ring: Tensor) -> None:
+    def __init__(self, channel: Channel, ring: Tensor, pools: Sequence[Tensor], mappings: ExitStack) -> None:
+        self.lent_pools = pools
         self._channel = channel
-        self._driver = driver
         self._ring = ring
+        self._mappings = mappings
 
     @contextmanager
     def receive(self, chunk: Chunk, size_bytes: int) -> Iterator[Tensor]:
@@ -54,36 +62,85 @@ class _IpcReceiver:
         self._channel.send(Taken())
 
     def close(self) -> None:
-        with contextlib.suppress(CudaError):
-            self._driver.unmap_memory(self._ring)
+        self._mappings.close()
 
 
 class IpcTransport:
     name: TransportName = "ipc"
 
-    def __init__(self, driver: CudaDriver, ring: Ring) -> None:
+    def __init__(self, driver: CudaDriver, ring: Ring, pools: Sequence[Tensor]) -> None:
+        self.max_chunk_bytes = ring.slot_bytes
         self._driver = driver
         self._ring = ring
+        self._pools = pools
 
     def open_sender(self, channel: Channel) -> _IpcSender:
         try:
-            handle = self._driver.export_memory(self._ring.memory)
+            handle, _ = self._driver.export_memory(self._ring.memory)
         except CudaError as error:
             channel.send(Setup(b""))
             raise TransportError(str(error)) from error
         channel.send(Setup(handle + _machine_id()))
-        return _IpcSender(channel, self._ring)
+        channel.send(Setup(self._export_pools()))
+        return _IpcSender(channel, self._ring, lends_pools=channel.expect(Setup).data == _MAPPED)
 
-    def open_receiver(self, channel: Channel) -> _IpcReceiver:
+    def open_receiver(self, channel: Channel, theirs: CacheLayout) -> _IpcReceiver:
         offer = channel.expect(Setup).data
         if len(offer) < IPC_HANDLE_BYTES:
             raise TransportError("the peer cannot export its memory")
+        exported = channel.expect(Setup).data
         if offer[IPC_HANDLE_BYTES:] != _machine_id():
             raise TransportError("the peer is on another machine")
+        with ExitStack() as mappings:
+            try:
+                ring = mappings.enter_context(self._mapped(offer[:IPC_HANDLE_BYTES]))
+            except CudaError as error:
+                raise TransportError(f"the peer's GPU is out of reach ({error})") from error
+            pools = self._map_pools(exported, theirs, mappings) if exported else []
+            channel.send(Setup(_MAPPED if pools else b""))
+            return _IpcReceiver(channel, ring, pools, mappings.pop_all())
+
+    def _export_pools(self) -> bytes:
         try:
-            return _IpcReceiver(channel, self._driver, self._driver.map_memory(offer[:IPC_HANDLE_BYTES]))
-        except CudaError as error:
-            raise TransportError(f"the peer's GPU is out of reach ({error})") from error
+            return b"".join(
+                _POOL.pack(*self._driver.export_memory(pool)) for pool in self._pools if len(pool)
+            )
+        except CudaError as error:  # as with torch's expandable segments
+            logger.info("The pool cannot be exported, so IPC goes through a staging ring: %s.", error)
+            return b""
+
+    def _map_pools(self, exported: bytes, layout: CacheLayout, mappings: ExitStack) -> list[Tensor]:
+        counts = [layout.num_snapshots if group.recurrent else layout.num_pages for group in layout.groups]
+        if len(exported) != _POOL.size * sum(map(bool, counts)):
+            raise ProtocolError("the exported pools are not those of the layout")
+        places = _POOL.iter_unpack(exported)
+        allocations: dict[bytes, Tensor] = {}  # small pools may share one
+        pools = []
+        for group, count in zip(layout.groups, counts, strict=True):
+            if not count:
+                pools.append(self._ring.memory[:0])
+                continue
+            handle, offset = next(places)
+            if handle not in allocations:
+                try:
+                    allocations[handle] = mappings.enter_context(self._mapped(handle))
+                except CudaError as error:
+                    logger.info("A peer's pool cannot be mapped, so IPC goes through its ring: %s.", error)
+                    return []
+            end = offset + count * group.page_bytes
+            if offset % _VECTOR_BYTES or end > len(allocations[handle]):
+                raise ProtocolError("an exported pool is not within its allocation")
+            pools.append(allocations[handle][offset:end].view(count, group.page_bytes))
+        return pools
+
+    @contextmanager
+    def _mapped(self, handle: bytes) -> Iterator[Tensor]:
+        memory = self._driver.map_memory(handle)
+        try:
+            yield memory
+        finally:
+            with contextlib.suppress(CudaError):
+                self._driver.unmap_memory(memory)
 
 
 def _machine_id() -> bytes:

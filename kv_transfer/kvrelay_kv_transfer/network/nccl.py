@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor
 
 from kvrelay_core.config import TransportName
+from kvrelay_core.layout import CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.lending import Lender
 from kvrelay_kv_transfer.network.channel import Channel
@@ -27,12 +28,14 @@ _MIN_PAUSE_S, _MAX_PAUSE_S = 50e-6, 5e-3
 
 
 class _NcclEnd:
+    lends_pools = False
+    lent_pools = ()
+
     def __init__(
         self, transport: "NcclTransport", channel: Channel, unique_id: bytes, *, sends: bool
     ) -> None:
         self._channel = channel
         self._ring = transport.outgoing if sends else transport.incoming
-        self.max_chunk_bytes = transport.incoming.slot_bytes  # the smaller, and the same at both ends
         transport.driver.bind_thread()
         with ExitStack() as resources:
             if not transport.vacancies.acquire(blocking=False):
@@ -58,7 +61,7 @@ class _NcclEnd:
 
     @contextmanager
     def receive(self, chunk: Chunk, size_bytes: int) -> Iterator[Tensor]:
-        if size_bytes > self.max_chunk_bytes:
+        if size_bytes > self._ring.slot_bytes:
             raise ProtocolError("a chunk is too large")
         self._bind_thread()  # another thread may have connected
         with self._ring.borrow(self._channel.timeout_s) as buffer:
@@ -104,6 +107,7 @@ class NcclTransport:
         # With one ring, two workers that pull from each other could each fill it and wait for the other.
         self.outgoing = outgoing
         self.incoming = incoming
+        self.max_chunk_bytes = incoming.slot_bytes  # the smaller
         self.vacancies = threading.Semaphore(_MAX_COMMUNICATORS)
         self.streams = Lender(driver.create_stream)
 
@@ -113,7 +117,7 @@ class NcclTransport:
             raise ProtocolError("an NCCL id has the wrong size")
         return _NcclEnd(self, channel, unique_id, sends=True)
 
-    def open_receiver(self, channel: Channel) -> _NcclEnd:
+    def open_receiver(self, channel: Channel, theirs: CacheLayout) -> _NcclEnd:
         self.driver.bind_thread()
         unique_id = self.nccl.unique_id()
         channel.send(Setup(unique_id))

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from kvrelay_core.config import TransportName
 from kvrelay_core.errors import StartupError
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
@@ -22,14 +24,14 @@ _INCOMING_BYTES = 80 << 20
 
 
 def open_transports(
-    allowed: Sequence[TransportName], reader: PageReader, driver: CudaDriver | None
+    allowed: Sequence[TransportName], reader: PageReader, pools: Sequence[Tensor], driver: CudaDriver | None
 ) -> list[Transport]:
     available: list[Transport] = [TcpTransport(reader.buffers, reader.buffer_bytes)]
     largest = reader.sizes.largest
     if driver is not None and {"ipc", "nccl"} & set(allowed) and largest <= _OUTGOING_BYTES:
         try:
             outgoing = Ring(driver.allocate(_OUTGOING_BYTES), max(_OUTGOING_BYTES // 2, largest))
-            available.append(IpcTransport(driver, outgoing))
+            available.append(IpcTransport(driver, outgoing, pools))
             if "nccl" in allowed and largest <= _INCOMING_BYTES:
                 nccl = Nccl()
                 incoming = Ring(driver.allocate(_INCOMING_BYTES), max(_INCOMING_BYTES // 2, largest))

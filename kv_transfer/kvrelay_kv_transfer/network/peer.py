@@ -1,47 +1,44 @@
-"""Keeps a connection to one peer, over the best transport that works between the two."""
+"""Pulls from one worker: from each replica in turn, and from all of its ranks that have a piece at once."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
 
 from kvrelay_core.keys import PageKey
 from kvrelay_core.layout import PageId
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import ThreadJob, start_thread
-from kvrelay_kv_transfer.network.connection import Connection, PullSettings
-from kvrelay_kv_transfer.network.frames import ProtocolError, RefusedError
-from kvrelay_kv_transfer.network.transport import Transport, TransportError
+from kvrelay_kv_transfer.network.channel import Channel
+from kvrelay_kv_transfer.network.connection import Errand, PullSettings, Supply
+from kvrelay_kv_transfer.network.directory import Directory
+from kvrelay_kv_transfer.network.frames import ProtocolError, RefusedError, Setup
+from kvrelay_kv_transfer.network.handshake import greet_server
+from kvrelay_kv_transfer.network.supplier import Supplier
+from kvrelay_kv_transfer.pieces import MismatchError, Part, Piece, divide, find_part
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
 
 logger = logging.getLogger(__name__)
 
 _NUM_ATTEMPTS = 3
-_MIN_SHUN_S, _MAX_SHUN_S = 10.0, 3600.0
-_FAULTS = (OSError, ProtocolError, TransportError)
-
-
-class _Shunning(NamedTuple):
-    until_s: float
-    duration_s: float
 
 
 class Peer:
-    """Used by one thread. NCCL takes a while to connect, so another does that while TCP carries the pulls."""
+    """Used by one thread."""
 
     def __init__(self, address: str, settings: PullSettings) -> None:
         self._address = address
         self._settings = settings
-        self._connection: Connection | None = None
-        self._shunned: dict[str, _Shunning] = {}
-        self._upgrader: threading.Thread | None = None
-        self._upgrade: Connection | None = None
+        self._boot_id: str | None = None
+        self._may_have_restarted = True
+        self._replicas: list[list[Supplier]] = []
         self._log = ThrottledLog(logger)
 
     @property
     def is_connected(self) -> bool:
-        return self._connection is not None or self._upgrader is not None
+        return any(supplier.is_connected for suppliers in self._replicas for supplier in suppliers)
 
     def pull(self, keys: Sequence[PageKey], into: Sequence[PageId], job: ThreadJob) -> None:
         for _ in range(_NUM_ATTEMPTS):
@@ -49,98 +46,100 @@ class Peer:
                 return
 
     def tidy(self) -> None:
-        """Let go of a peer that has gone: a mapping of its ring would keep that memory allocated."""
-        if self._upgrader is not None and not self._upgrader.is_alive():
-            self._upgrader = None
-            if self._upgrade is not None:
-                self._disconnect()
-                self._connection, self._upgrade = self._upgrade, None
-        if self._connection is not None and self._connection.is_broken:
-            self._disconnect()
+        for suppliers in self._replicas:
+            for supplier in suppliers:
+                self._may_have_restarted |= supplier.tidy()
 
     def close(self) -> None:
-        if self._upgrader is not None:
-            self._upgrader.join()
-        self.tidy()
-        self._disconnect()
+        replicas, self._replicas, self._boot_id = self._replicas, [], None
+        for suppliers in replicas:
+            for supplier in suppliers:
+                supplier.close()
 
     def _attempt(self, keys: Sequence[PageKey], into: Sequence[PageId], job: ThreadJob) -> bool:
         """Returns False if another attempt might bring more pages."""
         self.tidy()
-        connection = None
         try:
-            connection = self._connect()
-            if num_damaged := connection.pull(job, keys, into):
-                self._report(connection.transport.name, "checksum", f"{num_damaged} pages came damaged.")
-                if connection.transport is not self._settings.transports[-1]:
-                    self._disconnect()
-                    self._shun(connection.transport, TransportError("it damages pages"))
-            return not num_damaged
-        except RefusedError as error:
-            self._disconnect()
+            if self._may_have_restarted:
+                self._survey(job)
+        except (RefusedError, MismatchError) as error:
             self._report("peer", "refused", str(error))
             return True
-        except _FAULTS as error:
-            self._disconnect()
+        except (OSError, ProtocolError) as error:
             if not job.cancelled:
-                self._report(connection.transport.name if connection else "peer", "link", f"{error}.")
-            if connection is None:
-                self._shunned.clear()  # the peer is at fault, and not those transports
-            elif isinstance(error, TransportError):
-                self._shun(connection.transport, error)
+                self._report("peer", "link", f"{error}.")
             return isinstance(error, ConnectionRefusedError)
-        except BaseException:
-            self._disconnect()
-            raise
+        started_s = time.monotonic()
+        for suppliers in self._replicas:
+            if missing := [position for position, arrived in enumerate(job.arrived) if not arrived]:
+                errand = Errand(job, keys, into, missing, job.advance)
+                self._may_have_restarted |= not self._pull_pieces(suppliers, errand)
+        connecting_s = sum(max(supplier.take_connecting_s() for supplier in each) for each in self._replicas)
+        job.busy_s += time.monotonic() - started_s - connecting_s
+        return not self._may_have_restarted or all(job.arrived)
 
-    def _connect(self) -> Connection:
-        """The connection in use, or a better one if a transport is due for another try."""
-        *preferred, last_resort = self._settings.transports
-        for transport in preferred:
-            if self._connection is not None and self._connection.transport is transport:
-                return self._connection
-            if (shunning := self._shunned.get(transport.name)) and time.monotonic() < shunning.until_s:
-                continue
-            if transport.name == "nccl":
-                self._begin_upgrade(transport)
-                continue
-            try:
-                connection = self._dial(transport)
-            except TransportError as error:
-                self._shun(transport, error)
-            else:
-                self._disconnect()
-                self._connection = connection
-                return connection
-        self._connection = self._connection or self._dial(last_resort)
-        return self._connection
+    def _pull_pieces(self, suppliers: Sequence[Supplier], whole: Errand) -> bool:
+        """Returns whether all went well. A page has arrived once each supplier of its kind has delivered."""
+        if len(suppliers) == 1:
+            return suppliers[0].pull(whole)
+        job, first_snapshot = whole.job, self._settings.layout.num_pages
+        lock, num_lacking, went_well = threading.Lock(), [0] * len(whole.keys), list[bool]()
 
-    def _begin_upgrade(self, transport: Transport) -> None:
-        def upgrade() -> None:
-            try:
-                self._upgrade = self._dial(transport)
-            except Exception as error:
-                self._shun(transport, error)
+        def on_arrival(positions: list[int]) -> None:
+            with lock:
+                for position in positions:
+                    num_lacking[position] -= 1
+                job.advance(position for position in positions if not num_lacking[position])
 
-        self._upgrader = self._upgrader or start_thread("kv-connect", upgrade)
+        def run(supplier: Supplier, wanted: list[int]) -> None:
+            with job.guarded("peer"):
+                went_well.append(supplier.pull(Errand(job, whole.keys, whole.into, wanted, on_arrival)))
 
-    def _dial(self, transport: Transport) -> Connection:
-        connection = Connection(self._address, transport, self._settings)
-        logger.debug("Connected to %s for KV over %s.", self._address, transport.name)
-        return connection
+        tasks = []
+        for supplier in suppliers:
+            sizes = supplier.supply.here.sizes
+            if wanted := [i for i in whole.wanted if sizes.of(whole.into[i] >= first_snapshot)]:
+                tasks.append(partial(run, supplier, wanted))
+                for position in wanted:
+                    num_lacking[position] += 1
+        threads = []
+        try:
+            for task in tasks:
+                threads.append(start_thread("kv-piece", task))
+        finally:
+            for thread in threads:
+                thread.join()
+        return all(went_well)
 
-    def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            connection.close()
+    def _survey(self, job: ThreadJob) -> None:
+        """Ask for the table of ranks. The connections to a worker that is still the same are kept."""
+        settings = self._settings
+        channel = Channel.dial(self._address, settings.timeout_s, settings.identity.credentials.tls)
+        with contextlib.closing(channel), job.interruptible(channel.interrupt):
+            greet_server(channel, settings.identity)
+            channel.send(Setup(b""))
+            directory = Directory.decode(channel.expect(Setup).data)
+        if directory.boot_id != self._boot_id:
+            self.close()
+            self._replicas = [self._plan(directory, ranks) for ranks in directory.replicas]
+            self._boot_id = directory.boot_id
+        self._may_have_restarted = False
 
-    def _shun(self, transport: Transport, error: Exception) -> None:
-        last = self._shunned.get(transport.name)
-        duration_s = min(2 * last.duration_s, _MAX_SHUN_S) if last else _MIN_SHUN_S
-        level = logging.DEBUG if last else logging.INFO
-        logger.log(level, "Not using %s for KV from %s: %s.", transport.name, self._address, error)
-        self._shunned[transport.name] = _Shunning(time.monotonic() + duration_s, duration_s)
-        metrics.FALLBACKS.labels(transport.name).inc()
+    def _plan(self, directory: Directory, ranks: range) -> list[Supplier]:
+        own = self._settings.layout
+
+        def supply(rank: int, piece: Piece, *, alone: bool) -> Supply:
+            address, theirs = directory.address(rank, self._address), directory.ranks[rank].layout
+            if alone and theirs.groups == own.groups:
+                return Supply(address, directory.boot_id, theirs, None, Part.whole(theirs), Part.whole(own))
+            there, here = (find_part(piece, layout, theirs) for layout in (theirs, own))
+            return Supply(address, directory.boot_id, theirs, piece, there, here)
+
+        pieces = divide(own, self._settings.earlier, [directory.ranks[rank].layout for rank in ranks])
+        return [
+            Supplier(supply(ranks[i], piece, alone=len(pieces) == 1), self._settings, self._report)
+            for i, piece in pieces.items()
+        ]
 
     def _report(self, route: str, reason: str, problem: str) -> None:
         metrics.FAILURES.labels(route, reason).inc()

@@ -12,7 +12,7 @@ from kvrelay_kv_transfer.jobs import Progress, ThreadJob, start_thread
 from kvrelay_kv_transfer.network.connection import PullSettings
 from kvrelay_kv_transfer.network.peer import Peer
 
-_TIDY_S = 1.0
+_TIDY_S = 0.25  # a worker that has died cannot start again until its pool is unmapped
 
 
 @dataclass(frozen=True, slots=True)

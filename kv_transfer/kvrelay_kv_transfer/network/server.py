@@ -12,20 +12,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from torch import Tensor
-
 from kvrelay_core.connector import PullId, PullRequested
 from kvrelay_core.errors import StartupError
-from kvrelay_core.keys import PageKey
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import CancelledError, Progress, ThreadJob, start_thread
-from kvrelay_kv_transfer.memory.records import Batch
 from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.frames import Chunk, End, ProtocolError, Pull, Refusal, RefusedError, Setup
+from kvrelay_kv_transfer.network.directory import Directory, Order
+from kvrelay_kv_transfer.network.frames import End, ProtocolError, Pull, Refusal, RefusedError, Setup
 from kvrelay_kv_transfer.network.handshake import Identity, greet_puller
-from kvrelay_kv_transfer.network.transport import Sender, Transport, TransportError
+from kvrelay_kv_transfer.network.outlet import Outlet
+from kvrelay_kv_transfer.network.transport import Transport, TransportError
+from kvrelay_kv_transfer.pieces import MismatchError, Part, find_part
 from kvrelay_kv_transfer.seams import Spot
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
+from kvrelay_kv_transfer.tiers.part_reader import PartReader
 from kvrelay_kv_transfer.tiers.reader import PageReader
 from kvrelay_rpc.addresses import join_address
 
@@ -61,15 +61,18 @@ class PageServer:
         self,
         listener: socket.socket,
         identity: Identity,
+        directory: Directory,
+        rank: int,
         transports: Sequence[Transport],
         reader: PageReader,
         timeout_s: float,
         wake: Callable[[], None],
     ) -> None:
-        self.port: int = listener.getsockname()[1]
         self._listener = listener
         self._identity = identity
-        self._transports = {transport.name.encode(): transport for transport in transports}
+        self._directory = directory
+        self._layout = directory.ranks[rank].layout
+        self._transports: dict[str, Transport] = {transport.name: transport for transport in transports}
         self._reader = reader
         self._timeout_s = timeout_s
         self._wake = wake
@@ -132,7 +135,7 @@ class PageServer:
             with self._lock, contextlib.suppress(ValueError):
                 self._strangers.remove(channel)
             self._serve(channel)
-        except RefusedError as error:
+        except (RefusedError, MismatchError) as error:
             self._log.warn("refused", f"Refused a KV connection from {peer}: {error}")
             metrics.FAILURES.labels("peer", "refused").inc()
             with contextlib.suppress(OSError):
@@ -150,11 +153,21 @@ class PageServer:
             channel.close()
 
     def _serve(self, channel: Channel) -> None:
-        transport = self._transports.get(channel.expect(Setup).data)
+        if not (data := channel.expect(Setup).data):
+            channel.send(Setup(self._directory.encode()))
+            return
+        order, layout = Order.decode(data), self._layout
+        if order.boot_id != self._directory.boot_id:
+            raise RefusedError("the worker at this address has been replaced. The next pull will notice.")
+        part = Part.whole(layout) if order.piece is None else find_part(order.piece, layout, layout)
+        transport = self._transports.get(order.transport)
         channel.send(Setup(transport.name.encode() if transport else b""))
         if transport is None:
             return
         with contextlib.closing(transport.open_sender(channel)) as sender:
+            max_chunk_bytes = min(transport.max_chunk_bytes, order.max_chunk_bytes)
+            reader = PartReader(self._reader, layout, part)
+            outlet = Outlet(transport.name, channel, sender, reader, max_chunk_bytes)
             while channel.wait_readable(None):
                 keys = channel.expect(Pull).keys
                 pull, request = next(self._ids), _Request(ThreadJob(len(keys), Progress(), self._wake))
@@ -163,7 +176,7 @@ class PageServer:
                 self._wake()
                 try:
                     with request.job.interruptible(channel.interrupt):
-                        self._send(transport, sender, request.job, keys, self._await_answer(request))
+                        outlet.send(request.job, keys, self._await_answer(request))
                     channel.send(End())
                 finally:
                     request.job.finish()
@@ -173,23 +186,3 @@ class PageServer:
             return request.answer.get(timeout=self._timeout_s)
         except Empty:
             raise TimeoutError("the scheduler did not answer") from None
-
-    def _send(
-        self,
-        transport: Transport,
-        sender: Sender,
-        job: ThreadJob,
-        keys: Sequence[PageKey],
-        spots: Sequence[Spot | None],
-    ) -> None:
-        def fill(wanted: Batch, buffer: Tensor) -> tuple[Chunk, int] | None:
-            batch, checksums = self._reader.read(job, keys, spots, wanted, buffer)
-            job.advance(batch.positions)
-            sizes.append(batch.size_bytes)
-            return (Chunk(batch.positions, checksums.tolist()), batch.size_bytes) if batch.positions else None
-
-        started_s = time.monotonic()
-        sizes: list[int] = []
-        for batch in self._reader.batches(keys, spots, sender.max_chunk_bytes):
-            sender.send(partial(fill, batch))
-        metrics.record_copy(transport.name, "out", sum(sizes), time.monotonic() - started_s)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvrelay_core.config import TransportName
+from kvrelay_core.layout import CacheLayout
 from kvrelay_kv_transfer.memory.lending import Lender
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.frames import Chunk, ProtocolError
@@ -17,7 +18,8 @@ from kvrelay_kv_transfer.network.transport import Fill
 class _TcpEnd:
     channel: Channel
     buffers: Lender[Tensor]
-    max_chunk_bytes: int
+    lends_pools = False
+    lent_pools = ()
 
     def send(self, fill: Fill) -> None:
         with self.buffers.borrow() as buffer:
@@ -45,6 +47,7 @@ class TcpTransport:
     name: TransportName = "tcp"
 
     def open_sender(self, channel: Channel) -> _TcpEnd:
-        return _TcpEnd(channel, self.buffers, self.max_chunk_bytes)
+        return _TcpEnd(channel, self.buffers)
 
-    open_receiver = open_sender
+    def open_receiver(self, channel: Channel, theirs: CacheLayout) -> _TcpEnd:
+        return _TcpEnd(channel, self.buffers)

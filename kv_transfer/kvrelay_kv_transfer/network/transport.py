@@ -1,12 +1,13 @@
 """How a chunk's bytes get from one worker to another. Its announcement always goes over the channel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeAlias
 
 from torch import Tensor
 
 from kvrelay_core.config import TransportName
+from kvrelay_core.layout import CacheLayout
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.frames import Chunk
 
@@ -20,7 +21,8 @@ class TransportError(Exception):
 
 class Sender(Protocol):
     @property
-    def max_chunk_bytes(self) -> int: ...
+    def lends_pools(self) -> bool:
+        """Whether the puller reads the pools itself, so that only the lower tiers need `send`."""
 
     def send(self, fill: Fill) -> None: ...
 
@@ -28,6 +30,10 @@ class Sender(Protocol):
 
 
 class Receiver(Protocol):
+    @property
+    def lent_pools(self) -> Sequence[Tensor]:
+        """The sender's, until `close`; or none."""
+
     def receive(self, chunk: Chunk, size_bytes: int) -> AbstractContextManager[Tensor]:
         """A flat buffer that starts with the chunk. It is outside the pool, so late bytes harm nothing."""
 
@@ -40,6 +46,10 @@ class Transport(Protocol):
     @property
     def name(self) -> TransportName: ...
 
+    @property
+    def max_chunk_bytes(self) -> int:
+        """A chunk must be within this at both ends."""
+
     def open_sender(self, channel: Channel) -> Sender: ...
 
-    def open_receiver(self, channel: Channel) -> Receiver: ...
+    def open_receiver(self, channel: Channel, theirs: CacheLayout) -> Receiver: ...

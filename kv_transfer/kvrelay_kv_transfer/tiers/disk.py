@@ -37,12 +37,15 @@ class DiskCopier:
         start_thread("kv-disk-timer", self._keep_refreshing)
 
     def holds(self, key: PageKey) -> bool:
+        return self.has_file(key) and not self.is_hung()
+
+    def has_file(self, key: PageKey) -> bool:
         if any(keys is None or key in keys for keys in tuple(self._forgetting)):
             return False
-        return self._folder.holds(key) and not self._is_hung()
+        return self._folder.holds(key)
 
     def write(self, keys: Sequence[PageKey], spots: Sequence[Spot]) -> ThreadJob:
-        if not self._is_hung():
+        if not self.is_hung():
             return self._changes.submit(len(keys), partial(self._write, keys, spots))
         metrics.UNSAVED.labels("disk").inc(len(keys))
         job = ThreadJob(len(keys), Progress(), self._wake)
@@ -68,14 +71,14 @@ class DiskCopier:
         self._reads.close()
         self._changes.close()
 
-    def _is_hung(self) -> bool:
+    def is_hung(self) -> bool:
         """The tier is then passed over, so that not every request waits for a deadline."""
         return self._changes.is_stuck(self._timeout_s) or self._reads.is_stuck(self._timeout_s)
 
     def _write(self, keys: Sequence[PageKey], spots: Sequence[Spot], job: ThreadJob) -> None:
         self._folder.refresh()
         with self._reader.buffers.borrow() as buffer:
-            for batch in self._reader.batches(keys, spots, len(buffer)):
+            for batch in self._reader.batches(keys, spots):
                 started_s = time.monotonic()
                 _, checksums = self._reader.read(job, keys, spots, batch, buffer)
                 records = batch.records(buffer).numpy()

@@ -1,12 +1,12 @@
 """Reads pages into records from whichever tier has them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from kvrelay_core.keys import PageKey, is_snapshot
+from kvrelay_core.keys import PageKey
 from kvrelay_kv_transfer.jobs import ThreadJob
 from kvrelay_kv_transfer.memory.host_memory import HostMemory
 from kvrelay_kv_transfer.memory.lending import Lender
@@ -35,14 +35,10 @@ class PageReader:
         self._memory = memory
         self._folder = folder
 
-    def batches(
-        self, keys: Sequence[PageKey], spots: Sequence[Spot | None], max_bytes: int
-    ) -> Iterator[Batch]:
-        """Batches that each come from one tier, the fastest first."""
+    def batches(self, keys: Sequence[PageKey], spots: Sequence[Spot | None]) -> Iterator[Batch]:
+        """Batches that each come from one tier and fit in a buffer."""
         for tier in Tier:
-            pages = [(i, is_snapshot(keys[i])) for i, spot in enumerate(spots) if spot and spot.tier is tier]
-            limit = min(max_bytes, self.buffer_bytes) if tier is Tier.DISK else max_bytes
-            yield from self.sizes.batches(pages, limit)
+            yield from self.sizes.batches_in(tier, keys, spots, self.buffer_bytes)
 
     def read(
         self,
@@ -67,14 +63,24 @@ class PageReader:
     def read_files(self, keys: Sequence[PageKey], batch: Batch, into: Tensor) -> tuple[Batch, Checksums]:
         assert self._folder is not None
         if into.is_cuda:
-            with self.buffers.borrow() as buffer:
-                found, checksums = self.read_files(keys, batch, buffer)
-                if found.positions:
-                    self.mover.copy_rows(found.records(buffer), range(len(checksums)), found.records(into))
-                return found, checksums
+            return self.through_host(lambda buffer: self.read_files(keys, batch, buffer), into)
         records = batch.records(into).numpy()
         read: dict[int, int] = {}
         for position in batch.positions:
             if (checksum := self._folder.read(keys[position], records[len(read)].data)) is not None:
                 read[position] = checksum
         return replace(batch, positions=list(read)), np.array(list(read.values()), np.uint64)
+
+    def through_host(
+        self, read: Callable[[Tensor], tuple[Batch, Checksums]], into: Tensor
+    ) -> tuple[Batch, Checksums]:
+        """Fill a buffer on the device, with a function that can only fill one on the host."""
+        with self.buffers.borrow() as buffer:
+            found, checksums = read(buffer)
+            if found.positions:
+                self.mover.copy_rows(found.records(buffer), range(len(checksums)), found.records(into))
+            return found, checksums
+
+    def discard_file(self, key: PageKey) -> None:
+        assert self._folder is not None
+        self._folder.discard(key)

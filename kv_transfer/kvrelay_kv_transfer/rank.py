@@ -1,0 +1,129 @@
+"""One rank's tiers and its ends of the network, on real memory, files and sockets."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kvrelay_core.config import TransferConfig
+from kvrelay_core.errors import StartupError
+from kvrelay_core.layout import CacheLayout
+from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
+from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
+from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes
+from kvrelay_kv_transfer.memory.mover import CpuMover, Mover
+from kvrelay_kv_transfer.memory.records import describe_records, record_sizes
+from kvrelay_kv_transfer.network.connection import PullSettings
+from kvrelay_kv_transfer.network.directory import Directory
+from kvrelay_kv_transfer.network.handshake import Identity
+from kvrelay_kv_transfer.network.offer import open_transports
+from kvrelay_kv_transfer.network.puller import PagePuller
+from kvrelay_kv_transfer.network.server import PageServer
+from kvrelay_kv_transfer.tiers.disk import DiskCopier
+from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
+from kvrelay_kv_transfer.tiers.disk_format import DiskFormat
+from kvrelay_kv_transfer.tiers.host import HostCopier
+from kvrelay_kv_transfer.tiers.reader import PageReader
+from kvrelay_rpc.credentials import ClusterCredentials
+
+CLOSE_GRACE_S = 1.0  # for threads to leave the device alone, after their copies have been cancelled
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What all the ranks of a worker have in common."""
+
+    fingerprint: str
+    pairing: Mapping[str, str]
+    directory: Directory
+    num_slots: Sequence[int]  # in the CPU tier: for token pages, and for snapshots
+
+
+class Rank:
+    def __init__(
+        self,
+        config: TransferConfig,
+        pools: Sequence[Tensor],
+        terms: Terms,
+        number: int,
+        listener: socket.socket,
+        credentials: ClusterCredentials,
+        wake: Callable[[], None],
+    ) -> None:
+        *earlier, layout = (entry.layout for entry in terms.directory.ranks[: number + 1])
+        self.sizes = sizes = record_sizes(layout)
+        driver = CudaDriver(pools[0].device) if pools[0].is_cuda else None
+        self._folder = folder = _open_folder(config, layout, terms.fingerprint)
+        mover = _open_mover(config, layout, pools, driver)
+        memory = HostMemory(layout, terms.num_slots, driver) if any(terms.num_slots) else None
+        reader = PageReader(mover, sizes, memory, folder)
+        transports = open_transports(config.transports, reader, pools, driver)
+        settings = {"--block-size": str(layout.page_size), "the model's fingerprint": terms.fingerprint}
+        identity, timeout_s = Identity({**terms.pairing, **settings}, credentials), config.timeout_s
+        self.host = HostCopier(memory, mover, sizes, wake) if memory else None
+        self.disk = DiskCopier(folder, reader, timeout_s, wake) if folder else None
+        self.puller = PagePuller(PullSettings(identity, transports, mover, layout, earlier, timeout_s), wake)
+        self.server = PageServer(
+            listener, identity, terms.directory, number, transports, reader, timeout_s, wake
+        )
+        self._serving: list[threading.Thread] = []
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._folder.size_bytes if self._folder else 0
+
+    def stop_serving(self) -> None:
+        self._serving += self.server.close()
+
+    def close(self, timeout_s: float) -> None:
+        """Its copies must have ended. The disk has this long for what it was told to forget."""
+        if self.disk is not None:
+            self.disk.close(timeout_s)
+        if self.host is not None:
+            self.host.close()
+        deadline_s = time.monotonic() + CLOSE_GRACE_S
+        for thread in [*self._serving, *self.puller.close()]:
+            thread.join(max(0.0, deadline_s - time.monotonic()))
+
+
+def fit_slots(
+    config: TransferConfig, layout: CacheLayout, pools: Sequence[Tensor], num_ranks_here: int = 1
+) -> tuple[int, int]:
+    """How many token pages and snapshots this rank's CPU tier has room for."""
+    pool_bytes = 0 if pools[0].is_cuda else sum(pool.nbytes for pool in pools)
+    size_bytes = cpu_tier_bytes(
+        config.cpu_cache_bytes, memory_limit_bytes(), pool_bytes_on_host=pool_bytes, num_ranks=num_ranks_here
+    )
+    counts = count_slots(layout, size_bytes)
+    if config.cpu_cache_bytes and not any(counts):
+        sizes = record_sizes(layout)
+        raise StartupError(
+            f"--cpu-cache-size is {size_bytes:,} bytes, which holds no page of "
+            f"{sizes.token_bytes or sizes.snapshot_bytes:,}. Raise it, or give 0 for no CPU tier."
+        )
+    return counts
+
+
+def _open_mover(
+    config: TransferConfig, layout: CacheLayout, pools: Sequence[Tensor], driver: CudaDriver | None
+) -> Mover:
+    if driver is None:
+        return CpuMover(layout, pools, checksums=config.checksums)
+    from kvrelay_kv_transfer.memory.cuda_mover import CudaMover  # it needs Triton
+
+    return CudaMover(driver, layout, pools, checksums=config.checksums)
+
+
+def _open_folder(config: TransferConfig, layout: CacheLayout, fingerprint: str) -> DiskFolder | None:
+    if config.disk_cache is None:
+        return None
+    if config.disk_cache_bytes <= (largest := record_sizes(layout).largest):
+        raise StartupError(
+            f"--disk-cache-size is {config.disk_cache_bytes:,} bytes, which holds no page of "
+            f"{largest:,}. Raise it, or leave out --disk-cache."
+        )
+    format = DiskFormat({**describe_records(layout), "fingerprint": fingerprint})
+    return DiskFolder(config.disk_cache, config.disk_cache_bytes, format)

@@ -1,0 +1,163 @@
+"""The tiers of a worker that has several ranks."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from kvrelay_core.config import TransferConfig
+from kvrelay_core.connector import Source
+from kvrelay_core.errors import StartupError
+from kvrelay_kv_transfer import RankHub, follow, metrics, open_connectors
+from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
+from kvrelay_kv_transfer.tiers.host import HostCopier
+from kvrelay_rpc.credentials import ClusterCredentials
+from tests.kv_transfer.nodes import (
+    PATIENCE_S,
+    make_keys,
+    make_pools,
+    make_snapshot_key,
+    metric,
+    split_options,
+    wait_until,
+)
+from tests.kv_transfer.teams import DENSE, HYBRID, LATENT, NUM_PAGES, Shape, replica_layouts
+
+KEYS, PAGES, INTO = [*make_keys(3), make_snapshot_key()], [7, 3, 11, NUM_PAGES], [1, 2, 9, NUM_PAGES + 2]
+UNEVEN = Shape(2, stages=(2, 1, 3))  # of HYBRID: a stage with only state, one with only tokens, one with both
+
+
+@pytest.mark.parametrize("source", [Source.CPU, Source.DISK])
+def test_every_stage_gets_back_what_it_stored(team, tmp_path, source):
+    options = {"cpu_cache_bytes": 1 << 20} if source is Source.CPU else {"disk_cache": tmp_path}
+    worker = team(HYBRID, UNEVEN, **options)[0]
+    worker.publish(KEYS, PAGES)
+    worker.store(KEYS, PAGES)
+    worker.wipe()
+
+    assert worker.load(KEYS, INTO) == [source] * 4
+    assert all(worker.has(KEYS, INTO))
+
+
+def test_replicas_have_their_own_cpu_tiers(team):
+    first, second = team(HYBRID, Shape(2, data=2), cpu_cache_bytes=1 << 20).replicas
+    second.publish(KEYS, PAGES)
+    second.store(KEYS, PAGES)
+
+    assert first.load(KEYS, INTO) == [None] * 4
+    assert second.load(KEYS, INTO) == [Source.CPU] * 4
+    assert first.connector.tier_usage["cpu"]()[0] == 0
+    assert second.connector.tier_usage["cpu"]()[0] == 3 * 2 * 2 * 2 * 16 * 48 + 4 * 4 * (2048 + 60)
+
+
+def test_the_disk_is_warm_after_a_restart_and_a_page_needs_every_ranks_file(team, tmp_path):
+    shape, keys = Shape(2, context=2), KEYS[:3]
+    first = team(LATENT, shape, disk_cache=tmp_path, cpu_cache_bytes=1 << 20)
+    first[0].publish(keys, PAGES[:3])
+    first[0].store(keys, PAGES[:3])
+    first[0].close()
+    assert not first.losses
+    assert len(list(tmp_path.iterdir())) == 6
+    next(tmp_path.glob(f"*{keys[1].hex()}.kv")).unlink()
+
+    second = team(LATENT, shape, disk_cache=tmp_path)[0]
+    assert sorted(second.connector.disk_journal.held()) == sorted(keys[::2])
+    assert second.load(keys, INTO[:3]) == [Source.DISK, None, Source.DISK]
+    assert second.has(keys, INTO[:3]) == [True, False, True]
+
+
+def test_forgetting_is_at_once_and_covers_a_write_that_is_under_way(team, tmp_path):
+    worker = team(HYBRID, UNEVEN, disk_cache=tmp_path)[0]
+    worker.connector.disk_journal.is_on = True
+    worker.publish(KEYS, PAGES)
+    worker.answering = False
+    copy = worker.call("store", KEYS, PAGES)
+    wait_until(lambda: len(list(tmp_path.glob("*.kv"))) == 4 * 4)
+    worker.call("forget", KEYS[1:])
+    worker.answering = True
+    worker.wait(copy)
+
+    assert [worker.call("holds", key) for key in KEYS] == [True, False, False, False]
+    assert [key for key, held in worker.connector.disk_journal.take().items() if held] == KEYS[:1]
+    wait_until(lambda: len(list(tmp_path.glob("*.kv"))) == 4)
+    worker.store(KEYS, PAGES)
+    assert all(worker.call("holds", key) for key in KEYS)
+
+
+def test_a_cancelled_copy_ends_only_when_the_last_rank_has_let_go(team, monkeypatch):
+    worker = team(DENSE, Shape(2), cpu_cache_bytes=1 << 20)[0]
+    first, reached, resume = threading.Lock(), threading.Event(), threading.Event()
+    save = HostCopier._save
+
+    def hold_one_rank(self, pages, into, job):
+        if first.acquire(blocking=False):
+            with job.touching():
+                reached.set()
+                resume.wait()
+        save(self, pages, into, job)
+
+    monkeypatch.setattr(HostCopier, "_save", hold_one_rank)
+    copy = worker.call("store", KEYS[:1], PAGES[:1])
+    assert reached.wait(PATIENCE_S)
+    worker.call("cancel", copy)
+    worker.store(KEYS[1:2], PAGES[1:2])  # so both ranks have heard of the cancel, and have reported since
+    assert worker.connector.num_copies == 1
+
+    resume.set()
+    worker.wait(copy)
+    assert not worker.call("holds", KEYS[0])
+
+
+def test_a_lost_rank_is_reported_once(team):
+    worker = team(DENSE, Shape(4))
+    for follower in worker.followers[1:]:
+        follower.close()
+        wait_until(lambda: worker.losses)
+    worker.close()
+    assert len(worker.losses) == 1
+    assert "rank 2" in worker.losses[0]
+
+
+def test_ranks_whose_pools_differ_are_refused_at_start(team):
+    first, second = replica_layouts(DENSE, Shape(2))
+    with pytest.raises(StartupError, match=r"Rank 0 has 12 pages .* but rank 1 has 9 pages"):
+        team(DENSE, Shape(2), layouts=[first, replace(second, num_pages=9)])
+
+
+def test_one_ranks_failure_to_start_is_named_on_rank_0(team):
+    with pytest.raises(StartupError, match=r"Rank 1 cannot open its KV tiers: --cpu-cache-size .* no page"):
+        team(DENSE, Shape(stages=(1, 5)), cpu_cache_bytes=20_000)
+
+
+def test_a_rank_must_prove_the_secret(opened):
+    hub = RankHub("127.0.0.1", num_ranks=2, num_replicas=1, on_lost=print)
+    (config, others), layouts = split_options({}), replica_layouts(DENSE, Shape(2))
+
+    def join(secret):
+        place = {"rank": 1, "leader": hub.own_address, "credentials": ClusterCredentials(secret)}
+        return follow(TransferConfig(cpu_cache_bytes=0), layouts[1], make_pools(layouts[1]), **place)
+
+    with ThreadPoolExecutor(1) as pool:
+        own = (config, layouts[0], make_pools(layouts[0]))
+        opening = pool.submit(open_connectors, *own, hub=hub, wake=lambda: None, **others)
+        with pytest.raises(StartupError, match="the cluster secrets differ"):
+            join("wrong")
+        opened(join("s3cret"))
+        opening.result()[0].close(0)
+
+
+def test_another_processs_counts_can_be_added_to_this_ones():
+    before = metrics.totals()
+    metrics.FAILURES.labels("disk", "write").inc(2)
+    (name,) = (name for name, total in metrics.totals().items() if total != before.get(name, 0))
+    counted = metric("failures_total", route="disk", reason="write")
+    metrics.add(name, 3)
+    assert metric("failures_total", route="disk", reason="write") == counted + 3
+
+
+def test_the_ranks_on_a_machine_share_its_memory():
+    gib = 1 << 30
+    assert cpu_tier_bytes(None, 512 * gib, pool_bytes_on_host=0, num_ranks=8) == 8 * gib
+    with pytest.raises(StartupError, match="8 ranks share"):
+        cpu_tier_bytes(100 * gib, 512 * gib, pool_bytes_on_host=0, num_ranks=8)
