@@ -70,7 +70,7 @@ class GpuExecutor:
         self._forwarded: LaunchedStep
 
     def forward(self, plan: Plan) -> None:
-        self._timeline.launch(plan.num_tokens, time.monotonic())
+        self._timeline.launch((plan.shape or plan).num_tokens, time.monotonic())
         self._forwarded = self._runner.forward(plan)
 
     def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[StepResult]":

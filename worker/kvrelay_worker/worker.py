@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
-import kvrelay_kv_transfer as kv
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.events import Events
 from kvrelay_core.policy import LanePolicy
 from kvrelay_core.replicas import Replicas
 from kvrelay_core.scheduler import Scheduler, SchedulerConfig
 from kvrelay_engine.engine import Engine
+from kvrelay_kv_transfer import open_connectors
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_rpc.addresses import join_address
@@ -43,10 +43,6 @@ logger = logging.getLogger(__name__)
 # and for its last messages to leave.
 _LINGER_S = 0.3
 _LINGER_TICKS = 10
-
-
-def open_connectors(*a, hub, **k):  # type: ignore
-    return kv.open_connectors(*a, hub=hub, **k) if hub else [kv.open_connector(*a, **k)]
 
 
 class Worker:
@@ -150,6 +146,7 @@ class Worker:
             max_num_seqs=limits.max_num_seqs,
             num_replicas=len(self._connectors),
             cache_fingerprint=self._fingerprint if self._config.engine.prefix_caching else "",
+            key_lookahead=self._scheduling.key_lookahead,
         )
 
     async def _listen(self, drain: asyncio.Event) -> RpcServer:

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections import deque
 
-import kvrelay_kv_transfer as kv
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.plan import StepResult
 from kvrelay_engine.engine import Engine
+from kvrelay_kv_transfer import follow
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_worker.probes import Health
@@ -27,7 +27,7 @@ class Follower:
         self._health = health
         self._in_flight: deque[asyncio.Future[StepResult]] = deque()
         self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._connector = kv.follow(
+        self._connector = follow(
             config.transfer,
             engine.layout,
             engine.pools,

@@ -4,10 +4,10 @@ import asyncio
 import os
 from collections.abc import Sequence
 
-import kvrelay_kv_transfer as kv
 from kvrelay_core.config import WorkerConfig
 from kvrelay_engine.executor import Executor
 from kvrelay_engine.parallel.seat import Seat
+from kvrelay_kv_transfer import RankHub
 from kvrelay_worker.probes import Phase
 from kvrelay_worker.ranks.crew import Crew
 from kvrelay_worker.ranks.executor import ReplicaExecutor, ranks_of
@@ -26,7 +26,7 @@ class Leader:
         self._crew = crew
         self._executor_of: dict[int, ReplicaExecutor] = {}  # by rank
         self.pids = pids
-        self.hub = kv.RankHub(
+        self.hub = RankHub(
             crew.leader_address,
             num_ranks=engine.num_ranks,
             num_replicas=engine.data_parallel_size,
