@@ -1,4 +1,4 @@
-"""DeepSeek's and GLM's attention on the CPU. test_families.py holds the plain cases to transformers."""
+"""DeepSeek's and GLM's attention. test_families.py holds the plain cases to transformers."""
 
 import json
 import shutil
@@ -182,3 +182,19 @@ def test_the_published_layout_loads(checkpoint, oracle, tmp_path):
 def test_what_is_not_supported_is_refused_by_name(checkpoint, overrides):
     with pytest.raises(StartupError, match=next(iter(overrides))):
         load(checkpoint("glm_moe_dsa"), **overrides)
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("deepseek_v3", KernelMode.FAST),
+        pytest.param("deepseek_v3", KernelMode.DETERMINISTIC, marks=pytest.mark.slow),
+        pytest.param("glm_moe_dsa", KernelMode.FAST, marks=pytest.mark.slow),
+    ],
+)
+def test_the_triton_kernels_give_transformers_logits(checkpoint, oracle, family, mode):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    folder = checkpoint(family, num_hidden_layers=1)
+    prompts = [random_prompt(12 if family == "deepseek_v3" else 36), random_prompt(3)]
+    steps = poisoned(Steps(load(folder, mode=mode, device=device), prompts, device))
+    assert_matches(steps.run([len(prompts[0]) - 2, 1], padding=1), oracle(folder), prompts)

@@ -35,7 +35,7 @@ def absorbed_tile(group_rows: int, latent_size: int, pages: Tensor) -> Tile:
         roomy = card.shared_memory_bytes > _ROOMY_BYTES
         return Tile(32 if roomy and group_rows > 16 else 16, 32, 4, 2 + roomy)
     has_gluon = triton.__version__.startswith(GLUON_RELEASES)
-    if has_gluon and group_rows > 16 and pages.itemsize == 2 and entry == _PUBLISHED_ENTRY:
+    if has_gluon and group_rows > 16 and entry == _PUBLISHED_ENTRY:
         return Tile(64, 64, 8, 2, hopper=True)
     return Tile(32, 64, 8, 3) if group_rows > 16 else Tile(16, 32, 4, 3, programs_per_sm=2)
 
