@@ -24,7 +24,7 @@ REFUSALS = {
             "For a worker on several machines, use --nnodes, --node-rank and --master-addr."),
     **_each("prefill-context-parallel-size", "A prompt's tokens are not split among ranks. To split its KV, "
             "use --prefill-decode-context-parallel-size.", "1"),
-    **_each("speculate speculative-config", "There is no speculative decoding."),
+    **_each("speculative-config", "Use --speculate mtp:3 or --speculate ngram:4."),
     **_each("calculate-kv-scales", "FP8 KV is stored unscaled."),
     **_each("quantization", "Use the model's bfloat16, float16 or float32 checkpoint."),
     **_each("enable-lora lora-modules max-loras max-lora-rank",

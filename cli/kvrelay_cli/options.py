@@ -164,6 +164,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         _switch("enforce-eager", "Do not use CUDA graphs.", WORKERS),
         _switch("async-scheduling", "Prepare the next step while this one runs. Default: on.", WORKERS),
         _switch("deterministic", "Make tokens independent of batching, caching and recovery.", WORKERS),
+        Option("speculate", values.speculation, "mtp:N|ngram:N",
+               "Verify N drafts in a step, from the model's MTP layer or from earlier text.", WORKERS),
     ),
     "KV cache": (
         Option("block-size", values.page_size, "TOKENS",

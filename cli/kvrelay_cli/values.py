@@ -9,6 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from kvrelay_core.config import Speculation
 from kvrelay_rpc.addresses import split_address
 
 _NUMBER_AND_UNIT = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?)\s*([A-Za-z]*)", re.ASCII)
@@ -72,6 +73,12 @@ def positive_size(text: str) -> int:
 
 def page_size(text: str) -> int:
     return int(choice("16", "32", "64", "128", "256")(text))
+
+
+def speculation(text: str) -> Speculation:
+    if match := re.fullmatch(r"(mtp|ngram):([1-7])", text.lower()):
+        return Speculation("mtp" if match[1] == "mtp" else "ngram", int(match[2]))
+    raise ValueError("mtp or ngram with 1 to 7 drafts, such as mtp:3 or ngram:4")
 
 
 def port(text: str) -> int:

@@ -65,9 +65,10 @@ def start_engine(
             dtype=hardware.dtype,
             device=hardware.device,
             mode=hardware.mode,
-            max_model_len=limits.max_model_len,
+            max_model_len=limits.max_positions,
             kv_dtype=torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else None,
             mesh=mesh,
+            with_mtp=config.speculate is not None and config.speculate.method == "mtp",
         )
     agreement.require_same_weights(seat, model.weights_digest)
     limits = agreement.agree_on_rows(seat, fit_rows(model.cache_specs, config, limits, hardware, host_bytes))

@@ -534,6 +534,7 @@ class WorkerInfo(_message.Message):
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     CACHE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     NUM_REPLICAS_FIELD_NUMBER: _builtins.int
+    KEY_LOOKAHEAD_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     boot_id: _builtins.str
     model_digest: _builtins.str
@@ -551,6 +552,8 @@ class WorkerInfo(_message.Message):
     """What its page keys derive from. Empty if requests share no pages here."""
     num_replicas: _builtins.int
     """Data-parallel replicas, each with `capacity_tokens` and `max_num_seqs` of its own. 0 means 1."""
+    key_lookahead: _builtins.int
+    """A page's key also covers this many of the tokens after the page."""
     @_builtins.property
     def pairing(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Everything that must be equal for KV or a sequence to pass between two workers, by the name a user
@@ -576,10 +579,11 @@ class WorkerInfo(_message.Message):
         max_num_seqs: _builtins.int = ...,
         cache_fingerprint: _builtins.str = ...,
         num_replicas: _builtins.int = ...,
+        key_lookahead: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -111,3 +111,15 @@ def test_nothing_is_kept_once_nobody_watches():
     worker.change(0, keys_of([1] * 64))
     assert not worker.journals[0].take()
     assert not worker.unsent.cache_reports
+
+
+def test_the_index_follows_keys_that_cover_the_next_token():
+    index = CacheIndex()
+    worker, token_ids = Reporting(index, 0), list(range(2 * PAGE_SIZE + 1))
+    worker.worker.info.key_lookahead = 1
+    worker.exchange()
+    chain = KeyChain(root_key("model", scoped_salt("")), token_ids, PAGE_SIZE, lookahead=1)
+    worker.change(0, chain.covering(2 * PAGE_SIZE))
+    worker.exchange()
+    prompts = (token_ids, token_ids[:-1], [*token_ids[:-1], 0])
+    assert [worker.believed(prompt)[0] for prompt in prompts] == [2 * PAGE_SIZE, PAGE_SIZE, PAGE_SIZE]

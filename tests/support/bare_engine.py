@@ -43,6 +43,7 @@ class BareEngine:
             limits.max_step_tokens,
             limits.max_chunks,
             30,
+            speculation=limits.speculation,
         )
         self.scheduler = Scheduler(config, [PrefillPolicy(), DecodePolicy()], NoConnector())
 

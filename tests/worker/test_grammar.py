@@ -93,6 +93,40 @@ def test_state_is_rebuilt_from_any_prefix_of_the_emitted_tokens(grammars):
     assert (set(allowed(grammars, matcher)), matcher.finished) == (END_IDS, True)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_masks_follow_drafts_and_the_grammar_is_then_as_it_was(grammars, seed):
+    emitted, choices = walk(grammars, seed)
+    matcher = start(grammars, PERSON)
+    for position, token_id in enumerate(emitted):
+        right = [*emitted[position : position + 3], EOS_ID, EOS_ID][:3]
+        cases = [(right, 4), ([], 1), ([token_id, BOS_ID, right[2]], 2), ([EOS_ID, *right[1:]], 1)]
+        for drafts, num_masks in cases:
+            (masks,) = grammars.masks_along([matcher], [drafts], 4)
+            bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
+            expected = [*choices[position : position + num_masks], [], [], []][:4]
+            assert [np.flatnonzero(row).tolist() for row in bits] == expected
+            assert (matcher.finished, matcher.error) == (False, None)
+        matcher.advance(token_id)
+    assert matcher.finished
+
+
+@pytest.mark.parametrize(
+    "lark",
+    [
+        'start: "x" ("b" | "a" /[0-9]/ never)\nnever: never "x"',
+        'start: "x" text "!"\ntext[stop="b"]: /[a-z0-9]*/',
+    ],
+    ids=["a dead end", "no rollback"],
+)
+def test_drafts_that_break_the_parser_do_not_fail_the_sequence(grammars, tokenizer, lark):
+    x, *drafts = tokenizer.convert_tokens_to_ids(["x", "a", "1", "x"])
+    matcher = asyncio.run(grammars.compile(LLMatcher.grammar_from_lark(lark), [x]))
+    before = allowed(grammars, matcher)
+    for _ in range(2):
+        grammars.masks_along([matcher], [drafts], 4)
+        assert (matcher.error, allowed(grammars, matcher)) == (None, before)
+
+
 def test_a_long_output_is_replayed(grammars, tokenizer):
     emitted = tokenizer.encode(json.dumps(list(range(1000))))
     assert not start(grammars, {"type": "array"}, emitted[:-1]).finished

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Sequence
 
+import numpy as np
+
 from kvrelay_core.events import SequenceId
 from kvrelay_core.replicas import Replicas
 from kvrelay_core.request import Continuation, EndReason
@@ -35,17 +37,24 @@ class Constraints:
     async def masks(self, step: Step) -> GrammarMasks | None:
         """Every earlier step's tokens must have been consumed."""
         constrained = {
-            index: sequence.id
+            index: sequence
             for index, sequence in enumerate(step.sampled)
             if sequence.will_continue and sequence.id in self._matchers
         }
         if not constrained:
             return None
-        matchers = [self._matchers[id] for id in constrained.values()]
-        bitmask = await asyncio.to_thread(self._grammars.masks, matchers)
-        for id, matcher in zip(constrained.values(), matchers, strict=True):
-            self._end_if_over(id, matcher)
-        return GrammarMasks(list(constrained), bitmask)
+        sequences, width, num_decodes = constrained.values(), step.plan.decode_tokens, len(step.decodes)
+        matchers = [self._matchers[sequence.id] for sequence in sequences]
+        drafts = [sequence.drafts for sequence in sequences]
+        masks = await asyncio.to_thread(self._grammars.masks_along, matchers, drafts, width)
+        for sequence, matcher in zip(sequences, matchers, strict=True):
+            self._end_if_over(sequence.id, matcher)
+
+        # A decoding sequence draws after each of its tokens, and a chunk only once.
+        indices = np.array(list(constrained))[:, None]
+        draws = indices + np.minimum(indices, num_decodes) * (width - 1) + np.arange(width)
+        is_drawn = (indices < num_decodes) | (np.arange(width) == 0)
+        return GrammarMasks(draws[is_drawn].tolist(), masks[is_drawn])
 
     def consume(self, tokens: Sequence[tuple[SequenceId, int, int]]) -> None:
         if not self._matchers:

@@ -30,14 +30,38 @@ class GrammarError(Exception):
 class Matcher:
     """One sequence's place in its grammar. Do not advance it while its mask is being computed."""
 
-    def __init__(self, parser: "LLMatcher") -> None:
-        self._parser = parser
+    def __init__(self, start: "LLMatcher", emitted: Sequence[int]) -> None:
+        self._start = start
+        self._emitted = list(emitted)
+        self._num_assumed = 0
+        self._can_assume = True
         self.finished = False  # nothing but an end token could follow
         self.error: str | None = None  # once set, the sequence must fail
-        self._replay(())
+        self._rebuild()
 
     def advance(self, token_id: int) -> None:
+        self._emitted.append(token_id)
         self._replay((token_id,))
+
+    def _assume(self, token_id: int) -> bool:
+        """Take an allowed token until `_roll_back`. Returns whether another can follow it."""
+        if not self._can_assume:
+            return False
+        self._num_assumed += 1
+        self._replay((token_id,))
+        return self.error is None and not self.finished
+
+    def _roll_back(self) -> None:
+        count, self._num_assumed = self._num_assumed, 0
+        if count and self._parser.rollback(count):
+            self.finished = False
+        elif count:  # a parser never leaves an error, and some grammars cannot be rolled back
+            self._can_assume = False
+            self._rebuild()
+
+    def _rebuild(self) -> None:
+        self._parser, self.error = self._start.deep_copy(), None
+        self._replay(self._emitted)
 
     def _replay(self, token_ids: Sequence[int]) -> None:
         for start in range(0, len(token_ids), _REPLAY_CHUNK_TOKENS):
@@ -80,6 +104,31 @@ class Grammars:
             matcher._note_error()
         return masks
 
+    def masks_along(
+        self, matchers: Sequence[Matcher], drafts: Sequence[Sequence[int]], width: int
+    ) -> NDArray[np.int32]:
+        """[len(matchers), width, words]: each one's mask now, and then after each of its drafts.
+
+        Nothing is allowed after a draft that is itself not allowed, or that ends the output.
+        """
+        masks = np.zeros((len(matchers), width, _num_words(self._vocab_size)), np.int32)
+        masks[:, 0] = self.masks(matchers)
+
+        def follows(index: int, depth: int) -> bool:
+            assert self._compiler is not None
+            if depth >= len(drafts[index]) or (draft := drafts[index][depth]) in self._compiler.end_ids:
+                return False
+            return bool(masks[index, depth, draft // 32] >> draft % 32 & 1) and matchers[index]._assume(draft)
+
+        going = [index for index, matcher in enumerate(matchers) if matcher.error is None]
+        for depth in range(1, width):
+            going = [index for index in going if follows(index, depth - 1)]
+            masks[going, depth] = self.masks([matchers[index] for index in going])
+            masks[[index for index in going if matchers[index].error is not None], depth] = 0
+        for matcher in matchers:
+            matcher._roll_back()
+        return masks
+
     def _compile(self, grammar: str, emitted: Sequence[int]) -> Matcher:
         with self._loading:
             if self._compiler is None:
@@ -92,8 +141,7 @@ class Grammars:
             raise GrammarError(
                 f"The grammar cannot be used: {_cause(start)}. Simplify or correct the schema."
             )
-        matcher = Matcher(start.deep_copy())
-        matcher._replay(emitted)
+        matcher = Matcher(start, emitted)
         if matcher.error is not None:
             raise GrammarError(matcher.error)
         return matcher
@@ -111,6 +159,7 @@ class _Compiler:
         end_ids = sorted(token_id for token_id in _end_token_ids(folder, token_ids) if 0 <= token_id < size)
         if not end_ids:
             raise ValueError("neither its configs nor its tokenizer name an end token")
+        self.end_ids = frozenset(end_ids)
         self._tokenizer = llguidance.LLTokenizer(json.dumps(definition), eos_token=end_ids)
         # llguidance also allows these wherever the grammar allows their text, which would cut the output.
         self._plain_end_ids = [t for t in end_ids if not self._tokenizer.is_special_token(t)]

@@ -10,7 +10,7 @@ from kvrelay_engine.engine import Engine
 
 def pairing_settings(engine: Engine, config: EngineConfig) -> dict[str, str]:
     """By the names that a user knows them by, so that a refusal can say what to change."""
-    return {
+    settings = {
         "weights": engine.weights_digest,
         "--dtype": engine.hardware.dtype_name,
         "--kv-cache-dtype": config.kv_cache_dtype,
@@ -19,6 +19,9 @@ def pairing_settings(engine: Engine, config: EngineConfig) -> dict[str, str]:
         "--deterministic": f"on ({engine.hardware.name})" if config.deterministic else "off",
         "--enable-prefix-caching": "on" if config.prefix_caching else "off",
     }
+    if config.speculate is not None and config.speculate.method == "mtp":
+        settings["--speculate"] = "mtp"  # its layer's KV is in the pages, however many tokens it drafts
+    return settings
 
 
 def fingerprint_of(model: ModelSource, pairing: Mapping[str, str]) -> str:

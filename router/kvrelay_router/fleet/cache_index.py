@@ -81,13 +81,13 @@ class CacheIndex:
         """
         if not self.num_entries or not like.info.cache_fingerprint:
             return np.zeros((len(TIERS), num_rows), np.float32)
-        size, one_in = like.info.page_size, self.one_in
+        size, ahead, one_in = like.info.page_size, like.info.key_lookahead, self.one_in
         device, cpu, disk = self._holders
         key = root_key(like.info.cache_fingerprint, scoped_salt(salt))
         still = (-1, -1, -1)  # who has every page so far
         reached: dict[tuple[int, int, int], int] = {}
-        for end in range(size, len(token_ids) + 1, size):
-            key = page_key(key, token_ids[end - size : end])
+        for end in range(size, len(token_ids) - ahead + 1, size):
+            key = page_key(key, token_ids[end - size : end + ahead])
             if (tag := tag_of(key)) % one_in:
                 continue
             on_device = device.get(tag, 0)

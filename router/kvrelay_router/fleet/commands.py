@@ -54,10 +54,11 @@ class Commands:
         assert attempt is not None
         assert choice.target is not None
         num_tokens = attempt.num_computed
+        token_ids = choice.token_ids()[: num_tokens + choice.target.info.key_lookahead]
         continuation = Continuation(
             request_id=request.id,
-            token_ids=choice.token_ids()[:num_tokens],
-            num_prompt_tokens=num_tokens,
+            token_ids=token_ids,
+            num_prompt_tokens=len(token_ids),
             params=SamplingParams(max_tokens=1),
             goal=Goal.PREFETCH,
             cache_salt=choice.cache_salt,
