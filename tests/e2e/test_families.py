@@ -54,8 +54,8 @@ class Stream:
 def worker_flags(folder, pool_tokens):
     groups = [describe(spec, PAGE_SIZE) for spec in load(folder).cache_specs]
     size_bytes = pool_tokens // PAGE_SIZE * sum(group.page_bytes for group in groups if not group.recurrent)
-    if any(group.recurrent for group in groups):
-        size_bytes += size_bytes // 2  # for snapshots
+    if snapshot_bytes := sum(group.page_bytes for group in groups if group.recurrent):
+        size_bytes += max(size_bytes // 2, 2 * snapshot_bytes)  # a third of the pool, and at least two
     sizes = f"--block-size={PAGE_SIZE}", f"--kv-cache-size={size_bytes}", "--cpu-cache-size=32MiB"
     return "--device=cpu", "--max-num-batched-tokens=64", f"--drain-timeout={PATIENCE_S}", *sizes
 

@@ -14,7 +14,7 @@ def test_32_requests_at_once(server, checkpoint, oracle):
 
 
 def other_families():
-    """A start takes seconds, so by default a dense family runs in one layout. Others have test_families.py."""
+    """A start takes seconds, so by default a dense family runs in one layout, and the others in none."""
     for index, family in enumerate(name for name in FAMILIES if name != "llama"):
         for turn, flags in enumerate(LAYOUTS.items()):
             marks = [pytest.mark.slow] * ((index + turn) % 2 == 0 or family not in DENSE)
