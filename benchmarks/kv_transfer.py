@@ -11,20 +11,22 @@ import statistics
 import threading
 import time
 from contextlib import closing
+from functools import partial
 
 import torch
 
-from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.small_copy import copy_words
 from tests.kv_transfer.nodes import Node, Remote, make_keys, qwen3_8b_layout
 
 NUM_PAGES = 128  # an 8k-token prompt
 LAYOUT = qwen3_8b_layout(2 * NUM_PAGES)
-TOTAL_BYTES = NUM_PAGES * LAYOUT.groups[0].page_bytes
+PAGE_BYTES = LAYOUT.groups[0].page_bytes
+TOTAL_BYTES = NUM_PAGES * PAGE_BYTES
 KEYS = make_keys(NUM_PAGES)
 SOURCE, TARGET = (random.Random(seed).sample(range(1, LAYOUT.num_pages), NUM_PAGES) for seed in (0, 1))
 PAGES_PER_STORE = 32  # as the scheduler does it
-PAGES_PER_RING_SLOT = 8
+IPC_TOKENS = (4 << 10, 32 << 10, 128 << 10)
+IPC_LAYOUT = qwen3_8b_layout(2176)  # 19 GiB in each of two processes
 SOCKET_BUFFER_BYTES = 32 << 20
 
 
@@ -86,11 +88,14 @@ class DecodeSteps:
             torch.nn.functional.linear(self._inputs[weight.shape[1]], weight)
 
 
-def compare(name, copy, limit_name, limit, repeats):
+def compare(name, copy, limit_name, limit, repeats, total_bytes=TOTAL_BYTES):
     """Time the two in turns, after a round that warms up."""
     rounds = [[seconds(copy), seconds(limit)] for _ in range(repeats + 1)][1:]
-    own, best = (TOTAL_BYTES / statistics.median(times) / 1e9 for times in zip(*rounds, strict=True))
-    print(f"{name:<11} {own:7.1f} GB/s, {own / best:4.0%} of {limit_name} ({best:.1f} GB/s)")
+    own, best = (total_bytes / statistics.median(times) / 1e9 for times in zip(*rounds, strict=True))
+    own_ms = total_bytes / own / 1e6
+    print(
+        f"{name:<11} {own_ms:6.2f} ms, {own:6.1f} GB/s, {own / best:4.0%} of {limit_name} ({best:.1f} GB/s)"
+    )
 
 
 def seconds(action):
@@ -164,45 +169,54 @@ def compare_steps(steps, node, while_pinning, repeats):
         print(f"Step, {name:<10} {mean_s * 1e3:.2f} ms, {mean_s / usual_s - 1:+.1%}, max {longest_ms:.1f}")
 
 
-def measure_transports(repeats):
-    with closing(Remote(Holder, LAYOUT, device="cuda")) as holder:
+def measure_tcp(repeats):
+    with (
+        closing(Remote(Holder, LAYOUT, device="cuda")) as holder,
+        closing(Node(LAYOUT, device="cuda", transports=("tcp",))) as node,
+    ):
         holder.publish(KEYS, SOURCE)
-        address = holder.address()
-        for route, limit_name, limit in (
-            ("ipc", "a device copy", plain_copy("cuda", "cuda")),
-            ("tcp", "plain sockets", plain_socket(holder.open_plain_socket())),
-        ):
-            with closing(Node(LAYOUT, device="cuda", transports=(route,))) as node:
-                compare(route.upper(), lambda: load(node, address), limit_name, limit, repeats)
-                assert all(node.has(KEYS, TARGET))
+        address, limit = holder.address(), plain_socket(holder.open_plain_socket())
+        compare("TCP", lambda: load(node, address), "plain sockets", limit, repeats)
+        assert all(node.has(KEYS, TARGET))
 
 
-def measure_ring(repeats):
-    """IPC's work on the device, without the round trips and the switches between processes on one card."""
-    record_bytes = LAYOUT.groups[0].page_bytes
-    pools = torch.zeros(2, LAYOUT.num_pages, record_bytes, dtype=torch.uint8, device="cuda")
-    slot = torch.zeros(PAGES_PER_RING_SLOT, record_bytes, dtype=torch.uint8, device="cuda")
-    sender, puller = (TritonPageKernels([pool]) for pool in pools)
-    gathers, scatters = (
-        torch.tensor([[page, i % len(slot), 0] for i, page in enumerate(pages)], device="cuda").split(
-            len(slot)
+class IpcPair:
+    """A holder in another process on the same card, and a puller in this one."""
+
+    def __init__(self):
+        count = max(IPC_TOKENS) // IPC_LAYOUT.page_size
+        self.keys = make_keys(count)
+        source, self.target = (
+            random.Random(seed).sample(range(1, IPC_LAYOUT.num_pages), count) for seed in (0, 1)
         )
-        for pages in (SOURCE, TARGET)
-    )
+        self.holder = Remote(Holder, IPC_LAYOUT, device="cuda", transports=("ipc",))
+        self.node = Node(IPC_LAYOUT, device="cuda", transports=("ipc",))
+        self.holder.publish(self.keys, source)
+        self.address = self.holder.address()
 
-    def queue():
-        for gather, scatter in zip(gathers, scatters, strict=True):
-            sender.gather(gather, slot)
-            puller.scatter(scatter, slot)
+    def pull(self, num_pages):
+        assert None not in self.node.load(self.keys[:num_pages], self.target[:num_pages], self.address)
 
-    def replay():
-        graph.replay()
+    def plain_copy(self, num_pages):
+        """As many bytes, from one half of the puller's pool to the other: in two copies if they need it."""
+        source, target = self.node.pools[0].chunk(2)
+        for start in range(0, num_pages, len(source)):
+            target[: num_pages - start].copy_(source[: num_pages - start])
         torch.cuda.current_stream().synchronize()
 
-    queue()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        queue()
-    compare("IPC kernels", replay, "a device copy", plain_copy("cuda", "cuda"), repeats)
+    def measure(self, repeats):
+        print(f"Connecting and mapping the pool took {seconds(lambda: self.pull(1)) * 1e3:.1f} ms")
+        for num_tokens in IPC_TOKENS:
+            count = num_tokens // IPC_LAYOUT.page_size
+            pull, limit = partial(self.pull, count), partial(self.plain_copy, count)
+            compare(f"IPC, {num_tokens >> 10}k", pull, "a device copy", limit, repeats, count * PAGE_BYTES)
+        self.node.wipe()
+        self.pull(len(self.keys))
+        assert all(self.node.has(self.keys, self.target))
+
+    def close(self):
+        self.node.close()
+        self.holder.close()
 
 
 def main():
@@ -212,8 +226,10 @@ def main():
     print(f"{torch.cuda.get_device_name()}: {NUM_PAGES} pages, {TOTAL_BYTES / 1e9:.2f} GB")
     measure_cpu_tier(repeats)
     torch.cuda.empty_cache()
-    measure_ring(repeats)
-    measure_transports(repeats)
+    measure_tcp(repeats)
+    torch.cuda.empty_cache()
+    with closing(IpcPair()) as pair:
+        pair.measure(5 * repeats)
 
 
 if __name__ == "__main__":

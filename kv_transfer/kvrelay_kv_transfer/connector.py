@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
+from itertools import compress
 from typing import TypeVar
 
 from kvrelay_core.connector import CopyEnded, CopyId, PullId, PullRequested, Source
@@ -98,26 +99,27 @@ class TieredConnector:
 
     def _load(self, keys: list[PageKey], into: list[PageId], peers: list[str], copy: Copy) -> Steps:
         sources: list[Source | None] = [None] * len(keys)
+        missing = list(range(len(keys)))
 
         def load_from(
             source: Source,
-            has: Callable[[PageKey], bool],
+            wanted: list[int],
             fetch: Callable[[list[PageKey], list[PageId]], _Step[Sequence[bool]]],
         ) -> _Step[None]:
-            wanted = [i for i, key in enumerate(keys) if sources[i] is None and has(key)]
             if wanted and not copy.cancelled:
                 arrived = yield from fetch([keys[i] for i in wanted], [into[i] for i in wanted])
-                for i, intact in zip(wanted, arrived, strict=True):
-                    sources[i] = source if intact else None
-                metrics.HITS.labels(source).inc(sum(arrived))
-                metrics.MISSES.labels(source).inc(len(arrived) - sum(arrived))
+                for i in compress(wanted, arrived):
+                    sources[i] = source
+                missing[:] = [i for i in missing if sources[i] is None]
+                metrics.HITS.labels(source).inc(num_arrived := sum(arrived))
+                metrics.MISSES.labels(source).inc(len(arrived) - num_arrived)
 
-        yield from load_from(
-            Source.CPU, lambda key: self._index(key).holds(key), partial(self._restore, copy)
-        )
+        if self._host is not None:
+            in_host = [i for i, key in enumerate(keys) if self._index(key).holds(key)]
+            yield from load_from(Source.CPU, in_host, partial(self._restore, copy))
         for peer in peers:
-            yield from load_from(Source.PEER, lambda _: True, partial(self._pull, peer))
-        yield from load_from(Source.DISK, self._on_disk, self._read)
+            yield from load_from(Source.PEER, missing, partial(self._pull, peer))
+        yield from load_from(Source.DISK, [i for i in missing if self._on_disk(keys[i])], self._read)
         return sources
 
     def _restore(self, copy: Copy, keys: list[PageKey], into: list[PageId]) -> _Step[Sequence[bool]]:

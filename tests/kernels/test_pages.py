@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from kvrelay_kernels.pages import Lent
 from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.pages.reference import ReferencePageKernels
 from kvrelay_kernels.small_copy import copy_words
@@ -81,6 +82,27 @@ def test_the_kernel_matches_the_reference(device, slab_sizes, action):
         assert torch.equal(actual.cpu(), expected)
 
 
+@pytest.mark.parametrize("unit", [1, 4], ids=["words", "vectors"])
+def test_runs_are_taken_from_lent_pools_that_are_cut_differently(device, unit):
+    runs = np.array([[1, 9, 3], [1, 1, 5], [0, 2, 4500]]) * [1, unit, unit]
+    lent_runs = np.array([[0, 100, 6], [0, 7, 2], [0, 200, 4500]]) * [1, unit, unit]
+    pools, lent = make_pools((73_728, 256)), make_pools((80_000,))
+    expected = [pool.clone() for pool in pools]
+    for page, lent_page in zip(PAGES, ROWS, strict=True):
+        record = torch.cat([lent[0][lent_page, 4 * first :][: 4 * size] for _, first, size in lent_runs])
+        for (pool, first, size), part in zip(runs, record.split((4 * runs[:, 2]).tolist()), strict=True):
+            expected[pool][page, 4 * first :][: 4 * size] = part
+    on_device, work = [pool.to(device, copy=True) for pool in pools], make_work(device)
+
+    TritonPageKernels(on_device, runs, Lent([lent[0].to(device)], lent_runs)).take(work)
+    ReferencePageKernels(pools, runs, Lent(lent, lent_runs)).take(PAGES, ROWS)
+
+    for actual, by_reference, wanted in zip(on_device, pools, expected, strict=True):
+        assert torch.equal(actual.cpu(), wanted)
+        assert torch.equal(by_reference, wanted)
+    assert sums(work) == ReferencePageKernels(lent, lent_runs).checksum(ROWS).tolist()
+
+
 @pytest.mark.gpu
 def test_a_page_more_than_4_gib_into_the_pool():
     page_bytes, last = 9_437_184, 460
@@ -98,6 +120,7 @@ def launch_all():
     records = random_bytes(4, sum(UNEQUAL))
     kernels.gather(work, records)
     kernels.scatter(work, records)
+    kernels.take(work)
     kernels.checksum(work)
 
 

@@ -13,11 +13,13 @@ from tests.kv_transfer.nodes import (
     Node,
     Remote,
     make_keys,
+    make_snapshot_key,
     metric,
     nccl_on_one_card,
     qwen3_8b_layout,
     wait_until,
 )
+from tests.kv_transfer.teams import HYBRID, LATENT, NUM_PAGES, Shape, Team
 
 pytestmark = pytest.mark.gpu
 
@@ -55,6 +57,10 @@ class SteppingNode(Node):
                 self._stream.synchronize()
                 self._longest_step_s = max(self._longest_step_s, time.monotonic() - self._step_started_s)
                 time.sleep(0.002)
+
+
+class MeteredTeam(Team):
+    metric = SteppingNode.metric
 
 
 @pytest.fixture
@@ -123,6 +129,67 @@ def test_lower_tiers_are_served_over_device_transports(pair, tmp_path, route):
     holder.wait_idle()
     holder.wipe()
     pull_until_it_goes_by(route, puller, holder.address())
+
+
+def test_a_killed_senders_pool_is_freed_within_the_deadline(opened):
+    """It reads the card's free memory, so other processes must leave that alone."""
+    layout = qwen3_8b_layout(400)
+    holder = opened(Remote(Node, layout, device="cuda"))
+    puller = opened(Node(qwen3_8b_layout(24), device="cuda", transports=("ipc",), timeout_s=TIMEOUT_S))
+    holder.publish(KEYS, PAGES)
+    assert puller.load(KEYS, INTO, holder.address()) == [PEER] * len(KEYS)
+    free_bytes, _ = torch.cuda.mem_get_info()
+
+    holder.close()
+
+    pool_bytes = layout.num_pages * layout.groups[0].page_bytes
+    wait_until(lambda: torch.cuda.mem_get_info()[0] >= free_bytes + pool_bytes, TIMEOUT_S)
+    assert all(puller.has(KEYS, INTO))
+
+
+def test_a_pool_that_cannot_be_exported_goes_through_the_ring(opened):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    holder = opened(Remote(Node, qwen3_8b_layout(24), device="cuda", env=env))
+    puller = opened(Node(qwen3_8b_layout(24), device="cuda", transports=("ipc",)))
+    holder.publish(KEYS, PAGES)
+    assert puller.load(KEYS, INTO, holder.address()) == [PEER] * len(KEYS)
+    assert all(puller.has(KEYS, INTO))
+
+
+@pytest.mark.parametrize(
+    ("route", "model", "theirs", "own"),
+    [
+        ("ipc", HYBRID, Shape(2, (2, 4)), Shape(4, context=2)),
+        ("ipc", LATENT, Shape(2, context=2), Shape(stages=(1, 5))),
+        ("nccl", HYBRID, Shape(2), Shape()),
+    ],
+)
+def test_pages_are_resharded_from_the_pool_and_the_cpu_tier_over_device_transports(
+    opened, route, model, theirs, own
+):
+    options = {"device": "cuda", "transports": (route, "tcp")}
+    tiers = {"cpu_cache_bytes": 4 << 20}
+    holder = opened(Remote(Team, model, theirs, env=nccl_on_one_card("holder"), **options, **tiers))
+    puller = opened(Remote(MeteredTeam, model, own, env=nccl_on_one_card("puller"), **options))
+    keys, pages = make_keys(4), [7, 3, 11, 4]
+    if model is HYBRID:
+        keys, pages = [*keys, make_snapshot_key()], [*pages, NUM_PAGES + 1]
+    wait_until(lambda: not holder.call(0, "is_pinning"))
+    holder.call(0, "publish", keys, pages)
+    holder.call(0, "store", keys[2:], pages[2:])
+    holder.call(0, "wait_idle")
+    holder.call(0, "wipe")
+    holder.call(0, "publish", keys[:2], pages[:2])
+
+    def pull():
+        before = received(puller, "tcp")
+        puller.call(0, "wipe")
+        assert puller.call(0, "load", keys, pages, holder.address()) == [PEER] * len(keys)
+        assert all(puller.call(0, "has", keys, pages))
+        return received(puller, "tcp") == before
+
+    wait_until(pull)
+    assert received(puller, route)
 
 
 def test_a_pair_falls_back_past_each_transport_that_fails(pair):

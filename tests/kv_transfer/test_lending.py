@@ -1,0 +1,144 @@
+"""IPC's protocol, with a driver that maps the memory of this one process."""
+
+import contextlib
+import threading
+
+import pytest
+import torch
+
+from kvrelay_core.connector import Source
+from kvrelay_kv_transfer import rank
+from kvrelay_kv_transfer.memory.cuda_driver import IPC_HANDLE_BYTES, CudaError
+from kvrelay_kv_transfer.memory.mover import CpuMover
+from kvrelay_kv_transfer.network import supplier
+from kvrelay_kv_transfer.network.ipc import IpcTransport
+from kvrelay_kv_transfer.network.ring import Ring
+from tests.kv_transfer.nodes import PATIENCE_S, Node, make_keys, make_snapshot_key, wait_until
+from tests.kv_transfer.teams import Team
+from tests.kv_transfer.test_resharding import check_a_drawn_pair
+
+PEER = Source.PEER
+KEYS, PAGES, INTO = [*make_keys(3), make_snapshot_key()], [7, 3, 60, 65], [1, 2, 9, 70]
+RING_BYTES = 1 << 20
+
+
+class Driver:
+    def __init__(self):
+        self.mapped = []
+        self.refuses = None  # the call that fails for a pool
+        self._exported = []
+
+    def export_memory(self, memory):
+        self._check("export", memory)
+        self._exported.append(memory)
+        return self._handle(memory), 0
+
+    def map_memory(self, handle):
+        memory = next(each for each in self._exported if self._handle(each) == handle)
+        self._check("map", memory)
+        self.mapped.append(memory.data_ptr())
+        return memory.view(-1)
+
+    def unmap_memory(self, memory):
+        self.mapped.remove(memory.data_ptr())
+
+    def _handle(self, memory):
+        return memory.data_ptr().to_bytes(IPC_HANDLE_BYTES)
+
+    def _check(self, call, memory):
+        if call == self.refuses and memory.dim() == 2:
+            raise CudaError(f"cannot {call}")
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch):
+    def open_transports(allowed, reader, pools, _):
+        return [
+            IpcTransport(driver, Ring(torch.zeros(RING_BYTES, dtype=torch.uint8), RING_BYTES // 2), pools)
+        ]
+
+    driver = Driver()
+    monkeypatch.setattr(rank, "open_transports", open_transports)
+    return driver
+
+
+@pytest.fixture
+def pair(opened):
+    def start(**holder_options):
+        holder, puller = (
+            opened(Node(**holder_options)),
+            opened(Node(checksums=holder_options.get("checksums", True))),
+        )
+        holder.publish(KEYS, PAGES)
+        return holder, puller
+
+    return start
+
+
+@contextlib.contextmanager
+def held_before_reading(monkeypatch):
+    """The puller has been lent pages, and reads them when this ends."""
+    reached, resume, take = threading.Event(), threading.Event(), CpuMover.take
+
+    def slow_take(*arguments):
+        reached.set()
+        resume.wait()
+        return take(*arguments)
+
+    monkeypatch.setattr(CpuMover, "take", slow_take)
+    try:
+        yield reached
+    finally:
+        resume.set()
+
+
+@pytest.mark.parametrize(("refuses", "num_mapped"), [(None, 4), ("export", 1), ("map", 1)])
+def test_pages_come_from_the_pools_or_else_through_the_ring(pair, driver, refuses, num_mapped):
+    driver.refuses = refuses
+    holder, puller = pair()
+    assert puller.load(KEYS, INTO, holder.address) == [PEER] * 4
+    assert all(puller.has(KEYS, INTO))
+    assert len(driver.mapped) == num_mapped
+
+
+@pytest.mark.parametrize("seed", range(200, 206))
+def test_any_layout_reads_the_pools_of_any_other(opened, tmp_path, seed):
+    check_a_drawn_pair(lambda *shape, **options: opened(Team(*shape, **options)), tmp_path, seed, max_ranks=6)
+
+
+def test_nothing_stays_mapped_when_the_sender_has_gone(pair, driver):
+    holder, puller = pair()
+    puller.load(KEYS, INTO, holder.address)
+    assert driver.mapped
+    holder.close()
+    wait_until(lambda: not driver.mapped, supplier._MAX_IDLE_MAPPED_S / 2)
+
+
+def test_an_idle_mapping_is_dropped_and_made_again(pair, driver, monkeypatch):
+    monkeypatch.setattr(supplier, "_MAX_IDLE_MAPPED_S", 0.1)
+    holder, puller = pair()
+    for _ in range(2):
+        assert puller.load(KEYS, INTO, holder.address) == [PEER] * 4
+        wait_until(lambda: not driver.mapped)
+
+
+def test_pages_read_after_the_senders_deadline_are_a_miss_even_without_checksums(pair, monkeypatch):
+    holder, puller = pair(checksums=False, timeout_s=1)
+    with held_before_reading(monkeypatch) as reached:
+        copy = puller.call("load", KEYS, INTO, [holder.address])
+        assert reached.wait(PATIENCE_S)
+        holder.wait_idle()
+        holder.wipe()
+    assert puller.wait(copy) == [None] * 4
+
+
+def test_a_page_that_changes_while_it_is_lent_fails_its_checksum(pair, monkeypatch):
+    holder, puller = pair()
+    summed, checksum = threading.Event(), CpuMover.checksum
+    monkeypatch.setattr(CpuMover, "checksum", lambda *arguments: (checksum(*arguments), summed.set())[0])
+    with held_before_reading(monkeypatch):
+        copy = puller.call("load", KEYS[:3], INTO[:3], [holder.address])
+        assert summed.wait(PATIENCE_S)
+        holder.slabs(PAGES[1])[0][5] ^= 1
+        del holder.published[KEYS[1]]
+    assert puller.wait(copy) == [PEER, None, PEER]
