@@ -40,7 +40,7 @@ def check(mode, *sizes, dtype=torch.float32, change=None, **options):
 @pytest.mark.parametrize(
     ("shape", "num_decodes", "chunks", "options"),
     [
-        (SMALL, 2, [65, 1, 2], {"padding": 3}),
+        (SMALL, 2, [65, 1, 2], {"padding": 3, "dtype": torch.float16}),
         (ODD, 0, [64, 3, 1, 1, 1, 1], {"dtype": torch.bfloat16}),
         (ODD, 4, [5], {"decode_tokens": 3, "padding": 1}),
         (SMALL, 0, [], {"padding": 4}),

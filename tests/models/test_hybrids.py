@@ -12,6 +12,7 @@ from kvrelay_kernels.mode import KernelMode
 from tests.support.checkpoints import random_prompt
 from tests.support.meshes import on_ranks
 from tests.support.model_steps import Steps, load
+from tests.support.quantised import quantise
 
 PROMPTS = [random_prompt(length) for length in (90, 9)]
 
@@ -36,6 +37,28 @@ def test_ranks_give_transformers_logits(checkpoint, oracle, family, layout):
         lambda mesh: Steps(load(folder, mesh=mesh), PROMPTS, mesh=mesh).run([70, 1], 3), **layout
     )
     assert_matches(results[-1], oracle(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "keep"),
+    [("qwen3_5", "gptq-act-order", r"in_proj_[ab]$|visual"), ("qwen3_next", "fp8", "in_proj_ba")],
+)
+def test_quantised_ranks_give_the_dequantised_logits(checkpoint, oracle, tmp_path, family, scheme, keep):
+    folder, twin = quantise(checkpoint(family), tmp_path, scheme, keep=keep)
+    results = on_ranks(
+        lambda mesh: Steps(load(folder, mesh=mesh), PROMPTS, mesh=mesh).run([70, 9]), tensor_parallel_size=2
+    )
+    assert_matches(results[-1], oracle(twin))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_the_triton_kernels_read_both_layouts(checkpoint, oracle, family):
+    folder = checkpoint(family, mlp_only_layers=[0, 1, 2, 3])  # rounding could tip a choice of experts
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, prompts = load(folder, mode=KernelMode.FAST, dtype=torch.float16, device=device), PROMPTS[1:]
+    (logits,), exact = Steps(model, prompts, device).run([8], padding=1), oracle(folder).logits(prompts[0])
+    assert (logits - exact).norm() < 0.02 * exact.norm()
 
 
 def test_the_tiny_checkpoints_remember_their_state(checkpoint, oracle):

@@ -24,6 +24,8 @@ _TILE = tl.constexpr(1 << _TILE_LEVELS.value)  # tokens
 _CHUNKS_AT_ONCE = 4  # sizes the grids; their programs loop over any more
 _MIN_CHUNK_LANES = 64  # so that steps of all sizes share a variant
 _PREPARE_WARPS = 8
+# Not bfloat16: where a token repeats, a row of the tile's solution nearly cancels, and what is left adds up.
+_FINE = tl.constexpr(tl.float16)
 _SCAN_VALUES = 64  # a program's share of a head's value features
 
 
@@ -48,9 +50,8 @@ def run_chunks(
 ) -> None:
     shape = len(out), sizes.num_heads
     widths = *[sizes.key_dim] * 3, sizes.value_dim, _TILE.value
-    prepared = _Prepared(
-        *(out.new_empty(*shape, width) for width in widths), out.new_empty(shape, dtype=torch.float32)
-    )
+    queries, keys, recall, fresh, scores = (out.new_empty(*shape, width) for width in widths)
+    prepared = _Prepared(queries, keys, recall, fresh, scores, out.new_empty(shape, dtype=torch.float32))
     where = batch.counts, batch.rows, batch.query_starts
     options = {"S": sizes, **dependent_launch_options()}
     num_chunks = min(batch.max_chunks, _CHUNKS_AT_ONCE)
@@ -100,21 +101,21 @@ def _find_tile(
 
 @triton.jit
 def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    return tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+    return tl.dot(left.to(right.dtype), right, total)
 
 
 @triton.jit
-def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _invert(lower: tl.tensor) -> tl.tensor:
     """The inverse of 1 + `lower`, from those of its diagonal squares, which double in size.
 
     A power series needs as many products, but its terms grow without bound when a prompt repeats a token.
     """
     row, column = tl.arange(0, _TILE)[:, None], tl.arange(0, _TILE)[None, :]
     inverse = tl.where(row == column, 1.0, tl.where(row ^ column == 1, -lower, 0.0))
-    negated = (-lower).to(DTYPE)
+    negated = (-lower).to(_FINE)
     for level in range(1, _TILE_LEVELS):
-        corners = tl.where((row ^ column) >> level == 1, negated, 0.0).to(DTYPE)
-        inverse = _product(_product(inverse, corners), inverse.to(DTYPE), inverse)
+        corners = tl.where((row ^ column) >> level == 1, negated, 0.0).to(_FINE)
+        inverse = _product(_product(inverse, corners), inverse.to(_FINE), inverse)
     return inverse
 
 
@@ -131,8 +132,6 @@ def _prepare(
     LANES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    # Not bfloat16: where a token repeats, a row of `solved` nearly cancels, and the tile sums what is left.
-    dtype: tl.constexpr = tl.float32 if prepared.keys.dtype.element_ty == tl.float32 else tl.float16
     head, places = tl.program_id(0), tl.arange(0, _TILE)
     keys, values = tl.arange(0, S.key_dim), tl.arange(0, S.value_dim)
     wait_for_inputs(DEPENDENT)
@@ -153,17 +152,17 @@ def _prepare(
 
         key = heads.unit_length(heads.convolved(projected, weights, window, head, start, offsets, 1, S))
         tl.store(prepared.keys + at * S.key_dim + keys, key * until_end[:, None], real)
-        key = key.to(dtype)
+        key = key.to(_FINE)
         query = heads.unit_length(heads.convolved(projected, weights, window, head, start, offsets, 0, S))
         query *= S.key_dim**-0.5
         tl.store(prepared.queries + at * S.key_dim + keys, query * kept[:, None], real)
         tl.store(prepared.scores + at * _TILE + places, _product(query, key.T) * between, real)
 
         overlaps = tl.where(places[:, None] > places, _product(key, key.T) * between * strength[:, None], 0.0)
-        solved = _invert(overlaps, dtype) * strength
+        solved = _invert(overlaps) * strength
         tl.store(prepared.recall + at * S.key_dim + keys, _product(solved * kept, key), real)
         value = heads.convolved(projected, weights, window, head, start, offsets, 2, S)
-        tl.store(prepared.fresh + at * S.value_dim + values, _product(solved, value.to(dtype)), real)
+        tl.store(prepared.fresh + at * S.value_dim + values, _product(solved, value.to(_FINE)), real)
 
 
 @triton.jit

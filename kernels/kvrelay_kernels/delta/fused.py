@@ -1,5 +1,6 @@
 """The delta net on a GPU."""
 
+import torch
 from torch import Tensor
 
 from kvrelay_kernels.batch import Batch
@@ -13,7 +14,6 @@ class FusedDelta:
     accept = staticmethod(accept)
 
     def __init__(self, batch_invariant: bool) -> None:
-        # A tile's rounding depends on where it starts, so prompts then go token by token too.
         self._batch_invariant = batch_invariant
 
     def plan(self, batch: Batch) -> Batch:
@@ -24,7 +24,9 @@ class FusedDelta:
     ) -> Tensor:
         pointers, sizes = layer_arguments(projected, weights, memory)
         out = projected.gate.new_empty(len(projected.gate), sizes.num_heads * sizes.value_dim)
-        recur(projected, pointers, memory, drafts, out, plan, sizes, chunks_too=self._batch_invariant)
-        if plan.max_chunks and not self._batch_invariant:
+        # Tiles round to 16 bits, and differently by where they start.
+        stepwise = self._batch_invariant or out.dtype == torch.float32
+        recur(projected, pointers, memory, drafts, out, plan, sizes, chunks_too=stepwise)
+        if plan.max_chunks and not stepwise:
             run_chunks(projected, pointers, memory, out, plan, sizes)
         return out

@@ -44,17 +44,20 @@ class Weights(NamedTuple):
 def layer_arguments(projected: Projected, weights: DeltaWeights, memory: Memory) -> tuple[Weights, Sizes]:
     _, num_heads, key_dim, value_dim = memory.state.shape
     sizes = Sizes(
-        num_heads,
-        projected.decay.shape[2],
-        key_dim,
-        value_dim,
-        *weights.taps.shape[1:],
-        weights.norm.eps,
-        *projected.key.stride()[:2],
-        projected.value.stride(1),
-        *projected.decay.stride()[:2],
-        memory.state.stride(0),
-        memory.window.stride(0),
+        num_heads=num_heads,
+        group=projected.decay.shape[2],
+        key_dim=key_dim,
+        value_dim=value_dim,
+        width=weights.taps.shape[1],
+        channels=weights.taps.shape[2],
+        norm_eps=weights.norm.eps,
+        wide_stride=projected.key.stride(0),
+        key_stride=projected.key.stride(1),
+        value_stride=projected.value.stride(1),
+        narrow_stride=projected.decay.stride(0),
+        group_stride=projected.decay.stride(1),
+        state_stride=memory.state.stride(0),
+        window_stride=memory.window.stride(0),
     )
     return Weights(weights.taps, weights.decay_rate, weights.decay_bias, weights.norm.weight), sizes
 

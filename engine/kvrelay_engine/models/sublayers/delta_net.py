@@ -28,7 +28,7 @@ class DeltaNet:
         heads = parts.mesh.tensor.share(options.num_key_heads, "linear attention key heads")
         values = features(heads, options.group_values)
         self.norm = parts.norm(f"{prefix}.input_layernorm", outer, shape.norm_eps, shape.norm_offset)
-        self.projections = Projections(parts, name, outer, options, heads)
+        self.projections = Projections(parts, shape, name, options, heads)
         self.weights = claim_delta_weights(parts, name, options, heads, shape.norm_eps)
         self.output = parts.linear(Projection(f"{name}.out_proj", outer, options.value_size, columns=values))
         memories = parts.recurrences.setdefault(options, DeltaMemories(parts, options, heads))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.models.architecture import Architecture
 from kvrelay_engine.models.config_file import Config
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import Piece, Projection, features
@@ -64,9 +65,13 @@ def read_delta_options(config: Config, *, interleaved: bool) -> DeltaOptions:
 
 
 class Projections:
-    """Two products, since quantised checkpoints mostly leave the narrow one as it is."""
+    """A wide one for queries, keys, values and gates, and a narrow one for strengths and decays."""
 
-    def __init__(self, parts: Parts, name: str, outer: int, options: DeltaOptions, heads: range) -> None:
+    def __init__(
+        self, parts: Parts, shape: Architecture, name: str, options: DeltaOptions, heads: range
+    ) -> None:
+        outer = shape.hidden_size
+
         def by_head(module: str, size: int) -> Projection:
             return Projection(f"{name}.{module}", options.num_key_heads * size, outer, features(heads, size))
 
@@ -81,15 +86,20 @@ class Projections:
             wide = [Projection(f"{name}.in_proj_qkv", options.convolved_size, outer, rows) for rows in runs]
             wide.append(by_head("in_proj_z", options.group_values))
             narrow = [by_head("in_proj_b", options.group), by_head("in_proj_a", options.group)]
-        self._linears = parts.linear(*wide), parts.linear(*narrow)
+        self._widths = [len(heads) * sum(sizes) for sizes in self._sizes]
+        # Quantised checkpoints mostly leave the narrow one as it is. An odd width would misalign the rows.
+        stacks = [wide, narrow] if shape.quantisation or self._widths[1] % 16 else [wide + narrow]
+        self._linears = [parts.linear(*stack) for stack in stacks]
         self._num_heads = len(heads)
         self._interleaved = options.interleaved
         self._kernels = parts.layer_kernels
 
     def __call__(self, residual: Residual, norm: Norm) -> Projected:
+        products = [self._kernels.norm_linear(residual, norm, linear) for linear in self._linears]
+        if len(products) == 1:
+            products = list(products[0].split(self._widths, 1))
         views, by_head = [], (self._num_heads, -1)
-        for linear, sizes in zip(self._linears, self._sizes, strict=True):
-            product = self._kernels.norm_linear(residual, norm, linear)
+        for product, sizes in zip(products, self._sizes, strict=True):
             if self._interleaved:
                 views += product.unflatten(1, by_head).split(sizes, 2)
             else:
