@@ -1,6 +1,7 @@
 """This rank's links to the others, and the rule that they all live or die together."""
 
 import asyncio
+import atexit
 import logging
 import os
 import threading
@@ -106,12 +107,14 @@ class Crew:
     def refuse(self, reason: str) -> None:
         """This rank cannot start. Only a node's first rank returns, to report it."""
         self._is_ending = True
+        self.board.refuse(reason)
         self.broadcast(Abort(reason, is_refusal=True))
         asyncio.run_coroutine_threadsafe(asyncio.sleep(_FLUSH_S), self._loop).result()
         if self._process.parent is not None:
             os._exit(1)
         self._process.kill_children()
         self._process.wait_for_children(_REAP_S)
+        atexit.register(os._exit, 1)  # tearing the interpreter down under native threads can crash or hang
 
     def lose(self, reason: str) -> None:
         """End every rank soon. From any thread."""
