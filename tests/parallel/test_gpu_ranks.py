@@ -69,5 +69,5 @@ def test_ranks_give_one_ranks_logprobs_and_end_together(checkpoint, oracle, kind
         server.wait_for(lambda: counted(server, "decode", "stalled_seconds") > 0, "a step to be stuck")
         worker.nodes[1].kill()
         assert worker.nodes[0].wait_exit(timeout_s=20) == 1
-        assert "Rank 1 has" in worker.nodes[0].log
+        assert "ends with all its ranks" in worker.nodes[0].log
         stream.hang_up()
