@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.weights import Piece, WeightLoader
 from tests.support.checkpoints import random_prompt
+from tests.support.meshes import on_ranks
 from tests.support.model_steps import Steps, load
 from tests.support.oracle import Oracle
 
@@ -123,6 +125,63 @@ def test_tensors_of_several_chunks_arrive_whole(tmp_path, dtype):
     stacked = loader.claim(Piece("small", (3, 1001)), Piece("large", (9001, 1001)))
     loader.load()
     assert torch.equal(stacked.cpu(), torch.cat([stored["small"], stored["large"]]).to(dtype))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"tensor_parallel_size": 4}, {"pipeline_parallel_size": 2, "data_parallel_size": 2}],
+    ids=["tensor", "pipeline and data"],
+)
+def test_every_rank_of_every_layout_has_the_same_digest(checkpoint, layout):
+    folder = checkpoint("qwen3")
+    assert set(on_ranks(lambda mesh: load(folder, mesh=mesh).weights_digest, **layout)) == {
+        load(folder).weights_digest
+    }
+
+
+@pytest.mark.parametrize("num_ranks", [1, 4])
+def test_a_rank_reads_its_own_rows_and_its_share_of_the_rest(tmp_path, monkeypatch, num_ranks):
+    stored = {f"layer{index}": torch.randn(400, 50) for index in range(8)}
+    save_file(stored, tmp_path / "model.safetensors")
+    counts, plain_read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(count := plain_read(*args)) or count)
+
+    def load_share(mesh):
+        loader, rows = (
+            WeightLoader(tmp_path, torch.float32, torch.device("cpu")),
+            mesh.tensor.share(400, "rows"),
+        )
+        held = loader.claim(*(Piece(name, (400, 50), (rows,)) for name in stored))
+        loader.load(mesh.world)
+        assert torch.equal(held, torch.cat([tensor[rows] for tensor in stored.values()]))
+
+    on_ranks(load_share, tensor_parallel_size=num_ranks)
+    # Together the ranks load everything once and hash it once. A lone rank hashes as it loads.
+    assert sum(counts) == sum(tensor.nbytes for tensor in stored.values()) * min(num_ranks, 2)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        (1,),
+        (range(1, 3),),
+        (2, range(700, 2300)),
+        (range(3), range(5, 9)),
+        (1, range(2400), range(1, 2)),
+        (range(0),),
+    ],
+    ids=str,
+)
+def test_any_piece_arrives_and_leaves_the_digest_alone(tmp_path, index):
+    stored = torch.randn(3, 2400, 1001).bfloat16()
+    save_file({"first": torch.ones(3), "large": stored}, tmp_path / "model.safetensors")
+    loader, idle = (WeightLoader(tmp_path, torch.float32, torch.device("cpu")) for _ in range(2))
+    held = loader.claim(Piece("large", stored.shape, index))
+    loader.skip("first")
+    idle.skip("first", "large")
+    assert loader.load() == idle.load()
+    slices = tuple(part if isinstance(part, int) else slice(part.start, part.stop) for part in index)
+    assert torch.equal(held, stored[slices].float())
 
 
 @pytest.mark.gpu

@@ -99,8 +99,8 @@ def _w4a16(module, symmetric=True, act_order=False):
 
 def _fp8_config(size, kept, **fields):
     return {
-        "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [size, size],
-        "modules_to_not_convert": kept, **fields,
+        "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
+        "weight_block_size": [size, size], "modules_to_not_convert": kept, **fields,
     }  # fmt: skip
 
 
@@ -174,14 +174,14 @@ def quantise_module(name, weight, format_name, size):
     parent, _, leaf = name.rpartition(".")
     seed = zlib.crc32(f"{parent} {leaf in ('o_proj', 'out_proj', 'down_proj')}".encode())
     tensors, twin = FORMATS[format_name].write(_Module(weight.float(), size, seed))
-    return {f"{name}.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}, twin
+    return {f"{name}.{suffix}": tensor.contiguous().cpu() for suffix, tensor in tensors.items()}, twin
 
 
 def quantisation_config(format_name, size, kept=("lm_head",)):
     return FORMATS[format_name].describe(size, list(kept), **FORMATS[format_name].fields)
 
 
-def quantise(source: Path, folder: Path, format_name: str, *, size: int = 32, keep: str | None = None):
+def quantise(source: Path, folder: Path, format_name: str, *, size=32, keep=None, device="cpu"):
     """Returns the quantised checkpoint's folder and its twin's. `keep` matches modules to leave alone."""
     stored, twin, kept = {}, {}, ["lm_head"]
     for shard in sorted(source.glob("*.safetensors")):
@@ -195,7 +195,7 @@ def quantise(source: Path, folder: Path, format_name: str, *, size: int = 32, ke
                 stored[f"{module}.weight"] = weight.clone()
                 kept.append(module)
             else:
-                tensors, decoded = quantise_module(module, weight, format_name, size)
+                tensors, decoded = quantise_module(module, weight.to(device), format_name, size)
                 stored |= tensors
                 weight.copy_(decoded)
 

@@ -103,7 +103,7 @@ def _pack_quantized(
         Piece(codes_name, shape, (rows, _covering(columns, _PER_WORD)), torch.int32),
         Piece(scale_name, (module.out_features, num_groups), (rows, grouping.span)),
     ]
-    if zeros_name in weights:
+    if scheme.needs_zeros or zeros_name in weights:
         shape = _num_words(module.out_features), num_groups
         pieces.append(Piece(zeros_name, shape, (_covering(rows, _PER_WORD), grouping.span), torch.int32))
     weights.skip(f"{name}.weight_shape")

@@ -18,6 +18,7 @@ class Scheme:
     # The rows and columns that share a scale. Modules may differ, and the shape of their scales tells.
     tiles: tuple[tuple[int, int], ...]
     zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus one
+    needs_zeros: bool = False  # no module is symmetric, so each must store its zero points
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +104,8 @@ def _awq(settings: _Settings) -> Scheme:
     settings.require("bits", 4)
     settings.require("version" if "version" in settings.fields else "format", "gemm", default="gemm")
     settings.require("zero_point", True, False, default=True)
-    settings.require("backend", "autoawq", "auto", default="auto")
+    if settings.fields.get("backend") == "llm-awq":  # which packs differently
+        raise settings.refusal("backend", "autoawq")
     return Scheme("awq", (settings.group(),))
 
 
@@ -114,9 +116,9 @@ def _compressed_tensors(settings: _Settings) -> Scheme:
     groups = settings.within("config_groups")
     if not groups.fields:
         raise settings.refusal("config_groups", "at least one group")
-    return Scheme(
-        "compressed-tensors", tuple(_compressed_tile(groups.within(name)) for name in groups.fields)
-    )
+    each = [groups.within(name) for name in groups.fields]
+    needs_zeros = all(group.within("weights").fields.get("symmetric") is False for group in each)
+    return Scheme("compressed-tensors", tuple(map(_compressed_tile, each)), needs_zeros=needs_zeros)
 
 
 def _compressed_tile(group: _Settings) -> tuple[int, int]:
