@@ -26,15 +26,17 @@ def add_mtp(source: Path, folder: Path, *, weight_of_layers: float | None = 0.01
     """
     names, tensors, random = _Names(source), _read(source), torch.Generator().manual_seed(0)
 
-    def shuffled(tensor):
-        return tensor.flatten()[torch.randperm(tensor.numel(), generator=random)].view(tensor.shape)
+    def rotated(tensor):
+        return (
+            tensor.flatten().roll(int(torch.randint(tensor.numel(), (), generator=random))).view(tensor.shape)
+        )
 
     for name, tensor in list(tensors.items()):
         if name.startswith(names.last_layer):
-            tensors[names.layer + name.removeprefix(names.last_layer)] = shuffled(tensor)
+            tensors[names.layer + name.removeprefix(names.last_layer)] = rotated(tensor)
     norm, embedding = tensors[f"{names.trunk}.norm.weight"], tensors[f"{names.trunk}.embed_tokens.weight"]
     for name in (names.embedding_norm, names.hidden_norm, names.final_norm):
-        tensors[name] = shuffled(norm)
+        tensors[name] = rotated(norm)
     size, scale = len(norm), float(embedding.float().std())
     projection = torch.randn(size, 2 * size, generator=random) / (2 * size) ** 0.5
 

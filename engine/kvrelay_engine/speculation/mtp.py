@@ -78,7 +78,7 @@ class MtpDrafter:
         last_indices = self._inputs.last_indices[:max_seqs]
         # A token's successor is the next in the batch, unless it is the last that its sequence keeps.
         next_ids = torch.nn.functional.pad(batch.token_ids[1:], (0, 2))
-        last_tokens = self._inputs.rows.last_tokens[batch.rows.clamp(max=self._limits.max_num_seqs - 1)]
+        last_tokens = self._inputs.rows.last_tokens[batch.rows]
         next_ids.scatter_(0, last_indices.where(batch.seq_lens > 0, num_tokens).long(), last_tokens)
 
         batch = replace(batch, token_ids=next_ids[:num_tokens])

@@ -139,7 +139,7 @@ def _look_up(
             lengths += matching.to(tl.int32)
         scores = tl.maximum(scores, tl.where(lengths >= _MIN_MATCH, lengths * last + ends, 0))
     best = tl.max(scores)
-    end = best % last
+    end, num_found = best % last, tl.where(best > 0, num_drafts, 0)
     # What reaches the end of the history is a loop, and is repeated.
-    found = tl.load(history + end + 1 + lanes % (last - end), (best > 0) & (lanes < num_drafts), NO_DRAFT)
+    found = tl.load(history + end + 1 + lanes % (last - end), lanes < num_found, NO_DRAFT)
     tl.store(drafts + row * num_drafts + lanes, found, lanes < num_drafts)
