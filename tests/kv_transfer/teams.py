@@ -1,5 +1,6 @@
 """Workers of several ranks in one process, with real connectors and the caches of a made-up model."""
 
+import contextlib
 import hashlib
 import itertools
 import threading
@@ -105,20 +106,24 @@ class Replica(Driver):
 class Team:
     """Its replicas are `team[0]`, `team[1]` and so on."""
 
-    def __init__(self, model, shape, *, device="cpu", layouts=None, **options):
+    def __init__(
+        self, model, shape, *, device="cpu", layouts=None, hub_host="127.0.0.1", places=(), **options
+    ):
+        """`places` has the network namespace of each rank that is not in this thread's."""
         config, others = split_options({"transports": ("tcp",), **options})
         layouts = layouts or replica_layouts(model, shape) * shape.data
         ranks = [(layout, make_pools(layout, device)) for layout in layouts]
         settle(ranks[0][1])
         events, self.losses, hub = [threading.Event() for _ in range(shape.data)], [], None
         if len(ranks) > 1:
-            hub = RankHub(
-                "127.0.0.1", num_ranks=len(ranks), num_replicas=shape.data, on_lost=self.losses.append
-            )
+            hub = RankHub(hub_host, num_ranks=len(ranks), num_replicas=shape.data, on_lost=self.losses.append)
 
         def join(rank):
-            leader = join_address("127.0.0.1", hub.port)
-            return follow(config, *ranks[rank], rank=rank, leader=leader, credentials=others["credentials"])
+            leader = join_address(hub_host, hub.port)
+            with places[rank].entered() if rank in places else contextlib.nullcontext():
+                return follow(
+                    config, *ranks[rank], rank=rank, leader=leader, credentials=others["credentials"]
+                )
 
         def wake():
             for event in events:
@@ -148,3 +153,11 @@ class Team:
             replica.close(1)
         for follower in self.followers:
             follower.close()
+
+
+def join_hub(leader, rank, **options):
+    """Be one of DENSE's two tensor ranks."""
+    (config, others), layout = split_options(options), replica_layouts(DENSE, Shape(2))[rank]
+    return follow(
+        config, layout, make_pools(layout), rank=rank, leader=leader, credentials=others["credentials"]
+    )

@@ -172,3 +172,8 @@ def test_an_unusable_folder_or_size_is_refused_at_start(node, tmp_path):
         node(disk_cache=tmp_path / "file")
     with pytest.raises(StartupError, match="--disk-cache-size is 100 bytes"):
         node(disk_cache=tmp_path, disk_cache_bytes=100)
+
+
+def test_files_are_named_as_they_were_when_version_1_was_published(node, tmp_path):
+    save(node(disk_cache=tmp_path), make_keys(1))
+    assert file_of(tmp_path, make_keys(1)[0]).name.startswith("ea69c3c25515d358-")

@@ -6,15 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from kvrelay_core.config import TransferConfig
 from kvrelay_core.connector import Source
 from kvrelay_core.errors import StartupError
-from kvrelay_kv_transfer import RankHub, follow, metrics, open_connectors
+from kvrelay_kv_transfer import RankHub, open_connectors
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
 from kvrelay_kv_transfer.tiers.host import HostCopier
 from kvrelay_rpc.credentials import ClusterCredentials
+from kvrelay_rpc.tls import ClusterTls
 from tests.kv_transfer.nodes import (
     PATIENCE_S,
+    Driver,
+    Remote,
     make_keys,
     make_pools,
     make_snapshot_key,
@@ -22,7 +24,8 @@ from tests.kv_transfer.nodes import (
     split_options,
     wait_until,
 )
-from tests.kv_transfer.teams import DENSE, HYBRID, LATENT, NUM_PAGES, Shape, replica_layouts
+from tests.kv_transfer.teams import DENSE, HYBRID, LATENT, NUM_PAGES, Shape, join_hub, replica_layouts
+from tests.support.certificates import issue, make_authority
 
 KEYS, PAGES, INTO = [*make_keys(3), make_snapshot_key()], [7, 3, 11, NUM_PAGES], [1, 2, 9, NUM_PAGES + 2]
 UNEVEN = Shape(2, stages=(2, 1, 3))  # of HYBRID: a stage with only state, one with only tokens, one with both
@@ -134,26 +137,40 @@ def test_a_rank_must_prove_the_secret(opened):
     hub = RankHub("127.0.0.1", num_ranks=2, num_replicas=1, on_lost=print)
     (config, others), layouts = split_options({}), replica_layouts(DENSE, Shape(2))
 
-    def join(secret):
-        place = {"rank": 1, "leader": hub.own_address, "credentials": ClusterCredentials(secret)}
-        return follow(TransferConfig(cpu_cache_bytes=0), layouts[1], make_pools(layouts[1]), **place)
-
     with ThreadPoolExecutor(1) as pool:
         own = (config, layouts[0], make_pools(layouts[0]))
         opening = pool.submit(open_connectors, *own, hub=hub, wake=lambda: None, **others)
         with pytest.raises(StartupError, match="the cluster secrets differ"):
-            join("wrong")
-        opened(join("s3cret"))
+            join_hub(hub.own_address, 1, credentials=ClusterCredentials("wrong"))
+        opened(join_hub(hub.own_address, 1))
         opening.result()[0].close(0)
 
 
-def test_another_processs_counts_can_be_added_to_this_ones():
-    before = metrics.totals()
-    metrics.FAILURES.labels("disk", "write").inc(2)
-    (name,) = (name for name, total in metrics.totals().items() if total != before.get(name, 0))
-    counted = metric("failures_total", route="disk", reason="write")
-    metrics.add(name, 3)
-    assert metric("failures_total", route="disk", reason="write") == counted + 3
+def test_a_rank_in_another_process_is_counted_here_and_its_death_is_reported(opened):
+    losses, news, layout = [], threading.Event(), replica_layouts(DENSE, Shape(2))[0]
+    hub = RankHub("127.0.0.1", num_ranks=2, num_replicas=1, on_lost=losses.append)
+    other = opened(Remote(join_hub, hub.own_address, 1, cpu_cache_bytes=1 << 20))
+    config, others = split_options({"cpu_cache_bytes": 1 << 20})
+    (connector,) = open_connectors(config, layout, make_pools(layout), hub=hub, wake=news.set, **others)
+    before = metric("bytes_total", route="cpu", direction="out")
+
+    opened(Driver(connector, news)).store(KEYS[:3], PAGES[:3])
+
+    both_bytes = 2 * 3 * layout.groups[0].page_bytes
+    wait_until(lambda: metric("bytes_total", route="cpu", direction="out") - before == both_bytes)
+    other.close()
+    assert "rank 1" in wait_until(lambda: losses)[0]
+
+
+@pytest.mark.needs("openssl")
+def test_ranks_talk_over_tls(team, tmp_path):
+    tls = ClusterTls(issue(make_authority(tmp_path / "ca"), tmp_path / "member"))
+    holder, puller = (
+        team(HYBRID, shape, credentials=ClusterCredentials("s", tls=tls)) for shape in (UNEVEN, Shape(2))
+    )
+    holder[0].publish(KEYS, PAGES)
+    assert puller[0].load(KEYS, INTO, holder.address) == [Source.PEER] * 4
+    assert all(puller[0].has(KEYS, INTO))
 
 
 def test_the_ranks_on_a_machine_share_its_memory():

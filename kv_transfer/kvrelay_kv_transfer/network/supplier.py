@@ -90,6 +90,8 @@ class Supplier:
             self._disconnect()
             if not errand.job.cancelled:
                 self._report(connection.transport.name if connection else "peer", "link", f"{error}.")
+            if isinstance(error, TimeoutError):
+                errand.job.cancel()  # else pulling the other pieces again would pass for progress
             if connection is None:
                 self._shunned.clear()  # the peer is at fault, and not those transports
             elif isinstance(error, TransportError):
