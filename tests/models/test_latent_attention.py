@@ -17,6 +17,7 @@ from kvrelay_kernels.mode import KernelMode
 from tests.support.checkpoints import random_prompt
 from tests.support.meshes import on_ranks
 from tests.support.model_steps import PAGE_SIZE, Steps, load
+from tests.support.quantised import quantise
 
 DENSE_AND_SPARSE = ["deepseek_v3", "glm_moe_dsa"]
 PROMPTS = [random_prompt(length) for length in (70, 33, 6)]
@@ -71,6 +72,17 @@ def test_ranks_give_transformers_logits(checkpoint, oracle, family, tensor, cont
 
     results = on_ranks(run, tensor_parallel_size=tensor, context_parallel_size=context)
     assert_matches(results[-1], oracle(folder))
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("glm_moe_dsa", "fp8"), ("deepseek_v3", "w4a16")])
+def test_quantised_checkpoints_match_their_dequantised_twins(checkpoint, oracle, tmp_path, family, scheme):
+    folder, twin = quantise(checkpoint(family), tmp_path, scheme, size=16, keep="weights_proj")
+    results = on_ranks(
+        lambda mesh: Steps(load(folder, mesh=mesh), PROMPTS).run([29, 31, 1]),
+        tensor_parallel_size=2,
+        context_parallel_size=2,
+    )
+    assert_matches(results[-1], oracle(twin))
 
 
 @pytest.mark.parametrize("context", [1, 2])

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvrelay_kernels.attention.hopper.renamed import barrier, reinterpret
+from kvrelay_kernels.attention.hopper.renamed import async_load, barrier, reinterpret
 from kvrelay_kernels.attention.softmax import NO_SCORE
 from kvrelay_kernels.latent.absorbed import LN_2, UNSPECIALISED, entries_at, slots_at
 from kvrelay_kernels.latent.shares import conclude, load_stretch, part_of
@@ -40,8 +40,8 @@ def _fetch(
     """Begin to copy rows of queries or entries. Those that are not there become 0."""
     features = gl.arange(0, latents.shape[1], gl.SliceLayout(0, sources.type.layout))[None, :]
     dims = gl.arange(0, rotated.shape[1], gl.SliceLayout(0, sources.type.layout))[None, :]
-    async_copy.async_copy_global_to_shared(latents, sources + features, there[:, None])
-    async_copy.async_copy_global_to_shared(rotated, sources + latents.shape[1] + dims, there[:, None])
+    async_load(latents, sources + features, there[:, None])
+    async_load(rotated, sources + latents.shape[1] + dims, there[:, None])
     async_copy.commit_group()
 
 
@@ -112,7 +112,7 @@ def attend_absorbed_on_hopper(
     first_step, end_step, first_group, end_group = load_stretch(stretches, program)
     for group in range(first_group, end_group):
         begin, stop, target = part_of(group, program, first_step, end_step, starts, num_groups)
-        token = group.to(gl.int64) * RUN
+        token = gl.to_tensor(group).to(gl.int64) * RUN
         table = tables + (token if SPARSE else gl.load(seqs + token).to(gl.int64)) * table_stride
         end = gl.minimum(gl.load(lengths + token + RUN - 1), stop * KEYS)
         row_ends = gl.load(lengths + token + rows // NUM_HEADS, rows < GROUP_ROWS, 0)[:, None]

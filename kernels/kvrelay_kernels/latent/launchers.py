@@ -60,6 +60,7 @@ class TritonLatent:
         output = query.new_empty(with_spares, num_heads, latent_size)
         log_sums = query.new_empty(with_spares, num_heads, dtype=torch.float32)
         tables = contexts.page_tables if selected is None else selected
+        options: dict[str, int]
         if tile.hopper:
             # Imported only under a Triton release whose Gluon is known.
             from kvrelay_kernels.latent.absorbed_hopper import attend_absorbed_on_hopper
