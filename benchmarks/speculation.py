@@ -1,6 +1,6 @@
 """What speculation gains and costs, beside the same model without it.
 
-    python -m benchmarks.speculation tasks [MODEL] [--speculate ngram:4] [-- FLAGS OF SERVE]
+    python -m benchmarks.speculation tasks [MODEL] [--speculate ngram:4] [FLAGS OF SERVE, as --name=value]
     python -m benchmarks.speculation steps MODEL_FOLDER [--speculate mtp:3]
 
 `tasks` has two servers take turns at copying a text and at writing one, greedily, from prompt to last
@@ -49,8 +49,8 @@ def time_task(server, task, salt):
     return time.perf_counter() - started[0], cpu_s() - started[1], reply["choices"][0]["token_ids"]
 
 
-def report_tasks(args):
-    flags = "--colocate", "--failure-timeout=600", *args.flags
+def report_tasks(args, flags):
+    flags = "--colocate", "--failure-timeout=600", *flags
     with (
         serve(args.model, *flags) as plain,
         serve(args.model, *flags, "--speculate", args.speculate) as drafting,
@@ -114,13 +114,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["tasks", "steps"])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("flags", nargs="*")
     parser.add_argument("--speculate", default="ngram:4")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--pool-gib", type=int, default=40, help="for each of the two engines of `steps`")
-    args = parser.parse_intermixed_args()
+    args, flags = parser.parse_known_args()
     if args.what == "tasks":
-        report_tasks(args)
+        report_tasks(args, flags)
     else:
         report_steps(*start_engines(Path(args.model), speculation(args.speculate), args.pool_gib << 30))
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 # Its function and positional arguments decide what a graph of it launches. Keywords matter only without one.
-Launches: TypeAlias = "partial[object]"
+Launches: TypeAlias = partial[Any]
 
 
 class Graphs:

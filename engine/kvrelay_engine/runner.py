@@ -20,6 +20,7 @@ from kvrelay_engine.shapes import Padding
 from kvrelay_engine.speculation import Computed, Drafter, MtpDrafter, NgramDrafter, Speculator
 from kvrelay_engine.step_inputs import StepInputs
 from kvrelay_kernels.batch import ChunkSpan
+from kvrelay_kernels.sampling.tables import NO_DRAFT
 
 SCORED_TOKENS_AT_ONCE = 256  # bounds the logits that prompt logprobs need
 
@@ -39,7 +40,8 @@ class LaunchedStep:
         prompt_logprobs = {
             row: [entry for part in parts for entry in part.collect()] for row, parts in self.scored.items()
         }
-        drafts = () if self.drafts is None else [ids if ids[0] >= 0 else [] for ids in self.drafts.tolist()]
+        held = [] if self.drafts is None else self.drafts.tolist()
+        drafts = [[] if NO_DRAFT in own else own for own in held]
         return StepResult(token_ids, logprobs, prompt_logprobs, drafts)
 
 
@@ -127,14 +129,14 @@ class Runner:
     def graphed(self, shapes: Sequence[StepShape]) -> list[Launches]:
         """What steps of these shapes run as graphs."""
         steps = [(shape, width) for shape in shapes for width in self._limits.decode_widths(shape.num_tokens)]
-        layers: list[Launches] = [partial(self.run_layers, *step) for step in steps]
+        layers = [partial(self.run_layers, *step) for step in steps]
         return layers + (self.speculator.drafter.graphed(steps) if self.speculator else [])
 
     def _compute(self, plan: Plan, step: LaunchedStep) -> None:
         # In this order, the sequences that draw a token are the batch's first.
         chunks, width = sorted(plan.chunks, key=lambda chunk: not chunk.samples), plan.decode_tokens
         spans = self.inputs.send(plan.decode_rows, chunks, width)
-        shape = plan.shape or StepShape(plan.num_tokens, has_chunks=bool(chunks))
+        shape = plan.shape or plan.own_shape
         if self.padding is not None:
             shape = self.padding.pad(shape)
         step.computed = Computed(shape, width, len(plan.decode_rows), spans, plan.shape is not None)

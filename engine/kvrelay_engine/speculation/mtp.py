@@ -64,7 +64,7 @@ class MtpDrafter:
 
     def graphed(self, steps: Sequence[tuple[StepShape, int]]) -> list[Launches]:
         counts = {self._padded(shape.num_tokens) for shape, _ in steps if not shape.has_chunks}
-        first_passes: list[Launches] = [partial(self._catch_up, *step) for step in steps]
+        first_passes = [partial(self._catch_up, *step) for step in steps]
         return first_passes + [partial(self._run_ahead, count) for count in sorted(counts, reverse=True)]
 
     def _padded(self, num_seqs: int) -> int:
