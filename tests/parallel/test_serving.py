@@ -93,3 +93,37 @@ def test_replicas_share_experts(checkpoint, oracle):
         for batches in ("unequal", "empty"):
             assert counted(server, None, "uneven_steps", batches=batches) > 0
         assert counted(server, "decode", "padding_tokens") > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama", "-dp=3 --prefill-data-parallel-size=2"),
+        ("qwen3_moe", "-dp=2 -ep -pp=2 -tp=2 --no-async-scheduling --prefill-data-parallel-size=1"),
+        ("qwen3_next", "--pipeline-layers=2,1,1 -dp=2 -ep"),  # two stages have no attention
+        ("llama", "-tp=2 -dp=2 --speculate=ngram:3"),
+    ],
+)
+def test_layouts_under_memory_pressure(checkpoint, oracle, family, layout):
+    folder, pool = checkpoint(family), {"llama": 128, "qwen3_moe": 64, "qwen3_next": 320}[family]
+    with serve(folder, *SMALL_STEPS, f"--kv-cache-size={pool}KiB", *layout.split()) as server:
+        with undisturbed(server), counting(server) as growth:
+            assert_greedy_at_once(server, oracle(folder), [fresh_prompt(20 + n) for n in range(16)], 100)
+        assert growth["decode", "received_tokens"] > 0
+        assert growth["decode", "preemptions"] > 0
+
+
+@pytest.mark.slow
+def test_sigterm_to_every_rank_moves_the_streams_to_a_peer(folder, oracle):
+    with serve(folder, *SMALL_STEPS, "-tp=2", "-dp=2", "--decode=2") as server:
+        streams = [Stream(server, fresh_prompt(40), 300).read(2) for _ in range(4)]
+        leaving = server.wait_for(lambda: [w for w in server.workers("decode") if w["running"]], "work")[0]
+        for pid in reversed(leaving["ranks"]):
+            os.kill(pid, signal.SIGTERM)
+        for stream in streams:
+            oracle(folder).assert_greedy(stream.prompt, stream.read().token_ids)
+        server.wait_for(lambda: "It exited with code 0" in server.log, "the worker to exit")
+        assert not any(map(is_running, leaving["ranks"]))
+        assert "ERROR" not in server.log
+        assert server.total("prefilled_tokens", "decode") == 0
