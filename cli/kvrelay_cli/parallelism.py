@@ -6,6 +6,7 @@ from kvrelay_cli.options import PARALLEL_FLAGS
 from kvrelay_cli.settings import Settings
 from kvrelay_core.config import EngineConfig, WorkerConfig
 from kvrelay_core.errors import StartupError
+from kvrelay_rpc.addresses import is_loopback
 
 _CONTEXT_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # each rank takes an equal share of a page
 # A flag that only makes sense for the size beside it is not passed on to a prefill tier of another size.
@@ -40,6 +41,11 @@ def check_nodes(config: WorkerConfig) -> None:
         raise StartupError(
             f"The worker's {ranks} rank(s) cannot be shared equally among --nnodes {nodes}. Make the product "
             "of the tensor, pipeline and data parallel sizes a multiple of it."
+        )
+    if nodes > 1 and is_loopback(config.host) and not is_loopback(config.master_addr):
+        raise StartupError(
+            f"--host is {config.host}, which the other nodes cannot reach. Give each node --host 0.0.0.0 or "
+            "its own address, and the same KVRELAY_CLUSTER_SECRET."
         )
     if nodes > 1 and not config.master_port:
         raise StartupError("--master-port is 0, which the other nodes could not find. Name a port.")

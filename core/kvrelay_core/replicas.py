@@ -90,7 +90,7 @@ def schedule_together(schedulers: Sequence[Scheduler]) -> list[Step | None]:
     """For replicas that share experts: if any computes, all do, in steps of one shape."""
     steps = [scheduler.schedule() for scheduler in schedulers]
     shapes = [step.plan.own_shape for step in steps if step is not None and step.plan.num_tokens]
-    if len(steps) == 1 or not shapes:
+    if not shapes:
         return steps
     shape = StepShape(*map(max, zip(*shapes, strict=True)))
     whole = [step or Step() for step in steps]

@@ -168,6 +168,7 @@ def test_bad_yaml(parse, yaml, message):
         ("--pipeline-layers 1,0", "from 1 up"),
         ("-tp 3 --nnodes 2", "3 rank.* equally"),
         ("-tp 2 --nnodes 2 --node-rank 2", "from 0"),
+        ("-tp 2 --nnodes 2 --master-addr 192.0.2.1", "other nodes cannot reach"),
         ("--headless", "--nnodes"),
         ("--kv-cache-dtype=fp8_e5m2", "auto, fp8"),
         ("--speculate eagle:4", "such as mtp:3"),

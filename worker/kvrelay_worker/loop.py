@@ -75,8 +75,9 @@ class StepLoop:
         return any(replica.num_unfinished for team in idle_teams for replica in team)
 
     def _wants_step(self, team: Sequence[_Replica]) -> bool:
-        if any(len(replica.in_flight) == self._max_steps_in_flight for replica in team):
-            return False
+        for replica in team:
+            if len(replica.in_flight) == self._max_steps_in_flight:
+                return False
         if team[0].in_flight and (slack_s := team[0].executor.slack_s()) > _TIMER_RESOLUTION_S:
             if self._timer is not None:
                 self._timer.cancel()
@@ -129,5 +130,8 @@ class StepLoop:
 
 def _schedule(team: Sequence[_Replica]) -> list[tuple[_Replica, Step]]:
     """The first replica comes last: it launches in this process, and the others should not wait for that."""
+    if len(team) == 1:
+        step = team[0].scheduler.schedule()
+        return [] if step is None else [(team[0], step)]
     steps = schedule_together([replica.scheduler for replica in team])
     return [(replica, step) for replica, step in zip(team, steps, strict=True) if step is not None][::-1]

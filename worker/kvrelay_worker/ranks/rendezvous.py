@@ -15,7 +15,7 @@ import msgspec
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_rpc.addresses import is_loopback, join_address
+from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.tls import CLUSTER_NAME, MISMATCH_REMEDY
 from kvrelay_worker.ranks.link import Link
@@ -114,11 +114,6 @@ async def _join(config: WorkerConfig, rank: int, credentials: ClusterCredentials
     )
     link, own = Link(*streams), secrets.token_bytes(_NONCE_BYTES)
     try:
-        if is_loopback(config.host) and not is_loopback(link.local_address):
-            raise StartupError(
-                f"--host is {config.host}, which the other nodes cannot reach. "
-                f"Use --host {link.local_address} on this node."
-            )
         nonces = await _expect(link, bytes) + own
         proof = _proof(credentials.secret, b"follower" + nonces)
         link.send(msgspec.msgpack.encode(_Join(own, proof, rank, _settings(config))))
