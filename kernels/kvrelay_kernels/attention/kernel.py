@@ -3,18 +3,21 @@
 A tile's rows are (token, query head) pairs of one KV head, so a key is read once for its whole group.
 """
 
-import math
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.attention.items import draw_task, load_item
 from kvrelay_kernels.attention.keys import attend_keys, page_ids_at, prefetch_step
-from kvrelay_kernels.attention.softmax import add_state, empty_state, merge_states, store_state
+from kvrelay_kernels.attention.softmax import (
+    add_state,
+    empty_state,
+    merge_states,
+    store_log_sums,
+    store_state,
+)
 
 _VECTOR = tl.constexpr(4)  # float32 numbers in one thread's load
-_LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -35,15 +38,6 @@ def _store_output(
 ) -> None:
     mean = total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]
     tl.store(output + rows.to(tl.int64)[:, None] * HEAD_DIM + dims, mean.to(output.dtype.element_ty), inside)
-
-
-@triton.jit
-def _store_log_sums(
-    log_sums: tl.tensor, rows: tl.tensor, real: tl.tensor, peak: tl.tensor, weight: tl.tensor
-) -> None:
-    if log_sums is not None:
-        log_sum = (peak + tl.log2(tl.where(weight == 0, 1.0, weight))) * _LN_2
-        tl.store(log_sums + rows, tl.where(weight == 0, float("-inf"), log_sum), real)
 
 
 @triton.jit
@@ -76,7 +70,7 @@ def _merge(
         )  # fmt: skip
         rows = (token + tokens) * NUM_HEADS + heads
         _store_output(output, rows, dims, inside[:, None], weight, total, HEAD_DIM)
-        _store_log_sums(log_sums, rows, real & (first_dims == 0), peak, weight)
+        store_log_sums(log_sums, rows, real & (first_dims == 0), peak, weight)
 
 
 @triton.jit(do_not_specialize=["page_tables", "table_stride", "window", "beside_queue"])
@@ -168,7 +162,7 @@ def attend_items(
         if num_pieces == 1:
             rows = (token + tokens) * NUM_HEADS + heads
             _store_output(output, rows, dims, inside, weight, total, HEAD_DIM)
-            _store_log_sums(log_sums, rows, real, peak, weight)
+            store_log_sums(log_sums, rows, real, peak, weight)
         else:
             rows = (scratch + piece * num_tokens + tokens) * NUM_HEADS + heads
             store_state(partials, statistics, rows, real, peak, weight, total, HEAD_DIM)

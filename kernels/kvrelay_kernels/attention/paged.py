@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -54,16 +53,14 @@ class PagedAttention:
         if window not in plan.work:
             plan.work[window] = divide(plan.batch, plan.shape, window, self._batch_invariant)
         shape, output = plan.shape, query.new_empty(query.shape)
-        launch_portable = partial(
-            _launch_portable, log_sums=log_sums, FIRST=shape.first_token, STRIDE=shape.token_stride
-        )
         for work in plan.work[window]:
-            launch_kernel = _launch_hopper if work.tiles.hopper else launch_portable
+            launch_kernel = _launch_hopper if work.tiles.hopper else _launch_portable
             launch_kernel(
                 work,
                 raw(pages),
                 query=query,
                 output=output,
+                log_sums=log_sums,
                 page_tables=plan.batch.page_tables,
                 items=work.items,
                 bounds=work.bounds,
@@ -79,6 +76,8 @@ class PagedAttention:
                 HEAD_DIM=shape.head_dim,
                 DIMS=padded_dims(shape),
                 PAGE_SIZE=shape.page_size,
+                FIRST=shape.first_token,
+                STRIDE=shape.token_stride,
                 KEYS=work.tiles.keys,
                 num_warps=work.tiles.num_warps,
             )

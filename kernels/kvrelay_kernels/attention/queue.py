@@ -120,13 +120,16 @@ def _sms_beside_decode(
     window: tl.tensor,
     num_sms: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """The SMs that prefill takes while decode runs on the others, or 0 if it is faster to take turns."""
     keys = 0.0
     for base in range(0, num_decodes, _MAX_SMS):
         seqs = base + tl.arange(0, _MAX_SMS)
-        lengths = tl.load(seq_lens + seqs, seqs < num_decodes, -_START_KEYS // 2)
-        keys += tl.sum((tl.minimum(lengths, window) + _START_KEYS // 2).to(tl.float32)) * NUM_KV_HEADS
+        lengths = tl.load(seq_lens + seqs, seqs < num_decodes, -_START_KEYS // 2 * STRIDE)
+        keys += (
+            tl.sum((tl.minimum(lengths, window) // STRIDE + _START_KEYS // 2).to(tl.float32)) * NUM_KV_HEADS
+        )
     alone = keys * _DECODE_KEY_BY_MEMORY / num_sms
     sms = 1 + tl.arange(0, _MAX_SMS)
     decode = tl.where(
@@ -179,7 +182,7 @@ def plan_queue(
     )
     taken_sms = 0
     if BESIDE_DECODE:
-        taken_sms = _sms_beside_decode(costs, seq_lens, first, window, num_programs, NUM_KV_HEADS)
+        taken_sms = _sms_beside_decode(costs, seq_lens, first, window, num_programs, NUM_KV_HEADS, STRIDE)
         num_programs = tl.where(taken_sms > 0, taken_sms, num_programs)
     best = tl.argmin(_durations(costs, num_programs).reshape(_CHOICES), 0)
     limit = tl.sum(tl.where(tl.arange(0, _CHOICES) == best, limits, 0))

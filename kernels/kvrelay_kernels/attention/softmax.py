@@ -5,11 +5,14 @@ weights and the weighted sum of the values. Multiply-adds are spelled out, so th
 of what to fuse can change a result.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 # Finite, so that a row which has seen no key yet gives weights of 0, not NaN.
 NO_SCORE = tl.constexpr(-1e30)
+_LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -50,6 +53,15 @@ def add_state(
     weight = tl.fma(weight, decay, other_weight * other_decay)
     total = tl.fma(total, decay[:, None], other_total * other_decay[:, None])
     return new_peak, weight, total
+
+
+@triton.jit
+def store_log_sums(
+    log_sums: tl.tensor, rows: tl.tensor, real: tl.tensor, peak: tl.tensor, weight: tl.tensor
+) -> None:
+    if log_sums is not None:
+        log_sum = (peak + tl.log2(tl.where(weight == 0, 1.0, weight))) * _LN_2
+        tl.store(log_sums + rows, tl.where(weight == 0, float("-inf"), log_sum), real)
 
 
 @triton.jit

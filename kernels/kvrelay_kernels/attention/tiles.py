@@ -70,8 +70,12 @@ def prefill_tiles(shape: AttentionShape, card: Card) -> Tiles:
     dims, keys = padded_dims(shape), _keys(shape, _step_bytes(card))
     if shape.dtype.itemsize == 4:
         return Tiles(_rows(shape, 16), keys, num_warps=4, num_stages=2, programs_per_sm=2)
-    plain_keys = not shape.fp8 and shape.token_stride == 1
-    if card.capability == 90 and dims >= 64 and plain_keys and triton.__version__.startswith(GLUON_RELEASES):
+    if (
+        card.capability == 90
+        and dims >= 64
+        and not shape.fp8
+        and triton.__version__.startswith(GLUON_RELEASES)
+    ):
         return Tiles(
             128, 128 if dims <= 128 else 64, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True
         )

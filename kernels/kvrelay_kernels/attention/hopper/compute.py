@@ -10,8 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from kvrelay_kernels.attention.hopper.renamed import barrier
 from kvrelay_kernels.attention.hopper.ring import receive, release
-from kvrelay_kernels.attention.items import load_item
-from kvrelay_kernels.attention.softmax import NO_SCORE, add_state
+from kvrelay_kernels.attention.items import keys_before, load_item
+from kvrelay_kernels.attention.softmax import NO_SCORE, add_state, store_log_sums
 
 _ROWS = gl.constexpr(64)
 _COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -67,23 +67,26 @@ def _mask(
     tokens: gl.tensor,
     window: gl.tensor,
     BOX_KEYS: gl.constexpr,
+    FIRST: gl.constexpr,
+    STRIDE: gl.constexpr,
 ) -> gl.tensor:
     KEYS: gl.constexpr = scores.shape[1]
     _, _, num_tokens, position, _, key_end, _, _, _ = item
-    if (start + KEYS > position + 1) | (start < position + num_tokens - window):
+    windowed = start < keys_before(position + num_tokens - window, FIRST, STRIDE)
+    if (start + KEYS > keys_before(position + 1, FIRST, STRIDE)) | windowed:
         # Bits 1 and 2 of a column come from the thread. Kept apart, the rest is a constant in each compare.
         columns = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))[None, :]
         fixed, own = columns & ~6, columns & 6
         # A partial box has moved back, which leaves a gap before its keys.
         gap_start = (key_end - start) // BOX_KEYS * BOX_KEYS
         gap = gap_start + BOX_KEYS - (key_end - start)
-        last = (position - start + tokens)[:, None]
+        last = (keys_before(position + 1 + tokens, FIRST, STRIDE) - (start + 1))[:, None]
         scores = gl.where(fixed > gl.where(last < gap_start, last, last + gap) - own, float("-inf"), scores)
         if (gap < BOX_KEYS) & (gap_start < KEYS):
             in_gap = (fixed >= gap_start) & (fixed < gap_start + gap - own)
             scores = gl.where(in_gap, float("-inf"), scores)
-        if start < position + num_tokens - window:
-            first = last + 1 - window
+        if windowed:
+            first = (keys_before(position + 1 - window + tokens, FIRST, STRIDE) - start)[:, None]
             scores = gl.where(
                 fixed < gl.where(first < gap_start, first, first + gap) - own, float("-inf"), scores
             )
@@ -109,7 +112,7 @@ def _merge(
     piece_rows: gl.tensor,
     HEAD_DIM: gl.constexpr,
     DIMS: gl.constexpr,
-) -> gl.tensor:
+) -> gl.tuple:
     peak = gl.full([_ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, _COALESCED))
     weight = gl.zeros_like(peak)
     total = gl.zeros([_ROWS, DIMS], gl.float32, _COALESCED)
@@ -121,7 +124,7 @@ def _merge(
         other_total = mean.to(gl.float32) * other_weight[:, None]
         peak, weight, total = add_state(peak, weight, total, other_peak, other_weight, other_total)
         rows += piece_rows
-    return (total * (1.0 / weight)[:, None]).to(partials.dtype.element_ty)
+    return (total * (1.0 / weight)[:, None]).to(partials.dtype.element_ty), peak, weight
 
 
 @gluon.jit
@@ -132,6 +135,7 @@ def _finish(
     item: gl.tuple,
     head: gl.tensor,
     output: gl.tensor,
+    log_sums: gl.tensor,
     partials: gl.tensor,
     statistics: gl.tensor,
     counters: gl.tensor,
@@ -139,6 +143,7 @@ def _finish(
     NUM_KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
+    STRIDE: gl.constexpr,
 ) -> None:
     """Store an item's result. A piece leaves its weighted mean, which is half the bytes of float32 sums."""
     NUM_HEADS: gl.constexpr = NUM_KV_HEADS * GROUP
@@ -146,7 +151,11 @@ def _finish(
     SCORES: gl.constexpr = peak.type.layout.parent
     _, token, num_tokens, _, _, _, piece, num_pieces, scratch = item
     tokens, heads, real = _rows(head, num_tokens, HALF * _ROWS, GROUP, _COALESCED)
+    rows = (token + tokens).to(gl.int64) * NUM_HEADS + heads
     whole = num_pieces == 1
+    if STRIDE > 1:
+        own_tokens, own_heads, own_real = _rows(head, num_tokens, HALF * _ROWS, GROUP, SCORES)
+        store_log_sums(log_sums, (token + own_tokens) * NUM_HEADS + own_heads, own_real & whole, peak, weight)
     if not whole:
         first_rows, piece_rows = (scratch + tokens) * NUM_HEADS + heads, num_tokens * NUM_HEADS
         cells, inside = _cells(partials + (first_rows + piece * piece_rows) * HEAD_DIM, real, HEAD_DIM, DIMS)
@@ -161,9 +170,12 @@ def _finish(
         whole = gl.atomic_add(finished, 1, sem="acq_rel") == num_pieces - 1
         if whole:
             gl.store(finished, 0)
-            mean = _merge(partials, statistics, first_rows, real, num_pieces, piece_rows, HEAD_DIM, DIMS)
+            mean, merged_peak, merged_weight = _merge(
+                partials, statistics, first_rows, real, num_pieces, piece_rows, HEAD_DIM, DIMS
+            )
+            if STRIDE > 1:
+                store_log_sums(log_sums, rows, real, merged_peak, merged_weight)
     if whole:
-        rows = (token + tokens).to(gl.int64) * NUM_HEADS + heads
         cells, inside = _cells(output + rows * HEAD_DIM, real, HEAD_DIM, DIMS)
         gl.store(cells, mean, inside)
 
@@ -176,10 +188,11 @@ def compute(
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     BOX_KEYS: gl.constexpr,
+    FIRST: gl.constexpr,
+    STRIDE: gl.constexpr,
 ) -> None:
-    rings, query, output, items, partials, statistics, counters, end_task, query_stride, scale, window = (
-        shared
-    )
+    rings, query, results, items, counters, end_task, query_stride, scale, window = shared
+    output, log_sums, partials, statistics = results
     keys, values, tasks = rings
     DTYPE: gl.constexpr = keys[0].dtype
     KEYS: gl.constexpr = keys[0].shape[1]
@@ -209,7 +222,7 @@ def compute(
         scores = warpgroup_mma_wait(0, [scoring])
         release(keys, turn)
         peak = gl.full([_ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
-        scores = _mask(scores, item, key_start, tokens, window, BOX_KEYS)
+        scores = _mask(scores, item, key_start, tokens, window, BOX_KEYS, FIRST, STRIDE)
         scores, peak, weight, decay = _weigh(scores, peak, gl.zeros_like(peak), scale)
         weights = gl.convert_layout(scores.to(DTYPE), WEIGHTS)
         total = gl.zeros([_ROWS, DIMS], gl.float32, TOTAL)
@@ -219,7 +232,7 @@ def compute(
             summing = warpgroup_mma(weights, receive(values, turn), total, is_async=True)
             scores = warpgroup_mma_wait(1, [scoring])
             release(keys, turn + 1)
-            scores = _mask(scores, item, start, tokens, window, BOX_KEYS)
+            scores = _mask(scores, item, start, tokens, window, BOX_KEYS, FIRST, STRIDE)
             scores, peak, weight, decay = _weigh(scores, peak, weight, scale)
             total, weights = warpgroup_mma_wait(0, [summing, weights])
             release(values, turn)
@@ -243,7 +256,7 @@ def compute(
         tile.store((total * inverse[:, None]).to(DTYPE))
         _finish(
             tile.load(_COALESCED), peak, weight, item, task % NUM_KV_HEADS,
-            output, partials, statistics, counters, HALF, NUM_KV_HEADS, GROUP, HEAD_DIM,
+            output, log_sums, partials, statistics, counters, HALF, NUM_KV_HEADS, GROUP, HEAD_DIM, STRIDE,
         )  # fmt: skip
         task, item = next_task, next_item
         task_turn += 1

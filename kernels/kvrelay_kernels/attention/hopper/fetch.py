@@ -70,7 +70,8 @@ def fetch(
         table = page_tables + seq.to(gl.int64) * table_stride
         # Keys run a step ahead of values, as they are used.
         _fetch_step(descriptor, keys, turn, table, head, key_start, key_end, PAGE_SIZE)
-        for start in range(key_start, key_end, KEYS):
+        # An item takes at least one step, even if this rank holds none of its keys.
+        for start in range(key_start, gl.maximum(key_end, key_start + 1), KEYS):
             if start + KEYS < key_end:
                 _fetch_step(descriptor, keys, turn + 1, table, head, start + KEYS, key_end, PAGE_SIZE)
             _fetch_step(descriptor, values, turn, table, NUM_KV_HEADS + head, start, key_end, PAGE_SIZE)

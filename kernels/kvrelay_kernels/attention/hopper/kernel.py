@@ -26,6 +26,7 @@ def attend_items_on_hopper(
     query: gl.tensor,
     descriptor: tma.tensor_descriptor,
     output: gl.tensor,
+    log_sums: gl.tensor,
     page_tables: gl.tensor,
     items: gl.tensor,
     bounds: gl.tensor,
@@ -41,6 +42,8 @@ def attend_items_on_hopper(
     HEAD_DIM: gl.constexpr,
     DIMS: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
+    FIRST: gl.constexpr,
+    STRIDE: gl.constexpr,
     KEYS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
@@ -59,24 +62,14 @@ def attend_items_on_hopper(
     gdc_wait()
     gdc_launch_dependents()
 
-    shared = (
-        rings,
-        query,
-        output,
-        items,
-        partials,
-        statistics,
-        counters,
-        end_task,
-        query_stride,
-        scale,
-        window,
-    )
+    # Warps cannot be handed None. Log-sums are written only for interleaved keys.
+    results = output, log_sums if STRIDE > 1 else statistics, partials, statistics
+    shared = rings, query, results, items, counters, end_task, query_stride, scale, window
     BOX_KEYS: gl.constexpr = descriptor.block_shape[2]
     gl.warp_specialize(
         [
-            (compute, (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS)),
-            (compute, (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS)),
+            (compute, (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE)),
+            (compute, (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE)),
             (fetch, (rings, descriptor, page_tables, table_stride, items, counters, num_programs, end_task,
                      NUM_KV_HEADS, PAGE_SIZE)),
         ],
