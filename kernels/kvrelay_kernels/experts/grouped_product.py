@@ -7,7 +7,6 @@ right. A program multiplies two runs of rows: gate and up, or else neighbours.
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.lists import Lists, in_slot_order
@@ -31,8 +30,6 @@ def grouped_product(
             inputs = in_slot_order(inputs, weight.order, lists)
     else:
         matrices, scales, form = weight, None, {"BITS": 16, "SLOTS": in_features, "GROUP": 1}
-        if tile.tma:
-            matrices = TensorDescriptor.from_tensor(weight.flatten(0, 1), [tile.rows, tile.depth])
     most_token_tiles = min(
         (num_choices + min(num_held, num_choices) * (tile.tokens - 1)) // tile.tokens,
         num_held * triton.cdiv(num_tokens, tile.tokens),
@@ -50,7 +47,6 @@ def grouped_product(
         FEW_TOKENS=tile.few_tokens or tile.tokens,
         ROWS=tile.rows,
         DEPTH=tile.depth,
-        TMA=tile.tma,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         **form,
@@ -80,7 +76,6 @@ def _grouped_product(
     FEW_TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-    TMA: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     COLUMNS: tl.constexpr = ROWS if SWIGLU else 2 * ROWS
@@ -94,12 +89,12 @@ def _grouped_product(
     if FEW_TOKENS < TOKENS and num_left <= FEW_TOKENS:
         _multiply(
             inputs, weight, scales, out, listed, num_left, expert, column,
-            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, FEW_TOKENS, ROWS, DEPTH, TMA,
+            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, FEW_TOKENS, ROWS, DEPTH,
         )  # fmt: skip
     else:
         _multiply(
             inputs, weight, scales, out, listed, num_left, expert, column,
-            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, TOKENS, ROWS, DEPTH, TMA,
+            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, TOKENS, ROWS, DEPTH,
         )  # fmt: skip
 
 
@@ -138,7 +133,6 @@ def _multiply(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-    TMA: tl.constexpr,
 ) -> None:
     NUM_ROWS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
     APART: tl.constexpr = OUT_FEATURES if SWIGLU else ROWS
@@ -151,22 +145,10 @@ def _multiply(
     for start in range(0, SLOTS, DEPTH):
         values = input_tile(row_starts, present, None, start, SLOTS, DEPTH)
         upper = _expert_tile(
-            weight, scales, expert, column, start, NUM_ROWS, BITS, SLOTS, GROUP, ROWS, DEPTH, dtype, TMA
+            weight, scales, expert, column, start, NUM_ROWS, BITS, SLOTS, GROUP, ROWS, DEPTH, dtype
         )
         lower = _expert_tile(
-            weight,
-            scales,
-            expert,
-            column + APART,
-            start,
-            NUM_ROWS,
-            BITS,
-            SLOTS,
-            GROUP,
-            ROWS,
-            DEPTH,
-            dtype,
-            TMA,
+            weight, scales, expert, column + APART, start, NUM_ROWS, BITS, SLOTS, GROUP, ROWS, DEPTH, dtype
         )
         first = tl.dot(upper, values.T, first, input_precision="ieee")
         second = tl.dot(lower, values.T, second, input_precision="ieee")
@@ -194,7 +176,6 @@ def _expert_tile(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     DTYPE: tl.constexpr,
-    TMA: tl.constexpr,
 ) -> tl.tensor:
     """Rows past the expert's last hold anything; features past the last are zero."""
     rows = tl.minimum(row + tl.arange(0, ROWS), NUM_ROWS - 1)
@@ -205,8 +186,6 @@ def _expert_tile(
             scales + rows_before * (SLOTS // GROUP),
         )
         tile = weight_tile(words, own_scales, rows, NUM_ROWS, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
-    elif TMA:
-        tile = weight.load([expert * NUM_ROWS + row, start])
     else:
         features = tl.arange(0, DEPTH)[None, :]
         at = weight + (rows_before + rows[:, None]) * SLOTS + features + start

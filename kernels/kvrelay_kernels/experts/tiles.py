@@ -25,19 +25,18 @@ class Tile:
     num_warps: int
     num_stages: int
     few_tokens: int = 0  # a narrower tile, for the end of an expert's list
-    tma: bool = False
 
 
 # By the fewest tokens that an expert gets on average.
 _TILES = {
-    0: Tile(16, 64, 64, 4, 4),
+    0: Tile(16, 64, 128, 4, 3),
     6: Tile(64, 64, 64, 4, 4, few_tokens=32),
     48: Tile(128, 128, 64, 8, 4, few_tokens=64),
 }
 _QUANTISED_TILES = {
     0: Tile(16, 64, 128, 4, 4),
     6: Tile(32, 64, 128, 4, 3),
-    48: Tile(128, 64, 64, 4, 3),
+    48: Tile(64, 64, 64, 4, 4),
 }
 _FLOAT32_TILE = Tile(16, 32, 32, 4, 3)
 
@@ -61,4 +60,4 @@ def choose_tile(num_tokens: int, routing: Routing, itemsize: int, is_plain: bool
 def choose_vectors(size: int, inner_size: int) -> tuple[Vector, Vector]:
     """For gate and up, and for down."""
     depth, inner_depth = next_power_of_2(size), max(next_power_of_2(inner_size), 256)
-    return Vector(max(4096 // depth, 1), 8), Vector(max(1024 // inner_depth, 2), min(inner_depth // 256, 8))
+    return Vector(max(2048 // depth, 1), 4 if depth <= 4096 else 8), Vector(2, min(inner_depth // 256, 8))
