@@ -30,8 +30,9 @@ def slots_at(
 def entries_at(
     pages: tl.tensor, page_stride: tl.tensor, slots: tl.tensor, PAGE_SIZE: tl.constexpr, ENTRY: tl.constexpr
 ) -> tl.tensor:
-    slots = tl.maximum(slots, 0)
-    return (pages + (slots // PAGE_SIZE).to(tl.int64) * page_stride + slots % PAGE_SIZE * ENTRY)[:, None]
+    # Triton would take the alignment of a page's first entry for that of all of them.
+    offsets = tl.multiple_of(slots % PAGE_SIZE * ENTRY, ENTRY & -ENTRY)
+    return (pages + (slots // PAGE_SIZE).to(tl.int64) * page_stride + offsets)[:, None]
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
