@@ -26,7 +26,7 @@ def assert_same_logits(folder, oracle):
 
 
 def rewrite(source, folder, scheme, convert):
-    """`convert(weight)` returns a module's tensors and its dequantised weight. Returns an oracle with those."""
+    """`convert(weight)` returns a module's tensors and its dequantised weight. The oracle gets those."""
     oracle, tensors = Oracle(source), load_file(source / "model.safetensors")
     for name, module in oracle.model.named_modules():
         if name.endswith("_proj"):

@@ -183,7 +183,7 @@ def _covering(items: range, size: int) -> range:
 
 
 # By method, then by the tensor whose presence marks a module.
-_FORMATS = {
+_FORMATS: dict[str, dict[str, Callable[[WeightLoader, Scheme, Projection, str], StoredModule]]] = {
     "fp8": {"weight_scale_inv": _fp8},
     "gptq": {"qweight": _gptq},
     "awq": {"qweight": _awq},

@@ -14,6 +14,7 @@ _CLASS_STEP, _LAST_CLASS_END = 64, 8192
 TOKEN_CLASSES = (1, 2, 17, 33, *range(_CLASS_STEP + 1, _LAST_CLASS_END, _CLASS_STEP))
 
 _MAX_VECTOR_BYTES = 64 << 10  # longer rows would spill from registers
+_WARP_BYTES = 32 * 16  # what a warp reads at once
 _MAX_THIN_TOKENS = 64
 _MAX_UNEXPANDED_TOKENS = 256  # beyond, expanding a quantised matrix for cuBLAS costs less than it saves
 _MAX_SPLITS = 8
@@ -41,8 +42,6 @@ class QuantisedVector:
     rows: int
     num_warps: int
     ahead: int  # turns of the loop whose weights wait in registers
-    integers: bool = True
-    prefetch: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,10 +124,7 @@ def _choose_invariant(num_tokens: int, product: Product, card: Card) -> Method:
 
 def _choose_quantised(num_tokens: int, product: Product, card: Card, batch_invariant: bool) -> Method:
     if num_tokens == 1 and not batch_invariant:
-        num_runs = product.in_features * (product.quantised_bits or 0) // 128
-        return QuantisedVector(
-            16 if product.quantised_bits == 4 else 8, min(next_power_of_2(cdiv(num_runs, 32)), 4), 1
-        )
+        return _quantised_vector(product, card)
     if num_tokens > _MAX_UNEXPANDED_TOKENS and not batch_invariant:
         return Cublas()
     if product.itemsize > 2:
@@ -144,6 +140,15 @@ def _vector(product: Product) -> Vector:
     if row_bytes <= 2048:
         return Vector(rows=4, num_warps=1)  # a lone warp sums without barriers
     return Vector(rows=4 if row_bytes <= 4096 else 2, num_warps=8 if row_bytes <= 8192 else 16)
+
+
+def _quantised_vector(product: Product, card: Card) -> QuantisedVector:
+    bits = product.quantised_bits or 0
+    rows, most_warps = (16, 4) if bits == 4 else (8, 8)
+    while rows > 4 and product.num_rows < rows * card.num_sms:
+        rows //= 2
+    num_warps = next_power_of_2(cdiv(product.in_features * bits // 8, _WARP_BYTES))
+    return QuantisedVector(rows, min(num_warps, most_warps), ahead=2)
 
 
 def _thin_tile(num_tokens: int, product: Product, card: Card) -> Tile:

@@ -15,7 +15,6 @@ from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
 from kvrelay_kernels.layers.interface import Linear, Norm
 from kvrelay_kernels.layers.methods import QuantisedVector
-from kvrelay_kernels.layers.prefetch import prefetch
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.run_sums import sum_bytes, sum_nibbles, sum_nibbles_as_integers, sum_rows
 
@@ -40,8 +39,6 @@ def quantised_vector_product(
         ROWS=method.rows,
         RUNS=32 * method.num_warps,
         AHEAD=method.ahead,
-        INTEGERS=method.integers,
-        PREFETCH=method.prefetch,
         num_warps=method.num_warps,
         **weight.constants,
         **epilogue.flags,
@@ -65,8 +62,6 @@ def _quantised_vector_product(
     ROWS: tl.constexpr,
     RUNS: tl.constexpr,
     AHEAD: tl.constexpr,
-    INTEGERS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     ADD: tl.constexpr,
     SWIGLU: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -78,11 +73,9 @@ def _quantised_vector_product(
         gdc_launch_dependents()
     rows, columns = tile_rows(tl.program_id(0), OUT_FEATURES, ROWS, SWIGLU)
     row_starts = words + rows.to(tl.int64) * (SLOTS * BITS // 16)
-    fetched = ()
+    fetched = ()  # type: tl.tuple
     for turn in tl.static_range(min(AHEAD, TURNS)):
         fetched += (_fetch(row_starts, scales + rows, turn * DEPTH, NUM_ROWS, BITS, SLOTS, GROUP, RUNS),)
-    if DEPENDENT and PREFETCH and AHEAD < TURNS:
-        prefetch((row_starts + AHEAD * RUNS * 8).to(tl.int64), SLOTS * BITS // 8 - AHEAD * RUNS * 16)
     if bias is not None:
         biases = tl.load(bias + rows)
 
@@ -93,7 +86,7 @@ def _quantised_vector_product(
     sums = tl.zeros((ROWS, RUNS), tl.float32)
     squares = tl.zeros((1, RUNS, 8), tl.float32)
     for turn in tl.static_range(TURNS):
-        planes = ()
+        planes = ()  # type: tl.tuple
         for plane in tl.static_range(16 // BITS):
             values = _load_plane(inputs, turn * DEPTH, plane, BITS, SLOTS, RUNS)
             if norm_weight is not None:
@@ -103,7 +96,7 @@ def _quantised_vector_product(
         codes, factors = fetched[turn]
         if BITS == 8:
             sums += sum_bytes(codes, factors, planes)
-        elif INTEGERS and not inputs.dtype.element_ty.is_fp32() and cuda_capability_geq(8, 0):
+        elif not inputs.dtype.element_ty.is_fp32() and cuda_capability_geq(8, 0):
             sums += sum_nibbles_as_integers(codes, factors, planes)
         else:
             sums += sum_nibbles(codes, factors, planes)

@@ -28,6 +28,11 @@ def rotate(heads: Tensor, cos_sin: Tensor) -> None:
     first.copy_(turned)
 
 
+def _plain(linear: Linear) -> Tensor:
+    assert isinstance(linear.weight, Tensor), "for these kernels, matrices are dequantised as they load"
+    return linear.weight
+
+
 def _padding_for(num_tokens: int) -> int:
     """Up to the next of eight sizes an octave, so less than an eighth more."""
     return -num_tokens % (1 << max(0, num_tokens.bit_length() - 4))
@@ -39,7 +44,7 @@ class ReferenceLayers:
 
     def arrange(self, linear: Linear) -> None:
         # On packed weights oneDNN took half of MKL's time for one token, and 0.4 of it for 16 (AMD EPYC).
-        weight = linear.weight
+        weight = _plain(linear)
         if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
             linear.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TILE_TOKENS)
 
@@ -78,8 +83,8 @@ class ReferenceLayers:
         return query
 
     def _product(self, inputs: Tensor, linear: Linear) -> Tensor:
-        if not linear.weight.is_mkldnn:
-            return functional.linear(inputs, linear.weight, linear.bias)
+        if not _plain(linear).is_mkldnn:
+            return functional.linear(inputs, _plain(linear), linear.bias)
         # oneDNN compiles and keeps code for every shape that it sees, at about 0.5 MiB each.
         num_tokens = inputs.shape[0]
         if num_padding := _padding_for(num_tokens):

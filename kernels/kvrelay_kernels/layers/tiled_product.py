@@ -14,7 +14,6 @@ from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
 from kvrelay_kernels.layers.interface import Linear
 from kvrelay_kernels.layers.methods import Tile
-from kvrelay_kernels.layers.prefetch import prefetch
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.tiles import weight_tile
 
@@ -93,7 +92,7 @@ def _tiled_product(
 
     if DEPENDENT:
         if piece_bytes > 0:
-            prefetch(row_starts.to(tl.int64) + tl.arange(0, 2)[None, :] * piece_bytes, piece_bytes)
+            _prefetch(row_starts.to(tl.int64) + tl.arange(0, 2)[None, :] * piece_bytes, piece_bytes)
         gdc_wait()
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, span, DEPTH):
@@ -124,3 +123,15 @@ def _tiled_product(
     if ADD:
         result += tl.load(out_at, inside).to(tl.float32)
     tl.store(out_at, result, inside)
+
+
+@triton.jit
+def _prefetch(addresses: tl.tensor, size_bytes: int) -> None:
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r",
+        [addresses, size_bytes],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -1,4 +1,4 @@
-"""What lets a product that knows nothing of a form use it: weights at full width, and inputs in their order."""
+"""Prepares operands for products that cannot: weights at full width, and inputs in the order of the slots."""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
 """Multiplies one token by quantised rows, without tensor cores.
 
-A thread takes the same run of 16 bytes in every row, and the inputs that go with it, so nothing passes between
-threads. Each function returns float32 [rows, runs], with the scales applied.
+A thread takes the same run of 16 bytes in every row, and the inputs that go with it, so nothing passes
+between threads until `sum_rows`. Each product is float32 [rows, runs], with the scales applied.
 """
 
 import triton
@@ -20,7 +20,7 @@ def sum_bytes(codes: tl.tensor, scales: tl.tensor, planes: tl.tuple) -> tl.tenso
 
 @triton.jit
 def sum_nibbles(codes: tl.tensor, scales: tl.tensor, planes: tl.tuple) -> tl.tensor:
-    """`codes` is int32 [rows, runs, 4]. Alone in a word's low 24 bits, a nibble is a tiny float32 as it is."""
+    """`codes` is int32 [rows, runs, 4]. Alone in a word's low 24 bits, a nibble is already a tiny float."""
     sums = tl.zeros(codes.shape, tl.float32)
     for plane in tl.static_range(4):
         pair = planes[plane].reshape(1, codes.shape[1], 4, 2).split()
