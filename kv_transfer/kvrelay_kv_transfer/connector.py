@@ -1,7 +1,7 @@
 """Decides where each page comes from and goes to. It has no thread, I/O or clock of its own."""
 
 from collections.abc import Callable, Generator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import compress
 from typing import TypeVar
 
@@ -12,12 +12,17 @@ from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.copies import Copies, Copy, Steps
 from kvrelay_kv_transfer.costs import FetchCosts
 from kvrelay_kv_transfer.host_index import HostIndex
-from kvrelay_kv_transfer.seams import DiskTier, HostTier, Job, Puller, Server, Slot, Spot, Tier
+from kvrelay_kv_transfer.seams import DiskTier, HostTier, Job, Puller, Server, Slot, Spot, Tier, pick
 
 _T = TypeVar("_T")
 _Step = Generator[tuple[str, Job], Sequence[bool], _T]
 
 _MIN_DISK_BACKLOG = 256  # pages
+
+
+@cache  # making one takes longer than a GPU takes to copy a small page
+def _in_pool(page: PageId | None) -> Spot | None:
+    return None if page is None else Spot(Tier.POOL, page)
 
 
 class TieredConnector:
@@ -107,12 +112,12 @@ class TieredConnector:
             fetch: Callable[[list[PageKey], list[PageId]], _Step[Sequence[bool]]],
         ) -> _Step[None]:
             if wanted and not copy.cancelled:
-                arrived = yield from fetch([keys[i] for i in wanted], [into[i] for i in wanted])
+                arrived = yield from fetch(pick(keys, wanted), pick(into, wanted))
                 for i in compress(wanted, arrived):
                     sources[i] = source
-                missing[:] = [i for i in missing if sources[i] is None]
                 metrics.HITS.labels(source).inc(num_arrived := sum(arrived))
                 metrics.MISSES.labels(source).inc(len(arrived) - num_arrived)
+                missing[:] = [i for i in missing if sources[i] is None] if num_arrived < len(missing) else []
 
         if self._host is not None:
             in_host = [i for i, key in enumerate(keys) if self._index(key).holds(key)]
@@ -189,17 +194,16 @@ class TieredConnector:
         return ()
 
     def _serve(self, pull: PullId, pages: Sequence[PageId | None]) -> Steps:
-        wanted = list(zip(self._requested.pop(pull), pages, strict=True))
-        held = self._pin([key for key, page in reversed(wanted) if page is None])
-
-        def find(key: PageKey, page: PageId | None) -> Spot | None:
-            if page is not None:
-                return Spot(Tier.POOL, page)
-            if key in held:
-                return Spot(Tier.HOST, held[key])
-            return Spot(Tier.DISK) if self._on_disk(key) else None
-
-        yield "peer", self._server.answer(pull, [find(key, page) for key, page in wanted])
+        keys = self._requested.pop(pull)
+        spots = list(map(_in_pool, pages))
+        elsewhere = [i for i, page in enumerate(pages) if page is None]
+        held = self._pin([keys[i] for i in reversed(elsewhere)])
+        for i in elsewhere:
+            if keys[i] in held:
+                spots[i] = Spot(Tier.HOST, held[keys[i]])
+            elif self._on_disk(keys[i]):
+                spots[i] = Spot(Tier.DISK)
+        yield "peer", self._server.answer(pull, spots)
         self._unpin(held)
         return ()
 

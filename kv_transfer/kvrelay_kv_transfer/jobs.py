@@ -49,6 +49,12 @@ class ThreadJob:
         with self._lock:
             return None if self._num_touching else list(self.arrived)
 
+    def missing(self) -> list[int]:
+        """The positions of the pages that have not arrived."""
+        if not any(self.arrived):
+            return list(range(len(self.arrived)))
+        return [position for position, arrived in enumerate(self.arrived) if not arrived]
+
     def cancel(self) -> None:
         with self._lock:
             self.cancelled = True

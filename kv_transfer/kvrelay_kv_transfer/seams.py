@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from enum import IntEnum, auto
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from kvrelay_core.connector import PullId, PullRequested
 from kvrelay_core.keys import PageKey
 from kvrelay_core.layout import PageId
+
+_T = TypeVar("_T")
 
 Slot: TypeAlias = int  # room for one page in host memory
 
@@ -24,6 +26,11 @@ class Spot(NamedTuple):
 
     tier: Tier
     number: int = 0  # its page or slot; the disk goes by key
+
+
+def pick(items: Sequence[_T], positions: Sequence[int]) -> list[_T]:
+    """The positions ascend. Most often they are all of them, and a pull may have thousands."""
+    return list(items) if len(positions) == len(items) else [items[position] for position in positions]
 
 
 class Job(Protocol):

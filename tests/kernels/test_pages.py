@@ -9,7 +9,7 @@ from kvrelay_kernels.small_copy import copy_words
 from tests.support.triton_targets import compile_for_cards
 
 UNEQUAL = (8_448, 73_728)
-ODD = (4, 65_540, 1_028)  # not multiples of a vector, and one word more than a tile
+ODD = (4, 65_540, 1_028)  # not multiples of a vector, and one word more than two tiles
 PAGES, ROWS = [5, 1, 6], [2, 0, 3]
 
 

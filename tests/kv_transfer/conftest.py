@@ -28,15 +28,11 @@ def node(opened):
 @pytest.fixture
 def team(opened):
     """`team(model, shape, **options)` starts a Team, on the GPU if there is one."""
-    from tests.kv_transfer.nodes import wait_until
     from tests.kv_transfer.teams import Team
 
     def start(*arguments, **options):
         started = opened(Team(*arguments, device="cuda" if torch.cuda.is_available() else "cpu", **options))
-        for replica in started.replicas:
-            wait_until(lambda replica=replica: not replica.is_pinning())
-            if usage := replica.connector.tier_usage.get("cpu"):
-                wait_until(lambda usage=usage: usage()[1] >= options["cpu_cache_bytes"] // 2)
+        started.wait_for_cpu_tiers()
         return started
 
     return start

@@ -13,7 +13,7 @@ import torch
 from kvrelay_core.layout import CacheGroup, CacheLayout
 from kvrelay_kv_transfer import RankHub, follow, open_connectors
 from kvrelay_rpc.addresses import join_address
-from tests.kv_transfer.nodes import Driver, make_pools, settle, slabs_of, split_options
+from tests.kv_transfer.nodes import Driver, make_pools, settle, slabs_of, split_options, wait_until
 
 PAGE_SIZE, NUM_PAGES, NUM_SNAPSHOTS, NUM_LAYERS = 16, 12, 3, 6
 
@@ -67,6 +67,11 @@ class Replica(Driver):
         super().__init__(connector, news)
         self.ranks = ranks  # each one's layout and pools
         self._model = {cache.name: cache for cache in model}
+
+    def has_cpu_slots(self):
+        """Of every kind that it will have. On a GPU the tier grows from nothing."""
+        indexes = self.connector.host_indexes[: 2 if self.ranks[0][0].num_snapshots else 1]
+        return "cpu" not in self.connector.tier_usage or all(index.num_slots for index in indexes)
 
     def publish(self, keys, pages):
         for key, page in zip(keys, pages, strict=True):
@@ -143,6 +148,10 @@ class Team:
 
     def __getitem__(self, replica):
         return self.replicas[replica]
+
+    def wait_for_cpu_tiers(self):
+        for replica in self.replicas:
+            wait_until(replica.has_cpu_slots)
 
     def call(self, replica, method, *arguments):
         """For a team in another process."""

@@ -174,7 +174,7 @@ def test_pages_are_resharded_from_the_pool_and_the_cpu_tier_over_device_transpor
     keys, pages = make_keys(4), [7, 3, 11, 4]
     if model is HYBRID:
         keys, pages = [*keys, make_snapshot_key()], [*pages, NUM_PAGES + 1]
-    wait_until(lambda: not holder.call(0, "is_pinning"))
+    holder.wait_for_cpu_tiers()
     holder.call(0, "publish", keys, pages)
     holder.call(0, "store", keys[2:], pages[2:])
     holder.call(0, "wait_idle")

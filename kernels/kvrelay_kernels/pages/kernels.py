@@ -9,22 +9,22 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_kernels.launch import launch
 from kvrelay_kernels.pages import WEIGHT_MULTIPLIER, WEIGHT_SHIFT, WORD_BYTES, Lent, Runs, whole_slabs
+from kvrelay_kernels.relaunch import Relauncher
 
 _CHECKSUM, _GATHER, _SCATTER, _TAKE = (tl.constexpr(action) for action in range(4))
 _MULTIPLIER, _SHIFT = tl.constexpr(WEIGHT_MULTIPLIER), tl.constexpr(WEIGHT_SHIFT)
 _VECTOR_WORDS = 4
-_STEP_WORDS = 4096
-_TILE_WORDS = 4 * _STEP_WORDS  # 64 KiB: a program is short, so it never holds a multiprocessor for long
-_NUM_WARPS = 8
+_TILE_WORDS = 8192  # 32 KiB: a program is short, so it never holds a multiprocessor for long
+_COPY_STEP_WORDS, _CHECKSUM_STEP_WORDS = 1024, 2048
+_NUM_WARPS = 4
 
 
 class TritonPageKernels:
     """`work` is int64 [num_pages, 3]: a page, its row or lent page, and a sum that gains its checksum.
 
     `records` is uint8 [num_rows, record_bytes], in pinned or device memory. That, like the lent pools, may
-    be another process's.
+    be another process's. All start at multiples of 16 bytes.
     """
 
     def __init__(self, pools: Sequence[Tensor], runs: Runs | None = None, lent: Lent | None = None) -> None:
@@ -40,7 +40,16 @@ class TritonPageKernels:
         sizes = np.diff(starts, append=own.num_words)
         tiles = np.stack([starts, sizes, *own.locate(starts), *other.locate(starts)], axis=1)
         self._tiles = torch.from_numpy(tiles).to(pools[0].device)
-        self._aligned = not (tiles % _VECTOR_WORDS).any()
+        self._launchers = [
+            Relauncher(
+                _move_pages,
+                ACTION=action,
+                VECTOR_WORDS=1 if (tiles % _VECTOR_WORDS).any() else _VECTOR_WORDS,
+                STEP_WORDS=_CHECKSUM_STEP_WORDS if action == _CHECKSUM.value else _COPY_STEP_WORDS,
+                num_warps=_NUM_WARPS,
+            )
+            for action in range(_TAKE.value + 1)
+        ]
 
     def gather(self, work: Tensor, records: Tensor) -> None:
         self._launch(work, records, _GATHER.value)
@@ -55,17 +64,8 @@ class TritonPageKernels:
         self._launch(work, None, _CHECKSUM.value)
 
     def _launch(self, work: Tensor, records: Tensor | None, action: int) -> None:
-        launch(
-            _move_pages,
-            (len(self._tiles), len(work)),
-            self._tiles,
-            work,
-            records,
-            self._record_words,
-            ACTION=action,
-            VECTOR_WORDS=_VECTOR_WORDS if self._aligned else 1,
-            STEP_WORDS=_STEP_WORDS,
-            num_warps=_NUM_WARPS,
+        self._launchers[action](
+            (len(self._tiles), len(work), 1), self._tiles, work, records, self._record_words
         )
 
 

@@ -36,7 +36,7 @@ class _Workspace:
         self.table = self.host_work.numpy()
 
     def prepare(
-        self, indices: Sequence[int], rows: Sequence[int]
+        self, indices: Sequence[int], rows: Sequence[int] | int
     ) -> tuple[NDArray[np.int64], Tensor, Tensor]:
         """Queue the upload of a table. Returns it as an array, on the host and on the device."""
         count = len(indices)
@@ -101,7 +101,7 @@ class CudaMover:
         if not self._checksums:
             return np.full(len(pages), NO_CHECKSUM, np.uint64)
         kind, indices = locate(self._layout, pages)
-        return self._run(self._kernels[kind].checksum, indices, indices)
+        return self._run(self._kernels[kind].checksum, indices, 0)
 
     def take(self, pages: Sequence[PageId], lent_indices: Sequence[int]) -> Checksums:
         kind, indices = locate(self._layout, pages)
@@ -148,7 +148,7 @@ class CudaMover:
             )
 
     def _run(
-        self, kernel: Callable[[Tensor], None], indices: Sequence[int], rows: Sequence[int]
+        self, kernel: Callable[[Tensor], None], indices: Sequence[int], rows: Sequence[int] | int
     ) -> Checksums:
         with self._stream() as space:
             table, host_work, work = space.prepare(indices, rows)

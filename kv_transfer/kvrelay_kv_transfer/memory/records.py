@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_core.keys import PageKey, is_snapshot
+from kvrelay_core.keys import KEY_BYTES, PageKey, is_snapshot
 from kvrelay_core.layout import CacheLayout
 from kvrelay_kv_transfer.seams import Spot, Tier
 
@@ -17,7 +18,7 @@ _T = TypeVar("_T")
 Checksums: TypeAlias = NDArray[np.uint64]
 
 NO_CHECKSUM = 0
-MAX_BATCH_PAGES = 1024
+MAX_BATCH_PAGES = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,7 @@ class Batch:
     def intact(self, expected: Checksums, actual: Checksums) -> list[int]:
         """The positions whose checksums agree, or are lacking at either end."""
         agree = (expected == actual) | (expected == NO_CHECKSUM) | (actual == NO_CHECKSUM)
-        return [position for position, good in zip(self.positions, agree.tolist(), strict=True) if good]
+        return list(compress(self.positions, agree.tolist()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,17 +66,37 @@ class RecordSizes:
         for position, snapshot in pages:
             by_kind[snapshot].append(position)
         for snapshots in (False, True):
-            if (positions := by_kind[snapshots]) and (size_bytes := self.of(snapshots)):
-                count = min(max(1, max_bytes // size_bytes), MAX_BATCH_PAGES)
-                for start in range(0, len(positions), count):
-                    yield Batch(positions[start : start + count], snapshots, size_bytes)
+            yield from self.split(by_kind[snapshots], snapshots, max_bytes)
 
-    def batches_in(
-        self, tier: Tier, keys: Sequence[PageKey], spots: Sequence[Spot | None], max_bytes: int
-    ) -> Iterator[Batch]:
-        """Split those of the pages that are in this tier."""
-        pages = [(i, is_snapshot(keys[i])) for i, spot in enumerate(spots) if spot and spot.tier is tier]
-        return self.batches(pages, max_bytes)
+    def split(self, positions: Sequence[int], snapshots: bool, max_bytes: int) -> Iterator[Batch]:
+        if size_bytes := self.of(snapshots):
+            count = min(max(1, max_bytes // size_bytes), MAX_BATCH_PAGES)
+            for start in range(0, len(positions), count):
+                yield Batch(positions[start : start + count], snapshots, size_bytes)
+
+
+def sort_spots(
+    keys: Sequence[PageKey], spots: Sequence[Spot | None]
+) -> Iterator[tuple[Tier, bool, list[int]]]:
+    """The positions of the pages of each kind in each tier, the fastest tier first."""
+    by_tier: dict[Tier, list[int]] = {tier: [] for tier in Tier}
+    for position, spot in enumerate(spots):
+        if spot is not None:
+            by_tier[spot.tier].append(position)
+    snapshots = _find_snapshots(keys)
+    for tier, positions in by_tier.items():
+        if snapshots:
+            yield tier, False, [position for position in positions if position not in snapshots]
+            yield tier, True, [position for position in positions if position in snapshots]
+        else:
+            yield tier, False, positions
+
+
+def _find_snapshots(keys: Sequence[PageKey]) -> set[int]:
+    """Their positions. A key's first byte tells its kind, so most lists need no look at each key."""
+    if not any(is_snapshot(bytes([first])) for first in set(b"".join(keys)[::KEY_BYTES])):
+        return set()
+    return {position for position, key in enumerate(keys) if is_snapshot(key)}
 
 
 def record_sizes(layout: CacheLayout) -> RecordSizes:

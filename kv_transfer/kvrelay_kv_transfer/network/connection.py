@@ -29,6 +29,7 @@ from kvrelay_kv_transfer.network.frames import (
 from kvrelay_kv_transfer.network.handshake import Identity, greet_server
 from kvrelay_kv_transfer.network.transport import Transport, TransportError
 from kvrelay_kv_transfer.pieces import Part, Piece
+from kvrelay_kv_transfer.seams import pick
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +112,7 @@ class Connection:
 
     def _pull(self, errand: Errand, wanted: list[int]) -> int:
         started_s, num_damaged = time.monotonic(), 0
-        self._channel.send(Pull([errand.keys[position] for position in wanted]))
+        self._channel.send(Pull(pick(errand.keys, wanted)))
         outstanding = dict(enumerate(wanted))
         while not isinstance(message := self._channel.receive(), End):
             if not isinstance(message, Chunk | Loan):

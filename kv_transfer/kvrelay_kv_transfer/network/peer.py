@@ -71,7 +71,7 @@ class Peer:
             return isinstance(error, ConnectionRefusedError)
         started_s = time.monotonic()
         for suppliers in self._replicas:
-            if missing := [position for position, arrived in enumerate(job.arrived) if not arrived]:
+            if missing := job.missing():
                 errand = Errand(job, keys, into, missing, job.advance)
                 self._may_have_restarted |= not self._pull_pieces(suppliers, errand)
         connecting_s = sum(max(supplier.take_connecting_s() for supplier in each) for each in self._replicas)

@@ -50,11 +50,11 @@ class PartReader:
         self._cutters: dict[bool, _Cutter] = {}
 
     def batches(
-        self, keys: Sequence[PageKey], spots: Sequence[Spot | None], tier: Tier, max_bytes: int
+        self, tier: Tier, snapshots: bool, positions: Sequence[int], max_bytes: int
     ) -> Iterator[Batch]:
-        through_host = tier is Tier.DISK or (tier is Tier.HOST and bool(self._part.runs))
+        through_host = tier is Tier.DISK or (tier is Tier.HOST and snapshots in self._part.runs)
         limit = min(max_bytes, self._reader.buffer_bytes) if through_host else max_bytes
-        return self._part.sizes.batches_in(tier, keys, spots, limit)
+        return self._part.sizes.split(positions, snapshots, limit)
 
     def read(
         self,

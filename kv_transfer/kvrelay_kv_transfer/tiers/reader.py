@@ -11,7 +11,7 @@ from kvrelay_kv_transfer.jobs import ThreadJob
 from kvrelay_kv_transfer.memory.host_memory import HostMemory
 from kvrelay_kv_transfer.memory.lending import Lender
 from kvrelay_kv_transfer.memory.mover import Mover
-from kvrelay_kv_transfer.memory.records import Batch, Checksums, RecordSizes
+from kvrelay_kv_transfer.memory.records import Batch, Checksums, RecordSizes, sort_spots
 from kvrelay_kv_transfer.seams import Spot, Tier
 from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
 
@@ -37,8 +37,8 @@ class PageReader:
 
     def batches(self, keys: Sequence[PageKey], spots: Sequence[Spot | None]) -> Iterator[Batch]:
         """Batches that each come from one tier and fit in a buffer."""
-        for tier in Tier:
-            yield from self.sizes.batches_in(tier, keys, spots, self.buffer_bytes)
+        for _, snapshots, positions in sort_spots(keys, spots):
+            yield from self.sizes.split(positions, snapshots, self.buffer_bytes)
 
     def read(
         self,
