@@ -24,9 +24,9 @@ DECODE_TOKENS = 4
 
 
 def copy_bytes_per_us() -> float:
-    """Read and written."""
+    """Read and written, by a kernel. In a graph, a plain copy is slower, and would flatter the layer."""
     source = normal(1 << 29)
-    (time_us,) = median_times_us([capture(partial(torch.empty_like(source).copy_, source))])
+    (time_us,) = median_times_us([capture(partial(torch.neg, source, out=torch.empty_like(source)))])
     return 2 * source.nbytes / time_us
 
 

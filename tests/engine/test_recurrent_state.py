@@ -114,7 +114,10 @@ def test_published_widths_in_padded_graphs_are_within_bfloat16_error(tmp_path, o
 
     with torch.device("cuda"):
         folder = write_checkpoint(tmp_path, family, dtype="bfloat16", **PUBLISHED | WIDTHS[family])
-    bare, compiled = padded(start(folder, "cuda", kv_cache_bytes=1 << 30, max_num_seqs=100)), []
+    bare, compiled = (
+        padded(start(folder, "cuda", kv_cache_bytes=1 << 30, max_num_seqs=100, max_num_batched_tokens=2304)),
+        [],
+    )
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiled.append(hook["repr"]))
     for lengths in ([1, 63, 65, 700], [3000, 700, *range(2, 133)]):
         prompts = [random_prompt(length) for length in lengths]

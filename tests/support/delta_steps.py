@@ -78,6 +78,9 @@ class DeltaStep:
             normal(*leading, key_dim, value_dim, dtype=torch.float32) / 8,
             normal(*leading, shape.width - 1, channels),
         )
+        for part in (self.weights.taps, self.memory.window):  # a group's heads have the same queries and keys
+            shared = part.unflatten(-3, (-1, group))[..., : 2 * key_dim]
+            shared.copy_(shared[..., :1, :, :].clone())
         for part in self.memory:
             part[dummy_row] = torch.nan
         self.drafts = Drafts.beside(self.memory, decode_tokens) if decode_tokens > 1 else None
