@@ -32,6 +32,11 @@ def plan_workers(settings: Settings, hardware: Hardware) -> list[WorkerPlan]:
     tiers = {role: engine_config(role, settings) for role in ("prefill", "decode")}
     engine = tiers["colocated"] = tiers["decode"]
     roles = _choose_roles(settings, len(gpus), tiers["prefill"].num_ranks, engine.num_ranks)
+    if engine.deterministic and tiers["prefill"].arithmetic != engine.arithmetic:
+        raise StartupError(
+            "With --deterministic either tier must compute the same bits as the other, and tiers that are "
+            "sharded differently do not. Drop --deterministic, or the --prefill- flags."
+        )
     sizes = [tiers[role].num_ranks for role in roles]
     shared = _shared_page_size([tiers[role] for role in roles], on_gpu=bool(gpus))
     if not gpus:

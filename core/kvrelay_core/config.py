@@ -69,6 +69,17 @@ class EngineConfig:
     def num_ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
+    @property
+    def arithmetic(self) -> str:
+        """What of the layout decides the order of sums and where they are rounded. Empty for one rank."""
+        sizes = {
+            "tensor": self.tensor_parallel_size,
+            "context": self.context_parallel_size,
+            "expert": self.tensor_parallel_size * self.data_parallel_size if self.expert_parallel else 1,
+            "pipeline": self.pipeline_layers or self.pipeline_parallel_size,
+        }
+        return ", ".join(f"{kind} {size}" for kind, size in sizes.items() if size != 1)
+
     def least_page_size(self, *, on_gpu: bool) -> int:
         """Each context rank holds an equal share of a page, and a GPU's kernels need 16 tokens of it."""
         return self.context_parallel_size * (16 if on_gpu else 1)

@@ -1,7 +1,9 @@
-"""NCCL ranks that share one card, a node each, with CUDA graphs on. They take turns on it, so all is tiny."""
+"""NCCL ranks that share one card, with CUDA graphs on. They take turns on it, so all is tiny."""
 
 import os
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,11 +27,13 @@ FLAGS = (
     *("--max-model-len=512", "--max-num-seqs=4", "--max-num-batched-tokens=32"),
     *("--kv-cache-size=64MiB", "--cpu-cache-size=0", "--kv-transports=tcp"),
 )
+FORKED = {"count": 1, "command": (sys.executable, str(Path(__file__).with_name("one_card.py")))}
+A_NODE_EACH = {"count": 2}
 LAYOUTS = {
-    "tensor": ("qwen3", {}, "-tp=2"),
-    "pipeline": ("qwen3", {}, "-pp=2"),
-    "experts": ("qwen3_moe", EXPERTS, "-dp=2 -ep"),
-    "context": ("qwen3", {"num_key_value_heads": 1}, "-tp=2 -dcp=2"),
+    "tensor": ("qwen3", {}, "-tp=2", A_NODE_EACH),
+    "pipeline": ("qwen3", {}, "-pp=2", A_NODE_EACH),
+    "experts": ("qwen3_moe", EXPERTS, "-dp=2 -ep", FORKED),
+    "context": ("qwen3", {"num_key_value_heads": 1}, "-tp=2 -dcp=2", FORKED),
 }
 
 
@@ -41,11 +45,11 @@ def one_rank(folder):
 
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_ranks_give_one_ranks_logprobs_and_end_together(checkpoint, oracle, kind):
-    family, fields, layout = LAYOUTS[kind]
+    family, fields, layout, nodes = LAYOUTS[kind]
     folder = checkpoint(family, dtype="bfloat16", **WIDTHS, **fields)
     with Cluster(folder) as cluster:
         flags = f"--device={DEVICE}", "--dtype=bfloat16", *FLAGS, *layout.split()
-        worker = Nodes(cluster, "colocated", *flags, env_of=sharing_a_card)
+        worker = Nodes(cluster, "colocated", *flags, env_of=sharing_a_card, **nodes)
         server = cluster.router(worker, flags=["--failure-timeout=60"])
         lone = one_rank(folder)
         worker.nodes[0].wait_ready()
@@ -65,9 +69,9 @@ def test_ranks_give_one_ranks_logprobs_and_end_together(checkpoint, oracle, kind
 
         # With rank 1 stopped, rank 0's next replay waits for it on the device.
         stream = Stream(server, fresh_prompt(5), 500).read(2)
-        os.kill(worker.nodes[1].pid, signal.SIGSTOP)
+        os.kill(pid := server.workers()[0]["ranks"][1], signal.SIGSTOP)
         server.wait_for(lambda: counted(server, "decode", "stalled_seconds") > 0, "a step to be stuck")
-        worker.nodes[1].kill()
+        os.kill(pid, signal.SIGKILL)
         assert worker.nodes[0].wait_exit(timeout_s=20) == 1
         assert "ends with all its ranks" in worker.nodes[0].log
         stream.hang_up()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -102,3 +103,13 @@ def test_two_hosts_hand_off_and_survive_a_killed_rank_and_a_cut_cable(checkpoint
             assert decode.wait_exit() == [1, 1]
             wait_until(lambda: not any(map(is_running, pids)), "every rank to end")
         assert all("silent for 10 s" in node.log for node in decode.nodes)
+
+
+@pytest.mark.slow
+def test_a_node_does_not_wait_with_a_rank_that_has_died(checkpoint):
+    with Cluster(checkpoint()) as cluster:
+        node = Nodes(cluster, "decode", *FLAGS, "-tp=4", start=False).start(1)
+        children = Path(f"/proc/{node.pid}/task/{node.pid}/children")
+        os.kill(int(node.wait_for(children.read_text, "its second rank")), signal.SIGKILL)
+        assert node.wait_exit() == 1
+        assert "before all had joined" in node.log

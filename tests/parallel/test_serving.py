@@ -127,3 +127,15 @@ def test_sigterm_to_every_rank_moves_the_streams_to_a_peer(folder, oracle):
         assert not any(map(is_running, leaving["ranks"]))
         assert "ERROR" not in server.log
         assert server.total("prefilled_tokens", "decode") == 0
+
+
+@pytest.mark.slow
+def test_deterministic_ranks_give_the_same_bits_alone_and_in_a_crowd(checkpoint):
+    layout = "-tp=2", "-dcp=2", "-dp=2", "-ep", "--deterministic", "--no-enable-prefix-caching", "--colocate"
+    prompts = mixed_prompts(6)
+    with serve(checkpoint("qwen3_moe", num_key_value_heads=1), *SMALL_STEPS, *layout) as server:
+
+        def logprobs(prompt):
+            return server.complete(prompt, max_tokens=6, logprobs=0)["logprobs"]["token_logprobs"]
+
+        assert at_once(logprobs, prompts) == [logprobs(prompt) for prompt in prompts]

@@ -22,7 +22,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay_cli.ports import reserve_port
-from tests.support.servers import PATIENCE_S, Process, wait_until
+from tests.support.servers import KVRELAY, PATIENCE_S, Process, wait_until
 
 _METRICS_KEY = "tests"
 
@@ -34,7 +34,9 @@ class Nodes:
     `env_of(node_rank)` adds to a node's environment.
     """
 
-    def __init__(self, cluster, role, *flags, count=2, hosts=None, env_of=lambda _: {}, start=True):
+    def __init__(
+        self, cluster, role, *flags, count=2, hosts=None, env_of=lambda _: {}, start=True, command=KVRELAY
+    ):
         self._hosts = hosts or [None] * count
         self.nodes, self.probe_ports = [], []
         for index, host in enumerate(self._hosts):
@@ -48,7 +50,7 @@ class Nodes:
                 arguments = ["--cpu-threads=1", f"--nnodes={len(self._hosts)}", *master, *own, *flags]
                 env = {"KVRELAY_CLUSTER_SECRET": cluster.secret, "KVRELAY_METRICS_KEY": _METRICS_KEY}
                 env |= env_of(index)
-                node = Process(role, cluster.model, arguments, host=ip, env=env)
+                node = Process(role, cluster.model, arguments, host=ip, env=env, command=command)
                 self.nodes.append(cluster.enter_context(node))
         self.address = self.nodes[0].address
         for index in range(len(self.nodes)) if start else ():

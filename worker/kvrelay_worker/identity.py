@@ -19,6 +19,8 @@ def pairing_settings(engine: Engine, config: EngineConfig) -> dict[str, str]:
         "--deterministic": f"on ({engine.hardware.name})" if config.deterministic else "off",
         "--enable-prefix-caching": "on" if config.prefix_caching else "off",
     }
+    if config.deterministic and config.arithmetic:
+        settings["the layout, under --deterministic,"] = config.arithmetic
     if config.speculate is not None and config.speculate.method == "mtp":
         settings["--speculate"] = "mtp"  # its layer's KV is in the pages, however many tokens it drafts
     return settings

@@ -22,8 +22,9 @@ from kvrelay_worker.ranks.rendezvous import admit_ranks, join_rank_0
 
 logger = logging.getLogger(__name__)
 
+_JOINED = "joined"
 _BEAT_S = 0.5
-SILENCE_S = 10.0
+_SILENCE_S = 10.0
 _STARTING_SILENCE_S = 120.0  # a compiler may hold the GIL
 _PARENT_GRACE_S = 3.0  # for a node's first rank to end the others, unless it is the one that froze
 _REFUSAL_GRACE_S = 15.0  # for the main thread to hear of a refusal, unless it is stuck in a collective
@@ -62,8 +63,8 @@ class Crew:
         self._beating = asyncio.run_coroutine_threadsafe(self._beat(), self._loop)
         asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
         if self.rank == 0:
-            self.board.post("joined", b"")
-        self.board.read("joined")  # a rank that joined later would miss what is posted before
+            self.board.post(_JOINED, b"")
+        self.board.read(_JOINED)  # a rank that joined later would miss what is posted before
         return Seat(self.rank, self._config.engine.num_ranks, self._address, self.board)
 
     def listen(self, handle: Callable[[int, Message], None]) -> None:
@@ -87,7 +88,7 @@ class Crew:
 
     def broadcast(self, message: Message) -> None:
         if isinstance(message, Announce):
-            self._patience_s = SILENCE_S
+            self._patience_s = _SILENCE_S
         self.send(self._links, message)
 
     def any_progressing(self, ranks: Iterable[int]) -> bool:
@@ -96,7 +97,7 @@ class Crew:
 
     def finish(self) -> None:
         """After a drain: rank 0 stops the others, and each node's first rank waits for its own."""
-        deadline_s = time.monotonic() + SILENCE_S
+        deadline_s = time.monotonic() + _SILENCE_S
         if self.rank == 0:
             self._is_ending = True
             self.broadcast(Stop())
@@ -123,7 +124,7 @@ class Crew:
     def abort(self, reason: str) -> NoReturn:
         """This rank has failed."""
         self.lose(reason)
-        self.board.raise_if_refused(SILENCE_S)  # its collective may have failed because another rank refused
+        self.board.raise_if_refused(_SILENCE_S)  # its collective may have failed because another rank refused
         self._exit(reason)
 
     async def _connect(self) -> None:
@@ -182,7 +183,7 @@ class Crew:
             self._lose(message.reason)
         else:
             if isinstance(message, Announce):
-                self._patience_s = SILENCE_S
+                self._patience_s = _SILENCE_S
             self._is_ending |= isinstance(message, Stop)
             if self._deliver is None:
                 self._undelivered.append((rank, message))
@@ -193,6 +194,8 @@ class Crew:
         while True:
             await asyncio.sleep(_BEAT_S)
             self._write(self._links, messages.encode(Heartbeat(self.is_progressing())))
+            if _JOINED not in self.board and self._process.has_lost_a_child():  # it may have no link yet
+                self._loop.call_later(_PARENT_GRACE_S, self._lose, "A rank has gone before all had joined.")
             for rank in self._links:
                 self._silent_s[rank] += _BEAT_S
                 if self._silent_s[rank] > self._patience_s:

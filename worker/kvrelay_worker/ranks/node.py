@@ -1,6 +1,5 @@
 """The processes of one node. Its first rank forks the others, and none outlives it."""
 
-import contextlib
 import logging
 import os
 import signal
@@ -31,15 +30,16 @@ class Process:
     def wait_for_children(self, timeout_s: float) -> None:
         deadline_s = time.monotonic() + timeout_s
         for pid in self.children:
-            with contextlib.suppress(ChildProcessError):
-                while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline_s:
-                    time.sleep(_POLL_S)
+            while not _has_exited(pid) and time.monotonic() < deadline_s:
+                time.sleep(_POLL_S)
+
+    def has_lost_a_child(self) -> bool:
+        return any(map(_has_exited, self.children))
 
     def kill_children(self) -> None:
         for pid in self.children:
-            with contextlib.suppress(ChildProcessError):
-                if not os.waitpid(pid, os.WNOHANG)[0]:  # so the pid is still that child's
-                    os.kill(pid, signal.SIGKILL)
+            if not _has_exited(pid):  # so the pid is still that child's
+                os.kill(pid, signal.SIGKILL)
 
     def kill_parent(self) -> None:
         if self.parent == os.getppid():
@@ -72,6 +72,13 @@ def fork_ranks(config: WorkerConfig) -> Process:
             pair[1].close()
             own.sockets[index] = pair[0]
     return own
+
+
+def _has_exited(child: int) -> bool:
+    try:
+        return os.waitpid(child, os.WNOHANG)[0] != 0
+    except ChildProcessError:
+        return True
 
 
 def _list_gpus(num_needed: int) -> list[str]:
