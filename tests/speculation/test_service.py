@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.e2e import test_families
 from tests.support.checkpoints import random_prompt
 from tests.support.mtp import PaperMtp
 from tests.support.servers import Cluster, serve
@@ -98,3 +99,15 @@ def test_other_deployments_give_the_same_output(servers, folder, flags):
         assert outputs == outputs_of(servers[1], requests)
         drafted, accepted = settled_totals(server, sum(len(token_ids) for token_ids, *_ in outputs))
         assert 0 < accepted < drafted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "setting"), [("qwen3_next", "mtp:3"), ("glm_moe_dsa", "mtp:3"), ("qwen3_5", "ngram:4")]
+)
+def test_drafting_sequences_survive_a_swap_a_drain_and_a_crash(
+    with_mtp, oracle, monkeypatch, family, setting
+):
+    flags = test_families.worker_flags
+    monkeypatch.setattr(test_families, "worker_flags", lambda *own: (*flags(*own), f"--speculate={setting}"))
+    test_families.test_a_family_survives_every_move_of_its_cache(family, with_mtp, oracle)
