@@ -1,0 +1,90 @@
+"""Loads for a deployment, and their comparison with one process that has none of its features."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_core.request import SamplingParams
+from kvrelay_engine.engine import start_engine
+from tests.support.bare_engine import BareEngine
+from tests.support.ranks import losing_a_rank
+from tests.support.servers import PATIENCE_S
+from tests.support.traffic import undisturbed
+
+# CI scales ranks and loads down. The slow tests have the deployments' own rank counts and prompt lengths.
+SCALES = [pytest.param(False, id="small"), pytest.param(True, id="full", marks=pytest.mark.slow)]
+
+
+@dataclass
+class Reply:
+    prompt: list[int]
+    max_tokens: int
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    cached_tokens: int = 0
+
+
+class Load:
+    """Greedy streams, all open at once."""
+
+    def __init__(self, server, replies):
+        self._replies, self.is_streaming = replies, threading.Event()
+        self._threads = ThreadPoolExecutor(len(replies))
+        self._streams = [self._threads.submit(self._read, server, reply) for reply in replies]
+
+    def finish(self):
+        self._threads.shutdown()
+        for stream in self._streams:
+            stream.result()
+        return self._replies
+
+    def _read(self, server, reply):
+        options = {"ignore_eos": True, "logprobs": 0, "stream_options": {"include_usage": True}}
+        for event in server.stream(prompt=reply.prompt, max_tokens=reply.max_tokens, **options):
+            for choice in event["choices"]:
+                reply.token_ids += choice["token_ids"]
+                reply.logprobs += (choice["logprobs"] or {}).get("token_logprobs", [])
+            if event.get("usage"):
+                reply.cached_tokens = event["usage"]["prompt_tokens_details"]["cached_tokens"]
+            if len(reply.token_ids) > 2:
+                self.is_streaming.set()
+        assert len(reply.token_ids) == len(reply.logprobs) == reply.max_tokens
+
+
+def run_undisturbed(server, replies):
+    with undisturbed(server):
+        return Load(server, replies).finish()
+
+
+def run_losing_a_rank(server, replies, rank, nodes=None):
+    load = Load(server, replies)
+    assert load.is_streaming.wait(10 * PATIENCE_S)
+    with losing_a_rank(server, "decode", rank, nodes=nodes):
+        assert any(0 < len(reply.token_ids) < reply.max_tokens for reply in replies), "no stream was cut"
+        load.finish()
+    server.wait_idle()
+    return replies
+
+
+class SingleProcess:
+    """Teacher-forced, so that a tie within rounding does not spoil the comparison of the tokens after it."""
+
+    def __init__(self, folder, *, tolerance=1e-3, **settings):
+        config = EngineConfig(device="cpu", cpu_threads=1, prefix_caching=False, **settings)
+        engine = start_engine(ModelSource("tiny", folder, ""), config)
+        self._engine, self._tolerance = BareEngine(engine.executor, engine.limits, engine.layout), tolerance
+
+    def assert_same(self, replies):
+        params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=1)
+        outputs = self._engine.generate([reply.prompt + reply.token_ids for reply in replies], params)
+        for reply, output in zip(replies, outputs, strict=True):
+            entries = [output.logprobs[len(reply.prompt) + i] for i in range(reply.max_tokens)]
+            own = torch.tensor([entry.logprob for entry in entries])
+            best = torch.tensor([entry.top_logprobs[0] for entry in entries])
+            errors = torch.maximum(best - own, (own - torch.tensor(reply.logprobs)).abs())
+            # Rounding can also tip a token's choice of experts or keys, which then moves its logits a lot.
+            assert (errors > self._tolerance).sum() <= len(errors) // 50, (len(reply.prompt), errors)

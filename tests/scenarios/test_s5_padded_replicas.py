@@ -1,0 +1,32 @@
+"""S5: Qwen3-Next with tensor, data and expert parallelism. tests/parallel has it under CUDA graphs."""
+
+import pytest
+
+from tests.scenarios.checks import SCALES, Reply, SingleProcess, run_losing_a_rank, run_undisturbed
+from tests.support.checkpoints import random_prompt
+from tests.support.ranks import counted
+from tests.support.servers import serve
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("full", SCALES)
+def test_s5_replicas_with_unequal_batches_are_padded_to_one_shape(checkpoint, full):
+    folder = checkpoint("qwen3_next", max_position_embeddings=4096)
+    layout = f"-tp={4 if full else 1}", "-dp=2", "-ep"
+    long = [Reply(random_prompt(2048 if full else 200, seed), 1024 if full else 30) for seed in range(5)]
+    # As long as GSM8K's questions.
+    many = [
+        Reply(random_prompt(40 + seed * 7 % 160, seed), 4 + seed % 20) for seed in range(280 if full else 15)
+    ]
+
+    with serve(folder, "--device=cpu", "--colocate", "--kv-cache-size=64MiB", *layout) as server:
+        replies = run_undisturbed(server, long + many)
+        replies += run_undisturbed(server, [Reply(random_prompt(33), 8)])
+        assert counted(server, "decode", "padding_tokens") > 0
+        assert counted(server, "decode", "uneven_steps", batches="unequal") > 0
+        assert counted(server, "decode", "uneven_steps", batches="empty") > 0
+
+        replies += run_losing_a_rank(
+            server, [Reply(random_prompt(70, seed), 60) for seed in range(5)], rank=-1
+        )
+    SingleProcess(folder).assert_same(replies)
