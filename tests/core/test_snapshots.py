@@ -29,6 +29,8 @@ def test_choices_wait_for_the_first_ones_snapshot():
 def test_a_shared_prefix_gets_a_snapshot_once_two_prompts_have_parted_there():
     prompts = {name: prompt(13) + prompt(10, first=20 + index) for index, name in enumerate("abcd")}
     assert serve(Rig(64, num_snapshots=8), **prompts) == [0, 0, 12, 12]
+    rig = Rig(64, num_snapshots=8)
+    assert serve(rig, a=prompts.pop("a")) + serve(rig, **prompts) == [0, 0, 12, 12]
 
 
 def test_a_hint_without_a_snapshot_does_not_hide_one_in_the_lower_tier():
