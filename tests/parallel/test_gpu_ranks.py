@@ -67,7 +67,7 @@ def test_ranks_give_one_ranks_logprobs_and_end_together(checkpoint, oracle, kind
         assert difference < 2 * rounding
         assert counted(server, "decode", "padding_tokens") > 0, "only graphs and shared experts pad"
 
-        # With rank 1 stopped, rank 0's next replay waits for it on the device.
+        # With rank 1 stopped, rank 0 waits on the device. Experts' collectives are all inside replays.
         stream = Stream(server, fresh_prompt(5), 500).read(2)
         os.kill(pid := server.workers()[0]["ranks"][1], signal.SIGSTOP)
         server.wait_for(lambda: counted(server, "decode", "stalled_seconds") > 0, "a step to be stuck")
