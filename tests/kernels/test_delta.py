@@ -85,6 +85,17 @@ def test_published_sizes_on_a_gpu(mode, num_decodes, chunks, options):
     check(mode, DeltaShape(), num_decodes, chunks, dtype=torch.bfloat16, **options)
 
 
+@pytest.mark.gpu
+def test_an_accepted_draft_leaves_the_bits_that_a_deterministic_chunk_does():
+    kernels = delta.select(KernelMode.DETERMINISTIC)
+    options = {"num_layers": 1, "dtype": torch.bfloat16, "device": DEVICE}
+    drafted = DeltaStep(DeltaShape(), 3, decode_tokens=4, **options)
+    chunked = DeltaStep(DeltaShape(), 0, [4, 4, 4], **options)
+    assert torch.equal(drafted.mix(kernels), chunked.mix(kernels))
+    drafted.accept(kernels, [4, 4, 4])
+    torch.testing.assert_close(drafted.memory, chunked.memory, rtol=0, atol=0, equal_nan=True)
+
+
 def launch_all(dtype):
     kernels = delta.select(KernelMode.FAST)
     step = DeltaStep(DeltaShape(num_key_heads=2), 1, [5], decode_tokens=4, dtype=dtype)
