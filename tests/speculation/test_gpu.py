@@ -66,16 +66,18 @@ def assert_some_accepted(engine):
     assert 0 < lane.accepted_tokens < lane.drafted_tokens
 
 
-def test_ngram_drafts_change_no_bit_of_a_deterministic_output(tmp_path, monkeypatch):
-    folder, rng = write("qwen3", tmp_path), random.Random(0)
-    plain, drafting = (start(folder, own, deterministic=True) for own in (None, NGRAM))
+@pytest.mark.parametrize("family", WIDTHS)
+def test_drafts_change_no_bit_of_a_deterministic_output(tmp_path, monkeypatch, family):
+    folder, rng = write(family, tmp_path), random.Random(0)
+    speculation, bias = (NGRAM, FEW) if family == "qwen3" else (MTP, ())
+    plain, drafting = (start(folder, own, deterministic=True) for own in (None, speculation))
     compiled = watch_compiler(monkeypatch)
     settings = [{}, {"temperature": 0}, {"top_p": 0.7}, {"frequency_penalty": 0.2}]
     settings += [{"min_tokens": 20, "stop_token_ids": (9,)}, {"prompt_logprobs": 1}]
     for count in (1, 3, 53):
         prompts = [random_prompt(rng.randint(1, 400)) for _ in range(count)]
         params = [
-            SamplingParams(40, seed, logit_bias=FEW, logprobs=2, **rng.choice(settings))
+            SamplingParams(40, seed, logit_bias=bias, logprobs=2, **rng.choice(settings))
             for seed in range(count)
         ]
         assert drafting.generate(prompts, params) == plain.generate(prompts, params)

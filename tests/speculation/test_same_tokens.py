@@ -103,12 +103,15 @@ def test_a_sequence_may_fill_the_context_or_the_pool(with_mtp, speculation):
         assert rig.total("drafted_tokens") > 0
 
 
-def test_deterministic_logprobs_are_the_same_to_the_bit(checkpoint):
-    mode, params = KernelMode.REFERENCE_DETERMINISTIC, SamplingParams(20, logit_bias=FEW, logprobs=3)
-    rig = Rig(checkpoint(), NGRAM, mode=mode)
-    assert rig.generate(PROMPTS[:2], params) == Rig(checkpoint(), None, mode=mode).generate(
-        PROMPTS[:2], params
-    )
+@pytest.mark.parametrize("family", ["llama", "glm_moe_dsa", "qwen3_next"])
+def test_deterministic_logprobs_are_the_same_to_the_bit(checkpoint, with_mtp, family):
+    mode, params = KernelMode.REFERENCE_DETERMINISTIC, SamplingParams(20, logprobs=3)
+    if family == "llama":
+        folder, speculation, params = checkpoint(), NGRAM, replace(params, logit_bias=FEW)
+    else:
+        folder, speculation = with_mtp(family), MTP
+    rig, plain = Rig(folder, speculation, mode=mode), Rig(folder, None, mode=mode)
+    assert rig.generate(PROMPTS[:2], params) == plain.generate(PROMPTS[:2], params)
     rig.assert_some_drafts_were_accepted_and_some_rejected()
 
 
