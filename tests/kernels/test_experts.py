@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvrelay_kernels.experts import ExpertWeights, Router, Routing, select
+from kvrelay_kernels.experts import Choices, ExpertWeights, Router, Routing, select
 from kvrelay_kernels.experts.interface import NO_EXPERT
 from kvrelay_kernels.layers import Norm, Residual
 from kvrelay_kernels.mode import KernelMode
@@ -125,6 +125,28 @@ def test_quantised_products_match_the_dequantised(device, bits, group_size, orde
     plain = ExpertWeights(held, *(matrix.dequantise(dtype) for matrix in matrices))
     expected = added(REFERENCE, choices, plain, routing).float()
     torch.testing.assert_close(ours, expected, atol=0.03, rtol=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_tile_gives_quantised_experts_the_same_bits(device, bits):
+    """A race between unpacking and the tensor cores is too small an error for a tolerance to show."""
+    routing, dtype = Routing(128, 8), torch.bfloat16
+    shapes = (128, 1536, 2048), (128, 2048, 768)
+    weights = ExpertWeights(
+        range(128), *(random_quantised(shape, bits, 128, False, device) for shape in shapes)
+    )
+    hidden = torch.randn(2048, 2048, device=device).to(dtype)
+    whole = route(REFERENCE, hidden, random_router(routing, 2048, device, dtype), len(hidden))
+
+    def in_steps(count):
+        steps = zip(
+            *(field.split(count) for field in (whole.inputs, whole.experts, whole.weights)), strict=True
+        )
+        return torch.cat([added(DETERMINISTIC, Choices(*step), weights, routing) for step in steps])
+
+    first, *others = map(in_steps, (64, 512, 2048, 2048))
+    assert all(torch.equal(first, other) for other in others)
 
 
 def test_deterministic_results_do_not_depend_on_the_other_tokens(device):

@@ -14,7 +14,7 @@ from kvrelay_kernels.experts.tiles import Tile
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.quantised import Quantised
-from kvrelay_kernels.quantised.tiles import input_tile, weight_tile
+from kvrelay_kernels.quantised.tiles import completed, input_tile, weight_tile
 
 
 def grouped_product(
@@ -152,6 +152,8 @@ def _multiply(
         )
         first = tl.dot(upper, values.T, first, input_precision="ieee")
         second = tl.dot(lower, values.T, second, input_precision="ieee")
+        if scales is not None:
+            second = completed(second)
 
     columns = column + tl.arange(0, ROWS)[None, :]
     out_at = out + choices.to(tl.int64) * OUT_FEATURES + columns

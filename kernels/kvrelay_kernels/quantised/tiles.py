@@ -3,13 +3,14 @@
     for start in range(0, SLOTS, DEPTH):
         weights = weight_tile(words, scales, rows, num_rows, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
         values = input_tile(inputs + tokens[:, None] * in_features, present, order, start, SLOTS, DEPTH)
-        sums = tl.dot(weights, values.T, sums)
+        sums = completed(tl.dot(weights, values.T, sums))
 
 DEPTH is a power of two from 32 on, and need not divide SLOTS. Pointers are those of one matrix.
 """
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from kvrelay_kernels.quantised.unpacking import unpack
 
@@ -69,3 +70,14 @@ def input_tile(
     elif SLOTS % DEPTH != 0:
         present = present & (features < SLOTS)
     return tl.load(row_starts + features, present, other=0)
+
+
+@triton.jit
+def completed(sums: tl.tensor) -> tl.tensor:
+    """Makes Hopper finish its products before the next turn unpacks weights into the registers they read.
+
+    Triton 3.6 lets them run on otherwise, and results then differed from run to run.
+    """
+    if cuda_capability_geq(9, 0):
+        sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
+    return sums
