@@ -15,7 +15,7 @@ from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
 from kvrelay_kernels.layers.interface import Linear
 from kvrelay_kernels.layers.methods import Tile
 from kvrelay_kernels.quantised import Quantised
-from kvrelay_kernels.quantised.tiles import weight_tile
+from kvrelay_kernels.quantised.tiles import completed, weight_tile
 
 _PREFETCH_BYTES = 6 << 20  # about what memory can deliver while a norm runs
 
@@ -108,6 +108,8 @@ def _tiled_product(
         else:
             weights = tl.load(weights_at + start)
         sums = tl.dot(weights, values.T, sums, input_precision="ieee")
+        if scales is not None:
+            sums = completed(sums)
     # Any earlier, and the next product's programs crowd onto the few SMs that have room.
     if DEPENDENT:
         gdc_launch_dependents()
