@@ -21,7 +21,7 @@ messages = st.one_of(
     st.builds(frames.Credentials, tokens, st.dictionaries(st.text(), st.text())),
     st.builds(frames.Refusal, st.text()),
     st.builds(frames.Setup, st.binary()),
-    st.builds(frames.Pull, st.lists(tokens)),
+    st.builds(frames.Pull, st.lists(tokens), st.booleans()),
     st.builds(
         lambda entries, offset: frames.Chunk(*zip(*entries, strict=True), offset),
         entries,
@@ -29,6 +29,7 @@ messages = st.one_of(
     ),
     st.builds(lambda entries: frames.Loan(*zip(*entries, strict=True)), entries),
     st.just(frames.Taken()),
+    st.just(frames.Held()),
     st.just(frames.End()),
 )
 
@@ -68,7 +69,8 @@ def test_any_changed_byte_is_noticed_without_waiting_for_more(message, place, ch
 
 @fuzz
 @given(
-    st.integers(0, 9), st.binary(max_size=100) | st.text('[]{}":,1a\\u').map(lambda t: bytes(32) + t.encode())
+    st.integers(0, 10),
+    st.binary(max_size=100) | st.text('[]{}":,1a\\u').map(lambda t: bytes(32) + t.encode()),
 )
 @example(1, bytes(32) + b"[" * 100_000)
 @example(1, bytes(32) + b"9" * 100_000)

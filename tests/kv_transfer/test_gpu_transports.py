@@ -101,8 +101,8 @@ def test_the_puller_keeps_stepping_when_the_sender_fails_during_a_pull(pair, rou
     pull_until_it_goes_by(route, puller, address)
     print(f"longest step while connecting: {puller.longest_step_s():.3f} s")
 
-    before = received(puller, route)
-    copy = puller.call("load", KEYS * 2000, list(INTO) * 2000, [address])
+    before, repeats = received(puller, route), 30_000 if route == "ipc" else 2000  # seconds of copying
+    copy = puller.call("load", KEYS * repeats, list(INTO) * repeats, [address])
     wait_until(lambda: received(puller, route) > before)
     os.kill(holder.process.pid, fault)
     sources = puller.wait(copy)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kvrelay_core.connector import Source
+from kvrelay_core.layout import CacheGroup, CacheLayout
 from kvrelay_kv_transfer import rank
 from kvrelay_kv_transfer.memory.cuda_driver import IPC_HANDLE_BYTES, CudaError
 from kvrelay_kv_transfer.memory.mover import CpuMover
@@ -104,6 +105,24 @@ def test_pages_come_from_the_pools_or_else_through_the_ring(pair, driver, refuse
 @pytest.mark.parametrize("seed", range(200, 206))
 def test_any_layout_reads_the_pools_of_any_other(opened, tmp_path, seed):
     check_a_drawn_pair(lambda *shape, **options: opened(Team(*shape, **options)), tmp_path, seed, max_ranks=6)
+
+
+def test_a_long_pull_mixes_loans_chunks_and_misses(opened):
+    count = 5000
+    layout = CacheLayout((CacheGroup("tiny", (0,), range(1), "uint8", 16),), 16, count + 1)
+    holder, puller = opened(Node(layout, cpu_cache_bytes=8 << 20)), opened(Node(layout))
+    keys, pages = make_keys(count), range(count, 0, -1)
+    holder.publish(keys, pages)
+    holder.store(keys[::100], pages[::100])
+    for key in keys[::50]:
+        del holder.published[key]
+
+    sources = puller.load(keys, range(1, count + 1), holder.address)
+
+    expected = [i % 100 != 50 for i in range(count)]
+    assert [source is PEER for source in sources] == expected
+    assert puller.has(keys, range(1, count + 1)) == expected
+    wait_until(lambda: not holder.serving)
 
 
 def test_nothing_stays_mapped_when_the_sender_has_gone(pair, driver):

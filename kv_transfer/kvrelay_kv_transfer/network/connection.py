@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,13 +14,14 @@ from kvrelay_kernels.pages import Lent
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import CancelledError, ThreadJob
 from kvrelay_kv_transfer.memory.mover import Mover, pools_by_kind
-from kvrelay_kv_transfer.memory.records import MAX_BATCH_PAGES, Batch, Checksums
+from kvrelay_kv_transfer.memory.records import MAX_BATCH_PAGES, Batch
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.directory import Order
 from kvrelay_kv_transfer.network.frames import (
     MAX_PULL_KEYS,
     Chunk,
     End,
+    Held,
     Loan,
     ProtocolError,
     Pull,
@@ -30,6 +32,10 @@ from kvrelay_kv_transfer.network.handshake import Identity, greet_server
 from kvrelay_kv_transfer.network.transport import Transport, TransportError
 from kvrelay_kv_transfer.pieces import Part, Piece
 from kvrelay_kv_transfer.seams import pick
+
+# A long pull from a mapped pool sends its first keys apart, so that the GPUs work while the sender finds the
+# rest. They are few enough for the replies to fit in a socket's buffer while this end is still sending.
+_MIN_HEAD_KEYS, _MAX_HEAD_KEYS = 128, 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,43 +118,59 @@ class Connection:
 
     def _pull(self, errand: Errand, wanted: list[int]) -> int:
         started_s, num_damaged = time.monotonic(), 0
-        self._channel.send(Pull(pick(errand.keys, wanted)))
+        self._ask(pick(errand.keys, wanted))
         outstanding = dict(enumerate(wanted))
+        taken: deque[tuple[Batch, list[int] | None]] = deque()  # these count once they are known to be held
         while not isinstance(message := self._channel.receive(), End):
-            if not isinstance(message, Chunk | Loan):
-                raise ProtocolError(f"{type(message).__name__} came in the middle of a pull")
-            batch, pages = self._claim(message.positions, errand.into, outstanding)
             if isinstance(message, Loan):
-                num_damaged += self._take(errand, message, batch, pages)
+                batch, pages = self._claim(message.positions, errand.into, outstanding)
+                taken.append((batch, self._take(errand, message, batch, pages)))
+                continue
+            if isinstance(message, Chunk):
+                batch, pages = self._claim(message.positions, errand.into, outstanding)
+                intact = self._land(errand, message, batch, pages)
+            elif isinstance(message, Held) and taken:
+                batch, intact = taken.popleft()
             else:
-                num_damaged += self._land(errand, message, batch, pages)
+                raise ProtocolError(f"{type(message).__name__} came in the middle of a pull")
+            if intact is not None:
+                errand.on_arrival(intact)
+                num_damaged += len(batch.positions) - len(intact)
             elapsed_s = time.monotonic() - started_s
             metrics.record_copy(self.transport.name, "in", batch.size_bytes, elapsed_s)
             started_s += elapsed_s
         errand.job.advance()
         return num_damaged
 
-    def _land(self, errand: Errand, chunk: Chunk, batch: Batch, pages: list[PageId]) -> int:
+    def _ask(self, keys: Sequence[PageKey]) -> None:
+        if self.maps_pools and (head := min(len(keys) // 4, _MAX_HEAD_KEYS)) >= _MIN_HEAD_KEYS:
+            self._channel.send(Pull(keys[:head], continues=True))
+            keys = keys[head:]
+        self._channel.send(Pull(keys))
+
+    def _land(self, errand: Errand, chunk: Chunk, batch: Batch, pages: list[PageId]) -> list[int] | None:
+        """Returns the positions that are intact, or None if the job was cancelled."""
         with self._receiver.receive(chunk, batch.size_bytes) as buffer:
             errand.job.advance()
             with contextlib.suppress(CancelledError), errand.job.touching():
                 checksums = self._mover.land(pages, batch.records(buffer), range(len(pages)))
-                return _accept(errand, batch, chunk, checksums)
-        return 0
+                return batch.intact(np.array(chunk.checksums, np.uint64), checksums)
+        return None
 
-    def _take(self, errand: Errand, loan: Loan, batch: Batch, pages: list[PageId]) -> int:
-        """Read the sender's pool. The pages count only once it has said that it held them throughout."""
+    def _take(self, errand: Errand, loan: Loan, batch: Batch, pages: list[PageId]) -> list[int] | None:
+        """As `_land`, straight from the sender's pool. The sender takes its checksums at the same time."""
         lent = self._lent.get(batch.snapshots)
         if lent is None or max(loan.pages) >= len(lent.pools[0]):
             raise ProtocolError("a lent page is not in the pool")
         checksums = None
         with contextlib.suppress(CancelledError), errand.job.touching():
             checksums = self._mover.take(pages, loan.pages)
+            errand.job.advance()
         self._channel.send(Taken())
-        receipt = self._channel.expect(Chunk)
-        if receipt.positions != loan.positions:
-            raise ProtocolError("a receipt is for other pages than were lent")
-        return 0 if checksums is None else _accept(errand, batch, receipt, checksums)
+        chunk = self._channel.expect(Chunk)
+        if chunk.positions != loan.positions:
+            raise ProtocolError("checksums came for other pages than were lent")
+        return None if checksums is None else batch.intact(np.array(chunk.checksums, np.uint64), checksums)
 
     def _claim(
         self, announced: Sequence[int], into: Sequence[PageId], outstanding: dict[int, int]
@@ -163,9 +185,3 @@ class Connection:
         if (snapshots and min(pages) < self._first_snapshot) or len(pages) > MAX_BATCH_PAGES:
             raise ProtocolError("a chunk has too many pages, or pages of two kinds")
         return Batch(positions, snapshots, self._sizes.of(snapshots)), pages
-
-
-def _accept(errand: Errand, batch: Batch, chunk: Chunk, checksums: Checksums) -> int:
-    intact = batch.intact(np.array(chunk.checksums, np.uint64), checksums)
-    errand.on_arrival(intact)
-    return len(batch.positions) - len(intact)

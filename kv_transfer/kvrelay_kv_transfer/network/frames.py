@@ -12,8 +12,8 @@ import numpy as np
 from kvrelay_core.keys import KEY_BYTES, PageKey
 
 VERSION = 2
-MAX_PULL_KEYS = 1 << 15
-MAX_BODY_BYTES = MAX_PULL_KEYS * KEY_BYTES
+MAX_BODY_BYTES = 1 << 20
+MAX_PULL_KEYS = MAX_BODY_BYTES // KEY_BYTES - 1
 TOKEN_BYTES = 32  # of a nonce or a proof
 
 _MAX_REASON_BYTES = 4096  # it is logged
@@ -61,14 +61,12 @@ class Setup:
 @dataclass(frozen=True, slots=True)
 class Pull:
     keys: Sequence[PageKey]
+    continues: bool = False  # the rest of its keys are in the next frame
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Announces the records of some of a pull's keys, which then come by the transport.
-
-    After a loan it is the receipt: the sender held those pages until the puller had taken them.
-    """
+    """Announces the records of some of a pull's keys, which then come by the transport, or were just lent."""
 
     positions: Sequence[int]
     checksums: Sequence[int]
@@ -89,13 +87,18 @@ class Taken:
 
 
 @dataclass(frozen=True, slots=True)
+class Held:
+    """The sender kept the pages of its oldest open loan until they had been taken."""
+
+
+@dataclass(frozen=True, slots=True)
 class End:
     """The sender has no more of the pull's keys."""
 
 
-Message: TypeAlias = Hello | Credentials | Refusal | Setup | Pull | Chunk | Taken | End | Loan
+Message: TypeAlias = Hello | Credentials | Refusal | Setup | Pull | Chunk | Taken | End | Loan | Held
 
-_KINDS = (Hello, Credentials, Refusal, Setup, Pull, Chunk, Taken, End, Loan)
+_KINDS = (Hello, Credentials, Refusal, Setup, Pull, Chunk, Taken, End, Loan, Held)
 
 
 def encode(message: Message) -> bytes:
@@ -138,13 +141,13 @@ def _encode_body(message: Message) -> bytes:
             return reason.encode(errors="replace")
         case Setup(data):
             return data
-        case Pull(keys):
-            return b"".join(keys)
+        case Pull(keys, continues):
+            return b"".join(keys) + bytes([continues])
         case Chunk(positions, checksums, offset):
             return _OFFSET.pack(offset) + _encode_entries(positions, checksums)
         case Loan(positions, pages):
             return _encode_entries(positions, pages)
-        case Taken() | End():
+        case Taken() | Held() | End():
             return b""
 
 
@@ -159,15 +162,15 @@ def _decode_body(kind: type[Message], body: bytes) -> Message:
     if kind is Setup:
         return Setup(body)
     if kind is Pull:
-        _require(len(body) % KEY_BYTES == 0, "a key is cut short")
-        return Pull(split_keys(body))
+        _require(len(body) % KEY_BYTES == 1, "a key is cut short")
+        return Pull(split_keys(body[:-1]), bool(body[-1]))
     if kind is Chunk:
         positions, checksums = _decode_entries(body[_OFFSET.size :])
         return Chunk(positions, checksums, *_OFFSET.unpack_from(body))
     if kind is Loan:
         return Loan(*_decode_entries(body))
     _require(not body, "a frame has a body where none belongs")
-    return Taken() if kind is Taken else End()
+    return Taken() if kind is Taken else Held() if kind is Held else End()
 
 
 def _encode_entries(positions: Sequence[int], values: Sequence[int]) -> bytes:

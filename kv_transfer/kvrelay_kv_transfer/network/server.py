@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -18,9 +18,9 @@ from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import CancelledError, Progress, ThreadJob, start_thread
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.directory import Directory, Order
-from kvrelay_kv_transfer.network.frames import End, ProtocolError, Pull, Refusal, RefusedError, Setup
+from kvrelay_kv_transfer.network.frames import ProtocolError, Pull, Refusal, RefusedError, Setup
 from kvrelay_kv_transfer.network.handshake import Identity, greet_puller
-from kvrelay_kv_transfer.network.outlet import Outlet
+from kvrelay_kv_transfer.network.outlet import Answer, Outlet
 from kvrelay_kv_transfer.network.transport import Transport, TransportError
 from kvrelay_kv_transfer.pieces import MismatchError, Part, find_part
 from kvrelay_kv_transfer.seams import Spot
@@ -169,17 +169,25 @@ class PageServer:
             reader = PartReader(self._reader, layout, part)
             outlet = Outlet(transport.name, channel, sender, reader, max_chunk_bytes)
             while channel.wait_readable(None):
-                keys = channel.expect(Pull).keys
-                pull, request = next(self._ids), _Request(ThreadJob(len(keys), Progress(), self._wake))
-                self._unanswered[pull] = request
-                self._arrivals.append(PullRequested(pull, keys))
-                self._wake()
-                try:
-                    with request.job.interruptible(channel.interrupt):
-                        outlet.send(request.job, keys, self._await_answer(request))
-                    channel.send(End())
-                finally:
-                    request.job.finish()
+                with contextlib.ExitStack() as jobs:
+                    outlet.send(self._answers(channel, jobs))
+
+    def _answers(self, channel: Channel, jobs: contextlib.ExitStack) -> Iterator[Answer]:
+        """Read one pull, which may come in two frames. Its pages stay pinned until `jobs` is closed."""
+        progress, first_position = Progress(), 0
+        for _ in range(2):
+            frame = channel.expect(Pull)
+            pull, request = next(self._ids), _Request(ThreadJob(len(frame.keys), progress, self._wake))
+            jobs.callback(request.job.finish)
+            self._unanswered[pull] = request
+            self._arrivals.append(PullRequested(pull, frame.keys))
+            self._wake()
+            jobs.enter_context(request.job.interruptible(channel.interrupt))
+            yield Answer(request.job, first_position, frame.keys, self._await_answer(request))
+            if not frame.continues:
+                return
+            first_position += len(frame.keys)
+        raise ProtocolError("a pull has too many frames")
 
     def _await_answer(self, request: _Request) -> Sequence[Spot | None]:
         try:
