@@ -26,7 +26,7 @@ KEYS = make_keys(NUM_PAGES)
 SOURCE, TARGET = (random.Random(seed).sample(range(1, LAYOUT.num_pages), NUM_PAGES) for seed in (0, 1))
 PAGES_PER_STORE = 32  # as the scheduler does it
 IPC_TOKENS = (4 << 10, 32 << 10, 128 << 10)
-IPC_LAYOUT = qwen3_8b_layout(2176)  # 19 GiB in each of two processes
+IPC_LAYOUT = qwen3_8b_layout(2112)  # 19 GiB in each of two processes
 SOCKET_BUFFER_BYTES = 32 << 20
 
 
