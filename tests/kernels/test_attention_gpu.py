@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kvrelay_kernels.attention import AttentionShape, select
+from kvrelay_kernels.launch import compile_only
 from kvrelay_kernels.mode import KernelMode
 from tests.support.attention_steps import Pool
 
@@ -103,6 +104,8 @@ def test_a_graph_replays_drafts_fp8_and_interleaved_keys(shape, decode_tokens, n
         ]
         return kernels.merge(torch.stack(partials), log_sums) if num_ranks > 1 else partials[0]
 
+    with compile_only():  # in parallel
+        layer()
     layer()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         output = layer()

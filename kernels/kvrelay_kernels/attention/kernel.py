@@ -96,6 +96,7 @@ def attend_items(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
+    WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     FIRST: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -129,9 +130,7 @@ def attend_items(
         table = page_tables + seq.to(tl.int64) * table_stride
         page_ids = page_ids_at(table, key_start, key_end, PAGE_SIZE, KEYS)
         if DEPENDENT and (task == first_task) & (beside_queue == 0):
-            prefetch_step(
-                pages, page_stride, page_ids, head, key_start, NUM_KV_HEADS, HEAD_DIM, DIMS, PAGE_SIZE, KEYS
-            )
+            prefetch_step(pages, page_stride, page_ids, head, key_start, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS)
             gdc_wait()
 
         tokens, heads, real = _locate(tl.arange(0, ROWS), head, num_tokens, GROUP)
@@ -140,8 +139,6 @@ def attend_items(
         query_rows = query + (token + tokens).to(tl.int64) * query_stride + heads * HEAD_DIM
         # Past L1, which only a wait would have made current.
         queries = tl.load(query_rows[:, None] + dims, inside, 0.0, cache_modifier=".cg")
-        if pages.dtype.element_ty == tl.uint8 and queries.dtype == tl.bfloat16:
-            queries = queries.to(tl.float16)  # as FP8 is read
         tile = (queries, position + tokens, position, position + num_tokens - 1)
         context = (pages, descriptor, page_stride, table, head, key_end)
         if SEGMENT:
@@ -150,13 +147,13 @@ def attend_items(
             for cut in range(key_start // SEGMENT * SEGMENT, key_end, SEGMENT):
                 part_peak, part_weight, part_total, page_ids = attend_keys(
                     tile, context, page_ids, tl.maximum(cut, key_start), tl.minimum(cut + SEGMENT, key_end),
-                    scale, window, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, KEYS, FIRST, STRIDE,
+                    scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE,
                 )  # fmt: skip
                 peak, weight, total = add_state(peak, weight, total, part_peak, part_weight, part_total)
         else:
             peak, weight, total, page_ids = attend_keys(
                 tile, context, page_ids, key_start, key_end,
-                scale, window, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, KEYS, FIRST, STRIDE,
+                scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE,
             )  # fmt: skip
 
         if num_pieces == 1:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -15,7 +16,6 @@ from kvrelay_kernels.attention.tiles import padded_dims
 from kvrelay_kernels.attention.work import divide
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.dependent_launch import dependent_launch_options
-from kvrelay_kernels.fp8 import raw
 from kvrelay_kernels.launch import launch
 
 _NO_WINDOW = 1 << 30
@@ -53,11 +53,13 @@ class PagedAttention:
         if window not in plan.work:
             plan.work[window] = divide(plan.batch, plan.shape, window, self._batch_invariant)
         shape, output = plan.shape, query.new_empty(query.shape)
+        if shape.fp8:
+            pages = pages.view(torch.int16)
         for work in plan.work[window]:
             launch_kernel = _launch_hopper if work.tiles.hopper else _launch_portable
             launch_kernel(
                 work,
-                raw(pages),
+                pages,
                 query=query,
                 output=output,
                 log_sums=log_sums,
@@ -86,7 +88,7 @@ class PagedAttention:
 
 def _launch_portable(work: WorkList, pages: Tensor, **common: Any) -> None:
     tiles = work.tiles
-    box = [1, 1, tiles.keys, common["DIMS"]]
+    box = [1, 1, tiles.keys, common["DIMS"] * pages.shape[-1] // common["HEAD_DIM"]]
     launch(
         attend_items,
         (work.num_programs,),
@@ -94,6 +96,7 @@ def _launch_portable(work: WorkList, pages: Tensor, **common: Any) -> None:
         descriptor=TensorDescriptor.from_tensor(pages.flatten(1, 2), box) if tiles.tma else None,
         page_stride=pages.stride(0),
         beside_queue=int(work.beside_queue),
+        WIDTH=pages.shape[-1],
         ROWS=tiles.rows,
         SEGMENT=tiles.segment,
         MERGE_LANES=tiles.merge_lanes,

@@ -22,20 +22,12 @@ def empty_state(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def add_keys(
-    peak: tl.tensor,
-    weight: tl.tensor,
-    total: tl.tensor,
-    scores: tl.tensor,
-    values: tl.tensor,
-    scale: tl.tensor,
-) -> tl.tuple:
+def weigh(peak: tl.tensor, weight: tl.tensor, scores: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """Takes in a step's scores. Also returns their weights, and the factor by which earlier sums decay."""
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
     decay = tl.exp2(peak - new_peak)
-    weight = tl.fma(weight, decay, tl.sum(weights, 1))
-    total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-    return new_peak, weight, total
+    return new_peak, tl.fma(weight, decay, tl.sum(weights, 1)), weights, decay[:, None]
 
 
 @triton.jit

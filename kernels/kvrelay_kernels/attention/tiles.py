@@ -37,7 +37,7 @@ class Tiles:
 
 
 def padded_dims(shape: AttentionShape) -> int:
-    return max(triton.next_power_of_2(shape.head_dim), 16)
+    return max(triton.next_power_of_2(shape.head_dim), 32 if shape.fp8 else 16)
 
 
 def fits_decode_tile(shape: AttentionShape, num_tokens: int) -> bool:
@@ -49,16 +49,19 @@ def fits_decode_tile(shape: AttentionShape, num_tokens: int) -> bool:
 def decode_tiles(shape: AttentionShape, card: Card, num_tokens: int) -> Tiles:
     # Several small programs to an SM: while one waits for its next step, the others keep memory busy.
     rows, keys = max(triton.next_power_of_2(num_tokens * shape.group_size), 16), _keys(shape, 16_384)
-    narrow = shape.dtype.itemsize == 2 and rows * padded_dims(shape) <= 1024
+    num_sums = rows * padded_dims(shape)
+    narrow = shape.dtype.itemsize == 2 and num_sums <= 1024
     num_warps, most_programs, merge_lanes, merge_pieces = (1, 8, 64, 8) if narrow else (4, 3, 128, 16)
-    if rows * padded_dims(shape) > 4096:
+    if num_sums > 4096:
         most_programs = 2  # the sums need all of a thread's registers
+    if rows <= 32 and (num_sums > 4096 or shape.fp8):
+        keys = _keys(shape, 2 * _step_bytes(card))
     shared_bytes = 2 * (keys + rows) * _key_bytes(shape) + _RESERVED_BYTES
     return Tiles(
         rows,
         keys,
         num_warps,
-        num_stages=2,
+        num_stages=3 if shape.fp8 else 2,  # as many bytes in flight
         programs_per_sm=max(min(card.shared_memory_bytes // shared_bytes, most_programs), 1),
         merge_lanes=merge_lanes,
         merge_pieces=merge_pieces,

@@ -12,6 +12,7 @@ from kvrelay_kernels.attention.tiles import (
     decode_tiles,
     fits_decode_tile,
     invariant_tiles,
+    padded_dims,
     prefill_tiles,
 )
 from kvrelay_kernels.batch import Batch
@@ -46,11 +47,13 @@ def _shares(
     max_items = batch.max_decodes + num_shares
     items = batch.counts.new_empty(max_items, ITEM_FIELDS.value)
     bounds = batch.counts.new_empty(num_shares, 2)
+    # Tall or wide tiles are merged in several passes, so they are cut into fewer pieces.
+    num_passes = -(-batch.decode_tokens * shape.group_size * padded_dims(shape) // (4 * tiles.merge_lanes))
     launch(
         plan_shares,
         (num_shares,),
         *(batch.counts, batch.seq_lens, beside.bounds if beside else bounds, items, bounds),
-        *(int(beside is not None), window, num_sms, tiles.merge_pieces),
+        *(int(beside is not None), window, num_sms, tiles.merge_pieces / num_passes),
         KEYS=tiles.keys,
         TOKENS=batch.decode_tokens,
         FIRST=shape.first_token,

@@ -151,7 +151,6 @@ def _finish(
     SCORES: gl.constexpr = peak.type.layout.parent
     _, token, num_tokens, _, _, _, piece, num_pieces, scratch = item
     tokens, heads, real = _rows(head, num_tokens, HALF * _ROWS, GROUP, _COALESCED)
-    rows = (token + tokens).to(gl.int64) * NUM_HEADS + heads
     whole = num_pieces == 1
     if STRIDE > 1:
         own_tokens, own_heads, own_real = _rows(head, num_tokens, HALF * _ROWS, GROUP, SCORES)
@@ -174,8 +173,11 @@ def _finish(
                 partials, statistics, first_rows, real, num_pieces, piece_rows, HEAD_DIM, DIMS
             )
             if STRIDE > 1:
-                store_log_sums(log_sums, rows, real, merged_peak, merged_weight)
+                store_log_sums(
+                    log_sums, (token + tokens) * NUM_HEADS + heads, real, merged_peak, merged_weight
+                )
     if whole:
+        rows = (token + tokens).to(gl.int64) * NUM_HEADS + heads
         cells, inside = _cells(output + rows * HEAD_DIM, real, HEAD_DIM, DIMS)
         gl.store(cells, mean, inside)
 

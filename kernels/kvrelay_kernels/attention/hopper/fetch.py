@@ -58,6 +58,7 @@ def fetch(
     end_task: gl.tensor,
     NUM_KV_HEADS: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
+    STRIDE: gl.constexpr,
 ) -> None:
     keys, values, tasks = rings
     KEYS: gl.constexpr = keys[0].shape[1]
@@ -71,7 +72,8 @@ def fetch(
         # Keys run a step ahead of values, as they are used.
         _fetch_step(descriptor, keys, turn, table, head, key_start, key_end, PAGE_SIZE)
         # An item takes at least one step, even if this rank holds none of its keys.
-        for start in range(key_start, gl.maximum(key_end, key_start + 1), KEYS):
+        stop = gl.maximum(key_end, key_start + 1) if STRIDE > 1 else key_end
+        for start in range(key_start, stop, KEYS):
             if start + KEYS < key_end:
                 _fetch_step(descriptor, keys, turn + 1, table, head, start + KEYS, key_end, PAGE_SIZE)
             _fetch_step(descriptor, values, turn, table, NUM_KV_HEADS + head, start, key_end, PAGE_SIZE)

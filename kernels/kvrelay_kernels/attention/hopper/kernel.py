@@ -71,7 +71,7 @@ def attend_items_on_hopper(
             (compute, (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE)),
             (compute, (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE)),
             (fetch, (rings, descriptor, page_tables, table_stride, items, counters, num_programs, end_task,
-                     NUM_KV_HEADS, PAGE_SIZE)),
+                     NUM_KV_HEADS, PAGE_SIZE, STRIDE)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],

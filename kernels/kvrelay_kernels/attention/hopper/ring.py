@@ -9,13 +9,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 
 @gluon.jit
-def make_ring(buffers: gl.shared_memory_descriptor) -> gl.tuple:
+def make_ring(buffers: gl.shared_memory_descriptor, READERS: gl.constexpr = 2) -> gl.tuple:
     SIZE: gl.constexpr = buffers.shape[0]
     filled = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(SIZE):
         mbarrier.init(filled.index(index), count=1)
-        mbarrier.init(freed.index(index), count=2)
+        mbarrier.init(freed.index(index), count=READERS)
     return buffers, filled, freed
 
 
