@@ -154,7 +154,7 @@ def seconds(run: Callable[[], object], repeats: int = 11) -> float:
 
 def measure_card() -> tuple[float, float]:
     """Bytes and operations a second."""
-    source, matrix = normal(1 << 29), normal(8192, 8192)
+    source, matrix = normal(1 << 28), normal(8192, 8192)
     target = torch.empty_like(source)
     bandwidth = 2 * source.nbytes / seconds(lambda: target.copy_(source))
     rate = 2 * len(matrix) ** 3 / seconds(lambda: matrix @ matrix.T)

@@ -13,7 +13,7 @@ from kvrelay_kernels.latent.reference import slots_of
 from kvrelay_kernels.layers import Norm
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.sparse.reference import pack_keys, unpack_keys
-from tests.support.triton_targets import compile_for_cards
+from tests.support.triton_targets import CARDS, compile_for_cards
 
 BF16, F32 = torch.bfloat16, torch.float32
 REFERENCE, FAST = KernelMode.REFERENCE, KernelMode.FAST
@@ -84,11 +84,12 @@ def absorb(mode, device, query, pages, contexts, selected, latent_size):
         on_gpu(8, 3, (512, 64), 16, BF16, False),
         on_gpu(64, 1, (512, 64), 64, BF16, True),
         on_gpu(8, 1, (512, 64), 64, FP8, True),
+        on_gpu(16, 1, (256, 64), 64, BF16, False),  # not the Hopper kernel's size
         on_gpu(128, 4, (512, 64), 16, FP8, False),
     ],
 )
 def test_absorbed_attention(device, num_heads, run, sizes, page_size, dtype, is_sparse):
-    lengths = [1, 400, 0, 65, 0, 0] if sizes[0] < 512 else [1, 9000, 0, *range(5, 900, 23), 0, 0]
+    lengths = [1, 400, 0, 65, 0, 0] if sizes[0] < 256 else [1, 9000, 0, *range(5, 900, 23), 0, 0]
     pages, contexts = paged(lengths, run, page_size, lambda count: torch.randn(count, sum(sizes)).to(dtype))
     query = torch.randn(len(contexts.seqs), num_heads, sum(sizes), dtype=F32 if dtype == F32 else BF16)
     query[contexts.lengths == 0] = torch.nan
@@ -259,6 +260,12 @@ def launch_at_published_widths(dtype, kv_dtype, head_counts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "kv_dtype"), [(BF16, BF16), (BF16, FP8), (F32, F32)])
-def test_the_kernels_compile_for_every_card(dtype, kv_dtype):
-    compile_for_cards(launch_at_published_widths, dtype, kv_dtype, (16, 128))
+@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("kv_dtype", [BF16, FP8])
+def test_the_kernels_compile_for_every_card(kv_dtype, capability):
+    compile_for_cards(launch_at_published_widths, BF16, kv_dtype, (16, 128), capabilities=[capability])
+
+
+@pytest.mark.slow
+def test_float32_fits_the_smallest_card():
+    compile_for_cards(launch_at_published_widths, F32, F32, (16,), capabilities=[86])

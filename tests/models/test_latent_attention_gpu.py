@@ -83,7 +83,7 @@ def test_logprobs_are_about_as_close_as_transformers_own(tmp_path, monkeypatch, 
     )
     print(f"{model_type}: {short:.2f} of transformers' error, and {long:.2f} past 2,048 tokens")
     assert short < 1.5
-    assert long < (1.5 if model_type == "deepseek_v3" else 4)  # transformers does not round index keys to FP8
+    assert long < (1.5 if model_type == "deepseek_v3" else 3)  # transformers does not round index keys to FP8
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +95,7 @@ def test_a_long_prompt_takes_no_more_memory_than_a_short_one(one_layer):
     engine = start(one_layer, max_num_batched_tokens=4096)
 
     def peak_bytes(length):
+        free_memory()
         torch.cuda.reset_peak_memory_stats()
         resident = torch.cuda.memory_allocated()
         (output,) = engine.generate([random_prompt(length)], SamplingParams(max_tokens=2))
@@ -108,8 +109,8 @@ def test_a_long_prompt_takes_no_more_memory_than_a_short_one(one_layer):
 
 def test_a_long_prompt_is_handed_off(one_layer):
     free_memory()
-    flags = ("--kv-cache-size", "512MiB", "--cpu-cache-size", 0, "--max-num-seqs", 4)
-    flags += ("--max-num-batched-tokens", 4096)
+    flags = ("--kv-cache-size", "256MiB", "--cpu-cache-size", 0, "--max-num-seqs", 4)
+    flags += ("--max-num-batched-tokens", 2048)
     prompt, params = random_prompt(LONG), {"ignore_eos": True, "logprobs": 1, "temperature": 0}
     with Cluster(one_layer) as cluster:
         server = cluster.router(

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from kvrelay_kernels.attention.softmax import add_keys, empty_state
+from kvrelay_kernels.attention.softmax import empty_state, weigh
 from kvrelay_kernels.dependent_launch import wait_for_inputs
 from kvrelay_kernels.fp8.device import from_cache
 from kvrelay_kernels.latent.shares import conclude, load_stretch, part_of
@@ -93,7 +93,8 @@ def attend_absorbed(
             scores = tl.dot(rope_query, rope_keys.T, scores, input_precision="ieee")
             seen = there[None, :] if SPARSE else step * KEYS + keys[None, :] < row_ends
             scores = tl.where(seen, scores, float("-inf"))
-            peak, weight, total = add_keys(peak, weight, total, scores, latents, scale)
+            peak, weight, weights, decay = weigh(peak, weight, scores, scale)
+            total = tl.dot(weights.to(latents.dtype), latents, total * decay, input_precision="ieee")
 
         inverse, log_sum = conclude(peak * LN_2, weight)
         results = target * GROUP_ROWS + rows

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.attention.softmax import NO_SCORE, add_keys
+from kvrelay_kernels.attention.softmax import NO_SCORE, weigh
 from kvrelay_kernels.latent.absorbed import LN_2
 from kvrelay_kernels.latent.interface import Running
 from kvrelay_kernels.latent.pieces import Segment
@@ -107,7 +107,8 @@ def _attend_expanded(
                 seen = keys[None, :] <= tl.minimum(lead + tokens, num_keys - 1)[:, None]
                 scores = tl.where(seen, scores, float("-inf"))
             values = _load_rows(cells + KEY, there, VALUE, TILE_VALUE)
-            peak, weight, total = add_keys(peak, weight, total, scores, values, scale)
+            peak, weight, weights, decay = weigh(peak, weight, scores, scale)
+            total = tl.dot(weights.to(values.dtype), values, total * decay, input_precision="ieee")
 
     inverse, log_sum = conclude(peak * LN_2, weight)
     dims = tl.arange(0, TILE_VALUE)[None, :]

@@ -17,6 +17,7 @@ from kvrelay_kernels.latent.tiles import Tile, absorbed_tile, padded
 from kvrelay_kernels.launch import launch
 
 _MERGED_AT_ONCE = 8
+_MERGING_WARPS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +96,7 @@ class TritonLatent:
                 LATENT=latent_size,
                 TILE_LATENT=padded(latent_size),
                 PARTS=_MERGED_AT_ONCE,
-                num_warps=2,
+                num_warps=_MERGING_WARPS,
                 **dependent_launch_options(),
             )
         return output[:num_tokens], log_sums[:num_tokens]

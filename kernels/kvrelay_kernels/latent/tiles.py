@@ -31,13 +31,11 @@ def absorbed_tile(group_rows: int, latent_size: int, pages: Tensor) -> Tile:
     card, entry = current_card(), (latent_size, pages.shape[2] - latent_size)
     if pages.itemsize == 4:
         return Tile(16, 16, 8, 1)
-    if card.capability != 90:
-        roomy = card.shared_memory_bytes > _ROOMY_BYTES
-        return Tile(32 if roomy and group_rows > 16 else 16, 32, 4, 2 + roomy)
-    has_gluon = triton.__version__.startswith(GLUON_RELEASES)
-    if has_gluon and group_rows > 16 and entry == _PUBLISHED_ENTRY:
+    if card.capability == 90 and entry == _PUBLISHED_ENTRY and triton.__version__.startswith(GLUON_RELEASES):
         return Tile(64, 64, 8, 2, hopper=True)
-    return Tile(32, 64, 8, 3) if group_rows > 16 else Tile(16, 32, 4, 3, programs_per_sm=2)
+    if card.shared_memory_bytes < _ROOMY_BYTES:
+        return Tile(16, 32, 4, 2)
+    return Tile(32, 32, 8, 3) if group_rows > 16 else Tile(16, 32, 4, 3, programs_per_sm=2)
 
 
 def expanded_tile(query: Tensor) -> Tile:

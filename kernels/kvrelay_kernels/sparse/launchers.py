@@ -15,7 +15,7 @@ from kvrelay_kernels.sparse.top_k import pick_best
 _MAX_SCORES = 1 << 27  # at once, which bounds a long prompt's memory
 _SCORING_PROGRAMS_PER_SM = 8
 _MIN_PARTS = 4  # of each context, so that a long one among short ones does not run alone
-_SCORED_KEYS = 128
+_SCORED_KEYS = 64
 _PICKING_WARPS = 16
 _PICKED_KEYS = 8192
 
