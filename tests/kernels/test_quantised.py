@@ -1,5 +1,7 @@
 """The products of quantised matrices, against the reference's on the dequantised ones."""
 
+import re
+
 import pytest
 import torch
 
@@ -137,6 +139,17 @@ def test_deterministic_products_do_not_depend_on_the_batch(device, bits):
         assert all(torch.equal(some, whole[-count:]) for some, whole in zip(alone, together, strict=True))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("num_tokens", [1, 16, 128])
+def test_a_product_gives_the_same_bits_every_time(device, bits, num_tokens):
+    operands = random_operands(
+        random_matrix(4096, 96, 128, bits, torch.bfloat16, device), num_tokens, bias=False
+    )
+    first, *later = (torch.cat(run_products(select(FAST), *operands), 1) for _ in range(100))
+    assert all(torch.equal(first, result) for result in later)
+
+
 def launch_products(cases):
     for mode, bits, dtype, group_size, token_counts in cases:
         kernels, ordered = select(mode), group_size == 32
@@ -156,7 +169,10 @@ def launch_products(cases):
 
 def test_both_forms_compile_for_ampere_and_hopper():
     cases = [(FAST, 4, torch.float16, 128, [1, 8]), (FAST, 8, torch.bfloat16, 128, [8])]
-    compile_for_cards(launch_products, cases, capabilities=[86, 90])
+    compiled = compile_for_cards(launch_products, cases, capabilities=[86, 90])
+    # No product may still be reading its registers when the next weights are unpacked.
+    waits = re.findall(r"wgmma.wait_group.sync.aligned (\d+)", "".join(kernel.ptx for kernel in compiled[90]))
+    assert set(waits) == {"0"}
 
 
 @pytest.mark.slow

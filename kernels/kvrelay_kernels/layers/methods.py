@@ -100,7 +100,7 @@ def _choose_fastest(num_tokens: int, product: Product, card: Card) -> Method:
         return _vector(product)
     if num_tokens <= _MAX_THIN_TOKENS and product.itemsize == 2:
         tile = _thin_tile(num_tokens, product, card)
-        return Tiled(tile, _num_splits(tile, product, card))
+        return Tiled(tile, _num_splits(tile, product, card.num_sms))
     if product.epilogue is Epilogue.SWIGLU and _suits_tma(product, card):
         tile = _LARGEST_TMA_TILE
         capacity = _num_waves(num_tokens, tile, product, card) * card.num_sms * tile.tokens * tile.rows
@@ -130,9 +130,12 @@ def _choose_quantised(num_tokens: int, product: Product, card: Card, batch_invar
     if product.itemsize > 2:
         return Tiled(Tile(32, 64, 32, 4, 3))
     if num_tokens > _MAX_THIN_TOKENS:
-        return Tiled(Tile(128, 128, 64, 8, 3))
-    tile = Tile(max(num_tokens, 16), 64, 128, 4, 4)
-    return Tiled(tile, 1 if batch_invariant else _num_splits(tile, product, card))
+        tile = Tile(128, 128, 64, 8, 3)
+    else:
+        tile = Tile(max(num_tokens, 16), 64, 256 if num_tokens <= 32 and card.capability == 90 else 128, 4, 4)
+    # Unpacking stalls a program between its products, so each SM should have two.
+    num_programs = 2 * card.num_sms // cdiv(num_tokens, tile.tokens)
+    return Tiled(tile, 1 if batch_invariant else _num_splits(tile, product, num_programs))
 
 
 def _vector(product: Product) -> Vector:
@@ -148,7 +151,7 @@ def _quantised_vector(product: Product, card: Card) -> QuantisedVector:
     while rows > 4 and product.num_rows < rows * card.num_sms:
         rows //= 2
     num_warps = next_power_of_2(cdiv(product.in_features * bits // 8, _WARP_BYTES))
-    return QuantisedVector(rows, min(num_warps, most_warps), ahead=2)
+    return QuantisedVector(rows, min(num_warps, most_warps), ahead=1)
 
 
 def _thin_tile(num_tokens: int, product: Product, card: Card) -> Tile:
@@ -165,11 +168,11 @@ def _thin_tile(num_tokens: int, product: Product, card: Card) -> Tile:
     )
 
 
-def _num_splits(tile: Tile, product: Product, card: Card) -> int:
+def _num_splits(tile: Tile, product: Product, num_programs: int) -> int:
     """Only what is added to the residual is split, because the next norm can sum the parts as it reads."""
     if product.epilogue is not Epilogue.ADD:
         return 1
-    most = min(max(card.num_sms // cdiv(product.num_rows, tile.rows), 1), _MAX_SPLITS)
+    most = min(max(num_programs // cdiv(product.num_rows, tile.rows), 1), _MAX_SPLITS)
     return max(
         count for count in range(1, most + 1) if count == 1 or product.in_features % (count * tile.depth) == 0
     )
