@@ -64,6 +64,7 @@ class Plan:
     state_saves: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
     # Replicas that share experts run steps of one shape, even those with nothing to compute.
     shape: StepShape | None = None
+    skips_graph: bool = False  # because another replica's step must
 
     @property
     def num_tokens(self) -> int:
@@ -72,6 +73,10 @@ class Plan:
     @property
     def own_shape(self) -> StepShape:
         return StepShape(self.num_tokens, has_chunks=bool(self.chunks))
+
+    @property
+    def scores_prompts(self) -> bool:
+        return any(chunk.score_token_ids for chunk in self.chunks)
 
     @property
     def sampled_rows(self) -> list[int]:

@@ -87,13 +87,20 @@ class Replicas:
 
 
 def schedule_together(schedulers: Sequence[Scheduler]) -> list[Step | None]:
-    """For replicas that share experts: if any computes, all do, in steps of one shape."""
-    steps = [scheduler.schedule() for scheduler in schedulers]
-    shapes = [step.plan.own_shape for step in steps if step is not None and step.plan.num_tokens]
-    if not shapes:
-        return steps
-    shape = StepShape(*map(max, zip(*shapes, strict=True)))
-    whole = [step or Step() for step in steps]
-    for step in whole:
-        step.plan.shape = shape
-    return list(whole)
+    """For replicas that share experts: if any computes, all do, and all launch the same.
+
+    NCCL needs the ranks of a collective to replay graphs that were captured together, or none to replay one.
+    """
+    own = [scheduler.schedule() for scheduler in schedulers]
+    if not any(step is not None and step.plan.num_tokens for step in own):
+        return own
+    steps = [step or Step() for step in own]
+    decode_tokens = min((step.plan.decode_tokens for step in steps if step.decodes), default=1)
+    for step in steps:
+        step.set_decode_tokens(decode_tokens)
+    plans = [step.plan for step in steps]
+    shape = StepShape(max(plan.num_tokens for plan in plans), any(plan.chunks for plan in plans))
+    skips_graph = any(plan.scores_prompts for plan in plans)
+    for plan in plans:
+        plan.shape, plan.skips_graph = shape, skips_graph
+    return list(steps)

@@ -33,6 +33,12 @@ class Step:
         sequence.num_scheduled += self.plan.decode_tokens
         self.use(sequence)
 
+    def set_decode_tokens(self, count: int) -> None:
+        """Its decoding sequences have pages, and the step has room, for no more than it was planned with."""
+        for sequence in self.decodes:
+            sequence.num_scheduled += count - self.plan.decode_tokens
+        self.plan.decode_tokens = count
+
     def add_chunk(self, sequence: SequenceState, num_tokens: int) -> None:
         start, end = sequence.num_scheduled, sequence.num_scheduled + num_tokens
         sequence.num_scheduled = end

@@ -97,7 +97,7 @@ class Runner:
         computed, speculator = step.computed, self.speculator
         if computed is None:
             return
-        if step.logits is not None and computed.decode_tokens > 1:
+        if step.logits is not None and computed.num_decodes and computed.decode_tokens > 1:
             step.sampled = self._verify(step.logits, step.rows, computed, masks)
         elif step.logits is not None:
             count, inputs = len(step.rows), self.inputs
@@ -144,8 +144,10 @@ class Runner:
         if not self.mesh.is_first_stage:
             stages.receive(passed, stages.rank - 1)
         # A graph keeps only the last hidden states.
-        if self.mesh.is_last_stage and any(chunk.score_token_ids for chunk in chunks):
+        if self.mesh.is_last_stage and plan.scores_prompts:
             step.scored = self._score(self.run_layers(shape, width, chunks=spans)[spans[0].start :], chunks)
+        elif plan.skips_graph:
+            self.run_layers(shape, width, chunks=spans)
         else:
             self.graphs.run(partial(self.run_layers, shape, width, chunks=spans))
         if not self.mesh.is_last_stage:

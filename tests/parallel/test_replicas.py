@@ -1,33 +1,12 @@
 """Placing sequences on replicas, and stepping them together."""
 
-from itertools import count
-
+from kvrelay_core.config import Speculation
 from kvrelay_core.journal import KeyJournal
-from kvrelay_core.layout import CacheLayout
 from kvrelay_core.plan import StepResult
-from kvrelay_core.replicas import Replicas, schedule_together
+from kvrelay_core.replicas import schedule_together
 from kvrelay_core.replicas_journal import UnionJournal
-from kvrelay_core.request import Continuation, SamplingParams
-from kvrelay_core.scheduler import Scheduler, SchedulerConfig
-from kvrelay_decode.policy import DecodePolicy
 from kvrelay_worker.step_counts import StepCounts
-from tests.support.bare_engine import NoConnector
-
-_handles = count()
-
-
-def make_replicas(size):
-    config = SchedulerConfig(CacheLayout((), 16, 500), "", 512, 64, 256, 8, 30)
-    connectors = [NoConnector() for _ in range(size)]
-    return Replicas([Scheduler(config, [DecodePolicy()], connector) for connector in connectors], connectors)
-
-
-def add(replicas, prompt, request_id=None, **fields):
-    """Returns the replica that it lands on."""
-    id = ("", next(_handles))
-    replicas.add(id, Continuation(request_id or str(id), prompt, len(prompt), SamplingParams(1), **fields))
-    (home,) = [index for index, scheduler in enumerate(replicas.schedulers) if id in scheduler]
-    return home
+from tests.parallel.replicas import add, make_replicas
 
 
 def finish_all(replicas):
@@ -70,6 +49,31 @@ def test_replicas_that_share_experts_step_in_one_shape():
     counts.count(plans)
     assert (counts.padding_tokens, counts.uneven) == (7 + 12, {"unequal": 1, "empty": 1})
     assert (counts.by_kind["prefill"], counts.by_kind["idle"]) == (2, 1)
+
+
+def test_if_one_replica_must_run_without_a_graph_then_all_do():
+    replicas = make_replicas(2)
+    for prompt_logprobs in (None, 0):
+        add(replicas, [1] * 5, prompt_logprobs=prompt_logprobs)
+        steps = schedule_together(replicas.schedulers)
+        assert [step.plan.skips_graph for step in steps] == [prompt_logprobs is not None] * 2
+
+
+def test_replicas_that_share_experts_verify_drafts_together_or_not_at_all():
+    replicas = make_replicas(3, speculation=Speculation("ngram", 3))
+
+    def run_step(*drafts):
+        """Every draft is rejected. Returns each replica's tokens for a decoding row."""
+        steps = schedule_together(replicas.schedulers)
+        for scheduler, step, held in zip(replicas.schedulers, steps, drafts, strict=True):
+            scheduler.complete(step, StepResult([[7]] * len(step.sampled), drafts=[held] * len(step.decodes)))
+            assert all(sequence.num_scheduled == sequence.num_computed for sequence in scheduler.running)
+        return [step.plan.decode_tokens for step in steps]
+
+    assert [add(replicas, [index], max_tokens=9) for index in range(2)] == [0, 1]
+    assert run_step([1, 2, 3], [], []) == [1, 1, 1]
+    assert run_step([1, 2, 3], [1, 2, 3], []) == [1, 1, 1]  # only the first had drafts
+    assert run_step([], [], []) == [4, 4, 4]  # the idle one too
 
 
 def test_a_page_is_gone_only_when_no_replica_has_it():
