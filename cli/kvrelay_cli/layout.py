@@ -12,7 +12,6 @@ from kvrelay_core.config import EngineConfig
 from kvrelay_core.errors import StartupError
 
 _GPUS_PER_PREFILL_WORKER = 4
-_PAGE_SIZES = {False: 16, True: 64}  # a worker's default, by whether it is on a GPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +58,8 @@ def plan_workers(settings: Settings, hardware: Hardware) -> list[WorkerPlan]:
 
 def _shared_page_size(engines: list[EngineConfig], *, on_gpu: bool) -> dict[str, int]:
     """Left to themselves, tiers with different context sizes might choose different ones."""
-    needs = {max(_PAGE_SIZES[on_gpu], engine.least_page_size(on_gpu=on_gpu)) for engine in engines}
-    return {"block-size": min(max(needs), 256)} if len(needs) > 1 and engines[0].page_size is None else {}
+    sizes = {engine.choose_page_size(on_gpu=on_gpu) for engine in engines}
+    return {"block-size": max(sizes)} if len(sizes) > 1 else {}
 
 
 def _choose_roles(settings: Settings, num_gpus: int, prefill_ranks: int, decode_ranks: int) -> list[str]:

@@ -72,4 +72,9 @@ def _problem(engine: EngineConfig) -> str | None:
             f"--decode-context-parallel-size is {context}, but it shares KV among the tensor ranks. "
             f"Choose a power of two that divides --tensor-parallel-size ({tensor})."
         )
+    if engine.speculate is not None and engine.pipeline_parallel_size > 1:
+        return (
+            "--speculate cannot be used with pipeline stages: only the last learns which drafts were "
+            "accepted, and all must undo the others. Drop it, or use --tensor-parallel-size."
+        )
     return None

@@ -12,6 +12,8 @@ LogFormat = Literal["text", "json"]
 RoutingName = Literal["cost", "least-loaded", "round-robin"]
 TransportName = Literal["ipc", "nccl", "tcp"]
 
+MAX_PAGE_SIZE = 256
+
 
 @dataclass(frozen=True, slots=True)
 class ModelSource:
@@ -83,6 +85,10 @@ class EngineConfig:
     def least_page_size(self, *, on_gpu: bool) -> int:
         """Each context rank holds an equal share of a page, and a GPU's kernels need 16 tokens of it."""
         return self.context_parallel_size * (16 if on_gpu else 1)
+
+    def choose_page_size(self, *, on_gpu: bool) -> int:
+        wanted = max(64 if on_gpu else 16, self.least_page_size(on_gpu=on_gpu))
+        return self.page_size or min(wanted, MAX_PAGE_SIZE)
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from kvrelay_engine.limits import Limits, choose_limits
 from kvrelay_engine.models import Architecture, load_model, read_architecture
 from kvrelay_engine.parallel import agreement
 from kvrelay_engine.parallel.backends import open_mesh
-from kvrelay_engine.parallel.fit import fit_layout
+from kvrelay_engine.parallel.fit import check_layout
 from kvrelay_engine.parallel.seat import Seat
 from kvrelay_engine.pool_memory import fit_rows, plan_layout
 from kvrelay_engine.runner import Runner
@@ -52,8 +52,8 @@ def start_engine(
     seat = seat or Seat()
     architecture = read_architecture(source)
     hardware = choose_hardware(config, architecture.dtype)
+    check_layout(config, architecture, on_gpu=hardware.is_gpu)
     limits = choose_limits(config, hardware, architecture.max_model_len)
-    limits = fit_layout(config, architecture, hardware, limits)
     agreement.require_same_hardware(seat, hardware, limits)
     mesh = open_mesh(config, seat, hardware)
     if config.cpu_threads is not None:

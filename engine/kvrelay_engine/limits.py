@@ -51,17 +51,12 @@ def choose_limits(config: EngineConfig, hardware: Hardware, model_context: int) 
             f"--max-model-len is {config.max_model_len}, but the model's context is {model_context} tokens. "
             "Lower it, or extend the model's rope settings with --hf-overrides."
         )
-    if config.speculate is not None and config.pipeline_parallel_size > 1:
-        raise StartupError(
-            "--speculate cannot be used with --pipeline-parallel-size: only the last stage learns which "
-            "drafts were accepted, and every stage must undo the others. Use --tensor-parallel-size instead."
-        )
     if not hardware.is_gpu:
-        default_seqs, default_tokens, default_page_size = 128, 512, 16
+        default_seqs, default_tokens = 128, 512
     elif torch.cuda.get_device_properties(hardware.device).total_memory >= _LARGE_GPU_BYTES:
-        default_seqs, default_tokens, default_page_size = 1024, 8192, 64
+        default_seqs, default_tokens = 1024, 8192
     else:
-        default_seqs, default_tokens, default_page_size = 256, 2048, 64
+        default_seqs, default_tokens = 256, 2048
 
     max_step_tokens = config.max_num_batched_tokens or max(default_tokens, config.max_num_seqs or 0)
     max_num_seqs = config.max_num_seqs or min(default_seqs, max_step_tokens)
@@ -75,6 +70,6 @@ def choose_limits(config: EngineConfig, hardware: Hardware, model_context: int) 
         max_num_seqs=max_num_seqs,
         max_step_tokens=max_step_tokens,
         max_chunks=min(_MAX_CHUNKS, max_num_seqs),
-        page_size=config.page_size or default_page_size,
+        page_size=config.choose_page_size(on_gpu=hardware.is_gpu),
         speculation=config.speculate,
     )

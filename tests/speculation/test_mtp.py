@@ -120,16 +120,7 @@ def test_an_idle_replica_keeps_step_with_one_that_drafts(with_mtp):
     assert_as_in_the_paper(PaperMtp(folder), on_ranks(work, data_parallel_size=2, expert_parallel=True)[0])
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [
-        ("llama", {}, "has none. Use --speculate ngram"),
-        ("deepseek_v3", {}, "has none. Use --speculate ngram"),
-        ("deepseek_v3", {"pipeline_parallel_size": 2}, "cannot be used with --pipeline-parallel-size"),
-    ],
-)
-def test_what_cannot_draft_is_refused_at_start(checkpoint, family, settings, reason):
-    with pytest.raises(StartupError, match=reason):
-        start_engine(
-            ModelSource("tiny", checkpoint(family), ""), EngineConfig("cpu", speculate=MTP, **settings)
-        )
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_what_cannot_draft_is_refused_at_start(checkpoint, family):
+    with pytest.raises(StartupError, match=r"has none\. Use --speculate ngram"):
+        start_engine(ModelSource("tiny", checkpoint(family), ""), EngineConfig("cpu", speculate=MTP))
