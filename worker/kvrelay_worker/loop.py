@@ -61,9 +61,8 @@ class StepLoop:
         while True:
             await self._wake.wait()
             await self._collect(publish)
-            for team in self._teams:
-                while self._wants_step(team) and (steps := _schedule(team)):
-                    await self._launch(steps, publish)
+            while await self._give_each_team_a_turn(publish):
+                pass
             for replica in self._all:
                 if replica.in_flight:
                     replica.scheduler.admit_early()
@@ -73,6 +72,15 @@ class StepLoop:
         """Whether a team had a step to finish, and got nowhere since the last call."""
         idle_teams = [team for team in self._teams if not sum(replica.got_anywhere() for replica in team)]
         return any(replica.num_unfinished for team in idle_teams for replica in team)
+
+    async def _give_each_team_a_turn(self, publish: Callable[[Events], None]) -> bool:
+        """One step each, since a team with a grammar waits out its last step, and so always wants another."""
+        has_launched = False
+        for team in self._teams:
+            if self._wants_step(team) and (steps := _schedule(team)):
+                await self._launch(steps, publish)
+                has_launched = True
+        return has_launched
 
     def _wants_step(self, team: Sequence[_Replica]) -> bool:
         for replica in team:
