@@ -34,6 +34,8 @@ LAYOUTS = {
     "pipeline": ("qwen3", {}, "-pp=2", A_NODE_EACH),
     "experts": ("qwen3_moe", EXPERTS, "-dp=2 -ep", FORKED),
     "context": ("qwen3", {"num_key_value_heads": 1}, "-tp=2 -dcp=2", FORKED),
+    "hybrid": ("qwen3_next", EXPERTS, "-dp=2 -ep --speculate=ngram:2", FORKED),
+    "latent": ("deepseek_v3", {"head_dim": 16, "first_k_dense_replace": 2}, "-tp=2 -dcp=2", FORKED),
 }
 
 
@@ -46,7 +48,7 @@ def one_rank(folder):
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_ranks_give_one_ranks_logprobs_and_end_together(checkpoint, oracle, kind):
     family, fields, layout, nodes = LAYOUTS[kind]
-    folder = checkpoint(family, dtype="bfloat16", **WIDTHS, **fields)
+    folder = checkpoint(family, dtype="bfloat16", **WIDTHS | fields)
     with Cluster(folder) as cluster:
         flags = f"--device={DEVICE}", "--dtype=bfloat16", *FLAGS, *layout.split()
         worker = Nodes(cluster, "colocated", *flags, env_of=sharing_a_card, **nodes)

@@ -23,6 +23,7 @@ SCALES = [pytest.param(False, id="small"), pytest.param(True, id="full", marks=p
 class Reply:
     prompt: list[int]
     max_tokens: int
+    echo: bool = False  # `logprobs` then starts with the prompt's second token
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
@@ -44,15 +45,19 @@ class Load:
 
     def _read(self, server, reply):
         options = {"ignore_eos": True, "logprobs": 0, "stream_options": {"include_usage": True}}
-        for event in server.stream(prompt=reply.prompt, max_tokens=reply.max_tokens, **options):
+        for event in server.stream(
+            prompt=reply.prompt, max_tokens=reply.max_tokens, echo=reply.echo, **options
+        ):
             for choice in event["choices"]:
                 reply.token_ids += choice["token_ids"]
-                reply.logprobs += (choice["logprobs"] or {}).get("token_logprobs", [])
+                logprobs = (choice["logprobs"] or {}).get("token_logprobs", [])
+                reply.logprobs += [logprob for logprob in logprobs if logprob is not None]
             if event.get("usage"):
                 reply.cached_tokens = event["usage"]["prompt_tokens_details"]["cached_tokens"]
             if len(reply.token_ids) > 2:
                 self.is_streaming.set()
-        assert len(reply.token_ids) == len(reply.logprobs) == reply.max_tokens
+        assert len(reply.token_ids) == reply.max_tokens
+        assert len(reply.logprobs) == reply.max_tokens + reply.echo * (len(reply.prompt) - 1)
 
 
 def run_undisturbed(server, replies):
@@ -81,10 +86,17 @@ class SingleProcess:
     def assert_same(self, replies):
         params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=1)
         outputs = self._engine.generate([reply.prompt + reply.token_ids for reply in replies], params)
-        for reply, output in zip(replies, outputs, strict=True):
-            entries = [output.logprobs[len(reply.prompt) + i] for i in range(reply.max_tokens)]
-            own = torch.tensor([entry.logprob for entry in entries])
-            best = torch.tensor([entry.top_logprobs[0] for entry in entries])
-            errors = torch.maximum(best - own, (own - torch.tensor(reply.logprobs)).abs())
-            # Rounding can also tip a token's choice of experts or keys, which then moves its logits a lot.
-            assert (errors > self._tolerance).sum() <= len(errors) // 50, (len(reply.prompt), errors)
+        errors = torch.cat([_errors(reply, output) for reply, output in zip(replies, outputs, strict=True)])
+        print(f"{len(errors)} tokens: median error {errors.median():.2g}, worst {errors.max():.2g}")
+        # Among thousands of tokens, rounding tips one's choice of experts, which moves its logits a lot.
+        assert (~(errors <= self._tolerance)).sum() <= len(errors) // 5000, errors.topk(10)
+
+
+def _errors(reply, output):
+    """How far each logprob is from the reference's, and each generated token from being its likeliest."""
+    end = len(reply.prompt) + reply.max_tokens
+    entries = [output.logprobs[position] for position in range(end - len(reply.logprobs), end)]
+    own = torch.tensor([entry.logprob for entry in entries])
+    shortfall = torch.tensor([entry.top_logprobs[0] for entry in entries]) - own
+    shortfall[: -reply.max_tokens] = 0
+    return torch.maximum(shortfall, (own - torch.tensor(reply.logprobs)).abs())

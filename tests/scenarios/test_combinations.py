@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from tests.scenarios.checks import Reply, run_undisturbed
+from tests.scenarios.checks import Reply, SingleProcess, run_undisturbed
 from tests.support.checkpoints import random_prompt
 from tests.support.mtp import add_mtp
 from tests.support.quantised import quantise
@@ -91,12 +91,15 @@ def test_any_combination_gives_transformers_logprobs(checkpoint, oracle, tmp_pat
         counting(server) as growth,
     ):
         replies = run_undisturbed(server, [Reply(prompt, 16) for prompt in prompts])
+        num_drafted = server.total("drafted_tokens")
     assert growth["decode", "received_tokens"] > 0
     assert growth["decode", "prefilled_tokens"] == 0
+    assert (num_drafted > 0) == bool(speculation)
 
+    if kv_dtype == "fp8":  # transformers has none
+        SingleProcess(twin, tolerance=0.15, kv_cache_dtype="fp8").assert_same(replies)
     for reply in replies:
         logprobs = oracle(twin).logprobs(reply.prompt + reply.token_ids[:-1], last=16)
         expected = logprobs[range(16), reply.token_ids]
         errors = torch.maximum(logprobs.amax(1) - expected, (expected - torch.tensor(reply.logprobs)).abs())
-        print(f"median error {errors.median():.2g}, worst {errors.max():.2g}")
         assert errors.median() < 0.5 if kv_dtype == "fp8" else errors.max() < 2e-3

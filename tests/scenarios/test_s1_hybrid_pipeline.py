@@ -25,7 +25,7 @@ def test_s1_a_step_that_only_moves_kv_passes_through_every_stage(checkpoint, tmp
     prompt = build_tokenizer().encode("x " * (6000 if full else 400))
     single = SingleProcess(folder, tolerance=0.15, kv_cache_dtype="fp8")
 
-    with serve(folder, *FLAGS, f"--kv-cache-size={2560 if full else 640}KiB") as server:
+    with serve(folder, *FLAGS, f"--kv-cache-size={2560 if full else 400}KiB") as server:
         replies = run_undisturbed(server, [Reply(prompt, 16)])
         # These push the first prompt out of the pool, and it returns from the CPU tier.
         replies += run_undisturbed(

@@ -20,6 +20,9 @@ CONTEXT = 128 * 1024
 WIDE = {
     "num_attention_heads": 16,
     "num_key_value_heads": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
     "num_hidden_layers": 1,
     "first_k_dense_replace": 0,
 }
@@ -31,10 +34,7 @@ def test_s2_a_long_prompts_context_is_gathered_from_unequal_ranks(checkpoint, tm
     ranks, length, step_tokens = (16, 120_001, 16384) if full else (4, 3301, 1024)
     plain = checkpoint("deepseek_v3", max_position_embeddings=CONTEXT, **(WIDE if full else {}))
     folder, _ = quantise(plain, tmp_path, "fp8", size=16)
-    pieces = latent.cut_contexts(
-        [ChunkSpan(0, 0, 1, length)], 16, latent.select(KernelMode.REFERENCE).piece_tokens
-    )
-    assert len(pieces) >= 3
+    prompt = random_prompt(length)
 
     with contextlib.ExitStack() as stack:
         hosts = stack.enter_context(two_hosts()) if full else None
@@ -50,10 +50,14 @@ def test_s2_a_long_prompts_context_is_gathered_from_unequal_ranks(checkpoint, tm
         server.api_key = "key"
         assert len(server.wait_ready().workers()[0]["ranks"]) == ranks
 
-        replies = run_undisturbed(server, [Reply(random_prompt(length), 8)])
-        assert counted(server, "prefill", "steps", kind="prefill") >= 3
+        replies = run_undisturbed(server, [Reply(prompt, 8, echo=True)])
+        assert counted(server, "prefill", "steps", kind="prefill") > length // step_tokens >= 3
+        last_chunk = ChunkSpan(0, 0, length % step_tokens, length)
+        assert (
+            len(latent.cut_contexts([last_chunk], 16, latent.select(KernelMode.REFERENCE).piece_tokens)) >= 3
+        )
         wait_until(lambda: {span.service for span in collector.spans()} == {"router", "colocated"}, "spans")
 
-        cut = [Reply(random_prompt(3301, seed=1), 60), Reply(random_prompt(3), 60)]
+        cut = [Reply(prompt, 60), Reply(random_prompt(3), 60)]
         replies += run_losing_a_rank(server, cut, rank=ranks - 1, nodes=worker)
-    SingleProcess(folder, tolerance=5e-3, max_num_batched_tokens=4096).assert_same(replies)
+    SingleProcess(folder, max_num_batched_tokens=4096).assert_same(replies)

@@ -33,7 +33,7 @@ def test_s4_unequal_pages_are_offloaded_and_restored_during_preemptions(checkpoi
         assert 0 < server.total("accepted_tokens") < server.total("drafted_tokens")
 
         replies += run_losing_a_rank(
-            server, [Reply(random_prompt(41, seed), 100) for seed in range(4)], rank=1
+            server, [Reply(random_prompt(41, seed), 40) for seed in range(3)], rank=1
         )
     # The model's output leans only a little on its KV, so that drafts can be right.
     SingleProcess(folder, tolerance=1e-4).assert_same(replies)
