@@ -41,7 +41,7 @@ class LaunchedStep:
             row: [entry for part in parts for entry in part.collect()] for row, parts in self.scored.items()
         }
         held = [] if self.drafts is None else self.drafts.tolist()
-        drafts = [[] if NO_DRAFT in own else own for own in held]
+        drafts: list[list[int]] = [[] if NO_DRAFT in own else own for own in held]
         return StepResult(token_ids, logprobs, prompt_logprobs, drafts)
 
 
