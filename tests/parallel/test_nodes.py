@@ -1,7 +1,11 @@
 """Workers on several nodes, each node a process group on loopback or in a network namespace."""
 
+import contextlib
+import http.client
+import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -113,3 +117,52 @@ def test_a_node_does_not_wait_with_a_rank_that_has_died(checkpoint):
         os.kill(int(node.wait_for(children.read_text, "its second rank")), signal.SIGKILL)
         assert node.wait_exit() == 1
         assert "before all had joined" in node.log
+
+
+_RANK_2_REFUSES_WHILE_THE_OTHERS_LOAD = """
+import threading
+from kvrelay_cli.main import main
+from kvrelay_core.errors import StartupError
+from kvrelay_engine import engine
+
+def load_model(*_, mesh, **__):
+    if mesh.world.rank == 2:
+        raise StartupError("The weights do not fit.")
+    threading.Event().wait()
+
+engine.load_model = load_model
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_refusal_ends_nodes_that_are_too_busy_to_hear_of_it(checkpoint):
+    command = sys.executable, "-c", _RANK_2_REFUSES_WHILE_THE_OTHERS_LOAD
+    with Cluster(checkpoint()) as cluster:
+        worker = Nodes(cluster, "decode", *FLAGS, "-tp=4", command=command)
+        assert worker.wait_exit() == [1, 1]
+        assert [node.log.count("The weights do not fit.") for node in worker.nodes] == [1, 1]
+        assert "This worker cannot start." in worker.nodes[0].log
+
+
+_LAUNCHES_BLOCK = """
+import threading
+from kvrelay_cli.main import main
+from kvrelay_engine.executor import CpuExecutor
+
+CpuExecutor.forward = lambda *_: threading.Event().wait()
+main()
+"""
+
+
+@pytest.mark.slow
+def test_ranks_whose_launches_block_end_with_nothing_watching_over_them(checkpoint):
+    with Cluster(checkpoint()) as cluster:
+        command = sys.executable, "-c", _LAUNCHES_BLOCK
+        worker = Nodes(cluster, "colocated", *FLAGS, "-tp=2", command=command)
+        server = cluster.router(worker).wait_ready()
+        with contextlib.closing(http.client.HTTPConnection(server.host, server.port)) as client:
+            body = json.dumps({"model": server.model_name, "prompt": [5, 6]})
+            client.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+            assert worker.wait_exit() == [1, 1]
+        assert all("has been blocked for 30 s" in node.log for node in worker.nodes)

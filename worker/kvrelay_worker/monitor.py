@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _TICK_S = 0.05  # the connector's deadlines and the leases are checked this often
 _TICKS_PER_STATUS = 5
 _ROUTER_SILENCE_S = 10.0
-_FATAL_STALL_S = 30.0
+FATAL_STALL_S = 30.0
 
 
 class EngineStalled(Exception):
@@ -66,8 +66,8 @@ class Monitor:
     def _check_engine(self, elapsed_s: float) -> None:
         health = self._health
         health.stalled_s = health.stalled_s + elapsed_s if self._loop.is_stuck() else 0.0
-        if health.stalled_s >= _FATAL_STALL_S:
-            raise EngineStalled(f"A step has made no progress for {_FATAL_STALL_S:.0f} s.")
+        if health.stalled_s >= FATAL_STALL_S:
+            raise EngineStalled(f"A step has made no progress for {FATAL_STALL_S:.0f} s.")
 
     def _check_routers(self, elapsed_s: float) -> None:
         for session in self._sessions.by_router.values():

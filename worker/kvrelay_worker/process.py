@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -40,7 +39,7 @@ def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy], health: Health
     threads = config.engine.cpu_threads or max(1, torch.get_num_threads() // config.ranks_per_node)
     config = replace(config, engine=replace(config.engine, cpu_threads=threads))
     gc.freeze()  # or collections would write to every page that the ranks share
-    crew = Crew(config, fork_ranks(config))
+    crew = Crew(config, fork_ranks(config), health)
     try:
         try:
             seat = crew.join()
@@ -49,7 +48,7 @@ def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy], health: Health
         except StartupError:
             raise
         except Exception:
-            crew.abort(f"Rank {crew.rank} has failed:\n{traceback.format_exc()}")
+            crew.abort()  # which raises StartupError if another rank's refusal was the cause
     except StartupError as error:
         crew.refuse(str(error))
         raise
@@ -80,7 +79,7 @@ def _run_rank(
             raise
         except Exception:
             if crew is not None:
-                crew.abort(f"Rank {crew.rank} has failed:\n{traceback.format_exc()}")
+                crew.abort()
             logger.exception("This worker has failed, and exits. Its sequences continue elsewhere.")
             code = 1
         if crew is not None:

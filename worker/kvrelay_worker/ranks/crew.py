@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
@@ -13,6 +14,8 @@ import uvloop
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_engine.parallel.seat import Seat
+from kvrelay_worker.monitor import FATAL_STALL_S
+from kvrelay_worker.probes import Health
 from kvrelay_worker.ranks import messages
 from kvrelay_worker.ranks.board import SharedBoard
 from kvrelay_worker.ranks.link import Link
@@ -23,11 +26,12 @@ from kvrelay_worker.ranks.rendezvous import admit_ranks, join_rank_0
 logger = logging.getLogger(__name__)
 
 _JOINED = "joined"
+_ENDING = "This worker ends with all its ranks, and its sequences continue elsewhere."
 _BEAT_S = 0.5
 _SILENCE_S = 10.0
 _STARTING_SILENCE_S = 120.0  # a compiler may hold the GIL
 _PARENT_GRACE_S = 3.0  # for a node's first rank to end the others, unless it is the one that froze
-_REFUSAL_GRACE_S = 15.0  # for the main thread to hear of a refusal, unless it is stuck in a collective
+_REFUSAL_GRACE_S = 15.0  # for the main thread to hear of a refusal, unless it is loading or in a collective
 _FLUSH_S = 0.05
 _REAP_S = 1.0
 
@@ -39,13 +43,14 @@ class Crew:
     blocked on the device, in a collective or a graph. Nothing is unwound: exiting releases the device.
     """
 
-    def __init__(self, config: WorkerConfig, process: Process) -> None:
+    def __init__(self, config: WorkerConfig, process: Process, health: Health) -> None:
         self.rank = process.rank
         self.board = SharedBoard(lambda key, value: self.broadcast(Post(key, value)))
         self.leader_address = self._address = "::1" if ":" in config.host else "127.0.0.1"
         self.is_progressing: Callable[[], bool] = lambda: False  # asked for each heartbeat
         self._config = config
         self._process = process
+        self._health = health
         self._links: dict[int, Link] = {}
         self._silent_s: dict[int, float] = {}  # counted in beats, so that a paused machine blames nobody
         self._progressed_s: dict[int, float] = {}
@@ -60,7 +65,8 @@ class Crew:
 
     def join(self) -> Seat:
         """Waits until this rank has its links."""
-        self._beating = asyncio.run_coroutine_threadsafe(self._beat(), self._loop)
+        watchers = self._beat(), self._watch_own_loop()
+        self._watchers = [asyncio.run_coroutine_threadsafe(watcher, self._loop) for watcher in watchers]
         asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
         if self.rank == 0:
             self.board.post(_JOINED, b"")
@@ -121,11 +127,12 @@ class Crew:
         """End every rank soon. From any thread."""
         self._loop.call_soon_threadsafe(self._lose, reason)
 
-    def abort(self, reason: str) -> NoReturn:
-        """This rank has failed."""
+    def abort(self) -> NoReturn:
+        """This rank has failed, with the exception that is being handled."""
+        reason = f"Rank {self.rank} has failed:\n{traceback.format_exc()}"
         self.lose(reason)
         self.board.raise_if_refused(_SILENCE_S)  # its collective may have failed because another rank refused
-        self._exit(reason)
+        self._exit(f"{_ENDING} {reason}")
 
     async def _connect(self) -> None:
         for rank, connection in self._process.sockets.items():
@@ -178,7 +185,7 @@ class Crew:
                 self._is_ending = True
                 self.board.refuse(message.reason)
                 self._write(self._links.keys() - {rank}, messages.encode(message))
-                self._loop.call_later(_REFUSAL_GRACE_S, self._exit, message.reason)
+                self._exit_after(_REFUSAL_GRACE_S, f"This worker cannot start. {message.reason}")
         elif isinstance(message, Abort):
             self._lose(message.reason)
         else:
@@ -201,16 +208,28 @@ class Crew:
                 if self._silent_s[rank] > self._patience_s:
                     self._lose(f"Rank {rank} has been silent for {self._patience_s:.0f} s.")
 
+    async def _watch_own_loop(self) -> None:
+        """Launches block once a hung device's queue is full, and stop the loop that watches for stalls."""
+        blocked_s = 0.0
+        while blocked_s < FATAL_STALL_S:
+            seen_s = self._health.beat_s
+            await asyncio.sleep(_BEAT_S)
+            blocked_s = blocked_s + _BEAT_S if seen_s is not None and seen_s == self._health.beat_s else 0.0
+        self._lose(f"Rank {self.rank} has been blocked for {FATAL_STALL_S:.0f} s.")
+
     def _lose(self, reason: str) -> None:
         if not self._is_ending:
             self._is_ending = True
             self._write(self._links, messages.encode(Abort(reason)))
-            is_first = self._process.parent is None
-            self._loop.call_later(_FLUSH_S if is_first else _PARENT_GRACE_S, self._exit, reason)
+            self._exit_after(_FLUSH_S, f"{_ENDING} {reason}")
 
-    def _exit(self, reason: str) -> NoReturn:
+    def _exit_after(self, delay_s: float, message: str) -> None:
+        grace_s = 0.0 if self._process.parent is None else _PARENT_GRACE_S
+        self._loop.call_later(delay_s + grace_s, self._exit, message)
+
+    def _exit(self, message: str) -> NoReturn:
         self._exiting.acquire()
-        logger.error("This worker ends with all its ranks, and its sequences continue elsewhere. %s", reason)
+        logger.error("%s", message)
         self._process.kill_parent()
         self._process.kill_children()
         self._process.wait_for_children(_REAP_S)
