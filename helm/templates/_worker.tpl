@@ -78,8 +78,10 @@ spec:
 {{- end }}
 
 {{- define "kvrelay.checkRanks" -}}
-{{- $ranks := 1 -}}
-{{- range $name := list "tensor-parallel-size" "pipeline-parallel-size" "data-parallel-size" -}}
+{{- $layers := get .values.options "pipeline-layers" -}}
+{{- $stages := len (splitList "," (ternary (join "," $layers) (toString $layers) (kindIs "slice" $layers))) -}}
+{{- $ranks := get .values.options "pipeline-parallel-size" | default $stages -}}
+{{- range $name := list "tensor-parallel-size" "data-parallel-size" -}}
 {{- $ranks = mul $ranks (get $.values.options $name | default 1) -}}
 {{- end -}}
 {{- $gpus := mul .values.gpus .values.nodes -}}

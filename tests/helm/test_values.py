@@ -136,6 +136,12 @@ def test_a_worker_on_two_nodes_is_one_group_and_routers_find_only_its_first_pod(
     assert fenced == {"prefill", "decode", "decode follower"}
 
 
+@pytest.mark.parametrize("layers", [[24, 23, 17], "24,23,17"])
+def test_pipeline_layers_alone_give_the_number_of_stages(layers):
+    decode = {"gpus": 3, "options": {"pipeline-layers": layers}}
+    assert options_of(pods(render({"decode": decode}))["decode"])["pipeline-layers"] == (24, 23, 17)
+
+
 def test_the_longest_release_name_fits():
     objects = render({"fullnameOverride": "x" * 70, "colocated": {"enabled": True}})
     assert max(len(name) for _, name in objects) == 63
