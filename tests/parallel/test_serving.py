@@ -115,8 +115,9 @@ def test_layouts_under_memory_pressure(checkpoint, oracle, family, layout):
 
 
 @pytest.mark.slow
-def test_sigterm_to_every_rank_moves_the_streams_to_a_peer(folder, oracle):
-    with serve(folder, *SMALL_STEPS, "-tp=2", "-dp=2", "--decode=2") as server:
+@pytest.mark.parametrize("layout", ["-tp=2", "-pp=2"])
+def test_sigterm_to_every_rank_moves_the_streams_to_a_peer(folder, oracle, layout):
+    with serve(folder, *SMALL_STEPS, layout, "-dp=2", "--decode=2") as server:
         streams = [Stream(server, fresh_prompt(40), 300).read(2) for _ in range(4)]
         leaving = server.wait_for(lambda: [w for w in server.workers("decode") if w["running"]], "work")[0]
         for pid in reversed(leaving["ranks"]):
