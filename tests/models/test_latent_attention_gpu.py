@@ -92,7 +92,7 @@ def one_layer(tmp_path_factory):
 
 
 def test_a_long_prompt_takes_no_more_memory_than_a_short_one(one_layer):
-    engine = start(one_layer, max_num_batched_tokens=4096)
+    engine = start(one_layer, max_num_batched_tokens=2048)  # more would go only to the long prompt
 
     def peak_bytes(length):
         free_memory()
