@@ -1,59 +1,24 @@
-"""Decides what each step computes. Commands and results go in; plans and events come out."""
+"""Moves sequences between the queue and the rows. Commands and results go in; plans and events come out."""
 
 from bisect import insort
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
 
 from kvrelay_core.cache import KVCache
-from kvrelay_core.config import Speculation
 from kvrelay_core.connector import Connector
-from kvrelay_core.drafting import choose_decode_tokens
 from kvrelay_core.events import Ended, Events, LaneTotals, Progress, SequenceId, Stage
+from kvrelay_core.filling import Filler
 from kvrelay_core.keys import KeyChain, PageKey, pages_for, root_key, scoped_salt, snapshot_key
-from kvrelay_core.layout import CacheLayout
 from kvrelay_core.placement import Outcome, Placer
 from kvrelay_core.plan import StepResult
-from kvrelay_core.policy import LanePolicy, StepLoad
+from kvrelay_core.policy import LanePolicy
 from kvrelay_core.recorder import Recorder
 from kvrelay_core.request import Continuation, EndReason, Goal
+from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_core.sequence import NO_ROW, SequenceState
-from kvrelay_core.snapshots import snapshot_position
 from kvrelay_core.step import Step
 
 _NO_ROOM = (Outcome.SAVING, Outcome.FULL)
-
-
-@dataclass(frozen=True, slots=True)
-class SchedulerConfig:
-    layout: CacheLayout
-    fingerprint: str
-    max_model_len: int
-    max_num_seqs: int
-    max_step_tokens: int  # at least max_num_seqs
-    max_chunks: int
-    lease_s: float
-    prefix_caching: bool = True
-    # How many pages to keep ready for allocation by saving cold ones. None: there is no lower tier.
-    save_ahead_pages: int | None = None
-    snapshot_interval_tokens: int = 4096
-    # Matching a sequence takes host time by its length, cached or not, so a burst is spread over steps.
-    max_matched_tokens: int = 1 << 17
-    num_stages: int = 1  # of the pipeline
-    speculation: Speculation | None = None
-
-    @property
-    def key_lookahead(self) -> int:
-        return self.speculation.key_lookahead if self.speculation else 0
-
-    @property
-    def spare_tokens(self) -> int:
-        return self.speculation.spare_tokens if self.speculation else 0
-
-    @property
-    def capacity_tokens(self) -> int:
-        """The most KV that one sequence can have, with room left for its drafts."""
-        return max(self.layout.capacity_tokens - self.spare_tokens, 0)
 
 
 def _rank(sequence: SequenceState) -> tuple[int, int, SequenceId]:
@@ -67,11 +32,12 @@ class Scheduler:
         self._config = config
         self._page_size = config.layout.page_size
         self._spare_tokens = config.spare_tokens
-        self._intake, self._resident = lanes[0], lanes[-1]
+        self._resident = lanes[-1]
         self.lanes = [LaneTotals(lane.role) for lane in lanes]
         has_lower_tier = config.save_ahead_pages is not None
         self.cache = KVCache(config.layout, connector, has_lower_tier=has_lower_tier, lease_s=config.lease_s)
         self._placer = Placer(self._page_size, self.cache, connector)
+        self._filler = Filler(config, lanes[0], self.cache.snapshots)
         self._recorder = Recorder(self._page_size, self.cache, self._placer, self.lanes[-1])
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._sequences: dict[SequenceId, SequenceState] = {}
@@ -82,7 +48,6 @@ class Scheduler:
         self._events = Events()
         self._next_step = Step()
         self._has_more_to_try = False
-        self._isolated_last = False
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -99,7 +64,7 @@ class Scheduler:
     def add(self, id: SequenceId, continuation: Continuation) -> None:
         assert id not in self._sequences
         sequence = self._new_sequence(id, continuation)
-        if refusal := self._refusal(sequence):
+        if refusal := self._config.refusal(sequence):
             self._events.ended.append(Ended(id, EndReason.FAILED, message=refusal))
         else:
             self._sequences[id] = sequence
@@ -158,7 +123,7 @@ class Scheduler:
             self._snapshot_leavers(step)
             num_starved = self._grow(step)
             self._admit(step, blocked=num_starved > 0)
-            self._fill(step)
+            self._filler.fill(step, self.running)
             if self._config.save_ahead_pages is not None:
                 awaited = max(num_starved, self._placer.num_pages_awaited)
                 self.cache.save_ahead(awaited + self._config.save_ahead_pages)
@@ -181,34 +146,14 @@ class Scheduler:
         return events
 
     def _new_sequence(self, id: SequenceId, continuation: Continuation) -> SequenceState:
-        root, lookahead = (
-            self._root(continuation.request_id, continuation.cache_salt),
-            self._config.key_lookahead,
-        )
+        root = self._root(continuation.request_id, continuation.cache_salt)
+        lookahead = self._config.key_lookahead
         return SequenceState(id, continuation, root, self._page_size, self.lanes[0], lookahead)
 
     def _root(self, request_id: str, cache_salt: str) -> PageKey:
         # Without prefix caching a request shares pages only with itself, so hand-off and swapping still work.
         scope = "" if self._config.prefix_caching else request_id
         return root_key(self._config.fingerprint, scoped_salt(cache_salt, scope))
-
-    def _refusal(self, sequence: SequenceState) -> str | None:
-        config, length = self._config, sequence.final_length
-        if sequence.is_prefetch:
-            return None
-        if not 0 < len(sequence.token_ids) < sequence.max_length:
-            return "The sequence is empty, or already has all of its max_tokens."
-        if length - 1 > config.max_model_len:
-            return (
-                f"The sequence may reach {length} tokens, but this worker's context is "
-                f"{config.max_model_len}. Shorten the request, or raise --max-model-len."
-            )
-        if length - 1 > config.capacity_tokens:
-            return (
-                f"The sequence may reach {length} tokens, but this worker's KV cache holds "
-                f"{config.capacity_tokens}. Shorten the request, or raise --kv-cache-size."
-            )
-        return None
 
     def _grow(self, step: Step) -> int:
         """Give pages to the decoding sequences that need them, oldest first. Returns how many are short."""
@@ -301,56 +246,6 @@ class Scheduler:
             else:
                 sequence.report_stage(None, self._events)
                 self._report_end(sequence)
-
-    def _fill(self, step: Step) -> None:
-        sequences, size, spare = self._take_turn(), self._page_size, self._spare_tokens
-        limit = self._config.max_step_tokens
-        decodes = [s for s in sequences if s.can_decode and s.num_scheduled + spare < len(s.pages) * size]
-        if (num_stages := self._config.num_stages) > 1:
-            # Each stage gets a share of the sequences, and a sequence waits for its token to come round.
-            share = -(-len(decodes) // num_stages)
-            decodes = [sequence for sequence in decodes if sequence.num_unscheduled > 0][:share]
-            step.plan.decode_token_ids = [sequence.token_ids[-1] for sequence in decodes]
-        if self._config.speculation is not None:
-            step.plan.decode_tokens = choose_decode_tokens(self._config.speculation, decodes, limit)
-        for sequence in decodes:
-            step.add_decode(sequence)
-        unfinished = [sequence for sequence in sequences if not sequence.decoding]
-        if not unfinished:
-            return
-        load = StepLoad(step.plan.num_tokens, sum(sequence.num_unscheduled for sequence in unfinished), limit)
-        budget = max(1, min(self._intake.step_tokens(load), limit) - load.num_decoding)
-        for sequence in self._intake.chunk_order(unfinished)[: self._config.max_chunks]:
-            budget -= self._add_chunk(sequence, min(budget, sequence.num_unscheduled), step)
-            if budget == 0:
-                break
-
-    def _take_turn(self) -> list[SequenceState]:
-        """Every other step goes to the oldest sequence that must run alone, if there is one."""
-        suspects = [sequence for sequence in self.running if sequence.continuation.alone]
-        if not suspects:
-            return self.running
-        others = [sequence for sequence in self.running if not sequence.continuation.alone]
-        suspects = [sequence for sequence in suspects if self._has_work(sequence)]
-        self._isolated_last = bool(suspects) and not (
-            self._isolated_last and any(map(self._has_work, others))
-        )
-        return suspects[:1] if self._isolated_last else others
-
-    def _has_work(self, sequence: SequenceState) -> bool:
-        has_room = sequence.num_scheduled + self._spare_tokens < len(sequence.pages) * self._page_size
-        return not sequence.decoding or (sequence.can_decode and has_room)
-
-    def _add_chunk(self, sequence: SequenceState, num_tokens: int, step: Step) -> int:
-        start, snapshots = sequence.num_scheduled, self.cache.snapshots
-        if snapshots is not None and snapshots.num_available:
-            interval = self._config.snapshot_interval_tokens
-            if end := snapshot_position(sequence, start + num_tokens, self._page_size, interval):
-                step.add_chunk(sequence, end - start)
-                step.add_snapshot(sequence, snapshots.allocate())
-                return end - start
-        step.add_chunk(sequence, num_tokens)
-        return num_tokens
 
     def _owes_snapshot(self, sequence: SequenceState) -> bool:
         recurrent = self.cache.snapshots is not None

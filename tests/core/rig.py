@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from kvrelay_core.connector import CopyEnded, Source
 from kvrelay_core.layout import CacheLayout
 from kvrelay_core.request import Continuation, Goal, SamplingParams
-from kvrelay_core.scheduler import Scheduler, SchedulerConfig
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_prefill.policy import PrefillPolicy
 from tests.simulation.audit import Audit
 from tests.simulation.device import Device, undisturbed

@@ -9,7 +9,8 @@ import pytest
 
 from kvrelay_core.config import EngineConfig, ModelSource, TransferConfig
 from kvrelay_core.request import Continuation, EndReason, SamplingParams
-from kvrelay_core.scheduler import Scheduler, SchedulerConfig
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_decode.policy import DecodePolicy
 from kvrelay_engine.engine import start_engine
 from kvrelay_kv_transfer import open_connector

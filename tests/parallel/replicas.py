@@ -5,7 +5,8 @@ from itertools import count
 from kvrelay_core.layout import CacheLayout
 from kvrelay_core.replicas import Replicas
 from kvrelay_core.request import Continuation, SamplingParams
-from kvrelay_core.scheduler import Scheduler, SchedulerConfig
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_decode.policy import DecodePolicy
 from tests.support.bare_engine import NoConnector
 

@@ -4,7 +4,8 @@ import math
 from collections import deque
 
 from kvrelay_core.layout import CacheGroup, CacheLayout
-from kvrelay_core.scheduler import Scheduler, SchedulerConfig
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler_config import SchedulerConfig
 from tests.simulation.audit import Audit
 from tests.simulation.device import Device
 from tests.simulation.scenario import MAX_LENGTH, TICK_S

@@ -13,7 +13,8 @@ from kvrelay_core.config import WorkerConfig
 from kvrelay_core.events import Events
 from kvrelay_core.policy import LanePolicy
 from kvrelay_core.replicas import Replicas
-from kvrelay_core.scheduler import Scheduler, SchedulerConfig
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_engine.engine import Engine
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_protos import worker_pb2 as pb

@@ -11,7 +11,8 @@ from kvrelay_core.layout import CacheLayout
 from kvrelay_core.plan import StepResult
 from kvrelay_core.policy import LanePolicy
 from kvrelay_core.request import EndReason
-from kvrelay_core.scheduler import Scheduler, SchedulerConfig
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_core.step import Step
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import Fleet

@@ -1,0 +1,58 @@
+"""The bounds that a scheduler works within."""
+
+from dataclasses import dataclass
+
+from kvrelay_core.config import Speculation
+from kvrelay_core.layout import CacheLayout
+from kvrelay_core.sequence import SequenceState
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    layout: CacheLayout
+    fingerprint: str
+    max_model_len: int
+    max_num_seqs: int
+    max_step_tokens: int  # at least max_num_seqs
+    max_chunks: int
+    lease_s: float
+    prefix_caching: bool = True
+    # How many pages to keep ready for allocation by saving cold ones. None: there is no lower tier.
+    save_ahead_pages: int | None = None
+    snapshot_interval_tokens: int = 4096
+    # Matching a sequence takes host time by its length, cached or not, so a burst is spread over steps.
+    max_matched_tokens: int = 1 << 17
+    num_stages: int = 1  # of the pipeline
+    speculation: Speculation | None = None
+
+    @property
+    def key_lookahead(self) -> int:
+        return self.speculation.key_lookahead if self.speculation else 0
+
+    @property
+    def spare_tokens(self) -> int:
+        return self.speculation.spare_tokens if self.speculation else 0
+
+    @property
+    def capacity_tokens(self) -> int:
+        """The most KV that one sequence can have, with room left for its drafts."""
+        return max(self.layout.capacity_tokens - self.spare_tokens, 0)
+
+    def refusal(self, sequence: SequenceState) -> str | None:
+        """Why a sequence could never run here."""
+        length = sequence.final_length
+        if sequence.is_prefetch:
+            return None
+        if not 0 < len(sequence.token_ids) < sequence.max_length:
+            return "The sequence is empty, or already has all of its max_tokens."
+        if length - 1 > self.max_model_len:
+            return (
+                f"The sequence may reach {length} tokens, but this worker's context is "
+                f"{self.max_model_len}. Shorten the request, or raise --max-model-len."
+            )
+        if length - 1 > self.capacity_tokens:
+            return (
+                f"The sequence may reach {length} tokens, but this worker's KV cache holds "
+                f"{self.capacity_tokens}. Shorten the request, or raise --kv-cache-size."
+            )
+        return None
