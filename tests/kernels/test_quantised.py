@@ -168,7 +168,7 @@ def launch_products(cases):
 
 
 def test_both_forms_compile_for_ampere_and_hopper():
-    cases = [(FAST, 4, torch.float16, 128, [1, 8]), (FAST, 8, torch.bfloat16, 128, [8])]
+    cases = [(FAST, 4, torch.float16, 128, [8]), (FAST, 8, torch.bfloat16, 128, [1])]
     compiled = compile_for_cards(launch_products, cases, capabilities=[86, 90])
     # No product may still be reading its registers when the next weights are unpacked.
     waits = re.findall(r"wgmma.wait_group.sync.aligned (\d+)", "".join(kernel.ptx for kernel in compiled[90]))

@@ -129,10 +129,7 @@ def _choose_quantised(num_tokens: int, product: Product, card: Card, batch_invar
         return Cublas()
     if product.itemsize > 2:
         return Tiled(Tile(32, 64, 32, 4, 3))
-    if num_tokens > _MAX_THIN_TOKENS:
-        tile = Tile(128, 128, 64, 8, 3)
-    else:
-        tile = Tile(max(num_tokens, 16), 64, 256 if num_tokens <= 32 and card.capability == 90 else 128, 4, 4)
+    tile = _quantised_tile(num_tokens, product, card)
     # Unpacking stalls a program between its products, so each SM should have two.
     num_programs = 2 * card.num_sms // cdiv(num_tokens, tile.tokens)
     return Tiled(tile, 1 if batch_invariant else _num_splits(tile, product, num_programs))
@@ -147,11 +144,29 @@ def _vector(product: Product) -> Vector:
 
 def _quantised_vector(product: Product, card: Card) -> QuantisedVector:
     bits = product.quantised_bits or 0
-    rows, most_warps = (16, 4) if bits == 4 else (8, 8)
+    rows, most_warps, ahead = (16, 4, 2) if bits == 4 else (8, 8, 1)
     while rows > 4 and product.num_rows < rows * card.num_sms:
         rows //= 2
     num_warps = next_power_of_2(cdiv(product.in_features * bits // 8, _WARP_BYTES))
-    return QuantisedVector(rows, min(num_warps, most_warps), ahead=1)
+    return QuantisedVector(rows, min(num_warps, most_warps), ahead)
+
+
+def _quantised_tile(num_tokens: int, product: Product, card: Card) -> Tile:
+    tokens, four_bit = max(num_tokens, 16), product.quantised_bits == 4
+    few_rows = cdiv(product.num_rows, 64) <= card.num_sms
+    if few_rows and product.epilogue is not Epilogue.ADD and tokens in (64, 128):
+        tokens //= 2  # its sums cannot be split, so its tokens are
+    if tokens > _MAX_THIN_TOKENS:
+        return Tile(128, 128, 64, 8, 3)
+    if card.capability != 90:  # elsewhere, unpacked weights pass through shared memory
+        return Tile(tokens, 64, 128, 4, 4)
+    if tokens == 64:
+        return Tile(64, 128, 128, 8, 4) if four_bit and not few_rows else Tile(64, 64, 128, 4, 4)
+    if tokens == 16 and four_bit and few_rows:
+        return Tile(16, 64, 512, 4, 3)
+    if tokens == 16 and not four_bit and not few_rows:
+        return Tile(16, 64, 128, 4, 6)
+    return Tile(tokens, 64, 256, 4, 4)
 
 
 def _thin_tile(num_tokens: int, product: Product, card: Card) -> Tile:
