@@ -77,16 +77,16 @@ def pair(opened):
 
 
 @contextlib.contextmanager
-def held_before_reading(monkeypatch):
-    """The puller has been lent pages, and reads them when this ends."""
-    reached, resume, take = threading.Event(), threading.Event(), CpuMover.take
+def held_before_reading(monkeypatch, method="take"):
+    """The puller has been lent pages, or with `land` a slot of the ring, and reads them when this ends."""
+    reached, resume, read = threading.Event(), threading.Event(), getattr(CpuMover, method)
 
-    def slow_take(*arguments):
+    def slow_read(*arguments):
         reached.set()
         resume.wait()
-        return take(*arguments)
+        return read(*arguments)
 
-    monkeypatch.setattr(CpuMover, "take", slow_take)
+    monkeypatch.setattr(CpuMover, method, slow_read)
     try:
         yield reached
     finally:
@@ -141,9 +141,13 @@ def test_an_idle_mapping_is_dropped_and_made_again(pair, driver, monkeypatch):
         wait_until(lambda: not driver.mapped)
 
 
-def test_pages_read_after_the_senders_deadline_are_a_miss_even_without_checksums(pair, monkeypatch):
+@pytest.mark.parametrize(("refuses", "method"), [(None, "take"), ("export", "land")], ids=["pool", "ring"])
+def test_pages_read_after_the_senders_deadline_are_a_miss_even_without_checksums(
+    pair, driver, monkeypatch, refuses, method
+):
+    driver.refuses = refuses
     holder, puller = pair(checksums=False, timeout_s=1)
-    with held_before_reading(monkeypatch) as reached:
+    with held_before_reading(monkeypatch, method) as reached:
         copy = puller.call("load", KEYS, INTO, [holder.address])
         assert reached.wait(PATIENCE_S)
         holder.wait_idle()

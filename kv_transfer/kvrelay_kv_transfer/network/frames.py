@@ -88,7 +88,7 @@ class Taken:
 
 @dataclass(frozen=True, slots=True)
 class Held:
-    """The sender kept the pages of its oldest open loan until they had been taken."""
+    """The sender kept the pages of its oldest open loan, or the chunk in its ring, until they were taken."""
 
 
 @dataclass(frozen=True, slots=True)

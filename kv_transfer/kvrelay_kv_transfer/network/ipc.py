@@ -17,7 +17,7 @@ from kvrelay_core.config import TransportName
 from kvrelay_core.layout import CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import IPC_HANDLE_BYTES, CudaDriver, CudaError
 from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.frames import Chunk, ProtocolError, Setup, Taken
+from kvrelay_kv_transfer.network.frames import Chunk, Held, ProtocolError, Setup, Taken
 from kvrelay_kv_transfer.network.ring import Ring
 from kvrelay_kv_transfer.network.transport import Fill, TransportError
 
@@ -37,11 +37,11 @@ class _IpcSender:
         self._ring = ring
 
     def send(self, fill: Fill) -> None:
-        # A puller that wakes after the deadline may read another chunk, which its checksums will reject.
         with self._ring.borrow(self._channel.timeout_s) as slot:
             if filled := fill(slot):
                 self._channel.send(replace(filled[0], offset=int(slot.storage_offset())))
                 self._channel.expect(Taken)
+                self._channel.send(Held())
 
     def close(self) -> None:
         pass
@@ -60,6 +60,7 @@ class _IpcReceiver:
             raise ProtocolError("a chunk is not in a slot of the ring")
         yield self._ring[chunk.offset :]
         self._channel.send(Taken())
+        self._channel.expect(Held)  # after the sender's deadline, the slot may have had another chunk
 
     def close(self) -> None:
         self._mappings.close()
