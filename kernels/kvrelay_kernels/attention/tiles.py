@@ -50,10 +50,16 @@ def decode_tiles(shape: AttentionShape, card: Card, num_tokens: int) -> Tiles:
     # Several small programs to an SM: while one waits for its next step, the others keep memory busy.
     rows, keys = max(triton.next_power_of_2(num_tokens * shape.group_size), 16), _keys(shape, 16_384)
     num_sums = rows * padded_dims(shape)
-    narrow = shape.dtype.itemsize == 2 and num_sums <= 1024
-    num_warps, most_programs, merge_lanes, merge_pieces = (1, 8, 64, 8) if narrow else (4, 3, 128, 16)
-    if num_sums > 4096:
-        most_programs = 2  # the sums need all of a thread's registers
+    if shape.dtype.itemsize == 2 and num_sums <= 1024:
+        num_warps, most_programs, merge_lanes, merge_pieces = 1, 8, 64, 8
+    elif shape.fp8 and num_sums <= 2048:
+        num_warps, most_programs, merge_lanes, merge_pieces = 4, 4, 128, 8
+    elif num_sums > 4096:  # these need all of a thread's registers
+        num_warps, most_programs, merge_lanes, merge_pieces = 4, 2, 512, 8
+    elif num_sums == 4096 and num_tokens * shape.group_size > rows // 4:
+        num_warps, most_programs, merge_lanes, merge_pieces = 4, 3, 512, 4
+    else:
+        num_warps, most_programs, merge_lanes, merge_pieces = 4, 3, 128, 16
     if rows <= 32 and (num_sums > 4096 or shape.fp8):
         keys = _keys(shape, 2 * _step_bytes(card))
     shared_bytes = 2 * (keys + rows) * _key_bytes(shape) + _RESERVED_BYTES

@@ -48,7 +48,8 @@ def _shares(
     items = batch.counts.new_empty(max_items, ITEM_FIELDS.value)
     bounds = batch.counts.new_empty(num_shares, 2)
     # Tall or wide tiles are merged in several passes, so they are cut into fewer pieces.
-    num_passes = -(-batch.decode_tokens * shape.group_size * padded_dims(shape) // (4 * tiles.merge_lanes))
+    num_sums = batch.decode_tokens * shape.group_size * padded_dims(shape)
+    num_passes = -(-num_sums // (4 * tiles.merge_lanes)) if num_sums > 1024 else 1
     launch(
         plan_shares,
         (num_shares,),
