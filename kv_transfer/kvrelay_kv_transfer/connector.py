@@ -104,20 +104,25 @@ class TieredConnector:
 
     def _load(self, keys: list[PageKey], into: list[PageId], peers: list[str], copy: Copy) -> Steps:
         sources: list[Source | None] = [None] * len(keys)
-        missing = list(range(len(keys)))
+        missing: Sequence[int] = range(len(keys))
 
         def load_from(
             source: Source,
-            wanted: list[int],
-            fetch: Callable[[list[PageKey], list[PageId]], _Step[Sequence[bool]]],
+            wanted: Sequence[int],
+            fetch: Callable[[Sequence[PageKey], Sequence[PageId]], _Step[Sequence[bool]]],
         ) -> _Step[None]:
-            if wanted and not copy.cancelled:
-                arrived = yield from fetch(pick(keys, wanted), pick(into, wanted))
-                for i in compress(wanted, arrived):
-                    sources[i] = source
-                metrics.HITS.labels(source).inc(num_arrived := sum(arrived))
-                metrics.MISSES.labels(source).inc(len(arrived) - num_arrived)
-                missing[:] = [i for i in missing if sources[i] is None] if num_arrived < len(missing) else []
+            nonlocal sources, missing
+            if not wanted or copy.cancelled:
+                return
+            arrived = yield from fetch(pick(keys, wanted), pick(into, wanted))
+            metrics.HITS.labels(source).inc(num_arrived := arrived.count(True))
+            metrics.MISSES.labels(source).inc(len(arrived) - num_arrived)
+            if num_arrived == len(keys):
+                sources, missing = [source] * len(keys), ()
+                return
+            for i in compress(wanted, arrived):
+                sources[i] = source
+            missing = [i for i in missing if sources[i] is None]
 
         if self._host is not None:
             in_host = [i for i, key in enumerate(keys) if self._index(key).holds(key)]
@@ -127,7 +132,7 @@ class TieredConnector:
         yield from load_from(Source.DISK, [i for i in missing if self._on_disk(keys[i])], self._read)
         return sources
 
-    def _restore(self, copy: Copy, keys: list[PageKey], into: list[PageId]) -> _Step[Sequence[bool]]:
+    def _restore(self, copy: Copy, keys: Sequence[PageKey], into: Sequence[PageId]) -> _Step[Sequence[bool]]:
         assert self._host is not None
         slots = [slot for key in keys if (slot := self._index(key).pin(key)) is not None]
         arrived = yield "cpu", self._host.restore(slots, into)
@@ -138,14 +143,14 @@ class TieredConnector:
             self._index(key).unpin(slot)
         return arrived
 
-    def _pull(self, peer: str, keys: list[PageKey], into: list[PageId]) -> _Step[Sequence[bool]]:
+    def _pull(self, peer: str, keys: Sequence[PageKey], into: Sequence[PageId]) -> _Step[Sequence[bool]]:
         job = self._puller.pull(peer, keys, into)
         arrived = yield "peer", job
-        if any(arrived):
-            self._costs.record(peer, sum(arrived), job.busy_s)
+        if num_arrived := arrived.count(True):
+            self._costs.record(peer, num_arrived, job.busy_s)
         return arrived
 
-    def _read(self, keys: list[PageKey], into: list[PageId]) -> _Step[Sequence[bool]]:
+    def _read(self, keys: Sequence[PageKey], into: Sequence[PageId]) -> _Step[Sequence[bool]]:
         assert self._disk is not None
         return (yield "disk", self._disk.read(keys, into))
 
@@ -196,7 +201,7 @@ class TieredConnector:
     def _serve(self, pull: PullId, pages: Sequence[PageId | None]) -> Steps:
         keys = self._requested.pop(pull)
         spots = list(map(_in_pool, pages))
-        elsewhere = [i for i, page in enumerate(pages) if page is None]
+        elsewhere = [i for i, page in enumerate(pages) if page is None] if None in pages else []
         held = self._pin([keys[i] for i in reversed(elsewhere)])
         for i in elsewhere:
             if keys[i] in held:

@@ -49,10 +49,10 @@ class ThreadJob:
         with self._lock:
             return None if self._num_touching else list(self.arrived)
 
-    def missing(self) -> list[int]:
+    def missing(self) -> Sequence[int]:
         """The positions of the pages that have not arrived."""
         if not any(self.arrived):
-            return list(range(len(self.arrived)))
+            return range(len(self.arrived))
         return [position for position, arrived in enumerate(self.arrived) if not arrived]
 
     def cancel(self) -> None:

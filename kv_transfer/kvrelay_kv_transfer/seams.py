@@ -28,9 +28,9 @@ class Spot(NamedTuple):
     number: int = 0  # its page or slot; the disk goes by key
 
 
-def pick(items: Sequence[_T], positions: Sequence[int]) -> list[_T]:
+def pick(items: Sequence[_T], positions: Sequence[int]) -> Sequence[_T]:
     """The positions ascend. Most often they are all of them, and a pull may have thousands."""
-    return list(items) if len(positions) == len(items) else [items[position] for position in positions]
+    return items if len(positions) == len(items) else [items[position] for position in positions]
 
 
 class Job(Protocol):

@@ -4,6 +4,7 @@ import contextlib
 import io
 import struct
 import zlib
+from array import array
 
 import pytest
 from hypothesis import example, given, settings
@@ -15,7 +16,9 @@ from kvrelay_kv_transfer.network.frames import ProtocolError, RefusedError
 fuzz = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 tokens = st.binary(min_size=32, max_size=32)
 u32, u64 = st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1)
-entries = st.lists(st.tuples(u32, u64), min_size=1)
+entries = st.lists(st.tuples(u32, u64), min_size=1).map(
+    lambda pairs: list(map(array, "IQ", zip(*pairs, strict=True)))
+)
 messages = st.one_of(
     st.builds(frames.Hello, tokens),
     st.builds(frames.Credentials, tokens, st.dictionaries(st.text(), st.text())),
@@ -23,11 +26,11 @@ messages = st.one_of(
     st.builds(frames.Setup, st.binary()),
     st.builds(frames.Pull, st.lists(tokens), st.booleans()),
     st.builds(
-        lambda entries, offset: frames.Chunk(*zip(*entries, strict=True), offset),
+        lambda entries, offset: frames.Chunk(*entries, offset),
         entries,
         u64,
     ),
-    st.builds(lambda entries: frames.Loan(*zip(*entries, strict=True)), entries),
+    st.builds(lambda entries: frames.Loan(*entries), entries),
     st.just(frames.Taken()),
     st.just(frames.Held()),
     st.just(frames.End()),

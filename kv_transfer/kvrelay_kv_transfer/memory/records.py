@@ -1,6 +1,6 @@
 """Outside the pool a page is a record: its slab from each group, end to end."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import TypeAlias, TypeVar
@@ -40,10 +40,10 @@ class Batch:
         """The start of a flat uint8 buffer, as a row for each page."""
         return buffer[: self.size_bytes].view(-1, self.record_bytes)
 
-    def intact(self, expected: Checksums, actual: Checksums) -> list[int]:
+    def intact(self, expected: Checksums, actual: Checksums) -> Sequence[int]:
         """The positions whose checksums agree, or are lacking at either end."""
         agree = (expected == actual) | (expected == NO_CHECKSUM) | (actual == NO_CHECKSUM)
-        return list(compress(self.positions, agree.tolist()))
+        return self.positions if agree.all() else list(compress(self.positions, agree.tolist()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,19 +77,22 @@ class RecordSizes:
 
 def sort_spots(
     keys: Sequence[PageKey], spots: Sequence[Spot | None]
-) -> Iterator[tuple[Tier, bool, list[int]]]:
+) -> Iterator[tuple[Tier, bool, Sequence[int]]]:
     """The positions of the pages of each kind in each tier, the fastest tier first."""
-    by_tier: dict[Tier, list[int]] = {tier: [] for tier in Tier}
-    for position, spot in enumerate(spots):
-        if spot is not None:
-            by_tier[spot.tier].append(position)
     snapshots = _find_snapshots(keys)
-    for tier, positions in by_tier.items():
+    for tier, positions in _sort_by_tier(spots).items():
         if snapshots:
             yield tier, False, [position for position in positions if position not in snapshots]
             yield tier, True, [position for position in positions if position in snapshots]
         else:
             yield tier, False, positions
+
+
+def _sort_by_tier(spots: Sequence[Spot | None]) -> Mapping[Tier, Sequence[int]]:
+    tiers = [spot and spot.tier for spot in spots]
+    if tiers.count(Tier.POOL) == len(tiers):
+        return {Tier.POOL: range(len(tiers))}
+    return {tier: [position for position, own in enumerate(tiers) if own is tier] for tier in Tier}
 
 
 def _find_snapshots(keys: Sequence[PageKey]) -> set[int]:

@@ -35,7 +35,7 @@ from kvrelay_kv_transfer.seams import pick
 
 # A long pull from a mapped pool sends its first keys apart, so that the GPUs work while the sender finds the
 # rest. They are few enough for the replies to fit in a socket's buffer while this end is still sending.
-_MIN_HEAD_KEYS, _MAX_HEAD_KEYS = 128, 512
+_MIN_HEAD_KEYS, _MAX_HEAD_KEYS = 128, 384
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +67,8 @@ class Errand:
     job: ThreadJob
     keys: Sequence[PageKey]
     into: Sequence[PageId]
-    wanted: list[int]  # positions
-    on_arrival: Callable[[list[int]], None]
+    wanted: Sequence[int]  # positions
+    on_arrival: Callable[[Sequence[int]], None]
 
 
 class Connection:
@@ -116,11 +116,13 @@ class Connection:
     def close(self) -> None:
         self._resources.close()
 
-    def _pull(self, errand: Errand, wanted: list[int]) -> int:
+    def _pull(self, errand: Errand, wanted: Sequence[int]) -> int:
         started_s, num_damaged = time.monotonic(), 0
         self._ask(pick(errand.keys, wanted))
         outstanding = dict(enumerate(wanted))
-        taken: deque[tuple[Batch, list[int] | None]] = deque()  # these count once they are known to be held
+        taken: deque[tuple[Batch, Sequence[int] | None]] = (
+            deque()
+        )  # these count once they are known to be held
         while not isinstance(message := self._channel.receive(), End):
             if isinstance(message, Loan):
                 batch, pages = self._claim(message.positions, errand.into, outstanding)
@@ -148,7 +150,7 @@ class Connection:
             keys = keys[head:]
         self._channel.send(Pull(keys))
 
-    def _land(self, errand: Errand, chunk: Chunk, batch: Batch, pages: list[PageId]) -> list[int] | None:
+    def _land(self, errand: Errand, chunk: Chunk, batch: Batch, pages: list[PageId]) -> Sequence[int] | None:
         """Returns the positions that are intact, or None if the job was cancelled."""
         with self._receiver.receive(chunk, batch.size_bytes) as buffer:
             errand.job.advance()
@@ -157,7 +159,7 @@ class Connection:
                 return batch.intact(np.array(chunk.checksums, np.uint64), checksums)
         return None
 
-    def _take(self, errand: Errand, loan: Loan, batch: Batch, pages: list[PageId]) -> list[int] | None:
+    def _take(self, errand: Errand, loan: Loan, batch: Batch, pages: list[PageId]) -> Sequence[int] | None:
         """As `_land`, straight from the sender's pool. The sender takes its checksums at the same time."""
         lent = self._lent.get(batch.snapshots)
         if lent is None or max(loan.pages) >= len(lent.pools[0]):

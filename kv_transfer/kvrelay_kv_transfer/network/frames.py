@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -174,14 +175,13 @@ def _decode_body(kind: type[Message], body: bytes) -> Message:
 
 
 def _encode_entries(positions: Sequence[int], values: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(positions)}I{len(values)}Q", *positions, *values)
+    return array("I", positions).tobytes() + array("Q", values).tobytes()
 
 
 def _decode_entries(data: bytes) -> tuple[Sequence[int], Sequence[int]]:
     count, rest = divmod(len(data), _ENTRY_BYTES)
     _require(count > 0 and not rest, "a list of pages is cut short")
-    numbers = struct.unpack(f"<{count}I{count}Q", data)
-    return numbers[:count], numbers[count:]
+    return array("I", data[: 4 * count]), array("Q", data[4 * count :])
 
 
 def _decode_settings(text: bytes) -> dict[str, str]:

@@ -85,7 +85,7 @@ class Peer:
         job, first_snapshot = whole.job, self._settings.layout.num_pages
         lock, num_lacking, went_well = threading.Lock(), [0] * len(whole.keys), list[bool]()
 
-        def on_arrival(positions: list[int]) -> None:
+        def on_arrival(positions: Sequence[int]) -> None:
             with lock:
                 for position in positions:
                     num_lacking[position] -= 1
