@@ -1,6 +1,5 @@
 """Fetches a model's files by name into the Hugging Face cache. Mirrors often cannot list a repository."""
 
-import json
 import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +16,10 @@ from huggingface_hub.errors import (
 
 from kvrelay_cli.hub import CONFIG, OLDER_TOKENIZER_FILES, TOKENIZER, TOKENIZER_SETTINGS
 from kvrelay_core.errors import StartupError
+from kvrelay_core.weight_files import INDEX_FILE, SINGLE_FILE, weight_files
 
 logger = logging.getLogger(__name__)
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
 _PROBE_TIMEOUT_S = 5.0
 _PARALLEL_DOWNLOADS = 4
@@ -55,36 +53,30 @@ class Repository:
                 raise self._missing(TOKENIZER)
 
     def has_weights(self) -> bool:
-        if (self.folder / _WEIGHTS).exists():
-            return True
-        return (self.folder / _INDEX).exists() and all((self.folder / f).exists() for f in self._shards())
+        files = weight_files(self.folder)
+        return files is not None and all(
+            _SHARD_NAME.fullmatch(file) and (self.folder / file).exists() for file in files
+        )
 
     def fetch_weights(self) -> None:
         if self._hub_error is None:
             logger.info("Downloading the weights of %s to %s", self._name, constants.HF_HUB_CACHE)
-        if self._fetch(_WEIGHTS):  # first, as in transformers: an index may be left from an earlier upload
-            return
-        if not self._fetch(_INDEX):
+        # The index comes first, so that a download that was cut short is never taken for a whole one.
+        if not any([self._fetch(INDEX_FILE), self._fetch(SINGLE_FILE)]):
             if self._hub_error is not None:
-                raise self._missing(_WEIGHTS)
+                raise self._missing(SINGLE_FILE)
             raise StartupError(
                 f"{self._name} has no safetensors weights. Pickled ones (.bin, .pt) can run code, so they "
                 "are never loaded. Convert them with transformers' save_pretrained, and serve that folder."
             )
+        files = weight_files(self.folder)
+        if files is None or not all(map(_SHARD_NAME.fullmatch, files)):
+            raise StartupError(
+                f"{INDEX_FILE} of {self._name} is damaged, or names something but safetensors files beside "
+                "it. Try another --revision."
+            )
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            list(pool.map(self._require, self._shards()))
-
-    def _shards(self) -> list[str]:
-        try:
-            shards = sorted(set(json.loads((self.folder / _INDEX).read_bytes())["weight_map"].values()))
-            if shards and all(_SHARD_NAME.fullmatch(shard) for shard in shards):
-                return shards
-        except (ValueError, KeyError, TypeError, AttributeError):
-            pass
-        raise StartupError(
-            f"{_INDEX} of {self._name} is damaged, or names something but safetensors files beside it. "
-            "Try another --revision."
-        )
+            list(pool.map(self._require, files))
 
     def _require(self, file: str) -> Path:
         if path := self._fetch(file):

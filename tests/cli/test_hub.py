@@ -122,6 +122,14 @@ class TestFetching:
         hub.files |= {"model.safetensors": b"whole", INDEX: index_of("deleted.safetensors")}
         assert (resolve().folder / "model.safetensors").read_bytes() == b"whole"
 
+    def test_shards_beside_a_single_file_are_fetched_even_after_a_failure(self, hub):
+        files = {"model.safetensors": b"trunk", "model_mtp.safetensors": b"layer"}
+        hub.files |= files | {INDEX: index_of(*files), "model_mtp.safetensors": 404}
+        with pytest.raises(StartupError, match="model_mtp"):
+            resolve()
+        hub.files |= files
+        assert (resolve().folder / "model_mtp.safetensors").read_bytes() == b"layer"
+
     def test_pickled_weights_are_never_fetched(self, hub):
         del hub.files[INDEX]
         with pytest.raises(StartupError, match="no safetensors weights"):

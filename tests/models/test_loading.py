@@ -72,6 +72,18 @@ def test_every_tensor_is_accounted_for(rewritten, edit, named):
         load(rewritten("llama", edit))
 
 
+def test_an_index_beside_a_single_file_counts_only_if_it_lists_that_file(checkpoint, rewritten):
+    digest, moved = load(checkpoint("llama")).weights_digest, {}
+    folder = rewritten("llama", lambda tensors: moved.update({NORM: tensors.pop(NORM)}))
+    save_file(moved, folder / "model_mtp.safetensors")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {HEAD: "model.safetensors", NORM: "model_mtp.safetensors"}}))
+    assert load(folder).weights_digest == digest
+    index.write_text(json.dumps({"weight_map": {HEAD: "deleted.safetensors", NORM: "model_mtp.safetensors"}}))
+    with pytest.raises(StartupError, match=f"Missing: {NORM}"):
+        load(folder)
+
+
 def test_pickled_weights_are_not_read(checkpoint, tmp_path):
     shutil.copy(checkpoint("llama") / "config.json", tmp_path)
     torch.save(load_file(checkpoint("llama") / "model.safetensors"), tmp_path / "pytorch_model.bin")

@@ -8,9 +8,8 @@ from pathlib import Path
 import torch
 
 from kvrelay_core.errors import StartupError
+from kvrelay_core.weight_files import INDEX_FILE, SINGLE_FILE, weight_files
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPES = {
@@ -57,18 +56,14 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def _list_shards(folder: Path) -> list[Path]:
-    if (folder / _SINGLE_FILE).exists():
-        return [folder / _SINGLE_FILE]
-    index = folder / _INDEX_FILE
-    if not index.exists():
-        raise StartupError(
-            f"{folder} has neither {_SINGLE_FILE} nor {_INDEX_FILE}. Pickled weights (.bin, .pt) can run "
-            "code and are never read: convert them with transformers' save_pretrained."
-        )
-    try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise StartupError(f"{index} has no readable weight_map ({error}). Download it again.") from error
+    if names := weight_files(folder):
+        return [folder / name for name in names]
+    if (folder / INDEX_FILE).exists():
+        raise StartupError(f"{folder / INDEX_FILE} has no readable weight_map. Download it again.")
+    raise StartupError(
+        f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickled weights (.bin, .pt) can run "
+        "code and are never read: convert them with transformers' save_pretrained."
+    )
 
 
 def _read_header(path: Path) -> list[StoredTensor]:
