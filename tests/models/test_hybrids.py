@@ -146,3 +146,12 @@ def test_an_override_of_a_nested_field_keeps_the_others(checkpoint):
 def test_a_config_that_cannot_be_served_is_refused_by_name(checkpoint, fields, named):
     with pytest.raises(StartupError, match=named):
         load(checkpoint("qwen3_next"), mode=KernelMode.FAST, **fields)
+
+
+@pytest.mark.parametrize(("field", "value"), [("output_gate_type", "sigmoid"), ("attn_output_gate", False)])
+def test_another_gate_is_refused(checkpoint, tmp_path, field, value):
+    config = json.loads((checkpoint("qwen3_5") / "config.json").read_text())
+    config["text_config"][field] = value
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=f"{field} is {value!r}"):
+        load(tmp_path)

@@ -20,6 +20,11 @@ _MTP = MtpNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hi
 
 
 def _hybrid(config: Config, *, has_experts: bool, interleaved: bool = False) -> Architecture:
+    # transformers reads neither, but published configs have both.
+    if config.fields.get("output_gate_type", "swish") not in ("swish", "silu"):
+        raise config.invalid("output_gate_type", "swish")
+    if config.fields.get("attn_output_gate") is False:
+        raise config.invalid("attn_output_gate", "true")
     bias = config.flag("attention_bias")
     attention = replace(read_heads(config), qkv_bias=bias, output_bias=bias, qk_norm=True, output_gate=True)
     delta_net, linear_layers = read_delta_options(config, interleaved=interleaved), _linear_layers(config)
