@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -122,9 +121,3 @@ def open_connectors(
 def _total_usage(tier: str, connectors: Sequence[KVConnector]) -> tuple[int, int]:
     used, capacity = zip(*(connector.tier_usage[tier]() for connector in connectors), strict=True)
     return sum(used), sum(capacity)
-
-
-def open_connector(*arguments: Any, **options: Any) -> KVConnector:
-    """For a worker of one rank."""
-    (connector,) = open_connectors(*arguments, **options)
-    return connector

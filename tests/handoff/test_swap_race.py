@@ -13,7 +13,7 @@ from kvrelay_core.scheduler import Scheduler
 from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_decode.policy import DecodePolicy
 from kvrelay_engine.engine import start_engine
-from kvrelay_kv_transfer import open_connector
+from kvrelay_kv_transfer import open_connectors
 from kvrelay_kv_transfer.memory.mover import CpuMover
 from kvrelay_rpc.credentials import ClusterCredentials
 from tests.handoff.deployment import PAGE_BYTES, fresh_prompt
@@ -24,7 +24,7 @@ class SlowSwaps:
     def __init__(self, folder):
         config = EngineConfig(device="cpu", page_size=PAGE_SIZE, kv_cache_bytes=9 * PAGE_BYTES)
         self._engine = engine = start_engine(ModelSource("tiny", folder, ""), config)
-        self.connector = open_connector(
+        (self.connector,) = open_connectors(
             TransferConfig(cpu_cache_bytes=1 << 20, timeout_s=600),
             engine.layout,
             engine.pools,

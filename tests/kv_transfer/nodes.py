@@ -13,7 +13,7 @@ from kvrelay_core.config import TransferConfig
 from kvrelay_core.connector import PullRequested
 from kvrelay_core.keys import page_key, snapshot_key
 from kvrelay_core.layout import CacheGroup, CacheLayout
-from kvrelay_kv_transfer import open_connector
+from kvrelay_kv_transfer import open_connectors
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 
@@ -164,7 +164,8 @@ class Node(Driver):
         self.pools = make_pools(layout, device)
         settle(self.pools)
         (config, others), news = split_options(options), threading.Event()
-        super().__init__(open_connector(config, layout, self.pools, wake=news.set, **others), news)
+        (connector,) = open_connectors(config, layout, self.pools, wake=news.set, **others)
+        super().__init__(connector, news)
         self.port = self.connector.port
         self.address = join_address(others["host"], self.port)
 

@@ -14,13 +14,15 @@ from kvrelay_kv_transfer.memory.mover import CpuMover
 from kvrelay_kv_transfer.network import supplier
 from kvrelay_kv_transfer.network.ipc import IpcTransport
 from kvrelay_kv_transfer.network.ring import Ring
-from tests.kv_transfer.nodes import PATIENCE_S, Node, make_keys, make_snapshot_key, wait_until
+from kvrelay_kv_transfer.network.tcp import TcpTransport
+from tests.kv_transfer.nodes import PATIENCE_S, Node, make_keys, make_snapshot_key, metric, wait_until
 from tests.kv_transfer.teams import Team
 from tests.kv_transfer.test_resharding import check_a_drawn_pair
 
 PEER = Source.PEER
 KEYS, PAGES, INTO = [*make_keys(3), make_snapshot_key()], [7, 3, 60, 65], [1, 2, 9, 70]
 RING_BYTES = 1 << 20
+IPC_THEN_TCP = ("ipc", "tcp")
 
 
 class Driver:
@@ -54,9 +56,9 @@ class Driver:
 @pytest.fixture(autouse=True)
 def driver(monkeypatch):
     def open_transports(allowed, reader, pools, _):
-        return [
-            IpcTransport(driver, Ring(torch.zeros(RING_BYTES, dtype=torch.uint8), RING_BYTES // 2), pools)
-        ]
+        ring = Ring(torch.zeros(RING_BYTES, dtype=torch.uint8), RING_BYTES // 2)
+        fallbacks = [TcpTransport(reader.buffers, reader.buffer_bytes)] if allowed == IPC_THEN_TCP else []
+        return [IpcTransport(driver, ring, pools), *fallbacks]
 
     driver = Driver()
     monkeypatch.setattr(rank, "open_transports", open_transports)
@@ -165,3 +167,36 @@ def test_a_page_that_changes_while_it_is_lent_fails_its_checksum(pair, monkeypat
         holder.slabs(PAGES[1])[0][5] ^= 1
         del holder.published[KEYS[1]]
     assert puller.wait(copy) == [PEER, None, PEER]
+
+
+def route_of_the_next_pull(holder, puller):
+    before = metric("bytes_total", route="tcp", direction="in")
+    assert puller.load(KEYS[1:], INTO[1:], holder.address) == [PEER] * 3
+    return "ipc" if metric("bytes_total", route="tcp", direction="in") == before else "tcp"
+
+
+def test_a_transport_that_damages_pages_is_given_up(opened, monkeypatch):
+    monkeypatch.setattr(supplier, "_MIN_SHUN_S", 600)
+    take = CpuMover.take
+    monkeypatch.setattr(CpuMover, "take", lambda mover, pages, lent: take(mover, pages, [0] * len(lent)))
+    holder, puller = (opened(Node(transports=IPC_THEN_TCP)) for _ in range(2))
+    holder.publish(KEYS, PAGES)
+    assert puller.load(KEYS, INTO, holder.address) == [PEER] * 4
+    assert all(puller.has(KEYS, INTO))
+    monkeypatch.setattr(CpuMover, "take", take)
+    assert route_of_the_next_pull(holder, puller) == "tcp"
+
+
+def test_a_damaged_file_on_the_senders_disk_is_not_held_against_the_transport(opened, tmp_path, monkeypatch):
+    monkeypatch.setattr(supplier, "_MIN_SHUN_S", 600)
+    holder = opened(Node(transports=IPC_THEN_TCP, disk_cache=tmp_path))
+    puller = opened(Node(transports=IPC_THEN_TCP))
+    holder.publish(KEYS, PAGES)
+    holder.store(KEYS[:1], PAGES[:1])
+    del holder.published[KEYS[0]]
+    (file,) = tmp_path.glob("*.kv")
+    data = file.read_bytes()
+    file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+    assert puller.load(KEYS, INTO, holder.address) == [None, PEER, PEER, PEER]
+    assert route_of_the_next_pull(holder, puller) == "ipc"
