@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvrelay_kv_transfer import metrics
-from kvrelay_kv_transfer.jobs import start_thread
+from kvrelay_kv_transfer.jobs import ThreadJob, start_thread
 from kvrelay_kv_transfer.network.connection import Connection, Errand, PullSettings, Supply
 from kvrelay_kv_transfer.network.frames import ProtocolError, RefusedError
 from kvrelay_kv_transfer.network.transport import Transport, TransportError
@@ -36,6 +36,7 @@ class Supplier:
         self._report = report  # a route, a reason and what went wrong
         self._connection: Connection | None = None
         self._shunned: dict[str, _Shunning] = {}
+        self._blamed: tuple[ThreadJob, str] | None = None  # the pull in which a transport brought damage
         self._upgrader: threading.Thread | None = None
         self._upgrade: Connection | None = None
         self._used_s = time.monotonic()
@@ -78,9 +79,7 @@ class Supplier:
             self._connecting_s += time.monotonic() - started_s
             if num_damaged := connection.pull(errand):
                 self._report(connection.transport.name, "checksum", f"{num_damaged} pages came damaged.")
-                if connection.transport is not self._settings.transports[-1]:
-                    self._disconnect()
-                    self._shun(connection.transport, TransportError("it damages pages"))
+                self._blame(connection.transport, errand.job)
             return not num_damaged
         except RefusedError as error:
             self._disconnect()
@@ -143,6 +142,15 @@ class Supplier:
         connection, self._connection = self._connection, None
         if connection is not None:
             connection.close()
+
+    def _blame(self, transport: Transport, job: ThreadJob) -> None:
+        """Damage that comes again by the next transport lies in the sender's tier, and clears the first."""
+        if self._blamed is not None and self._blamed[0] is job:
+            self._shunned.pop(self._blamed[1], None)
+        elif transport is not self._settings.transports[-1]:
+            self._blamed = job, transport.name
+            self._disconnect()
+            self._shun(transport, TransportError("it damages pages"))
 
     def _shun(self, transport: Transport, error: Exception) -> None:
         last = self._shunned.get(transport.name)
