@@ -48,6 +48,20 @@ def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_pa
     assert (tokenizer.end_token_id, tokenizer.chat_template(with_tools=False)) == (EOS_ID, CHAT_TEMPLATE)
 
 
+def test_qwen3_5_keeps_combining_marks_in_their_words_though_it_names_qwen2s_class(tmp_path):
+    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX, Qwen3_5Tokenizer
+
+    text = "नमस्ते ที่นี่"
+    reference = Qwen3_5Tokenizer().train_new_from_iterator([text], vocab_size=400, show_progress=False)
+    reference.save_pretrained(tmp_path)
+    settings = tmp_path / "tokenizer_config.json"
+    published = {"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": PRETOKENIZE_REGEX}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | published))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5"}))
+    assert len(reference.encode(text)) == 2
+    assert RouterTokenizer(tmp_path).encode(text, add_special_tokens=True) == reference.encode(text)
+
+
 @pytest.mark.parametrize("has_byte_fallback", [True, False])
 def test_sentencepiece_keeps_spaces_between_tokens(has_byte_fallback):
     tokens = ["▁Hello", "▁", "▁world", "!", "<0xE2>", "<0x98>", "<0x83>"]

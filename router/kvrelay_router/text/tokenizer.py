@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Encoding
+from tokenizers import Encoding, Regex, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from kvrelay_core.errors import StartupError
@@ -86,7 +86,7 @@ class Tokenizer:
 
 
 def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
 
     # Where mistral-common is installed, transformers would otherwise prefer it, and it has no backend.
     tokenizer = AutoTokenizer.from_pretrained(
@@ -98,6 +98,9 @@ def _load(folder: Path) -> Any:
     may_be_misread = stored.exists() and "ByteLevel" not in decoder_steps(tokenizer.backend_tokenizer)
     if may_be_misread and "ByteLevel" in decoder_steps(Backend.from_file(str(stored))):
         return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    # Qwen3.5 names Qwen2Tokenizer, which ignores the stated pattern and cuts words at combining marks.
+    if (pattern := tokenizer.init_kwargs.get("pretokenize_regex")) and isinstance(tokenizer, Qwen2Tokenizer):
+        tokenizer.backend_tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(pattern), "isolated")
     return tokenizer
 
 
