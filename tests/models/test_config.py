@@ -30,11 +30,12 @@ def read(folder, fields):
 
 
 def attention_layers(folder, shape):
-    """With no weights stored, they take no memory."""
+    """And what they cache. With no weights stored, they take no memory."""
     save_file({}, folder / "model.safetensors")
     weights = WeightLoader(folder, torch.float32, torch.device("cpu"))
     parts = Parts(weights, KernelMode.REFERENCE, Mesh(), torch.empty(0), torch.float32)
-    return [shape.build_layer(parts, shape, layer, "")[0] for layer in range(shape.num_layers)]
+    layers = [shape.build_layer(parts, shape, layer, "")[0] for layer in range(shape.num_layers)]
+    return layers, parts.caches.specs[0].entry
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -58,11 +59,8 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, model_typ
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).model
     rope = type(model.rotary_emb)(config)
 
-    layers = attention_layers(tmp_path, ours)
-    assert layers[0].heads[1:] == (
-        config.num_key_value_heads,
-        model.layers[0].self_attn.head_dim,
-    )
+    layers, entry = attention_layers(tmp_path, ours)
+    assert (len(entry.heads), entry.size) == (config.num_key_value_heads, model.layers[0].self_attn.head_dim)
     assert (ours.dtype, ours.norm_eps) == (stored_dtype, config.rms_norm_eps)
     assert ours.tied_embeddings == config.tie_word_embeddings
     stretch = 4 if config.rope_parameters["rope_type"] == "yarn" else 1

@@ -155,3 +155,13 @@ def test_another_gate_is_refused(checkpoint, tmp_path, field, value):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match=f"{field} is {value!r}"):
         load(tmp_path)
+
+
+def test_switching_yarn_on_keeps_the_rotary_share(checkpoint, tmp_path):
+    config = json.loads((checkpoint("qwen3_5") / "config.json").read_text())
+    config["text_config"].pop("partial_rotary_factor", None)
+    config["text_config"]["rope_parameters"]["partial_rotary_factor"] = 0.5
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    overrides = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    rope = read_architecture(ModelSource("stretched", tmp_path, "", overrides)).rope
+    assert 2 * len(rope.frequencies) == 0.5 * config["text_config"]["head_dim"]

@@ -108,20 +108,23 @@ def read_config(source: ModelSource) -> Config:
 def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Rope has an old spelling (rope_scaling, rope_theta) and a new one (rope_parameters).
 
-    They are merged into the new one, so that an override in either keeps the stored theta.
+    They are merged into the new one, so that an override in either keeps the stored theta and rotary share.
     """
     fields = {**stored, **overrides}
     scaling: Any = {}
-    theta = None
+    kept: dict[str, Any] = {}
     for layer in (stored, overrides):
+        own: Any = {}
         if "rope_scaling" in layer or "rope_parameters" in layer:
-            scaling = layer.get("rope_scaling") or layer.get("rope_parameters") or {}
+            own = scaling = layer.get("rope_scaling") or layer.get("rope_parameters") or {}
             if not isinstance(scaling, Mapping):
                 raise StartupError(f"Rope parameters must be a JSON object, not {scaling!r}.")
-            theta = scaling.get("rope_theta", layer.get("rope_theta", theta))
-        else:
-            theta = layer.get("rope_theta", theta)
+        for name in ("rope_theta", "partial_rotary_factor"):
+            kept[name] = own.get(name, layer.get(name, kept.get(name)))
     fields.pop("rope_scaling", None)
     fields.pop("rope_theta", None)
-    fields["rope_parameters"] = dict(scaling) if theta is None else {**scaling, "rope_theta": theta}
+    fields["rope_parameters"] = {
+        **scaling,
+        **{name: value for name, value in kept.items() if value is not None},
+    }
     return fields
