@@ -9,7 +9,7 @@ colocated:
   gpus: 3
   options:
     pipeline-parallel-size: 3
-    pipeline-layers: [24, 23, 17]  # the last stage also has the head
+    pipeline-layers: [19, 26, 19]  # 9 GiB each: the embedding and the head are as large as 7 layers
     kv-cache-dtype: fp8
     max-num-seqs: 8
     cpu-cache-size: 4GiB  # for each rank

@@ -1,0 +1,213 @@
+"""Published checkpoints without their weights: their configs, abridged, and sparse files of their tensors."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+_INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128, "symmetric": True}
+_W4A16 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "input_activations": None, "weights": _INT4}},
+    "kv_cache_scheme": None,
+}
+_QWEN_EXCLUDED = ("-:.*attn.*", "-:.*shared_expert.*", "-:.*mtp.*", "-:.*visual.*")
+_QWEN_GPTQ = _GPTQ | {"dynamic": {rule: {} for rule in ("lm_head", *_QWEN_EXCLUDED)}}
+
+# fmt: off
+_LATENT = {
+    "kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 3, "moe_layer_freq": 1,
+    "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 2048,
+    "norm_topk_prob": True, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc", "ep_size": 1, "num_nextn_predict_layers": 1, "tie_word_embeddings": False,
+}
+_V3 = _LATENT | {
+    "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "torch_dtype": "bfloat16",
+    "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}, "eos_token_id": 1,
+    "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18432, "vocab_size": 129280,
+    "num_attention_heads": 128, "num_key_value_heads": 128, "q_lora_rank": 1536, "qk_nope_head_dim": 128,
+    "v_head_dim": 128, "n_group": 8, "topk_group": 4, "rms_norm_eps": 1e-6, "rope_theta": 10000,
+    "max_position_embeddings": 163840,
+    "rope_scaling": {
+        "type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 4096,
+    },
+}
+_V32 = {name: value for name, value in _V3.items() if name != "auto_map"} | {
+    "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32",
+    "index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048,
+}
+_GLM = _LATENT | {
+    "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "dtype": "bfloat16",
+    "num_hidden_layers": 78, "hidden_size": 6144, "intermediate_size": 12288, "vocab_size": 154880,
+    "num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 64, "q_lora_rank": 2048,
+    "qk_head_dim": 256, "qk_nope_head_dim": 192, "v_head_dim": 256, "n_group": 1, "topk_group": 1,
+    "index_head_dim": 128, "index_n_heads": 32, "index_topk": 2048, "indexer_rope_interleave": True,
+    "rms_norm_eps": 1e-5, "rope_interleave": True, "max_position_embeddings": 202752,
+    "rope_parameters": {"rope_theta": 1000000, "rope_type": "default"},
+}
+_QWEN3_MOE = {
+    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "torch_dtype": "float16",
+    "num_hidden_layers": 48, "hidden_size": 2048, "intermediate_size": 6144, "vocab_size": 151936,
+    "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
+    "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True, "decoder_sparse_step": 1,
+    "mlp_only_layers": [], "rope_scaling": None, "rope_theta": 1e6, "max_position_embeddings": 40960,
+    "sliding_window": None, "use_sliding_window": False, "tie_word_embeddings": False,
+}
+_HYBRID = {
+    "full_attention_interval": 4, "head_dim": 256, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+    "linear_num_key_heads": 16, "linear_value_head_dim": 128, "max_position_embeddings": 262144,
+    "mlp_only_layers": [], "rms_norm_eps": 1e-6,
+}
+_NEXT = _HYBRID | {
+    "architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "torch_dtype": "bfloat16",
+    "num_hidden_layers": 48, "hidden_size": 2048, "intermediate_size": 5120, "vocab_size": 151936,
+    "num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_value_heads": 32, "num_experts": 512,
+    "num_experts_per_tok": 10, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    "norm_topk_prob": True, "decoder_sparse_step": 1, "partial_rotary_factor": 0.25, "rope_scaling": None,
+    "rope_theta": 10000000, "tie_word_embeddings": False,
+}
+_TEXT = _HYBRID | {
+    "dtype": "bfloat16", "vocab_size": 248320, "attn_output_gate": True, "mamba_ssm_dtype": "float32",
+    "mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False, "eos_token_id": 248044,
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True, "mrope_section": [11, 11, 10],
+    },
+}
+_27B = {
+    "architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5",
+    "tie_word_embeddings": False,
+    "text_config": _TEXT | {
+        "model_type": "qwen3_5_text", "num_hidden_layers": 64, "hidden_size": 5120,
+        "num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48,
+        "intermediate_size": 17408, "output_gate_type": "swish",
+    },
+}
+_122B = {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe",
+    "tie_word_embeddings": False,
+    "text_config": _TEXT | {
+        "model_type": "qwen3_5_moe_text", "num_hidden_layers": 48, "hidden_size": 3072,
+        "num_attention_heads": 32, "num_key_value_heads": 2, "linear_num_value_heads": 64, "num_experts": 256,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024,
+    },
+}
+# fmt: on
+
+_NEVER_QUANTISED = r"embed_tokens|head$|gate$|eh_proj|mtp\.fc|weights_proj|in_proj_(a|b|ba)$|visual"
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "I32": 4, "I64": 8}
+
+
+@dataclass(frozen=True)
+class Published:
+    config: dict
+    quantisation: dict | None = None
+    plain: str = "^$"  # further modules that are left unquantised
+    has_mtp: bool = True
+
+
+PUBLISHED = {
+    "DeepSeek-V3": Published(_V3, _FP8),
+    "DeepSeek-R1-w4a16": Published(_V3, _W4A16, r"self_attn|shared_experts|mlp\.\w+_proj", has_mtp=False),
+    "DeepSeek-V3.2": Published(_V32, _FP8 | {"scale_fmt": "ue8m0"}),
+    "GLM-5-FP8": Published(_GLM, _FP8),
+    "Qwen3-30B-A3B-FP8": Published(_QWEN3_MOE | {"torch_dtype": "bfloat16"}, _FP8, has_mtp=False),
+    "Qwen3-30B-A3B-GPTQ-Int4": Published(_QWEN3_MOE, _GPTQ | {"checkpoint_format": "gptq"}, has_mtp=False),
+    "Qwen3-30B-A3B-AWQ": Published(_QWEN3_MOE, _AWQ, has_mtp=False),
+    "Qwen3-Next-80B": Published(_NEXT),
+    "Qwen3-Next-80B-FP8": Published(_NEXT, _FP8),
+    "Qwen3.5-27B-GPTQ-Int4": Published(_27B, _QWEN_GPTQ, "attn|mtp"),
+    "Qwen3.6-27B-FP8": Published(_27B, _FP8),
+    "Qwen3.5-122B-GPTQ-Int4": Published(_122B, _QWEN_GPTQ, "attn|shared_expert|mtp"),
+}
+
+
+def write_hollow(folder: Path, name: str, num_layers: int | None = None) -> Path:
+    """The names and shapes are those of transformers' model for the config. The file is one large hole."""
+    model = PUBLISHED[name]
+    config = json.loads(json.dumps(model.config))
+    text = config.get("text_config", config)
+    text["num_hidden_layers"] = num_layers or text["num_hidden_layers"]
+    header, end = {}, 0
+    for tensor, shape in _shapes(text, model.has_mtp, nested=text is not config).items():
+        for stored, (dtype, stored_shape) in _as_stored(model, tensor, shape).items():
+            start, end = end, end + math.prod(stored_shape) * _ITEM_BYTES[dtype]
+            header[stored] = {"dtype": dtype, "shape": stored_shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.truncate(file.tell() + end)
+    quantisation = {"quantization_config": model.quantisation} if model.quantisation else {}
+    (folder / "config.json").write_text(json.dumps(config | quantisation))
+    return folder
+
+
+def _shapes(text, has_mtp, *, nested):
+    with torch.device("meta"):
+        tensors = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(text))))
+    shapes = {}
+    for name, tensor in tensors.state_dict().items():
+        module, _, kind = name.rpartition(".")
+        if not module.endswith(".experts"):
+            shapes[name] = tuple(tensor.shape)
+            continue
+        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        count, rows, columns = tensor.shape
+        shapes |= {
+            f"{module}.{i}.{part}.weight": (rows // len(parts), columns)
+            for i in range(count)
+            for part in parts
+        }
+    if has_mtp:
+        shapes |= _mtp_shapes(text, shapes)
+    if nested:
+        shapes = {re.sub(r"^model\.", "model.language_model.", name): shape for name, shape in shapes.items()}
+        shapes["model.visual.patch_embed.proj.weight"] = (1152, 3, 2, 16, 16)
+    return shapes
+
+
+def _mtp_shapes(text, shapes):
+    size, count = text["hidden_size"], text["num_hidden_layers"]
+    if text["model_type"].startswith("qwen"):
+        layer, projection = "mtp.layers.0.", "mtp.fc"
+        norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"
+    else:
+        layer = f"model.layers.{count}."
+        projection, *norms = (layer + name for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
+    last = f"model.layers.{count - 1}."
+    added = {name.replace(last, layer): shape for name, shape in shapes.items() if name.startswith(last)}
+    if text["model_type"].startswith("deepseek"):
+        added |= {
+            f"{layer}{name}.weight": shapes["lm_head.weight"] for name in ("embed_tokens", "shared_head.head")
+        }
+    return added | {f"{projection}.weight": (size, 2 * size)} | {f"{norm}.weight": (size,) for norm in norms}
+
+
+def _as_stored(model, name, shape):
+    module = name.removesuffix(".weight")
+    if not model.quantisation or len(shape) != 2 or re.search(f"{_NEVER_QUANTISED}|{model.plain}", module):
+        return {name: ("F32" if name.endswith(("correction_bias", "A_log")) else "BF16", shape)}
+    rows, columns = shape
+    groups = -(-columns // 128)
+    zeros_and_scales = {"qzeros": ("I32", (groups, rows // 8)), "scales": ("F16", (groups, rows))}
+    kinds = {
+        "fp8": {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", (-(-rows // 128), groups))},
+        # Without g_idx, which would have to hold values.
+        "gptq": {"qweight": ("I32", (columns // 8, rows))} | zeros_and_scales,
+        "awq": {"qweight": ("I32", (columns, rows // 8))} | zeros_and_scales,
+        "compressed-tensors": {
+            "weight_packed": ("I32", (rows, columns // 8)),
+            "weight_scale": ("BF16", (rows, groups)),
+            "weight_shape": ("I64", (2,)),
+        },
+    }[model.quantisation["quant_method"]]
+    return {f"{module}.{kind}": stored for kind, stored in kinds.items()}
