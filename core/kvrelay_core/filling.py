@@ -29,8 +29,7 @@ class Filler:
             step.plan.decode_token_ids = [sequence.token_ids[-1] for sequence in decodes]
         if self._config.speculation is not None:
             step.plan.decode_tokens = choose_decode_tokens(self._config.speculation, decodes, limit)
-        for sequence in decodes:
-            step.add_decode(sequence)
+        step.add_decodes(decodes)
         unfinished = [sequence for sequence in sequences if not sequence.decoding]
         if not unfinished:
             return

@@ -87,21 +87,8 @@ class Recorder:
         if not token_ids:
             sequence.end_reason = EndReason.NON_FINITE
             return True
-        is_over = self._emit(sequence, token_ids, logprobs, events)
-        # Accepted drafts have their KV already. Those that came after the end are not counted.
-        sequence.num_computed = len(sequence.token_ids) - 1
-        if sequence.num_computed // self._page_size > sequence.num_published:
-            self._placer.publish_full_pages(sequence)
-        return is_over
-
-    def _emit(
-        self,
-        sequence: SequenceState,
-        token_ids: Sequence[int],
-        logprobs: Sequence[TokenLogprobs],
-        events: Events,
-    ) -> bool:
         lane, sequence.lane = sequence.lane, self._decode_lane
+        is_over = True
         for index, token_id in enumerate(token_ids):
             position = len(sequence.token_ids)
             sequence.token_ids.append(token_id)
@@ -111,9 +98,15 @@ class Recorder:
                 events.logprobs.append((sequence.id, position, logprobs[index]))
             if token_id in sequence.stop_token_ids:
                 sequence.end_reason = EndReason.STOP
-                return True
+                break
             if position + 1 == sequence.final_length:
                 finished = sequence.final_length == sequence.max_length
                 sequence.end_reason = EndReason.LENGTH if finished else EndReason.HANDED_OFF
-                return True
-        return False
+                break
+        else:
+            is_over = False
+        # Accepted drafts have their KV already. Those that came after the end are not counted.
+        sequence.num_computed = position
+        if position // self._page_size > sequence.num_published:
+            self._placer.publish_full_pages(sequence)
+        return is_over

@@ -27,11 +27,15 @@ class Step:
         sequence.steps_in_flight += 1
         self.users.append(sequence)
 
-    def add_decode(self, sequence: SequenceState) -> None:
-        self.plan.decode_rows.append(sequence.row)
-        self.decodes.append(sequence)
-        sequence.num_scheduled += self.plan.decode_tokens
-        self.use(sequence)
+    def add_decodes(self, sequences: list[SequenceState]) -> None:
+        """All at once, since a call for each of hundreds of rows shows in a small model's step."""
+        decode_tokens = self.plan.decode_tokens
+        for sequence in sequences:
+            sequence.num_scheduled += decode_tokens
+            sequence.steps_in_flight += 1
+        self.plan.decode_rows += [sequence.row for sequence in sequences]
+        self.decodes += sequences
+        self.users += sequences
 
     def set_decode_tokens(self, count: int) -> None:
         """Its decoding sequences have pages, and the step has room, for no more than it was planned with."""
