@@ -157,6 +157,7 @@ def test_the_longest_release_name_fits():
         ({"workers": {"options": {"port": 1}}}, "port"),
         ({"workers": {"options": {"device": "cpu"}}}, "device"),
         ({"router": {"options": {"api-key": "in the clear"}}}, "api-key"),
+        ({"clusterSecret": {"acceptedKey": "metrics-key"}}, "acceptedKey"),  # scrapers would be let in
         ({"httpRoute": {"enabled": True}}, "parentRefs"),
         ({"prefill": {"autoscaling": {"enabled": True, "waitingTokens": 0}}}, "has no target"),
         ({"workers": {"autoscaling": {"kvUsage": 0.5}}}, "under prefill, decode or colocated"),

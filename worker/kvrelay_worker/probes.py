@@ -48,7 +48,7 @@ class Health:
 
 
 def serve_probes(host: str, port: int, health: Health, metrics_key: str = "") -> socketserver.TCPServer:
-    """/metrics is for loopback, and for whoever has the key."""
+    """/metrics is for whoever has the key, and for loopback if there is none."""
     try:
         server = _Server(host.strip("[]"), port, health, metrics_key)
     except OSError as error:
@@ -98,10 +98,11 @@ class _Handler(MetricsHandler):
             self._reply(HTTPStatus.OK, "ok")
 
     def _may_scrape(self) -> bool:
-        client = ipaddress.ip_address(self.client_address[0].removeprefix("::ffff:"))
+        """Behind a service mesh's sidecar every client is on loopback, so a key holds there too."""
+        if not self._metrics_key:
+            return ipaddress.ip_address(self.client_address[0].removeprefix("::ffff:")).is_loopback
         given, wanted = self.headers.get("Authorization", ""), f"Bearer {self._metrics_key}"
-        has_key = bool(self._metrics_key) and hmac.compare_digest(given.encode(), wanted.encode())
-        return client.is_loopback or has_key
+        return hmac.compare_digest(given.encode(), wanted.encode())
 
     def _reply(self, status: HTTPStatus, text: str) -> None:
         body = f"{text}\n".encode()
