@@ -83,7 +83,7 @@ router:
 workers:
   replicas: 1
   gpus: 1  # in each pod; 0 runs on the CPU. Share them out under `options`, as in {tensor-parallel-size: 8}
-  nodes: 1  # pods in each worker. More than one needs the LeaderWorkerSet controller
+  nodes: 1  # pods in each worker. More than one needs the LeaderWorkerSet controller, 0.6 or later
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""
   # Flags of `kvrelay prefill` and `kvrelay decode`, such as {cpu-cache-size: 32GiB, deterministic: true}.
