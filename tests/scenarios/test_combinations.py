@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.scenarios.checks import Reply, SingleProcess, run_undisturbed
-from tests.support.checkpoints import random_prompt
+from tests.support.checkpoints import TOKENIZER_SIZE, random_prompt
 from tests.support.mtp import add_mtp
 from tests.support.quantised import quantise
 from tests.support.servers import serve
@@ -85,6 +85,8 @@ def test_any_combination_gives_transformers_logprobs(checkpoint, oracle, tmp_pat
 
     shared = random_prompt(50, seed)
     prompts = [shared * (index % 2) + random_prompt(1 + 29 * index, seed) for index in range(6)]
+    if speculation == "ngram:4":  # whichever token follows this prompt has followed its last one before
+        prompts.append([token_id for other in range(TOKENIZER_SIZE) for token_id in (9, other)] + [9])
     sizes = "--max-num-seqs=8", "--kv-cache-size=8MiB", "--cpu-cache-size=8MiB"
     with (
         serve(folder, "--device=cpu", "--prefill=1", "--decode=1", *sizes, *flags) as server,
