@@ -1,4 +1,4 @@
-"""S5: Qwen3-Next with tensor, data and expert parallelism. tests/parallel has it under CUDA graphs."""
+"""S5: Qwen3-Next with tensor, data and expert parallelism. Graphs need a GPU: see test_gpu_ranks.py."""
 
 import pytest
 
