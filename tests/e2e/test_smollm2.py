@@ -10,9 +10,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-@pytest.fixture(scope="module")
-def smollm2(layout):
-    with serve(MODEL, "--device=cpu", *LAYOUTS[layout]) as server, undisturbed(server):
+@pytest.fixture(scope="module", params=["split", pytest.param("colocated", marks=pytest.mark.slow)])
+def smollm2(request):
+    with serve(MODEL, "--device=cpu", *LAYOUTS[request.param]) as server, undisturbed(server):
         yield server
 
 

@@ -11,7 +11,7 @@ from kvrelay_kernels import layers
 from kvrelay_kernels.attention import AttentionShape, select
 from kvrelay_kernels.mode import KernelMode
 from tests.support.attention_steps import Pool
-from tests.support.triton_targets import compile_for_cards
+from tests.support.triton_targets import CARDS, compile_for_cards
 
 USUAL = AttentionShape(num_heads=32, num_kv_heads=8, head_dim=128, page_size=64, dtype=torch.bfloat16)
 MODES = (KernelMode.FAST, KernelMode.DETERMINISTIC)
@@ -26,9 +26,12 @@ def launch_steps(shape, modes):
             pool.attend(select(mode), [(0, 5)], [(1, 0, 15)], padding=padding, window=window)
 
 
-def test_a_usual_model_needs_a_planner_and_a_kernel_for_each_kind_of_work():
-    for capability, kernels in compile_for_cards(launch_steps, USUAL, MODES).items():
-        assert len(kernels) == 6, (capability, [kernel.name for kernel in kernels])
+@pytest.mark.parametrize(
+    "capability", [card if card == 90 else pytest.param(card, marks=pytest.mark.slow) for card in CARDS]
+)
+def test_a_usual_model_needs_a_planner_and_a_kernel_for_each_kind_of_work(capability):
+    (kernels,) = compile_for_cards(launch_steps, USUAL, MODES, capabilities=(capability,)).values()
+    assert len(kernels) == 6, [kernel.name for kernel in kernels]
 
 
 def test_the_widest_heads_fit_the_smallest_card():
