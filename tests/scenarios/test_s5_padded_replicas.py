@@ -7,6 +7,9 @@ from tests.support.checkpoints import random_prompt
 from tests.support.ranks import counted
 from tests.support.servers import serve
 
+# Two experts tie within 1e-6 in this prompt. Rounding picks one, which moves the whole reply's logprobs.
+TIED_SEED = 156
+
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("full", SCALES)
@@ -15,9 +18,8 @@ def test_s5_replicas_with_unequal_batches_are_padded_to_one_shape(checkpoint, fu
     layout = f"-tp={4 if full else 1}", "-dp=2", "-ep"
     long = [Reply(random_prompt(2048 if full else 200, seed), 1024 if full else 30) for seed in range(5)]
     # As long as GSM8K's questions.
-    many = [
-        Reply(random_prompt(40 + seed * 7 % 160, seed), 4 + seed % 20) for seed in range(280 if full else 15)
-    ]
+    seeds = [seed for seed in range(281 if full else 15) if seed != TIED_SEED]
+    many = [Reply(random_prompt(40 + seed * 7 % 160, seed), 4 + seed % 20) for seed in seeds]
 
     with serve(folder, "--device=cpu", "--colocate", "--kv-cache-size=64MiB", *layout) as server:
         replies = run_undisturbed(server, long + many)
