@@ -24,6 +24,7 @@ class Reply:
     prompt: list[int]
     max_tokens: int
     echo: bool = False  # `logprobs` then starts with the prompt's second token
+    choices: list[int] = field(default_factory=list)  # if any, the only tokens that it may generate
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
@@ -45,6 +46,7 @@ class Load:
 
     def _read(self, server, reply):
         options = {"ignore_eos": True, "logprobs": 0, "stream_options": {"include_usage": True}}
+        options["logit_bias"] = dict.fromkeys(reply.choices, 100)
         for event in server.stream(
             prompt=reply.prompt, max_tokens=reply.max_tokens, echo=reply.echo, **options
         ):

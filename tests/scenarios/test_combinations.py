@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.scenarios.checks import Reply, SingleProcess, run_undisturbed
-from tests.support.checkpoints import TOKENIZER_SIZE, random_prompt
+from tests.support.checkpoints import random_prompt
 from tests.support.mtp import add_mtp
 from tests.support.quantised import quantise
 from tests.support.servers import serve
@@ -85,14 +85,14 @@ def test_any_combination_gives_transformers_logprobs(checkpoint, oracle, tmp_pat
 
     shared = random_prompt(50, seed)
     prompts = [shared * (index % 2) + random_prompt(1 + 29 * index, seed) for index in range(6)]
-    if speculation == "ngram:4":  # whichever token follows this prompt has followed its last one before
-        prompts.append([token_id for other in range(TOKENIZER_SIZE) for token_id in (9, other)] + [9])
     sizes = "--max-num-seqs=8", "--kv-cache-size=8MiB", "--cpu-cache-size=8MiB"
     with (
         serve(folder, "--device=cpu", "--prefill=1", "--decode=1", *sizes, *flags) as server,
         counting(server) as growth,
     ):
         replies = run_undisturbed(server, [Reply(prompt, 16) for prompt in prompts])
+        # With three tokens to choose from, a reply soon repeats a pair, so that n-grams draft too.
+        repeating = run_undisturbed(server, [Reply(shared, 16, choices=[20, 21, 22])])
         num_drafted = server.total("drafted_tokens")
     assert growth["decode", "received_tokens"] > 0
     assert growth["decode", "prefilled_tokens"] == 0
@@ -100,8 +100,9 @@ def test_any_combination_gives_transformers_logprobs(checkpoint, oracle, tmp_pat
 
     if kv_dtype == "fp8":  # transformers has none
         SingleProcess(twin, tolerance=0.15, kv_cache_dtype="fp8").assert_same(replies)
-    for reply in replies:
+    for reply in replies + repeating:
         logprobs = oracle(twin).logprobs(reply.prompt + reply.token_ids[:-1], last=16)
         expected = logprobs[range(16), reply.token_ids]
-        errors = torch.maximum(logprobs.amax(1) - expected, (expected - torch.tensor(reply.logprobs)).abs())
+        likeliest = logprobs[:, reply.choices or slice(None)].amax(1)
+        errors = torch.maximum(likeliest - expected, (expected - torch.tensor(reply.logprobs)).abs())
         assert errors.median() < 0.5 if kv_dtype == "fp8" else errors.max() < 2e-3
