@@ -21,6 +21,7 @@ KINDS = [
     {"echo": True, "ignore_eos": True},
     {"presence_penalty": 1, "repetition_penalty": 1.3, "logit_bias": {"9": 2}, "min_tokens": 50},
     {"temperature": 0.7, "top_p": 0.9, "min_p": 0.01, "stop_token_ids": [11, 12]},
+    {"logit_bias": {"20": 100, "21": 100, "22": 100}},  # soon repeats a pair, so that n-grams draft
 ]
 REQUESTS = [
     {"prompt": random_prompt(3 + 11 * index, index), "max_tokens": 60, "seed": index, "logprobs": 2, **kind}
@@ -61,6 +62,9 @@ def test_every_kind_of_request_gets_one_ranks_answer(folder, expected, layout):
                 assert choice["token_ids"] == reference["token_ids"]
                 ours, theirs = (each["logprobs"]["token_logprobs"][1:] for each in (choice, reference))
                 assert ours == pytest.approx(theirs, abs=1e-3)
+        # Replicas verify drafts only when all that decode would, which is certain for a request alone.
+        (alone,) = server.post("/v1/completions", **REQUESTS[-1])["choices"]
+        assert alone["token_ids"] == expected[-1][0]["token_ids"]
         server.wait_idle()
         assert server.total("preemptions") > 0
         assert server.total("drafted_tokens") > 0 or "speculate" not in layout
