@@ -22,7 +22,7 @@ def advantages() -> dict[str, float]:
 def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kvrelay"})
     rows = advantages()
-    figure, axes = plt.subplots(figsize=(9, 5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 6), layout="constrained")
     colours = ["#2a6fb0" if value >= 1 else "#c8553d" for value in rows.values()]
     axes.bar_label(axes.barh(list(rows), list(rows.values()), color=colours), fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
