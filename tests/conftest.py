@@ -23,7 +23,7 @@ def pytest_runtest_setup(item):
     needed = [program for marker in item.iter_markers("needs") for program in marker.args]
     if missing := [program for program in needed if not shutil.which(program)]:
         stop = pytest.fail if item.config.getoption("--require-tools") else pytest.skip
-        stop(f"needs {', '.join(missing)} on PATH: see .ci/install-tools")
+        stop(f"needs {', '.join(missing)} on PATH: see .ci/install-tools, or the top of this test's file")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -128,6 +128,23 @@ def test_quantised_products_match_the_dequantised(device, bits, group_size, orde
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("bits", "ordered"), [(8, False), (4, False), (4, True)])
+def test_quantised_products_match_at_real_widths_with_partly_filled_tiles(device, bits, ordered):
+    routing, dtype = Routing(16, 8), torch.bfloat16
+    router = random_router(routing, 2048, device, dtype)
+    shapes = (16, 1536, 2048), (16, 2048, 768)
+    matrices = [random_quantised(shape, bits, 128, ordered, device) for shape in shapes]
+    plain = ExpertWeights(range(16), *(matrix.dequantise(dtype) for matrix in matrices))
+    for num_tokens, num_real in ((1, 1), (4, 3), (24, 17), (80, 65), (300, 290)):
+        hidden = torch.randn(num_tokens, 2048, device=device).to(dtype)
+        hidden[num_real:] = torch.nan
+        choices = route(REFERENCE, hidden, router, num_real)
+        ours = added(FAST, choices, ExpertWeights(range(16), *matrices), routing).float()
+        expected = added(REFERENCE, choices, plain, routing).float()
+        assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.02
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("bits", [4, 8])
 def test_every_tile_gives_quantised_experts_the_same_bits(device, bits):
     """A race between unpacking and the tensor cores is too small an error for a tolerance to show."""

@@ -129,6 +129,14 @@ def test_every_code_expands_exactly(device, bits, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("bits", "ordered"), [(8, False), (4, False), (4, True)])
+def test_products_match_at_real_widths_with_partly_filled_tiles(device, bits, ordered):
+    matrix = random_matrix(6144, 32, 128, bits, torch.bfloat16, device, ordered=ordered)
+    for num_tokens in (1, 3, 17, 40, 100, 200, 300):
+        check_products(FAST, *random_operands(matrix, num_tokens, bias=False))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("bits", [4, 8])
 def test_deterministic_products_do_not_depend_on_the_batch(device, bits):
     matrix = random_matrix(1024, 32, 128, bits, torch.bfloat16, device)

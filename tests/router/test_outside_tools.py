@@ -3,6 +3,7 @@
 They pin their own dependencies, so install each apart, and put it on PATH:
 
     pipx install schemathesis==4.32.5 guidellm==0.8.1 'lm-eval[api,hf]==0.4.13'
+    micromamba install --channel conda-forge grpcurl
     pytest -m slow tests/router/test_outside_tools.py --gsm8k=FILE
 """
 
