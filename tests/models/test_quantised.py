@@ -19,6 +19,7 @@ from tests.support.quantised import FORMATS, quantisation_config, quantise, quan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DOWN = "model.layers.0.mlp.down_proj"
+FLOAT8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
 
 
 def assert_like_twin(quantised, twin, tensor_parallel_size=1):
@@ -124,6 +125,14 @@ def test_gptq_modules_may_have_their_own_group_size_and_a_blank_bias(checkpoint,
     assert_like_twin(quantised, oracle(twin))
 
 
+def test_zero_points_that_vary_are_used_though_the_config_says_symmetric(checkpoint, oracle, tmp_path):
+    quantised, twin = quantise(checkpoint("llama"), tmp_path, "gptq-act-order")
+    config = json.loads((quantised / "config.json").read_text())
+    config["quantization_config"]["sym"] = True
+    (quantised / "config.json").write_text(json.dumps(config))
+    assert_like_twin(quantised, oracle(twin))
+
+
 @pytest.mark.parametrize(
     ("format_name", "edit", "named"),
     [
@@ -137,6 +146,8 @@ def test_gptq_modules_may_have_their_own_group_size_and_a_blank_bias(checkpoint,
         ),
         ("w4a16", lambda tensors: tensors.update({f"{DOWN}.weight_scale": torch.ones(64, 2)}), "Misshapen"),
         ("w4a16-act-order", lambda tensors: tensors.pop(f"{DOWN}.weight_zero_point"), "Missing"),
+        ("w4a16-act-order", lambda tensors: tensors.pop(f"{DOWN}.weight_g_idx"), "Missing: .*g_idx"),
+        ("gptq-act-order", lambda tensors: tensors.pop(f"{DOWN}.g_idx"), "Missing: .*g_idx"),
     ],
 )
 def test_a_module_that_is_not_whole_is_named(checkpoint, tmp_path, format_name, edit, named):
@@ -168,6 +179,8 @@ def compressed(**group):
         ("w4a16", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         ("w4a16", compressed(weights={"num_bits": 8}), "num_bits is 8"),
         ("w4a16", compressed(input_activations={"num_bits": 8}), "input_activations"),
+        ("w4a16", compressed(weights=FLOAT8, input_activations={"type": "int"}), "type is 'int'"),
+        ("w4a16", compressed(weights=FLOAT8, input_activations=FLOAT8 | {"num_bits": 4}), "num_bits is 4"),
     ],
 )
 def test_other_schemes_are_refused_by_name(format_name, fields, named):

@@ -21,7 +21,7 @@ FLAGS = (
 @pytest.mark.parametrize("full", SCALES)
 def test_s1_a_step_that_only_moves_kv_passes_through_every_stage(checkpoint, tmp_path, full):
     plain = checkpoint("qwen3_5", num_hidden_layers=8, max_position_embeddings=16384)
-    folder, _ = quantise(plain, tmp_path, "gptq", keep=r"in_proj_[ab]$|visual")
+    folder, _ = quantise(plain, tmp_path, "gptq-qwen", keep=r"in_proj_[ab]$|visual")
     prompt = build_tokenizer().encode("x " * (6000 if full else 400))
     single = SingleProcess(folder, tolerance=0.15, kv_cache_dtype="fp8")
 

@@ -163,6 +163,7 @@ FAMILIES = {
     ),
     "qwen3_5_text": Family("qwen3_5_text", _HYBRID | {"rope_parameters": _MROPE}),
     "qwen3_5_moe": Family("qwen3_5_moe", _HYBRID_EXPERTS | {"rope_parameters": _MROPE}, multimodal=True),
+    "qwen3_5_moe_text": Family("qwen3_5_moe_text", _HYBRID_EXPERTS | {"rope_parameters": _MROPE}),
     "deepseek_v3": Family("deepseek_v3", _DEEPSEEK, sharded=True),
     "deepseek_v32": Family("deepseek_v32", _DEEPSEEK | _INDEXER),
     "glm_moe_dsa": Family("glm_moe_dsa", _LATENT | _INDEXER | {"qk_nope_head_dim": 24}),

@@ -147,6 +147,7 @@ FORMATS = {
     "fp8": Format(_fp8, _fp8_config),
     "fp8-ue8m0": Format(partial(_fp8, scale_dtype=torch.float8_e8m0fnu), _fp8_config, {"scale_fmt": "ue8m0"}),
     "gptq": Format(_gptq, _gptq_config),
+    "gptq-qwen": Format(partial(_gptq, first_format=False), _gptq_config),  # Qwen3.5's: 8s in place of 7s
     "gptq-act-order": Format(
         partial(_gptq, symmetric=False, act_order=True), _gptq_config, {"sym": False, "desc_act": True}
     ),

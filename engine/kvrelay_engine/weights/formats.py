@@ -68,7 +68,12 @@ def _gptq(weights: WeightLoader, scheme: Scheme, module: Projection, codes_name:
     def unpack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Unpacked:
         if scheme.zeros_less_one:
             zeros = zeros + 0x11111111  # carries and all, as GPTQModel undoes its subtraction
-        return Unpacked(_nibbles(codes.T, columns), scales.T.float(), _nibbles(zeros, rows).T)
+        zeros = _nibbles(zeros, rows).T
+        if scheme.symmetric:
+            # Tools disagree on whether to subtract one here: Qwen3.5's files say that they do, and do not.
+            # Zero points that vary are real ones, whatever the config says.
+            zeros = zeros.masked_fill((zeros == zeros[0, 0]).all(), _MIDDLE)
+        return Unpacked(_nibbles(codes.T, columns), scales.T.float(), zeros)
 
     codes = Piece(codes_name, shape, (_covering(columns, _PER_WORD), rows), torch.int32)
     _skip_blank_bias(weights, module)
@@ -97,7 +102,7 @@ def _pack_quantized(
     scale_name, zeros_name = f"{name}.weight_scale", f"{name}.weight_zero_point"
     stored_grid = weights.stored(scale_name).shape if scale_name in weights else ()
     _, group_size, (_, num_groups) = _find_tile(scheme, module, stored_grid)
-    grouping = _read_grouping(weights, module, f"{name}.weight_g_idx", group_size)
+    grouping = _read_grouping(weights, scheme, module, f"{name}.weight_g_idx", group_size)
     shape = module.out_features, _num_words(module.in_features)
     pieces = [
         Piece(codes_name, shape, (rows, _covering(columns, _PER_WORD)), torch.int32),
@@ -125,7 +130,7 @@ def _transposed_groups(
     name, rows = module.name, module.held_rows
     stored_grid = weights.stored(f"{name}.scales").shape[::-1] if f"{name}.scales" in weights else ()
     _, group_size, (_, num_groups) = _find_tile(scheme, module, stored_grid)
-    grouping = _read_grouping(weights, module, f"{name}.g_idx", group_size)
+    grouping = _read_grouping(weights, scheme, module, f"{name}.g_idx", group_size)
     shape = num_groups, _num_words(module.out_features)
     zeros = Piece(f"{name}.qzeros", shape, (grouping.span, _covering(rows, _PER_WORD)), torch.int32)
     return grouping, zeros, Piece(f"{name}.scales", (num_groups, module.out_features), (grouping.span, rows))
@@ -144,10 +149,12 @@ def _find_tile(
     return next((candidate for candidate in candidates if candidate[2] == stored_grid), candidates[0])
 
 
-def _read_grouping(weights: WeightLoader, module: Projection, name: str, group_size: int) -> Grouping:
+def _read_grouping(
+    weights: WeightLoader, scheme: Scheme, module: Projection, name: str, group_size: int
+) -> Grouping:
     """With act-order, a tensor names each column's group."""
     regular = regular_grouping(module.held_columns, group_size)
-    if name not in weights:
+    if name not in weights and not (scheme.needs_order and group_size < module.in_features):
         return regular
     weights.skip(name)
     groups = weights.peek(Piece(name, (module.in_features,), (module.held_columns,), torch.int32)).numpy()

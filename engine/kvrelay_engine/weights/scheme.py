@@ -19,6 +19,8 @@ class Scheme:
     tiles: tuple[tuple[int, int], ...]
     zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus one
     needs_zeros: bool = False  # no module is symmetric, so each must store its zero points
+    needs_order: bool = False  # every module has act-order, so each must store its columns' groups
+    symmetric: bool = False  # GPTQ says so of every module, and stores zero points all the same
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,13 +93,23 @@ def _gptq(settings: _Settings) -> Scheme:
     settings.forbid("is_marlin_format", "adapter", "rotation")
     key = "checkpoint_format" if "checkpoint_format" in settings.fields else "format"
     layout = settings.require(key, "gptq", "gptq_v2", default="gptq")
-    tiles, rules = [settings.group()], settings.within("dynamic")
-    for pattern in rules.fields:
-        if not pattern.startswith("-:"):  # which excludes modules
-            rule = rules.within(pattern)
-            rule.require("bits", 4, default=4)
-            tiles.append(rule.group(default=tiles[0][1]))
-    return Scheme("gptq", tuple(tiles), zeros_less_one=layout == "gptq")
+    tiles, dynamic = [settings.group()], settings.within("dynamic")
+    rules = [dynamic.within(pattern) for pattern in dynamic.fields if not pattern.startswith("-:")]
+    for rule in rules:
+        rule.require("bits", 4, default=4)
+        tiles.append(rule.group(default=tiles[0][1]))
+
+    def everywhere(name: str, default: bool) -> bool:
+        overrides = (rule.fields.get(name, True) for rule in rules)
+        return bool(settings.fields.get(name, default)) and all(overrides)
+
+    return Scheme(
+        "gptq",
+        tuple(tiles),
+        zeros_less_one=layout == "gptq",
+        needs_order=everywhere("desc_act", False) and not settings.fields.get("static_groups"),
+        symmetric=everywhere("sym", True),
+    )
 
 
 def _awq(settings: _Settings) -> Scheme:
@@ -117,8 +129,13 @@ def _compressed_tensors(settings: _Settings) -> Scheme:
     if not groups.fields:
         raise settings.refusal("config_groups", "at least one group")
     each = [groups.within(name) for name in groups.fields]
-    needs_zeros = all(group.within("weights").fields.get("symmetric") is False for group in each)
-    return Scheme("compressed-tensors", tuple(map(_compressed_tile, each)), needs_zeros=needs_zeros)
+    weights = [group.within("weights").fields for group in each]
+    return Scheme(
+        "compressed-tensors",
+        tuple(map(_compressed_tile, each)),
+        needs_zeros=all(fields.get("symmetric") is False for fields in weights),
+        needs_order=all(fields.get("actorder") in ("group", "dynamic", True) for fields in weights),
+    )
 
 
 def _compressed_tile(group: _Settings) -> tuple[int, int]:
@@ -130,7 +147,10 @@ def _compressed_tile(group: _Settings) -> tuple[int, int]:
         strategy = weights.require("strategy", "group", "channel")
     else:
         weights.require("num_bits", 8)
-        group.within("input_activations").require("dynamic", True, default=True)
+        if (activations := group.within("input_activations")).fields:
+            activations.require("type", "float", default="int")
+            activations.require("num_bits", 8, default=8)
+            activations.require("dynamic", True, default=True)
         strategy = weights.require("strategy", "block", "channel")
     if strategy == "block":
         return weights.tile("block_structure")
