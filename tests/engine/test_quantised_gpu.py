@@ -1,5 +1,6 @@
-"""Each quantised format through the whole GPU path, with graphs on, at Qwen3-8B's and 30B-A3B's widths."""
+"""Each quantised format through the whole GPU path, with graphs on, at published widths."""
 
+import functools
 import random
 
 import pytest
@@ -7,43 +8,75 @@ import torch
 
 from kvrelay_core.request import SamplingParams
 from tests.engine.test_gpu import error_ratio, start
+from tests.support.checkpoints import write_checkpoint
+from tests.support.oracle import Oracle
 from tests.support.quantised import quantise
 
 pytestmark = pytest.mark.gpu
 
 VOCAB = 4096
-COMMON = {"vocab_size": VOCAB, "num_hidden_layers": 2, "num_attention_heads": 32, "head_dim": 128}
+COMMON = {"vocab_size": VOCAB, "initializer_range": 0.02}
+HYBRID = {
+    "head_dim": 256, "linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],
+}  # fmt: skip
+# Every expert is chosen, so that rounding cannot change which are.
 WIDTHS = {
-    "qwen3": {"hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8},
-    # Every expert is chosen, so that rounding cannot change which are.
-    "qwen3_moe": {
-        "hidden_size": 2048, "moe_intermediate_size": 768, "num_key_value_heads": 4, "num_experts": 8,
-        "num_experts_per_tok": 8,
+    "qwen3": {  # 8B
+        "hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "head_dim": 128,
+        "num_key_value_heads": 8,
+    },
+    "qwen3_moe": {  # 30B-A3B
+        "hidden_size": 2048, "moe_intermediate_size": 768, "num_attention_heads": 32, "head_dim": 128,
+        "num_key_value_heads": 4, "num_experts": 8, "num_experts_per_tok": 8,
+    },
+    "deepseek_v3": {
+        "hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128,
+        "num_key_value_heads": 128, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64, "v_head_dim": 128, "moe_intermediate_size": 2048, "n_routed_experts": 4,
+        "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1,
+    },
+    "qwen3_5": HYBRID | {  # 27B
+        "hidden_size": 5120, "intermediate_size": 17408, "num_attention_heads": 24, "num_key_value_heads": 4,
+        "linear_num_value_heads": 48,
+    },
+    "qwen3_5_moe": HYBRID | {  # 122B-A10B
+        "hidden_size": 3072, "num_attention_heads": 32, "linear_num_value_heads": 64, "num_experts": 8,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024,
     },
 }  # fmt: skip
+CASES = [
+    *(
+        (family, format_name, "bfloat16")
+        for family in ("qwen3", "qwen3_moe")
+        for format_name in ("fp8", "gptq", "awq", "w4a16", "gptq-act-order")
+    ),
+    # As they are published.
+    ("qwen3_moe", "gptq", "float16"),
+    ("qwen3_moe", "awq", "float16"),
+    ("deepseek_v3", "fp8", "bfloat16"),
+    ("deepseek_v3", "w4a16", "bfloat16"),
+    ("qwen3_5", "fp8", "bfloat16"),
+    ("qwen3_5", "gptq-qwen", "bfloat16"),
+    ("qwen3_5_moe", "gptq-qwen", "bfloat16"),
+]
 
 
-@pytest.fixture(scope="module", params=WIDTHS)
-def plain(request, tmp_path_factory):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(
-        request.param, max_position_embeddings=4096, **COMMON, **WIDTHS[request.param]
-    )
+def write_wide(folder, family):
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.save_pretrained(folder := tmp_path_factory.mktemp(request.param))
-    return folder
+        return write_checkpoint(folder, family, **COMMON, **WIDTHS[family])
 
 
-@pytest.mark.parametrize("format_name", ["fp8", "gptq", "awq", "w4a16", "gptq-act-order"])
-def test_logprobs_are_within_twice_the_error_of_transformers(plain, tmp_path, format_name):
-    from tests.support.oracle import Oracle
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return functools.cache(lambda family: write_wide(tmp_path_factory.mktemp(family), family))
 
-    quantised, twin = quantise(plain, tmp_path, format_name, size=128, device="cuda")
+
+@pytest.mark.parametrize(("family", "format_name", "dtype"), CASES)
+def test_logprobs_are_within_twice_the_error_of_transformers(plain, tmp_path, family, format_name, dtype):
+    quantised, twin = quantise(plain(family), tmp_path, format_name, size=128, device="cuda")
     engine = start(
-        quantised, dtype="bfloat16", kv_cache_bytes=1 << 28, max_num_seqs=16, max_num_batched_tokens=1024
+        quantised, dtype=dtype, kv_cache_bytes=1 << 28, max_num_seqs=16, max_num_batched_tokens=1024
     )
     rng, prompts, outputs = random.Random(0), [], []
     for lengths in ([900], [1, 63, 65], range(2, 13)):

@@ -18,6 +18,8 @@ ROUTINGS = {
     "not normalised": Routing(8, 2, normalise=False),
     "sigmoid": Routing(10, 4, sigmoid=True, scale=2.5),
     "groups": Routing(18, 4, sigmoid=True, scale=2.5, num_groups=6, top_groups=2),
+    "DeepSeek-V3": Routing(256, 8, sigmoid=True, scale=2.5, num_groups=8, top_groups=4),
+    "Qwen3-Next": Routing(512, 10),
 }
 
 
@@ -141,6 +143,33 @@ def test_quantised_products_match_at_real_widths_with_partly_filled_tiles(device
         choices = route(REFERENCE, hidden, router, num_real)
         ours = added(FAST, choices, ExpertWeights(range(16), *matrices), routing).float()
         expected = added(REFERENCE, choices, plain, routing).float()
+        assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize(
+    ("model", "size", "inner_size"), [("DeepSeek-V3", 7168, 2048), ("Qwen3-Next", 2048, 512)]
+)
+def test_a_whole_published_layer_matches_the_reference(device, model, size, inner_size, bits):
+    """Offsets into DeepSeek's experts pass 2**32 elements."""
+    routing, dtype = ROUTINGS[model], torch.bfloat16
+    held, router = range(routing.num_experts), random_router(routing, size, device, dtype)
+    shapes = (len(held), 2 * inner_size, size), (len(held), size, inner_size)
+    plain = [torch.empty(shape, device=device, dtype=dtype).normal_(0, shape[2] ** -0.5) for shape in shapes]
+    matrices = plain
+    if bits < 16:
+        matrices = [random_quantised(shape, bits, 128, False, device) for shape in shapes]
+        for matrix, twin in zip(matrices, plain, strict=True):
+            for expert in held:
+                twin[expert] = matrix[expert].dequantise(dtype)
+    for num_tokens, num_real in ((1, 1), (24, 17), (1100, 1090)):
+        hidden = torch.randn(num_tokens, size, device=device).to(dtype)
+        choices, exact = (route(kernels, hidden, router, num_real) for kernels in (FAST, REFERENCE))
+        # Rounding may swap two experts whose scores nearly tie.
+        assert (choices.experts.sort().values == exact.experts.sort().values).all(1).float().mean() > 0.85
+        ours = added(FAST, exact, ExpertWeights(held, *matrices), routing).float()
+        expected = added(REFERENCE, exact, ExpertWeights(held, *plain), routing).float()
         assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.02
 
 

@@ -1,5 +1,6 @@
 """Speculation through the engine in bfloat16 with graphs on, at the widths of real models."""
 
+import contextlib
 import random
 
 import pytest
@@ -29,6 +30,9 @@ WIDTHS = {
     | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "deepseek_v3": _LATENT
+    | {"hidden_size": 7168, "num_attention_heads": 128, "num_key_value_heads": 128, "q_lora_rank": 1536}
+    | {"qk_nope_head_dim": 128, "v_head_dim": 128},
     "glm_moe_dsa": _LATENT
     | {"hidden_size": 6144, "num_attention_heads": 64, "num_key_value_heads": 64, "q_lora_rank": 2048}
     | {"qk_nope_head_dim": 192, "v_head_dim": 256, "index_head_dim": 128, "index_topk": 256},
@@ -60,6 +64,15 @@ def watch_compiler(monkeypatch):
     return compiled
 
 
+@contextlib.contextmanager
+def no_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def assert_some_accepted(engine):
     lane = engine.scheduler.lanes[-1]
     print(f"{lane.accepted_tokens} of {lane.drafted_tokens} drafts accepted")
@@ -80,12 +93,14 @@ def test_drafts_change_no_bit_of_a_deterministic_output(tmp_path, monkeypatch, f
             SamplingParams(40, seed, logit_bias=bias, logprobs=2, **rng.choice(settings))
             for seed in range(count)
         ]
-        assert drafting.generate(prompts, params) == plain.generate(prompts, params)
+        with no_host_sync():
+            drafted = drafting.generate(prompts, params)
+        assert drafted == plain.generate(prompts, params)
     assert_some_accepted(drafting)
     assert compiled == []
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "glm_moe_dsa"])
 def test_mtp_drafts_as_the_paper_does_and_verifies_within_rounding(tmp_path, monkeypatch, oracle, family):
     folder = write(family, tmp_path)
     engine, drafted = start(folder, MTP), []
