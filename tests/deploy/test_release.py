@@ -74,6 +74,7 @@ def test_a_worker_refuses_a_peer_without_the_secret(release):
                 assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, method.name
 
 
+@pytest.mark.slow
 def test_o5_a_cpu_tier_outgrows_dev_shm(release):
     (pod,) = release.node.running("decode")
 
@@ -101,6 +102,7 @@ def test_the_pods_export_valid_metrics_and_all_that_the_chart_asks_for(release):
     assert not asked - exported
 
 
+@pytest.mark.slow
 def test_every_pod_rolls_to_other_weights_and_back_with_nothing_lost_or_mixed(release, oracles):
     with Load(release.node, 3) as load:
         assert author(load.next_answer(), oracles) == "first"

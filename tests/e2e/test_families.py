@@ -19,8 +19,8 @@ from tests.support.oracle import TIE
 from tests.support.servers import PATIENCE_S, Cluster, Process
 from tests.support.traffic import PAGE_SIZE, counting, undisturbed
 
-IN_CI = ["qwen3_moe", "glm_moe_dsa", "qwen3_next"]
-OTHERS = ["granitemoe", "deepseek_v3", "deepseek_v32", "qwen3_5_text", "qwen3_5", "qwen3_5_moe"]
+IN_CI = ["glm_moe_dsa", "qwen3_next"]
+OTHERS = ["qwen3_moe", "granitemoe", "deepseek_v3", "deepseek_v32", "qwen3_5_text", "qwen3_5", "qwen3_5_moe"]
 DECODE_POOL_TOKENS = 24 * PAGE_SIZE
 
 

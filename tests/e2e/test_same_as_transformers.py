@@ -6,7 +6,7 @@ from tests.support.checkpoints import FAMILIES, random_prompt
 from tests.support.servers import serve
 from tests.support.traffic import LAYOUTS, assert_greedy_at_once, mixed_prompts, undisturbed
 
-DENSE = ("llama3", "yarn", "mistral", "qwen2", "qwen3")
+IN_CI = {("mistral", "colocated"), ("qwen2", "split")}
 
 
 def test_32_requests_at_once(server, checkpoint, oracle):
@@ -14,11 +14,11 @@ def test_32_requests_at_once(server, checkpoint, oracle):
 
 
 def other_families():
-    """A start takes seconds, so by default a dense family runs in one layout, and the others in none."""
-    for index, family in enumerate(name for name in FAMILIES if name != "llama"):
-        for turn, flags in enumerate(LAYOUTS.items()):
-            marks = [pytest.mark.slow] * ((index + turn) % 2 == 0 or family not in DENSE)
-            yield pytest.param(family, flags[1], marks=marks, id=f"{family}-{flags[0]}")
+    """A start takes seconds, so most are slow tests."""
+    for family in (name for name in FAMILIES if name != "llama"):
+        for layout, flags in LAYOUTS.items():
+            marks = [] if (family, layout) in IN_CI else [pytest.mark.slow]
+            yield pytest.param(family, flags, marks=marks, id=f"{family}-{layout}")
 
 
 @pytest.mark.parametrize(("family", "flags"), list(other_families()))

@@ -16,8 +16,9 @@ def smollm2(request):
         yield server
 
 
-def test_gsm8k_32_at_once(gsm8k, smollm2, oracle):
-    chats = [[{"role": "user", "content": problem["question"]}] for problem in gsm8k[:32]]
+@pytest.mark.parametrize("count", [4, pytest.param(32, marks=pytest.mark.slow)])
+def test_gsm8k_problems_at_once(gsm8k, smollm2, oracle, count):
+    chats = [[{"role": "user", "content": problem["question"]}] for problem in gsm8k[:count]]
     replies = at_once(lambda chat: smollm2.post("/v1/chat/completions", messages=chat, max_tokens=16), chats)
     reference = oracle(MODEL)
     for chat, reply in zip(chats, replies, strict=True):

@@ -34,6 +34,7 @@ def test_a_usual_model_needs_a_planner_and_a_kernel_for_each_kind_of_work(capabi
     assert len(kernels) == 6, [kernel.name for kernel in kernels]
 
 
+@pytest.mark.slow
 def test_the_widest_heads_fit_the_smallest_card():
     compile_for_cards(launch_steps, AttentionShape(8, 1, 256, 16, torch.float32), MODES, capabilities=(86,))
 

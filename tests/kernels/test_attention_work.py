@@ -84,6 +84,7 @@ def test_a_mixed_step_divides_the_sms(divide):
     assert 40 < prefill_sms < 100
 
 
+@pytest.mark.slow
 def test_more_sequences_than_a_planner_looks_at_together(divide):
     prefill, decode = divide([5] * 1030, [(2, 2 + seq) for seq in range(70)])
     assert [item.seq for share in shares_of(decode) for item in share] == list(range(1030))

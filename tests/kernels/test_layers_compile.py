@@ -3,7 +3,7 @@ import torch
 
 from kvrelay_kernels.layers import Linear, Norm, Residual, Rotary, select
 from kvrelay_kernels.mode import KernelMode
-from tests.support.triton_targets import compile_for_cards
+from tests.support.triton_targets import compile_for_cards, two_cards_then_the_rest
 
 LARGE, SMALL = (4096, 12288), (576, 1536)  # hidden and intermediate sizes
 
@@ -54,10 +54,11 @@ def launch_each_kernel():
     Layer(KernelMode.DETERMINISTIC, torch.bfloat16, LARGE).expand(1024)
 
 
-def test_each_kernel_compiles_for_every_card():
-    compiled = compile_for_cards(launch_each_kernel)
-    assert "_tma_product" in {kernel.name for kernel in compiled[90]}
+@pytest.mark.parametrize("capabilities", two_cards_then_the_rest())
+def test_each_kernel_compiles_for_every_card(capabilities):
+    compiled = compile_for_cards(launch_each_kernel, capabilities=capabilities)
     for capability, kernels in compiled.items():
+        assert capability != 90 or "_tma_product" in {kernel.name for kernel in kernels}
         for kernel in kernels:
             assert ("griddepcontrol.wait" in kernel.ptx) == (capability >= 90 and kernel.name != "_embed"), (
                 kernel.name

@@ -12,7 +12,7 @@ from kvrelay_engine.sampling import Sampler
 from kvrelay_kernels.launch import compile_only
 from kvrelay_kernels.mode import KernelMode
 from tests.support.sampling import admission, masks_of, random_logits, sampler_for, step
-from tests.support.triton_targets import compile_for_cards
+from tests.support.triton_targets import compile_for_cards, two_cards_then_the_rest
 
 # The interpreter warns of the infinities and NaNs that the kernels work with.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -230,8 +230,9 @@ def warm_up_then_sample_from_slices():
     sampler.score(logits, [0, 1, 2], 1)
 
 
-def test_each_kernel_has_one_variant_which_compiles_for_every_card():
-    for kernels in compile_for_cards(warm_up_then_sample_from_slices).values():
+@pytest.mark.parametrize("capabilities", two_cards_then_the_rest())
+def test_each_kernel_has_one_variant_which_compiles_for_every_card(capabilities):
+    for kernels in compile_for_cards(warm_up_then_sample_from_slices, capabilities=capabilities).values():
         ptx = {kernel.name: kernel.ptx for kernel in kernels}
         assert len(ptx) == len(kernels) == 6
         assert "ld.global.v4" in ptx["summarise_raw"]

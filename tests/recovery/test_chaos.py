@@ -62,6 +62,7 @@ def test_disturbances_go_on_until_the_streams_have_run(monkeypatch):
     assert {worker.role for worker in subject.spared} == {"prefill", "decode"}
 
 
+@pytest.mark.slow
 def test_only_a_true_tie_is_excused(deployment, cluster, model, oracle):
     """logit_bias brings the runner-up to just within a tie, and then to just outside one."""
     router = cluster.router(*deployment.workers, flags=["--served-model-name", SERVED_NAME]).wait_ready()

@@ -19,6 +19,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -33,6 +34,13 @@ CARDS = {
     100: Card(100, num_sms=148, shared_memory_bytes=232_448),  # B200
 }
 _TENSOR_MEMORY_COLUMNS = 512
+
+
+def two_cards_then_the_rest():
+    """Parameters for `capabilities`. Compiling takes long, so all but sm_86 and sm_90 are slow."""
+    quick = (86, 90)
+    rest = tuple(card for card in CARDS if card not in quick)
+    return [pytest.param(quick, id="two cards"), pytest.param(rest, id="the rest", marks=pytest.mark.slow)]
 
 
 def compile_for_cards(function, *args, capabilities=tuple(CARDS)):
