@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,12 @@ def pytest_addoption(parser):
     parser.addoption("--gsm8k", metavar="FILE", help="test.jsonl from github.com/openai/grade-school-math")
     parser.addoption("--conversation-trace", metavar="FILE", help="from github.com/kvcache-ai/Mooncake")
     parser.addoption("--require-tools", action="store_true", help="fail, not skip, if a program is missing")
+
+
+def pytest_collection_finish(session):
+    # Beside other test processes, torch's threads mostly spin while they wait for each other.
+    if hasattr(session.config, "workerinput") and "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
