@@ -136,6 +136,7 @@ def test_all_that_a_padded_step_launches_is_listed_for_capture(with_mtp):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton does not interpret")
 @pytest.mark.parametrize(("family", "speculation"), [("llama", NGRAM), ("qwen3_5", MTP)], ids=str)
 def test_the_gpu_kernels_work_together_in_the_interpreter(checkpoint, with_mtp, family, speculation):
