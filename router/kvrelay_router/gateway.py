@@ -10,15 +10,15 @@ from typing import TypeVar
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_router import limits, metrics
+from kvrelay_router.api.status.latencies import Latencies
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.generation import ChoiceLog
-from kvrelay_router.intake.jobs import Job
-from kvrelay_router.intake.sampling import Room
+from kvrelay_router.inputs.jobs import Job
+from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.reply import Reply
 from kvrelay_router.request_trace import RequestTrace, traced
 from kvrelay_router.served_model import ServedModel
-from kvrelay_router.status.latencies import Latencies
 from kvrelay_rpc.process import open_tracer
 
 T = TypeVar("T")

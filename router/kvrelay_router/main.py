@@ -14,13 +14,13 @@ from aiohttp import web
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
+from kvrelay_router.api.app import make_app
+from kvrelay_router.api.grpc.service import SERVICE_NAME, InferenceService
+from kvrelay_router.api.kept_connections import KeptConnections
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.gateway import Gateway
-from kvrelay_router.http.app import make_app
-from kvrelay_router.http.kept_connections import KeptConnections
-from kvrelay_router.public_rpc.service import SERVICE_NAME, InferenceService
+from kvrelay_router.outputs.tokenizer import torch_hidden
 from kvrelay_router.served_model import load_served_model
-from kvrelay_router.text.tokenizer import torch_hidden
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.process import run_process
 from kvrelay_rpc.server import RpcServer, start_server

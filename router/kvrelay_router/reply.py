@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 from kvrelay_router import metrics
+from kvrelay_router.api.status.latencies import Timing
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.generation import ChoiceLog, Generation
-from kvrelay_router.intake.jobs import Job
+from kvrelay_router.inputs.jobs import Job
+from kvrelay_router.outputs.choice import ChoiceText, Delta
 from kvrelay_router.request_trace import RequestTrace
-from kvrelay_router.status.latencies import Timing
-from kvrelay_router.text.choice import ChoiceText, Delta
 
 # A reply that has fallen far behind catches up in steps of this many, so that it holds up no other.
 _TOKENS_PER_TAKE = 256

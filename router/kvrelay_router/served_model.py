@@ -11,10 +11,10 @@ import msgspec
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.model_fields import flatten_text_config
-from kvrelay_router.intake.bodies import SamplingBody
-from kvrelay_router.text.tokenizer import Tokenizer
-from kvrelay_router.text.tools import TOOL_FORMATS
-from kvrelay_router.text.tools.format import ToolFormat
+from kvrelay_router.inputs.bodies import SamplingBody
+from kvrelay_router.outputs.tokenizer import Tokenizer
+from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
+from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from kvrelay_router.text.answer_parser import AnswerParser, AnswerSyntax, Reasoning, ThinkTags
-from kvrelay_router.text.message import MessageBuilder
-from kvrelay_router.text.tools import TOOL_FORMATS, detect_tool_format
+from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax, Reasoning, ThinkTags
+from kvrelay_router.outputs.message import MessageBuilder
+from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS, detect_tool_format
 
 TOOLS = {
     "edit": {

@@ -11,14 +11,14 @@ import pytest
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_router.errors import RequestError
 from kvrelay_router.generation import ChoiceLog
-from kvrelay_router.intake.bodies import ChatBody
-from kvrelay_router.intake.decoding import convert_body
-from kvrelay_router.intake.jobs import make_job
-from kvrelay_router.intake.sampling import Room
+from kvrelay_router.inputs.bodies import ChatBody
+from kvrelay_router.inputs.decoding import convert_body
+from kvrelay_router.inputs.jobs import make_job
+from kvrelay_router.inputs.sampling import Room
+from kvrelay_router.outputs.choice import ChoiceText
+from kvrelay_router.outputs.message import MessageBuilder
+from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.served_model import load_served_model
-from kvrelay_router.text.choice import ChoiceText
-from kvrelay_router.text.message import MessageBuilder
-from kvrelay_router.text.tools import TOOL_FORMATS
 from kvrelay_worker.grammar import GrammarError, Grammars
 from tests.router.harness import AGENT_TEMPLATE, CHAT, WEATHER, write_model_folder
 from tests.support.checkpoints import EOS_ID, build_tokenizer

@@ -12,9 +12,9 @@ from prometheus_client import REGISTRY
 import kvrelay
 from kvrelay_core.errors import StartupError
 from kvrelay_router import limits
+from kvrelay_router.api.completions import CompletionEncoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Limits
-from kvrelay_router.http.completions import CompletionEncoder
 from kvrelay_router.served_model import load_served_model
 from tests.router.harness import Router, data_of
 from tests.support.servers import is_listening, wait_until

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay_router.intake.bodies import ChatBody
-from kvrelay_router.intake.conversation import render_chat
-from kvrelay_router.intake.decoding import convert_body
-from kvrelay_router.text.answer_parser import AnswerParser, AnswerSyntax, Reasoning
-from kvrelay_router.text.message import MessageBuilder
-from kvrelay_router.text.tools import TOOL_FORMATS
+from kvrelay_router.inputs.bodies import ChatBody
+from kvrelay_router.inputs.conversation import render_chat
+from kvrelay_router.inputs.decoding import convert_body
+from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax, Reasoning
+from kvrelay_router.outputs.message import MessageBuilder
+from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from tests.router.harness import CHAT
 
 FORMATS = {

@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay_router import limits
 from kvrelay_router.fleet import Limits
-from kvrelay_router.intake.bodies import ChatBody, CompletionBody
+from kvrelay_router.inputs.bodies import ChatBody, CompletionBody
 from tests.router.harness import CHAT, MODEL, WEATHER, Router, write_model_folder
 from tests.support.checkpoints import BOS_ID, EOS_ID, TOKENIZER_SIZE, TURN_END_ID, build_tokenizer
 

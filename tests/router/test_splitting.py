@@ -4,8 +4,8 @@ import random
 import pytest
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-from kvrelay_router.text.splitting import Splitter
-from kvrelay_router.text.tokenizer import Tokenizer
+from kvrelay_router.outputs.splitting import Splitter
+from kvrelay_router.outputs.tokenizer import Tokenizer
 from tests.support.checkpoints import build_tokenizer
 
 PIECES = [

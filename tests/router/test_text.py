@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from kvrelay_router.text.detokenizer import Detokenizer
-from kvrelay_router.text.markers import StopStrings
-from kvrelay_router.text.tokenizer import Tokenizer as RouterTokenizer
-from kvrelay_router.text.vocabulary import Vocabulary
+from kvrelay_router.outputs.detokenizer import Detokenizer
+from kvrelay_router.outputs.markers import StopStrings
+from kvrelay_router.outputs.tokenizer import Tokenizer as RouterTokenizer
+from kvrelay_router.outputs.vocabulary import Vocabulary
 from tests.support.checkpoints import CHAT_TEMPLATE, EOS_ID, TOKENIZER_SIZE, build_tokenizer
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)

@@ -1,0 +1,1 @@
+"""The APIs that clients use: OpenAI's over HTTP, gRPC, and the status page."""

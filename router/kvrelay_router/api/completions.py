@@ -1,0 +1,78 @@
+"""The replies of /v1/completions."""
+
+from collections.abc import Sequence
+
+from msgspec import UnsetType
+
+from kvrelay_router.api import logprobs, shapes
+from kvrelay_router.api.encoder import ChunkEncoder
+from kvrelay_router.inputs.bodies import CompletionBody
+from kvrelay_router.outputs.choice import Delta, TextOptions
+from kvrelay_router.reply import Reply
+from kvrelay_router.served_model import ServedModel
+
+
+class CompletionEncoder(ChunkEncoder):
+    def __init__(self, reply: Reply, model: ServedModel) -> None:
+        super().__init__(reply, model)
+        assert isinstance(reply.job.body, CompletionBody)
+        self._body = reply.job.body
+        self._offsets: dict[int, int] = {}  # by choice: characters so far
+
+    def whole(self, choices: Sequence[Delta]) -> shapes.Completion:
+        return self._chunk(choices, shapes.TokenUsage.of(self._reply.usage()))
+
+    def _chunk(
+        self, deltas: Sequence[Delta], usage: shapes.TokenUsage | UnsetType | None
+    ) -> shapes.Completion:
+        choices = [self._choice(delta) for delta in deltas]
+        return shapes.Completion(
+            self._reply.job.id, "text_completion", self._created, self._model.name, choices, usage
+        )
+
+    def _choice(self, delta: Delta) -> shapes.CompletionChoice:
+        body, generation = self._body, self._reply.generation_of(delta.index)
+        choice = shapes.CompletionChoice(delta.index, delta.text, None, delta.finish)
+        if body.logprobs is not None:
+            choice.logprobs = self._logprobs(delta, body.logprobs)
+        if body.return_token_ids:
+            choice.token_ids = delta.token_ids
+            if delta.is_first:
+                choice.prompt_token_ids = list(generation.request.prompt_ids)
+        if body.prompt_logprobs is not None and delta.is_first:
+            vocabulary = self._model.tokenizer.vocabulary
+            choice.prompt_logprobs = logprobs.prompt_logprobs(generation, body.prompt_logprobs, vocabulary)
+        return choice
+
+    def _logprobs(self, delta: Delta, num_top: int) -> shapes.CompletionLogprobs:
+        job, generation = self._reply.job, self._reply.generation_of(delta.index)
+        options = job.prompts[delta.index // job.num_choices].text
+        token_ids, scored, offsets = delta.token_ids, delta.logprobs, []
+        if delta.is_first and self._body.echo:
+            token_ids = [*generation.request.prompt_ids, *token_ids]
+            scored = [None, *generation.prompt_logprobs, *scored]
+            offsets = self._echo_offsets(generation.request.prompt_ids, options)
+        offset = self._offsets.get(delta.index, len(options.echo))
+        for token_id in delta.token_ids:
+            offsets.append(offset)
+            offset += _num_chars(options.spellings[token_id])
+        self._offsets[delta.index] = offset
+        vocabulary = self._model.tokenizer.vocabulary
+        return logprobs.completion_logprobs(token_ids, scored, offsets, num_top, vocabulary)
+
+    def _echo_offsets(self, prompt_ids: Sequence[int], options: TextOptions) -> list[int]:
+        vocabulary = self._model.tokenizer.vocabulary
+        offsets, offset = [], 0
+        for token_id in prompt_ids:
+            offsets.append(min(offset, len(options.echo)))
+            spelling = vocabulary.spellings()[token_id]
+            # The tokenizer may have added a special token, or a space, that the prompt's text lacks.
+            if isinstance(spelling, str) and not options.echo.startswith(spelling, offset):
+                spelling = "" if token_id in vocabulary.special_ids else spelling.removeprefix(" ")
+            offset += _num_chars(spelling)
+        return offsets
+
+
+def _num_chars(spelling: str | bytes) -> int:
+    """A character belongs to the token that has its first byte."""
+    return len(spelling) if isinstance(spelling, str) else sum(byte & 0xC0 != 0x80 for byte in spelling)

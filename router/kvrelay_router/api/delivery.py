@@ -1,0 +1,178 @@
+"""Carries a reply to an HTTP client.
+
+Tokens are rendered and written in the fleet's own callback, so that none costs a task switch. The
+request's task only wakes to send headers and keep-alives, to wait for a slow client, and at the end.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from aiohttp import HttpVersion11, web
+
+from kvrelay_router import limits
+from kvrelay_router.api.encoder import Encoder
+from kvrelay_router.errors import RequestError, internal_error
+from kvrelay_router.gateway import Gateway
+from kvrelay_router.outputs.choice import Delta, joined
+from kvrelay_router.reply import Reply
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE = b": keep-alive\n\n"
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx would hold the events back
+}
+
+
+class _Pump:
+    """Passes a reply's deltas to `consume`, which says whether it can take more."""
+
+    def __init__(self, reply: Reply, consume: Callable[[list[Delta]], bool]) -> None:
+        self._reply = reply
+        self._consume = consume
+        self._is_paused = True
+        self._has_failed = False
+        self._attention = asyncio.Event()
+        reply.on_update = self._step
+
+    def resume(self) -> None:
+        self._attention.clear()
+        self._is_paused = False
+        self._step()
+
+    async def paused(self, timeout_s: float | None) -> None:
+        """Returns once the reply has ended, is behind or waits for its client, or after the timeout."""
+        await asyncio.sleep(0)  # even then, others get a turn
+        await _wait(self._attention, timeout_s)
+        if self._has_failed:
+            raise internal_error()
+
+    def _step(self) -> None:
+        if self._is_paused:
+            return
+        reply = self._reply
+        try:
+            if self._consume(reply.take()) and not (reply.ended or reply.behind):
+                return
+        except Exception:  # the fleet is in the middle of a message that other requests need too
+            logger.exception("Rendering request %s failed.", reply.job.id)
+            self._has_failed = True
+        self._is_paused = True
+        self._attention.set()
+
+
+async def collect(reply: Reply) -> list[Delta]:
+    """Each choice's whole stream."""
+    by_choice: list[list[Delta]] = [[] for _ in range(reply.num_choices)]
+
+    def keep(deltas: list[Delta]) -> bool:
+        for delta in deltas:
+            by_choice[delta.index].append(delta)
+        return True
+
+    pump = _Pump(reply, keep)
+    while not reply.ended:
+        pump.resume()
+        await pump.paused(None)
+    if reply.error:
+        raise reply.error
+    return [joined(deltas) for deltas in by_choice]
+
+
+class EventStream:
+    def __init__(self, request: web.Request, reply: Reply, encoder: Encoder, gateway: Gateway) -> None:
+        if request.transport is None:
+            raise ConnectionResetError
+        self._request = request
+        self._transport = request.transport
+        self._transport.set_write_buffer_limits(limits.MAX_UNSENT_BYTES)  # where drain() starts to wait
+        self._reply = reply
+        self._encoder = encoder
+        self._gateway = gateway
+        self._deferred: list[Delta] = []  # to be rendered off the loop
+        self._is_chunked = request.version >= HttpVersion11
+        self._was_silent = True
+        self._follows_comment = False
+
+    async def run(self) -> web.StreamResponse:
+        reply = self._reply
+        # The headers wait for the first token, so that a request that fails at once gets a real status.
+        news = asyncio.Event()
+        reply.on_update = news.set
+        if not reply.error:
+            await _wait(news, limits.KEEP_ALIVE_S)
+        if reply.error and not reply.has_tokens():
+            raise reply.error
+        response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": reply.job.id})
+        await response.prepare(self._request)
+        try:
+            await self._send_all()
+            error = reply.error
+        except (TimeoutError, ConnectionError):
+            self._transport.abort()
+            return response
+        except RequestError as failure:
+            error = reply.error = failure
+        self._write(self._encoder.error_events(error) if error else self._encoder.last_events())
+        return response
+
+    async def _send_all(self) -> None:
+        pump = _Pump(self._reply, self._send)
+        pump.resume()
+        while True:
+            if self._was_silent and not self._reply.ended:
+                self._write(_KEEP_ALIVE)
+                self._follows_comment = True
+            self._was_silent = True
+            await pump.paused(limits.KEEP_ALIVE_S)
+            if self._deferred:
+                self._write(await self._gateway.off_loop(self._render_deferred, self._reply.logprob_bytes()))
+            if self._reply.ended:
+                return
+            await self._wait_for_client()
+            pump.resume()
+
+    async def _wait_for_client(self) -> None:
+        while (unsent := self._transport.get_write_buffer_size()) > limits.MAX_UNSENT_BYTES:
+            try:
+                async with asyncio.timeout(self._gateway.config.slow_client_timeout_s):
+                    await self._request.writer.drain()
+            except TimeoutError:
+                if self._transport.get_write_buffer_size() >= unsent:
+                    raise
+            await asyncio.sleep(0)
+        if self._transport.is_closing():
+            raise ConnectionResetError
+
+    def _render_deferred(self) -> bytes:
+        deltas, self._deferred = self._deferred, []
+        return b"".join(map(self._encoder.events, deltas))
+
+    def _send(self, deltas: list[Delta]) -> bool:
+        if self._reply.scores_prompts and any(delta.is_first for delta in deltas):
+            self._deferred = deltas
+            return False
+        for delta in deltas:
+            if events := self._encoder.events(delta):
+                self._write(events)
+        return self._transport.get_write_buffer_size() <= limits.MAX_UNSENT_BYTES
+
+    def _write(self, events: bytes) -> None:
+        """Straight to the socket, because aiohttp's own write is a coroutine."""
+        if self._follows_comment:
+            # Some clients strip each read, and so glue a lone comment to the next event and skip both.
+            # A comment at the start of the same read takes the glue instead.
+            events, self._follows_comment = _KEEP_ALIVE + events, False
+        self._was_silent = False
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._is_chunked else events)
+
+
+async def _wait(event: asyncio.Event, timeout_s: float | None) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()

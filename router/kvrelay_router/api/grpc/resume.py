@@ -1,0 +1,110 @@
+"""Resuming another router's stream: its tokens are rendered again, and what was sent is skipped."""
+
+from collections.abc import Sequence
+
+from kvrelay_core.request import TokenLogprobs
+from kvrelay_protos import inference_pb2 as pb
+from kvrelay_router import limits
+from kvrelay_router.errors import RequestError
+from kvrelay_router.generation import ChoiceLog
+from kvrelay_router.inputs.jobs import Job
+from kvrelay_router.inputs.sampling import check_token_ids
+from kvrelay_router.outputs.choice import Delta
+from kvrelay_router.outputs.message import MessageBuilder
+from kvrelay_router.outputs.pieces import Kind, Piece
+from kvrelay_router.reply import Reply
+from kvrelay_router.served_model import ServedModel
+
+_FINISH_REASONS = {
+    None: pb.FINISH_REASON_UNSPECIFIED,
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
+}
+
+
+def resumed_logs(request: pb.GenerateRequest, digest: str) -> list[ChoiceLog]:
+    if request.resume and request.model_digest not in ("", digest):
+        raise RequestError(
+            409, "The stream began on a router that serves another model or tokenizer.", code="model_changed"
+        )
+    if len(request.resume) > limits.MAX_SEQUENCES_PER_REQUEST:
+        raise RequestError(400, "resume must have one entry for each choice.", param="resume")
+    has_logprobs = request.parameters.HasField("logprobs")
+    return [
+        ChoiceLog(
+            list(delivered.token_ids),
+            [None] * (len(delivered.token_ids) * has_logprobs),
+            "stop" if delivered.finished else None,
+        )
+        for delivered in request.resume
+    ]
+
+
+def check_resumed(logs: Sequence[ChoiceLog], job: Job, model: ServedModel) -> None:
+    if len(logs) != len(job.prompts) * job.num_choices:
+        raise RequestError(400, "resume must have one entry for each choice.", param="resume")
+    if job.body.seed is None:
+        raise RequestError(400, "To resume, a request needs the seed that it began with.", param="seed")
+    for index, log in enumerate(logs):
+        check_token_ids(log.token_ids, model, "resume")
+        if len(log.token_ids) > job.prompts[index // job.num_choices].request.params.max_tokens:
+            raise RequestError(400, "resume has more tokens than max_tokens allows.", param="resume")
+
+
+class ChoiceSender:
+    """Turns one choice's deltas into messages, without what its client already has."""
+
+    def __init__(self, reply: Reply, index: int, delivered: pb.Delivered) -> None:
+        self._generation = reply.generation_of(index)
+        self._builder = MessageBuilder(reply.job.id, index)
+        self._was_finished = delivered.finished
+        self._was_begun = bool(delivered.token_ids)
+        self._tokens_to_skip = len(delivered.token_ids)
+        self._bytes_to_skip = delivered.num_bytes
+
+    def message(self, delta: Delta) -> pb.ChoiceDelta | None:
+        if self._was_finished:
+            return None
+        num_skipped = min(self._tokens_to_skip, len(delta.token_ids))
+        self._tokens_to_skip -= num_skipped
+        token_ids = delta.token_ids[num_skipped:]
+        out = pb.ChoiceDelta(index=delta.index, token_ids=token_ids, text=delta.text)
+        if delta.pieces or self._bytes_to_skip:
+            part = self._builder.gather(self._undelivered(delta.all_pieces()))
+            out.text, out.reasoning = part.text, part.reasoning
+            for call in part.calls:
+                out.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+        if delta.logprobs:
+            out.logprobs.extend(_logprobs(token_ids, delta.logprobs[num_skipped:]))
+        if delta.is_first and not self._was_begun and (scored := self._generation.prompt_logprobs):
+            out.prompt_logprobs.extend(_logprobs(self._generation.request.prompt_ids[1:], scored))
+        if delta.finish:
+            out.finish_reason = _FINISH_REASONS[delta.finish]
+        return out if token_ids or delta.finish or out.text or out.reasoning or out.tool_calls else None
+
+    def _undelivered(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        for position, (kind, text) in enumerate(pieces):
+            if not self._bytes_to_skip:
+                return pieces[position:]
+            data = text.encode()
+            rest = data[self._bytes_to_skip :].decode(errors="ignore")
+            self._bytes_to_skip = max(0, self._bytes_to_skip - len(data))
+            if rest:
+                return [Piece(kind, rest), *pieces[position + 1 :]]
+            if kind is Kind.CALL:
+                self._builder.gather([pieces[position]])  # so that later calls keep their numbers
+        return ()
+
+
+def _logprobs(token_ids: Sequence[int], scored: Sequence[TokenLogprobs | None]) -> list[pb.Logprob]:
+    return [
+        pb.Logprob(
+            token_id=token_id,
+            logprob=entry.logprob,
+            top_token_ids=entry.top_token_ids,
+            top_logprobs=entry.top_logprobs,
+        )
+        for token_id, entry in zip(token_ids, scored, strict=True)
+        if entry is not None
+    ]

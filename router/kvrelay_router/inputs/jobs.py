@@ -1,0 +1,190 @@
+"""Turns a typed body into a Job. This is the slow part of a request, so it runs off the event loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kvrelay_core.request import SamplingParams
+from kvrelay_router import limits
+from kvrelay_router.errors import RequestError
+from kvrelay_router.generation import GenerationRequest
+from kvrelay_router.inputs.bodies import BatchBody, Body, ChatBody, CompletionBody, GenerationBody
+from kvrelay_router.inputs.conversation import render_chat
+from kvrelay_router.inputs.grammar import GrammarBuilder
+from kvrelay_router.inputs.sampling import Room, check_token_ids, sampling_params
+from kvrelay_router.inputs.tool_choice import plan_answer
+from kvrelay_router.outputs.answer_parser import AnswerSyntax
+from kvrelay_router.outputs.choice import TextOptions
+from kvrelay_router.served_model import ServedModel
+
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+
+
+@dataclass(frozen=True, slots=True)
+class PromptJob:
+    request: GenerationRequest
+    text: TextOptions
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Choice `c` of prompt `p` has the index `p * num_choices + c`."""
+
+    id: str
+    body: GenerationBody
+    prompts: Sequence[PromptJob]
+    num_choices: int
+
+
+def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, room: Room) -> Job:
+    check_model(body, model)
+    num_choices = body.n or 1
+    if body.best_of not in (None, num_choices):
+        raise RequestError(400, "best_of is supported only if it equals n.", param="best_of")
+    if isinstance(body, ChatBody):
+        prompts = [_chat_prompt(job_id, body, model, room)]
+    else:
+        prompts = _completion_prompts(job_id, body, model, room)
+    if (num_top := prompts[0].request.params.prompt_logprobs) is not None:
+        num_logprobs = sum(len(p.request.prompt_ids) for p in prompts) * num_choices * (num_top + 1)
+        if num_logprobs > limits.MAX_PROMPT_LOGPROBS:
+            raise RequestError(
+                400,
+                f"The reply would hold {num_logprobs} prompt logprobs, and the limit is "
+                f"{limits.MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, choices or alternatives.",
+                param="prompt_logprobs",
+            )
+    return Job(job_id, body, prompts, num_choices)
+
+
+def check_model(body: Body, model: ServedModel) -> None:
+    if body.model and body.model != model.name:
+        raise RequestError(
+            404,
+            f"The model {body.model[:200]!r} does not exist here. This server serves {model.name!r}.",
+            code="model_not_found",
+            param="model",
+        )
+
+
+def _chat_prompt(job_id: str, body: ChatBody, model: ServedModel, room: Room) -> PromptJob:
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+    max_tokens = _max_tokens(body, allow_zero=False)
+    prompt = render_chat(body, model)
+    # The template writes the special tokens that the model expects, so the tokenizer must add none.
+    prompt_ids = _encode(prompt.text, bool(body.add_special_tokens), model, room, "messages")
+    max_tokens = room.fit(len(prompt_ids), max_tokens, "messages")
+    syntax, grammar = plan_answer(body, prompt, GrammarBuilder(model.tokenizer.vocabulary.added_ids))
+    params = sampling_params(
+        body,
+        model,
+        max_tokens=max_tokens,
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        prompt_logprobs=body.prompt_logprobs,
+        grammar=grammar,
+    )
+    starts_text = not body.continue_final_message and grammar is None
+    text = _text_options(body, model, params, syntax=syntax, starts_text=starts_text)
+    return PromptJob(_request(job_id, body, prompt_ids, params), text)
+
+
+def _completion_prompts(job_id: str, body: CompletionBody, model: ServedModel, room: Room) -> list[PromptJob]:
+    prompts = _split_prompts(body.prompt)
+    if len(prompts) * (body.n or 1) > limits.MAX_SEQUENCES_PER_REQUEST:
+        raise RequestError(
+            400,
+            f"The number of prompts times n is over {limits.MAX_SEQUENCES_PER_REQUEST}. Send fewer at once.",
+            param="prompt",
+        )
+    max_tokens = _max_tokens(body, allow_zero=bool(body.echo) or body.prompt_logprobs is not None)
+    prompt_logprobs = body.prompt_logprobs
+    if body.echo and body.logprobs is not None:
+        prompt_logprobs = max(body.logprobs, prompt_logprobs or 0)
+    builder = GrammarBuilder(model.tokenizer.vocabulary.added_ids)
+    constraint = builder.constraint(body)
+    grammar = constraint and builder.finish(constraint)
+    jobs = []
+    for index, prompt in enumerate(prompts):
+        if isinstance(prompt, str):
+            prompt_ids = _encode(prompt, body.add_special_tokens is not False, model, room, "prompt")
+        else:
+            check_token_ids(prompt_ids := prompt, model, "prompt")
+        limit = room.fit(len(prompt_ids), None if max_tokens is None else max(1, max_tokens), "prompt")
+        params = sampling_params(
+            body,
+            model,
+            max_tokens=min(limit, _DEFAULT_COMPLETION_TOKENS) if max_tokens is None else limit,
+            logprobs=body.logprobs,
+            prompt_logprobs=prompt_logprobs,
+            grammar=grammar,
+        )
+        if isinstance(body, BatchBody):
+            params = replace(params, seed=(params.seed + index) % 2**64)
+        echo = (prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)) if body.echo else ""
+        text = _text_options(body, model, params, echo=echo, discard_tokens=max_tokens == 0)
+        request_id = f"{job_id}-{index}" if len(prompts) > 1 else job_id
+        jobs.append(PromptJob(_request(request_id, body, prompt_ids, params), text))
+    return jobs
+
+
+def _split_prompts(prompt: str | list[str | int | list[int]]) -> list[str | list[int]]:
+    kinds = set() if isinstance(prompt, str) else set(map(type, prompt))
+    if len(kinds) > 1:
+        raise RequestError(
+            400, "prompt must be a text, a list of token ids, or a list of either one.", param="prompt"
+        )
+    prompts: list[str | list[int]] = prompt if kinds & {str, list} else [prompt]  # type: ignore[assignment, list-item]
+    if not all(prompts):
+        raise RequestError(400, "prompt is empty. Give it at least one token.", param="prompt")
+    return prompts
+
+
+def _max_tokens(body: GenerationBody, *, allow_zero: bool) -> int | None:
+    name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    if getattr(body, name) == 0 and not allow_zero:
+        raise RequestError(400, f"{name} must be at least 1, except with echo.", param=name)
+    return getattr(body, name)
+
+
+def _encode(text: str, add_special_tokens: bool, model: ServedModel, room: Room, field: str) -> list[int]:
+    if model.tokenizer.surely_exceeds(text, room.max_model_len):
+        raise room.overflow(f"the prompt's {len(text)} characters make more than that", field)
+    token_ids = model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    if not token_ids:
+        raise RequestError(400, f"{field} gives no tokens. Give it some text.", param=field)
+    check_token_ids(token_ids, model, field)
+    return token_ids
+
+
+def _request(
+    request_id: str, body: GenerationBody, prompt_ids: list[int], params: SamplingParams
+) -> GenerationRequest:
+    return GenerationRequest(request_id, prompt_ids, params, body.cache_salt or "", body.priority or 0)
+
+
+def _text_options(
+    body: GenerationBody,
+    model: ServedModel,
+    params: SamplingParams,
+    *,
+    syntax: AnswerSyntax | None = None,
+    starts_text: bool = False,
+    echo: str = "",
+    discard_tokens: bool = False,
+) -> TextOptions:
+    vocabulary = model.tokenizer.vocabulary
+    hidden = frozenset() if body.skip_special_tokens is False else vocabulary.special_ids
+    if syntax:
+        hidden -= {vocabulary.added_ids.get(marker) for marker in syntax.markers}
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop or ()
+    return TextOptions(
+        spellings=vocabulary.spellings(hidden),
+        stop_token_ids=frozenset(params.stop_token_ids),
+        stop_strings=tuple(stop for stop in stops if stop),
+        include_stop=bool(body.include_stop_str_in_output),
+        min_tokens=params.min_tokens,
+        drop_leading_space=starts_text and vocabulary.drops_leading_space,
+        syntax=syntax,
+        echo=echo,
+        discard_tokens=discard_tokens,
+    )

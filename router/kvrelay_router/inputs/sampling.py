@@ -1,0 +1,122 @@
+"""A request's sampling settings, over the model's defaults, within the bounds that workers rely on."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvrelay_core.request import SamplingParams
+from kvrelay_router.errors import RequestError
+from kvrelay_router.inputs.bodies import SamplingBody
+from kvrelay_router.served_model import ServedModel
+
+_GREEDY_BELOW_TEMPERATURE = 1e-5
+_GREEDY_BELOW_TOP_P = 1e-7  # less than the likeliest token's share of any vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """How long a sequence can be."""
+
+    max_model_len: int
+    capacity_tokens: int  # of the smallest KV pool; the last token is never stored
+
+    def fit(self, num_prompt_tokens: int, max_tokens: int | None, prompt_field: str) -> int:
+        """`max_tokens`, or if that is None all the room that is left. Refuses what could never run."""
+        wanted = max_tokens or 1
+        counts = f"the prompt has {num_prompt_tokens} tokens and max_tokens is {wanted}"
+        if max_tokens is None:
+            counts = f"the prompt has {num_prompt_tokens} tokens and the answer needs at least 1"
+        counts += f", {num_prompt_tokens + wanted} in all"
+        if num_prompt_tokens + wanted > self.max_model_len:
+            raise self.overflow(counts, prompt_field)
+        if num_prompt_tokens + wanted - 1 > self.capacity_tokens:
+            raise RequestError(
+                400,
+                f"A worker's KV cache holds at most {self.capacity_tokens} tokens, but {counts}. "
+                "Shorten the prompt or lower max_tokens, or give the workers a larger --kv-cache-size.",
+                code="context_length_exceeded",
+                param=prompt_field,
+            )
+        return max_tokens or min(self.max_model_len, self.capacity_tokens + 1) - num_prompt_tokens
+
+    def overflow(self, counts: str, prompt_field: str) -> RequestError:
+        # Frameworks recognise an overflow by the words "maximum context length is".
+        return RequestError(
+            400,
+            f"This model's maximum context length is {self.max_model_len} tokens, but {counts}. "
+            "Shorten the prompt or lower max_tokens.",
+            code="context_length_exceeded",
+            param=prompt_field,
+        )
+
+
+def sampling_params(
+    body: SamplingBody,
+    model: ServedModel,
+    *,
+    max_tokens: int,
+    logprobs: int | None,
+    prompt_logprobs: int | None,
+    grammar: str | None,
+) -> SamplingParams:
+    def setting(name: str, fallback: float) -> float:
+        given = getattr(body, name)
+        return model.sampling_defaults.get(name, fallback) if given is None else given
+
+    min_tokens = body.min_tokens or 0
+    if min_tokens > max_tokens:
+        raise RequestError(
+            400, f"min_tokens is {min_tokens}, but max_tokens allows {max_tokens}.", param="min_tokens"
+        )
+    if min_tokens and grammar:
+        raise RequestError(
+            400,
+            "min_tokens cannot be combined with constrained output, which ends where its grammar does.",
+            param="min_tokens",
+        )
+    stop_token_ids = set(body.stop_token_ids or ())
+    check_token_ids(stop_token_ids, model, "stop_token_ids")
+    if not body.ignore_eos or grammar:
+        stop_token_ids |= model.end_token_ids
+    temperature, top_p, top_k = setting("temperature", 1.0), setting("top_p", 1.0), int(setting("top_k", 0))
+    if temperature < _GREEDY_BELOW_TEMPERATURE or top_p < _GREEDY_BELOW_TOP_P:
+        temperature, top_p = 0.0, 1.0
+    return SamplingParams(
+        max_tokens=max_tokens,
+        seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
+        temperature=temperature,
+        top_k=top_k if 0 < top_k < model.vocab_size else 0,
+        top_p=top_p,
+        min_p=setting("min_p", 0.0),
+        presence_penalty=body.presence_penalty or 0.0,
+        frequency_penalty=body.frequency_penalty or 0.0,
+        repetition_penalty=setting("repetition_penalty", 1.0),
+        logit_bias=_logit_bias(body.logit_bias or {}, model),
+        min_tokens=min_tokens,
+        stop_token_ids=tuple(sorted(stop_token_ids)),
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        grammar=grammar,
+    )
+
+
+def check_token_ids(token_ids: Iterable[int], model: ServedModel, name: str) -> None:
+    if (largest := max(token_ids, default=0)) >= model.vocab_size:
+        raise _outside_vocabulary(str(largest), model, name)
+
+
+def _logit_bias(biases: dict[str, float], model: ServedModel) -> tuple[tuple[int, float], ...]:
+    for key in biases:
+        if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < model.vocab_size):
+            raise _outside_vocabulary(repr(key[:20]), model, "logit_bias")
+    return tuple(sorted({int(key): bias for key, bias in biases.items()}.items()))
+
+
+def _outside_vocabulary(token_id: str, model: ServedModel, name: str) -> RequestError:
+    return RequestError(
+        400,
+        f"{name} has the token id {token_id}, but this model's vocabulary runs from 0 to "
+        f"{model.vocab_size - 1}.",
+        code="invalid_value",
+        param=name,
+    )

@@ -1,0 +1,41 @@
+"""The tokenizer as a service."""
+
+from kvrelay_router import limits
+from kvrelay_router.errors import RequestError
+from kvrelay_router.inputs.bodies import ChatBody, DetokenizeBody, TokenizeBody
+from kvrelay_router.inputs.conversation import render_chat
+from kvrelay_router.inputs.jobs import check_model
+from kvrelay_router.inputs.sampling import check_token_ids
+from kvrelay_router.served_model import ServedModel
+
+
+def tokenize(body: TokenizeBody, model: ServedModel) -> list[int]:
+    """The ids that a request with this prompt or these messages would run on."""
+    check_model(body, model)
+    if body.prompt is not None and body.messages is None:
+        return _encode(body.prompt, body.add_special_tokens is not False, model)
+    if body.messages is None or body.prompt is not None:
+        raise RequestError(400, "Give either prompt or messages.", param="prompt")
+    chat = ChatBody(
+        messages=body.messages,
+        tools=body.tools,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        chat_template_kwargs=body.chat_template_kwargs,
+        documents=body.documents,
+        reasoning_effort=body.reasoning_effort,
+        enable_thinking=body.enable_thinking,
+    )
+    return _encode(render_chat(chat, model).text, bool(body.add_special_tokens), model)
+
+
+def detokenize(body: DetokenizeBody, model: ServedModel) -> str:
+    check_model(body, model)
+    check_token_ids(body.tokens, model, "tokens")
+    return model.tokenizer.decode(body.tokens)
+
+
+def _encode(text: str, add_special_tokens: bool, model: ServedModel) -> list[int]:
+    if model.tokenizer.surely_exceeds(text, limits.MAX_TOKENIZED):
+        raise RequestError(400, f"The text has more than {limits.MAX_TOKENIZED} tokens. Send it in parts.")
+    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)

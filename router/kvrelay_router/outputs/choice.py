@@ -1,0 +1,126 @@
+"""The one pipeline from a choice's token ids to what its client receives, whichever door it came through."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from kvrelay_core.request import TokenLogprobs
+from kvrelay_router.generation import ChoiceLog
+from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax
+from kvrelay_router.outputs.detokenizer import Detokenizer
+from kvrelay_router.outputs.markers import StopStrings
+from kvrelay_router.outputs.pieces import Kind, Piece
+from kvrelay_router.outputs.vocabulary import Spellings
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True)
+class TextOptions:
+    spellings: Spellings
+    stop_token_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    include_stop: bool = False
+    min_tokens: int = 0
+    drop_leading_space: bool = False
+    syntax: AnswerSyntax | None = None  # None: the answer is all text
+    echo: str = ""  # comes before the answer
+    discard_tokens: bool = False  # max_tokens is 0, but a worker always emits one
+
+
+class Delta(msgspec.Struct, frozen=True, gc=False):
+    """What a choice has gained. A Struct, because one is made per token and a frozen dataclass is slow."""
+
+    index: int
+    token_ids: list[int]
+    logprobs: Sequence[TokenLogprobs | None]  # parallel to token_ids, if they were asked for
+    text: str
+    pieces: Sequence[Piece]  # with a syntax these are the answer, and `text` is empty
+    finish: Finish | None
+    is_first: bool
+
+    def all_pieces(self) -> Sequence[Piece]:
+        return [Piece(Kind.TEXT, self.text)] if self.text else self.pieces
+
+
+class ChoiceText:
+    """What it has produced depends only on the tokens read so far, and not on how they arrived."""
+
+    __slots__ = (
+        "_detokenizer", "_has_call", "_index", "_is_first", "_log", "_options", "_parser", "_stops",
+        "finish", "num_reasoning_tokens", "num_tokens",
+    )  # fmt: skip
+
+    def __init__(self, index: int, log: ChoiceLog, options: TextOptions) -> None:
+        self.num_tokens = 0  # read from the log; tokens after a stop string are never read
+        self.num_reasoning_tokens = 0
+        self.finish: Finish | None = None
+        self._index = index
+        self._log = log
+        self._options = options
+        self._is_first = True
+        self._has_call = False
+        self._detokenizer = Detokenizer(options.spellings, drop_leading_space=options.drop_leading_space)
+        stops = options.stop_strings
+        self._stops = StopStrings(stops, include=options.include_stop) if stops else None
+        self._parser = AnswerParser(options.syntax, self._stops) if options.syntax else None
+
+    def advance(self, max_tokens: int) -> Delta | None:
+        """Read up to `max_tokens` more of the log. None if there is nothing new."""
+        log, options, stops, parser = self._log, self._options, self._stops, self._parser
+        start = self.num_tokens
+        token_ids = [] if options.discard_tokens else log.token_ids[start : start + max_tokens]
+        if self.finish or not (token_ids or log.finish_reason):
+            return None
+        text = options.echo if self._is_first else ""
+        pieces: list[Piece] = []
+        finish: Finish | None = None
+        for token_id in token_ids:
+            self.num_tokens += 1
+            if token_id in options.stop_token_ids and not options.include_stop:
+                continue
+            new_text = self._detokenizer.push(token_id)
+            if stops:
+                stops.may_stop = self.num_tokens > options.min_tokens
+            if parser:
+                pieces += parser.push(new_text)
+                self.num_reasoning_tokens += parser.is_reasoning
+            else:
+                text += stops.push(new_text) if stops else new_text
+            if (stops and stops.found) or (parser and parser.finished):
+                finish = "stop"
+                del token_ids[self.num_tokens - start :]
+                break
+        if options.discard_tokens:
+            finish = "length"
+        elif log.finish_reason and not finish and self.num_tokens == len(log.token_ids):
+            finish = log.finish_reason
+        if finish:
+            rest = self._detokenizer.flush()
+            if parser:
+                parser.is_cut_short = finish == "length"
+                pieces += parser.push(rest, last=True)
+            else:
+                text += stops.push(rest, last=True) if stops else rest
+        if pieces and not self._has_call:
+            self._has_call = any(piece.kind is Kind.CALL for piece in pieces)
+        self.finish = "tool_calls" if self._has_call and finish == "stop" else finish
+        is_first, self._is_first = self._is_first, False
+        logprobs = log.logprobs[start : self.num_tokens]
+        return Delta(self._index, token_ids, logprobs, text, pieces, self.finish, is_first)
+
+
+def joined(deltas: Sequence[Delta]) -> Delta:
+    """Consecutive deltas of one choice, as one."""
+    first = deltas[0]
+    return Delta(
+        first.index,
+        [token_id for delta in deltas for token_id in delta.token_ids],
+        [logprobs for delta in deltas for logprobs in delta.logprobs],
+        "".join(delta.text for delta in deltas),
+        [piece for delta in deltas for piece in delta.pieces],
+        deltas[-1].finish,
+        first.is_first,
+    )

@@ -1,0 +1,125 @@
+"""A model's tokenizer and chat template, as transformers loads them."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Encoding, Regex, pre_tokenizers
+from tokenizers import Tokenizer as Backend
+
+from kvrelay_core.errors import StartupError
+from kvrelay_router.errors import RequestError
+from kvrelay_router.outputs.splitting import Splitter
+from kvrelay_router.outputs.vocabulary import Vocabulary, decoder_steps
+
+_SLICE_CHARS = 1 << 18
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
+
+
+class Tokenizer:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        try:
+            self._tokenizer = _load(folder)
+            self._backend = self._tokenizer.backend_tokenizer
+        except Exception as error:  # each file format fails in its own way
+            raise StartupError(
+                f"Cannot load the tokenizer in {folder}: {error}. The model needs a tokenizer.json, "
+                "or files that transformers can convert to one without running the model's own code."
+            ) from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        if chat_template is not None:
+            self._tokenizer.chat_template = chat_template
+        self._splitter = Splitter(self._backend)
+        self._helpers = ThreadPoolExecutor(thread_name_prefix="tokenise")
+        self.vocabulary = Vocabulary(self._backend)
+        self.end_token_id: int | None = self._tokenizer.eos_token_id
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        first, *others = self._splitter.split(text)
+        if not others:
+            return self._encode(first, add_special_tokens).ids
+        elsewhere = self._helpers.map(self._encode, others)
+        whole = Encoding.merge([self._encode(first), *elsewhere])
+        return self._backend.post_process(whole, None, add_special_tokens).ids
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> Any:
+        # Unlike encode(), the batch form releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
+        """Tokenising megabytes at once takes seconds and gigabytes, so count a huge text in slices first."""
+        if len(text) <= 4 * _SLICE_CHARS:
+            return False
+        num_tokens = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            piece = text[start : start + _SLICE_CHARS]
+            num_tokens += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if num_tokens > max_tokens:
+                return True
+        return False
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+
+    def chat_template(self, *, with_tools: bool) -> str | None:
+        templates = self._tokenizer.chat_template
+        if isinstance(templates, dict):
+            return (with_tools and templates.get("tool_use")) or templates.get("default")
+        return templates
+
+    def render_chat(self, template: str, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, chat_template=template, tokenize=False, **options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(
+                400, f"The model's chat template refused the messages: {str(error)[:500]}", param="messages"
+            ) from error
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
+
+    # Where mistral-common is installed, transformers would otherwise prefer it, and it has no backend.
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=False, mistral_format=False
+    )
+    # Some byte-level tokenizers, such as those of DeepSeek's Llama and Qwen3 models, name LlamaTokenizer as
+    # their class. That class reads them as SentencePiece, and silently drops spaces and non-ASCII text.
+    stored = folder / "tokenizer.json"
+    may_be_misread = stored.exists() and "ByteLevel" not in decoder_steps(tokenizer.backend_tokenizer)
+    if may_be_misread and "ByteLevel" in decoder_steps(Backend.from_file(str(stored))):
+        return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    # Qwen3.5 names Qwen2Tokenizer, which ignores the stated pattern and cuts words at combining marks.
+    if (pattern := tokenizer.init_kwargs.get("pretokenize_regex")) and isinstance(tokenizer, Qwen2Tokenizer):
+        tokenizer.backend_tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(pattern), "isolated")
+    return tokenizer
+
+
+@contextmanager
+def torch_hidden() -> Iterator[None]:
+    """transformers imports torch if it can find it, which costs seconds and hundreds of megabytes.
+
+    It looks once, so a process that loads a Tokenizer inside this block can never load a model.
+    """
+    if "torch" in sys.modules:
+        yield
+        return
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logging.getLogger("transformers").addFilter(is_news)
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
