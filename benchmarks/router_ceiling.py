@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from kvrelay_cli.ports import is_listening, reserve_port
+from kvrelay_cli.supervisor.ports import is_listening, reserve_port
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos import worker_pb2_grpc

@@ -15,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvrelay_cli.bench import loads
-from kvrelay_cli.simulate.scenario import PAGE_SIZE
-from kvrelay_cli.simulate.trace import arrivals_of, pooled_hit_rate
+from kvrelay_cli.commands.bench import loads
+from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE
+from kvrelay_cli.commands.simulate.trace import arrivals_of, pooled_hit_rate
 from tests.support.servers import Cluster
 
 POLICIES = ("round-robin", "least-loaded", "cost")

@@ -11,15 +11,15 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay_cli import roles
-from kvrelay_cli.bench.command import bench
-from kvrelay_cli.chaos.command import chaos
-from kvrelay_cli.foreign_flags import screen
-from kvrelay_cli.lifeline import die_with_supervisor, report_failure
-from kvrelay_cli.options import ALL, SECTIONS, Option
-from kvrelay_cli.settings import Settings, read_settings
-from kvrelay_cli.simulate.command import simulate
-from kvrelay_cli.status import status
+from kvrelay_cli.commands import roles
+from kvrelay_cli.commands.bench.command import bench
+from kvrelay_cli.commands.chaos.command import chaos
+from kvrelay_cli.commands.simulate.command import simulate
+from kvrelay_cli.commands.status import status
+from kvrelay_cli.options.foreign_flags import screen
+from kvrelay_cli.options.settings import Settings, read_settings
+from kvrelay_cli.options.table import ALL, SECTIONS, Option
+from kvrelay_cli.supervisor.lifeline import die_with_supervisor, report_failure
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.logs import configure_logging
 
@@ -104,7 +104,7 @@ def _annotation(option: Option, section: str) -> Any:
 
 
 def _serve(settings: Settings) -> None:
-    from kvrelay_cli.supervisor import serve
+    from kvrelay_cli.commands.serve import serve
 
     serve(settings)
 
@@ -137,7 +137,7 @@ def drain(
     """Move a worker's sequences to its peers, and stop it."""
     import asyncio
 
-    from kvrelay_cli.drain import drain_worker
+    from kvrelay_cli.commands.drain import drain_worker
 
     settings = read_settings("drain", {"cluster-tls": cluster_tls} if cluster_tls else {}, os.environ, config)
     asyncio.run(drain_worker(address, settings.get("cluster-secret", ""), settings.get("cluster-tls"), wait))

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kvrelay_cli.bench import loads
-from kvrelay_cli.bench.results import Sample, Slo, summarise
+from kvrelay_cli.commands.bench import loads
+from kvrelay_cli.commands.bench.results import Sample, Slo, summarise
 from kvrelay_core.errors import StartupError
 from tests.support.servers import KVRELAY, clean_environment
 

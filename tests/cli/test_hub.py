@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from kvrelay_cli import preflight
-from kvrelay_cli.hub import resolve_model
-from kvrelay_cli.settings import Settings
+from kvrelay_cli.hub import preflight
+from kvrelay_cli.hub.resolve import resolve_model
+from kvrelay_cli.options.settings import Settings
 from kvrelay_core.errors import StartupError
 
 MAIN, OLDER = "a" * 40, "b" * 40

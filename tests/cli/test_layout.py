@@ -1,9 +1,9 @@
 import pytest
 
-from kvrelay_cli.hardware import Hardware, visible_gpus
-from kvrelay_cli.layout import plan_workers
-from kvrelay_cli.parallelism import engine_config
-from kvrelay_cli.settings import Settings
+from kvrelay_cli.options.parallelism import engine_config
+from kvrelay_cli.options.settings import Settings
+from kvrelay_cli.supervisor.hardware import Hardware, visible_gpus
+from kvrelay_cli.supervisor.layout import plan_workers
 from kvrelay_core.errors import StartupError
 
 

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvrelay_cli import main, values
-from kvrelay_cli.foreign_flags import REFUSALS
-from kvrelay_cli.options import OPTIONS, PARALLEL_FLAGS
+from kvrelay_cli import main
+from kvrelay_cli.options import values
+from kvrelay_cli.options.foreign_flags import REFUSALS
+from kvrelay_cli.options.table import OPTIONS, PARALLEL_FLAGS
 from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, WorkerConfig
 
 

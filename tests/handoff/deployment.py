@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from dataclasses import dataclass
 
-from kvrelay_cli.ports import reserve_port
+from kvrelay_cli.supervisor.ports import reserve_port
 from kvrelay_rpc.addresses import join_address
 from tests.support.checkpoints import random_prompt
 from tests.support.proxy import Proxy

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from kvrelay_cli.ports import is_listening
+from kvrelay_cli.supervisor.ports import is_listening
 from tests.handoff.deployment import PATIENT_ROUTER, Deployment, fresh_prompt, worker_flags
 from tests.support.servers import Cluster
 from tests.support.traffic import PAGE_SIZE, at_once, counting

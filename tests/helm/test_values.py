@@ -4,7 +4,7 @@ import pytest
 import typer
 
 from kvrelay_cli.main import app
-from kvrelay_cli.options import OPTIONS
+from kvrelay_cli.options.table import OPTIONS
 from tests.support.kubernetes import CHART, EXAMPLES, CommandError, render, run
 
 pytestmark = pytest.mark.needs("helm")

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from kvrelay_cli.ports import reserve_port
+from kvrelay_cli.supervisor.ports import reserve_port
 from tests.kv_transfer.workers import MeteredWorker, gaps_s, transport_flags, warm_up
 from tests.support.checkpoints import random_prompt
 from tests.support.proxy import Proxy

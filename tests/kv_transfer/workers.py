@@ -6,7 +6,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay_cli.ports import reserve_port
+from kvrelay_cli.supervisor.ports import reserve_port
 from tests.kv_transfer.nodes import nccl_on_one_card, wait_until
 from tests.support.checkpoints import random_prompt
 

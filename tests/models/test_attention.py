@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from kvrelay_cli.download import Repository
+from kvrelay_cli.hub.download import Repository
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.models.rope import read_rope
 from kvrelay_kernels.fp8 import FP8

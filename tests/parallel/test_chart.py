@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from kvrelay_cli.ports import http_status
+from kvrelay_cli.supervisor.ports import http_status
 from tests.support.kubernetes import render
 from tests.support.namespaces import two_hosts
 from tests.support.servers import Cluster, Process

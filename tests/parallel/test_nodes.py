@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay_cli.ports import http_status
+from kvrelay_cli.supervisor.ports import http_status
 from kvrelay_worker.ranks.interface import interface_of
 from tests.handoff.deployment import Stream, fresh_prompt
 from tests.support.namespaces import two_hosts

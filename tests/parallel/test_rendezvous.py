@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay_cli.ports import reserve_port
+from kvrelay_cli.supervisor.ports import reserve_port
 from kvrelay_core.config import EngineConfig, ModelSource, WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_worker.ranks.rendezvous import admit_ranks, join_rank_0

@@ -11,9 +11,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from kvrelay_cli.chaos import disturber
-from kvrelay_cli.chaos.client import SERVED_NAME, Client
-from kvrelay_cli.chaos.comparison import Verdict, judge
+from kvrelay_cli.commands.chaos import disturber
+from kvrelay_cli.commands.chaos.client import SERVED_NAME, Client
+from kvrelay_cli.commands.chaos.comparison import Verdict, judge
 from tests.support.checkpoints import random_prompt
 from tests.support.servers import KVRELAY, clean_environment
 

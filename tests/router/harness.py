@@ -9,7 +9,7 @@ import threading
 import httpx
 import uvloop
 
-from kvrelay_cli.ports import is_listening, reserve_port
+from kvrelay_cli.supervisor.ports import is_listening, reserve_port
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.request import TokenLogprobs
 from kvrelay_router.fleet import Limits

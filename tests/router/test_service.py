@@ -12,8 +12,8 @@ import httpx
 import pytest
 
 import kvrelay
-from kvrelay_cli.options import OPTIONS
-from kvrelay_cli.ports import reserve_port
+from kvrelay_cli.options.table import OPTIONS
+from kvrelay_cli.supervisor.ports import reserve_port
 from tests.router.harness import CHAT
 from tests.support.checkpoints import random_prompt
 from tests.support.servers import Cluster, wait_until

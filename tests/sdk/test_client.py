@@ -12,7 +12,7 @@ import kvrelay
 from kvrelay.parameters import chat_request, prompt_request
 from kvrelay.progress import Progress
 from kvrelay.results import completion_from
-from kvrelay_cli.ports import reserve_port
+from kvrelay_cli.supervisor.ports import reserve_port
 from kvrelay_protos import inference_pb2 as pb
 from kvrelay_protos.inference_pb2_grpc import InferenceServiceStub
 from tests.router.harness import AGENT_TEMPLATE, CHAT, MODEL, WEATHER, Router

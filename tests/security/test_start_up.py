@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from kvrelay_cli.perimeter import check_perimeter
-from kvrelay_cli.settings import Settings
+from kvrelay_cli.options.perimeter import check_perimeter
+from kvrelay_cli.options.settings import Settings
 from kvrelay_core.errors import StartupError
 from tests.support.certificates import issue, make_authority
 from tests.support.servers import KVRELAY, clean_environment

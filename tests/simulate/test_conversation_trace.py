@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from benchmarks.routing_replay import compare, sample_conversations
-from kvrelay_cli.bench import loads
-from kvrelay_cli.simulate.scenario import Layout, Scenario, Slo
-from kvrelay_cli.simulate.step_costs import BUILT_IN, read_step_costs
-from kvrelay_cli.simulate.trace import arrivals_of, pooled_hit_rate
-from kvrelay_cli.simulate.world import simulate
+from kvrelay_cli.commands.bench import loads
+from kvrelay_cli.commands.simulate.scenario import Layout, Scenario, Slo
+from kvrelay_cli.commands.simulate.step_costs import BUILT_IN, read_step_costs
+from kvrelay_cli.commands.simulate.trace import arrivals_of, pooled_hit_rate
+from kvrelay_cli.commands.simulate.world import simulate
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from kvrelay_cli.ports import reserve_port
+from kvrelay_cli.supervisor.ports import reserve_port
 from tests.support.servers import PATIENCE_S, clean_environment, wait_until
 
 CHART = Path(__file__).parents[2] / "helm"

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay_cli.ports import reserve_port
+from kvrelay_cli.supervisor.ports import reserve_port
 from tests.support.servers import KVRELAY, PATIENCE_S, Process, wait_until
 
 _METRICS_KEY = "tests"

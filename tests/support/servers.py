@@ -25,7 +25,7 @@ import time
 import warnings
 from pathlib import Path
 
-from kvrelay_cli.ports import is_listening, reserve_port
+from kvrelay_cli.supervisor.ports import is_listening, reserve_port
 from kvrelay_rpc.addresses import join_address
 
 KVRELAY = (sys.executable, "-P", "-m", "kvrelay_cli")

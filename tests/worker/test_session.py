@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import grpc
 import pytest
 
-from kvrelay_cli.ports import reserve_port
+from kvrelay_cli.supervisor.ports import reserve_port
 from kvrelay_core.request import Continuation, Goal, SamplingParams
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceStub

@@ -1,0 +1,123 @@
+"""The options of `kvrelay bench`. Every role's start imports this file, so it imports little."""
+
+import enum
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay_cli.options import values
+from kvrelay_cli.options.flags import count_flag, parsed_flag, positive_flag
+from kvrelay_core.errors import StartupError
+
+
+class Load(enum.StrEnum):
+    SYNTHETIC = "synthetic"
+    MULTI_TURN = "multi-turn"
+    TRACE = "trace"
+
+
+@dataclass(frozen=True, slots=True)
+class Bench:
+    url: str
+    model: str | None
+    chat: bool
+    ignore_eos: bool
+    extra_body: Mapping[str, Any]
+    timeout_s: float
+    load: Load
+    requests: int | None
+    input_tokens: int
+    output_tokens: int
+    prefix_tokens: int
+    max_context: int | None
+    concurrency: int | None
+    rate: float | None
+    trace: Path | None
+    speed: float
+    seed: int
+    slo_ttft_ms: float
+    slo_tpot_ms: float
+    json_path: Path | None
+    plot_path: Path | None
+
+
+def bench(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The server.")] = "http://127.0.0.1:8000",
+    load: Annotated[Load | None, typer.Option(help="Default: synthetic, or trace with --trace.")] = None,
+    requests: Annotated[
+        int | None, count_flag("Requests (64), conversations (16), or how much of the trace (all).")
+    ] = None,
+    input_tokens: Annotated[int | None, count_flag("New tokens in a prompt or turn. Default: 1K.")] = None,
+    output_tokens: Annotated[int | None, count_flag("Tokens in a reply. Default: 128.")] = None,
+    prefix_tokens: Annotated[int | None, count_flag("Further tokens that all prompts start with.")] = None,
+    max_context: Annotated[
+        int | None, count_flag("The longest request. Default: the model's, and at most 32K for multi-turn.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, count_flag("The most open at once. Default: 16, or no limit with --rate or --trace.")
+    ] = None,
+    rate: Annotated[float | None, positive_flag("PER_SECOND", "Start them at random, this often.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="JSON lines, as Mooncake's.")] = None,
+    speed: Annotated[float | None, positive_flag("FACTOR", "Play the trace this many times faster.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Default: a new one, so that caches start cold.")] = None,
+    slo_ttft: Annotated[float, positive_flag("MS", "Goodput's limit on the time to the first token.")] = 2000,
+    slo_tpot: Annotated[float, positive_flag("MS", "Goodput's limit on the time per output token.")] = 100,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Write every timing.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a PNG, SVG or PDF.")] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="KVRELAY_API_KEY", help="A bearer token.")] = None,
+    chat: Annotated[bool, typer.Option("--chat/--completions", help="Which API to call.")] = True,
+    ignore_eos: Annotated[bool, typer.Option(help="Ask for replies of exactly the given length.")] = True,
+    extra_body: Annotated[
+        Any, parsed_flag(values.json_object, "JSON", "More fields for each request.")
+    ] = None,
+    timeout: Annotated[float, positive_flag("SECONDS", "For one request.")] = 600,
+) -> None:
+    """Measure the latency, throughput and goodput of any OpenAI-compatible server."""
+    import uvloop
+
+    from kvrelay_cli.commands.bench.run import run_bench
+
+    load = load or (Load.TRACE if trace else Load.SYNTHETIC)
+    if load is Load.TRACE and trace is None:
+        raise StartupError("The trace load needs its file. Add --trace FILE.")
+    lengths = {"input-tokens": input_tokens, "output-tokens": output_tokens, "prefix-tokens": prefix_tokens}
+    unused: dict[Load, dict[str, object]] = {
+        Load.SYNTHETIC: {"trace": trace, "speed": speed, "max-context": max_context},
+        Load.MULTI_TURN: {"trace": trace, "speed": speed},
+        Load.TRACE: {"rate": rate, **lengths},
+    }
+    for name, value in unused[load].items():
+        if value is not None:
+            raise StartupError(f"--{name} does not apply to the {load} load. Drop it, or change --load.")
+    options = Bench(
+        url=url,
+        model=model,
+        chat=chat,
+        ignore_eos=ignore_eos,
+        extra_body=extra_body or {},
+        timeout_s=timeout,
+        load=load,
+        requests=requests,
+        input_tokens=input_tokens or 1024,
+        output_tokens=output_tokens or 128,
+        prefix_tokens=prefix_tokens or 0,
+        max_context=max_context,
+        concurrency=concurrency,
+        rate=rate,
+        trace=trace,
+        speed=speed or 1.0,
+        seed=random.randrange(1 << 31) if seed is None else seed,
+        slo_ttft_ms=slo_ttft,
+        slo_tpot_ms=slo_tpot,
+        json_path=json_path,
+        plot_path=plot,
+    )
+    if not uvloop.run(run_bench(options, api_key)):
+        raise typer.Exit(1)

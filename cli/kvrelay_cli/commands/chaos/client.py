@@ -1,0 +1,99 @@
+"""Talks to the router as any HTTP client would."""
+
+import asyncio
+import json
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvrelay_cli.commands.chaos.workload import Body
+
+SERVED_NAME = "chaos"
+_PATIENCE_S = 600.0  # twice the router's --recovery-timeout
+
+
+@dataclass(slots=True)
+class Output:
+    """One choice."""
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    text: str = ""
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    outputs: list[Output]
+    longest_pause_s: float  # between two chunks of one choice
+    error: str | None
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, address: str, patience_s: float = _PATIENCE_S) -> None:
+        self._session = session
+        self._patience_s = patience_s
+        self._url = f"http://{address}"
+
+    async def stream(self, body: Body) -> Stream:
+        outputs = [Output() for _ in range(body.get("n", 1))]
+        heard_s: dict[int, float] = {}
+        pause_s = 0.0
+        body = {**body, "model": SERVED_NAME, "stream": True, "return_token_ids": True}
+        try:
+            async with (
+                asyncio.timeout(self._patience_s) as patience,  # which keep-alives do not renew
+                self._session.post(f"{self._url}/v1/completions", json=body) as response,
+            ):
+                if response.status != 200:
+                    return Stream(outputs, pause_s, f"{response.status}: {await response.text()}")
+                async for line in response.content:
+                    if line.strip() == b"data: [DONE]":
+                        finished = all(output.finish_reason for output in outputs)
+                        return Stream(
+                            outputs, pause_s, None if finished else "A choice has no finish_reason."
+                        )
+                    event = json.loads(line[5:]) if line.startswith(b"data:") else {}
+                    if "error" in event:
+                        return Stream(outputs, pause_s, event["error"]["message"])
+                    for chunk in event.get("choices", ()):
+                        now_s = time.monotonic()
+                        pause_s = max(pause_s, now_s - heard_s.get(chunk["index"], now_s))
+                        heard_s[chunk["index"]] = now_s
+                        _append(outputs[chunk["index"]], chunk)
+                        patience.reschedule(asyncio.get_running_loop().time() + self._patience_s)
+        except aiohttp.ClientError as error:
+            return Stream(outputs, pause_s, repr(error))
+        except TimeoutError:
+            return Stream(outputs, pause_s, f"It got no token for {self._patience_s:g} s.")
+        return Stream(outputs, pause_s, "The stream ended without [DONE].")
+
+    async def workers(self) -> list[dict[str, Any]]:
+        """Empty while the router is not up."""
+        try:
+            async with self._session.get(f"{self._url}/admin/workers") as response:
+                return (await response.json())["workers"]
+        except aiohttp.ClientError:
+            return []
+
+    async def continuations(self) -> dict[str, int]:
+        """How many sequences the router has had to continue elsewhere, by cause."""
+        async with self._session.get(f"{self._url}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        return {
+            sample.labels["cause"]: int(sample.value)
+            for family in families
+            for sample in family.samples
+            if sample.name == "kvrelay_router_continuations_total"
+        }
+
+
+def _append(output: Output, chunk: dict[str, Any]) -> None:
+    output.token_ids += chunk["token_ids"]
+    output.text += chunk["text"]
+    output.finish_reason = chunk["finish_reason"]
+    if chunk["logprobs"]:
+        output.logprobs += chunk["logprobs"]["token_logprobs"]

@@ -1,0 +1,115 @@
+"""Does to workers what a cloud does."""
+
+import asyncio
+import itertools
+import logging
+import random
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, Member
+
+logger = logging.getLogger(__name__)
+
+_ROUND = ("kill", "drain", "freeze", "reclaim", "kill", "freeze", "drain")
+_THROTTLED_EVERY = 3
+_FREEZE_S = 6.0  # longer than the router's patience
+_NOTICE_S = 15.0  # from SIGTERM to SIGKILL
+_BETWEEN_S = (0.5, 2.0)
+_POLL_S = 0.05
+
+
+class Disturber:
+    """Disturbances overlap, so a worker may die while its peer is still away."""
+
+    def __init__(self, fleet: LocalFleet, seed: int, throttled_bytes_per_s: float) -> None:
+        self.counts: Counter[str] = Counter()  # by what was done to which tier
+        self.faults: list[str] = []  # exits that nobody asked for
+        # A process takes its leaks with it, so after a third of the run one of each tier is only ever frozen.
+        self.spared: list[Member] | None = None
+        self._fleet = fleet
+        self._rng = random.Random(seed)
+        self._throttled_bytes_per_s = throttled_bytes_per_s
+
+    async def run(self, count: int, wants_more: Callable[[], bool]) -> None:
+        """At least `count` times. Returns with every worker ready again."""
+        workers = self._fleet.workers
+        pending: set[asyncio.Task[None]] = set()
+        try:
+            for number, kind in enumerate(itertools.cycle(_ROUND), start=1):
+                if number > count and not wants_more():
+                    break
+                most_away = 0 if kind == "reclaim" else len(workers) // 2 - 1
+                await _settle(pending, most_away)
+                if self.spared is None and number > count // 3:
+                    self.spared = self._one_of_each_tier()
+                self._throttle(number % _THROTTLED_EVERY == 0)
+                await asyncio.sleep(self._rng.uniform(*_BETWEEN_S))
+                victims = self._choose(kind, "decode" if number % 2 else "prefill")
+                logger.info("Disturbance %d: %s %s", number, kind, " and ".join(v.role for v in victims))
+                pending |= {asyncio.create_task(self._disturb(kind, victim)) for victim in victims}
+            await _settle(pending, 0)
+            self._throttle(False)
+            for worker in workers:
+                if self._note_fault(worker):
+                    worker.restart()
+            await self._fleet.wait_ready(workers)
+        finally:
+            for task in pending:
+                task.cancel()
+
+    def _throttle(self, throttled: bool) -> None:
+        for link in self._fleet.links:
+            link.bytes_per_s = self._throttled_bytes_per_s if throttled else None
+
+    def _one_of_each_tier(self) -> list[Member]:
+        tiers = ([w for w in self._fleet.workers if w.role == role] for role in ("prefill", "decode"))
+        return [min(tier, key=lambda worker: worker.is_disturbed) for tier in tiers if len(tier) > 1]
+
+    def _choose(self, kind: str, role: str) -> list[Member]:
+        workers = self._fleet.workers
+        spared = self.spared if self.spared and kind != "freeze" else []
+        calm = [worker for worker in workers if not worker.is_disturbed and worker not in spared]
+        if kind == "reclaim":
+            return self._rng.sample(calm, len(workers) // 2)
+        return [self._rng.choice([worker for worker in calm if worker.role == role] or calm)]
+
+    def _disturb(self, kind: str, victim: Member) -> Coroutine[Any, Any, None]:
+        victim.is_disturbed = True
+        self.counts[f"{kind} {victim.role}"] += 1
+        return self._suffer(kind, victim)
+
+    async def _suffer(self, kind: str, victim: Member) -> None:
+        process = victim.child.process
+        if self._note_fault(victim) or kind == "kill":
+            victim.restart()
+        elif kind == "freeze":
+            process.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(_FREEZE_S)
+            process.send_signal(signal.SIGCONT)
+        else:
+            process.terminate()
+            deadline_s = time.monotonic() + _NOTICE_S
+            while victim.child.is_running and time.monotonic() < deadline_s:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_S)
+            if process.returncode:
+                self._note_fault(victim)
+            victim.restart()
+        await self._fleet.wait_ready([victim])
+        victim.is_disturbed = False
+
+    def _note_fault(self, worker: Member) -> bool:
+        if not worker.child.is_running:
+            self.faults.append(f"{worker.child.name} failed by itself. {worker.child.exit_reason()}")
+        return not worker.child.is_running
+
+
+async def _settle(tasks: set[asyncio.Task[None]], most_left: int) -> None:
+    while len(tasks) > most_left:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        tasks -= done
+        for task in done:
+            task.result()

@@ -1,0 +1,100 @@
+"""A router and its workers as child processes on loopback, which restart only when told to."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import aiohttp
+
+from kvrelay_cli.commands.chaos.client import SERVED_NAME, Client
+from kvrelay_cli.commands.chaos.link import Link
+from kvrelay_cli.options.settings import Settings
+from kvrelay_cli.supervisor.child import Child
+from kvrelay_cli.supervisor.layout import WorkerPlan
+from kvrelay_cli.supervisor.ports import reserve_port
+from kvrelay_core.errors import StartupError
+from kvrelay_rpc.addresses import join_address
+
+_HOST = "127.0.0.1"
+_POLL_S = 0.1
+
+
+class Member:
+    """One role's process, across its restarts."""
+
+    def __init__(self, role: str, settings: Settings, gpus: Sequence[str], log: IO[bytes]) -> None:
+        self.role = role
+        self._launch = lambda: Child(role, settings, gpus, log=log)
+        self.child = self._launch()
+        self.is_disturbed = False
+
+    def restart(self) -> None:
+        self.child.kill()
+        self.child = self._launch()
+
+    def resident_bytes(self) -> int:
+        """0 where the system does not say."""
+        try:
+            num_pages = int(Path(f"/proc/{self.child.process.pid}/statm").read_text().split()[1])
+        except OSError:
+            return 0
+        return num_pages * os.sysconf("SC_PAGE_SIZE")
+
+
+class LocalFleet:
+    def __init__(self, router: Member, workers: list[Member], links: list[Link], client: Client) -> None:
+        self.router = router
+        self.workers = workers
+        self.links = links
+        self.client = client
+
+    async def wait_ready(self, members: Sequence[Member]) -> list[dict[str, Any]]:
+        """Returns the router's view of every lane."""
+        while True:
+            lanes = await self.client.workers()
+            ready = {lane["pid"] for lane in lanes if lane["state"] == "ready"}
+            if all(member.child.process.pid in ready for member in members):
+                return lanes
+            for member in (self.router, *members):
+                if not member.child.is_running:
+                    raise StartupError(f"{member.child.name} has gone. {member.child.exit_reason()}")
+            await asyncio.sleep(_POLL_S)
+
+
+@contextlib.asynccontextmanager
+async def local_fleet(
+    settings: Settings, plans: Sequence[WorkerPlan], log: IO[bytes]
+) -> AsyncIterator[LocalFleet]:
+    """Ready on entry, and killed on exit. All KV between its workers passes through their links."""
+    settings = settings.replace(
+        {"host": _HOST, "cluster-secret": secrets.token_urlsafe(32), "kv-transports": "tcp"}
+    )
+    with contextlib.ExitStack() as cleanup:
+
+        def launch(role: str, own: dict[str, object], gpus: Sequence[str] = ()) -> Member:
+            member = Member(role, settings.replace({**own, "port": reserve_port(_HOST, cleanup)}), gpus, log)
+            cleanup.callback(lambda: member.child.kill())
+            return member
+
+        workers, links = [], []
+        for plan in plans:
+            kv_port = reserve_port(_HOST, cleanup)
+            links.append(Link(_HOST, kv_port))
+            advertised = join_address(_HOST, await links[-1].listen(cleanup))
+            own = {**plan.options, "kv-port": kv_port, "advertised-kv-address": advertised}
+            workers.append(launch(plan.role, own, plan.gpus))
+        addresses = ",".join(worker.child.address for worker in workers)
+        grpc_port = reserve_port(_HOST, cleanup)
+        router = launch(
+            "router", {"workers": addresses, "grpc-port": grpc_port, "served-model-name": SERVED_NAME}
+        )
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_read=600)
+        ) as session:
+            fleet = LocalFleet(router, workers, links, Client(session, router.child.address))
+            await fleet.wait_ready(workers)
+            yield fleet

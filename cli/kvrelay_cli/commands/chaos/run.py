@@ -1,0 +1,167 @@
+"""One chaos run: the requests on one calm worker, then again and again on a fleet that is being broken."""
+
+import asyncio
+import itertools
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO
+
+from kvrelay_cli.commands.chaos.client import Client, Stream
+from kvrelay_cli.commands.chaos.comparison import Verdict, judge
+from kvrelay_cli.commands.chaos.disturber import Disturber
+from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, local_fleet
+from kvrelay_cli.commands.chaos.report import Memory, Pauses, Report
+from kvrelay_cli.commands.chaos.workload import MAX_LENGTH, Body, make_requests
+from kvrelay_cli.hub.resolve import resolve_model
+from kvrelay_cli.options.settings import Settings
+from kvrelay_cli.supervisor.hardware import find_hardware
+from kvrelay_cli.supervisor.layout import plan_workers
+from kvrelay_core.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_PAGE_SIZE = 16
+_CALM_POOL_BYTES = 512 << 20
+# Room for the longest request and a little more, so that pools are full and sequences are swapped.
+_POOL_PAGES = 3 * MAX_LENGTH // (2 * _PAGE_SIZE)
+_THROTTLED_PAGES_PER_S = 50
+_SETTLE_S = 45.0  # longer than a lease
+_SAMPLE_S = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    num_requests: int
+    num_disturbances: int
+    concurrency: int
+    seed: int
+
+
+@dataclass(slots=True)
+class _Tally:
+    verdicts: Counter[Verdict] = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)
+    pauses_s: list[float] = field(default_factory=list)
+    router_bytes: list[int] = field(default_factory=list)
+    worker_bytes: list[int] = field(default_factory=list)
+    preemptions: dict[str, int] = field(default_factory=dict)  # by lane, dead ones included
+
+
+async def run_chaos(settings: Settings, plan: Plan, log_path: Path) -> Report:
+    hardware = find_hardware(settings.get("device"))
+    workers = plan_workers(settings, hardware)
+    folder = resolve_model(settings, weights=True).folder
+    settings = settings.replace({"model": folder, "block-size": _PAGE_SIZE, "max-model-len": MAX_LENGTH})
+    requests = make_requests(plan.num_requests, plan.seed)
+    with _open_log(log_path) as log:
+        logger.info("Running %d requests undisturbed", len(requests))
+        calm_settings = settings.replace({"kv-cache-size": _CALM_POOL_BYTES, "cpu-cache-size": 0})
+        async with local_fleet(calm_settings, [replace(workers[0], role="colocated")], log) as calm:
+            expected = await _run_undisturbed(calm.client, requests, plan.concurrency)
+            page_bytes = _CALM_POOL_BYTES // (await calm.client.workers())[0]["pages_total"]
+            pool_bytes = _POOL_PAGES * page_bytes
+            settings = settings.replace({"kv-cache-size": pool_bytes, "cpu-cache-size": 2 * pool_bytes})
+            logger.info("Starting %d workers to disturb", len(workers))
+            async with local_fleet(settings, workers, log) as fleet:
+                disturber = Disturber(fleet, plan.seed, _THROTTLED_PAGES_PER_S * page_bytes)
+                arbiter = None if settings.get("deterministic") else calm.client
+                return await _run_disturbed(fleet, disturber, plan, requests, expected, arbiter)
+
+
+def _open_log(path: Path) -> IO[bytes]:
+    try:
+        return path.open("ab")
+    except OSError as error:
+        raise StartupError(f"Cannot write the log to {path}: {error.strerror}.") from None
+
+
+async def _run_undisturbed(client: Client, requests: list[Body], concurrency: int) -> list[Stream]:
+    streams: dict[int, Stream] = {}
+
+    async def send(index: int) -> None:
+        streams[index] = await client.stream(requests[index])
+
+    await _for_each(iter(range(len(requests))), send, concurrency)
+    if error := next((stream.error for stream in streams.values() if stream.error), None):
+        raise StartupError(f"A request failed with nothing disturbed. {error}")
+    return [streams[index] for index in range(len(requests))]
+
+
+async def _run_disturbed(
+    fleet: LocalFleet,
+    disturber: Disturber,
+    plan: Plan,
+    requests: list[Body],
+    expected: list[Stream],
+    arbiter: Client | None,
+) -> Report:
+    tally = _Tally()
+
+    async def send(number: int) -> None:
+        lap, index = divmod(number, len(requests))
+        body = {**requests[index], "cache_salt": f"lap {lap}"}
+        stream = await fleet.client.stream(body)
+        verdict = await judge(body, expected[index], stream, arbiter)
+        tally.verdicts[verdict] += 1
+        tally.pauses_s.append(stream.longest_pause_s)
+        if verdict in (Verdict.LOST, Verdict.DIFFERENT):
+            tally.problems.append(f"A stream was {verdict}. {stream.error or json.dumps(body)}")
+
+    disturbing = asyncio.create_task(
+        disturber.run(plan.num_disturbances, wants_more=lambda: tally.verdicts.total() < len(requests))
+    )
+    sampling = asyncio.create_task(_sample(fleet, disturber, tally))
+    try:
+        numbers = itertools.takewhile(lambda n: n < len(requests) or not disturbing.done(), itertools.count())
+        await asyncio.gather(_for_each(numbers, send, plan.concurrency), disturbing)
+        pages_in_use = await _pages_left(fleet.client)
+    finally:
+        disturbing.cancel()
+        sampling.cancel()
+    return Report(
+        streams=tally.verdicts.total(),
+        lost=tally.verdicts[Verdict.LOST],
+        different=tally.verdicts[Verdict.DIFFERENT],
+        ties=tally.verdicts[Verdict.TIE],
+        pages_in_use_after=pages_in_use,
+        disturbances=dict(disturber.counts),
+        continuations=await fleet.client.continuations(),
+        preemptions=sum(tally.preemptions.values()),
+        throttled_bytes=sum(link.throttled_bytes for link in fleet.links),
+        pauses=Pauses.of(tally.pauses_s),
+        undisturbed_pauses=Pauses.of([stream.longest_pause_s for stream in expected]),
+        router_memory=Memory.of(tally.router_bytes),
+        worker_memory=Memory.of(tally.worker_bytes),
+        problems=[*disturber.faults, *tally.problems],
+    )
+
+
+async def _for_each(numbers: Iterator[int], send: Callable[[int], Awaitable[None]], concurrency: int) -> None:
+    async def work() -> None:
+        for number in numbers:
+            await send(number)
+
+    await asyncio.gather(*(work() for _ in range(concurrency)))
+
+
+async def _sample(fleet: LocalFleet, disturber: Disturber, tally: _Tally) -> None:
+    while True:
+        tally.router_bytes.append(fleet.router.resident_bytes())
+        if disturber.spared is not None:
+            tally.worker_bytes.append(sum(w.resident_bytes() for w in disturber.spared or fleet.workers))
+        tally.preemptions |= {lane["id"]: lane["preemptions"] for lane in await fleet.client.workers()}
+        await asyncio.sleep(_SAMPLE_S)
+
+
+async def _pages_left(client: Client) -> int:
+    deadline_s = time.monotonic() + _SETTLE_S
+    while True:
+        num_pages = sum(lane["pages_in_use"] for lane in await client.workers())
+        if num_pages == 0 or time.monotonic() > deadline_s:
+            return num_pages
+        await asyncio.sleep(_SAMPLE_S)

@@ -1,0 +1,81 @@
+"""Runs one role in this process. Each imports only its own code, so that a router never loads torch."""
+
+import os
+import signal
+from dataclasses import replace
+
+from kvrelay_cli.hub.resolve import resolve_model
+from kvrelay_cli.options.parallelism import check_nodes, engine_config
+from kvrelay_cli.options.perimeter import check_perimeter
+from kvrelay_cli.options.settings import Settings
+from kvrelay_core.config import RouterConfig, TransferConfig, WorkerConfig
+from kvrelay_core.errors import StartupError
+
+WORKER_PORTS = {"prefill": 50061, "decode": 50062, "colocated": 50063}
+
+
+def router_config(settings: Settings) -> RouterConfig:
+    if settings.get("workers") is None and settings.get("discover") is None:
+        raise StartupError(
+            "A router needs its workers' addresses, as in --workers 127.0.0.1:50061,127.0.0.1:50062, "
+            "or a DNS name for them, as in --discover workers.example:50061. "
+            "To run everything on this machine, use `kvrelay serve`."
+        )
+    model = resolve_model(settings, weights=False)
+    name = settings.get("served-model-name", model.name)
+    return settings.build(RouterConfig, model=model, served_model_name=name)
+
+
+def worker_config(role: str, settings: Settings) -> WorkerConfig:
+    engine = engine_config(role, settings)
+    check_nodes(settings.build(WorkerConfig, model=None, engine=engine))
+    model = resolve_model(settings, weights=True)
+    return settings.build(
+        WorkerConfig,
+        model=replace(model, name=settings.get("served-model-name", model.name)),
+        engine=engine,
+        transfer=settings.build(TransferConfig),
+        port=settings.get("port", WORKER_PORTS[role]),
+    )
+
+
+def run_router(settings: Settings) -> None:
+    _let_sigterm_end_start_up()
+    check_perimeter(settings)
+    config = router_config(settings)
+    from kvrelay_router.main import run
+
+    run(config)
+
+
+def run_worker(role: str, settings: Settings) -> None:
+    from kvrelay_worker.probes import Health, serve_probes
+
+    _let_sigterm_end_start_up()
+    check_perimeter(settings)
+    health = Health()
+    if (port := settings.get("metrics-port")) is not None:  # first, since a download can take many minutes
+        serve_probes(
+            settings.build(WorkerConfig, model=None).host, port, health, settings.get("metrics-key", "")
+        )
+    config = worker_config(role, settings)
+    if role == "prefill":
+        from kvrelay_prefill import main as prefill
+
+        prefill.run(config, health)
+    elif role == "decode":
+        from kvrelay_decode import main as decode
+
+        decode.run(config, health)
+    else:
+        from kvrelay_decode.policy import DecodePolicy
+        from kvrelay_prefill.policy import PrefillPolicy
+        from kvrelay_worker import process
+
+        process.run_worker(config, [PrefillPolicy(), DecodePolicy()], health)
+
+
+def _let_sigterm_end_start_up() -> None:
+    """A container's first process is sent only the signals that it handles. The drain replaces this."""
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

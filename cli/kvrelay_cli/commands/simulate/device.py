@@ -1,0 +1,85 @@
+"""Runs a scheduler's steps by letting their time pass."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from kvrelay_cli.commands.simulate.clock import VirtualClock
+from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE
+from kvrelay_cli.commands.simulate.step_costs import StepCosts, attended_pairs
+from kvrelay_core.plan import StepResult
+from kvrelay_core.step import Step
+
+OUTPUT_TOKEN = 0
+
+_LONGEST_RUN_S = 0.25
+
+
+@dataclass(slots=True)
+class _Run:
+    step: Step
+    started_s: float
+    step_s: float
+    num_steps: int
+
+
+class Device:
+    """Decoding steps between which the scheduler would have nothing to decide are taken as one run."""
+
+    def __init__(
+        self, costs: StepCosts, clock: VirtualClock, on_result: Callable[[Step, StepResult], None]
+    ) -> None:
+        self.busy_s = 0.0
+        self._costs = costs
+        self._clock = clock
+        self._on_result = on_result
+        self._run: _Run | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._run is not None
+
+    def launch(self, step: Step) -> None:
+        step_s = self._seconds(step)
+        self._run = _Run(step, self._clock.now_s(), step_s, 1 + _uneventful_steps_after(step, step_s))
+        self._set_alarm(self._run)
+
+    def interrupt(self) -> None:
+        """Something has happened, so the run ends with the step that is under way."""
+        if (run := self._run) is not None and run.num_steps > 1:
+            num_begun = max(1, math.ceil((self._clock.now_s() - run.started_s) / run.step_s))
+            if num_begun < run.num_steps:
+                run.num_steps = num_begun
+                self._set_alarm(run)
+
+    def _set_alarm(self, run: _Run) -> None:
+        self._clock.at(run.started_s + run.num_steps * run.step_s, partial(self._finish, run))
+
+    def _finish(self, run: _Run) -> None:
+        if run is not self._run:
+            return  # it was cut short
+        self._run = None
+        self.busy_s += run.num_steps * run.step_s
+        for sequence in run.step.decodes:  # the scheduler counts one step's work itself
+            sequence.num_scheduled += run.num_steps - 1
+            sequence.num_computed += run.num_steps - 1
+        self._on_result(run.step, StepResult([[OUTPUT_TOKEN] * run.num_steps] * len(run.step.sampled)))
+
+    def _seconds(self, step: Step) -> float:
+        if not step.decodes and not step.chunks:
+            return 0.0
+        prompt_tokens, num_pairs = 0, 0.0
+        for sequence, chunk in zip(step.chunks, step.plan.chunks, strict=True):
+            prompt_tokens += len(chunk.token_ids)
+            num_pairs += attended_pairs(len(chunk.token_ids), sequence.num_computed)
+        context_tokens = sum(sequence.num_scheduled for sequence in step.decodes)
+        return self._costs.seconds(len(step.decodes), context_tokens, prompt_tokens, num_pairs)
+
+
+def _uneventful_steps_after(step: Step, step_s: float) -> int:
+    """Until a sequence ends or fills a page."""
+    if step.chunks or step.plan.admissions or not step.decodes:
+        return 0
+    room = min(min(s.final_length, len(s.pages) * PAGE_SIZE) - s.num_scheduled - 1 for s in step.decodes)
+    return max(0, min(room, int(_LONGEST_RUN_S / step_s)))

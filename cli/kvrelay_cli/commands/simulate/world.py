@@ -1,0 +1,162 @@
+"""One run: a trace's requests, given to the real fleet in front of simulated workers."""
+
+import itertools
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from kvrelay_cli.commands.simulate.clock import VirtualClock
+from kvrelay_cli.commands.simulate.connector import SimulatedConnector
+from kvrelay_cli.commands.simulate.scenario import Layout, Scenario
+from kvrelay_cli.commands.simulate.trace import Arrival
+from kvrelay_cli.commands.simulate.worker import SimulatedWorker
+from kvrelay_core.config import ModelSource, RouterConfig
+from kvrelay_core.policy import LanePolicy
+from kvrelay_core.request import Role, SamplingParams
+from kvrelay_decode.policy import DecodePolicy
+from kvrelay_prefill.policy import PrefillPolicy
+from kvrelay_router.fleet import Fleet
+from kvrelay_router.generation import ChoiceLog, Generation, GenerationRequest
+
+_TICK_S = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    layout: Layout
+    meets_slo: bool
+    share_in_slo: float
+    ttft_p50_s: float
+    ttft_p90_s: float
+    ttft_p99_s: float
+    tpot_p90_s: float
+    hit_rate: float  # prompt tokens whose KV was found, on the worker or on a peer
+    prefill_busy: float  # the share of the time until the last arrival that those workers spent in steps
+    num_failed: int
+    num_reclaims: int
+
+
+def simulate(arrivals: Sequence[Arrival], layout: Layout, scenario: Scenario) -> Outcome:
+    world = _World(arrivals, layout, scenario)
+    world.clock.run_until(world.is_over)
+    return world.outcome()
+
+
+def simulate_while_hopeful(arrivals: Sequence[Arrival], layout: Layout, scenario: Scenario) -> Outcome | None:
+    """None as soon as too many requests have missed the SLO."""
+    world = _World(arrivals, layout, scenario)
+    world.clock.run_until(lambda: world.is_over() or not world.meets_slo())
+    return world.outcome() if world.meets_slo() else None
+
+
+class _World:
+    def __init__(self, arrivals: Sequence[Arrival], layout: Layout, scenario: Scenario) -> None:
+        self.clock = VirtualClock()
+        self._arrivals = arrivals
+        self._layout = layout
+        self._scenario = scenario
+        config = RouterConfig(
+            ModelSource("simulated", Path(), ""),
+            "simulated",
+            routing=scenario.routing,
+            skip_prefill_below=scenario.skip_prefill_below,
+        )
+        self._fleet = Fleet(config, clock=self.clock)
+        self._network: dict[str, SimulatedConnector] = {}
+        self._names = map(str, itertools.count())
+        self._random = random.Random(scenario.seed)
+        self._prefillers: list[SimulatedWorker] = []
+        self._open: dict[int, Generation] = {}
+        self._ttfts_s = [math.inf] * len(arrivals)
+        self._tpots_s: list[float] = []
+        self._missed: set[int] = set()
+        self._num_left, self._num_failed, self._num_reclaims, self._cached_tokens = len(arrivals), 0, 0, 0
+        self._prefill_busy = 0.0
+
+        prefill, decode = PrefillPolicy(), DecodePolicy()
+        tiers: list[list[LanePolicy]] = [[prefill], [decode], [prefill, decode]]
+        for lanes, count in zip(tiers, (layout.prefill, layout.decode, layout.colocated), strict=True):
+            for _ in range(count):
+                self._add_worker(lanes)
+        self.clock.soon(self._tick)
+        self.clock.soon(partial(self._arrive, 0))
+
+    def is_over(self) -> bool:
+        return not self._num_left
+
+    def meets_slo(self) -> bool:
+        return (len(self._arrivals) - len(self._missed)) / len(self._arrivals) >= self._scenario.slo.share
+
+    def outcome(self) -> Outcome:
+        p50, p90, p99 = np.percentile(self._ttfts_s, (50, 90, 99), method="inverted_cdf").tolist()
+        return Outcome(
+            layout=self._layout,
+            meets_slo=self.meets_slo(),
+            share_in_slo=1 - len(self._missed) / len(self._arrivals),
+            ttft_p50_s=p50,
+            ttft_p90_s=p90,
+            ttft_p99_s=p99,
+            tpot_p90_s=float(np.percentile(self._tpots_s or [0.0], 90)),
+            hit_rate=self._cached_tokens / sum(arrival.prompt_tokens for arrival in self._arrivals),
+            prefill_busy=self._prefill_busy,
+            num_failed=self._num_failed,
+            num_reclaims=self._num_reclaims,
+        )
+
+    def _tick(self) -> None:
+        self._fleet.tick(_TICK_S)
+        self.clock.after(_TICK_S, self._tick)
+
+    def _add_worker(self, lanes: Sequence[LanePolicy]) -> None:
+        worker = SimulatedWorker(
+            next(self._names), lanes, self._scenario, self.clock, self._fleet, self._network
+        )
+        if lanes[0].role is Role.PREFILL:
+            self._prefillers.append(worker)
+        if rate := self._scenario.reclaims_per_hour:
+            self.clock.after(self._random.expovariate(rate / 3600), partial(self._reclaim, worker))
+
+    def _reclaim(self, worker: SimulatedWorker) -> None:
+        self._num_reclaims += 1
+        worker.reclaim(self._scenario.notice_s)
+        self.clock.after(self._scenario.replacement_s, partial(self._add_worker, worker.lanes))
+
+    def _arrive(self, number: int) -> None:
+        arrival = self._arrivals[number]
+        request = GenerationRequest(str(number), arrival.prompt_ids(), SamplingParams(arrival.output_tokens))
+        generation = self._open[number] = Generation(request, [ChoiceLog()], partial(self._update, number))
+        self._fleet.submit(generation)
+        self.clock.after(self._scenario.slo.ttft_s, partial(self._check_first_token, number))
+        if number + 1 < len(self._arrivals):
+            self.clock.at(self._arrivals[number + 1].due_s, partial(self._arrive, number + 1))
+        elif arrival.due_s:
+            busy_s = sum(worker.device.busy_s for worker in self._prefillers)
+            self._prefill_busy = busy_s / arrival.due_s / (self._layout.prefill + self._layout.colocated)
+
+    def _check_first_token(self, number: int) -> None:
+        if self._ttfts_s[number] == math.inf:
+            self._missed.add(number)
+
+    def _update(self, number: int) -> None:
+        if (generation := self._open.get(number)) is None:
+            return
+        (log,), elapsed_s = generation.choices, self.clock.now_s() - self._arrivals[number].due_s
+        if log.token_ids and self._ttfts_s[number] == math.inf:
+            self._ttfts_s[number] = elapsed_s
+            self._cached_tokens += generation.cached_tokens
+        if generation.error is not None:
+            self._num_failed += 1
+            self._missed.add(number)
+        elif not log.finish_reason:
+            return
+        elif len(log.token_ids) > 1:
+            self._tpots_s.append((elapsed_s - self._ttfts_s[number]) / (len(log.token_ids) - 1))
+            if self._tpots_s[-1] > self._scenario.slo.tpot_s:
+                self._missed.add(number)
+        del self._open[number]
+        self._num_left -= 1

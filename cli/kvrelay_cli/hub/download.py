@@ -1,0 +1,133 @@
+"""Fetches a model's files by name into the Hugging Face cache. Mirrors often cannot list a repository."""
+
+import logging
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RevisionNotFoundError,
+)
+
+from kvrelay_cli.hub.resolve import CONFIG, OLDER_TOKENIZER_FILES, TOKENIZER, TOKENIZER_SETTINGS
+from kvrelay_core.errors import StartupError
+from kvrelay_core.weight_files import INDEX_FILE, SINGLE_FILE, weight_files
+
+logger = logging.getLogger(__name__)
+
+_SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
+_PROBE_TIMEOUT_S = 5.0
+_PARALLEL_DOWNLOADS = 4
+
+
+class Repository:
+    """One commit of a model. When the Hub does not answer, the cached commit is used."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self._name = name
+        self._revision = revision
+        self._hub_error: Exception | None = None
+        try:
+            # One try, where hf_hub_download would wait and retry for every file.
+            get_hf_file_metadata(hf_hub_url(name, CONFIG, revision=revision), timeout=_PROBE_TIMEOUT_S)
+        except HFValidationError as error:
+            raise StartupError(f"{name} is neither a folder nor a Hugging Face name: {error}") from None
+        except Exception as error:  # the HTTP client, and so its errors, depend on the hub's version
+            self._hub_error = error
+        self.folder = self._require(CONFIG).parent
+        self._revision = self.folder.name  # the commit, in case the branch moves between two files
+        if self._hub_error is not None:
+            why = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "Hugging Face did not give it"
+            logger.info("Using the cached %s (%s)", name, why)
+
+    def fetch_metadata(self) -> None:
+        files = (TOKENIZER, *TOKENIZER_SETTINGS, "generation_config.json", "chat_template.jinja")
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            tokenizer, *_ = pool.map(self._fetch, files)
+            if not tokenizer and not any(list(pool.map(self._fetch, OLDER_TOKENIZER_FILES))):
+                raise self._missing(TOKENIZER)
+
+    def has_weights(self) -> bool:
+        files = weight_files(self.folder)
+        return files is not None and all(
+            _SHARD_NAME.fullmatch(file) and (self.folder / file).exists() for file in files
+        )
+
+    def fetch_weights(self) -> None:
+        if self._hub_error is None:
+            logger.info("Downloading the weights of %s to %s", self._name, constants.HF_HUB_CACHE)
+        # The index comes first, so that a download that was cut short is never taken for a whole one.
+        if not any([self._fetch(INDEX_FILE), self._fetch(SINGLE_FILE)]):
+            if self._hub_error is not None:
+                raise self._missing(SINGLE_FILE)
+            raise StartupError(
+                f"{self._name} has no safetensors weights. Pickled ones (.bin, .pt) can run code, so they "
+                "are never loaded. Convert them with transformers' save_pretrained, and serve that folder."
+            )
+        files = weight_files(self.folder)
+        if files is None or not all(map(_SHARD_NAME.fullmatch, files)):
+            raise StartupError(
+                f"{INDEX_FILE} of {self._name} is damaged, or names something but safetensors files beside "
+                "it. Try another --revision."
+            )
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(self._require, files))
+
+    def _require(self, file: str) -> Path:
+        if path := self._fetch(file):
+            return path
+        raise self._missing(file)
+
+    def _fetch(self, file: str) -> Path | None:
+        """None if there is no such file. A failure is never taken for that: it could lose a template."""
+        offline = self._hub_error is not None
+        try:
+            return Path(hf_hub_download(self._name, file, revision=self._revision, local_files_only=offline))
+        except EntryNotFoundError as error:
+            # A mirror's plain 404 arrives as the cause of a "not in the cache" error.
+            cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
+            if offline or _status(cause) == 404:
+                return None
+            raise self._explain(file, cause or error) from None
+        except Exception as error:
+            raise self._explain(file, error) from None
+
+    def _missing(self, file: str) -> StartupError:
+        if self._hub_error is not None:
+            return self._explain(file, self._hub_error)
+        return StartupError(f"{self._name} has no {file}. Use a model in the transformers format.")
+
+    def _explain(self, file: str, error: BaseException) -> StartupError:
+        name = self._name
+        if constants.HF_HUB_OFFLINE:
+            message = (
+                f"{file} of {name} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set. "
+                "Unset it for one start, or point HF_HOME at a cache that has the model."
+            )
+        elif isinstance(error, GatedRepoError):
+            message = (
+                f"{name} is a gated model. Accept its terms at https://huggingface.co/{name}, then set "
+                "HF_TOKEN to a token of that account (https://huggingface.co/settings/tokens)."
+            )
+        elif isinstance(error, RevisionNotFoundError):
+            message = f"{name} has no revision {self._revision!r}. Give --revision a branch, tag or commit."
+        elif _status(error) in (401, 403, 404):
+            message = (
+                f"There is no folder {name}, and Hugging Face does not give {file} of such a model "
+                f"(HTTP {_status(error)}). Check the name, and set HF_TOKEN if the model is private."
+            )
+        else:
+            message = (
+                f"Cannot download {file} of {name}: {error}. Check the network and the free space in "
+                f"{constants.HF_HUB_CACHE}, or give a folder that holds the model."
+            )
+        return StartupError(message)
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, HfHubHTTPError) else None

@@ -1,0 +1,210 @@
+"""The one table of options. Flags, YAML keys, variables, help and children's command lines come from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvrelay_cli.options import values
+
+ROUTER = frozenset({"serve", "router"})
+WORKER_ROLES = frozenset({"prefill", "decode", "colocated"})
+WORKERS = WORKER_ROLES | {"serve"}
+ALL = ROUTER | WORKERS
+SERVE = frozenset({"serve"})
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    name: str  # the flag, without its dashes
+    parse: Callable[[str], Any]
+    metavar: str
+    help: str
+    commands: frozenset[str]
+    field: str = ""  # in the dataclasses of kvrelay_core.config, where it differs from the name
+    aliases: tuple[str, ...] = ()
+    repeatable: bool = False
+    secret: bool = False  # never printed, and passed to children in their environment
+    has_flag: bool = True
+
+    @property
+    def identifier(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return f"KVRELAY_{self.identifier.upper()}"
+
+    @property
+    def is_switch(self) -> bool:
+        return self.parse is values.boolean
+
+
+def _switch(name: str, help: str, commands: frozenset[str], field: str = "") -> Option:
+    return Option(name, values.boolean, "", help, commands, field)
+
+
+def _prefill_form(option: Option) -> Option:
+    commands = frozenset({"serve", "prefill"})
+    help = f"--{option.name}, for the prefill tier."
+    return replace(option, name=f"prefill-{option.name}", help=help, commands=commands, field="")
+
+
+# fmt: off
+_PARALLELISM = (
+    Option("tensor-parallel-size", values.count, "N", "Ranks that share each layer. Default: 1.", WORKERS),
+    Option("pipeline-parallel-size", values.count, "N", "Stages that share the layers. Default: 1.", WORKERS),
+    Option("pipeline-layers", values.counts, "N,N,...", "Each stage's layers. Default: even shares.", WORKERS,
+           repeatable=True),
+    Option("data-parallel-size", values.count, "N",
+           "Replicas in a worker, each with its own sequences and KV. Default: 1.", WORKERS),
+    _switch("enable-expert-parallel", "Give whole experts to the tensor ranks of all replicas.", WORKERS,
+            "expert_parallel"),
+    Option("decode-context-parallel-size", values.count, "N",
+           "Tensor ranks that split one head's KV instead of copying it. Default: 1.", WORKERS,
+           "context_parallel_size"),
+)
+PARALLEL_FLAGS = tuple(option.name for option in _PARALLELISM)
+
+SECTIONS: dict[str, tuple[Option, ...]] = {
+    "Model": (
+        Option("model", values.word, "MODEL", "The same as the argument MODEL.", ALL),
+        Option("revision", values.word, "REF", "A branch, tag or commit on Hugging Face.", ALL),
+        Option("hf-overrides", values.json_object, "JSON", "Fields that replace those of config.json.", ALL),
+        Option("served-model-name", values.word, "NAME",
+               "The model's name in the API and in logs. Default: MODEL as typed.", ALL),
+        Option("max-model-len", values.count_or_auto, "COUNT",
+               "The most tokens in a prompt and its output. Default: the model's.", ALL),
+    ),
+    "Network": (
+        Option("host", values.host, "HOST", "Where to listen. Default: 127.0.0.1.", ALL),
+        Option("port", values.port, "PORT",
+               "The HTTP port (8000), or a worker's gRPC port (prefill 50061, decode 50062, "
+               "colocated 50063).", ALL),
+        Option("grpc-port", values.port, "PORT", "The port for the SDK. Default: 50051.", ROUTER),
+        Option("workers", values.several(values.address), "HOST:PORT,...",
+               "The gRPC addresses of the workers of both tiers.", frozenset({"router"}),
+               aliases=("worker",), repeatable=True),
+        Option("discover", values.several(values.address), "HOST:PORT,...",
+               "DNS names, looked up every second. Each of their addresses is a worker.",
+               frozenset({"router"}), repeatable=True),
+        Option("kv-port", values.port, "PORT",
+               "Where peers pull KV from. Default: a free port.", WORKER_ROLES),
+        Option("advertised-kv-address", values.address, "HOST:PORT",
+               "Where peers reach the KV port, if not on the host that the router dials.", WORKER_ROLES),
+        Option("metrics-port", values.port, "PORT",
+               "Serve this worker's /metrics, /ready and /live here.", WORKER_ROLES),
+        Option("metrics-key", values.word, "KEY",
+               "The bearer token for this worker's /metrics. Without one, that is open to loopback only.",
+               WORKER_ROLES, secret=True),
+        Option("cluster-secret", values.word, "SECRET",
+               "What routers and workers prove to each other. `serve` makes one up if it is unset.",
+               ALL | {"drain"}, secret=True, has_flag=False),
+        Option("accepted-cluster-secret", values.word, "SECRET",
+               "A second secret that is accepted too, during a rotation.", ALL, secret=True, has_flag=False),
+        Option("cluster-tls", values.path, "DIR",
+               "Mutual TLS to and between workers, with this folder's ca.crt, tls.crt and tls.key.",
+               ALL | {"drain"}),
+    ),
+    "Observability": (
+        Option("log-format", values.choice("text", "json"), "text|json", "Default: text.", ALL),
+        Option("otlp-traces-endpoint", values.http_url, "URL",
+               "Send a trace of each request to this OTLP/HTTP collector.", ALL),
+    ),
+    "API": (
+        Option("api-key", values.word, "KEY", "Clients must send this as a bearer token.", ROUTER,
+               secret=True),
+        Option("admin-key", values.word, "KEY",
+               "The bearer token for /admin. Without one, /admin is open to loopback only.", ROUTER,
+               secret=True),
+        Option("allowed-origins", values.several(values.origin), "ORIGIN,...",
+               "Web pages that may call the API (CORS); * is any. Default: none.", ROUTER, repeatable=True),
+        Option("chat-template", values.word, "FILE",
+               "A Jinja file, or the template itself, in place of the model's.", ROUTER),
+        Option("tool-call-parser", values.word, "NAME",
+               "The format of the model's tool calls. Default: told from the chat template.", ROUTER),
+        Option("max-open-sequences", values.count, "COUNT",
+               "With this many waiting or running, new requests get a 429. Default: 32K.", ROUTER),
+    ),
+    "Routing": (
+        Option("routing", values.choice("cost", "least-loaded", "round-robin"), "POLICY",
+               "cost, least-loaded or round-robin. Only cost, the default, looks at caches.", ROUTER),
+        Option("skip-prefill-below", values.count, "COUNT",
+               "A decode worker that lacks fewer tokens of a prompt may compute them. Default: off.", ROUTER),
+        Option("max-queue-time", values.positive_seconds, "SECONDS",
+               "While requests wait longer than this, new ones get a 429. Default: off.", ROUTER,
+               "max_queue_s"),
+    ),
+    "Layout": (
+        Option("prefill", values.count, "N", "Prefill workers. Default: from the hardware.", SERVE),
+        Option("decode", values.count, "N", "Decode workers. Default: from the hardware.", SERVE),
+        _switch("colocate", "Both tiers in one process per device. Default: on with one GPU.", SERVE),
+    ),
+    "Parallelism": (
+        *_PARALLELISM,
+        *map(_prefill_form, _PARALLELISM),
+        Option("nnodes", values.count, "N", "Machines that share this worker's ranks equally. Default: 1.",
+               WORKERS, "num_nodes"),
+        Option("node-rank", values.index, "N", "This machine's number among them. Default: 0.", WORKER_ROLES),
+        Option("master-addr", values.host, "HOST", "Where the other nodes reach node 0. Default: 127.0.0.1.",
+               WORKER_ROLES),
+        Option("master-port", values.port, "PORT", "Node 0's port for them. Default: 29501.", WORKER_ROLES),
+    ),
+    "Engine": (
+        Option("device", values.choice("auto", "cpu", "cuda"), "auto|cpu|cuda",
+               "auto takes a GPU if there is one.", WORKERS),
+        Option("dtype",
+               values.choice("auto", "float32", "bfloat16", "float16", half="float16", float="float32"),
+               "TYPE", "auto, float32, bfloat16 or float16. auto is float32 on a CPU.", WORKERS),
+        Option("max-num-seqs", values.count, "COUNT", "The most sequences running on a worker.", WORKERS),
+        Option("max-num-batched-tokens", values.count, "COUNT", "The most tokens in one step.", WORKERS),
+        Option("gpu-memory-utilization", values.fraction, "FRACTION",
+               "The share of a GPU's memory to use. Default: 0.92.", WORKERS),
+        Option("cpu-threads", values.count, "N",
+               "Compute threads for each CPU rank. By default `serve` shares the cores out.", WORKERS),
+        _switch("enforce-eager", "Do not use CUDA graphs.", WORKERS),
+        _switch("async-scheduling", "Prepare the next step while this one runs. Default: on.", WORKERS),
+        _switch("deterministic", "Make tokens independent of batching, caching and recovery.", WORKERS),
+        Option("speculate", values.speculation, "mtp:N|ngram:N",
+               "Verify N drafts in a step, from the model's MTP layer or from earlier text.", WORKERS),
+    ),
+    "KV cache": (
+        Option("block-size", values.page_size, "TOKENS",
+               "Tokens in a page: 16, 32, 64, 128 or 256.", WORKERS, "page_size"),
+        _switch("enable-prefix-caching", "Reuse the KV of earlier requests. Default: on.", WORKERS,
+                "prefix_caching"),
+        Option("kv-cache-size", values.positive_size, "SIZE",
+               "Each rank's pool on its device. Default: from the free memory.", WORKERS, "kv_cache_bytes"),
+        Option("kv-cache-dtype", values.choice("auto", "fp8", fp8_e4m3="fp8"), "auto|fp8",
+               "auto stores KV in --dtype; fp8 stores one byte a number.", WORKERS),
+        Option("cpu-cache-size", values.size, "SIZE",
+               "Each rank's CPU tier; 0 turns it off. Default: from the machine's memory.", WORKERS,
+               "cpu_cache_bytes"),
+        Option("disk-cache", values.path, "DIR", "Keep KV in this folder, which workers may share.", WORKERS),
+        Option("disk-cache-size", values.positive_size, "SIZE",
+               "The most that the folder holds. Default: 64GiB.", WORKERS, "disk_cache_bytes"),
+        Option("kv-transports", values.several(values.choice("ipc", "nccl", "tcp")), "NAME,...",
+               "How KV moves between workers, in the order tried. Default: ipc,nccl,tcp.", WORKERS,
+               "transports", repeatable=True),
+        _switch("kv-checksums", "Check KV that has moved. Default: on.", WORKERS, "checksums"),
+    ),
+    "Timeouts": (
+        Option("drain-timeout", values.seconds, "SECONDS",
+               "How long a stopping process may go on working. Default: 25.", ALL, "drain_timeout_s"),
+        Option("recovery-timeout", values.seconds, "SECONDS",
+               "How long a request waits when there is no worker. Default: 300.", ROUTER,
+               "recovery_timeout_s"),
+        Option("failure-timeout", values.positive_seconds, "SECONDS",
+               "A worker that is silent or stalled this long is dead. Default: 4.", ROUTER,
+               "failure_timeout_s"),
+        Option("slow-client-timeout", values.positive_seconds, "SECONDS",
+               "A stream whose client reads nothing this long is dropped. Default: 300.", ROUTER,
+               "slow_client_timeout_s"),
+        Option("kv-timeout", values.positive_seconds, "SECONDS",
+               "A KV copy that makes no progress this long has failed. Default: 5.", WORKERS, "timeout_s"),
+        Option("kv-lease", values.positive_seconds, "SECONDS",
+               "How long a worker holds KV for a peer to collect. Default: 30.", WORKERS, "lease_s"),
+    ),
+}
+# fmt: on
+
+OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}

@@ -1,0 +1,137 @@
+"""One role's process under the supervisor, across its restarts."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import IO
+
+from kvrelay_cli.options.settings import VARIABLE_PREFIX, Settings
+from kvrelay_cli.options.table import OPTIONS
+from kvrelay_core.errors import StartupError
+from kvrelay_rpc.addresses import join_address
+
+logger = logging.getLogger(__name__)
+
+_MAX_BACKOFF_S = 30.0
+
+
+class Child:
+    def __init__(
+        self, role: str, settings: Settings, gpus: Sequence[str] = (), *, log: IO[bytes] | None = None
+    ) -> None:
+        self.role = role
+        self._log = log  # None: this process's own output
+        self.host: str = settings.get("host")
+        self.port: int = settings.get("port")
+        self.address = join_address(self.host, self.port)
+        self.name = "The router" if role == "router" else f"The {role} worker on {self.address}"
+        self._arguments, self._environment = _command_line(role, settings)
+        if gpus:
+            self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        self._has_ever_served = False
+        self._backoff_s = 0.0
+        self._restart_at: float | None = None
+        self._dead_groups: set[int] = set()
+        self._launch()
+
+    @property
+    def is_running(self) -> bool:
+        return self.process.poll() is None
+
+    def mark_serving(self) -> None:
+        self.is_serving = self._has_ever_served = True
+        self._backoff_s = 0.0
+        logger.info("%s is up after %.1f s", self.name, time.monotonic() - self._launched_at)
+
+    def keep_alive(self) -> None:
+        """Restart the process if it has exited. Raises StartupError if it never came up at all."""
+        self._reap_ranks()
+        if self.is_running:
+            return
+        if self._restart_at is None:
+            self._dead_groups.add(self.process.pid)
+            reason = self.exit_reason()
+            if not self._has_ever_served:
+                raise StartupError(f"{self.name} could not start. {reason}")
+            if not self.is_serving and self.process.returncode >= 0:
+                # What stops it may pass, such as GPU memory that is not free yet, and the others still serve.
+                self._backoff_s = min(2 * self._backoff_s or 1.0, _MAX_BACKOFF_S)
+            self.is_serving = False
+            self._restart_at = time.monotonic() + self._backoff_s
+            when = f"in {self._backoff_s:.0f} s" if self._backoff_s else "now"
+            logger.warning("%s has gone, and restarts %s. %s", self.name, when, reason)
+        if time.monotonic() >= self._restart_at:
+            self._restart_at = None
+            self._lifeline.close()
+            self._launch()
+
+    def terminate(self) -> None:
+        self.process.terminate()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._lifeline.close()
+
+    def kill_as_frozen(self) -> None:
+        """From any thread. `keep_alive` then restarts it."""
+        self._was_frozen = True
+        self.process.kill()
+
+    def _reap_ranks(self) -> None:
+        """A dead worker's ranks pass to this process if it is a container's first."""
+        for group in list(self._dead_groups):
+            try:
+                os.waitpid(-group, os.WNOHANG)
+            except ChildProcessError:
+                self._dead_groups.remove(group)
+
+    def _launch(self) -> None:
+        self.is_serving = self._was_frozen = False
+        self._launched_at = time.monotonic()
+        self._lifeline, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [*self._arguments, f"--lifeline={theirs.fileno()}"],
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL if self.role == "router" else self._log,  # one banner is enough
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C must reach only the supervisor, which stops them in order
+            )
+
+    def exit_reason(self) -> str:
+        if self._was_frozen:
+            return "It was frozen."
+        try:
+            message = self._lifeline.recv(4096, socket.MSG_DONTWAIT).decode(errors="replace")
+        except OSError:
+            message = ""
+        code = self.process.returncode
+        if message or code >= 0:
+            return message or f"It exited with code {code}."
+        hint = " The machine may be out of memory." if -code == signal.SIGKILL else ""
+        return f"It was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
+
+
+def _command_line(role: str, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    # Without -P, a folder in the working directory could shadow a package.
+    arguments = [sys.executable, "-P", "-m", "kvrelay_cli", role]
+    environment = {name: text for name, text in os.environ.items() if not name.startswith(VARIABLE_PREFIX)}
+    for name, text in settings.texts.items():
+        option = OPTIONS[name]
+        if role not in option.commands:
+            continue
+        if option.secret:
+            environment[option.variable] = text
+        elif option.is_switch:
+            arguments.append(f"--{name}" if settings.get(name) else f"--no-{name}")
+        else:
+            arguments.append(f"--{name}={text}")
+    return arguments, environment
