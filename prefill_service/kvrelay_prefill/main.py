@@ -2,8 +2,8 @@
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_prefill.policy import PrefillPolicy
-from kvrelay_worker.probes import Health
 from kvrelay_worker.process import run_worker
+from kvrelay_worker.server.probes import Health
 
 
 def run(config: WorkerConfig, health: Health) -> None:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay_cli.supervisor import watchdog
-from kvrelay_worker.probes import NO_PROGRESS_S, Health, serve_probes
+from kvrelay_worker.server.probes import NO_PROGRESS_S, Health, serve_probes
 from tests.support.servers import wait_until
 
 

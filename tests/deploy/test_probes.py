@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from kvrelay_cli.supervisor.ports import is_listening, reserve_port
-from kvrelay_worker.probes import NO_PROGRESS_S, Health
+from kvrelay_worker.server.probes import NO_PROGRESS_S, Health
 from tests.recovery import faulty_worker
 from tests.support.checkpoints import random_prompt
 from tests.support.servers import Process, ipv6_loopback

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from kvrelay_worker.probes import Health, serve_probes
+from kvrelay_worker.server.probes import Health, serve_probes
 
 
 @pytest.mark.parametrize(

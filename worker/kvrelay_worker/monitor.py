@@ -9,8 +9,8 @@ from typing import NoReturn
 from kvrelay_core.replicas import Replicas
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_worker.loop import StepLoop
-from kvrelay_worker.probes import Health
-from kvrelay_worker.sessions import Sessions
+from kvrelay_worker.server.probes import Health
+from kvrelay_worker.server.streams import Sessions
 from kvrelay_worker.status import status_of
 
 logger = logging.getLogger(__name__)

@@ -17,12 +17,12 @@ from kvrelay_engine.engine import start_engine
 from kvrelay_engine.parallel.seat import Seat
 from kvrelay_kv_transfer import memory_limit_bytes
 from kvrelay_rpc.process import open_tracer, run_process
-from kvrelay_worker.probes import Health
 from kvrelay_worker.ranks.crew import Crew
 from kvrelay_worker.ranks.follower import Follower
 from kvrelay_worker.ranks.interface import confine_nccl
 from kvrelay_worker.ranks.leader import Leader, gather_pids
 from kvrelay_worker.ranks.node import fork_ranks
+from kvrelay_worker.server.probes import Health
 from kvrelay_worker.spans import SequenceSpans
 from kvrelay_worker.worker import Worker
 

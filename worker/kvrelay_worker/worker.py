@@ -28,12 +28,12 @@ from kvrelay_worker.grammar import Grammars
 from kvrelay_worker.identity import fingerprint_of, pairing_settings
 from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepLoop
-from kvrelay_worker.metrics import export_status
 from kvrelay_worker.monitor import Monitor
-from kvrelay_worker.probes import Health, Phase
 from kvrelay_worker.ranks.leader import Leader
-from kvrelay_worker.servicer import SERVICE_NAME, WorkerServicer
-from kvrelay_worker.sessions import Sessions
+from kvrelay_worker.server.metrics import export_status
+from kvrelay_worker.server.probes import Health, Phase
+from kvrelay_worker.server.servicer import SERVICE_NAME, WorkerServicer
+from kvrelay_worker.server.streams import Sessions
 from kvrelay_worker.spans import SequenceSpans
 from kvrelay_worker.step_counts import StepCounts
 from kvrelay_worker.tiers import Tiers

@@ -49,7 +49,7 @@ def run_router(settings: Settings) -> None:
 
 
 def run_worker(role: str, settings: Settings) -> None:
-    from kvrelay_worker.probes import Health, serve_probes
+    from kvrelay_worker.server.probes import Health, serve_probes
 
     _let_sigterm_end_start_up()
     check_perimeter(settings)

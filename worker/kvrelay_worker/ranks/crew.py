@@ -15,13 +15,13 @@ import uvloop
 from kvrelay_core.config import WorkerConfig
 from kvrelay_engine.parallel.seat import Seat
 from kvrelay_worker.monitor import FATAL_STALL_S
-from kvrelay_worker.probes import Health
 from kvrelay_worker.ranks import messages
 from kvrelay_worker.ranks.board import SharedBoard
 from kvrelay_worker.ranks.link import Link
 from kvrelay_worker.ranks.messages import Abort, Announce, Heartbeat, Message, Post, Stop
 from kvrelay_worker.ranks.node import Process
 from kvrelay_worker.ranks.rendezvous import admit_ranks, join_rank_0
+from kvrelay_worker.server.probes import Health
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from kvrelay_engine.engine import Engine
 from kvrelay_kv_transfer import follow
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
-from kvrelay_worker.probes import Health
 from kvrelay_worker.ranks.crew import Crew
 from kvrelay_worker.ranks.executor import report
 from kvrelay_worker.ranks.leader import HUB_PORT
 from kvrelay_worker.ranks.messages import Announce, Drain, Forward, Message, Sample, Stop
+from kvrelay_worker.server.probes import Health
 
 _BEAT_S = 1.0
 

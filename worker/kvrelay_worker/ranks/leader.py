@@ -8,10 +8,10 @@ from kvrelay_core.config import WorkerConfig
 from kvrelay_engine.executor import Executor
 from kvrelay_engine.parallel.seat import Seat
 from kvrelay_kv_transfer import RankHub
-from kvrelay_worker.probes import Phase
 from kvrelay_worker.ranks.crew import Crew
 from kvrelay_worker.ranks.executor import ReplicaExecutor, ranks_of
 from kvrelay_worker.ranks.messages import Announce, Drain, Message, StepEnded
+from kvrelay_worker.server.probes import Phase
 
 HUB_PORT = "the connector's port"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvrelay_core.plan import Plan, StepResult
 from kvrelay_engine.sampling import GrammarMasks
-from kvrelay_worker.probes import Phase
+from kvrelay_worker.server.probes import Phase
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):

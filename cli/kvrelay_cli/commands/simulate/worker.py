@@ -20,7 +20,7 @@ from kvrelay_router.fleet.link import Loss
 from kvrelay_router.fleet.worker import Outbox, Worker
 from kvrelay_rpc.wire import decode_continuation
 from kvrelay_worker.cache_reports import CacheReporter
-from kvrelay_worker.sessions import RouterSession, Sessions
+from kvrelay_worker.server.streams import RouterSession, Sessions
 from kvrelay_worker.status import status_of
 
 _ROUTER = "router"

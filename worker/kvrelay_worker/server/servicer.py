@@ -12,7 +12,7 @@ from kvrelay_core.request import EndReason
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import GOAL_FROM_WIRE, decode_continuation
 from kvrelay_worker.intake import Intake
-from kvrelay_worker.sessions import RouterSession, Sessions
+from kvrelay_worker.server.streams import RouterSession, Sessions
 
 logger = logging.getLogger(__name__)
 
