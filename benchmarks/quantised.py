@@ -20,7 +20,7 @@ from step_time import Case, plans_for, seconds_per_step
 from torch import Tensor
 
 from kvrelay_core.config import EngineConfig, ModelSource
-from kvrelay_engine.engine import Engine, start_engine
+from kvrelay_engine.startup import Engine, start_engine
 
 HIDDEN, INNER, KV, VOCAB, NUM_LAYERS, GROUP = 4096, 12288, 1024, 151936, 36, 128
 CONFIG = {

@@ -90,7 +90,7 @@ def step_ms(engine, batch, decode_tokens):
 
 
 def start_engines(folder, setting, pool_bytes):
-    from kvrelay_engine.engine import start_engine
+    from kvrelay_engine.startup import start_engine
 
     source, settings = (
         ModelSource(str(folder), folder, ""),

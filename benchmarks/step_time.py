@@ -20,10 +20,10 @@ from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.keys import pages_for
 from kvrelay_core.plan import Admission, Chunk, Plan, TableUpdate
 from kvrelay_core.request import SamplingParams
-from kvrelay_engine.engine import Engine, start_engine
+from kvrelay_engine.layers.self_attention import read_heads
 from kvrelay_engine.models import Architecture, read_architecture
-from kvrelay_engine.models.sublayers.self_attention import read_heads
-from kvrelay_engine.step_inputs import MAX_STEPS_IN_FLIGHT
+from kvrelay_engine.runner.inputs import MAX_STEPS_IN_FLIGHT
+from kvrelay_engine.startup import Engine, start_engine
 
 NUM_STEPS = 12
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.plan import Plan
-from kvrelay_engine.copier import Copier
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.models import CacheSpec
+from kvrelay_engine.runner.copier import Copier
 
 
 class CacheMemory:

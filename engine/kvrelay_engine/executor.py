@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from kvrelay_core.plan import Plan, StepResult
-from kvrelay_engine.runner import LaunchedStep, Runner
+from kvrelay_engine.runner.model_runner import LaunchedStep, Runner
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_engine.timeline import Timeline
 

@@ -10,7 +10,7 @@ from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.plan import Plan, StepShape
 from kvrelay_core.request import SamplingParams
-from kvrelay_engine.engine import start_engine
+from kvrelay_engine.startup import start_engine
 from tests.support.bare_engine import BareEngine
 from tests.support.checkpoints import random_prompt, write_checkpoint
 

@@ -4,14 +4,14 @@ import torch
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.request import SamplingParams
 from kvrelay_engine.cache_memory import CacheMemory
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.executor import CpuExecutor
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.models import load_model, read_architecture
-from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_engine.pool_memory import plan_layout
-from kvrelay_engine.runner import Runner
-from kvrelay_engine.shapes import Padding
+from kvrelay_engine.runner.model_runner import Runner
+from kvrelay_engine.runner.shapes import Padding
 from kvrelay_kernels.mode import KernelMode
 from tests.support.bare_engine import BareEngine
 from tests.support.checkpoints import random_prompt

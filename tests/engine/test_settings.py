@@ -5,9 +5,9 @@ from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.plan import StepShape
 from kvrelay_engine import hardware
-from kvrelay_engine.engine import start_engine
 from kvrelay_engine.limits import Limits
-from kvrelay_engine.shapes import Padding
+from kvrelay_engine.runner.shapes import Padding
+from kvrelay_engine.startup import start_engine
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no usable GPU")
 

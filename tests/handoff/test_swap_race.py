@@ -12,7 +12,7 @@ from kvrelay_core.request import Continuation, EndReason, SamplingParams
 from kvrelay_core.scheduler import Scheduler
 from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_decode.policy import DecodePolicy
-from kvrelay_engine.engine import start_engine
+from kvrelay_engine.startup import start_engine
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_kv_transfer.memory.mover import CpuMover
 from kvrelay_rpc.credentials import ClusterCredentials

@@ -12,9 +12,9 @@ from kvrelay_core.plan import Admission, Chunk, Plan, StepShape, TableUpdate
 from kvrelay_core.request import SamplingParams
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
+from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.sampling import Sampler
 from kvrelay_engine.speculation import Computed, NgramDrafter, Speculator
-from kvrelay_engine.step_inputs import StepInputs
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.sampling.tables import NO_DRAFT, NO_TOKEN
 from tests.support.sampling import admission, masks_of, random_logits, sampler_for, step

@@ -7,7 +7,7 @@ from kvrelay_core.plan import Admission, Chunk, Plan, StepShape, TableUpdate
 from kvrelay_core.request import SamplingParams
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
-from kvrelay_engine.step_inputs import StepInputs
+from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_kernels.mode import KernelMode
 from tests.support.triton_targets import compile_for_cards
 

@@ -7,10 +7,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.models import read_architecture
 from kvrelay_engine.models.families.llama import FAMILIES
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_engine.weights import WeightLoader
 from kvrelay_kernels.mode import KernelMode
 

@@ -8,9 +8,9 @@ import torch
 import yaml
 
 from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_engine.distributed.fit import check_layout
+from kvrelay_engine.distributed.mesh import connect_mesh
 from kvrelay_engine.models import load_model, read_architecture
-from kvrelay_engine.parallel.fit import check_layout
-from kvrelay_engine.parallel.mesh import connect_mesh
 from kvrelay_engine.weights import loader
 from kvrelay_kernels.mode import KernelMode
 from tests.support.published import PUBLISHED, write_hollow

@@ -4,8 +4,8 @@ import pytest
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.distributed.fit import check_layout
 from kvrelay_engine.models import read_architecture
-from kvrelay_engine.parallel.fit import check_layout
 
 
 @pytest.mark.parametrize(

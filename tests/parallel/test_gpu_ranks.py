@@ -10,7 +10,7 @@ import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.request import SamplingParams
-from kvrelay_engine.engine import start_engine
+from kvrelay_engine.startup import start_engine
 from tests.handoff.deployment import Stream, fresh_prompt
 from tests.support.bare_engine import BareEngine
 from tests.support.ranks import Nodes, counted, sharing_a_card

@@ -123,7 +123,7 @@ _RANK_2_REFUSES_WHILE_THE_OTHERS_LOAD = """
 import threading
 from kvrelay_cli.main import main
 from kvrelay_core.errors import StartupError
-from kvrelay_engine import engine
+from kvrelay_engine import startup as engine
 
 def load_model(*_, mesh, **__):
     if mesh.world.rank == 2:

@@ -23,7 +23,7 @@ def misbehave(seeds):
 
 if __name__ == "__main__":
     from kvrelay_cli.main import main
-    from kvrelay_engine.runner import Runner
+    from kvrelay_engine.runner.model_runner import Runner
 
     forward = Runner.forward
 

@@ -8,7 +8,7 @@ import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.request import SamplingParams
-from kvrelay_engine.engine import start_engine
+from kvrelay_engine.startup import start_engine
 from tests.engine.test_gpu import error_ratio
 from tests.speculation.rig import MTP, NGRAM
 from tests.support.bare_engine import BareEngine

@@ -9,7 +9,7 @@ from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.plan import Plan
 from kvrelay_core.request import SamplingParams
-from kvrelay_engine.engine import start_engine
+from kvrelay_engine.startup import start_engine
 from tests.speculation.rig import MTP, Rig
 from tests.support.checkpoints import random_prompt
 from tests.support.meshes import on_ranks

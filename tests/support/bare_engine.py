@@ -9,7 +9,7 @@ from kvrelay_core.request import Continuation
 from kvrelay_core.scheduler import Scheduler
 from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_decode.policy import DecodePolicy
-from kvrelay_engine.step_inputs import MAX_STEPS_IN_FLIGHT
+from kvrelay_engine.runner.inputs import MAX_STEPS_IN_FLIGHT
 from kvrelay_prefill.policy import PrefillPolicy
 
 

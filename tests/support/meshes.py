@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from kvrelay_core.config import EngineConfig
-from kvrelay_engine.parallel.mesh import connect_mesh
+from kvrelay_engine.distributed.mesh import connect_mesh
 
 
 def on_ranks(work, **layout):

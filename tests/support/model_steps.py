@@ -5,8 +5,8 @@ from itertools import accumulate
 import torch
 
 from kvrelay_core.config import ModelSource
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.models import load_model, read_architecture
-from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_kernels.batch import Batch, ChunkSpan
 from kvrelay_kernels.mode import KernelMode
 

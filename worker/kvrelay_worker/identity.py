@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 
 from kvrelay_core.config import EngineConfig, ModelSource
-from kvrelay_engine.engine import Engine
+from kvrelay_engine.startup import Engine
 
 
 def pairing_settings(engine: Engine, config: EngineConfig) -> dict[str, str]:

@@ -13,8 +13,8 @@ import torch
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.policy import LanePolicy
-from kvrelay_engine.engine import start_engine
-from kvrelay_engine.parallel.seat import Seat
+from kvrelay_engine.distributed.seat import Seat
+from kvrelay_engine.startup import start_engine
 from kvrelay_kv_transfer import memory_limit_bytes
 from kvrelay_rpc.process import open_tracer, run_process
 from kvrelay_worker.ranks.crew import Crew

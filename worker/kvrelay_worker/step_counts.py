@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kvrelay_core.plan import Plan
-from kvrelay_engine.shapes import Padding
+from kvrelay_engine.runner.shapes import Padding
 
 
 class StepCounts:

@@ -15,7 +15,7 @@ from kvrelay_core.policy import LanePolicy
 from kvrelay_core.replicas import Replicas
 from kvrelay_core.scheduler import Scheduler
 from kvrelay_core.scheduler_config import SchedulerConfig
-from kvrelay_engine.engine import Engine
+from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server

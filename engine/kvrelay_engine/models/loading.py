@@ -6,11 +6,11 @@ import torch
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.models.architecture import Architecture
 from kvrelay_engine.models.decoder import Decoder
 from kvrelay_engine.models.interface import Model
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_engine.weights import WeightLoader
 from kvrelay_kernels.mode import KernelMode
 

@@ -7,9 +7,9 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.models.caches import Caches
 from kvrelay_engine.models.interface import Pass, Recurrence
-from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_engine.weights import Piece, Projection, WeightLoader
 from kvrelay_engine.weights.matrices import Matrices
 from kvrelay_engine.weights.scheme import Scheme

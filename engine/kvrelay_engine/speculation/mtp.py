@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.plan import Admission, StepShape
-from kvrelay_engine.graphs import Graphs, Launches
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.models.interface import Predictor
+from kvrelay_engine.runner.cuda_graphs import Graphs, Launches
+from kvrelay_engine.runner.inputs import StepInputs
+from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.sampling import Sampler
-from kvrelay_engine.shapes import Padding
 from kvrelay_engine.speculation.drafter import Computed
-from kvrelay_engine.step_inputs import StepInputs
 from kvrelay_kernels.batch import Batch, ChunkSpan
 
 

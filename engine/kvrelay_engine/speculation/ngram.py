@@ -6,11 +6,11 @@ import numpy as np
 from torch import Tensor
 
 from kvrelay_core.plan import Admission, StepShape
-from kvrelay_engine.graphs import Launches
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
+from kvrelay_engine.runner.cuda_graphs import Launches
+from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.speculation.drafter import Computed
-from kvrelay_engine.step_inputs import StepInputs
 from kvrelay_kernels import speculation
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from kvrelay_core.plan import Admission
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
+from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.speculation.drafter import Computed, Drafter
-from kvrelay_engine.step_inputs import StepInputs
 from kvrelay_kernels import speculation
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.sampling.tables import NO_DRAFT

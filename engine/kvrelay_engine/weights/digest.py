@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import xxhash
 
-from kvrelay_engine.parallel.group import Group
+from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.weights.checkpoint import StoredTensor
 
 CHUNK_BYTES = 8 << 20  # part of the digest's definition

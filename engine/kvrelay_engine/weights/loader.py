@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.parallel.group import Group
+from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.weights.checkpoint import DTYPE_NAMES, StoredTensor, list_tensors
 from kvrelay_engine.weights.pieces import Piece
 from kvrelay_engine.weights.reading import read_piece

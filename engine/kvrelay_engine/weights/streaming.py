@@ -12,7 +12,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from kvrelay_engine.parallel.group import Group
+from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.weights.checkpoint import StoredTensor
 from kvrelay_engine.weights.digest import CHUNK_BYTES, Chunk, DigestShare, chunks_of
 from kvrelay_engine.weights.pieces import Piece

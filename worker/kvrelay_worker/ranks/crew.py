@@ -13,7 +13,7 @@ from typing import NoReturn
 import uvloop
 
 from kvrelay_core.config import WorkerConfig
-from kvrelay_engine.parallel.seat import Seat
+from kvrelay_engine.distributed.seat import Seat
 from kvrelay_worker.monitor import FATAL_STALL_S
 from kvrelay_worker.ranks import messages
 from kvrelay_worker.ranks.board import SharedBoard

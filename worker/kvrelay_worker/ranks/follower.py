@@ -6,7 +6,7 @@ from collections import deque
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.plan import StepResult
-from kvrelay_engine.engine import Engine
+from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import follow
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials

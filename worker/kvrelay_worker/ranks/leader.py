@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 
 from kvrelay_core.config import WorkerConfig
+from kvrelay_engine.distributed.seat import Seat
 from kvrelay_engine.executor import Executor
-from kvrelay_engine.parallel.seat import Seat
 from kvrelay_kv_transfer import RankHub
 from kvrelay_worker.ranks.crew import Crew
 from kvrelay_worker.ranks.executor import ReplicaExecutor, ranks_of

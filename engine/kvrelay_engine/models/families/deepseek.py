@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from kvrelay_engine.layers.experts import Experts
+from kvrelay_engine.layers.experts_options import read_deepseek_experts
+from kvrelay_engine.layers.feed_forward import FeedForward
+from kvrelay_engine.layers.indexer import IndexerOptions
+from kvrelay_engine.layers.latent_attention import LatentAttention, LatentOptions
 from kvrelay_engine.models.architecture import Architecture, MtpNames, read_common
 from kvrelay_engine.models.config_file import Config
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.sublayers.experts import Experts
-from kvrelay_engine.models.sublayers.experts_options import read_deepseek_experts
-from kvrelay_engine.models.sublayers.feed_forward import FeedForward
-from kvrelay_engine.models.sublayers.indexer import IndexerOptions
-from kvrelay_engine.models.sublayers.latent_attention import LatentAttention, LatentOptions
 
 
 def _read(config: Config, *, sparse: bool) -> Architecture:

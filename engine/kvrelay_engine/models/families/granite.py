@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kvrelay_engine.layers.experts import Experts
+from kvrelay_engine.layers.experts_options import ExpertOptions, read_routing
+from kvrelay_engine.layers.self_attention import SelfAttention, read_heads
 from kvrelay_engine.models.architecture import Architecture, read_common
 from kvrelay_engine.models.config_file import Config
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.sublayers.experts import Experts
-from kvrelay_engine.models.sublayers.experts_options import ExpertOptions, read_routing
-from kvrelay_engine.models.sublayers.self_attention import SelfAttention, read_heads
 
 _MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 

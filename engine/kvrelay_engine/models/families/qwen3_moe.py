@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kvrelay_engine.layers.experts import Experts
+from kvrelay_engine.layers.experts_options import qwen_layer_has_experts, read_qwen_experts
+from kvrelay_engine.layers.feed_forward import FeedForward
+from kvrelay_engine.layers.self_attention import SelfAttention, read_heads
 from kvrelay_engine.models.architecture import Architecture, read_common
 from kvrelay_engine.models.config_file import Config
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.sublayers.experts import Experts
-from kvrelay_engine.models.sublayers.experts_options import qwen_layer_has_experts, read_qwen_experts
-from kvrelay_engine.models.sublayers.feed_forward import FeedForward
-from kvrelay_engine.models.sublayers.self_attention import SelfAttention, read_heads
 
 
 def _read(config: Config) -> Architecture:

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from kvrelay_engine.layers.delta_net import DeltaNet
+from kvrelay_engine.layers.delta_net_weights import read_delta_options
+from kvrelay_engine.layers.experts import Experts
+from kvrelay_engine.layers.experts_options import qwen_layer_has_experts, read_qwen_experts
+from kvrelay_engine.layers.feed_forward import FeedForward
+from kvrelay_engine.layers.self_attention import SelfAttention, read_heads
 from kvrelay_engine.models.architecture import Architecture, MtpNames, read_common
 from kvrelay_engine.models.config_file import Config
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.sublayers.delta_net import DeltaNet
-from kvrelay_engine.models.sublayers.delta_net_weights import read_delta_options
-from kvrelay_engine.models.sublayers.experts import Experts
-from kvrelay_engine.models.sublayers.experts_options import qwen_layer_has_experts, read_qwen_experts
-from kvrelay_engine.models.sublayers.feed_forward import FeedForward
-from kvrelay_engine.models.sublayers.self_attention import SelfAttention, read_heads
 
 _MTP = MtpNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 

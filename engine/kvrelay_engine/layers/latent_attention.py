@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvrelay_engine.distributed.context import gather_heads, local_lengths, local_slots, merge_heads
+from kvrelay_engine.layers.indexer import Indexer, IndexerOptions
+from kvrelay_engine.layers.self_attention import CACHE_SCALES
 from kvrelay_engine.models.architecture import Architecture
 from kvrelay_engine.models.caches import Entry
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.sublayers.indexer import Indexer, IndexerOptions
-from kvrelay_engine.models.sublayers.self_attention import CACHE_SCALES
-from kvrelay_engine.parallel.context import gather_heads, local_lengths, local_slots, merge_heads
 from kvrelay_engine.weights import Projection, features
 from kvrelay_kernels import latent
 from kvrelay_kernels.batch import Batch

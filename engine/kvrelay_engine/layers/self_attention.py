@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.distributed.context import gather_heads, local_slots, merge_heads
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.models.architecture import Architecture
 from kvrelay_engine.models.caches import Entry
 from kvrelay_engine.models.config_file import Config
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.parallel.context import gather_heads, local_slots, merge_heads
-from kvrelay_engine.parallel.mesh import Mesh
 from kvrelay_engine.weights import Projection, features
 from kvrelay_kernels.attention import AttentionShape
 from kvrelay_kernels.fp8 import FP8

@@ -13,17 +13,17 @@ from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.layout import CacheLayout
 from kvrelay_engine.cache_memory import CacheMemory
+from kvrelay_engine.distributed import agreement
+from kvrelay_engine.distributed.backends import open_mesh
+from kvrelay_engine.distributed.fit import check_layout
+from kvrelay_engine.distributed.seat import Seat
 from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
 from kvrelay_engine.hardware import Hardware, choose_hardware
 from kvrelay_engine.limits import Limits, choose_limits
 from kvrelay_engine.models import Architecture, load_model, read_architecture
-from kvrelay_engine.parallel import agreement
-from kvrelay_engine.parallel.backends import open_mesh
-from kvrelay_engine.parallel.fit import check_layout
-from kvrelay_engine.parallel.seat import Seat
 from kvrelay_engine.pool_memory import fit_rows, plan_layout
-from kvrelay_engine.runner import Runner
-from kvrelay_engine.shapes import Padding
+from kvrelay_engine.runner.model_runner import Runner
+from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.timeline import Timeline
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def start_engine(
     logger.info("The KV cache holds %s tokens (%.2f GiB)", f"{layout.capacity_tokens:,}", size_bytes / 2**30)
     seat.wait_for_all("pools")
     if padding is not None:
-        from kvrelay_engine.warm_up import capture_graphs
+        from kvrelay_engine.runner.warm_up import capture_graphs
 
         with _stage(f"Capturing {len(padding.shapes)} CUDA graphs"):
             capture_graphs(runner, padding.shapes)
@@ -114,7 +114,7 @@ def start_engine(
 
 def _warm_up(runner: Runner, limits: Limits, hardware: Hardware, seat: Seat) -> float:
     """Returns the seconds that a token takes in a full step."""
-    from kvrelay_engine.warm_up import compile_kernels, run_largest_step  # these need Triton
+    from kvrelay_engine.runner.warm_up import compile_kernels, run_largest_step  # these need Triton
 
     runner.memory = CacheMemory(runner.model.cache_specs, 2, 1, limits, hardware)
     token_counts = agreement.agree_on_token_counts(seat, runner.model.variant_token_counts)

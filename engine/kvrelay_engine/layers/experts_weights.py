@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from kvrelay_engine.layers.experts_options import ExpertOptions
+from kvrelay_engine.layers.feed_forward import swiglu_projections
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.sublayers.experts_options import ExpertOptions
-from kvrelay_engine.models.sublayers.feed_forward import swiglu_projections
 from kvrelay_engine.weights import Piece, Projection
 from kvrelay_kernels.experts import ExpertWeights, Router, Routing
 

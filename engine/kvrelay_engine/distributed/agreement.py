@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.layout import CacheLayout
+from kvrelay_engine.distributed.seat import Seat
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
-from kvrelay_engine.parallel.seat import Seat
 
 
 def require_same_hardware(seat: Seat, hardware: Hardware, limits: Limits) -> None:

@@ -8,9 +8,9 @@ import torch
 
 from kvrelay_core.keys import pages_for
 from kvrelay_core.plan import Chunk, Plan, StepShape
-from kvrelay_engine.copier import Copier
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
+from kvrelay_engine.runner.copier import Copier
 from kvrelay_kernels import step
 from kvrelay_kernels.batch import Batch, ChunkSpan
 

@@ -8,9 +8,9 @@ import torch
 from torch._C import _distributed_c10d as dist  # the backends themselves, without torch's global registry
 
 from kvrelay_core.config import EngineConfig
+from kvrelay_engine.distributed.mesh import Mesh, connect_mesh
+from kvrelay_engine.distributed.seat import Board, Seat
 from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.parallel.mesh import Mesh, connect_mesh
-from kvrelay_engine.parallel.seat import Board, Seat
 
 # The worker finds a lost rank by its heartbeat. A collective cannot tell one from a long step.
 _NO_TIMEOUT = timedelta(days=7)

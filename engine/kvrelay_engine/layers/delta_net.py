@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kvrelay_engine.layers.delta_net_weights import DeltaOptions, Projections, claim_delta_weights
 from kvrelay_engine.models.architecture import Architecture
 from kvrelay_engine.models.caches import Entry
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.sublayers.delta_net_weights import DeltaOptions, Projections, claim_delta_weights
 from kvrelay_engine.weights import Projection, features
 from kvrelay_kernels import delta
 from kvrelay_kernels.delta import Drafts, Memory

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvrelay_engine.distributed.experts import combine, dispatch
+from kvrelay_engine.layers.experts_options import ExpertOptions
+from kvrelay_engine.layers.experts_weights import claim_experts, claim_router
+from kvrelay_engine.layers.feed_forward import swiglu_linears
 from kvrelay_engine.models.architecture import Architecture
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.sublayers.experts_options import ExpertOptions
-from kvrelay_engine.models.sublayers.experts_weights import claim_experts, claim_router
-from kvrelay_engine.models.sublayers.feed_forward import swiglu_linears
-from kvrelay_engine.parallel.experts import combine, dispatch
 from kvrelay_engine.weights import Projection
 from kvrelay_kernels import experts
 from kvrelay_kernels.experts import Choices

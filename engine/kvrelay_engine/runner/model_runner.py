@@ -10,15 +10,15 @@ from torch import Tensor
 from kvrelay_core.config import Speculation
 from kvrelay_core.plan import Chunk, Plan, StepResult, StepShape
 from kvrelay_engine.cache_memory import CacheMemory
-from kvrelay_engine.graphs import Graphs, Launches
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.models import Architecture, Model
-from kvrelay_engine.parallel.mesh import Mesh
+from kvrelay_engine.runner.cuda_graphs import Graphs, Launches
+from kvrelay_engine.runner.inputs import StepInputs
+from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.sampling import GrammarMasks, Sampled, Sampler, Scored
-from kvrelay_engine.shapes import Padding
 from kvrelay_engine.speculation import Computed, Drafter, MtpDrafter, NgramDrafter, Speculator
-from kvrelay_engine.step_inputs import StepInputs
 from kvrelay_kernels.batch import ChunkSpan
 from kvrelay_kernels.sampling.tables import NO_DRAFT
 

@@ -8,7 +8,7 @@ import torch
 from kvrelay_core.plan import StepShape
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
-from kvrelay_engine.runner import SCORED_TOKENS_AT_ONCE, Runner
+from kvrelay_engine.runner.model_runner import SCORED_TOKENS_AT_ONCE, Runner
 from kvrelay_engine.speculation import Computed
 from kvrelay_kernels.launch import build_launchers, compile_only
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvrelay_engine.parallel.group import Group
+from kvrelay_engine.distributed.group import Group
 from kvrelay_kernels.attention import AttentionKernels
 
 

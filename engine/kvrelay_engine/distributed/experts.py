@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_engine.parallel.mesh import Mesh
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_kernels.experts import Choices
 from kvrelay_kernels.experts.interface import NO_EXPERT
 

@@ -9,7 +9,7 @@ import torch
 
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.parallel.group import Group
+from kvrelay_engine.distributed.group import Group
 
 # Makes a torch.distributed backend from a group's name, this rank's number in it, and its size.
 Connect = Callable[[str, int, int], Any]
