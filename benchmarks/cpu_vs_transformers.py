@@ -13,9 +13,9 @@ import time
 
 import torch
 
-from tests.support.oracle import Oracle
-from tests.support.servers import serve
-from tests.support.traffic import at_once
+from testing.oracle import Oracle
+from testing.servers import serve
+from testing.traffic import at_once
 
 
 def main():

@@ -16,7 +16,7 @@ import torch
 from benchmarks.layers import capture, median_times_us, normal
 from kvrelay_kernels.delta import select
 from kvrelay_kernels.mode import KernelMode
-from tests.support.delta_steps import DeltaShape, DeltaStep
+from testing.delta_steps import DeltaShape, DeltaStep
 
 QWEN3_NEXT = DeltaShape()
 STATE_BYTES = 4 * QWEN3_NEXT.num_key_heads * QWEN3_NEXT.group * QWEN3_NEXT.key_dim * QWEN3_NEXT.value_dim

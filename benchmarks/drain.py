@@ -20,7 +20,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.servers import Cluster, wait_until
+from testing.servers import Cluster, wait_until
 
 WAYS = ("drain", "replay", "warm replay")
 SETTLED_CHUNKS = 16

@@ -6,9 +6,9 @@ Run it from the repository's root, on a GPU: python -m benchmarks.hand_off MODEL
 import argparse
 import statistics
 
-from tests.kv_transfer.workers import MeteredWorker, gaps_s, transport_flags, warm_up
-from tests.support.checkpoints import random_prompt
-from tests.support.servers import Cluster
+from testing.checkpoints import random_prompt
+from testing.metered_workers import MeteredWorker, gaps_s, transport_flags, warm_up
+from testing.servers import Cluster
 
 NUM_PROMPT_TOKENS = 4096
 # After three pulls of a size, a worker may find that it computes a small model's KV faster.

@@ -16,7 +16,7 @@ from functools import partial
 import torch
 
 from kvrelay_kernels.small_copy import copy_words
-from tests.kv_transfer.nodes import Node, Remote, make_keys, qwen3_8b_layout
+from testing.kv_nodes import Node, Remote, make_keys, qwen3_8b_layout
 
 NUM_PAGES = 128  # an 8k-token prompt
 LAYOUT = qwen3_8b_layout(2 * NUM_PAGES)

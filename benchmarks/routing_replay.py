@@ -18,7 +18,7 @@ from pathlib import Path
 from kvrelay_cli.commands.bench import loads
 from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE
 from kvrelay_cli.commands.simulate.trace import arrivals_of, pooled_hit_rate
-from tests.support.servers import Cluster
+from testing.servers import Cluster
 
 POLICIES = ("round-robin", "least-loaded", "cost")
 ROLES = ("prefill", "prefill", "prefill", "prefill", "decode")

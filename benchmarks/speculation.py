@@ -19,7 +19,7 @@ from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.keys import pages_for
 from kvrelay_core.plan import Admission, Plan, TableUpdate
 from kvrelay_core.request import SamplingParams
-from tests.support.servers import serve
+from testing.servers import serve
 
 TEXT = (
     "The lighthouse at Karn Point was built in 1864 from granite that was shipped along the coast. Its first "

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.triton_interpreter import interpret_kernels_without_a_gpu
+from testing.checkpoints import write_checkpoint
+from testing.triton_interpreter import interpret_kernels_without_a_gpu
 
 interpret_kernels_without_a_gpu()  # here, because collecting any area's tests may import Triton
 
@@ -55,7 +55,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle():
     """`oracle(folder)` is transformers' model for that checkpoint, loaded once."""
-    from tests.support.oracle import Oracle
+    from testing.oracle import Oracle
 
     return functools.cache(Oracle)
 

@@ -12,7 +12,7 @@ import pytest
 from kvrelay_cli.commands.bench import loads
 from kvrelay_cli.commands.bench.results import Sample, Slo, summarise
 from kvrelay_core.errors import StartupError
-from tests.support.servers import KVRELAY, clean_environment
+from testing.servers import KVRELAY, clean_environment
 
 FIRST_TOKEN_S = 0.05
 

@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +12,7 @@ from kvrelay_cli.options import values
 from kvrelay_cli.options.foreign_flags import REFUSALS
 from kvrelay_cli.options.table import OPTIONS, PARALLEL_FLAGS
 from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, WorkerConfig
+from testing import REPOSITORY
 
 
 @pytest.fixture
@@ -207,5 +207,5 @@ def test_options_and_config_fields_match():
 
 
 def test_every_option_is_documented():
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    page = (REPOSITORY / "docs/configuration.md").read_text()
     assert OPTIONS.keys() - set(re.findall(r"`(?:--)?(?:no-)?([a-z-]+)", page)) == set()

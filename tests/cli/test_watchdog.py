@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay_cli.supervisor import watchdog
 from kvrelay_worker.server.probes import NO_PROGRESS_S, Health, serve_probes
-from tests.support.servers import wait_until
+from testing.servers import wait_until
 
 
 @pytest.fixture

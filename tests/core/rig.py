@@ -9,8 +9,8 @@ from kvrelay_core.request import Continuation, Goal, SamplingParams
 from kvrelay_core.scheduler import Scheduler
 from kvrelay_core.scheduler_config import SchedulerConfig
 from kvrelay_prefill.policy import PrefillPolicy
-from tests.simulation.audit import Audit
-from tests.simulation.device import Device, undisturbed
+from tests.core.simulation.audit import Audit
+from tests.core.simulation.device import Device, undisturbed
 
 PAGE_SIZE = 4
 LEASE_S = 30.0

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tests.support.servers import serve
-from tests.support.traffic import LAYOUTS, PAGE_SIZE, undisturbed
+from testing.servers import serve
+from testing.traffic import LAYOUTS, PAGE_SIZE, undisturbed
 
 
 @pytest.fixture(scope="package", params=LAYOUTS)

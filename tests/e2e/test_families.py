@@ -10,14 +10,14 @@ import sys
 import pytest
 
 from kvrelay_engine.pool_memory import describe
+from testing.checkpoints import random_prompt
+from testing.model_steps import load
+from testing.oracle import TIE
+from testing.servers import PATIENCE_S, Cluster, Process
+from testing.traffic import PAGE_SIZE, counting, undisturbed
 from tests.e2e import faulty_decode
-from tests.handoff.deployment import PATIENT_ROUTER
-from tests.recovery.deployment import Deployment, gather
-from tests.support.checkpoints import random_prompt
-from tests.support.model_steps import load
-from tests.support.oracle import TIE
-from tests.support.servers import PATIENCE_S, Cluster, Process
-from tests.support.traffic import PAGE_SIZE, counting, undisturbed
+from tests.e2e.handoff.deployment import PATIENT_ROUTER
+from tests.e2e.recovery.deployment import Deployment, gather
 
 IN_CI = ["glm_moe_dsa", "qwen3_next"]
 OTHERS = ["qwen3_moe", "granitemoe", "deepseek_v3", "deepseek_v32", "qwen3_5_text", "qwen3_5", "qwen3_5_moe"]

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.servers import Cluster
-from tests.support.traffic import PAGE_SIZE
+from testing.servers import Cluster
+from testing.traffic import PAGE_SIZE
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BYTES_PER_TOKEN = 98_304
@@ -20,7 +20,7 @@ def pool(num_tokens):
 
 @pytest.mark.slow
 def test_streams_that_are_preempted_and_lose_their_worker_give_transformers_tokens():
-    from tests.support.oracle import Oracle
+    from testing.oracle import Oracle
 
     system = {"role": "system", "content": "Be thorough."}  # the default one holds today's date
     chats = [[system, {"role": "user", "content": f"Tell me about {topic}."}] for topic in TOPICS]

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from tests.support.checkpoints import MAX_POSITIONS, random_prompt
-from tests.support.traffic import PAGE_SIZE, counting
+from testing.checkpoints import MAX_POSITIONS, random_prompt
+from testing.traffic import PAGE_SIZE, counting
 
 
 def cached_tokens(reply):

@@ -3,14 +3,12 @@
 import subprocess
 import sys
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import random_prompt
-from tests.support.servers import serve
-
-CHECKOUT = Path(__file__).parents[2]
+from testing import REPOSITORY
+from testing.checkpoints import random_prompt
+from testing.servers import serve
 
 
 @pytest.mark.slow
@@ -22,9 +20,9 @@ def test_install(source, tmp_path, checkpoint, oracle, monkeypatch):
     def run(*command):
         subprocess.run(command, cwd=tmp_path, check=True)
 
-    requirement = f"git+{CHECKOUT.as_uri()}"
+    requirement = f"git+{REPOSITORY.as_uri()}"
     if source == "wheel":
-        run("git", "clone", "--quiet", CHECKOUT, "clone")
+        run("git", "clone", "--quiet", REPOSITORY, "clone")
         run(sys.executable, "-m", "build", "--outdir=dist", "clone")  # an sdist, then a wheel from it
         (requirement,) = (tmp_path / "dist").glob("*.whl")
     run(sys.executable, "-m", "venv", "venv")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.checkpoints import FAMILIES, random_prompt
-from tests.support.servers import serve
-from tests.support.traffic import LAYOUTS, assert_greedy_at_once, mixed_prompts, undisturbed
+from testing.checkpoints import FAMILIES, random_prompt
+from testing.servers import serve
+from testing.traffic import LAYOUTS, assert_greedy_at_once, mixed_prompts, undisturbed
 
 IN_CI = {("mistral", "colocated"), ("qwen2", "split")}
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from tests.support.checkpoints import random_prompt
-from tests.support.traffic import at_once
+from testing.checkpoints import random_prompt
+from testing.traffic import at_once
 
 stats = pytest.importorskip("scipy.stats")
 

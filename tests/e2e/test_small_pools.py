@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tests.support.checkpoints import random_prompt
-from tests.support.servers import Cluster, ipv6_loopback
-from tests.support.traffic import PAGE_SIZE, assert_greedy_at_once, counting, undisturbed
+from testing.checkpoints import random_prompt
+from testing.servers import Cluster, ipv6_loopback
+from testing.traffic import PAGE_SIZE, assert_greedy_at_once, counting, undisturbed
 
 BYTES_PER_TOKEN = 512  # of the tiny Llama in float32
 DECODE_POOL_TOKENS = 512

@@ -3,8 +3,8 @@
 import pytest
 
 import kvrelay
-from tests.support.servers import serve
-from tests.support.traffic import LAYOUTS, at_once, undisturbed
+from testing.servers import serve
+from testing.traffic import LAYOUTS, at_once, undisturbed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import random_prompt
-from tests.support.servers import KVRELAY, clean_environment, ipv6_loopback, serve, wait_until
+from testing.checkpoints import random_prompt
+from testing.servers import KVRELAY, clean_environment, ipv6_loopback, serve, wait_until
 
 psutil = pytest.importorskip("psutil")
 
@@ -94,7 +94,10 @@ def test_children_go_with_a_supervisor_that_is_still_starting(checkpoint, number
 
 @pytest.mark.slow
 def test_a_frozen_worker_is_replaced_and_its_stream_completes(checkpoint, oracle):
-    impatient = "from kvrelay_cli import main, watchdog; watchdog._PROBE_S = 2; main.main()"
+    impatient = (
+        "from kvrelay_cli import main; from kvrelay_cli.supervisor import watchdog; "
+        "watchdog._PROBE_S = 2; main.main()"
+    )
     folder, prompt = checkpoint(), random_prompt(30)
     flags = "--device=cpu", "--colocate", "--served-model-name", "tiny"
     with serve(folder, *flags, command=[sys.executable, "-c", impatient]) as server:

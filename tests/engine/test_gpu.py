@@ -8,7 +8,7 @@ import torch
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.request import SamplingParams
 from kvrelay_engine.startup import start_engine
-from tests.support.bare_engine import BareEngine
+from testing.bare_engine import BareEngine
 
 pytestmark = pytest.mark.gpu
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kvrelay_core.request import SamplingParams
+from testing.checkpoints import random_prompt
 from tests.engine.test_gpu import start
-from tests.support.checkpoints import random_prompt
 
 pytestmark = pytest.mark.gpu
 
@@ -51,7 +51,7 @@ def folder(request, tmp_path_factory):
 def test_logprobs_are_as_close_as_transformers_own(folder, monkeypatch):
     import triton
 
-    from tests.support.oracle import Oracle
+    from testing.oracle import Oracle
 
     engine, compiled = start(folder, **LIMITS), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiled.append(hook["repr"]))

@@ -5,11 +5,11 @@ import torch
 
 from kvrelay_core.request import SamplingParams
 from kvrelay_kernels.fp8 import FP8
+from testing.checkpoints import random_prompt
+from testing.model_steps import Steps, load
+from testing.quantised import quantise
 from tests.engine.test_gpu import start
 from tests.engine.test_quantised_gpu import write_wide
-from tests.support.checkpoints import random_prompt
-from tests.support.model_steps import Steps, load
-from tests.support.quantised import quantise
 
 pytestmark = pytest.mark.gpu
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from kvrelay_core.request import SamplingParams
+from testing.checkpoints import write_checkpoint
+from testing.oracle import Oracle
+from testing.quantised import quantise
 from tests.engine.test_gpu import error_ratio, start
-from tests.support.checkpoints import write_checkpoint
-from tests.support.oracle import Oracle
-from tests.support.quantised import quantise
 
 pytestmark = pytest.mark.gpu
 

@@ -11,8 +11,8 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.plan import Plan, StepShape
 from kvrelay_core.request import SamplingParams
 from kvrelay_engine.startup import start_engine
-from tests.support.bare_engine import BareEngine
-from tests.support.checkpoints import random_prompt, write_checkpoint
+from testing.bare_engine import BareEngine
+from testing.checkpoints import random_prompt, write_checkpoint
 
 SNAPSHOT_BYTES = 3 * 8 * (16 * 16 + 3 * 48) * 4  # of the tiny Qwen3-Next
 PUBLISHED = {

@@ -13,8 +13,8 @@ from kvrelay_engine.pool_memory import plan_layout
 from kvrelay_engine.runner.model_runner import Runner
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_kernels.mode import KernelMode
-from tests.support.bare_engine import BareEngine
-from tests.support.checkpoints import random_prompt
+from testing.bare_engine import BareEngine
+from testing.checkpoints import random_prompt
 
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # of the tiny llama
 

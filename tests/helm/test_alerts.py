@@ -1,12 +1,12 @@
-"""promtool on the alerts and the dashboard. tests/deploy checks their metrics against running pods."""
+"""promtool on the alerts and the dashboard. tests/helm/deploy checks their metrics against running pods."""
 
 import json
 import re
 
 import pytest
 
-from tests.support.kubernetes import CHART, run
-from tests.support.monitoring import alert_rules, dashboard_queries
+from testing.kubernetes import CHART, run
+from testing.monitoring import alert_rules, dashboard_queries
 
 pytestmark = pytest.mark.needs("helm", "promtool")
 

@@ -1,11 +1,11 @@
-"""The chart against a real API server, which checks every field. No pod runs here: see tests/deploy."""
+"""The chart against a real API server, which checks every field. No pod runs here: see tests/helm/deploy."""
 
 import base64
 
 import pytest
 
-from tests.support.kubernetes import EXAMPLES, RELEASE, TOOLS, CommandError, ControlPlane, render
-from tests.support.servers import wait_until
+from testing.kubernetes import EXAMPLES, RELEASE, TOOLS, CommandError, ControlPlane, render
+from testing.servers import wait_until
 
 pytestmark = pytest.mark.needs(*TOOLS)
 

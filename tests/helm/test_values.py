@@ -5,7 +5,7 @@ import typer
 
 from kvrelay_cli.main import app
 from kvrelay_cli.options.table import OPTIONS
-from tests.support.kubernetes import CHART, EXAMPLES, CommandError, render, run
+from testing.kubernetes import CHART, EXAMPLES, CommandError, render, run
 
 pytestmark = pytest.mark.needs("helm")
 

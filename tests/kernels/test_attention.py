@@ -7,7 +7,7 @@ import torch
 
 from kvrelay_kernels.attention import AttentionShape, select
 from kvrelay_kernels.mode import KernelMode
-from tests.support.attention_steps import Pool
+from testing.attention_steps import Pool
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 SMALL = AttentionShape(num_heads=4, num_kv_heads=1, head_dim=64, page_size=64, dtype=torch.float16)

@@ -10,8 +10,8 @@ import torch
 from kvrelay_kernels import layers
 from kvrelay_kernels.attention import AttentionShape, select
 from kvrelay_kernels.mode import KernelMode
-from tests.support.attention_steps import Pool
-from tests.support.triton_targets import CARDS, compile_for_cards
+from testing.attention_steps import Pool
+from testing.triton_targets import CARDS, compile_for_cards
 
 USUAL = AttentionShape(num_heads=32, num_kv_heads=8, head_dim=128, page_size=64, dtype=torch.bfloat16)
 MODES = (KernelMode.FAST, KernelMode.DETERMINISTIC)

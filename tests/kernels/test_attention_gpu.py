@@ -9,7 +9,7 @@ import torch
 from kvrelay_kernels.attention import AttentionShape, select
 from kvrelay_kernels.launch import compile_only
 from kvrelay_kernels.mode import KernelMode
-from tests.support.attention_steps import Pool
+from testing.attention_steps import Pool
 
 pytestmark = pytest.mark.gpu
 MODES = [KernelMode.FAST, KernelMode.DETERMINISTIC]

@@ -7,8 +7,8 @@ import torch
 
 from kvrelay_kernels.attention import AttentionShape, select
 from kvrelay_kernels.mode import KernelMode
+from testing.attention_steps import Pool
 from tests.kernels.test_attention import SMALL, TOLERANCES, check
-from tests.support.attention_steps import Pool
 
 QWEN3_NEXT = AttentionShape(num_heads=8, num_kv_heads=1, head_dim=256, page_size=64, dtype=torch.bfloat16)
 

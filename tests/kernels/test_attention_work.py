@@ -9,7 +9,7 @@ import torch
 
 from kvrelay_kernels.attention import AttentionShape, work
 from kvrelay_kernels.batch import Batch
-from tests.support.triton_targets import CARDS
+from testing.triton_targets import CARDS
 
 SHAPE = AttentionShape(num_heads=32, num_kv_heads=8, head_dim=128, page_size=64, dtype=torch.bfloat16)
 NO_WINDOW = 1 << 30

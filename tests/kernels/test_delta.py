@@ -3,8 +3,8 @@ import torch
 
 from kvrelay_kernels import delta
 from kvrelay_kernels.mode import KernelMode
-from tests.support.delta_steps import DeltaShape, DeltaStep
-from tests.support.triton_targets import compile_for_cards
+from testing.delta_steps import DeltaShape, DeltaStep
+from testing.triton_targets import compile_for_cards
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALL = DeltaShape(num_key_heads=2, group=2, key_dim=16, value_dim=32)

@@ -6,7 +6,7 @@ from kvrelay_kernels.experts.interface import NO_EXPERT
 from kvrelay_kernels.layers import Norm, Residual
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Quantised
-from tests.support.triton_targets import compile_for_cards
+from testing.triton_targets import compile_for_cards
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
 

@@ -13,7 +13,7 @@ from kvrelay_kernels.latent.reference import slots_of
 from kvrelay_kernels.layers import Norm
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.sparse.reference import pack_keys, unpack_keys
-from tests.support.triton_targets import CARDS, compile_for_cards
+from testing.triton_targets import CARDS, compile_for_cards
 
 BF16, F32 = torch.bfloat16, torch.float32
 REFERENCE, FAST = KernelMode.REFERENCE, KernelMode.FAST

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.launch import compile_only, launch
-from tests.support.triton_targets import compile_for_cards
+from testing.triton_targets import compile_for_cards
 
 
 @triton.jit

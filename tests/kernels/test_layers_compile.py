@@ -3,7 +3,7 @@ import torch
 
 from kvrelay_kernels.layers import Linear, Norm, Residual, Rotary, select
 from kvrelay_kernels.mode import KernelMode
-from tests.support.triton_targets import compile_for_cards, two_cards_then_the_rest
+from testing.triton_targets import compile_for_cards, two_cards_then_the_rest
 
 LARGE, SMALL = (4096, 12288), (576, 1536)  # hidden and intermediate sizes
 

@@ -6,7 +6,7 @@ from kvrelay_kernels.pages import Lent
 from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.pages.reference import ReferencePageKernels
 from kvrelay_kernels.small_copy import copy_words
-from tests.support.triton_targets import compile_for_cards
+from testing.triton_targets import compile_for_cards
 
 UNEQUAL = (8_448, 73_728)
 ODD = (4, 65_540, 1_028)  # not multiples of a vector, and one word more than two tiles

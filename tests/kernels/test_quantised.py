@@ -9,7 +9,7 @@ from kvrelay_kernels.layers import Linear, Norm, Residual, select
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.expansion import expand
-from tests.support.triton_targets import compile_for_cards
+from testing.triton_targets import compile_for_cards
 
 FAST, DETERMINISTIC = KernelMode.FAST, KernelMode.DETERMINISTIC
 RELATIVE_ERROR = {torch.float32: 5e-6, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}

@@ -11,8 +11,8 @@ import triton
 from kvrelay_engine.sampling import Sampler
 from kvrelay_kernels.launch import compile_only
 from kvrelay_kernels.mode import KernelMode
-from tests.support.sampling import admission, masks_of, random_logits, sampler_for, step
-from tests.support.triton_targets import compile_for_cards, two_cards_then_the_rest
+from testing.sampling import admission, masks_of, random_logits, sampler_for, step
+from testing.triton_targets import compile_for_cards, two_cards_then_the_rest
 
 # The interpreter warns of the infinities and NaNs that the kernels work with.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -17,8 +17,8 @@ from kvrelay_engine.sampling import Sampler
 from kvrelay_engine.speculation import Computed, NgramDrafter, Speculator
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.sampling.tables import NO_DRAFT, NO_TOKEN
-from tests.support.sampling import admission, masks_of, random_logits, sampler_for, step
-from tests.support.triton_targets import compile_for_cards
+from testing.sampling import admission, masks_of, random_logits, sampler_for, step
+from testing.triton_targets import compile_for_cards
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of infinities
 

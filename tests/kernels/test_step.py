@@ -9,7 +9,7 @@ from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_kernels.mode import KernelMode
-from tests.support.triton_targets import compile_for_cards
+from testing.triton_targets import compile_for_cards
 
 PAGE_SIZE = 16
 LIMITS = Limits(9000, max_num_seqs=7, max_step_tokens=1400, max_chunks=3, page_size=PAGE_SIZE)

@@ -14,7 +14,7 @@ def opened():
 @pytest.fixture
 def node(opened):
     """`node(**options)` starts a Node, on the GPU if there is one."""
-    from tests.kv_transfer.nodes import Node, wait_until
+    from testing.kv_nodes import Node, wait_until
 
     def start(*arguments, **options):
         device = "cuda" if torch.cuda.is_available() else "cpu"

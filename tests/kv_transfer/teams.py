@@ -13,7 +13,7 @@ import torch
 from kvrelay_core.layout import CacheGroup, CacheLayout
 from kvrelay_kv_transfer import RankHub, follow, open_connectors
 from kvrelay_rpc.addresses import join_address
-from tests.kv_transfer.nodes import Driver, make_pools, settle, slabs_of, split_options, wait_until
+from testing.kv_nodes import Driver, make_pools, settle, slabs_of, split_options, wait_until
 
 PAGE_SIZE, NUM_PAGES, NUM_SNAPSHOTS, NUM_LAYERS = 16, 12, 3, 6
 

@@ -9,7 +9,7 @@ import pytest
 from kvrelay_core.connector import Source
 from kvrelay_core.errors import StartupError
 from kvrelay_kv_transfer.tiers.disk_format import HEADER_BYTES
-from tests.kv_transfer.nodes import RECORD_BYTES, make_keys, make_snapshot_key, wait_until
+from testing.kv_nodes import RECORD_BYTES, make_keys, make_snapshot_key, wait_until
 
 DISK = Source.DISK
 FILE_BYTES = HEADER_BYTES + RECORD_BYTES

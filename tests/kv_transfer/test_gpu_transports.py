@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kvrelay_core.connector import Source
-from tests.kv_transfer.nodes import (
+from testing.kv_nodes import (
     Node,
     Remote,
     make_keys,

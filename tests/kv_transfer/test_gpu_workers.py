@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 
 from kvrelay_cli.supervisor.ports import reserve_port
-from tests.kv_transfer.workers import MeteredWorker, gaps_s, transport_flags, warm_up
-from tests.support.checkpoints import random_prompt
-from tests.support.proxy import Proxy
-from tests.support.servers import Cluster
+from testing.checkpoints import random_prompt
+from testing.metered_workers import MeteredWorker, gaps_s, transport_flags, warm_up
+from testing.proxy import Proxy
+from testing.servers import Cluster
 
 pytestmark = pytest.mark.gpu
 

@@ -15,7 +15,7 @@ from kvrelay_kv_transfer.network import supplier
 from kvrelay_kv_transfer.network.ipc import IpcTransport
 from kvrelay_kv_transfer.network.ring import Ring
 from kvrelay_kv_transfer.network.tcp import TcpTransport
-from tests.kv_transfer.nodes import PATIENCE_S, Node, make_keys, make_snapshot_key, metric, wait_until
+from testing.kv_nodes import PATIENCE_S, Node, make_keys, make_snapshot_key, metric, wait_until
 from tests.kv_transfer.teams import Team
 from tests.kv_transfer.test_resharding import check_a_drawn_pair
 

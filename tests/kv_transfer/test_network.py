@@ -24,7 +24,7 @@ from kvrelay_kv_transfer.network.frames import (
 )
 from kvrelay_kv_transfer.network.handshake import greet_puller
 from kvrelay_rpc.credentials import ClusterCredentials
-from tests.kv_transfer.nodes import (
+from testing.kv_nodes import (
     PATIENCE_S,
     RECORD_BYTES,
     UNEQUAL,
@@ -33,7 +33,7 @@ from tests.kv_transfer.nodes import (
     metric,
     wait_until,
 )
-from tests.support.proxy import Proxy
+from testing.proxy import Proxy
 
 PEER = Source.PEER
 KEYS, PAGES, INTO = make_keys(4), [7, 3, 60, 4], [1, 2, 9, 5]

@@ -13,7 +13,8 @@ from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
 from kvrelay_kv_transfer.tiers.host import HostCopier
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.tls import ClusterTls
-from tests.kv_transfer.nodes import (
+from testing.certificates import issue, make_authority
+from testing.kv_nodes import (
     PATIENCE_S,
     Driver,
     Remote,
@@ -25,7 +26,6 @@ from tests.kv_transfer.nodes import (
     wait_until,
 )
 from tests.kv_transfer.teams import DENSE, HYBRID, LATENT, NUM_PAGES, Shape, join_hub, replica_layouts
-from tests.support.certificates import issue, make_authority
 
 KEYS, PAGES, INTO = [*make_keys(3), make_snapshot_key()], [7, 3, 11, NUM_PAGES], [1, 2, 9, NUM_PAGES + 2]
 UNEVEN = Shape(2, stages=(2, 1, 3))  # of HYBRID: a stage with only state, one with only tokens, one with both

@@ -8,7 +8,9 @@ import pytest
 
 from kvrelay_core.connector import Source
 from kvrelay_kv_transfer.pieces import divide, find_part
-from tests.kv_transfer.nodes import make_keys, make_snapshot_key, metric, wait_until
+from testing.kv_nodes import make_keys, make_snapshot_key, metric, wait_until
+from testing.namespaces import two_hosts
+from testing.proxy import Proxy
 from tests.kv_transfer.teams import (
     DENSE,
     HYBRID,
@@ -19,8 +21,6 @@ from tests.kv_transfer.teams import (
     Shape,
     replica_layouts,
 )
-from tests.support.namespaces import two_hosts
-from tests.support.proxy import Proxy
 
 PEER = Source.PEER
 KEYS, PAGES, INTO = make_keys(4), [7, 3, 11, 4], [1, 2, 9, 5]

@@ -16,8 +16,8 @@ from kvrelay_router.fleet import Limits
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.main import serve
 from kvrelay_router.served_model import load_served_model
-from tests.support.checkpoints import EOS_ID, TOKENIZER_SIZE, TURN_END_ID, build_tokenizer
-from tests.support.servers import wait_until
+from testing.checkpoints import EOS_ID, TOKENIZER_SIZE, TURN_END_ID, build_tokenizer
+from testing.servers import wait_until
 
 MODEL = "org/tiny"
 CHAT = [{"role": "user", "content": "Hi"}]

@@ -20,8 +20,8 @@ from kvrelay_router.outputs.message import MessageBuilder
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.served_model import load_served_model
 from kvrelay_worker.grammar import GrammarError, Grammars
+from testing.checkpoints import EOS_ID, build_tokenizer
 from tests.router.harness import AGENT_TEMPLATE, CHAT, WEATHER, write_model_folder
-from tests.support.checkpoints import EOS_ID, build_tokenizer
 
 PICK = {
     "type": "function",

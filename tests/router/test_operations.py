@@ -16,8 +16,8 @@ from kvrelay_router.api.completions import CompletionEncoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Limits
 from kvrelay_router.served_model import load_served_model
+from testing.servers import is_listening, wait_until
 from tests.router.harness import Router, data_of
-from tests.support.servers import is_listening, wait_until
 
 COMPLETE = "/v1/completions"
 STREAM = {"prompt": "a", "stream": True}

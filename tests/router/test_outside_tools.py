@@ -11,11 +11,11 @@ import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from tests.support.servers import serve
+from testing import REPOSITORY
+from testing.servers import serve
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_PROBLEMS = 50
@@ -23,7 +23,7 @@ NUM_PROBLEMS = 50
 
 @pytest.mark.needs("buf")
 def test_the_protos_pass_buf_lint():
-    subprocess.run(["buf", "lint"], cwd=Path(__file__).parents[2] / "protos", check=True)
+    subprocess.run(["buf", "lint"], cwd=REPOSITORY / "protos", check=True)
 
 
 @pytest.fixture(scope="module")

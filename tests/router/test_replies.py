@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from testing.checkpoints import BOS_ID, EOS_ID, build_tokenizer
 from tests.router.harness import CHAT
-from tests.support.checkpoints import BOS_ID, EOS_ID, build_tokenizer
 
 COMPLETE, CHATS = "/v1/completions", "/v1/chat/completions"
 TEXT = 'The quick "fox", привет 🙂 ☃\n jumps.'

@@ -9,8 +9,8 @@ import pytest
 from kvrelay_router import limits
 from kvrelay_router.fleet import Limits
 from kvrelay_router.inputs.bodies import ChatBody, CompletionBody
+from testing.checkpoints import BOS_ID, EOS_ID, TOKENIZER_SIZE, TURN_END_ID, build_tokenizer
 from tests.router.harness import CHAT, MODEL, WEATHER, Router, write_model_folder
-from tests.support.checkpoints import BOS_ID, EOS_ID, TOKENIZER_SIZE, TURN_END_ID, build_tokenizer
 
 COMPLETE, CHATS = "/v1/completions", "/v1/chat/completions"
 

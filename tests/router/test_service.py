@@ -14,11 +14,12 @@ import pytest
 import kvrelay
 from kvrelay_cli.options.table import OPTIONS
 from kvrelay_cli.supervisor.ports import reserve_port
+from testing import REPOSITORY
+from testing.checkpoints import random_prompt
+from testing.servers import Cluster, wait_until
 from tests.router.harness import CHAT
-from tests.support.checkpoints import random_prompt
-from tests.support.servers import Cluster, wait_until
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = REPOSITORY / "docs"
 PROMPT = random_prompt(40)
 LONG = {"max_tokens": 300, "ignore_eos": True, "temperature": 0.8, "seed": 1}
 

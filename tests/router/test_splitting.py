@@ -6,7 +6,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 
 from kvrelay_router.outputs.splitting import Splitter
 from kvrelay_router.outputs.tokenizer import Tokenizer
-from tests.support.checkpoints import build_tokenizer
+from testing.checkpoints import build_tokenizer
 
 PIECES = [
     "the",

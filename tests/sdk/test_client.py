@@ -15,9 +15,9 @@ from kvrelay.results import completion_from
 from kvrelay_cli.supervisor.ports import reserve_port
 from kvrelay_protos import inference_pb2 as pb
 from kvrelay_protos.inference_pb2_grpc import InferenceServiceStub
+from testing.checkpoints import TOKENIZER_SIZE
+from testing.servers import wait_until
 from tests.router.harness import AGENT_TEMPLATE, CHAT, MODEL, WEATHER, Router
-from tests.support.checkpoints import TOKENIZER_SIZE
-from tests.support.servers import wait_until
 
 TEXT = "The quick ☃ fox, привет 🙂 jumps."
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln ☃", "days": 2}}\n</tool_call>'

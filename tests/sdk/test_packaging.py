@@ -8,19 +8,17 @@ import ssl
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import grpc
 import pytest
 
 import kvrelay
-
-ROOT = Path(__file__).parents[2]
+from testing import REPOSITORY
 
 
 def test_the_client_wheel_stands_alone(router, tmp_path):
     for name in ("sdk", "protos"):
-        shutil.copytree(ROOT / name, tmp_path / name)
+        shutil.copytree(REPOSITORY / name, tmp_path / name)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, tmp_path / "sdk"]
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -10,7 +10,7 @@ import pytest
 from llguidance import LLMatcher
 
 from kvrelay_worker.grammar import GrammarError, Grammars
-from tests.support.checkpoints import (
+from testing.checkpoints import (
     BOS_ID,
     EOS_ID,
     FIRST_PLAIN_ID,

@@ -16,8 +16,8 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_rpc.credentials import secret_metadata
 from kvrelay_rpc.wire import encode_continuation
-from tests.support.checkpoints import TOKENIZER_SIZE, random_prompt
-from tests.support.servers import Cluster, wait_until
+from testing.checkpoints import TOKENIZER_SIZE, random_prompt
+from testing.servers import Cluster, wait_until
 
 
 class Router(ExitStack):

@@ -1,0 +1,23 @@
+"""The queries that the chart asks of Prometheus."""
+
+import json
+
+from testing.kubernetes import render
+
+
+def alert_rules():
+    objects = render({"monitoring": {"alerts": {"enabled": True}}})
+    return objects["PrometheusRule", "kvrelay"]["spec"]["groups"][0]["rules"]
+
+
+def dashboard_queries():
+    objects = render({"monitoring": {"dashboard": {"enabled": True}}})
+    dashboard = json.loads(objects["ConfigMap", "kvrelay-dashboard"]["data"]["kvrelay.json"])
+    return [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
+
+
+def autoscaler_metrics():
+    objects = render({"workers": {"autoscaling": {"enabled": True}}})
+    autoscalers = [item for (kind, _), item in objects.items() if kind == "HorizontalPodAutoscaler"]
+    metrics = [metric for item in autoscalers for metric in item["spec"]["metrics"]]
+    return [metric[metric["type"].lower()]["metric"]["name"] for metric in metrics]

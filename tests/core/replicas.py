@@ -1,0 +1,27 @@
+"""Replicas with no device."""
+
+from itertools import count
+
+from kvrelay_core.layout import CacheLayout
+from kvrelay_core.replicas import Replicas
+from kvrelay_core.request import Continuation, SamplingParams
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler_config import SchedulerConfig
+from kvrelay_decode.policy import DecodePolicy
+from testing.bare_engine import NoConnector
+
+_handles = count()
+
+
+def make_replicas(size, **settings):
+    config = SchedulerConfig(CacheLayout((), 16, 500), "", 512, 64, 256, 8, 30, **settings)
+    connectors = [NoConnector() for _ in range(size)]
+    return Replicas([Scheduler(config, [DecodePolicy()], connector) for connector in connectors], connectors)
+
+
+def add(replicas, prompt, request_id=None, *, max_tokens=1, prompt_logprobs=None, **fields):
+    """Returns the replica that it lands on."""
+    id, params = ("", next(_handles)), SamplingParams(max_tokens, prompt_logprobs=prompt_logprobs)
+    replicas.add(id, Continuation(request_id or str(id), prompt, len(prompt), params, **fields))
+    (home,) = [index for index, scheduler in enumerate(replicas.schedulers) if id in scheduler]
+    return home

@@ -1,0 +1,129 @@
+"""The real scheduler and lane policies, in a loop like a worker's, where each stage takes a random time."""
+
+import math
+from collections import deque
+
+from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler_config import SchedulerConfig
+from tests.core.simulation.audit import Audit
+from tests.core.simulation.device import Device
+from tests.core.simulation.scenario import MAX_LENGTH, TICK_S
+from tests.core.simulation.tiers import Tiers
+
+ENTRY_BYTES = 8
+
+
+class Worker:
+    def __init__(self, world, address, lanes, pool_pages, files):
+        self.address, self._lanes, self._pool_pages, self._files = address, lanes, pool_pages, files
+        self._world, self._reached = world, world.reached
+        config = _scheduler_config(world.scenario, pool_pages)
+        self.audit = Audit(world.reached)
+        self.device = Device(config.layout, self.audit, config.speculation, world.reached)
+        self.tiers = Tiers(world, self.device, files)
+        self.audit.connector = self.tiers.connector
+        self.scheduler = Scheduler(config, lanes, self.audit)
+        self.audit.cache = self.scheduler.cache
+        self.commands = deque()  # from the router, each a function of the scheduler
+        self.reports = deque()  # to the router
+        self._submitted, self._computed = deque(), deque()
+        self._partial_pages = {}  # tokens on the last page of each prompt that is partly computed
+        self.num_tokens_forfeited = 0  # a prompt that is preempted resumes from its last full page
+
+    @property
+    def is_idle(self):
+        queues = (self.commands, self.reports, self._submitted, self._computed)
+        return not (
+            any(queues) or len(self.scheduler) or self.tiers.connector.num_copies or self.audit.num_copies
+        )
+
+    def restarted(self):
+        return Worker(self._world, self.address, self._lanes, self._pool_pages, self._files)
+
+    def tick(self):
+        world, scheduler, chance = self._world, self.scheduler, self._world.random.random
+        while self.commands and chance() < 0.8:
+            self.commands.popleft()(scheduler)
+        while self._submitted and chance() < 0.6:
+            step = self._submitted.popleft()
+            self._computed.append((step, self.device.run(step.plan)))
+        self.tiers.advance()
+
+        num_leases = scheduler.cache.num_leases
+        scheduler.poll(world.now_s)
+        self._reached["a lease expired"] += scheduler.cache.num_leases < num_leases
+        while self._computed and chance() < 0.8:
+            scheduler.complete(*self._computed.popleft())
+        self._launch()
+        if events := scheduler.take_events():
+            self.reports.append(events)
+        self.audit.check_books()
+
+    def _launch(self):
+        while len(self._submitted) + len(self._computed) < self._world.scenario.steps_in_flight:
+            step = self.scheduler.schedule()
+            if step is None:
+                if not (self._submitted or self._computed):
+                    assert self.scheduler.schedule() is None, "it would have slept with work to do"
+                return
+            self._inspect(step)
+            self._submitted.append(step)
+        self.scheduler.admit_early()
+
+    def _inspect(self, step):
+        plan, scenario, reached = step.plan, self._world.scenario, self._reached
+        assert plan.num_tokens <= scenario.max_step_tokens
+        assert len(plan.chunks) <= scenario.max_chunks
+        assert all(chunk.token_ids for chunk in plan.chunks)
+        rows = plan.decode_rows + [chunk.row for chunk in plan.chunks]
+        assert len(set(rows)) == len(rows)
+        if any(sequence.continuation.alone for sequence in step.decodes + step.chunks):
+            assert len(rows) == 1, "a suspect shared a step"
+            reached["ran alone beside others"] += len(self.scheduler.running) > 1
+
+        reached["two steps in flight"] += bool(self._submitted)
+        reached["a step with nothing to compute"] += not rows
+        reached["a mixed step"] += bool(plan.decode_rows and plan.chunks)
+        reached["drafts beside a chunk"] += bool(plan.decode_tokens > 1 and plan.chunks)
+        reached["drafts past max_tokens"] += any(s.num_scheduled >= s.final_length for s in step.decodes)
+        reached["copied a shared last page"] += len(plan.page_copies)
+        reached["restored recurrent state"] += len(plan.state_restores)
+        new_rows = [admission.row for admission in plan.admissions]
+        admitted = [sequence for sequence in self.scheduler.running if sequence.row in new_rows]
+        self.num_tokens_forfeited += sum(self._partial_pages.pop(sequence.id, 0) for sequence in admitted)
+        for sequence in step.chunks:
+            partial = 0 if sequence.decoding else sequence.num_scheduled % scenario.page_size
+            self._partial_pages[sequence.id] = partial
+        reached["overtook by priority"] += any(
+            waiting.continuation.admitted_ns < sequence.continuation.admitted_ns
+            and waiting.continuation.priority > sequence.continuation.priority
+            for sequence in admitted
+            for waiting in self.scheduler.waiting
+        )
+        for admission in plan.admissions:
+            pages = next(update.pages for update in plan.table_updates if update.row == admission.row)
+            reached["admitted while its pages were being saved"] += any(
+                map(self.audit.is_being_stored, pages)
+            )
+
+
+def _scheduler_config(scenario, pool_pages):
+    page_bytes = scenario.page_size * ENTRY_BYTES
+    groups = [CacheGroup("attention", (0,), range(1), "int64", page_bytes)]
+    if scenario.num_snapshots:
+        groups.append(CacheGroup("recurrent", (1,), range(1), "int64", page_bytes, recurrent=True))
+    return SchedulerConfig(
+        layout=CacheLayout(tuple(groups), scenario.page_size, pool_pages + 1, scenario.num_snapshots),
+        fingerprint="simulated",
+        max_model_len=MAX_LENGTH,
+        max_num_seqs=scenario.max_num_seqs,
+        max_step_tokens=scenario.max_step_tokens,
+        max_chunks=scenario.max_chunks,
+        max_matched_tokens=scenario.max_matched_tokens,
+        lease_s=math.inf if scenario.lease_ticks is None else scenario.lease_ticks * TICK_S,
+        prefix_caching=scenario.prefix_caching,
+        save_ahead_pages=scenario.save_ahead_pages if scenario.has_lower_tier else None,
+        snapshot_interval_tokens=2 * scenario.page_size,
+        speculation=scenario.speculation,
+    )

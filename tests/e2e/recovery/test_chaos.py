@@ -1,0 +1,122 @@
+"""`kvrelay chaos`, and that it can tell a broken promise from a kept one."""
+
+import asyncio
+import dataclasses
+import json
+import subprocess
+from unittest.mock import AsyncMock, Mock
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from kvrelay_cli.commands.chaos import disturber
+from kvrelay_cli.commands.chaos.client import SERVED_NAME, Client
+from kvrelay_cli.commands.chaos.comparison import Verdict, judge
+from testing.checkpoints import random_prompt
+from testing.servers import KVRELAY, clean_environment
+
+
+def chaos(folder, log, *flags):
+    command = [*KVRELAY, "chaos", folder, "--device=cpu", "--json", f"--log={log}", *flags]
+    result = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+    print(result.stdout)
+    assert result.returncode == 0, result.stderr + log.read_text()[-10_000:]
+    assert "Traceback" not in result.stderr + log.read_text()
+    report = json.loads(result.stdout)
+    assert (report["lost"], report["different"], report["pages_in_use_after"]) == (0, 0, 0)
+    return report
+
+
+def test_a_short_run(checkpoint, tmp_path):
+    report = chaos(checkpoint(), tmp_path / "log", "--streams=28", "--disturbances=3", "--prefill=1")
+    assert report["streams"] >= 28
+    assert report["continuations"]["worker_lost"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_the_full_run(checkpoint, tmp_path):
+    report = chaos(checkpoint(), tmp_path / "log", "--streams=2000", "--disturbances=100")
+    assert report["streams"] >= 2000
+    for kind in ("kill", "freeze", "drain", "reclaim"):
+        assert all(report["disturbances"][f"{kind} {role}"] for role in ("prefill", "decode"))
+    assert report["preemptions"] > 0
+    assert report["throttled_bytes"] > 0
+    assert report["continuations"]["drain"] > 0
+    assert report["ties"] <= report["streams"] / 100
+    for memory in (report["router_memory"], report["worker_memory"]):
+        assert 0 < memory["late_mib"] <= 1.1 * memory["early_mib"]
+
+
+def test_disturbances_go_on_until_the_streams_have_run(monkeypatch):
+    monkeypatch.setattr(disturber, "_BETWEEN_S", (0, 0))
+    monkeypatch.setattr(disturber, "_FREEZE_S", 0)
+    monkeypatch.setattr(disturber, "_NOTICE_S", 0)
+    workers = [Mock(role=role, is_disturbed=False) for role in ("prefill", "decode") * 2]
+    subject = disturber.Disturber(AsyncMock(workers=workers, links=[]), 0, 1)
+    asyncio.run(subject.run(2, wants_more=lambda: subject.counts.total() < 24))
+    assert subject.counts.total() == 24
+    assert [worker.restart.called for worker in workers] == [w not in subject.spared for w in workers]
+    assert {worker.role for worker in subject.spared} == {"prefill", "decode"}
+
+
+@pytest.mark.slow
+def test_only_a_true_tie_is_excused(deployment, cluster, model, oracle):
+    """logit_bias brings the runner-up to just within a tie, and then to just outside one."""
+    router = cluster.router(*deployment.workers, flags=["--served-model-name", SERVED_NAME]).wait_ready()
+    prompt = random_prompt(20)
+    logprobs, (_, runner_up) = oracle(model).logprobs(prompt, last=1)[0].topk(2)
+    gap, runner_up = float(logprobs[0] - logprobs[1]), int(runner_up)
+
+    async def verdicts():
+        async with aiohttp.ClientSession() as session:
+            client = Client(session, router.address)
+
+            class Biased:
+                """A model in which the runner-up trails by `margin`."""
+
+                def __init__(self, margin):
+                    self.bias = gap - margin
+
+                async def stream(self, body):
+                    bias = dict(body.get("logit_bias", {}))
+                    bias[runner_up] = bias.get(runner_up, 0) + self.bias
+                    return await client.stream(body | {"logit_bias": bias})
+
+            body = {"prompt": prompt, "temperature": 0, "max_tokens": 1}
+            expected, other = await client.stream(body), await Biased(-1).stream(body)
+            return [
+                await judge(body, expected, expected, None),
+                await judge(body, expected, other, Biased(5e-5)),
+                await judge(body, expected, other, Biased(2e-4)),
+                await judge(body, expected, other, None),
+                await judge(body, expected, dataclasses.replace(expected, error="cut"), None),
+            ]
+
+    assert asyncio.run(verdicts()) == [
+        Verdict.SAME,
+        Verdict.TIE,
+        Verdict.DIFFERENT,
+        Verdict.DIFFERENT,
+        Verdict.LOST,
+    ]
+    assert router.stop() == 0
+
+
+def test_a_stream_that_gets_only_keep_alives_is_lost():
+    async def keep_alive(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        while True:
+            await response.write(b": keep-alive\n\n")
+            await asyncio.sleep(0.02)
+
+    async def stream():
+        app = web.Application()
+        app.router.add_post("/v1/completions", keep_alive)
+        async with TestServer(app) as server, aiohttp.ClientSession() as session:
+            return await Client(session, f"{server.host}:{server.port}", patience_s=0.3).stream({})
+
+    assert "no token" in asyncio.run(stream()).error

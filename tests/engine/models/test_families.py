@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from kvrelay_kernels.mode import KernelMode
+from testing.checkpoints import FAMILIES, random_prompt
+from testing.model_steps import Steps, load
+
+PROMPTS = [random_prompt(length) for length in (150, 61, 30)]
+
+
+def assert_matches(model, oracle):
+    for prompt, logits in zip(PROMPTS, Steps(model, PROMPTS).run([37, 61, 1], padding=3), strict=True):
+        torch.testing.assert_close(logits, oracle.logits(prompt), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mode", [KernelMode.REFERENCE, KernelMode.REFERENCE_DETERMINISTIC])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(checkpoint, oracle, family, mode):
+    folder = checkpoint(family)
+    assert_matches(load(folder, mode=mode), oracle(folder))
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 128}
+VARIATIONS = {
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+    "yarn's options": ("qwen2", {"rope_parameters": YARN | {"beta_fast": 8, "truncate": False}}),
+    "yarn's mscale": ("llama", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
+    "no window": ("mistral", {"sliding_window": None}),
+    "some windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    "biases": ("qwen3", {"attention_bias": True}),
+    "stored narrow": ("qwen3", {"dtype": "bfloat16"}),
+}
+
+
+@pytest.mark.parametrize(("family", "options"), VARIATIONS.values(), ids=VARIATIONS)
+def test_variations_match_transformers(checkpoint, oracle, family, options):
+    folder = checkpoint(family, **options)
+    assert_matches(load(folder), oracle(folder))
+
+
+def test_rope_overridden_in_the_old_spelling_keeps_the_stored_theta(checkpoint, oracle):
+    plain = checkpoint("llama", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    scaled = checkpoint("llama", rope_parameters=YARN | {"rope_theta": 500.0})
+    scaling = {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128}
+    assert_matches(load(plain, rope_scaling=scaling), oracle(scaled))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_narrow_dtypes_are_as_close_as_transformers_own(checkpoint, oracle, dtype):
+    folder, prompt = checkpoint("qwen3"), PROMPTS[0]
+    exact = oracle(folder).logits(prompt)
+    (logits,) = Steps(load(folder, dtype=getattr(torch, dtype)), [prompt]).run([64])
+    assert (logits - exact).norm() < 1.5 * (oracle(folder, dtype=dtype).logits(prompt) - exact).norm()
+
+
+@pytest.fixture
+def restore_threads():
+    num_threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(num_threads)
+
+
+@pytest.mark.usefixtures("restore_threads")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+@pytest.mark.parametrize("num_threads", [1, 2])
+def test_deterministic_logits_ignore_batch_and_chunks(checkpoint, family, dtype, num_threads):
+    folder = checkpoint(family, hidden_size=576, intermediate_size=1531)
+    model = load(folder, mode=KernelMode.REFERENCE_DETERMINISTIC, dtype=dtype)
+    prompts = [random_prompt(length) for length in (40, 70, 9)]
+    torch.set_num_threads(num_threads)
+    (alone,) = Steps(model, prompts[:1]).run([1])
+    for num_tokens, padding in [([40, 70, 9], 0), ([7, 30, 1], 5)]:
+        assert torch.equal(Steps(model, prompts).run(num_tokens, padding)[0], alone)

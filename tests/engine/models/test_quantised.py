@@ -1,0 +1,188 @@
+"""Each quantised format gives the logits of its dequantised twin."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.weights import Projection, WeightLoader
+from kvrelay_engine.weights.matrices import Matrices
+from kvrelay_engine.weights.scheme import read_scheme
+from kvrelay_kernels.mode import KernelMode
+from kvrelay_kernels.quantised import Quantised
+from testing.checkpoints import FAMILIES, random_prompt
+from testing.meshes import on_ranks
+from testing.model_steps import Steps, load
+from testing.quantised import FORMATS, quantisation_config, quantise, quantise_module
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DOWN = "model.layers.0.mlp.down_proj"
+FLOAT8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
+
+
+def assert_like_twin(quantised, twin, tensor_parallel_size=1):
+    prompts = [random_prompt(20), random_prompt(3)]
+    results = on_ranks(
+        lambda mesh: Steps(load(quantised, mesh=mesh), prompts, mesh=mesh).run([17, 1], 3),
+        tensor_parallel_size=tensor_parallel_size,
+    )
+    for prompt, logits in zip(prompts, results[-1], strict=True):
+        torch.testing.assert_close(logits, twin.logits(prompt), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_formats_match_their_twins_whole_and_sharded(checkpoint, oracle, tmp_path, format_name):
+    """A quarter of the 160 feed-forward features cuts groups and tiles, and 48 divides no dimension."""
+    quantised, twin = quantise(checkpoint("yarn"), tmp_path, format_name, size=48, keep=r"0\.mlp\.down_proj")
+    assert_like_twin(quantised, oracle(twin))
+    assert_like_twin(quantised, oracle(twin), tensor_parallel_size=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format_name", ["fp8", "gptq-act-order", "awq", "w4a16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_can_be_quantised_and_sharded(checkpoint, oracle, tmp_path, family, format_name):
+    quantised, twin = quantise(checkpoint(family), tmp_path, format_name)
+    assert_like_twin(quantised, oracle(twin), tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "format_name"),
+    [("yarn", "awq"), ("qwen3_moe", "gptq-act-order"), ("deepseek_v3", "fp8"), ("qwen3_next", "w4a16")],
+)
+def test_the_kernels_read_what_was_loaded(checkpoint, oracle, tmp_path, family, format_name):
+    quantised, twin = quantise(checkpoint(family), tmp_path, format_name)
+    prompt = random_prompt(6)
+    (logits,) = Steps(load(quantised, mode=KernelMode.FAST, device=DEVICE), [prompt], DEVICE).run([5])
+    torch.testing.assert_close(logits, oracle(twin).logits(prompt), atol=1e-3, rtol=0)
+
+
+def open_modules(folder, formats, size):
+    """Writes a [44, 384] module in each format, by name. Returns a loader, its matrices, and the twins."""
+    torch.manual_seed(0)
+    tensors, twins = {}, {}
+    for name, format_name in formats.items():
+        weight = torch.randn(44, 384)
+        stored, twins[name] = (
+            quantise_module(name, weight, format_name, size)
+            if format_name
+            else ({f"{name}.weight": weight}, weight)
+        )
+        tensors |= stored
+    save_file(tensors, folder / "model.safetensors")
+    scheme = read_scheme(
+        "test", {"quantization_config": quantisation_config(next(iter(formats.values())), size)}
+    )
+    loader = WeightLoader(folder, torch.float32, torch.device(DEVICE))
+    return loader, Matrices(loader, scheme), twins
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [(range(44), range(384)), (range(11, 33), range(192, 384)), (range(40, 44), range(100, 150))],
+    ids=["whole", "half a group", "anywhere"],
+)
+def test_a_shard_of_experts_stays_quantised(tmp_path, format_name, rows, columns):
+    names = [[f"expert{expert}.{kind}" for kind in ("gate", "up")] for expert in range(3)]
+    formats = {name: format_name for stack in names for name in stack}
+    loader, matrices, twins = open_modules(tmp_path, formats, 128)
+    held = matrices.as_stored(
+        [[Projection(name, 44, 384, rows, columns) for name in stack] for stack in names]
+    )
+    loader.load()
+    assert isinstance(held, Quantised)
+    expected = torch.stack([torch.cat([twins[name][rows][:, columns] for name in stack]) for stack in names])
+    assert torch.equal(held.dequantise(torch.float32).cpu(), expected)
+    if len(columns) == 384 or (len(columns) == 192 and "act-order" not in format_name):
+        assert held.num_slots == len(columns)
+        assert (held.order is not None) == ("act-order" in format_name)
+
+
+@pytest.mark.parametrize("second", [None, "gptq-act-order"], ids=["left alone", "in another order"])
+def test_modules_that_cannot_share_a_product_are_dequantised(tmp_path, caplog, second):
+    loader, matrices, twins = open_modules(
+        tmp_path, {"a.query": "gptq-act-order", "b.key": second}, -1 if second is None else 64
+    )
+    held = matrices.as_stored([[Projection(name, 44, 384) for name in twins]])
+    loader.load()
+    assert torch.equal(held[0].cpu(), torch.cat(list(twins.values())))
+    assert "a.query is not quantised like" in caplog.text
+
+
+def test_gptq_modules_may_have_their_own_group_size_and_a_blank_bias(checkpoint, oracle, tmp_path):
+    quantised, twin = quantise(checkpoint("llama"), tmp_path, "gptq", keep=DOWN)
+    tensors, twins = (load_file(folder / "model.safetensors") for folder in (quantised, twin))
+    stored, twins[f"{DOWN}.weight"] = quantise_module(DOWN, tensors.pop(f"{DOWN}.weight"), "gptq", 16)
+    save_file(tensors | stored | {f"{DOWN}.bias": torch.zeros(64)}, quantised / "model.safetensors")
+    save_file(twins, twin / "model.safetensors", {"format": "pt"})
+    config = json.loads((quantised / "config.json").read_text())
+    config["quantization_config"]["dynamic"] = {r"+:.*0\.mlp\.down_proj": {"group_size": 16}}
+    (quantised / "config.json").write_text(json.dumps(config))
+    assert_like_twin(quantised, oracle(twin))
+
+
+def test_zero_points_that_vary_are_used_though_the_config_says_symmetric(checkpoint, oracle, tmp_path):
+    quantised, twin = quantise(checkpoint("llama"), tmp_path, "gptq-act-order")
+    config = json.loads((quantised / "config.json").read_text())
+    config["quantization_config"]["sym"] = True
+    (quantised / "config.json").write_text(json.dumps(config))
+    assert_like_twin(quantised, oracle(twin))
+
+
+@pytest.mark.parametrize(
+    ("format_name", "edit", "named"),
+    [
+        ("fp8", lambda tensors: tensors.pop(f"{DOWN}.weight_scale_inv"), "F8_E4M3"),
+        ("awq", lambda tensors: tensors.pop(f"{DOWN}.scales"), f"Missing: {DOWN}.scales"),
+        ("gptq", lambda tensors: tensors[f"{DOWN}.g_idx"].add_(1), "groups that have no scales"),
+        (
+            "gptq",
+            lambda tensors: tensors.update({f"{DOWN}.bias": torch.ones(64)}),
+            f"Unexpected: {DOWN}.bias",
+        ),
+        ("w4a16", lambda tensors: tensors.update({f"{DOWN}.weight_scale": torch.ones(64, 2)}), "Misshapen"),
+        ("w4a16-act-order", lambda tensors: tensors.pop(f"{DOWN}.weight_zero_point"), "Missing"),
+        ("w4a16-act-order", lambda tensors: tensors.pop(f"{DOWN}.weight_g_idx"), "Missing: .*g_idx"),
+        ("gptq-act-order", lambda tensors: tensors.pop(f"{DOWN}.g_idx"), "Missing: .*g_idx"),
+    ],
+)
+def test_a_module_that_is_not_whole_is_named(checkpoint, tmp_path, format_name, edit, named):
+    quantised, _ = quantise(checkpoint("llama"), tmp_path, format_name)
+    tensors = {name: tensor.clone() for name, tensor in load_file(quantised / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, quantised / "model.safetensors")
+    with pytest.raises(StartupError, match=named):
+        load(quantised)
+
+
+def compressed(**group):
+    return {"config_groups": {"group_0": {"weights": {"num_bits": 4, "strategy": "channel"}, **group}}}
+
+
+@pytest.mark.parametrize(
+    ("format_name", "fields", "named"),
+    [
+        ("fp8", {"quant_method": "mxfp4"}, "mxfp4"),
+        ("fp8", {"weight_block_size": None}, "weight_block_size is None"),
+        ("fp8", {"activation_scheme": "static"}, "activation_scheme is 'static'"),
+        ("gptq", {"bits": 8}, "bits is 8"),
+        ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
+        ("gptq", {"dynamic": {"+:.*mlp.*": {"bits": 3}}}, "bits is 3"),
+        ("gptq", {"group_size": 0}, "group_size is 0"),
+        ("awq", {"version": "GEMV"}, "GEMV"),
+        ("awq", {"backend": "llm-awq"}, "llm-awq"),
+        ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("w4a16", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ("w4a16", compressed(weights={"num_bits": 8}), "num_bits is 8"),
+        ("w4a16", compressed(input_activations={"num_bits": 8}), "input_activations"),
+        ("w4a16", compressed(weights=FLOAT8, input_activations={"type": "int"}), "type is 'int'"),
+        ("w4a16", compressed(weights=FLOAT8, input_activations=FLOAT8 | {"num_bits": 4}), "num_bits is 4"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(format_name, fields, named):
+    with pytest.raises(StartupError, match=named):
+        read_scheme("test", {"quantization_config": quantisation_config(format_name, 128) | fields})

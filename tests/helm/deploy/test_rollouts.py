@@ -1,0 +1,64 @@
+"""Larger releases, rolled under load."""
+
+import signal
+
+import pytest
+
+from testing.certificates import issue, make_authority
+from testing.servers import ipv6_loopback
+from tests.helm.deploy.release import NEEDS, Load, author, installed
+
+pytestmark = [NEEDS, pytest.mark.slow, pytest.mark.timeout(3600)]
+
+
+def assert_nothing_lost_or_mixed(load, oracles, names):
+    assert not load.failures
+    assert {author(answer, oracles) for answer in set(load.answers)} == names
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param([], id="split"),
+        pytest.param(
+            ["workers.rollingUpdate.maxSurge=0", "workers.rollingUpdate.maxUnavailable=1"], id="full"
+        ),
+        pytest.param(["colocated.enabled=true"], id="colocated"),
+    ],
+)
+def test_two_workers_a_tier_roll_to_other_weights_and_back(tmp_path, models, oracles, layout):
+    with installed(tmp_path, models, "workers.replicas=2", *layout) as release, Load(release.node, 8) as load:
+        for name in ("second", "first"):
+            release.roll(f"model.name=/models/{name}")
+            assert author(load.next_answer(), oracles) == name
+    assert_nothing_lost_or_mixed(load, oracles, {"first", "second"})
+
+
+def test_the_secret_rotates_under_load_over_ipv6_and_mutual_tls(tmp_path, models, oracles):
+    certificates = issue(make_authority(tmp_path / "authority"), tmp_path / "certificates")
+    secrets = {"tls": {file.name: file.read_text() for file in certificates.iterdir()}}
+    family = "IPv6" if ipv6_loopback() == "::1" else "IPv4"
+    with (
+        installed(
+            tmp_path, models, "clusterTls.existingSecret=tls", family=family, secrets=secrets
+        ) as release,
+        Load(release.node, 4) as load,
+    ):
+        for key, accepted in (("secret-1", "secret-2"), ("secret-2", "secret-1"), ("secret-2", "")):
+            release.roll(f"clusterSecret.key={key}", f"clusterSecret.acceptedKey={accepted}")
+            load.next_answer()
+        (decode,) = release.node.running("decode")
+        assert 'kvrelay_kv_hits_total{source="peer"}' in release.metrics(decode)
+    assert_nothing_lost_or_mixed(load, oracles, {"first"})
+    assert not any("cluster secret" in pod.container.log for pod in release.node.pods.values())
+
+
+def test_the_liveness_probe_ends_a_frozen_worker_and_no_request_is_lost(tmp_path, models, oracles):
+    with installed(tmp_path, models) as release, Load(release.node, 4) as load:
+        load.next_answer()
+        (decode,) = release.node.running("decode")
+        decode.signal(signal.SIGSTOP)
+        decode.container.popen.wait(120)
+        assert "failed its liveness probe" in decode.faults[0]
+        load.next_answer()
+    assert_nothing_lost_or_mixed(load, oracles, {"first"})

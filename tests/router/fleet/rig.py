@@ -1,0 +1,137 @@
+"""A fleet and its scripted workers, on one event loop."""
+
+import asyncio
+import itertools
+import time
+from pathlib import Path
+
+from kvrelay_core.config import ModelSource, RouterConfig
+from kvrelay_core.request import Role, SamplingParams
+from kvrelay_router.fleet import Fleet
+from kvrelay_router.fleet.load import Load
+from kvrelay_router.generation import ChoiceLog, Generation, GenerationRequest
+from testing.scripted_worker import DIGEST, ScriptedWorker, expected_tokens
+
+MODEL = ModelSource("tiny", Path(), DIGEST)
+
+
+def prefill(**options):
+    return ScriptedWorker(Role.PREFILL, **options)
+
+
+def decode(**options):
+    return ScriptedWorker(Role.DECODE, **options)
+
+
+def colocated(**options):
+    return ScriptedWorker(Role.PREFILL, Role.DECODE, **options)
+
+
+async def until(condition, timeout_s=30):
+    deadline_s = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline_s, "the condition never came true"
+        await asyncio.sleep(0.005)
+
+
+def is_over(generation):
+    return generation.error is not None or all(log.finish_reason for log in generation.choices)
+
+
+class Rig:
+    def __init__(self, caplog):
+        self.fleet = None
+        self.workers = []
+        self.expects_exceptions = False
+        self._caplog = caplog
+        self._ids = itertools.count()
+        self._seen_over = set()
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, error_type, *_):
+        try:
+            if error_type is None:
+                await self._check_nothing_is_left()
+        finally:
+            await self.fleet.close()
+            for worker in self.workers:
+                await worker.stop()
+
+    async def start(self, *workers, absent=(), wait=True, **config):
+        """The workers in `absent` have an address, but nothing listens there."""
+        self.workers = [await worker.start() for worker in workers]
+        for worker in absent:
+            await worker.stop()
+        self.fleet = Fleet(RouterConfig(MODEL, "tiny", tuple(w.address for w in workers), **config))
+        await self.fleet.start()
+        if wait:
+            await self.until_state("ready", *(worker for worker in workers if worker.is_up))
+            await until(lambda: self.fleet.ready)
+        return workers
+
+    async def discover(self, resolver, *workers, names=("workers:1",)):
+        self.workers = [await worker.start() for worker in workers]
+        self.fleet = Fleet(RouterConfig(MODEL, "tiny", discover=names), resolver)
+        await self.fleet.start()
+        return workers
+
+    async def until_state(self, state, *workers):
+        def reached():
+            lanes = {entry["address"]: entry for entry in self.fleet.workers()}
+            return all(
+                (lane := lanes.get(w.address)) and lane["state"] == state and w.boot_id in lane["id"]
+                for w in workers
+            )
+
+        await until(reached)
+
+    def submit(self, prompt_ids=range(20), *, n=1, choices=None, cache_salt="", priority=0, **params):
+        params = SamplingParams(**{"max_tokens": 30, **params})
+        request = GenerationRequest(f"r{next(self._ids)}", list(prompt_ids), params, cache_salt, priority)
+
+        def on_update():
+            if is_over(generation):
+                self._seen_over.add(generation)
+
+        generation = Generation(request, choices or [ChoiceLog() for _ in range(n)], on_update)
+        self.fleet.submit(generation)
+        return generation
+
+    async def pause_at(self, length, **request):
+        """Submit a request and let it run to this length. Returns it, and the worker that now holds it up."""
+        for worker in self.workers:
+            worker.length_limit = length
+        generation = self.submit(**request)
+        num_emitted = length - len(generation.request.prompt_ids)
+        await until(lambda: all(len(log.token_ids) == num_emitted for log in generation.choices))
+        holder = next(worker for worker in self.workers if worker.is_up and worker.sequences)
+        for worker in self.workers:
+            if worker is not holder:
+                worker.length_limit = None
+        return generation, holder
+
+    async def ended(self, generation):
+        """Like the gateway, this learns of the end only through on_update."""
+        await until(lambda: generation in self._seen_over)
+
+    async def completes(self, *generations):
+        """Each ends with exactly the tokens of an undisturbed run."""
+        for generation in generations:
+            await self.ended(generation)
+            assert generation.error is None
+            request = generation.request
+            for index, log in enumerate(generation.choices):
+                assert log.token_ids == expected_tokens(request.prompt_ids, request.params, index)
+
+    async def _check_nothing_is_left(self):
+        await until(lambda: all(worker.is_idle for worker in self.workers))
+        assert not self.fleet._requests.by_generation
+        assert self.fleet.num_waiting == 0
+        for worker in self.fleet._roster.connected.values():
+            assert not worker.attempts
+            idle = Load(worker.load.capacity_tokens, worker.load.max_num_seqs)
+            await until(lambda worker=worker, idle=idle: worker.load == idle)
+        crashes = [r for r in self._caplog.records if r.exc_info and not r.name.startswith("grpc")]
+        assert bool(crashes) == self.expects_exceptions, self._caplog.text

@@ -1,0 +1,192 @@
+"""Requests that break workers, and workers that do not belong together."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from kvrelay_core.request import EndReason, Goal
+from tests.router.fleet.rig import colocated, decode, prefill, until
+
+POISON_SEED = 666
+OTHER_WEIGHTS = {"weights": "b", "--dtype": "float32"}
+
+
+def crash_at(length):
+    def before_step(worker, sequences):
+        if any(s.continuation.params.seed >= POISON_SEED and len(s.token_ids) == length for s in sequences):
+            worker.crash()
+
+    return before_step
+
+
+@contextlib.asynccontextmanager
+async def supervised(workers):
+    async def restart_the_dead():
+        while True:
+            await asyncio.sleep(0.01)
+            for worker in workers:
+                if not worker.is_up:
+                    await worker.restart()
+
+    task = asyncio.create_task(restart_the_dead())
+    yield
+    await until(lambda: all(worker.is_up for worker in workers))
+    task.cancel()
+
+
+@pytest.mark.parametrize("layout", [[colocated], [prefill, decode, decode]], ids=["colocated", "split"])
+@pytest.mark.parametrize("length", [20, 35], ids=["in its prompt", "while decoding"])
+async def test_only_the_requests_that_kill_workers_are_refused(rig, layout, length):
+    workers = await rig.start(*(kind(before_step=crash_at(length)) for kind in layout))
+    async with supervised(workers):
+        seeds = [0, 1, POISON_SEED, 2, 3, POISON_SEED + 1, 4]
+        generations = {seed: rig.submit(seed=seed, max_tokens=60) for seed in seeds}
+        await rig.completes(*(generations[seed] for seed in range(5)))
+        for seed in (POISON_SEED, POISON_SEED + 1):
+            await rig.ended(generations[seed])
+            assert generations[seed].error.code == "request_breaks_workers"
+    starts = [start for worker in workers for start in worker.starts]
+    assert sum(start.alone for start in starts if start.params.seed == POISON_SEED) >= 1
+    assert sum(worker.num_crashes for worker in workers) <= 10
+
+
+async def test_a_suspect_is_not_tried_on_a_machine_where_it_died(rig):
+    workers = await rig.start(colocated(), colocated(), colocated())
+    generation, first = await rig.pause_at(25)
+    others = [worker for worker in workers if worker is not first]
+    for worker in others:
+        worker.length_limit = 25
+    await first.restart()
+    await until(lambda: any(worker.sequences for worker in others))
+    second, third = sorted(others, key=lambda worker: not worker.sequences)
+    await rig.until_state("ready", first)
+    await third.restart()  # between equals, the router takes the one that joined first
+    await rig.until_state("ready", third)
+    third.length_limit = None
+    second.crash()
+    await rig.completes(generation)
+    assert third.starts[0].alone
+
+
+async def test_a_suspect_that_does_no_harm_rejoins_the_batch(rig):
+    (worker,) = await rig.start(colocated())
+    generation, _ = await rig.pause_at(25, max_tokens=100)
+    for num_starts in (2, 3):
+        await worker.restart()
+        await until(lambda num_starts=num_starts: len(worker.starts) == num_starts)
+    worker.length_limit = 40
+    await until(lambda: len(worker.starts) == 4)
+    worker.length_limit = None
+    await rig.completes(generation)
+    assert [start.alone for start in worker.starts] == [False, False, True, False]
+
+
+async def test_a_stream_that_makes_headway_survives_any_number_of_deaths(rig):
+    (worker,) = await rig.start(colocated())
+    generation, _ = await rig.pause_at(30, max_tokens=100)
+    for length in range(40, 110, 10):
+        await worker.stop()
+        worker.length_limit = length
+        await worker.start()
+        await until(lambda length=length: len(generation.choices[0].token_ids) == length - 20)
+    worker.length_limit = None
+    await rig.completes(generation)
+    assert not any(start.alone for start in worker.starts)
+
+
+async def test_a_worker_that_was_only_cut_off_incriminates_nobody(rig):
+    (worker,) = await rig.start(colocated(), failure_timeout_s=0.5)
+    generation, _ = await rig.pause_at(25)
+    for _ in range(5):
+        worker.frozen = True
+        await rig.until_state("down", worker)
+        worker.frozen = False
+        await rig.until_state("ready", worker)
+    worker.length_limit = None
+    await rig.completes(generation)
+    assert not any(start.alone for start in worker.starts)
+
+
+@pytest.mark.parametrize("recurs", [False, True], ids=["bad KV", "bad request"])
+async def test_non_finite_logits_purge_every_worker_and_get_one_retry(rig, recurs):
+    def spoil(worker, sequences):
+        for sequence in sequences:
+            start = sequence.continuation
+            spoilt = start.params.seed == POISON_SEED and (recurs or start.cache_salt == "tenant")
+            if spoilt and len(sequence.token_ids) == 25:
+                worker.end(sequence, EndReason.NON_FINITE)
+
+    workers = await rig.start(*(kind(before_step=spoil) for kind in (prefill, decode, decode)))
+    generation, neighbour = rig.submit(seed=POISON_SEED, cache_salt="tenant"), rig.submit()
+    await rig.completes(neighbour)
+    if recurs:
+        await rig.ended(generation)
+        assert generation.error.code == "non_finite_logits"
+        assert len(generation.choices[0].token_ids) == 5
+    else:
+        await rig.completes(generation)
+    for worker in workers:
+        await until(lambda worker=worker: any(message.purges for message in worker.messages))
+        purge = next(message.purges[0] for message in worker.messages if message.purges)
+        assert (purge.cache_salt, len(purge.token_ids)) == ("tenant", 25)
+    _, retry = [start for start in workers[0].starts if start.params.seed == POISON_SEED]
+    assert retry.cache_salt != "tenant"
+    assert retry.hints == ()
+
+
+@pytest.mark.parametrize("setting", ["weights", "--dtype"])
+async def test_tiers_that_differ_are_refused_and_the_setting_is_named(rig, caplog, setting):
+    first = prefill()
+    second = decode(pairing=first.pairing | {setting: "other"})
+    await rig.start(first, second, wait=False)
+    await rig.until_state("ready", first, second)
+    assert not rig.fleet.ready
+    assert f"Start both with the same {setting}." in rig.fleet.problem()
+    assert rig.fleet.problem() in caplog.text
+
+    generation = rig.submit()
+    second.pairing = first.pairing
+    await second.restart()
+    await rig.completes(generation)
+
+
+async def test_a_serving_fleet_is_not_stopped_by_a_worker_that_differs(rig, caplog):
+    first, second = await rig.start(prefill(), decode())
+    first.pairing = OTHER_WEIGHTS
+    await first.restart()
+    await rig.until_state("ready", first)
+    await rig.completes(rig.submit())
+    assert (first.starts, second.starts[0].goal) == ([], Goal.FINISH)
+    assert "differ in weights" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"), [({"digest": "other"}, "--revision"), ({"secret": "other"}, "cluster secret")]
+)
+async def test_a_worker_of_another_model_or_cluster_is_refused(rig, caplog, options, remedy):
+    await rig.start(colocated(**options), wait=False)
+    await until(lambda: remedy in rig.fleet.problem())
+    assert remedy in caplog.text
+    assert rig.fleet.workers() == []
+
+
+async def test_an_answer_never_comes_from_two_models(rig):
+    (worker,) = await rig.start(colocated())
+    begun, _ = await rig.pause_at(25)
+    original, worker.pairing, worker.length_limit = worker.pairing, OTHER_WEIGHTS, None
+    await worker.stop()
+    await worker.start()
+    await rig.completes(rig.submit())
+    assert len(begun.choices[0].token_ids) == 5
+    worker.pairing = original
+    await worker.restart()
+    await rig.completes(begun)
+
+
+async def test_at_start_a_lone_tier_waits_a_while_for_the_other(rig):
+    first, second = prefill(), decode()
+    await rig.start(first, second, absent=[second], wait=False, failure_timeout_s=0.5)
+    await rig.until_state("ready", first)
+    assert second.address in rig.fleet.problem()
+    await rig.completes(rig.submit())

@@ -1,0 +1,47 @@
+"""The worker's loop over several replicas, with devices that answer at once."""
+
+import asyncio
+from types import SimpleNamespace
+
+from kvrelay_core.config import EngineConfig
+from kvrelay_core.plan import StepResult
+from kvrelay_worker.loop import StepLoop
+from kvrelay_worker.step_counts import StepCounts
+from tests.core.replicas import add, make_replicas
+
+
+class InstantExecutor:
+    def forward(self, plan):
+        self._result = StepResult([[7]] * len(plan.sampled_rows))
+
+    def sample(self, masks):
+        return asyncio.ensure_future(asyncio.sleep(0, self._result))
+
+    def slack_s(self):
+        return 0.0
+
+
+def test_a_grammar_on_one_replica_does_not_hold_up_another():
+    replicas, wake, ended = make_replicas(2), asyncio.Event(), asyncio.Queue()
+    assert [add(replicas, [1], max_tokens=400), add(replicas, [2], max_tokens=5)] == [0, 1]
+    constraints = SimpleNamespace(
+        apply_to=lambda step: step.sampled[0].token_ids[0] == 1,
+        masks=lambda step: asyncio.sleep(0),
+        consume=lambda tokens: None,
+        forget=lambda id: None,
+    )
+    config, executors = EngineConfig(data_parallel_size=2), [InstantExecutor(), InstantExecutor()]
+    loop = StepLoop(config, replicas, executors, constraints, StepCounts(None), wake)
+
+    def publish(events):
+        if events.ended:
+            ended.put_nowait([len(scheduler) for scheduler in replicas.schedulers])
+
+    async def run():
+        wake.set()
+        running = asyncio.create_task(loop.run(publish))
+        async with asyncio.timeout(60):
+            assert [await ended.get(), await ended.get()] == [[1, 0], [0, 0]]
+        running.cancel()
+
+    asyncio.run(run())
