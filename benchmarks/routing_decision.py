@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.routing_replay import sample_conversations
 from kvrelay_core.config import ModelSource, RouterConfig
-from kvrelay_core.keys import KeyChain, root_key, scoped_salt, tag_of
+from kvrelay_core.kv_cache.keys import KeyChain, root_key, scoped_salt, tag_of
 from kvrelay_core.request import SamplingParams
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.cache_index import CacheIndex

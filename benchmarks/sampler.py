@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvrelay_core.plan import Admission
 from kvrelay_core.request import SamplingParams
+from kvrelay_core.scheduler.output import Admission
 from kvrelay_engine.sampling import Sampler
 from kvrelay_kernels.mode import KernelMode
 

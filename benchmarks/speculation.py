@@ -16,9 +16,9 @@ from pathlib import Path
 
 from kvrelay_cli.options.values import speculation
 from kvrelay_core.config import EngineConfig, ModelSource
-from kvrelay_core.keys import pages_for
-from kvrelay_core.plan import Admission, Plan, TableUpdate
+from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.request import SamplingParams
+from kvrelay_core.scheduler.output import Admission, SchedulerOutput, TableUpdate
 from testing.servers import serve
 
 TEXT = (
@@ -78,7 +78,9 @@ def report_tasks(args, flags):
 def step_ms(engine, batch, decode_tokens):
     from benchmarks.step_time import seconds_per_step
 
-    plans = [Plan(decode_rows=list(range(batch)), decode_tokens=decode_tokens) for _ in range(NUM_STEPS)]
+    plans = [
+        SchedulerOutput(decode_rows=list(range(batch)), decode_tokens=decode_tokens) for _ in range(NUM_STEPS)
+    ]
     each = pages_for(CONTEXT + (NUM_STEPS + 2) * decode_tokens + 16, engine.limits.page_size)
     assert batch * each < engine.layout.num_pages
     token_ids = [index * index % engine.vocab_size for index in range(CONTEXT + batch)]

@@ -17,9 +17,9 @@ from pathlib import Path
 import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
-from kvrelay_core.keys import pages_for
-from kvrelay_core.plan import Admission, Chunk, Plan, TableUpdate
+from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.request import SamplingParams
+from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, TableUpdate
 from kvrelay_engine.layers.self_attention import read_heads
 from kvrelay_engine.models import Architecture, read_architecture
 from kvrelay_engine.runner.inputs import MAX_STEPS_IN_FLIGHT
@@ -44,7 +44,7 @@ CASES = [
 ]
 
 
-def plans_for(case: Case, engine: Engine) -> list[Plan] | None:
+def plans_for(case: Case, engine: Engine) -> list[SchedulerOutput] | None:
     """Every step recomputes the same chunk, so that all do the same work. None if the case does not fit."""
     page_size, params = engine.limits.page_size, SamplingParams(max_tokens=1, temperature=0)
     lengths = [case.context + NUM_STEPS + 1] * case.num_decoding + [case.chunk_context + case.chunk_tokens]
@@ -52,7 +52,7 @@ def plans_for(case: Case, engine: Engine) -> list[Plan] | None:
         return None
     pages = iter((torch.randperm(engine.layout.num_pages - 1) + 1).tolist())
     token_ids = torch.randint(engine.vocab_size, (max(lengths) + 1,)).tolist()
-    plans = [Plan(decode_rows=list(range(case.num_decoding))) for _ in range(NUM_STEPS + 1)]
+    plans = [SchedulerOutput(decode_rows=list(range(case.num_decoding))) for _ in range(NUM_STEPS + 1)]
     for row, length in enumerate(lengths):
         table = [next(pages) for _ in range(pages_for(length, page_size))]
         plans[0].table_updates.append(TableUpdate(row, 0, table))
@@ -66,9 +66,9 @@ def plans_for(case: Case, engine: Engine) -> list[Plan] | None:
     return plans
 
 
-async def seconds_per_step(engine: Engine, plans: list[Plan]) -> float:
+async def seconds_per_step(engine: Engine, plans: list[SchedulerOutput]) -> float:
     in_flight, ended_s = deque(), []
-    for plan in [*plans, *[Plan()] * (MAX_STEPS_IN_FLIGHT - 1)]:
+    for plan in [*plans, *[SchedulerOutput()] * (MAX_STEPS_IN_FLIGHT - 1)]:
         engine.executor.forward(plan)
         in_flight.append(engine.executor.sample(None))
         if len(in_flight) == MAX_STEPS_IN_FLIGHT:

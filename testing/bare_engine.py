@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from kvrelay_core.request import Continuation
-from kvrelay_core.scheduler import Scheduler
-from kvrelay_core.scheduler_config import SchedulerConfig
+from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_decode.policy import DecodePolicy
 from kvrelay_engine.runner.inputs import MAX_STEPS_IN_FLIGHT
 from kvrelay_prefill.policy import PrefillPolicy

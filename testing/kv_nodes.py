@@ -10,9 +10,9 @@ import torch
 from prometheus_client import REGISTRY
 
 from kvrelay_core.config import TransferConfig
-from kvrelay_core.connector import PullRequested
-from kvrelay_core.keys import page_key, snapshot_key
-from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.connector import PullRequested
+from kvrelay_core.kv_cache.keys import page_key, snapshot_key
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from kvrelay_core.plan import Admission
 from kvrelay_core.request import SamplingParams
+from kvrelay_core.scheduler.output import Admission
 from kvrelay_engine.sampling import GrammarMasks, Sampler
 from kvrelay_kernels.mode import KernelMode
 

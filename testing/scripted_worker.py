@@ -10,8 +10,8 @@ import zlib
 from array import array
 from dataclasses import dataclass
 
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.keys import KeyChain, root_key, scoped_salt
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.keys import KeyChain, root_key, scoped_salt
 from kvrelay_core.request import Continuation, EndReason, Goal, Role, TokenLogprobs
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos import worker_pb2_grpc
@@ -112,7 +112,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.boot_id = uuid.uuid4().hex
         self.sequences, self.leases = {}, {}
         self.cached = set()
-        self.journal = KeyJournal(lambda: self.cached)
+        self.journal = KVEventQueue(lambda: self.cached)
         self.reporter = CacheReporter({pb.TIER_DEVICE: self.journal}, lambda: None)
         self.frozen = self.draining = False
         self.stalled_s, self.drain_left_s, self.generated_tokens = 0.0, 25.0, 0

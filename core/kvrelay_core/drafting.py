@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kvrelay_core.config import Speculation
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.scheduler.sequence import SequenceState
 
 # A larger step is bound by arithmetic, so that a draft costs as much as the token that it may save.
 MAX_VERIFIED_TOKENS = 1024

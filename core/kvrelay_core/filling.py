@@ -1,16 +1,16 @@
 """Chooses what a step computes, among the sequences that have a row and pages."""
 
 from kvrelay_core.drafting import choose_decode_tokens
-from kvrelay_core.policy import LanePolicy, StepLoad
-from kvrelay_core.pool import PagePool
-from kvrelay_core.scheduler_config import SchedulerConfig
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.kv_cache.pool import PagePool
+from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.policy import SchedulingPolicy, StepLoad
+from kvrelay_core.scheduler.sequence import SequenceState
+from kvrelay_core.scheduler.step import Step
 from kvrelay_core.snapshots import snapshot_position
-from kvrelay_core.step import Step
 
 
 class Filler:
-    def __init__(self, config: SchedulerConfig, intake: LanePolicy, snapshots: PagePool | None) -> None:
+    def __init__(self, config: SchedulerConfig, intake: SchedulingPolicy, snapshots: PagePool | None) -> None:
         self._config = config
         self._page_size = config.layout.page_size
         self._spare_tokens = config.spare_tokens

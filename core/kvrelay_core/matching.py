@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from kvrelay_core.connector import Connector
-from kvrelay_core.keys import PageKey, pages_for, snapshot_key
-from kvrelay_core.layout import PageId
-from kvrelay_core.pool import PagePool
+from kvrelay_core.kv_cache.connector import Connector
+from kvrelay_core.kv_cache.keys import PageKey, pages_for, snapshot_key
+from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.request import Hint
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.scheduler.sequence import SequenceState
 
 
 @dataclass(frozen=True, slots=True)

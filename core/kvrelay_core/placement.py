@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import takewhile
 
-from kvrelay_core.cache import KVCache
-from kvrelay_core.connector import Connector, CopyId, Source
-from kvrelay_core.events import SequenceId
-from kvrelay_core.keys import PageKey, is_snapshot, pages_for, snapshot_key
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.connector import Connector, CopyId, Source
+from kvrelay_core.kv_cache.keys import PageKey, is_snapshot, pages_for, snapshot_key
+from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.manager import KVCache
 from kvrelay_core.matching import Match, Matcher
-from kvrelay_core.plan import Admission, TableUpdate
-from kvrelay_core.sequence import SequenceState
-from kvrelay_core.step import Step
+from kvrelay_core.scheduler.events import SequenceId
+from kvrelay_core.scheduler.output import Admission, TableUpdate
+from kvrelay_core.scheduler.sequence import SequenceState
+from kvrelay_core.scheduler.step import Step
 
 
 class Outcome(Enum):

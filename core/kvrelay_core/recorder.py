@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from kvrelay_core.cache import KVCache
-from kvrelay_core.events import Events, LaneTotals, Progress, Stage
-from kvrelay_core.keys import snapshot_key
+from kvrelay_core.kv_cache.keys import snapshot_key
+from kvrelay_core.kv_cache.manager import KVCache
 from kvrelay_core.placement import Placer
-from kvrelay_core.plan import Chunk, StepResult
 from kvrelay_core.request import EndReason, TokenLogprobs
-from kvrelay_core.sequence import SequenceState
-from kvrelay_core.step import Step
+from kvrelay_core.scheduler.events import Events, LaneTotals, Progress, Stage
+from kvrelay_core.scheduler.output import Chunk, ModelRunnerOutput
+from kvrelay_core.scheduler.sequence import SequenceState
+from kvrelay_core.scheduler.step import Step
 
 
 class Recorder:
@@ -21,7 +21,7 @@ class Recorder:
         self._placer = placer
         self._decode_lane = decode_lane
 
-    def record(self, step: Step, result: StepResult, events: Events) -> list[SequenceState]:
+    def record(self, step: Step, result: ModelRunnerOutput, events: Events) -> list[SequenceState]:
         """Returns the sequences that the step has ended."""
         for sequence, chunk in zip(step.chunks, step.plan.chunks, strict=True):
             if sequence.will_continue:
@@ -67,7 +67,7 @@ class Recorder:
         elif len(sequence.token_ids) + 1 < sequence.final_length:
             sequence.report_stage(Stage.DECODE, events)
 
-    def _record_drafts(self, step: Step, result: StepResult) -> None:
+    def _record_drafts(self, step: Step, result: ModelRunnerOutput) -> None:
         lane, decode_tokens = self._decode_lane, step.plan.decode_tokens
         for sequence, token_ids, drafts in zip(step.decodes, result.token_ids, result.drafts, strict=False):
             if sequence.will_continue and token_ids and decode_tokens > 1:

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.keys import PageKey
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.keys import PageKey
 
 
-class UnionJournal:
-    """Used like a KeyJournal. `held` comes first, once it is on."""
+class MergedKVEventQueue:
+    """Used like a KVEventQueue. `held` comes first, once it is on."""
 
-    def __init__(self, journals: Sequence[KeyJournal]) -> None:
+    def __init__(self, journals: Sequence[KVEventQueue]) -> None:
         self._journals = journals
         self._holders: defaultdict[PageKey, int] = defaultdict(int)  # a bit for each replica
 

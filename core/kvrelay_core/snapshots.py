@@ -1,6 +1,6 @@
 """Where in a prompt recurrent state is worth a snapshot. A prefix can find only one at a page's end."""
 
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.scheduler.sequence import SequenceState
 
 
 def snapshot_position(sequence: SequenceState, end: int, page_size: int, interval_tokens: int) -> int | None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvrelay_core.policy import StepLoad
 from kvrelay_core.request import Role
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.scheduler.policy import StepLoad
+from kvrelay_core.scheduler.sequence import SequenceState
 
 # Replays, and prompts while the prefill tier is away, go in small pieces beside running streams.
 _CHUNK_TOKENS = 512

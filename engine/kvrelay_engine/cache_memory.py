@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.plan import Plan
+from kvrelay_core.scheduler.output import SchedulerOutput
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.models import CacheSpec
@@ -48,7 +48,7 @@ class CacheMemory:
                 "--kv-cache-size or --gpu-memory-utilization, or stop other processes."
             ) from error
 
-    def prepare(self, plan: Plan, copier: Copier) -> None:
+    def prepare(self, plan: SchedulerOutput, copier: Copier) -> None:
         """The copies that come before a step's layers."""
         for source, target in plan.page_copies:
             for pool in self._pages:
@@ -60,7 +60,7 @@ class CacheMemory:
             for row, snapshot in plan.state_restores:
                 copier.copy(live[row], snapshots[snapshot - self._first_snapshot])
 
-    def take_snapshots(self, plan: Plan, copier: Copier) -> None:
+    def take_snapshots(self, plan: SchedulerOutput, copier: Copier) -> None:
         for live, snapshots in self._states:
             for row, snapshot in plan.state_saves:
                 copier.copy(snapshots[snapshot - self._first_snapshot], live[row])

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from kvrelay_core.plan import Plan, StepResult
+from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from kvrelay_engine.runner.model_runner import LaunchedStep, Runner
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_engine.timeline import Timeline
@@ -19,9 +19,9 @@ _LAUNCH_LEAD_S = 0.004  # enough to schedule and launch a step of several hundre
 class Executor(Protocol):
     """Each `forward` is followed by one `sample`. After any exception the device cannot be trusted."""
 
-    def forward(self, plan: Plan) -> None: ...
+    def forward(self, plan: SchedulerOutput) -> None: ...
 
-    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[StepResult]":
+    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[ModelRunnerOutput]":
         """Resolves once the device has finished the whole plan."""
 
     def slack_s(self) -> float:
@@ -41,10 +41,10 @@ class CpuExecutor:
         self._worked_s = 0.0
         self._forwarded: Future[LaunchedStep]
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: SchedulerOutput) -> None:
         self._forwarded = self._thread.submit(self._runner.forward, plan)
 
-    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[StepResult]":
+    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[ModelRunnerOutput]":
         return asyncio.wrap_future(self._thread.submit(self._finish, self._forwarded, masks))
 
     def slack_s(self) -> float:
@@ -54,7 +54,7 @@ class CpuExecutor:
         before_s, self._worked_s = self._worked_s, time.clock_gettime(self._clock)
         return self._worked_s > before_s
 
-    def _finish(self, forwarded: Future[LaunchedStep], masks: GrammarMasks | None) -> StepResult:
+    def _finish(self, forwarded: Future[LaunchedStep], masks: GrammarMasks | None) -> ModelRunnerOutput:
         step = forwarded.result()
         self._runner.sample(step, masks)
         return step.collect()
@@ -69,11 +69,11 @@ class GpuExecutor:
         self._waiter = ThreadPoolExecutor(1, "wait", torch.cuda.set_device, (torch.cuda.current_device(),))
         self._forwarded: LaunchedStep
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: SchedulerOutput) -> None:
         self._timeline.launch((plan.shape or plan).num_tokens, time.monotonic())
         self._forwarded = self._runner.forward(plan)
 
-    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[StepResult]":
+    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[ModelRunnerOutput]":
         self._runner.sample(self._forwarded, masks)
         ended = torch.cuda.Event()
         ended.record()
@@ -85,7 +85,7 @@ class GpuExecutor:
     def is_progressing(self) -> bool:
         return self._timeline.is_on_time(time.monotonic())
 
-    def _collect(self, step: LaunchedStep, ended: torch.cuda.Event) -> StepResult:
+    def _collect(self, step: LaunchedStep, ended: torch.cuda.Event) -> ModelRunnerOutput:
         ended.synchronize()
         self._timeline.end(time.monotonic())
         return step.collect()

@@ -10,8 +10,8 @@ import torch
 
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_core.keys import pages_for
-from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.keys import pages_for
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.models import CacheSpec

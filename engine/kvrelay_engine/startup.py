@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed import agreement
 from kvrelay_engine.distributed.backends import open_mesh

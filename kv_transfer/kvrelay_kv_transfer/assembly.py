@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from kvrelay_core.config import TransferConfig
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector import TieredConnector
 from kvrelay_kv_transfer.network.directory import Directory, RankEntry

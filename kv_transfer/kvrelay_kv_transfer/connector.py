@@ -5,9 +5,9 @@ from functools import cache, partial
 from itertools import compress
 from typing import TypeVar
 
-from kvrelay_core.connector import CopyEnded, CopyId, PullId, PullRequested, Source
-from kvrelay_core.keys import PageKey, is_snapshot
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, PullId, PullRequested, Source
+from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.copies import Copies, Copy, Steps
 from kvrelay_kv_transfer.costs import FetchCosts

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from kvrelay_core.connector import CopyEnded, CopyId, Source
+from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, Source
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.seams import Job
 

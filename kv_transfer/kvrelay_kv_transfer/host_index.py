@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.keys import PageKey
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_kv_transfer.seams import Slot
 
 
@@ -20,7 +20,7 @@ class HostIndex:
         self._filling: set[Slot] = set()
         self._pins: dict[Slot, int] = {}
         self._idle: OrderedDict[Slot, None] = OrderedDict()
-        self.journal = KeyJournal(lambda: filter(self.holds, self._slot_of))
+        self.journal = KVEventQueue(lambda: filter(self.holds, self._slot_of))
 
     @property
     def num_slots(self) -> int:

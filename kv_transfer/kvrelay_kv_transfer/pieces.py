@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_kernels.pages import WORD_BYTES, Runs
 from kvrelay_kv_transfer.memory.records import RecordSizes, record_sizes
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes

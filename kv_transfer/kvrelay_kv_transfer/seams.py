@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
-from kvrelay_core.connector import PullId, PullRequested
-from kvrelay_core.keys import PageKey
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.connector import PullId, PullRequested
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import PageId
 
 _T = TypeVar("_T")
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvrelay_core.policy import StepLoad
 from kvrelay_core.request import Role
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.scheduler.policy import StepLoad
+from kvrelay_core.scheduler.sequence import SequenceState
 
 # A prompt is ordered as if it had arrived this much later for each token it has left. So a short prompt
 # overtakes a long one, but only for a bounded time.

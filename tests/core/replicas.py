@@ -2,11 +2,11 @@
 
 from itertools import count
 
-from kvrelay_core.layout import CacheLayout
-from kvrelay_core.replicas import Replicas
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_core.request import Continuation, SamplingParams
-from kvrelay_core.scheduler import Scheduler
-from kvrelay_core.scheduler_config import SchedulerConfig
+from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.replicas import Replicas
+from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_decode.policy import DecodePolicy
 from testing.bare_engine import NoConnector
 

@@ -3,11 +3,11 @@
 import itertools
 from collections import Counter, defaultdict
 
-from kvrelay_core.connector import CopyEnded, Source
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.connector import CopyEnded, Source
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_core.request import Continuation, Goal, SamplingParams
-from kvrelay_core.scheduler import Scheduler
-from kvrelay_core.scheduler_config import SchedulerConfig
+from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_prefill.policy import PrefillPolicy
 from tests.core.simulation.audit import Audit
 from tests.core.simulation.device import Device, undisturbed

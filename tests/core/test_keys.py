@@ -1,6 +1,6 @@
 """A key names the model, the tenant and exactly the tokens behind a page."""
 
-from kvrelay_core.keys import KEY_BYTES, KeyChain, is_snapshot, root_key, snapshot_key
+from kvrelay_core.kv_cache.keys import KEY_BYTES, KeyChain, is_snapshot, root_key, snapshot_key
 
 
 def keys(token_ids, fingerprint="model", salt=""):

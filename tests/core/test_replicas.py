@@ -1,10 +1,10 @@
 """Placing sequences on replicas, and stepping them together."""
 
 from kvrelay_core.config import Speculation
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.plan import StepResult
-from kvrelay_core.replicas import schedule_together
-from kvrelay_core.replicas_journal import UnionJournal
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.replicas_journal import MergedKVEventQueue
+from kvrelay_core.scheduler.output import ModelRunnerOutput
+from kvrelay_core.scheduler.replicas import schedule_together
 from kvrelay_worker.step_counts import StepCounts
 from tests.core.replicas import add, make_replicas
 
@@ -12,7 +12,7 @@ from tests.core.replicas import add, make_replicas
 def finish_all(replicas):
     for scheduler in replicas.schedulers:
         while step := scheduler.schedule():
-            scheduler.complete(step, StepResult([[7]] * len(step.sampled)))
+            scheduler.complete(step, ModelRunnerOutput([[7]] * len(step.sampled)))
     assert len(replicas) == 0
 
 
@@ -66,7 +66,9 @@ def test_replicas_that_share_experts_verify_drafts_together_or_not_at_all():
         """Every draft is rejected. Returns each replica's tokens for a decoding row."""
         steps = schedule_together(replicas.schedulers)
         for scheduler, step, held in zip(replicas.schedulers, steps, drafts, strict=True):
-            scheduler.complete(step, StepResult([[7]] * len(step.sampled), drafts=[held] * len(step.decodes)))
+            scheduler.complete(
+                step, ModelRunnerOutput([[7]] * len(step.sampled), drafts=[held] * len(step.decodes))
+            )
             assert all(sequence.num_scheduled == sequence.num_computed for sequence in scheduler.running)
         return [step.plan.decode_tokens for step in steps]
 
@@ -77,8 +79,8 @@ def test_replicas_that_share_experts_verify_drafts_together_or_not_at_all():
 
 
 def test_a_page_is_gone_only_when_no_replica_has_it():
-    first, second = KeyJournal(lambda: [b"a"]), KeyJournal(lambda: [b"a", b"b"])
-    union = UnionJournal([first, second])
+    first, second = KVEventQueue(lambda: [b"a"]), KVEventQueue(lambda: [b"a", b"b"])
+    union = MergedKVEventQueue([first, second])
     union.is_on = True
     assert set(union.held()) == {b"a", b"b"}
     second.note(b"a", held=False)

@@ -8,8 +8,8 @@ import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_core.plan import Plan, StepShape
 from kvrelay_core.request import SamplingParams
+from kvrelay_core.scheduler.output import SchedulerOutput, StepShape
 from kvrelay_engine.startup import start_engine
 from testing.bare_engine import BareEngine
 from testing.checkpoints import random_prompt, write_checkpoint
@@ -61,7 +61,7 @@ class BesideABusierReplica:
 
     async def _then_idle(self, result):
         drawn = await result
-        self._executor.forward(Plan(shape=StepShape(16, self._rng.random() < 0.5)))
+        self._executor.forward(SchedulerOutput(shape=StepShape(16, self._rng.random() < 0.5)))
         await self._executor.sample(None)
         return drawn
 

@@ -3,7 +3,7 @@ import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_core.plan import StepShape
+from kvrelay_core.scheduler.output import StepShape
 from kvrelay_engine import hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.shapes import Padding

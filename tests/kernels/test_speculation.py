@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from kvrelay_core.config import Speculation
-from kvrelay_core.plan import Admission, Chunk, Plan, StepShape, TableUpdate
 from kvrelay_core.request import SamplingParams
+from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, StepShape, TableUpdate
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.inputs import StepInputs
@@ -36,7 +36,7 @@ def admitted(histories, device, mode):
         Admission(row, ids, 1, len(ids) - 1, SamplingParams(1), 0) for row, ids in histories.items()
     ]
     tables = [TableUpdate(row, 0, range(1, 560)) for row in histories]
-    inputs.update_rows(Plan(admissions=admissions, table_updates=tables))
+    inputs.update_rows(SchedulerOutput(admissions=admissions, table_updates=tables))
     speculator.admit(admissions)
     return inputs, speculator
 

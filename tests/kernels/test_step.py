@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from kvrelay_core.plan import Admission, Chunk, Plan, StepShape, TableUpdate
 from kvrelay_core.request import SamplingParams
+from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, StepShape, TableUpdate
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.inputs import StepInputs
@@ -22,7 +22,7 @@ def admit(inputs, rng):
         rows[row] = (length, rng.randrange(1000), rng.choices(range(1, 1 << 20), k=563))
     params = SamplingParams(max_tokens=1)
     inputs.update_rows(
-        Plan(
+        SchedulerOutput(
             admissions=[
                 Admission(r, [token] * (n + 1), 1, n, params, 0) for r, (n, token, _) in rows.items()
             ],

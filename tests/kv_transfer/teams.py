@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_kv_transfer import RankHub, follow, open_connectors
 from kvrelay_rpc.addresses import join_address
 from testing.kv_nodes import Driver, make_pools, settle, slabs_of, split_options, wait_until

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from kvrelay_core.connector import Source
+from kvrelay_core.kv_cache.connector import Source
 from testing.kv_nodes import (
     Node,
     Remote,

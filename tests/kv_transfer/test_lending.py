@@ -6,8 +6,8 @@ import threading
 import pytest
 import torch
 
-from kvrelay_core.connector import Source
-from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.connector import Source
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_kv_transfer import rank
 from kvrelay_kv_transfer.memory.cuda_driver import IPC_HANDLE_BYTES, CudaError
 from kvrelay_kv_transfer.memory.mover import CpuMover

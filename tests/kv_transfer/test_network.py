@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from kvrelay_core.connector import Source
 from kvrelay_core.errors import StartupError
-from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.connector import Source
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.frames import (
     MAX_PULL_KEYS,

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvrelay_core.connector import Source
 from kvrelay_core.errors import StartupError
+from kvrelay_core.kv_cache.connector import Source
 from kvrelay_kv_transfer import RankHub, open_connectors
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
 from kvrelay_kv_transfer.tiers.host import HostCopier

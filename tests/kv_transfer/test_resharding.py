@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from kvrelay_core.connector import Source
+from kvrelay_core.kv_cache.connector import Source
 from kvrelay_kv_transfer.pieces import divide, find_part
 from testing.kv_nodes import make_keys, make_snapshot_key, metric, wait_until
 from testing.namespaces import two_hosts

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvrelay_core.connector import Source
 from kvrelay_core.errors import StartupError
+from kvrelay_core.kv_cache.connector import Source
 from kvrelay_kv_transfer.memory.cuda_driver import CudaError
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes

@@ -1,7 +1,7 @@
-from kvrelay_core.events import LaneTotals
-from kvrelay_core.policy import StepLoad
 from kvrelay_core.request import Continuation, Role, SamplingParams
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.scheduler.events import LaneTotals
+from kvrelay_core.scheduler.policy import StepLoad
+from kvrelay_core.scheduler.sequence import SequenceState
 from kvrelay_prefill.policy import PrefillPolicy
 
 

@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from kvrelay_core.config import EngineConfig
-from kvrelay_core.plan import StepResult
+from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_worker.loop import StepLoop
 from kvrelay_worker.step_counts import StepCounts
 from tests.core.replicas import add, make_replicas
@@ -12,7 +12,7 @@ from tests.core.replicas import add, make_replicas
 
 class InstantExecutor:
     def forward(self, plan):
-        self._result = StepResult([[7]] * len(plan.sampled_rows))
+        self._result = ModelRunnerOutput([[7]] * len(plan.sampled_rows))
 
     def sample(self, masks):
         return asyncio.ensure_future(asyncio.sleep(0, self._result))

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.keys import PageKey, tag_of
-from kvrelay_core.replicas_journal import UnionJournal
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.keys import PageKey, tag_of
+from kvrelay_core.replicas_journal import MergedKVEventQueue
 from kvrelay_protos import worker_pb2 as pb
 
 # A router that has not taken this many reports loses them, sees the gap, and asks for a snapshot.
@@ -24,7 +24,7 @@ class CacheReporter:
 
     def __init__(
         self,
-        journals: "Mapping[pb.Tier.ValueType, KeyJournal | UnionJournal]",
+        journals: "Mapping[pb.Tier.ValueType, KVEventQueue | MergedKVEventQueue]",
         fetch_cost: Callable[[], float | None],
     ) -> None:
         self._journals = journals

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvrelay_core.events import SequenceId
-from kvrelay_core.replicas import Replicas
 from kvrelay_core.request import Continuation, EndReason
-from kvrelay_core.step import Step
+from kvrelay_core.scheduler.events import SequenceId
+from kvrelay_core.scheduler.replicas import Replicas
+from kvrelay_core.scheduler.step import Step
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_worker.grammar import Grammars, Matcher
 

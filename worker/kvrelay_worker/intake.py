@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from kvrelay_core.events import Ended, Events, SequenceId
-from kvrelay_core.replicas import Replicas
 from kvrelay_core.request import Continuation, EndReason, Goal
+from kvrelay_core.scheduler.events import Ended, Events, SequenceId
+from kvrelay_core.scheduler.replicas import Replicas
 from kvrelay_rpc.logs import traceback_without_messages
 from kvrelay_worker.constraints import Constraints
 from kvrelay_worker.grammar import GrammarError

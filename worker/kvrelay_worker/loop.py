@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from kvrelay_core.config import EngineConfig
-from kvrelay_core.events import Events
-from kvrelay_core.plan import StepResult
-from kvrelay_core.replicas import Replicas, schedule_together
-from kvrelay_core.scheduler import Scheduler
-from kvrelay_core.step import Step
+from kvrelay_core.scheduler.events import Events
+from kvrelay_core.scheduler.output import ModelRunnerOutput
+from kvrelay_core.scheduler.replicas import Replicas, schedule_together
+from kvrelay_core.scheduler.scheduler import Scheduler
+from kvrelay_core.scheduler.step import Step
 from kvrelay_engine.executor import Executor
 from kvrelay_worker.constraints import Constraints
 from kvrelay_worker.step_counts import StepCounts
@@ -24,7 +24,7 @@ _TIMER_RESOLUTION_S = 0.001
 class _Replica:
     scheduler: Scheduler
     executor: Executor
-    in_flight: deque[tuple[Step, asyncio.Future[StepResult]]] = field(default_factory=deque)
+    in_flight: deque[tuple[Step, asyncio.Future[ModelRunnerOutput]]] = field(default_factory=deque)
     num_unfinished: int = 0
     has_advanced: bool = False
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from kvrelay_core.replicas import Replicas
+from kvrelay_core.scheduler.replicas import Replicas
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_worker.loop import StepLoop
 from kvrelay_worker.server.probes import Health

@@ -12,7 +12,7 @@ import torch
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_core.policy import LanePolicy
+from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_engine.distributed.seat import Seat
 from kvrelay_engine.startup import start_engine
 from kvrelay_kv_transfer import memory_limit_bytes
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _SWITCH_INTERVAL_S = 0.0005
 
 
-def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy], health: Health) -> None:
+def run_worker(config: WorkerConfig, lanes: Sequence[SchedulingPolicy], health: Health) -> None:
     """Exits with 0 after a drain and 1 after a fault. Raises StartupError if it cannot start."""
     if config.engine.num_ranks == 1:
         return _run_rank(config, lanes, health, None, Seat())
@@ -55,7 +55,7 @@ def run_worker(config: WorkerConfig, lanes: Sequence[LanePolicy], health: Health
 
 
 def _run_rank(
-    config: WorkerConfig, lanes: Sequence[LanePolicy], health: Health, crew: Crew | None, seat: Seat
+    config: WorkerConfig, lanes: Sequence[SchedulingPolicy], health: Health, crew: Crew | None, seat: Seat
 ) -> None:
     role = "colocated" if len(lanes) > 1 else lanes[0].role
     tracer = open_tracer(config.otlp_traces_endpoint, role) if seat.rank == 0 else None

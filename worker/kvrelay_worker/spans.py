@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvrelay_core.events import Events, SequenceId, Stage
 from kvrelay_core.request import Continuation, EndReason
+from kvrelay_core.scheduler.events import Events, SequenceId, Stage
 
 if TYPE_CHECKING:
     from kvrelay_rpc.tracing import Span, Tracer

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import fields
 
-from kvrelay_core.events import LaneTotals
-from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler.events import LaneTotals
+from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import ROLE_TO_WIRE
 

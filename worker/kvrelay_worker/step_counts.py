@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvrelay_core.plan import Plan
+from kvrelay_core.scheduler.output import SchedulerOutput
 from kvrelay_engine.runner.shapes import Padding
 
 
@@ -13,7 +13,7 @@ class StepCounts:
         self.padding_tokens = 0
         self.uneven = dict.fromkeys(("unequal", "empty"), 0)
 
-    def count(self, plans: Sequence[Plan]) -> None:
+    def count(self, plans: Sequence[SchedulerOutput]) -> None:
         """The plans of replicas that step together."""
         for plan in plans:
             self.by_kind[_kind(plan)] += 1
@@ -26,7 +26,7 @@ class StepCounts:
             self.uneven["unequal"] += len(sizes - {0}) > 1
 
 
-def _kind(plan: Plan) -> str:
+def _kind(plan: SchedulerOutput) -> str:
     if plan.chunks:
         return "mixed" if plan.decode_rows else "prefill"
     if plan.decode_rows:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.replicas_journal import UnionJournal
-from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.replicas_journal import MergedKVEventQueue
+from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_kv_transfer import KVConnector
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_worker.cache_reports import CacheReporter
@@ -48,5 +48,5 @@ class Tiers:
         )
 
 
-def _union(journals: Sequence[KeyJournal]) -> KeyJournal | UnionJournal:
-    return journals[0] if len(journals) == 1 else UnionJournal(journals)
+def _union(journals: Sequence[KVEventQueue]) -> KVEventQueue | MergedKVEventQueue:
+    return journals[0] if len(journals) == 1 else MergedKVEventQueue(journals)

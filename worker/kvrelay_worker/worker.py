@@ -10,11 +10,11 @@ from functools import partial
 from typing import cast
 
 from kvrelay_core.config import WorkerConfig
-from kvrelay_core.events import Events
-from kvrelay_core.policy import LanePolicy
-from kvrelay_core.replicas import Replicas
-from kvrelay_core.scheduler import Scheduler
-from kvrelay_core.scheduler_config import SchedulerConfig
+from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.events import Events
+from kvrelay_core.scheduler.policy import SchedulingPolicy
+from kvrelay_core.scheduler.replicas import Replicas
+from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_protos import worker_pb2 as pb
@@ -53,7 +53,7 @@ class Worker:
         self,
         config: WorkerConfig,
         engine: Engine,
-        lanes: Sequence[LanePolicy],
+        lanes: Sequence[SchedulingPolicy],
         health: Health,
         spans: SequenceSpans | None,
         leader: Leader | None,  # None: there are no other ranks

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_engine.distributed.seat import Seat
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits

@@ -6,8 +6,8 @@ from itertools import accumulate, cycle
 import numpy as np
 import torch
 
-from kvrelay_core.keys import pages_for
-from kvrelay_core.plan import Chunk, Plan, StepShape
+from kvrelay_core.kv_cache.keys import pages_for
+from kvrelay_core.scheduler.output import Chunk, SchedulerOutput, StepShape
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.copier import Copier
@@ -48,7 +48,7 @@ class StepInputs:
         self._page_tables = zeros(num_seqs, max_pages)
         self.step_rows.fill_(num_seqs)
 
-    def update_rows(self, plan: Plan) -> None:
+    def update_rows(self, plan: SchedulerOutput) -> None:
         rows = self.rows
         last_tokens = {a.row: a.token_ids[a.num_computed] for a in plan.admissions}
         last_tokens.update(zip(plan.decode_rows, plan.decode_token_ids, strict=False))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.config import Speculation
-from kvrelay_core.plan import Chunk, Plan, StepResult, StepShape
+from kvrelay_core.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput, StepShape
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.hardware import Hardware
@@ -34,7 +34,7 @@ class LaunchedStep:
     scored: dict[int, list[Scored]] = field(default_factory=dict)  # by row
     drafts: Tensor | None = None
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         """Only once the device has finished the step."""
         token_ids, logprobs = self.sampled.collect() if self.sampled else ([], {})
         prompt_logprobs = {
@@ -42,7 +42,7 @@ class LaunchedStep:
         }
         held = [] if self.drafts is None else self.drafts.tolist()
         drafts: list[list[int]] = [[] if NO_DRAFT in own else own for own in held]
-        return StepResult(token_ids, logprobs, prompt_logprobs, drafts)
+        return ModelRunnerOutput(token_ids, logprobs, prompt_logprobs, drafts)
 
 
 class Runner:
@@ -80,7 +80,7 @@ class Runner:
             self.speculator = Speculator(drafter, self.inputs, limits, hardware)
 
     @torch.inference_mode()
-    def forward(self, plan: Plan) -> LaunchedStep:
+    def forward(self, plan: SchedulerOutput) -> LaunchedStep:
         self.inputs.update_rows(plan)
         self.sampler.admit(plan.admissions)
         if self.speculator is not None:
@@ -132,7 +132,7 @@ class Runner:
         layers = [partial(self.run_layers, *step) for step in steps]
         return layers + (self.speculator.drafter.graphed(steps) if self.speculator else [])
 
-    def _compute(self, plan: Plan, step: LaunchedStep) -> None:
+    def _compute(self, plan: SchedulerOutput, step: LaunchedStep) -> None:
         # In this order, the sequences that draw a token are the batch's first.
         chunks, width = sorted(plan.chunks, key=lambda chunk: not chunk.samples), plan.decode_tokens
         spans = self.inputs.send(plan.decode_rows, chunks, width)

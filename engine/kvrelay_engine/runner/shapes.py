@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from kvrelay_core.plan import StepShape
+from kvrelay_core.scheduler.output import StepShape
 from kvrelay_engine.limits import Limits
 
 # Beyond this, a step runs so long that launching its kernels one by one keeps ahead of the device.

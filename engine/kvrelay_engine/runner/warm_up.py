@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvrelay_core.plan import StepShape
+from kvrelay_core.scheduler.output import StepShape
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.model_runner import SCORED_TOKENS_AT_ONCE, Runner

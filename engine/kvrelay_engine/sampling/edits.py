@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_core.plan import Admission
+from kvrelay_core.scheduler.output import Admission
 from kvrelay_engine.sampling.masks import GrammarMasks
 from kvrelay_kernels.sampling.tables import EDIT, EDIT_SPANS, num_words
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, slots=True)
 class GrammarMasks:
-    indices: list[int]  # into the step's draws: Plan.decode_tokens for each decode row, then the chunks'
+    indices: list[
+        int
+    ]  # into the step's draws: SchedulerOutput.decode_tokens for each decode row, then the chunks'
     # [len(indices), ceil(vocab_size / 32)]: token t is allowed if bit t % 32 of word t // 32 is set.
     bitmask: NDArray[np.int32]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay_core.plan import Admission
 from kvrelay_core.request import MAX_TOP_LOGPROBS, SamplingParams
+from kvrelay_core.scheduler.output import Admission
 from kvrelay_engine.runner.copier import Copier
 from kvrelay_engine.sampling.edits import Edits, encode_edits, pack_edits
 from kvrelay_engine.sampling.masks import GrammarMasks

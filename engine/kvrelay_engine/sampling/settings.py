@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_core.plan import Admission
+from kvrelay_core.scheduler.output import Admission
 from kvrelay_kernels.sampling.tables import MAX_MARK, SETTINGS
 
 # Factors beyond this act no differently, and would become 0 or infinite in float32.

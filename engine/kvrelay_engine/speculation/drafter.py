@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kvrelay_core.plan import Admission, StepShape
+from kvrelay_core.scheduler.output import Admission, StepShape
 from kvrelay_engine.runner.cuda_graphs import Launches
 from kvrelay_kernels.batch import ChunkSpan
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvrelay_core.plan import Admission, StepShape
+from kvrelay_core.scheduler.output import Admission, StepShape
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.models.interface import Predictor
 from kvrelay_engine.runner.cuda_graphs import Graphs, Launches

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from kvrelay_core.plan import Admission, StepShape
+from kvrelay_core.scheduler.output import Admission, StepShape
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.cuda_graphs import Launches

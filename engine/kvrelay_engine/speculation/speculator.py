@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay_core.plan import Admission
+from kvrelay_core.scheduler.output import Admission
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.inputs import StepInputs

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_core.layout import DUMMY_PAGE, CacheLayout, PageId
+from kvrelay_core.kv_cache.layout import DUMMY_PAGE, CacheLayout, PageId
 from kvrelay_kernels.launch import build_launchers, compile_only
 from kvrelay_kernels.pages import WORD_BYTES, Lent
 from kvrelay_kernels.pages.kernels import TritonPageKernels

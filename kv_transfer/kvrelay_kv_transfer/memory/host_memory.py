@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer.jobs import JobQueue, start_thread
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
 from kvrelay_kv_transfer.memory.records import record_sizes

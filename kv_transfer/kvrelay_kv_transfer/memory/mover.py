@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay_core.layout import CacheLayout, PageId
+from kvrelay_core.kv_cache.layout import CacheLayout, PageId
 from kvrelay_kernels.pages import Lent
 from kvrelay_kernels.pages.reference import ReferencePageKernels
 from kvrelay_kv_transfer.memory.records import NO_CHECKSUM, Checksums

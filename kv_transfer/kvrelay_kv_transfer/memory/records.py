@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_core.keys import KEY_BYTES, PageKey, is_snapshot
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.keys import KEY_BYTES, PageKey, is_snapshot
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer.seams import Spot, Tier
 
 _T = TypeVar("_T")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvrelay_core.keys import PageKey
-from kvrelay_core.layout import CacheLayout, PageId
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import CacheLayout, PageId
 from kvrelay_kernels.pages import Lent
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import CancelledError, ThreadJob

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
-from kvrelay_core.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_kv_transfer.network.frames import ProtocolError
 from kvrelay_kv_transfer.pieces import Box, Piece
 from kvrelay_rpc.addresses import join_address, split_address

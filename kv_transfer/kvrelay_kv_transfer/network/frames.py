@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kvrelay_core.keys import KEY_BYTES, PageKey
+from kvrelay_core.kv_cache.keys import KEY_BYTES, PageKey
 
 VERSION = 2
 MAX_BODY_BYTES = 1 << 20

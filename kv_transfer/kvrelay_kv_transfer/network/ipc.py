@@ -14,7 +14,7 @@ from pathlib import Path
 from torch import Tensor
 
 from kvrelay_core.config import TransportName
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import IPC_HANDLE_BYTES, CudaDriver, CudaError
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.frames import Chunk, Held, ProtocolError, Setup, Taken

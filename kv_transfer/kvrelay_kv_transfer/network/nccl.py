@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor
 
 from kvrelay_core.config import TransportName
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.lending import Lender
 from kvrelay_kv_transfer.network.channel import Channel

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kvrelay_core.keys import PageKey
+from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import ThreadJob
 from kvrelay_kv_transfer.memory.mover import locate

@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from kvrelay_core.keys import PageKey
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import ThreadJob, start_thread
 from kvrelay_kv_transfer.network.channel import Channel

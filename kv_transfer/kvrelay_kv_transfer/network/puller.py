@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from kvrelay_core.keys import PageKey
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer.jobs import Progress, ThreadJob, start_thread
 from kvrelay_kv_transfer.network.connection import PullSettings
 from kvrelay_kv_transfer.network.peer import Peer

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from kvrelay_core.connector import PullId, PullRequested
 from kvrelay_core.errors import StartupError
+from kvrelay_core.kv_cache.connector import PullId, PullRequested
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import CancelledError, Progress, ThreadJob, start_thread
 from kvrelay_kv_transfer.network.channel import Channel

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvrelay_core.config import TransportName
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer.memory.lending import Lender
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.frames import Chunk, ProtocolError

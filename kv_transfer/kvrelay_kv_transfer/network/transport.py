@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 from torch import Tensor
 
 from kvrelay_core.config import TransportName
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.frames import Chunk
 

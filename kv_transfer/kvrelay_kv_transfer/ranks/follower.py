@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import start_thread
 from kvrelay_kv_transfer.network.channel import Channel

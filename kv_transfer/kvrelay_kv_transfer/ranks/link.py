@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from kvrelay_core.keys import PageKey
+from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_kv_transfer.network.frames import (
     MAX_BODY_BYTES,

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from kvrelay_core.connector import PullRequested
-from kvrelay_core.keys import PageKey
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.connector import PullRequested
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import start_thread
 from kvrelay_kv_transfer.memory.records import record_sizes

@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from kvrelay_core.connector import PullId, PullRequested
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.keys import PageKey, is_snapshot
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.connector import PullId, PullRequested
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer.memory.records import RecordSizes
 from kvrelay_kv_transfer.rank import CLOSE_GRACE_S
 from kvrelay_kv_transfer.ranks.link import encode_keys
@@ -51,7 +51,7 @@ class Replica:
         self.disk = self if ranks[0].has_disk else None
         self.puller = self.server = self
         self.sizes = RecordSizes(*(sum(rank.sizes.of(kind) for rank in ranks) for kind in (False, True)))
-        self.journal = KeyJournal(self._files)
+        self.journal = KVEventQueue(self._files)
         self._ranks = ranks
         # Those that have a slice of token pages, and of snapshots.
         self._holders = [[rank for rank in ranks if rank.sizes.of(kind)] for kind in (False, True)]

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from kvrelay_core.keys import PageKey, is_snapshot
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import JobQueue, Progress, ThreadJob, start_thread
 from kvrelay_kv_transfer.seams import Spot

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.keys import PageKey
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
 from kvrelay_kv_transfer.tiers.disk_format import HEADER_BYTES, PAGE_NAME, PARTIAL_NAME, DiskFormat
@@ -54,7 +54,7 @@ class DiskFolder:
         self._scanned_mtime: float | None = None
         self._log = ThrottledLog(logger)
         self.size_bytes = 0
-        self.journal = KeyJournal(lambda: filter(None, map(format.key, list(self._files))))
+        self.journal = KVEventQueue(lambda: filter(None, map(format.key, list(self._files))))
 
     def holds(self, key: PageKey) -> bool:
         name = self._format.name(key)

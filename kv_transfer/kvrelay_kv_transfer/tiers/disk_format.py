@@ -7,7 +7,7 @@ import struct
 import zlib
 from collections.abc import Mapping
 
-from kvrelay_core.keys import KEY_BYTES, PageKey
+from kvrelay_core.kv_cache.keys import KEY_BYTES, PageKey
 
 VERSION = 1
 _MAGIC = b"KVRPAGE\0"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import JobQueue, ThreadJob
 from kvrelay_kv_transfer.memory.host_memory import HostMemory

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay_core.keys import PageKey
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kernels.pages import WORD_BYTES
 from kvrelay_kernels.pages.reference import ReferencePageKernels
 from kvrelay_kv_transfer import metrics

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from kvrelay_core.keys import PageKey
+from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_kv_transfer.jobs import ThreadJob
 from kvrelay_kv_transfer.memory.host_memory import HostMemory
 from kvrelay_kv_transfer.memory.lending import Lender

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_core.keys import page_key, root_key, scoped_salt, tag_of
+from kvrelay_core.kv_cache.keys import page_key, root_key, scoped_salt, tag_of
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.worker import Worker

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvrelay_core.connector import CopyEnded
+from kvrelay_core.kv_cache.connector import CopyEnded
 
 
 class Audit:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from kvrelay_core.plan import StepResult
 from kvrelay_core.request import TokenLogprobs
+from kvrelay_core.scheduler.output import ModelRunnerOutput
 
 VOCAB_SIZE = 24
 GARBAGE = 0
@@ -113,7 +113,7 @@ class Device:
         ]
         logprobs = {row: [score(entry) for entry in entries] for row, entries in drawn_from.items()}
         drafts = [self._draft(self.rows[row]) for row in plan.decode_rows if self._speculation]
-        return StepResult(token_ids, logprobs, prompt_logprobs, drafts)
+        return ModelRunnerOutput(token_ids, logprobs, prompt_logprobs, drafts)
 
     def _decode(self, row, decode_tokens):
         """Returns the entries that it kept."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay_core.config import Speculation
-from kvrelay_core.keys import pages_for
+from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.request import SamplingParams
 from tests.core.simulation.device import VOCAB_SIZE
 

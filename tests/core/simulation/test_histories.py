@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from kvrelay_core.cache import KVCache
 from kvrelay_core.config import Speculation
+from kvrelay_core.kv_cache.manager import KVCache
+from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.placement import Placer
-from kvrelay_core.pool import PagePool
-from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_kv_transfer.copies import Copies
 from tests.core.simulation.world import World
 

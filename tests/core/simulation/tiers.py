@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 
-from kvrelay_core.connector import PullRequested
+from kvrelay_core.kv_cache.connector import PullRequested
 from kvrelay_kv_transfer.connector import TieredConnector
 from kvrelay_kv_transfer.seams import Tier
 from tests.core.simulation.device import GARBAGE

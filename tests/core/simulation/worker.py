@@ -3,9 +3,9 @@
 import math
 from collections import deque
 
-from kvrelay_core.layout import CacheGroup, CacheLayout
-from kvrelay_core.scheduler import Scheduler
-from kvrelay_core.scheduler_config import SchedulerConfig
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
+from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.scheduler import Scheduler
 from tests.core.simulation.audit import Audit
 from tests.core.simulation.device import Device
 from tests.core.simulation.scenario import MAX_LENGTH, TICK_S

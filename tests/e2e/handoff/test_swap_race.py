@@ -9,8 +9,8 @@ import pytest
 
 from kvrelay_core.config import EngineConfig, ModelSource, TransferConfig
 from kvrelay_core.request import Continuation, EndReason, SamplingParams
-from kvrelay_core.scheduler import Scheduler
-from kvrelay_core.scheduler_config import SchedulerConfig
+from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_decode.policy import DecodePolicy
 from kvrelay_engine.startup import start_engine
 from kvrelay_kv_transfer import open_connectors

@@ -15,7 +15,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay_core.config import RouterConfig
-from kvrelay_core.connector import Source
+from kvrelay_core.kv_cache.connector import Source
 from kvrelay_kv_transfer.network.channel import Channel
 from kvrelay_router.fleet import Fleet
 from kvrelay_rpc.credentials import ClusterCredentials, secret_metadata

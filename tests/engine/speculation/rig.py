@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvrelay_core.config import ModelSource, Speculation
-from kvrelay_core.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.executor import CpuExecutor

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from kvrelay_core.request import Continuation, Goal, SamplingParams
-from kvrelay_core.scheduler import Scheduler
+from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_decode.policy import DecodePolicy
 from testing.checkpoints import random_prompt
 from testing.mtp import PaperMtp

@@ -7,8 +7,8 @@ import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_core.plan import Plan
 from kvrelay_core.request import SamplingParams
+from kvrelay_core.scheduler.output import SchedulerOutput
 from kvrelay_engine.startup import start_engine
 from testing.checkpoints import random_prompt
 from testing.meshes import on_ranks
@@ -102,7 +102,7 @@ def test_an_idle_replica_keeps_step_with_one_that_drafts(with_mtp):
         runner, forward = rig.runner, rig.runner.forward
         if mesh.data.rank:
             while shape := shapes.get():
-                runner.sample(forward(Plan(shape=shape)), None)
+                runner.sample(forward(SchedulerOutput(shape=shape)), None)
             return None
 
         def forward_together(plan):

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.keys import KeyChain, root_key, scoped_salt
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.keys import KeyChain, root_key, scoped_salt
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.cache_index import TIERS, CacheIndex
 from kvrelay_router.fleet.worker import Outbox, Worker
@@ -24,7 +24,7 @@ class Reporting:
         self.worker = Worker("worker:1", info, pb.WorkerStatus(), Outbox())
         self.worker.row, self.index = row, index
         self.tiers = [set() for _ in TIERS]
-        self.journals = [KeyJournal(keys.copy) for keys in self.tiers]
+        self.journals = [KVEventQueue(keys.copy) for keys in self.tiers]
         self.reporter = CacheReporter(dict(zip(TIERS, self.journals, strict=True)), lambda: None)
         self.unsent, self.num_snapshots = pb.SessionResponse(), 0
         index.watch([self.worker])

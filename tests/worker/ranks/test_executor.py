@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kvrelay_core.config import EngineConfig
-from kvrelay_core.plan import Plan, StepResult
+from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_worker.ranks import messages
 from kvrelay_worker.ranks.executor import RanksDiverged, ReplicaExecutor, ranks_of, report
@@ -25,11 +25,11 @@ def run_step(reports, masks=None):
 
     async def run():
         executor = ReplicaExecutor(CONFIG, ranks_of(CONFIG, 1), SimpleNamespace(send=send), own=None)
-        executor.forward(Plan(decode_rows=[3]))
+        executor.forward(SchedulerOutput(decode_rows=[3]))
         future = executor.sample(masks)
         for rank, token_ids in reports.items():
             assert not future.done()
-            executor.step_ended(rank, report(CONFIG, rank, StepResult(token_ids)))
+            executor.step_ended(rank, report(CONFIG, rank, ModelRunnerOutput(token_ids)))
         return future.result()
 
     return asyncio.run(run()), sent

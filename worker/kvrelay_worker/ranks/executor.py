@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from kvrelay_core.config import EngineConfig
-from kvrelay_core.plan import Plan, StepResult
+from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from kvrelay_engine.executor import Executor
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_worker.ranks.crew import Crew
@@ -24,7 +24,7 @@ def ranks_of(config: EngineConfig, replica: int) -> range:
     return range(replica * each, (replica + 1) * each)
 
 
-def report(config: EngineConfig, rank: int, result: StepResult) -> StepEnded:
+def report(config: EngineConfig, rank: int, result: ModelRunnerOutput) -> StepEnded:
     """Every rank of a last stage draws the tokens, and the first of them sends the result."""
     stage, tensor_rank = divmod(rank, config.tensor_parallel_size)
     speaks = tensor_rank == 0 and (stage + 1) % config.pipeline_parallel_size == 0
@@ -33,7 +33,7 @@ def report(config: EngineConfig, rank: int, result: StepResult) -> StepEnded:
 
 @dataclass(slots=True)
 class _Pending:
-    future: "asyncio.Future[StepResult]"
+    future: "asyncio.Future[ModelRunnerOutput]"
     reports: dict[int, StepEnded] = field(default_factory=dict)  # by rank
 
 
@@ -49,12 +49,12 @@ class ReplicaExecutor:
         self._followers = [rank for rank in ranks if rank]
         self._pending: dict[int, deque[_Pending]] = {rank: deque() for rank in ranks}
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: SchedulerOutput) -> None:
         self._crew.send(self._followers, Forward(plan))
         if self._own is not None:
             self._own.forward(plan)
 
-    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[StepResult]":
+    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[ModelRunnerOutput]":
         step = _Pending(asyncio.get_running_loop().create_future())
         for pending in self._pending.values():
             pending.append(step)
@@ -85,7 +85,7 @@ class ReplicaExecutor:
         else:
             step.future.set_result(first.result)
 
-    def _own_step_ended(self, future: "asyncio.Future[StepResult]") -> None:
+    def _own_step_ended(self, future: "asyncio.Future[ModelRunnerOutput]") -> None:
         if (error := future.exception()) is None:
             self.step_ended(0, report(self._config, 0, future.result()))
         else:

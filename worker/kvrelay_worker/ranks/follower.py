@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from kvrelay_core.config import WorkerConfig
-from kvrelay_core.plan import StepResult
+from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import follow
 from kvrelay_rpc.addresses import join_address
@@ -25,7 +25,7 @@ class Follower:
         self._executor = engine.executor
         self._crew = crew
         self._health = health
-        self._in_flight: deque[asyncio.Future[StepResult]] = deque()
+        self._in_flight: deque[asyncio.Future[ModelRunnerOutput]] = deque()
         self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._connector = follow(
             config.transfer,

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from kvrelay_core.plan import Plan, StepResult
+from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_worker.server.probes import Phase
 
@@ -33,7 +33,7 @@ class Announce(_Message, frozen=True):
 
 
 class Forward(_Message, frozen=True):
-    plan: Plan
+    plan: SchedulerOutput
 
 
 class Sample(_Message, frozen=True):
@@ -41,7 +41,7 @@ class Sample(_Message, frozen=True):
 
 
 class StepEnded(_Message, frozen=True):
-    result: StepResult | None  # from one rank of each replica
+    result: ModelRunnerOutput | None  # from one rank of each replica
     tokens_checksum: int
 
 

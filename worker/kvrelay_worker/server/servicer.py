@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import grpc
 
-from kvrelay_core.replicas import Replicas
 from kvrelay_core.request import EndReason
+from kvrelay_core.scheduler.replicas import Replicas
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import GOAL_FROM_WIRE, decode_continuation
 from kvrelay_worker.intake import Intake

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from kvrelay_core.events import Events
+from kvrelay_core.scheduler.events import Events
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import END_REASON_TO_WIRE, encode_logprobs
 from kvrelay_worker.cache_reports import CacheReporter

@@ -35,7 +35,7 @@ _SAMPLE_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class SchedulerOutput:
     num_requests: int
     num_disturbances: int
     concurrency: int
@@ -52,7 +52,7 @@ class _Tally:
     preemptions: dict[str, int] = field(default_factory=dict)  # by lane, dead ones included
 
 
-async def run_chaos(settings: Settings, plan: Plan, log_path: Path) -> Report:
+async def run_chaos(settings: Settings, plan: SchedulerOutput, log_path: Path) -> Report:
     hardware = find_hardware(settings.get("device"))
     workers = plan_workers(settings, hardware)
     folder = resolve_model(settings, weights=True).folder
@@ -95,7 +95,7 @@ async def _run_undisturbed(client: Client, requests: list[Body], concurrency: in
 async def _run_disturbed(
     fleet: LocalFleet,
     disturber: Disturber,
-    plan: Plan,
+    plan: SchedulerOutput,
     requests: list[Body],
     expected: list[Stream],
     arbiter: Client | None,

@@ -7,10 +7,10 @@ from functools import partial
 
 from kvrelay_cli.commands.simulate.clock import VirtualClock
 from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE, Scenario
-from kvrelay_core.connector import CopyEnded, CopyId, PullId, PullRequested, Source
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.keys import PageKey
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, PullId, PullRequested, Source
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import PageId
 
 _RESTORE_BYTES_PER_S = 47e9  # measured on an H200
 _PULL_LATENCY_S = 0.001
@@ -55,7 +55,7 @@ class SimulatedConnector:
         self._ids = itertools.count()
         self._answers: dict[PullId, Sequence[PageId | None]] = {}
         self.news: list[CopyEnded | PullRequested] = []
-        self.journal = KeyJournal(self._saved.keys)
+        self.journal = KVEventQueue(self._saved.keys)
         self.fetch_cost = self._sending.s_per_page / (scenario.costs.s_per_token * PAGE_SIZE)
 
     def holds(self, key: PageKey) -> bool:

@@ -8,8 +8,8 @@ from functools import partial
 from kvrelay_cli.commands.simulate.clock import VirtualClock
 from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE
 from kvrelay_cli.commands.simulate.step_costs import StepCosts, attended_pairs
-from kvrelay_core.plan import StepResult
-from kvrelay_core.step import Step
+from kvrelay_core.scheduler.output import ModelRunnerOutput
+from kvrelay_core.scheduler.step import Step
 
 OUTPUT_TOKEN = 0
 
@@ -28,7 +28,7 @@ class Device:
     """Decoding steps between which the scheduler would have nothing to decide are taken as one run."""
 
     def __init__(
-        self, costs: StepCosts, clock: VirtualClock, on_result: Callable[[Step, StepResult], None]
+        self, costs: StepCosts, clock: VirtualClock, on_result: Callable[[Step, ModelRunnerOutput], None]
     ) -> None:
         self.busy_s = 0.0
         self._costs = costs
@@ -64,7 +64,7 @@ class Device:
         for sequence in run.step.decodes:  # the scheduler counts one step's work itself
             sequence.num_scheduled += run.num_steps - 1
             sequence.num_computed += run.num_steps - 1
-        self._on_result(run.step, StepResult([[OUTPUT_TOKEN] * run.num_steps] * len(run.step.sampled)))
+        self._on_result(run.step, ModelRunnerOutput([[OUTPUT_TOKEN] * run.num_steps] * len(run.step.sampled)))
 
     def _seconds(self, step: Step) -> float:
         if not step.decodes and not step.chunks:

@@ -7,13 +7,13 @@ from kvrelay_cli.commands.simulate.connector import SimulatedConnector
 from kvrelay_cli.commands.simulate.device import Device
 from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE, Scenario
 from kvrelay_core.config import TransferConfig
-from kvrelay_core.layout import CacheLayout
-from kvrelay_core.plan import StepResult
-from kvrelay_core.policy import LanePolicy
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_core.request import EndReason
-from kvrelay_core.scheduler import Scheduler
-from kvrelay_core.scheduler_config import SchedulerConfig
-from kvrelay_core.step import Step
+from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.output import ModelRunnerOutput
+from kvrelay_core.scheduler.policy import SchedulingPolicy
+from kvrelay_core.scheduler.scheduler import Scheduler
+from kvrelay_core.scheduler.step import Step
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.fleet.link import Loss
@@ -48,7 +48,7 @@ class SimulatedWorker:
     def __init__(
         self,
         name: str,
-        lanes: Sequence[LanePolicy],
+        lanes: Sequence[SchedulingPolicy],
         scenario: Scenario,
         clock: VirtualClock,
         fleet: Fleet,
@@ -105,7 +105,7 @@ class SimulatedWorker:
             self._sessions.cache_reporter.watch(_ROUTER, request.watch_cache_one_in, self._session.message)
         self._wake()
 
-    def _complete(self, step: Step, result: StepResult) -> None:
+    def _complete(self, step: Step, result: ModelRunnerOutput) -> None:
         self._scheduler.complete(step, result)
         self._wake()
 

@@ -16,8 +16,8 @@ from kvrelay_cli.commands.simulate.scenario import Layout, Scenario
 from kvrelay_cli.commands.simulate.trace import Arrival
 from kvrelay_cli.commands.simulate.worker import SimulatedWorker
 from kvrelay_core.config import ModelSource, RouterConfig
-from kvrelay_core.policy import LanePolicy
 from kvrelay_core.request import Role, SamplingParams
+from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_decode.policy import DecodePolicy
 from kvrelay_prefill.policy import PrefillPolicy
 from kvrelay_router.fleet import Fleet
@@ -79,7 +79,7 @@ class _World:
         self._prefill_busy = 0.0
 
         prefill, decode = PrefillPolicy(), DecodePolicy()
-        tiers: list[list[LanePolicy]] = [[prefill], [decode], [prefill, decode]]
+        tiers: list[list[SchedulingPolicy]] = [[prefill], [decode], [prefill, decode]]
         for lanes, count in zip(tiers, (layout.prefill, layout.decode, layout.colocated), strict=True):
             for _ in range(count):
                 self._add_worker(lanes)
@@ -112,7 +112,7 @@ class _World:
         self._fleet.tick(_TICK_S)
         self.clock.after(_TICK_S, self._tick)
 
-    def _add_worker(self, lanes: Sequence[LanePolicy]) -> None:
+    def _add_worker(self, lanes: Sequence[SchedulingPolicy]) -> None:
         worker = SimulatedWorker(
             next(self._names), lanes, self._scenario, self.clock, self._fleet, self._network
         )

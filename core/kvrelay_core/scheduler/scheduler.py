@@ -4,19 +4,19 @@ from bisect import insort
 from collections.abc import Sequence
 from itertools import chain
 
-from kvrelay_core.cache import KVCache
-from kvrelay_core.connector import Connector
-from kvrelay_core.events import Ended, Events, LaneTotals, Progress, SequenceId, Stage
 from kvrelay_core.filling import Filler
-from kvrelay_core.keys import KeyChain, PageKey, pages_for, root_key, scoped_salt, snapshot_key
+from kvrelay_core.kv_cache.connector import Connector
+from kvrelay_core.kv_cache.keys import KeyChain, PageKey, pages_for, root_key, scoped_salt, snapshot_key
+from kvrelay_core.kv_cache.manager import KVCache
 from kvrelay_core.placement import Outcome, Placer
-from kvrelay_core.plan import StepResult
-from kvrelay_core.policy import LanePolicy
 from kvrelay_core.recorder import Recorder
 from kvrelay_core.request import Continuation, EndReason, Goal
-from kvrelay_core.scheduler_config import SchedulerConfig
-from kvrelay_core.sequence import NO_ROW, SequenceState
-from kvrelay_core.step import Step
+from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.events import Ended, Events, LaneTotals, Progress, SequenceId, Stage
+from kvrelay_core.scheduler.output import ModelRunnerOutput
+from kvrelay_core.scheduler.policy import SchedulingPolicy
+from kvrelay_core.scheduler.sequence import NO_ROW, SequenceState
+from kvrelay_core.scheduler.step import Step
 
 _NO_ROOM = (Outcome.SAVING, Outcome.FULL)
 
@@ -28,7 +28,9 @@ def _rank(sequence: SequenceState) -> tuple[int, int, SequenceId]:
 class Scheduler:
     """A sequence waits, may load, then runs. It leaves its row and pages only when no step uses them."""
 
-    def __init__(self, config: SchedulerConfig, lanes: Sequence[LanePolicy], connector: Connector) -> None:
+    def __init__(
+        self, config: SchedulerConfig, lanes: Sequence[SchedulingPolicy], connector: Connector
+    ) -> None:
         self._config = config
         self._page_size = config.layout.page_size
         self._spare_tokens = config.spare_tokens
@@ -130,7 +132,7 @@ class Scheduler:
             if step.users or not self._has_more_to_try:  # without a step, no result would wake the caller
                 return step if step.users else None
 
-    def complete(self, step: Step, result: StepResult) -> None:
+    def complete(self, step: Step, result: ModelRunnerOutput) -> None:
         """Steps complete in the order in which they were scheduled."""
         for sequence in self._recorder.record(step, result, self._events):
             self._leave(sequence)

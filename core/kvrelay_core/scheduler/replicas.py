@@ -4,13 +4,13 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from kvrelay_core.connector import Connector
-from kvrelay_core.events import Events, SequenceId
-from kvrelay_core.keys import PageKey
-from kvrelay_core.plan import StepShape
+from kvrelay_core.kv_cache.connector import Connector
+from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.request import Continuation, EndReason
-from kvrelay_core.scheduler import Scheduler
-from kvrelay_core.step import Step
+from kvrelay_core.scheduler.events import Events, SequenceId
+from kvrelay_core.scheduler.output import StepShape
+from kvrelay_core.scheduler.scheduler import Scheduler
+from kvrelay_core.scheduler.step import Step
 
 _REMEMBERED_REQUESTS = 1 << 15
 # A prefix draws sequences to a replica only until it is this much fuller than the emptiest. Otherwise one

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol, TypeAlias
 
-from kvrelay_core.keys import PageKey
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import PageId
 
 CopyId: TypeAlias = int
 PullId: TypeAlias = int

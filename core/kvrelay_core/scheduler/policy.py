@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kvrelay_core.request import Role
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.scheduler.sequence import SequenceState
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +15,7 @@ class StepLoad:
     max_step_tokens: int
 
 
-class LanePolicy(Protocol):
+class SchedulingPolicy(Protocol):
     """Each tier answers every question, since either may stand in for the other.
 
     A colocated worker asks its first lane about chunks and its last lane about memory.

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from kvrelay_core.layout import PageId
-from kvrelay_core.plan import Chunk, Plan
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.scheduler.output import Chunk, SchedulerOutput
+from kvrelay_core.scheduler.sequence import SequenceState
 
 
 @dataclass(slots=True)
 class Step:
-    plan: Plan = field(default_factory=Plan)
+    plan: SchedulerOutput = field(default_factory=SchedulerOutput)
     decodes: list[SequenceState] = field(default_factory=list)  # parallel to plan.decode_rows
     chunks: list[SequenceState] = field(default_factory=list)  # parallel to plan.chunks
     snapshots: list[tuple[SequenceState, PageId]] = field(default_factory=list)

@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from kvrelay_core.keys import PageKey
+from kvrelay_core.kv_cache.keys import PageKey
 
 
-class KeyJournal:
+class KVEventQueue:
     """It keeps nothing until it is turned on. One thread may note while another takes."""
 
     def __init__(self, held: Callable[[], Iterable[PageKey]]) -> None:

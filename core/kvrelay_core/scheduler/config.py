@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from kvrelay_core.config import Speculation
-from kvrelay_core.layout import CacheLayout
-from kvrelay_core.sequence import SequenceState
+from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.scheduler.sequence import SequenceState
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from kvrelay_core.events import Events, LaneTotals, SequenceId, Stage, StageChange
-from kvrelay_core.keys import KeyChain, PageKey
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.keys import KeyChain, PageKey
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_core.request import Continuation, EndReason, Goal
+from kvrelay_core.scheduler.events import Events, LaneTotals, SequenceId, Stage, StageChange
 
 NO_ROW = -1
 

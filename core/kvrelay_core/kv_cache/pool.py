@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from kvrelay_core.journal import KeyJournal
-from kvrelay_core.keys import PageKey
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import PageId
 
 
 class PagePool:
@@ -26,7 +26,7 @@ class PagePool:
         self._evictable: OrderedDict[PageId, None] = OrderedDict()
         self._newly_idle = self._unsaved if has_lower_tier else self._evictable
         self.num_saving = 0
-        self.journal = KeyJournal(self._page_of.keys)
+        self.journal = KVEventQueue(self._page_of.keys)
 
     @property
     def num_pinned(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvrelay_core.layout import PageId
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_core.request import SamplingParams, TokenLogprobs
 
 
@@ -49,7 +49,7 @@ class Chunk:
 
 
 @dataclass(slots=True)
-class Plan:
+class SchedulerOutput:
     """One step. Its parts take effect in the order of these fields, and plans in the order submitted."""
 
     admissions: list[Admission] = field(default_factory=list)
@@ -85,7 +85,7 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
-class StepResult:
+class ModelRunnerOutput:
     # For each of the plan's sampled rows, the tokens drawn. Empty means that its logits were not finite.
     token_ids: Sequence[Sequence[int]] = ()
     logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)  # by row

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from kvrelay_core.connector import Connector, CopyEnded, CopyId, PullRequested, Source
-from kvrelay_core.events import SequenceId
-from kvrelay_core.keys import PageKey, is_snapshot
-from kvrelay_core.layout import DUMMY_PAGE, CacheLayout, PageId
-from kvrelay_core.pool import PagePool
-from kvrelay_core.sequence import Seniority, SequenceState
+from kvrelay_core.kv_cache.connector import Connector, CopyEnded, CopyId, PullRequested, Source
+from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
+from kvrelay_core.kv_cache.layout import DUMMY_PAGE, CacheLayout, PageId
+from kvrelay_core.kv_cache.pool import PagePool
+from kvrelay_core.scheduler.events import SequenceId
+from kvrelay_core.scheduler.sequence import Seniority, SequenceState
 
 # Small stores give their pages back sooner, and a bound on them keeps most of the pool unpinned.
 _PAGES_PER_STORE = 32

@@ -1,0 +1,1 @@
+"""Decides what each step computes. It works on ids and counts, with no torch, I/O or clock."""
