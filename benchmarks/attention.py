@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvrelay_kernels.attention import AttentionKernels, AttentionShape, select
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.fp8 import FP8
 from kvrelay_kernels.mode import KernelMode
 
@@ -101,7 +101,7 @@ def replay_us(graph: torch.cuda.CUDAGraph, repeats: int = 9) -> float:
     return statistics.median(times)
 
 
-def make_batch(step: Step, page_size: int, device: torch.device) -> tuple[Batch, int]:
+def make_batch(step: Step, page_size: int, device: torch.device) -> tuple[ForwardBatch, int]:
     """Also returns the number of pages that it uses."""
 
     def int32(values: list[int]) -> Tensor:
@@ -115,7 +115,7 @@ def make_batch(step: Step, page_size: int, device: torch.device) -> tuple[Batch,
         table[: len(page_ids)] = page_ids
     starts = [0, *accumulate(count for count, _ in step.spans)]
     unread = int32([0] * starts[-1])
-    batch = Batch(
+    batch = ForwardBatch(
         token_ids=unread,
         positions=unread,
         slots=unread,

@@ -16,7 +16,7 @@ import torch
 from layers import EPS, capture, measure_card, median_times_us, normal
 from torch import Tensor
 
-from kvrelay_kernels.experts import Choices, ExpertWeights, Router, Routing, select
+from kvrelay_kernels.experts import Choices, ExpertRouting, ExpertWeights, Router, select
 from kvrelay_kernels.launch import compile_only
 from kvrelay_kernels.layers import Norm, Residual
 from kvrelay_kernels.mode import KernelMode
@@ -26,14 +26,14 @@ from kvrelay_kernels.mode import KernelMode
 class Shape:
     hidden_size: int
     inner_size: int  # on this rank
-    routing: Routing
+    routing: ExpertRouting
     num_held: int
 
 
-DEEPSEEK_ROUTING = Routing(256, 8, sigmoid=True, scale=2.5, num_groups=8, top_groups=4)
+DEEPSEEK_ROUTING = ExpertRouting(256, 8, sigmoid=True, scale=2.5, num_groups=8, top_groups=4)
 SHAPES = {
-    "qwen3-30b-a3b": Shape(2048, 768, Routing(128, 8), 128),
-    "qwen3-next": Shape(2048, 512, Routing(512, 10), 512),
+    "qwen3-30b-a3b": Shape(2048, 768, ExpertRouting(128, 8), 128),
+    "qwen3-next": Shape(2048, 512, ExpertRouting(512, 10), 512),
     "deepseek-v3-tp8": Shape(7168, 256, DEEPSEEK_ROUTING, 256),  # one of 8 ranks, with a slice of each expert
     "deepseek-v3-ep8": Shape(7168, 2048, DEEPSEEK_ROUTING, 32),  # one of 8 ranks, with whole experts
 }

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 
 from kvrelay_kernels.attention import AttentionShape
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.fp8 import FP8, raw
 
 
@@ -59,7 +59,7 @@ class Pool:
 
         starts = [0, *accumulate(end - start for _, start, end in spans)]
         unread = int32([0] * (starts[-1] + padding))
-        batch = Batch(
+        batch = ForwardBatch(
             token_ids=unread,
             positions=int32([p for _, start, end in spans for p in range(start, end)] + [0] * padding),
             slots=unread,

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import torch
 
-from kvrelay_kernels.batch import Batch
-from kvrelay_kernels.delta import DeltaWeights, Drafts, Memory, Projected
+from kvrelay_kernels.batch import ForwardBatch
+from kvrelay_kernels.delta import DeltaMemory, DeltaWeights, Drafts, Projected
 from kvrelay_kernels.layers import Norm
 
 
@@ -46,7 +46,7 @@ class DeltaStep:
         starts = list(accumulate([*lengths, *[0] * padding], initial=0))
         self.num_tokens, dummy_row = starts[-1], len(lengths) + 1
         unused = int32([0] * (self.num_tokens + padding))
-        self.batch = Batch(
+        self.batch = ForwardBatch(
             *(unused, unused, unused),
             counts=int32([num_decodes, len(lengths)]),
             query_starts=int32(starts),
@@ -74,7 +74,7 @@ class DeltaStep:
             norm=Norm(1 + normal(value_dim) / 4, 1e-6),
         )
         leading = dummy_row + 1, num_layers, num_heads
-        self.memory = Memory(
+        self.memory = DeltaMemory(
             normal(*leading, key_dim, value_dim, dtype=torch.float32) / 8,
             normal(*leading, shape.width - 1, channels),
         )
@@ -86,7 +86,7 @@ class DeltaStep:
         self.drafts = Drafts.beside(self.memory, decode_tokens) if decode_tokens > 1 else None
 
     def mix(self, kernels, layer=-1):
-        memory = Memory(*(part[:, layer] for part in self.memory))
+        memory = DeltaMemory(*(part[:, layer] for part in self.memory))
         drafts = self.drafts and Drafts(*(part[:, layer] for part in self.drafts))
         plan = kernels.plan(self.batch)
         return kernels.mix(self.projected, self.weights, memory, drafts, plan)[: self.num_tokens]

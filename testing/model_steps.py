@@ -7,7 +7,7 @@ import torch
 from kvrelay_core.config import ModelSource
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.models import load_model, read_architecture
-from kvrelay_kernels.batch import Batch, ChunkSpan
+from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 from kvrelay_kernels.mode import KernelMode
 
 PAGE_SIZE = 16
@@ -73,7 +73,7 @@ class Steps:
 
         size, starts = self.page_size, [0, *accumulate(count for _, count in spans)]
         slots = [self.page_tables[seq][at // size] * size + at % size for seq, at in tokens]
-        batch = Batch(
+        batch = ForwardBatch(
             token_ids=int32((self.prompts[seq][at] for seq, at in tokens), padding),
             positions=int32((at for _, at in tokens), padding),
             slots=int32(slots, padding),

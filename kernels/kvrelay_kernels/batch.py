@@ -15,7 +15,7 @@ class ChunkSpan(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class ForwardBatch:
     """Sequences lie one after another along the token axis, those that decode first.
 
     A CUDA graph replays with these same tensors and new contents, so a launch may depend only on their

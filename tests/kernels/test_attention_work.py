@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvrelay_kernels.attention import AttentionShape, work
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from testing.triton_targets import CARDS
 
 SHAPE = AttentionShape(num_heads=32, num_kv_heads=8, head_dim=128, page_size=64, dtype=torch.bfloat16)
@@ -25,7 +25,7 @@ def divide(monkeypatch, device):
         counts, lengths = zip(*[(1, length) for length in decodes], *chunks, strict=True)
         tensors = ([len(decodes), len(counts)], [0, *accumulate(counts)], lengths, [0] * sum(counts))
         *known, unread = (torch.tensor(values, dtype=torch.int32, device=device) for values in tensors)
-        batch = Batch(unread, unread, unread, *known, unread, len(decodes), len(chunks), unread)
+        batch = ForwardBatch(unread, unread, unread, *known, unread, len(decodes), len(chunks), unread)
         return work.divide(batch, SHAPE, window, batch_invariant)
 
     return divide

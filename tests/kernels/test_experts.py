@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvrelay_kernels.experts import Choices, ExpertWeights, Router, Routing, select
+from kvrelay_kernels.experts import Choices, ExpertRouting, ExpertWeights, Router, select
 from kvrelay_kernels.experts.interface import NO_EXPERT
 from kvrelay_kernels.layers import Norm, Residual
 from kvrelay_kernels.mode import KernelMode
@@ -14,12 +14,12 @@ REFERENCE, FAST, DETERMINISTIC = map(
     select, (KernelMode.REFERENCE, KernelMode.FAST, KernelMode.DETERMINISTIC)
 )
 ROUTINGS = {
-    "softmax": Routing(12, 3),
-    "not normalised": Routing(8, 2, normalise=False),
-    "sigmoid": Routing(10, 4, sigmoid=True, scale=2.5),
-    "groups": Routing(18, 4, sigmoid=True, scale=2.5, num_groups=6, top_groups=2),
-    "DeepSeek-V3": Routing(256, 8, sigmoid=True, scale=2.5, num_groups=8, top_groups=4),
-    "Qwen3-Next": Routing(512, 10),
+    "softmax": ExpertRouting(12, 3),
+    "not normalised": ExpertRouting(8, 2, normalise=False),
+    "sigmoid": ExpertRouting(10, 4, sigmoid=True, scale=2.5),
+    "groups": ExpertRouting(18, 4, sigmoid=True, scale=2.5, num_groups=6, top_groups=2),
+    "DeepSeek-V3": ExpertRouting(256, 8, sigmoid=True, scale=2.5, num_groups=8, top_groups=4),
+    "Qwen3-Next": ExpertRouting(512, 10),
 }
 
 
@@ -88,7 +88,7 @@ def test_ties_and_nans_still_choose_different_experts(device, routing, value):
     ],
 )
 def test_products_match_the_reference(device, num_tokens, num_real, held, dtype):
-    routing, size = Routing(6, 3), 136
+    routing, size = ExpertRouting(6, 3), 136
     hidden = torch.randn(num_tokens, size, device=device).to(dtype)
     hidden[num_real:] = torch.nan
     choices = route(REFERENCE, hidden, random_router(routing, size, device, dtype), num_real)
@@ -117,7 +117,7 @@ def random_quantised(shape, bits, group_size, ordered, device):
 @pytest.mark.parametrize("num_tokens", [1, 40])
 @pytest.mark.parametrize(("bits", "group_size", "ordered"), [(8, 32, False), (4, 32, False), (4, 64, True)])
 def test_quantised_products_match_the_dequantised(device, bits, group_size, ordered, num_tokens):
-    routing, held, dtype = Routing(4, 3), range(1, 4), torch.bfloat16
+    routing, held, dtype = ExpertRouting(4, 3), range(1, 4), torch.bfloat16
     hidden = torch.randn(num_tokens, 160, device=device).to(dtype)
     choices = route(REFERENCE, hidden, random_router(routing, 160, device, dtype), num_tokens)
     matrices = [
@@ -132,7 +132,7 @@ def test_quantised_products_match_the_dequantised(device, bits, group_size, orde
 @pytest.mark.gpu
 @pytest.mark.parametrize(("bits", "ordered"), [(8, False), (4, False), (4, True)])
 def test_quantised_products_match_at_real_widths_with_partly_filled_tiles(device, bits, ordered):
-    routing, dtype = Routing(16, 8), torch.bfloat16
+    routing, dtype = ExpertRouting(16, 8), torch.bfloat16
     router = random_router(routing, 2048, device, dtype)
     shapes = (16, 1536, 2048), (16, 2048, 768)
     matrices = [random_quantised(shape, bits, 128, ordered, device) for shape in shapes]
@@ -177,7 +177,7 @@ def test_a_whole_published_layer_matches_the_reference(device, model, size, inne
 @pytest.mark.parametrize("bits", [4, 8])
 def test_every_tile_gives_quantised_experts_the_same_bits(device, bits):
     """A race between unpacking and the tensor cores is too small an error for a tolerance to show."""
-    routing, dtype = Routing(128, 8), torch.bfloat16
+    routing, dtype = ExpertRouting(128, 8), torch.bfloat16
     shapes = (128, 1536, 2048), (128, 2048, 768)
     weights = ExpertWeights(
         range(128), *(random_quantised(shape, bits, 128, False, device) for shape in shapes)
@@ -196,7 +196,7 @@ def test_every_tile_gives_quantised_experts_the_same_bits(device, bits):
 
 
 def test_deterministic_results_do_not_depend_on_the_other_tokens(device):
-    routing, dtype = Routing(4, 2), torch.bfloat16
+    routing, dtype = ExpertRouting(4, 2), torch.bfloat16
     router, weights = (
         random_router(routing, 128, device, dtype),
         random_experts(range(4), 128, 64, device, dtype),
@@ -219,7 +219,7 @@ def test_the_shared_gate_matches_the_reference(device):
 
 
 def launch_every_variant():
-    routing, dtype = Routing(16, 4, sigmoid=True, num_groups=4, top_groups=2), torch.bfloat16
+    routing, dtype = ExpertRouting(16, 4, sigmoid=True, num_groups=4, top_groups=2), torch.bfloat16
     router, weights = (
         random_router(routing, 512, "cpu", dtype),
         random_experts(range(16), 512, 256, "cpu", dtype),

@@ -5,7 +5,7 @@ import torch
 
 from kvrelay_kernels.layers import Linear, Norm, Residual, Rotary, select
 from kvrelay_kernels.layers.epilogue import Epilogue
-from kvrelay_kernels.layers.methods import Tile
+from kvrelay_kernels.layers.methods import GemmTile
 from kvrelay_kernels.layers.tma_product import tma_product
 from kvrelay_kernels.mode import KernelMode
 
@@ -40,7 +40,7 @@ def run_products(kernels, hidden, norm, linear, residual):
     added = Residual(residual.clone())
     kernels.add_linear(added, hidden, linear)
     stored = kernels.norm_linear(Residual(hidden), norm, linear)
-    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), kernels.settle(added)
+    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), kernels.materialize(added)
 
 
 def random_operands(normal, num_tokens, in_features, num_rows, dtype, bias):
@@ -96,7 +96,7 @@ def test_a_norm_adds_what_a_split_product_left(normal, num_tokens):
 
     result = kernels.norm_linear(residual, norm, linear)
     assert_rows_close(result, REFERENCE.norm_linear(exact, widen(norm), widen(linear)))
-    assert_rows_close(kernels.settle(residual), REFERENCE.settle(exact))
+    assert_rows_close(kernels.materialize(residual), REFERENCE.materialize(exact))
 
 
 @pytest.mark.parametrize("epilogue", Epilogue)
@@ -109,7 +109,7 @@ def test_the_copy_engine_product_covers_ragged_edges_and_a_last_short_band(norma
     if epilogue is Epilogue.SWIGLU:
         gate, up = exact.chunk(2, -1)
         exact, out = torch.nn.functional.silu(gate) * up, out[:, :72].contiguous()
-    tma_product(inputs, linear, out, epilogue, Tile(64, 64, 64, 4, 3))
+    tma_product(inputs, linear, out, epilogue, GemmTile(64, 64, 64, 4, 3))
     assert_rows_close(out, exact)
 
 
@@ -177,7 +177,7 @@ def test_the_cpu_product_shows_onednn_few_shapes(monkeypatch):
     product = operator.default
     monkeypatch.setattr(operator, "default", lambda rows, *rest: sizes.add(len(rows)) or product(rows, *rest))
     weight, bias, inputs = torch.randn(8, 16), torch.randn(8), torch.randn(512, 16)
-    REFERENCE.arrange(linear := Linear(weight, bias))
+    REFERENCE.process_weights_after_loading(linear := Linear(weight, bias))
     for num_tokens in range(1, len(inputs) + 1):
         residual = Residual(torch.zeros(num_tokens, 8))
         REFERENCE.add_linear(residual, inputs[:num_tokens], linear)

@@ -35,7 +35,7 @@ class Layer:
     def run(self, num_tokens):
         residual, gated = self.expand(num_tokens)
         self.kernels.add_linear(residual, gated, self.down)
-        self.kernels.settle(residual)
+        self.kernels.materialize(residual)
         self.kernels.add_linear(residual, gated, self.down)
         self.rotate(self.kernels.norm_linear(residual, self.norm, self.qkv))
 

@@ -47,7 +47,7 @@ def run_products(kernels, hidden, norm, linear, residual):
     added = Residual(residual.clone())
     kernels.add_linear(added, hidden, linear)
     stored = kernels.norm_linear(Residual(hidden), norm, linear)
-    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), kernels.settle(added)
+    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), kernels.materialize(added)
 
 
 def random_operands(matrix, num_tokens, *, bias):

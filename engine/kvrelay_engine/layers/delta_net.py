@@ -12,7 +12,7 @@ from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import Projection, features
 from kvrelay_kernels import delta
-from kvrelay_kernels.delta import Drafts, Memory
+from kvrelay_kernels.delta import DeltaMemory, Drafts
 from kvrelay_kernels.layers import Residual
 
 __all__ = ["DeltaNet", "DeltaOptions"]
@@ -67,9 +67,9 @@ class DeltaMemories:
         self._groups = [ref.group for ref in refs]
         return refs[0].index
 
-    def by_layer(self, step: Pass) -> list[tuple[Memory, Drafts | None]]:
+    def by_layer(self, step: Pass) -> list[tuple[DeltaMemory, Drafts | None]]:
         memory = self._memory(step.caches)
-        layers = [Memory(*parts) for parts in zip(*(part.unbind(1) for part in memory), strict=True)]
+        layers = [DeltaMemory(*parts) for parts in zip(*(part.unbind(1) for part in memory), strict=True)]
         if step.batch.decode_tokens == 1:
             return [(layer, None) for layer in layers]
         if self._drafts is None:  # in the first step of the warm-up, so before any graph is captured
@@ -82,7 +82,7 @@ class DeltaMemories:
         assert self._drafts is not None
         self._kernels.accept(self._memory(caches), self._drafts, rows, counts)
 
-    def _memory(self, caches: Sequence[Tensor]) -> Memory:
+    def _memory(self, caches: Sequence[Tensor]) -> DeltaMemory:
         """[num_rows, num_layers, num_value_heads, ...]"""
         held = zip((caches[group] for group in self._groups), self._shapes, strict=True)
-        return Memory(*(cache.view(*cache.shape[:2], -1, *shape) for cache, shape in held))
+        return DeltaMemory(*(cache.view(*cache.shape[:2], -1, *shape) for cache, shape in held))

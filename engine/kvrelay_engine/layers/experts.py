@@ -55,7 +55,7 @@ class Experts:
             if self.shared.gate is not None:
                 self.kernels.apply_gate(inner, choices.inputs, self.shared.gate)
         if self.exchanges_tokens:
-            self.layer_kernels.settle(residual).add_(self._run_across_replicas(choices))
+            self.layer_kernels.materialize(residual).add_(self._run_across_replicas(choices))
             if self.shared is None:
                 return
         with self.summed(residual) as total:
@@ -68,7 +68,7 @@ class Experts:
         arrived = dispatch(choices, self.mesh)
         outputs = Residual(torch.zeros_like(arrived.inputs))
         self.kernels.add_experts(outputs, arrived, self.experts, self.router.routing)
-        return combine(self.layer_kernels.settle(outputs), len(choices.inputs), self.mesh)
+        return combine(self.layer_kernels.materialize(outputs), len(choices.inputs), self.mesh)
 
 
 def _claim_shared(parts: Parts, name: str, outer: int, options: ExpertOptions) -> SharedExpert:

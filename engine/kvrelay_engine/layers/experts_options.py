@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from kvrelay_engine.models.config_file import Config
-from kvrelay_kernels.experts import Routing
+from kvrelay_kernels.experts import ExpertRouting
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertOptions:
-    routing: Routing
+    routing: ExpertRouting
     inner_size: int  # of each routed expert
     shared_size: int = 0  # of the shared experts together
     shared_gate: bool = False  # a sigmoid weights the shared expert
@@ -16,14 +16,14 @@ class ExpertOptions:
     shared_module: str = "shared_expert"
 
 
-def read_routing(config: Config, count_field: str) -> Routing:
+def read_routing(config: Config, count_field: str) -> ExpertRouting:
     # save_pretrained renames the published field. An override of that one still wins.
     if count_field not in config.fields and "num_local_experts" in config.fields:
         count_field = "num_local_experts"
     num_experts, top_k = config.integer(count_field), config.integer("num_experts_per_tok")
     if top_k > num_experts:
         raise config.invalid("num_experts_per_tok", f"at most {count_field} ({num_experts})")
-    return Routing(num_experts, top_k)
+    return ExpertRouting(num_experts, top_k)
 
 
 def read_qwen_experts(config: Config, *, shared: bool = False) -> ExpertOptions:

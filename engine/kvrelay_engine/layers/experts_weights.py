@@ -7,14 +7,14 @@ from kvrelay_engine.layers.experts_options import ExpertOptions
 from kvrelay_engine.layers.feed_forward import swiglu_projections
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import Piece, Projection
-from kvrelay_kernels.experts import ExpertWeights, Router, Routing
+from kvrelay_kernels.experts import ExpertRouting, ExpertWeights, Router
 
 _ROUTERS = ("gate", "router.layer", "router")
 # Tensors that hold all of a layer's experts: gate and up, and down.
 _STACKED = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
 
 
-def claim_router(parts: Parts, name: str, outer: int, routing: Routing) -> Router:
+def claim_router(parts: Parts, name: str, outer: int, routing: ExpertRouting) -> Router:
     modules = [f"{name}.{router}" for router in _ROUTERS]
     module = next((module for module in modules if f"{module}.weight" in parts.weights), modules[0])
     weight = parts.dense(Projection(module, routing.num_experts, outer))

@@ -20,7 +20,7 @@ from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import Projection, features
 from kvrelay_kernels import latent
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.fp8 import raw
 from kvrelay_kernels.latent import Contexts, Rotation, Running, Segment
 from kvrelay_kernels.layers import Residual
@@ -128,7 +128,7 @@ class LatentAttention:
     def _pages(self, step: Pass) -> Tensor:
         return step.cache(self.cache)[:, 0, 0]
 
-    def _num_absorbed(self, batch: Batch) -> int:
+    def _num_absorbed(self, batch: ForwardBatch) -> int:
         if not self.expands:
             return len(batch.positions)
         if batch.chunks:
@@ -152,7 +152,7 @@ class LatentAttention:
             latents = merge_heads(latents, log_sums, context, self.attention)
         self.latent.project_heads(latents, self.value_up, out)
 
-    def _plan_absorbed(self, batch: Batch, num_tokens: int, pages: Tensor) -> Any:
+    def _plan_absorbed(self, batch: ForwardBatch, num_tokens: int, pages: Tensor) -> Any:
         contexts = Contexts.of(batch, num_tokens, batch.decode_tokens if self.expands else 1)
         if self.indexer is None:
             lengths = local_lengths(contexts.lengths, self.context)
@@ -176,7 +176,7 @@ class LatentAttention:
             del expanded  # or two pieces would be held at once
         return running.output.to(query.dtype)
 
-    def _plan_pieces(self, batch: Batch, query: Tensor, pages: Tensor) -> list[tuple[Tensor, Any]]:
+    def _plan_pieces(self, batch: ForwardBatch, query: Tensor, pages: Tensor) -> list[tuple[Tensor, Any]]:
         page_size = pages.shape[1] * self.context.size
         return [
             (

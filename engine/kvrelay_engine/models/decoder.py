@@ -9,7 +9,7 @@ from kvrelay_engine.models.interface import Pass, Sublayer
 from kvrelay_engine.models.mtp import MtpLayer
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.models.vocabulary import Vocabulary
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.layers import Residual
 
 
@@ -36,16 +36,16 @@ class Decoder:
         self.recurrences = list(parts.recurrences.values())
         self.kernels = parts.layer_kernels
 
-    def rehearse(self, batch: Batch, caches: Sequence[Tensor]) -> None:
+    def rehearse(self, batch: ForwardBatch, caches: Sequence[Tensor]) -> None:
         for rehearsal in self.rehearsals:
             rehearsal(Pass(batch, caches))
 
-    def forward(self, batch: Batch, caches: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
+    def forward(self, batch: ForwardBatch, caches: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
         step = Pass(batch, caches)
         residual = self.vocabulary.embed(batch.token_ids) if hidden is None else Residual(hidden)
         for sublayer in self.sublayers:
             sublayer.add_to(residual, step)
-        return self.kernels.settle(residual)
+        return self.kernels.materialize(residual)
 
     def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None:
         for recurrence in self.recurrences:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 from torch import Tensor
 
 from kvrelay_engine.models.caches import CacheRef, CacheSpec
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.layers import Residual
 
 _T = TypeVar("_T")
@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 class Pass:
     """One run through the layers."""
 
-    batch: Batch
+    batch: ForwardBatch
     caches: Sequence[Tensor]
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -47,7 +47,9 @@ class Recurrence(Protocol):
 class Predictor(Protocol):
     """A layer that predicts the token after the next one."""
 
-    def forward(self, batch: Batch, caches: Sequence[Tensor], hidden: Tensor, *, chained: bool) -> Tensor:
+    def forward(
+        self, batch: ForwardBatch, caches: Sequence[Tensor], hidden: Tensor, *, chained: bool
+    ) -> Tensor:
         """Writes its own KV. `batch.token_ids` holds the successor of each position's token.
 
         `hidden` is what the model returned for those positions or, if `chained`, what this returned for
@@ -79,10 +81,10 @@ class Model(Protocol):
     def mtp(self) -> Predictor | None:
         """If it was asked for."""
 
-    def rehearse(self, batch: Batch, caches: Sequence[Tensor]) -> None:
+    def rehearse(self, batch: ForwardBatch, caches: Sequence[Tensor]) -> None:
         """Launch what `forward` leaves out on this batch of padding, so that it is compiled and measured."""
 
-    def forward(self, batch: Batch, caches: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
+    def forward(self, batch: ForwardBatch, caches: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
         """Writes the step's KV, and returns [num_tokens, hidden_size] before the final norm.
 
         `hidden` is what the pipeline stage before this one returned. It is overwritten.

@@ -12,7 +12,7 @@ from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.models.vocabulary import Vocabulary
 from kvrelay_engine.weights import Projection
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.layers import Norm, Residual
 
 
@@ -40,15 +40,17 @@ class MtpLayer:
         self.vocabulary = vocabulary
         self.kernels = parts.layer_kernels
 
-    def forward(self, batch: Batch, caches: Sequence[Tensor], hidden: Tensor, *, chained: bool) -> Tensor:
-        embedded = self.kernels.settle(self.vocabulary.embed(batch.token_ids))
+    def forward(
+        self, batch: ForwardBatch, caches: Sequence[Tensor], hidden: Tensor, *, chained: bool
+    ) -> Tensor:
+        embedded = self.kernels.materialize(self.vocabulary.embed(batch.token_ids))
         hidden = _normed(hidden, self.norm if chained else self.model_norm)
         joined = torch.cat([_normed(embedded, self.embedding_norm), _normed(hidden, self.hidden_norm)], dim=1)
         residual, step = Residual(torch.zeros_like(hidden)), Pass(batch, caches)
         self.kernels.add_linear(residual, joined, self.projection)
         for sublayer in self.sublayers:
             sublayer.add_to(residual, step)
-        return self.kernels.settle(residual)
+        return self.kernels.materialize(residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.logits(hidden, self.norm)

@@ -95,10 +95,10 @@ class Parts:
         if self.mesh.tensor.size == 1:
             yield residual
             return
-        hidden = self.layer_kernels.settle(residual)
+        hidden = self.layer_kernels.materialize(residual)
         partial = Residual(torch.zeros_like(hidden))
         yield partial
-        hidden += self.mesh.tensor.all_reduce(self.layer_kernels.settle(partial))
+        hidden += self.mesh.tensor.all_reduce(self.layer_kernels.materialize(partial))
 
     def load(self) -> str:
         """Returns the checkpoint's digest."""
@@ -106,7 +106,7 @@ class Parts:
         while self._after_load:
             self._after_load.pop(0)()
         for linear in self._linears:
-            self.layer_kernels.arrange(linear)
+            self.layer_kernels.process_weights_after_loading(linear)
         return digest
 
     def variant_token_counts(self) -> list[int]:

@@ -12,7 +12,7 @@ from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.copier import Copier
 from kvrelay_kernels import step
-from kvrelay_kernels.batch import Batch, ChunkSpan
+from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 
 MAX_STEPS_IN_FLIGHT = 2  # and one more for each further pipeline stage
 
@@ -90,18 +90,22 @@ class StepInputs:
             for seq, (chunk, start) in enumerate(zip(chunks, chunk_starts, strict=False), num_decodes)
         ]
 
-    def gather(self, shape: StepShape, decode_tokens: int = 1, chunks: Sequence[ChunkSpan] = ()) -> Batch:
+    def gather(
+        self, shape: StepShape, decode_tokens: int = 1, chunks: Sequence[ChunkSpan] = ()
+    ) -> ForwardBatch:
         """The batch that was last sent. What is launched here depends on `shape` alone."""
         batch = self.batch(shape, decode_tokens, chunks)
         self._kernels.gather_batch(self.rows, self.step_rows, batch, self.last_indices[: len(batch.rows)])
         return batch
 
-    def batch(self, shape: StepShape, decode_tokens: int = 1, chunks: Sequence[ChunkSpan] = ()) -> Batch:
+    def batch(
+        self, shape: StepShape, decode_tokens: int = 1, chunks: Sequence[ChunkSpan] = ()
+    ) -> ForwardBatch:
         """The batch that was last gathered."""
         num_tokens = shape.num_tokens
         max_decodes = min(num_tokens // decode_tokens, self._limits.max_num_seqs)
         max_seqs = min(num_tokens, self._limits.max_num_seqs) if shape.has_chunks else max_decodes
-        return Batch(
+        return ForwardBatch(
             token_ids=self._words[self._tokens_at : self._tokens_at + num_tokens],
             positions=self._positions[:num_tokens],
             slots=self._slots[:num_tokens],

@@ -12,7 +12,7 @@ from kvrelay_engine.runner.copier import Copier
 from kvrelay_engine.sampling.edits import Edits, encode_edits, pack_edits
 from kvrelay_engine.sampling.masks import GrammarMasks
 from kvrelay_engine.sampling.results import Sampled, Scored
-from kvrelay_engine.sampling.settings import encode_marks, encode_settings
+from kvrelay_engine.sampling.settings import encode_penalty_counts, encode_settings
 from kvrelay_kernels import sampling
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.sampling.tables import EDIT_SPANS, LOGPROBS, NO_TOKEN, SETTINGS, Draw, num_words
@@ -37,7 +37,7 @@ class Sampler:
         self._kernels = sampling.select(mode)
         # The last row is for padding, and has no penalties.
         self._settings = torch.zeros(num_rows + 1, num_words(SETTINGS), dtype=torch.int32, device=device)
-        self._marks = torch.empty(num_rows, vocab_size, dtype=torch.int16, device=device)
+        self._penalty_counts = torch.empty(num_rows, vocab_size, dtype=torch.int16, device=device)
         self._no_drafts = self._settings.new_full((max(max_draws, num_rows),), NO_TOKEN)
         self._no_edits = self._settings.new_zeros(len(self._no_drafts) * num_words(EDIT_SPANS))
         self._penalised_rows: set[int] = set()
@@ -57,7 +57,7 @@ class Sampler:
         words = self._copier.upload([rows, settings])
         self._settings.index_copy_(0, words[: len(rows)].long(), words[len(rows) :].view(len(rows), -1))
         if penalised := [admission for admission in latest if admission.row in self._penalised_rows]:
-            self._rebuild_marks(penalised)
+            self._rebuild_penalty_counts(penalised)
 
     def sample(
         self,
@@ -81,7 +81,12 @@ class Sampler:
         if count:
             adjusted = edited or not self._penalised_rows.isdisjoint(rows)
             truncated = not self._truncated_rows.isdisjoint(rows)
-            tables = self._no_drafts if drafts is None else drafts, self._settings, self._marks, edits
+            tables = (
+                self._no_drafts if drafts is None else drafts,
+                self._settings,
+                self._penalty_counts,
+                edits,
+            )
             draw = Draw(logits, device_rows, positions, *tables, adjusted, truncated, is_final=drafts is None)
             self._kernels.draw_tokens(draw, out)
             if drafts is not None:
@@ -97,7 +102,7 @@ class Sampler:
         They are drawn with the noise that will verify them, so that like logits give the same token.
         """
         out = torch.empty(2 * logits.shape[0], dtype=torch.int32, device=self._device)
-        tables = self._no_drafts, self._settings, self._marks, self._no_edits
+        tables = self._no_drafts, self._settings, self._penalty_counts, self._no_edits
         self._kernels.draw_tokens(Draw(logits, rows, positions, *tables, True, True, is_final=False), out)
         return out[: logits.shape[0]]
 
@@ -141,13 +146,13 @@ class Sampler:
         if admission.params.logprobs is not None:
             self._num_top_by_row[row] = self._bounded_num_top(admission.params.logprobs)
 
-    def _rebuild_marks(self, admissions: list[Admission]) -> None:
+    def _rebuild_penalty_counts(self, admissions: list[Admission]) -> None:
         rows = np.array([admission.row for admission in admissions], np.int32)
-        entries = np.concatenate([encode_marks(admission) for admission in admissions], axis=1)
+        entries = np.concatenate([encode_penalty_counts(admission) for admission in admissions], axis=1)
         words = self._copier.upload([rows, entries]).long()
-        entry_rows, token_ids, marks = words[len(rows) :].view(3, -1)
-        self._marks.index_fill_(0, words[: len(rows)], 0)
-        self._marks.index_put_((entry_rows, token_ids), marks.to(torch.int16))
+        entry_rows, token_ids, penalty_counts = words[len(rows) :].view(3, -1)
+        self._penalty_counts.index_fill_(0, words[: len(rows)], 0)
+        self._penalty_counts.index_put_((entry_rows, token_ids), penalty_counts.to(torch.int16))
 
     def _logprob_requests(self, rows: Sequence[int]) -> list[tuple[int, int]]:
         wanted = self._num_top_by_row

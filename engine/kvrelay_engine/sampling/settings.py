@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay_core.scheduler.output import Admission
-from kvrelay_kernels.sampling.tables import MAX_MARK, SETTINGS
+from kvrelay_kernels.sampling.tables import MAX_PENALTY_COUNT, SETTINGS
 
 # Factors beyond this act no differently, and would become 0 or infinite in float32.
 _LARGEST_FACTOR = 1e30
@@ -50,10 +50,10 @@ def _bounded(factor: float) -> float:
     return min(max(factor, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
 
 
-def encode_marks(admission: Admission) -> NDArray[np.int32]:
+def encode_penalty_counts(admission: Admission) -> NDArray[np.int32]:
     """[3, distinct tokens]: the row, the id and the mark of each token that the sequence holds."""
     token_ids = np.asarray(admission.token_ids, np.int32)
     seen, inverse = np.unique(token_ids, return_inverse=True)
     emitted = np.bincount(inverse[admission.num_prompt_tokens :], minlength=len(seen))
-    marks = np.minimum(emitted + 1, MAX_MARK)
-    return np.stack([np.full_like(seen, admission.row), seen, marks], dtype=np.int32)
+    penalty_counts = np.minimum(emitted + 1, MAX_PENALTY_COUNT)
+    return np.stack([np.full_like(seen, admission.row), seen, penalty_counts], dtype=np.int32)

@@ -15,7 +15,7 @@ from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.sampling import Sampler
 from kvrelay_engine.speculation.drafter import Computed
-from kvrelay_kernels.batch import Batch, ChunkSpan
+from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 
 
 class MtpDrafter:
@@ -101,7 +101,7 @@ class MtpDrafter:
         for _ in range(num_drafts - 1):
             positions = positions + live
             pages = page_tables.gather(1, (positions // limits.page_size).long()[:, None])[:, 0]
-            batch = Batch(
+            batch = ForwardBatch(
                 token_ids=drafts[-1],
                 positions=positions,
                 slots=(pages * limits.page_size + positions % limits.page_size) * live,

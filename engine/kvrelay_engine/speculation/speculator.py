@@ -12,7 +12,7 @@ from kvrelay_engine.limits import Limits
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.speculation.drafter import Computed, Drafter
 from kvrelay_kernels import speculation
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.sampling.tables import NO_DRAFT
 from kvrelay_kernels.speculation import Draws, Runs
 
@@ -42,7 +42,7 @@ class Speculator:
         """The first of those that `place_drafts` listed."""
         return Draws(*(column[:count] for column in self._draws))
 
-    def place_drafts(self, batch: Batch) -> Tensor:
+    def place_drafts(self, batch: ForwardBatch) -> Tensor:
         """Returns the indices of the batch's tokens after which one is drawn, and then padding."""
         draws = self.draws(batch.token_ids.shape[0])
         self._kernels.place_drafts(self.drafter.drafts, batch, draws)

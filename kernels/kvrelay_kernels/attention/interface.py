@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class AttentionShape:
 
 
 class AttentionKernels(Protocol):
-    def plan(self, batch: Batch, shape: AttentionShape) -> Any:
+    def plan(self, batch: ForwardBatch, shape: AttentionShape) -> Any:
         """The work that a step's layers share. Only this object's `attend` can read the result."""
 
     def attend(

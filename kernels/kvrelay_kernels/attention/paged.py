@@ -14,7 +14,7 @@ from kvrelay_kernels.attention.kernel import attend_items
 from kvrelay_kernels.attention.outputs import gate, merge
 from kvrelay_kernels.attention.tiles import padded_dims
 from kvrelay_kernels.attention.work import divide
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.dependent_launch import dependent_launch_options
 from kvrelay_kernels.launch import launch
 
@@ -23,7 +23,7 @@ _NO_WINDOW = 1 << 30
 
 @dataclass(frozen=True, slots=True)
 class PagedPlan:
-    batch: Batch
+    batch: ForwardBatch
     shape: AttentionShape
     # By window. The first layer that has a window builds its lists, and the others share them.
     work: dict[int, list[WorkList]] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class PagedAttention:
     def __init__(self, batch_invariant: bool) -> None:
         self._batch_invariant = batch_invariant
 
-    def plan(self, batch: Batch, shape: AttentionShape) -> PagedPlan:
+    def plan(self, batch: ForwardBatch, shape: AttentionShape) -> PagedPlan:
         return PagedPlan(batch, shape)
 
     def attend(

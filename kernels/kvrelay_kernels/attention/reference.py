@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvrelay_kernels.attention.interface import AttentionShape
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.fp8 import raw
 
 # A group of decoding sequences is padded to its longest. Its gathered KV should stay in the CPU's cache,
@@ -72,7 +72,7 @@ class ReferenceAttention:
     def __init__(self, batch_invariant: bool) -> None:
         self._batch_invariant = batch_invariant
 
-    def plan(self, batch: Batch, shape: AttentionShape) -> ReferencePlan:
+    def plan(self, batch: ForwardBatch, shape: AttentionShape) -> ReferencePlan:
         num_decodes, num_seqs = batch.counts.tolist()
         starts, seq_lens = batch.query_starts.tolist(), batch.seq_lens.tolist()
         num_grouped = 0 if self._batch_invariant or shape.token_stride > 1 else num_decodes

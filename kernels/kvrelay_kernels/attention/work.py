@@ -15,12 +15,12 @@ from kvrelay_kernels.attention.tiles import (
     padded_dims,
     prefill_tiles,
 )
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.launch import launch
 
 
-def divide(batch: Batch, shape: AttentionShape, window: int, batch_invariant: bool) -> list[WorkList]:
+def divide(batch: ForwardBatch, shape: AttentionShape, window: int, batch_invariant: bool) -> list[WorkList]:
     """One list for each launch, in order."""
     card = current_card()
     if batch_invariant:
@@ -41,7 +41,12 @@ def divide(batch: Batch, shape: AttentionShape, window: int, batch_invariant: bo
 
 
 def _shares(
-    batch: Batch, shape: AttentionShape, tiles: Tiles, num_sms: int, window: int, beside: WorkList | None
+    batch: ForwardBatch,
+    shape: AttentionShape,
+    tiles: Tiles,
+    num_sms: int,
+    window: int,
+    beside: WorkList | None,
 ) -> WorkList:
     num_shares = max(num_sms * tiles.programs_per_sm // shape.num_kv_heads, 1)
     max_items = batch.max_decodes + num_shares
@@ -72,7 +77,7 @@ def _shares(
 
 
 def _queue(
-    batch: Batch, shape: AttentionShape, tiles: Tiles, num_sms: int, window: int, *, with_decodes: bool
+    batch: ForwardBatch, shape: AttentionShape, tiles: Tiles, num_sms: int, window: int, *, with_decodes: bool
 ) -> WorkList:
     num_programs = num_sms * tiles.programs_per_sm
     tile_tokens = tiles.rows // shape.group_size

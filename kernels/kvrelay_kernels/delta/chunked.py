@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.delta import heads
 from kvrelay_kernels.delta.heads import Sizes, Weights
-from kvrelay_kernels.delta.interface import Memory, Projected
+from kvrelay_kernels.delta.interface import DeltaMemory, Projected
 from kvrelay_kernels.delta.tiles import TILE, TILE_LEVELS, Sequences, count_tiles, find_tile, tile_of
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
@@ -47,7 +47,12 @@ class _Tiles(NamedTuple):
 
 
 def run_chunks(
-    projected: Projected, weights: Weights, memory: Memory, out: Tensor, batch: Batch, sizes: Sizes
+    projected: Projected,
+    weights: Weights,
+    memory: DeltaMemory,
+    out: Tensor,
+    batch: ForwardBatch,
+    sizes: Sizes,
 ) -> None:
     tile, num_heads, num_key_heads = TILE.value, sizes.num_heads, sizes.num_heads // sizes.group
 
@@ -102,7 +107,7 @@ def _invert(lower: tl.tensor) -> tl.tensor:
 def _convolve(
     projected: Projected,
     weights: Weights,
-    memory: Memory,
+    memory: DeltaMemory,
     seqs: Sequences,
     tiles: _Tiles,
     S: tl.constexpr,
@@ -169,7 +174,7 @@ def _solve(
 
 @triton.jit
 def _scan(
-    memory: Memory,
+    memory: DeltaMemory,
     seqs: Sequences,
     tiles: _Tiles,
     out: tl.tensor,
@@ -212,7 +217,7 @@ def _scan(
 def _finish(
     projected: Projected,
     weights: Weights,
-    memory: Memory,
+    memory: DeltaMemory,
     seqs: Sequences,
     out: tl.tensor,
     S: tl.constexpr,

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.delta.chunked import run_chunks
 from kvrelay_kernels.delta.heads import layer_arguments
-from kvrelay_kernels.delta.interface import DeltaWeights, Drafts, Memory, Projected
+from kvrelay_kernels.delta.interface import DeltaMemory, DeltaWeights, Drafts, Projected
 from kvrelay_kernels.delta.recurrent import accept, recur
 
 
@@ -16,11 +16,16 @@ class FusedDelta:
     def __init__(self, batch_invariant: bool) -> None:
         self._batch_invariant = batch_invariant
 
-    def plan(self, batch: Batch) -> Batch:
+    def plan(self, batch: ForwardBatch) -> ForwardBatch:
         return batch
 
     def mix(
-        self, projected: Projected, weights: DeltaWeights, memory: Memory, drafts: Drafts | None, plan: Batch
+        self,
+        projected: Projected,
+        weights: DeltaWeights,
+        memory: DeltaMemory,
+        drafts: Drafts | None,
+        plan: ForwardBatch,
     ) -> Tensor:
         pointers, sizes = layer_arguments(projected, weights, memory)
         out = projected.gate.new_empty(len(projected.gate), sizes.num_heads * sizes.value_dim)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.delta.interface import UNIT_LENGTH_EPS, DeltaWeights, Memory, Projected
+from kvrelay_kernels.delta.interface import UNIT_LENGTH_EPS, DeltaMemory, DeltaWeights, Projected
 from kvrelay_kernels.layers.activation import silu_times
 
 _UNIT_LENGTH_EPS = tl.constexpr(UNIT_LENGTH_EPS)
@@ -41,7 +41,9 @@ class Weights(NamedTuple):
     norm: Tensor
 
 
-def layer_arguments(projected: Projected, weights: DeltaWeights, memory: Memory) -> tuple[Weights, Sizes]:
+def layer_arguments(
+    projected: Projected, weights: DeltaWeights, memory: DeltaMemory
+) -> tuple[Weights, Sizes]:
     _, num_heads, key_dim, value_dim = memory.state.shape
     sizes = Sizes(
         num_heads=num_heads,
@@ -63,12 +65,12 @@ def layer_arguments(projected: Projected, weights: DeltaWeights, memory: Memory)
 
 
 @triton.jit
-def state_of(memory: Memory, row: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def state_of(memory: DeltaMemory, row: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return memory.state + row.to(tl.int64) * S.state_stride + head * (S.key_dim * S.value_dim)
 
 
 @triton.jit
-def window_of(memory: Memory, row: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def window_of(memory: DeltaMemory, row: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return memory.window + row.to(tl.int64) * S.window_stride + head * ((S.width - 1) * S.channels)
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.layers import Norm
 
 UNIT_LENGTH_EPS = 1e-6
@@ -42,7 +42,7 @@ class DeltaWeights:
     norm: Norm  # of each head's output
 
 
-class Memory(NamedTuple):
+class DeltaMemory(NamedTuple):
     """All that a layer keeps of each row's past. Only the strides before `num_heads` are free.
 
     Each value head has its own copy of the recent queries and keys, so that no two heads share memory.
@@ -61,7 +61,7 @@ class Drafts(NamedTuple):
     inputs: Tensor  # [num_rows, num_heads, decode_tokens, channels]
 
     @staticmethod
-    def beside(memory: Memory, decode_tokens: int) -> "Drafts":
+    def beside(memory: DeltaMemory, decode_tokens: int) -> "Drafts":
         *leading, key_dim, value_dim = memory.state.shape
 
         def zeros(like: Tensor, size: int) -> Tensor:
@@ -74,18 +74,23 @@ class Drafts(NamedTuple):
 
 
 class DeltaKernels(Protocol):
-    def plan(self, batch: Batch) -> Any:
+    def plan(self, batch: ForwardBatch) -> Any:
         """What every layer of a step shares."""
 
     def mix(
-        self, projected: Projected, weights: DeltaWeights, memory: Memory, drafts: Drafts | None, plan: Any
+        self,
+        projected: Projected,
+        weights: DeltaWeights,
+        memory: DeltaMemory,
+        drafts: Drafts | None,
+        plan: Any,
     ) -> Tensor:
         """Returns [num_tokens, num_heads * value_dim], and advances each sequence's memory.
 
         With `drafts`, the decoding sequences write there instead. Padding touches no memory.
         """
 
-    def accept(self, memory: Memory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
+    def accept(self, memory: DeltaMemory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
         """Advance each row by the first `counts` of its drafts, which may be none.
 
         This is for every layer at once: each tensor has a dimension of layers after that of rows.

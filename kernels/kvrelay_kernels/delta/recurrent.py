@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.delta import heads
 from kvrelay_kernels.delta.heads import Sizes, Weights
-from kvrelay_kernels.delta.interface import Drafts, Memory, Projected
+from kvrelay_kernels.delta.interface import DeltaMemory, Drafts, Projected
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
 
@@ -19,10 +19,10 @@ _MAX_PROGRAMS = 2048
 def recur(
     projected: Projected,
     weights: Weights,
-    memory: Memory,
+    memory: DeltaMemory,
     drafts: Drafts | None,
     out: Tensor,
-    batch: Batch,
+    batch: ForwardBatch,
     sizes: Sizes,
     *,
     chunks_too: bool,
@@ -49,7 +49,7 @@ def recur(
     )
 
 
-def accept(memory: Memory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
+def accept(memory: DeltaMemory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
     _, num_layers, num_heads, key_dim, value_dim = memory.state.shape
     launch(
         _accept,
@@ -76,7 +76,7 @@ def _written(faded: tl.tensor, key: tl.tensor, delta: tl.tensor) -> tl.tensor:
 def _recur(
     projected: Projected,
     weights: Weights,
-    memory: Memory,
+    memory: DeltaMemory,
     drafts: Drafts,
     out: tl.tensor,
     counts: tl.tensor,
@@ -145,7 +145,7 @@ def _keep_input(
 
 @triton.jit(do_not_specialize_on_alignment=["rows", "counts"])
 def _accept(
-    memory: Memory,
+    memory: DeltaMemory,
     drafts: Drafts,
     rows: tl.tensor,
     counts: tl.tensor,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.batch import Batch
-from kvrelay_kernels.delta.interface import UNIT_LENGTH_EPS, DeltaWeights, Drafts, Memory, Projected
+from kvrelay_kernels.batch import ForwardBatch
+from kvrelay_kernels.delta.interface import UNIT_LENGTH_EPS, DeltaMemory, DeltaWeights, Drafts, Projected
 from kvrelay_kernels.layers.reference import rms_norm
 
 _TILE_TOKENS = 64
@@ -34,7 +34,7 @@ class _Terms(NamedTuple):
 
 
 class ReferenceDelta:
-    def plan(self, batch: Batch) -> list[_Run]:
+    def plan(self, batch: ForwardBatch) -> list[_Run]:
         num_decodes, num_seqs = batch.counts.tolist()
         rows, starts = batch.rows[:num_seqs].tolist(), batch.query_starts[: num_seqs + 1].tolist()
         runs = [_Run(rows[:num_decodes], slice(0, starts[num_decodes]), True)] if num_decodes else []
@@ -47,14 +47,14 @@ class ReferenceDelta:
         self,
         projected: Projected,
         weights: DeltaWeights,
-        memory: Memory,
+        memory: DeltaMemory,
         drafts: Drafts | None,
         plan: list[_Run],
     ) -> Tensor:
         out = projected.gate.new_zeros(projected.gate.shape).flatten(1)
         for run in plan:
             own = Projected(*(part[run.tokens] for part in projected))
-            held = Memory(*(part[run.rows] for part in memory))
+            held = DeltaMemory(*(part[run.rows] for part in memory))
             out[run.tokens], updates = self._advance(own, weights, held, stepwise=run.decodes)
             kept, changes = (drafts, updates) if drafts and run.decodes else (memory, held)
             assert changes is not None
@@ -62,7 +62,7 @@ class ReferenceDelta:
                 target[run.rows] = change
         return out
 
-    def accept(self, memory: Memory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
+    def accept(self, memory: DeltaMemory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
         for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
             keys, deltas, decays, inputs = (part[row, ..., :count, :] for part in drafts)
             for key, delta, decay in zip(keys.unbind(-2), deltas.unbind(-2), decays.unbind(-2), strict=True):
@@ -70,7 +70,7 @@ class ReferenceDelta:
             memory.window[row] = torch.cat([memory.window[row], inputs], -2)[..., count:, :]
 
     def _advance(
-        self, projected: Projected, weights: DeltaWeights, memory: Memory, *, stepwise: bool
+        self, projected: Projected, weights: DeltaWeights, memory: DeltaMemory, *, stepwise: bool
     ) -> tuple[Tensor, Drafts | None]:
         """`memory` has one row for each sequence, and is updated in place."""
         num_seqs, num_heads, key_dim, _ = memory.state.shape
@@ -105,14 +105,14 @@ class InvariantReferenceDelta(ReferenceDelta):
     """Takes every token alone, so that its bits depend on neither its batch nor its chunk."""
 
     def _advance(
-        self, projected: Projected, weights: DeltaWeights, memory: Memory, *, stepwise: bool
+        self, projected: Projected, weights: DeltaWeights, memory: DeltaMemory, *, stepwise: bool
     ) -> tuple[Tensor, Drafts | None]:
         num_seqs = len(memory.state)
         tokens_each = len(projected.gate) // num_seqs
         outs, updates = [], []
         for token in range(len(projected.gate)):
             own = Projected(*(part[token, None] for part in projected))
-            held = Memory(*(part[token // tokens_each, None] for part in memory))
+            held = DeltaMemory(*(part[token // tokens_each, None] for part in memory))
             out, update = super()._advance(own, weights, held, stepwise=True)
             outs.append(out)
             updates.append(update)

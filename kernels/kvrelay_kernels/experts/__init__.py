@@ -1,10 +1,10 @@
 """A mixture of experts: choosing each token's experts, and running them."""
 
-from kvrelay_kernels.experts.interface import Choices, ExpertKernels, ExpertWeights, Router, Routing
+from kvrelay_kernels.experts.interface import Choices, ExpertKernels, ExpertRouting, ExpertWeights, Router
 from kvrelay_kernels.experts.reference import ReferenceExperts
 from kvrelay_kernels.mode import KernelMode
 
-__all__ = ["Choices", "ExpertKernels", "ExpertWeights", "Router", "Routing", "select"]
+__all__ = ["Choices", "ExpertKernels", "ExpertRouting", "ExpertWeights", "Router", "select"]
 
 
 def select(mode: KernelMode) -> ExpertKernels:

@@ -1,7 +1,7 @@
 """Every expert's product with its own tokens, in one launch whose size does not depend on the routing.
 
-The weight is the left operand, since Hopper's instruction wants 64 rows there but takes 16 columns on the
-right. A program multiplies two runs of rows: gate and up, or else neighbours.
+The weight is the left operand, since Hopper's instruction wants 64 channels there but takes 16 columns on the
+right. A program multiplies two runs of channels: gate and up, or else neighbours.
 """
 
 import triton
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.lists import Lists, in_slot_order
-from kvrelay_kernels.experts.tiles import Tile
+from kvrelay_kernels.experts.tiles import ExpertTile
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.quantised import Quantised
@@ -18,12 +18,12 @@ from kvrelay_kernels.quantised.tiles import completed, input_tile, weight_tile
 
 
 def grouped_product(
-    inputs: Tensor, weight: Tensor | Quantised, lists: Lists, tile: Tile, *, swiglu: bool
+    inputs: Tensor, weight: Tensor | Quantised, lists: Lists, tile: ExpertTile, *, swiglu: bool
 ) -> Tensor:
     """Returns a row for each choice. `inputs` has one for each choice, or one for each token."""
-    num_held, num_rows, in_features = weight.shape
+    num_held, num_channels, in_features = weight.shape
     num_tokens, num_choices = len(lists.experts), lists.experts.numel()
-    out = inputs.new_empty(num_choices, num_rows // 2 if swiglu else num_rows)
+    out = inputs.new_empty(num_choices, num_channels // 2 if swiglu else num_channels)
     if isinstance(weight, Quantised):
         matrices, scales, form = weight.words, weight.scales, weight.constants
         if weight.order is not None:
@@ -36,7 +36,7 @@ def grouped_product(
     )
     launch(
         _grouped_product,
-        (most_token_tiles * triton.cdiv(num_rows, 2 * tile.rows),),
+        (most_token_tiles * triton.cdiv(num_channels, 2 * tile.channels),),
         *(inputs, matrices, scales, out, lists.counts, lists.choices, num_tokens),
         NUM_HELD=num_held,
         EXPERTS=triton.next_power_of_2(num_held),
@@ -45,7 +45,7 @@ def grouped_product(
         SWIGLU=swiglu,
         TOKENS=tile.tokens,
         FEW_TOKENS=tile.few_tokens or tile.tokens,
-        ROWS=tile.rows,
+        CHANNELS=tile.channels,
         DEPTH=tile.depth,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
@@ -74,11 +74,11 @@ def _grouped_product(
     SWIGLU: tl.constexpr,
     TOKENS: tl.constexpr,
     FEW_TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    COLUMNS: tl.constexpr = ROWS if SWIGLU else 2 * ROWS
+    COLUMNS: tl.constexpr = CHANNELS if SWIGLU else 2 * CHANNELS
     COLUMN_TILES: tl.constexpr = (OUT_FEATURES + COLUMNS - 1) // COLUMNS
     column = tl.program_id(0) % COLUMN_TILES * COLUMNS
     wait_for_inputs(DEPENDENT)
@@ -89,12 +89,12 @@ def _grouped_product(
     if FEW_TOKENS < TOKENS and num_left <= FEW_TOKENS:
         _multiply(
             inputs, weight, scales, out, listed, num_left, expert, column,
-            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, FEW_TOKENS, ROWS, DEPTH,
+            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, FEW_TOKENS, CHANNELS, DEPTH,
         )  # fmt: skip
     else:
         _multiply(
             inputs, weight, scales, out, listed, num_left, expert, column,
-            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, TOKENS, ROWS, DEPTH,
+            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, TOKENS, CHANNELS, DEPTH,
         )  # fmt: skip
 
 
@@ -131,37 +131,48 @@ def _multiply(
     OUT_FEATURES: tl.constexpr,
     SWIGLU: tl.constexpr,
     TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    NUM_ROWS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
-    APART: tl.constexpr = OUT_FEATURES if SWIGLU else ROWS
+    NUM_CHANNELS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
+    APART: tl.constexpr = OUT_FEATURES if SWIGLU else CHANNELS
     present = tl.arange(0, TOKENS)[:, None] < num_left
     choices = tl.load(listed + tl.arange(0, TOKENS)[:, None], present, other=0)
-    row_starts = inputs + (choices // CHOICES_PER_INPUT).to(tl.int64) * SLOTS
+    channel_starts = inputs + (choices // CHOICES_PER_INPUT).to(tl.int64) * SLOTS
     dtype: tl.constexpr = out.dtype.element_ty
 
-    first, second = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
+    first, second = tl.zeros((CHANNELS, TOKENS), tl.float32), tl.zeros((CHANNELS, TOKENS), tl.float32)
     for start in range(0, SLOTS, DEPTH):
-        values = input_tile(row_starts, present, None, start, SLOTS, DEPTH)
+        values = input_tile(channel_starts, present, None, start, SLOTS, DEPTH)
         upper = _expert_tile(
-            weight, scales, expert, column, start, NUM_ROWS, BITS, SLOTS, GROUP, ROWS, DEPTH, dtype
+            weight, scales, expert, column, start, NUM_CHANNELS, BITS, SLOTS, GROUP, CHANNELS, DEPTH, dtype
         )
         lower = _expert_tile(
-            weight, scales, expert, column + APART, start, NUM_ROWS, BITS, SLOTS, GROUP, ROWS, DEPTH, dtype
+            weight,
+            scales,
+            expert,
+            column + APART,
+            start,
+            NUM_CHANNELS,
+            BITS,
+            SLOTS,
+            GROUP,
+            CHANNELS,
+            DEPTH,
+            dtype,
         )
         first = tl.dot(upper, values.T, first, input_precision="ieee")
         second = tl.dot(lower, values.T, second, input_precision="ieee")
         if scales is not None:
             second = completed(second)
 
-    columns = column + tl.arange(0, ROWS)[None, :]
+    columns = column + tl.arange(0, CHANNELS)[None, :]
     out_at = out + choices.to(tl.int64) * OUT_FEATURES + columns
     if SWIGLU:
         tl.store(out_at, silu_times(first, second).to(dtype).T, present & (columns < OUT_FEATURES))
     else:
         tl.store(out_at, first.to(dtype).T, present & (columns < OUT_FEATURES))
-        tl.store(out_at + ROWS, second.to(dtype).T, present & (columns < OUT_FEATURES - ROWS))
+        tl.store(out_at + CHANNELS, second.to(dtype).T, present & (columns < OUT_FEATURES - CHANNELS))
 
 
 @triton.jit
@@ -169,27 +180,27 @@ def _expert_tile(
     weight: tl.tensor,
     scales: tl.tensor,
     expert: tl.tensor,
-    row: tl.tensor,
+    channel: tl.tensor,
     start: tl.tensor,
-    NUM_ROWS: tl.constexpr,
+    NUM_CHANNELS: tl.constexpr,
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Rows past the expert's last hold anything; features past the last are zero."""
-    rows = tl.minimum(row + tl.arange(0, ROWS), NUM_ROWS - 1)
-    rows_before = expert.to(tl.int64) * NUM_ROWS
+    """Channels past the expert's last hold anything; features past the last are zero."""
+    channels = tl.minimum(channel + tl.arange(0, CHANNELS), NUM_CHANNELS - 1)
+    rows_before = expert.to(tl.int64) * NUM_CHANNELS
     if scales is not None:
         words, own_scales = (
             weight + rows_before * (SLOTS * BITS // 16),
             scales + rows_before * (SLOTS // GROUP),
         )
-        tile = weight_tile(words, own_scales, rows, NUM_ROWS, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
+        tile = weight_tile(words, own_scales, channels, NUM_CHANNELS, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
     else:
         features = tl.arange(0, DEPTH)[None, :]
-        at = weight + (rows_before + rows[:, None]) * SLOTS + features + start
+        at = weight + (rows_before + channels[:, None]) * SLOTS + features + start
         tile = tl.load(at) if SLOTS % DEPTH == 0 else tl.load(at, features < SLOTS - start, other=0)
     return tile

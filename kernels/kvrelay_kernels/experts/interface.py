@@ -13,7 +13,7 @@ NO_EXPERT = -1
 
 
 @dataclass(frozen=True, slots=True)
-class Routing:
+class ExpertRouting:
     """How a token's logits become its choice of experts, and their weights."""
 
     num_experts: int
@@ -28,7 +28,7 @@ class Routing:
 
 @dataclass(frozen=True, slots=True)
 class Router:
-    routing: Routing
+    routing: ExpertRouting
     weight: Tensor  # [num_experts, hidden_size]
     bias: Tensor | None = None  # float32 [num_experts]; added to scores for choosing, but not for weighting
 
@@ -48,14 +48,14 @@ class ExpertWeights:
 
 
 class ExpertKernels(Protocol):
-    def variant_token_counts(self, routing: Routing) -> Sequence[int]:
+    def variant_token_counts(self, routing: ExpertRouting) -> Sequence[int]:
         """For each kernel variant, the fewest tokens that launch it."""
 
     def route(self, residual: Residual, norm: Norm, router: Router, num_real: Tensor) -> Choices:
         """Tokens from `num_real` (int32 [1]) on are padding."""
 
     def add_experts(
-        self, residual: Residual, choices: Choices, weights: ExpertWeights, routing: Routing
+        self, residual: Residual, choices: Choices, weights: ExpertWeights, routing: ExpertRouting
     ) -> None:
         """residual += weight * down(silu(gate) * up), for each choice of an expert that is held."""
 

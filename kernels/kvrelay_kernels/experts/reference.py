@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.experts.interface import NO_EXPERT, Choices, ExpertWeights, Router, Routing
+from kvrelay_kernels.experts.interface import NO_EXPERT, Choices, ExpertRouting, ExpertWeights, Router
 from kvrelay_kernels.layers import Linear, Norm, Residual
 from kvrelay_kernels.layers.reference import InvariantReferenceLayers, ReferenceLayers, rms_norm
 from kvrelay_kernels.quantised import Quantised
@@ -17,7 +17,7 @@ class ReferenceExperts:
         self._batch_invariant = batch_invariant
         self._layers = InvariantReferenceLayers() if batch_invariant else ReferenceLayers()
 
-    def variant_token_counts(self, routing: Routing) -> list[int]:
+    def variant_token_counts(self, routing: ExpertRouting) -> list[int]:
         return [1]
 
     def route(self, residual: Residual, norm: Norm, router: Router, num_real: Tensor) -> Choices:
@@ -34,7 +34,7 @@ class ReferenceExperts:
         return Choices(inputs, experts.int().masked_fill_(is_padding, NO_EXPERT), weights)
 
     def add_experts(
-        self, residual: Residual, choices: Choices, weights: ExpertWeights, routing: Routing
+        self, residual: Residual, choices: Choices, weights: ExpertWeights, routing: ExpertRouting
     ) -> None:
         experts, order = choices.experts.flatten().sort()
         chosen, counts = (values.tolist() for values in experts.unique_consecutive(return_counts=True))
@@ -62,7 +62,7 @@ class ReferenceExperts:
         return torch.stack([function(row) for row in values]) if self._batch_invariant else function(values)
 
 
-def _within_best_groups(ranking: Tensor, routing: Routing) -> Tensor:
+def _within_best_groups(ranking: Tensor, routing: ExpertRouting) -> Tensor:
     if routing.top_groups == routing.num_groups:
         return ranking
     groups = ranking.unflatten(1, (routing.num_groups, -1))

@@ -8,10 +8,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.interface import Choices, ExpertWeights
-from kvrelay_kernels.experts.tiles import Vector
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers import Norm
 from kvrelay_kernels.layers.activation import silu_times
+from kvrelay_kernels.layers.methods import GemvConfig
 
 
 def norm_and_logits(hidden: Tensor, norm: Norm, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,43 +25,45 @@ def norm_and_logits(hidden: Tensor, norm: Norm, weight: Tensor) -> tuple[Tensor,
         _norm_and_logits,
         (num_experts, num_tokens),
         *(hidden, norm.weight, weight, normed, logits, norm.eps),
-        **_row_options(size),
+        **_token_options(size),
     )
     return normed, logits
 
 
 def apply_gate(values: Tensor, inputs: Tensor, gate: Tensor) -> None:
     width = values.shape[1]
-    options = {"WIDTH": width, "WIDTH_TILE": triton.next_power_of_2(width), **_row_options(inputs.shape[1])}
+    options = {"WIDTH": width, "WIDTH_TILE": triton.next_power_of_2(width), **_token_options(inputs.shape[1])}
     launch(_apply_gate, (len(values),), values, inputs, gate, **options)
 
 
-def add_experts(hidden: Tensor, choices: Choices, weights: ExpertWeights, up: Vector, down: Vector) -> None:
+def add_experts(
+    hidden: Tensor, choices: Choices, weights: ExpertWeights, up: GemvConfig, down: GemvConfig
+) -> None:
     (num_tokens, top_k), (_, size, inner_size) = choices.experts.shape, weights.down.shape
     inner = hidden.new_empty(num_tokens * top_k, inner_size)
     held = weights.held.start, len(weights.held)
     shapes = {"TOP_K": top_k, "SIZE": size, "INNER_SIZE": inner_size, **dependent_launch_options()}
     launch(
         _gate_up,
-        (triton.cdiv(inner_size, up.rows), len(inner)),
+        (triton.cdiv(inner_size, up.channels), len(inner)),
         *(choices.inputs, choices.experts, weights.gate_up, inner, *held),
-        ROWS=up.rows,
+        CHANNELS=up.channels,
         DEPTH=triton.next_power_of_2(size),
         num_warps=up.num_warps,
         **shapes,
     )
     launch(
         _add_down,
-        (triton.cdiv(size, down.rows), num_tokens),
+        (triton.cdiv(size, down.channels), num_tokens),
         *(inner, choices.experts, choices.weights, weights.down, hidden, *held),
-        ROWS=down.rows,
+        CHANNELS=down.channels,
         DEPTH=triton.next_power_of_2(inner_size),
         num_warps=down.num_warps,
         **shapes,
     )
 
 
-def _row_options(size: int) -> dict[str, int]:
+def _token_options(size: int) -> dict[str, int]:
     tile = triton.next_power_of_2(size)
     return {"SIZE": size, "TILE": tile, "num_warps": 4 if tile <= 4096 else 8, **dependent_launch_options()}
 
@@ -81,13 +83,13 @@ def _norm_and_logits(
     expert, token = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     features = tl.arange(0, TILE)
     valid = features < SIZE
-    row = tl.load(weight + expert * SIZE + features, valid, other=0)
+    channel = tl.load(weight + expert * SIZE + features, valid, other=0)
     gains = tl.load(norm_weight + features, valid, other=0)
     wait_for_inputs(DEPENDENT)
     values = tl.load(hidden + token * SIZE + features, valid, other=0).to(tl.float32)
     gained = values * gains.to(tl.float32)
     # The norm's scale is one number, so both sums can be taken at once.
-    squares, logit = tl.sum(tl.join(values * values, gained * row.to(tl.float32)), 0).split()
+    squares, logit = tl.sum(tl.join(values * values, gained * channel.to(tl.float32)), 0).split()
     scale = tl.rsqrt(squares / SIZE + eps)
     tl.store(logits + token * tl.num_programs(0) + expert, logit * scale)
     if expert == 0:
@@ -107,12 +109,12 @@ def _apply_gate(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     features, columns = tl.arange(0, TILE), tl.arange(0, WIDTH_TILE)
-    row = tl.load(gate + features, features < SIZE, other=0)
+    channel = tl.load(gate + features, features < SIZE, other=0)
     wait_for_inputs(DEPENDENT)
     own = tl.load(inputs + token * SIZE + features, features < SIZE, other=0)
     at = values + token * WIDTH + columns
     ungated = tl.load(at, columns < WIDTH).to(tl.float32)
-    tl.store(at, ungated * tl.sigmoid(tl.sum(own.to(tl.float32) * row.to(tl.float32))), columns < WIDTH)
+    tl.store(at, ungated * tl.sigmoid(tl.sum(own.to(tl.float32) * channel.to(tl.float32))), columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["first_held", "num_held"])
@@ -126,14 +128,14 @@ def _gate_up(
     TOP_K: tl.constexpr,
     SIZE: tl.constexpr,
     INNER_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     choice = tl.program_id(1).to(tl.int64)
-    columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    lanes = tl.arange(0, 2 * ROWS)[:, None]  # gate and up rows alternate
-    rows = tl.minimum(tl.program_id(0) * ROWS + lanes // 2, INNER_SIZE - 1) + lanes % 2 * INNER_SIZE
+    columns = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    lanes = tl.arange(0, 2 * CHANNELS)[:, None]  # gate and up channels alternate
+    channels = tl.minimum(tl.program_id(0) * CHANNELS + lanes // 2, INNER_SIZE - 1) + lanes % 2 * INNER_SIZE
     features = tl.arange(0, DEPTH)[None, :]
     if DEPENDENT:
         gdc_wait()
@@ -141,9 +143,9 @@ def _gate_up(
     index = tl.load(experts + choice).to(tl.int64) - first_held
     values = tl.load(inputs + choice // TOP_K * SIZE + features, features < SIZE, other=0)
     if (index >= 0) & (index < num_held):
-        at = weight + (index * 2 * INNER_SIZE + rows) * SIZE + features
+        at = weight + (index * 2 * INNER_SIZE + channels) * SIZE + features
         weights = tl.load(at, features < SIZE, other=0, eviction_policy="evict_first")
-        gate, up = tl.sum(weights.to(tl.float32) * values.to(tl.float32), 1).reshape(ROWS, 2).split()
+        gate, up = tl.sum(weights.to(tl.float32) * values.to(tl.float32), 1).reshape(CHANNELS, 2).split()
         tl.store(inner + choice * INNER_SIZE + columns, silu_times(gate, up), columns < INNER_SIZE)
 
 
@@ -159,27 +161,27 @@ def _add_down(
     TOP_K: tl.constexpr,
     SIZE: tl.constexpr,
     INNER_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A program reads its rows of all the token's experts while _gate_up is still running."""
+    """A program reads its channels of all the token's experts while _gate_up is still running."""
     if DEPENDENT:
         gdc_launch_dependents()
     token = tl.program_id(1).to(tl.int64)
-    columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    rows, features = tl.minimum(columns, SIZE - 1)[:, None], tl.arange(0, DEPTH)[None, :]
+    columns = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    channels, features = tl.minimum(columns, SIZE - 1)[:, None], tl.arange(0, DEPTH)[None, :]
     fetched = ()  # type: tuple[tuple[tl.tensor, tl.tensor], ...]
     for place in tl.static_range(TOP_K):
         index = tl.load(experts + token * TOP_K + place, cache_modifier=".cg").to(tl.int64) - first_held
         valid = features < tl.where((index >= 0) & (index < num_held), INNER_SIZE, 0)
-        at = weight + (index * SIZE + rows) * INNER_SIZE + features
+        at = weight + (index * SIZE + channels) * INNER_SIZE + features
         fetched += ((tl.load(at, valid, other=0, eviction_policy="evict_first"), valid),)
 
     if DEPENDENT:
         gdc_wait()
     before = tl.load(hidden + token * SIZE + columns, columns < SIZE).to(tl.float32)
-    sums = tl.zeros((ROWS, DEPTH), tl.float32)
+    sums = tl.zeros((CHANNELS, DEPTH), tl.float32)
     for place in tl.static_range(TOP_K):
         weights, valid = fetched[place]
         choice = token * TOP_K + place

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.latent.pieces import Segment
 from kvrelay_kernels.layers import Norm
 
@@ -36,7 +36,7 @@ class Contexts:
     run: int = 1  # each run of this many tokens is of one sequence, or is padding
 
     @staticmethod
-    def of(batch: Batch, num_tokens: int, run: int = 1) -> "Contexts":
+    def of(batch: ForwardBatch, num_tokens: int, run: int = 1) -> "Contexts":
         """For the batch's first tokens."""
         starts = batch.query_starts
         tokens = torch.arange(num_tokens, dtype=torch.int32, device=starts.device)

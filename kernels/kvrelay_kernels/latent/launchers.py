@@ -13,7 +13,7 @@ from kvrelay_kernels.fp8 import raw
 from kvrelay_kernels.latent import absorbed, expanded, heads, store
 from kvrelay_kernels.latent.interface import Contexts
 from kvrelay_kernels.latent.shares import Shares, merge_parts, share_out
-from kvrelay_kernels.latent.tiles import Tile, absorbed_tile, padded
+from kvrelay_kernels.latent.tiles import LatentTile, absorbed_tile, padded
 from kvrelay_kernels.launch import launch
 
 _MERGED_AT_ONCE = 8
@@ -24,7 +24,7 @@ _MERGING_WARPS = 2
 class AbsorbedPlan:
     contexts: Contexts
     latent_size: int
-    tile: Tile
+    tile: LatentTile
     shares: Shares
 
 

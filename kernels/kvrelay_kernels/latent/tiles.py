@@ -13,7 +13,7 @@ _ROOMY_BYTES = 160_000  # of shared memory
 
 
 @dataclass(frozen=True, slots=True)
-class Tile:
+class LatentTile:
     rows: int
     keys: int
     num_warps: int
@@ -27,18 +27,18 @@ def padded(size: int) -> int:
     return max(triton.next_power_of_2(size), 16)
 
 
-def absorbed_tile(group_rows: int, latent_size: int, pages: Tensor) -> Tile:
+def absorbed_tile(group_rows: int, latent_size: int, pages: Tensor) -> LatentTile:
     card, entry = current_card(), (latent_size, pages.shape[2] - latent_size)
     if pages.itemsize == 4:
-        return Tile(16, 16, 8, 1)
+        return LatentTile(16, 16, 8, 1)
     if card.capability == 90 and entry == _PUBLISHED_ENTRY and triton.__version__.startswith(GLUON_RELEASES):
-        return Tile(64, 64, 8, 2, hopper=True)
+        return LatentTile(64, 64, 8, 2, hopper=True)
     if card.shared_memory_bytes < _ROOMY_BYTES:
-        return Tile(16, 32, 4, 2)
-    return Tile(32, 32, 8, 3) if group_rows > 16 else Tile(16, 32, 4, 3, programs_per_sm=2)
+        return LatentTile(16, 32, 4, 2)
+    return LatentTile(32, 32, 8, 3) if group_rows > 16 else LatentTile(16, 32, 4, 3, programs_per_sm=2)
 
 
-def expanded_tile(query: Tensor) -> Tile:
+def expanded_tile(query: Tensor) -> LatentTile:
     if query.itemsize == 4 or query.shape[2] > 192:
-        return Tile(32, 16, 4, 2)
-    return Tile(128, 64, 8, 3) if current_card().capability == 90 else Tile(64, 32, 4, 3)
+        return LatentTile(32, 16, 4, 2)
+    return LatentTile(128, 64, 8, 3) if current_card().capability == 90 else LatentTile(64, 32, 4, 3)

@@ -1,4 +1,4 @@
-"""What a product does with its result, and which rows of the weight a program needs for that."""
+"""What a product does with its result, and which channels of the weight a program needs for that."""
 
 from enum import Enum, auto
 
@@ -19,18 +19,20 @@ class Epilogue(Enum):
 
 
 @triton.jit
-def tile_rows(
-    tile: tl.tensor, out_features: int, ROWS: tl.constexpr, SWIGLU: tl.constexpr
+def tile_channels(
+    tile: tl.tensor, out_features: int, CHANNELS: tl.constexpr, SWIGLU: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weight rows that a tile reads, and the output columns that it writes.
+    """The weight channels that a tile reads, and the output columns that it writes.
 
-    With SWIGLU, gate and up rows alternate. Rows past the end repeat the last, so loads need no mask.
+    With SWIGLU, gate and up channels alternate. Those past the end repeat the last, so loads need no mask.
     """
-    lanes = tl.arange(0, ROWS)
+    lanes = tl.arange(0, CHANNELS)
     if SWIGLU:
-        columns = tile * (ROWS // 2) + tl.arange(0, ROWS // 2)
-        rows = tl.minimum(tile * (ROWS // 2) + lanes // 2, out_features - 1) + lanes % 2 * out_features
+        columns = tile * (CHANNELS // 2) + tl.arange(0, CHANNELS // 2)
+        channels = (
+            tl.minimum(tile * (CHANNELS // 2) + lanes // 2, out_features - 1) + lanes % 2 * out_features
+        )
     else:
-        columns = tile * ROWS + lanes
-        rows = tl.minimum(columns, out_features - 1)
-    return rows, columns
+        columns = tile * CHANNELS + lanes
+        channels = tl.minimum(columns, out_features - 1)
+    return channels, columns

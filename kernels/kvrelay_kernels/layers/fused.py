@@ -12,16 +12,16 @@ from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.layers.interface import Linear, Norm, Residual
 from kvrelay_kernels.layers.methods import (
     TOKEN_CLASSES,
+    GemmShape,
+    GemvConfig,
     Method,
-    Product,
-    QuantisedVector,
-    Tiled,
-    Tma,
-    Vector,
+    QuantisedGemvConfig,
+    TiledGemmConfig,
+    TmaGemmConfig,
     choose_method,
 )
 from kvrelay_kernels.layers.quantised_vector import quantised_vector_product
-from kvrelay_kernels.layers.residual import embed, rms_norm, settle
+from kvrelay_kernels.layers.residual import embed, materialize, rms_norm
 from kvrelay_kernels.layers.rotary import rotate_and_store
 from kvrelay_kernels.layers.tiled_product import tiled_product
 from kvrelay_kernels.layers.tma_product import tma_product
@@ -32,20 +32,20 @@ from kvrelay_kernels.quantised.expansion import expand, in_slot_order
 
 class FusedLayers:
     embed = staticmethod(embed)
-    settle = staticmethod(settle)
+    materialize = staticmethod(materialize)
     rotate_and_store = staticmethod(rotate_and_store)
 
     def __init__(self, batch_invariant: bool) -> None:
         self._batch_invariant = batch_invariant
 
     def variant_token_counts(self, linears: Iterable[Linear]) -> list[int]:
-        first_counts: dict[tuple[Product, Method], int] = {}
+        first_counts: dict[tuple[GemmShape, Method], int] = {}
         for product in {_product(linear, epilogue) for linear in linears for epilogue in Epilogue}:
             for num_tokens in TOKEN_CLASSES:
                 first_counts.setdefault((product, self._method(num_tokens, product)), num_tokens)
         return sorted(set(first_counts.values()))
 
-    def arrange(self, linear: Linear) -> None:
+    def process_weights_after_loading(self, linear: Linear) -> None:
         """The checkpoint's layout suits every method."""
 
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
@@ -55,9 +55,9 @@ class FusedLayers:
         return self._norm_product(residual, norm, gate_up, len(gate_up.weight) // 2, Epilogue.SWIGLU)
 
     def add_linear(self, residual: Residual, inputs: Tensor, linear: Linear) -> None:
-        hidden = settle(residual)
+        hidden = materialize(residual)
         method = self._method(len(hidden), _product(linear, Epilogue.ADD))
-        if isinstance(method, Tiled) and method.num_splits > 1:
+        if isinstance(method, TiledGemmConfig) and method.num_splits > 1:
             residual.addends = hidden.new_empty(method.num_splits, *hidden.shape, dtype=torch.float32)
             tiled_product(_ordered(inputs, linear), linear, residual.addends, Epilogue.STORE, method.tile)
         else:
@@ -68,23 +68,23 @@ class FusedLayers:
     ) -> Tensor:
         out = residual.hidden.new_empty(len(residual.hidden), out_features)
         method = self._method(len(out), _product(linear, epilogue))
-        if isinstance(method, Vector):
-            vector_product(settle(residual), linear, out, epilogue, method, norm)
-        elif isinstance(method, QuantisedVector) and not _is_reordered(linear):
-            quantised_vector_product(settle(residual), linear, out, epilogue, method, norm)
+        if isinstance(method, GemvConfig):
+            vector_product(materialize(residual), linear, out, epilogue, method, norm)
+        elif isinstance(method, QuantisedGemvConfig) and not _is_reordered(linear):
+            quantised_vector_product(materialize(residual), linear, out, epilogue, method, norm)
         else:
             _multiply(rms_norm(residual, norm), linear, out, epilogue, method)
         return out
 
-    def _method(self, num_tokens: int, product: Product) -> Method:
+    def _method(self, num_tokens: int, product: GemmShape) -> Method:
         return choose_method(num_tokens, product, current_card(), self._batch_invariant)
 
 
-def _product(linear: Linear, epilogue: Epilogue) -> Product:
+def _product(linear: Linear, epilogue: Epilogue) -> GemmShape:
     weight = linear.weight
     if isinstance(weight, Quantised):
-        return Product(len(weight), weight.num_slots, weight.dtype.itemsize, epilogue, weight.bits)
-    return Product(len(weight), weight.shape[1], weight.itemsize, epilogue)
+        return GemmShape(len(weight), weight.num_slots, weight.dtype.itemsize, epilogue, weight.bits)
+    return GemmShape(len(weight), weight.shape[1], weight.itemsize, epilogue)
 
 
 def _is_reordered(linear: Linear) -> bool:
@@ -97,13 +97,13 @@ def _ordered(inputs: Tensor, linear: Linear) -> Tensor:
 
 def _multiply(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, method: Method) -> None:
     inputs = _ordered(inputs, linear)
-    if isinstance(method, Vector):
+    if isinstance(method, GemvConfig):
         vector_product(inputs, linear, out, epilogue, method)
-    elif isinstance(method, QuantisedVector):
+    elif isinstance(method, QuantisedGemvConfig):
         quantised_vector_product(inputs, linear, out, epilogue, method)
-    elif isinstance(method, Tiled):
+    elif isinstance(method, TiledGemmConfig):
         tiled_product(inputs, linear, out, epilogue, method.tile)
-    elif isinstance(method, Tma):
+    elif isinstance(method, TmaGemmConfig):
         tma_product(inputs, linear, out, epilogue, method.tile)
     else:
         _cublas_product(inputs, linear, out, epilogue)

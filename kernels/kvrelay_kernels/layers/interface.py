@@ -11,7 +11,7 @@ from kvrelay_kernels.quantised import Quantised
 
 @dataclass(slots=True)
 class Linear:
-    # [out_features, in_features]. `LayerKernels.arrange` may replace it. Only Triton reads a quantised one.
+    # [out_features, in_features]. May be repacked after loading. Only Triton reads a quantised one.
     weight: Tensor | Quantised
     bias: Tensor | None = None  # [out_features]
 
@@ -48,13 +48,13 @@ class LayerKernels(Protocol):
     def variant_token_counts(self, linears: Iterable[Linear]) -> Sequence[int]:
         """For each kernel variant that a model with these matrices uses, the fewest tokens that launch it."""
 
-    def arrange(self, linear: Linear) -> None:
+    def process_weights_after_loading(self, linear: Linear) -> None:
         """Lay a loaded matrix out as these kernels read it best. Only they can read it afterwards."""
 
     def embed(self, token_ids: Tensor, table: Tensor) -> Residual:
         """table[token_ids]"""
 
-    def settle(self, residual: Residual) -> Tensor:
+    def materialize(self, residual: Residual) -> Tensor:
         """The hidden states, with everything added."""
 
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:

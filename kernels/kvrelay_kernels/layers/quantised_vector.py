@@ -1,6 +1,6 @@
 """`vector_product` for a quantised matrix.
 
-A program has more rows, because what it does to its inputs must cost little beside so few bytes of weights.
+A program takes more output channels, so that preparing its inputs costs little beside reading the weights.
 """
 
 import triton
@@ -12,11 +12,11 @@ from triton.language.target_info import cuda_capability_geq
 from kvrelay_kernels.dependent_launch import dependent_launch_options
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
-from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
+from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
 from kvrelay_kernels.layers.interface import Linear, Norm
-from kvrelay_kernels.layers.methods import QuantisedVector
+from kvrelay_kernels.layers.methods import QuantisedGemvConfig
 from kvrelay_kernels.quantised import Quantised
-from kvrelay_kernels.quantised.run_sums import sum_bytes, sum_nibbles, sum_nibbles_as_integers, sum_rows
+from kvrelay_kernels.quantised.run_sums import sum_bytes, sum_channels, sum_nibbles, sum_nibbles_as_integers
 
 
 def quantised_vector_product(
@@ -24,7 +24,7 @@ def quantised_vector_product(
     linear: Linear,
     out: Tensor,
     epilogue: Epilogue,
-    method: QuantisedVector,
+    method: QuantisedGemvConfig,
     norm: Norm | None = None,
 ) -> None:
     """The inputs must be in the order of the slots."""
@@ -32,11 +32,11 @@ def quantised_vector_product(
     assert isinstance(weight, Quantised)
     launch(
         _quantised_vector_product,
-        (triton.cdiv(len(weight), method.rows),),
+        (triton.cdiv(len(weight), method.channels),),
         *(inputs, None if norm is None else norm.weight, weight.words, weight.scales, linear.bias, out),
         0.0 if norm is None else norm.eps,
         OUT_FEATURES=out.shape[1],
-        ROWS=method.rows,
+        CHANNELS=method.channels,
         RUNS=32 * method.num_warps,
         AHEAD=method.ahead,
         num_warps=method.num_warps,
@@ -59,7 +59,7 @@ def _quantised_vector_product(
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     RUNS: tl.constexpr,
     AHEAD: tl.constexpr,
     ADD: tl.constexpr,
@@ -68,22 +68,24 @@ def _quantised_vector_product(
 ) -> None:
     DEPTH: tl.constexpr = RUNS * 128 // BITS
     TURNS: tl.constexpr = (SLOTS + DEPTH - 1) // DEPTH
-    NUM_ROWS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
+    NUM_CHANNELS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
     if DEPENDENT:
         gdc_launch_dependents()
-    rows, columns = tile_rows(tl.program_id(0), OUT_FEATURES, ROWS, SWIGLU)
-    row_starts = words + rows.to(tl.int64) * (SLOTS * BITS // 16)
+    channels, columns = tile_channels(tl.program_id(0), OUT_FEATURES, CHANNELS, SWIGLU)
+    channel_starts = words + channels.to(tl.int64) * (SLOTS * BITS // 16)
     fetched = ()  # type: tl.tuple
     for turn in tl.static_range(min(AHEAD, TURNS)):
-        fetched += (_fetch(row_starts, scales + rows, turn * DEPTH, NUM_ROWS, BITS, SLOTS, GROUP, RUNS),)
+        fetched += (
+            _fetch(channel_starts, scales + channels, turn * DEPTH, NUM_CHANNELS, BITS, SLOTS, GROUP, RUNS),
+        )
     if bias is not None:
-        biases = tl.load(bias + rows)
+        biases = tl.load(bias + channels)
 
     if DEPENDENT:
         gdc_wait()
     if ADD:
         residual = tl.load(out + columns, columns < OUT_FEATURES)
-    sums = tl.zeros((ROWS, RUNS), tl.float32)
+    sums = tl.zeros((CHANNELS, RUNS), tl.float32)
     squares = tl.zeros((1, RUNS, 8), tl.float32)
     for turn in tl.static_range(TURNS):
         planes = ()  # type: tl.tuple
@@ -102,16 +104,25 @@ def _quantised_vector_product(
             sums += sum_nibbles(codes, factors, planes)
         if turn + AHEAD < TURNS:
             fetched += (
-                _fetch(row_starts, scales + rows, (turn + AHEAD) * DEPTH, NUM_ROWS, BITS, SLOTS, GROUP, RUNS),
+                _fetch(
+                    channel_starts,
+                    scales + channels,
+                    (turn + AHEAD) * DEPTH,
+                    NUM_CHANNELS,
+                    BITS,
+                    SLOTS,
+                    GROUP,
+                    RUNS,
+                ),
             )
 
-    result = sum_rows(sums)
+    result = sum_channels(sums)
     if norm_weight is not None:
         result *= tl.rsqrt(tl.sum(tl.sum(squares, 2)) / SLOTS + eps)
     if bias is not None:
         result += biases.to(tl.float32)
     if SWIGLU:
-        gate, up = result.reshape(ROWS // 2, 2).split()
+        gate, up = result.reshape(CHANNELS // 2, 2).split()
         result = silu_times(gate, up)
     if ADD:
         result += residual.to(tl.float32)
@@ -120,28 +131,28 @@ def _quantised_vector_product(
 
 @triton.jit
 def _fetch(
-    row_starts: tl.tensor,
+    channel_starts: tl.tensor,
     first_scales: tl.tensor,
     START: tl.constexpr,
-    NUM_ROWS: tl.constexpr,
+    NUM_CHANNELS: tl.constexpr,
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Codes [rows, RUNS, 16 bytes] and their scales [rows, RUNS]."""
-    ROWS: tl.constexpr = row_starts.shape[0]
+    """Codes [channels, RUNS, 16 bytes] and their scales [channels, RUNS]."""
+    CHANNELS: tl.constexpr = channel_starts.shape[0]
     WIDTH: tl.constexpr = 4 if BITS == 4 else 16
     RUN: tl.constexpr = 128 // BITS
-    typed = row_starts.to(tl.pointer_type(tl.int32 if BITS == 4 else tl.uint8))
+    typed = channel_starts.to(tl.pointer_type(tl.int32 if BITS == 4 else tl.uint8))
     offsets = START // RUN * WIDTH + tl.arange(0, RUNS * WIDTH)[None, :]
     codes = tl.load(
         typed[:, None] + offsets, offsets < SLOTS // RUN * WIDTH, other=0, eviction_policy="evict_first"
     )
     groups = tl.minimum(START + tl.arange(0, RUNS) * RUN, SLOTS - 1) // GROUP
     # Loaded flat, so that threads go along the runs here too.
-    factors = tl.load((first_scales[:, None] + groups[None, :] * NUM_ROWS).reshape(ROWS * RUNS))
-    return codes.reshape(ROWS, RUNS, WIDTH), factors.reshape(ROWS, RUNS)
+    factors = tl.load((first_scales[:, None] + groups[None, :] * NUM_CHANNELS).reshape(CHANNELS * RUNS))
+    return codes.reshape(CHANNELS, RUNS, WIDTH), factors.reshape(CHANNELS, RUNS)
 
 
 @triton.jit

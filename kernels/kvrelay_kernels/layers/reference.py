@@ -42,7 +42,7 @@ class ReferenceLayers:
     def variant_token_counts(self, linears: Iterable[Linear]) -> list[int]:
         return [1]
 
-    def arrange(self, linear: Linear) -> None:
+    def process_weights_after_loading(self, linear: Linear) -> None:
         # On packed weights oneDNN took half of MKL's time for one token, and 0.4 of it for 16 (AMD EPYC).
         weight = _plain(linear)
         if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
@@ -51,7 +51,7 @@ class ReferenceLayers:
     def embed(self, token_ids: Tensor, table: Tensor) -> Residual:
         return Residual(table.index_select(0, token_ids))
 
-    def settle(self, residual: Residual) -> Tensor:
+    def materialize(self, residual: Residual) -> Tensor:
         return residual.hidden  # no addition is ever deferred here
 
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:

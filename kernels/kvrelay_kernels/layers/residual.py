@@ -16,7 +16,7 @@ def embed(token_ids: Tensor, table: Tensor) -> Residual:
     """An ordinary launch, so that the step's inputs are complete before any later kernel starts early."""
     # index_select copies up to 16 rows one after another, which takes 12 us.
     hidden = table.new_empty(len(token_ids), table.shape[1])
-    launch(_embed, (len(hidden),), token_ids, table, hidden, **_row_options(hidden))
+    launch(_embed, (len(hidden),), token_ids, table, hidden, **_token_options(hidden))
     return Residual(hidden)
 
 
@@ -26,7 +26,7 @@ def rms_norm(residual: Residual, norm: Norm) -> Tensor:
     return normed
 
 
-def settle(residual: Residual) -> Tensor:
+def materialize(residual: Residual) -> Tensor:
     if residual.addends is not None:
         _add_then_norm(residual, weight=None, normed=None, eps=0.0)
     return residual.hidden
@@ -40,12 +40,12 @@ def _add_then_norm(residual: Residual, weight: Tensor | None, normed: Tensor | N
         (len(hidden),),
         *(hidden, addends, weight, normed, eps),
         NUM_ADDENDS=0 if addends is None else len(addends),
-        **_row_options(hidden),
+        **_token_options(hidden),
         **dependent_launch_options(),
     )
 
 
-def _row_options(hidden: Tensor) -> dict[str, int]:
+def _token_options(hidden: Tensor) -> dict[str, int]:
     size = hidden.shape[1]
     tile = triton.next_power_of_2(size)
     num_warps = min(max(tile // _FEATURES_PER_WARP, 1), 16)

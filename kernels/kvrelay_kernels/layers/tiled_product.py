@@ -1,6 +1,6 @@
 """A tensor-core product for any card and any shape, made for few tokens.
 
-The weight is the left operand: Hopper's instruction wants 64 rows there, but takes 16 columns on the right.
+The weight is the left operand: Hopper's instruction needs 64 channels there, but takes as few as 16 tokens.
 """
 
 import triton
@@ -11,16 +11,16 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from kvrelay_kernels.dependent_launch import dependent_launch_options
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
-from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
+from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
 from kvrelay_kernels.layers.interface import Linear
-from kvrelay_kernels.layers.methods import Tile
+from kvrelay_kernels.layers.methods import GemmTile
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.tiles import completed, weight_tile
 
 _PREFETCH_BYTES = 6 << 20  # about what memory can deliver while a norm runs
 
 
-def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile) -> None:
+def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: GemmTile) -> None:
     """If `out` is [num_splits, num_tokens, out_features], each slice sums its share of the features.
 
     The inputs of a quantised matrix must be in the order of its slots.
@@ -33,18 +33,18 @@ def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogu
     num_tokens, in_features = inputs.shape
     num_splits = len(out) if out.ndim == 3 else 1
     span = in_features // num_splits
-    # Each row is fetched in two pieces, which must start and end at multiples of 16 bytes.
+    # Each channel is fetched in two pieces, which must start and end at multiples of 16 bytes.
     span_bytes = stored.shape[1] * stored.itemsize // num_splits
     aligned = span_bytes % 16 == 0
-    row_bytes = min(_PREFETCH_BYTES // (len(weight) * num_splits), span_bytes)
-    piece_bytes = row_bytes // 256 * 128 if aligned and num_tokens <= tile.tokens else 0
+    channel_bytes = min(_PREFETCH_BYTES // (len(weight) * num_splits), span_bytes)
+    piece_bytes = channel_bytes // 256 * 128 if aligned and num_tokens <= tile.tokens else 0
     launch(
         _tiled_product,
-        (triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(weight), tile.rows), num_splits),
+        (triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(weight), tile.channels), num_splits),
         *(inputs, stored, scales, linear.bias, out),
         *(num_tokens, in_features, span, out.shape[-1], piece_bytes),
         TOKENS=tile.tokens,
-        ROWS=tile.rows,
+        CHANNELS=tile.channels,
         DEPTH=tile.depth,
         RAGGED=span % tile.depth != 0,
         num_warps=tile.num_warps,
@@ -71,7 +71,7 @@ def _tiled_product(
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
     TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
     ADD: tl.constexpr,
@@ -80,28 +80,28 @@ def _tiled_product(
 ) -> None:
     num_token_tiles, split = tl.cdiv(num_tokens, TOKENS), tl.program_id(1)
     tokens = (tl.program_id(0) % num_token_tiles * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-    rows, columns = tile_rows(tl.program_id(0) // num_token_tiles, out_features, ROWS, SWIGLU)
+    channels, columns = tile_channels(tl.program_id(0) // num_token_tiles, out_features, CHANNELS, SWIGLU)
     features = tl.arange(0, DEPTH)[None, :]
     present = tokens < num_tokens
     values_at = inputs + tokens * in_features + split * span + features
-    row_starts = weight + rows[:, None].to(tl.int64) * in_features + split * span
-    weights_at = row_starts + features
+    channel_starts = weight + channels[:, None].to(tl.int64) * in_features + split * span
+    weights_at = channel_starts + features
     if scales is not None:
-        row_starts = weight + (rows[:, None].to(tl.int64) * SLOTS + split * span) * BITS // 16
-        num_rows = 2 * out_features if SWIGLU else out_features
+        channel_starts = weight + (channels[:, None].to(tl.int64) * SLOTS + split * span) * BITS // 16
+        num_channels = 2 * out_features if SWIGLU else out_features
 
     if DEPENDENT:
         if piece_bytes > 0:
-            _prefetch(row_starts.to(tl.int64) + tl.arange(0, 2)[None, :] * piece_bytes, piece_bytes)
+            _prefetch(channel_starts.to(tl.int64) + tl.arange(0, 2)[None, :] * piece_bytes, piece_bytes)
         gdc_wait()
-    sums = tl.zeros((ROWS, TOKENS), tl.float32)
+    sums = tl.zeros((CHANNELS, TOKENS), tl.float32)
     for start in range(0, span, DEPTH):
         valid = features < span - start
         values = tl.load(values_at + start, present & valid if RAGGED else present, other=0)
         if scales is not None:
             slot = split * span + start
             weights = weight_tile(
-                weight, scales, rows, num_rows, slot, BITS, SLOTS, GROUP, DEPTH, values.dtype
+                weight, scales, channels, num_channels, slot, BITS, SLOTS, GROUP, DEPTH, values.dtype
             )
         elif RAGGED:
             weights = tl.load(weights_at + start, valid, other=0)
@@ -116,9 +116,9 @@ def _tiled_product(
 
     result = sums.T
     if bias is not None:
-        result += tl.where(split == 0, tl.load(bias + rows).to(tl.float32), 0.0)[None, :]
+        result += tl.where(split == 0, tl.load(bias + channels).to(tl.float32), 0.0)[None, :]
     if SWIGLU:
-        gate, up = result.reshape(TOKENS, ROWS // 2, 2).split()
+        gate, up = result.reshape(TOKENS, CHANNELS // 2, 2).split()
         result = silu_times(gate, up)
     out_at = out + (split * num_tokens + tokens) * out_features + columns[None, :]
     inside = present & (columns[None, :] < out_features)

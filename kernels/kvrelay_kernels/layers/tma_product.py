@@ -14,31 +14,31 @@ from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.layers.interface import Linear
-from kvrelay_kernels.layers.methods import Tile
+from kvrelay_kernels.layers.methods import GemmTile
 
 _BAND_TILES = tl.constexpr(8)
 
 
-def tma_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile) -> None:
+def tma_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: GemmTile) -> None:
     """Rows of `inputs` and `out` must be multiples of 16 bytes long."""
     num_tokens, in_features = inputs.shape
     out_features = out.shape[1]
     halves = 2 if epilogue is Epilogue.SWIGLU else 1
-    num_tiles = triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows)
+    num_tiles = triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.channels)
     assert isinstance(linear.weight, Tensor)
     weight = linear.weight.view(halves, out_features, in_features)
     launch(
         _tma_product,
         (min(num_tiles, current_card().num_sms),),
         TensorDescriptor.from_tensor(inputs, [tile.tokens, tile.depth]),
-        TensorDescriptor.from_tensor(weight, [halves, tile.rows // halves, tile.depth]),
+        TensorDescriptor.from_tensor(weight, [halves, tile.channels // halves, tile.depth]),
         linear.bias,
-        TensorDescriptor.from_tensor(out, [tile.tokens, tile.rows // 2]),
+        TensorDescriptor.from_tensor(out, [tile.tokens, tile.channels // 2]),
         num_tokens,
         in_features,
         out_features,
         TOKENS=tile.tokens,
-        ROWS=tile.rows,
+        CHANNELS=tile.channels,
         DEPTH=tile.depth,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
@@ -57,14 +57,14 @@ def _tma_product(
     in_features: int,
     out_features: int,
     TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     ADD: tl.constexpr,
     SWIGLU: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = ROWS // 2
-    COLUMNS: tl.constexpr = HALF if SWIGLU else ROWS
+    HALF: tl.constexpr = CHANNELS // 2
+    COLUMNS: tl.constexpr = HALF if SWIGLU else CHANNELS
     num_token_tiles, num_column_tiles = tl.cdiv(num_tokens, TOKENS), tl.cdiv(out_features, COLUMNS)
     num_turns = tl.cdiv(in_features, DEPTH)
     wait_for_inputs(DEPENDENT)
@@ -75,10 +75,10 @@ def _tma_product(
         tl.program_id(0), num_token_tiles * num_column_tiles, tl.num_programs(0), flatten=True
     ):
         token, column = _corner(tile, num_token_tiles, num_column_tiles, TOKENS, COLUMNS)
-        result = tl.zeros((TOKENS, ROWS), tl.float32)
+        result = tl.zeros((TOKENS, CHANNELS), tl.float32)
         for turn in range(num_turns):
             values = inputs.load([token, turn * DEPTH])
-            weights = weight.load([0, column, turn * DEPTH]).reshape(ROWS, DEPTH)
+            weights = weight.load([0, column, turn * DEPTH]).reshape(CHANNELS, DEPTH)
             result = tl.dot(values, weights.T, result)
 
         finished += tl.num_programs(0)
@@ -88,7 +88,7 @@ def _tma_product(
             columns = column + tl.arange(0, HALF)[None, :]
             left += tl.load(bias + columns, columns < out_features).to(tl.float32)
             columns += out_features if SWIGLU else HALF
-            right += tl.load(bias + columns, columns < out_features * (ROWS // COLUMNS)).to(tl.float32)
+            right += tl.load(bias + columns, columns < out_features * (CHANNELS // COLUMNS)).to(tl.float32)
         if SWIGLU:
             _write(out, token, column, silu_times(left, right), ADD)
         else:

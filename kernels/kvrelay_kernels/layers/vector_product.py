@@ -1,6 +1,6 @@
 """The product for a single token, with the norm before it fused in.
 
-A program reads a few whole rows of the weight into registers, and only then waits for its input. So the
+A program reads a few whole channels of the weight into registers, and only then waits for its input. So the
 first programs of one product fetch their weights while the kernels before it finish, and memory stays busy.
 """
 
@@ -12,18 +12,23 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from kvrelay_kernels.dependent_launch import dependent_launch_options
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
-from kvrelay_kernels.layers.epilogue import Epilogue, tile_rows
+from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
 from kvrelay_kernels.layers.interface import Linear, Norm
-from kvrelay_kernels.layers.methods import Vector
+from kvrelay_kernels.layers.methods import GemvConfig
 
 
 def vector_product(
-    inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, method: Vector, norm: Norm | None = None
+    inputs: Tensor,
+    linear: Linear,
+    out: Tensor,
+    epilogue: Epilogue,
+    method: GemvConfig,
+    norm: Norm | None = None,
 ) -> None:
-    num_rows, in_features = linear.weight.shape
+    num_channels, in_features = linear.weight.shape
     launch(
         _vector_product,
-        (triton.cdiv(num_rows, method.rows),),
+        (triton.cdiv(num_channels, method.channels),),
         inputs,
         None if norm is None else norm.weight,
         linear.weight,
@@ -32,7 +37,7 @@ def vector_product(
         out.shape[1],
         0.0 if norm is None else norm.eps,
         IN_FEATURES=in_features,
-        ROWS=method.rows,
+        CHANNELS=method.channels,
         DEPTH=triton.next_power_of_2(in_features),
         num_warps=method.num_warps,
         **epilogue.flags,
@@ -50,7 +55,7 @@ def _vector_product(
     out_features: int,
     eps: float,
     IN_FEATURES: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     ADD: tl.constexpr,
     SWIGLU: tl.constexpr,
@@ -59,15 +64,15 @@ def _vector_product(
     # Next to the wait, this made ptxas unpack the weights before it, which took 100 registers for 64.
     if DEPENDENT:
         gdc_launch_dependents()
-    rows, columns = tile_rows(tl.program_id(0), out_features, ROWS, SWIGLU)
+    channels, columns = tile_channels(tl.program_id(0), out_features, CHANNELS, SWIGLU)
     features = tl.arange(0, DEPTH)[None, :]
     valid = features < IN_FEATURES
-    matrix = weight + rows[:, None].to(tl.int64) * IN_FEATURES + features
+    matrix = weight + channels[:, None].to(tl.int64) * IN_FEATURES + features
     weights = tl.load(matrix, valid, other=0, eviction_policy="evict_first")
     if norm_weight is not None:
         gains = tl.load(norm_weight + features, valid, other=0)
     if bias is not None:
-        biases = tl.load(bias + rows)
+        biases = tl.load(bias + channels)
 
     if DEPENDENT:
         gdc_wait()
@@ -83,7 +88,7 @@ def _vector_product(
     if bias is not None:
         result += biases.to(tl.float32)
     if SWIGLU:
-        gate, up = result.reshape(ROWS // 2, 2).split()
+        gate, up = result.reshape(CHANNELS // 2, 2).split()
         result = silu_times(gate, up)
     if ADD:
         result += residual.to(tl.float32)

@@ -9,7 +9,7 @@ from kvrelay_kernels.launch import launch
 from kvrelay_kernels.quantised.matrix import Quantised
 from kvrelay_kernels.quantised.tiles import input_tile, weight_tile
 
-_ROWS, _DEPTH = 8, 1024
+_CHANNELS, _DEPTH = 8, 1024
 
 
 def expand(weight: Quantised) -> Tensor:
@@ -17,9 +17,9 @@ def expand(weight: Quantised) -> Tensor:
     out = weight.words.new_empty(len(weight), weight.num_slots, dtype=weight.dtype)
     launch(
         _expand,
-        (triton.cdiv(len(weight), _ROWS), triton.cdiv(weight.num_slots, _DEPTH)),
+        (triton.cdiv(len(weight), _CHANNELS), triton.cdiv(weight.num_slots, _DEPTH)),
         *(weight.words, weight.scales, out, len(weight)),
-        ROWS=_ROWS,
+        CHANNELS=_CHANNELS,
         DEPTH=_DEPTH,
         **weight.constants,
         **dependent_launch_options(),
@@ -48,22 +48,22 @@ def _expand(
     words: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
-    num_rows: int,
+    num_channels: int,
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), num_rows - 1)
+    channels = tl.minimum(tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), num_channels - 1)
     start = tl.program_id(1) * DEPTH
     weights = weight_tile(
-        words, scales, rows, num_rows, start, BITS, SLOTS, GROUP, DEPTH, out.dtype.element_ty
+        words, scales, channels, num_channels, start, BITS, SLOTS, GROUP, DEPTH, out.dtype.element_ty
     )
     slots = start + tl.arange(0, DEPTH)[None, :]
     wait_for_inputs(DEPENDENT)
-    tl.store(out + rows[:, None].to(tl.int64) * SLOTS + slots, weights, slots < SLOTS)
+    tl.store(out + channels[:, None].to(tl.int64) * SLOTS + slots, weights, slots < SLOTS)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
-"""Multiplies one token by quantised rows, without tensor cores.
+"""Multiplies one token by quantised channels, without tensor cores.
 
-A thread takes the same run of 16 bytes in every row, and the inputs that go with it, so nothing passes
-between threads until `sum_rows`. Each product is float32 [rows, runs], with the scales applied.
+A thread takes the same run of 16 bytes in every channel, and the inputs that go with it, so nothing passes
+between threads until `sum_channels`. Each product is float32 [channels, runs], with the scales applied.
 """
 
 import triton
@@ -13,14 +13,14 @@ from kvrelay_kernels.quantised.unpacking import scale_of, zero_of
 
 @triton.jit
 def sum_bytes(codes: tl.tensor, scales: tl.tensor, planes: tl.tuple) -> tl.tensor:
-    """`codes` is uint8 [rows, runs, 16], and each plane of inputs is float32 [1, runs, 8]."""
+    """`codes` is uint8 [channels, runs, 16], and each plane of inputs is float32 [1, runs, 8]."""
     values = tl.join(planes[0], planes[1]).reshape(1, codes.shape[1], 16)
     return tl.sum(from_cache(codes).to(tl.float32) * values, 2) * scales
 
 
 @triton.jit
 def sum_nibbles(codes: tl.tensor, scales: tl.tensor, planes: tl.tuple) -> tl.tensor:
-    """`codes` is int32 [rows, runs, 4]. Alone in a word's low 24 bits, a nibble is already a tiny float."""
+    """`codes` is int32 [channels, runs, 4]. A nibble in a word's low 24 bits is a subnormal float."""
     sums = tl.zeros(codes.shape, tl.float32)
     for plane in tl.static_range(4):
         pair = planes[plane].reshape(1, codes.shape[1], 4, 2).split()
@@ -83,17 +83,19 @@ def _dot_bytes(first: tl.tensor, second: tl.tensor, codes: tl.tensor, sums: tl.t
 
 
 @triton.jit
-def sum_rows(sums: tl.tensor) -> tl.tensor:
-    """`tl.sum(sums, 1)`, which would shuffle every row five times.
+def sum_channels(sums: tl.tensor) -> tl.tensor:
+    """`tl.sum(sums, 1)`, which would shuffle every channel five times.
 
-    Here neighbouring threads trade halves of their rows until each has one, so each row is shuffled once.
+    Here neighbouring threads trade halves of their channels until each has one, and shuffle it once.
     """
-    ROWS: tl.constexpr = sums.shape[0]
+    CHANNELS: tl.constexpr = sums.shape[0]
     RUNS: tl.constexpr = sums.shape[1]
     for step in tl.static_range(5):
-        if ROWS >> step > 1:
-            even, odd = sums.reshape(ROWS >> step + 1, 2, RUNS).permute(0, 2, 1).split()
+        if CHANNELS >> step > 1:
+            even, odd = sums.reshape(CHANNELS >> step + 1, 2, RUNS).permute(0, 2, 1).split()
             keeps_odd = (tl.arange(0, RUNS)[None, :] >> step & 1) == 1
-            given = tl.where(keeps_odd, even, odd).reshape(ROWS >> step + 1, RUNS >> step + 1, 2, 1 << step)
-            sums = tl.where(keeps_odd, odd, even) + tl.flip(given, 2).reshape(ROWS >> step + 1, RUNS)
-    return tl.sum(sums.reshape(RUNS // ROWS, ROWS), 0)
+            given = tl.where(keeps_odd, even, odd).reshape(
+                CHANNELS >> step + 1, RUNS >> step + 1, 2, 1 << step
+            )
+            sums = tl.where(keeps_odd, odd, even) + tl.flip(given, 2).reshape(CHANNELS >> step + 1, RUNS)
+    return tl.sum(sums.reshape(RUNS // CHANNELS, CHANNELS), 0)

@@ -1,7 +1,7 @@
 """The two operands of one turn of a product's loop over the slots of a `Quantised`.
 
     for start in range(0, SLOTS, DEPTH):
-        weights = weight_tile(words, scales, rows, num_rows, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
+        weights = weight_tile(words, scales, channels, num_channels, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
         values = input_tile(inputs + tokens[:, None] * in_features, present, order, start, SLOTS, DEPTH)
         sums = completed(tl.dot(weights, values.T, sums))
 
@@ -19,8 +19,8 @@ from kvrelay_kernels.quantised.unpacking import unpack
 def weight_tile(
     words: tl.tensor,
     scales: tl.tensor,
-    rows: tl.tensor,
-    num_rows: int,
+    channels: tl.tensor,
+    num_channels: int,
     start: int,
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -28,19 +28,19 @@ def weight_tile(
     DEPTH: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[len(rows), DEPTH]. Every row must exist."""
+    """[len(channels), DEPTH]. Every channel must exist."""
     SPAN: tl.constexpr = min(GROUP, DEPTH)  # slots of the tile that share a scale
     firsts = start + tl.arange(0, DEPTH // SPAN)[None, :] * SPAN
     offsets = tl.arange(0, DEPTH * BITS // 16)[None, :]
-    words_at = words + rows[:, None].to(tl.int64) * (SLOTS * BITS // 16) + offsets
+    words_at = words + channels[:, None].to(tl.int64) * (SLOTS * BITS // 16) + offsets
     words_at += tl.multiple_of(start // (16 // BITS), 8)
-    scales_at = scales + firsts // GROUP * num_rows + rows[:, None]
+    scales_at = scales + firsts // GROUP * num_channels + channels[:, None]
     if SLOTS % DEPTH == 0:
         packed, factors = tl.load(words_at), tl.load(scales_at)
     else:
         packed = tl.load(words_at, offsets < (SLOTS - start) // 32 * (2 * BITS), other=0)
         factors = tl.load(scales_at, firsts < SLOTS, other=0)
-    runs = packed.reshape(rows.shape[0], DEPTH // SPAN, SPAN * BITS // 128, 8)
+    runs = packed.reshape(channels.shape[0], DEPTH // SPAN, SPAN * BITS // 128, 8)
     factors = factors[:, :, None, None]
     first = unpack(runs, factors, 0, BITS, DTYPE, SCALED=True)
     second = unpack(runs, factors, 1, BITS, DTYPE, SCALED=True)
@@ -50,12 +50,12 @@ def weight_tile(
         planes = tl.join(tl.join(first, third), tl.join(second, fourth)).permute(0, 1, 2, 4, 5, 3)
     else:
         planes = tl.join(first, second).permute(0, 1, 2, 4, 3)
-    return planes.reshape(rows.shape[0], DEPTH)
+    return planes.reshape(channels.shape[0], DEPTH)
 
 
 @triton.jit
 def input_tile(
-    row_starts: tl.tensor,
+    channel_starts: tl.tensor,
     present: tl.tensor,
     order: tl.tensor,
     start: int,
@@ -69,7 +69,7 @@ def input_tile(
         present = present & (features >= 0)
     elif SLOTS % DEPTH != 0:
         present = present & (features < SLOTS)
-    return tl.load(row_starts + features, present, other=0)
+    return tl.load(channel_starts + features, present, other=0)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from kvrelay_kernels.sampling.tables import EDIT, EDIT_SPANS, LOGPROBS, SETTINGS
 INF = tl.constexpr(float("inf"))
 FLOAT32_MAX = tl.constexpr(tables.FLOAT32_MAX)
 GROUP_SIZE = tl.constexpr(tables.GROUP_SIZE)
-MAX_MARK = tl.constexpr(tables.MAX_MARK)
+MAX_PENALTY_COUNT = tl.constexpr(tables.MAX_PENALTY_COUNT)
 MIN_LOGPROB = tl.constexpr(tables.MIN_LOGPROB)
 NO_DRAFT = tl.constexpr(tables.NO_DRAFT)
 NO_TOKEN = tl.constexpr(tables.NO_TOKEN)

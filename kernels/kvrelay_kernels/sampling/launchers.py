@@ -38,7 +38,7 @@ class TritonSampling:
         count = logits.shape[0]
         kernels, stride = self._select(logits)
         source = (kernels.new_scratch(count, logits.device), logits, stride, draw.rows)
-        inputs = (*source, draw.positions, draw.drafts, draw.settings, draw.marks, draw.edits)
+        inputs = (*source, draw.positions, draw.drafts, draw.settings, draw.penalty_counts, draw.edits)
         kernels.summarise_raw((kernels.num_raw_tiles, count, 1), *source, draw.settings)
         if draw.any_adjusted:
             kernels.summarise_adjusted((kernels.num_adjusted_tiles, count, 1), *inputs)
@@ -48,7 +48,9 @@ class TritonSampling:
 
     def verify_drafts(self, draw: Draw, emitted: Tensor) -> None:
         kernels, _ = self._select(draw.logits)
-        kernels.verify((emitted.shape[0], 1, 1), emitted, draw.rows, draw.drafts, draw.settings, draw.marks)
+        kernels.verify(
+            (emitted.shape[0], 1, 1), emitted, draw.rows, draw.drafts, draw.settings, draw.penalty_counts
+        )
 
     def compute_logprobs(self, logits: Tensor, requests: Tensor, target_ids: Tensor, out: Tensor) -> None:
         count = requests.shape[0]

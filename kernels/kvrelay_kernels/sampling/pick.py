@@ -31,7 +31,7 @@ def pick(
     positions: tl.tensor,
     drafts: tl.tensor,
     settings: tl.tensor,
-    marks: tl.tensor,
+    penalty_counts: tl.tensor,
     edits: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
@@ -42,7 +42,7 @@ def pick(
     index = tl.program_id(0)
     summary = summary_of(scratch, index, PADDED_GROUPS)
     row = open_row(
-        index, logits, stride, rows, positions, drafts, settings, marks, edits, VOCAB_SIZE, ALIGNED
+        index, logits, stride, rows, positions, drafts, settings, penalty_counts, edits, VOCAB_SIZE, ALIGNED
     )
     scale = load_float(row.settings + SCALE)
     truncated = tl.load(row.settings + TRUNCATED) != 0
@@ -69,7 +69,7 @@ def pick(
     tl.store(out + index, tl.where(drawable, token_id, 0))
     tl.store(out + tl.num_programs(0) + index, tl.where(drawable, token_id, NO_TOKEN))
     if row.penalised & drawable & (is_final != 0):
-        count_token(row.marks + token_id)
+        count_token(row.penalty_counts + token_id)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from kvrelay_kernels.sampling.tables import (
     FLOAT32_MAX,
     GROUP_SIZE,
     LOGPROBS,
-    MAX_MARK,
+    MAX_PENALTY_COUNT,
     MIN_LOGPROB,
     NO_TOKEN,
     SETTINGS,
@@ -24,7 +24,7 @@ from kvrelay_kernels.sampling.tables import (
 
 Floats = NDArray[np.float32]
 Bits = NDArray[np.uint32]
-Marks = NDArray[np.int16]
+PenaltyCounts = NDArray[np.int16]
 
 # The multipliers of MurmurHash3's finaliser.
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35
@@ -61,7 +61,12 @@ def gumbel_noise(high: Bits, low: Bits) -> Floats:
 
 
 def adjust(
-    logits: Floats, settings: Any, position: int, marks: Marks, spans: Any, words: NDArray[np.int32]
+    logits: Floats,
+    settings: Any,
+    position: int,
+    penalty_counts: PenaltyCounts,
+    spans: Any,
+    words: NDArray[np.int32],
 ) -> Floats:
     """Apply the bias, the ban on stop tokens, the penalties and the mask."""
     logits = logits.copy()
@@ -71,8 +76,8 @@ def adjust(
         if position < settings["first_stop_position"]:
             logits[edits["token_id"][edits["is_stop"] != 0]] = -np.inf
     if settings["penalised"]:
-        seen = np.flatnonzero((marks > 0) & (logits > -np.inf))
-        values, emitted = logits[seen], marks[seen].astype(np.float32) - 1
+        seen = np.flatnonzero((penalty_counts > 0) & (logits > -np.inf))
+        values, emitted = logits[seen], penalty_counts[seen].astype(np.float32) - 1
         repetition = settings["repetition_penalty"]
         values = np.where(values > 0, values / repetition, values * repetition)
         values -= settings["frequency_penalty"] * emitted + settings["presence_penalty"] * (emitted > 0)
@@ -126,16 +131,16 @@ def _pick(logits: Floats, settings: Any, noise: Floats) -> int:
     return start + int((np.log2(members) + noise[: len(members)]).argmax())
 
 
-def _count(marks: Marks | Tensor, token_id: int) -> None:
-    marks[token_id] = min(max(int(marks[token_id]), 1) + 1, MAX_MARK)
+def _count(penalty_counts: PenaltyCounts | Tensor, token_id: int) -> None:
+    penalty_counts[token_id] = min(max(int(penalty_counts[token_id]), 1) + 1, MAX_PENALTY_COUNT)
 
 
-def _assumed_marks(draw: Draw, index: int) -> Marks:
-    marks: Marks = draw.marks[int(draw.rows[index])].cpu().numpy().copy()
+def _assumed_penalty_counts(draw: Draw, index: int) -> PenaltyCounts:
+    penalty_counts: PenaltyCounts = draw.penalty_counts[int(draw.rows[index])].cpu().numpy().copy()
     while (draft := int(draw.drafts[index])) >= 0:
-        _count(marks, draft)
+        _count(penalty_counts, draft)
         index -= 1
-    return marks
+    return penalty_counts
 
 
 @np.errstate(over="ignore", divide="ignore")
@@ -153,11 +158,13 @@ def draw_tokens(draw: Draw, out: Tensor) -> None:
         if not math.isfinite(logits.max()):
             continue
         if draw.any_adjusted:
-            marks = _assumed_marks(draw, index) if settings["penalised"] else np.empty(0, np.int16)
-            logits = adjust(logits, settings, position, marks, all_spans[index], words)
+            penalty_counts = (
+                _assumed_penalty_counts(draw, index) if settings["penalised"] else np.empty(0, np.int16)
+            )
+            logits = adjust(logits, settings, position, penalty_counts, all_spans[index], words)
         token_id = token_ids[index] = _pick(logits, settings, noise[index])
         if draw.is_final and settings["penalised"] and token_id != NO_TOKEN:
-            _count(draw.marks[row], token_id)
+            _count(draw.penalty_counts[row], token_id)
     out[: 2 * count] = out.new_tensor([max(token_id, 0) for token_id in token_ids] + token_ids)
 
 
@@ -168,7 +175,7 @@ def verify_drafts(draw: Draw, emitted: Tensor) -> None:
         if draft not in (NO_TOKEN, token_ids[index - 1]):
             token_ids[index] = NO_TOKEN
         if penalised[row] and token_ids[index] != NO_TOKEN:
-            _count(draw.marks[row], token_ids[index])
+            _count(draw.penalty_counts[row], token_ids[index])
     emitted.copy_(emitted.new_tensor(token_ids))
 
 

@@ -16,7 +16,7 @@ from kvrelay_kernels.sampling.constants import (
     INF,
     IS_STOP,
     MASK_START,
-    MAX_MARK,
+    MAX_PENALTY_COUNT,
     NO_TOKEN,
     NUM_EDITS,
     PENALISED,
@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
     logits: tl.tensor
     settings: tl.tensor
-    marks: tl.tensor
+    penalty_counts: tl.tensor
     draft: tl.tensor
     edits: tl.tensor
     mask: tl.tensor
@@ -69,7 +69,7 @@ def open_row(
     positions: tl.tensor,
     drafts: tl.tensor,
     settings: tl.tensor,
-    marks: tl.tensor,
+    penalty_counts: tl.tensor,
     edits: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -82,7 +82,7 @@ def open_row(
     return Row(
         logits_of(logits, stride, index, ALIGNED),
         record,
-        marks + row.to(tl.int64) * VOCAB_SIZE,
+        penalty_counts + row.to(tl.int64) * VOCAB_SIZE,
         drafts + index,
         edits + tl.load(spans + EDITS_START),
         edits + mask_start,
@@ -95,8 +95,8 @@ def open_row(
 
 
 @triton.jit
-def one_more(marks: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(marks, 1) + 1, MAX_MARK)
+def one_more(penalty_counts: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(penalty_counts, 1) + 1, MAX_PENALTY_COUNT)
 
 
 @triton.jit
@@ -129,12 +129,16 @@ def load_adjusted(row: Row, groups: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.t
         if row.num_edits > 0:
             values = _edit(row, groups, values)
         if row.penalised:
-            marks = tl.load(row.marks + token_ids, mask=token_ids < VOCAB_SIZE, other=0).to(tl.int32)
+            penalty_counts = tl.load(row.penalty_counts + token_ids, mask=token_ids < VOCAB_SIZE, other=0).to(
+                tl.int32
+            )
             draft = row.draft
             while tl.load(draft) >= 0:
-                marks = tl.where(token_ids == tl.load(draft), one_more(marks), marks)
+                penalty_counts = tl.where(
+                    token_ids == tl.load(draft), one_more(penalty_counts), penalty_counts
+                )
                 draft -= 1
-            values = _penalise(row, marks, values)
+            values = _penalise(row, penalty_counts, values)
         if row.masked:
             values = _mask(row, groups, values, VOCAB_SIZE)
         values = tl.where(raw < INF, values, raw)
@@ -180,11 +184,13 @@ def _mask(row: Row, groups: tl.tensor, values: tl.tensor, VOCAB_SIZE: tl.constex
 
 
 @triton.jit
-def _penalise(row: Row, marks: tl.tensor, values: tl.tensor) -> tl.tensor:
+def _penalise(row: Row, penalty_counts: tl.tensor, values: tl.tensor) -> tl.tensor:
     # Every kernel must get the same bits from this, so the compiler is left no choice of what to fuse.
     repetition = load_float(row.settings + REPETITION_PENALTY)
     scaled = tl.where(values > 0, values / repetition, values * repetition)
-    presence = tl.where(marks > 1, load_float(row.settings + PRESENCE_PENALTY), 0.0)
-    penalty = tl.fma(marks.to(tl.float32) - 1, load_float(row.settings + FREQUENCY_PENALTY), presence)
+    presence = tl.where(penalty_counts > 1, load_float(row.settings + PRESENCE_PENALTY), 0.0)
+    penalty = tl.fma(
+        penalty_counts.to(tl.float32) - 1, load_float(row.settings + FREQUENCY_PENALTY), presence
+    )
     penalised = tl.minimum(tl.maximum(scaled - penalty, -FLOAT32_MAX), FLOAT32_MAX)
-    return tl.where((marks > 0) & (values > -INF), penalised, values)
+    return tl.where((penalty_counts > 0) & (values > -INF), penalised, values)

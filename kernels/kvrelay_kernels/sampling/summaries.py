@@ -23,10 +23,10 @@ from kvrelay_kernels.sampling.rows import (
 )
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-NUM_PLANES = tl.constexpr(4)  # of a Summary, each with a float32 for every group
+NUM_PLANES = tl.constexpr(4)  # of a GroupSummary, each with a float32 for every group
 
 
-class Summary(NamedTuple):
+class GroupSummary(NamedTuple):
     """Pointers into one row's scratch memory. The last three are written only for truncated rows."""
 
     peaks: tl.tensor
@@ -37,15 +37,15 @@ class Summary(NamedTuple):
 
 
 @triton.jit
-def summary_of(scratch: tl.tensor, index: tl.tensor, PADDED_GROUPS: tl.constexpr) -> Summary:
+def summary_of(scratch: tl.tensor, index: tl.tensor, PADDED_GROUPS: tl.constexpr) -> GroupSummary:
     start = scratch + index.to(tl.int64) * (NUM_PLANES * PADDED_GROUPS)
     scalars = start + 3 * PADDED_GROUPS
-    return Summary(start, start + PADDED_GROUPS, start + 2 * PADDED_GROUPS, scalars, scalars + 1)
+    return GroupSummary(start, start + PADDED_GROUPS, start + 2 * PADDED_GROUPS, scalars, scalars + 1)
 
 
 @triton.jit
 def load_summary(
-    summary: Summary, VOCAB_SIZE: tl.constexpr, PADDED_GROUPS: tl.constexpr
+    summary: GroupSummary, VOCAB_SIZE: tl.constexpr, PADDED_GROUPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Peaks, masses, and the row's peak, which is infinite if no token can be drawn from the row."""
     groups = tl.arange(0, PADDED_GROUPS)
@@ -57,7 +57,7 @@ def load_summary(
 
 
 @triton.jit
-def _summarise(summary: Summary, groups: tl.tensor, values: tl.tensor, scale: tl.tensor) -> None:
+def _summarise(summary: GroupSummary, groups: tl.tensor, values: tl.tensor, scale: tl.tensor) -> None:
     peaks = tl.maximum(tl.max(values, axis=1), -FLOAT32_MAX)
     # A greedy row needs its masses only to show what is not finite.
     weights = tl.exp2((values - peaks[:, None]) * tl.where(scale == 0, 1.0, scale))
@@ -95,7 +95,7 @@ def summarise_adjusted(
     positions: tl.tensor,
     drafts: tl.tensor,
     settings: tl.tensor,
-    marks: tl.tensor,
+    penalty_counts: tl.tensor,
     edits: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
@@ -107,7 +107,7 @@ def summarise_adjusted(
     wait_for_inputs(DEPENDENT)
     index = tl.program_id(1)
     row = open_row(
-        index, logits, stride, rows, positions, drafts, settings, marks, edits, VOCAB_SIZE, ALIGNED
+        index, logits, stride, rows, positions, drafts, settings, penalty_counts, edits, VOCAB_SIZE, ALIGNED
     )
     if row.adjusted:
         groups = tl.program_id(0) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)

@@ -21,7 +21,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 GROUP_SIZE = 256
 
 # A token's mark is 0 if it is unseen, and otherwise 1 + the number of times it was emitted, up to this.
-MAX_MARK = int(np.iinfo(np.int16).max)
+MAX_PENALTY_COUNT = int(np.iinfo(np.int16).max)
 
 SETTINGS = np.dtype(
     [
@@ -80,12 +80,12 @@ class Draw:
     """The inputs for drawing n tokens. Those for one row are neighbours, and each assumes those before it."""
 
     logits: Tensor  # [n, vocab_size]
-    rows: Tensor  # int32 [n]: indices into `settings` and `marks`
+    rows: Tensor  # int32 [n]: indices into `settings` and `penalty_counts`
     positions: Tensor  # int32 [n]
     # int32 [n]: what the draw before this one is assumed to give, or NO_TOKEN if this is its row's first.
     drafts: Tensor
     settings: Tensor  # int32 [num_rows, words of SETTINGS]
-    marks: Tensor  # int16 [num_rows, vocab_size]; meaningful only in penalised rows
+    penalty_counts: Tensor  # int16 [num_rows, vocab_size]; meaningful only in penalised rows
     edits: Tensor  # int32: n EDIT_SPANS records, then what they point to
     any_adjusted: bool  # some row has penalties, edits or a mask
     any_truncated: bool

@@ -9,7 +9,7 @@ import triton.language as tl
 from kvrelay_kernels.dependent_launch import wait_for_inputs
 from kvrelay_kernels.sampling.constants import FLOAT32_MAX, INF, MIN_P_GAP, SCALE, TOP_K, TOP_P, TRUNCATED
 from kvrelay_kernels.sampling.rows import UNALIGNED, Row, load_adjusted, load_float, members_of, open_row
-from kvrelay_kernels.sampling.summaries import Summary, load_summary, summary_of
+from kvrelay_kernels.sampling.summaries import GroupSummary, load_summary, summary_of
 
 _FIRST_REACH = tl.constexpr(2.0)  # how far under the peak the first pivot lies
 
@@ -23,7 +23,7 @@ def truncate(
     positions: tl.tensor,
     drafts: tl.tensor,
     settings: tl.tensor,
-    marks: tl.tensor,
+    penalty_counts: tl.tensor,
     edits: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
@@ -35,7 +35,7 @@ def truncate(
     wait_for_inputs(DEPENDENT)
     index = tl.program_id(0)
     row = open_row(
-        index, logits, stride, rows, positions, drafts, settings, marks, edits, VOCAB_SIZE, ALIGNED
+        index, logits, stride, rows, positions, drafts, settings, penalty_counts, edits, VOCAB_SIZE, ALIGNED
     )
     summary = summary_of(scratch, index, PADDED_GROUPS)
     peaks, masses, peak = load_summary(summary, VOCAB_SIZE, PADDED_GROUPS)
@@ -72,7 +72,7 @@ def truncate(
 @triton.jit
 def _search(
     row: Row,
-    summary: Summary,
+    summary: GroupSummary,
     peaks: tl.tensor,
     peak: tl.tensor,
     scale: tl.tensor,
@@ -104,7 +104,7 @@ def _search(
 @triton.jit
 def _weigh(
     row: Row,
-    summary: Summary,
+    summary: GroupSummary,
     peaks: tl.tensor,
     peak: tl.tensor,
     scale: tl.tensor,
@@ -132,7 +132,7 @@ def _weigh(
 @triton.jit
 def _reweigh_groups(
     row: Row,
-    summary: Summary,
+    summary: GroupSummary,
     peaks: tl.tensor,
     scale: tl.tensor,
     cutoff: tl.tensor,
@@ -160,7 +160,7 @@ def _reweigh_groups(
 
 
 @triton.jit
-def _list_live_groups(summary: Summary, peaks: tl.tensor, pivot: tl.tensor) -> tl.tensor:
+def _list_live_groups(summary: GroupSummary, peaks: tl.tensor, pivot: tl.tensor) -> tl.tensor:
     live = (peaks >= pivot).to(tl.int32)
     groups = tl.arange(0, peaks.shape[0]).to(tl.float32)
     tl.debug_barrier()  # the previous list has been read
@@ -171,7 +171,7 @@ def _list_live_groups(summary: Summary, peaks: tl.tensor, pivot: tl.tensor) -> t
 
 @triton.jit
 def _live_groups(
-    summary: Summary,
+    summary: GroupSummary,
     start: tl.tensor,
     num_live: tl.tensor,
     PADDED_GROUPS: tl.constexpr,

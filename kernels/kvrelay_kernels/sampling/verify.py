@@ -13,7 +13,7 @@ def verify(
     rows: tl.tensor,
     drafts: tl.tensor,
     settings: tl.tensor,
-    marks: tl.tensor,
+    penalty_counts: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
 ) -> None:
     """The program of a row's first draw walks its run."""
@@ -27,7 +27,7 @@ def verify(
     while in_run:
         tl.store(emitted + index, token_id)
         if penalised & (token_id != NO_TOKEN):
-            count_token(marks + row.to(tl.int64) * VOCAB_SIZE + token_id)
+            count_token(penalty_counts + row.to(tl.int64) * VOCAB_SIZE + token_id)
         tl.debug_barrier()  # the next token may be the same one
         index += 1
         draft = tl.load(drafts + index, index < count, NO_TOKEN)

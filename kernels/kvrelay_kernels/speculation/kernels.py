@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.relaunch import Relauncher
 from kvrelay_kernels.sampling.constants import NO_DRAFT, NO_TOKEN
@@ -24,18 +24,22 @@ class TritonSpeculation:
         self._keep_runs = Relauncher(_keep_runs, TILE=_TILE)
         self._look_up = Relauncher(_look_up, TILE=_SEARCH_TILE, num_warps=16)
 
-    def place_drafts(self, drafts: Tensor, batch: Batch, draws: Draws) -> None:
+    def place_drafts(self, drafts: Tensor, batch: ForwardBatch, draws: Draws) -> None:
         count = draws.indices.shape[0]
         sequences = batch.counts, batch.rows, batch.query_starts, batch.token_ids, batch.positions
         grid = (triton.cdiv(count, _TILE),)
         launch(_place_drafts, grid, drafts, *sequences, *draws, count, WIDTH=batch.decode_tokens, TILE=_TILE)
 
-    def keep_runs(self, runs: Runs, batch: Batch, rows: Rows, last_indices: Tensor, counts: Tensor) -> None:
+    def keep_runs(
+        self, runs: Runs, batch: ForwardBatch, rows: Rows, last_indices: Tensor, counts: Tensor
+    ) -> None:
         grid = (runs.num_sequences // _TILE + 1, 1, 1)
         kept = rows.lengths, rows.last_tokens, last_indices, counts
         self._keep_runs(grid, *runs, batch.decode_tokens, batch.rows, *kept)
 
-    def look_up(self, history: Tensor, batch: Batch, rows: Rows, drafts: Tensor, num_decodes: int) -> None:
+    def look_up(
+        self, history: Tensor, batch: ForwardBatch, rows: Rows, drafts: Tensor, num_decodes: int
+    ) -> None:
         step = batch.counts, batch.rows, batch.token_ids, batch.positions, batch.decode_tokens
         known = rows.lengths, rows.last_tokens, history, history.stride(0)
         self._look_up((num_decodes, 1, 1), *step, *known, drafts, drafts.shape[1])

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.sampling.tables import NO_DRAFT, NO_TOKEN
 from kvrelay_kernels.speculation.tables import MAX_MATCH, MIN_MATCH, Draws, Runs
 from kvrelay_kernels.step import Rows
 
 
-def place_drafts(drafts: Tensor, batch: Batch, draws: Draws) -> None:
+def place_drafts(drafts: Tensor, batch: ForwardBatch, draws: Draws) -> None:
     (num_decodes, num_seqs), width = batch.counts.tolist(), batch.decode_tokens
     held, end = drafts[batch.rows[:num_decodes]], num_decodes * width
     batch.token_ids[:end].view(-1, width)[:, 1:] = held.clamp(min=0)
@@ -26,7 +26,7 @@ def place_drafts(drafts: Tensor, batch: Batch, draws: Draws) -> None:
     draws.drafts[:end].view(-1, width)[:, 1:] = held
 
 
-def keep_runs(runs: Runs, batch: Batch, rows: Rows, last_indices: Tensor, counts: Tensor) -> None:
+def keep_runs(runs: Runs, batch: ForwardBatch, rows: Rows, last_indices: Tensor, counts: Tensor) -> None:
     widths = counts.new_ones(runs.num_sequences)
     widths[: runs.num_decodes] = batch.decode_tokens
     ends = widths.cumsum(0)
@@ -39,7 +39,7 @@ def keep_runs(runs: Runs, batch: Batch, rows: Rows, last_indices: Tensor, counts
     rows.last_tokens[step_rows] = runs.token_ids[ends - 1 - rejected].clamp(min=0)
 
 
-def look_up(history: Tensor, batch: Batch, rows: Rows, drafts: Tensor, num_decodes: int) -> None:
+def look_up(history: Tensor, batch: ForwardBatch, rows: Rows, drafts: Tensor, num_decodes: int) -> None:
     width, num_decodes = batch.decode_tokens, min(num_decodes, int(batch.counts[0]))
     step_rows = batch.rows[:num_decodes]
     lengths = rows.lengths[step_rows]

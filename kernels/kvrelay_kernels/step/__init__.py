@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.step import reference
 from kvrelay_kernels.step.rows import Rows
@@ -16,7 +16,7 @@ class StepKernels(Protocol):
     def scatter(self, target: Tensor, indices: Tensor, values: Tensor) -> None:
         """target[indices] = values, all flat and int32, with distinct indices."""
 
-    def gather_batch(self, rows: Rows, step_rows: Tensor, batch: Batch, last_indices: Tensor) -> None:
+    def gather_batch(self, rows: Rows, step_rows: Tensor, batch: ForwardBatch, last_indices: Tensor) -> None:
         """Complete a batch whose counts, query starts and chunk tokens are set, and advance the lengths.
 
         Sequence i is row step_rows[i]. last_indices[i] gets the index of its last token, or 0 for padding.

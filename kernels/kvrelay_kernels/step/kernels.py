@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.relaunch import Relauncher
 from kvrelay_kernels.step.rows import Rows
@@ -86,7 +86,7 @@ def _gather_batch(
             tl.store(slots + padding, 0, padding < padded_tokens)
 
 
-def gather_batch(rows: Rows, step_rows: Tensor, batch: Batch, last_indices: Tensor) -> None:
+def gather_batch(rows: Rows, step_rows: Tensor, batch: ForwardBatch, last_indices: Tensor) -> None:
     launch(
         _gather_batch,
         (batch.seq_lens.shape[0] + 1,),

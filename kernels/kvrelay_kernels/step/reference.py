@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.step.rows import Rows
 
 
@@ -11,7 +11,7 @@ def scatter(target: Tensor, indices: Tensor, values: Tensor) -> None:
     target[indices] = values
 
 
-def gather_batch(rows: Rows, step_rows: Tensor, batch: Batch, last_indices: Tensor) -> None:
+def gather_batch(rows: Rows, step_rows: Tensor, batch: ForwardBatch, last_indices: Tensor) -> None:
     num_decodes, num_seqs = batch.counts.tolist()
     step_rows, starts = step_rows[:num_seqs], batch.query_starts[: num_seqs + 1]
     num_tokens, query_lens = int(starts[-1]), starts.diff()

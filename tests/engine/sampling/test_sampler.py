@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from kvrelay_kernels.sampling.tables import MAX_MARK, MIN_LOGPROB
+from kvrelay_kernels.sampling.tables import MAX_PENALTY_COUNT, MIN_LOGPROB
 from testing.sampling import admission, masks_of, random_logits, sampler_for, step
 
 VOCAB_SIZE = 777
@@ -48,7 +48,7 @@ def test_admitting_with_emitted_tokens_equals_having_drawn_them(params):
 
 def test_a_count_stops_at_its_limit_whether_drawn_or_replayed():
     logits = random_logits(1, VOCAB_SIZE)
-    for count in (MAX_MARK - 2, MAX_MARK + 5):
+    for count in (MAX_PENALTY_COUNT - 2, MAX_PENALTY_COUNT + 5):
         repeated = admission(0, PROMPT, [9] * count, temperature=0, frequency_penalty=-0.001)
         assert generate(sampler_for([repeated], VOCAB_SIZE), 0, logits, count, count + 4) == [9] * 4
 
