@@ -17,6 +17,7 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos import worker_pb2_grpc
 from kvrelay_rpc import wire
 from kvrelay_rpc.credentials import ClusterCredentials
+from kvrelay_rpc.framing import fragment_response
 from kvrelay_rpc.server import start_server
 from kvrelay_worker.cache_reports import CacheReporter
 
@@ -175,7 +176,8 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
                 session.due.clear()
                 response, session.response = session.response, pb.SessionResponse()
                 response.status.CopyFrom(self._status())
-                yield response
+                for message in fragment_response(response):
+                    yield message
         finally:
             reader.cancel()
             heartbeat.cancel()

@@ -115,12 +115,15 @@ class SessionRequest(_message.Message):
     CANCELS_FIELD_NUMBER: _builtins.int
     HAND_OFFS_FIELD_NUMBER: _builtins.int
     WATCH_CACHE_ONE_IN_FIELD_NUMBER: _builtins.int
+    READS_FRAGMENTS_FIELD_NUMBER: _builtins.int
     router_boot_id: _builtins.str
     """In the first message."""
     clear_cache: _builtins.bool
     """Drop all cached KV, in every tier. Answered with `cache_cleared`."""
     watch_cache_one_in: _builtins.int
     """Unless 0: send a snapshot of the cache and then its changes, for the tags that are multiples of this."""
+    reads_fragments: _builtins.bool
+    """In the first message: this router reads SessionResponse.fragment."""
     @_builtins.property
     def purges(self) -> _containers.RepeatedCompositeFieldContainer[Global___Purge]: ...
     @_builtins.property
@@ -148,10 +151,11 @@ class SessionRequest(_message.Message):
         cancels: _abc.Iterable[_builtins.int] | None = ...,
         hand_offs: _abc.Iterable[_builtins.int] | None = ...,
         watch_cache_one_in: _builtins.int = ...,
+        reads_fragments: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "clear_cache", b"clear_cache", "hand_offs", b"hand_offs", "purges", b"purges", "releases", b"releases", "router_boot_id", b"router_boot_id", "starts", b"starts", "watch_cache_one_in", b"watch_cache_one_in"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "clear_cache", b"clear_cache", "hand_offs", b"hand_offs", "purges", b"purges", "reads_fragments", b"reads_fragments", "releases", b"releases", "router_boot_id", b"router_boot_id", "starts", b"starts", "watch_cache_one_in", b"watch_cache_one_in"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,8 +169,13 @@ class Start(_message.Message):
 
     HANDLE_FIELD_NUMBER: _builtins.int
     CONTINUATION_FIELD_NUMBER: _builtins.int
+    GRAMMAR_SLOT_FIELD_NUMBER: _builtins.int
     handle: _builtins.int
     """Chosen by the router, and new for every attempt at a choice. It also names the lease."""
+    grammar_slot: _builtins.int
+    """Unless 0, one of the session's WorkerInfo.grammar_slots, counted from 1. A grammar in the continuation
+    is stored in this slot. Without one, the sequence follows the grammar that was last stored there.
+    """
     @_builtins.property
     def continuation(self) -> Global___Continuation: ...
     def __init__(
@@ -174,10 +183,11 @@ class Start(_message.Message):
         *,
         handle: _builtins.int = ...,
         continuation: Global___Continuation | None = ...,
+        grammar_slot: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["continuation", b"continuation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continuation", b"continuation", "handle", b"handle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continuation", b"continuation", "grammar_slot", b"grammar_slot", "handle", b"handle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -397,7 +407,12 @@ class SessionResponse(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     CACHE_CLEARED_FIELD_NUMBER: _builtins.int
     CACHE_REPORTS_FIELD_NUMBER: _builtins.int
+    FRAGMENT_FIELD_NUMBER: _builtins.int
+    IS_LAST_FRAGMENT_FIELD_NUMBER: _builtins.int
     cache_cleared: _builtins.bool
+    fragment: _builtins.bytes
+    """A large message is serialised and sent as consecutive fragments, in messages that hold nothing else."""
+    is_last_fragment: _builtins.bool
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """In the first message."""
@@ -426,10 +441,12 @@ class SessionResponse(_message.Message):
         status: Global___WorkerStatus | None = ...,
         cache_cleared: _builtins.bool = ...,
         cache_reports: _abc.Iterable[Global___CacheReport] | None = ...,
+        fragment: _builtins.bytes = ...,
+        is_last_fragment: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "status", b"status", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_cleared", b"cache_cleared", "cache_reports", b"cache_reports", "ended", b"ended", "info", b"info", "progress", b"progress", "status", b"status", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_cleared", b"cache_cleared", "cache_reports", b"cache_reports", "ended", b"ended", "fragment", b"fragment", "info", b"info", "is_last_fragment", b"is_last_fragment", "progress", b"progress", "status", b"status", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -535,6 +552,7 @@ class WorkerInfo(_message.Message):
     CACHE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     NUM_REPLICAS_FIELD_NUMBER: _builtins.int
     KEY_LOOKAHEAD_FIELD_NUMBER: _builtins.int
+    GRAMMAR_SLOTS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     boot_id: _builtins.str
     model_digest: _builtins.str
@@ -554,6 +572,8 @@ class WorkerInfo(_message.Message):
     """Data-parallel replicas, each with `capacity_tokens` and `max_num_seqs` of its own. 0 means 1."""
     key_lookahead: _builtins.int
     """A page's key also covers this many of the tokens after the page."""
+    grammar_slots: _builtins.int
+    """How many grammars it keeps for each session. See Start.grammar_slot."""
     @_builtins.property
     def pairing(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Everything that must be equal for KV or a sequence to pass between two workers, by the name a user
@@ -580,10 +600,11 @@ class WorkerInfo(_message.Message):
         cache_fingerprint: _builtins.str = ...,
         num_replicas: _builtins.int = ...,
         key_lookahead: _builtins.int = ...,
+        grammar_slots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "grammar_slots", b"grammar_slots", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,6 +23,7 @@ _PLAIN_FIELDS = (
 
 
 def encode_continuation(continuation: Continuation) -> pb.Continuation:
+    """Without its grammar, which `GrammarSlots.attach` adds."""
     params = continuation.params
     return pb.Continuation(
         **{name: getattr(continuation, name) for name in _PLAIN_FIELDS},
@@ -34,12 +35,11 @@ def encode_continuation(continuation: Continuation) -> pb.Continuation:
             stop_token_ids=params.stop_token_ids,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
-            grammar=params.grammar,
         ),
     )
 
 
-def decode_continuation(message: pb.Continuation) -> Continuation:
+def decode_continuation(message: pb.Continuation, stored_grammar: str | None = None) -> Continuation:
     sampling = message.sampling
     return Continuation(
         **{name: getattr(message, name) for name in _PLAIN_FIELDS},
@@ -51,7 +51,7 @@ def decode_continuation(message: pb.Continuation) -> Continuation:
             stop_token_ids=tuple(sampling.stop_token_ids),
             logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
             prompt_logprobs=sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
-            grammar=sampling.grammar if sampling.HasField("grammar") else None,
+            grammar=stored_grammar or (sampling.grammar if sampling.HasField("grammar") else None),
         ),
     )
 

@@ -110,7 +110,7 @@ def test_sigterm_lets_a_process_finish_and_exit_zero():
 def test_a_continuation_survives_the_wire(optional):
     params = SamplingParams(9, 2**64 - 1, 0.7, 5, 0.9, 0.1, 0.2, 0.3, 1.1, ((4, -2.5),), 2, (7,), **optional)
     sent = Continuation("r", [1, 2, 3], 2, params, Goal.HAND_OFF, 1, "salt", -3, 12, (Hint("h:1", 2),), True)
-    assert decode_continuation(encode_continuation(sent)) == sent
+    assert decode_continuation(encode_continuation(sent), params.grammar) == sent
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])

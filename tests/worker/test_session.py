@@ -15,6 +15,7 @@ from kvrelay_core.request import Continuation, Goal, SamplingParams
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_rpc.credentials import secret_metadata
+from kvrelay_rpc.framing import GRAMMAR_SLOTS, GrammarSlots
 from kvrelay_rpc.wire import encode_continuation
 from testing.checkpoints import TOKENIZER_SIZE, random_prompt
 from testing.servers import Cluster, wait_until
@@ -26,6 +27,7 @@ class Router(ExitStack):
         self.boot_id = boot_id or uuid.uuid4().hex
         self.tokens, self.ended, self.status, self.error = defaultdict(list), {}, None, None
         self._outbox, self._heartbeats = queue.Queue(), heartbeats
+        self._grammar_slots = GrammarSlots(GRAMMAR_SLOTS)
         self.send(router_boot_id=self.boot_id)
         channel = self.enter_context(grpc.insecure_channel(worker.address))
         self._call = WorkerServiceStub(channel).Session(self._requests(), metadata=secret_metadata(secret))
@@ -39,7 +41,10 @@ class Router(ExitStack):
     def start(self, handle, prompt, max_tokens=4, goal=Goal.FINISH, **params):
         params = SamplingParams(max_tokens, temperature=0, **params)
         continuation = encode_continuation(Continuation(str(handle), prompt, len(prompt), params, goal))
-        self.send(starts=[pb.Start(handle=handle, continuation=continuation)])
+        start = pb.Start(handle=handle, continuation=continuation)
+        if params.grammar:
+            self._grammar_slots.attach(start, params.grammar)
+        self.send(starts=[start])
 
     def end_of(self, handle):
         return wait_until(lambda: self.ended.get(handle), f"the end of {handle}")
@@ -111,6 +116,18 @@ def test_a_grammar_constrains_overlapped_steps_and_ends_the_sequence(router, che
     assert (text[:-3], text[-3:].isdigit()) == ("the answer is ", True)
     router.end_of(1)
     oracle(checkpoint()).assert_greedy(random_prompt(9), router.tokens[1])
+
+
+def test_a_grammar_that_was_sent_once_constrains_later_sequences(cluster, router, checkpoint, oracle):
+    words = ["yes", "no", "yes", "no"]
+    for handle, word in enumerate(words):
+        router.start(handle, random_prompt(9), 40, grammar=f'start: "{word}"')
+    for handle, word in enumerate(words):
+        router.end_of(handle)
+        assert oracle(checkpoint()).tokenizer.decode(router.tokens[handle]) == word
+    with Router(cluster.only, cluster.secret) as other:
+        other.send(starts=[pb.Start(handle=9, continuation={"goal": pb.GOAL_FINISH}, grammar_slot=1)])
+        assert "slot 1 holds nothing" in wait_until(lambda: other.error, "a refusal").details()
 
 
 def test_a_lease_outlives_its_session_and_the_same_router_can_release_it(cluster, router):

@@ -21,6 +21,7 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
+from kvrelay_rpc.framing import GRAMMAR_SLOTS
 from kvrelay_rpc.server import RpcServer, start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
 from kvrelay_worker.constraints import Constraints
@@ -148,6 +149,7 @@ class Worker:
             num_replicas=len(self._connectors),
             cache_fingerprint=self._fingerprint if self._config.engine.prefix_caching else "",
             key_lookahead=self._scheduling.key_lookahead,
+            grammar_slots=GRAMMAR_SLOTS,
         )
 
     async def _listen(self, drain: asyncio.Event) -> RpcServer:

@@ -136,7 +136,10 @@ class Commands:
             span.note(choice=choice.index, tokens=length)
             encoded.traceparent = span.traceparent()
         # As an argument of add(), it would be serialised and parsed again.
-        worker.outbox.message().starts.add(handle=attempt.handle).continuation.CopyFrom(encoded)
+        start = worker.outbox.message().starts.add(handle=attempt.handle)
+        start.continuation.CopyFrom(encoded)
+        if continuation.params.grammar is not None:
+            worker.grammar_slots.attach(start, continuation.params.grammar)
         worker.add(attempt)
         return attempt
 

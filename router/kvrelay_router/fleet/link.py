@@ -14,6 +14,7 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_router.fleet.worker import Outbox, Worker
 from kvrelay_rpc.credentials import secret_metadata
+from kvrelay_rpc.framing import split_request
 from kvrelay_rpc.server import open_channel
 from kvrelay_rpc.tls import MISMATCH_REMEDY, ClusterTls
 from kvrelay_rpc.wire import PROTOCOL_VERSION
@@ -94,6 +95,7 @@ class Link:
     async def _run_session(self, channel: grpc.aio.Channel) -> None:
         self._outbox, self._silent_s = Outbox(), 0.0
         self._outbox.message().router_boot_id = self._router_boot_id
+        self._outbox.message().reads_fragments = True
         call = WorkerServiceStub(channel).Session(metadata=secret_metadata(self._config.cluster_secret))
         writer = asyncio.create_task(self._write(call))
         reader = self._reader = asyncio.create_task(self._read(call))
@@ -109,7 +111,8 @@ class Link:
         # The reader learns why the call ended, once it has taken the messages that came before.
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
             while True:
-                await call.write(await self._outbox.take())
+                for request in split_request(await self._outbox.take()):
+                    await call.write(request)
 
     async def _read(self, call: _Call) -> None:
         try:
@@ -139,9 +142,15 @@ class Link:
             self._lose(Loss.GARBLED)
 
     async def _next(self, call: _Call) -> pb.SessionResponse | None:
-        response = await call.read()
-        self._silent_s = 0.0
-        return response if isinstance(response, pb.SessionResponse) else None
+        fragments = []
+        while isinstance(response := await call.read(), pb.SessionResponse):
+            self._silent_s = 0.0
+            if not response.fragment:
+                return response
+            fragments.append(response.fragment)
+            if response.is_last_fragment:
+                return pb.SessionResponse.FromString(b"".join(fragments))
+        return None
 
     async def _greet(self, call: _Call) -> Worker | None:
         """Wait until the worker has said who it is, and that its engine runs."""

@@ -10,6 +10,7 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.load import Load
 from kvrelay_router.fleet.state import Attempt, Choice, Pairing
 from kvrelay_rpc.addresses import join_address, split_address
+from kvrelay_rpc.framing import GrammarSlots
 from kvrelay_rpc.wire import ROLE_FROM_WIRE
 
 _RELEASES_REMEMBERED = 2048
@@ -54,6 +55,7 @@ class Worker:
         self.info = info
         self.status = status
         self.outbox = outbox
+        self.grammar_slots = GrammarSlots(info.grammar_slots)
         self.boot_id = info.boot_id
         self.pairing: Pairing = frozenset(info.pairing.items())
         self.kv_address = info.kv_address or join_address(split_address(address)[0], info.kv_port)

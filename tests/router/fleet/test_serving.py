@@ -190,3 +190,16 @@ async def test_a_request_that_a_worker_refuses_fails_alone(rig):
     await rig.ended(too_long)
     assert too_long.error.status == 400
     assert "--kv-cache-size" in too_long.error.message
+
+
+async def test_messages_of_any_size_pass_in_both_directions(rig):
+    (worker,) = await rig.start(
+        colocated(max_model_len=1 << 17, capacity_tokens=1 << 18, chunk_tokens=1 << 17)
+    )
+    generations = [rig.submit(max_tokens=1, grammar="g" * 600_000) for _ in range(4)]
+    scored = rig.submit([7] * 90_000, max_tokens=1, prompt_logprobs=0)
+    await rig.completes(*generations, scored)
+    # This worker keeps no grammars, so each start carries its own.
+    assert [len(start.params.grammar) for start in worker.starts[:4]] == [600_000] * 4
+    assert max(message.ByteSize() for message in worker.messages) < 1 << 20
+    assert scored.prompt_logprobs == [logprobs_at(position) for position in range(1, 90_000)]

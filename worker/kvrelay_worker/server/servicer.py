@@ -10,6 +10,7 @@ import grpc
 from kvrelay_core.request import EndReason
 from kvrelay_core.scheduler.replicas import Replicas
 from kvrelay_protos import worker_pb2 as pb
+from kvrelay_rpc.framing import GRAMMAR_SLOTS, fragment_response
 from kvrelay_rpc.wire import GOAL_FROM_WIRE, decode_continuation
 from kvrelay_worker.intake import Intake
 from kvrelay_worker.server.streams import RouterSession, Sessions
@@ -56,6 +57,7 @@ class WorkerServicer:
         if not isinstance(first, pb.SessionRequest) or not first.router_boot_id:
             await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, "Begin the session with router_boot_id.")
         session = self._open(first.router_boot_id)
+        session.reads_fragments = first.reads_fragments
         parts = (self._read(session, first, stream), self._write(session, stream), session.closed.wait())
         tasks = [asyncio.ensure_future(part) for part in parts]
         try:
@@ -95,7 +97,9 @@ class WorkerServicer:
 
     async def _write(self, session: RouterSession, stream: _Stream) -> None:
         while True:
-            await stream.write(await session.next_message(self._status))
+            response = await session.next_message(self._status)
+            for message in fragment_response(response) if session.reads_fragments else [response]:
+                await stream.write(message)
 
     def _apply(self, session: RouterSession, request: pb.SessionRequest) -> None:
         router = session.router_boot_id
@@ -112,8 +116,9 @@ class WorkerServicer:
                 raise ProtocolError(f"Handle {start.handle} is in use. Give every attempt a new one.")
             if start.continuation.goal not in GOAL_FROM_WIRE:
                 raise ProtocolError(f"Goal {start.continuation.goal} is unknown. Upgrade this worker.")
+            continuation = decode_continuation(start.continuation, _stored_grammar(session, start))
             session.handles.add(start.handle)
-            self._intake.start((router, start.handle), decode_continuation(start.continuation))
+            self._intake.start((router, start.handle), continuation)
         for handle in request.cancels:
             self._intake.end((router, handle), EndReason.CANCELLED)
         for handle in request.hand_offs:
@@ -121,3 +126,14 @@ class WorkerServicer:
         if request.watch_cache_one_in:
             self._sessions.cache_reporter.watch(router, request.watch_cache_one_in, session.message)
         self._wake.set()
+
+
+def _stored_grammar(session: RouterSession, start: pb.Start) -> str | None:
+    slot, sampling = start.grammar_slot, start.continuation.sampling
+    if not slot:
+        return None
+    if sampling.grammar and slot <= GRAMMAR_SLOTS:
+        session.grammars[slot] = sampling.grammar
+    if slot not in session.grammars:
+        raise ProtocolError(f"Grammar slot {slot} holds nothing. Send the grammar with its first start.")
+    return session.grammars[slot]

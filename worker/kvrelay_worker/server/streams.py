@@ -15,6 +15,8 @@ class RouterSession:
     def __init__(self, router_boot_id: str) -> None:
         self.router_boot_id = router_boot_id
         self.handles: set[int] = set()  # started here, and not yet ended
+        self.grammars: dict[int, str] = {}  # by slot
+        self.reads_fragments = False
         self.outgoing = pb.SessionResponse()
         self.wants_status = True
         self.has_news = asyncio.Event()
