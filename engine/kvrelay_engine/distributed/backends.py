@@ -24,9 +24,7 @@ def open_mesh(config: EngineConfig, seat: Seat, hardware: Hardware) -> Mesh:
     def connect(name: str, rank: int, size: int) -> Any:
         names = dist.PrefixStore(name, store)
         if hardware.is_gpu:
-            options: Any = dist.ProcessGroupNCCL.Options()
-            options._timeout = _NO_TIMEOUT
-            return _Backend(dist.ProcessGroupNCCL(names, rank, size, options), store)
+            return _Backend(_connect_nccl(names, rank, size, hardware.device), store)
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=seat.address)]
         options._timeout, options._threads = _NO_TIMEOUT, 1
@@ -35,6 +33,21 @@ def open_mesh(config: EngineConfig, seat: Seat, hardware: Hardware) -> Mesh:
     mesh = connect_mesh(config, seat.rank, connect)
     _link_stages(mesh, hardware)
     return mesh
+
+
+def _connect_nccl(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
+    """A backend whose communicator is on `device`.
+
+    Newer releases of torch connect in the constructor, on `cuda:(rank % count)` unless given a device.
+    Those up to 2.14 accept none, and connect on the device of the first tensor.
+    """
+    backend: Any = dist.ProcessGroupNCCL
+    options = backend.Options()
+    options._timeout = _NO_TIMEOUT
+    try:
+        return backend(store, rank, size, options, device)
+    except TypeError:
+        return backend(store, rank, size, options)
 
 
 def _link_stages(mesh: Mesh, hardware: Hardware) -> None:
