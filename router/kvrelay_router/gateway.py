@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_router import limits, metrics
-from kvrelay_router.api.status.latencies import Latencies
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.generation import ChoiceLog
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.inputs.sampling import Room
+from kvrelay_router.latencies import Latencies
 from kvrelay_router.reply import Reply
 from kvrelay_router.request_trace import RequestTrace, traced
 from kvrelay_router.served_model import ServedModel
@@ -32,6 +32,7 @@ class Gateway:
         self.config = config
         self.model = model
         self.fleet = fleet
+        self.started_at = int(time.time())
         self.latencies = Latencies()
         self.tracer = open_tracer(config.otlp_traces_endpoint, "router")
         self._draining = False
@@ -47,6 +48,11 @@ class Gateway:
     def problem(self) -> str | None:
         """Why a request cannot be served now."""
         return "This router is shutting down." if self._draining else self.fleet.problem()
+
+    def max_model_len(self) -> int | None:
+        """None until a worker has been seen."""
+        known = self.fleet.limits()
+        return known.max_model_len if known else None
 
     def room(self) -> Room:
         known = self.fleet.limits()

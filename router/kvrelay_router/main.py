@@ -14,9 +14,8 @@ from aiohttp import web
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_router.api.app import make_app
+from kvrelay_router.api.app import KeptConnections, make_app
 from kvrelay_router.api.grpc.service import SERVICE_NAME, InferenceService
-from kvrelay_router.api.kept_connections import KeptConnections
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.outputs.tokenizer import torch_hidden

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 from kvrelay_router import metrics
-from kvrelay_router.api.status.latencies import Timing
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.generation import ChoiceLog, Generation
 from kvrelay_router.inputs.jobs import Job
+from kvrelay_router.latencies import Timing
 from kvrelay_router.outputs.choice import ChoiceText, Delta
 from kvrelay_router.request_trace import RequestTrace
 

@@ -5,39 +5,27 @@ import ipaddress
 import logging
 import re
 import uuid
+from collections.abc import Sequence
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from msgspec.json import encode
 
 from kvrelay_router import limits, metrics
-from kvrelay_router.api import shapes
+from kvrelay_router.api.protocol import error_response
+from kvrelay_router.api.routes import Route
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway, bears_key
 
 logger = logging.getLogger(__name__)
 
-OPEN_PATHS = ("/health", "/live", "/metrics", "/openapi.json")
 _STATUS_PATHS = ("/status", "/status.json")
 # A request that a browser or a proxy on this machine passed on is not from this machine's user.
 _RELAYED_HEADERS = ("Origin", "Forwarded", "X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP")
 
 
-def json_response(body: object, status: int = 200) -> web.Response:
-    return web.Response(body=encode(body), status=status, content_type="application/json")
-
-
-def error_response(error: RequestError) -> web.Response:
-    response = json_response(shapes.ErrorReply.of(error), error.status)
-    if error.status in (429, 503):
-        response.headers["Retry-After"] = str(error.retry_after_s or limits.RETRY_AFTER_S)
-    if error.status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
-
-
-class Access:
-    def __init__(self, gateway: Gateway) -> None:
+class AccessControl:
+    def __init__(self, gateway: Gateway, routes: Sequence[Route]) -> None:
+        self._access = {route.path: route.access for route in routes} | dict.fromkeys(_STATUS_PATHS, "admin")
         self._gateway = gateway
         self._config = gateway.config
 
@@ -53,9 +41,12 @@ class Access:
         try:
             if request.method == "OPTIONS" and self._allowed_origin(request):
                 return _preflight(request)
-            if request.path.startswith("/admin") or request.path in _STATUS_PATHS:
+            access = self._access.get(
+                request.path, "admin" if request.path.startswith("/admin") else "client"
+            )
+            if access == "admin":
                 self._check_admin(request)
-            elif request.path not in OPEN_PATHS:
+            elif access == "client":
                 self._gateway.check_api_key(request.headers.get("Authorization"))
             return await handler(request)
         except RequestError as error:

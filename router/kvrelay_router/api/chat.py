@@ -1,15 +1,96 @@
-"""The replies of /v1/chat/completions."""
+"""OpenAI's Chat Completions API."""
 
+import functools
 from collections.abc import Sequence
+from typing import Literal
 
-from msgspec import UNSET, UnsetType
+from aiohttp import web
+from msgspec import UNSET, Struct, UnsetType
 
-from kvrelay_router.api import logprobs, shapes
-from kvrelay_router.api.encoder import ChunkEncoder
-from kvrelay_router.outputs.choice import Delta
+from kvrelay_router.api.delivery import generate
+from kvrelay_router.api.protocol import (
+    ChunkEncoder,
+    PromptLogprobs,
+    Scored,
+    TokenUsage,
+    prompt_logprobs,
+    token_name,
+    top_logprobs,
+)
+from kvrelay_router.api.routes import Route
+from kvrelay_router.gateway import Gateway
+from kvrelay_router.inputs.bodies import ChatBody
+from kvrelay_router.inputs.decoding import decode_body
+from kvrelay_router.outputs.choice import Delta, Finish
 from kvrelay_router.outputs.message import CallPart, MessageBuilder
+from kvrelay_router.outputs.vocabulary import Vocabulary
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[ChatLogprob]
+    refusal: None = None
+
+
+class CalledFunction(Struct):
+    arguments: str
+    name: str | UnsetType = UNSET
+
+
+class MessageToolCall(Struct):
+    function: CalledFunction
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+
+
+class AssistantMessage(Struct):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType | None = UNSET
+    refusal: UnsetType | None = UNSET
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET  # the same, by the name that DeepSeek's clients read
+    tool_calls: list[MessageToolCall] | UnsetType = UNSET
+
+
+class ChatChoice(Struct, kw_only=True):
+    index: int
+    message: AssistantMessage | UnsetType = UNSET
+    delta: AssistantMessage | UnsetType = UNSET
+    logprobs: ChatLogprobs | None
+    finish_reason: Finish | None
+    token_ids: list[int] | UnsetType = UNSET
+
+
+class ChatCompletion(Struct):
+    id: str
+    object: Literal["chat.completion", "chat.completion.chunk"]
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: TokenUsage | UnsetType | None = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+async def chat(request: web.Request, gateway: Gateway) -> web.StreamResponse:
+    """Answer a conversation."""
+    read = functools.partial(decode_body, kind=ChatBody)
+    return await generate(request, gateway, "chatcmpl-", read, ChatEncoder)
+
+
+ROUTES = (Route("POST", "/v1/chat/completions", chat, ChatBody, ChatCompletion),)
 
 
 class ChatEncoder(ChunkEncoder):
@@ -17,19 +98,17 @@ class ChatEncoder(ChunkEncoder):
         super().__init__(reply, model)
         self._messages = [MessageBuilder(reply.job.id, index) for index in range(reply.num_choices)]
 
-    def whole(self, choices: Sequence[Delta]) -> shapes.ChatCompletion:
-        return self._completion(choices, shapes.TokenUsage.of(self._reply.usage()), streamed=False)
+    def whole(self, choices: Sequence[Delta]) -> ChatCompletion:
+        return self._completion(choices, TokenUsage.of(self._reply.usage()), streamed=False)
 
-    def _chunk(
-        self, deltas: Sequence[Delta], usage: shapes.TokenUsage | UnsetType | None
-    ) -> shapes.ChatCompletion:
+    def _chunk(self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None) -> ChatCompletion:
         return self._completion(deltas, usage, streamed=True)
 
     def _completion(
-        self, deltas: Sequence[Delta], usage: shapes.TokenUsage | UnsetType | None, *, streamed: bool
-    ) -> shapes.ChatCompletion:
+        self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None, *, streamed: bool
+    ) -> ChatCompletion:
         job, generation = self._reply.job, self._reply.generation_of(0)
-        completion = shapes.ChatCompletion(
+        completion = ChatCompletion(
             job.id,
             "chat.completion.chunk" if streamed else "chat.completion",
             self._created,
@@ -41,19 +120,19 @@ class ChatEncoder(ChunkEncoder):
             completion.prompt_token_ids = list(generation.request.prompt_ids)
         if deltas and deltas[0].is_first and (num_top := job.body.prompt_logprobs) is not None:
             vocabulary = self._model.tokenizer.vocabulary
-            completion.prompt_logprobs = logprobs.prompt_logprobs(generation, num_top, vocabulary)
+            completion.prompt_logprobs = prompt_logprobs(generation, num_top, vocabulary)
         return completion
 
-    def _choice(self, delta: Delta, streamed: bool) -> shapes.ChatChoice:
+    def _choice(self, delta: Delta, streamed: bool) -> ChatChoice:
         part = self._messages[delta.index].gather(delta.all_pieces())
-        message = shapes.AssistantMessage(
+        message = AssistantMessage(
             role="assistant" if delta.is_first else UNSET,
             content=part.text if part.text or delta.is_first else UNSET,
             reasoning=part.reasoning or UNSET,
             reasoning_content=part.reasoning or UNSET,
             tool_calls=[_tool_call(call, streamed) for call in part.calls] or UNSET,
         )
-        choice = shapes.ChatChoice(index=delta.index, logprobs=None, finish_reason=delta.finish)
+        choice = ChatChoice(index=delta.index, logprobs=None, finish_reason=delta.finish)
         if streamed:
             choice.delta = message
         else:
@@ -61,16 +140,33 @@ class ChatEncoder(ChunkEncoder):
             message.content, message.refusal = part.text or (None if part.calls else ""), None
         if self._reply.generation_of(0).request.params.logprobs is not None:
             vocabulary = self._model.tokenizer.vocabulary
-            choice.logprobs = logprobs.chat_logprobs(delta.token_ids, delta.logprobs, vocabulary)
+            choice.logprobs = _logprobs(delta.token_ids, delta.logprobs, vocabulary)
         if self._reply.job.body.return_token_ids:
             choice.token_ids = delta.token_ids
         return choice
 
 
-def _tool_call(call: CallPart, streamed: bool) -> shapes.MessageToolCall:
-    return shapes.MessageToolCall(
-        shapes.CalledFunction(call.arguments, call.name or UNSET),
+def _tool_call(call: CallPart, streamed: bool) -> MessageToolCall:
+    return MessageToolCall(
+        CalledFunction(call.arguments, call.name or UNSET),
         index=call.index if streamed else UNSET,
         id=call.id or UNSET,
         type="function" if call.id else UNSET,
+    )
+
+
+def _logprobs(token_ids: Sequence[int], scored: Scored, vocabulary: Vocabulary) -> ChatLogprobs:
+    def fields(token_id: int, logprob: float) -> tuple[str, float, list[int]]:
+        spelling = vocabulary.spellings()[token_id]
+        data = spelling if isinstance(spelling, bytes) else spelling.encode()
+        return token_name(token_id, vocabulary), logprob, list(data)
+
+    return ChatLogprobs(
+        [
+            ChatLogprob(
+                *fields(token_id, entry.logprob), [TopLogprob(*fields(*top)) for top in top_logprobs(entry)]
+            )
+            for token_id, entry in zip(token_ids, scored, strict=True)
+            if entry is not None
+        ]
     )

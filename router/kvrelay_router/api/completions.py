@@ -1,15 +1,66 @@
-"""The replies of /v1/completions."""
+"""OpenAI's Completions API."""
 
+import functools
 from collections.abc import Sequence
+from typing import Literal
 
-from msgspec import UnsetType
+from aiohttp import web
+from msgspec import UNSET, Struct, UnsetType
 
-from kvrelay_router.api import logprobs, shapes
-from kvrelay_router.api.encoder import ChunkEncoder
+from kvrelay_core.request import TokenLogprobs
+from kvrelay_router.api.delivery import generate
+from kvrelay_router.api.protocol import (
+    ChunkEncoder,
+    PromptLogprobs,
+    Scored,
+    TokenUsage,
+    prompt_logprobs,
+    token_name,
+    top_logprobs,
+)
+from kvrelay_router.api.routes import Route
+from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import CompletionBody
-from kvrelay_router.outputs.choice import Delta, TextOptions
+from kvrelay_router.inputs.decoding import decode_body
+from kvrelay_router.outputs.choice import Delta, Finish, TextOptions
+from kvrelay_router.outputs.vocabulary import Vocabulary
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Finish | None
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class Completion(Struct):
+    id: str
+    object: Literal["text_completion"]
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: TokenUsage | UnsetType | None = UNSET
+
+
+async def complete(request: web.Request, gateway: Gateway) -> web.StreamResponse:
+    """Continue one prompt or several."""
+    read = functools.partial(decode_body, kind=CompletionBody)
+    return await generate(request, gateway, "cmpl-", read, CompletionEncoder)
+
+
+ROUTES = (Route("POST", "/v1/completions", complete, CompletionBody, Completion),)
 
 
 class CompletionEncoder(ChunkEncoder):
@@ -19,20 +70,18 @@ class CompletionEncoder(ChunkEncoder):
         self._body = reply.job.body
         self._offsets: dict[int, int] = {}  # by choice: characters so far
 
-    def whole(self, choices: Sequence[Delta]) -> shapes.Completion:
-        return self._chunk(choices, shapes.TokenUsage.of(self._reply.usage()))
+    def whole(self, choices: Sequence[Delta]) -> Completion:
+        return self._chunk(choices, TokenUsage.of(self._reply.usage()))
 
-    def _chunk(
-        self, deltas: Sequence[Delta], usage: shapes.TokenUsage | UnsetType | None
-    ) -> shapes.Completion:
+    def _chunk(self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None) -> Completion:
         choices = [self._choice(delta) for delta in deltas]
-        return shapes.Completion(
+        return Completion(
             self._reply.job.id, "text_completion", self._created, self._model.name, choices, usage
         )
 
-    def _choice(self, delta: Delta) -> shapes.CompletionChoice:
+    def _choice(self, delta: Delta) -> CompletionChoice:
         body, generation = self._body, self._reply.generation_of(delta.index)
-        choice = shapes.CompletionChoice(delta.index, delta.text, None, delta.finish)
+        choice = CompletionChoice(delta.index, delta.text, None, delta.finish)
         if body.logprobs is not None:
             choice.logprobs = self._logprobs(delta, body.logprobs)
         if body.return_token_ids:
@@ -41,10 +90,10 @@ class CompletionEncoder(ChunkEncoder):
                 choice.prompt_token_ids = list(generation.request.prompt_ids)
         if body.prompt_logprobs is not None and delta.is_first:
             vocabulary = self._model.tokenizer.vocabulary
-            choice.prompt_logprobs = logprobs.prompt_logprobs(generation, body.prompt_logprobs, vocabulary)
+            choice.prompt_logprobs = prompt_logprobs(generation, body.prompt_logprobs, vocabulary)
         return choice
 
-    def _logprobs(self, delta: Delta, num_top: int) -> shapes.CompletionLogprobs:
+    def _logprobs(self, delta: Delta, num_top: int) -> CompletionLogprobs:
         job, generation = self._reply.job, self._reply.generation_of(delta.index)
         options = job.prompts[delta.index // job.num_choices].text
         token_ids, scored, offsets = delta.token_ids, delta.logprobs, []
@@ -58,7 +107,7 @@ class CompletionEncoder(ChunkEncoder):
             offset += _num_chars(options.spellings[token_id])
         self._offsets[delta.index] = offset
         vocabulary = self._model.tokenizer.vocabulary
-        return logprobs.completion_logprobs(token_ids, scored, offsets, num_top, vocabulary)
+        return _completion_logprobs(token_ids, scored, offsets, num_top, vocabulary)
 
     def _echo_offsets(self, prompt_ids: Sequence[int], options: TextOptions) -> list[int]:
         vocabulary = self._model.tokenizer.vocabulary
@@ -76,3 +125,23 @@ class CompletionEncoder(ChunkEncoder):
 def _num_chars(spelling: str | bytes) -> int:
     """A character belongs to the token that has its first byte."""
     return len(spelling) if isinstance(spelling, str) else sum(byte & 0xC0 != 0x80 for byte in spelling)
+
+
+def _completion_logprobs(
+    token_ids: Sequence[int], scored: Scored, offsets: list[int], num_top: int, vocabulary: Vocabulary
+) -> CompletionLogprobs:
+    def alternatives(token_id: int, entry: TokenLogprobs) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for top_id, logprob in (*top_logprobs(entry)[:num_top], (token_id, entry.logprob)):
+            named.setdefault(token_name(top_id, vocabulary), logprob)
+        return named
+
+    return CompletionLogprobs(
+        [token_name(token_id, vocabulary) for token_id in token_ids],
+        [entry.logprob if entry else None for entry in scored],
+        [
+            alternatives(token_id, entry) if entry else None
+            for token_id, entry in zip(token_ids, scored, strict=True)
+        ],
+        offsets,
+    )

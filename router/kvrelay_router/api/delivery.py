@@ -1,4 +1,4 @@
-"""Carries a reply to an HTTP client.
+"""Reads an HTTP request's body, runs its generation and sends the reply.
 
 Tokens are rendered and written in the fleet's own callback, so that none costs a task switch. The
 request's task only wakes to send headers and keep-alives, to wait for a slow client, and at the end.
@@ -7,25 +7,68 @@ request's task only wakes to send headers and keep-alives, to wait for a slow cl
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections.abc import Callable
 
 from aiohttp import HttpVersion11, web
 
 from kvrelay_router import limits
-from kvrelay_router.api.encoder import Encoder
+from kvrelay_router.api.protocol import Encoder, json_response
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
+from kvrelay_router.inputs.bodies import ChatBody, CompletionBody
+from kvrelay_router.inputs.jobs import Job, make_job
+from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.outputs.choice import Delta, joined
 from kvrelay_router.reply import Reply
+from kvrelay_router.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
+
 _KEEP_ALIVE = b": keep-alive\n\n"
+
+
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx would hold the events back
 }
+
+
+async def generate(
+    request: web.Request,
+    gateway: Gateway,
+    id_prefix: str,
+    read: Callable[[bytes], ChatBody | CompletionBody],
+    make_encoder: Callable[[Reply, ServedModel], Encoder],
+) -> web.StreamResponse:
+    """Answers a request for tokens. An API supplies only how its body is read and its reply encoded."""
+    raw, job_id = await read_body(request, gateway), id_prefix + uuid.uuid4().hex
+
+    def prepare(room: Room) -> Job:
+        return make_job(job_id, read(raw), gateway.model, room)
+
+    async with (
+        gateway.trace(f"POST {request.path}", request.headers) as trace,
+        gateway.reply(prepare, len(raw), trace=trace) as reply,
+    ):
+        encoder = make_encoder(reply, gateway.model)
+        if reply.job.body.stream:
+            return await _EventStream(request, reply, encoder, gateway).run()
+        choices = await _collect(reply)
+        if size_bytes := reply.logprob_bytes():
+            response = await gateway.off_loop(lambda: json_response(encoder.whole(choices)), size_bytes)
+        else:
+            response = json_response(encoder.whole(choices))
+        response.headers["X-Request-Id"] = job_id
+        return response
+
+
+async def read_body(request: web.Request, gateway: Gateway) -> bytes:
+    if (request.content_length or 0) > limits.MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(limits.MAX_BODY_BYTES, request.content_length or 0)
+    return await request.read()
 
 
 class _Pump:
@@ -65,7 +108,7 @@ class _Pump:
         self._attention.set()
 
 
-async def collect(reply: Reply) -> list[Delta]:
+async def _collect(reply: Reply) -> list[Delta]:
     """Each choice's whole stream."""
     by_choice: list[list[Delta]] = [[] for _ in range(reply.num_choices)]
 
@@ -83,7 +126,7 @@ async def collect(reply: Reply) -> list[Delta]:
     return [joined(deltas) for deltas in by_choice]
 
 
-class EventStream:
+class _EventStream:
     def __init__(self, request: web.Request, reply: Reply, encoder: Encoder, gateway: Gateway) -> None:
         if request.transport is None:
             raise ConnectionResetError

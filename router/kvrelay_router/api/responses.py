@@ -1,15 +1,21 @@
-"""The replies of /v1/responses: a list of items, each of which is added, grows and is done."""
+"""OpenAI's Responses API. A reply is a list of items, each of which is added, grows and is done."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from aiohttp import web
 from msgspec.json import encode
 
-from kvrelay_router.api.encoder import Encoder
+from kvrelay_router.api.delivery import generate
+from kvrelay_router.api.protocol import Encoder
+from kvrelay_router.api.routes import Route
 from kvrelay_router.errors import RequestError
-from kvrelay_router.inputs.responses import ResponsesBody
+from kvrelay_router.gateway import Gateway
+from kvrelay_router.inputs.bodies import ChatBody
+from kvrelay_router.inputs.decoding import decode_body
+from kvrelay_router.inputs.responses import ResponsesBody, as_chat
 from kvrelay_router.outputs.choice import Delta
 from kvrelay_router.outputs.message import MessageBuilder
 from kvrelay_router.outputs.pieces import Kind, Piece
@@ -18,12 +24,32 @@ from kvrelay_router.served_model import ServedModel
 
 Json = dict[str, Any]
 
+
 _ID_PREFIXES = {Kind.TEXT: "msg", Kind.REASONING: "rs", Kind.ARGUMENTS: "fc"}
+
+
 _TEXT_EVENTS = {
     Kind.TEXT: "response.output_text",
     Kind.REASONING: "response.reasoning_text",
     Kind.ARGUMENTS: "response.function_call_arguments",
 }
+
+
+async def respond(request: web.Request, gateway: Gateway) -> web.StreamResponse:
+    """Answer in the shape of OpenAI's Responses API. Nothing is stored."""
+    body: ResponsesBody
+
+    def read(raw: bytes) -> ChatBody:
+        nonlocal body
+        body = decode_body(raw, ResponsesBody)
+        return as_chat(body)
+
+    return await generate(
+        request, gateway, "resp_", read, lambda reply, model: ResponseEncoder(reply, model, body)
+    )
+
+
+ROUTES = (Route("POST", "/v1/responses", respond, ResponsesBody, Json),)
 
 
 @dataclass(slots=True)

@@ -1,0 +1,67 @@
+"""How an API declares its routes, and the OpenAPI document that is made from them."""
+
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import msgspec
+from aiohttp import web
+
+from kvrelay_router.api.protocol import ErrorReply
+from kvrelay_router.gateway import Gateway
+from kvrelay_router.inputs.bodies import Body, SamplingBody
+
+
+class RouteHandler(Protocol):
+    """Its name and docstring are the operation's id and summary in the OpenAPI document."""
+
+    __name__: str
+
+    def __call__(self, request: web.Request, gateway: Gateway) -> Awaitable[web.StreamResponse]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    path: str
+    handler: RouteHandler
+    body: type[Body] | None
+    reply: Any  # a type; None is plain text
+    access: Literal["open", "client", "admin"] = "client"  # which key it needs
+
+
+def openapi_document(routes: Sequence[Route]) -> dict[str, Any]:
+    types = list(dict.fromkeys([ErrorReply, *(t for r in routes for t in (r.body, r.reply) if t)]))
+    schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    content = {
+        kind: {"application/json": {"schema": schema}} for kind, schema in zip(types, schemas, strict=True)
+    }
+    text = {"schema": {"type": "string"}}
+    paths = {}
+    for route in routes:
+        success = dict(content[route.reply]) if route.reply else {"text/plain": text}
+        if route.body and issubclass(route.body, SamplingBody):
+            success["text/event-stream"] = {}
+        operation: dict[str, Any] = {
+            "operationId": route.handler.__name__,
+            "summary": route.handler.__doc__,
+            "security": [] if route.access == "open" else [{"key": []}, {}],
+            "responses": {
+                "200": {"description": "Success.", "content": success},
+                "default": {"description": "An error.", "content": content[ErrorReply]},
+            },
+        }
+        if route.body:
+            operation["requestBody"] = {"required": True, "content": content[route.body]}
+        if "{model}" in route.path:
+            operation["parameters"] = [{"name": "model", "in": "path", "required": True, **text}]
+        paths[route.path] = {route.method.lower(): operation}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "kvrelay", "version": "1"},
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
