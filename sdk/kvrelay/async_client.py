@@ -103,7 +103,18 @@ class AsyncClient:
             else:
                 attempts.note_answer()
                 return response
-            await asyncio.sleep(attempts.pause_after(error))
+            await self._move_on(attempts, error)
+
+    async def _move_on(self, attempts: Attempts, error: KvrelayError) -> None:
+        """Returns when it is time for the next attempt. Raises to give up."""
+        await asyncio.sleep(attempts.pause_after(error))
+        while attempts.is_suspect:
+            try:
+                await self._start("GetModel", pb.GetModelRequest(), attempts)
+                return
+            except (grpc.RpcError, asyncio.CancelledError) as failure:
+                error = _explain(failure, attempts)
+            await asyncio.sleep(attempts.pause_after(error, was_probe=True))
 
 
 class AsyncStream:
@@ -156,7 +167,7 @@ async def _read(
             call.cancel()
         if progress.usage:
             return
-        await asyncio.sleep(attempts.pause_after(error))
+        await client._move_on(attempts, error)
 
 
 def _explain(failure: BaseException, attempts: Attempts) -> KvrelayError:

@@ -105,7 +105,18 @@ class Client:
             else:
                 attempts.note_answer()
                 return response
-            time.sleep(attempts.pause_after(error))
+            self._move_on(attempts, error)
+
+    def _move_on(self, attempts: Attempts, error: KvrelayError) -> None:
+        """Returns when it is time for the next attempt. Raises to give up."""
+        time.sleep(attempts.pause_after(error))
+        while attempts.is_suspect:
+            try:
+                self._start("GetModel", pb.GetModelRequest(), attempts)
+                return
+            except grpc.RpcError as rpc_error:
+                error = from_rpc_error(rpc_error, attempts.address)
+            time.sleep(attempts.pause_after(error, was_probe=True))
 
 
 class Stream:
@@ -157,7 +168,7 @@ def _read(client: Client, progress: Progress, attempts: Attempts, calls: list[An
             call.cancel()
         if progress.usage:
             return
-        time.sleep(attempts.pause_after(error))
+        client._move_on(attempts, error)
 
 
 def _collect(stream: Stream) -> Completion:

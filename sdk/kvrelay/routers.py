@@ -29,7 +29,9 @@ CHANNEL_OPTIONS = (
     ("grpc.lb_policy_name", "round_robin"),
     ("grpc.use_local_subchannel_pool", 1),
 )
-_PASSING_TROUBLES = (None, "shutdown", "not_ready")  # None: the connection failed
+_PASSING_TROUBLES = (None, "shutdown", "not_ready", "model_changed")  # None: the connection failed
+# Time for a router with the stream's own model to restart, or for a load balancer to come round to one.
+_OTHER_MODEL_PATIENCE_S = 10.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
 
 
@@ -56,15 +58,22 @@ class Routers:
 
 
 class Attempts:
-    """One call's way through the routers."""
+    """One call's way through the routers.
+
+    A request can be what ends a router. So it is given up once two were lost before they had answered it.
+    After the first, a client sends it only to a router that has just answered a probe.
+    """
 
     def __init__(self, routers: Routers, first: int, timeout_s: float | None) -> None:
         self.index = first
         self.is_cancelled = False
+        self.is_suspect = False  # a router was lost while it had the request, and before it had answered
         self._routers = routers
         self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
         self._failing_since_s: float | None = None
         self._num_failures = 0
+        self._was_answered = False  # the latest attempt
+        self._other_model: KvrelayError | None = None
 
     @property
     def address(self) -> str:
@@ -81,14 +90,20 @@ class Attempts:
         return left_s
 
     def note_answer(self) -> None:
-        self._routers.has_answered = True
+        self._routers.has_answered = self._was_answered = True
         self._failing_since_s, self._num_failures = None, 0
+        self.is_suspect, self._other_model = False, None
 
-    def pause_after(self, error: KvrelayError) -> float:
+    def pause_after(self, error: KvrelayError, *, was_probe: bool = False) -> float:
         """Move on to the next router, and say how long to wait before trying it. Raises to give up."""
         routers, left_s, now_s = self._routers, self.time_left_s(), time.monotonic()
-        if not isinstance(error, UnavailableError | RateLimitError):
+        was_answered, self._was_answered = self._was_answered, False
+        if error.code == "model_changed":
+            self._other_model = error
+        elif not isinstance(error, UnavailableError | RateLimitError):
             raise error
+        elif not (error.code or was_probe or was_answered or "failed to connect" in str(error).lower()):
+            self._note_loss(error)
         self._failing_since_s = self._failing_since_s or now_s
         self._num_failures += 1
         self.index = (self.index + 1) % len(routers.addresses)
@@ -97,7 +112,19 @@ class Attempts:
             return 0.0
         # Addresses that have never answered are more likely wrong than down.
         may_pass = error.code in _PASSING_TROUBLES and (routers.has_answered or error.code is not None)
-        if not may_pass or now_s - self._failing_since_s >= routers.retry_timeout_s:
-            raise error
+        patience_s = routers.retry_timeout_s
+        if self._other_model is not None:
+            patience_s = min(patience_s, _OTHER_MODEL_PATIENCE_S)
+        if not may_pass or now_s - self._failing_since_s >= patience_s:
+            raise self._other_model or error
         pause_s = min(_FIRST_PAUSE_S * 2 ** min(rounds, 10), _LONGEST_PAUSE_S) * random.uniform(0.5, 1)
         return min(pause_s, left_s or pause_s)
+
+    def _note_loss(self, error: KvrelayError) -> None:
+        if self.is_suspect:
+            raise UnavailableError(
+                "Two routers in a row were lost before they had answered this request, the last at "
+                f"{self.address}. It may be the cause, so it goes to no other. See the routers' logs.",
+                "request_breaks_routers",
+            ) from error
+        self.is_suspect = True
