@@ -18,8 +18,8 @@ from kvrelay_router.api.app import KeptConnections, make_app
 from kvrelay_router.api.grpc.service import SERVICE_NAME, InferenceService
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.gateway import Gateway
-from kvrelay_router.outputs.tokenizer import torch_hidden
 from kvrelay_router.served_model import load_served_model
+from kvrelay_router.tokenizer import torch_hidden
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.process import run_process
 from kvrelay_rpc.server import RpcServer, start_server

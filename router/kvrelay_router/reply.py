@@ -11,7 +11,7 @@ from kvrelay_router.fleet import Fleet
 from kvrelay_router.generation import ChoiceLog, Generation
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.latencies import Timing
-from kvrelay_router.outputs.choice import ChoiceText, Delta
+from kvrelay_router.outputs.output_processor import Delta, OutputProcessor
 from kvrelay_router.request_trace import RequestTrace
 
 # A reply that has fallen far behind catches up in steps of this many, so that it holds up no other.
@@ -49,7 +49,7 @@ class Reply:
         self._arrived_s = arrived_s
         self._first_token_s: float | None = None
         self._generations: list[Generation] = []
-        self._choices: list[list[ChoiceText]] = []  # by prompt
+        self._choices: list[list[OutputProcessor]] = []  # by prompt
         self._updated: dict[int, None] = {}  # prompts, in order
         self._num_unfinished = self.num_choices = len(job.prompts) * job.num_choices
         for number, prompt in enumerate(job.prompts):
@@ -60,7 +60,7 @@ class Reply:
                 Generation(prompt.request, logs, functools.partial(self._note, number), trace=trace)
             )
             self._choices.append(
-                [ChoiceText(first_index + i, log, prompt.text) for i, log in enumerate(logs)]
+                [OutputProcessor(first_index + i, log, prompt.text) for i, log in enumerate(logs)]
             )
         if resumed:
             self._updated = dict.fromkeys(range(len(job.prompts)))

@@ -12,9 +12,9 @@ from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.model_fields import flatten_text_config
 from kvrelay_router.inputs.bodies import SamplingBody
-from kvrelay_router.outputs.tokenizer import Tokenizer
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
+from kvrelay_router.tokenizer import Tokenizer
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

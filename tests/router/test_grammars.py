@@ -15,8 +15,8 @@ from kvrelay_router.inputs.bodies import ChatBody
 from kvrelay_router.inputs.decoding import convert_body
 from kvrelay_router.inputs.jobs import make_job
 from kvrelay_router.inputs.sampling import Room
-from kvrelay_router.outputs.choice import ChoiceText
 from kvrelay_router.outputs.message import MessageBuilder
+from kvrelay_router.outputs.output_processor import OutputProcessor
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.served_model import load_served_model
 from kvrelay_worker.grammar import GrammarError, Grammars
@@ -83,8 +83,8 @@ class Model:
             else:
                 matcher.advance(log.token_ids[-1])
             assert matcher.error is None
-        delta = ChoiceText(0, log, prompt.text).advance(len(log.token_ids))
-        return MessageBuilder("id", 0).gather(delta.all_pieces()), delta.finish
+        delta = OutputProcessor(0, log, prompt.text).advance(len(log.token_ids))
+        return MessageBuilder("id", 0).gather(delta.all_events()), delta.finish
 
 
 @pytest.fixture(scope="module", params=["text", "added", "special"])
@@ -154,7 +154,9 @@ def test_a_constrained_call_keeps_the_models_own_tags(model, parser, choice):
         text = ("Look:\n" if choice == "auto" else "") + tagged_call(parser, **arguments)
         assert model.accepts(text, **fields)
         log = ChoiceLog(model.served.tokenizer.encode(text, add_special_tokens=False), [], "stop")
-        (call,) = MessageBuilder("id", 0).gather(ChoiceText(0, log, prompt.text).advance(999).pieces).calls
+        (call,) = (
+            MessageBuilder("id", 0).gather(OutputProcessor(0, log, prompt.text).advance(999).events).calls
+        )
         assert json.loads(call.arguments) == arguments
     for wrong in ({"code": "a"}, least | {"unit": "2"}, least | {"line": 0}, least | {"more": [1]}):
         assert not model.accepts(tagged_call(parser, **wrong), **fields)

@@ -57,7 +57,7 @@ def test_the_router_greets_and_never_loads_torch(server, checkpoint):
     assert "PyTorch" not in server.log
     program = f"""
 import pathlib, sys, kvrelay, kvrelay_router.main
-from kvrelay_router.outputs.tokenizer import Tokenizer, torch_hidden
+from kvrelay_router.tokenizer import Tokenizer, torch_hidden
 with torch_hidden():
     tokenizer = Tokenizer(pathlib.Path({str(checkpoint())!r}))
 tokenizer.render_chat(tokenizer.chat_template(with_tools=False), {CHAT}, {{}})

@@ -21,11 +21,11 @@ from kvrelay_router.api.routes import Route
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import ChatBody
 from kvrelay_router.inputs.decoding import decode_body
-from kvrelay_router.outputs.choice import Delta, Finish
-from kvrelay_router.outputs.message import CallPart, MessageBuilder
-from kvrelay_router.outputs.vocabulary import Vocabulary
+from kvrelay_router.outputs.message import DeltaToolCall, MessageBuilder
+from kvrelay_router.outputs.output_processor import Delta, Finish
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
+from kvrelay_router.vocabulary import Vocabulary
 
 
 class TopLogprob(Struct):
@@ -124,7 +124,7 @@ class ChatEncoder(ChunkEncoder):
         return completion
 
     def _choice(self, delta: Delta, streamed: bool) -> ChatChoice:
-        part = self._messages[delta.index].gather(delta.all_pieces())
+        part = self._messages[delta.index].gather(delta.all_events())
         message = AssistantMessage(
             role="assistant" if delta.is_first else UNSET,
             content=part.text if part.text or delta.is_first else UNSET,
@@ -146,7 +146,7 @@ class ChatEncoder(ChunkEncoder):
         return choice
 
 
-def _tool_call(call: CallPart, streamed: bool) -> MessageToolCall:
+def _tool_call(call: DeltaToolCall, streamed: bool) -> MessageToolCall:
     return MessageToolCall(
         CalledFunction(call.arguments, call.name or UNSET),
         index=call.index if streamed else UNSET,

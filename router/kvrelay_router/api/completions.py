@@ -22,10 +22,10 @@ from kvrelay_router.api.routes import Route
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import CompletionBody
 from kvrelay_router.inputs.decoding import decode_body
-from kvrelay_router.outputs.choice import Delta, Finish, TextOptions
-from kvrelay_router.outputs.vocabulary import Vocabulary
+from kvrelay_router.outputs.output_processor import Delta, Finish, TextOptions
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
+from kvrelay_router.vocabulary import Vocabulary
 
 
 class CompletionLogprobs(Struct):

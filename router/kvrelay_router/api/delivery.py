@@ -19,7 +19,7 @@ from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import ChatBody, CompletionBody
 from kvrelay_router.inputs.jobs import Job, make_job
 from kvrelay_router.inputs.sampling import Room
-from kvrelay_router.outputs.choice import Delta, joined
+from kvrelay_router.outputs.output_processor import Delta, joined
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
 

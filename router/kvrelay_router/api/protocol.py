@@ -17,14 +17,14 @@ from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
 from kvrelay_router.generation import Generation
 from kvrelay_router.inputs.bodies import StreamOptions
-from kvrelay_router.outputs.choice import Delta
-from kvrelay_router.outputs.pieces import Kind, Piece
-from kvrelay_router.outputs.vocabulary import Vocabulary
+from kvrelay_router.outputs.message import EventKind, ParserEvent
+from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply, Usage
 from kvrelay_router.served_model import ServedModel
+from kvrelay_router.vocabulary import Vocabulary
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_PLAIN_KINDS = (None, Kind.TEXT, Kind.REASONING)
+_PLAIN_KINDS = (None, EventKind.TEXT, EventKind.REASONING)
 _PLACEHOLDER = "\0"
 Scored = Sequence[TokenLogprobs | None]
 
@@ -156,12 +156,12 @@ class ChunkEncoder(Encoder):
         self._always_has_usage = bool(options.include_usage and options.continuous_usage_stats)
         has_logprobs = reply.job.prompts[0].request.params.logprobs is not None
         self._is_plain = not (has_logprobs or body.return_token_ids or self._always_has_usage)
-        self._around_text: dict[tuple[int, Kind | None], list[bytes]] = {}  # by choice and kind
+        self._around_text: dict[tuple[int, EventKind | None], list[bytes]] = {}  # by choice and kind
 
     def events(self, delta: Delta) -> bytes:
         # Nearly every chunk differs from the one before only in its text, so the rest is encoded once.
-        if self._is_plain and not (delta.is_first or delta.finish) and len(delta.pieces) < 2:
-            kind, text = delta.pieces[0] if delta.pieces else (None, delta.text)
+        if self._is_plain and not (delta.is_first or delta.finish) and len(delta.events) < 2:
+            kind, text = delta.events[0] if delta.events else (None, delta.text)
             if kind in _PLAIN_KINDS:
                 around = self._around_text.get((delta.index, kind)) or self._encode_around(delta.index, kind)
                 return encode(text).join(around) if text else b""
@@ -181,10 +181,10 @@ class ChunkEncoder(Encoder):
     @abstractmethod
     def _chunk(self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None) -> Any: ...
 
-    def _encode_around(self, index: int, kind: Kind | None) -> list[bytes]:
+    def _encode_around(self, index: int, kind: EventKind | None) -> list[bytes]:
         """A chunk's bytes, split at each place where its text goes."""
-        text, pieces = ("", [Piece(kind, _PLACEHOLDER)]) if kind else (_PLACEHOLDER, [])
-        sample = Delta(index, [], [], text, pieces, None, False)
+        text, events = ("", [ParserEvent(kind, _PLACEHOLDER)]) if kind else (_PLACEHOLDER, [])
+        sample = Delta(index, [], [], text, events, None, False)
         event = _event(self._chunk([sample], None if self._ends_with_usage else UNSET))
         around = self._around_text[index, kind] = event.split(encode(_PLACEHOLDER))
         return around

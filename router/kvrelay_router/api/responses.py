@@ -16,22 +16,21 @@ from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import ChatBody
 from kvrelay_router.inputs.decoding import decode_body
 from kvrelay_router.inputs.responses import ResponsesBody, as_chat
-from kvrelay_router.outputs.choice import Delta
-from kvrelay_router.outputs.message import MessageBuilder
-from kvrelay_router.outputs.pieces import Kind, Piece
+from kvrelay_router.outputs.message import EventKind, MessageBuilder, ParserEvent
+from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
 
 Json = dict[str, Any]
 
 
-_ID_PREFIXES = {Kind.TEXT: "msg", Kind.REASONING: "rs", Kind.ARGUMENTS: "fc"}
+_ID_PREFIXES = {EventKind.TEXT: "msg", EventKind.REASONING: "rs", EventKind.ARGUMENTS: "fc"}
 
 
 _TEXT_EVENTS = {
-    Kind.TEXT: "response.output_text",
-    Kind.REASONING: "response.reasoning_text",
-    Kind.ARGUMENTS: "response.function_call_arguments",
+    EventKind.TEXT: "response.output_text",
+    EventKind.REASONING: "response.reasoning_text",
+    EventKind.ARGUMENTS: "response.function_call_arguments",
 }
 
 
@@ -54,23 +53,23 @@ ROUTES = (Route("POST", "/v1/responses", respond, ResponsesBody, Json),)
 
 @dataclass(slots=True)
 class _Item:
-    kind: Kind
+    kind: EventKind
     id: str
     call: Json  # a function call's id and name
     parts: list[str] = field(default_factory=list)
     status: str = "in_progress"
 
     def content(self) -> Json:
-        if self.kind is Kind.REASONING:
+        if self.kind is EventKind.REASONING:
             return {"type": "reasoning_text", "text": "".join(self.parts)}
         return {"type": "output_text", "text": "".join(self.parts), "annotations": [], "logprobs": []}
 
     def as_json(self) -> Json:
         common = {"id": self.id, "status": self.status}
-        if self.kind is Kind.ARGUMENTS:
+        if self.kind is EventKind.ARGUMENTS:
             return {"type": "function_call", **common, **self.call, "arguments": "".join(self.parts)}
         content = [self.content()] if self.parts or self.status != "in_progress" else []
-        if self.kind is Kind.REASONING:
+        if self.kind is EventKind.REASONING:
             return {"type": "reasoning", **common, "summary": [], "content": content}
         return {"type": "message", **common, "role": "assistant", "content": content}
 
@@ -106,27 +105,27 @@ class ResponseEncoder(Encoder):
         return self._response()
 
     def _apply(self, delta: Delta) -> None:
-        for piece in delta.all_pieces():
-            kind = Kind.ARGUMENTS if piece.kind is Kind.CALL else piece.kind
-            if piece.kind is Kind.CALL or not self._items or self._items[-1].kind is not kind:
+        for event in delta.all_events():
+            kind = EventKind.ARGUMENTS if event.kind is EventKind.CALL else event.kind
+            if event.kind is EventKind.CALL or not self._items or self._items[-1].kind is not kind:
                 self._close_item("completed")
-                self._open_item(kind, piece)
-            if piece.kind is not Kind.CALL:
-                self._items[-1].parts.append(piece.text)
-                self._emit_text("delta", delta=piece.text)
+                self._open_item(kind, event)
+            if event.kind is not EventKind.CALL:
+                self._items[-1].parts.append(event.text)
+                self._emit_text("delta", delta=event.text)
         if delta.finish:
             self._status = "incomplete" if delta.finish == "length" else "completed"
             if not self._items:
-                self._open_item(Kind.TEXT, Piece(Kind.TEXT, ""))
+                self._open_item(EventKind.TEXT, ParserEvent(EventKind.TEXT, ""))
             self._close_item(self._status)
 
-    def _open_item(self, kind: Kind, piece: Piece) -> None:
-        calls = self._message.gather([piece]).calls
+    def _open_item(self, kind: EventKind, event: ParserEvent) -> None:
+        calls = self._message.gather([event]).calls
         call = {"call_id": calls[0].id, "name": calls[0].name} if calls else {}
         item_id = f"{_ID_PREFIXES[kind]}_{self._reply.job.id.removeprefix('resp_')}_{len(self._items)}"
         self._items.append(item := _Item(kind, item_id, call))
         self._emit("response.output_item.added", output_index=len(self._items) - 1, item=item.as_json())
-        if kind is not Kind.ARGUMENTS:
+        if kind is not EventKind.ARGUMENTS:
             self._emit("response.content_part.added", **self._place(), part=item.content())
 
     def _close_item(self, status: str) -> None:
@@ -134,7 +133,7 @@ class ResponseEncoder(Encoder):
             return
         item = self._items[-1]
         item.status = status
-        if item.kind is Kind.ARGUMENTS:
+        if item.kind is EventKind.ARGUMENTS:
             self._emit_text("done", name=item.call["name"], arguments="".join(item.parts))
         else:
             self._emit_text("done", text="".join(item.parts))
@@ -144,11 +143,11 @@ class ResponseEncoder(Encoder):
     def _place(self) -> Json:
         item = self._items[-1]
         place = {"item_id": item.id, "output_index": len(self._items) - 1}
-        return place if item.kind is Kind.ARGUMENTS else place | {"content_index": 0}
+        return place if item.kind is EventKind.ARGUMENTS else place | {"content_index": 0}
 
     def _emit_text(self, stage: str, **fields: Any) -> None:
         kind = self._items[-1].kind
-        extra: Json = {"logprobs": []} if kind is Kind.TEXT else {}
+        extra: Json = {"logprobs": []} if kind is EventKind.TEXT else {}
         self._emit(f"{_TEXT_EVENTS[kind]}.{stage}", **self._place(), **fields, **extra)
 
     def _emit(self, name: str, /, **fields: Any) -> None:

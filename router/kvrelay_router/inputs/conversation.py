@@ -6,9 +6,14 @@ from typing import Any
 
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.bodies import ChatBody, FunctionCall, Message, ToolCall
+from kvrelay_router.inputs.chat_template import (
+    TemplateCapabilities,
+    fit_tools,
+    fit_turns,
+    template_capabilities,
+    with_tools_described,
+)
 from kvrelay_router.inputs.decoding import check_nesting, decode_object
-from kvrelay_router.inputs.template_fitting import fit_tools, fit_turns, with_tools_described
-from kvrelay_router.inputs.template_habits import TemplateHabits, template_habits
 from kvrelay_router.outputs.answer_parser import Reasoning, ThinkTags
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS, detect_tool_format
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
@@ -42,20 +47,20 @@ def render_chat(body: ChatBody, model: ServedModel) -> ChatPrompt:
             param="messages",
         )
     tool_format = model.tool_format or detect_tool_format(template)
-    habits = template_habits(model.tokenizer, template, bool(body.tools))
+    caps = template_capabilities(model.tokenizer, template, bool(body.tools))
     short_ids = isinstance(tool_format, Mistral)
     turns = [
-        _template_message(message, f"messages[{index}]", template, habits, short_ids)
+        _template_message(message, f"messages[{index}]", template, caps, short_ids)
         for index, message in enumerate(body.messages)
     ]
     options = _template_options(body)
     written_format = tool_format or TOOL_FORMATS["hermes"]
-    if body.tools and habits.lists_tools:
-        options["tools"] = fit_tools(body.tools, habits)
+    if body.tools and caps.lists_tools:
+        options["tools"] = fit_tools(body.tools, caps)
     elif body.tools:
         tool_format = written_format
         turns = with_tools_described(turns, body.tools, tool_format)
-    text = model.tokenizer.render_chat(template, fit_turns(turns, habits, written_format), options)
+    text = model.tokenizer.render_chat(template, fit_turns(turns, caps, written_format), options)
     tags = ThinkTags.of(template)
     reasons = tags.end in template and not options["continue_final_message"]
     return ChatPrompt(text, Reasoning.after(text, tags) if reasons else Reasoning.NONE, tags, tool_format)
@@ -89,13 +94,13 @@ def _template_options(body: ChatBody) -> dict[str, Any]:
 
 
 def _template_message(
-    message: Message, place: str, template: str, habits: TemplateHabits, short_ids: bool
+    message: Message, place: str, template: str, caps: TemplateCapabilities, short_ids: bool
 ) -> dict[str, Any]:
     role = message.role
     if role == "function":
         role = "tool"
     elif role == "developer":
-        role = role if habits.takes_developer else "system"
+        role = role if caps.takes_developer else "system"
     elif role not in _STANDARD_ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
         raise RequestError(
             400,

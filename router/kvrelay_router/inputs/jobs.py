@@ -13,7 +13,7 @@ from kvrelay_router.inputs.grammar import GrammarBuilder
 from kvrelay_router.inputs.sampling import Room, check_token_ids, sampling_params
 from kvrelay_router.inputs.tool_choice import plan_answer
 from kvrelay_router.outputs.answer_parser import AnswerSyntax
-from kvrelay_router.outputs.choice import TextOptions
+from kvrelay_router.outputs.output_processor import TextOptions
 from kvrelay_router.served_model import ServedModel
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's

@@ -6,8 +6,8 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from kvrelay_router.outputs.markers import StopStrings
-from kvrelay_router.outputs.pieces import Piece, Pieces
-from kvrelay_router.outputs.scanner import Reading, Scanner
+from kvrelay_router.outputs.message import EventBuffer, ParserEvent
+from kvrelay_router.outputs.text_stream import Reading, TextStream
 from kvrelay_router.outputs.tool_parsers.format import CallReader, EnoughCalls, ToolFormat
 
 
@@ -62,15 +62,15 @@ class AnswerParser:
         self._syntax = syntax
         self._stops = stops
         self._active_stops = stops if stops and stops.mention(syntax.think_tags.end) else None
-        self._scanner = Scanner()
-        self._out = Pieces()
+        self._stream = TextStream()
+        self._out = EventBuffer()
         self._reading = self._read_answer()
 
-    def push(self, text: str, *, last: bool = False) -> list[Piece]:
+    def push(self, text: str, *, last: bool = False) -> list[ParserEvent]:
         if self._active_stops:
             text = self._active_stops.push(text, last=last)
-        self._scanner.feed(text)
-        self._scanner.ended = last
+        self._stream.feed(text)
+        self._stream.ended = last
         try:
             next(self._reading, None)
         except EnoughCalls:
@@ -78,41 +78,41 @@ class AnswerParser:
         return self._out.take()
 
     def _read_answer(self) -> Reading[None]:
-        scanner, out, syntax = self._scanner, self._out, self._syntax
+        stream, out, syntax = self._stream, self._out, self._syntax
         if syntax.reasoning is not Reasoning.NONE:
-            space = yield from scanner.space()
-            if (yield from scanner.literal(syntax.think_tags.start)) or syntax.reasoning is Reasoning.OPEN:
+            space = yield from stream.space()
+            if (yield from stream.literal(syntax.think_tags.start)) or syntax.reasoning is Reasoning.OPEN:
                 self.is_reasoning = True
                 yield from self._read_reasoning()
                 self.is_reasoning = False
-                yield from scanner.space()
+                yield from stream.space()
             else:
-                scanner.unread(space)
+                stream.unread(space)
         if self._stops and not self._active_stops:
             self._active_stops = self._stops
-            scanner.feed(self._stops.push(scanner.take_rest(), last=scanner.ended))
+            stream.feed(self._stops.push(stream.take_rest(), last=stream.ended))
         if syntax.tool_format is None:
-            yield from scanner.copy_until([], out.text)
+            yield from stream.copy_until([], out.text)
         else:
             yield from syntax.tool_format.read_answer(
-                CallReader(scanner, out, syntax.tools, syntax.parallel_calls, syntax.is_constrained)
+                CallReader(stream, out, syntax.tools, syntax.parallel_calls, syntax.is_constrained)
             )
 
     def _read_reasoning(self) -> Reading[None]:
         """Some models go straight on to a call. Others draft one, which shows when the reasoning does end."""
-        scanner, out, syntax = self._scanner, self._out, self._syntax
+        stream, out, syntax = self._stream, self._out, self._syntax
         end = syntax.think_tags.end
         opener = syntax.tool_format.opener if syntax.tool_format and not syntax.is_constrained else ""
-        yield from scanner.space()
+        yield from stream.space()
         if opener:
-            if (yield from scanner.copy_until([end, opener], out.reasoning, trim=True)) != opener:
+            if (yield from stream.copy_until([end, opener], out.reasoning, trim=True)) != opener:
                 return
-            space = scanner.trimmed
+            space = stream.trimmed
             held: list[str] = []
-            was_draft = (yield from scanner.copy_until([end], held.append, trim=True)) or self.is_cut_short
+            was_draft = (yield from stream.copy_until([end], held.append, trim=True)) or self.is_cut_short
             if was_draft:
                 out.reasoning("".join([space, opener, *held]))
             else:
-                scanner.unread("".join([opener, *held]))
+                stream.unread("".join([opener, *held]))
         else:
-            yield from scanner.copy_until([end], out.reasoning, trim=True)
+            yield from stream.copy_until([end], out.reasoning, trim=True)

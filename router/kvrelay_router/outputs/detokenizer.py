@@ -2,7 +2,7 @@
 
 import codecs
 
-from kvrelay_router.outputs.vocabulary import Spellings
+from kvrelay_router.vocabulary import Spellings
 
 
 class Detokenizer:

@@ -1,14 +1,55 @@
-"""Pieces, gathered into the fields of a chat message."""
+"""The events that a parser emits, and the fields of a chat message that they add up to."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
-from kvrelay_router.outputs.pieces import Kind, Piece
+
+class EventKind(Enum):
+    TEXT = auto()
+    REASONING = auto()
+    CALL = auto()  # a tool's whole name; it starts a call
+    ARGUMENTS = auto()  # a part of the latest call's JSON
+
+
+class ParserEvent(NamedTuple):
+    kind: EventKind
+    text: str
+
+
+class EventBuffer:
+    """Where a parser puts what it has read."""
+
+    def __init__(self) -> None:
+        self.num_calls = 0
+        self._events: list[ParserEvent] = []
+
+    def text(self, text: str) -> None:
+        self._add(EventKind.TEXT, text)
+
+    def reasoning(self, text: str) -> None:
+        self._add(EventKind.REASONING, text)
+
+    def call(self, name: str) -> None:
+        self.num_calls += 1
+        self._add(EventKind.CALL, name)
+
+    def arguments(self, text: str) -> None:
+        self._add(EventKind.ARGUMENTS, text)
+
+    def take(self) -> list[ParserEvent]:
+        events, self._events = self._events, []
+        return events
+
+    def _add(self, kind: EventKind, text: str) -> None:
+        if text:
+            self._events.append(ParserEvent(kind, text))
 
 
 @dataclass(frozen=True, slots=True)
-class CallPart:
+class DeltaToolCall:
     index: int
     id: str  # with the name, only in a call's first part
     name: str
@@ -16,10 +57,10 @@ class CallPart:
 
 
 @dataclass(frozen=True, slots=True)
-class MessagePart:
+class DeltaMessage:
     text: str
     reasoning: str
-    calls: Sequence[CallPart]
+    calls: Sequence[DeltaToolCall]
 
 
 class MessageBuilder:
@@ -29,20 +70,20 @@ class MessageBuilder:
         self._key = f"{request_id}/{choice}"
         self._num_calls = 0
 
-    def gather(self, pieces: Sequence[Piece]) -> MessagePart:
+    def gather(self, events: Sequence[ParserEvent]) -> DeltaMessage:
         names: dict[int, str] = {}
         arguments: dict[int, list[str]] = {}
-        for kind, text in pieces:
-            if kind is Kind.CALL:
+        for kind, text in events:
+            if kind is EventKind.CALL:
                 names[self._num_calls], arguments[self._num_calls] = text, []
                 self._num_calls += 1
-            elif kind is Kind.ARGUMENTS:
+            elif kind is EventKind.ARGUMENTS:
                 arguments.setdefault(self._num_calls - 1, []).append(text)
-        return MessagePart(
-            "".join(text for kind, text in pieces if kind is Kind.TEXT),
-            "".join(text for kind, text in pieces if kind is Kind.REASONING),
+        return DeltaMessage(
+            "".join(text for kind, text in events if kind is EventKind.TEXT),
+            "".join(text for kind, text in events if kind is EventKind.REASONING),
             [
-                CallPart(
+                DeltaToolCall(
                     index, self._id(index) if index in names else "", names.get(index, ""), "".join(parts)
                 )
                 for index, parts in arguments.items()

@@ -9,9 +9,8 @@ from kvrelay_router.errors import RequestError
 from kvrelay_router.generation import ChoiceLog
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.inputs.sampling import check_token_ids
-from kvrelay_router.outputs.choice import Delta
-from kvrelay_router.outputs.message import MessageBuilder
-from kvrelay_router.outputs.pieces import Kind, Piece
+from kvrelay_router.outputs.message import EventKind, MessageBuilder, ParserEvent
+from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
 
@@ -70,8 +69,8 @@ class ChoiceSender:
         self._tokens_to_skip -= num_skipped
         token_ids = delta.token_ids[num_skipped:]
         out = pb.ChoiceDelta(index=delta.index, token_ids=token_ids, text=delta.text)
-        if delta.pieces or self._bytes_to_skip:
-            part = self._builder.gather(self._undelivered(delta.all_pieces()))
+        if delta.events or self._bytes_to_skip:
+            part = self._builder.gather(self._undelivered(delta.all_events()))
             out.text, out.reasoning = part.text, part.reasoning
             for call in part.calls:
                 out.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
@@ -83,17 +82,17 @@ class ChoiceSender:
             out.finish_reason = _FINISH_REASONS[delta.finish]
         return out if token_ids or delta.finish or out.text or out.reasoning or out.tool_calls else None
 
-    def _undelivered(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
-        for position, (kind, text) in enumerate(pieces):
+    def _undelivered(self, events: Sequence[ParserEvent]) -> Sequence[ParserEvent]:
+        for position, (kind, text) in enumerate(events):
             if not self._bytes_to_skip:
-                return pieces[position:]
+                return events[position:]
             data = text.encode()
             rest = data[self._bytes_to_skip :].decode(errors="ignore")
             self._bytes_to_skip = max(0, self._bytes_to_skip - len(data))
             if rest:
-                return [Piece(kind, rest), *pieces[position + 1 :]]
-            if kind is Kind.CALL:
-                self._builder.gather([pieces[position]])  # so that later calls keep their numbers
+                return [ParserEvent(kind, rest), *events[position + 1 :]]
+            if kind is EventKind.CALL:
+                self._builder.gather([events[position]])  # so that later calls keep their numbers
         return ()
 
 

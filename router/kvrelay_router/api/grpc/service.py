@@ -21,7 +21,7 @@ from kvrelay_router.inputs.bodies import DetokenizeBody
 from kvrelay_router.inputs.jobs import Job, make_job
 from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.inputs.tokenizing import detokenize, tokenize
-from kvrelay_router.outputs.choice import Delta
+from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply
 
 logger = logging.getLogger(__name__)

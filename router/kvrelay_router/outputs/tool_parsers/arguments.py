@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from kvrelay_router.outputs.scanner import Reading
+from kvrelay_router.outputs.text_stream import Reading
 from kvrelay_router.outputs.tool_parsers.format import CallReader
 
 _TYPE_NAMES = {
@@ -29,7 +29,7 @@ class Arguments:
 
     def copy(self, key: str, *closers: str, types: set[str] | None = None) -> Reading[bool]:
         """False if the value is cut short."""
-        scanner = self._reader.scanner
+        stream = self._reader.stream
         self._write(("{" if self._is_empty else ", ") + _quoted(key) + ": ")
         self._is_empty = False
         if types is None:
@@ -37,22 +37,22 @@ class Arguments:
             types = types_of(properties.get(key) if isinstance(properties, dict) else None, self._schema)
         if types == {"string"}:
             self._write('"')
-            closer = yield from scanner.copy_until(closers, lambda s: self._write(_quoted(s)[1:-1]))
+            closer = yield from stream.copy_until(closers, lambda s: self._write(_quoted(s)[1:-1]))
             self._write('"' if closer else "")
         elif (
             self._reader.is_constrained
             and "string" not in types
-            and (yield from scanner.copy_json(self._write))
+            and (yield from stream.copy_json(self._write))
         ):
-            _, closer = yield from scanner.read_until(*closers)  # this one is not inside a string
+            _, closer = yield from stream.read_until(*closers)  # this one is not inside a string
         else:
-            text, closer = yield from scanner.read_until(*closers)
+            text, closer = yield from stream.read_until(*closers)
             self._write(_as_json(text, types) if closer else "")
         return closer is not None
 
     def close(self, *closers: str) -> Reading[str | None]:
         """A call that was cut short stays incomplete, so that nobody runs it without all its arguments."""
-        _, closer = yield from self._reader.scanner.read_until(*closers)
+        _, closer = yield from self._reader.stream.read_until(*closers)
         if closer:
             self._write("{}" if self._is_empty else "}")
         return closer

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from kvrelay_router.outputs.pieces import Pieces
-from kvrelay_router.outputs.scanner import Reading, Scanner
+from kvrelay_router.outputs.message import EventBuffer
+from kvrelay_router.outputs.text_stream import Reading, TextStream
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
@@ -20,8 +20,8 @@ class EnoughCalls(Exception):
 class CallReader:
     """One answer's text, the tools that it may call, and where its calls go."""
 
-    scanner: Scanner
-    out: Pieces
+    stream: TextStream
+    out: EventBuffer
     tools: Mapping[str, Mapping[str, Any]]
     parallel: bool
     is_constrained: bool
@@ -33,30 +33,30 @@ class CallReader:
 
     def copy_arguments(self) -> Reading[None]:
         """A JSON object, or a string that holds one."""
-        scanner = self.scanner
-        yield from scanner.space()
-        if (yield from scanner.peek("{")):
-            yield from scanner.copy_json(self.out.arguments)
-        elif (yield from scanner.peek('"')):
-            self.out.arguments(_json_string((yield from scanner.read_json())) or "{}")
-        elif not scanner.exhausted:
-            yield from scanner.accept("null")
+        stream = self.stream
+        yield from stream.space()
+        if (yield from stream.peek("{")):
+            yield from stream.copy_json(self.out.arguments)
+        elif (yield from stream.peek('"')):
+            self.out.arguments(_json_string((yield from stream.read_json())) or "{}")
+        elif not stream.exhausted:
+            yield from stream.accept("null")
             self.out.arguments("{}")
 
     def read_json_call(self, *, known_only: bool = False) -> Reading[bool]:
         """{"name": ..., "arguments": ...}, with its keys in any order. False if it names no tool."""
-        scanner = self.scanner
+        stream = self.stream
         name: str | None = None
         early_arguments: str | None = None
         arguments_sent = False
-        if not (yield from scanner.accept("{")):
+        if not (yield from stream.accept("{")):
             return False
-        while (key := _json_string((yield from scanner.read_json()))) and (yield from scanner.accept(":")):
+        while (key := _json_string((yield from stream.read_json()))) and (yield from stream.accept(":")):
             if key in _ARGUMENT_KEYS and name and not arguments_sent:
                 yield from self.copy_arguments()
                 arguments_sent = True
             else:
-                value = yield from scanner.read_json()
+                value = yield from stream.read_json()
                 if key in _ARGUMENT_KEYS:
                     early_arguments = _json_string(value) or value
                 elif key == "name" and not name:
@@ -64,9 +64,9 @@ class CallReader:
                     if not name or (known_only and name not in self.tools):
                         return False
                     self.begin_call(name)
-            if not (yield from scanner.accept(",")):
+            if not (yield from stream.accept(",")):
                 break
-        closed = yield from scanner.accept("}")
+        closed = yield from stream.accept("}")
         if name and not arguments_sent:
             self.out.arguments(early_arguments or ("{}" if closed else ""))
         return bool(name)
@@ -119,17 +119,17 @@ class ToolFormat(ABC):
         return "".join((self.opener, *form.before_calls, written, *form.after_calls))
 
     def read_answer(self, reader: CallReader) -> Reading[None]:
-        scanner, out = reader.scanner, reader.out
+        stream, out = reader.stream, reader.out
         openers = self.openers(reader)
-        while opener := (yield from scanner.copy_until(openers, out.text, trim=True)):
-            num_calls, space = out.num_calls, scanner.trimmed
-            scanner.mark()
+        while opener := (yield from stream.copy_until(openers, out.text, trim=True)):
+            num_calls, space = out.num_calls, stream.trimmed
+            stream.mark()
             yield from (self.read_calls if opener == self.opener else self.read_unopened_call)(reader)
-            read = scanner.since_mark()
+            read = stream.since_mark()
             if out.num_calls == num_calls:  # it was no call after all, and nothing may be lost
                 out.text(space + opener + read)
             else:
-                yield from scanner.space()
+                yield from stream.space()
 
     def openers(self, reader: CallReader) -> Sequence[str]:
         return [self.opener]

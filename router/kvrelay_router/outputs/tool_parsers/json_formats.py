@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from kvrelay_router.outputs.scanner import Reading
+from kvrelay_router.outputs.text_stream import Reading
 from kvrelay_router.outputs.tool_parsers.format import CallLayout, CallReader, ToolFormat
 
 
@@ -16,7 +16,7 @@ class Hermes(ToolFormat):
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
         if (yield from reader.read_json_call()):
-            yield from reader.scanner.read_until(self.closer)
+            yield from reader.stream.read_until(self.closer)
 
 
 class Llama3(ToolFormat):
@@ -28,21 +28,21 @@ class Llama3(ToolFormat):
 
     def read_answer(self, reader: CallReader) -> Reading[None]:
         yield from self.read_calls(reader)
-        yield from reader.scanner.copy_until([], reader.out.text)
+        yield from reader.stream.copy_until([], reader.out.text)
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
-        scanner = reader.scanner
+        stream = reader.stream
         while True:
-            scanner.mark()
-            yield from scanner.accept("<|python_tag|>")
+            stream.mark()
+            yield from stream.accept("<|python_tag|>")
             # Nothing marks a call, so JSON that names no tool is an ordinary answer.
             is_call = yield from reader.read_json_call(known_only=True)
-            read = scanner.since_mark()
+            read = stream.since_mark()
             if not is_call:
                 reader.out.text(read)
                 return
-            yield from scanner.accept(";")
-            yield from scanner.space()
+            yield from stream.accept(";")
+            yield from stream.space()
 
 
 class Mistral(ToolFormat):
@@ -53,15 +53,15 @@ class Mistral(ToolFormat):
     layout = CallLayout(['{"name": "'], ['", "arguments": '], ["}"], [", "], ["]"], before_calls=["["])
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
-        scanner = reader.scanner
-        if (yield from scanner.accept("[")):
-            while (yield from reader.read_json_call()) and (yield from scanner.accept(",")):
+        stream = reader.stream
+        if (yield from stream.accept("[")):
+            while (yield from reader.read_json_call()) and (yield from stream.accept(",")):
                 pass
-            yield from scanner.accept("]")
+            yield from stream.accept("]")
             return
-        head, marker = yield from scanner.read_until("[ARGS]", "{")
+        head, marker = yield from stream.read_until("[ARGS]", "{")
         if marker == "{":
-            scanner.unread(marker)
+            stream.unread(marker)
         if marker and (name := head.partition("[CALL_ID]")[0].strip()):
             reader.begin_call(name)
             yield from reader.copy_arguments()
@@ -84,18 +84,18 @@ class DeepSeekV31(ToolFormat):
     layout = CallLayout([_CALL_BEGIN], [_SEPARATOR], [_CALL_END], [], [_CALLS_END])
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
-        scanner = reader.scanner
-        while (yield from scanner.accept(_CALL_BEGIN)):
-            name, marker = yield from scanner.read_until(_SEPARATOR)
-            yield from scanner.space()
-            if name == "function" and not (yield from scanner.peek("{")):
-                name, marker = yield from scanner.read_until("```json")
+        stream = reader.stream
+        while (yield from stream.accept(_CALL_BEGIN)):
+            name, marker = yield from stream.read_until(_SEPARATOR)
+            yield from stream.space()
+            if name == "function" and not (yield from stream.peek("{")):
+                name, marker = yield from stream.read_until("```json")
             if not (marker and name.strip()):
                 return
             reader.begin_call(name.strip())
             yield from reader.copy_arguments()
-            yield from scanner.read_until(_CALL_END)
-        yield from scanner.accept(_CALLS_END)
+            yield from stream.read_until(_CALL_END)
+        yield from stream.accept(_CALLS_END)
 
 
 class DeepSeekV3(DeepSeekV31):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from kvrelay_router.outputs.scanner import Reading
+from kvrelay_router.outputs.text_stream import Reading
 from kvrelay_router.outputs.tool_parsers.arguments import Arguments
 from kvrelay_router.outputs.tool_parsers.format import CallLayout, CallReader, TagLayout, ToolFormat
 from kvrelay_router.outputs.tool_parsers.json_formats import Hermes
@@ -29,28 +29,28 @@ class QwenXml(Hermes):
         return [self.opener] if reader.is_constrained else [self.opener, "<function="]
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
-        if (yield from reader.scanner.accept("<function=")):
-            name, marker = yield from reader.scanner.read_until(">")
+        if (yield from reader.stream.accept("<function=")):
+            name, marker = yield from reader.stream.read_until(">")
             if marker and name.strip():
                 yield from self._read_arguments(reader, name.strip())
         else:
             yield from super().read_calls(reader)
 
     def read_unopened_call(self, reader: CallReader) -> Reading[None]:
-        name, marker = yield from reader.scanner.read_until(">", "\n")
+        name, marker = yield from reader.stream.read_until(">", "\n")
         if marker == ">" and name in reader.tools:
             yield from self._read_arguments(reader, name)
 
     def _read_arguments(self, reader: CallReader, name: str) -> Reading[None]:
-        scanner, arguments = reader.scanner, Arguments(reader, name)
-        while (yield from scanner.accept("<parameter=")):
-            key, _ = yield from scanner.read_until(">")
+        stream, arguments = reader.stream, Arguments(reader, name)
+        while (yield from stream.accept("<parameter=")):
+            key, _ = yield from stream.read_until(">")
             # The template puts a line break on each side of a value. Other white space belongs to it.
-            yield from scanner.literal("\n")
+            yield from stream.literal("\n")
             if not (yield from arguments.copy(key.strip(), "\n</parameter>", "</parameter>")):
                 return
         if (yield from arguments.close("</function>", self.closer)) == "</function>":
-            yield from scanner.accept(self.closer)
+            yield from stream.accept(self.closer)
 
 
 def _glm_tags(gap: str) -> TagLayout:
@@ -67,12 +67,12 @@ class Glm45(Hermes):
     tags: ClassVar[TagLayout] = _glm_tags("\n")
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
-        scanner = reader.scanner
-        yield from scanner.space()
-        if (yield from scanner.peek("{")):
+        stream = reader.stream
+        yield from stream.space()
+        if (yield from stream.peek("{")):
             yield from super().read_calls(reader)
             return
-        name, marker = yield from scanner.read_until("<arg_key>", self.closer)
+        name, marker = yield from stream.read_until("<arg_key>", self.closer)
         if not (marker and name.strip()):
             return
         arguments = Arguments(reader, name.strip())
@@ -80,11 +80,11 @@ class Glm45(Hermes):
             reader.out.arguments("{}")
             return
         while True:
-            key, _ = yield from scanner.read_until("</arg_key>")
-            yield from scanner.accept("<arg_value>")
+            key, _ = yield from stream.read_until("</arg_key>")
+            yield from stream.accept("<arg_value>")
             if not (yield from arguments.copy(key.strip(), "</arg_value>")):
                 return
-            if not (yield from scanner.accept("<arg_key>")):
+            if not (yield from stream.accept("<arg_key>")):
                 break
         yield from arguments.close(self.closer)
 
@@ -127,23 +127,23 @@ class DeepSeekV32(ToolFormat):
         return ["<", _DSML, "function_calls>"]
 
     def read_calls(self, reader: CallReader) -> Reading[None]:
-        scanner = reader.scanner
-        while (yield from scanner.accept(f'<{_DSML}invoke name="')):
-            name, marker = yield from scanner.read_until('">')
+        stream = reader.stream
+        while (yield from stream.accept(f'<{_DSML}invoke name="')):
+            name, marker = yield from stream.read_until('">')
             if not (marker and name):
                 return
-            yield from scanner.space()
-            if (yield from scanner.peek("{")):
+            yield from stream.space()
+            if (yield from stream.peek("{")):
                 reader.begin_call(name)
                 yield from reader.copy_arguments()
-                yield from scanner.read_until(f"</{_DSML}invoke>")
+                yield from stream.read_until(f"</{_DSML}invoke>")
                 continue
             arguments = Arguments(reader, name)
-            while (yield from scanner.accept(f'<{_DSML}parameter name="')):
-                key, _ = yield from scanner.read_until('"')
-                attributes, _ = yield from scanner.read_until(">")
+            while (yield from stream.accept(f'<{_DSML}parameter name="')):
+                key, _ = yield from stream.read_until('"')
+                attributes, _ = yield from stream.read_until(">")
                 types = {"string"} if '"true"' in attributes else set() if '"false"' in attributes else None
                 if not (yield from arguments.copy(key, f"</{_DSML}parameter>", types=types)):
                     return
             yield from arguments.close(f"</{_DSML}invoke>")
-        yield from scanner.accept(f"</{_DSML}function_calls>")
+        yield from stream.accept(f"</{_DSML}function_calls>")

@@ -17,7 +17,7 @@ Sink = Callable[[str], None]
 _JSON_STRUCTURE = re.compile(r'["\\\[\]{}]')
 
 
-class Scanner:
+class TextStream:
     def __init__(self) -> None:
         self.ended = False  # no more text will come
         self.trimmed = ""  # the white space that copy_until last dropped

@@ -11,8 +11,8 @@ from kvrelay_router.generation import ChoiceLog
 from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax
 from kvrelay_router.outputs.detokenizer import Detokenizer
 from kvrelay_router.outputs.markers import StopStrings
-from kvrelay_router.outputs.pieces import Kind, Piece
-from kvrelay_router.outputs.vocabulary import Spellings
+from kvrelay_router.outputs.message import EventKind, ParserEvent
+from kvrelay_router.vocabulary import Spellings
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -37,15 +37,15 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
     token_ids: list[int]
     logprobs: Sequence[TokenLogprobs | None]  # parallel to token_ids, if they were asked for
     text: str
-    pieces: Sequence[Piece]  # with a syntax these are the answer, and `text` is empty
+    events: Sequence[ParserEvent]  # with a syntax these are the answer, and `text` is empty
     finish: Finish | None
     is_first: bool
 
-    def all_pieces(self) -> Sequence[Piece]:
-        return [Piece(Kind.TEXT, self.text)] if self.text else self.pieces
+    def all_events(self) -> Sequence[ParserEvent]:
+        return [ParserEvent(EventKind.TEXT, self.text)] if self.text else self.events
 
 
-class ChoiceText:
+class OutputProcessor:
     """What it has produced depends only on the tokens read so far, and not on how they arrived."""
 
     __slots__ = (
@@ -75,7 +75,7 @@ class ChoiceText:
         if self.finish or not (token_ids or log.finish_reason):
             return None
         text = options.echo if self._is_first else ""
-        pieces: list[Piece] = []
+        events: list[ParserEvent] = []
         finish: Finish | None = None
         for token_id in token_ids:
             self.num_tokens += 1
@@ -85,7 +85,7 @@ class ChoiceText:
             if stops:
                 stops.may_stop = self.num_tokens > options.min_tokens
             if parser:
-                pieces += parser.push(new_text)
+                events += parser.push(new_text)
                 self.num_reasoning_tokens += parser.is_reasoning
             else:
                 text += stops.push(new_text) if stops else new_text
@@ -101,15 +101,15 @@ class ChoiceText:
             rest = self._detokenizer.flush()
             if parser:
                 parser.is_cut_short = finish == "length"
-                pieces += parser.push(rest, last=True)
+                events += parser.push(rest, last=True)
             else:
                 text += stops.push(rest, last=True) if stops else rest
-        if pieces and not self._has_call:
-            self._has_call = any(piece.kind is Kind.CALL for piece in pieces)
+        if events and not self._has_call:
+            self._has_call = any(event.kind is EventKind.CALL for event in events)
         self.finish = "tool_calls" if self._has_call and finish == "stop" else finish
         is_first, self._is_first = self._is_first, False
         logprobs = log.logprobs[start : self.num_tokens]
-        return Delta(self._index, token_ids, logprobs, text, pieces, self.finish, is_first)
+        return Delta(self._index, token_ids, logprobs, text, events, self.finish, is_first)
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
@@ -120,7 +120,7 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         [token_id for delta in deltas for token_id in delta.token_ids],
         [logprobs for delta in deltas for logprobs in delta.logprobs],
         "".join(delta.text for delta in deltas),
-        [piece for delta in deltas for piece in delta.pieces],
+        [event for delta in deltas for event in delta.events],
         deltas[-1].finish,
         first.is_first,
     )

@@ -4,8 +4,7 @@ import random
 import pytest
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-from kvrelay_router.outputs.splitting import Splitter
-from kvrelay_router.outputs.tokenizer import Tokenizer
+from kvrelay_router.tokenizer import Splitter, Tokenizer
 from testing.checkpoints import build_tokenizer
 
 PIECES = [

@@ -123,8 +123,8 @@ every_answer = pytest.mark.parametrize(("name", "text"), ANSWERS, ids=[name for 
 
 def parse(parts, name=None, reasoning=Reasoning.NONE, parallel=True):
     parser = AnswerParser(AnswerSyntax(reasoning, TOOL_FORMATS.get(name), TOOLS, parallel))
-    pieces = [piece for part in parts for piece in parser.push(part)] + parser.push("", last=True)
-    return MessageBuilder("id", 0).gather(pieces)
+    events = [event for part in parts for event in parser.push(part)] + parser.push("", last=True)
+    return MessageBuilder("id", 0).gather(events)
 
 
 def cut(text, rng):
@@ -208,8 +208,8 @@ def test_the_format_is_told_from_a_template_that_writes_it(name, text):
 def test_a_call_ends_reasoning_that_the_model_never_closes(is_cut_short):
     text = "Hm.\n<tool_call>\n<function=now>\n</function>\n</tool_call>"
     parser = AnswerParser(AnswerSyntax(Reasoning.OPEN, TOOL_FORMATS["qwen3_xml"], TOOLS))
-    pieces = [piece for character in text for piece in parser.push(character)]
+    events = [event for character in text for event in parser.push(character)]
     parser.is_cut_short = is_cut_short
-    message = MessageBuilder("id", 0).gather(pieces + parser.push("", last=True))
+    message = MessageBuilder("id", 0).gather(events + parser.push("", last=True))
     expected = (text, []) if is_cut_short else ("Hm.", ["now"])
     assert (message.reasoning, [call.name for call in message.calls]) == expected

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models
 
 from kvrelay_router.outputs.detokenizer import Detokenizer
 from kvrelay_router.outputs.markers import StopStrings
-from kvrelay_router.outputs.tokenizer import Tokenizer as RouterTokenizer
-from kvrelay_router.outputs.vocabulary import Vocabulary
+from kvrelay_router.tokenizer import Tokenizer as RouterTokenizer
+from kvrelay_router.vocabulary import Vocabulary
 from testing.checkpoints import CHAT_TEMPLATE, EOS_ID, TOKENIZER_SIZE, build_tokenizer
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
