@@ -16,7 +16,7 @@ from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed import agreement
 from kvrelay_engine.distributed.backends import open_mesh
 from kvrelay_engine.distributed.fit import check_layout
-from kvrelay_engine.distributed.seat import Seat
+from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
 from kvrelay_engine.hardware import Hardware, choose_hardware
 from kvrelay_engine.limits import Limits, choose_limits
@@ -46,16 +46,20 @@ class Engine:
 
 
 def start_engine(
-    source: ModelSource, config: EngineConfig, *, host_bytes: int | None = None, seat: Seat | None = None
+    source: ModelSource,
+    config: EngineConfig,
+    *,
+    host_bytes: int | None = None,
+    rank_info: RankInfo | None = None,
 ) -> Engine:
     """One rank's. `host_bytes` is the memory that it may use, which in a container is not the machine's."""
-    seat = seat or Seat()
+    rank_info = rank_info or RankInfo()
     architecture = read_architecture(source)
     hardware = choose_hardware(config, architecture.dtype)
     check_layout(config, architecture, on_gpu=hardware.is_gpu)
     limits = choose_limits(config, hardware, architecture.max_model_len)
-    agreement.require_same_hardware(seat, hardware, limits)
-    mesh = open_mesh(config, seat, hardware)
+    agreement.require_same_hardware(rank_info, hardware, limits)
+    mesh = open_mesh(config, rank_info, hardware)
     if config.cpu_threads is not None:
         torch.set_num_threads(config.cpu_threads)
     with _stage(f"Loading {source.name} as {hardware.dtype_name} on {hardware.name}"):
@@ -70,21 +74,23 @@ def start_engine(
             mesh=mesh,
             with_mtp=config.speculate is not None and config.speculate.method == "mtp",
         )
-    agreement.require_same_weights(seat, model.weights_digest)
-    limits = agreement.agree_on_rows(seat, fit_rows(model.cache_specs, config, limits, hardware, host_bytes))
+    agreement.require_same_weights(rank_info, model.weights_digest)
+    limits = agreement.agree_on_rows(
+        rank_info, fit_rows(model.cache_specs, config, limits, hardware, host_bytes)
+    )
     has_graphs = hardware.is_gpu and not config.enforce_eager
     padding = Padding(limits, pads_chunks=not model.needs_chunk_spans) if has_graphs else None
     runner = Runner(model, architecture, limits, hardware, padding, mesh)
-    s_per_token = _warm_up(runner, limits, hardware, seat) if hardware.is_gpu else None
+    s_per_token = _warm_up(runner, limits, hardware, rank_info) if hardware.is_gpu else None
 
     layout = plan_layout(model.cache_specs, config, limits, hardware, host_bytes)
-    layout = agreement.agree_on_layout(seat, layout)
+    layout = agreement.agree_on_layout(rank_info, layout)
     if hardware.is_gpu:
         del runner.memory  # two sets of live state might not fit
     runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, hardware)
     size_bytes = sum(pool.nbytes for pool in runner.memory.pools)
     logger.info("The KV cache holds %s tokens (%.2f GiB)", f"{layout.capacity_tokens:,}", size_bytes / 2**30)
-    seat.wait_for_all("pools")
+    rank_info.wait_for_all("pools")
     if padding is not None:
         from kvrelay_engine.runner.warm_up import capture_graphs
 
@@ -103,7 +109,7 @@ def start_engine(
         hardware=hardware,
         limits=limits,
         layout=layout,
-        page_bytes=agreement.total_page_bytes(seat, layout) // config.data_parallel_size,
+        page_bytes=agreement.total_page_bytes(rank_info, layout) // config.data_parallel_size,
         pools=runner.memory.pools,
         padding=padding,
         vocab_size=architecture.vocab_size,
@@ -112,12 +118,12 @@ def start_engine(
     )
 
 
-def _warm_up(runner: Runner, limits: Limits, hardware: Hardware, seat: Seat) -> float:
+def _warm_up(runner: Runner, limits: Limits, hardware: Hardware, rank_info: RankInfo) -> float:
     """Returns the seconds that a token takes in a full step."""
     from kvrelay_engine.runner.warm_up import compile_kernels, run_largest_step  # these need Triton
 
     runner.memory = CacheMemory(runner.model.cache_specs, 2, 1, limits, hardware)
-    token_counts = agreement.agree_on_token_counts(seat, runner.model.variant_token_counts)
+    token_counts = agreement.agree_on_token_counts(rank_info, runner.model.variant_token_counts)
     try:
         with _stage("Compiling kernels"):
             compile_kernels(runner, limits, hardware, token_counts)

@@ -1,12 +1,12 @@
 """Moves KV pages between a worker's pool, its CPU and disk tiers, and its peers."""
 
-from kvrelay_kv_transfer.assembly import KVConnector, open_connectors
 from kvrelay_kv_transfer.memory.limits import memory_limit_bytes
-from kvrelay_kv_transfer.ranks.follower import Follower, follow
+from kvrelay_kv_transfer.ranks.follower import ConnectorFollower, follow
 from kvrelay_kv_transfer.ranks.hub import RankHub
+from kvrelay_kv_transfer.startup import KVConnector, open_connectors
 
 __all__ = [
-    "Follower",
+    "ConnectorFollower",
     "KVConnector",
     "RankHub",
     "follow",

@@ -9,20 +9,30 @@ from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, PullId, PullReque
 from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
 from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer import metrics
-from kvrelay_kv_transfer.copies import Copies, Copy, Steps
+from kvrelay_kv_transfer.copies import CopyRunner, RunningCopy, Steps
 from kvrelay_kv_transfer.costs import FetchCosts
-from kvrelay_kv_transfer.host_index import HostIndex
-from kvrelay_kv_transfer.seams import DiskTier, HostTier, Job, Puller, Server, Slot, Spot, Tier, pick
+from kvrelay_kv_transfer.interfaces import (
+    CopyJob,
+    DiskTier,
+    HostTier,
+    PageLocation,
+    Puller,
+    PullServer,
+    Slot,
+    Tier,
+    pick,
+)
+from kvrelay_kv_transfer.tiers.host_index import HostIndex
 
 _T = TypeVar("_T")
-_Step = Generator[tuple[str, Job], Sequence[bool], _T]
+_Step = Generator[tuple[str, CopyJob], Sequence[bool], _T]
 
 _MIN_DISK_BACKLOG = 256  # pages
 
 
 @cache  # making one takes longer than a GPU takes to copy a small page
-def _in_pool(page: PageId | None) -> Spot | None:
-    return None if page is None else Spot(Tier.POOL, page)
+def _in_pool(page: PageId | None) -> PageLocation | None:
+    return None if page is None else PageLocation(Tier.POOL, page)
 
 
 class TieredConnector:
@@ -34,7 +44,7 @@ class TieredConnector:
         host: HostTier | None,
         disk: DiskTier | None,
         puller: Puller,
-        server: Server,
+        server: PullServer,
         timeout_s: float,
         compute_s_per_page: Callable[[], float | None],
         clock: Callable[[], float],
@@ -44,7 +54,7 @@ class TieredConnector:
         self._disk = disk
         self._puller = puller
         self._server = server
-        self._copies = Copies(timeout_s, clock, wake)
+        self._copies = CopyRunner(timeout_s, clock, wake)
         self._costs = FetchCosts(compute_s_per_page, clock)
         # For token pages, then for snapshots.
         self.host_indexes = [
@@ -102,7 +112,7 @@ class TieredConnector:
         self._requested.update((request.pull, request.keys) for request in requests)
         return [*self._copies.poll(), *requests]
 
-    def _load(self, keys: list[PageKey], into: list[PageId], peers: list[str], copy: Copy) -> Steps:
+    def _load(self, keys: list[PageKey], into: list[PageId], peers: list[str], copy: RunningCopy) -> Steps:
         sources: list[Source | None] = [None] * len(keys)
         missing: Sequence[int] = range(len(keys))
 
@@ -132,7 +142,9 @@ class TieredConnector:
         yield from load_from(Source.DISK, [i for i in missing if self._on_disk(keys[i])], self._read)
         return sources
 
-    def _restore(self, copy: Copy, keys: Sequence[PageKey], into: Sequence[PageId]) -> _Step[Sequence[bool]]:
+    def _restore(
+        self, copy: RunningCopy, keys: Sequence[PageKey], into: Sequence[PageId]
+    ) -> _Step[Sequence[bool]]:
         assert self._host is not None
         slots = [slot for key in keys if (slot := self._index(key).pin(key)) is not None]
         arrived = yield "cpu", self._host.restore(slots, into)
@@ -154,7 +166,7 @@ class TieredConnector:
         assert self._disk is not None
         return (yield "disk", self._disk.read(keys, into))
 
-    def _store(self, pages: dict[PageKey, PageId], copy: Copy) -> Steps:
+    def _store(self, pages: dict[PageKey, PageId], copy: RunningCopy) -> Steps:
         self._unwritten[copy.id] = set(pages)
         if self._host is not None:
             yield from self._save(self._host, pages)
@@ -167,7 +179,7 @@ class TieredConnector:
         if cached := [key for key in keys if self._index(key).holds(key)]:
             self._copies.start(partial(self._write_behind, self._disk, cached), reported=False)
         if direct:
-            yield "disk", self._disk.write(direct, [Spot(Tier.POOL, pages[key]) for key in direct])
+            yield "disk", self._disk.write(direct, [PageLocation(Tier.POOL, pages[key]) for key in direct])
         return ()
 
     def _save(self, host: HostTier, pages: dict[PageKey, PageId]) -> _Step[None]:
@@ -186,29 +198,29 @@ class TieredConnector:
         held |= filling
         self._unpin({key: held[key] for key in pages if key in held})
 
-    def _write_behind(self, disk: DiskTier, keys: list[PageKey], copy: Copy) -> Steps:
+    def _write_behind(self, disk: DiskTier, keys: list[PageKey], copy: RunningCopy) -> Steps:
         # A slow disk loses pages rather than tying up the CPU tier, and with it the pool.
         if self._disk_backlog >= max(_MIN_DISK_BACKLOG, self.host_indexes[0].num_slots // 2):
             metrics.UNSAVED.labels("disk").inc(len(keys))
             return ()
         held = self._pin(keys)
         self._disk_backlog += len(held)
-        yield "disk", disk.write(list(held), [Spot(Tier.HOST, slot) for slot in held.values()])
+        yield "disk", disk.write(list(held), [PageLocation(Tier.HOST, slot) for slot in held.values()])
         self._disk_backlog -= len(held)
         self._unpin(held)
         return ()
 
     def _serve(self, pull: PullId, pages: Sequence[PageId | None]) -> Steps:
         keys = self._requested.pop(pull)
-        spots = list(map(_in_pool, pages))
+        locations = list(map(_in_pool, pages))
         elsewhere = [i for i, page in enumerate(pages) if page is None] if None in pages else []
         held = self._pin([keys[i] for i in reversed(elsewhere)])
         for i in elsewhere:
             if keys[i] in held:
-                spots[i] = Spot(Tier.HOST, held[keys[i]])
+                locations[i] = PageLocation(Tier.HOST, held[keys[i]])
             elif self._on_disk(keys[i]):
-                spots[i] = Spot(Tier.DISK)
-        yield "peer", self._server.answer(pull, spots)
+                locations[i] = PageLocation(Tier.DISK)
+        yield "peer", self._server.answer(pull, locations)
         self._unpin(held)
         return ()
 

@@ -8,16 +8,16 @@ from typing import TypeAlias
 
 from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, Source
 from kvrelay_kv_transfer import metrics
-from kvrelay_kv_transfer.seams import Job
+from kvrelay_kv_transfer.interfaces import CopyJob
 
 logger = logging.getLogger(__name__)
 
 # A copy is a generator. It yields a job, with the name of its route, and is sent that job's result.
-Steps: TypeAlias = Generator[tuple[str, Job], Sequence[bool], Sequence[Source | None]]
+Steps: TypeAlias = Generator[tuple[str, CopyJob], Sequence[bool], Sequence[Source | None]]
 
 
 @dataclass(slots=True)
-class Copy:
+class RunningCopy:
     id: CopyId
     reported: bool  # False for the connector's own background work
     cancelled: bool = False
@@ -25,16 +25,16 @@ class Copy:
 
 @dataclass(slots=True)
 class _Waiting:
-    copy: Copy
+    copy: RunningCopy
     steps: Steps
     route: str
-    job: Job
+    job: CopyJob
     progress: int
     deadline_s: float
     overdue: bool = False
 
 
-class Copies:
+class CopyRunner:
     def __init__(self, timeout_s: float, clock: Callable[[], float], wake: Callable[[], None]) -> None:
         self._timeout_s = timeout_s
         self._clock = clock
@@ -46,8 +46,8 @@ class Copies:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def start(self, plan: Callable[[Copy], Steps], *, reported: bool = True) -> CopyId:
-        copy = Copy(next(self._ids), reported)
+    def start(self, plan: Callable[[RunningCopy], Steps], *, reported: bool = True) -> CopyId:
+        copy = RunningCopy(next(self._ids), reported)
         self._advance(copy, plan(copy), None)
         if self._ended:
             self._wake()
@@ -73,7 +73,7 @@ class Copies:
         ended, self._ended = self._ended, []
         return ended
 
-    def _advance(self, copy: Copy, steps: Steps, result: Sequence[bool] | None) -> None:
+    def _advance(self, copy: RunningCopy, steps: Steps, result: Sequence[bool] | None) -> None:
         try:
             route, job = next(steps) if result is None else steps.send(result)
         except StopIteration as end:

@@ -13,12 +13,12 @@ from kvrelay_kv_transfer import metrics
 logger = logging.getLogger(__name__)
 
 
-class CancelledError(Exception):
+class CopyCancelledError(Exception):
     """The job's pages may belong to another request by now."""
 
 
 @dataclass(slots=True)
-class Progress:
+class QueueProgress:
     """Shared by the jobs of one queue, so that they all time out together if its head is stuck."""
 
     count: int = 0
@@ -26,9 +26,9 @@ class Progress:
 
 
 class ThreadJob:
-    """Its threads use pages and slots only inside `touching`, and never wait for a peer or a disk there."""
+    """A copy on threads. They use pages and slots only inside `using_pages`, and wait for no I/O there."""
 
-    def __init__(self, num_pages: int, progress: Progress, wake: Callable[[], None]) -> None:
+    def __init__(self, num_pages: int, progress: QueueProgress, wake: Callable[[], None]) -> None:
         self.arrived = [False] * num_pages
         self.busy_s = 0.0
         self.cancelled = False
@@ -36,7 +36,7 @@ class ThreadJob:
         self._progress = progress
         self._wake = wake
         self._lock = threading.Lock()
-        self._num_touching = 0
+        self._num_users = 0
         self._finished = False
 
     @property
@@ -47,7 +47,7 @@ class ThreadJob:
         if not (self._finished or self.cancelled):
             return None
         with self._lock:
-            return None if self._num_touching else list(self.arrived)
+            return None if self._num_users else list(self.arrived)
 
     def missing(self) -> Sequence[int]:
         """The positions of the pages that have not arrived."""
@@ -66,7 +66,7 @@ class ThreadJob:
     def interruptible(self, interrupt: Callable[[], None] | None) -> Iterator[None]:
         with self._lock:
             if self.cancelled:
-                raise CancelledError
+                raise CopyCancelledError
             if interrupt is not None:
                 self._interrupts.append(interrupt)
         try:
@@ -77,16 +77,16 @@ class ThreadJob:
                     self._interrupts.remove(interrupt)
 
     @contextmanager
-    def touching(self) -> Iterator[None]:
+    def using_pages(self) -> Iterator[None]:
         with self._lock:
             if self.cancelled:
-                raise CancelledError
-            self._num_touching += 1
+                raise CopyCancelledError
+            self._num_users += 1
         try:
             yield
         finally:
             with self._lock:
-                self._num_touching -= 1
+                self._num_users -= 1
             if self.cancelled:
                 self._wake()
 
@@ -111,7 +111,7 @@ class ThreadJob:
         """Whatever goes wrong inside is a miss."""
         try:
             yield
-        except CancelledError:
+        except CopyCancelledError:
             pass
         except Exception:
             logger.exception("A KV copy (%s) failed. Its pages will be recomputed.", route)
@@ -124,7 +124,7 @@ class JobQueue:
     def __init__(self, route: str, num_threads: int, wake: Callable[[], None]) -> None:
         self._route = route
         self._wake = wake
-        self._progress = Progress()
+        self._progress = QueueProgress()
         self._queue: SimpleQueue[tuple[ThreadJob, Callable[[ThreadJob], None]] | None] = SimpleQueue()
         self._busy: set[ThreadJob] = set()
         self._threads = [start_thread(f"kv-{route}", self._run) for _ in range(num_threads)]

@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
-from kvrelay_kv_transfer.tiers.disk_format import HEADER_BYTES
+from kvrelay_kv_transfer.tiers.disk_folder import HEADER_BYTES
 from testing.kv_nodes import RECORD_BYTES, make_keys, make_snapshot_key, wait_until
 
 DISK = Source.DISK

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kvrelay_kv_transfer.network import frames
-from kvrelay_kv_transfer.network.frames import ProtocolError, RefusedError
+from kvrelay_kv_transfer.transports import frames
+from kvrelay_kv_transfer.transports.frames import KVProtocolError, RefusedError
 
 fuzz = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 tokens = st.binary(min_size=32, max_size=32)
@@ -21,19 +21,19 @@ entries = st.lists(st.tuples(u32, u64), min_size=1).map(
 )
 messages = st.one_of(
     st.builds(frames.Hello, tokens),
-    st.builds(frames.Credentials, tokens, st.dictionaries(st.text(), st.text())),
-    st.builds(frames.Refusal, st.text()),
+    st.builds(frames.AuthProof, tokens, st.dictionaries(st.text(), st.text())),
+    st.builds(frames.PeerRefusal, st.text()),
     st.builds(frames.Setup, st.binary()),
     st.builds(frames.Pull, st.lists(tokens), st.booleans()),
     st.builds(
-        lambda entries, offset: frames.Chunk(*entries, offset),
+        lambda entries, offset: frames.PageBatch(*entries, offset),
         entries,
         u64,
     ),
-    st.builds(lambda entries: frames.Loan(*entries), entries),
-    st.just(frames.Taken()),
-    st.just(frames.Held()),
-    st.just(frames.End()),
+    st.builds(lambda entries: frames.ReadGrant(*entries), entries),
+    st.just(frames.ReadDone()),
+    st.just(frames.ReadValid()),
+    st.just(frames.PullEnd()),
 )
 
 
@@ -42,9 +42,9 @@ def decode(data):
 
     def read(size):
         assert size <= frames.MAX_BODY_BYTES
-        if len(part := stream.read(size)) < size:
+        if len(shard_layout := stream.read(size)) < size:
             raise EOFError
-        return part
+        return shard_layout
 
     return frames.decode(read)
 
@@ -66,7 +66,7 @@ def test_a_message_survives_encoding(message):
 def test_any_changed_byte_is_noticed_without_waiting_for_more(message, place, change):
     data = bytearray(frames.encode(message))
     data[place % len(data)] ^= change
-    with pytest.raises(ProtocolError):
+    with pytest.raises(KVProtocolError):
         decode(data)
 
 
@@ -79,13 +79,13 @@ def test_any_changed_byte_is_noticed_without_waiting_for_more(message, place, ch
 @example(1, bytes(32) + b"9" * 100_000)
 @example(1, bytes(32) + b'{"a": 1}')
 def test_any_body_gives_a_well_formed_message_or_a_protocol_error(kind, body):
-    with contextlib.suppress(ProtocolError):
+    with contextlib.suppress(KVProtocolError):
         message = decode(sealed(kind, body))
         assert decode(frames.encode(message)) == message
 
 
 def test_an_oversized_frame_is_refused_before_it_is_read():
-    with pytest.raises(ProtocolError, match="too long"):
+    with pytest.raises(KVProtocolError, match="too long"):
         decode(sealed(4, b"", size=frames.MAX_BODY_BYTES + 1))
 
 

@@ -95,7 +95,7 @@ def test_a_cancelled_copy_ends_only_when_the_last_rank_has_let_go(team, monkeypa
 
     def hold_one_rank(self, pages, into, job):
         if first.acquire(blocking=False):
-            with job.touching():
+            with job.using_pages():
                 reached.set()
                 resume.wait()
         save(self, pages, into, job)

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from kvrelay_core.kv_cache.connector import Source
-from kvrelay_kv_transfer.pieces import divide, find_part
+from kvrelay_kv_transfer.sharding import locate_shard, plan_shards
 from testing.kv_nodes import make_keys, make_snapshot_key, metric, wait_until
 from testing.namespaces import two_hosts
 from testing.proxy import Proxy
@@ -74,7 +74,7 @@ def check_a_drawn_pair(team, folder, seed, max_ranks, **options):
         for layout, _ in puller.ranks
         for group in layout.groups
     )
-    # A replica may notice another's files between the pulls of two pieces, and then one comes twice.
+    # A replica may notice another's files between the pulls of two shards, and then one comes twice.
     assert received() - before == needed or ("disk_cache" in lower_tier and shapes[0].data > 1)
     wait_until(lambda: not any(replica.serving for replica in holder.replicas))
 
@@ -95,14 +95,14 @@ def test_equal_layouts_pair_off_rank_by_rank_and_move_whole_records(seed):
     model = (DENSE, LATENT, HYBRID)[seed % 3]
     layouts = replica_layouts(model, draw_shape(random.Random(seed), model, 48))
     for rank, layout in enumerate(layouts * 2):
-        ((holder, piece),) = divide(layout, (layouts * 2)[:rank], layouts).items()
+        ((holder, shard),) = plan_shards(layout, (layouts * 2)[:rank], layouts).items()
         assert holder == rank % len(layouts)
-        assert not find_part(piece, layout, layout).runs
+        assert not locate_shard(shard, layout, layout).runs
 
 
 def test_a_repeated_head_is_taken_from_one_holder_and_the_holders_take_turns():
     holders, pullers = replica_layouts(LATENT, Shape(4)), replica_layouts(LATENT, Shape(8))
-    taken = [list(divide(layout, pullers[:rank], holders)) for rank, layout in enumerate(pullers)]
+    taken = [list(plan_shards(layout, pullers[:rank], holders)) for rank, layout in enumerate(pullers)]
     assert Counter(map(tuple, taken)) == {(holder,): 2 for holder in range(4)}
 
 
@@ -125,7 +125,7 @@ def test_damage_in_a_lower_tier_is_not_hidden_by_cutting_the_page(team, tmp_path
     assert puller.load(KEYS, INTO, holder.address) == [PEER, None, PEER, PEER]
 
 
-def test_a_piece_that_is_damaged_on_the_link_comes_again(team, opened):
+def test_a_shard_that_is_damaged_on_the_link_comes_again(team, opened):
     holder, puller = team(DENSE, Shape(2)), team(DENSE, Shape(stages=(4, 2)))[0]
     holder[0].publish(KEYS, PAGES)
     link = opened(Proxy(holder.address))  # as with --advertised-kv-address, it leads only to rank 0
@@ -138,7 +138,7 @@ def test_a_piece_that_is_damaged_on_the_link_comes_again(team, opened):
     assert metric("failures_total", route="tcp", reason="checksum") == before + 1
 
 
-def test_a_page_that_lacks_one_piece_is_a_miss_by_the_deadline(team, opened):
+def test_a_page_that_lacks_one_shard_is_a_miss_by_the_deadline(team, opened):
     holder, puller = team(DENSE, Shape(2)), team(DENSE, Shape(), timeout_s=2)[0]
     holder[0].publish(KEYS, PAGES)
     link = opened(Proxy(holder.address))
@@ -158,7 +158,7 @@ def test_ranks_on_two_hosts_are_reached_though_they_listen_on_a_wildcard(team):
                 assert all(puller.has(KEYS, INTO))
 
 
-def test_h3_a_worker_restarted_with_another_layout_is_pulled_from_at_once(team):
+def test_a_worker_restarted_with_another_layout_is_pulled_from_at_once(team):
     puller, port = team(DENSE, Shape(2))[0], 0
     for shape in (Shape(4), Shape(stages=(1, 5))):
         holder = team(DENSE, shape, port=port)

@@ -13,15 +13,15 @@ import torch
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.scheduler.policy import SchedulingPolicy
-from kvrelay_engine.distributed.seat import Seat
+from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.startup import start_engine
 from kvrelay_kv_transfer import memory_limit_bytes
 from kvrelay_rpc.process import open_tracer, run_process
-from kvrelay_worker.ranks.crew import Crew
-from kvrelay_worker.ranks.follower import Follower
-from kvrelay_worker.ranks.interface import confine_nccl
-from kvrelay_worker.ranks.leader import Leader, gather_pids
-from kvrelay_worker.ranks.node import fork_ranks
+from kvrelay_worker.ranks.coordinator import RankCoordinator
+from kvrelay_worker.ranks.follower import FollowerRank
+from kvrelay_worker.ranks.leader import LeaderRank, gather_pids
+from kvrelay_worker.ranks.nccl import confine_nccl
+from kvrelay_worker.ranks.processes import fork_ranks
 from kvrelay_worker.server.probes import Health
 from kvrelay_worker.spans import SequenceSpans
 from kvrelay_worker.worker import Worker
@@ -35,40 +35,44 @@ _SWITCH_INTERVAL_S = 0.0005
 def run_worker(config: WorkerConfig, lanes: Sequence[SchedulingPolicy], health: Health) -> None:
     """Exits with 0 after a drain and 1 after a fault. Raises StartupError if it cannot start."""
     if config.engine.num_ranks == 1:
-        return _run_rank(config, lanes, health, None, Seat())
+        return _run_rank(config, lanes, health, None, RankInfo())
     threads = config.engine.cpu_threads or max(1, torch.get_num_threads() // config.ranks_per_node)
     config = replace(config, engine=replace(config.engine, cpu_threads=threads))
     gc.freeze()  # or collections would write to every page that the ranks share
-    crew = Crew(config, fork_ranks(config), health)
+    coordinator = RankCoordinator(config, fork_ranks(config), health)
     try:
         try:
-            seat = crew.join()
-            confine_nccl(config, seat.address)
-            _run_rank(config, lanes, health, crew, seat)
+            rank_info = coordinator.join()
+            confine_nccl(config, rank_info.address)
+            _run_rank(config, lanes, health, coordinator, rank_info)
         except StartupError:
             raise
         except Exception:
-            crew.abort()  # which raises StartupError if another rank's refusal was the cause
+            coordinator.abort()  # which raises StartupError if another rank's refusal was the cause
     except StartupError as error:
-        crew.refuse(str(error))
+        coordinator.refuse(str(error))
         raise
 
 
 def _run_rank(
-    config: WorkerConfig, lanes: Sequence[SchedulingPolicy], health: Health, crew: Crew | None, seat: Seat
+    config: WorkerConfig,
+    lanes: Sequence[SchedulingPolicy],
+    health: Health,
+    coordinator: RankCoordinator | None,
+    rank_info: RankInfo,
 ) -> None:
     role = "colocated" if len(lanes) > 1 else lanes[0].role
-    tracer = open_tracer(config.otlp_traces_endpoint, role) if seat.rank == 0 else None
-    pids = gather_pids(seat)
+    tracer = open_tracer(config.otlp_traces_endpoint, role) if rank_info.rank == 0 else None
+    pids = gather_pids(rank_info)
     host_bytes = memory_limit_bytes() // config.ranks_per_node
-    engine = start_engine(config.model, config.engine, host_bytes=host_bytes, seat=seat)
+    engine = start_engine(config.model, config.engine, host_bytes=host_bytes, rank_info=rank_info)
 
     async def serve(drain: asyncio.Event) -> None:
-        rank: Worker | Follower
-        if crew is not None and crew.rank > 0:
-            rank = Follower(config, engine, crew, health)
+        rank: Worker | FollowerRank
+        if coordinator is not None and coordinator.rank > 0:
+            rank = FollowerRank(config, engine, coordinator, health)
         else:
-            leader = Leader(config, crew, pids) if crew else None
+            leader = LeaderRank(config, coordinator, pids) if coordinator else None
             rank = Worker(config, engine, lanes, health, SequenceSpans(tracer) if tracer else None, leader)
         gc.freeze()  # or a full collection would walk torch's objects, and stall every stream
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
@@ -78,12 +82,12 @@ def _run_rank(
         except StartupError:
             raise
         except Exception:
-            if crew is not None:
-                crew.abort()
+            if coordinator is not None:
+                coordinator.abort()
             logger.exception("This worker has failed, and exits. Its sequences continue elsewhere.")
             code = 1
-        if crew is not None:
-            crew.finish()
+        if coordinator is not None:
+            coordinator.finish()
         if tracer is not None:
             tracer.close()
         # An orderly exit would wait for threads that may be stuck on the device.

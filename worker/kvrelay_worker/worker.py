@@ -30,7 +30,7 @@ from kvrelay_worker.identity import fingerprint_of, pairing_settings
 from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepLoop
 from kvrelay_worker.monitor import Monitor
-from kvrelay_worker.ranks.leader import Leader
+from kvrelay_worker.ranks.leader import LeaderRank
 from kvrelay_worker.server.metrics import export_status
 from kvrelay_worker.server.probes import Health, Phase
 from kvrelay_worker.server.servicer import SERVICE_NAME, WorkerServicer
@@ -57,7 +57,7 @@ class Worker:
         lanes: Sequence[SchedulingPolicy],
         health: Health,
         spans: SequenceSpans | None,
-        leader: Leader | None,  # None: there are no other ranks
+        leader: LeaderRank | None,  # None: there are no other ranks
     ) -> None:
         self._leader = leader
         self._spans = spans

@@ -5,37 +5,41 @@ from dataclasses import asdict, replace
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheLayout
-from kvrelay_engine.distributed.seat import Seat
+from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.hardware import Hardware
 from kvrelay_engine.limits import Limits
 
 
-def require_same_hardware(seat: Seat, hardware: Hardware, limits: Limits) -> None:
+def require_same_hardware(rank_info: RankInfo, hardware: Hardware, limits: Limits) -> None:
     """Limits follow from the card, and ranks that sample apart must compute the same bits."""
     facts = {"the device": hardware.name, "--dtype": hardware.dtype_name, **asdict(limits)}
-    _require_same(seat, "hardware", facts, "Give every rank the same kind of device.")
+    _require_same(rank_info, "hardware", facts, "Give every rank the same kind of device.")
 
 
-def require_same_weights(seat: Seat, digest: str) -> None:
-    _require_same(seat, "weights", {"the weights' digest": digest}, "Give every node the same checkpoint.")
+def require_same_weights(rank_info: RankInfo, digest: str) -> None:
+    _require_same(
+        rank_info, "weights", {"the weights' digest": digest}, "Give every node the same checkpoint."
+    )
 
 
-def agree_on_rows(seat: Seat, own: Limits) -> Limits:
+def agree_on_rows(rank_info: RankInfo, own: Limits) -> Limits:
     """A stage's recurrent layers may leave it room for fewer sequences."""
-    num_rows = min(seat.gather("rows", own.max_num_seqs, int))
+    num_rows = min(rank_info.gather("rows", own.max_num_seqs, int))
     return replace(own, max_num_seqs=num_rows, max_chunks=min(own.max_chunks, num_rows))
 
 
-def agree_on_token_counts(seat: Seat, own: Iterable[int]) -> list[int]:
-    return sorted({count for counts in seat.gather("token counts", list(own), list[int]) for count in counts})
+def agree_on_token_counts(rank_info: RankInfo, own: Iterable[int]) -> list[int]:
+    return sorted(
+        {count for counts in rank_info.gather("token counts", list(own), list[int]) for count in counts}
+    )
 
 
-def agree_on_layout(seat: Seat, own: CacheLayout) -> CacheLayout:
+def agree_on_layout(rank_info: RankInfo, own: CacheLayout) -> CacheLayout:
     """A page id means the same on every rank, so the one with the least room decides."""
 
     def least(topic: str, count: int, *, recurrent: bool) -> int:
         has_say = any(group.recurrent == recurrent for group in own.groups)
-        offers = seat.gather(topic, [count] if has_say else [], list[int])
+        offers = rank_info.gather(topic, [count] if has_say else [], list[int])
         return min((count for offer in offers for count in offer), default=count)
 
     return replace(
@@ -45,13 +49,15 @@ def agree_on_layout(seat: Seat, own: CacheLayout) -> CacheLayout:
     )
 
 
-def total_page_bytes(seat: Seat, layout: CacheLayout) -> int:
+def total_page_bytes(rank_info: RankInfo, layout: CacheLayout) -> int:
     own = sum(group.page_bytes for group in layout.groups if not group.recurrent)
-    return sum(seat.gather("page bytes", own, int))
+    return sum(rank_info.gather("page bytes", own, int))
 
 
-def _require_same(seat: Seat, topic: str, facts: Mapping[str, object], remedy: str) -> None:
-    first, *others = seat.gather(topic, {name: str(value) for name, value in facts.items()}, dict[str, str])
+def _require_same(rank_info: RankInfo, topic: str, facts: Mapping[str, object], remedy: str) -> None:
+    first, *others = rank_info.gather(
+        topic, {name: str(value) for name, value in facts.items()}, dict[str, str]
+    )
     for rank, theirs in enumerate(others, 1):
         for name, value in first.items():
             if theirs[name] != value:

@@ -9,28 +9,28 @@ from torch._C import _distributed_c10d as dist  # the backends themselves, witho
 
 from kvrelay_core.config import EngineConfig
 from kvrelay_engine.distributed.mesh import Mesh, connect_mesh
-from kvrelay_engine.distributed.seat import Board, Seat
+from kvrelay_engine.distributed.rank_info import RankInfo, Store
 from kvrelay_engine.hardware import Hardware
 
 # The worker finds a lost rank by its heartbeat. A collective cannot tell one from a long step.
 _NO_TIMEOUT = timedelta(days=7)
 
 
-def open_mesh(config: EngineConfig, seat: Seat, hardware: Hardware) -> Mesh:
-    if seat.board is None:
+def open_mesh(config: EngineConfig, rank_info: RankInfo, hardware: Hardware) -> Mesh:
+    if rank_info.store is None:
         return Mesh(stage_layers=config.pipeline_layers)
-    store = _BoardStore(seat.board)
+    store = _TorchStore(rank_info.store)
 
     def connect(name: str, rank: int, size: int) -> Any:
         names = dist.PrefixStore(name, store)
         if hardware.is_gpu:
             return _Backend(_connect_nccl(names, rank, size, hardware.device), store)
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=seat.address)]
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=rank_info.address)]
         options._timeout, options._threads = _NO_TIMEOUT, 1
         return _Backend(dist.ProcessGroupGloo(names, rank, size, options), store)
 
-    mesh = connect_mesh(config, seat.rank, connect)
+    mesh = connect_mesh(config, rank_info.rank, connect)
     _link_stages(mesh, hardware)
     return mesh
 
@@ -69,22 +69,22 @@ class _Backend:
         return getattr(self._backend, name)
 
 
-class _BoardStore(dist.Store):
+class _TorchStore(dist.Store):
     """In place of torch's TCPStore, which listens on every interface and lets anyone in."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, store: Store) -> None:
         super().__init__()
-        self._board = board
+        self._store = store
 
     def set(self, key: str, value: Any) -> None:
-        self._board.post(key, value)
+        self._store.post(key, value)
 
     def get(self, key: str) -> bytes:
-        return self._board.read(key)
+        return self._store.read(key)
 
     def check(self, keys: Sequence[str]) -> bool:
-        return all(key in self._board for key in keys)
+        return all(key in self._store for key in keys)
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
-            self._board.read(key)
+            self._store.read(key)

@@ -15,10 +15,10 @@ from kvrelay_kernels.pages import WORD_BYTES, Lent
 from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.small_copy import copy_words
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
-from kvrelay_kv_transfer.memory.lending import Lender
 from kvrelay_kv_transfer.memory.mover import CHECKSUM_BASE, copy_host_rows, locate, pools_by_kind
-from kvrelay_kv_transfer.memory.records import MAX_BATCH_PAGES, NO_CHECKSUM, Checksums
-from kvrelay_kv_transfer.pieces import Part
+from kvrelay_kv_transfer.memory.object_pool import ObjectPool
+from kvrelay_kv_transfer.records import MAX_BATCH_PAGES, NO_CHECKSUM, Checksums
+from kvrelay_kv_transfer.sharding import ShardLayout
 
 _NUM_READY_STREAMS = 4
 _VECTOR_BYTES = 16
@@ -77,23 +77,23 @@ class CudaMover:
         self._driver = driver
         self._layout = layout
         self._checksums = checksums
-        self._workspaces = Lender(lambda: _Workspace(driver), _NUM_READY_STREAMS)
+        self._workspaces = ObjectPool(lambda: _Workspace(driver), _NUM_READY_STREAMS)
         self._pools = kinds = pools_by_kind(layout, pools)
         self._slabs = {kind: _Slabs(own) for kind, own in kinds.items()}
         with self._stream() as space:
             self._kernels = {kind: TritonPageKernels(own) for kind, own in kinds.items()}
             self._warm_up(space)
 
-    def for_part(self, part: Part, lent: Mapping[bool, Lent]) -> "CudaMover":
-        if not part.runs and not lent:
+    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, Lent]) -> "CudaMover":
+        if not shard_layout.runs and not remote:
             return self
         mover = copy.copy(self)
-        mover._slabs = {kind: slabs for kind, slabs in self._slabs.items() if kind not in part.runs}
+        mover._slabs = {kind: slabs for kind, slabs in self._slabs.items() if kind not in shard_layout.runs}
         with self._stream():
             mover._kernels = {
-                kind: TritonPageKernels(own, part.runs.get(kind), lent.get(kind))
+                kind: TritonPageKernels(own, shard_layout.runs.get(kind), remote.get(kind))
                 for kind, own in self._pools.items()
-                if part.sizes.of(kind)
+                if shard_layout.sizes.of(kind)
             }
         return mover
 
@@ -103,18 +103,18 @@ class CudaMover:
         kind, indices = locate(self._layout, pages)
         return self._run(self._kernels[kind].checksum, indices, 0)
 
-    def take(self, pages: Sequence[PageId], lent_indices: Sequence[int]) -> Checksums:
+    def take(self, pages: Sequence[PageId], remote_indices: Sequence[int]) -> Checksums:
         kind, indices = locate(self._layout, pages)
-        return self._run(self._kernels[kind].take, indices, lent_indices)
+        return self._run(self._kernels[kind].take, indices, remote_indices)
 
     def host_buffer(self, size_bytes: int) -> Tensor:
         self._driver.bind_thread()
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def export(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+    def gather(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
         return self._move(pages, records, rows, into_pool=False)
 
-    def land(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+    def scatter(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
         return self._move(pages, records, rows, into_pool=True)
 
     def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:

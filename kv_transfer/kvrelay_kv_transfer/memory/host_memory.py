@@ -19,14 +19,14 @@ from torch import Tensor
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_kv_transfer.interfaces import Slot
 from kvrelay_kv_transfer.jobs import JobQueue, start_thread
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
-from kvrelay_kv_transfer.memory.records import record_sizes
-from kvrelay_kv_transfer.seams import Slot
+from kvrelay_kv_transfer.records import record_sizes
 
 logger = logging.getLogger(__name__)
 
-# Pinning holds up kernel launches, about 1 ms for this much, so it is done in pieces, with rests.
+# Pinning holds up kernel launches, about 1 ms for this much, so it is done in segments, with rests.
 _SEGMENT_BYTES = 16 << 20
 _REST_PER_PINNING_S = 0.5
 _NUM_FAULTING_THREADS = 4

@@ -11,32 +11,32 @@ from torch import Tensor
 from kvrelay_core.kv_cache.layout import CacheLayout, PageId
 from kvrelay_kernels.pages import Lent
 from kvrelay_kernels.pages.reference import ReferencePageKernels
-from kvrelay_kv_transfer.memory.records import NO_CHECKSUM, Checksums
-from kvrelay_kv_transfer.pieces import Part
+from kvrelay_kv_transfer.records import NO_CHECKSUM, Checksums
+from kvrelay_kv_transfer.sharding import ShardLayout
 
 # Added to every checksum, so that a page of zeros does not look as if it had none.
 CHECKSUM_BASE = np.uint64(1)
 
 
-class Mover(Protocol):
+class PageMover(Protocol):
     """Any thread may call it. A call returns, or raises, only once the device has finished with it.
 
     The pages of one call are of one kind. `records` is uint8 [num_rows, record_bytes], in memory from
     `host_buffer`, pinned or on the device. Checksums are of the bytes in the pool, so they cover the copy.
     """
 
-    def for_part(self, part: Part, lent: Mapping[bool, Lent]) -> "Mover":
+    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, Lent]) -> "PageMover":
         """A mover whose records are that part of a page, and that can take it from the lent pools."""
 
     def host_buffer(self, size_bytes: int) -> Tensor: ...
 
     def checksum(self, pages: Sequence[PageId]) -> Checksums: ...
 
-    def take(self, pages: Sequence[PageId], lent_indices: Sequence[int]) -> Checksums: ...
+    def take(self, pages: Sequence[PageId], remote_indices: Sequence[int]) -> Checksums: ...
 
-    def export(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums: ...
+    def gather(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums: ...
 
-    def land(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums: ...
+    def scatter(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums: ...
 
     def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
         """Copy some records in host memory to the first rows of `into`."""
@@ -72,32 +72,32 @@ class CpuMover:
         self._pools = pools_by_kind(layout, pools)
         self._kernels = {kind: ReferencePageKernels(own) for kind, own in self._pools.items()}
 
-    def for_part(self, part: Part, lent: Mapping[bool, Lent]) -> "CpuMover":
+    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, Lent]) -> "CpuMover":
         mover = copy.copy(self)
         mover._kernels = {
-            kind: ReferencePageKernels(own, part.runs.get(kind), lent.get(kind))
+            kind: ReferencePageKernels(own, shard_layout.runs.get(kind), remote.get(kind))
             for kind, own in self._pools.items()
-            if part.sizes.of(kind)
+            if shard_layout.sizes.of(kind)
         }
         return mover
 
     def checksum(self, pages: Sequence[PageId]) -> Checksums:
         return self._checksum(*locate(self._layout, pages))
 
-    def take(self, pages: Sequence[PageId], lent_indices: Sequence[int]) -> Checksums:
+    def take(self, pages: Sequence[PageId], remote_indices: Sequence[int]) -> Checksums:
         kind, indices = locate(self._layout, pages)
-        self._kernels[kind].take(indices, lent_indices)
+        self._kernels[kind].take(indices, remote_indices)
         return self._checksum(kind, indices)
 
     def host_buffer(self, size_bytes: int) -> Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
 
-    def export(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+    def gather(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
         kind, indices = locate(self._layout, pages)
         self._kernels[kind].gather(indices, records, rows)
         return self._checksum(kind, indices)
 
-    def land(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+    def scatter(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
         kind, indices = locate(self._layout, pages)
         self._kernels[kind].scatter(indices, records, rows)
         return self._checksum(kind, indices)

@@ -14,13 +14,11 @@ from kvrelay_core.config import TransferConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer import metrics
+from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
+from kvrelay_kv_transfer.interfaces import CopyJob, PageLocation, Tier
 from kvrelay_kv_transfer.jobs import start_thread
-from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.directory import Directory, layout_to_json
-from kvrelay_kv_transfer.network.frames import Setup
-from kvrelay_kv_transfer.network.handshake import greet_server
-from kvrelay_kv_transfer.network.server import listen
-from kvrelay_kv_transfer.rank import CLOSE_GRACE_S, Rank, Terms, fit_slots
+from kvrelay_kv_transfer.peers.handshake import RankTable, authenticate_as_client, layout_to_json
+from kvrelay_kv_transfer.peers.server import listen
 from kvrelay_kv_transfer.ranks.link import (
     LINK_ERRORS,
     PATIENCE_S,
@@ -30,7 +28,8 @@ from kvrelay_kv_transfer.ranks.link import (
     encode_keys,
     link_identity,
 )
-from kvrelay_kv_transfer.seams import Job, Spot, Tier
+from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.frames import Setup
 from kvrelay_rpc.credentials import ClusterCredentials
 
 logger = logging.getLogger(__name__)
@@ -39,15 +38,15 @@ _TICK_S = 0.1  # progress, and what else wakes nobody, is reported this often
 _COUNTS_EVERY_S = 0.5
 
 
-class Follower:
+class ConnectorFollower:
     """It stops, and cancels its copies, when its link does."""
 
-    def __init__(self, rank: Rank, link: Link, news: threading.Event) -> None:
+    def __init__(self, rank: ConnectorWorker, link: Link, news: threading.Event) -> None:
         self._rank = rank
         self._link = link
         self._news = news
         self._lock = threading.Lock()  # so that a report never falls in the middle of a command
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, CopyJob] = {}
         self._num_forgets = 0
         self._reported: dict[str, Any] = {}
         self._counts_due_s = 0.0
@@ -90,21 +89,21 @@ class Follower:
             case _:
                 self._jobs[command["job"]] = self._begin(command)
 
-    def _begin(self, command: Note) -> Job:
+    def _begin(self, command: Note) -> CopyJob:
         rank = self._rank
         match command:
             case {"do": "save", "pages": pages, "slots": slots} if rank.host:
                 return rank.host.save(pages, slots)
             case {"do": "restore", "pages": pages, "slots": slots} if rank.host:
                 return rank.host.restore(slots, pages)
-            case {"do": "write", "keys": keys, "spots": spots} if rank.disk:
-                return rank.disk.write(decode_keys(keys), [_spot(spot) for spot in spots])
+            case {"do": "write", "keys": keys, "locations": locations} if rank.disk:
+                return rank.disk.write(decode_keys(keys), [_location(location) for location in locations])
             case {"do": "read", "keys": keys, "pages": pages} if rank.disk:
                 return rank.disk.read(decode_keys(keys), pages)
             case {"do": "pull", "peer": peer, "keys": keys, "pages": pages}:
                 return rank.puller.pull(peer, decode_keys(keys), pages)
-            case {"do": "answer", "pull": pull, "spots": spots}:
-                return rank.server.answer(pull, [spot and _spot(spot) for spot in spots])
+            case {"do": "answer", "pull": pull, "locations": locations}:
+                return rank.server.answer(pull, [location and _location(location) for location in locations])
         raise AssertionError(f"This rank cannot {command['do']}.")
 
     def _keep_reporting(self) -> None:
@@ -175,15 +174,15 @@ def follow(
     rank: int,
     leader: str,
     credentials: ClusterCredentials,
-) -> Follower:
+) -> ConnectorFollower:
     """Join the hub at `leader` with this rank's own layout and pools. Blocks until every rank has."""
     try:
         with contextlib.ExitStack() as on_failure:
             channels = []
             for name in (b"%d down" % rank, b"%d up" % rank):
-                channels.append(channel := Channel.dial(leader, PATIENCE_S, credentials.tls))
+                channels.append(channel := PeerChannel.dial(leader, PATIENCE_S, credentials.tls))
                 on_failure.callback(channel.close)
-                greet_server(channel, link_identity(credentials))
+                authenticate_as_client(channel, link_identity(credentials))
                 channel.send(Setup(name))
             link = Link(*channels)
             try:
@@ -205,7 +204,7 @@ def _join(
     number: int,
     credentials: ClusterCredentials,
     on_failure: contextlib.ExitStack,
-) -> Follower:
+) -> ConnectorFollower:
     own_host, leader_host = link.outgoing.hosts
     # On another node, the address that reaches rank 0 is the only one that is known to lead anywhere.
     node = "" if own_host == leader_host or ipaddress.ip_address(own_host).is_loopback else own_host
@@ -222,11 +221,13 @@ def _join(
     num_slots = fit_slots(config, layout, pools, welcome["num_ranks_here"])
     link.send({"port": listener.getsockname()[1], "num_slots": num_slots})
     agreed = link.receive()
-    directory = Directory.decode(agreed["directory"].encode())
-    terms = Terms(welcome["fingerprint"], welcome["pairing"], directory, agreed["num_slots"])
+    rank_table = RankTable.decode(agreed["directory"].encode())
+    shared = SharedSettings(welcome["fingerprint"], welcome["pairing"], rank_table, agreed["num_slots"])
     news = threading.Event()
-    return Follower(Rank(config, pools, terms, number, listener, credentials, news.set), link, news)
+    return ConnectorFollower(
+        ConnectorWorker(config, pools, shared, number, listener, credentials, news.set), link, news
+    )
 
 
-def _spot(fields: Sequence[int]) -> Spot:
-    return Spot(Tier(fields[0]), fields[1])
+def _location(fields: Sequence[int]) -> PageLocation:
+    return PageLocation(Tier(fields[0]), fields[1])

@@ -15,14 +15,13 @@ from queue import Empty, SimpleQueue
 
 from kvrelay_core.errors import StartupError
 from kvrelay_kv_transfer.jobs import start_thread
-from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.directory import Directory, RankEntry, layout_from_json
-from kvrelay_kv_transfer.network.frames import Refusal, Setup
-from kvrelay_kv_transfer.network.handshake import greet_puller
-from kvrelay_kv_transfer.network.server import listen
+from kvrelay_kv_transfer.peers.handshake import RankEntry, RankTable, authenticate_as_server, layout_from_json
+from kvrelay_kv_transfer.peers.server import listen
 from kvrelay_kv_transfer.ranks.link import LINK_ERRORS, PATIENCE_S, Link, Note, link_identity
 from kvrelay_kv_transfer.ranks.remote import RemoteRank
 from kvrelay_kv_transfer.ranks.replica import Replica
+from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.frames import PeerRefusal, Setup
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 
@@ -65,30 +64,30 @@ class RankHub:
         result: Future[tuple[list[Replica], int]] = Future()
 
         def run() -> None:
-            channels: dict[bytes, Channel] = {}
+            channels: dict[bytes, PeerChannel] = {}
             try:
                 result.set_result(self._agree(self._admit_all(credentials, channels), welcome, wake))
             except Exception as error:
                 for channel in channels.values():
                     with contextlib.suppress(OSError), contextlib.closing(channel):
-                        channel.send(Refusal(str(error)))
+                        channel.send(PeerRefusal(str(error)))
                 result.set_exception(error)
 
         start_thread("kv-gather", run)
         return result
 
-    def _admit_all(self, credentials: ClusterCredentials, channels: dict[bytes, Channel]) -> list[Link]:
-        arrivals: SimpleQueue[tuple[bytes, Channel]] = SimpleQueue()
+    def _admit_all(self, credentials: ClusterCredentials, channels: dict[bytes, PeerChannel]) -> list[Link]:
+        arrivals: SimpleQueue[tuple[bytes, PeerChannel]] = SimpleQueue()
 
         def greet(connection: socket.socket) -> None:
-            channel = Channel.accept(connection, PATIENCE_S, credentials.tls)
+            channel = PeerChannel.accept(connection, PATIENCE_S, credentials.tls)
             try:
-                greet_puller(channel, link_identity(credentials))
+                authenticate_as_server(channel, link_identity(credentials))
                 arrivals.put((channel.expect(Setup).data, channel))
             except LINK_ERRORS as error:
                 logger.warning("Refused a connection from what may be a rank: %s", error)
                 with contextlib.suppress(OSError), contextlib.closing(channel):
-                    channel.send(Refusal(str(error)))
+                    channel.send(PeerRefusal(str(error)))
 
         def accept() -> None:
             with contextlib.suppress(OSError):
@@ -124,18 +123,18 @@ class RankHub:
             RankEntry(join["node"], offer["port"], layout_from_json(join["layout"]))
             for join, offer in zip(joins, offers, strict=True)
         ]
-        directory = Directory(uuid.uuid4().hex, self._num_replicas, entries)
-        for ranks in directory.replicas:
+        rank_table = RankTable(uuid.uuid4().hex, self._num_replicas, entries)
+        for ranks in rank_table.replicas:
             _check_alike(ranks, entries, joins)
             # A slot has the same number on every rank, so the rank with the largest pages sets the count.
             num_slots = [min(offers[rank]["num_slots"][kind] for rank in ranks) for kind in (False, True)]
             for rank in ranks:
-                links[rank].send({"directory": directory.encode().decode(), "num_slots": num_slots})
+                links[rank].send({"directory": rank_table.encode().decode(), "num_slots": num_slots})
         remotes = [
             RemoteRank(rank, link, entries[rank].layout, joins[rank], report, wake, self._lose)
             for rank, (link, report) in enumerate(zip(links, _hear(links), strict=True))
         ]
-        return [Replica(remotes[each.start : each.stop]) for each in directory.replicas], entries[0].port
+        return [Replica(remotes[each.start : each.stop]) for each in rank_table.replicas], entries[0].port
 
     def _lose(self, reason: str) -> None:
         try:

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from kvrelay_core.kv_cache.keys import PageKey
-from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.frames import (
+from kvrelay_kv_transfer.peers.handshake import PeerIdentity
+from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.frames import (
     MAX_BODY_BYTES,
-    ProtocolError,
-    Refusal,
+    KVProtocolError,
+    PeerRefusal,
     RefusedError,
     Setup,
     split_keys,
 )
-from kvrelay_kv_transfer.network.handshake import Identity
 from kvrelay_rpc.credentials import ClusterCredentials
 
 Note: TypeAlias = Mapping[str, Any]
 
-LINK_ERRORS = (OSError, ProtocolError, RefusedError)
+LINK_ERRORS = (OSError, KVProtocolError, RefusedError)
 # Ranks start at different speeds, and it is for the worker to notice one that has frozen.
 PATIENCE_S = 600.0
 
@@ -30,8 +30,8 @@ PATIENCE_S = 600.0
 class Link:
     """A connection each way, because a TLS socket cannot be read and written by two threads at once."""
 
-    incoming: Channel
-    outgoing: Channel
+    incoming: PeerChannel
+    outgoing: PeerChannel
 
     def send(self, note: Note) -> None:
         data = json.dumps(note, separators=(",", ":")).encode()
@@ -50,7 +50,7 @@ class Link:
     def refuse(self, reason: str) -> None:
         """Close it, and have the other end raise this reason."""
         with contextlib.suppress(OSError):
-            self.outgoing.send(Refusal(reason))
+            self.outgoing.send(PeerRefusal(reason))
         self.close()
 
     def interrupt(self) -> None:
@@ -62,8 +62,8 @@ class Link:
         self.outgoing.close()
 
 
-def link_identity(credentials: ClusterCredentials) -> Identity:
-    return Identity({"the connection's purpose": "joining a worker's ranks"}, credentials)
+def link_identity(credentials: ClusterCredentials) -> PeerIdentity:
+    return PeerIdentity({"the connection's purpose": "joining a worker's ranks"}, credentials)
 
 
 def encode_keys(keys: Iterable[PageKey]) -> str:

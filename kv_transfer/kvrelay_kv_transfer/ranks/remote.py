@@ -12,8 +12,8 @@ from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import start_thread
-from kvrelay_kv_transfer.memory.records import record_sizes
 from kvrelay_kv_transfer.ranks.link import LINK_ERRORS, Link, Note, decode_keys, encode_keys
+from kvrelay_kv_transfer.records import record_sizes
 
 
 @dataclass(slots=True)

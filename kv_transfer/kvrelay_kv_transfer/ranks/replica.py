@@ -9,11 +9,11 @@ from kvrelay_core.kv_cache.connector import PullId, PullRequested
 from kvrelay_core.kv_cache.events import KVEventQueue
 from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
 from kvrelay_core.kv_cache.layout import PageId
-from kvrelay_kv_transfer.memory.records import RecordSizes
-from kvrelay_kv_transfer.rank import CLOSE_GRACE_S
+from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S
+from kvrelay_kv_transfer.interfaces import PageLocation, Slot
 from kvrelay_kv_transfer.ranks.link import encode_keys
 from kvrelay_kv_transfer.ranks.remote import RemoteJob, RemoteRank
-from kvrelay_kv_transfer.seams import Slot, Spot
+from kvrelay_kv_transfer.records import RecordSizes
 
 
 class JointJob:
@@ -76,8 +76,8 @@ class Replica:
     def holds(self, key: PageKey) -> bool:
         return self._has_files(key) and not any(rank.disk_is_hung for rank in self._ranks)
 
-    def write(self, keys: Sequence[PageKey], spots: Sequence[Spot]) -> JointJob:
-        return self._fan_out({"do": "write"}, list(map(is_snapshot, keys)), keys=keys, spots=spots)
+    def write(self, keys: Sequence[PageKey], locations: Sequence[PageLocation]) -> JointJob:
+        return self._fan_out({"do": "write"}, list(map(is_snapshot, keys)), keys=keys, locations=locations)
 
     def read(self, keys: Sequence[PageKey], into: Sequence[PageId]) -> JointJob:
         return self._fan_out({"do": "read"}, self._kinds(into), keys=keys, pages=into)
@@ -104,11 +104,11 @@ class Replica:
                 self.journal.note(key, held=self._has_files(key))
         return requests
 
-    def answer(self, pull: PullId, spots: Sequence[Spot | None]) -> JointJob:
+    def answer(self, pull: PullId, locations: Sequence[PageLocation | None]) -> JointJob:
         """A pull is between two ranks, so only the one that was asked takes part."""
         rank, own_id = self._unanswered.pop(pull)
-        job = rank.begin({"do": "answer", "pull": own_id, "spots": list(spots)})
-        return JointJob(len(spots), [(job, range(len(spots)))])
+        job = rank.begin({"do": "answer", "pull": own_id, "locations": list(locations)})
+        return JointJob(len(locations), [(job, range(len(locations)))])
 
     def stop_serving(self) -> None:
         for rank in self._ranks:

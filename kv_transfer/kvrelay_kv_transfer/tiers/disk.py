@@ -8,8 +8,8 @@ from functools import partial
 from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
 from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer import metrics
-from kvrelay_kv_transfer.jobs import JobQueue, Progress, ThreadJob, start_thread
-from kvrelay_kv_transfer.seams import Spot
+from kvrelay_kv_transfer.interfaces import PageLocation
+from kvrelay_kv_transfer.jobs import JobQueue, QueueProgress, ThreadJob, start_thread
 from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
 from kvrelay_kv_transfer.tiers.reader import PageReader
 
@@ -44,11 +44,11 @@ class DiskCopier:
             return False
         return self._folder.holds(key)
 
-    def write(self, keys: Sequence[PageKey], spots: Sequence[Spot]) -> ThreadJob:
+    def write(self, keys: Sequence[PageKey], locations: Sequence[PageLocation]) -> ThreadJob:
         if not self.is_hung():
-            return self._changes.submit(len(keys), partial(self._write, keys, spots))
+            return self._changes.submit(len(keys), partial(self._write, keys, locations))
         metrics.UNSAVED.labels("disk").inc(len(keys))
-        job = ThreadJob(len(keys), Progress(), self._wake)
+        job = ThreadJob(len(keys), QueueProgress(), self._wake)
         job.finish()
         return job
 
@@ -75,12 +75,12 @@ class DiskCopier:
         """The tier is then passed over, so that not every request waits for a deadline."""
         return self._changes.is_stuck(self._timeout_s) or self._reads.is_stuck(self._timeout_s)
 
-    def _write(self, keys: Sequence[PageKey], spots: Sequence[Spot], job: ThreadJob) -> None:
+    def _write(self, keys: Sequence[PageKey], locations: Sequence[PageLocation], job: ThreadJob) -> None:
         self._folder.refresh()
         with self._reader.buffers.borrow() as buffer:
-            for batch in self._reader.batches(keys, spots):
+            for batch in self._reader.batches(keys, locations):
                 started_s = time.monotonic()
-                _, checksums = self._reader.read(job, keys, spots, batch, buffer)
+                _, checksums = self._reader.read(job, keys, locations, batch, buffer)
                 records = batch.records(buffer).numpy()
                 for position, record, checksum in zip(
                     batch.positions, records, checksums.tolist(), strict=True
@@ -98,9 +98,9 @@ class DiskCopier:
                 if not batch.positions:
                     job.advance()
                     continue
-                with job.touching():
+                with job.using_pages():
                     rows = range(len(expected))
-                    actual = self._reader.mover.land(batch.pick(into), batch.records(buffer), rows)
+                    actual = self._reader.mover.scatter(batch.pick(into), batch.records(buffer), rows)
                     intact = batch.intact(expected, actual)
                     job.advance(intact)
                 for position in set(batch.positions).difference(intact):

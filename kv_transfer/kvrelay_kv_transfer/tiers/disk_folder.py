@@ -1,27 +1,66 @@
-"""A bounded folder of page files, which other workers may be using too."""
+"""The disk tier's files: their format, and a bounded folder of them that workers may share."""
 
 import contextlib
+import hashlib
+import json
 import logging
 import os
+import re
 import secrets
+import struct
 import time
+import zlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.events import KVEventQueue
-from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.keys import KEY_BYTES, PageKey
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
-from kvrelay_kv_transfer.tiers.disk_format import HEADER_BYTES, PAGE_NAME, PARTIAL_NAME, DiskFormat
 
 logger = logging.getLogger(__name__)
 
+VERSION = 1
+_MAGIC = b"KVRPAGE\0"
+# Magic, version, namespace, key, the record's size and the record's checksum. A CRC-32 of those follows.
+_FIELDS = struct.Struct(f"<8sI8s{KEY_BYTES}sQQ")
+_CRC = struct.Struct("<I")
+HEADER_BYTES = _FIELDS.size + _CRC.size
+
+# Every version names its files like this, so that each can count and evict the others'.
+PAGE_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.kv")
+PARTIAL_NAME = re.compile(r"[0-9a-f]{32}\.partial")
 _REST_PER_SCAN_S = 20.0  # listing a large folder may take no more than a twentieth of the time
 _ABANDONED_AFTER_S = 60.0
 _MTIME_GRAIN_S = 2.0  # a change this soon after the last may leave the folder's time as it was
+
+
+class DiskFormat:
+    """Files share a namespace if their version, model fingerprint and record layout are all the same."""
+
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        described = json.dumps([VERSION, sorted(settings.items())])
+        self._namespace = hashlib.sha256(described.encode()).digest()[:8]
+        self.prefix = f"{self._namespace.hex()}-"
+
+    def name(self, key: PageKey) -> str:
+        return f"{self.prefix}{key.hex()}.kv"
+
+    def key(self, name: str) -> PageKey | None:
+        """The inverse of `name`. None for a file of another namespace."""
+        return bytes.fromhex(name[len(self.prefix) : -len(".kv")]) if name.startswith(self.prefix) else None
+
+    def header(self, key: PageKey, record_bytes: int, checksum: int) -> bytes:
+        fields = _FIELDS.pack(_MAGIC, VERSION, self._namespace, key, record_bytes, checksum)
+        return fields + _CRC.pack(zlib.crc32(fields))
+
+    def checksum_in(self, header: bytes, key: PageKey, record_bytes: int) -> int | None:
+        """None unless the header is whole and is the one for this page."""
+        checksum = _FIELDS.unpack_from(header)[-1]
+        return checksum if header == self.header(key, record_bytes, checksum) else None
 
 
 class _File(NamedTuple):

@@ -7,11 +7,11 @@ from functools import partial
 
 from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer import metrics
+from kvrelay_kv_transfer.interfaces import Slot
 from kvrelay_kv_transfer.jobs import JobQueue, ThreadJob
 from kvrelay_kv_transfer.memory.host_memory import HostMemory
-from kvrelay_kv_transfer.memory.mover import Mover
-from kvrelay_kv_transfer.memory.records import Batch, RecordSizes
-from kvrelay_kv_transfer.seams import Slot
+from kvrelay_kv_transfer.memory.mover import PageMover
+from kvrelay_kv_transfer.records import RecordBatch, RecordSizes
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _THREADS_EACH_WAY = 2  # one keeps the link busy while the other prepares its ne
 
 class HostCopier:
     def __init__(
-        self, memory: HostMemory, mover: Mover, sizes: RecordSizes, wake: Callable[[], None]
+        self, memory: HostMemory, mover: PageMover, sizes: RecordSizes, wake: Callable[[], None]
     ) -> None:
         self._memory = memory
         self._mover = mover
@@ -48,8 +48,8 @@ class HostCopier:
     def _save(self, pages: Sequence[PageId], into: Sequence[Slot], job: ThreadJob) -> None:
         for batch in self._batches(into):
             started_s, slots = time.monotonic(), batch.pick(into)
-            with job.touching():
-                checksums = self._mover.export(batch.pick(pages), *self._memory.locate(slots))
+            with job.using_pages():
+                checksums = self._mover.gather(batch.pick(pages), *self._memory.locate(slots))
                 self._memory.checksums[slots] = checksums
                 job.advance(batch.positions)
             metrics.record_copy("cpu", "out", batch.size_bytes, time.monotonic() - started_s)
@@ -57,8 +57,8 @@ class HostCopier:
     def _restore(self, all_slots: Sequence[Slot], into: Sequence[PageId], job: ThreadJob) -> None:
         for batch in self._batches(all_slots):
             started_s, slots = time.monotonic(), batch.pick(all_slots)
-            with job.touching():
-                checksums = self._mover.land(batch.pick(into), *self._memory.locate(slots))
+            with job.using_pages():
+                checksums = self._mover.scatter(batch.pick(into), *self._memory.locate(slots))
                 intact = batch.intact(self._memory.checksums[slots], checksums)
                 job.advance(intact)
             metrics.record_copy("cpu", "in", batch.size_bytes, time.monotonic() - started_s)
@@ -66,5 +66,5 @@ class HostCopier:
                 logger.warning("%d pages came back damaged from the CPU tier.", num_damaged)
                 metrics.FAILURES.labels("cpu", "checksum").inc()
 
-    def _batches(self, slots: Sequence[Slot]) -> Iterator[Batch]:
+    def _batches(self, slots: Sequence[Slot]) -> Iterator[RecordBatch]:
         return self._sizes.batches(enumerate(map(self._memory.is_snapshot, slots)), self._batch_bytes)

@@ -10,7 +10,7 @@ from kvrelay_core.kv_cache.manager import KVCache
 from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.placement import Placer
 from kvrelay_core.scheduler.scheduler import Scheduler
-from kvrelay_kv_transfer.copies import Copies
+from kvrelay_kv_transfer.copies import CopyRunner
 from tests.core.simulation.world import World
 
 SITUATIONS = [
@@ -165,7 +165,7 @@ def _freeing_twice(forget):
         (Placer, "finish_load", _forgetful_cancel, "a page leaked|never ended"),
         (PagePool, "forget", _freeing_twice, "freed twice"),
         (KVCache, "revoke_lease_for", lambda _: lambda cache, needy: False, "never ended"),
-        (Copies, "cancel", _impatient_cancel, "was written while|stale KV was read"),
+        (CopyRunner, "cancel", _impatient_cancel, "was written while|stale KV was read"),
         (Speculation, "key_lookahead", lambda _: 0, "draft KV of another"),
         (Speculation, "spare_tokens", lambda _: property(lambda own: own.num_drafts), "past its pages"),
     ],

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from kvrelay_core.kv_cache.connector import PullRequested
 from kvrelay_kv_transfer.connector import TieredConnector
-from kvrelay_kv_transfer.seams import Tier
+from kvrelay_kv_transfer.interfaces import Tier
 from tests.core.simulation.device import GARBAGE
 
 _TIMEOUT_S = 2.0

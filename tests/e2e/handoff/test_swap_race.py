@@ -65,14 +65,14 @@ class SlowSwaps:
 @pytest.fixture
 def gate(monkeypatch):
     """Copies out of the pool begin, but read nothing until `opened` is set."""
-    reached, opened, export = threading.Event(), threading.Event(), CpuMover.export
+    reached, opened, export = threading.Event(), threading.Event(), CpuMover.gather
 
     def slow_export(*arguments):
         reached.set()
         opened.wait()
         return export(*arguments)
 
-    monkeypatch.setattr(CpuMover, "export", slow_export)
+    monkeypatch.setattr(CpuMover, "gather", slow_export)
     yield reached, opened
     opened.set()
 

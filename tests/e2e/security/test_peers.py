@@ -16,7 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.kv_cache.connector import Source
-from kvrelay_kv_transfer.network.channel import Channel
+from kvrelay_kv_transfer.transports.channel import PeerChannel
 from kvrelay_router.fleet import Fleet
 from kvrelay_rpc.credentials import ClusterCredentials, secret_metadata
 from kvrelay_rpc.server import open_channel, start_server
@@ -114,7 +114,7 @@ def test_a_client_without_a_certificate_is_refused(certificates):
     assert not over_grpc(member, ClusterCredentials("s", tls=tls))
     with (
         closing(Node(credentials=member)) as holder,
-        closing(Channel.dial(holder.address, 30, tls)) as channel,
+        closing(PeerChannel.dial(holder.address, 30, tls)) as channel,
     ):
         assert not channel.is_hung_up()
         with pytest.raises(ssl.SSLError, match="CERTIFICATE_REQUIRED"):
@@ -163,8 +163,8 @@ def test_a_tls_channel_carries_a_large_chunk_and_can_time_out_or_be_interrupted(
     with ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         address, pool = f"127.0.0.1:{listener.getsockname()[1]}", stack.enter_context(ThreadPoolExecutor(1))
-        puller = stack.enter_context(closing(Channel.dial(address, PATIENCE_S, tls)))
-        server = stack.enter_context(closing(Channel.accept(listener.accept()[0], PATIENCE_S, tls)))
+        puller = stack.enter_context(closing(PeerChannel.dial(address, PATIENCE_S, tls)))
+        server = stack.enter_context(closing(PeerChannel.accept(listener.accept()[0], PATIENCE_S, tls)))
         pool.submit(server.send_bytes, memoryview(sent))
         puller.receive_bytes(memoryview(received))
         assert received == sent
@@ -173,7 +173,7 @@ def test_a_tls_channel_carries_a_large_chunk_and_can_time_out_or_be_interrupted(
         waiting = pool.submit(puller.receive)
         puller.interrupt()
         assert isinstance(waiting.exception(PATIENCE_S / 2), OSError)
-        with closing(Channel.dial(address, 0.05, tls)) as unanswered, pytest.raises(TimeoutError):
+        with closing(PeerChannel.dial(address, 0.05, tls)) as unanswered, pytest.raises(TimeoutError):
             unanswered.receive()
 
 

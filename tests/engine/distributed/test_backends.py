@@ -7,7 +7,7 @@ import torch
 
 from kvrelay_core.config import EngineConfig
 from kvrelay_engine.distributed import backends
-from kvrelay_engine.distributed.seat import Seat
+from kvrelay_engine.distributed.rank_info import RankInfo
 
 NUM_CARDS = 4
 
@@ -43,7 +43,7 @@ def test_every_communicator_is_on_its_ranks_card(monkeypatch, backend, layout, r
     own = torch.device("cuda", 0)  # each rank lists its own card first in CUDA_VISIBLE_DEVICES
     hardware = SimpleNamespace(is_gpu=True, device=own)
 
-    mesh = backends.open_mesh(EngineConfig(**layout), Seat(rank, NUM_CARDS, "127.0.0.1", {}), hardware)
+    mesh = backends.open_mesh(EngineConfig(**layout), RankInfo(rank, NUM_CARDS, "127.0.0.1", {}), hardware)
 
     groups = [group for group in (mesh.world, mesh.tensor, mesh.data) if group.size > 1]
     assert {group._backend.device_for(own) for group in groups} == {own}

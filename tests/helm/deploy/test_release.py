@@ -8,8 +8,8 @@ import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.frames import Credentials, Hello, RefusedError
+from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.frames import AuthProof, Hello, RefusedError
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import secret_metadata
@@ -54,11 +54,11 @@ def test_a_worker_refuses_a_peer_without_the_secret(release):
     (service,) = pb.DESCRIPTOR.services_by_name.values()
     address, options = join_address(pod.ip, pod.port("grpc")), [("grpc.enable_http_proxy", 0)]
     with release.node.network.node.entered():
-        kv = Channel.dial(join_address(pod.ip, pod.port("kv")), PATIENCE_S)
+        kv = PeerChannel.dial(join_address(pod.ip, pod.port("kv")), PATIENCE_S)
     with contextlib.closing(kv):
         kv.send(Hello(bytes(32)))
         kv.expect(Hello)
-        kv.send(Credentials(bytes(32), {}))
+        kv.send(AuthProof(bytes(32), {}))
         with pytest.raises(RefusedError, match="secret"):
             kv.receive()
 

@@ -10,20 +10,21 @@ from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import follow
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
-from kvrelay_worker.ranks.crew import Crew
-from kvrelay_worker.ranks.executor import report
-from kvrelay_worker.ranks.leader import HUB_PORT
-from kvrelay_worker.ranks.messages import Announce, Drain, Forward, Message, Sample, Stop
+from kvrelay_worker.ranks.coordinator import RankCoordinator
+from kvrelay_worker.ranks.leader import HUB_PORT, report
+from kvrelay_worker.ranks.messages import Announce, Drain, ForwardStep, Message, SampleStep, Stop
 from kvrelay_worker.server.probes import Health
 
 _BEAT_S = 1.0
 
 
-class Follower:
-    def __init__(self, config: WorkerConfig, engine: Engine, crew: Crew, health: Health) -> None:
+class FollowerRank:
+    def __init__(
+        self, config: WorkerConfig, engine: Engine, coordinator: RankCoordinator, health: Health
+    ) -> None:
         self._config = config
         self._executor = engine.executor
-        self._crew = crew
+        self._coordinator = coordinator
         self._health = health
         self._in_flight: deque[asyncio.Future[ModelRunnerOutput]] = deque()
         self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -31,17 +32,17 @@ class Follower:
             config.transfer,
             engine.layout,
             engine.pools,
-            rank=crew.rank,
-            leader=join_address(crew.leader_address, int(crew.board.read(HUB_PORT))),
+            rank=coordinator.rank,
+            leader=join_address(coordinator.leader_address, int(coordinator.store.read(HUB_PORT))),
             credentials=ClusterCredentials.of(config),
         )
 
     async def serve(self, drain: asyncio.Event) -> None:
         """Returns once rank 0 has drained the worker. Raises if the engine fails."""
-        self._crew.is_progressing = self._executor.is_progressing
-        self._crew.listen(self._handle)
+        self._coordinator.is_progressing = self._executor.is_progressing
+        self._coordinator.listen(self._handle)
         signalled = asyncio.ensure_future(drain.wait())
-        signalled.add_done_callback(lambda _: self._crew.send([0], Drain()))
+        signalled.add_done_callback(lambda _: self._coordinator.send([0], Drain()))
         while not self._outcome.done():
             self._health.beat_s = time.monotonic()
             await asyncio.wait([self._outcome], timeout=_BEAT_S)
@@ -53,9 +54,9 @@ class Follower:
         if self._outcome.done():
             return
         try:
-            if isinstance(message, Forward):
+            if isinstance(message, ForwardStep):
                 self._executor.forward(message.plan)
-            elif isinstance(message, Sample):
+            elif isinstance(message, SampleStep):
                 self._in_flight.append(self._executor.sample(message.masks))
                 self._in_flight[-1].add_done_callback(self._report)
             elif isinstance(message, Announce):
@@ -71,4 +72,6 @@ class Follower:
             if (error := step.exception()) is not None:
                 self._outcome.set_exception(error)
             else:
-                self._crew.send([0], report(self._config.engine, self._crew.rank, step.result()))
+                self._coordinator.send(
+                    [0], report(self._config.engine, self._coordinator.rank, step.result())
+                )

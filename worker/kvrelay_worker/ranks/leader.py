@@ -1,44 +1,133 @@
-"""What rank 0 does for the other ranks."""
+"""Rank 0's side of a worker of several ranks: it sends each step to the others and collects the results."""
 
 import asyncio
 import os
+import zlib
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from kvrelay_core.config import WorkerConfig
-from kvrelay_engine.distributed.seat import Seat
+import msgspec
+
+from kvrelay_core.config import EngineConfig, WorkerConfig
+from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
+from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import Executor
+from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_kv_transfer import RankHub
-from kvrelay_worker.ranks.crew import Crew
-from kvrelay_worker.ranks.executor import ReplicaExecutor, ranks_of
-from kvrelay_worker.ranks.messages import Announce, Drain, Message, StepEnded
+from kvrelay_worker.ranks.coordinator import RankCoordinator
+from kvrelay_worker.ranks.messages import Announce, Drain, ForwardStep, Message, SampleStep, StepEnded
 from kvrelay_worker.server.probes import Phase
 
 HUB_PORT = "the connector's port"
 
 
-def gather_pids(seat: Seat) -> list[int]:
-    return seat.gather("pid", os.getpid(), int)
+class RanksDiverged(Exception):
+    """Each would go on from its own token, and the KV would be wrong without a sign."""
 
 
-class Leader:
-    def __init__(self, config: WorkerConfig, crew: Crew, pids: list[int]) -> None:
+def ranks_of(config: EngineConfig, replica: int) -> range:
+    each = config.num_ranks // config.data_parallel_size
+    return range(replica * each, (replica + 1) * each)
+
+
+def report(config: EngineConfig, rank: int, result: ModelRunnerOutput) -> StepEnded:
+    """Every rank of a last stage draws the tokens, and the first of them sends the result."""
+    stage, tensor_rank = divmod(rank, config.tensor_parallel_size)
+    speaks = tensor_rank == 0 and (stage + 1) % config.pipeline_parallel_size == 0
+    return StepEnded(result if speaks else None, zlib.crc32(msgspec.msgpack.encode(result.token_ids)))
+
+
+@dataclass(slots=True)
+class _Pending:
+    future: "asyncio.Future[ModelRunnerOutput]"
+    reports: dict[int, StepEnded] = field(default_factory=dict)  # by rank
+
+
+class ReplicaExecutor:
+    """On rank 0, whose `own` executor is the first replica's. A step ends once it has on every rank."""
+
+    def __init__(
+        self, config: EngineConfig, ranks: range, coordinator: RankCoordinator, own: Executor
+    ) -> None:
+        self.ranks = ranks
+        self._config = config
+        self._coordinator = coordinator
+        self._own = own if 0 in ranks else None
+        self._last_stage = ranks[-config.tensor_parallel_size :]
+        self._followers = [rank for rank in ranks if rank]
+        self._pending: dict[int, deque[_Pending]] = {rank: deque() for rank in ranks}
+
+    def forward(self, plan: SchedulerOutput) -> None:
+        self._coordinator.send(self._followers, ForwardStep(plan))
+        if self._own is not None:
+            self._own.forward(plan)
+
+    def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[ModelRunnerOutput]":
+        step = _Pending(asyncio.get_running_loop().create_future())
+        for pending in self._pending.values():
+            pending.append(step)
+        self._coordinator.send(
+            (rank for rank in self._followers if rank in self._last_stage), SampleStep(masks)
+        )
+        self._coordinator.send(
+            (rank for rank in self._followers if rank not in self._last_stage), SampleStep()
+        )
+        if self._own is not None:
+            self._own.sample(masks if 0 in self._last_stage else None).add_done_callback(self._own_step_ended)
+        return step.future
+
+    def slack_s(self) -> float:
+        """Rank 0's timeline says nothing about later stages."""
+        return self._own.slack_s() if self._own is not None and 0 in self._last_stage else 0.0
+
+    def is_progressing(self) -> bool:
+        return (self._own is not None and self._own.is_progressing()) or self._coordinator.any_progressing(
+            self.ranks
+        )
+
+    def step_ended(self, rank: int, ended: StepEnded) -> None:
+        step = self._pending[rank].popleft()
+        step.reports[rank] = ended
+        if len(step.reports) < len(self.ranks):
+            return
+        first, *others = (step.reports[rank] for rank in self._last_stage)
+        assert first.result is not None
+        if any(other.tokens_checksum != first.tokens_checksum for other in others):
+            step.future.set_exception(RanksDiverged("The tensor ranks drew different tokens."))
+        else:
+            step.future.set_result(first.result)
+
+    def _own_step_ended(self, future: "asyncio.Future[ModelRunnerOutput]") -> None:
+        if (error := future.exception()) is None:
+            self.step_ended(0, report(self._config, 0, future.result()))
+        else:
+            self._pending[0].popleft().future.set_exception(error)
+
+
+def gather_pids(rank_info: RankInfo) -> list[int]:
+    return rank_info.gather("pid", os.getpid(), int)
+
+
+class LeaderRank:
+    def __init__(self, config: WorkerConfig, coordinator: RankCoordinator, pids: list[int]) -> None:
         self._engine = engine = config.engine
-        self._crew = crew
+        self._coordinator = coordinator
         self._executor_of: dict[int, ReplicaExecutor] = {}  # by rank
         self.pids = pids
         self.hub = RankHub(
-            crew.leader_address,
+            coordinator.leader_address,
             num_ranks=engine.num_ranks,
             num_replicas=engine.data_parallel_size,
-            on_lost=crew.lose,
+            on_lost=coordinator.lose,
         )
-        crew.board.post(HUB_PORT, str(self.hub.port).encode())
+        coordinator.store.post(HUB_PORT, str(self.hub.port).encode())
 
     def executors(self, own: Executor) -> Sequence[Executor]:
         """One for each replica."""
         engine = self._engine
         executors = [
-            ReplicaExecutor(engine, ranks_of(engine, replica), self._crew, own)
+            ReplicaExecutor(engine, ranks_of(engine, replica), self._coordinator, own)
             for replica in range(engine.data_parallel_size)
         ]
         self._executor_of = {rank: executor for executor in executors for rank in executor.ranks}
@@ -51,7 +140,7 @@ class Leader:
             elif isinstance(message, Drain):
                 drain.set()
 
-        self._crew.listen(handle)
+        self._coordinator.listen(handle)
 
     def announce(self, phase: Phase) -> None:
-        self._crew.broadcast(Announce(phase))
+        self._coordinator.broadcast(Announce(phase))

@@ -8,7 +8,7 @@ _LENGTH = struct.Struct("<I")
 
 
 @dataclass(slots=True)
-class Link:
+class RankLink:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 

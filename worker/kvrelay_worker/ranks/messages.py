@@ -18,7 +18,7 @@ class Heartbeat(_Message, frozen=True):
     is_progressing: bool = False
 
 
-class Post(_Message, frozen=True):
+class StoreSet(_Message, frozen=True):
     key: str
     value: bytes
 
@@ -32,11 +32,11 @@ class Announce(_Message, frozen=True):
     phase: Phase
 
 
-class Forward(_Message, frozen=True):
+class ForwardStep(_Message, frozen=True):
     plan: SchedulerOutput
 
 
-class Sample(_Message, frozen=True):
+class SampleStep(_Message, frozen=True):
     masks: GrammarMasks | None = None
 
 
@@ -53,7 +53,9 @@ class Stop(_Message, frozen=True):
     """The worker has drained."""
 
 
-Message: TypeAlias = Heartbeat | Post | Abort | Announce | Forward | Sample | StepEnded | Drain | Stop
+Message: TypeAlias = (
+    Heartbeat | StoreSet | Abort | Announce | ForwardStep | SampleStep | StepEnded | Drain | Stop
+)
 
 
 def _from_array(array: Any) -> tuple[tuple[int, ...], bytes]:

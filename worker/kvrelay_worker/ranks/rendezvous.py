@@ -18,7 +18,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.tls import CLUSTER_NAME, MISMATCH_REMEDY
-from kvrelay_worker.ranks.link import Link
+from kvrelay_worker.ranks.link import RankLink
 
 logger = logging.getLogger(__name__)
 
@@ -45,13 +45,13 @@ class _Verdict(msgspec.Struct, frozen=True):
     refusal: str = ""
 
 
-async def admit_ranks(config: WorkerConfig, adopt: Callable[[int, Link], None]) -> None:
+async def admit_ranks(config: WorkerConfig, adopt: Callable[[int, RankLink], None]) -> None:
     """On rank 0. The port is open only until all have joined."""
     credentials, settings = ClusterCredentials.of(config), _settings(config)
     awaited = set(range(config.ranks_per_node, config.engine.num_ranks))
     refusals: asyncio.Queue[str] = asyncio.Queue()  # empty for a rank that has joined
 
-    async def greet(link: Link) -> None:
+    async def greet(link: RankLink) -> None:
         nonce = secrets.token_bytes(_NONCE_BYTES)
         link.send(msgspec.msgpack.encode(nonce))
         join = await _expect(link, _Join)
@@ -70,7 +70,7 @@ async def admit_ranks(config: WorkerConfig, adopt: Callable[[int, Link], None]) 
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            await asyncio.wait_for(greet(Link(reader, writer)), _GREETING_S)
+            await asyncio.wait_for(greet(RankLink(reader, writer)), _GREETING_S)
         except OSError as error:
             logger.warning("A peer of --master-port was turned away: %s.", str(error) or "it said nothing")
             writer.close()
@@ -91,7 +91,7 @@ async def admit_ranks(config: WorkerConfig, adopt: Callable[[int, Link], None]) 
     server.close()
 
 
-async def join_rank_0(config: WorkerConfig, rank: int) -> Link:
+async def join_rank_0(config: WorkerConfig, rank: int) -> RankLink:
     """It may start later than this node, and its name resolve later still."""
     credentials, address = ClusterCredentials.of(config), join_address(config.master_addr, config.master_port)
     report_s = time.monotonic() + _REPORT_EVERY_S
@@ -107,12 +107,12 @@ async def join_rank_0(config: WorkerConfig, rank: int) -> Link:
         await asyncio.sleep(_REDIAL_S)
 
 
-async def _join(config: WorkerConfig, rank: int, credentials: ClusterCredentials) -> Link:
+async def _join(config: WorkerConfig, rank: int, credentials: ClusterCredentials) -> RankLink:
     tls = credentials.tls.current().client if credentials.tls else None
     streams = await asyncio.open_connection(
         config.master_addr, config.master_port, ssl=tls, server_hostname=CLUSTER_NAME if tls else None
     )
-    link, own = Link(*streams), secrets.token_bytes(_NONCE_BYTES)
+    link, own = RankLink(*streams), secrets.token_bytes(_NONCE_BYTES)
     try:
         nonces = await _expect(link, bytes) + own
         proof = _proof(credentials.secret, b"follower" + nonces)
@@ -128,7 +128,7 @@ async def _join(config: WorkerConfig, rank: int, credentials: ClusterCredentials
     return link
 
 
-async def _expect(link: Link, kind: type[_T]) -> _T:
+async def _expect(link: RankLink, kind: type[_T]) -> _T:
     try:
         return msgspec.msgpack.decode(await link.receive(_MAX_GREETING_BYTES), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

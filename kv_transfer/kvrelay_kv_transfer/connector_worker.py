@@ -14,60 +14,58 @@ from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes
-from kvrelay_kv_transfer.memory.mover import CpuMover, Mover
-from kvrelay_kv_transfer.memory.records import describe_records, record_sizes
-from kvrelay_kv_transfer.network.connection import PullSettings
-from kvrelay_kv_transfer.network.directory import Directory
-from kvrelay_kv_transfer.network.handshake import Identity
-from kvrelay_kv_transfer.network.offer import open_transports
-from kvrelay_kv_transfer.network.puller import PagePuller
-from kvrelay_kv_transfer.network.server import PageServer
+from kvrelay_kv_transfer.memory.mover import CpuMover, PageMover
+from kvrelay_kv_transfer.peers.client import PagePuller
+from kvrelay_kv_transfer.peers.handshake import PeerIdentity, RankTable
+from kvrelay_kv_transfer.peers.receiver import PullSettings
+from kvrelay_kv_transfer.peers.server import PageServer
+from kvrelay_kv_transfer.records import describe_records, record_sizes
 from kvrelay_kv_transfer.tiers.disk import DiskCopier
-from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
-from kvrelay_kv_transfer.tiers.disk_format import DiskFormat
+from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder, DiskFormat
 from kvrelay_kv_transfer.tiers.host import HostCopier
 from kvrelay_kv_transfer.tiers.reader import PageReader
+from kvrelay_kv_transfer.transports.selection import open_transports
 from kvrelay_rpc.credentials import ClusterCredentials
 
 CLOSE_GRACE_S = 1.0  # for threads to leave the device alone, after their copies have been cancelled
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class SharedSettings:
     """What all the ranks of a worker have in common."""
 
     fingerprint: str
     pairing: Mapping[str, str]
-    directory: Directory
+    rank_table: RankTable
     num_slots: Sequence[int]  # in the CPU tier: for token pages, and for snapshots
 
 
-class Rank:
+class ConnectorWorker:
     def __init__(
         self,
         config: TransferConfig,
         pools: Sequence[Tensor],
-        terms: Terms,
+        shared: SharedSettings,
         number: int,
         listener: socket.socket,
         credentials: ClusterCredentials,
         wake: Callable[[], None],
     ) -> None:
-        *earlier, layout = (entry.layout for entry in terms.directory.ranks[: number + 1])
+        *earlier, layout = (entry.layout for entry in shared.rank_table.ranks[: number + 1])
         self.sizes = sizes = record_sizes(layout)
         driver = CudaDriver(pools[0].device) if pools[0].is_cuda else None
-        self._folder = folder = _open_folder(config, layout, terms.fingerprint)
+        self._folder = folder = _open_folder(config, layout, shared.fingerprint)
         mover = _open_mover(config, layout, pools, driver)
-        memory = HostMemory(layout, terms.num_slots, driver) if any(terms.num_slots) else None
+        memory = HostMemory(layout, shared.num_slots, driver) if any(shared.num_slots) else None
         reader = PageReader(mover, sizes, memory, folder)
         transports = open_transports(config.transports, reader, pools, driver)
-        settings = {"--block-size": str(layout.page_size), "the model's fingerprint": terms.fingerprint}
-        identity, timeout_s = Identity({**terms.pairing, **settings}, credentials), config.timeout_s
+        settings = {"--block-size": str(layout.page_size), "the model's fingerprint": shared.fingerprint}
+        identity, timeout_s = PeerIdentity({**shared.pairing, **settings}, credentials), config.timeout_s
         self.host = HostCopier(memory, mover, sizes, wake) if memory else None
         self.disk = DiskCopier(folder, reader, timeout_s, wake) if folder else None
         self.puller = PagePuller(PullSettings(identity, transports, mover, layout, earlier, timeout_s), wake)
         self.server = PageServer(
-            listener, identity, terms.directory, number, transports, reader, timeout_s, wake
+            listener, identity, shared.rank_table, number, transports, reader, timeout_s, wake
         )
         self._serving: list[threading.Thread] = []
 
@@ -109,7 +107,7 @@ def fit_slots(
 
 def _open_mover(
     config: TransferConfig, layout: CacheLayout, pools: Sequence[Tensor], driver: CudaDriver | None
-) -> Mover:
+) -> PageMover:
     if driver is None:
         return CpuMover(layout, pools, checksums=config.checksums)
     from kvrelay_kv_transfer.memory.cuda_mover import CudaMover  # it needs Triton

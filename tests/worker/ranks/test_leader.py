@@ -10,7 +10,7 @@ from kvrelay_core.config import EngineConfig
 from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_worker.ranks import messages
-from kvrelay_worker.ranks.executor import RanksDiverged, ReplicaExecutor, ranks_of, report
+from kvrelay_worker.ranks.leader import RanksDiverged, ReplicaExecutor, ranks_of, report
 
 CONFIG = EngineConfig(tensor_parallel_size=2, pipeline_parallel_size=2, data_parallel_size=2)
 

@@ -16,10 +16,9 @@ from torch import Tensor
 from kvrelay_core.config import TransportName
 from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import IPC_HANDLE_BYTES, CudaDriver, CudaError
-from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.frames import Chunk, Held, ProtocolError, Setup, Taken
-from kvrelay_kv_transfer.network.ring import Ring
-from kvrelay_kv_transfer.network.transport import Fill, TransportError
+from kvrelay_kv_transfer.transports.base import Fill, StagingRing, TransportError
+from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.frames import KVProtocolError, PageBatch, ReadDone, ReadValid, Setup
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +30,8 @@ _MAPPED = b"mapped"
 class _IpcSender:
     """It holds one slot at a time, so a frozen puller leaves the other to the rest."""
 
-    def __init__(self, channel: Channel, ring: Ring, *, lends_pools: bool) -> None:
-        self.lends_pools = lends_pools
+    def __init__(self, channel: PeerChannel, ring: StagingRing, *, shares_pools: bool) -> None:
+        self.shares_pools = shares_pools
         self._channel = channel
         self._ring = ring
 
@@ -40,27 +39,29 @@ class _IpcSender:
         with self._ring.borrow(self._channel.timeout_s) as slot:
             if filled := fill(slot):
                 self._channel.send(replace(filled[0], offset=int(slot.storage_offset())))
-                self._channel.expect(Taken)
-                self._channel.send(Held())
+                self._channel.expect(ReadDone)
+                self._channel.send(ReadValid())
 
     def close(self) -> None:
         pass
 
 
 class _IpcReceiver:
-    def __init__(self, channel: Channel, ring: Tensor, pools: Sequence[Tensor], mappings: ExitStack) -> None:
-        self.lent_pools = pools
+    def __init__(
+        self, channel: PeerChannel, ring: Tensor, pools: Sequence[Tensor], mappings: ExitStack
+    ) -> None:
+        self.remote_pools = pools
         self._channel = channel
         self._ring = ring
         self._mappings = mappings
 
     @contextmanager
-    def receive(self, chunk: Chunk, size_bytes: int) -> Iterator[Tensor]:
-        if chunk.offset % _VECTOR_BYTES or chunk.offset + size_bytes > len(self._ring):
-            raise ProtocolError("a chunk is not in a slot of the ring")
-        yield self._ring[chunk.offset :]
-        self._channel.send(Taken())
-        self._channel.expect(Held)  # after the sender's deadline, the slot may have had another chunk
+    def receive(self, announced: PageBatch, size_bytes: int) -> Iterator[Tensor]:
+        if announced.offset % _VECTOR_BYTES or announced.offset + size_bytes > len(self._ring):
+            raise KVProtocolError("a chunk is not in a slot of the ring")
+        yield self._ring[announced.offset :]
+        self._channel.send(ReadDone())
+        self._channel.expect(ReadValid)  # after the sender's deadline, the slot may have had another chunk
 
     def close(self) -> None:
         self._mappings.close()
@@ -69,13 +70,13 @@ class _IpcReceiver:
 class IpcTransport:
     name: TransportName = "ipc"
 
-    def __init__(self, driver: CudaDriver, ring: Ring, pools: Sequence[Tensor]) -> None:
-        self.max_chunk_bytes = ring.slot_bytes
+    def __init__(self, driver: CudaDriver, ring: StagingRing, pools: Sequence[Tensor]) -> None:
+        self.max_batch_bytes = ring.slot_bytes
         self._driver = driver
         self._ring = ring
         self._pools = pools
 
-    def open_sender(self, channel: Channel) -> _IpcSender:
+    def open_sender(self, channel: PeerChannel) -> _IpcSender:
         try:
             handle, _ = self._driver.export_memory(self._ring.memory)
         except CudaError as error:
@@ -83,9 +84,9 @@ class IpcTransport:
             raise TransportError(str(error)) from error
         channel.send(Setup(handle + _machine_id()))
         channel.send(Setup(self._export_pools()))
-        return _IpcSender(channel, self._ring, lends_pools=channel.expect(Setup).data == _MAPPED)
+        return _IpcSender(channel, self._ring, shares_pools=channel.expect(Setup).data == _MAPPED)
 
-    def open_receiver(self, channel: Channel, theirs: CacheLayout) -> _IpcReceiver:
+    def open_receiver(self, channel: PeerChannel, theirs: CacheLayout) -> _IpcReceiver:
         offer = channel.expect(Setup).data
         if len(offer) < IPC_HANDLE_BYTES:
             raise TransportError("the peer cannot export its memory")
@@ -113,7 +114,7 @@ class IpcTransport:
     def _map_pools(self, exported: bytes, layout: CacheLayout, mappings: ExitStack) -> list[Tensor]:
         counts = [layout.num_snapshots if group.recurrent else layout.num_pages for group in layout.groups]
         if len(exported) != _POOL.size * sum(map(bool, counts)):
-            raise ProtocolError("the exported pools are not those of the layout")
+            raise KVProtocolError("the exported pools are not those of the layout")
         places = _POOL.iter_unpack(exported)
         allocations: dict[bytes, Tensor] = {}  # small pools may share one
         pools = []
@@ -130,7 +131,7 @@ class IpcTransport:
                     return []
             end = offset + count * group.page_bytes
             if offset % _VECTOR_BYTES or end > len(allocations[handle]):
-                raise ProtocolError("an exported pool is not within its allocation")
+                raise KVProtocolError("an exported pool is not within its allocation")
             pools.append(allocations[handle][offset:end].view(count, group.page_bytes))
         return pools
 

@@ -8,8 +8,8 @@ import struct
 import time
 from typing import TypeVar
 
-from kvrelay_kv_transfer.network import frames
-from kvrelay_kv_transfer.network.frames import Message, ProtocolError, Refusal, RefusedError
+from kvrelay_kv_transfer.transports import frames
+from kvrelay_kv_transfer.transports.frames import KVProtocolError, Message, PeerRefusal, RefusedError
 from kvrelay_rpc.addresses import split_address
 from kvrelay_rpc.tls import CLUSTER_NAME, ClusterTls
 
@@ -18,7 +18,7 @@ _M = TypeVar("_M", bound=Message)
 _KEEPALIVE_S = 10  # finds a host that has vanished, so that its connection's resources are freed
 
 
-class Channel:
+class PeerChannel:
     """Each send or receive must complete within the timeout, or little more."""
 
     def __init__(self, connection: socket.socket, timeout_s: float) -> None:
@@ -39,7 +39,7 @@ class Channel:
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE_S)
 
     @classmethod
-    def dial(cls, address: str, timeout_s: float, tls: ClusterTls | None = None) -> "Channel":
+    def dial(cls, address: str, timeout_s: float, tls: ClusterTls | None = None) -> "PeerChannel":
         try:
             host_and_port = split_address(address)
         except ValueError as error:
@@ -52,7 +52,7 @@ class Channel:
         return cls(connection, timeout_s)
 
     @classmethod
-    def accept(cls, connection: socket.socket, timeout_s: float, tls: ClusterTls | None) -> "Channel":
+    def accept(cls, connection: socket.socket, timeout_s: float, tls: ClusterTls | None) -> "PeerChannel":
         """Does not block: the TLS handshake happens within the first message."""
         if tls is not None:
             context = tls.current().server
@@ -69,14 +69,14 @@ class Channel:
 
     def receive(self) -> Message:
         message = frames.decode(self._read)
-        if isinstance(message, Refusal):
+        if isinstance(message, PeerRefusal):
             raise RefusedError(message.reason)
         return message
 
     def expect(self, kind: type[_M]) -> _M:
         message = self.receive()
         if not isinstance(message, kind):
-            raise ProtocolError(f"{type(message).__name__} came instead of {kind.__name__}")
+            raise KVProtocolError(f"{type(message).__name__} came instead of {kind.__name__}")
         return message
 
     def send_bytes(self, data: memoryview) -> None:

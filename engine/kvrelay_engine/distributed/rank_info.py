@@ -8,7 +8,7 @@ import msgspec
 _T = TypeVar("_T")
 
 
-class Board(Protocol):
+class Store(Protocol):
     """Every rank sees what any rank posts. A key is posted once."""
 
     def post(self, key: str, value: bytes) -> None: ...
@@ -20,20 +20,20 @@ class Board(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class RankInfo:
     """The default is a lone rank."""
 
     rank: int = 0
     num_ranks: int = 1
     address: str = "127.0.0.1"  # at which the other ranks reach this one
-    board: Board | None = None
+    store: Store | None = None
 
     def gather(self, topic: str, own: _T, kind: type[_T]) -> list[_T]:
         """Every rank's value. It waits for them all."""
-        if self.board is None:
+        if self.store is None:
             return [own]
-        self.board.post(f"{topic}/{self.rank}", msgspec.msgpack.encode(own))
-        posts = [self.board.read(f"{topic}/{rank}") for rank in range(self.num_ranks)]
+        self.store.post(f"{topic}/{self.rank}", msgspec.msgpack.encode(own))
+        posts = [self.store.read(f"{topic}/{rank}") for rank in range(self.num_ranks)]
         return [msgspec.msgpack.decode(post, type=kind) for post in posts]
 
     def wait_for_all(self, topic: str) -> None:

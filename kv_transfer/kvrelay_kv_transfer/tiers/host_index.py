@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from kvrelay_core.kv_cache.events import KVEventQueue
 from kvrelay_core.kv_cache.keys import PageKey
-from kvrelay_kv_transfer.seams import Slot
+from kvrelay_kv_transfer.interfaces import Slot
 
 
 class HostIndex:

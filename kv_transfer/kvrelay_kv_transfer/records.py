@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay_core.kv_cache.keys import KEY_BYTES, PageKey, is_snapshot
 from kvrelay_core.kv_cache.layout import CacheLayout
-from kvrelay_kv_transfer.seams import Spot, Tier
+from kvrelay_kv_transfer.interfaces import PageLocation, Tier
 
 _T = TypeVar("_T")
 
@@ -22,7 +22,7 @@ MAX_BATCH_PAGES = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class RecordBatch:
     """Some of a copy's pages, all of one kind, that move together."""
 
     positions: Sequence[int]
@@ -60,7 +60,7 @@ class RecordSizes:
     def of(self, snapshots: bool) -> int:
         return self.snapshot_bytes if snapshots else self.token_bytes
 
-    def batches(self, pages: Iterable[tuple[int, bool]], max_bytes: int) -> Iterator[Batch]:
+    def batches(self, pages: Iterable[tuple[int, bool]], max_bytes: int) -> Iterator[RecordBatch]:
         """Split pages, each given as its position and whether it is a snapshot. Token pages come first."""
         by_kind: tuple[list[int], list[int]] = ([], [])
         for position, snapshot in pages:
@@ -68,19 +68,19 @@ class RecordSizes:
         for snapshots in (False, True):
             yield from self.split(by_kind[snapshots], snapshots, max_bytes)
 
-    def split(self, positions: Sequence[int], snapshots: bool, max_bytes: int) -> Iterator[Batch]:
+    def split(self, positions: Sequence[int], snapshots: bool, max_bytes: int) -> Iterator[RecordBatch]:
         if size_bytes := self.of(snapshots):
             count = min(max(1, max_bytes // size_bytes), MAX_BATCH_PAGES)
             for start in range(0, len(positions), count):
-                yield Batch(positions[start : start + count], snapshots, size_bytes)
+                yield RecordBatch(positions[start : start + count], snapshots, size_bytes)
 
 
-def sort_spots(
-    keys: Sequence[PageKey], spots: Sequence[Spot | None]
+def sort_locations(
+    keys: Sequence[PageKey], locations: Sequence[PageLocation | None]
 ) -> Iterator[tuple[Tier, bool, Sequence[int]]]:
     """The positions of the pages of each kind in each tier, the fastest tier first."""
     snapshots = _find_snapshots(keys)
-    for tier, positions in _sort_by_tier(spots).items():
+    for tier, positions in _sort_by_tier(locations).items():
         if snapshots:
             yield tier, False, [position for position in positions if position not in snapshots]
             yield tier, True, [position for position in positions if position in snapshots]
@@ -88,8 +88,8 @@ def sort_spots(
             yield tier, False, positions
 
 
-def _sort_by_tier(spots: Sequence[Spot | None]) -> Mapping[Tier, Sequence[int]]:
-    tiers = [spot and spot.tier for spot in spots]
+def _sort_by_tier(locations: Sequence[PageLocation | None]) -> Mapping[Tier, Sequence[int]]:
+    tiers = [location and location.tier for location in locations]
     if tiers.count(Tier.POOL) == len(tiers):
         return {Tier.POOL: range(len(tiers))}
     return {tier: [position for position, own in enumerate(tiers) if own is tier] for tier in Tier}

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_kernels.pages import WORD_BYTES, Runs
-from kvrelay_kv_transfer.memory.records import RecordSizes, record_sizes
+from kvrelay_kv_transfer.records import RecordSizes, record_sizes
 
 _SAME_MODEL = "Start both with the same model and settings."
 
 
-class MismatchError(Exception):
+class LayoutMismatchError(Exception):
     """One worker's pages cannot be made from the other's. The message names the cause and the remedy."""
 
 
-class Box(NamedTuple):
+class KVSlice(NamedTuple):
     """Every plane of these layers, heads and tokens, which lie in one group at each end."""
 
     group: str
@@ -31,29 +31,29 @@ class Box(NamedTuple):
     tokens: Sequence[int]
 
 
-Piece: TypeAlias = Sequence[Box]  # what one rank takes from another
+KVShard: TypeAlias = Sequence[KVSlice]  # what one rank takes from another
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
-    """Where a piece lies in one rank's pages."""
+class ShardLayout:
+    """Where a shard lies in one rank's pages."""
 
-    sizes: RecordSizes  # of the piece's records
+    sizes: RecordSizes  # of the shard's records
     runs: Mapping[bool, Runs]  # for token pages (False) and snapshots (True); none where it is all the page
 
     @classmethod
-    def whole(cls, layout: CacheLayout) -> "Part":
+    def whole(cls, layout: CacheLayout) -> "ShardLayout":
         return cls(record_sizes(layout), {})
 
 
-def divide(
+def plan_shards(
     own: CacheLayout, earlier: Sequence[CacheLayout], holders: Sequence[CacheLayout]
-) -> dict[int, Piece]:
+) -> dict[int, KVShard]:
     """What to take from which of the `holders`. `earlier` are the ranks before this one in its worker.
 
     The ranks that want an entry take turns among those that have it, so equal layouts pair off in order.
     """
-    pieces: dict[int, list[Box]] = {}
+    shards: dict[int, list[KVSlice]] = {}
     for group in own.groups:
         others = [
             (rank, other)
@@ -80,37 +80,37 @@ def divide(
             having = [others[i] for i in sorted(a & b & c)]
             sources = [(rank, other) for rank, other in having if rank < len(holders)]
             if not sources:
-                raise MismatchError(
+                raise LayoutMismatchError(
                     f"KV layout: the other worker keeps no {group.name} for layer {layers[0]}, "
                     f"head {heads[0]}. {_SAME_MODEL}"
                 )
             rank, source = sources[(len(having) - len(sources)) % len(sources)]
             _check_entries(group, source, own.page_size)
-            pieces.setdefault(rank, []).append(Box(group.name, layers, heads, tokens))
-    return dict(pieces)
+            shards.setdefault(rank, []).append(KVSlice(group.name, layers, heads, tokens))
+    return dict(shards)
 
 
-def find_part(piece: Piece, layout: CacheLayout, holder: CacheLayout) -> Part:
-    """Where the piece lies in `layout`. Its entries travel in the order that they have in the holder."""
+def locate_shard(shard: KVShard, layout: CacheLayout, holder: CacheLayout) -> ShardLayout:
+    """Where the shard lies in `layout`. Its entries travel in the order that they have in the holder."""
     sizes, runs = [], {}
     for snapshots in (False, True):
-        boxes = [box for box in piece if _group_of(box, holder).recurrent == snapshots]
-        if not boxes:
+        slices = [kv_slice for kv_slice in shard if _group_of(kv_slice, holder).recurrent == snapshots]
+        if not slices:
             sizes.append(0)
             continue
-        pools, offsets, _ = _entries(boxes, holder).T
-        found = _join(_entries(boxes, layout)[np.lexsort((offsets, pools))])
+        pools, offsets, _ = _entries(slices, holder).T
+        found = _join(_entries(slices, layout)[np.lexsort((offsets, pools))])
         sizes.append(int(found[:, 2].sum()))
         slabs = [group.page_bytes for group in layout.groups if group.recurrent == snapshots]
         if np.array_equal(found, [(pool, 0, size) for pool, size in enumerate(slabs)]):
             continue
         if (found[:, 1:] % WORD_BYTES).any():
-            raise MismatchError(
+            raise LayoutMismatchError(
                 f"KV layout: this model's entries are not whole words of {WORD_BYTES} bytes, so they cannot "
                 "be resharded this way. Give both tiers the same parallel sizes."
             )
         runs[snapshots] = found // np.array([1, WORD_BYTES, WORD_BYTES])
-    return Part(RecordSizes(*sizes), runs)
+    return ShardLayout(RecordSizes(*sizes), runs)
 
 
 def _check_entries(own: CacheGroup, other: CacheGroup, page_size: int) -> None:
@@ -120,31 +120,33 @@ def _check_entries(own: CacheGroup, other: CacheGroup, page_size: int) -> None:
 
     for name, value in (("KV type", lambda group: group.dtype), ("KV layout", describe)):
         if value(own) != value(other):
-            raise MismatchError(
+            raise LayoutMismatchError(
                 f"{name} is {value(own)} on one worker and {value(other)} on the other. {_SAME_MODEL}"
             )
 
 
-def _group_of(box: Box, layout: CacheLayout) -> CacheGroup:
+def _group_of(kv_slice: KVSlice, layout: CacheLayout) -> CacheGroup:
     for group in layout.groups:
         if (
-            group.name == box.group
-            and set(box.layers) <= set(group.layers)
-            and set(box.heads) <= set(group.heads)
-            and set(box.tokens) <= set(group.tokens(layout.page_size))
+            group.name == kv_slice.group
+            and set(kv_slice.layers) <= set(group.layers)
+            and set(kv_slice.heads) <= set(group.heads)
+            and set(kv_slice.tokens) <= set(group.tokens(layout.page_size))
         ):
             return group
-    raise MismatchError(f"KV layout: a rank was asked for {box.group} that it does not keep. {_SAME_MODEL}")
+    raise LayoutMismatchError(
+        f"KV layout: a rank was asked for {kv_slice.group} that it does not keep. {_SAME_MODEL}"
+    )
 
 
-def _entries(boxes: Sequence[Box], layout: CacheLayout) -> NDArray[np.int64]:
+def _entries(slices: Sequence[KVSlice], layout: CacheLayout) -> NDArray[np.int64]:
     """[num_entries, 3]: each one's pool among those of its kind, its offset in the slab, and its bytes."""
     found = []
-    for box in boxes:
-        group = _group_of(box, layout)
+    for kv_slice in slices:
+        group = _group_of(kv_slice, layout)
         pool = [other for other in layout.groups if other.recurrent == group.recurrent].index(group)
         held = group.layers, range(group.planes), group.heads, group.tokens(layout.page_size)
-        wanted = box.layers, range(group.planes), box.heads, box.tokens
+        wanted = kv_slice.layers, range(group.planes), kv_slice.heads, kv_slice.tokens
         places = [[own.index(value) for value in values] for own, values in zip(held, wanted, strict=True)]
         numbers = np.ravel_multi_index(np.ix_(*places), [len(own) for own in held]).ravel()
         size = group.entry_bytes(layout.page_size)

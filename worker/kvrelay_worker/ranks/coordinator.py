@@ -1,4 +1,4 @@
-"""This rank's links to the others, and the rule that they all live or die together."""
+"""Connects a worker's ranks, watches their heartbeats, and ends them all if one is lost."""
 
 import asyncio
 import atexit
@@ -13,13 +13,13 @@ from typing import NoReturn
 import uvloop
 
 from kvrelay_core.config import WorkerConfig
-from kvrelay_engine.distributed.seat import Seat
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_worker.monitor import FATAL_STALL_S
 from kvrelay_worker.ranks import messages
-from kvrelay_worker.ranks.board import SharedBoard
-from kvrelay_worker.ranks.link import Link
-from kvrelay_worker.ranks.messages import Abort, Announce, Heartbeat, Message, Post, Stop
-from kvrelay_worker.ranks.node import Process
+from kvrelay_worker.ranks.link import RankLink
+from kvrelay_worker.ranks.messages import Abort, Announce, Heartbeat, Message, Stop, StoreSet
+from kvrelay_worker.ranks.processes import RankProcess
 from kvrelay_worker.ranks.rendezvous import admit_ranks, join_rank_0
 from kvrelay_worker.server.probes import Health
 
@@ -36,22 +36,62 @@ _FLUSH_S = 0.05
 _REAP_S = 1.0
 
 
-class Crew:
+class ReplicatedStore:
+    """Each rank has a copy of all of it. Any thread may call it."""
+
+    def __init__(self, share: Callable[[str, bytes], None]) -> None:
+        self._share = share
+        self._posts: dict[str, bytes] = {}
+        self._refusal: str | None = None
+        self._changed = threading.Condition()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._posts
+
+    def post(self, key: str, value: bytes) -> None:
+        self.note(key, value)
+        self._share(key, value)
+
+    def note(self, key: str, value: bytes) -> None:
+        """Another rank has posted this."""
+        with self._changed:
+            self._posts[key] = value
+            self._changed.notify_all()
+
+    def read(self, key: str) -> bytes:
+        with self._changed:
+            self._changed.wait_for(lambda: key in self._posts or self._refusal is not None)
+            if self._refusal is not None:
+                raise StartupError(self._refusal)
+            return self._posts[key]
+
+    def raise_if_refused(self, timeout_s: float) -> None:
+        with self._changed:
+            if reason := self._changed.wait_for(lambda: self._refusal, timeout_s):
+                raise StartupError(reason)
+
+    def refuse(self, reason: str) -> None:
+        with self._changed:
+            self._refusal = reason
+            self._changed.notify_all()
+
+
+class RankCoordinator:
     """Rank 0 has a link to every other rank.
 
     The links have a thread and an event loop of their own, since a lost rank can leave every other thread
     blocked on the device, in a collective or a graph. Nothing is unwound: exiting releases the device.
     """
 
-    def __init__(self, config: WorkerConfig, process: Process, health: Health) -> None:
+    def __init__(self, config: WorkerConfig, process: RankProcess, health: Health) -> None:
         self.rank = process.rank
-        self.board = SharedBoard(lambda key, value: self.broadcast(Post(key, value)))
+        self.store = ReplicatedStore(lambda key, value: self.broadcast(StoreSet(key, value)))
         self.leader_address = self._address = "::1" if ":" in config.host else "127.0.0.1"
         self.is_progressing: Callable[[], bool] = lambda: False  # asked for each heartbeat
         self._config = config
         self._process = process
         self._health = health
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, RankLink] = {}
         self._silent_s: dict[int, float] = {}  # counted in beats, so that a paused machine blames nobody
         self._progressed_s: dict[int, float] = {}
         self._readers: list[asyncio.Task[None]] = []
@@ -63,15 +103,15 @@ class Crew:
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="ranks", daemon=True).start()
 
-    def join(self) -> Seat:
+    def join(self) -> RankInfo:
         """Waits until this rank has its links."""
         watchers = self._beat(), self._watch_own_loop()
         self._watchers = [asyncio.run_coroutine_threadsafe(watcher, self._loop) for watcher in watchers]
         asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
         if self.rank == 0:
-            self.board.post(_JOINED, b"")
-        self.board.read(_JOINED)  # a rank that joined later would miss what is posted before
-        return Seat(self.rank, self._config.engine.num_ranks, self._address, self.board)
+            self.store.post(_JOINED, b"")
+        self.store.read(_JOINED)  # a rank that joined later would miss what is posted before
+        return RankInfo(self.rank, self._config.engine.num_ranks, self._address, self.store)
 
     def listen(self, handle: Callable[[int, Message], None]) -> None:
         """`handle` gets each message and its sender, on the caller's event loop."""
@@ -114,7 +154,7 @@ class Crew:
     def refuse(self, reason: str) -> None:
         """This rank cannot start. Only a node's first rank returns, to report it."""
         self._is_ending = True
-        self.board.refuse(reason)
+        self.store.refuse(reason)
         self.broadcast(Abort(reason, is_refusal=True))
         asyncio.run_coroutine_threadsafe(asyncio.sleep(_FLUSH_S), self._loop).result()
         if self._process.parent is not None:
@@ -131,28 +171,28 @@ class Crew:
         """This rank has failed, with the exception that is being handled."""
         reason = f"Rank {self.rank} has failed:\n{traceback.format_exc()}"
         self.lose(reason)
-        self.board.raise_if_refused(_SILENCE_S)  # its collective may have failed because another rank refused
+        self.store.raise_if_refused(_SILENCE_S)  # its collective may have failed because another rank refused
         self._exit(f"{_ENDING} {reason}")
 
     async def _connect(self) -> None:
         for rank, connection in self._process.sockets.items():
-            self._adopt(rank, Link(*await asyncio.open_unix_connection(sock=connection)))
+            self._adopt(rank, RankLink(*await asyncio.open_unix_connection(sock=connection)))
         config = self._config
         if config.num_nodes == 1:
             return
         if self.rank == 0:
             await admit_ranks(config, self._adopt)
             self._address = self._links[config.ranks_per_node].local_address
-            self.board.post("address", self._address.encode())
+            self.store.post("address", self._address.encode())
         elif config.node_rank > 0:
             self._adopt(0, link := await join_rank_0(config, self.rank))
             self._address, self.leader_address = link.local_address, link.remote_address
         if config.node_rank == 0:
             self.leader_address = self._address = (
-                await asyncio.to_thread(self.board.read, "address")
+                await asyncio.to_thread(self.store.read, "address")
             ).decode()
 
-    def _adopt(self, rank: int, link: Link) -> None:
+    def _adopt(self, rank: int, link: RankLink) -> None:
         self._links[rank], self._silent_s[rank] = link, 0.0
         self._readers.append(asyncio.create_task(self._read(rank, link)))
 
@@ -161,7 +201,7 @@ class Crew:
             if link := self._links.get(rank):
                 link.send(frame)
 
-    async def _read(self, rank: int, link: Link) -> None:
+    async def _read(self, rank: int, link: RankLink) -> None:
         try:
             while True:
                 message = messages.decode(await link.receive())
@@ -177,13 +217,13 @@ class Crew:
         if isinstance(message, Heartbeat):
             if message.is_progressing:
                 self._progressed_s[rank] = time.monotonic()
-        elif isinstance(message, Post):
-            self.board.note(message.key, message.value)
+        elif isinstance(message, StoreSet):
+            self.store.note(message.key, message.value)
             self._write(self._links.keys() - {rank}, messages.encode(message))
         elif isinstance(message, Abort) and message.is_refusal:
             if not self._is_ending:
                 self._is_ending = True
-                self.board.refuse(message.reason)
+                self.store.refuse(message.reason)
                 self._write(self._links.keys() - {rank}, messages.encode(message))
                 self._exit_after(_REFUSAL_GRACE_S, f"This worker cannot start. {message.reason}")
         elif isinstance(message, Abort):
@@ -201,7 +241,7 @@ class Crew:
         while True:
             await asyncio.sleep(_BEAT_S)
             self._write(self._links, messages.encode(Heartbeat(self.is_progressing())))
-            if _JOINED not in self.board and self._process.has_lost_a_child():  # it may have no link yet
+            if _JOINED not in self.store and self._process.has_lost_a_child():  # it may have no link yet
                 self._loop.call_later(_PARENT_GRACE_S, self._lose, "A rank has gone before all had joined.")
             for rank in self._links:
                 self._silent_s[rank] += _BEAT_S

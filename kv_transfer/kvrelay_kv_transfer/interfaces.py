@@ -21,7 +21,7 @@ class Tier(IntEnum):
     DISK = auto()
 
 
-class Spot(NamedTuple):
+class PageLocation(NamedTuple):
     """Where a page is to be read from."""
 
     tier: Tier
@@ -33,7 +33,7 @@ def pick(items: Sequence[_T], positions: Sequence[int]) -> Sequence[_T]:
     return items if len(positions) == len(items) else [items[position] for position in positions]
 
 
-class Job(Protocol):
+class CopyJob(Protocol):
     """A copy under way. It may use the pages and slots that it was given until it has a result."""
 
     @property
@@ -55,28 +55,28 @@ class HostTier(Protocol):
     def slots(self, snapshots: bool) -> range:
         """The slots for snapshots, or for token pages, that can be used by now. The range only grows."""
 
-    def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> Job: ...
+    def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> CopyJob: ...
 
-    def restore(self, slots: Sequence[Slot], into: Sequence[PageId]) -> Job: ...
+    def restore(self, slots: Sequence[Slot], into: Sequence[PageId]) -> CopyJob: ...
 
 
 class DiskTier(Protocol):
     def holds(self, key: PageKey) -> bool: ...
 
-    def write(self, keys: Sequence[PageKey], spots: Sequence[Spot]) -> Job: ...
+    def write(self, keys: Sequence[PageKey], locations: Sequence[PageLocation]) -> CopyJob: ...
 
-    def read(self, keys: Sequence[PageKey], into: Sequence[PageId]) -> Job: ...
+    def read(self, keys: Sequence[PageKey], into: Sequence[PageId]) -> CopyJob: ...
 
     def forget(self, keys: Sequence[PageKey] | None) -> None:
         """Takes effect at once, and covers the writes that were asked for before it."""
 
 
 class Puller(Protocol):
-    def pull(self, peer: str, keys: Sequence[PageKey], into: Sequence[PageId]) -> Job: ...
+    def pull(self, peer: str, keys: Sequence[PageKey], into: Sequence[PageId]) -> CopyJob: ...
 
 
-class Server(Protocol):
+class PullServer(Protocol):
     def requests(self) -> list[PullRequested]:
         """The pulls that have arrived since the last call. Each must be answered once."""
 
-    def answer(self, pull: PullId, spots: Sequence[Spot | None]) -> Job: ...
+    def answer(self, pull: PullId, locations: Sequence[PageLocation | None]) -> CopyJob: ...

@@ -19,7 +19,7 @@ _POLL_S = 0.01
 
 
 @dataclass(frozen=True, slots=True)
-class Process:
+class RankProcess:
     """This one."""
 
     rank: int
@@ -46,12 +46,12 @@ class Process:
             os.kill(os.getppid(), signal.SIGKILL)
 
 
-def fork_ranks(config: WorkerConfig) -> Process:
+def fork_ranks(config: WorkerConfig) -> RankProcess:
     """Returns in every rank of this node. They share the imported torch, which has started nothing yet."""
     count = config.ranks_per_node
     first, parent = config.node_rank * count, os.getpid()
     gpus = _list_gpus(count) if wants_gpu(config.engine.device) else []
-    own = Process(first)
+    own = RankProcess(first)
     for index in range(1, count):
         pair = socket.socketpair() if first == 0 else None
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -66,7 +66,7 @@ def fork_ranks(config: WorkerConfig) -> Process:
             logging.disable(logging.INFO)  # the node's first rank speaks for it
             if gpus:  # its own first; the others stay visible, for NCCL and CUDA IPC
                 os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index:] + gpus[:index])
-            return Process(first + index, parent, sockets={0: pair[1]} if pair else {})
+            return RankProcess(first + index, parent, sockets={0: pair[1]} if pair else {})
         own.children.append(pid)
         if pair:
             pair[1].close()

@@ -8,13 +8,11 @@ from torch import Tensor
 from kvrelay_core.config import TransportName
 from kvrelay_core.errors import StartupError
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
-from kvrelay_kv_transfer.network.ipc import IpcTransport
-from kvrelay_kv_transfer.network.nccl import NcclTransport
-from kvrelay_kv_transfer.network.nccl_library import Nccl
-from kvrelay_kv_transfer.network.ring import Ring
-from kvrelay_kv_transfer.network.tcp import TcpTransport
-from kvrelay_kv_transfer.network.transport import Transport
 from kvrelay_kv_transfer.tiers.reader import PageReader
+from kvrelay_kv_transfer.transports.base import StagingRing, Transport
+from kvrelay_kv_transfer.transports.ipc import IpcTransport
+from kvrelay_kv_transfer.transports.nccl import Nccl, NcclTransport
+from kvrelay_kv_transfer.transports.tcp import TcpTransport
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +28,11 @@ def open_transports(
     largest = reader.sizes.largest
     if driver is not None and {"ipc", "nccl"} & set(allowed) and largest <= _OUTGOING_BYTES:
         try:
-            outgoing = Ring(driver.allocate(_OUTGOING_BYTES), max(_OUTGOING_BYTES // 2, largest))
+            outgoing = StagingRing(driver.allocate(_OUTGOING_BYTES), max(_OUTGOING_BYTES // 2, largest))
             available.append(IpcTransport(driver, outgoing, pools))
             if "nccl" in allowed and largest <= _INCOMING_BYTES:
                 nccl = Nccl()
-                incoming = Ring(driver.allocate(_INCOMING_BYTES), max(_INCOMING_BYTES // 2, largest))
+                incoming = StagingRing(driver.allocate(_INCOMING_BYTES), max(_INCOMING_BYTES // 2, largest))
                 available.append(NcclTransport(nccl, driver, outgoing, incoming))
         except (CudaError, OSError) as error:
             logger.warning("KV can move only by %s: %s.", " or ".join(t.name for t in available), error)

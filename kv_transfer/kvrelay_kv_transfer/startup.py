@@ -12,9 +12,9 @@ from kvrelay_core.config import TransferConfig
 from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector import TieredConnector
-from kvrelay_kv_transfer.network.directory import Directory, RankEntry
-from kvrelay_kv_transfer.network.server import listen
-from kvrelay_kv_transfer.rank import CLOSE_GRACE_S, Rank, Terms, fit_slots
+from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
+from kvrelay_kv_transfer.peers.handshake import RankEntry, RankTable
+from kvrelay_kv_transfer.peers.server import listen
 from kvrelay_kv_transfer.ranks.follower import follow
 from kvrelay_kv_transfer.ranks.hub import RankHub, Welcome
 from kvrelay_kv_transfer.ranks.replica import Replica
@@ -28,7 +28,7 @@ class KVConnector(TieredConnector):
 
     def __init__(
         self,
-        ranks: Rank | Replica,
+        ranks: ConnectorWorker | Replica,
         config: TransferConfig,
         port: int,
         compute_s_per_page: Callable[[], float | None],
@@ -96,14 +96,14 @@ def open_connectors(
     `pools` has a contiguous tensor for each of the layout's groups. A peer must have the same `pairing`
     settings and fingerprint. `wake` is called, from any thread, whenever a connector's `poll` has news.
     """
-    replicas: Sequence[Rank | Replica]
+    replicas: Sequence[ConnectorWorker | Replica]
     if hub is None:
         with contextlib.ExitStack() as on_failure:
             listener = on_failure.enter_context(listen(host, port))
             port = listener.getsockname()[1]
-            directory = Directory(uuid.uuid4().hex, 1, [RankEntry("", port, layout)])
-            terms = Terms(fingerprint, pairing, directory, fit_slots(config, layout, pools))
-            replicas = [Rank(config, pools, terms, 0, listener, credentials, wake)]
+            rank_table = RankTable(uuid.uuid4().hex, 1, [RankEntry("", port, layout)])
+            shared = SharedSettings(fingerprint, pairing, rank_table, fit_slots(config, layout, pools))
+            replicas = [ConnectorWorker(config, pools, shared, 0, listener, credentials, wake)]
             on_failure.pop_all()
     else:
         gathering = hub.gather(Welcome(fingerprint, pairing, host, port), credentials, wake)

@@ -11,18 +11,18 @@ import pytest
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
 from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
-from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.frames import (
+from kvrelay_kv_transfer.peers.handshake import authenticate_as_server
+from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.frames import (
     MAX_PULL_KEYS,
-    Chunk,
-    Credentials,
-    End,
+    AuthProof,
     Hello,
+    PageBatch,
     Pull,
+    PullEnd,
     RefusedError,
     Setup,
 )
-from kvrelay_kv_transfer.network.handshake import greet_puller
 from kvrelay_rpc.credentials import ClusterCredentials
 from testing.kv_nodes import (
     PATIENCE_S,
@@ -108,15 +108,15 @@ def test_each_peer_is_asked_in_turn_for_what_is_still_missing(node):
         ),
     ],
 )
-def test_h11_a_mismatched_pair_is_refused_and_the_setting_named(node, holder, caplog, difference, named):
+def test_a_mismatched_pair_is_refused_and_the_setting_named(node, holder, caplog, difference, named):
     assert node(**difference).load(KEYS, INTO, holder.address) == [None] * 4
     assert f"Cannot pull KV from {holder.address}: {named}" in caplog.text
     assert_pulls_all(node(), holder.address)
 
 
-@pytest.mark.parametrize("message", [Credentials(bytes(32), {}), Pull(KEYS)])
+@pytest.mark.parametrize("message", [AuthProof(bytes(32), {}), Pull(KEYS)])
 def test_nothing_is_served_without_proof_of_the_secret(node, holder, message):
-    with closing(Channel.dial(holder.address, PATIENCE_S)) as channel:
+    with closing(PeerChannel.dial(holder.address, PATIENCE_S)) as channel:
         channel.send(Hello(bytes(32)))
         channel.expect(Hello)
         channel.send(message)
@@ -144,7 +144,7 @@ def test_a_link_that_is_always_cut_delivers_nothing_and_the_pull_ends(node, hold
     wait_until(lambda: not holder.serving)
 
 
-def test_h1_stalled_pulls_end_by_the_pullers_own_deadline(node, link):
+def test_stalled_pulls_end_by_the_pullers_own_deadline(node, link):
     puller = node(timeout_s=1)
     with link.fault("stall", after_bytes=RECORD_BYTES // 2, times=math.inf):
         copies = [
@@ -153,7 +153,7 @@ def test_h1_stalled_pulls_end_by_the_pullers_own_deadline(node, link):
         assert [puller.wait(copy) for copy in copies] == [[None]] * 4
 
 
-def test_h2_the_bytes_of_a_cancelled_pull_land_nowhere(node, holder, link):
+def test_the_bytes_of_a_cancelled_pull_land_nowhere(node, holder, link):
     puller, others = node(timeout_s=10 * PATIENCE_S), make_keys(4, start=50)
     with link.fault("stall", after_bytes=RECORD_BYTES) as stall:
         copy = puller.call("load", KEYS, INTO, [link.address])
@@ -167,7 +167,7 @@ def test_h2_the_bytes_of_a_cancelled_pull_land_nowhere(node, holder, link):
     assert all(puller.has(others, INTO))
 
 
-def test_h3_a_peer_restarted_on_its_old_port_is_pulled_from_at_once(node, holder):
+def test_a_peer_restarted_on_its_old_port_is_pulled_from_at_once(node, holder):
     puller = node()
     assert_pulls_all(puller, holder.address)
     holder.close()
@@ -206,19 +206,19 @@ def test_a_server_that_breaks_the_protocol_writes_nothing(node, opened, position
     puller, listener, asked = node(), opened(socket.create_server(("127.0.0.1", 0))), []
 
     def serve_once():
-        with closing(Channel(listener.accept()[0], PATIENCE_S)) as channel:
-            greet_puller(channel, puller.connector._server._identity)
+        with closing(PeerChannel(listener.accept()[0], PATIENCE_S)) as channel:
+            authenticate_as_server(channel, puller.connector._server._identity)
             channel.expect(Setup)
-            channel.send(Setup(puller.connector._server._directory.encode()))
-        with closing(Channel(listener.accept()[0], PATIENCE_S)) as channel:
+            channel.send(Setup(puller.connector._server._rank_table.encode()))
+        with closing(PeerChannel(listener.accept()[0], PATIENCE_S)) as channel:
             listener.close()
-            greet_puller(channel, puller.connector._server._identity)
+            authenticate_as_server(channel, puller.connector._server._identity)
             channel.send(channel.expect(Setup))
             asked.append(channel.expect(Pull))
             try:
-                channel.send(Chunk(positions, [0] * len(positions)))
+                channel.send(PageBatch(positions, [0] * len(positions)))
                 channel.send_bytes(memoryview(b"\xff" * RECORD_BYTES * len(positions)))
-                channel.send(End())
+                channel.send(PullEnd())
             except OSError:
                 pass
 

@@ -8,13 +8,13 @@ import torch
 
 from kvrelay_core.kv_cache.connector import Source
 from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
-from kvrelay_kv_transfer import rank
+from kvrelay_kv_transfer import connector_worker
 from kvrelay_kv_transfer.memory.cuda_driver import IPC_HANDLE_BYTES, CudaError
 from kvrelay_kv_transfer.memory.mover import CpuMover
-from kvrelay_kv_transfer.network import supplier
-from kvrelay_kv_transfer.network.ipc import IpcTransport
-from kvrelay_kv_transfer.network.ring import Ring
-from kvrelay_kv_transfer.network.tcp import TcpTransport
+from kvrelay_kv_transfer.peers import receiver
+from kvrelay_kv_transfer.transports.base import StagingRing
+from kvrelay_kv_transfer.transports.ipc import IpcTransport
+from kvrelay_kv_transfer.transports.tcp import TcpTransport
 from testing.kv_nodes import PATIENCE_S, Node, make_keys, make_snapshot_key, metric, wait_until
 from tests.kv_transfer.teams import Team
 from tests.kv_transfer.test_resharding import check_a_drawn_pair
@@ -56,12 +56,12 @@ class Driver:
 @pytest.fixture(autouse=True)
 def driver(monkeypatch):
     def open_transports(allowed, reader, pools, _):
-        ring = Ring(torch.zeros(RING_BYTES, dtype=torch.uint8), RING_BYTES // 2)
+        ring = StagingRing(torch.zeros(RING_BYTES, dtype=torch.uint8), RING_BYTES // 2)
         fallbacks = [TcpTransport(reader.buffers, reader.buffer_bytes)] if allowed == IPC_THEN_TCP else []
         return [IpcTransport(driver, ring, pools), *fallbacks]
 
     driver = Driver()
-    monkeypatch.setattr(rank, "open_transports", open_transports)
+    monkeypatch.setattr(connector_worker, "open_transports", open_transports)
     return driver
 
 
@@ -80,7 +80,7 @@ def pair(opened):
 
 @contextlib.contextmanager
 def held_before_reading(monkeypatch, method="take"):
-    """The puller has been lent pages, or with `land` a slot of the ring, and reads them when this ends."""
+    """The puller has been lent pages, or with `scatter` a slot of the ring, and reads them when this ends."""
     reached, resume, read = threading.Event(), threading.Event(), getattr(CpuMover, method)
 
     def slow_read(*arguments):
@@ -132,18 +132,18 @@ def test_nothing_stays_mapped_when_the_sender_has_gone(pair, driver):
     puller.load(KEYS, INTO, holder.address)
     assert driver.mapped
     holder.close()
-    wait_until(lambda: not driver.mapped, supplier._MAX_IDLE_MAPPED_S / 2)
+    wait_until(lambda: not driver.mapped, receiver._MAX_IDLE_MAPPED_S / 2)
 
 
 def test_an_idle_mapping_is_dropped_and_made_again(pair, driver, monkeypatch):
-    monkeypatch.setattr(supplier, "_MAX_IDLE_MAPPED_S", 0.1)
+    monkeypatch.setattr(receiver, "_MAX_IDLE_MAPPED_S", 0.1)
     holder, puller = pair()
     for _ in range(2):
         assert puller.load(KEYS, INTO, holder.address) == [PEER] * 4
         wait_until(lambda: not driver.mapped)
 
 
-@pytest.mark.parametrize(("refuses", "method"), [(None, "take"), ("export", "land")], ids=["pool", "ring"])
+@pytest.mark.parametrize(("refuses", "method"), [(None, "take"), ("export", "scatter")], ids=["pool", "ring"])
 def test_pages_read_after_the_senders_deadline_are_a_miss_even_without_checksums(
     pair, driver, monkeypatch, refuses, method
 ):
@@ -176,9 +176,9 @@ def route_of_the_next_pull(holder, puller):
 
 
 def test_a_transport_that_damages_pages_is_given_up(opened, monkeypatch):
-    monkeypatch.setattr(supplier, "_MIN_SHUN_S", 600)
+    monkeypatch.setattr(receiver, "_MIN_BACKOFF_S", 600)
     take = CpuMover.take
-    monkeypatch.setattr(CpuMover, "take", lambda mover, pages, lent: take(mover, pages, [0] * len(lent)))
+    monkeypatch.setattr(CpuMover, "take", lambda mover, pages, remote: take(mover, pages, [0] * len(remote)))
     holder, puller = (opened(Node(transports=IPC_THEN_TCP)) for _ in range(2))
     holder.publish(KEYS, PAGES)
     assert puller.load(KEYS, INTO, holder.address) == [PEER] * 4
@@ -188,7 +188,7 @@ def test_a_transport_that_damages_pages_is_given_up(opened, monkeypatch):
 
 
 def test_a_damaged_file_on_the_senders_disk_is_not_held_against_the_transport(opened, tmp_path, monkeypatch):
-    monkeypatch.setattr(supplier, "_MIN_SHUN_S", 600)
+    monkeypatch.setattr(receiver, "_MIN_BACKOFF_S", 600)
     holder = opened(Node(transports=IPC_THEN_TCP, disk_cache=tmp_path))
     puller = opened(Node(transports=IPC_THEN_TCP))
     holder.publish(KEYS, PAGES)

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 _T = TypeVar("_T")
 
 
-class Lender(Generic[_T]):
+class ObjectPool(Generic[_T]):
     """Thread-safe. It makes another whenever all are out."""
 
     def __init__(self, make: Callable[[], _T], num_ready: int = 0) -> None:

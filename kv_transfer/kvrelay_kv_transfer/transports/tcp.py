@@ -8,31 +8,31 @@ from torch import Tensor
 
 from kvrelay_core.config import TransportName
 from kvrelay_core.kv_cache.layout import CacheLayout
-from kvrelay_kv_transfer.memory.lending import Lender
-from kvrelay_kv_transfer.network.channel import Channel
-from kvrelay_kv_transfer.network.frames import Chunk, ProtocolError
-from kvrelay_kv_transfer.network.transport import Fill
+from kvrelay_kv_transfer.memory.object_pool import ObjectPool
+from kvrelay_kv_transfer.transports.base import Fill
+from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.frames import KVProtocolError, PageBatch
 
 
 @dataclass(frozen=True, slots=True)
 class _TcpEnd:
-    channel: Channel
-    buffers: Lender[Tensor]
-    lends_pools = False
-    lent_pools = ()
+    channel: PeerChannel
+    buffers: ObjectPool[Tensor]
+    shares_pools = False
+    remote_pools = ()
 
     def send(self, fill: Fill) -> None:
         with self.buffers.borrow() as buffer:
             if filled := fill(buffer):
-                chunk, size_bytes = filled
-                self.channel.send(chunk)
+                announced, size_bytes = filled
+                self.channel.send(announced)
                 self.channel.send_bytes(buffer.numpy().data[:size_bytes])
 
     @contextmanager
-    def receive(self, chunk: Chunk, size_bytes: int) -> Iterator[Tensor]:
+    def receive(self, announced: PageBatch, size_bytes: int) -> Iterator[Tensor]:
         with self.buffers.borrow() as buffer:
             if size_bytes > len(buffer):
-                raise ProtocolError("a chunk is too large")
+                raise KVProtocolError("a chunk is too large")
             self.channel.receive_bytes(buffer.numpy().data[:size_bytes])
             yield buffer
 
@@ -42,12 +42,12 @@ class _TcpEnd:
 
 @dataclass(frozen=True, slots=True)
 class TcpTransport:
-    buffers: Lender[Tensor]
-    max_chunk_bytes: int
+    buffers: ObjectPool[Tensor]
+    max_batch_bytes: int
     name: TransportName = "tcp"
 
-    def open_sender(self, channel: Channel) -> _TcpEnd:
+    def open_sender(self, channel: PeerChannel) -> _TcpEnd:
         return _TcpEnd(channel, self.buffers)
 
-    def open_receiver(self, channel: Channel, theirs: CacheLayout) -> _TcpEnd:
+    def open_receiver(self, channel: PeerChannel, theirs: CacheLayout) -> _TcpEnd:
         return _TcpEnd(channel, self.buffers)

@@ -28,7 +28,7 @@ _OFFSET = struct.Struct("<Q")
 _ENTRY_BYTES = 12  # a page's position, and its checksum or its number
 
 
-class ProtocolError(Exception):
+class KVProtocolError(Exception):
     """What arrived is damaged, or is not what the protocol allows here."""
 
 
@@ -42,13 +42,13 @@ class Hello:
 
 
 @dataclass(frozen=True, slots=True)
-class Credentials:
+class AuthProof:
     proof: bytes
     settings: Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
-class Refusal:
+class PeerRefusal:
     reason: str
 
 
@@ -66,7 +66,7 @@ class Pull:
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
+class PageBatch:
     """Announces the records of some of a pull's keys, which then come by the transport, or were just lent."""
 
     positions: Sequence[int]
@@ -75,7 +75,7 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
-class Loan:
+class ReadGrant:
     """Some of a pull's keys may be read from these pages of the sender's pool, which the puller maps."""
 
     positions: Sequence[int]
@@ -83,23 +83,25 @@ class Loan:
 
 
 @dataclass(frozen=True, slots=True)
-class Taken:
+class ReadDone:
     """The puller has finished with the lent pages, or with the chunk in the sender's ring."""
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
+class ReadValid:
     """The sender kept the pages of its oldest open loan, or the chunk in its ring, until they were taken."""
 
 
 @dataclass(frozen=True, slots=True)
-class End:
+class PullEnd:
     """The sender has no more of the pull's keys."""
 
 
-Message: TypeAlias = Hello | Credentials | Refusal | Setup | Pull | Chunk | Taken | End | Loan | Held
+Message: TypeAlias = (
+    Hello | AuthProof | PeerRefusal | Setup | Pull | PageBatch | ReadDone | PullEnd | ReadGrant | ReadValid
+)
 
-_KINDS = (Hello, Credentials, Refusal, Setup, Pull, Chunk, Taken, End, Loan, Held)
+_KINDS = (Hello, AuthProof, PeerRefusal, Setup, Pull, PageBatch, ReadDone, PullEnd, ReadGrant, ReadValid)
 
 
 def encode(message: Message) -> bytes:
@@ -136,19 +138,19 @@ def _encode_body(message: Message) -> bytes:
     match message:
         case Hello(nonce):
             return nonce
-        case Credentials(proof, settings):
+        case AuthProof(proof, settings):
             return proof + json.dumps(dict(settings)).encode()
-        case Refusal(reason):
+        case PeerRefusal(reason):
             return reason.encode(errors="replace")
         case Setup(data):
             return data
         case Pull(keys, continues):
             return b"".join(keys) + bytes([continues])
-        case Chunk(positions, checksums, offset):
+        case PageBatch(positions, checksums, offset):
             return _OFFSET.pack(offset) + _encode_entries(positions, checksums)
-        case Loan(positions, pages):
+        case ReadGrant(positions, pages):
             return _encode_entries(positions, pages)
-        case Taken() | Held() | End():
+        case ReadDone() | ReadValid() | PullEnd():
             return b""
 
 
@@ -156,22 +158,22 @@ def _decode_body(kind: type[Message], body: bytes) -> Message:
     if kind is Hello:
         _require(len(body) == TOKEN_BYTES, "a nonce has the wrong size")
         return Hello(body)
-    if kind is Credentials:
-        return Credentials(body[:TOKEN_BYTES], _decode_settings(body[TOKEN_BYTES:]))
-    if kind is Refusal:
-        return Refusal(body[:_MAX_REASON_BYTES].decode(errors="replace"))
+    if kind is AuthProof:
+        return AuthProof(body[:TOKEN_BYTES], _decode_settings(body[TOKEN_BYTES:]))
+    if kind is PeerRefusal:
+        return PeerRefusal(body[:_MAX_REASON_BYTES].decode(errors="replace"))
     if kind is Setup:
         return Setup(body)
     if kind is Pull:
         _require(len(body) % KEY_BYTES == 1, "a key is cut short")
         return Pull(split_keys(body[:-1]), bool(body[-1]))
-    if kind is Chunk:
+    if kind is PageBatch:
         positions, checksums = _decode_entries(body[_OFFSET.size :])
-        return Chunk(positions, checksums, *_OFFSET.unpack_from(body))
-    if kind is Loan:
-        return Loan(*_decode_entries(body))
+        return PageBatch(positions, checksums, *_OFFSET.unpack_from(body))
+    if kind is ReadGrant:
+        return ReadGrant(*_decode_entries(body))
     _require(not body, "a frame has a body where none belongs")
-    return Taken() if kind is Taken else Held() if kind is Held else End()
+    return ReadDone() if kind is ReadDone else ReadValid() if kind is ReadValid else PullEnd()
 
 
 def _encode_entries(positions: Sequence[int], values: Sequence[int]) -> bytes:
@@ -196,4 +198,4 @@ def _decode_settings(text: bytes) -> dict[str, str]:
 
 def _require(condition: bool, problem: str) -> None:
     if not condition:
-        raise ProtocolError(problem)
+        raise KVProtocolError(problem)

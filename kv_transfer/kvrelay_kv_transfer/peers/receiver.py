@@ -1,0 +1,345 @@
+"""Pulls pages from one rank of a peer, over the best transport that works between the two."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kvrelay_core.kv_cache.keys import PageKey
+from kvrelay_core.kv_cache.layout import CacheLayout, PageId
+from kvrelay_kernels.pages import Lent
+from kvrelay_kv_transfer import metrics
+from kvrelay_kv_transfer.interfaces import pick
+from kvrelay_kv_transfer.jobs import CopyCancelledError, ThreadJob, start_thread
+from kvrelay_kv_transfer.memory.mover import PageMover, pools_by_kind
+from kvrelay_kv_transfer.peers.handshake import PeerIdentity, PullSetup, authenticate_as_client
+from kvrelay_kv_transfer.records import MAX_BATCH_PAGES, RecordBatch
+from kvrelay_kv_transfer.sharding import KVShard, ShardLayout
+from kvrelay_kv_transfer.transports.base import Transport, TransportError
+from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.frames import (
+    MAX_PULL_KEYS,
+    KVProtocolError,
+    PageBatch,
+    Pull,
+    PullEnd,
+    ReadDone,
+    ReadGrant,
+    ReadValid,
+    RefusedError,
+    Setup,
+)
+
+logger = logging.getLogger(__name__)
+
+# A long pull from a mapped pool sends its first keys apart, so that the GPUs work while the sender finds the
+# rest. They are few enough for the replies to fit in a socket's buffer while this end is still sending.
+_MIN_HEAD_KEYS, _MAX_HEAD_KEYS = 128, 384
+# A mapping keeps the pool of a peer that dies allocated, and no connection can be relied on to say so.
+_MAX_IDLE_MAPPED_S = 10.0
+_MIN_BACKOFF_S, _MAX_BACKOFF_S = 10.0, 3600.0
+_FAULTS = (OSError, KVProtocolError, TransportError)
+
+
+@dataclass(frozen=True, slots=True)
+class PullSettings:
+    identity: PeerIdentity
+    transports: Sequence[Transport]  # the best first
+    mover: PageMover
+    layout: CacheLayout
+    earlier: Sequence[CacheLayout]  # of the ranks before this one
+    timeout_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class ShardSource:
+    """What this rank takes from one rank of a peer."""
+
+    address: str
+    boot_id: str
+    layout: CacheLayout  # that rank's
+    shard: KVShard | None  # None: the two have the same records
+    there: ShardLayout
+    here: ShardLayout
+
+
+@dataclass(frozen=True, slots=True)
+class TransferRequest:
+    """The pages of a pull that one connection is to bring its shard of."""
+
+    job: ThreadJob
+    keys: Sequence[PageKey]
+    into: Sequence[PageId]
+    wanted: Sequence[int]  # positions
+    on_arrival: Callable[[Sequence[int]], None]
+
+
+class PullConnection:
+    """After any exception it must be closed."""
+
+    def __init__(self, source: ShardSource, transport: Transport, settings: PullSettings) -> None:
+        self.transport = transport
+        self._sizes = source.here.sizes
+        self._first_snapshot = settings.layout.num_pages
+        tls = settings.identity.credentials.tls
+        with contextlib.ExitStack() as resources:
+            self._channel = channel = PeerChannel.dial(source.address, settings.timeout_s, tls)
+            resources.callback(channel.close)
+            authenticate_as_client(channel, settings.identity)
+            setup = PullSetup(source.boot_id, transport.name, transport.max_batch_bytes, source.shard)
+            channel.send(Setup(setup.encode()))
+            if not channel.expect(Setup).data:
+                raise TransportError("the peer does not offer it")
+            self._receiver = transport.open_receiver(channel, source.layout)
+            resources.callback(self._receiver.close)
+            remote_pools = self._receiver.remote_pools
+            kinds = pools_by_kind(source.layout, remote_pools) if remote_pools else {}
+            self._remote = {kind: Lent(pools, source.there.runs.get(kind)) for kind, pools in kinds.items()}
+            self._mover = settings.mover.for_shard(source.here, self._remote)
+            self._resources = resources.pop_all()
+
+    @property
+    def is_broken(self) -> bool:
+        """Between pulls a peer says nothing, unless it has gone."""
+        return self._channel.wait_readable(0)
+
+    @property
+    def maps_pools(self) -> bool:
+        return bool(self._remote)
+
+    def pull(self, request: TransferRequest) -> int:
+        """Returns how many pages came damaged."""
+        # TCP is cheap to connect again. The others are not, so a cancelled pull is received and discarded.
+        with request.job.interruptible(self._channel.interrupt if self.transport.name == "tcp" else None):
+            return sum(
+                self._pull(request, request.wanted[start : start + MAX_PULL_KEYS])
+                for start in range(0, len(request.wanted), MAX_PULL_KEYS)
+            )
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _pull(self, request: TransferRequest, wanted: Sequence[int]) -> int:
+        started_s, num_damaged = time.monotonic(), 0
+        self._ask(pick(request.keys, wanted))
+        outstanding = dict(enumerate(wanted))
+        taken: deque[tuple[RecordBatch, Sequence[int] | None]] = (
+            deque()
+        )  # these count once they are known to be held
+        while not isinstance(message := self._channel.receive(), PullEnd):
+            if isinstance(message, ReadGrant):
+                batch, pages = self._claim(message.positions, request.into, outstanding)
+                taken.append((batch, self._take(request, message, batch, pages)))
+                continue
+            if isinstance(message, PageBatch):
+                batch, pages = self._claim(message.positions, request.into, outstanding)
+                intact = self._scatter(request, message, batch, pages)
+            elif isinstance(message, ReadValid) and taken:
+                batch, intact = taken.popleft()
+            else:
+                raise KVProtocolError(f"{type(message).__name__} came in the middle of a pull")
+            if intact is not None:
+                request.on_arrival(intact)
+                num_damaged += len(batch.positions) - len(intact)
+            elapsed_s = time.monotonic() - started_s
+            metrics.record_copy(self.transport.name, "in", batch.size_bytes, elapsed_s)
+            started_s += elapsed_s
+        request.job.advance()
+        return num_damaged
+
+    def _ask(self, keys: Sequence[PageKey]) -> None:
+        if self.maps_pools and (head := min(len(keys) // 4, _MAX_HEAD_KEYS)) >= _MIN_HEAD_KEYS:
+            self._channel.send(Pull(keys[:head], continues=True))
+            keys = keys[head:]
+        self._channel.send(Pull(keys))
+
+    def _scatter(
+        self, request: TransferRequest, announced: PageBatch, batch: RecordBatch, pages: list[PageId]
+    ) -> Sequence[int] | None:
+        """Returns the positions that are intact, or None if the job was cancelled."""
+        with self._receiver.receive(announced, batch.size_bytes) as buffer:
+            request.job.advance()
+            with contextlib.suppress(CopyCancelledError), request.job.using_pages():
+                checksums = self._mover.scatter(pages, batch.records(buffer), range(len(pages)))
+                return batch.intact(np.array(announced.checksums, np.uint64), checksums)
+        return None
+
+    def _take(
+        self, request: TransferRequest, grant: ReadGrant, batch: RecordBatch, pages: list[PageId]
+    ) -> Sequence[int] | None:
+        """As `_scatter`, straight from the sender's pool. The sender takes its checksums at the same time."""
+        remote = self._remote.get(batch.snapshots)
+        if remote is None or max(grant.pages) >= len(remote.pools[0]):
+            raise KVProtocolError("a lent page is not in the pool")
+        checksums = None
+        with contextlib.suppress(CopyCancelledError), request.job.using_pages():
+            checksums = self._mover.take(pages, grant.pages)
+            request.job.advance()
+        self._channel.send(ReadDone())
+        announced = self._channel.expect(PageBatch)
+        if announced.positions != grant.positions:
+            raise KVProtocolError("checksums came for other pages than were lent")
+        return (
+            None if checksums is None else batch.intact(np.array(announced.checksums, np.uint64), checksums)
+        )
+
+    def _claim(
+        self, claimed: Sequence[int], into: Sequence[PageId], outstanding: dict[int, int]
+    ) -> tuple[RecordBatch, list[PageId]]:
+        """A page may come only once, so that none that was found intact is written again."""
+        try:
+            positions = list(map(outstanding.pop, claimed))
+        except KeyError:
+            raise KVProtocolError("a page came twice, or unasked") from None
+        pages = [into[position] for position in positions]
+        snapshots = max(pages) >= self._first_snapshot
+        if (snapshots and min(pages) < self._first_snapshot) or len(pages) > MAX_BATCH_PAGES:
+            raise KVProtocolError("a chunk has too many pages, or pages of two kinds")
+        return RecordBatch(positions, snapshots, self._sizes.of(snapshots)), pages
+
+
+class _Backoff(NamedTuple):
+    until_s: float
+    duration_s: float
+
+
+class KVReceiver:
+    """Used by one thread at a time. NCCL is slow to connect, so another does that while TCP carries pulls."""
+
+    def __init__(
+        self, source: ShardSource, settings: PullSettings, report: Callable[[str, str, str], None]
+    ) -> None:
+        self.source = source
+        self._settings = settings
+        self._report = report  # a route, a reason and what went wrong
+        self._connection: PullConnection | None = None
+        self._backoffs: dict[str, _Backoff] = {}
+        self._blamed: tuple[ThreadJob, str] | None = None  # the pull in which a transport brought damage
+        self._upgrader: threading.Thread | None = None
+        self._upgrade: PullConnection | None = None
+        self._used_s = time.monotonic()
+        self._connecting_s = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None or self._upgrader is not None
+
+    def take_connecting_s(self) -> float:
+        """The time that pulls have spent connecting since the last call."""
+        connecting_s, self._connecting_s = self._connecting_s, 0.0
+        return connecting_s
+
+    def drop_stale(self) -> bool:
+        """Let go of a peer that has gone, or of its pool if that is not in use. Returns whether it did."""
+        if self._upgrader is not None and not self._upgrader.is_alive():
+            self._upgrader = None
+            if self._upgrade is not None:
+                self._disconnect()
+                self._connection, self._upgrade = self._upgrade, None
+        if (connection := self._connection) is None:
+            return False
+        is_idle = time.monotonic() - self._used_s > _MAX_IDLE_MAPPED_S
+        if is_over := connection.is_broken or (is_idle and connection.maps_pools):
+            self._disconnect()
+        return is_over
+
+    def close(self) -> None:
+        if self._upgrader is not None:
+            self._upgrader.join()
+        self.drop_stale()
+        self._disconnect()
+
+    def pull(self, request: TransferRequest) -> bool:
+        """Returns False if something went wrong."""
+        connection, started_s = None, time.monotonic()
+        try:
+            connection = self._connect()
+            self._connecting_s += time.monotonic() - started_s
+            if num_damaged := connection.pull(request):
+                self._report(connection.transport.name, "checksum", f"{num_damaged} pages came damaged.")
+                self._blame(connection.transport, request.job)
+            return not num_damaged
+        except RefusedError as error:
+            self._disconnect()
+            self._report("peer", "refused", str(error))
+            return False
+        except _FAULTS as error:
+            self._disconnect()
+            if not request.job.cancelled:
+                self._report(connection.transport.name if connection else "peer", "link", f"{error}.")
+            if isinstance(error, TimeoutError):
+                request.job.cancel()  # else pulling the other shards again would pass for progress
+            if connection is None:
+                self._backoffs.clear()  # the peer is at fault, and not those transports
+            elif isinstance(error, TransportError):
+                self._back_off(connection.transport, error)
+            return False
+        except BaseException:
+            self._disconnect()
+            raise
+        finally:
+            self._used_s = time.monotonic()
+
+    def _connect(self) -> PullConnection:
+        """The connection in use, or a better one if a transport is due for another try."""
+        *preferred, last_resort = self._settings.transports
+        for transport in preferred:
+            if self._connection is not None and self._connection.transport is transport:
+                return self._connection
+            if (backoff := self._backoffs.get(transport.name)) and time.monotonic() < backoff.until_s:
+                continue
+            if transport.name == "nccl":
+                self._begin_upgrade(transport)
+                continue
+            try:
+                connection = self._dial(transport)
+            except TransportError as error:
+                self._back_off(transport, error)
+            else:
+                self._disconnect()
+                self._connection = connection
+                return connection
+        self._connection = self._connection or self._dial(last_resort)
+        return self._connection
+
+    def _begin_upgrade(self, transport: Transport) -> None:
+        def upgrade() -> None:
+            try:
+                self._upgrade = self._dial(transport)
+            except Exception as error:
+                self._back_off(transport, error)
+
+        self._upgrader = self._upgrader or start_thread("kv-connect", upgrade)
+
+    def _dial(self, transport: Transport) -> PullConnection:
+        connection = PullConnection(self.source, transport, self._settings)
+        logger.debug("Connected to %s for KV over %s.", self.source.address, transport.name)
+        return connection
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close()
+
+    def _blame(self, transport: Transport, job: ThreadJob) -> None:
+        """Damage that comes again by the next transport lies in the sender's tier, and clears the first."""
+        if self._blamed is not None and self._blamed[0] is job:
+            self._backoffs.pop(self._blamed[1], None)
+        elif transport is not self._settings.transports[-1]:
+            self._blamed = job, transport.name
+            self._disconnect()
+            self._back_off(transport, TransportError("it damages pages"))
+
+    def _back_off(self, transport: Transport, error: Exception) -> None:
+        last = self._backoffs.get(transport.name)
+        duration_s = min(2 * last.duration_s, _MAX_BACKOFF_S) if last else _MIN_BACKOFF_S
+        level = logging.DEBUG if last else logging.INFO
+        logger.log(level, "Not using %s for KV from %s: %s.", transport.name, self.source.address, error)
+        self._backoffs[transport.name] = _Backoff(time.monotonic() + duration_s, duration_s)
+        metrics.FALLBACKS.labels(transport.name).inc()

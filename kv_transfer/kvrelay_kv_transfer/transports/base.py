@@ -1,0 +1,79 @@
+"""The interface of a transport, and the staging memory that the GPU transports share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from queue import Empty, SimpleQueue
+from typing import Protocol, TypeAlias
+
+from torch import Tensor
+
+from kvrelay_core.config import TransportName
+from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.frames import PageBatch
+
+# Fills the start of a flat buffer, and returns the announcement and the size. None: nothing was found.
+Fill: TypeAlias = Callable[[Tensor], tuple[PageBatch, int] | None]
+_ALIGNMENT_BYTES = 512
+
+
+class TransportError(Exception):
+    """The transport does not work between these two workers, though another may."""
+
+
+class TransportSender(Protocol):
+    @property
+    def shares_pools(self) -> bool:
+        """Whether the puller reads the pools itself, so that only the lower tiers need `send`."""
+
+    def send(self, fill: Fill) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TransportReceiver(Protocol):
+    @property
+    def remote_pools(self) -> Sequence[Tensor]:
+        """The sender's, until `close`; or none."""
+
+    def receive(self, announced: PageBatch, size_bytes: int) -> AbstractContextManager[Tensor]:
+        """A flat buffer that starts with the chunk. It is outside the pool, so late bytes harm nothing."""
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    """Its ends are opened at the same time, and may talk over the channel. Every wait has a deadline."""
+
+    @property
+    def name(self) -> TransportName: ...
+
+    @property
+    def max_batch_bytes(self) -> int:
+        """A chunk must be within this at both ends."""
+
+    def open_sender(self, channel: PeerChannel) -> TransportSender: ...
+
+    def open_receiver(self, channel: PeerChannel, theirs: CacheLayout) -> TransportReceiver: ...
+
+
+class StagingRing:
+    """Slots that all of a worker's connections share."""
+
+    def __init__(self, memory: Tensor, min_slot_bytes: int) -> None:
+        self.memory = memory
+        self.slot_bytes = -(-min_slot_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        self._free: SimpleQueue[Tensor] = SimpleQueue()
+        for end in range(self.slot_bytes, len(memory) + 1, self.slot_bytes):
+            self._free.put(memory[end - self.slot_bytes : end])
+
+    @contextmanager
+    def borrow(self, timeout_s: float) -> Iterator[Tensor]:
+        try:
+            slot = self._free.get(timeout=timeout_s)
+        except Empty:
+            raise TimeoutError("other peers hold all the staging memory") from None
+        try:
+            yield slot
+        finally:
+            self._free.put(slot)
