@@ -21,7 +21,7 @@ from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, TableUpdate
 from kvrelay_engine.layers.self_attention import read_heads
-from kvrelay_engine.models import Architecture, read_architecture
+from kvrelay_engine.models import ModelConfig, read_model_config
 from kvrelay_engine.runner.inputs import MAX_STEPS_IN_FLIGHT
 from kvrelay_engine.startup import Engine, start_engine
 
@@ -96,7 +96,7 @@ def card_limits() -> tuple[float, float]:
     return matrix.nbytes / read_s, 2 * 8192**3 / multiply_s
 
 
-def floor_s(case: Case, shape: Architecture, bytes_per_s: float, operations_per_s: float) -> float:
+def floor_s(case: Case, shape: ModelConfig, bytes_per_s: float, operations_per_s: float) -> float:
     heads = read_heads(shape.config)
     query_size, kv_size = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
     per_layer = shape.hidden_size * (
@@ -113,7 +113,7 @@ def floor_s(case: Case, shape: Architecture, bytes_per_s: float, operations_per_
     return shape.num_layers * layer_s + product_s(shape.vocab_size * shape.hidden_size, case.num_decoding)
 
 
-def report(engine: Engine, shape: Architecture, limits: tuple[float, float]) -> None:
+def report(engine: Engine, shape: ModelConfig, limits: tuple[float, float]) -> None:
     print(
         f"{engine.hardware.name}: reads {limits[0] / 1e9:.0f} GB/s, multiplies {limits[1] / 1e12:.0f} TFLOP/s"
     )
@@ -139,7 +139,7 @@ def main() -> None:
     engine = start_engine(source, EngineConfig(device="cuda", deterministic=args.deterministic))
     for pool in engine.pools:
         pool.normal_()  # the card draws less power on zeros, and so runs faster
-    report(engine, read_architecture(source), limits)
+    report(engine, read_model_config(source), limits)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 
 from kvrelay_core.config import ModelSource
 from kvrelay_engine.distributed.mesh import Mesh
-from kvrelay_engine.models import load_model, read_architecture
+from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 from kvrelay_kernels.mode import KernelMode
 
@@ -24,14 +24,14 @@ def load(
     **overrides,
 ):
     source = ModelSource(str(folder), folder, digest="", hf_overrides=overrides)
-    architecture = read_architecture(source)
+    model_config = read_model_config(source)
     return load_model(
         source,
-        architecture,
+        model_config,
         dtype=dtype,
         device=torch.device(device),
         mode=mode,
-        max_model_len=architecture.max_model_len,
+        max_model_len=model_config.max_model_len,
         kv_dtype=kv_dtype,
         mesh=mesh,
     )

@@ -9,22 +9,22 @@ from torch import Tensor
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.scheduler.output import SchedulerOutput
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
-from kvrelay_engine.models import CacheSpec
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
+from kvrelay_engine.models import KVCacheGroupSpec
 from kvrelay_engine.runner.copier import Copier
 
 
 class CacheMemory:
     def __init__(
         self,
-        specs: Sequence[CacheSpec],
+        specs: Sequence[KVCacheGroupSpec],
         num_pages: int,
         num_snapshots: int,
-        limits: Limits,
-        hardware: Hardware,
+        limits: EngineLimits,
+        hardware: EngineHardware,
     ) -> None:
-        def zeros(spec: CacheSpec, count: int) -> Tensor:
+        def zeros(spec: KVCacheGroupSpec, count: int) -> Tensor:
             return _zeros((count, *spec.page_shape(limits.page_size)), spec.entry.dtype, hardware)
 
         self.pools: list[Tensor] = []  # for each group, what the connector moves: its pages or snapshots
@@ -66,7 +66,7 @@ class CacheMemory:
                 copier.copy(snapshots[snapshot - self._first_snapshot], live[row])
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, hardware: Hardware) -> Tensor:
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, hardware: EngineHardware) -> Tensor:
     if hardware.is_gpu:
         return torch.zeros(shape, dtype=dtype, device=hardware.device)
     # The kernel zeroes this memory as it is first touched, so an unused pool costs nothing.

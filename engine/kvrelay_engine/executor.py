@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
-from kvrelay_engine.runner.model_runner import LaunchedStep, Runner
+from kvrelay_engine.runner.model_runner import LaunchedStep, ModelRunner
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_engine.timeline import Timeline
 
@@ -34,7 +34,7 @@ class Executor(Protocol):
 class CpuExecutor:
     """Computing blocks, so it has a thread of its own."""
 
-    def __init__(self, runner: Runner, num_threads: int) -> None:
+    def __init__(self, runner: ModelRunner, num_threads: int) -> None:
         self._runner = runner
         self._thread = ThreadPoolExecutor(1, "compute", torch.set_num_threads, (num_threads,))
         self._clock = time.pthread_getcpuclockid(self._thread.submit(threading.get_ident).result())
@@ -63,7 +63,7 @@ class CpuExecutor:
 class GpuExecutor:
     """Launches never block, so they are made on the caller's thread. Another waits for the results."""
 
-    def __init__(self, runner: Runner, timeline: Timeline) -> None:
+    def __init__(self, runner: ModelRunner, timeline: Timeline) -> None:
         self._runner = runner
         self._timeline = timeline
         self._waiter = ThreadPoolExecutor(1, "wait", torch.cuda.set_device, (torch.cuda.current_device(),))

@@ -17,7 +17,7 @@ _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
 @dataclass(frozen=True, slots=True)
-class Hardware:
+class EngineHardware:
     device: torch.device
     dtype: torch.dtype
     mode: KernelMode
@@ -35,7 +35,7 @@ class Hardware:
         return str(self.dtype).removeprefix("torch.")
 
 
-def choose_hardware(config: EngineConfig, checkpoint_dtype: torch.dtype) -> Hardware:
+def choose_hardware(config: EngineConfig, checkpoint_dtype: torch.dtype) -> EngineHardware:
     if wants_gpu(config.device):
         if problem := _gpu_problem():
             raise StartupError(f"The GPU cannot be used: {problem} To serve without it, pass --device cpu.")
@@ -45,7 +45,7 @@ def choose_hardware(config: EngineConfig, checkpoint_dtype: torch.dtype) -> Hard
     else:
         device, dtype = torch.device("cpu"), torch.float32
         mode = KernelMode.REFERENCE_DETERMINISTIC if config.deterministic else KernelMode.REFERENCE
-    return Hardware(device, dtype if config.dtype == "auto" else getattr(torch, config.dtype), mode)
+    return EngineHardware(device, dtype if config.dtype == "auto" else getattr(torch, config.dtype), mode)
 
 
 def wants_gpu(name: DeviceName) -> bool:

@@ -7,14 +7,14 @@ import torch
 from kvrelay_core.config import EngineConfig, Speculation
 from kvrelay_core.drafting import MAX_VERIFIED_TOKENS
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.hardware import Hardware
+from kvrelay_engine.hardware import EngineHardware
 
 _MAX_CHUNKS = 64
 _LARGE_GPU_BYTES = 70 << 30
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class EngineLimits:
     max_model_len: int
     max_num_seqs: int
     max_step_tokens: int
@@ -45,7 +45,7 @@ class Limits:
         return [1, 1 + self.speculation.num_drafts]
 
 
-def choose_limits(config: EngineConfig, hardware: Hardware, model_context: int) -> Limits:
+def choose_limits(config: EngineConfig, hardware: EngineHardware, model_context: int) -> EngineLimits:
     if config.max_model_len is not None and config.max_model_len > model_context:
         raise StartupError(
             f"--max-model-len is {config.max_model_len}, but the model's context is {model_context} tokens. "
@@ -65,7 +65,7 @@ def choose_limits(config: EngineConfig, hardware: Hardware, model_context: int) 
             f"--max-num-seqs ({max_num_seqs}) exceeds --max-num-batched-tokens ({max_step_tokens}), but "
             "every running sequence needs a token in each step. Lower the first, or raise the second."
         )
-    return Limits(
+    return EngineLimits(
         max_model_len=config.max_model_len or model_context,
         max_num_seqs=max_num_seqs,
         max_step_tokens=max_step_tokens,

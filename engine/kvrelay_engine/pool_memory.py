@@ -12,9 +12,9 @@ from kvrelay_core.config import EngineConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
-from kvrelay_engine.models import CacheSpec
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
+from kvrelay_engine.models import KVCacheGroupSpec
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,12 @@ _SNAPSHOT_SHARE_OF_POOL = 1 / 3
 
 
 def fit_rows(
-    specs: Sequence[CacheSpec],
+    specs: Sequence[KVCacheGroupSpec],
     config: EngineConfig,
-    limits: Limits,
-    hardware: Hardware,
+    limits: EngineLimits,
+    hardware: EngineHardware,
     host_bytes: int | None = None,
-) -> Limits:
+) -> EngineLimits:
     """Once the weights are loaded: lowers the default of --max-num-seqs to the live state that fits."""
     row_bytes = sum(describe(spec, limits.page_size).page_bytes for spec in specs if spec.entry.recurrent)
     if not row_bytes:
@@ -65,10 +65,10 @@ def fit_rows(
 
 
 def plan_layout(
-    specs: Sequence[CacheSpec],
+    specs: Sequence[KVCacheGroupSpec],
     config: EngineConfig,
-    limits: Limits,
-    hardware: Hardware,
+    limits: EngineLimits,
+    hardware: EngineHardware,
     host_bytes: int | None = None,
 ) -> CacheLayout:
     """On a GPU, the largest step has run already with the live state, and torch has recorded its peak memory.
@@ -101,7 +101,7 @@ def plan_layout(
     return CacheLayout(groups, limits.page_size, num_pages + 1, num_snapshots)  # and the dummy page
 
 
-def describe(spec: CacheSpec, page_size: int) -> CacheGroup:
+def describe(spec: KVCacheGroupSpec, page_size: int) -> CacheGroup:
     entry = spec.entry
     return CacheGroup(
         name=entry.name,
@@ -120,14 +120,16 @@ def _host_bytes(limit: int | None) -> int:
     return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _cpu_pool_bytes(limits: Limits, page_bytes: int, snapshot_bytes: int, host_bytes: int | None) -> int:
+def _cpu_pool_bytes(
+    limits: EngineLimits, page_bytes: int, snapshot_bytes: int, host_bytes: int | None
+) -> int:
     one_context = pages_for(limits.max_model_len, limits.page_size) * page_bytes
     if snapshot_bytes:
         one_context = math.ceil(one_context / (1 - _SNAPSHOT_SHARE_OF_POOL))
     return min(max(_CPU_POOL_BYTES, one_context), _host_bytes(host_bytes) // 4)
 
 
-def _gpu_pool_bytes(config: EngineConfig, limits: Limits) -> int:
+def _gpu_pool_bytes(config: EngineConfig, limits: EngineLimits) -> int:
     # Torch's own figures, since other workers may be allocating on this card at the same time.
     peak = torch.cuda.max_memory_reserved()
     torch.cuda.empty_cache()

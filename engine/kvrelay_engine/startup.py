@@ -18,11 +18,11 @@ from kvrelay_engine.distributed.backends import open_mesh
 from kvrelay_engine.distributed.fit import check_layout
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
-from kvrelay_engine.hardware import Hardware, choose_hardware
-from kvrelay_engine.limits import Limits, choose_limits
-from kvrelay_engine.models import Architecture, load_model, read_architecture
+from kvrelay_engine.hardware import EngineHardware, choose_hardware
+from kvrelay_engine.limits import EngineLimits, choose_limits
+from kvrelay_engine.models import ModelConfig, load_model, read_model_config
 from kvrelay_engine.pool_memory import fit_rows, plan_layout
-from kvrelay_engine.runner.model_runner import Runner
+from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.timeline import Timeline
 
@@ -34,8 +34,8 @@ _SLOWEST_STEP_FACTOR = 4  # how much slower than expected a step may run before 
 @dataclass(frozen=True, slots=True)
 class Engine:
     executor: Executor
-    hardware: Hardware
-    limits: Limits
+    hardware: EngineHardware
+    limits: EngineLimits
     layout: CacheLayout
     page_bytes: int  # over all the ranks of a replica
     pools: Sequence[Tensor]
@@ -54,10 +54,10 @@ def start_engine(
 ) -> Engine:
     """One rank's. `host_bytes` is the memory that it may use, which in a container is not the machine's."""
     rank_info = rank_info or RankInfo()
-    architecture = read_architecture(source)
-    hardware = choose_hardware(config, architecture.dtype)
-    check_layout(config, architecture, on_gpu=hardware.is_gpu)
-    limits = choose_limits(config, hardware, architecture.max_model_len)
+    model_config = read_model_config(source)
+    hardware = choose_hardware(config, model_config.dtype)
+    check_layout(config, model_config, on_gpu=hardware.is_gpu)
+    limits = choose_limits(config, hardware, model_config.max_model_len)
     agreement.require_same_hardware(rank_info, hardware, limits)
     mesh = open_mesh(config, rank_info, hardware)
     if config.cpu_threads is not None:
@@ -65,7 +65,7 @@ def start_engine(
     with _stage(f"Loading {source.name} as {hardware.dtype_name} on {hardware.name}"):
         model = load_model(
             source,
-            architecture,
+            model_config,
             dtype=hardware.dtype,
             device=hardware.device,
             mode=hardware.mode,
@@ -80,7 +80,7 @@ def start_engine(
     )
     has_graphs = hardware.is_gpu and not config.enforce_eager
     padding = Padding(limits, pads_chunks=not model.needs_chunk_spans) if has_graphs else None
-    runner = Runner(model, architecture, limits, hardware, padding, mesh)
+    runner = ModelRunner(model, model_config, limits, hardware, padding, mesh)
     s_per_token = _warm_up(runner, limits, hardware, rank_info) if hardware.is_gpu else None
 
     layout = plan_layout(model.cache_specs, config, limits, hardware, host_bytes)
@@ -102,7 +102,7 @@ def start_engine(
         executor = CpuExecutor(runner, torch.get_num_threads())
     else:
         # A stage's step also waits for the stages before it.
-        slowest_ratio = _slowest_ratio(architecture, limits) * mesh.pipeline.size
+        slowest_ratio = _slowest_ratio(model_config, limits) * mesh.pipeline.size
         executor = GpuExecutor(runner, Timeline(s_per_token, slowest_ratio))
     return Engine(
         executor=executor,
@@ -112,13 +112,15 @@ def start_engine(
         page_bytes=agreement.total_page_bytes(rank_info, layout) // config.data_parallel_size,
         pools=runner.memory.pools,
         padding=padding,
-        vocab_size=architecture.vocab_size,
+        vocab_size=model_config.vocab_size,
         weights_digest=model.weights_digest,
         compute_s_per_token=s_per_token,
     )
 
 
-def _warm_up(runner: Runner, limits: Limits, hardware: Hardware, rank_info: RankInfo) -> float:
+def _warm_up(
+    runner: ModelRunner, limits: EngineLimits, hardware: EngineHardware, rank_info: RankInfo
+) -> float:
     """Returns the seconds that a token takes in a full step."""
     from kvrelay_engine.runner.warm_up import compile_kernels, run_largest_step  # these need Triton
 
@@ -137,9 +139,9 @@ def _warm_up(runner: Runner, limits: Limits, hardware: Hardware, rank_info: Rank
         ) from error
 
 
-def _slowest_ratio(architecture: Architecture, limits: Limits) -> float:
+def _slowest_ratio(model_config: ModelConfig, limits: EngineLimits) -> float:
     # Attending to 6 * hidden_size tokens takes about as much arithmetic as a token's matrix products.
-    return _SLOWEST_STEP_FACTOR * (1 + limits.max_model_len / (6 * architecture.hidden_size))
+    return _SLOWEST_STEP_FACTOR * (1 + limits.max_model_len / (6 * model_config.hidden_size))
 
 
 @contextmanager

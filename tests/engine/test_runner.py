@@ -6,11 +6,11 @@ from kvrelay_core.request import SamplingParams
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.executor import CpuExecutor
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
-from kvrelay_engine.models import load_model, read_architecture
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
+from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_engine.pool_memory import plan_layout
-from kvrelay_engine.runner.model_runner import Runner
+from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_kernels.mode import KernelMode
 from testing.bare_engine import BareEngine
@@ -21,13 +21,13 @@ PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # of the tiny llama
 
 def cpu_engine(folder, *, padded=False, mode=KernelMode.REFERENCE, num_pages=256, max_step_tokens=80):
     source = ModelSource("tiny", folder, "")
-    architecture = read_architecture(source)
-    hardware = Hardware(torch.device("cpu"), torch.float32, mode)
-    limits = Limits(1024, max_num_seqs=11, max_step_tokens=max_step_tokens, max_chunks=3, page_size=16)
+    model_config = read_model_config(source)
+    hardware = EngineHardware(torch.device("cpu"), torch.float32, mode)
+    limits = EngineLimits(1024, max_num_seqs=11, max_step_tokens=max_step_tokens, max_chunks=3, page_size=16)
     model = load_model(
-        source, architecture, dtype=torch.float32, device=hardware.device, mode=mode, max_model_len=1024
+        source, model_config, dtype=torch.float32, device=hardware.device, mode=mode, max_model_len=1024
     )
-    runner = Runner(model, architecture, limits, hardware, Padding(limits) if padded else None, Mesh())
+    runner = ModelRunner(model, model_config, limits, hardware, Padding(limits) if padded else None, Mesh())
     config = EngineConfig(kv_cache_bytes=num_pages * PAGE_BYTES)
     layout = plan_layout(model.cache_specs, config, limits, hardware)
     runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, hardware)

@@ -5,7 +5,7 @@ from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.scheduler.output import StepShape
 from kvrelay_engine import hardware
-from kvrelay_engine.limits import Limits
+from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.startup import start_engine
 
@@ -57,7 +57,7 @@ def test_a_gpu_that_torch_cannot_use_stops_start_up(checkpoint, monkeypatch, tmp
 
 
 def test_every_small_step_is_padded_to_a_captured_shape():
-    padding = Padding(Limits(4096, max_num_seqs=300, max_step_tokens=3000, max_chunks=64, page_size=64))
+    padding = Padding(EngineLimits(4096, max_num_seqs=300, max_step_tokens=3000, max_chunks=64, page_size=64))
     for has_chunks, largest in ((False, 300), (True, 2048)):
         for num_tokens in range(1, largest + 1):
             padded = padding.pad(StepShape(num_tokens, has_chunks))

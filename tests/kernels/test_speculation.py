@@ -10,11 +10,11 @@ import torch
 from kvrelay_core.config import Speculation
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, StepShape, TableUpdate
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.sampling import Sampler
-from kvrelay_engine.speculation import Computed, NgramDrafter, Speculator
+from kvrelay_engine.speculation import ComputedStep, NgramDrafter, Speculator
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.sampling.tables import NO_DRAFT, NO_TOKEN
 from testing.sampling import admission, masks_of, random_logits, sampler_for, step
@@ -23,12 +23,14 @@ from testing.triton_targets import compile_for_cards
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of infinities
 
 WIDTH, VOCAB_SIZE = 5, 600
-LIMITS = Limits(9000, 9, max_step_tokens=200, max_chunks=3, page_size=16, speculation=Speculation("ngram", 4))
+LIMITS = EngineLimits(
+    9000, 9, max_step_tokens=200, max_chunks=3, page_size=16, speculation=Speculation("ngram", 4)
+)
 MODES = [KernelMode.REFERENCE, KernelMode.FAST]
 
 
 def admitted(histories, device, mode):
-    hardware = Hardware(device, torch.float32, mode)
+    hardware = EngineHardware(device, torch.float32, mode)
     inputs = StepInputs(LIMITS, hardware)
     drafts = torch.zeros(LIMITS.max_num_seqs + 1, WIDTH - 1, dtype=torch.int32, device=device)
     speculator = Speculator(NgramDrafter(drafts, inputs, LIMITS, hardware), inputs, LIMITS, hardware)
@@ -83,7 +85,7 @@ def test_rows_keep_their_runs_and_draft_from_them(device, mode):
         emitted = [token for run in runs for token in (run + [NO_TOKEN] * WIDTH)[:WIDTH]] + [77] * bool(
             chunks
         )
-        computed = Computed(shape, WIDTH, num_decodes)
+        computed = ComputedStep(shape, WIDTH, num_decodes)
         counts = speculator.keep_runs(
             computed, inputs.seq_lens.new_tensor(emitted), num_decodes + bool(chunks)
         )
@@ -137,7 +139,7 @@ def test_verifying_gives_what_drawing_one_token_at_a_time_gives(device, mode):
 def launch_steps():
     inputs, speculator = admitted({0: [1, 2]}, torch.device("cpu"), KernelMode.FAST)
     for count in (1, 2, 16):
-        step = Computed(StepShape(count * WIDTH, has_chunks=count > 1), WIDTH, count)
+        step = ComputedStep(StepShape(count * WIDTH, has_chunks=count > 1), WIDTH, count)
         speculator.place_drafts(inputs.batch(step.shape, WIDTH))
         speculator.keep_runs(step, inputs.last_indices[count % 3 :], count)
         speculator.drafter.draft(step)

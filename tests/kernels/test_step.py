@@ -5,14 +5,14 @@ import torch
 
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, StepShape, TableUpdate
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_kernels.mode import KernelMode
 from testing.triton_targets import compile_for_cards
 
 PAGE_SIZE = 16
-LIMITS = Limits(9000, max_num_seqs=7, max_step_tokens=1400, max_chunks=3, page_size=PAGE_SIZE)
+LIMITS = EngineLimits(9000, max_num_seqs=7, max_step_tokens=1400, max_chunks=3, page_size=PAGE_SIZE)
 
 
 def admit(inputs, rng):
@@ -35,7 +35,7 @@ def admit(inputs, rng):
 @pytest.mark.parametrize("mode", [KernelMode.REFERENCE, KernelMode.FAST])
 def test_batches_follow_the_rows_from_step_to_step(device, mode):
     rng = random.Random(0)
-    inputs = StepInputs(LIMITS, Hardware(device, torch.float32, mode))
+    inputs = StepInputs(LIMITS, EngineHardware(device, torch.float32, mode))
     rows = admit(inputs, rng)
     for decodes, chunk_sizes, padding in [([3, 1], {0: 600, 4: 2}, 700), ([0, 2, 1], {}, 1), ([], {5: 1}, 0)]:
         chunks = [Chunk(row, 0, rng.choices(range(1000), k=size), True) for row, size in chunk_sizes.items()]
@@ -67,7 +67,7 @@ def test_batches_follow_the_rows_from_step_to_step(device, mode):
 
 
 def launch_a_step():
-    inputs = StepInputs(LIMITS, Hardware(torch.device("cpu"), torch.float32, KernelMode.FAST))
+    inputs = StepInputs(LIMITS, EngineHardware(torch.device("cpu"), torch.float32, KernelMode.FAST))
     admit(inputs, random.Random(0))
     for num_tokens in (1, 16, 37):
         inputs.gather(StepShape(num_tokens, has_chunks=True))

@@ -19,11 +19,11 @@ def refuse_unsupported(source: ModelSource) -> None:
 
 
 if __name__ == "__main__":
-    from kvrelay_engine.models import read_architecture
+    from kvrelay_engine.models import read_model_config
 
     name, folder, overrides = sys.argv[1:]
     try:
-        read_architecture(ModelSource(name, Path(folder), "", json.loads(overrides)))
+        read_model_config(ModelSource(name, Path(folder), "", json.loads(overrides)))
     except StartupError as error:
         print(error)
         sys.exit(_REFUSED)

@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_engine.distributed.rank_info import RankInfo
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
 
 
-def require_same_hardware(rank_info: RankInfo, hardware: Hardware, limits: Limits) -> None:
+def require_same_hardware(rank_info: RankInfo, hardware: EngineHardware, limits: EngineLimits) -> None:
     """Limits follow from the card, and ranks that sample apart must compute the same bits."""
     facts = {"the device": hardware.name, "--dtype": hardware.dtype_name, **asdict(limits)}
     _require_same(rank_info, "hardware", facts, "Give every rank the same kind of device.")
@@ -22,7 +22,7 @@ def require_same_weights(rank_info: RankInfo, digest: str) -> None:
     )
 
 
-def agree_on_rows(rank_info: RankInfo, own: Limits) -> Limits:
+def agree_on_rows(rank_info: RankInfo, own: EngineLimits) -> EngineLimits:
     """A stage's recurrent layers may leave it room for fewer sequences."""
     num_rows = min(rank_info.gather("rows", own.max_num_seqs, int))
     return replace(own, max_num_seqs=num_rows, max_chunks=min(own.max_chunks, num_rows))

@@ -10,13 +10,13 @@ from torch._C import _distributed_c10d as dist  # the backends themselves, witho
 from kvrelay_core.config import EngineConfig
 from kvrelay_engine.distributed.mesh import Mesh, connect_mesh
 from kvrelay_engine.distributed.rank_info import RankInfo, Store
-from kvrelay_engine.hardware import Hardware
+from kvrelay_engine.hardware import EngineHardware
 
 # The worker finds a lost rank by its heartbeat. A collective cannot tell one from a long step.
 _NO_TIMEOUT = timedelta(days=7)
 
 
-def open_mesh(config: EngineConfig, rank_info: RankInfo, hardware: Hardware) -> Mesh:
+def open_mesh(config: EngineConfig, rank_info: RankInfo, hardware: EngineHardware) -> Mesh:
     if rank_info.store is None:
         return Mesh(stage_layers=config.pipeline_layers)
     store = _TorchStore(rank_info.store)
@@ -50,7 +50,7 @@ def _connect_nccl(store: dist.Store, rank: int, size: int, device: torch.device)
         return backend(store, rank, size, options)
 
 
-def _link_stages(mesh: Mesh, hardware: Hardware) -> None:
+def _link_stages(mesh: Mesh, hardware: EngineHardware) -> None:
     """NCCL connects two ranks when they first talk, which takes time and memory. No warm-up step sends."""
     stages, token = mesh.pipeline, torch.zeros(1, device=hardware.device)
     if not mesh.is_first_stage:

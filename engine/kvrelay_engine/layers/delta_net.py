@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kvrelay_engine.layers.delta_net_weights import DeltaOptions, Projections, claim_delta_weights
-from kvrelay_engine.models.architecture import Architecture
-from kvrelay_engine.models.caches import Entry
+from kvrelay_engine.layers.kv_cache import KVCacheSpec
+from kvrelay_engine.models.architecture import ModelConfig
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import Projection, features
@@ -22,7 +22,7 @@ class DeltaNet:
     """residual += output(delta_rule(projections(norm(residual))))"""
 
     def __init__(
-        self, parts: Parts, shape: Architecture, layer: int, prefix: str, options: DeltaOptions
+        self, parts: Parts, shape: ModelConfig, layer: int, prefix: str, options: DeltaOptions
     ) -> None:
         name, outer = f"{prefix}.linear_attn", shape.hidden_size
         heads = parts.mesh.tensor.share(options.num_key_heads, "linear attention key heads")
@@ -54,7 +54,7 @@ class DeltaMemories:
         self._shapes = (options.key_dim, options.value_dim), (options.width - 1, options.channels)
         kinds = ("state", torch.float32), ("window", parts.weights.dtype)
         self._entries = [
-            Entry(name, heads, options.group * rows * columns, dtype, recurrent=True)
+            KVCacheSpec(name, heads, options.group * rows * columns, dtype, recurrent=True)
             for (name, dtype), (rows, columns) in zip(kinds, self._shapes, strict=True)
         ]
         self._groups: list[int] = []

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.models.architecture import Architecture
-from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.models.architecture import ModelConfig
+from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.weights import Piece, Projection, features
+from kvrelay_engine.weights import Projection, WeightShard, features
 from kvrelay_kernels.delta import DeltaWeights, Projected
 from kvrelay_kernels.layers import Norm, Residual
 
@@ -47,7 +47,7 @@ class DeltaOptions:
         return [range(first + heads.start * size, first + heads.stop * size) for first, size in runs]
 
 
-def read_delta_options(config: Config, *, interleaved: bool) -> DeltaOptions:
+def read_delta_options(config: HfConfig, *, interleaved: bool) -> DeltaOptions:
     num_key_heads = config.integer("linear_num_key_heads")
     group, spare = divmod(config.integer("linear_num_value_heads"), num_key_heads)
     if spare:
@@ -68,7 +68,7 @@ class Projections:
     """A wide one for queries, keys, values and gates, and a narrow one for strengths and decays."""
 
     def __init__(
-        self, parts: Parts, shape: Architecture, name: str, options: DeltaOptions, heads: range
+        self, parts: Parts, shape: ModelConfig, name: str, options: DeltaOptions, heads: range
     ) -> None:
         outer = shape.hidden_size
 
@@ -118,10 +118,12 @@ def claim_delta_weights(
         )
     value_heads, runs = features(heads, options.group), options.convolved_rows(heads)
     stored_shape = options.convolved_size, 1, options.width
-    stored = parts.weights.claim(*(Piece(f"{name}.conv1d.weight", stored_shape, (run,)) for run in runs))
+    stored = parts.weights.claim(
+        *(WeightShard(f"{name}.conv1d.weight", stored_shape, (run,)) for run in runs)
+    )
     rate, bias = (
         parts.weights.claim(
-            Piece(f"{name}.{kind}", (options.num_key_heads * options.group,), (value_heads,)),
+            WeightShard(f"{name}.{kind}", (options.num_key_heads * options.group,), (value_heads,)),
             dtype=torch.float32,
         )
         for kind in ("A_log", "dt_bias")

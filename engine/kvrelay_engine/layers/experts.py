@@ -9,7 +9,7 @@ from kvrelay_engine.distributed.experts import combine, dispatch
 from kvrelay_engine.layers.experts_options import ExpertOptions
 from kvrelay_engine.layers.experts_weights import claim_experts, claim_router
 from kvrelay_engine.layers.feed_forward import swiglu_linears
-from kvrelay_engine.models.architecture import Architecture
+from kvrelay_engine.models.architecture import ModelConfig
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import Projection
@@ -32,7 +32,7 @@ class SharedExpert:
 class Experts:
     """residual += shared(x) + the weighted sum of the chosen experts(x), where x = norm(residual)"""
 
-    def __init__(self, parts: Parts, shape: Architecture, prefix: str, options: ExpertOptions) -> None:
+    def __init__(self, parts: Parts, shape: ModelConfig, prefix: str, options: ExpertOptions) -> None:
         name, outer = f"{prefix}.{options.module}", shape.hidden_size
         self.norm = parts.norm(f"{prefix}.post_attention_layernorm", outer, shape.norm_eps, shape.norm_offset)
         self.router = claim_router(parts, name, outer, options.routing)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_kernels.experts import ExpertRouting
 
 
@@ -16,7 +16,7 @@ class ExpertOptions:
     shared_module: str = "shared_expert"
 
 
-def read_routing(config: Config, count_field: str) -> ExpertRouting:
+def read_routing(config: HfConfig, count_field: str) -> ExpertRouting:
     # save_pretrained renames the published field. An override of that one still wins.
     if count_field not in config.fields and "num_local_experts" in config.fields:
         count_field = "num_local_experts"
@@ -26,13 +26,13 @@ def read_routing(config: Config, count_field: str) -> ExpertRouting:
     return ExpertRouting(num_experts, top_k)
 
 
-def read_qwen_experts(config: Config, *, shared: bool = False) -> ExpertOptions:
+def read_qwen_experts(config: HfConfig, *, shared: bool = False) -> ExpertOptions:
     routing = replace(read_routing(config, "num_experts"), normalise=config.flag("norm_topk_prob"))
     shared_size = config.integer("shared_expert_intermediate_size", least=0) if shared else 0
     return ExpertOptions(routing, config.integer("moe_intermediate_size"), shared_size, shared_gate=shared)
 
 
-def qwen_layer_has_experts(config: Config, layer: int) -> bool:
+def qwen_layer_has_experts(config: HfConfig, layer: int) -> bool:
     dense_layers = config.fields.get("mlp_only_layers") or []
     if not isinstance(dense_layers, list):
         raise config.invalid("mlp_only_layers", "a list of layer numbers")
@@ -40,7 +40,7 @@ def qwen_layer_has_experts(config: Config, layer: int) -> bool:
     return layer not in dense_layers and (layer + 1) % step == 0
 
 
-def read_deepseek_experts(config: Config) -> ExpertOptions:
+def read_deepseek_experts(config: HfConfig) -> ExpertOptions:
     for field, supported in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
         if config.fields.get(field, supported) != supported:
             raise config.invalid(field, supported)

@@ -6,7 +6,7 @@ from torch import Tensor
 from kvrelay_engine.layers.experts_options import ExpertOptions
 from kvrelay_engine.layers.feed_forward import swiglu_projections
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.weights import Piece, Projection
+from kvrelay_engine.weights import Projection, WeightShard
 from kvrelay_kernels.experts import ExpertRouting, ExpertWeights, Router
 
 _ROUTERS = ("gate", "router.layer", "router")
@@ -18,7 +18,7 @@ def claim_router(parts: Parts, name: str, outer: int, routing: ExpertRouting) ->
     modules = [f"{name}.{router}" for router in _ROUTERS]
     module = next((module for module in modules if f"{module}.weight" in parts.weights), modules[0])
     weight = parts.dense(Projection(module, routing.num_experts, outer))
-    bias = Piece(f"{module}.e_score_correction_bias", (routing.num_experts,))
+    bias = WeightShard(f"{module}.e_score_correction_bias", (routing.num_experts,))
     return Router(
         routing, weight, parts.weights.claim(bias, dtype=torch.float32) if routing.sigmoid else None
     )
@@ -34,7 +34,9 @@ def claim_experts(parts: Parts, name: str, outer: int, options: ExpertOptions) -
         if f"{name}.{gate_up}" in parts.weights:
             ups = range(inner + features.start, inner + features.stop)
             rows = [range(2 * inner)] if len(features) == inner else [features, ups]
-            columns = Piece(f"{name}.{down}", (num_experts, outer, inner), (held, range(outer), features))
+            columns = WeightShard(
+                f"{name}.{down}", (num_experts, outer, inner), (held, range(outer), features)
+            )
             stacked = _claim_rows(parts, f"{name}.{gate_up}", (num_experts, 2 * inner, outer), held, rows)
             return ExpertWeights(held, stacked, parts.weights.claim(columns))
 
@@ -49,6 +51,6 @@ def claim_experts(parts: Parts, name: str, outer: int, options: ExpertOptions) -
 
 def _claim_rows(parts: Parts, name: str, shape: tuple[int, ...], held: range, rows: list[range]) -> Tensor:
     if len(rows) == 1:
-        return parts.weights.claim(Piece(name, shape, (held, rows[0])))
-    pieces = [Piece(name, shape, (expert, run)) for expert in held for run in rows]
+        return parts.weights.claim(WeightShard(name, shape, (held, rows[0])))
+    pieces = [WeightShard(name, shape, (expert, run)) for expert in held for run in rows]
     return parts.weights.claim(*pieces).unflatten(0, (len(held), -1))

@@ -1,6 +1,6 @@
 """The dense feed-forward network."""
 
-from kvrelay_engine.models.architecture import Architecture
+from kvrelay_engine.models.architecture import ModelConfig
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import Projection
@@ -11,7 +11,7 @@ class FeedForward:
     """residual += down(silu(gate) * up), where gate, up = gate_up(norm(residual))"""
 
     def __init__(
-        self, parts: Parts, shape: Architecture, prefix: str, inner: int, *, bias: bool = False
+        self, parts: Parts, shape: ModelConfig, prefix: str, inner: int, *, bias: bool = False
     ) -> None:
         outer = shape.hidden_size
         self.norm = parts.norm(f"{prefix}.post_attention_layernorm", outer, shape.norm_eps, shape.norm_offset)

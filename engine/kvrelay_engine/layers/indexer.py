@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvrelay_engine.models.caches import Entry
+from kvrelay_engine.layers.kv_cache import KVCacheSpec
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.weights import Piece, Projection
+from kvrelay_engine.weights import Projection, WeightShard
 from kvrelay_kernels import sparse
 from kvrelay_kernels.latent import Contexts, Rotation
 from kvrelay_kernels.layers import Norm, Residual
@@ -39,13 +39,13 @@ class Indexer:
         self.query = parts.linear(Projection(f"{name}.wq_b", num_heads * head_dim, query_rank))
         self.key = parts.linear(Projection(f"{name}.wk", head_dim, outer))
         self.key_norm = sparse.KeyNorm(
-            parts.weights.claim(Piece(f"{name}.k_norm.weight", (head_dim,))),
-            parts.weights.claim(Piece(f"{name}.k_norm.bias", (head_dim,))),
+            parts.weights.claim(WeightShard(f"{name}.k_norm.weight", (head_dim,))),
+            parts.weights.claim(WeightShard(f"{name}.k_norm.bias", (head_dim,))),
             _KEY_NORM_EPS,
         )
         self.head_weights = parts.linear(Projection(f"{name}.weights_proj", num_heads, outer))
         self.rotation = Rotation(parts.rope_table, options.interleaved_rope)
-        entry = Entry("index", range(1), *sparse.key_entry(head_dim, parts.weights.dtype))
+        entry = KVCacheSpec("index", range(1), *sparse.key_entry(head_dim, parts.weights.dtype))
         self.cache = parts.caches.declare(layer, entry)
         self.options = options
         self.kernels = parts.layer_kernels

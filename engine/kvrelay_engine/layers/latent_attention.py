@@ -13,9 +13,9 @@ from torch import Tensor
 
 from kvrelay_engine.distributed.context import gather_heads, local_lengths, local_slots, merge_heads
 from kvrelay_engine.layers.indexer import Indexer, IndexerOptions
+from kvrelay_engine.layers.kv_cache import KVCacheSpec
 from kvrelay_engine.layers.self_attention import CACHE_SCALES
-from kvrelay_engine.models.architecture import Architecture
-from kvrelay_engine.models.caches import Entry
+from kvrelay_engine.models.architecture import ModelConfig
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import Projection, features
@@ -46,7 +46,7 @@ class LatentAttention:
     """residual += output(attention(q, k, v)), where q = up(norm(down(norm(residual)))), and k, v likewise"""
 
     def __init__(
-        self, parts: Parts, shape: Architecture, layer: int, prefix: str, options: LatentOptions
+        self, parts: Parts, shape: ModelConfig, layer: int, prefix: str, options: LatentOptions
     ) -> None:
         name, outer, context = f"{prefix}.self_attn", shape.hidden_size, parts.mesh.context
         heads = parts.mesh.tensor.share(options.num_heads, "attention heads")
@@ -82,7 +82,7 @@ class LatentAttention:
         )
         parts.weights.skip(*(f"{name}.{scale}" for scale in CACHE_SCALES))
         self.rotation = Rotation(parts.rope_table, options.interleaved_rope)
-        entry = Entry(
+        entry = KVCacheSpec(
             "latent",
             range(1),
             entry_size,

@@ -8,9 +8,9 @@ from torch import Tensor
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.distributed.context import gather_heads, local_slots, merge_heads
 from kvrelay_engine.distributed.mesh import Mesh
-from kvrelay_engine.models.architecture import Architecture
-from kvrelay_engine.models.caches import Entry
-from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.layers.kv_cache import KVCacheSpec
+from kvrelay_engine.models.architecture import ModelConfig
+from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import Projection, features
@@ -49,7 +49,7 @@ class AttentionOptions:
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
 
 
-def read_heads(config: Config) -> AttentionOptions:
+def read_heads(config: HfConfig) -> AttentionOptions:
     hidden_size, num_heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     num_kv_heads = config.optional_integer("num_key_value_heads") or num_heads
     if num_heads % num_kv_heads:
@@ -65,7 +65,7 @@ class SelfAttention:
     """residual += output(attention(rope(q), rope(k), v)), where q, k, v = qkv(norm(residual))"""
 
     def __init__(
-        self, parts: Parts, shape: Architecture, layer: int, prefix: str, options: AttentionOptions
+        self, parts: Parts, shape: ModelConfig, layer: int, prefix: str, options: AttentionOptions
     ) -> None:
         name, outer, head_dim = f"{prefix}.self_attn", shape.hidden_size, options.head_dim
         heads = parts.mesh.tensor.share(options.num_heads, "attention heads")
@@ -94,7 +94,7 @@ class SelfAttention:
         )
         parts.weights.skip(*(f"{name}.{scale}" for scale in CACHE_SCALES))
         self.peers = peers = parts.mesh.context
-        entry = Entry(
+        entry = KVCacheSpec(
             "kv",
             kv_heads,
             head_dim,

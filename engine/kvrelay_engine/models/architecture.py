@@ -7,14 +7,14 @@ from typing import TypeAlias
 import torch
 
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.layers.rotary import Rope, read_rope
+from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.rope import Rope, read_rope
-from kvrelay_engine.weights.scheme import Scheme, read_scheme
+from kvrelay_engine.weights.quantization import QuantizationConfig, read_quantization
 
 # Takes the layer's number, and the prefix of its tensors' names.
-BuildLayer: TypeAlias = Callable[[Parts, "Architecture", int, str], Sequence[Sublayer]]
+BuildLayer: TypeAlias = Callable[[Parts, "ModelConfig", int, str], Sequence[Sublayer]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +29,8 @@ class MtpNames:
 
 
 @dataclass(frozen=True, slots=True)
-class Architecture:
-    config: Config  # with the family's defaults
+class ModelConfig:
+    config: HfConfig  # with the family's defaults
     build_layer: BuildLayer
     vocab_size: int
     hidden_size: int
@@ -40,7 +40,7 @@ class Architecture:
     norm_eps: float
     tied_embeddings: bool
     rope: Rope
-    quantisation: Scheme | None
+    quantisation: QuantizationConfig | None
     trunk: str = "model"  # the prefix of every tensor's name but the head's
     unused: tuple[str, ...] = ()  # prefixes of stored tensors that serving may do without
     mtp: MtpNames | None = None
@@ -50,13 +50,13 @@ class Architecture:
 
 
 def read_common(
-    config: Config, build_layer: BuildLayer, *, rotary_dim: int, partial_rope: bool = False
-) -> Architecture:
+    config: HfConfig, build_layer: BuildLayer, *, rotary_dim: int, partial_rope: bool = False
+) -> ModelConfig:
     """With `partial_rope`, the config's partial_rotary_factor says how much of `rotary_dim` turns."""
     _refuse_unsupported(config)
     max_positions = config.integer("max_position_embeddings")
     rope = read_rope(config.rope_parameters(), rotary_dim, max_positions, partial=partial_rope)
-    return Architecture(
+    return ModelConfig(
         config=config,
         build_layer=build_layer,
         vocab_size=config.integer("vocab_size"),
@@ -67,21 +67,21 @@ def read_common(
         norm_eps=config.number("rms_norm_eps"),
         tied_embeddings=config.flag("tie_word_embeddings"),
         rope=rope,
-        quantisation=read_scheme(config.model_name, config.fields),
+        quantisation=read_quantization(config.model_name, config.fields),
     )
 
 
-def _plain_attention_len(config: Config) -> int | None:
+def _plain_attention_len(config: HfConfig) -> int | None:
     """Qwen's 1M-token models go past their trained length by dual chunk attention, which is not supported."""
     scheme = config.fields.get("dual_chunk_attention_config")
     if not scheme:
         return None
     if not isinstance(scheme, dict):
         raise config.invalid("dual_chunk_attention_config", "a JSON object")
-    return Config(config.model_name, scheme).integer("original_max_position_embeddings")
+    return HfConfig(config.model_name, scheme).integer("original_max_position_embeddings")
 
 
-def _refuse_unsupported(config: Config) -> None:
+def _refuse_unsupported(config: HfConfig) -> None:
     name, fields = config.model_name, config.fields
     if fields.get("is_causal") is False:
         raise StartupError(f"{name} sets is_causal to false; only causal models are supported.")

@@ -28,13 +28,13 @@ _OPTIONAL_FIELDS = frozenset({
 
 
 @dataclass(frozen=True, slots=True)
-class Config:
+class HfConfig:
     """Each getter refuses a value of the wrong kind, by name."""
 
     model_name: str
     fields: Mapping[str, Any]
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "HfConfig":
         return replace(self, fields={**defaults, **self.fields})
 
     def integer(self, name: str, *, least: int = 1) -> int:
@@ -86,7 +86,7 @@ class Config:
         )
 
 
-def read_config(source: ModelSource) -> Config:
+def read_config(source: ModelSource) -> HfConfig:
     path = source.folder / "config.json"
     try:
         stored = json.loads(path.read_bytes())
@@ -102,7 +102,7 @@ def read_config(source: ModelSource) -> Config:
             f"--hf-overrides sets {', '.join(unknown)}, which the config of {source.name} does not have and "
             "which would change nothing. Check the spelling against config.json."
         )
-    return Config(source.name, _override(stored, overrides))
+    return HfConfig(source.name, _override(stored, overrides))
 
 
 def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

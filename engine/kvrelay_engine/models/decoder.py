@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from kvrelay_engine.models.architecture import Architecture
+from kvrelay_engine.models.architecture import ModelConfig
 from kvrelay_engine.models.interface import Pass, Sublayer
 from kvrelay_engine.models.mtp import MtpLayer
 from kvrelay_engine.models.parts import Parts
@@ -14,7 +14,7 @@ from kvrelay_kernels.layers import Residual
 
 
 class Decoder:
-    def __init__(self, parts: Parts, shape: Architecture, *, with_mtp: bool = False) -> None:
+    def __init__(self, parts: Parts, shape: ModelConfig, *, with_mtp: bool = False) -> None:
         mesh = parts.mesh
         self.vocabulary = Vocabulary(parts, shape, embeds=mesh.is_first_stage, predicts=mesh.is_last_stage)
         self.sublayers: list[Sublayer] = []

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from kvrelay_engine.models.caches import CacheRef, CacheSpec
+from kvrelay_engine.layers.kv_cache import CacheRef, KVCacheGroupSpec
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.layers import Residual
 
@@ -67,7 +67,7 @@ class Model(Protocol):
         """Of every stored byte; the same on any device, in any dtype and on every rank."""
 
     @property
-    def cache_specs(self) -> Sequence[CacheSpec]: ...
+    def cache_specs(self) -> Sequence[KVCacheGroupSpec]: ...
 
     @property
     def variant_token_counts(self) -> Sequence[int]:

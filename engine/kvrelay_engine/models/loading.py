@@ -7,7 +7,7 @@ import torch
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.distributed.mesh import Mesh
-from kvrelay_engine.models.architecture import Architecture
+from kvrelay_engine.models.architecture import ModelConfig
 from kvrelay_engine.models.decoder import Decoder
 from kvrelay_engine.models.interface import Model
 from kvrelay_engine.models.parts import Parts
@@ -17,7 +17,7 @@ from kvrelay_kernels.mode import KernelMode
 
 def load_model(
     source: ModelSource,
-    architecture: Architecture,
+    architecture: ModelConfig,
     *,
     dtype: torch.dtype,
     device: torch.device,

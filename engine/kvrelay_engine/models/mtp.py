@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.models.architecture import Architecture
+from kvrelay_engine.models.architecture import ModelConfig
 from kvrelay_engine.models.interface import Pass
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.models.vocabulary import Vocabulary
@@ -22,7 +22,7 @@ class MtpLayer:
     The published weights take the embedding first, and hidden states that have been through a final norm.
     """
 
-    def __init__(self, parts: Parts, shape: Architecture, vocabulary: Vocabulary, model_norm: Norm) -> None:
+    def __init__(self, parts: Parts, shape: ModelConfig, vocabulary: Vocabulary, model_norm: Norm) -> None:
         names, size = shape.mtp, shape.hidden_size
         if names is None or f"{names.hidden_norm}.weight" not in parts.weights:
             raise StartupError(

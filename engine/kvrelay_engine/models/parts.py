@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from kvrelay_engine.distributed.mesh import Mesh
-from kvrelay_engine.models.caches import Caches
+from kvrelay_engine.layers.kv_cache import Caches
 from kvrelay_engine.models.interface import Pass, Recurrence
-from kvrelay_engine.weights import Piece, Projection, WeightLoader
+from kvrelay_engine.weights import Projection, WeightLoader, WeightShard
 from kvrelay_engine.weights.matrices import Matrices
-from kvrelay_engine.weights.scheme import Scheme
+from kvrelay_engine.weights.quantization import QuantizationConfig
 from kvrelay_kernels import attention, layers
 from kvrelay_kernels.layers import Linear, Norm, Residual
 from kvrelay_kernels.mode import KernelMode
@@ -29,7 +29,7 @@ class Parts:
         mesh: Mesh,
         rope_table: Tensor,
         kv_dtype: torch.dtype,
-        scheme: Scheme | None = None,
+        scheme: QuantizationConfig | None = None,
     ) -> None:
         self.weights = weights
         self.mode = mode
@@ -50,7 +50,9 @@ class Parts:
 
     def norm(self, name: str, size: int, eps: float, offset: float = 0.0) -> Norm:
         """With an offset the weight is float32, since bfloat16 would lose most of 1 + w."""
-        weight = self.weights.claim(Piece(f"{name}.weight", (size,)), dtype=torch.float32 if offset else None)
+        weight = self.weights.claim(
+            WeightShard(f"{name}.weight", (size,)), dtype=torch.float32 if offset else None
+        )
         if offset:
             self.after_load(lambda: weight.add_(offset))
         return Norm(weight, eps)

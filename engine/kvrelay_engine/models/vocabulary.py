@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_engine.models.architecture import Architecture
+from kvrelay_engine.models.architecture import ModelConfig
 from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.weights import Piece, Projection
+from kvrelay_engine.weights import Projection, WeightShard
 from kvrelay_kernels.layers import Linear, Norm, Residual
 
 _HEAD = "lm_head"
@@ -15,7 +15,7 @@ _HEAD = "lm_head"
 class Vocabulary:
     """A tied checkpoint may store either matrix or both. As in transformers, unequal ones stay two."""
 
-    def __init__(self, parts: Parts, shape: Architecture, *, embeds: bool, predicts: bool) -> None:
+    def __init__(self, parts: Parts, shape: ModelConfig, *, embeds: bool, predicts: bool) -> None:
         self._shape, self._ranks, self._kernels = shape, parts.mesh.tensor, parts.layer_kernels
         self._each = -(-shape.vocab_size // self._ranks.size)
         self._ids = range(shape.vocab_size)[self._ranks.rank * self._each :][: self._each]
@@ -27,7 +27,7 @@ class Vocabulary:
             names = [name for name in names if f"{name}.weight" in parts.weights] or names[:1]
 
         if embeds:
-            stored = Piece(f"{names[0]}.weight", (shape.vocab_size, shape.hidden_size), (self._ids,))
+            stored = WeightShard(f"{names[0]}.weight", (shape.vocab_size, shape.hidden_size), (self._ids,))
             self._table = parts.weights.claim(stored)
         if predicts and embeds and len(names) == 1:
             self._head = parts.adopt(Linear(self._table))

@@ -10,7 +10,7 @@ import torch
 Launches: TypeAlias = partial[Any]
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 

@@ -8,8 +8,8 @@ import torch
 
 from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.scheduler.output import Chunk, SchedulerOutput, StepShape
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.copier import Copier
 from kvrelay_kernels import step
 from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
@@ -20,7 +20,7 @@ MAX_STEPS_IN_FLIGHT = 2  # and one more for each further pipeline stage
 class StepInputs:
     """Every tensor keeps its address, because CUDA graphs read and write them."""
 
-    def __init__(self, limits: Limits, hardware: Hardware, num_stages: int = 1) -> None:
+    def __init__(self, limits: EngineLimits, hardware: EngineHardware, num_stages: int = 1) -> None:
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=hardware.device)
 

@@ -11,14 +11,14 @@ from kvrelay_core.config import Speculation
 from kvrelay_core.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput, StepShape
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
-from kvrelay_engine.models import Architecture, Model
-from kvrelay_engine.runner.cuda_graphs import Graphs, Launches
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
+from kvrelay_engine.models import Model, ModelConfig
+from kvrelay_engine.runner.cuda_graphs import CudaGraphs, Launches
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.sampling import GrammarMasks, Sampled, Sampler, Scored
-from kvrelay_engine.speculation import Computed, Drafter, MtpDrafter, NgramDrafter, Speculator
+from kvrelay_engine.speculation import ComputedStep, Drafter, MtpDrafter, NgramDrafter, Speculator
 from kvrelay_kernels.batch import ChunkSpan
 from kvrelay_kernels.sampling.tables import NO_DRAFT
 
@@ -28,7 +28,7 @@ SCORED_TOKENS_AT_ONCE = 256  # bounds the logits that prompt logprobs need
 @dataclass(slots=True)
 class LaunchedStep:
     rows: list[int]  # those that draw tokens
-    computed: Computed | None = None
+    computed: ComputedStep | None = None
     logits: Tensor | None = None
     sampled: Sampled | None = None
     scored: dict[int, list[Scored]] = field(default_factory=dict)  # by row
@@ -45,15 +45,15 @@ class LaunchedStep:
         return ModelRunnerOutput(token_ids, logprobs, prompt_logprobs, drafts)
 
 
-class Runner:
+class ModelRunner:
     """On a GPU nothing here waits for the device. Each `forward` is followed by its `sample`."""
 
     def __init__(
         self,
         model: Model,
-        architecture: Architecture,
-        limits: Limits,
-        hardware: Hardware,
+        model_config: ModelConfig,
+        limits: EngineLimits,
+        hardware: EngineHardware,
         padding: Padding | None,
         mesh: Mesh,
     ) -> None:
@@ -61,18 +61,18 @@ class Runner:
         self.model = model
         max_draws = limits.max_draws if limits.speculation else 0
         self.sampler = Sampler(
-            limits.max_num_seqs, architecture.vocab_size, hardware.device, hardware.mode, max_draws
+            limits.max_num_seqs, model_config.vocab_size, hardware.device, hardware.mode, max_draws
         )
         self.inputs = StepInputs(limits, hardware, mesh.pipeline.size)
         self.padding = padding
         self.memory: CacheMemory  # set once it is known how much memory a step leaves
-        self.graphs = Graphs()
+        self.graphs = CudaGraphs()
         self._last_hidden = torch.zeros(
-            limits.max_draws, architecture.hidden_size, dtype=hardware.dtype, device=hardware.device
+            limits.max_draws, model_config.hidden_size, dtype=hardware.dtype, device=hardware.device
         )
         # What one pipeline stage passes to the next. It keeps its address, for the graphs.
         num_passed = limits.max_step_tokens if mesh.pipeline.size > 1 else 0
-        self._passed = self._last_hidden.new_zeros(num_passed, architecture.hidden_size)
+        self._passed = self._last_hidden.new_zeros(num_passed, model_config.hidden_size)
         self._limits = limits
         self.speculator: Speculator | None = None
         if limits.speculation is not None:
@@ -139,7 +139,7 @@ class Runner:
         shape = plan.shape or plan.own_shape
         if self.padding is not None:
             shape = self.padding.pad(shape)
-        step.computed = Computed(shape, width, len(plan.decode_rows), spans, plan.shape is not None)
+        step.computed = ComputedStep(shape, width, len(plan.decode_rows), spans, plan.shape is not None)
         stages, passed = self.mesh.pipeline, self._passed[: shape.num_tokens]
         if not self.mesh.is_first_stage:
             stages.receive(passed, stages.rank - 1)
@@ -156,7 +156,9 @@ class Runner:
             num_draws = len(step.rows) + len(plan.decode_rows) * (width - 1)
             step.logits = self.model.logits(self._last_hidden[:num_draws])
 
-    def _verify(self, logits: Tensor, rows: list[int], step: Computed, masks: GrammarMasks | None) -> Sampled:
+    def _verify(
+        self, logits: Tensor, rows: list[int], step: ComputedStep, masks: GrammarMasks | None
+    ) -> Sampled:
         """A draft is accepted if it is the token that would have been drawn without it."""
         assert self.speculator is not None
         decodes, draws = step.num_decodes, self.speculator.draws(logits.shape[0])
@@ -166,7 +168,7 @@ class Runner:
         self.model.accept(self.memory.caches, self.inputs.step_rows[:decodes], counts)
         return sampled
 
-    def _drafter(self, speculation: Speculation, hardware: Hardware) -> Drafter:
+    def _drafter(self, speculation: Speculation, hardware: EngineHardware) -> Drafter:
         limits = self._limits
         drafts = self.inputs.seq_lens.new_zeros(limits.max_num_seqs + 1, speculation.num_drafts)
         if speculation.method == "ngram":

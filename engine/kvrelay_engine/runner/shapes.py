@@ -3,14 +3,14 @@
 from bisect import bisect_left
 
 from kvrelay_core.scheduler.output import StepShape
-from kvrelay_engine.limits import Limits
+from kvrelay_engine.limits import EngineLimits
 
 # Beyond this, a step runs so long that launching its kernels one by one keeps ahead of the device.
 _MAX_PADDED_TOKENS = 2048
 
 
 class Padding:
-    def __init__(self, limits: Limits, *, pads_chunks: bool = True) -> None:
+    def __init__(self, limits: EngineLimits, *, pads_chunks: bool = True) -> None:
         self._sizes = {
             False: _ladder(1, limits.max_decode_tokens),
             True: _ladder(16, min(_MAX_PADDED_TOKENS, limits.max_step_tokens)) if pads_chunks else [],

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 import torch
 
 from kvrelay_core.scheduler.output import StepShape
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
-from kvrelay_engine.runner.model_runner import SCORED_TOKENS_AT_ONCE, Runner
-from kvrelay_engine.speculation import Computed
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
+from kvrelay_engine.runner.model_runner import SCORED_TOKENS_AT_ONCE, ModelRunner
+from kvrelay_engine.speculation import ComputedStep
 from kvrelay_kernels.launch import build_launchers, compile_only
 
 
 @torch.inference_mode()
-def compile_kernels(runner: Runner, limits: Limits, hardware: Hardware, token_counts: Sequence[int]) -> None:
+def compile_kernels(
+    runner: ModelRunner, limits: EngineLimits, hardware: EngineHardware, token_counts: Sequence[int]
+) -> None:
     """Ranks meet in collectives here, so all are given the same `token_counts`."""
     with compile_only() as kernels:
         _launch_every_variant(runner, limits, hardware, token_counts)
@@ -23,7 +25,7 @@ def compile_kernels(runner: Runner, limits: Limits, hardware: Hardware, token_co
 
 
 @torch.inference_mode()
-def run_largest_step(runner: Runner, limits: Limits, hardware: Hardware) -> float:
+def run_largest_step(runner: ModelRunner, limits: EngineLimits, hardware: EngineHardware) -> float:
     """Raises torch's peak memory to what any step needs. Returns the seconds that its layers took."""
     shape = StepShape(limits.max_step_tokens, has_chunks=True)
     torch.cuda.synchronize()
@@ -42,12 +44,12 @@ def run_largest_step(runner: Runner, limits: Limits, hardware: Hardware) -> floa
     return elapsed_s
 
 
-def capture_graphs(runner: Runner, shapes: list[StepShape]) -> None:
+def capture_graphs(runner: ModelRunner, shapes: list[StepShape]) -> None:
     runner.graphs.capture(runner.graphed(shapes))
 
 
 def _launch_every_variant(
-    runner: Runner, limits: Limits, hardware: Hardware, token_counts: Sequence[int]
+    runner: ModelRunner, limits: EngineLimits, hardware: EngineHardware, token_counts: Sequence[int]
 ) -> None:
     """Every step here is all padding, so it touches only the dummy page."""
     inputs = runner.inputs
@@ -69,12 +71,12 @@ def _launch_every_variant(
     inputs.keep_drawn(inputs.last_indices[:1])
 
 
-def _speculate(runner: Runner, limits: Limits, shape: StepShape) -> None:
+def _speculate(runner: ModelRunner, limits: EngineLimits, shape: StepShape) -> None:
     """What speculation adds to a step of padding."""
     if (speculator := runner.speculator) is None:
         return
     for width in limits.decode_widths(shape.num_tokens):
-        step = Computed(shape, width, num_decodes=1, in_lockstep=True)
+        step = ComputedStep(shape, width, num_decodes=1, in_lockstep=True)
         if width > 1:
             runner.run_layers(shape, width)
             counts = speculator.keep_runs(step, runner.inputs.last_indices, num_sampled=0)

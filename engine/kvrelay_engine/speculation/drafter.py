@@ -12,7 +12,7 @@ from kvrelay_kernels.batch import ChunkSpan
 
 
 @dataclass(frozen=True, slots=True)
-class Computed:
+class ComputedStep:
     """A step whose layers have been launched."""
 
     shape: StepShape  # padded
@@ -33,7 +33,7 @@ class Drafter(Protocol):
     def observe(self, hidden: Tensor) -> None:
         """Given what the layers return, as a part of their graph."""
 
-    def draft(self, step: Computed) -> None:
+    def draft(self, step: ComputedStep) -> None:
         """Replace the drafts of the step's decoding rows, whose lengths and last tokens are final."""
 
     def graphed(self, steps: Sequence[tuple[StepShape, int]]) -> list[Launches]:

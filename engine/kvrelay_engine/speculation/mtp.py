@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.scheduler.output import Admission, StepShape
-from kvrelay_engine.limits import Limits
+from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.models.interface import Predictor
-from kvrelay_engine.runner.cuda_graphs import Graphs, Launches
+from kvrelay_engine.runner.cuda_graphs import CudaGraphs, Launches
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.sampling import Sampler
-from kvrelay_engine.speculation.drafter import Computed
+from kvrelay_engine.speculation.drafter import ComputedStep
 from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 
 
@@ -29,12 +29,12 @@ class MtpDrafter:
         self,
         drafts: Tensor,
         inputs: StepInputs,
-        limits: Limits,
+        limits: EngineLimits,
         *,
         layer: Predictor,
         caches: Callable[[], Sequence[Tensor]],
         sampler: Sampler,
-        graphs: Graphs,
+        graphs: CudaGraphs,
         padding: Padding | None,
         like_hidden: Tensor,
     ) -> None:
@@ -57,7 +57,7 @@ class MtpDrafter:
     def observe(self, hidden: Tensor) -> None:
         self._observed[: hidden.shape[0]].copy_(hidden)
 
-    def draft(self, step: Computed) -> None:
+    def draft(self, step: ComputedStep) -> None:
         self._graphs.run(partial(self._catch_up, step.shape, step.decode_tokens, chunks=step.chunks))
         if count := step.shape.num_tokens if step.in_lockstep else step.num_decodes:
             self._graphs.run(partial(self._run_ahead, self._padded(count)))

@@ -6,16 +6,18 @@ import numpy as np
 from torch import Tensor
 
 from kvrelay_core.scheduler.output import Admission, StepShape
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.cuda_graphs import Launches
 from kvrelay_engine.runner.inputs import StepInputs
-from kvrelay_engine.speculation.drafter import Computed
+from kvrelay_engine.speculation.drafter import ComputedStep
 from kvrelay_kernels import speculation
 
 
 class NgramDrafter:
-    def __init__(self, drafts: Tensor, inputs: StepInputs, limits: Limits, hardware: Hardware) -> None:
+    def __init__(
+        self, drafts: Tensor, inputs: StepInputs, limits: EngineLimits, hardware: EngineHardware
+    ) -> None:
         self.drafts = drafts
         self._inputs = inputs
         self._kernels = speculation.select(hardware.mode)
@@ -29,7 +31,7 @@ class NgramDrafter:
     def observe(self, hidden: Tensor) -> None:
         pass
 
-    def draft(self, step: Computed) -> None:
+    def draft(self, step: ComputedStep) -> None:
         if step.num_decodes:
             batch = self._inputs.batch(step.shape, step.decode_tokens)
             self._kernels.look_up(self._history, batch, self._inputs.rows, self.drafts, step.num_decodes)

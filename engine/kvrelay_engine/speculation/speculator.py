@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.scheduler.output import Admission
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.inputs import StepInputs
-from kvrelay_engine.speculation.drafter import Computed, Drafter
+from kvrelay_engine.speculation.drafter import ComputedStep, Drafter
 from kvrelay_kernels import speculation
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.sampling.tables import NO_DRAFT
@@ -20,7 +20,9 @@ from kvrelay_kernels.speculation import Draws, Runs
 class Speculator:
     """Only a decoding row gets drafts. So the step that a hand-off ends with emits exactly one token."""
 
-    def __init__(self, drafter: Drafter, inputs: StepInputs, limits: Limits, hardware: Hardware) -> None:
+    def __init__(
+        self, drafter: Drafter, inputs: StepInputs, limits: EngineLimits, hardware: EngineHardware
+    ) -> None:
         def zeros(size: int) -> Tensor:
             return torch.zeros(size, dtype=torch.int32, device=hardware.device)
 
@@ -48,14 +50,14 @@ class Speculator:
         self._kernels.place_drafts(self.drafter.drafts, batch, draws)
         return draws.indices
 
-    def keep_runs(self, step: Computed, emitted: Tensor, num_sampled: int) -> Tensor:
+    def keep_runs(self, step: ComputedStep, emitted: Tensor, num_sampled: int) -> Tensor:
         """Returns how many of its tokens each decoding sequence keeps."""
         inputs, runs = self._inputs, Runs(emitted, step.num_decodes, num_sampled)
         batch = inputs.batch(step.shape, step.decode_tokens)
         self._kernels.keep_runs(runs, batch, inputs.rows, inputs.last_indices, self._counts)
         return self._counts[: step.num_decodes]
 
-    def draft(self, step: Computed) -> Tensor | None:
+    def draft(self, step: ComputedStep) -> Tensor | None:
         """Returns the decoding rows' new drafts, to be read on the host once the step has ended."""
         self.drafter.draft(step)
         if not step.num_decodes:

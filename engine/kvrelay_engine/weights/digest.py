@@ -1,4 +1,4 @@
-"""Names a checkpoint's weights. The ranks share the work: the digest is the sum of its chunks' hashes.
+"""Names a checkpoint's weights. The ranks share the work: the digest is the sum of its blocks' hashes.
 
 It covers names, dtypes, shapes and stored bytes, but not files, ranks, device or serving dtype.
 """
@@ -12,46 +12,48 @@ import xxhash
 from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.weights.checkpoint import StoredTensor
 
-CHUNK_BYTES = 8 << 20  # part of the digest's definition
+BLOCK_BYTES = 8 << 20  # part of the digest's definition
 _DIGEST_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
+class DigestBlock:
     tensor: StoredTensor
     span: range  # of bytes in the tensor
 
 
-def chunks_of(tensor: StoredTensor, span: range) -> list[Chunk]:
+def blocks_of(tensor: StoredTensor, span: range) -> list[DigestBlock]:
     """The span, cut where the digest cuts the tensor."""
-    starts = range(span.start - span.start % CHUNK_BYTES, span.stop, CHUNK_BYTES)
-    return [Chunk(tensor, range(max(at, span.start), min(at + CHUNK_BYTES, span.stop))) for at in starts]
+    starts = range(span.start - span.start % BLOCK_BYTES, span.stop, BLOCK_BYTES)
+    return [
+        DigestBlock(tensor, range(max(at, span.start), min(at + BLOCK_BYTES, span.stop))) for at in starts
+    ]
 
 
 class DigestShare:
-    """The chunks that one rank hashes. Threads may offer it chunks at the same time."""
+    """The blocks that one rank hashes. Threads may offer it blocks at the same time."""
 
     def __init__(self, tensors: Iterable[StoredTensor], world: Group) -> None:
         self._world = world
-        self._pending: dict[tuple[str, range], Chunk] = {}
+        self._pending: dict[tuple[str, range], DigestBlock] = {}
         self._hashes: list[int] = []
         ordered = sorted(tensors, key=lambda tensor: tensor.name)
         total_bytes, passed_bytes = sum(tensor.size_bytes for tensor in ordered), 0
         for tensor in ordered:
-            for chunk in chunks_of(tensor, range(tensor.size_bytes)):
+            for block in blocks_of(tensor, range(tensor.size_bytes)):
                 if passed_bytes * world.size // total_bytes == world.rank:
-                    self._pending[tensor.name, chunk.span] = chunk
-                passed_bytes += len(chunk.span)
+                    self._pending[tensor.name, block.span] = block
+                passed_bytes += len(block.span)
 
-    def pending(self) -> list[Chunk]:
+    def pending(self) -> list[DigestBlock]:
         return list(self._pending.values())
 
-    def offer(self, chunk: Chunk, contents: memoryview) -> None:
-        """Hash what was read, if it is a chunk of this share that is still to do."""
-        tensor = chunk.tensor
-        if self._pending.pop((tensor.name, chunk.span), None):
+    def offer(self, block: DigestBlock, contents: memoryview) -> None:
+        """Hash what was read, if it is a block of this share that is still to do."""
+        tensor = block.tensor
+        if self._pending.pop((tensor.name, block.span), None):
             hashed = xxhash.xxh3_128(
-                f"{tensor.name} {tensor.dtype} {tensor.shape} {chunk.span.start}".encode()
+                f"{tensor.name} {tensor.dtype} {tensor.shape} {block.span.start}".encode()
             )
             hashed.update(contents)  # unlike the one-call functions, this releases the GIL
             self._hashes.append(hashed.intdigest())

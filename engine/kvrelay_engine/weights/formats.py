@@ -10,8 +10,8 @@ from torch import Tensor
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.weights.grouping import Grouping, regular_grouping
 from kvrelay_engine.weights.loader import WeightLoader
-from kvrelay_engine.weights.pieces import Piece, Projection
-from kvrelay_engine.weights.scheme import WHOLE, Scheme
+from kvrelay_engine.weights.quantization import WHOLE, QuantizationConfig
+from kvrelay_engine.weights.shards import Projection, WeightShard
 
 _PER_WORD = 8
 _MIDDLE = 8  # the zero point of a symmetric module
@@ -28,21 +28,25 @@ class Unpacked:
 class StoredModule:
     bits: int
     grouping: Grouping
-    pieces: tuple[Piece, ...]
-    unpack: Callable[..., Unpacked]  # takes a tensor for each piece
+    shards: tuple[WeightShard, ...]
+    unpack: Callable[..., Unpacked]  # takes a tensor for each shard
 
 
-def find_module(weights: WeightLoader, scheme: Scheme, projection: Projection) -> StoredModule | None:
+def find_module(
+    weights: WeightLoader, quantization: QuantizationConfig, projection: Projection
+) -> StoredModule | None:
     """None if the checkpoint left this module unquantised."""
-    for marker, describe in _FORMATS[scheme.method].items():
+    for marker, describe in _FORMATS[quantization.method].items():
         if f"{projection.name}.{marker}" in weights:
-            return describe(weights, scheme, projection, f"{projection.name}.{marker}")
+            return describe(weights, quantization, projection, f"{projection.name}.{marker}")
     return None
 
 
-def _fp8(weights: WeightLoader, scheme: Scheme, module: Projection, scale_name: str) -> StoredModule:
+def _fp8(
+    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, scale_name: str
+) -> StoredModule:
     rows, stored = module.held_rows, weights.stored(scale_name)
-    tile_rows, tile_columns, grid = _find_tile(scheme, module, stored.shape)
+    tile_rows, tile_columns, grid = _find_tile(quantization, module, stored.shape)
     grouping, bands = regular_grouping(module.held_columns, tile_columns), _covering(rows, tile_rows)
     is_exponent = stored.dtype in (torch.uint8, torch.float8_e8m0fnu)
 
@@ -52,65 +56,71 @@ def _fp8(weights: WeightLoader, scheme: Scheme, module: Projection, scale_name: 
         return Unpacked(codes.view(torch.uint8), each_row)
 
     codes = module.weight
-    pieces = (
-        Piece(codes.name, codes.shape, codes.index, torch.float8_e4m3fn),
-        Piece(scale_name, grid, (bands, grouping.span), stored.dtype if is_exponent else None),
+    shards = (
+        WeightShard(codes.name, codes.shape, codes.index, torch.float8_e4m3fn),
+        WeightShard(scale_name, grid, (bands, grouping.span), stored.dtype if is_exponent else None),
     )
-    return StoredModule(8, grouping, pieces, unpack)
+    return StoredModule(8, grouping, shards, unpack)
 
 
-def _gptq(weights: WeightLoader, scheme: Scheme, module: Projection, codes_name: str) -> StoredModule:
+def _gptq(
+    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, codes_name: str
+) -> StoredModule:
     """Everything is transposed. A word holds eight columns' codes, or eight rows' zeros."""
     rows, columns = module.held_rows, module.held_columns
-    grouping, zeros, scales = _transposed_groups(weights, scheme, module)
+    grouping, zeros, scales = _transposed_groups(weights, quantization, module)
     shape = _num_words(module.in_features), module.out_features
 
     def unpack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Unpacked:
-        if scheme.zeros_less_one:
+        if quantization.zeros_less_one:
             zeros = zeros + 0x11111111  # carries and all, as GPTQModel undoes its subtraction
         zeros = _nibbles(zeros, rows).T
-        if scheme.symmetric:
+        if quantization.symmetric:
             # Tools disagree on whether to subtract one here: Qwen3.5's files say that they do, and do not.
             # Zero points that vary are real ones, whatever the config says.
             zeros = zeros.masked_fill((zeros == zeros[0, 0]).all(), _MIDDLE)
         return Unpacked(_nibbles(codes.T, columns), scales.T.float(), zeros)
 
-    codes = Piece(codes_name, shape, (_covering(columns, _PER_WORD), rows), torch.int32)
+    codes = WeightShard(codes_name, shape, (_covering(columns, _PER_WORD), rows), torch.int32)
     _skip_blank_bias(weights, module)
     return StoredModule(4, grouping, (codes, zeros, scales), unpack)
 
 
-def _awq(weights: WeightLoader, scheme: Scheme, module: Projection, codes_name: str) -> StoredModule:
+def _awq(
+    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, codes_name: str
+) -> StoredModule:
     """Everything is transposed. A word holds eight rows' codes or zeros, those of even rows first."""
     rows = module.held_rows
-    grouping, zeros, scales = _transposed_groups(weights, scheme, module)
+    grouping, zeros, scales = _transposed_groups(weights, quantization, module)
     shape = module.in_features, _num_words(module.out_features)
 
     def unpack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Unpacked:
         codes, zeros = (_nibbles(words, rows, evens_first=True).T for words in (codes, zeros))
         return Unpacked(codes, scales.T.float(), zeros)
 
-    codes = Piece(codes_name, shape, (module.held_columns, _covering(rows, _PER_WORD)), torch.int32)
+    codes = WeightShard(codes_name, shape, (module.held_columns, _covering(rows, _PER_WORD)), torch.int32)
     return StoredModule(4, grouping, (codes, zeros, scales), unpack)
 
 
 def _pack_quantized(
-    weights: WeightLoader, scheme: Scheme, module: Projection, codes_name: str
+    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, codes_name: str
 ) -> StoredModule:
     """A word holds eight columns' codes, or eight rows' zeros."""
     name, rows, columns = module.name, module.held_rows, module.held_columns
     scale_name, zeros_name = f"{name}.weight_scale", f"{name}.weight_zero_point"
     stored_grid = weights.stored(scale_name).shape if scale_name in weights else ()
-    _, group_size, (_, num_groups) = _find_tile(scheme, module, stored_grid)
-    grouping = _read_grouping(weights, scheme, module, f"{name}.weight_g_idx", group_size)
+    _, group_size, (_, num_groups) = _find_tile(quantization, module, stored_grid)
+    grouping = _read_grouping(weights, quantization, module, f"{name}.weight_g_idx", group_size)
     shape = module.out_features, _num_words(module.in_features)
-    pieces = [
-        Piece(codes_name, shape, (rows, _covering(columns, _PER_WORD)), torch.int32),
-        Piece(scale_name, (module.out_features, num_groups), (rows, grouping.span)),
+    shards = [
+        WeightShard(codes_name, shape, (rows, _covering(columns, _PER_WORD)), torch.int32),
+        WeightShard(scale_name, (module.out_features, num_groups), (rows, grouping.span)),
     ]
-    if scheme.needs_zeros or zeros_name in weights:
+    if quantization.needs_zeros or zeros_name in weights:
         shape = _num_words(module.out_features), num_groups
-        pieces.append(Piece(zeros_name, shape, (_covering(rows, _PER_WORD), grouping.span), torch.int32))
+        shards.append(
+            WeightShard(zeros_name, shape, (_covering(rows, _PER_WORD), grouping.span), torch.int32)
+        )
     weights.skip(f"{name}.weight_shape")
 
     def unpack(codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Unpacked:
@@ -120,28 +130,32 @@ def _pack_quantized(
             zeros = _nibbles(zeros.T, rows).T
         return Unpacked(_nibbles(codes, columns), scales.float(), zeros)
 
-    return StoredModule(4, grouping, tuple(pieces), unpack)
+    return StoredModule(4, grouping, tuple(shards), unpack)
 
 
 def _transposed_groups(
-    weights: WeightLoader, scheme: Scheme, module: Projection
-) -> tuple[Grouping, Piece, Piece]:
+    weights: WeightLoader, quantization: QuantizationConfig, module: Projection
+) -> tuple[Grouping, WeightShard, WeightShard]:
     """With the zeros and the scales, which GPTQ and AWQ shape alike."""
     name, rows = module.name, module.held_rows
     stored_grid = weights.stored(f"{name}.scales").shape[::-1] if f"{name}.scales" in weights else ()
-    _, group_size, (_, num_groups) = _find_tile(scheme, module, stored_grid)
-    grouping = _read_grouping(weights, scheme, module, f"{name}.g_idx", group_size)
+    _, group_size, (_, num_groups) = _find_tile(quantization, module, stored_grid)
+    grouping = _read_grouping(weights, quantization, module, f"{name}.g_idx", group_size)
     shape = num_groups, _num_words(module.out_features)
-    zeros = Piece(f"{name}.qzeros", shape, (grouping.span, _covering(rows, _PER_WORD)), torch.int32)
-    return grouping, zeros, Piece(f"{name}.scales", (num_groups, module.out_features), (grouping.span, rows))
+    zeros = WeightShard(f"{name}.qzeros", shape, (grouping.span, _covering(rows, _PER_WORD)), torch.int32)
+    return (
+        grouping,
+        zeros,
+        WeightShard(f"{name}.scales", (num_groups, module.out_features), (grouping.span, rows)),
+    )
 
 
 def _find_tile(
-    scheme: Scheme, module: Projection, stored_grid: tuple[int, ...]
+    quantization: QuantizationConfig, module: Projection, stored_grid: tuple[int, ...]
 ) -> tuple[int, int, tuple[int, int]]:
     """The rows and columns that share a scale, and the shape of the scales. The loader reports a misfit."""
     candidates = []
-    for rows, size in scheme.tiles:
+    for rows, size in quantization.tiles:
         columns = module.in_features if size == WHOLE else size
         candidates.append(
             (rows, columns, (-(-module.out_features // rows), -(-module.in_features // columns)))
@@ -150,14 +164,16 @@ def _find_tile(
 
 
 def _read_grouping(
-    weights: WeightLoader, scheme: Scheme, module: Projection, name: str, group_size: int
+    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, name: str, group_size: int
 ) -> Grouping:
     """With act-order, a tensor names each column's group."""
     regular = regular_grouping(module.held_columns, group_size)
-    if name not in weights and not (scheme.needs_order and group_size < module.in_features):
+    if name not in weights and not (quantization.needs_order and group_size < module.in_features):
         return regular
     weights.skip(name)
-    groups = weights.peek(Piece(name, (module.in_features,), (module.held_columns,), torch.int32)).numpy()
+    groups = weights.peek(
+        WeightShard(name, (module.in_features,), (module.held_columns,), torch.int32)
+    ).numpy()
     if np.array_equal(groups - regular.span.start, regular.groups):
         return regular
     if groups.min() < 0 or groups.max() * group_size >= module.in_features:
@@ -190,7 +206,9 @@ def _covering(items: range, size: int) -> range:
 
 
 # By method, then by the tensor whose presence marks a module.
-_FORMATS: dict[str, dict[str, Callable[[WeightLoader, Scheme, Projection, str], StoredModule]]] = {
+_FORMATS: dict[
+    str, dict[str, Callable[[WeightLoader, QuantizationConfig, Projection, str], StoredModule]]
+] = {
     "fp8": {"weight_scale_inv": _fp8},
     "gptq": {"qweight": _gptq},
     "awq": {"qweight": _awq},

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from kvrelay_engine.weights.formats import StoredModule, find_module
 from kvrelay_engine.weights.loader import WeightLoader
-from kvrelay_engine.weights.pieces import Projection
-from kvrelay_engine.weights.scheme import Scheme
+from kvrelay_engine.weights.quantization import QuantizationConfig
+from kvrelay_engine.weights.shards import Projection
 from kvrelay_kernels.quantised import Quantised
 
 logger = logging.getLogger(__name__)
@@ -22,26 +22,26 @@ logger = logging.getLogger(__name__)
 class Matrices:
     """Each method stacks projections of the same input. The results are empty until the loader has run."""
 
-    def __init__(self, weights: WeightLoader, scheme: Scheme | None) -> None:
+    def __init__(self, weights: WeightLoader, quantization: QuantizationConfig | None) -> None:
         self._weights = weights
-        self._scheme = scheme
+        self._scheme = quantization
 
     def dense(self, projections: Sequence[Projection]) -> Tensor:
         """In the serving dtype, however they are stored."""
         modules = [self._find(projection) for projection in projections]
-        pieces = [
-            piece
+        shards = [
+            shard
             for projection, module in zip(projections, modules, strict=True)
-            for piece in (module.pieces if module else [projection.weight])
+            for shard in (module.shards if module else [projection.weight])
         ]
         heights = [len(projection.held_rows) for projection in projections]
         shape = sum(heights), len(projections[0].held_columns)
-        stacked = torch.empty(shape, dtype=self._weights.dtype, device=self._weights.device_for(pieces))
+        stacked = torch.empty(shape, dtype=self._weights.dtype, device=self._weights.device_for(shards))
         for projection, module, into in zip(projections, modules, stacked.split(heights), strict=True):
             if module is None:
                 self._weights.copy(projection.weight, into)
             else:
-                self._weights.convert(module.pieces, partial(_dequantise, module, into))
+                self._weights.convert(module.shards, partial(_dequantise, module, into))
         return stacked
 
     def as_stored(self, stacks: Sequence[Sequence[Projection]]) -> Tensor | Quantised:
@@ -74,13 +74,13 @@ class Matrices:
             ordered=not all(grouping.is_in_order for grouping in groupings),
             dtype=self._weights.dtype,
             device=self._weights.device_for(
-                piece for stack in stacks for module in stack for piece in module.pieces
+                shard for stack in stacks for module in stack for shard in module.shards
             ),
         )
         for index, stack in enumerate(stacks):
             for module, start, stop in zip(stack, starts, starts[1:], strict=False):
                 self._weights.convert(
-                    module.pieces, partial(_repack, module, matrix[index], slice(start, stop))
+                    module.shards, partial(_repack, module, matrix[index], slice(start, stop))
                 )
         return matrix
 

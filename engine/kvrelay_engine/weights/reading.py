@@ -1,4 +1,4 @@
-"""Reads a piece's bytes from its file, and no others."""
+"""Reads a shard's bytes from its file, and no others."""
 
 import math
 import mmap
@@ -12,13 +12,13 @@ from torch import Tensor
 
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.weights.checkpoint import StoredTensor
-from kvrelay_engine.weights.pieces import Piece
+from kvrelay_engine.weights.shards import WeightShard
 
 
-def byte_span(tensor: StoredTensor, piece: Piece) -> range:
-    """From the piece's first byte in its tensor to its last. It is longer than the piece if that has gaps."""
+def byte_span(tensor: StoredTensor, shard: WeightShard) -> range:
+    """From the shard's first byte in its tensor to its last. It is longer than the shard if that has gaps."""
     first, last, stride = 0, 0, tensor.size_bytes
-    for size, part in zip(piece.shape, piece.index, strict=False):
+    for size, part in zip(shard.shape, shard.index, strict=False):
         run = range(part, part + 1) if isinstance(part, int) else part
         if not run:
             return range(0)
@@ -27,8 +27,8 @@ def byte_span(tensor: StoredTensor, piece: Piece) -> range:
     return range(first, last + stride)
 
 
-def has_gaps(tensor: StoredTensor, piece: Piece) -> bool:
-    return len(byte_span(tensor, piece)) > math.prod(piece.held_shape) * tensor.dtype.itemsize
+def has_gaps(tensor: StoredTensor, shard: WeightShard) -> bool:
+    return len(byte_span(tensor, shard)) > math.prod(shard.held_shape) * tensor.dtype.itemsize
 
 
 def read_bytes(tensor: StoredTensor, start_bytes: int, into: memoryview) -> None:
@@ -40,10 +40,10 @@ def read_bytes(tensor: StoredTensor, start_bytes: int, into: memoryview) -> None
             into, start_bytes = into[count:], start_bytes + count
 
 
-def read_piece(tensor: StoredTensor, piece: Piece) -> Tensor:
+def read_shard(tensor: StoredTensor, shard: WeightShard) -> Tensor:
     """To new CPU memory."""
-    span, itemsize = byte_span(tensor, piece), tensor.dtype.itemsize
-    values = np.empty(piece.held_shape, f"u{itemsize}")
+    span, itemsize = byte_span(tensor, shard), tensor.dtype.itemsize
+    values = np.empty(shard.held_shape, f"u{itemsize}")
     if len(span) == values.nbytes:
         read_bytes(tensor, span.start, values.reshape(-1).view(np.uint8).data)
         return torch.from_numpy(values).view(tensor.dtype)
@@ -55,7 +55,7 @@ def read_piece(tensor: StoredTensor, piece: Piece) -> Tensor:
         mapped = mmap.mmap(
             descriptor, skipped + tensor.size_bytes, prot=mmap.PROT_READ, offset=tensor.offset_bytes - skipped
         )
-    index = tuple(part if isinstance(part, int) else slice(part.start, part.stop) for part in piece.index)
+    index = tuple(part if isinstance(part, int) else slice(part.start, part.stop) for part in shard.index)
     np.copyto(values, np.frombuffer(mapped, values.dtype, offset=skipped).reshape(tensor.shape)[index])
     return torch.from_numpy(values).view(tensor.dtype)
 

@@ -1,4 +1,4 @@
-"""Moves a rank's pieces to its device on several threads, hashing its share of the checkpoint on the way."""
+"""Moves a rank's shards to its device on several threads, hashing its share of the checkpoint on the way."""
 
 import os
 from collections import deque
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.weights.checkpoint import StoredTensor
-from kvrelay_engine.weights.digest import CHUNK_BYTES, Chunk, DigestShare, chunks_of
-from kvrelay_engine.weights.pieces import Piece
-from kvrelay_engine.weights.reading import byte_span, has_gaps, read_bytes, read_piece
+from kvrelay_engine.weights.digest import BLOCK_BYTES, DigestBlock, DigestShare, blocks_of
+from kvrelay_engine.weights.reading import byte_span, has_gaps, read_bytes, read_shard
+from kvrelay_engine.weights.shards import WeightShard
 
 _MAX_THREADS = 12
 
@@ -24,20 +24,20 @@ _Job: TypeAlias = Callable[[Tensor], object]  # takes its thread's buffer
 
 
 @dataclass(frozen=True, slots=True)
-class Copy:
-    piece: Piece
+class ShardCopy:
+    shard: WeightShard
     into: Tensor
 
 
 @dataclass(frozen=True, slots=True)
 class Conversion:
-    pieces: Sequence[Piece]
+    shards: Sequence[WeightShard]
     action: Callable[..., None]
 
 
 def stream(
     stored: Mapping[str, StoredTensor],
-    copies: Iterable[Copy],
+    copies: Iterable[ShardCopy],
     conversions: Iterable[Conversion],
     device: torch.device,
     world: Group,
@@ -45,41 +45,41 @@ def stream(
     """Returns the checkpoint's digest."""
     digest = DigestShare(stored.values(), world)
 
-    def read(chunk: Chunk, buffer: Tensor) -> Tensor:
-        staged = buffer[: len(chunk.span)]
+    def read(block: DigestBlock, buffer: Tensor) -> Tensor:
+        staged = buffer[: len(block.span)]
         contents = staged.numpy().data
-        read_bytes(chunk.tensor, chunk.span.start, contents)
-        digest.offer(chunk, contents)
+        read_bytes(block.tensor, block.span.start, contents)
+        digest.offer(block, contents)
         return staged
 
-    def copy_chunk(chunk: Chunk, into: Tensor, buffer: Tensor) -> None:
-        _place(read(chunk, buffer).view(chunk.tensor.dtype), into)
+    def copy_block(block: DigestBlock, into: Tensor, buffer: Tensor) -> None:
+        _place(read(block, buffer).view(block.tensor.dtype), into)
 
-    def copy_jobs(piece: Piece, into: Tensor) -> Iterator[_Job]:
-        tensor = stored[piece.name]
-        if has_gaps(tensor, piece):
-            yield lambda buffer: _place(read_piece(tensor, piece), into)
+    def copy_jobs(shard: WeightShard, into: Tensor) -> Iterator[_Job]:
+        tensor = stored[shard.name]
+        if has_gaps(tensor, shard):
+            yield lambda buffer: _place(read_shard(tensor, shard), into)
             return
-        chunks = chunks_of(tensor, byte_span(tensor, piece))
-        sizes = [len(chunk.span) // tensor.dtype.itemsize for chunk in chunks]
-        for chunk, part in zip(chunks, into.view(-1).split_with_sizes(sizes), strict=True):
-            yield partial(copy_chunk, chunk, part)
+        blocks = blocks_of(tensor, byte_span(tensor, shard))
+        sizes = [len(block.span) // tensor.dtype.itemsize for block in blocks]
+        for block, part in zip(blocks, into.view(-1).split_with_sizes(sizes), strict=True):
+            yield partial(copy_block, block, part)
 
     def convert(conversion: Conversion, buffer: Tensor) -> None:
         tensors = []
-        for piece in conversion.pieces:
-            tensors.append(torch.empty(piece.held_shape, dtype=stored[piece.name].dtype, device=device))
-            for job in copy_jobs(piece, tensors[-1]):
+        for shard in conversion.shards:
+            tensors.append(torch.empty(shard.held_shape, dtype=stored[shard.name].dtype, device=device))
+            for job in copy_jobs(shard, tensors[-1]):
                 job(buffer)
         conversion.action(*tensors)
 
     buffers = [
-        torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
         for _ in range(min(_MAX_THREADS, os.cpu_count() or 1))
     ]
     jobs: list[_Job] = [partial(convert, conversion) for conversion in conversions]
-    _run([*jobs, *(job for copy in copies for job in copy_jobs(copy.piece, copy.into))], buffers, device)
-    _run([partial(read, chunk) for chunk in digest.pending()], buffers, device)
+    _run([*jobs, *(job for copy in copies for job in copy_jobs(copy.shard, copy.into))], buffers, device)
+    _run([partial(read, block) for block in digest.pending()], buffers, device)
     return digest.combine(device)
 
 

@@ -23,13 +23,13 @@ def misbehave(seeds):
 
 if __name__ == "__main__":
     from kvrelay_cli.main import main
-    from kvrelay_engine.runner.model_runner import Runner
+    from kvrelay_engine.runner.model_runner import ModelRunner
 
-    forward = Runner.forward
+    forward = ModelRunner.forward
 
     def faulty_forward(self, plan):
         misbehave({admission.params.seed for admission in plan.admissions})
         return forward(self, plan)
 
-    Runner.forward = faulty_forward
+    ModelRunner.forward = faulty_forward
     main()

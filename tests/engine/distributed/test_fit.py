@@ -5,7 +5,7 @@ import pytest
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.distributed.fit import check_layout
-from kvrelay_engine.models import read_architecture
+from kvrelay_engine.models import read_model_config
 
 
 @pytest.mark.parametrize(
@@ -18,11 +18,11 @@ from kvrelay_engine.models import read_architecture
 )
 def test_it_is_refused_with_the_remedy(checkpoint, config, reason):
     with pytest.raises(StartupError, match=reason):
-        check_layout(config, read_architecture(ModelSource("tiny", checkpoint(), "")), on_gpu=True)
+        check_layout(config, read_model_config(ModelSource("tiny", checkpoint(), "")), on_gpu=True)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "deepseek_v3", "qwen3_5_moe"])
 def test_the_largest_context_size_gets_pages_that_suit_it(checkpoint, family):
     config = EngineConfig(context_parallel_size=16, expert_parallel=True)
-    check_layout(config, read_architecture(ModelSource("tiny", checkpoint(family), "")), on_gpu=True)
+    check_layout(config, read_model_config(ModelSource("tiny", checkpoint(family), "")), on_gpu=True)
     assert config.choose_page_size(on_gpu=True) == 256

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 
 from kvrelay_cli.hub.download import Repository
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.models.rope import read_rope
+from kvrelay_engine.layers.rotary import read_rope
 from kvrelay_kernels.fp8 import FP8
 from kvrelay_kernels.mode import KernelMode
 from testing.checkpoints import random_prompt

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.distributed.mesh import Mesh
-from kvrelay_engine.models import read_architecture
+from kvrelay_engine.models import read_model_config
 from kvrelay_engine.models.families.llama import FAMILIES
 from kvrelay_engine.models.parts import Parts
 from kvrelay_engine.weights import WeightLoader
@@ -26,7 +26,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 
 def read(folder, fields):
     (folder / "config.json").write_text(json.dumps(fields))
-    return read_architecture(ModelSource("the model", folder, digest=""))
+    return read_model_config(ModelSource("the model", folder, digest=""))
 
 
 def attention_layers(folder, shape):
@@ -114,4 +114,4 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(tmp_path, fields, nam
 def test_a_misspelt_override_is_refused(checkpoint):
     source = ModelSource("tiny", checkpoint(), "", hf_overrides={"rope_scalling": {"rope_type": "yarn"}})
     with pytest.raises(StartupError, match="--hf-overrides sets rope_scalling"):
-        read_architecture(source)
+        read_model_config(source)

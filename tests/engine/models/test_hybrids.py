@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.models import read_architecture
+from kvrelay_engine.models import read_model_config
 from kvrelay_kernels.mode import KernelMode
 from testing.checkpoints import random_prompt
 from testing.meshes import on_ranks
@@ -129,7 +129,7 @@ def test_a_multimodal_checkpoint_may_tie_its_embeddings(checkpoint, oracle):
 def test_an_override_of_a_nested_field_keeps_the_others(checkpoint):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
     for overrides in ({"rope_parameters": yarn}, {"text_config": {"rope_parameters": yarn}}):
-        shape = read_architecture(ModelSource("tiny", checkpoint("qwen3_5"), "", overrides))
+        shape = read_model_config(ModelSource("tiny", checkpoint("qwen3_5"), "", overrides))
         assert (shape.max_model_len, shape.vocab_size, len(shape.rope.frequencies)) == (8192, 512, 4)
 
 
@@ -163,5 +163,5 @@ def test_switching_yarn_on_keeps_the_rotary_share(checkpoint, tmp_path):
     config["text_config"]["rope_parameters"]["partial_rotary_factor"] = 0.5
     (tmp_path / "config.json").write_text(json.dumps(config))
     overrides = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
-    rope = read_architecture(ModelSource("stretched", tmp_path, "", overrides)).rope
+    rope = read_model_config(ModelSource("stretched", tmp_path, "", overrides)).rope
     assert 2 * len(rope.frequencies) == 0.5 * config["text_config"]["head_dim"]

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.weights import Piece, WeightLoader
+from kvrelay_engine.weights import WeightLoader, WeightShard
 from testing import REPOSITORY
 from testing.checkpoints import random_prompt
 from testing.meshes import on_ranks
@@ -134,7 +134,7 @@ def test_tensors_of_several_chunks_arrive_whole(tmp_path, dtype):
     stored = {"large": torch.randn(9001, 1001).bfloat16(), "small": torch.randn(3, 1001).bfloat16()}
     save_file(stored, tmp_path / "model.safetensors")
     loader = WeightLoader(tmp_path, dtype, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    stacked = loader.claim(Piece("small", (3, 1001)), Piece("large", (9001, 1001)))
+    stacked = loader.claim(WeightShard("small", (3, 1001)), WeightShard("large", (9001, 1001)))
     loader.load()
     assert torch.equal(stacked.cpu(), torch.cat([stored["small"], stored["large"]]).to(dtype))
 
@@ -163,7 +163,7 @@ def test_a_rank_reads_its_own_rows_and_its_share_of_the_rest(tmp_path, monkeypat
             WeightLoader(tmp_path, torch.float32, torch.device("cpu")),
             mesh.tensor.share(400, "rows"),
         )
-        held = loader.claim(*(Piece(name, (400, 50), (rows,)) for name in stored))
+        held = loader.claim(*(WeightShard(name, (400, 50), (rows,)) for name in stored))
         loader.load(mesh.world)
         assert torch.equal(held, torch.cat([tensor[rows] for tensor in stored.values()]))
 
@@ -188,7 +188,7 @@ def test_any_piece_arrives_and_leaves_the_digest_alone(tmp_path, index):
     stored = torch.randn(3, 2400, 1001).bfloat16()
     save_file({"first": torch.ones(3), "large": stored}, tmp_path / "model.safetensors")
     loader, idle = (WeightLoader(tmp_path, torch.float32, torch.device("cpu")) for _ in range(2))
-    held = loader.claim(Piece("large", stored.shape, index))
+    held = loader.claim(WeightShard("large", stored.shape, index))
     loader.skip("first")
     idle.skip("first", "large")
     assert loader.load() == idle.load()
@@ -202,7 +202,7 @@ def test_loading_waits_for_work_queued_on_the_caller_s_stream(tmp_path):
     save_file({"head": stored}, tmp_path / "model.safetensors")
     with torch.cuda.stream(torch.cuda.Stream()):
         loader = WeightLoader(tmp_path, torch.bfloat16, torch.device("cuda"))
-        head = loader.claim(Piece("head", (512, 64))).zero_()
+        head = loader.claim(WeightShard("head", (512, 64))).zero_()
         torch.cuda._sleep(2_000_000_000)
         head.zero_()  # like a late write to a freed tensor whose memory the head was given
         loader.load()

@@ -9,7 +9,7 @@ import yaml
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_engine.distributed.fit import check_layout
 from kvrelay_engine.distributed.mesh import connect_mesh
-from kvrelay_engine.models import load_model, read_architecture
+from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_engine.weights import loader
 from kvrelay_kernels.mode import KernelMode
 from testing import REPOSITORY
@@ -48,7 +48,7 @@ def stored_bytes_of(monkeypatch):
 
     def build(folder, layout, rank, *, with_mtp=False):
         source = ModelSource(folder.name, folder, digest="")
-        shape = read_architecture(source)
+        shape = read_model_config(source)
         check_layout(layout, shape, on_gpu=True)
         load_model(
             source,

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.weights import Projection, WeightLoader
 from kvrelay_engine.weights.matrices import Matrices
-from kvrelay_engine.weights.scheme import read_scheme
+from kvrelay_engine.weights.quantization import read_quantization
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Quantised
 from testing.checkpoints import FAMILIES, random_prompt
@@ -73,7 +73,7 @@ def open_modules(folder, formats, size):
         )
         tensors |= stored
     save_file(tensors, folder / "model.safetensors")
-    scheme = read_scheme(
+    scheme = read_quantization(
         "test", {"quantization_config": quantisation_config(next(iter(formats.values())), size)}
     )
     loader = WeightLoader(folder, torch.float32, torch.device(DEVICE))
@@ -185,4 +185,4 @@ def compressed(**group):
 )
 def test_other_schemes_are_refused_by_name(format_name, fields, named):
     with pytest.raises(StartupError, match=named):
-        read_scheme("test", {"quantization_config": quantisation_config(format_name, 128) | fields})
+        read_quantization("test", {"quantization_config": quantisation_config(format_name, 128) | fields})

@@ -10,17 +10,17 @@ from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.executor import CpuExecutor
-from kvrelay_engine.hardware import Hardware
-from kvrelay_engine.limits import Limits
-from kvrelay_engine.models import load_model, read_architecture
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
+from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_engine.pool_memory import describe
-from kvrelay_engine.runner.model_runner import Runner
+from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_kernels.mode import KernelMode
 from testing.bare_engine import BareEngine
 
 NGRAM, MTP = Speculation("ngram", 4), Speculation("mtp", 3)
-LIMITS = Limits(256, max_num_seqs=7, max_step_tokens=48, max_chunks=3, page_size=16)
+LIMITS = EngineLimits(256, max_num_seqs=7, max_step_tokens=48, max_chunks=3, page_size=16)
 
 
 class Rig(BareEngine):
@@ -36,12 +36,12 @@ class Rig(BareEngine):
         **limits,
     ):
         source, mesh = ModelSource("tiny", folder, ""), mesh or Mesh()
-        architecture = read_architecture(source)
-        hardware = self.hardware = Hardware(torch.device("cpu"), torch.float32, mode)
+        model_config = read_model_config(source)
+        hardware = self.hardware = EngineHardware(torch.device("cpu"), torch.float32, mode)
         limits = self.limits = replace(LIMITS, speculation=speculation, **limits)
         model = load_model(
             source,
-            architecture,
+            model_config,
             dtype=hardware.dtype,
             device=hardware.device,
             mode=mode,
@@ -49,7 +49,9 @@ class Rig(BareEngine):
             mesh=mesh,
             with_mtp=speculation is not None and speculation.method == "mtp",
         )
-        self.runner = Runner(model, architecture, limits, hardware, Padding(limits) if padded else None, mesh)
+        self.runner = ModelRunner(
+            model, model_config, limits, hardware, Padding(limits) if padded else None, mesh
+        )
         groups = tuple(describe(spec, limits.page_size) for spec in model.cache_specs)
         num_snapshots = 16 * any(group.recurrent for group in groups)
         self.runner.memory = CacheMemory(model.cache_specs, num_pages + 1, num_snapshots, limits, hardware)

@@ -2,7 +2,7 @@
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.models.architecture import Architecture
+from kvrelay_engine.models.architecture import ModelConfig
 from kvrelay_engine.models.config_file import read_config
 from kvrelay_engine.models.families import deepseek, granite, llama, qwen3_moe, qwen3_next
 from kvrelay_engine.models.families.family import Family
@@ -16,7 +16,7 @@ FAMILIES: dict[str, Family] = {  # by model_type
 }
 
 
-def read_architecture(source: ModelSource) -> Architecture:
+def read_model_config(source: ModelSource) -> ModelConfig:
     config = read_config(source)
     model_type, classes = config.fields.get("model_type"), config.fields.get("architectures")
     family = FAMILIES.get(str(model_type))

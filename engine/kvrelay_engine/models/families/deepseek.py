@@ -10,19 +10,19 @@ from kvrelay_engine.layers.experts_options import read_deepseek_experts
 from kvrelay_engine.layers.feed_forward import FeedForward
 from kvrelay_engine.layers.indexer import IndexerOptions
 from kvrelay_engine.layers.latent_attention import LatentAttention, LatentOptions
-from kvrelay_engine.models.architecture import Architecture, MtpNames, read_common
-from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.models.architecture import ModelConfig, MtpNames, read_common
+from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
 
 
-def _read(config: Config, *, sparse: bool) -> Architecture:
+def _read(config: HfConfig, *, sparse: bool) -> ModelConfig:
     attention = _read_attention(config, _read_indexer(config) if sparse else None)
     experts, dense_size = read_deepseek_experts(config), config.integer("intermediate_size")
     dense_layers = _dense_layers(config)
 
-    def build_layer(parts: Parts, shape: Architecture, layer: int, name: str) -> Sequence[Sublayer]:
+    def build_layer(parts: Parts, shape: ModelConfig, layer: int, name: str) -> Sequence[Sublayer]:
         return (
             LatentAttention(parts, shape, layer, name, attention),
             FeedForward(parts, shape, name, dense_size)
@@ -38,7 +38,7 @@ def _read(config: Config, *, sparse: bool) -> Architecture:
     return replace(shape, unused=extra, mtp=MtpNames(extra[0], *modules))
 
 
-def _read_attention(config: Config, indexer: IndexerOptions | None) -> LatentOptions:
+def _read_attention(config: HfConfig, indexer: IndexerOptions | None) -> LatentOptions:
     key_size, rope_size = config.integer("qk_nope_head_dim"), config.integer("qk_rope_head_dim")
     if rope_size % 2:
         raise config.invalid("qk_rope_head_dim", "even")
@@ -56,16 +56,16 @@ def _read_attention(config: Config, indexer: IndexerOptions | None) -> LatentOpt
     )
 
 
-def _sharpening(config: Config) -> float:
+def _sharpening(config: HfConfig) -> float:
     """YaRN's, for whole queries and keys. The rope table has the share that only their rotated parts get."""
     parameters = config.rope_parameters()
     if parameters["rope_type"] == "default" or not parameters.get("mscale_all_dim"):
         return 1.0
-    rope = Config(config.model_name, parameters)
+    rope = HfConfig(config.model_name, parameters)
     return 1 + 0.1 * rope.number("mscale_all_dim") * math.log(max(rope.number("factor"), 1))
 
 
-def _read_indexer(config: Config) -> IndexerOptions:
+def _read_indexer(config: HfConfig) -> IndexerOptions:
     for field, supported in (("indexer_types", "full"), ("index_topk_pattern", "F")):
         if any(kind not in (supported, "full") for kind in config.fields.get(field) or ()):
             raise config.invalid(field, f"all {supported!r}: layers that share an indexer are not supported")
@@ -79,7 +79,7 @@ def _read_indexer(config: Config) -> IndexerOptions:
     )
 
 
-def _dense_layers(config: Config) -> Sequence[int]:
+def _dense_layers(config: HfConfig) -> Sequence[int]:
     num_layers, kinds = config.integer("num_hidden_layers"), config.fields.get("mlp_layer_types")
     if config.optional_integer("moe_layer_freq") not in (None, 1):
         raise config.invalid("moe_layer_freq", "1")

@@ -6,8 +6,8 @@ from dataclasses import replace
 from kvrelay_engine.layers.experts import Experts
 from kvrelay_engine.layers.experts_options import ExpertOptions, read_routing
 from kvrelay_engine.layers.self_attention import SelfAttention, read_heads
-from kvrelay_engine.models.architecture import Architecture, read_common
-from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.models.architecture import ModelConfig, read_common
+from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
@@ -15,7 +15,7 @@ from kvrelay_engine.models.parts import Parts
 _MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 
 
-def _read(config: Config) -> Architecture:
+def _read(config: HfConfig) -> ModelConfig:
     for name in _MULTIPLIERS:
         if config.number(name) == 0:
             raise config.invalid(name, "above 0")
@@ -25,7 +25,7 @@ def _read(config: Config) -> Architecture:
     routing = read_routing(config, "num_local_experts")
     experts = ExpertOptions(routing, config.integer("intermediate_size"), module="block_sparse_moe")
 
-    def build_layer(parts: Parts, shape: Architecture, layer: int, name: str) -> Sequence[Sublayer]:
+    def build_layer(parts: Parts, shape: ModelConfig, layer: int, name: str) -> Sequence[Sublayer]:
         return SelfAttention(parts, shape, layer, name, attention), Experts(parts, shape, name, experts)
 
     shape = read_common(config, build_layer, rotary_dim=attention.head_dim)

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 from kvrelay_engine.layers.feed_forward import FeedForward
 from kvrelay_engine.layers.self_attention import AttentionOptions, SelfAttention, read_heads
-from kvrelay_engine.models.architecture import Architecture, read_common
-from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.models.architecture import ModelConfig, read_common
+from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
 
 
 def _decoder(
-    config: Config, attention: AttentionOptions, windows: Sequence[int | None] = (), mlp_bias: bool = False
-) -> Architecture:
+    config: HfConfig, attention: AttentionOptions, windows: Sequence[int | None] = (), mlp_bias: bool = False
+) -> ModelConfig:
     inner_size = config.integer("intermediate_size")
 
-    def build_layer(parts: Parts, shape: Architecture, layer: int, name: str) -> Sequence[Sublayer]:
+    def build_layer(parts: Parts, shape: ModelConfig, layer: int, name: str) -> Sequence[Sublayer]:
         options = replace(attention, window=windows[layer] if windows else None)
         return (
             SelfAttention(parts, shape, layer, name, options),
@@ -27,33 +27,33 @@ def _decoder(
     return read_common(config, build_layer, rotary_dim=attention.head_dim)
 
 
-def _llama(config: Config) -> Architecture:
+def _llama(config: HfConfig) -> ModelConfig:
     bias = config.flag("attention_bias")
     attention = replace(read_heads(config), qkv_bias=bias, output_bias=bias)
     return _decoder(config, attention, mlp_bias=config.flag("mlp_bias"))
 
 
-def _mistral(config: Config) -> Architecture:
+def _mistral(config: HfConfig) -> ModelConfig:
     windows = _windows(config, config.optional_integer("sliding_window"), first_windowed_layer=0)
     return _decoder(config, read_heads(config), windows)
 
 
-def _qwen2(config: Config) -> Architecture:
+def _qwen2(config: HfConfig) -> ModelConfig:
     return _decoder(config, replace(read_heads(config), qkv_bias=True), _qwen_windows(config))
 
 
-def _qwen3(config: Config) -> Architecture:
+def _qwen3(config: HfConfig) -> ModelConfig:
     bias = config.flag("attention_bias")
     attention = replace(read_heads(config), qkv_bias=bias, output_bias=bias, qk_norm=True)
     return _decoder(config, attention, _qwen_windows(config))
 
 
-def _qwen_windows(config: Config) -> tuple[int | None, ...]:
+def _qwen_windows(config: HfConfig) -> tuple[int | None, ...]:
     window = config.optional_integer("sliding_window") if config.flag("use_sliding_window") else None
     return _windows(config, window, config.integer("max_window_layers", least=0))
 
 
-def _windows(config: Config, window: int | None, first_windowed_layer: int) -> tuple[int | None, ...]:
+def _windows(config: HfConfig, window: int | None, first_windowed_layer: int) -> tuple[int | None, ...]:
     num_layers, layer_types = config.integer("num_hidden_layers"), config.fields.get("layer_types")
     if layer_types is None:
         return tuple(window if layer >= first_windowed_layer else None for layer in range(num_layers))

@@ -10,8 +10,8 @@ from kvrelay_engine.layers.experts import Experts
 from kvrelay_engine.layers.experts_options import qwen_layer_has_experts, read_qwen_experts
 from kvrelay_engine.layers.feed_forward import FeedForward
 from kvrelay_engine.layers.self_attention import SelfAttention, read_heads
-from kvrelay_engine.models.architecture import Architecture, MtpNames, read_common
-from kvrelay_engine.models.config_file import Config
+from kvrelay_engine.models.architecture import ModelConfig, MtpNames, read_common
+from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.models.families.family import Family
 from kvrelay_engine.models.interface import Sublayer
 from kvrelay_engine.models.parts import Parts
@@ -19,7 +19,7 @@ from kvrelay_engine.models.parts import Parts
 _MTP = MtpNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 
 
-def _hybrid(config: Config, *, has_experts: bool, interleaved: bool = False) -> Architecture:
+def _hybrid(config: HfConfig, *, has_experts: bool, interleaved: bool = False) -> ModelConfig:
     # transformers reads neither, but published configs have both.
     if config.fields.get("output_gate_type", "swish") not in ("swish", "silu"):
         raise config.invalid("output_gate_type", "swish")
@@ -30,7 +30,7 @@ def _hybrid(config: Config, *, has_experts: bool, interleaved: bool = False) -> 
     delta_net, linear_layers = read_delta_options(config, interleaved=interleaved), _linear_layers(config)
     experts = read_qwen_experts(config, shared=True) if has_experts else None
 
-    def build_layer(parts: Parts, shape: Architecture, layer: int, name: str) -> Sequence[Sublayer]:
+    def build_layer(parts: Parts, shape: ModelConfig, layer: int, name: str) -> Sequence[Sublayer]:
         return (
             DeltaNet(parts, shape, layer, name, delta_net)
             if layer in linear_layers
@@ -45,7 +45,7 @@ def _hybrid(config: Config, *, has_experts: bool, interleaved: bool = False) -> 
     return replace(common, norm_offset=1.0, unused=("mtp", "model.visual"), mtp=_MTP)
 
 
-def _linear_layers(config: Config) -> set[int]:
+def _linear_layers(config: HfConfig) -> set[int]:
     num_layers, kinds = config.integer("num_hidden_layers"), config.fields.get("layer_types")
     if kinds is None:
         interval = config.integer("full_attention_interval")

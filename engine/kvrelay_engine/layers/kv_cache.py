@@ -6,7 +6,7 @@ import torch
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class KVCacheSpec:
     """What one layer keeps: for each token, or if it is recurrent, for each sequence."""
 
     name: str
@@ -21,14 +21,14 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
-class CacheSpec:
+class KVCacheGroupSpec:
     """The runner gives each a tensor of [count, *page_shape], zeroed at first.
 
     For tokens that is the pool's pages. For recurrent state it is the live state of each row, and then of
     the dummy row. The runner zeroes a row's state, or restores it from a snapshot, before its first step.
     """
 
-    entry: Entry
+    entry: KVCacheSpec
     layers: tuple[int, ...]
 
     def tokens(self, page_size: int) -> range:
@@ -49,13 +49,13 @@ class CacheRef:
 
 class Caches:
     def __init__(self) -> None:
-        self._layers: dict[Entry, list[int]] = {}
+        self._layers: dict[KVCacheSpec, list[int]] = {}
 
     @property
-    def specs(self) -> list[CacheSpec]:
-        return [CacheSpec(entry, tuple(layers)) for entry, layers in self._layers.items()]
+    def specs(self) -> list[KVCacheGroupSpec]:
+        return [KVCacheGroupSpec(entry, tuple(layers)) for entry, layers in self._layers.items()]
 
-    def declare(self, layer: int, entry: Entry) -> CacheRef:
+    def declare(self, layer: int, entry: KVCacheSpec) -> CacheRef:
         layers = self._layers.setdefault(entry, [])
         layers.append(layer)
         return CacheRef(list(self._layers).index(entry), len(layers) - 1)

@@ -6,7 +6,7 @@ import torch
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class WeightShard:
     name: str
     shape: tuple[int, ...]  # as stored
     index: tuple[int | range, ...] = ()  # into the leading dimensions; an int drops its dimension
@@ -36,13 +36,13 @@ class Projection:
         return range(self.in_features) if self.columns is None else self.columns
 
     @property
-    def weight(self) -> Piece:
+    def weight(self) -> WeightShard:
         shape = self.out_features, self.in_features
-        return Piece(f"{self.name}.weight", shape, (self.held_rows, self.held_columns))
+        return WeightShard(f"{self.name}.weight", shape, (self.held_rows, self.held_columns))
 
     @property
-    def bias(self) -> Piece:
-        return Piece(f"{self.name}.bias", (self.out_features,), (self.held_rows,))
+    def bias(self) -> WeightShard:
+        return WeightShard(f"{self.name}.bias", (self.out_features,), (self.held_rows,))
 
 
 def features(heads: range, size: int) -> range:

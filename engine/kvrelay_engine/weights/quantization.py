@@ -13,7 +13,7 @@ WHOLE = -1  # as a size: all of that dimension shares a scale
 
 
 @dataclass(frozen=True, slots=True)
-class Scheme:
+class QuantizationConfig:
     method: str  # fp8, gptq, awq or compressed-tensors
     # The rows and columns that share a scale. Modules may differ, and the shape of their scales tells.
     tiles: tuple[tuple[int, int], ...]
@@ -67,7 +67,7 @@ class _Settings:
         )
 
 
-def read_scheme(model_name: str, config: Mapping[str, Any]) -> Scheme | None:
+def read_quantization(model_name: str, config: Mapping[str, Any]) -> QuantizationConfig | None:
     fields = config.get("quantization_config") or config.get("quantization")
     if not fields:
         return None
@@ -80,14 +80,14 @@ def read_scheme(model_name: str, config: Mapping[str, Any]) -> Scheme | None:
     return _READERS[method](_Settings(model_name, method, fields))
 
 
-def _fp8(settings: _Settings) -> Scheme:
+def _fp8(settings: _Settings) -> QuantizationConfig:
     settings.require("fmt", "e4m3", default="e4m3")
     settings.require("activation_scheme", "dynamic", default="dynamic")
     settings.require("scale_fmt", None, "float", "ue8m0")
-    return Scheme("fp8", (settings.tile("weight_block_size"),))
+    return QuantizationConfig("fp8", (settings.tile("weight_block_size"),))
 
 
-def _gptq(settings: _Settings) -> Scheme:
+def _gptq(settings: _Settings) -> QuantizationConfig:
     settings.require("bits", 4)
     settings.require("pack_dtype", "int32", default="int32")
     settings.forbid("is_marlin_format", "adapter", "rotation")
@@ -103,7 +103,7 @@ def _gptq(settings: _Settings) -> Scheme:
         overrides = (rule.fields.get(name, True) for rule in rules)
         return bool(settings.fields.get(name, default)) and all(overrides)
 
-    return Scheme(
+    return QuantizationConfig(
         "gptq",
         tuple(tiles),
         zeros_less_one=layout == "gptq",
@@ -112,16 +112,16 @@ def _gptq(settings: _Settings) -> Scheme:
     )
 
 
-def _awq(settings: _Settings) -> Scheme:
+def _awq(settings: _Settings) -> QuantizationConfig:
     settings.require("bits", 4)
     settings.require("version" if "version" in settings.fields else "format", "gemm", default="gemm")
     settings.require("zero_point", True, False, default=True)
     if settings.fields.get("backend") == "llm-awq":  # which packs differently
         raise settings.refusal("backend", "autoawq")
-    return Scheme("awq", (settings.group(),))
+    return QuantizationConfig("awq", (settings.group(),))
 
 
-def _compressed_tensors(settings: _Settings) -> Scheme:
+def _compressed_tensors(settings: _Settings) -> QuantizationConfig:
     settings.forbid("kv_cache_scheme", "transform_config")
     settings.within("sparsity_config").require("format", "dense", default="dense")
     settings.require("format", "pack-quantized", "float-quantized", "naive-quantized", "mixed-precision")
@@ -130,7 +130,7 @@ def _compressed_tensors(settings: _Settings) -> Scheme:
         raise settings.refusal("config_groups", "at least one group")
     each = [groups.within(name) for name in groups.fields]
     weights = [group.within("weights").fields for group in each]
-    return Scheme(
+    return QuantizationConfig(
         "compressed-tensors",
         tuple(map(_compressed_tile, each)),
         needs_zeros=all(fields.get("symmetric") is False for fields in weights),
