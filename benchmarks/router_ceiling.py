@@ -156,9 +156,8 @@ class CountingClient(asyncio.Protocol):
 def read_streams(port, num_streams, num_tokens):
     """When the first token came, when the last stream ended, and the number of events."""
     body = json.dumps({"prompt": list(range(PROMPT_TOKENS)), "max_tokens": num_tokens, "stream": True})
-    request = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-    )
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    request = (head + body).encode()
 
     async def main():
         clients = []

@@ -24,6 +24,7 @@ model:
   tokenSecret: {name: "", key: token}
 
 # Existing Secrets. Without an API key, whoever reaches the router can use it.
+# The API key's value may have a key on each line. Each then has its own prefix cache.
 apiKeySecret: {name: "", key: api-key}
 adminKeySecret: {name: "", key: admin-key}
 

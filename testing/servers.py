@@ -34,7 +34,7 @@ PATIENCE_S = 240  # for a start on an overloaded machine
 
 def clean_environment(extra=None):
     """Ours, without kvrelay's options or the Triton interpreter that the kernel tests turn on."""
-    dropped = ("KVRELAY_", "TRITON_INTERPRET")
+    dropped = ("KVRELAY_", "VLLM_API_KEY", "TRITON_INTERPRET")
     return {name: text for name, text in os.environ.items() if not name.startswith(dropped)} | (extra or {})
 
 

@@ -12,13 +12,14 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay_cli.commands import roles
-from kvrelay_cli.commands.bench.command import bench
+from kvrelay_cli.commands.bench.command import bench, refuse_second_key
 from kvrelay_cli.commands.chaos.command import chaos
 from kvrelay_cli.commands.simulate.command import simulate
 from kvrelay_cli.commands.status import status
 from kvrelay_cli.options.foreign_flags import screen
 from kvrelay_cli.options.settings import Settings, read_settings
 from kvrelay_cli.options.table import ALL, SECTIONS, Option
+from kvrelay_cli.options.values import without_passwords
 from kvrelay_cli.supervisor.lifeline import die_with_supervisor, report_failure
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.logs import configure_logging
@@ -55,7 +56,7 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
         is_json = (given["log_format"] or os.environ.get("KVRELAY_LOG_FORMAT")) == "json"
         configure_logging(command, "json" if is_json else "text")
         texts = {
-            option.name: ",".join(value) if option.repeatable else str(value)
+            option.name: option.separator.join(value) if option.repeatable else str(value)
             for option, _ in flags
             if (value := given[option.identifier]) not in (None, [])
         }
@@ -70,9 +71,9 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
             run(settings)
         except StartupError as error:
             if lifeline is not None:
-                report_failure(lifeline, str(error))
+                report_failure(lifeline, without_passwords(str(error)))
             elif is_json:
-                logger.error("%s", error)
+                logger.error("%s", without_passwords(str(error)))
             else:
                 raise
             sys.exit(1)
@@ -158,6 +159,8 @@ def main() -> None:
     if arguments == ["--version"]:
         arguments = ["version"]
     try:
+        if arguments[:1] == ["bench"]:
+            refuse_second_key(arguments)
         app(screen(arguments) if arguments and arguments[0] in ALL else arguments, prog_name="kvrelay")
     except StartupError as error:
-        sys.exit(f"kvrelay: {error}")
+        sys.exit(f"kvrelay: {without_passwords(str(error))}")

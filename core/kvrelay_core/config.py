@@ -138,16 +138,17 @@ class RouterConfig:
     port: int = 8000
     grpc_port: int = 50051
     max_model_len: int | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_key: str | None = field(default=None, repr=False)  # None: /admin is open to loopback only
     allowed_origins: tuple[str, ...] = ()  # for CORS; "*" is any
+    allowed_hosts: tuple[str, ...] = ()  # names in the Host header, besides loopback's; "*" is any
     chat_template: str | None = None  # a file or the template itself, in place of the model's
     tool_call_parser: str | None = None  # None: told from the chat template
     max_open_sequences: int = 32768  # waiting or running; past this, new requests get a 429
     max_queue_s: float | None = None  # once requests wait longer to be begun, new ones get a 429
     routing: RoutingName = "cost"
     skip_prefill_below: int = 0  # a decode worker that lacks fewer of a prompt's tokens may compute them
-    slow_client_timeout_s: float = 300.0  # a stream whose client reads nothing for this long is dropped
+    slow_client_timeout_s: float = 300.0  # a client that sends or reads nothing for this long is dropped
     cluster_secret: str = field(default="", repr=False)
     accepted_cluster_secret: str = field(default="", repr=False)
     cluster_tls: Path | None = None
@@ -155,4 +156,4 @@ class RouterConfig:
     otlp_traces_endpoint: str | None = None
     failure_timeout_s: float = 4.0  # silence or a stall this long means that a worker is dead
     recovery_timeout_s: float = 300.0
-    drain_timeout_s: float = 25.0
+    drain_timeout_s: float | None = None  # None: until the open requests have ended

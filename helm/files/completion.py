@@ -8,12 +8,13 @@ import urllib.request
 
 NUM_TOKENS = 8
 
+first_key = os.getenv("KVRELAY_API_KEY", "").strip().partition("\n")[0]
 request = urllib.request.Request(
     f"{sys.argv[1]}/v1/completions",
     json.dumps({"prompt": "Once upon a time", "max_tokens": NUM_TOKENS, "ignore_eos": True}).encode(),
     {
         "Content-Type": "application/json",
-        "Authorization": f"Bearer {os.getenv('KVRELAY_API_KEY', '')}".strip(),
+        "Authorization": f"Bearer {first_key}".strip(),
     },
 )
 try:

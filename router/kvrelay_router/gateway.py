@@ -1,8 +1,7 @@
-"""What the HTTP and gRPC doors share: who may come in, how many, and the way from a body to a reply."""
+"""What the HTTP and gRPC APIs share: admission, the way from a body to a reply, and the drain."""
 
 import asyncio
 import contextlib
-import hmac
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import TypeVar
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_router import limits, metrics
+from kvrelay_router.buffers import BufferBudget
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.generation import ChoiceLog
@@ -19,12 +19,13 @@ from kvrelay_router.latencies import Latencies
 from kvrelay_router.reply import Reply
 from kvrelay_router.request_trace import RequestTrace, traced
 from kvrelay_router.served_model import ServedModel
+from kvrelay_router.tenants import TenantRegistry
 from kvrelay_rpc.process import open_tracer
 
 T = TypeVar("T")
 
 _LARGE_BODY_BYTES = 128 << 10
-_LAST_WORDS_S = 1.0  # for the streams that a drain cuts short to send their error
+_FINAL_ERROR_S = 1.0  # for the streams that a drain cuts short to send their error
 
 
 class Gateway:
@@ -33,6 +34,9 @@ class Gateway:
         self.model = model
         self.fleet = fleet
         self.started_at = int(time.time())
+        self.tenants = TenantRegistry(config.api_keys)
+        self.receiving = BufferBudget(limits.MAX_RECEIVING_BYTES, config.slow_client_timeout_s)
+        self.sending = BufferBudget(limits.MAX_SENDING_BYTES, config.slow_client_timeout_s)
         self.latencies = Latencies()
         self.tracer = open_tracer(config.otlp_traces_endpoint, "router")
         self._draining = False
@@ -59,14 +63,6 @@ class Gateway:
         if known is None:
             raise RequestError(503, f"kvrelay is starting. {self.fleet.problem()}", code="not_ready")
         return Room(known.max_model_len, known.capacity_tokens)
-
-    def check_api_key(self, authorization: str | None) -> None:
-        if self.config.api_key and not bears_key(authorization, self.config.api_key):
-            raise RequestError(
-                401,
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
-                code="invalid_api_key",
-            )
 
     async def intake(self, work: Callable[[], T], size_bytes: int, *, may_shed: bool = True) -> T:
         """Work on a request's body. Large ones can arrive far faster than they are tokenised."""
@@ -120,17 +116,16 @@ class Gateway:
                     if reply.timing is not None:
                         self.latencies.add(reply.timing)
 
-    async def drain(self) -> None:
-        """Refuse new requests, and let the open ones finish for as long as the drain timeout allows."""
+    async def drain(self, cut_short: asyncio.Event) -> None:
+        """Refuses new requests, and waits for the open ones. `cut_short` or the drain timeout fails them."""
         self._draining = True
-        await self._wait_until_idle(self.config.drain_timeout_s)
+        waits = [asyncio.create_task(event.wait()) for event in (self._idle, cut_short)]
+        await asyncio.wait(waits, timeout=self.config.drain_timeout_s, return_when=asyncio.FIRST_COMPLETED)
         for reply in list(self._replies):
             reply.fail(_shutting_down())
-        await self._wait_until_idle(_LAST_WORDS_S)
-
-    async def _wait_until_idle(self, timeout_s: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), timeout_s)
+        await asyncio.wait(waits[:1], timeout=_FINAL_ERROR_S)
+        for wait in waits:
+            wait.cancel()
 
     @contextlib.contextmanager
     def _holding(self, num_sequences: int, *, may_shed: bool) -> Iterator[None]:
@@ -151,12 +146,6 @@ class Gateway:
         self._num_open += change
         metrics.OPEN_SEQUENCES.set(self._num_open)
         (self._idle.clear if self._num_open else self._idle.set)()
-
-
-def bears_key(authorization: str | None, key: str) -> bool:
-    scheme, _, given = (authorization or "").partition(" ")
-    matches = hmac.compare_digest(given.strip().encode(errors="replace"), key.encode())
-    return matches and scheme.lower() == "bearer"
 
 
 def _shutting_down() -> RequestError:

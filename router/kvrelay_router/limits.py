@@ -1,6 +1,8 @@
 """The bounds on what a client may ask for. Each is set above real use; docs/api.md lists them."""
 
 MAX_BODY_BYTES = 16 << 20
+MAX_RECEIVING_BYTES = 256 << 20  # of all the bodies that are still arriving
+MAX_SENDING_BYTES = 512 << 20  # of all the replies that wait for their clients to read
 MAX_WAITING_BODY_BYTES = 512 << 20  # of all the requests that wait to be tokenised
 MAX_JSON_VALUES = 1 << 21  # in a body; an array, an object or a key counts as eight
 MAX_NESTING = 100  # of a schema, a tool or a template's arguments
@@ -20,4 +22,7 @@ MAX_SALT_CHARS = 1024
 
 KEEP_ALIVE_S = 2.0  # a silent HTTP stream gets a comment this often
 MAX_UNSENT_BYTES = 64 << 10  # past this, a stream is not rendered until its client reads
+SMALL_BODY_BYTES = 64 << 10  # up to this, a body may arrive at any pace
+MIN_BODY_BYTES_PER_S = 1 << 10  # past it, a slower one times out
+GRPC_ARRIVAL_S = 3.0  # a gRPC request that takes longer counts as the largest, since its size is hidden
 RETRY_AFTER_S = 1

@@ -15,6 +15,7 @@ from aiohttp import web
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_router.api.app import KeptConnections, make_app
+from kvrelay_router.api.grpc.guard import MAX_REQUEST_BYTES, CallGuard
 from kvrelay_router.api.grpc.service import SERVICE_NAME, InferenceService
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.gateway import Gateway
@@ -29,10 +30,11 @@ logger = logging.getLogger(__name__)
 _BACKLOG = 4096
 _HEALTH_PERIOD_S = 0.05
 _CLOSE_GRACE_S = 2.0
+_YEAR_S = 365 * 86400.0  # gRPC's grace must be finite
 
 
 def run(config: RouterConfig) -> None:
-    """Serve until SIGTERM or SIGINT, then drain and return."""
+    """Serve until SIGTERM or SIGINT, then drain and return. A second signal cuts the drain short."""
 
     async def main(stop: asyncio.Event) -> None:
         with torch_hidden():
@@ -58,18 +60,25 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
         stack.push_async_callback(http.cleanup)
         await _listen(http, config)
         rpc = await start_server(
-            config.host, config.grpc_port, InferenceService(gateway).register, [SERVICE_NAME]
+            config.host,
+            config.grpc_port,
+            InferenceService(gateway).register,
+            [SERVICE_NAME],
+            interceptors=[CallGuard(gateway)],
+            max_request_bytes=MAX_REQUEST_BYTES,
         )
         stack.push_async_callback(rpc.stop, _CLOSE_GRACE_S)
         greeting = _greeting(gateway, http.addresses[0][1], rpc.port)
         reporter = asyncio.create_task(_report_readiness(gateway, rpc, greeting))
         stack.callback(reporter.cancel)
         await stop.wait()
-        logger.info("Draining: open requests have %g s to finish.", config.drain_timeout_s)
+        stop.clear()  # for the second signal
+        limit = "" if config.drain_timeout_s is None else f" for up to {config.drain_timeout_s:g} s"
+        logger.info("Draining: waiting%s for the open requests. Send the signal again to end them.", limit)
         kept.close()
         # gRPC tells its clients to reconnect, and lets open calls run. The later stop cuts this grace short.
-        leaving = asyncio.create_task(rpc.stop(config.drain_timeout_s + _CLOSE_GRACE_S))
-        await gateway.drain()
+        leaving = asyncio.create_task(rpc.stop(_YEAR_S))
+        await gateway.drain(stop)
         await asyncio.gather(leaving, rpc.stop(_CLOSE_GRACE_S))
 
 
@@ -104,7 +113,7 @@ def _greeting(gateway: Gateway, port: int, grpc_port: int) -> str:
     if gateway.model.tokenizer.chat_template(with_tools=False):
         path = "/v1/chat/completions"
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
-    key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if gateway.config.api_key else ""
+    key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if gateway.config.api_keys else ""
     return (
         f"\nkvrelay is ready at {url} (gRPC {join_address(host, grpc_port)}). Try:\n\n"
         f"  curl {shlex.quote(url + path)} -H 'Content-Type: application/json'{key} \\\n    -d '{body}'\n"

@@ -66,10 +66,14 @@ async def start_server(
     register: Callable[[grpc.aio.Server], None],
     service_names: Sequence[str],
     credentials: ClusterCredentials | None = None,
+    *,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    max_request_bytes: int = MAX_MESSAGE_BYTES,
 ) -> RpcServer:
     """Listen, as yet not serving. `register` adds the role's servicers. Port 0 takes a free port."""
-    guards = [SecretGuard(credentials)] if credentials and credentials.secret else None
-    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=guards)
+    guards = [SecretGuard(credentials)] if credentials and credentials.secret else []
+    options = dict(_SERVER_OPTIONS) | {"grpc.max_receive_message_length": max_request_bytes}
+    server = grpc.aio.server(options=list(options.items()), interceptors=[*guards, *interceptors])
     register(server)
     address = join_address(host, port)
     try:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -59,7 +59,9 @@ class Tracer:
         if urlsplit(endpoint).path in ("", "/"):
             endpoint = endpoint.rstrip("/") + "/v1/traces"
         instance = f"{socket.gethostname()}:{os.getpid()}"
-        resource = Resource.create({"service.name": f"kvrelay-{role}", "service.instance.id": instance})
+        ours = Resource({"service.name": f"kvrelay-{role}", "service.instance.id": instance})
+        # OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES override ours.
+        resource = Resource.create(ours.merge(OTELResourceDetector().detect()).attributes)
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
         self._tracer = self._provider.get_tracer("kvrelay")

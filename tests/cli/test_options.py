@@ -26,11 +26,11 @@ def parse(tmp_path, monkeypatch):
             sys.modules, f"{package}.main", SimpleNamespace(run=lambda config, *_: configs.append(config))
         )
 
-    def run(role, *flags, yaml=None, **variables):
+    def run(role, *flags, yaml=None, model=(str(tmp_path),), **variables):
         if yaml is not None:
             (tmp_path / "options.yaml").write_bytes(yaml if isinstance(yaml, bytes) else yaml.encode())
             flags = (*flags, "--config", str(tmp_path / "options.yaml"))
-        monkeypatch.setattr(sys, "argv", ["kvrelay", role, str(tmp_path), *flags])
+        monkeypatch.setattr(sys, "argv", ["kvrelay", role, *model, *flags])
         for name, text in variables.items():
             monkeypatch.setenv(name, text)
         with pytest.raises(SystemExit) as exit_:
@@ -73,12 +73,82 @@ def test_worker_flags(parse):
 def test_router_flags(parse):
     config = parse("router", "--workers", "a:1,[::1]:2", "--worker", "b:3", "--api-key", "--under_score")
     assert config.workers == ("a:1", "[::1]:2", "b:3")
-    assert config.api_key == "--under_score"
+    assert config.api_keys == ("--under_score",)
     assert parse("router", "--workers=a:1", '--allowed-origins=["http://a", "*"]').allowed_origins == (
         "http://a",
         "*",
     )
     assert config.served_model_name == config.model.name
+
+
+def test_by_default_only_a_worker_has_a_drain_timeout(parse):
+    assert (parse("router", "--workers=a:1").drain_timeout_s, parse("decode").drain_timeout_s) == (None, 25)
+
+
+def test_origins_and_hosts_are_compared_as_browsers_send_them(parse):
+    flags = "--allowed-origins=https://App.example:443/,http://a:8080", "--allowed-hosts=LLM.example:80,[::2]"
+    config = parse("router", "--workers=a:1", *flags)
+    assert config.allowed_origins == ("https://app.example", "http://a:8080")
+    assert config.allowed_hosts == ("llm.example", "::2")
+
+
+@pytest.mark.parametrize(
+    ("flags", "sources"),
+    [
+        ("--api-key a b,c", {}),
+        ("--api_key=a b,c --port 1", {"VLLM_API_KEY": "other"}),
+        ("--api-key a --api-key b,c --api-key a", {}),
+        ("", {"yaml": "api-key: [a, 'b,c']", "VLLM_API_KEY": "other"}),
+        ("", {"yaml": "api_key:\n- ${ONE}\n- b,${TWO}", "ONE": "a\n", "TWO": "c"}),
+        ("", {"KVRELAY_API_KEY": "a\r\nb,c\r\n", "VLLM_API_KEY": "other"}),
+        ("", {"VLLM_API_KEY": "a\nb,c"}),
+    ],
+)
+def test_several_keys(parse, flags, sources):
+    config = parse("router", "--workers=a:1", *flags.split(), **sources)
+    assert config.api_keys == ("a", "b,c")
+    assert "b,c" not in repr(config)
+
+
+def test_the_model_may_follow_the_keys(parse, tmp_path):
+    config = parse("router", "--workers=a:1", "--api-key", "a", "b", str(tmp_path), model=())
+    assert (config.api_keys, config.model.folder) == (("a", "b"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "sources", "message"),
+    [
+        ("--api-key a SECRET", {"model": ()}, "Name a model"),
+        ("--api-key a SECRET/x", {"model": (), "yaml": "model: b"}, "could be MODEL"),
+        ("--admin-key a SECRET", {}, "takes one value"),
+        ("--api-key --port 1", {}, "has no value"),
+        ("--api-key SECRET --api-key=", {}, "not empty"),
+        ("--api-key $(SECRET)", {}, "placeholder"),
+        ("--apikey=SECRET", {}, "^2$"),
+        ("--otlp-traces-endpoint grpc://me:SECRET@host", {}, "http://"),
+        ("", {"KVRELAY_API_KEYS": "SECRET"}, "would have no key"),
+        ("", {"VLLM_API_KEY": "${SECRET}"}, "placeholder"),
+        ("", {"yaml": "api-key: ${UNSET}"}, "UNSET, which is unset"),
+        ("", {"yaml": "api-key: ${KEY:-SECRET}"}, "placeholder"),
+        ("", {"yaml": "admin-key: $SECRET"}, "placeholder"),
+        ("", {"yaml": "cluster-secret: '{{ SECRET }}'"}, "placeholder"),
+        ("", {"yaml": "api-key: !env SECRET"}, "YAML tag"),
+        ("", {"yaml": "api-key: *SECRET"}, "undefined alias"),
+        ("", {"yaml": "api-key: {a: SECRET}"}, "more than text"),
+        ("", {"yaml": "api-key:\n- SECRET\n- #b"}, "not empty"),
+        ("", {"yaml": "api-key: []"}, "has no value"),
+        ("", {"yaml": "api-key=SECRET: 1"}, "not an option"),
+    ],
+)
+def test_a_doubtful_secret_is_refused_and_never_printed(parse, capsys, caplog, flags, sources, message):
+    with pytest.raises(ValueError, match=message) as refusal:
+        parse("router", "--workers=a:1", *flags.split(), **sources)
+    assert "SECRET" not in str(refusal.value) + "".join(capsys.readouterr()) + caplog.text
+
+
+def test_bench_does_not_print_a_second_key(parse):
+    with pytest.raises(ValueError, match="takes one --api-key"):
+        parse("bench", "--api-key", "a", "b", model=())
 
 
 def test_flags_beat_variables_which_beat_the_file(parse):
@@ -100,8 +170,8 @@ def test_kubernetes_service_links_are_not_options(parse, caplog):
     }
     config = parse("router", "--workers=a:1", **links)
     assert (config.port, config.grpc_port, caplog.text) == (8000, 50051, "")
-    parse("router", "--workers=a:1", KVRELAY_APIKEY="x")
-    assert "Did you mean api-key?" in caplog.text
+    parse("router", "--workers=a:1", KVRELAY_GRPCPORT="1")
+    assert "Did you mean grpc-port?" in caplog.text
 
 
 PLAIN = "max-model-len: 4K\nenable-prefix-caching: false\ncluster-secret: 0123\nhf-overrides:\n  a: 1\n"

@@ -35,7 +35,7 @@ def options_of(pod):
     assert program == "kvrelay"
     given = typer.main.get_command(app).commands[role].make_context(role, arguments).params
     return {
-        option.name: option.parse(",".join(value) if option.repeatable else str(value))
+        option.name: option.parse(option.separator.join(value) if option.repeatable else str(value))
         for option in OPTIONS.values()
         if (value := given.get(option.identifier)) not in (None, (), [])
     }

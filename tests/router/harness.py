@@ -142,7 +142,7 @@ class Router(contextlib.ExitStack):
     def __init__(self, folder, *, digest="digest", **options):
         super().__init__()
         ports = {name: reserve_port("127.0.0.1", self) for name in ("port", "grpc_port")}
-        config = RouterConfig(ModelSource(MODEL, folder, digest), MODEL, (), **ports)
+        config = RouterConfig(ModelSource(MODEL, folder, digest), MODEL, (), drain_timeout_s=25, **ports)
         self.config = dataclasses.replace(config, **options)
         self.fleet = ScriptedFleet()
         self.gateway = Gateway(self.config, load_served_model(self.config), self.fleet)

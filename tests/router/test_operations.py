@@ -31,13 +31,13 @@ def connect(router, body, version="1.1"):
     connection.settimeout(120)
     connection.connect(("127.0.0.1", router.config.port))
     text = json.dumps(body)
-    head = f"POST {COMPLETE} HTTP/{version}\r\nHost: x\r\nContent-Length: {len(text)}\r\n\r\n"
+    head = f"POST {COMPLETE} HTTP/{version}\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
     connection.sendall((head + text).encode())
     return connection
 
 
 def test_keys(folder):
-    with Router(folder, api_key="user", admin_key="admin") as router:
+    with Router(folder, api_keys=("user",), admin_key="admin") as router:
 
         def statuses(key):
             headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -71,7 +71,7 @@ def test_without_a_key_a_name_that_was_pointed_at_loopback_is_refused(router, pa
 def test_cors_is_off_unless_asked_for(folder, router):
     origin, allow = {"Origin": "https://app.example"}, "Access-Control-Allow-Origin"
     assert allow not in router.http.get("/v1/models", headers=origin).headers
-    with Router(folder, api_key="user", allowed_origins=(origin["Origin"],)) as shared:
+    with Router(folder, api_keys=("user",), allowed_origins=(origin["Origin"],)) as shared:
         asked = {"Access-Control-Request-Headers": "authorization"}
         preflight = shared.http.options(COMPLETE, headers=origin | asked)
         assert (preflight.status_code, preflight.headers["Access-Control-Allow-Headers"]) == (

@@ -161,7 +161,7 @@ def test_an_address_that_never_answered_fails_at_once():
 
 
 def test_the_key_is_checked(folder):
-    with Router(folder, api_key="sesame") as router:
+    with Router(folder, api_keys=("sesame",)) as router:
         for key in (None, "wrong"):
             with kvrelay.Client(router.grpc_address, api_key=key) as client:
                 for call in (client.model, lambda: client.generate("a"), lambda: client.tokenize("a")):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import grpc
 
+from kvrelay_cli.supervisor.drain_socket import drain_through_supervisor
 from kvrelay_cli.supervisor.ports import is_listening
 from kvrelay_core.errors import StartupError
 from kvrelay_protos import worker_pb2, worker_pb2_grpc
@@ -22,6 +23,21 @@ async def drain_worker(address: str, secret: str, tls_folder: Path | None, wait_
         host, port = split_address(address)
     except ValueError as error:
         raise StartupError(str(error)) from None
+    if secret or not await asyncio.to_thread(drain_through_supervisor, host, port):
+        await _call_drain(address, secret, tls_folder)
+    print(f"{address} is draining.", flush=True)
+    if not wait_s:
+        return
+    try:
+        async with asyncio.timeout(wait_s):
+            while await asyncio.to_thread(is_listening, host, port):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_S)
+    except TimeoutError:
+        raise StartupError(f"{address} is still draining after {wait_s:g} s. Raise --wait.") from None
+    print(f"{address} has stopped.")
+
+
+async def _call_drain(address: str, secret: str, tls_folder: Path | None) -> None:
     async with open_channel(address, ClusterTls(tls_folder) if tls_folder else None) as channel:
         try:
             await worker_pb2_grpc.WorkerServiceStub(channel).Drain(
@@ -37,13 +53,3 @@ async def drain_worker(address: str, secret: str, tls_folder: Path | None, wait_
                 f"No worker answered at {address} ({error.code().name}). GET /admin/workers on a router "
                 "lists their addresses. If it has --cluster-tls, give that here too."
             ) from None
-    print(f"{address} is draining.", flush=True)
-    if not wait_s:
-        return
-    try:
-        async with asyncio.timeout(wait_s):
-            while await asyncio.to_thread(is_listening, host, port):  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_S)
-    except TimeoutError:
-        raise StartupError(f"{address} is still draining after {wait_s:g} s. Raise --wait.") from None
-    print(f"{address} has stopped.")

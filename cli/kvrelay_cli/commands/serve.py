@@ -3,6 +3,7 @@
 import http.client
 import json
 import logging
+import math
 import secrets
 import shlex
 import signal
@@ -14,11 +15,12 @@ from contextlib import ExitStack
 from kvrelay_cli.hub.resolve import resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.supervisor.child import Child
+from kvrelay_cli.supervisor.drain_socket import DrainSocket
 from kvrelay_cli.supervisor.hardware import find_hardware
 from kvrelay_cli.supervisor.layout import plan_workers
 from kvrelay_cli.supervisor.ports import http_status, is_listening, reserve_port
 from kvrelay_cli.supervisor.watchdog import watching
-from kvrelay_core.config import RouterConfig
+from kvrelay_core.config import RouterConfig, WorkerConfig
 from kvrelay_rpc.addresses import join_address
 
 logger = logging.getLogger(__name__)
@@ -71,23 +73,29 @@ def serve(settings: Settings) -> None:
         cleanup.callback(router.kill)
         cleanup.enter_context(watching(router, _reachable(config.host), port))
 
-        _supervise(router, workers, signals, _banner(config, port, grpc_port))
+        sockets = [DrainSocket(worker, cleanup) for worker in workers]
+        _supervise(router, workers, sockets, signals, _banner(config, port, grpc_port))
         logger.info("Finishing the open requests. Send the signal again to stop at once.")
-        # The router goes first, because its streams need the workers.
-        _drain([router], config.drain_timeout_s, signals)
-        _drain(workers, config.drain_timeout_s, signals)
+        # The router goes first, and until it has gone its streams need workers that are kept alive.
+        _drain([router], config.drain_timeout_s, signals, workers)
+        _drain(workers, settings.build(WorkerConfig, model=model).drain_timeout_s, signals)
 
 
-def _supervise(router: Child, workers: Sequence[Child], signals: Sequence[int], banner: str) -> None:
+def _supervise(
+    router: Child,
+    workers: Sequence[Child],
+    sockets: Sequence[DrainSocket],
+    signals: Sequence[int],
+    banner: str,
+) -> None:
     children = [*workers, router]
     started_at = reported_at = time.monotonic()
     announced = False
     while not signals:
-        for child in children:
-            child.keep_alive()
-        for worker in workers:
-            if not worker.is_serving and is_listening(worker.host, worker.port):
-                worker.mark_serving()
+        _keep_alive(workers)
+        router.keep_alive()
+        for drain_socket in sockets:
+            drain_socket.poll()
         # Only once our own workers are up, or another server on that port could answer for the router.
         is_due = announced or all(worker.is_serving for worker in workers)
         if is_due and not router.is_serving and router.is_running and _is_healthy(router):
@@ -102,14 +110,24 @@ def _supervise(router: Child, workers: Sequence[Child], signals: Sequence[int], 
         time.sleep(_POLL_S)
 
 
-def _drain(children: Sequence[Child], timeout_s: float, signals: Sequence[int]) -> None:
+def _keep_alive(workers: Sequence[Child]) -> None:
+    for worker in workers:
+        worker.keep_alive()
+        if not worker.is_serving and is_listening(worker.host, worker.port):
+            worker.mark_serving()
+
+
+def _drain(
+    children: Sequence[Child], timeout_s: float | None, signals: Sequence[int], needed: Sequence[Child] = ()
+) -> None:
     for child in children:
         if child.is_serving or child.role == "router":
             child.terminate()
         else:
             child.kill()  # it is still loading, and holds no request
-    deadline = time.monotonic() + timeout_s + _EXIT_GRACE_S
+    deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s + _EXIT_GRACE_S
     while len(signals) < 2 and time.monotonic() < deadline and any(child.is_running for child in children):
+        _keep_alive(needed)
         time.sleep(_POLL_S)
 
 
@@ -128,7 +146,7 @@ def _banner(config: RouterConfig, port: int, grpc_port: int) -> str:
     host = _reachable(config.host)
     url = f"http://{join_address(host, port)}/v1"
     body = {"model": config.served_model_name, "messages": [{"role": "user", "content": "Hello!"}]}
-    key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if config.api_key else ""
+    key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if config.api_keys else ""
     return (
         f"\nkvrelay is serving {config.served_model_name}\n"
         f"  OpenAI API  {url}\n"

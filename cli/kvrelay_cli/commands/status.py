@@ -37,9 +37,14 @@ def _fetch(url: str) -> dict[str, Any]:
 
     if not url.startswith(("http://", "https://")):
         raise StartupError(f"{url} is not an HTTP address. Write one such as http://127.0.0.1:8000.")
+    key = os.environ.get("KVRELAY_ADMIN_KEY", "").strip()
+    if not key.isprintable():  # the HTTP client's error would quote it
+        raise StartupError("KVRELAY_ADMIN_KEY holds a line break or a control character. Give one key.")
+    if "@" in url:
+        raise StartupError("The URL has a password in it. Leave that out, and set KVRELAY_ADMIN_KEY.")
     try:
         request = urllib.request.Request(f"{url}/status.json")
-        if key := os.environ.get("KVRELAY_ADMIN_KEY", "").strip():
+        if key:
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=_TIMEOUT_S) as response:

@@ -1,10 +1,10 @@
 """Reads a YAML file of options as people save it."""
 
-import codecs
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kvrelay_core.errors import StartupError
 
@@ -12,14 +12,14 @@ _CURLY_QUOTES = ("\N{LEFT DOUBLE QUOTATION MARK}", "\N{LEFT SINGLE QUOTATION MAR
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ConfigEntry:
     key: str
-    text: str  # the value as it would follow a flag; empty if there is none
+    texts: list[str]  # the value as it would follow a flag, or each item of a list
     line: int
-    is_list: bool
+    is_nested: bool  # then its one text is JSON
 
 
-def read_config_file(path: Path) -> list[Entry]:
+def read_config_file(path: Path) -> list[ConfigEntry]:
     """Scalars keep their text, since YAML would make a number of the revision 1e10 or the key 0123."""
     import yaml  # most starts have no file
 
@@ -29,7 +29,7 @@ def read_config_file(path: Path) -> list[Entry]:
     # In hf-overrides, 1e6 is a number, as it is in JSON. PyYAML wants a dot and a sign.
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), None)
     try:
-        loader = Loader(_tidy(_read_text(path)))
+        loader = Loader(_tidy(read_text(path, "options file")))
         root = loader.get_single_node()
         if root is None or root.tag.endswith(":null"):
             return []
@@ -38,28 +38,34 @@ def read_config_file(path: Path) -> list[Entry]:
         entries = []
         for key, value in root.value:
             line = key.start_mark.line + 1
-            is_list = isinstance(value, yaml.SequenceNode)
-            if value.tag.endswith(":null"):
-                text = ""
-            elif isinstance(value, yaml.ScalarNode):
-                text = value.value.strip()
-                if not value.style and text.startswith(_CURLY_QUOTES):
-                    raise StartupError(f"{path}, line {line}, has curly quotes. Use straight ones.")
-            elif is_list and all(isinstance(item, yaml.ScalarNode) for item in value.value):
-                text = ",".join(item.value for item in value.value)
+            items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            if is_nested := not all(isinstance(item, yaml.ScalarNode) for item in items):
+                texts = [json.dumps(loader.construct_object(value, deep=True), default=str)]
             else:
-                text = json.dumps(loader.construct_object(value, deep=True), default=str)
-            entries.append(Entry(str(key.value), text, line, is_list))
+                texts = [_scalar_text(item, f"{path}, line {line},") for item in items]
+            entries.append(
+                ConfigEntry(key.value if isinstance(key.value, str) else "", texts, line, is_nested)
+            )
         return entries
     except yaml.MarkedYAMLError as error:
-        # Not the error's own text, which quotes the line: that may hold a key.
+        # The error's own text quotes the line, and its problem an alias or a tag. Each may hold a key.
+        problem = re.sub(r""" (['"])[^<'"][^'"]+\1""", "", error.problem or "")
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise StartupError(
-            f"{path} is not valid YAML at line {line}: {error.problem}. "
+            f"{path} is not valid YAML at line {line}: {problem}. "
             "Write `option: value`, indent evenly, and quote a value that holds punctuation."
         ) from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise StartupError(f"{path} is not valid YAML: {error}. Save it as plain UTF-8 text.") from None
+
+
+def _scalar_text(node: Any, where: str) -> str:
+    text = "" if node.tag.endswith(":null") else node.value.strip()
+    if not node.style and text.startswith(_CURLY_QUOTES):
+        raise StartupError(f"{where} has curly quotes. Use straight ones.")
+    if not node.tag.startswith("tag:yaml.org,"):
+        raise StartupError(f"{where} has a YAML tag. Quote a value that starts with !, or write ${{NAME}}.")
+    return text
 
 
 def _tidy(text: str) -> str:
@@ -73,10 +79,12 @@ def _tidy(text: str) -> str:
     return re.sub(r"(?m)^```\w*", "", text)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, what: str) -> str:
+    """A file that a user has saved, as UTF-8 or, as PowerShell writes it, UTF-16."""
     try:
         data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
-        raise StartupError(f"Cannot read the options file {path}: {error.strerror}.") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        raise StartupError(f"Cannot read the {what} {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"Cannot read the {what} {path}. Save it as plain UTF-8 text.") from None

@@ -1,5 +1,7 @@
 """Options that people bring from vLLM, or that name a feature we lack. Each is refused with what to do."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,13 +10,13 @@ from kvrelay_core.errors import StartupError
 
 
 @dataclass(frozen=True, slots=True)
-class Refusal:
+class ForeignFlag:
     advice: str
     harmless: tuple[str, ...] = ()  # values that ask for what kvrelay does anyway
 
 
-def _each(names: str, advice: str, *harmless: str) -> dict[str, Refusal]:
-    return dict.fromkeys(names.split(), Refusal(advice, harmless))
+def _each(names: str, advice: str, *harmless: str) -> dict[str, ForeignFlag]:
+    return dict.fromkeys(names.split(), ForeignFlag(advice, harmless))
 
 
 # fmt: off
@@ -87,14 +89,20 @@ def refuse_unless_harmless(name: str, value: str, where: str) -> None:
 
 
 def screen(arguments: Sequence[str]) -> list[str]:
-    """The arguments without harmless foreign flags. As in vLLM, a flag may be written with underscores."""
-    kept, rest = [], list(arguments)
+    """Rewrites vLLM's forms for the parser: underscores, short flags and several values after one flag.
+
+    Harmless foreign flags are dropped.
+    """
+    command, *rest = arguments
+    kept, has_model = [command], False
+    further: list[tuple[str, str]] = []  # each word after a secret's value, with that flag
     while rest:
         argument = rest.pop(0)
         flag, equals, value = argument.partition("=")
         flag = _SHORT_FLAGS.get(flag, flag)
         if not flag.startswith("--"):
             kept.append(argument)
+            has_model = has_model or not flag.startswith("-")
             continue
         flag = flag.replace("_", "-")
         name = flag[2:].partition(".")[0]  # vLLM also takes --compilation-config.mode
@@ -106,7 +114,40 @@ def screen(arguments: Sequence[str]) -> list[str]:
         elif name.startswith("no-") and name[3:] in REFUSALS:
             refuse_unless_harmless(name[3:], "false", flag)
         else:
+            option = OPTIONS.get(name)
+            takes_value = name in ("config", "worker") or (option is not None and not option.is_switch)
+            if takes_value and not equals and rest:
+                equals, value = "=", rest.pop(0)  # a value, even if it looks like a flag
             kept.append(flag + equals + value)
-            if name in OPTIONS and not OPTIONS[name].is_switch and not equals and rest:
-                kept.append(rest.pop(0))  # a value, even if it looks like a flag
+            has_model = has_model or name == "model"
+            if option is not None and option.secret:
+                if _is_flag(value):  # as after `--api-key $UNSET`
+                    raise StartupError(f"{flag} has no value. Give one, or drop the flag.")
+                while rest and not rest[0].startswith("-"):
+                    further.append((flag, rest.pop(0)))
+    if further and not has_model and _is_model(further[-1][1], kept):
+        kept.append(further.pop()[1])
+    for flag, word in further:
+        if not OPTIONS[flag[2:]].repeatable:
+            raise StartupError(f"{flag} takes one value. Put one that has spaces in quotes.")
+        kept.append(f"{flag}={word}")
     return kept
+
+
+def _is_flag(word: str) -> bool:
+    name = word.partition("=")[0].replace("_", "-").removeprefix("--").removeprefix("no-")
+    return word in _SHORT_FLAGS or (word.startswith("--") and name in (*OPTIONS, *REFUSALS, "config"))
+
+
+def _is_model(word: str, arguments: Sequence[str]) -> bool:
+    """Tells `--api-key KEY MODEL` from two keys. A model must not become a key, nor a key be printed."""
+    if os.path.isdir(os.path.expanduser(word)):
+        return True
+    if not re.fullmatch(r"[\w.~/-]*/[\w.-]+", word):
+        return False
+    has_file = any(argument.startswith("--config=") for argument in arguments)
+    if has_file or os.environ.keys() & {"KVRELAY_CONFIG", "KVRELAY_MODEL"}:
+        raise StartupError(
+            "The last word after a key could be MODEL or another key. Put MODEL first, or repeat --api-key."
+        )
+    return True

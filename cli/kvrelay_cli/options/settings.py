@@ -17,7 +17,9 @@ from kvrelay_core.errors import StartupError
 logger = logging.getLogger(__name__)
 
 VARIABLE_PREFIX = "KVRELAY_"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 _CONFIG_VARIABLE = "KVRELAY_CONFIG"
+_REFERENCE = re.compile(r"\$\{(\w+)\}")
 # Kubernetes describes each Service to every pod in variables, so one named kvrelay sets KVRELAY_PORT.
 _SERVICE_LINK_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _SERVICE_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://.*")
@@ -50,8 +52,12 @@ def read_settings(
 ) -> Settings:
     """A file or an environment may serve several roles, so another command's options are allowed in them."""
     config_path = config_path or environment.get(_CONFIG_VARIABLE)
+    vllm_key = environment.get(VLLM_KEY_VARIABLE, "").strip()
     entries = [
-        *(_from_file(config_path) if config_path else ()),
+        *(
+            [("api-key", vllm_key, VLLM_KEY_VARIABLE)] if vllm_key else ()
+        ),  # as in vLLM, the file overrides it
+        *(_from_file(config_path, command, environment) if config_path else ()),
         *_from_environment(environment),
         *((name, text, f"--{name}") for name, text in flags.items()),
     ]
@@ -60,17 +66,30 @@ def read_settings(
         try:
             OPTIONS[name].parse(text)
         except ValueError as error:
-            raise StartupError(f"{where} is {text!r}, but it must be {error}.") from None
+            found = "" if OPTIONS[name].secret else f" is {text!r}, but it"
+            raise StartupError(f"{where}{found} must be {error}.") from None
+    if command in OPTIONS["api-key"].commands and "api-key" not in winners:
+        _refuse_misspelt_key(environment)
     if "disk-cache-size" in winners and "disk-cache" not in winners:
         raise StartupError(f"{winners['disk-cache-size'][1]} needs a folder. Add --disk-cache DIR.")
     return Settings({name: text for name, (text, _) in winners.items()})
 
 
-def _from_file(path: str) -> Iterator[tuple[str, str, str]]:
+def _refuse_misspelt_key(environment: Mapping[str, str]) -> None:
+    """With only a warning, the server would start with no key."""
+    for variable, text in environment.items():
+        if text.strip() and re.fullmatch(r"(KVRELAY|VLLM)_API_?KEY(S|_FILE)?", variable.upper()):
+            raise StartupError(
+                f"{variable} is not read, so the server would have no key. Set KVRELAY_API_KEY."
+            )
+
+
+def _from_file(path: str, command: str, environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
     seen: dict[str, int] = {}
     for entry in read_config_file(values.path(path)):
-        where = f"{entry.key} in {path}, line {entry.line},"
-        name, text = entry.key.strip().lower().replace("_", "-").removeprefix("--"), entry.text
+        # After a slip such as `api-key=K: `, the rest of the name would be a value.
+        where = f"{re.split(r'[ =:]', entry.key.strip())[0]} in {path}, line {entry.line},"
+        name, text = entry.key.strip().lower().replace("_", "-").removeprefix("--"), ",".join(entry.texts)
         if name.startswith("no-") and name[3:] in OPTIONS and OPTIONS[name[3:]].is_switch:
             name = name[3:]
             text = _negated(text)
@@ -79,17 +98,33 @@ def _from_file(path: str) -> Iterator[tuple[str, str, str]]:
             if name in seen:
                 raise StartupError(f"{where} repeats line {seen[name]}. Keep one of them.")
             seen[name] = entry.line
-            if entry.is_list and not OPTIONS[name].repeatable and "," in text:
+            option = OPTIONS[name]
+            if len(entry.texts) > 1 and not option.repeatable:
                 raise StartupError(f"{where} is a list, but it takes one value.")
+            if entry.is_nested and option.secret:
+                raise StartupError(f"{where} holds more than text. Put the value in quotes.")
+            if option.repeatable:
+                text = option.separator.join(entry.texts)
+            if command in option.commands and name != "chat-template":  # whose text is the model's
+                text = _expanded(text, environment, where)
             if text:
                 yield name, text, where
-            elif OPTIONS[name].secret or OPTIONS[name].is_switch:
+            elif option.secret or option.is_switch:
                 # A key that begins with # is a comment to YAML, and would leave the server open.
                 raise StartupError(f"{where} has no value. Give one, quoted if need be, or delete the line.")
         elif name in REFUSALS:
             refuse_unless_harmless(name, text, where)
         else:
             raise StartupError(f"{where} is not an option. {_suggestion(name)}")
+
+
+def _expanded(text: str, environment: Mapping[str, str], where: str) -> str:
+    def value_of(reference: re.Match[str]) -> str:
+        if value := environment.get(reference[1], "").strip():
+            return value
+        raise StartupError(f"{where} refers to the variable {reference[1]}, which is unset or empty. Set it.")
+
+    return _REFERENCE.sub(value_of, text)
 
 
 def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:

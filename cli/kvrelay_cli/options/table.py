@@ -35,6 +35,11 @@ class Option:
         return f"KVRELAY_{self.identifier.upper()}"
 
     @property
+    def separator(self) -> str:
+        """Between the items of a list, in the option's text. A key may hold a comma."""
+        return "\n" if self.secret else ","
+
+    @property
     def is_switch(self) -> bool:
         return self.parse is values.boolean
 
@@ -93,13 +98,13 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "Where peers reach the KV port, if not on the host that the router dials.", WORKER_ROLES),
         Option("metrics-port", values.port, "PORT",
                "Serve this worker's /metrics, /ready and /live here.", WORKER_ROLES),
-        Option("metrics-key", values.word, "KEY",
+        Option("metrics-key", values.secret, "KEY",
                "The bearer token for this worker's /metrics. Without one, that is open to loopback only.",
                WORKER_ROLES, secret=True),
-        Option("cluster-secret", values.word, "SECRET",
+        Option("cluster-secret", values.secret, "SECRET",
                "What routers and workers prove to each other. `serve` makes one up if it is unset.",
                ALL | {"drain"}, secret=True, has_flag=False),
-        Option("accepted-cluster-secret", values.word, "SECRET",
+        Option("accepted-cluster-secret", values.secret, "SECRET",
                "A second secret that is accepted too, during a rotation.", ALL, secret=True, has_flag=False),
         Option("cluster-tls", values.path, "DIR",
                "Mutual TLS to and between workers, with this folder's ca.crt, tls.crt and tls.key.",
@@ -111,13 +116,18 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "Send a trace of each request to this OTLP/HTTP collector.", ALL),
     ),
     "API": (
-        Option("api-key", values.word, "KEY", "Clients must send this as a bearer token.", ROUTER,
+        Option("api-key", values.secrets, "KEY ...",
+               "Clients must send one of these, as a bearer token or in x-api-key. Each of several keys has "
+               "its own prefix cache. Default: VLLM_API_KEY, or none.", ROUTER, "api_keys", repeatable=True,
                secret=True),
-        Option("admin-key", values.word, "KEY",
+        Option("admin-key", values.secret, "KEY",
                "The bearer token for /admin. Without one, /admin is open to loopback only.", ROUTER,
                secret=True),
         Option("allowed-origins", values.several(values.origin), "ORIGIN,...",
                "Web pages that may call the API (CORS); * is any. Default: none.", ROUTER, repeatable=True),
+        Option("allowed-hosts", values.several(values.host_name), "HOST,...",
+               "Without --api-key, the names that clients may use for the router besides loopback's; * is "
+               "any. Default: none on loopback, and any with another --host.", ROUTER, repeatable=True),
         Option("chat-template", values.word, "FILE",
                "A Jinja file, or the template itself, in place of the model's.", ROUTER),
         Option("tool-call-parser", values.word, "NAME",
@@ -189,7 +199,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
     ),
     "Timeouts": (
         Option("drain-timeout", values.seconds, "SECONDS",
-               "How long a stopping process may go on working. Default: 25.", ALL, "drain_timeout_s"),
+               "How long a stopping process may go on working. Default: 25 for a worker. A router waits for "
+               "its open requests, or for a second signal.", ALL, "drain_timeout_s"),
         Option("recovery-timeout", values.seconds, "SECONDS",
                "How long a request waits when there is no worker. Default: 300.", ROUTER,
                "recovery_timeout_s"),
@@ -197,7 +208,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "A worker that is silent or stalled this long is dead. Default: 4.", ROUTER,
                "failure_timeout_s"),
         Option("slow-client-timeout", values.positive_seconds, "SECONDS",
-               "A stream whose client reads nothing this long is dropped. Default: 300.", ROUTER,
+               "A client that sends or reads nothing for this long is dropped. Default: 300.", ROUTER,
                "slow_client_timeout_s"),
         Option("kv-timeout", values.positive_seconds, "SECONDS",
                "A KV copy that makes no progress this long has failed. Default: 5.", WORKERS, "timeout_s"),

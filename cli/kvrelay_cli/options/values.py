@@ -22,6 +22,8 @@ _BYTE_UNITS = {"b": 1} | {
     letter + suffix: base**power for suffix, base in (("i", 1024), ("ib", 1024), ("b", 1000))
     for power, letter in enumerate("kmgt", 1)
 }  # fmt: skip
+# What a shell, Kubernetes, a template or a manual leaves in place of a value.
+_PLACEHOLDER = re.compile(r"\$\{.*\}|\{\{.*\}\}|^(\$[A-Z_][A-Z\d_]*|\$\(.*\)|%\w+%|<[\w -]+>)$")
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -123,6 +125,17 @@ def word(text: str) -> str:
     raise ValueError("a value that is not empty")
 
 
+def secret(text: str) -> str:
+    if _PLACEHOLDER.search(text):
+        raise ValueError("the secret itself, not a placeholder. Only the --config file expands ${NAME}")
+    return word(text if text.strip() else "")
+
+
+def secrets(text: str) -> tuple[str, ...]:
+    """One on each line."""
+    return tuple(dict.fromkeys(secret(line.strip()) for line in text.split("\n")))
+
+
 def path(text: str) -> Path:
     return Path(word(text)).expanduser()
 
@@ -132,6 +145,13 @@ def host(text: str) -> str:
     if re.fullmatch(r"[\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\w:.%]*", text):
         return text
     raise ValueError("a host name or IP address without a port, such as 0.0.0.0 or ::1")
+
+
+def host_name(text: str) -> str:
+    """As in a Host header, whose port does not matter."""
+    with contextlib.suppress(ValueError):
+        text, _ = split_address(text)
+    return text if text == "*" else host(text).lower().removesuffix(".")
 
 
 def address(text: str) -> str:
@@ -149,8 +169,10 @@ def http_url(text: str) -> str:
 
 
 def origin(text: str) -> str:
-    if re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s]+/?", text):
-        return text.removesuffix("/")
+    if re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s]+/?", text := text.lower()):
+        return re.sub(
+            r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.removesuffix("/")
+        )  # as browsers do
     raise ValueError("origins such as https://app.example.com, or *")
 
 
@@ -192,3 +214,7 @@ def _number(text: str) -> float:
         return float(text)
     except ValueError:
         return math.nan
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "***@", text)

@@ -10,8 +10,9 @@ import time
 from collections.abc import Sequence
 from typing import IO
 
-from kvrelay_cli.options.settings import VARIABLE_PREFIX, Settings
+from kvrelay_cli.options.settings import VARIABLE_PREFIX, VLLM_KEY_VARIABLE, Settings
 from kvrelay_cli.options.table import OPTIONS
+from kvrelay_cli.options.values import without_passwords
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import join_address
 
@@ -123,12 +124,13 @@ class Child:
 def _command_line(role: str, settings: Settings) -> tuple[list[str], dict[str, str]]:
     # Without -P, a folder in the working directory could shadow a package.
     arguments = [sys.executable, "-P", "-m", "kvrelay_cli", role]
-    environment = {name: text for name, text in os.environ.items() if not name.startswith(VARIABLE_PREFIX)}
+    ours = (VARIABLE_PREFIX, VLLM_KEY_VARIABLE)  # the settings already hold what they say
+    environment = {name: text for name, text in os.environ.items() if not name.startswith(ours)}
     for name, text in settings.texts.items():
         option = OPTIONS[name]
         if role not in option.commands:
             continue
-        if option.secret:
+        if option.secret or without_passwords(text) != text:
             environment[option.variable] = text
         elif option.is_switch:
             arguments.append(f"--{name}" if settings.get(name) else f"--no-{name}")

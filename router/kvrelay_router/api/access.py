@@ -1,4 +1,4 @@
-"""What happens around every HTTP request: its id, its keys, CORS, and errors in OpenAI's shape."""
+"""The middleware around every HTTP request: keys, origins and hosts, CORS, request ids and errors."""
 
 import base64
 import ipaddress
@@ -11,10 +11,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvrelay_router import limits, metrics
+from kvrelay_router.api.delivery import send_whole
 from kvrelay_router.api.protocol import error_response
 from kvrelay_router.api.routes import Route
 from kvrelay_router.errors import RequestError, internal_error
-from kvrelay_router.gateway import Gateway, bears_key
+from kvrelay_router.gateway import Gateway
+from kvrelay_router.tenants import key_digest, presented_keys, wrong_key
+from kvrelay_rpc.addresses import is_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +50,8 @@ class AccessControl:
             if access == "admin":
                 self._check_admin(request)
             elif access == "client":
-                self._gateway.check_api_key(request.headers.get("Authorization"))
-            return await handler(request)
+                self._check_client(request)
+            return await send_whole(request, await handler(request), self._gateway)
         except RequestError as error:
             response = error_response(error)
         except web.HTTPException as error:
@@ -60,16 +63,44 @@ class AccessControl:
         except Exception:
             logger.exception("%s %s failed.", request.method, request.path)
             response = error_response(internal_error())
+        if response.status == 408:
+            response.force_close()
         if response.status == 401 and request.path in _STATUS_PATHS:
             response.headers["WWW-Authenticate"] = 'Basic realm="kvrelay: any name, and the admin key"'
         metrics.ERRORS.labels(response.status).inc()
         return response
 
+    def _check_client(self, request: web.Request) -> None:
+        """Without a key, any web page that a user opens could use a server that their machine can reach."""
+        if self._config.api_keys:
+            self._gateway.tenants.authenticate(request.headers)
+            return
+        host, origin, allowed = _host(request), request.headers.get("Origin"), self._config.allowed_hosts
+        is_our_host = _is_local_name(host) or host in allowed or "*" in allowed
+        # A site can point its own name at this server (DNS rebinding), so its Host proves nothing.
+        is_our_page = is_our_host and (origin or "").partition("://")[2] == request.headers.get("Host")
+        if origin is not None and not (is_our_page or self._allowed_origin(request)):
+            raise RequestError(
+                403,
+                f"This server has no API key, so it refuses web pages such as {origin[:200]!r}. "
+                "Name that origin in --allowed-origins, or set --api-key.",
+                code="origin_not_allowed",
+            )
+        # Beyond loopback, clients use names that the router cannot know, such as a Service's.
+        is_checked = bool(allowed) or (is_loopback(self._config.host) and not _is_from_tls_proxy(request))
+        if is_checked and not is_our_host:
+            raise RequestError(
+                403,
+                f"This server has no API key, so it does not answer to the name {host[:200]!r}. "
+                "Use localhost, name it in --allowed-hosts, or set --api-key.",
+                code="host_not_allowed",
+            )
+
     def _check_admin(self, request: web.Request) -> None:
         if self._config.admin_key:
-            if not bears_key(_admin_authorization(request), self._config.admin_key):
-                message = "The admin key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-                raise RequestError(401, message, code="invalid_api_key")
+            presented = [*presented_keys(request.headers), key_digest(_status_password(request))]
+            if key_digest(self._config.admin_key) not in presented:
+                raise wrong_key("admin")
         elif not _is_from_this_machine(request):
             raise RequestError(
                 403,
@@ -94,16 +125,15 @@ class AccessControl:
             response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
 
 
-def _admin_authorization(request: web.Request) -> str | None:
+def _status_password(request: web.Request) -> str:
     """A browser sends a password by itself, even for another site's form, so one counts only for reading."""
-    header = request.headers.get("Authorization", "")
-    scheme, _, encoded = header.partition(" ")
+    scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "basic" or request.path not in _STATUS_PATHS:
-        return header
+        return ""
     try:
-        return "Bearer " + base64.b64decode(encoded).decode().partition(":")[2]
+        return base64.b64decode(encoded).decode().partition(":")[2].strip()
     except ValueError:
-        return None
+        return ""
 
 
 def _preflight(request: web.Request) -> web.Response:
@@ -121,7 +151,6 @@ def _explain(error: web.HTTPException, request: web.Request) -> RequestError:
     messages = {
         404: f"There is no {place}. GET /openapi.json lists the endpoints.",
         405: f"There is no {place}. Use {error.headers.get('Allow')}.",
-        413: f"The body is larger than {limits.MAX_BODY_BYTES} bytes. Send less in one request.",
     }
     return RequestError(error.status, messages.get(error.status, error.reason))
 
@@ -130,14 +159,26 @@ def _is_plain(header: str) -> bool:
     return header.isascii() and header.isprintable()
 
 
+def _host(request: web.Request) -> str:
+    return (
+        re.sub(r":\d*$", "", request.headers.get("Host", "localhost")).strip("[]").lower().removesuffix(".")
+    )
+
+
 def _is_from_this_machine(request: web.Request) -> bool:
     """A site can point its own name at loopback. Its pages' requests then differ only in their Host."""
-    host = re.sub(r":\d*$", "", request.headers.get("Host", "localhost")).strip("[]").lower()
-    return (
-        _is_local(request.remote)
-        and (host == "localhost" or _is_local(host))
-        and not any(name in request.headers for name in _RELAYED_HEADERS)
-    )
+    is_relayed = any(name in request.headers for name in _RELAYED_HEADERS)
+    return _is_local(request.remote) and _is_local_name(_host(request)) and not is_relayed
+
+
+def _is_from_tls_proxy(request: web.Request) -> bool:
+    """Such a proxy passes its own name on. A page can forge these headers, but its POST has an Origin."""
+    forwarded = request.headers.get("Forwarded", "")
+    return request.headers.get("X-Forwarded-Proto") == "https" or "proto=https" in forwarded
+
+
+def _is_local_name(host: str) -> bool:
+    return host == "localhost" or _is_local(host)
 
 
 def _is_local(host: str | None) -> bool:

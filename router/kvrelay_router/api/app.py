@@ -7,7 +7,6 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvrelay_router import limits
 from kvrelay_router.api import admin, chat, completions, models, responses, tokenization
 from kvrelay_router.api.access import AccessControl
 from kvrelay_router.api.protocol import json_response
@@ -33,7 +32,7 @@ ROUTES = (
 
 
 def make_app(gateway: Gateway) -> web.Application:
-    app = web.Application(client_max_size=limits.MAX_BODY_BYTES + 1)
+    app = web.Application()
     AccessControl(gateway, ROUTES).install(app)
     for route in ROUTES:
         path = route.path.replace("{model}", "{model:.+}")  # a model's name may have slashes in it

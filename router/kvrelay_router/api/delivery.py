@@ -7,6 +7,7 @@ request's task only wakes to send headers and keep-alives, to wait for a slow cl
 import asyncio
 import contextlib
 import logging
+import math
 import uuid
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from aiohttp import HttpVersion11, web
 
 from kvrelay_router import limits
 from kvrelay_router.api.protocol import Encoder, json_response
+from kvrelay_router.buffers import incomplete_body
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import ChatBody, CompletionBody
@@ -26,6 +28,7 @@ from kvrelay_router.served_model import ServedModel
 logger = logging.getLogger(__name__)
 
 
+_PROGRESS_CHECKS = 8  # of a client that is behind, in one --slow-client-timeout
 _KEEP_ALIVE = b": keep-alive\n\n"
 
 
@@ -44,10 +47,11 @@ async def generate(
     make_encoder: Callable[[Reply, ServedModel], Encoder],
 ) -> web.StreamResponse:
     """Answers a request for tokens. An API supplies only how its body is read and its reply encoded."""
+    tenant = gateway.tenants.authenticate(request.headers)
     raw, job_id = await read_body(request, gateway), id_prefix + uuid.uuid4().hex
 
     def prepare(room: Room) -> Job:
-        return make_job(job_id, read(raw), gateway.model, room)
+        return make_job(job_id, tenant.scoped(read(raw)), gateway.model, room)
 
     async with (
         gateway.trace(f"POST {request.path}", request.headers) as trace,
@@ -62,13 +66,73 @@ async def generate(
         else:
             response = json_response(encoder.whole(choices))
         response.headers["X-Request-Id"] = job_id
-        return response
+        return await send_whole(request, response, gateway)  # here, so that a drain waits for it
 
 
 async def read_body(request: web.Request, gateway: Gateway) -> bytes:
-    if (request.content_length or 0) > limits.MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(limits.MAX_BODY_BYTES, request.content_length or 0)
-    return await request.read()
+    _check_size(request.content_length or 0)
+    body = bytearray()
+    try:
+        async with gateway.receiving.hold() as buffer:
+            while chunk := await request.content.readany():
+                body += chunk
+                _check_size(len(body))
+                gateway.receiving.resize(buffer, len(body))
+                is_small = len(body) <= limits.SMALL_BODY_BYTES
+                buffer.extend(math.inf if is_small else len(chunk) / limits.MIN_BODY_BYTES_PER_S)
+        return bytes(body)
+    except TimeoutError as cause:
+        raise incomplete_body(cause) from None
+    finally:
+        body.clear()  # an exception's traceback would keep it until the next collection
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > limits.MAX_BODY_BYTES:
+        raise RequestError(
+            413, f"The body is larger than {limits.MAX_BODY_BYTES} bytes. Send less in one request."
+        )
+
+
+async def send_whole(
+    request: web.Request, response: web.StreamResponse, gateway: Gateway
+) -> web.StreamResponse:
+    """Sends a large reply now, within the limits. aiohttp would wait for its client for ever."""
+    body = response.body if isinstance(response, web.Response) else None
+    if not isinstance(body, bytes) or len(body) <= limits.MAX_UNSENT_BYTES or request.method == "HEAD":
+        return response
+    sent = web.StreamResponse(status=response.status, headers=response.headers)
+    sent.content_length = len(body)
+    await sent.prepare(request)
+    if (transport := request.transport) is not None and not transport.is_closing():
+        transport.write(body)
+        await _wait_for_client(request, gateway, 0)
+    return sent
+
+
+async def _wait_for_client(request: web.Request, gateway: Gateway, max_unsent_bytes: int) -> bool:
+    """Waits until at most so much is unsent. False if the client has gone, or was dropped as too slow."""
+    if (transport := request.transport) is None:
+        return False
+    if (unsent := transport.get_write_buffer_size()) > max_unsent_bytes:
+        transport.set_write_buffer_limits(max_unsent_bytes, max_unsent_bytes)  # drain() waits for these
+        # One task for the whole wait: once a drain() has been cancelled, aiohttp cancels the next one too.
+        drained = asyncio.create_task(request.writer.drain())
+        try:
+            async with gateway.sending.hold(unsent) as buffer:
+                while not drained.done():
+                    await asyncio.wait([drained], timeout=gateway.sending.timeout_s / _PROGRESS_CHECKS)
+                    before, unsent = unsent, transport.get_write_buffer_size()
+                    if unsent < before:
+                        buffer.extend(math.inf)
+            await drained
+        except (TimeoutError, ConnectionError):
+            transport.abort()
+        finally:
+            drained.cancel()
+        if not transport.is_closing():
+            transport.set_write_buffer_limits(limits.MAX_UNSENT_BYTES)
+    return not transport.is_closing()
 
 
 class _Pump:
@@ -132,7 +196,6 @@ class _EventStream:
             raise ConnectionResetError
         self._request = request
         self._transport = request.transport
-        self._transport.set_write_buffer_limits(limits.MAX_UNSENT_BYTES)  # where drain() starts to wait
         self._reply = reply
         self._encoder = encoder
         self._gateway = gateway
@@ -155,12 +218,12 @@ class _EventStream:
         try:
             await self._send_all()
             error = reply.error
-        except (TimeoutError, ConnectionError):
-            self._transport.abort()
+        except ConnectionError:
             return response
         except RequestError as failure:
             error = reply.error = failure
         self._write(self._encoder.error_events(error) if error else self._encoder.last_events())
+        await _wait_for_client(self._request, self._gateway, 0)
         return response
 
     async def _send_all(self) -> None:
@@ -176,20 +239,9 @@ class _EventStream:
                 self._write(await self._gateway.off_loop(self._render_deferred, self._reply.logprob_bytes()))
             if self._reply.ended:
                 return
-            await self._wait_for_client()
+            if not await _wait_for_client(self._request, self._gateway, limits.MAX_UNSENT_BYTES):
+                raise ConnectionResetError
             pump.resume()
-
-    async def _wait_for_client(self) -> None:
-        while (unsent := self._transport.get_write_buffer_size()) > limits.MAX_UNSENT_BYTES:
-            try:
-                async with asyncio.timeout(self._gateway.config.slow_client_timeout_s):
-                    await self._request.writer.drain()
-            except TimeoutError:
-                if self._transport.get_write_buffer_size() >= unsent:
-                    raise
-            await asyncio.sleep(0)
-        if self._transport.is_closing():
-            raise ConnectionResetError
 
     def _render_deferred(self) -> bytes:
         deltas, self._deferred = self._deferred, []

@@ -110,7 +110,7 @@ def test_logs_are_json_and_hold_nothing_that_a_user_wrote(roles):
         assert router.request(path, body)[0] == 400
     # The HTTP parser's error quotes the bytes that it could not read.
     with socket.create_connection((router.host, router.port)) as client:
-        head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
         client.sendall(f'{head}{{"prompt": "{private}"}}\r\n'.encode())
         assert b" 400 " in client.recv(100)
     router.wait_for(lambda: '"exception"' in router.log, "the parser's error", 60)

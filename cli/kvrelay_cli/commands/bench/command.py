@@ -2,7 +2,8 @@
 
 import enum
 import random
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -119,5 +120,13 @@ def bench(
         json_path=json_path,
         plot_path=plot,
     )
-    if not uvloop.run(run_bench(options, api_key)):
+    first_key = (api_key or "").strip().partition("\n")[0].strip()  # the variable may hold a router's keys
+    if not uvloop.run(run_bench(options, first_key)):
         raise typer.Exit(1)
+
+
+def refuse_second_key(arguments: Sequence[str]) -> None:
+    """The parser would take it for the URL or for a stray word, and print it."""
+    for flag, _, word in zip(arguments, arguments[1:], arguments[2:], strict=False):
+        if flag == "--api-key" and not re.search(r"^-|[:.]|^localhost", word):
+            raise StartupError("`kvrelay bench` takes one --api-key. Give one, and put the URL before it.")

@@ -18,6 +18,7 @@ from kvrelay_cli.commands.bench.command import Bench, Load
 from kvrelay_cli.commands.bench.driver import play
 from kvrelay_cli.commands.bench.endpoint import Endpoint, find_model
 from kvrelay_cli.commands.bench.results import Sample, Slo, summarise
+from kvrelay_cli.options.values import without_passwords
 from kvrelay_core.errors import StartupError
 
 _MULTI_TURN_CONTEXT = 32768
@@ -74,7 +75,13 @@ async def run_bench(bench: Bench, api_key: str | None) -> bool:
     title = f"{model}, {bench.load} load, seed {bench.seed}"
     print(f"{title}\n{report.format_summary(summary)}")
     if bench.json_path:
-        resolved = dataclasses.replace(bench, model=model, max_context=max_context, concurrency=concurrency)
+        resolved = dataclasses.replace(
+            bench,
+            url=without_passwords(bench.url),
+            model=model,
+            max_context=max_context,
+            concurrency=concurrency,
+        )
         run = dataclasses.asdict(resolved) | {"interrupted": playing.cancelled()}
         report.write_json(bench.json_path, run, summary, samples)
     if bench.plot_path and summary.completed:

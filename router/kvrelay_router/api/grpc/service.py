@@ -31,6 +31,7 @@ _STATUS_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     409: grpc.StatusCode.FAILED_PRECONDITION,
     413: grpc.StatusCode.INVALID_ARGUMENT,
     422: grpc.StatusCode.INVALID_ARGUMENT,
@@ -57,13 +58,17 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
             def prepare(room: Room) -> Job:
                 job = make_job(
-                    request.request_id or uuid.uuid4().hex, generate_body(request), self._model, room
+                    request.request_id or uuid.uuid4().hex,
+                    tenant.scoped(generate_body(request)),
+                    self._model,
+                    room,
                 )
                 if logs:
                     check_resumed(logs, job, self._model)
                 return job
 
             headers = dict(context.invocation_metadata() or ())
+            tenant = self._gateway.tenants.authenticate(headers)
             async with (
                 self._gateway.trace(f"{SERVICE_NAME}/Generate", headers) as trace,
                 self._gateway.reply(prepare, size_bytes, logs, trace=trace) as reply,
@@ -110,27 +115,16 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                 response.usage.completion_tokens = usage.completion_tokens
                 response.usage.cached_tokens = usage.cached_tokens
             if response.choices or response.HasField("usage"):
-                await self._write(response, context)
+                await write_message(response, context, self._gateway)
                 response = pb.GenerateResponse()
             await (asyncio.sleep(0) if reply.behind or reply.ended else news.wait())
         if reply.error:
             raise reply.error
 
-    async def _write(self, response: pb.GenerateResponse, context: Any) -> None:
-        """Tokens that arrive while a client is slow to read wait in the log, and then go in one message."""
-        patience_s = self._gateway.config.slow_client_timeout_s
-        try:
-            async with asyncio.timeout(patience_s):
-                await context.write(response)
-        except TimeoutError:
-            # Not a status: that would queue behind what the client is not reading.
-            raise asyncio.CancelledError from None
-
     @contextlib.asynccontextmanager
     async def _call(self, request: Any, context: Any) -> AsyncIterator[int]:
-        """Checks the key and the size, which it yields, and turns errors into statuses."""
+        """Checks the size, which it yields, and turns errors into statuses."""
         try:
-            self._gateway.check_api_key(dict(context.invocation_metadata() or ()).get("authorization"))
             if (size_bytes := request.ByteSize()) > limits.MAX_BODY_BYTES:
                 message = f"The request is larger than {limits.MAX_BODY_BYTES} bytes. Send less at once."
                 raise RequestError(413, message)
@@ -143,13 +137,27 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         except Exception:
             logger.exception("A gRPC call failed.")
             error = internal_error()
-        metrics.ERRORS.labels(error.status).inc()
-        labels = {"kvrelay-code": error.code or str(error.status), "kvrelay-param": error.param}
-        await context.abort(
-            _STATUS_CODES.get(error.status, grpc.StatusCode.INTERNAL),
-            error.message[:_MAX_DETAILS_CHARS],
-            tuple((key, value) for key, value in labels.items() if value and value.isascii()),
-        )
+        await abort_call(context, error)
+
+
+async def write_message(response: Any, context: Any, gateway: Gateway) -> None:
+    """Tokens that arrive while a client is slow to read wait in the log, and then go in one message."""
+    try:
+        async with gateway.sending.hold(response.ByteSize()):
+            await context.write(response)
+    except TimeoutError:
+        # Not a status: that would queue behind what the client is not reading.
+        raise asyncio.CancelledError from None
+
+
+async def abort_call(context: Any, error: RequestError) -> None:
+    metrics.ERRORS.labels(error.status).inc()
+    labels = {"kvrelay-code": error.code or str(error.status), "kvrelay-param": error.param}
+    await context.abort(
+        _STATUS_CODES.get(error.status, grpc.StatusCode.INTERNAL),
+        error.message[:_MAX_DETAILS_CHARS],
+        tuple((key, value) for key, value in labels.items() if value and value.isascii()),
+    )
 
 
 def _add_choices(response: pb.GenerateResponse, senders: list[ChoiceSender], deltas: list[Delta]) -> None:
