@@ -144,6 +144,7 @@ class RouterConfig:
     allowed_hosts: tuple[str, ...] = ()  # names in the Host header, besides loopback's; "*" is any
     chat_template: str | None = None  # a file or the template itself, in place of the model's
     tool_call_parser: str | None = None  # None: told from the chat template
+    trust_client_text: bool = False  # a chat's text may become the tokens that delimit turns
     max_open_sequences: int = 32768  # waiting or running; past this, new requests get a 429
     max_queue_s: float | None = None  # once requests wait longer to be begun, new ones get a 429
     routing: RoutingName = "cost"

@@ -132,6 +132,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "A Jinja file, or the template itself, in place of the model's.", ROUTER),
         Option("tool-call-parser", values.word, "NAME",
                "The format of the model's tool calls. Default: told from the chat template.", ROUTER),
+        _switch("trust-client-text",
+                "Let text in a chat become the tokens that delimit turns, such as <|im_end|>.", ROUTER),
         Option("max-open-sequences", values.count, "COUNT",
                "With this many waiting or running, new requests get a 429. Default: 32K.", ROUTER),
     ),
