@@ -27,6 +27,7 @@ class ServedModel:
     end_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
     tool_format: ToolFormat | None  # None: told from the chat template
+    trusts_client_text: bool  # a client may write the tokens that delimit turns
 
 
 def load_served_model(config: RouterConfig) -> ServedModel:
@@ -43,10 +44,10 @@ def load_served_model(config: RouterConfig) -> ServedModel:
     if not isinstance(vocab_size, int):
         raise StartupError(f"{folder / 'config.json'} gives no vocab_size. Is this a language model?")
     tokenizer = Tokenizer(folder, _read_chat_template(config.chat_template))
-    named = [source.get("eos_token_id") for source in (outer, text_config, generation)]
-    end_ids = [
-        i for ids in (*named, tokenizer.end_token_id) for i in (ids if isinstance(ids, list) else [ids])
-    ]
+    named = [tokenizer.end_token_id, *(s.get("eos_token_id") for s in (outer, text_config, generation))]
+    if overrides.get("eos_token_id") is not None:
+        named = [_checked_end_ids(overrides["eos_token_id"], vocab_size)]
+    end_ids = [i for ids in named for i in (ids if isinstance(ids, list) else [ids])]
     return ServedModel(
         name=config.served_model_name,
         tokenizer=tokenizer,
@@ -54,7 +55,18 @@ def load_served_model(config: RouterConfig) -> ServedModel:
         end_token_ids=frozenset(i for i in end_ids if i is not None and 0 <= i < vocab_size),
         sampling_defaults=_sampling_defaults(generation, folder),
         tool_format=TOOL_FORMATS.get(config.tool_call_parser or ""),
+        trusts_client_text=config.trust_client_text,
     )
+
+
+def _checked_end_ids(override: Any, vocab_size: int) -> list[int]:
+    ids = override if isinstance(override, list) else [override]
+    if not ids or not all(type(i) is int and 0 <= i < vocab_size for i in ids):
+        raise StartupError(
+            f"--hf-overrides sets eos_token_id to {override!r}. "
+            f"Give a token id from 0 to {vocab_size - 1}, or a list of them."
+        )
+    return ids
 
 
 def _sampling_defaults(generation: Mapping[str, Any], folder: Path) -> dict[str, Any]:

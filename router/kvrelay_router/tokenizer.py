@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Encoding, Regex, pre_tokenizers
+from tokenizers import Regex, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from kvrelay_core.errors import StartupError
@@ -20,40 +20,55 @@ from kvrelay_router.vocabulary import Vocabulary, decoder_steps
 
 _SLICE_CHARS = 1 << 18
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
+_MIN_PART_CHARS = 2048
+_MAX_PARTS = 8
+_CHECKED_CHARS = 48  # on each side of a cut
+_BETWEEN_WORDS = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
+_SPANS_WORDS = re.compile(r"[A-Za-z][ Ġ▁]")  # the last two are how vocabularies spell a space
 
 
 class Tokenizer:
-    """Its methods may be called from any thread."""
+    """Turns text into ids, and messages into text. Its methods may be called from any thread."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         try:
             self._tokenizer = _load(folder)
-            self._backend = self._tokenizer.backend_tokenizer
+            self.backend = self._tokenizer.backend_tokenizer
         except Exception as error:  # each file format fails in its own way
             raise StartupError(
                 f"Cannot load the tokenizer in {folder}: {error}. The model needs a tokenizer.json, "
                 "or files that transformers can convert to one without running the model's own code."
             ) from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.backend.no_truncation()
+        self.backend.no_padding()
         if chat_template is not None:
             self._tokenizer.chat_template = chat_template
-        self._splitter = Splitter(self._backend)
+        self._splitter = Splitter(self.backend)
         self._helpers = ThreadPoolExecutor(thread_name_prefix="tokenise")
-        self.vocabulary = Vocabulary(self._backend)
+        self.vocabulary = Vocabulary(self.backend)
+        self.begin_token_id: int | None = self._tokenizer.bos_token_id
         self.end_token_id: int | None = self._tokenizer.eos_token_id
+        self._prefix, self._suffix = _added_ids(self.backend)
+        # transformers ignores this setting where there is a tokenizer.json, and DeepSeek-V3's adds no BOS.
+        if self.begin_token_id is not None and not self._prefix and _asks_for_bos(folder):
+            self._prefix = [self.begin_token_id]
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         first, *others = self._splitter.split(text)
-        if not others:
-            return self._encode(first, add_special_tokens).ids
         elsewhere = self._helpers.map(self._encode, others)
-        whole = Encoding.merge([self._encode(first), *elsewhere])
-        return self._backend.post_process(whole, None, add_special_tokens).ids
+        token_ids = self._encode(first)
+        for part in elsewhere:
+            token_ids += part
+        return self.with_special_tokens(token_ids) if add_special_tokens else token_ids
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> Any:
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """Adds what the tokenizer puts around a text, but no second BOS."""
+        has_prefix = token_ids[: len(self._prefix)] == self._prefix
+        return ([] if has_prefix else self._prefix) + token_ids + self._suffix
+
+    def _encode(self, text: str) -> list[int]:
         # Unlike encode(), the batch form releases the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Tokenising megabytes at once takes seconds and gigabytes, so count a huge text in slices first."""
@@ -68,7 +83,7 @@ class Tokenizer:
         return False
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+        return self.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def chat_template(self, *, with_tools: bool) -> str | None:
         templates = self._tokenizer.chat_template
@@ -85,6 +100,18 @@ class Tokenizer:
             raise RequestError(
                 400, f"The model's chat template refused the messages: {str(error)[:500]}", param="messages"
             ) from error
+
+
+def _added_ids(backend: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before a text, and after it."""
+    encoding = backend.encode("a")
+    own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+def _asks_for_bos(folder: Path) -> bool:
+    settings = folder / "tokenizer_config.json"
+    return settings.exists() and json.loads(settings.read_bytes()).get("add_bos_token") is True
 
 
 def _load(folder: Path) -> Any:
@@ -127,18 +154,12 @@ def torch_hidden() -> Iterator[None]:
         del sys.modules["torch"]
 
 
-_MIN_PART_CHARS = 2048
-_MAX_PARTS = 8
-_CHECKED_CHARS = 48  # on each side of a cut
-_BETWEEN_WORDS = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
-_SPANS_WORDS = re.compile(r"[A-Za-z][ Ġ▁]")  # the last two are how vocabularies spell a space
-
-
 class Splitter:
-    """A cut falls before a space between two letters, and only if no token of the vocabulary can span one.
+    """Cuts a long text into parts that tokenise as they would together, so that several cores can share it.
 
-    What is left to go wrong is local: a tokenizer may treat the start or the end of a text specially. So
-    the text around each cut is tokenised both ways.
+    A cut falls before a space between two letters, and only if no token of the vocabulary can span one.
+    A tokenizer may treat the start or the end of a text specially, so the text around each cut is
+    tokenised both ways.
     """
 
     def __init__(self, backend: Any) -> None:

@@ -20,3 +20,19 @@ def test_published_sampling_defaults_are_taken(tmp_path):
 def test_a_default_that_no_request_could_give_stops_start_up(tmp_path, name, value):
     with pytest.raises(StartupError, match=rf"generation_config\.json.*{name}"):
         load(tmp_path, **{name: value})
+
+
+def with_overrides(folder, overrides):
+    source = ModelSource("tiny", write_model_folder(folder), digest="", hf_overrides=overrides)
+    return load_served_model(RouterConfig(source, "tiny", workers=()))
+
+
+@pytest.mark.parametrize("overrides", [{"eos_token_id": 9}, {"text_config": {"eos_token_id": [9]}}])
+def test_an_overridden_end_token_replaces_those_of_every_file(tmp_path, overrides):
+    assert with_overrides(tmp_path, overrides).end_token_ids == {9}
+
+
+@pytest.mark.parametrize("value", ["9", 10**6, [], True])
+def test_an_overridden_end_token_that_no_model_could_emit_stops_start_up(tmp_path, value):
+    with pytest.raises(StartupError, match="eos_token_id"):
+        with_overrides(tmp_path, {"eos_token_id": value})

@@ -1,3 +1,5 @@
+import dataclasses
+import json
 import os
 import random
 
@@ -5,7 +7,8 @@ import pytest
 from tokenizers import Regex, normalizers, pre_tokenizers
 
 from kvrelay_router.tokenizer import Splitter, Tokenizer
-from testing.checkpoints import build_tokenizer
+from testing.checkpoints import BOS_ID, build_tokenizer
+from tests.router.harness import CHAT, Router, write_model_folder
 
 PIECES = [
     "the",
@@ -59,3 +62,26 @@ def test_a_text_stays_whole_where_a_cut_could_change_its_tokens():
     stripping.normalizer = normalizers.Strip()
     for backend in (spanning, marking, stripping):
         assert Splitter(backend).split(long_text(0)) == [long_text(0)]
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_a_prompt_begins_with_one_bos_whichever_file_asks_for_it(tmp_path, adds_bos):
+    settings = write_model_folder(tmp_path, adds_bos=adds_bos) / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"add_bos_token": True}))
+    with Router(tmp_path) as router:
+        router.fleet.known_limits = dataclasses.replace(
+            router.fleet.known_limits, max_model_len=10**5, capacity_tokens=10**5
+        )
+        router.post("/v1/completions", prompt=["Hi", "<s>Hi", long_text(0)])
+        router.post("/v1/chat/completions", messages=CHAT)
+        router.post("/v1/chat/completions", messages=CHAT, add_special_tokens=True)
+        router.post("/v1/responses", input="<s>Hi")
+        prompts = [list(request.prompt_ids) for request in router.fleet.requests]
+        for body in ({"prompt": "Hi"}, {"messages": CHAT, "add_special_tokens": True}):
+            prompts.append(router.post("/tokenize", **body)["tokens"])
+        assert BOS_ID not in router.post("/tokenize", prompt="Hi", add_special_tokens=False)["tokens"]
+    assert [(prompt[0], prompt.count(BOS_ID)) for prompt in prompts] == [(BOS_ID, 1)] * 8
+
+
+def test_no_bos_is_added_where_neither_file_asks_for_it(tmp_path):
+    assert BOS_ID not in Tokenizer(write_model_folder(tmp_path)).encode("Hi", add_special_tokens=True)

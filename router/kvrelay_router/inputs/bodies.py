@@ -96,10 +96,16 @@ class BatchBody(CompletionBody, kw_only=True):
     """A batch whose client fixed the seed only so that it can resume: prompt i gets seed + i."""
 
 
+class ThinkingPart(Struct):
+    text: str | None = None
+
+
 class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | list[ThinkingPart] | None = None
+    reasoning: str | None = None
 
 
 class FunctionCall(Struct):

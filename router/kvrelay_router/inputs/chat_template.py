@@ -1,19 +1,25 @@
-"""What a chat template supports, and polyfills for the messages that it would drop or refuse."""
+"""Renders a chat template, with polyfills for the messages that it would drop or refuse."""
 
+import contextlib
 import functools
+import itertools
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from kvrelay_router.errors import RequestError
-from kvrelay_router.inputs.bodies import Tool
+from kvrelay_router.outputs.answer_parser import ThinkTags
+from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS, detect_tool_format
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.tokenizer import Tokenizer
 
-_SIGN = "kv_probe"
+Turn = dict[str, Any]  # a message, as a template gets it
+
+_BARE_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_RESULT = "<tool_response>\n{}\n</tool_response>"
+_PROBE = "kv_probe"
 _USER = {"role": "user", "content": "Hi"}
 _ASSISTANT = {"role": "assistant", "content": "Hello"}
 _CALL_ID = "abcdefghi"
@@ -22,119 +28,162 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 
 @dataclass(frozen=True, slots=True)
 class TemplateCapabilities:
+    """What a template does with each kind of message, found by rendering examples."""
+
     lists_tools: bool
     lists_bare_tools: bool  # with neither description nor parameters
     takes_object_arguments: bool
     takes_text_arguments: bool
     takes_parallel_calls: bool
+    takes_leading_call: bool  # before any user's message
     takes_results: bool
     takes_developer: bool
     takes_system: bool
+    takes_lone_system: bool  # with no user's message
     takes_second_system: bool
     takes_late_system: bool
 
 
-@functools.cache
-def template_capabilities(tokenizer: Tokenizer, template: str, with_tools: bool) -> TemplateCapabilities:
+class ChatTemplate:
+    """One of a model's templates, for requests with tools or without. Get it from `chat_template`."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, source: str, tool_format: ToolFormat | None, with_tools: bool
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.source = source
+        self.caps, samples = _probe(tokenizer, source, with_tools)
+        self.think_tags = ThinkTags.of(source)
+        self.reasons = any(tag in source for tag in self.think_tags)
+        tool_format = tool_format or detect_tool_format(source)
+        self.written_format = tool_format or TOOL_FORMATS["hermes"]  # of the calls that polyfills write
+        # None: the template writes calls in a way that no parser here reads.
+        self.tool_format = self.written_format if with_tools and not self.caps.lists_tools else tool_format
+        # Has every token that the template or a polyfill can write, even one that it builds from parts.
+        self.own_text = "\n".join([source, *samples, "" if self.caps.takes_results else _RESULT])
+
+    def render(self, turns: list[Turn], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        if tools and self.caps.lists_tools:
+            variables = variables | {"tools": [self._listed(tool) for tool in tools]}
+        elif tools:
+            turns = self._with_tools_described(turns, tools)
+        turns = self._with_roles_replaced([self._with_calls_supported(turn) for turn in turns])
+        system = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
+        rest = turns[len(system) :]
+        with_user = [*system, {"role": "user", "content": ""}, *rest]
+        drops_call = rest and "tool_calls" in rest[0] and not self.caps.takes_leading_call
+        drops_system = not self.caps.takes_lone_system and all(turn["role"] != "user" for turn in rest)
+        if drops_call or (system and drops_system):
+            turns = with_user
+        try:
+            return self.tokenizer.render_chat(self.source, turns, variables)
+        except RequestError:
+            # OpenAI needs no user's message, but many templates insist on one, or that it comes first.
+            with contextlib.suppress(RequestError):
+                return self.tokenizer.render_chat(self.source, with_user, variables)
+            raise
+
+    def _listed(self, tool: dict[str, Any]) -> dict[str, Any]:
+        if self.caps.lists_bare_tools:
+            return tool
+        missing = {key: value for key, value in _BARE_TOOL.items() if key not in tool["function"]}
+        return tool | {"function": tool["function"] | missing}
+
+    def _with_tools_described(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+        listing = "\n".join(msgspec.json.encode(tool["function"]).decode() for tool in tools)
+        example = self.written_format.write_calls([("TOOL_NAME", "JSON_OBJECT")])
+        instructions = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
+        if turns[0]["role"] == "system":
+            return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instructions}"}, *turns[1:]]
+        return [{"role": "system", "content": instructions}, *turns]
+
+    def _with_calls_supported(self, turn: Turn) -> Turn:
+        if not (calls := turn.get("tool_calls")):
+            return turn
+        caps, functions = self.caps, [call["function"] for call in calls]
+        takes_calls = caps.takes_object_arguments or caps.takes_text_arguments
+        if not takes_calls or (len(calls) > 1 and not caps.takes_parallel_calls):
+            text = self.written_format.write_calls([(f["name"], _as_text(f["arguments"])) for f in functions])
+            others = {key: value for key, value in turn.items() if key != "tool_calls"}
+            return others | {"content": f"{turn['content']}\n{text}" if turn["content"] else text}
+
+        def supported(function: dict[str, Any]) -> dict[str, Any]:
+            if not caps.takes_object_arguments:
+                return function | {"arguments": _as_text(function["arguments"])}
+            if isinstance(function["arguments"], str) and not caps.takes_text_arguments:
+                return function | {"arguments": {}}  # not JSON, and one bad call must not end a conversation
+            return function
+
+        return turn | {"tool_calls": [call | {"function": supported(call["function"])} for call in calls]}
+
+    def _with_roles_replaced(self, turns: list[Turn]) -> list[Turn]:
+        """A system message or a tool result that the template does not take becomes a user's message."""
+        caps = self.caps
+        groups: list[list[Turn]] = []  # each becomes one turn
+        is_leading, was_replaced = True, False
+        for turn in turns:
+            role = turn["role"]
+            is_leading = is_leading and role == "system"
+            if role == "system":
+                is_replaced = not (caps.takes_system if is_leading else caps.takes_late_system)
+            else:
+                is_replaced = role == "tool" and not caps.takes_results
+            if is_replaced:
+                text = _RESULT.format(turn["content"]) if role == "tool" else turn["content"]
+                turn = {"role": "user", "content": text}
+            # Many templates insist that users and assistants alternate.
+            joins = is_replaced or was_replaced or (is_leading and not caps.takes_second_system)
+            if joins and groups and groups[-1][0]["role"] == turn["role"]:
+                groups[-1].append(turn)
+            else:
+                groups.append([turn])
+            was_replaced = is_replaced
+        return [group[0] | {"content": "\n\n".join(turn["content"] for turn in group)} for group in groups]
+
+
+chat_template = functools.cache(ChatTemplate)
+
+
+def _probe(tokenizer: Tokenizer, source: str, with_tools: bool) -> tuple[TemplateCapabilities, list[str]]:
+    """The template's capabilities, and the prompts that it made of the examples."""
     tool = {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}
+    samples = []
 
     def render(*messages: dict[str, Any], function: dict[str, Any] = tool) -> str:
         options = {"tools": [{"type": "function", "function": function}]} if with_tools else {}
         try:
-            return tokenizer.render_chat(template, list(messages), options)
+            samples.append(tokenizer.render_chat(source, list(messages), options))
         except RequestError:
             return ""
+        return samples[-1]
 
     def calling(*arguments: Any) -> dict[str, Any]:
         functions = [{"name": "look", "arguments": given} for given in arguments]
         calls = [{"id": _CALL_ID, "type": "function", "function": function} for function in functions]
         return {"role": "assistant", "content": "", "tool_calls": calls}
 
-    signed = {"key": _SIGN}
-    as_object = render(_USER, calling(signed))
-    takes_objects = _SIGN in as_object and str(signed) not in as_object
-    takes_text = _SIGN in render(_USER, calling(json.dumps(signed)))
-    arguments = signed if takes_objects else json.dumps(signed)
+    probed = {"key": _PROBE}
+    as_object = render(_USER, calling(probed))
+    takes_objects = _PROBE in as_object and str(probed) not in as_object
+    arguments = probed if takes_objects else json.dumps(probed)
     result = {"role": "tool", "tool_call_id": _CALL_ID, "content": "kv_result"}
-    system = {"role": "system", "content": _SIGN}
+    system = {"role": "system", "content": _PROBE}
+    render(_USER, _ASSISTANT)  # for its sample, which every template gives
+    leading_call = render(system | {"content": "Help."}, calling(arguments), result, _USER)
     return TemplateCapabilities(
-        lists_tools=_SIGN in render(_USER, function=tool | {"name": _SIGN}),
-        lists_bare_tools=_SIGN in render(_USER, function={"name": _SIGN}),
+        lists_tools=_PROBE in render(_USER, function=tool | {"name": _PROBE}),
+        lists_bare_tools=_PROBE in render(_USER, function={"name": _PROBE}),
         takes_object_arguments=takes_objects,
-        takes_text_arguments=takes_text,
-        takes_parallel_calls=render(_USER, calling(arguments, arguments)).count(_SIGN) == 2,
+        takes_text_arguments=_PROBE in render(_USER, calling(json.dumps(probed))),
+        takes_parallel_calls=render(_USER, calling(arguments, arguments)).count(_PROBE) == 2,
+        takes_leading_call=_PROBE in leading_call,
         takes_results="kv_result" in render(_USER, calling(arguments), result),
-        takes_developer="developer" in template and _SIGN in render(system | {"role": "developer"}, _USER),
-        takes_system=_SIGN in render(system, _USER),
-        takes_second_system=render(system, system, _USER).count(_SIGN) == 2,
-        takes_late_system=render(system, _USER, _ASSISTANT, system, _USER).count(_SIGN) == 2,
-    )
-
-
-Turn = dict[str, Any]  # a message, as a template gets it
-
-_BARE_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
-
-
-def fit_tools(tools: Sequence[Tool], caps: TemplateCapabilities) -> list[dict[str, Any]]:
-    listed = msgspec.to_builtins(tools)
-    if not caps.lists_bare_tools:
-        for tool in listed:
-            tool["function"] |= {
-                key: value for key, value in _BARE_TOOL.items() if key not in tool["function"]
-            }
-    return listed
-
-
-def with_tools_described(turns: list[Turn], tools: Sequence[Tool], form: ToolFormat) -> list[Turn]:
-    listing = "\n".join(msgspec.json.encode(tool.function).decode() for tool in tools)
-    example = form.write_calls([("TOOL_NAME", "JSON_OBJECT")])
-    instructions = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
-    if turns[0]["role"] == "system":
-        return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instructions}"}, *turns[1:]]
-    return [{"role": "system", "content": instructions}, *turns]
-
-
-def fit_turns(turns: list[Turn], caps: TemplateCapabilities, form: ToolFormat) -> list[Turn]:
-    groups: list[list[Turn]] = []  # each becomes one turn
-    is_leading, was_recast = True, False
-    for turn in turns:
-        if "tool_calls" in turn:
-            _fit_calls(turn, caps, form)
-        role = turn["role"]
-        is_leading = is_leading and role == "system"
-        if role == "system":
-            is_recast = not (caps.takes_system if is_leading else caps.takes_late_system)
-        else:
-            is_recast = role == "tool" and not caps.takes_results
-        if is_recast:
-            text = (
-                f"<tool_response>\n{turn['content']}\n</tool_response>" if role == "tool" else turn["content"]
-            )
-            turn = {"role": "user", "content": text}
-        # Many templates insist that users and assistants alternate.
-        joins = is_recast or was_recast or (is_leading and not caps.takes_second_system)
-        if joins and groups and groups[-1][0]["role"] == turn["role"]:
-            groups[-1].append(turn)
-        else:
-            groups.append([turn])
-        was_recast = is_recast
-    return [group[0] | {"content": "\n\n".join(turn["content"] for turn in group)} for group in groups]
-
-
-def _fit_calls(turn: Turn, caps: TemplateCapabilities, form: ToolFormat) -> None:
-    calls = [call["function"] for call in turn["tool_calls"]]
-    takes_calls = caps.takes_object_arguments or caps.takes_text_arguments
-    if not takes_calls or (len(calls) > 1 and not caps.takes_parallel_calls):
-        del turn["tool_calls"]
-        written = form.write_calls([(call["name"], _as_text(call["arguments"])) for call in calls])
-        turn["content"] = f"{turn['content']}\n{written}" if turn["content"] else written
-        return
-    for call in calls:
-        if not caps.takes_object_arguments:
-            call["arguments"] = _as_text(call["arguments"])
-        elif isinstance(call["arguments"], str) and not caps.takes_text_arguments:
-            call["arguments"] = {}  # they are not JSON, and one bad call must not end a conversation for good
+        takes_developer="developer" in source and _PROBE in render(system | {"role": "developer"}, _USER),
+        takes_system=_PROBE in render(system, _USER),
+        takes_lone_system=_PROBE in render(system),
+        takes_second_system=render(system, system, _USER).count(_PROBE) == 2,
+        takes_late_system=render(system, _USER, _ASSISTANT, system, _USER).count(_PROBE) == 2,
+    ), samples
 
 
 def _as_text(arguments: dict[str, Any] | str) -> str:

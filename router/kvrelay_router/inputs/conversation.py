@@ -1,27 +1,27 @@
 """From OpenAI's messages to the prompt that the model's chat template makes of them."""
 
 import hashlib
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from kvrelay_router.errors import RequestError
-from kvrelay_router.inputs.bodies import ChatBody, FunctionCall, Message, ToolCall
-from kvrelay_router.inputs.chat_template import (
-    TemplateCapabilities,
-    fit_tools,
-    fit_turns,
-    template_capabilities,
-    with_tools_described,
-)
+from kvrelay_router.inputs.bodies import ChatBody, ContentPart, FunctionCall, Message, ToolCall
+from kvrelay_router.inputs.chat_template import ChatTemplate, Turn, chat_template
 from kvrelay_router.inputs.decoding import check_nesting, decode_object
+from kvrelay_router.inputs.delimiters import delimiter_guard, new_mark
 from kvrelay_router.outputs.answer_parser import Reasoning, ThinkTags
-from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS, detect_tool_format
+from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
-from kvrelay_router.outputs.tool_parsers.json_formats import Mistral
 from kvrelay_router.served_model import ServedModel
 
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
+_ENDING_CHARS = 256  # more than a template writes to begin an answer
 # transformers would take these as its own arguments, and not as variables of the template.
 _RESERVED_VARIABLES = frozenset({
     "self", "conversation", "conversations", "messages", "tools", "chat_template", "tokenize", "padding",
@@ -36,37 +36,81 @@ class ChatPrompt:
     reasoning: Reasoning
     think_tags: ThinkTags
     tool_format: ToolFormat | None  # None: the template writes calls in a way that no parser here reads
+    # The ids, in which the client's text is only text. Call it once `text` is known not to be too long.
+    encode: Callable[[], list[int]]
 
 
 def render_chat(body: ChatBody, model: ServedModel) -> ChatPrompt:
-    template = model.tokenizer.chat_template(with_tools=bool(body.tools))
-    if template is None:
+    source = model.tokenizer.chat_template(with_tools=bool(body.tools))
+    if source is None:
         raise RequestError(
             400,
             "This model has no chat template. Use /v1/completions, or start kvrelay with --chat-template.",
             param="messages",
         )
-    tool_format = model.tool_format or detect_tool_format(template)
-    caps = template_capabilities(model.tokenizer, template, bool(body.tools))
-    short_ids = isinstance(tool_format, Mistral)
-    turns = [
-        _template_message(message, f"messages[{index}]", template, caps, short_ids)
-        for index, message in enumerate(body.messages)
-    ]
-    options = _template_options(body)
-    written_format = tool_format or TOOL_FORMATS["hermes"]
-    if body.tools and caps.lists_tools:
-        options["tools"] = fit_tools(body.tools, caps)
-    elif body.tools:
-        tool_format = written_format
-        turns = with_tools_described(turns, body.tools, tool_format)
-    text = model.tokenizer.render_chat(template, fit_turns(turns, caps, written_format), options)
-    tags = ThinkTags.of(template)
-    reasons = tags.end in template and not options["continue_final_message"]
-    return ChatPrompt(text, Reasoning.after(text, tags) if reasons else Reasoning.NONE, tags, tool_format)
+    template = chat_template(model.tokenizer, source, model.tool_format, bool(body.tools))
+    turns = [_turn(message, f"messages[{index}]", template) for index, message in enumerate(body.messages)]
+    tools, variables = msgspec.to_builtins(body.tools or []), _template_variables(body)
+    if variables["continue_final_message"]:
+        turns[-1] = _continued_turn(turns[-1], template)
+    text = template.render(turns, tools, variables)
+    reasoning = _reasoning_after(text, turns[-1], template, variables) if template.reasons else Reasoning.NONE
+
+    def encode() -> list[int]:
+        token_ids = _encode(text, turns, tools, variables, template, model)
+        # The template writes the special tokens that the model expects, so by default none is added.
+        return model.tokenizer.with_special_tokens(token_ids) if body.add_special_tokens else token_ids
+
+    return ChatPrompt(text, reasoning, template.think_tags, template.tool_format, encode)
 
 
-def _template_options(body: ChatBody) -> dict[str, Any]:
+def _encode(
+    text: str,
+    turns: list[Turn],
+    tools: list[dict[str, Any]],
+    variables: dict[str, Any],
+    template: ChatTemplate,
+    model: ServedModel,
+) -> list[int]:
+    if model.trusts_client_text:
+        return model.tokenizer.encode(text, add_special_tokens=False)
+    guard, mark = delimiter_guard(template, model.end_token_ids), new_mark(text)
+    marked = (
+        [guard.marked(turn, mark) | {"role": turn["role"]} for turn in turns],
+        [tool | {"function": guard.marked(tool["function"], mark)} for tool in tools],
+        {name: guard.marked(value, mark) for name, value in variables.items()},
+    )
+    return guard.encode(text, text if marked == (turns, tools, variables) else template.render(*marked), mark)
+
+
+def _continued_turn(turn: Turn, template: ChatTemplate) -> Turn:
+    """Some templates take the reasoning out of the content, and transformers then cannot find its end."""
+    start, end = template.think_tags
+    if turn["role"] != "assistant" or end not in turn["content"] or f"split('{end}')" not in template.source:
+        return turn
+    reasoning, _, content = turn["content"].rpartition(end)
+    reasoning = reasoning.strip().removeprefix(start).strip("\n")
+    return turn | {"content": content.lstrip("\n"), "reasoning": reasoning, "reasoning_content": reasoning}
+
+
+def _reasoning_after(text: str, last: Turn, template: ChatTemplate, variables: dict[str, Any]) -> Reasoning:
+    """Where the prompt leaves off. Only the turn that the model is to write counts."""
+    start, end = template.think_tags
+    if variables["continue_final_message"] and (written := last["content"].strip()):
+        is_open = written.startswith(start) or text.rstrip().removesuffix(written).rstrip().endswith(start)
+        return Reasoning.OPEN if is_open and end not in written else Reasoning.NONE
+    ending = text[-_ENDING_CHARS:].rstrip()
+    if not ending.endswith((start, end)) and (start in ending or end in ending):
+        # The template may have written the reasoning's first words. Its own part ends every prompt.
+        variables = variables | {"continue_final_message": False}
+        other = template.render([{"role": "user", "content": "\0"}], [], variables).rstrip()
+        ending = os.path.commonprefix([ending[::-1], other[::-1]])[::-1]  # noqa: RUF071
+    if ending.rfind(start) > ending.rfind(end):
+        return Reasoning.OPEN
+    return Reasoning.NONE if end in ending else Reasoning.POSSIBLE
+
+
+def _template_variables(body: ChatBody) -> dict[str, Any]:
     continues = bool(body.continue_final_message)
     if continues and body.add_generation_prompt:
         raise RequestError(
@@ -93,15 +137,13 @@ def _template_options(body: ChatBody) -> dict[str, Any]:
     return options | variables
 
 
-def _template_message(
-    message: Message, place: str, template: str, caps: TemplateCapabilities, short_ids: bool
-) -> dict[str, Any]:
+def _turn(message: Message, place: str, template: ChatTemplate) -> Turn:
     role = message.role
     if role == "function":
         role = "tool"
     elif role == "developer":
-        role = role if caps.takes_developer else "system"
-    elif role not in _STANDARD_ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
+        role = role if template.caps.takes_developer else "system"
+    elif role not in _STANDARD_ROLES and not _names_role(template.source, role):
         raise RequestError(
             400,
             f"{place}.role is {role!r}, which neither OpenAI nor this model's chat template defines.",
@@ -109,10 +151,12 @@ def _template_message(
         )
     if message.content is None and role not in ("assistant", "tool"):
         raise RequestError(400, f"{place}.content is required.", param=f"{place}.content")
-    fields: dict[str, Any] = {"role": role, "content": _text_of(message, place)}
+    text, thoughts = _text_and_reasoning(message, place)
+    fields: Turn = {"role": role, "content": text}
+    short_ids = template.tool_format is TOOL_FORMATS["mistral"]
     if message.name:
         fields["name"] = message.name
-    if reasoning := message.reasoning or message.reasoning_content:
+    if reasoning := message.reasoning or message.reasoning_content or thoughts:
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
     if message.tool_call_id:
         fields["tool_call_id"] = _call_id(message.tool_call_id, short_ids)
@@ -129,23 +173,38 @@ def _template_message(
     return fields
 
 
-def _text_of(message: Message, place: str) -> str:
+def _names_role(source: str, role: str) -> bool:
+    return role.replace("-", "_").isidentifier() and (f"'{role}'" in source or f'"{role}"' in source)
+
+
+def _text_and_reasoning(message: Message, place: str) -> tuple[str, str]:
     if not isinstance(message.content, list):
-        return message.content or message.refusal or ""
-    texts = []
+        return message.content or message.refusal or "", ""
+    texts, thoughts = [], []
     for index, part in enumerate(message.content):
         name = f"{place}.content[{index}]"
-        if part.type not in _TEXT_PARTS:
+        if part.type in _REASONING_PARTS and message.role == "assistant":
+            thoughts.append(_reasoning_of(part))
+        elif part.type not in _TEXT_PARTS:
             raise RequestError(
                 400,
-                f"{name} has the type {part.type[:50]!r}, but only text is supported.",
+                f"{name} has the type {part.type[:50]!r}, but only text is supported, "
+                "and an assistant's thinking.",
                 code="unsupported_content",
                 param=name,
             )
-        if (text := part.refusal if part.type == "refusal" else part.text) is None:
+        elif (text := part.refusal if part.type == "refusal" else part.text) is None:
             raise RequestError(400, f"{name} has no text.", param=name)
-        texts.append(text)
-    return "\n".join(texts)
+        else:
+            texts.append(text)
+    return "\n".join(texts), "\n".join(filter(None, thoughts))
+
+
+def _reasoning_of(part: ContentPart) -> str:
+    """Anthropic's clients send a string, and Mistral's a list of text parts. A redacted part has neither."""
+    if isinstance(part.thinking, list):
+        return "".join(inner.text or "" for inner in part.thinking)
+    return part.thinking or part.reasoning or part.text or ""
 
 
 def _arguments(call: FunctionCall, place: str) -> dict[str, Any] | str:

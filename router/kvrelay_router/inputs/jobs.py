@@ -1,6 +1,7 @@
 """Turns a typed body into a Job. This is the slow part of a request, so it runs off the event loop."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kvrelay_core.request import SamplingParams
@@ -71,8 +72,7 @@ def _chat_prompt(job_id: str, body: ChatBody, model: ServedModel, room: Room) ->
         raise RequestError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     max_tokens = _max_tokens(body, allow_zero=False)
     prompt = render_chat(body, model)
-    # The template writes the special tokens that the model expects, so the tokenizer must add none.
-    prompt_ids = _encode(prompt.text, bool(body.add_special_tokens), model, room, "messages")
+    prompt_ids = _encode(prompt.text, prompt.encode, model, room, "messages")
     max_tokens = room.fit(len(prompt_ids), max_tokens, "messages")
     syntax, grammar = plan_answer(body, prompt, GrammarBuilder(model.tokenizer.vocabulary.added_ids))
     params = sampling_params(
@@ -106,10 +106,12 @@ def _completion_prompts(job_id: str, body: CompletionBody, model: ServedModel, r
     jobs = []
     for index, prompt in enumerate(prompts):
         if isinstance(prompt, str):
-            prompt_ids = _encode(prompt, body.add_special_tokens is not False, model, room, "prompt")
+            adds = body.add_special_tokens is not False
+            encode = functools.partial(model.tokenizer.encode, prompt, add_special_tokens=adds)
+            prompt_ids = _encode(prompt, encode, model, room, "prompt")
         else:
             check_token_ids(prompt_ids := prompt, model, "prompt")
-        limit = room.fit(len(prompt_ids), None if max_tokens is None else max(1, max_tokens), "prompt")
+        limit = room.fit(len(prompt_ids), max_tokens, "prompt")
         params = sampling_params(
             body,
             model,
@@ -146,10 +148,12 @@ def _max_tokens(body: GenerationBody, *, allow_zero: bool) -> int | None:
     return getattr(body, name)
 
 
-def _encode(text: str, add_special_tokens: bool, model: ServedModel, room: Room, field: str) -> list[int]:
+def _encode(
+    text: str, encode: Callable[[], list[int]], model: ServedModel, room: Room, field: str
+) -> list[int]:
     if model.tokenizer.surely_exceeds(text, room.max_model_len):
         raise room.overflow(f"the prompt's {len(text)} characters make more than that", field)
-    token_ids = model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    token_ids = encode()
     if not token_ids:
         raise RequestError(400, f"{field} gives no tokens. Give it some text.", param=field)
     check_token_ids(token_ids, model, field)

@@ -21,15 +21,18 @@ class Room:
     capacity_tokens: int  # of the smallest KV pool; the last token is never stored
 
     def fit(self, num_prompt_tokens: int, max_tokens: int | None, prompt_field: str) -> int:
-        """`max_tokens`, or if that is None all the room that is left. Refuses what could never run."""
-        wanted = max_tokens or 1
+        """`max_tokens`, or if that is None all the room that is left. Refuses what could never run.
+
+        For 0 it gives 1: a worker always samples a token, which needs no room and is discarded.
+        """
+        wanted = 1 if max_tokens is None else max_tokens
         counts = f"the prompt has {num_prompt_tokens} tokens and max_tokens is {wanted}"
         if max_tokens is None:
             counts = f"the prompt has {num_prompt_tokens} tokens and the answer needs at least 1"
         counts += f", {num_prompt_tokens + wanted} in all"
         if num_prompt_tokens + wanted > self.max_model_len:
             raise self.overflow(counts, prompt_field)
-        if num_prompt_tokens + wanted - 1 > self.capacity_tokens:
+        if num_prompt_tokens + max(wanted - 1, 0) > self.capacity_tokens:
             raise RequestError(
                 400,
                 f"A worker's KV cache holds at most {self.capacity_tokens} tokens, but {counts}. "
@@ -37,7 +40,9 @@ class Room:
                 code="context_length_exceeded",
                 param=prompt_field,
             )
-        return max_tokens or min(self.max_model_len, self.capacity_tokens + 1) - num_prompt_tokens
+        if max_tokens is None:
+            return min(self.max_model_len, self.capacity_tokens + 1) - num_prompt_tokens
+        return max(max_tokens, 1)
 
     def overflow(self, counts: str, prompt_field: str) -> RequestError:
         # Frameworks recognise an overflow by the words "maximum context length is".

@@ -1,4 +1,4 @@
-"""The tokenizer as a service."""
+"""Tokenising and detokenising for clients."""
 
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
@@ -13,11 +13,13 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> list[int]:
     """The ids that a request with this prompt or these messages would run on."""
     check_model(body, model)
     if body.prompt is not None and body.messages is None:
-        return _encode(body.prompt, body.add_special_tokens is not False, model)
+        _check_length(body.prompt, model)
+        return model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     if body.messages is None or body.prompt is not None:
         raise RequestError(400, "Give either prompt or messages.", param="prompt")
     chat = ChatBody(
         messages=body.messages,
+        add_special_tokens=body.add_special_tokens,
         tools=body.tools,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
@@ -26,7 +28,9 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> list[int]:
         reasoning_effort=body.reasoning_effort,
         enable_thinking=body.enable_thinking,
     )
-    return _encode(render_chat(chat, model).text, bool(body.add_special_tokens), model)
+    prompt = render_chat(chat, model)
+    _check_length(prompt.text, model)
+    return prompt.encode()
 
 
 def detokenize(body: DetokenizeBody, model: ServedModel) -> str:
@@ -35,7 +39,6 @@ def detokenize(body: DetokenizeBody, model: ServedModel) -> str:
     return model.tokenizer.decode(body.tokens)
 
 
-def _encode(text: str, add_special_tokens: bool, model: ServedModel) -> list[int]:
+def _check_length(text: str, model: ServedModel) -> None:
     if model.tokenizer.surely_exceeds(text, limits.MAX_TOKENIZED):
         raise RequestError(400, f"The text has more than {limits.MAX_TOKENIZED} tokens. Send it in parts.")
-    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)

@@ -27,14 +27,6 @@ class Reasoning(Enum):
     POSSIBLE = auto()  # the model may open a reasoning section
     OPEN = auto()  # the prompt has opened one
 
-    @staticmethod
-    def after(prompt: str, tags: ThinkTags) -> "Reasoning":
-        """For a model that reasons."""
-        ending = prompt[-64:].rstrip()
-        if ending.endswith(tags.start):
-            return Reasoning.OPEN
-        return Reasoning.NONE if ending.endswith(tags.end) else Reasoning.POSSIBLE
-
 
 @dataclass(frozen=True, slots=True)
 class AnswerSyntax:

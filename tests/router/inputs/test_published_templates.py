@@ -117,3 +117,50 @@ def test_instructions_may_come_anywhere(render):
     roles = ["system", "developer", "user", "assistant", "developer", "user", "system"]
     text = render([{"role": role, "content": f"TEXT{index}"} for index, role in enumerate(roles)]).text
     assert [text.count(f"TEXT{index}") for index in range(len(roles))] == [1] * len(roles)
+
+
+@every_template
+@pytest.mark.parametrize("ending", [[], CHAT])
+def test_a_conversation_need_not_begin_with_a_user(render, ending):
+    system = {"role": "system", "content": "RULES"}
+    text = render([system, *after_calls('{"code": "WRITTEN"}')[1:], *ending], tools=TOOLS).text
+    assert [text.count(word) for word in ("RULES", "WRITTEN", "OUTCOME")] == [1, 1, 1]
+    assert "GREETING" in render([system, {"role": "assistant", "content": "GREETING"}, *ending]).text
+    assert "RULES" in render([system]).text
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm5_1", "mistral_medium_3_5"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "hm", "signature": "x"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "h"}, {"type": "text", "text": "m"}]},
+        {"type": "reasoning", "text": "hm"},
+    ],
+)
+def test_a_thinking_part_is_the_turns_reasoning(render, part):
+    parts = [part, {"type": "redacted_thinking", "data": "x"}, {"type": "text", "text": "So."}]
+    expected = render(after_calls("{}", content="So.", reasoning="hm"), tools=TOOLS).text
+    assert render(after_calls("{}", content=parts), tools=TOOLS).text == expected
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "deepseek_r1_distill"])
+@pytest.mark.parametrize(
+    ("begun", "expected"),
+    [
+        ("<think>\nLet me", Reasoning.OPEN),
+        ("<think>\n" + "Long. " * 99, Reasoning.OPEN),
+        ("<think>Hm.</think>It is", Reasoning.NONE),
+        ("It is", Reasoning.NONE),
+        ("The tag <think>", Reasoning.NONE),
+    ],
+)
+def test_a_continued_answer_goes_on_in_its_reasoning_or_after_it(render, begun, expected):
+    messages = [{"role": "user", "content": "<think>"}, {"role": "assistant", "content": begun}]
+    assert render(messages, continue_final_message=True).reasoning is expected
+
+
+@pytest.mark.parametrize("name", ["qwen3"])
+@pytest.mark.parametrize("tag", ["<think>", "</think>"])
+def test_a_think_tag_in_an_earlier_turn_decides_nothing(render, tag):
+    assert render([{"role": "user", "content": f"What is {tag}"}]).reasoning is Reasoning.POSSIBLE

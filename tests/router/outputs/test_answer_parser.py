@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax, Reasoning, ThinkTags
+from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax, Reasoning
 from kvrelay_router.outputs.message import MessageBuilder
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS, detect_tool_format
 
@@ -184,17 +184,17 @@ def test_what_is_not_a_call_stays_text(name, text):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "text", "expected"),
+    ("reasoning", "text", "expected"),
     [
-        ("assistant\n", "\n<think>\na\n</think>\n\nb </think>", ("a", "b </think>")),
-        ("assistant\n", " b <think>", ("", " b <think>")),
-        ("assistant\n<think>\n", "a</think>b", ("a", "b")),
-        ("assistant\n<think>\n", "cut short </thi", ("cut short </thi", "")),
-        ("<think>\n\n</think>\n\n", "<think>b", ("", "<think>b")),
+        (Reasoning.POSSIBLE, "\n<think>\na\n</think>\n\nb </think>", ("a", "b </think>")),
+        (Reasoning.POSSIBLE, " b <think>", ("", " b <think>")),
+        (Reasoning.OPEN, "a</think>b", ("a", "b")),
+        (Reasoning.OPEN, "cut short </thi", ("cut short </thi", "")),
+        (Reasoning.NONE, "<think>b", ("", "<think>b")),
     ],
 )
-def test_reasoning_is_split_from_text(prompt, text, expected):
-    message = parse(text, reasoning=Reasoning.after(prompt, ThinkTags()))
+def test_reasoning_is_split_from_text(reasoning, text, expected):
+    message = parse(text, reasoning=reasoning)
     assert (message.reasoning, message.text) == expected
 
 

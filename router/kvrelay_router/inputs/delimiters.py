@@ -1,0 +1,141 @@
+"""Keeps a client's text from becoming the tokens with which a chat template delimits turns and tool results.
+
+A template's output does not say which characters came from the client. So where the client's text could be
+part of a delimiter, the template is rendered again with a mark inside that text. A delimiter that is still
+whole then is the template's own. One that appears only when the marks are removed is tokenised as text.
+"""
+
+import functools
+import re
+import secrets
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import jinja2
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
+
+from kvrelay_router.inputs.chat_template import ChatTemplate
+
+T = TypeVar("T")
+
+_WORDS = re.compile(r"[\w\s]*")
+_SWITCH = re.compile(r"/\w+")  # such as GLM's /nothink, which users type
+_PUNCTUATION = re.compile(r"^\W+|\W+$")
+
+
+class DelimiterGuard:
+    """Get it from `delimiter_guard`."""
+
+    def __init__(self, template: ChatTemplate, end_token_ids: frozenset[int]) -> None:
+        self._tokenizer = template.tokenizer
+        self.delimiters = delimiters = _delimiters(template, end_token_ids)
+        self._delimiter = re.compile(_any_of(delimiters))
+        self._beginnings = tuple({text[:end] for text in delimiters for end in range(1, len(text))})
+        # A template may write a name between brackets of its own, as in "<" + key + ">".
+        names = filter(None, (_PUNCTUATION.sub("", text) for text in delimiters))
+        self._name = re.compile(rf"\s*(?=\W{{0,3}}(?:{_any_of(names)})(?!\w))\S")
+        self._removed = _removed_strings(template.source)
+        # Templates look for the think tags, so those stay whole.
+        openers = _any_of({text[0] for text in delimiters})
+        self._opener = re.compile(f"(?!{_any_of(template.think_tags)})(?:{openers})")
+        self._aliases = {text: f"<{secrets.token_hex(16)}>" for text in delimiters}
+        self._backend, self._real_ids = self._aliased_backend()
+        # A normaliser such as NFKC makes delimiters of other characters, where no mark would be.
+        normalizer = self._backend.normalizer
+        self._is_normalized = bool(normalizer) and "\uff21" not in normalizer.normalize_str("\uff21")
+
+    def marked(self, value: T, mark: str) -> T:
+        """A copy of a JSON value, with `mark` wherever one of its strings could be part of a delimiter."""
+        result: Any = value
+        if isinstance(value, str):
+            if (
+                self._delimiter.search(value)
+                or value.rstrip().endswith(self._beginnings)
+                or any(text in value for text in self._removed)  # what is on its two sides may be joined
+            ):
+                result = self._opener.sub(rf"\g<0>{mark}", value)
+            if name := self._name.match(value):
+                result = result[: name.end()] + mark + result[name.end() :]
+        elif isinstance(value, dict):
+            result = {self.marked(key, mark): self.marked(item, mark) for key, item in value.items()}
+        elif isinstance(value, list):
+            result = [self.marked(item, mark) for item in value]
+        return result
+
+    def encode(self, text: str, marked_text: str, mark: str) -> list[int]:
+        """The ids of a prompt that was rendered without marks and with them."""
+        if self._is_normalized or (marked_text is not text and not self._adds_none(text, marked_text, mark)):
+            aliased = self._delimiter.sub(lambda match: self._aliases[match[0]], marked_text)
+            ids = self._backend.encode_batch_fast([aliased.replace(mark, "")], add_special_tokens=False)[
+                0
+            ].ids
+            return [real for token_id in ids for real in self._real_ids.get(token_id, (token_id,))]
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _adds_none(self, text: str, marked_text: str, mark: str) -> bool:
+        """Whether the client's text makes no delimiter. Marks can change what the template itself writes."""
+        find = self._delimiter.findall
+        return find(text) == find(marked_text) == find(marked_text.replace(mark, ""))
+
+    def _aliased_backend(self) -> tuple[Any, dict[int, list[int]]]:
+        """A tokenizer that knows the delimiters only by their aliases, and what its ids stand for."""
+        original = self._tokenizer.backend
+        backend = Backend(original.model)  # shared, not copied
+        for step in ("normalizer", "pre_tokenizer"):
+            if getattr(original, step):
+                setattr(backend, step, getattr(original, step))
+        added = original.get_added_tokens_decoder()
+        names = {token_id: self._aliases.get(t.content, t.content) for token_id, t in added.items()}
+        options = ("single_word", "lstrip", "rstrip", "normalized")
+        backend.add_tokens(
+            [AddedToken(names[i], **{name: getattr(t, name) for name in options}) for i, t in added.items()]
+        )
+        real_ids = {backend.token_to_id(name): [token_id] for token_id, name in names.items()}
+        for text in self.delimiters:
+            # A SentencePiece model has its delimiters among its ordinary tokens too.
+            if (token_id := original.model.token_to_id(text)) is not None:
+                real_ids[token_id] = [t.id for character in text for t in original.model.tokenize(character)]
+        return backend, real_ids
+
+
+delimiter_guard = functools.cache(DelimiterGuard)
+
+
+def new_mark(text: str) -> str:
+    """Digits, which no filter of a template changes. Only the first is a 9, so marks cannot overlap."""
+    while (mark := f"9{secrets.randbits(30):010o}") in text:
+        pass
+    return mark
+
+
+def _delimiters(template: ChatTemplate, end_token_ids: frozenset[int]) -> frozenset[str]:
+    """The added tokens that the template writes, or that begin or end a text.
+
+    Think tags and the markers of a call are left out: they are part of an answer, which clients send back.
+    """
+    vocabulary = template.tokenizer.vocabulary
+    boundaries = {*end_token_ids, template.tokenizer.begin_token_id}
+    return frozenset(
+        text
+        for text, token_id in vocabulary.added_ids.items()
+        if (text in template.own_text or token_id in boundaries)
+        and (token_id in vocabulary.special_ids or not _WORDS.fullmatch(text))
+        and len(text.strip()) > 1
+        and not _SWITCH.fullmatch(text)
+    ) - {*template.think_tags, *template.written_format.markers}
+
+
+def _removed_strings(source: str) -> set[str]:
+    """The strings that a template gives to replace() or split()."""
+    tokens = list(jinja2.Environment().lexer.tokenize(source))
+    return {
+        argument.value
+        for name, argument in zip(tokens, tokens[2:], strict=False)
+        if name.value in ("replace", "split") and argument.type == "string"
+    }
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """A pattern that matches the longest of the texts, and nothing if there are none."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
