@@ -14,7 +14,8 @@ from pathlib import Path
 
 from benchmarks.routing_replay import sample_conversations
 from kvrelay_core.config import ModelSource, RouterConfig
-from kvrelay_core.kv_cache.keys import KeyChain, root_key, scoped_salt, tag_of
+from kvrelay_core.kv_cache.keys import KeyScheme, tag_of
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import SamplingParams
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.cache_index import CacheIndex
@@ -74,7 +75,7 @@ def main():
         pb.Continuation(token_ids=prompt)
         encoding_ms.append((time.thread_time() - decided_s) * 1e3)
         deciding_ms.append((decided_s - started_s) * 1e3)
-        keys = KeyChain(root_key(FINGERPRINT, scoped_salt("")), prompt, PAGE_SIZE).covering(len(prompt))
+        keys = KeyScheme(FINGERPRINT, PAGE_SIZE).page_keys(Prompt(prompt)).covering(len(prompt))
         for worker in (route.prefiller, route.decoder):
             report(worker, map(tag_of, keys))
 

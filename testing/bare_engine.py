@@ -1,13 +1,14 @@
-"""The real scheduler and executor in this process, with no router, peer or lower tier."""
+"""The real EngineCore and executor in this process, with no router, peer or lower tier."""
 
 import asyncio
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
 
+from kvrelay_core.engine_core import EngineCore
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation
 from kvrelay_core.scheduler.config import SchedulerConfig
-from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_decode.policy import DecodePolicy
 from kvrelay_engine.runner.inputs import MAX_STEPS_IN_FLIGHT
 from kvrelay_prefill.policy import PrefillPolicy
@@ -46,7 +47,11 @@ class BareEngine:
             30,
             speculation=limits.speculation,
         )
-        self.scheduler = Scheduler(config, [PrefillPolicy(), DecodePolicy()], NoConnector())
+        self.start_core(config, [PrefillPolicy(), DecodePolicy()], NoConnector())
+
+    def start_core(self, config, policies, connector):
+        self.core = EngineCore(config, policies, [connector], max_steps_in_flight=MAX_STEPS_IN_FLIGHT)
+        (self.scheduler,) = self.core.schedulers
 
     def generate(self, prompts, params):
         """`params` is one SamplingParams, or one for each prompt."""
@@ -54,7 +59,7 @@ class BareEngine:
         for index, prompt in enumerate(prompts):
             id = ("", next(self._handles))
             own = params[index] if isinstance(params, list) else params
-            self.scheduler.add(id, Continuation(str(id), prompt, len(prompt), own))
+            self.scheduler.add(id, Continuation(str(id), Prompt(prompt), own))
             outputs[id] = Output()
         asyncio.run(self._run())
         events = self.scheduler.take_events()
@@ -68,11 +73,10 @@ class BareEngine:
         return list(outputs.values())
 
     async def _run(self):
-        in_flight = deque()
-        while len(self.scheduler):
-            while len(in_flight) < MAX_STEPS_IN_FLIGHT and (step := self.scheduler.schedule()):
-                self.plans.append(step.plan)
-                self._executor.forward(step.plan)
-                in_flight.append((step, self._executor.sample(None)))
-            step, result = in_flight.popleft()
-            self.scheduler.complete(step, await result)
+        outputs = deque()
+        while len(self.core):
+            for steps in self.core.schedule():
+                self.plans.append(steps[0].plan)
+                self._executor.forward(steps[0].plan)
+                outputs.append(self._executor.sample(None))
+            self.core.update_from_output(0, await outputs.popleft())

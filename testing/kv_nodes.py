@@ -11,8 +11,9 @@ from prometheus_client import REGISTRY
 
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.kv_cache.connector import PullRequested
-from kvrelay_core.kv_cache.keys import page_key, snapshot_key
-from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.keys import KeyScheme, key_of_kind
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheKind, CacheLayout
+from kvrelay_core.prompt import Prompt
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
@@ -48,11 +49,11 @@ def metric(name, **labels):
 
 
 def make_keys(count, start=0):
-    return [page_key(b"", [number]) for number in range(start, start + count)]
+    return [KeyScheme("", 1).page_keys(Prompt([number])).last(1) for number in range(start, start + count)]
 
 
 def make_snapshot_key(number=0):
-    return snapshot_key(page_key(b"", [number]))
+    return key_of_kind(CacheKind.RECURRENT_STATE, *make_keys(1, number))
 
 
 def wait_until(condition, timeout_s=PATIENCE_S):

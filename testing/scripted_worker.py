@@ -11,7 +11,7 @@ from array import array
 from dataclasses import dataclass
 
 from kvrelay_core.kv_cache.events import KVEventQueue
-from kvrelay_core.kv_cache.keys import KeyChain, root_key, scoped_salt
+from kvrelay_core.kv_cache.keys import KeyScheme
 from kvrelay_core.request import Continuation, EndReason, Goal, Role, TokenLogprobs
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos import worker_pb2_grpc
@@ -145,9 +145,11 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
 
     def end(self, sequence, reason, message=""):
         del self.sequences[sequence.session, sequence.handle]
-        root = root_key(str(self.pairing), scoped_salt(sequence.continuation.cache_salt))
+        keys = KeyScheme(str(self.pairing), PAGE_SIZE).page_keys(
+            sequence.continuation.prompt, sequence.token_ids
+        )
         num_whole = (sequence.num_computed or 0) // PAGE_SIZE * PAGE_SIZE
-        self._note_pages(KeyChain(root, sequence.token_ids, PAGE_SIZE).covering(num_whole), held=True)
+        self._note_pages(keys.covering(num_whole), held=True)
         num_held = (sequence.num_computed or 0) if reason is EndReason.HANDED_OFF else 0
         if num_held:
             self.leases[sequence.session.router_boot_id, sequence.handle] = num_held
@@ -219,9 +221,9 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
 
     def _add(self, session, handle, continuation):
         self.starts.append(continuation)
-        sequence = Sequence(session, handle, continuation, list(continuation.token_ids))
+        sequence = Sequence(session, handle, continuation, continuation.token_ids)
         self.sequences[session, handle] = sequence
-        if continuation.num_prompt_tokens + continuation.params.max_tokens - 1 > self.capacity_tokens:
+        if len(continuation.prompt) + continuation.params.max_tokens - 1 > self.capacity_tokens:
             self.end(sequence, EndReason.FAILED, "Too long. Raise --kv-cache-size.")
 
     async def _run_engine(self):
@@ -273,7 +275,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         out = sequence.session.out()
         sequence.num_computed = end
         if params.prompt_logprobs is not None:
-            for scored in range(start + 1, min(end + 1, continuation.num_prompt_tokens)):
+            for scored in range(start + 1, min(end + 1, len(continuation.prompt))):
                 out.tokens.logprobs.append(wire.encode_logprobs(handle, scored, logprobs_at(scored)))
         if end < position:
             out.progress.add(handle=handle, num_computed_tokens=end)
@@ -288,7 +290,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             out.tokens.logprobs.append(wire.encode_logprobs(handle, position, logprobs_at(position)))
         if token_id in params.stop_token_ids:
             self.end(sequence, EndReason.STOP)
-        elif position + 1 == continuation.num_prompt_tokens + params.max_tokens:
+        elif position + 1 == len(continuation.prompt) + params.max_tokens:
             self.end(sequence, EndReason.LENGTH)
         elif continuation.goal is Goal.HAND_OFF:
             self.end(sequence, EndReason.HANDED_OFF)

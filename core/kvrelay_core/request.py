@@ -1,10 +1,15 @@
-"""What a sequence is: ids, parameters and a seed. Everything else can be derived from these."""
+"""What a router asks of a worker: a prompt, sampling parameters, and the tokens emitted so far."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple, TypeAlias
+
+from kvrelay_core.prompt import Prompt
 
 MAX_TOP_LOGPROBS = 20
+
+SequenceId: TypeAlias = tuple[str, int]  # on a worker: (the router's boot id, its handle for this attempt)
 
 
 class Role(StrEnum):
@@ -58,22 +63,46 @@ class Goal(StrEnum):
     PREFETCH = "prefetch"  # pull hinted KV into the cache; compute and emit nothing
 
 
+class PriorityKey(NamedTuple):
+    """The one order of sequences, in the router and on every worker: the most urgent, then the oldest.
+
+    A lower key goes first. It takes rows and pages from higher ones, and it waits for a shared prefix only
+    if whoever computes that is as urgent. A sequence keeps its key through hand-offs and recoveries.
+    """
+
+    priority: int
+    admitted_ns: int
+    choice: int
+
+
 @dataclass(frozen=True, slots=True)
 class Continuation:
     """A worker's one operation: continue this sequence."""
 
     request_id: str
-    token_ids: Sequence[int]  # the prompt, then the tokens emitted so far
-    num_prompt_tokens: int
+    prompt: Prompt
     params: SamplingParams
     goal: Goal = Goal.FINISH
     choice: int = 0
-    cache_salt: str = ""
+    output_token_ids: Sequence[int] = ()  # emitted so far
     priority: int = 0  # lower goes first
     admitted_ns: int = 0  # the router's wall clock at first admission; older goes first
     hints: tuple[Hint, ...] = ()
     alone: bool = False  # suspected of breaking workers, so it shares no step with another sequence
     traceparent: str = ""  # W3C trace context; empty unless the request is traced
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.prompt) + len(self.output_token_ids)
+
+    @property
+    def priority_key(self) -> PriorityKey:
+        return PriorityKey(self.priority, self.admitted_ns, self.choice)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """A new list."""
+        return [*self.prompt.token_ids, *self.output_token_ids]
 
 
 class EndReason(StrEnum):

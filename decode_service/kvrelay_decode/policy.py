@@ -1,4 +1,4 @@
-"""The decode tier's choices: keep running streams smooth, and preempt seldom."""
+"""The decode role's scheduling policy: keep running streams smooth, and preempt seldom."""
 
 from collections.abc import Sequence
 
@@ -16,14 +16,10 @@ class DecodePolicy:
     role = Role.DECODE
 
     def chunk_order(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
-        return sorted(sequences, key=lambda sequence: sequence.rank)
+        return sorted(sequences, key=lambda sequence: sequence.priority_key)
 
     def step_tokens(self, load: StepLoad) -> int:
         return load.num_decoding + _CHUNK_TOKENS if load.num_decoding else load.max_step_tokens
 
     def headroom_tokens(self, num_running: int) -> int:
         return num_running * _HEADROOM_TOKENS_PER_SEQUENCE
-
-    def victim(self, candidates: Sequence[SequenceState]) -> SequenceState:
-        """The youngest of the least urgent. It is the first to be admitted again, so nobody overtakes it."""
-        return max(candidates, key=lambda sequence: sequence.rank)

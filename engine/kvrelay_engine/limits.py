@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay_core.config import EngineConfig, Speculation
-from kvrelay_core.drafting import MAX_VERIFIED_TOKENS
 from kvrelay_core.errors import StartupError
+from kvrelay_core.scheduler.drafting import MAX_VERIFIED_TOKENS
 from kvrelay_engine.hardware import EngineHardware
 
 _MAX_CHUNKS = 64

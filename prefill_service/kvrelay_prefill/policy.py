@@ -1,4 +1,4 @@
-"""The prefill tier's choices: get first tokens out soon, without stalling streams that share the device."""
+"""The prefill role's scheduling policy: early first tokens, without stalling the device's streams."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ class PrefillPolicy:
 
     def chunk_order(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
         def deadline(sequence: SequenceState) -> tuple[int, int]:
-            priority, admitted_ns, _ = sequence.rank
+            priority, admitted_ns, _, _ = sequence.priority_key
             return priority, admitted_ns + sequence.num_unscheduled * _DELAY_NS_PER_TOKEN
 
         return sorted(sequences, key=deadline)
@@ -40,7 +40,3 @@ class PrefillPolicy:
 
     def headroom_tokens(self, num_running: int) -> int:
         return 0  # a prompt gets all of its pages at admission
-
-    def victim(self, candidates: Sequence[SequenceState]) -> SequenceState:
-        """Of the least urgent, the one with the least work to lose."""
-        return max(candidates, key=lambda sequence: (sequence.continuation.priority, -sequence.num_scheduled))

@@ -1,5 +1,6 @@
 """Converts between the core's types and the worker protocol's messages."""
 
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, Goal, Hint, Role, SamplingParams, TokenLogprobs
 from kvrelay_protos import worker_pb2 as pb
 
@@ -16,10 +17,7 @@ _PLAIN_PARAMS = (
     "max_tokens", "seed", "temperature", "top_k", "top_p", "min_p",
     "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens",
 )  # fmt: skip
-_PLAIN_FIELDS = (
-    "request_id", "token_ids", "num_prompt_tokens", "choice", "cache_salt", "priority", "admitted_ns",
-    "alone", "traceparent",
-)  # fmt: skip
+_PLAIN_FIELDS = ("request_id", "choice", "priority", "admitted_ns", "alone", "traceparent")
 
 
 def encode_continuation(continuation: Continuation) -> pb.Continuation:
@@ -27,6 +25,9 @@ def encode_continuation(continuation: Continuation) -> pb.Continuation:
     params = continuation.params
     return pb.Continuation(
         **{name: getattr(continuation, name) for name in _PLAIN_FIELDS},
+        token_ids=continuation.token_ids,
+        num_prompt_tokens=len(continuation.prompt),
+        cache_salt=continuation.prompt.cache_salt,
         goal=GOAL_TO_WIRE[continuation.goal],
         hints=[pb.Hint(kv_address=h.kv_address, num_tokens=h.num_tokens) for h in continuation.hints],
         sampling=pb.Sampling(
@@ -43,6 +44,8 @@ def decode_continuation(message: pb.Continuation, stored_grammar: str | None = N
     sampling = message.sampling
     return Continuation(
         **{name: getattr(message, name) for name in _PLAIN_FIELDS},
+        prompt=Prompt(message.token_ids[: message.num_prompt_tokens], message.cache_salt),
+        output_token_ids=message.token_ids[message.num_prompt_tokens :],
         goal=GOAL_FROM_WIRE[message.goal],
         hints=tuple(Hint(hint.kv_address, hint.num_tokens) for hint in message.hints),
         params=SamplingParams(

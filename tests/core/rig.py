@@ -4,7 +4,8 @@ import itertools
 from collections import Counter, defaultdict
 
 from kvrelay_core.kv_cache.connector import CopyEnded, Source
-from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, Goal, SamplingParams
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.scheduler import Scheduler
@@ -76,18 +77,20 @@ class Rig:
         self.tokens, self.cached, self.ended = defaultdict(list), {}, {}  # by name
         self._asked = {}
 
-    def add(self, name, prompt, max_tokens=4, *, emitted=(), goal=Goal.FINISH, **fields):
+    def add(self, name, prompt, max_tokens=4, *, emitted=(), salt="", goal=Goal.FINISH, **fields):
         """Sequences are as old as the order in which they are added, unless `admitted_ns` is given."""
         fields = {"admitted_ns": len(self._asked) + 1} | fields
         params = SamplingParams(max_tokens)
-        self._asked[name] = Continuation(name, [*prompt, *emitted], len(prompt), params, goal, **fields)
+        self._asked[name] = Continuation(
+            name, Prompt(prompt, salt), params, goal, output_token_ids=emitted, **fields
+        )
         self.scheduler.add((name, 0), self._asked[name])
 
     def step(self):
         """Returns whether there was one."""
-        self.scheduler.poll(self.now_s)
+        self.scheduler.cache.poll(self.now_s)
         if step := self.scheduler.schedule():
-            self.scheduler.complete(step, self.device.run(step.plan))
+            self.scheduler.update_from_output(step, self.device.run(step.plan))
         self.audit.check_books()
         events = self.scheduler.take_events()
         self.cached |= {progress.id[0]: progress.num_cached_tokens for progress in events.progress}
@@ -102,8 +105,8 @@ class Rig:
             self.connector.finish_copies()
 
     def is_complete(self, name):
-        asked, recurrent = self._asked[name], self.cache.snapshots is not None
-        prompt = asked.token_ids[: asked.num_prompt_tokens]
+        asked, recurrent = self._asked[name], CacheKind.RECURRENT_STATE in self.cache.pools
+        prompt = asked.prompt.token_ids
         expected, _ = undisturbed(prompt, asked.params, asked.choice, recurrent)
         return [*asked.token_ids, *self.tokens[name]] == expected
 

@@ -1,19 +1,42 @@
-"""A key names the model, the tenant and exactly the tokens behind a page."""
+"""A page key names the model, the tenant, the adapter and exactly the content behind a page."""
 
-from kvrelay_core.kv_cache.keys import KEY_BYTES, KeyChain, is_snapshot, root_key, snapshot_key
+import pytest
+
+from kvrelay_core.kv_cache.keys import KEY_BYTES, KeyScheme, key_of_kind, kind_of, tag_of
+from kvrelay_core.kv_cache.layout import CacheKind
+from kvrelay_core.prompt import ImageSpan, Prompt
 
 
-def keys(token_ids, fingerprint="model", salt=""):
-    return KeyChain(root_key(fingerprint, salt), token_ids, 4).covering(len(token_ids))
+def keys(token_ids, fingerprint="model", **fields):
+    return KeyScheme(fingerprint, 4).page_keys(Prompt(token_ids, **fields)).covering(len(token_ids))
+
+
+def shared_pages(first, second):
+    return [a == b for a, b in zip(first, second, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("salt", "scope", "lookahead", "tail", "snapshot", "tag"),
+    [
+        ("", "", 0, "5454c3d1e77c21309ea08807377af438", "5307bc2401f47663", 4104802257136145498),
+        ("tenant", "", 0, "54c50aa94317a2eb70b3ff13d1f012d8", "538d6b84baf8d1cc", 7710349908562760061),
+        ("", "req", 0, "54eb22573baffff0eafdf99b6a889ede", "539a554a752473df", 2450915669738017968),
+        ("", "", 1, "544f205d13c404b6edfead1dbbc9e1f3", "53cb800e999c2382", 1342276092492473126),
+    ],
+)
+def test_keys_are_those_of_disk_cache_version_1(salt, scope, lookahead, tail, snapshot, tag):
+    chain = KeyScheme("model", 4, lookahead).page_keys(Prompt(list(range(100, 111)), salt), scope=scope)
+    assert chain.last(10)[:16].hex() == tail
+    assert key_of_kind(CacheKind.RECURRENT_STATE, chain.last(8))[:8].hex() == snapshot
+    assert tag_of(chain.last(4)) == tag
+    assert list(chain) == chain.covering(8)
 
 
 def test_a_key_depends_on_every_earlier_token_and_on_no_later_one():
     original = keys(list(range(10)))
     for position in range(10):
         changed = keys([99 if index == position else index for index in range(10)])
-        assert [a == b for a, b in zip(original, changed, strict=True)] == [
-            page < position // 4 for page in range(3)
-        ]
+        assert shared_pages(original, changed) == [page < position // 4 for page in range(3)]
 
 
 def test_a_partial_page_is_not_one_padded_with_token_zero():
@@ -21,10 +44,21 @@ def test_a_partial_page_is_not_one_padded_with_token_zero():
 
 
 def test_no_salt_can_pose_as_another_model():
-    assert keys([1], "ab", "c") != keys([1], "a", "bc")
+    assert keys([1], "ab", cache_salt="c") != keys([1], "a", cache_salt="bc")
 
 
-def test_a_snapshot_has_a_key_of_its_own():
-    (page,) = keys([1])
-    assert (is_snapshot(page), is_snapshot(snapshot_key(page))) == (False, True)
-    assert len(page) == len(snapshot_key(page)) == KEY_BYTES
+def test_adapters_share_no_page():
+    assert len({keys([1], adapter=adapter)[0] for adapter in (b"", b"a" * 32, b"b" * 32)}) == 3
+
+
+def test_an_image_changes_the_keys_from_its_first_page_on():
+    text, cat, dog = (
+        keys([0] * 12, images=images) for images in [(), *([ImageSpan(d * 32, 7, 2)] for d in (b"c", b"d"))]
+    )
+    assert shared_pages(text, cat) == shared_pages(cat, dog) == [True, False, False]
+
+
+@pytest.mark.parametrize("kind", CacheKind)
+def test_a_key_tells_its_kind(kind):
+    key = key_of_kind(kind, *keys([1]))
+    assert (kind_of(key), len(key)) == (kind, KEY_BYTES)

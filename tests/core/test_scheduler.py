@@ -2,7 +2,8 @@
 
 import pytest
 
-from kvrelay_core.matching import Matcher
+from kvrelay_core.kv_cache.manager import KVCacheManager
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import EndReason, Goal
 from tests.core.rig import LEASE_S, PAGE_SIZE, Rig, prompt
 
@@ -17,8 +18,10 @@ def test_prompts_that_arrive_together_compute_their_shared_prefix_once():
 
 
 def test_a_burst_with_a_long_shared_prefix_is_matched_a_little_at_a_time(monkeypatch):
-    matched, match = [], Matcher.match
-    monkeypatch.setattr(Matcher, "match", lambda *args, **kwargs: matched.append(1) or match(*args, **kwargs))
+    matched, match = [], KVCacheManager._match
+    monkeypatch.setattr(
+        KVCacheManager, "_match", lambda *args, **kwargs: matched.append(1) or match(*args, **kwargs)
+    )
     rig = Rig(64, max_num_seqs=8, max_step_tokens=8, max_matched_tokens=80)
     for index, name in enumerate("abcdefgh"):
         rig.add(name, [*prompt(12 * PAGE_SIZE), 100 + index])
@@ -34,7 +37,7 @@ def test_nothing_is_shared_across_tenants_or_with_prefix_caching_off(settings, s
     rig = Rig(16, **settings)
     rig.add("first", prompt(9))
     rig.run()
-    rig.add("second", prompt(9), cache_salt=salt)
+    rig.add("second", prompt(9), salt=salt)
     rig.run()
     assert rig.cached["second"] == 0
 
@@ -62,7 +65,7 @@ def test_the_youngest_is_preempted_and_a_lower_tier_spares_it_a_recompute(save_a
     assert (recomputed, rig.totals.restored_tokens) == ((9, 0) if save_ahead_pages is None else (0, 8))
 
 
-def test_h8_a_sequence_is_readmitted_while_its_pages_are_still_being_saved():
+def test_a_sequence_is_readmitted_while_its_pages_are_still_being_saved():
     rig = Rig(5, save_ahead_pages=0)
     rig.add("swapped", prompt(6), max_tokens=8)
     rig.step()
@@ -89,7 +92,10 @@ def test_dropped_kv_is_gone_from_every_tier_and_from_a_load_under_way(drop):
     assert not rig.step()
     rig.connector.finish_copies()
     assert rig.cache.num_copies == 1
-    rig.scheduler.clear_cache() if drop == "clear" else rig.scheduler.purge("first", "", prompt(9))
+    if drop == "clear":
+        rig.scheduler.clear_cache()
+    else:
+        rig.cache.purge(rig.scheduler.page_keys("first", Prompt(prompt(9))))
     rig.run()
     assert rig.is_complete("again")
     assert rig.cached["again"] == 0
@@ -169,3 +175,51 @@ def test_a_load_waits_for_room_for_its_snapshot():
     rig.run()
     assert rig.is_complete("continued")
     assert rig.cached["continued"] == 6
+
+
+@pytest.mark.parametrize("num_snapshots", [0, 8])
+def test_an_urgent_sequence_takes_a_row_from_one_that_is_less_so(num_snapshots):
+    rig = Rig(64, num_snapshots=num_snapshots)
+    for index, name in enumerate("abcd"):
+        rig.add(name, prompt(3, first=index), max_tokens=40, priority=100)
+    rig.step()
+    rig.add("urgent", prompt(3, first=9), priority=-100)
+    rig.add("equal", prompt(3, first=10), priority=100)
+    rig.run()
+    assert (next(iter(rig.ended)), rig.totals.preemptions) == ("urgent", 1)
+    assert all(map(rig.is_complete, rig.ended))
+    assert rig.totals.prefilled_tokens == 6 * 3, "the victim's KV was computed again"
+
+
+def test_an_urgent_prompt_does_not_wait_for_a_prefix_that_gets_no_steps():
+    rig = Rig(256, max_num_seqs=8, max_step_tokens=8, max_chunks=1)
+    rig.add("background", prompt(24), priority=100)
+    for index in range(5):
+        rig.add(f"traffic {index}", prompt(40, first=100 + index), max_tokens=1)
+    rig.step()
+    rig.add("urgent", [*prompt(24), 1], max_tokens=1, priority=-100)
+    rig.add("urgent too", [*prompt(24), 2], max_tokens=1, priority=-100)
+    rig.run()
+    assert list(rig.ended)[:2] == ["urgent", "urgent too"]
+    assert (rig.cached["urgent too"], all(map(rig.is_complete, rig.ended))) == (24, True)
+
+
+def test_an_urgent_sequence_does_not_wait_behind_a_running_one_that_lacks_a_page():
+    rig = Rig(4)
+    rig.add("held", prompt(8), goal=Goal.HAND_OFF)
+    rig.add("starved", prompt(7, first=100), max_tokens=8)
+    rig.run()
+    rig.add("urgent", prompt(3, first=200), priority=-1)
+    rig.run()
+    assert rig.is_complete("urgent")
+
+
+def test_thousands_of_sequences_that_all_need_a_page_of_a_full_pool_are_served():
+    count = 3072
+    rig = Rig(count, max_num_seqs=4096, max_step_tokens=1 << 14, max_chunks=4096)
+    for index in range(count):
+        rig.add(str(index), [index, 1, 2], max_tokens=5)
+    rig.run()
+    assert len(rig.ended) == count
+    assert count // 2 <= rig.totals.preemptions < count
+    assert all(map(rig.is_complete, rig.ended))

@@ -9,6 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from kvrelay_core.errors import StartupError
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, Goal, Hint, SamplingParams
 from kvrelay_protos import worker_pb2, worker_pb2_grpc
 from kvrelay_rpc.addresses import join_address, split_address
@@ -109,7 +110,9 @@ def test_sigterm_lets_a_process_finish_and_exit_zero():
 @pytest.mark.parametrize("optional", [{}, {"logprobs": 0, "prompt_logprobs": 3, "grammar": "start: /a+/"}])
 def test_a_continuation_survives_the_wire(optional):
     params = SamplingParams(9, 2**64 - 1, 0.7, 5, 0.9, 0.1, 0.2, 0.3, 1.1, ((4, -2.5),), 2, (7,), **optional)
-    sent = Continuation("r", [1, 2, 3], 2, params, Goal.HAND_OFF, 1, "salt", -3, 12, (Hint("h:1", 2),), True)
+    sent = Continuation(
+        "r", Prompt([1, 2], "salt"), params, Goal.HAND_OFF, 1, [3], -3, 12, (Hint("h:1", 2),), True
+    )
     assert decode_continuation(encode_continuation(sent), params.grammar) == sent
 
 

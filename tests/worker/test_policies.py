@@ -1,3 +1,5 @@
+from kvrelay_core.kv_cache.keys import KeyScheme
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, Role, SamplingParams
 from kvrelay_core.scheduler.events import LaneTotals
 from kvrelay_core.scheduler.policy import StepLoad
@@ -8,13 +10,12 @@ from kvrelay_prefill.policy import PrefillPolicy
 def prompt(num_tokens, admitted_s, priority=0):
     continuation = Continuation(
         "",
-        [0] * num_tokens,
-        num_tokens,
+        Prompt([0] * num_tokens),
         SamplingParams(1),
         priority=priority,
         admitted_ns=int(admitted_s * 1e9),
     )
-    return SequenceState(("", num_tokens), continuation, b"", 16, LaneTotals(Role.PREFILL))
+    return SequenceState(("", num_tokens), continuation, KeyScheme("", 16), "", LaneTotals(Role.PREFILL))
 
 
 def test_a_long_prompt_takes_small_steps_only_beside_running_streams():

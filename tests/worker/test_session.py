@@ -11,6 +11,7 @@ import grpc
 import pytest
 
 from kvrelay_cli.supervisor.ports import reserve_port
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, Goal, SamplingParams
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceStub
@@ -40,7 +41,7 @@ class Router(ExitStack):
 
     def start(self, handle, prompt, max_tokens=4, goal=Goal.FINISH, **params):
         params = SamplingParams(max_tokens, temperature=0, **params)
-        continuation = encode_continuation(Continuation(str(handle), prompt, len(prompt), params, goal))
+        continuation = encode_continuation(Continuation(str(handle), Prompt(prompt), params, goal))
         start = pb.Start(handle=handle, continuation=continuation)
         if params.grammar:
             self._grammar_slots.attach(start, params.grammar)

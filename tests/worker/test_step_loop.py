@@ -7,7 +7,7 @@ from kvrelay_core.config import EngineConfig
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_worker.loop import StepLoop
 from kvrelay_worker.step_counts import StepCounts
-from tests.core.replicas import add, make_replicas
+from tests.core.cores import add, make_core
 
 
 class InstantExecutor:
@@ -22,8 +22,8 @@ class InstantExecutor:
 
 
 def test_a_grammar_on_one_replica_does_not_hold_up_another():
-    replicas, wake, ended = make_replicas(2), asyncio.Event(), asyncio.Queue()
-    assert [add(replicas, [1], max_tokens=400), add(replicas, [2], max_tokens=5)] == [0, 1]
+    core, wake, ended = make_core(2), asyncio.Event(), asyncio.Queue()
+    assert [add(core, [1], max_tokens=400), add(core, [2], max_tokens=5)] == [0, 1]
     constraints = SimpleNamespace(
         apply_to=lambda step: step.sampled[0].token_ids[0] == 1,
         masks=lambda step: asyncio.sleep(0),
@@ -31,11 +31,11 @@ def test_a_grammar_on_one_replica_does_not_hold_up_another():
         forget=lambda id: None,
     )
     config, executors = EngineConfig(data_parallel_size=2), [InstantExecutor(), InstantExecutor()]
-    loop = StepLoop(config, replicas, executors, constraints, StepCounts(None), wake)
+    loop = StepLoop(config, core, executors, constraints, StepCounts(None), wake)
 
     def publish(events):
         if events.ended:
-            ended.put_nowait([len(scheduler) for scheduler in replicas.schedulers])
+            ended.put_nowait([len(scheduler) for scheduler in core.schedulers])
 
     async def run():
         wake.set()

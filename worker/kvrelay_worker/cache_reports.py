@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.events import KVEventQueue, MergedKVEventQueue
 from kvrelay_core.kv_cache.keys import PageKey, tag_of
-from kvrelay_core.replicas_journal import MergedKVEventQueue
 from kvrelay_protos import worker_pb2 as pb
 
 # A router that has not taken this many reports loses them, sees the gap, and asks for a snapshot.

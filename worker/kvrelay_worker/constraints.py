@@ -5,24 +5,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvrelay_core.request import Continuation, EndReason
-from kvrelay_core.scheduler.events import SequenceId
-from kvrelay_core.scheduler.replicas import Replicas
+from kvrelay_core.engine_core import EngineCore
+from kvrelay_core.request import Continuation, EndReason, SequenceId
 from kvrelay_core.scheduler.step import Step
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_worker.grammar import Grammars, Matcher
 
 
 class Constraints:
-    def __init__(self, grammars: Grammars, replicas: Replicas) -> None:
+    def __init__(self, grammars: Grammars, core: EngineCore) -> None:
         self._grammars = grammars
-        self._replicas = replicas
+        self._core = core
         self._matchers: dict[SequenceId, Matcher] = {}
 
     async def begin(self, id: SequenceId, continuation: Continuation) -> bool:
         """Rebuild the grammar's state from the emitted tokens. Returns whether more of them can follow."""
         assert continuation.params.grammar is not None
-        emitted = continuation.token_ids[continuation.num_prompt_tokens :]
+        emitted = continuation.output_token_ids
         matcher = await self._grammars.compile(continuation.params.grammar, emitted)
         if not matcher.finished:
             self._matchers[id] = matcher
@@ -66,6 +65,6 @@ class Constraints:
 
     def _end_if_over(self, id: SequenceId, matcher: Matcher) -> None:
         if matcher.error is not None:
-            self._replicas.end(id, EndReason.FAILED, matcher.error)
+            self._core.end(id, EndReason.FAILED, matcher.error)
         elif matcher.finished:
-            self._replicas.end(id, EndReason.STOP)
+            self._core.end(id, EndReason.STOP)

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from kvrelay_core.request import Continuation, EndReason, Goal
-from kvrelay_core.scheduler.events import Ended, Events, SequenceId
-from kvrelay_core.scheduler.replicas import Replicas
+from kvrelay_core.engine_core import EngineCore
+from kvrelay_core.request import Continuation, EndReason, Goal, SequenceId
+from kvrelay_core.scheduler.events import Ended, Events
 from kvrelay_rpc.logs import traceback_without_messages
 from kvrelay_worker.constraints import Constraints
 from kvrelay_worker.grammar import GrammarError
@@ -20,14 +20,14 @@ class Intake:
 
     def __init__(
         self,
-        replicas: Replicas,
+        core: EngineCore,
         constraints: Constraints,
         vocab_size: int,
         wake: asyncio.Event,
         publish: Callable[[Events], None],
         spans: SequenceSpans | None = None,
     ) -> None:
-        self._replicas = replicas
+        self._core = core
         self._constraints = constraints
         self._vocab_size = vocab_size
         self._wake = wake
@@ -36,7 +36,7 @@ class Intake:
         self._compiling: dict[SequenceId, asyncio.Task[None]] = {}
 
     def __len__(self) -> int:
-        return len(self._compiling) + len(self._replicas)
+        return len(self._compiling) + len(self._core)
 
     def start(self, id: SequenceId, continuation: Continuation) -> None:
         if self._spans is not None and continuation.traceparent:
@@ -46,7 +46,7 @@ class Intake:
             message = f"Token id {largest} is outside the vocabulary. Use ids below {self._vocab_size}."
             self._end_unstarted(id, EndReason.FAILED, message)
         elif continuation.params.grammar is None or continuation.goal is Goal.PREFETCH:
-            self._replicas.add(id, continuation)
+            self._core.add(id, continuation)
         else:
             self._compiling[id] = asyncio.create_task(self._start_constrained(id, continuation))
 
@@ -55,7 +55,7 @@ class Intake:
             self._compiling[id].cancel()
             self._end_unstarted(id, reason)
         else:
-            self._replicas.end(id, reason)
+            self._core.end(id, reason)
 
     async def _start_constrained(self, id: SequenceId, continuation: Continuation) -> None:
         try:
@@ -70,7 +70,7 @@ class Intake:
         else:
             if continues:
                 del self._compiling[id]
-                self._replicas.add(id, continuation)
+                self._core.add(id, continuation)
                 self._wake.set()
             else:
                 self._end_unstarted(id, EndReason.STOP)

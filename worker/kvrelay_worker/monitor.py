@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from kvrelay_core.scheduler.replicas import Replicas
+from kvrelay_core.engine_core import EngineCore
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_worker.loop import StepLoop
 from kvrelay_worker.server.probes import Health
@@ -30,14 +30,14 @@ class Monitor:
 
     def __init__(
         self,
-        replicas: Replicas,
+        core: EngineCore,
         loop: StepLoop,
         sessions: Sessions,
         wake: asyncio.Event,
         health: Health,
         tiers: Callable[[], list[pb.TierUsage]],
     ) -> None:
-        self._replicas = replicas
+        self._core = core
         self._loop = loop
         self._sessions = sessions
         self._wake = wake
@@ -58,7 +58,7 @@ class Monitor:
     def status(self) -> pb.WorkerStatus:
         deadline_s = self.drain_deadline_s
         drain_left_s = None if deadline_s is None else deadline_s - time.monotonic()
-        status = status_of(self._replicas.schedulers, drain_left_s)
+        status = status_of(self._core.schedulers, drain_left_s)
         status.stalled_s = self._health.stalled_s
         status.tiers.extend(self._tiers())
         return status

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvrelay_core.request import Continuation, EndReason
-from kvrelay_core.scheduler.events import Events, SequenceId, Stage
+from kvrelay_core.request import Continuation, EndReason, SequenceId
+from kvrelay_core.scheduler.events import Events, Stage
 
 if TYPE_CHECKING:
     from kvrelay_rpc.tracing import Span, Tracer
@@ -29,7 +29,7 @@ class SequenceSpans:
 
     def begin(self, id: SequenceId, continuation: Continuation) -> None:
         if whole := self._tracer.serve("sequence", {"traceparent": continuation.traceparent}):
-            whole.note(goal=continuation.goal.value, tokens=len(continuation.token_ids))
+            whole.note(goal=continuation.goal.value, tokens=continuation.num_tokens)
             self._open[id] = _Open(whole, whole.child(Stage.QUEUE.value))
 
     def observe(self, events: Events) -> None:

@@ -26,7 +26,7 @@ def status_of(schedulers: Sequence[Scheduler], drain_left_s: float | None) -> pb
             )
             for lanes in zip(*(scheduler.lanes for scheduler in schedulers), strict=True)
         ],
-        pages_total=sum(len(scheduler.cache.pool.pages) for scheduler in schedulers),
+        pages_total=sum(scheduler.cache.num_pages for scheduler in schedulers),
         pages_in_use=sum(scheduler.cache.num_pinned for scheduler in schedulers),
         waiting=len(waiting),
         waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvrelay_core.kv_cache.events import KVEventQueue
-from kvrelay_core.replicas_journal import MergedKVEventQueue
+from kvrelay_core.kv_cache.events import KVEventQueue, MergedKVEventQueue
 from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_kv_transfer import KVConnector
 from kvrelay_protos import worker_pb2 as pb

@@ -10,11 +10,10 @@ from functools import partial
 from typing import cast
 
 from kvrelay_core.config import WorkerConfig
+from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.events import Events
 from kvrelay_core.scheduler.policy import SchedulingPolicy
-from kvrelay_core.scheduler.replicas import Replicas
-from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_protos import worker_pb2 as pb
@@ -83,16 +82,21 @@ class Worker:
             compute_s_per_page=lambda: s_per_page,
         )
         self._scheduling = scheduling = self._scheduler_config(fingerprint)
-        schedulers = [Scheduler(scheduling, lanes, connector) for connector in self._connectors]
-        self._replicas = replicas = Replicas(schedulers, self._connectors)
-        tiers = Tiers(schedulers, self._connectors, engine.page_bytes)
+        self._core = core = EngineCore(
+            scheduling,
+            lanes,
+            self._connectors,
+            max_steps_in_flight=config.engine.pipeline_parallel_size + config.engine.async_scheduling,
+            shares_experts=config.engine.expert_parallel,
+        )
+        tiers = Tiers(core.schedulers, self._connectors, engine.page_bytes)
         self._sessions = Sessions(tiers.reporter())
-        constraints = Constraints(Grammars(config.model.folder, engine.vocab_size), replicas)
-        self._intake = Intake(replicas, constraints, engine.vocab_size, wake, self._publish, spans)
+        constraints = Constraints(Grammars(config.model.folder, engine.vocab_size), core)
+        self._intake = Intake(core, constraints, engine.vocab_size, wake, self._publish, spans)
         self._counts = StepCounts(engine.padding)
         executors = leader.executors(engine.executor) if leader else [engine.executor]
-        self._loop = StepLoop(config.engine, replicas, executors, constraints, self._counts, wake)
-        self._monitor = Monitor(replicas, self._loop, self._sessions, wake, health, tiers.usage)
+        self._loop = StepLoop(config.engine, core, executors, constraints, self._counts, wake)
+        self._monitor = Monitor(core, self._loop, self._sessions, wake, health, tiers.usage)
 
     async def serve(self, drain: asyncio.Event) -> None:
         """Returns once drained. Raises if the engine fails."""
@@ -156,7 +160,7 @@ class Worker:
         config = self._config
         export_status(self._monitor.status, self._counts)
         servicer = WorkerServicer(
-            replicas=self._replicas,
+            core=self._core,
             intake=self._intake,
             sessions=self._sessions,
             info=self._info(),
@@ -187,7 +191,7 @@ class Worker:
         self._sessions.send_status()
         await server.set_serving(False)
         # In ticks, so that a pause of this process is never taken for idleness.
-        caches, idle_ticks = [scheduler.cache for scheduler in self._replicas.schedulers], 0
+        caches, idle_ticks = [scheduler.cache for scheduler in self._core.schedulers], 0
         while idle_ticks < _LINGER_TICKS and time.monotonic() < deadline_s:
             await asyncio.sleep(_LINGER_S / _LINGER_TICKS)
             is_busy = len(self._intake) or any(

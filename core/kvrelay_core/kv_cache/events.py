@@ -1,7 +1,7 @@
-"""What enters and leaves one tier of the cache, for routers to follow."""
+"""Queues of the pages that a tier has stored and evicted, for routers to follow."""
 
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 
 from kvrelay_core.kv_cache.keys import PageKey
 
@@ -21,3 +21,37 @@ class KVEventQueue:
     def take(self) -> dict[PageKey, bool]:
         """Whether the tier has each key that has come or gone since the last call."""
         return dict(self._changes.popleft() for _ in range(len(self._changes)))
+
+
+class MergedKVEventQueue:
+    """One tier of several replicas, which has a page if any of them does. Call `held` before `take`."""
+
+    def __init__(self, queues: Sequence[KVEventQueue]) -> None:
+        self._queues = queues
+        self._holders: defaultdict[PageKey, int] = defaultdict(int)  # a bit for each replica
+
+    @property
+    def is_on(self) -> bool:
+        return self._queues[0].is_on
+
+    @is_on.setter
+    def is_on(self, value: bool) -> None:
+        for queue in self._queues:
+            queue.is_on = value
+
+    def held(self) -> Iterable[PageKey]:
+        self._holders.clear()
+        for replica, queue in enumerate(self._queues):
+            for key in queue.held():
+                self._holders[key] |= 1 << replica
+        return self._holders.keys()
+
+    def take(self) -> dict[PageKey, bool]:
+        holders, changed = self._holders, set()
+        for replica, queue in enumerate(self._queues):
+            for key, is_held in queue.take().items():
+                changed.add(key)
+                holders[key] = holders[key] & ~(1 << replica) | is_held << replica
+                if not holders[key]:
+                    del holders[key]
+        return {key: key in holders for key in changed}

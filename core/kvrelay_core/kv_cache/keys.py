@@ -1,68 +1,73 @@
-"""Content addresses for KV. A key names the model, the tenant and exactly the tokens behind a page."""
+"""Page keys: a SHA-256 chain over the model, the prompt's salt and adapter, and each page's content."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import TypeAlias
+
+from kvrelay_core.kv_cache.layout import CacheKind
+from kvrelay_core.prompt import Prompt
 
 PageKey: TypeAlias = bytes
 
 KEY_BYTES = 32
-# The first byte says which kind of page a key names, and so its size.
-_TOKENS, _SNAPSHOT = b"T", b"S"
+# A key's first byte is the kind of its page, which gives the page's size.
+_PREFIXES = {CacheKind.FULL_ATTENTION: b"T", CacheKind.RECURRENT_STATE: b"S"}
+_KINDS = {prefix[0]: kind for kind, prefix in _PREFIXES.items()}
+_TOKENS = _PREFIXES[CacheKind.FULL_ATTENTION]
+# Precedes what is hashed besides token ids. No token has this id, so no text can pose as an image.
+_NOT_A_TOKEN = b"\xff" * 4
 
 
-def root_key(fingerprint: str, salt: str) -> PageKey:
-    """The parent of a sequence's first page."""
-    return sha256(f"{len(fingerprint)}:{fingerprint}{salt}".encode()).digest()
+@dataclass(frozen=True, slots=True)
+class KeyScheme:
+    """What a worker's page keys depend on, besides the prompt."""
+
+    fingerprint: str
+    page_size: int
+    lookahead: int = 0  # each key also covers this many of the tokens after its page
+
+    def page_keys(
+        self, prompt: Prompt, token_ids: Sequence[int] | None = None, *, scope: str = ""
+    ) -> "PageKeys":
+        """`token_ids` begins with the prompt's, and may grow. Pages are shared only within a scope."""
+        root = f"{len(self.fingerprint)}:{self.fingerprint}{len(scope)}:{scope}{prompt.cache_salt}"
+        key = sha256(root.encode()).digest()
+        if prompt.adapter:
+            key = sha256(key + _NOT_A_TOKEN + prompt.adapter).digest()
+        return PageKeys(self, key, prompt, prompt.token_ids if token_ids is None else token_ids)
 
 
-def scoped_salt(cache_salt: str, scope: str = "") -> str:
-    """With a scope, pages are shared only within it."""
-    return f"{len(scope)}:{scope}{cache_salt}"
+class PageKeys:
+    """The keys of one sequence's pages. Each is hashed when it is first needed."""
 
-
-def page_key(parent: PageKey, token_ids: Sequence[int]) -> PageKey:
-    """The key of the page after `parent` that holds `token_ids`, which need not fill it."""
-    return _TOKENS + sha256(parent + array("I", token_ids).tobytes()).digest()[1:]
-
-
-def snapshot_key(last_page: PageKey) -> PageKey:
-    """The key of the recurrent state after the last token of `last_page`."""
-    return _SNAPSHOT + last_page[1:]
-
-
-def is_snapshot(key: PageKey) -> bool:
-    return key[:1] == _SNAPSHOT
-
-
-def tag_of(key: PageKey) -> int:
-    """A short name for routing by. A collision would misplace a request, and never give it the wrong KV."""
-    return int.from_bytes(key[1:9])
-
-
-class KeyChain:
-    """The page keys of a list of tokens that only ever grows.
-
-    With a `lookahead`, each key also covers that many of the tokens after its page.
-    """
-
-    def __init__(self, root: PageKey, token_ids: Sequence[int], page_size: int, lookahead: int = 0) -> None:
-        self.lookahead = lookahead
-        self._token_ids = token_ids
-        self._page_size = page_size
+    def __init__(self, scheme: KeyScheme, root: PageKey, prompt: Prompt, token_ids: Sequence[int]) -> None:
+        self.token_ids = token_ids
+        self.lookahead = scheme.lookahead
+        self._page_size = scheme.page_size
+        self._images = prompt.images
         self._chain = [root]  # then the keys of the full pages hashed so far
+
+    def __iter__(self) -> Iterator[PageKey]:
+        """The keys of the full pages."""
+        key, size = self._chain[0], self._page_size
+        for start in range(0, self.num_keyed - size + 1, size):
+            yield (key := self._hash(key, start, start + size))
+
+    @property
+    def num_keyed(self) -> int:
+        """Leading tokens whose pages can be named already."""
+        return len(self.token_ids) - self.lookahead
 
     def last(self, num_tokens: int) -> PageKey:
         """The key of the page that ends the first `num_tokens` tokens, be it full or partial."""
-        chain, size, ahead = self._chain, self._page_size, self.lookahead
-        assert 0 < num_tokens <= len(self._token_ids) - ahead
+        assert 0 < num_tokens <= self.num_keyed
+        chain, size = self._chain, self._page_size
         num_full, rest = divmod(num_tokens, size)
         for index in range(len(chain) - 1, num_full):
-            chain.append(page_key(chain[index], self._token_ids[index * size : (index + 1) * size + ahead]))
-        if rest:
-            return page_key(chain[num_full], self._token_ids[num_tokens - rest : num_tokens + ahead])
-        return chain[num_full]
+            chain.append(self._hash(chain[index], index * size, (index + 1) * size))
+        return self._hash(chain[num_full], num_tokens - rest, num_tokens) if rest else chain[num_full]
 
     def covering(self, num_tokens: int) -> list[PageKey]:
         """The keys of all the pages of the first `num_tokens` tokens."""
@@ -70,6 +75,34 @@ class KeyChain:
             return []
         last = self.last(num_tokens)
         return [*self._chain[1 : pages_for(num_tokens, self._page_size)], last]
+
+    def _hash(self, parent: PageKey, start: int, end: int) -> PageKey:
+        end += self.lookahead
+        content = array("I", self.token_ids[start:end]).tobytes()
+        for image in self._images:
+            if image.position < end and start < image.position + image.num_tokens:
+                content += _NOT_A_TOKEN + array("I", [image.position, image.num_tokens]).tobytes()
+                content += image.digest
+        return _TOKENS + sha256(parent + content).digest()[1:]
+
+
+def kind_of(key: PageKey) -> CacheKind:
+    """Bytes that are no key count as an attention page's, which no pool then has."""
+    return _KINDS.get(key[0], CacheKind.FULL_ATTENTION)
+
+
+def key_of_kind(kind: CacheKind, key: PageKey) -> PageKey:
+    """The key of that kind's page for the same tokens. A snapshot holds the state after the last of them."""
+    return _PREFIXES[kind] + key[1:]
+
+
+def is_snapshot(key: PageKey) -> bool:
+    return kind_of(key) is CacheKind.RECURRENT_STATE
+
+
+def tag_of(key: PageKey) -> int:
+    """A short name for routing by. A collision would misplace a request, and never give it the wrong KV."""
+    return int.from_bytes(key[1:9])
 
 
 def pages_for(num_tokens: int, page_size: int) -> int:

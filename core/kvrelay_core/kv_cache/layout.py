@@ -1,11 +1,19 @@
 """What a worker's pool stores, in terms that need no knowledge of the model."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import TypeAlias
 
 PageId: TypeAlias = int
 
 DUMMY_PAGE: PageId = 0  # padding reads and writes it; the pool never hands it out
+
+
+class CacheKind(StrEnum):
+    """How long a layer's cached entries are needed. Each kind has its own pool and its own page ids."""
+
+    FULL_ATTENTION = "full_attention"  # a page holds a run of tokens, and a sequence needs all of its pages
+    RECURRENT_STATE = "recurrent_state"  # a page is a snapshot, and a sequence needs only the latest
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +33,10 @@ class CacheGroup:
     # This rank holds every `token_stride`th token of a page, from `first_token` on.
     first_token: int = 0
     token_stride: int = 1
+
+    @property
+    def kind(self) -> CacheKind:
+        return CacheKind.RECURRENT_STATE if self.recurrent else CacheKind.FULL_ATTENTION
 
     def tokens(self, page_size: int) -> range:
         """Those of a page that this rank holds."""
@@ -51,3 +63,12 @@ class CacheLayout:
     @property
     def capacity_tokens(self) -> int:
         return (self.num_pages - 1) * self.page_size
+
+    def ids_of(self, kind: CacheKind) -> range:
+        """A page's index in its groups' memory is its index in this range."""
+        if kind is CacheKind.FULL_ATTENTION:
+            return range(self.num_pages)
+        return range(self.num_pages, self.num_pages + self.num_snapshots)
+
+    def groups_of(self, kind: CacheKind) -> list[CacheGroup]:
+        return [group for group in self.groups if group.kind is kind]

@@ -1,14 +1,24 @@
-"""The pools, and every pin on them that is not a running sequence's: leases and copies."""
+"""Allocates and frees KV pages for sequences, and pins pages for leases and for copies."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import takewhile
 
 from kvrelay_core.kv_cache.connector import Connector, CopyEnded, CopyId, PullRequested, Source
-from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
-from kvrelay_core.kv_cache.layout import DUMMY_PAGE, CacheLayout, PageId
+from kvrelay_core.kv_cache.keys import PageKey, PageKeys, key_of_kind, kind_of, pages_for
+from kvrelay_core.kv_cache.kinds import (
+    Allocation,
+    CacheHit,
+    CacheKindManager,
+    FullAttentionManager,
+    Loadable,
+    RecurrentStateManager,
+)
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
 from kvrelay_core.kv_cache.pool import PagePool
-from kvrelay_core.scheduler.events import SequenceId
-from kvrelay_core.scheduler.sequence import Seniority, SequenceState
+from kvrelay_core.request import Continuation, Goal, Hint, PriorityKey, SequenceId
 
 # Small stores give their pages back sooner, and a bound on them keeps most of the pool unpinned.
 _PAGES_PER_STORE = 32
@@ -17,113 +27,412 @@ _MAX_PAGES_SAVING = 256
 _LEASE_OVERDUE_S = 1.0
 
 
+class Deferral(Enum):
+    """Why a sequence got no pages, though the pool has room for it."""
+
+    LOADING = auto()  # its pages are being filled from a lower tier or a peer
+    SHARING = auto()  # another sequence is loading or computing its next page
+    SAVING = auto()  # idle pages must be saved before they are reused
+
+
+@dataclass(frozen=True, slots=True)
+class Shortfall:
+    """The pool has no room for a sequence."""
+
+    num_pages: int
+
+
+@dataclass(frozen=True, slots=True)
+class LoadResult:
+    received_tokens: int  # from peers
+    restored_tokens: int  # from lower tiers
+    tries_again: bool  # another load may do better
+
+
+@dataclass(frozen=True, slots=True)
+class _Match:
+    """The longest prefix that every kind accepts. Nothing is pinned yet."""
+
+    num_tokens: int
+    hits: dict[CacheKindManager, CacheHit]
+    num_shared: int  # tokens of the whole attention pages that were found, which may be more
+    next_keys: list[PageKey]  # the attention pages from the first that is not in the pool
+    peers: list[str]
+
+
+@dataclass(slots=True)
+class _Load:
+    copy: CopyId
+    num_tokens: int
+    keys: list[PageKey]
+    held: list[PageId]  # its hits, the pages being filled, and spares for the tokens after them
+    tail: PageKey | None  # the key of a partial last page
+    sources: Sequence[Source | None] | None = None  # once it has ended
+
+
 @dataclass(frozen=True, slots=True)
 class _Lease:
     pages: list[PageId]
-    seniority: Seniority
+    priority_key: PriorityKey
     granted_s: float
 
 
-class KVCache:
+@dataclass(eq=False, slots=True)
+class SequenceCache:
+    """A sequence as the KVCacheManager knows it. Others only read these fields."""
+
+    id: SequenceId
+    continuation: Continuation
+    keys: PageKeys
+    hints: Sequence[Hint]
+    num_slots: int = 0  # tokens that its pages have room for
+    num_published: int = 0  # pages
+    num_shared: int = 0  # leading tokens whose attention pages were cached, be there a snapshot or not
+    publishes: bool = True  # false once its pages may derive from KV that was dropped
+    may_load: bool = True  # cleared by a failed load, so that the next try computes instead
+    load: _Load | None = None
+    promises: list[PageKey] = field(default_factory=list)  # pages that it will soon publish
+    awaited_key: PageKey | None = None  # the last of its pages that another has promised
+
+    @property
+    def is_prefetch(self) -> bool:
+        return self.continuation.goal is Goal.PREFETCH
+
+
+class KVCacheManager:
+    """A load only fills the cache. Its sequence is then matched again, so a failed load is just a miss."""
+
     def __init__(
-        self, layout: CacheLayout, connector: Connector, *, has_lower_tier: bool, lease_s: float
+        self,
+        layout: CacheLayout,
+        connector: Connector,
+        *,
+        has_lower_tier: bool,
+        lease_s: float,
+        snapshot_interval_tokens: int,
     ) -> None:
-        self.pool = PagePool(range(DUMMY_PAGE + 1, layout.num_pages), has_lower_tier=has_lower_tier)
-        snapshot_ids = range(layout.num_pages, layout.num_pages + layout.num_snapshots)
-        self.snapshots = PagePool(snapshot_ids, has_lower_tier=has_lower_tier) if snapshot_ids else None
-        self._pools = [self.pool] if self.snapshots is None else [self.pool, self.snapshots]
+        self._attention = FullAttentionManager(layout, has_lower_tier=has_lower_tier)
+        self._recurrent = None
+        if layout.num_snapshots:
+            self._recurrent = RecurrentStateManager(
+                layout, snapshot_interval_tokens, has_lower_tier=has_lower_tier
+            )
+        self._kinds: list[CacheKindManager] = [*filter(None, (self._attention, self._recurrent))]
+        self.pools = {manager.kind: manager.pool for manager in self._kinds}
+        self.pool = self._attention.pool  # the one that running sequences grow into
+        self._page_size = layout.page_size
         self._connector = connector
         self._lease_s = lease_s
         self._now_s = 0.0
         self._leases: dict[SequenceId, _Lease] = {}
+        self._promised_by: dict[PageKey, SequenceCache] = {}
         self._on_copy_end: dict[CopyId, Callable[[CopyEnded], None]] = {}
         self._loading_keys: dict[CopyId, set[PageKey]] = {}
+        self._num_pages_awaited = 0  # by the latest sequence that was told SAVING
+
+    @property
+    def num_pages(self) -> int:
+        return sum(len(pool.pages) for pool in self.pools.values())
 
     @property
     def num_pinned(self) -> int:
-        return sum(pool.num_pinned for pool in self._pools)
+        return sum(pool.num_pinned for pool in self.pools.values())
 
     @property
     def num_leases(self) -> int:
         return len(self._leases)
 
     @property
-    def are_all_snapshots_leased(self) -> bool:
-        if self.snapshots is None or self.snapshots.num_available:
-            return False
-        return {lease.pages[-1] for lease in self._leases.values() if lease.pages} >= {*self.snapshots.pages}
-
-    @property
     def num_copies(self) -> int:
         return len(self._on_copy_end)
 
-    def pin(self, page: PageId) -> None:
-        self._owner(page).pin(page)
+    # Admission
+
+    def allocate(
+        self, kv: SequenceCache, num_wanted: int, *, headroom_pages: int, may_load: bool
+    ) -> Allocation | Deferral | Shortfall:
+        """Find up to `num_wanted` of a sequence's tokens in the cache, and give it pages for all of them.
+
+        A prefetch keeps no pages: its Allocation says only that there is nothing to load.
+        """
+        # Room for a snapshot must not depend on a peer.
+        may_load = may_load and kv.may_load and (kv.is_prefetch or not self._are_all_snapshots_leased())
+        match = self._match(kv, num_wanted, may_load=may_load)
+        if self._await_promises(kv, match):
+            return Deferral.SHARING
+        needs_load = any(None in hit.pages for hit in match.hits.values())
+        if kv.is_prefetch and not needs_load:
+            return Allocation(match.num_tokens)
+
+        length = match.num_tokens if kv.is_prefetch else len(kv.keys.token_ids)
+        hits = match.hits.items()
+        num_short = max(m.num_short(hit, length) + headroom_pages * (m is self._attention) for m, hit in hits)
+        if num_short > 0:
+            return Shortfall(num_short)
+        num_new = {manager: manager.num_new_pages(hit, length) for manager, hit in hits}
+        awaited = {m: num_new[m] + sum(map(m.pool.is_evictable, hit.present)) for m, hit in hits}
+        if any(manager.pool.num_available < count for manager, count in awaited.items()):
+            self._num_pages_awaited = awaited[self._attention]
+            return Deferral.SAVING
+
+        for manager, hit in hits:
+            for page in hit.present:
+                manager.pool.pin(page)
+        new_pages = {m: [m.pool.allocate() for _ in range(count)] for m, count in num_new.items()}
+        if needs_load:
+            self._begin_load(kv, match, new_pages)
+            return Deferral.LOADING
+        return self._attach(kv, match, new_pages)
+
+    def is_sharing(self, kv: SequenceCache) -> bool:
+        """Whether it was told SHARING, and still has to wait. Far cheaper than allocating again."""
+        return kv.awaited_key is not None and self._may_await(kv, kv.awaited_key)
+
+    def num_held(self, keys: Iterable[PageKey]) -> int:
+        """How many leading pages are in the pool or a lower tier."""
+        is_held = (self.pool.lookup(key) is not None or self._connector.holds(key) for key in keys)
+        return sum(takewhile(bool, is_held))
+
+    def _match(self, kv: SequenceCache, num_wanted: int, *, may_load: bool) -> _Match:
+        keys, size = kv.keys, self._page_size
+        num_found = num_local = self._attention.longest_prefix(keys, num_wanted, Loadable())
+        hints, loadable = [], Loadable()
+        if may_load:
+            hints = [hint for hint in kv.hints if self._is_worth_asking(hint, num_local, num_wanted)]
+            loadable = Loadable({hint.num_tokens for hint in hints}, self._connector.holds)
+            if num_local < num_wanted:
+                num_found = self._attention.longest_prefix(keys, num_wanted, loadable)
+
+        num_usable = min(num_found, len(keys.token_ids) - 1)  # the last token is computed, for its logits
+        kinds, num_tokens = (self._kinds[:1], num_found) if kv.is_prefetch else (self._kinds, num_usable)
+        while True:  # attention can resume anywhere in its prefix, but one kind's cut may not suit another
+            accepted = (manager.longest_prefix(keys, num_tokens, loadable) for manager in kinds[1:])
+            if (shortest := min(accepted, default=num_tokens)) == num_tokens:
+                break
+            num_tokens = shortest
+        hits = {manager: manager.hit(keys, num_tokens, num_wanted) for manager in kinds}
+        return _Match(
+            num_tokens=num_tokens,
+            hits=hits,
+            num_shared=num_usable - num_usable % size,
+            next_keys=hits[self._attention].absent or keys.covering(num_wanted)[pages_for(num_found, size) :],
+            peers=[hint.kv_address for hint in hints],
+        )
+
+    def _is_worth_asking(self, hint: Hint, num_local: int, num_wanted: int) -> bool:
+        size = self._page_size
+        gain = pages_for(min(hint.num_tokens, num_wanted), size) - pages_for(num_local, size)
+        if gain <= 0:
+            return len(self._kinds) > 1  # it may still have the only page of another kind
+        return self._connector.worth_fetching(hint.kv_address, gain)
+
+    def _attach(
+        self, kv: SequenceCache, match: _Match, new_pages: dict[CacheKindManager, list[PageId]]
+    ) -> Allocation:
+        allocation, size = Allocation(match.num_tokens), self._page_size
+        for manager, hit in match.hits.items():
+            manager.attach(kv.id, hit, new_pages[manager], allocation)
+        kv.num_slots = len(allocation.page_table) * size
+        kv.num_published = match.num_tokens // size
+        kv.num_shared = match.num_shared
+        kv.publishes = kv.may_load = True
+        kv.hints = ()
+        num_keyed = kv.keys.num_keyed
+        self._promise(kv, kv.keys.covering(num_keyed)[pages_for(match.num_tokens, size) : num_keyed // size])
+        return allocation
+
+    # Pages that one sequence will soon publish, and that others therefore need not compute or load
+
+    def _await_promises(self, kv: SequenceCache, match: _Match) -> bool:
+        promised = list(takewhile(lambda key: self._may_await(kv, key), match.next_keys))
+        if not promised and match.num_shared > match.num_tokens:
+            # Whoever recomputes these pages for want of a snapshot will leave one.
+            promised = [key for key in [kv.keys.last(match.num_shared)] if self._may_await(kv, key)]
+        kv.awaited_key = promised[-1] if promised else None
+        return bool(promised)
+
+    def _may_await(self, kv: SequenceCache, key: PageKey) -> bool:
+        """A less urgent sequence may get no step for any length of time, but its load runs regardless."""
+        owner = self._promised_by.get(key)
+        return owner is not None and (
+            owner.load is not None or owner.continuation.priority <= kv.continuation.priority
+        )
+
+    def _promise(self, kv: SequenceCache, keys: list[PageKey]) -> None:
+        kv.promises = keys
+        for key in keys:
+            if not self._may_await(kv, key):
+                self._promised_by[key] = kv
+
+    def _withdraw_promises(self, kv: SequenceCache) -> None:
+        for key in kv.promises:
+            if self._promised_by.get(key) is kv:
+                del self._promised_by[key]
+        kv.promises = []
+
+    # Loads
+
+    def has_loaded(self, kv: SequenceCache) -> bool:
+        return kv.load is not None and kv.load.sources is not None
+
+    def cancel_load(self, kv: SequenceCache) -> None:
+        if kv.load is not None and kv.load.sources is None:
+            self._connector.cancel(kv.load.copy)
+
+    def finish_load(self, kv: SequenceCache) -> LoadResult:
+        """Let go of what an ended load held. Allocating straight away gets the same pages back."""
+        load, kv.load = kv.load, None
+        assert load is not None
+        assert load.sources is not None
+        self.unpin(load.held)
+        self._withdraw_promises(kv)
+
+        tokens: Counter[bool] = Counter()  # by whether they came from a peer
+        missed: set[CacheKind] = set()
+        for key, source in zip(load.keys, load.sources, strict=True):
+            if source is None:
+                missed.add(kind_of(key))
+            elif kind_of(key) is CacheKind.FULL_ATTENTION:
+                is_tail = key == load.tail
+                tokens[source is Source.PEER] += (
+                    load.num_tokens % self._page_size if is_tail else self._page_size
+                )
+        # A hint vouches for attention pages only. With no snapshot at their end, an earlier one may be had.
+        was_hinted = any(hint.num_tokens == load.num_tokens for hint in kv.hints)
+        tries_again = was_hinted and bool(missed) and CacheKind.FULL_ATTENTION not in missed
+        kv.hints = [hint for hint in kv.hints if hint.num_tokens < load.num_tokens] if tries_again else ()
+        kv.may_load = tries_again or not missed
+        return LoadResult(tokens[True], tokens[False], tries_again)
+
+    def _begin_load(
+        self, kv: SequenceCache, match: _Match, new_pages: dict[CacheKindManager, list[PageId]]
+    ) -> None:
+        keys: list[PageKey] = []
+        into: list[PageId] = []
+        held: list[PageId] = []
+        for manager, hit in match.hits.items():
+            keys += hit.absent
+            into += new_pages[manager][: len(hit.absent)]
+            held += hit.present + new_pages[manager]
+        tail = match.hits[self._attention].keys[-1] if match.num_tokens % self._page_size else None
+        load = kv.load = _Load(
+            self._connector.load(keys, into, match.peers), match.num_tokens, keys, held, tail
+        )
+        self._loading_keys[load.copy] = set(keys)
+        self._on_copy_end[load.copy] = lambda ended: self._publish_load(load, into, ended)
+        self._promise(kv, keys)
+
+    def _publish_load(self, load: _Load, into: Sequence[PageId], ended: CopyEnded) -> None:
+        wanted = self._loading_keys.pop(load.copy)
+        load.sources = [s if key in wanted else None for key, s in zip(load.keys, ended.sources, strict=True)]
+        for key, page, source in zip(load.keys, into, load.sources, strict=True):
+            if source is not None:
+                self.pools[kind_of(key)].publish(page, key)
+
+    # Running sequences
+
+    def grow(self, kv: SequenceCache) -> PageId:
+        """The pool must have a page available."""
+        kv.num_slots += self._page_size
+        return self._attention.grow(kv.id)
+
+    def publish_full_pages(self, kv: SequenceCache, num_computed: int) -> None:
+        table, num_full = self._attention.tables[kv.id], num_computed // self._page_size
+        for index in range(kv.num_published, num_full):
+            key = kv.keys.last((index + 1) * self._page_size)
+            if kv.publishes:
+                self.pool.publish(table[index], key)
+            self._promised_by.pop(key, None)
+        kv.num_published = num_full
+
+    def publish_tail(self, kv: SequenceCache, num_computed: int) -> None:
+        """Only for a sequence that is leaving: it would write to this page."""
+        index, rest = divmod(num_computed, self._page_size)
+        if rest and kv.publishes:
+            self.pool.publish(self._attention.tables[kv.id][index], kv.keys.last(num_computed))
+
+    def stop_publishing(self, kv: SequenceCache) -> None:
+        kv.publishes = False
+
+    def count_freed(self, kv: SequenceCache, unpins: Counter[PageId]) -> int:
+        return self._attention.count_freed(kv.id, unpins)
+
+    def free(self, kv: SequenceCache) -> None:
+        for manager in self._kinds:
+            manager.free(kv.id)
+        kv.num_slots = 0
+        self._withdraw_promises(kv)
 
     def unpin(self, pages: Sequence[PageId]) -> None:
         """Pages come in prefix order and fall idle in reverse, so that a prefix is evicted from its end."""
-        for pool in self._pools:
+        for pool in self.pools.values():
             pool.unpin(page for page in reversed(pages) if page in pool.pages)
 
-    def lease(self, sequence: SequenceState, keys: Iterable[PageKey]) -> None:
-        pages = [page for page in self._pin_keys(keys) if page is not None]
-        self._leases[sequence.id] = _Lease(pages, sequence.seniority, self._now_s)
+    # Snapshots of recurrent state
+
+    def snapshot_position(self, kv: SequenceCache, start: int, end: int) -> int | None:
+        """Where a chunk of the tokens from `start` to `end` should stop, for a snapshot to be taken."""
+        if self._recurrent is None:
+            return None
+        # The same prompt again, its other choices and its next turn can all go on from its last whole page.
+        last_page = (len(kv.continuation.prompt) - 1) // self._page_size * self._page_size
+        return self._recurrent.next_position(kv.id, start, end, (last_page, kv.num_shared))
+
+    def lacks_snapshot(self, kv: SequenceCache, num_tokens: int) -> bool:
+        return self._recurrent is not None and self._recurrent.is_behind(kv.id, num_tokens)
+
+    def make_room_for_snapshot(self, needy: SequenceCache) -> bool:
+        """Returns whether one can be allocated now."""
+        pool = self.pools[CacheKind.RECURRENT_STATE]
+        while not (pool.num_available or pool.num_reclaimable) and self.revoke_lease_for([needy]):
+            pass
+        return pool.num_available > 0
+
+    def allocate_snapshot(self, kv: SequenceCache, num_tokens: int) -> PageId:
+        assert self._recurrent is not None
+        return self._recurrent.allocate(kv.id, num_tokens)
+
+    def publish_snapshot(self, kv: SequenceCache, page: PageId, num_tokens: int) -> None:
+        if kv.publishes:
+            kind = CacheKind.RECURRENT_STATE
+            self.pools[kind].publish(page, key_of_kind(kind, kv.keys.last(num_tokens)))
+
+    def _are_all_snapshots_leased(self) -> bool:
+        if self._recurrent is None or self._recurrent.pool.num_available:
+            return False
+        leased = {lease.pages[-1] for lease in self._leases.values() if lease.pages}
+        return leased.issuperset(self._recurrent.pool.pages)
+
+    # Leases
+
+    def lease(self, kv: SequenceCache, num_tokens: int) -> None:
+        """Hold a sequence's published pages until its next worker has pulled them."""
+        keys = [key for manager in self._kinds for key in manager.hit(kv.keys, num_tokens, num_tokens).keys]
+        pages = [page for page in self._pin(keys) if page is not None]
+        self._leases[kv.id] = _Lease(pages, kv.continuation.priority_key, self._now_s)
 
     def release(self, id: SequenceId) -> None:
         if lease := self._leases.pop(id, None):
             self.unpin(lease.pages)
 
-    def revoke_lease_for(self, needy: Iterable[SequenceState]) -> bool:
-        """Release the youngest overdue lease that is no older than one of `needy`, if there is one.
+    def revoke_lease_for(self, needy: Iterable[SequenceCache]) -> bool:
+        """Release the last overdue lease in the order, unless it precedes all of `needy`.
 
-        So the oldest sequence never waits for a peer's pool, and two pools cannot wait for each other.
+        So the first sequence never waits for a peer's pool, and two pools cannot wait for each other.
         """
         due_s = self._now_s - _LEASE_OVERDUE_S
-        overdue = [(lease.seniority, id) for id, lease in self._leases.items() if lease.granted_s <= due_s]
+        overdue = [(lease.priority_key, id) for id, lease in self._leases.items() if lease.granted_s <= due_s]
         if not overdue:
             return False
-        seniority, id = max(overdue)
-        if revoked := any(sequence.seniority <= seniority for sequence in needy):
+        priority_key, id = max(overdue)
+        if revoked := any(kv.continuation.priority_key <= priority_key for kv in needy):
             self.release(id)
         return revoked
 
-    def load(
-        self,
-        keys: Sequence[PageKey],
-        into: Sequence[PageId],
-        peers: Sequence[str],
-        on_end: Callable[[Sequence[Source | None]], None],
-    ) -> CopyId:
-        """Fill and publish pages that the caller keeps pinned until `on_end`."""
-
-        def publish(ended: CopyEnded) -> None:
-            wanted = self._loading_keys.pop(ended.copy)
-            sources = [s if key in wanted else None for key, s in zip(keys, ended.sources, strict=True)]
-            for key, page, source in zip(keys, into, sources, strict=True):
-                if source is not None:
-                    self._owner(page).publish(page, key)
-            on_end(sources)
-
-        copy = self._connector.load(keys, into, peers)
-        self._loading_keys[copy] = set(keys)
-        self._on_copy_end[copy] = publish
-        return copy
-
-    def save_ahead(self, num_pages: int) -> None:
-        """Start saving cold pages, so that `num_pages` can be allocated when the copies have ended."""
-        self._save_ahead(self.pool, num_pages)
-        if self.snapshots is not None:
-            self._save_ahead(self.snapshots, len(self.snapshots.pages))
-
-    def forget(self, keys: Sequence[PageKey] | None) -> None:
-        """Drop these keys, or all, from every tier and from the loads under way."""
-        for pool in self._pools:
-            pool.forget(keys)
-        for loading in self._loading_keys.values():
-            loading.difference_update(list(loading) if keys is None else keys)
-        self._connector.forget(keys)
+    # Lower tiers and peers
 
     def poll(self, now_s: float) -> None:
+        """Take in the connector's news, and expire leases."""
         self._now_s = now_s
         for event in self._connector.poll():
             if isinstance(event, PullRequested):
@@ -133,26 +442,42 @@ class KVCache:
         for id in [id for id, lease in self._leases.items() if lease.granted_s + self._lease_s <= now_s]:
             self.release(id)
 
-    def _owner(self, page: PageId) -> PagePool:
-        return self.pool if page in self.pool.pages else self._pools[-1]
+    def save_ahead(self, num_spare: int, num_awaited: int) -> None:
+        """Start saving cold pages, so that the awaited and the spare ones can be allocated afterwards."""
+        num_pages, self._num_pages_awaited = num_spare + max(num_awaited, self._num_pages_awaited), 0
+        for manager in self._kinds:
+            pool, target = manager.pool, manager.num_to_save_ahead(num_pages)
+            while pool.num_saving < _MAX_PAGES_SAVING:
+                shortfall = target - pool.num_available - pool.num_saving
+                if shortfall <= 0 or not self._store(pool, min(shortfall, _PAGES_PER_STORE)):
+                    break
 
-    def _pin_keys(self, keys: Iterable[PageKey]) -> list[PageId | None]:
-        pages = [(self._pools[-1] if is_snapshot(key) else self.pool).lookup(key) for key in keys]
-        for page in pages:
-            if page is not None:
-                self.pin(page)
+    def purge(self, keys: PageKeys) -> None:
+        """Drop every page of these tokens. Any length may have been published, as a full page or a tail."""
+        lasts = [keys.last(length) for length in range(1, keys.num_keyed + 1)]
+        self.forget([key_of_kind(kind, key) for kind in self.pools for key in lasts])
+
+    def forget(self, keys: Sequence[PageKey] | None) -> None:
+        """Drop these keys, or all, from every tier and from the loads under way."""
+        for pool in self.pools.values():
+            pool.forget(keys)
+        for loading in self._loading_keys.values():
+            loading.difference_update(list(loading) if keys is None else keys)
+        self._connector.forget(keys)
+
+    def _pin(self, keys: Iterable[PageKey]) -> list[PageId | None]:
+        pages = []
+        for key in keys:
+            pool = self.pools.get(kind_of(key), self.pool)
+            if (page := pool.lookup(key)) is not None:
+                pool.pin(page)
+            pages.append(page)
         return pages
 
     def _serve(self, request: PullRequested) -> None:
-        pages = self._pin_keys(request.keys)
+        pages = self._pin(request.keys)
         pinned = [page for page in pages if page is not None]
         self._on_copy_end[self._connector.serve(request.pull, pages)] = lambda _: self.unpin(pinned)
-
-    def _save_ahead(self, pool: PagePool, num_pages: int) -> None:
-        while pool.num_saving < _MAX_PAGES_SAVING:
-            shortfall = num_pages - pool.num_available - pool.num_saving
-            if shortfall <= 0 or not self._store(pool, min(shortfall, _PAGES_PER_STORE)):
-                return
 
     def _store(self, pool: PagePool, count: int) -> bool:
         keys, pages = pool.begin_saving(count)

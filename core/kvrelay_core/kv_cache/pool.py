@@ -1,4 +1,4 @@
-"""The one owner of a range of pages."""
+"""A pool of pages: their reference counts, the prefix cache's index, and the order of eviction."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -52,6 +52,9 @@ class PagePool:
 
     def is_pinned(self, page: PageId) -> bool:
         return page in self._pins
+
+    def num_pins(self, page: PageId) -> int:
+        return self._pins.get(page, 0)
 
     def is_evictable(self, page: PageId) -> bool:
         return page in self._evictable

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from kvrelay_core.config import Speculation
 from kvrelay_core.kv_cache.layout import CacheLayout
-from kvrelay_core.scheduler.sequence import SequenceState
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,22 +36,3 @@ class SchedulerConfig:
     def capacity_tokens(self) -> int:
         """The most KV that one sequence can have, with room left for its drafts."""
         return max(self.layout.capacity_tokens - self.spare_tokens, 0)
-
-    def refusal(self, sequence: SequenceState) -> str | None:
-        """Why a sequence could never run here."""
-        length = sequence.final_length
-        if sequence.is_prefetch:
-            return None
-        if not 0 < len(sequence.token_ids) < sequence.max_length:
-            return "The sequence is empty, or already has all of its max_tokens."
-        if length - 1 > self.max_model_len:
-            return (
-                f"The sequence may reach {length} tokens, but this worker's context is "
-                f"{self.max_model_len}. Shorten the request, or raise --max-model-len."
-            )
-        if length - 1 > self.capacity_tokens:
-            return (
-                f"The sequence may reach {length} tokens, but this worker's KV cache holds "
-                f"{self.capacity_tokens}. Shorten the request, or raise --kv-cache-size."
-            )
-        return None

@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TypeAlias
 
-from kvrelay_core.request import EndReason, Role, TokenLogprobs
-
-SequenceId: TypeAlias = tuple[str, int]  # (the router's boot id, its handle for this attempt)
+from kvrelay_core.request import EndReason, Role, SequenceId, TokenLogprobs
 
 
 @dataclass(frozen=True, slots=True)

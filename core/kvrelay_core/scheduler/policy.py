@@ -1,4 +1,4 @@
-"""The choices that make a lane a prefill lane or a decode lane."""
+"""The scheduling choices in which prefill and decode workers differ."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ class StepLoad:
 
 
 class SchedulingPolicy(Protocol):
-    """Each tier answers every question, since either may stand in for the other.
+    """Each role answers every question, since either may stand in for the other.
 
-    A colocated worker asks its first lane about chunks and its last lane about memory.
+    A colocated worker asks its prefill policy about chunks and its decode policy about memory.
     """
 
     @property
@@ -32,6 +32,3 @@ class SchedulingPolicy(Protocol):
 
     def headroom_tokens(self, num_running: int) -> int:
         """Room that an admission must leave for the running sequences to grow."""
-
-    def victim(self, candidates: Sequence[SequenceState]) -> SequenceState:
-        """Whom to preempt. Every candidate ranks behind the sequence that needs the pages."""

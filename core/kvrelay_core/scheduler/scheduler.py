@@ -1,55 +1,62 @@
-"""Moves sequences between the queue and the rows. Commands and results go in; plans and events come out."""
+"""Admits, preempts and hands off sequences, chooses each step's tokens, and applies each step's output."""
 
-from bisect import insort
-from collections.abc import Sequence
-from itertools import chain
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
-from kvrelay_core.filling import Filler
 from kvrelay_core.kv_cache.connector import Connector
-from kvrelay_core.kv_cache.keys import KeyChain, PageKey, pages_for, root_key, scoped_salt, snapshot_key
-from kvrelay_core.kv_cache.manager import KVCache
-from kvrelay_core.placement import Outcome, Placer
-from kvrelay_core.recorder import Recorder
-from kvrelay_core.request import Continuation, EndReason, Goal
+from kvrelay_core.kv_cache.keys import KeyScheme, PageKeys, pages_for
+from kvrelay_core.kv_cache.kinds import Allocation
+from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, Shortfall
+from kvrelay_core.prompt import Prompt
+from kvrelay_core.request import Continuation, EndReason, Goal, SequenceId, TokenLogprobs
 from kvrelay_core.scheduler.config import SchedulerConfig
-from kvrelay_core.scheduler.events import Ended, Events, LaneTotals, Progress, SequenceId, Stage
-from kvrelay_core.scheduler.output import ModelRunnerOutput
-from kvrelay_core.scheduler.policy import SchedulingPolicy
-from kvrelay_core.scheduler.sequence import NO_ROW, SequenceState
+from kvrelay_core.scheduler.drafting import choose_decode_tokens
+from kvrelay_core.scheduler.events import Ended, Events, LaneTotals, Progress, Stage, StageChange
+from kvrelay_core.scheduler.output import Admission, Chunk, ModelRunnerOutput, TableUpdate
+from kvrelay_core.scheduler.policy import SchedulingPolicy, StepLoad
+from kvrelay_core.scheduler.sequence import NO_ROW, SequenceState, SequenceStatus
 from kvrelay_core.scheduler.step import Step
 
-_NO_ROOM = (Outcome.SAVING, Outcome.FULL)
-
-
-def _rank(sequence: SequenceState) -> tuple[int, int, SequenceId]:
-    return sequence.rank
+_priority_key = attrgetter("priority_key")
 
 
 class Scheduler:
-    """A sequence waits, may load, then runs. It leaves its row and pages only when no step uses them."""
+    """Schedules one replica's sequences in the order of their PriorityKey.
+
+    A sequence waits, may load, then runs. It gives up its row and pages only when no step uses them.
+    """
 
     def __init__(
-        self, config: SchedulerConfig, lanes: Sequence[SchedulingPolicy], connector: Connector
+        self, config: SchedulerConfig, policies: Sequence[SchedulingPolicy], connector: Connector
     ) -> None:
         self._config = config
         self._page_size = config.layout.page_size
         self._spare_tokens = config.spare_tokens
-        self._resident = lanes[-1]
-        self.lanes = [LaneTotals(lane.role) for lane in lanes]
-        has_lower_tier = config.save_ahead_pages is not None
-        self.cache = KVCache(config.layout, connector, has_lower_tier=has_lower_tier, lease_s=config.lease_s)
-        self._placer = Placer(self._page_size, self.cache, connector)
-        self._filler = Filler(config, lanes[0], self.cache.snapshots)
-        self._recorder = Recorder(self._page_size, self.cache, self._placer, self.lanes[-1])
+        self._key_scheme = KeyScheme(config.fingerprint, self._page_size, config.key_lookahead)
+        self._prompt_policy, self._memory_policy = policies[0], policies[-1]
+        self.lanes = [LaneTotals(policy.role) for policy in policies]
+        self.cache = KVCacheManager(
+            config.layout,
+            connector,
+            has_lower_tier=config.save_ahead_pages is not None,
+            lease_s=config.lease_s,
+            snapshot_interval_tokens=config.snapshot_interval_tokens,
+        )
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._sequences: dict[SequenceId, SequenceState] = {}
-        self.waiting: list[SequenceState] = []  # this and `running` are in rank order
-        self._loading: list[SequenceState] = []
-        self.running: list[SequenceState] = []
-        self._leaving: list[SequenceState] = []
+        # The sequences of each status, in order. Only _set_status changes them.
+        self._queues: dict[SequenceStatus, list[SequenceState]] = {status: [] for status in SequenceStatus}
+        self.waiting = self._queues[SequenceStatus.WAITING]
+        self.running = self._queues[SequenceStatus.RUNNING]
+        self._loading = self._queues[SequenceStatus.LOADING]
+        self._leaving = self._queues[SequenceStatus.LEAVING]
         self._events = Events()
         self._next_step = Step()
         self._has_more_to_try = False
+        self._isolated_last = False
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -63,19 +70,17 @@ class Scheduler:
         unfinished = (sequence for sequence in self.running if not sequence.decoding)
         return sum(len(sequence.token_ids) - sequence.num_computed for sequence in unfinished)
 
+    # Commands
+
     def add(self, id: SequenceId, continuation: Continuation) -> None:
         assert id not in self._sequences
-        sequence = self._new_sequence(id, continuation)
-        if refusal := self._config.refusal(sequence):
+        scope = self._scope(continuation.request_id)
+        sequence = SequenceState(id, continuation, self._key_scheme, scope, self.lanes[0])
+        if refusal := self._refusal(sequence):
             self._events.ended.append(Ended(id, EndReason.FAILED, message=refusal))
         else:
             self._sequences[id] = sequence
-            insort(self.waiting, sequence, key=_rank)
-
-    def keys_of(self, continuation: Continuation) -> list[PageKey]:
-        """Of the full pages that a sequence would look for."""
-        sequence = self._new_sequence(("", 0), continuation)
-        return sequence.keys.covering((len(sequence.token_ids) - 1) // self._page_size * self._page_size)
+            insort(self.waiting, sequence, key=_priority_key)
 
     def end(self, id: SequenceId, reason: EndReason, message: str = "") -> None:
         """With HANDED_OFF the tokens in flight are still emitted; with any other reason they are dropped."""
@@ -83,218 +88,487 @@ class Scheduler:
         if sequence is None or not sequence.will_continue:
             return
         sequence.end_reason, sequence.end_message = reason, message
-        if sequence in self.waiting:
-            self.waiting.remove(sequence)
-            self._report_end(sequence)
-        elif sequence in self._loading:
-            self._placer.cancel_load(sequence)
+        if sequence.status is SequenceStatus.WAITING:
+            self._finish(sequence)
+        elif sequence.status is SequenceStatus.LOADING:
+            self.cache.cancel_load(sequence.kv)
         else:
-            self._leave(sequence)
-            self._retire_finished()
+            self._set_status(sequence, SequenceStatus.LEAVING)
+            self._retire([sequence])
 
-    def purge(self, request_id: str, cache_salt: str, token_ids: Sequence[int]) -> None:
-        lookahead = self._config.key_lookahead
-        key_chain = KeyChain(self._root(request_id, cache_salt), token_ids, self._page_size, lookahead)
-        # Any length may have been published: as a full page, or as the tail at a preemption or hand-off.
-        keys = [key_chain.last(length) for length in range(1, len(token_ids) - lookahead + 1)]
-        if self.cache.snapshots is not None:
-            keys += [snapshot_key(key) for key in keys]
-        self.cache.forget(keys)
+    def page_keys(self, request_id: str, prompt: Prompt) -> PageKeys:
+        return self._key_scheme.page_keys(prompt, scope=self._scope(request_id))
 
     def clear_cache(self) -> None:
         for sequence in self._sequences.values():
-            sequence.publishes = False
+            self.cache.stop_publishing(sequence.kv)
         self.cache.forget(None)
-
-    def poll(self, now_s: float) -> None:
-        """Take in the connector's news, and expire leases."""
-        self.cache.poll(now_s)
-
-    def admit_early(self) -> None:
-        """Start a newcomer's load now, rather than when the device is ready for the next step."""
-        has_room = self.cache.pool.num_available > len(self.running)  # or those might need it to grow
-        if has_room and len(self.waiting) == 1 and self.waiting[0].num_cached is None:
-            self._admit(self._next_step, blocked=False)
-
-    def schedule(self) -> Step | None:
-        """The next step, if there is anything for the device to do. Earlier steps may still be in flight."""
-        step, self._next_step = self._next_step, Step()
-        while True:
-            self._placer.num_pages_awaited, self._has_more_to_try = 0, False
-            self._place_loaded(step)
-            self._snapshot_leavers(step)
-            num_starved = self._grow(step)
-            self._admit(step, blocked=num_starved > 0)
-            self._filler.fill(step, self.running)
-            if self._config.save_ahead_pages is not None:
-                awaited = max(num_starved, self._placer.num_pages_awaited)
-                self.cache.save_ahead(awaited + self._config.save_ahead_pages)
-            if step.users or not self._has_more_to_try:  # without a step, no result would wake the caller
-                return step if step.users else None
-
-    def complete(self, step: Step, result: ModelRunnerOutput) -> None:
-        """Steps complete in the order in which they were scheduled."""
-        for sequence in self._recorder.record(step, result, self._events):
-            self._leave(sequence)
-            if sequence.end_reason is EndReason.NON_FINITE:
-                sequence.publishes = False
-                self.purge(
-                    sequence.continuation.request_id, sequence.continuation.cache_salt, sequence.token_ids
-                )
-        self._retire_finished()
 
     def take_events(self) -> Events:
         events, self._events = self._events, Events()
         return events
 
-    def _new_sequence(self, id: SequenceId, continuation: Continuation) -> SequenceState:
-        root = self._root(continuation.request_id, continuation.cache_salt)
-        lookahead = self._config.key_lookahead
-        return SequenceState(id, continuation, root, self._page_size, self.lanes[0], lookahead)
+    def _scope(self, request_id: str) -> str:
+        """Without prefix caching a request shares pages only with itself, so hand-off and swapping work."""
+        return "" if self._config.prefix_caching else request_id
 
-    def _root(self, request_id: str, cache_salt: str) -> PageKey:
-        # Without prefix caching a request shares pages only with itself, so hand-off and swapping still work.
-        scope = "" if self._config.prefix_caching else request_id
-        return root_key(self._config.fingerprint, scoped_salt(cache_salt, scope))
+    def _refusal(self, sequence: SequenceState) -> str | None:
+        """Why a sequence could never run here."""
+        config, length = self._config, sequence.final_length
+        if sequence.kv.is_prefetch:
+            return None
+        if not 0 < len(sequence.token_ids) < sequence.max_length:
+            return "The sequence is empty, or already has all of its max_tokens."
+        if length - 1 > config.max_model_len:
+            return (
+                f"The sequence may reach {length} tokens, but this worker's context is "
+                f"{config.max_model_len}. Shorten the request, or raise --max-model-len."
+            )
+        if length - 1 > config.capacity_tokens:
+            return (
+                f"The sequence may reach {length} tokens, but this worker's KV cache holds "
+                f"{config.capacity_tokens}. Shorten the request, or raise --kv-cache-size."
+            )
+        return None
 
-    def _grow(self, step: Step) -> int:
-        """Give pages to the decoding sequences that need them, oldest first. Returns how many are short."""
-        pool, size, spare, starved = self.cache.pool, self._page_size, self._spare_tokens, []
-        for sequence in self.running:
-            while sequence.num_scheduled + spare >= len(sequence.pages) * size and sequence.can_decode:
+    # Scheduling a step
+
+    def schedule(self) -> Step | None:
+        """The next step, if there is anything for the device to do. Earlier steps may still be in flight."""
+        step, self._next_step = self._next_step, Step()
+        while True:
+            self._has_more_to_try = False
+            self._admit_loaded(step)
+            self._snapshot_leavers(step)
+            starved = self._grow_running(step)
+            self._admit_waiting(step, starved[0] if starved else None)
+            self._add_tokens(step)
+            if self._config.save_ahead_pages is not None:
+                self.cache.save_ahead(self._config.save_ahead_pages, len(starved))
+            if step.users or not self._has_more_to_try:  # without a step, no output would wake the caller
+                return step if step.users else None
+
+    def admit_early(self) -> None:
+        """Start a newcomer's load now, rather than when the device is ready for the next step."""
+        has_room = self.cache.pool.num_available > len(self.running)  # or those might need it to grow
+        if has_room and len(self.waiting) == 1 and self.waiting[0].num_cached is None:
+            self._admit_waiting(self._next_step, None)
+
+    def set_decode_tokens(self, step: Step, count: int) -> None:
+        """Verify fewer drafts than were scheduled. There are no pages, and no room, for more."""
+        for sequence in step.decodes:
+            sequence.num_scheduled += count - step.plan.decode_tokens
+        step.plan.decode_tokens = count
+
+    def _grow_running(self, step: Step) -> list[SequenceState]:
+        """Give pages to the decoding sequences that need them. Returns those that had to wait or preempt."""
+        starved = still_starved = self._add_pages(step, self.running)
+        pool = self.cache.pool
+        while len(still_starved) > pool.num_reclaimable:
+            if not self._preempt_for_pages([(s, 1) for s in still_starved], pool.num_reclaimable):
+                break
+            running = [s for s in still_starved if s.status is SequenceStatus.RUNNING]
+            still_starved = self._add_pages(step, running)
+        return starved
+
+    def _add_pages(self, step: Step, sequences: list[SequenceState]) -> list[SequenceState]:
+        pool, spare, starved = self.cache.pool, self._spare_tokens, []
+        for sequence in sequences:
+            while sequence.num_scheduled + spare >= sequence.kv.num_slots and sequence.can_decode:
                 if not pool.num_available:
                     starved.append(sequence)
                     break
-                self._placer.grow(sequence, step)
-                step.use(sequence)
-        if len(starved) > pool.num_reclaimable and self._make_room_for(starved[0]):
-            return self._grow(step) or 1
-        return len(starved)
+                index = sequence.kv.num_slots // self._page_size
+                step.plan.table_updates.append(
+                    TableUpdate(sequence.row, index, [self.cache.grow(sequence.kv)])
+                )
+                _use(step, sequence)
+        return starved
 
-    def _make_room_for(self, needy: SequenceState) -> bool:
-        """The youngest sequence has no victim: it waits, and keeps its pages until they are needed."""
-        if self._leaving:  # pages that are on their way back may be enough
-            return False
-        if candidates := [sequence for sequence in self.running if sequence.rank > needy.rank]:
-            victim = self._resident.victim(candidates)
-            victim.lane.preemptions += 1
-            self._leave(victim)
-            self._retire_finished()
-        elif not self.cache.revoke_lease_for(chain([needy], self.waiting)):  # they all wait behind it
-            return False
-        self._has_more_to_try = True
-        return True
+    def _add_tokens(self, step: Step) -> None:
+        """A token for each decoding sequence, then chunks of prompts."""
+        config, plan, spare = self._config, step.plan, self._spare_tokens
+        sequences, limit = self._take_turn(), config.max_step_tokens
+        decodes = [s for s in sequences if s.can_decode and s.num_scheduled + spare < s.kv.num_slots]
+        if config.num_stages > 1:
+            # Each stage gets a share of the sequences, and a sequence waits for its token to come round.
+            share = -(-len(decodes) // config.num_stages)
+            decodes = [sequence for sequence in decodes if sequence.num_unscheduled > 0][:share]
+            plan.decode_token_ids = [sequence.token_ids[-1] for sequence in decodes]
+        if config.speculation is not None:
+            plan.decode_tokens = choose_decode_tokens(config.speculation, decodes, limit)
+        decode_tokens = plan.decode_tokens
+        for sequence in decodes:  # inline, since a call for each of hundreds of rows shows in a small step
+            sequence.num_scheduled += decode_tokens
+            sequence.steps_in_flight += 1
+        plan.decode_rows += [sequence.row for sequence in decodes]
+        step.decodes += decodes
+        step.users += decodes
 
-    def _admit(self, step: Step, *, blocked: bool) -> None:
-        """Strictly by rank, so that a long sequence is not starved by short ones."""
-        budget = self._config.max_matched_tokens
+        if unfinished := [sequence for sequence in sequences if not sequence.decoding]:
+            load = StepLoad(plan.num_tokens, sum(sequence.num_unscheduled for sequence in unfinished), limit)
+            budget = max(1, min(self._prompt_policy.step_tokens(load), limit) - load.num_decoding)
+            for sequence in self._prompt_policy.chunk_order(unfinished)[: config.max_chunks]:
+                budget -= self._add_chunk(step, sequence, min(budget, sequence.num_unscheduled))
+                if budget == 0:
+                    break
+
+    def _take_turn(self) -> list[SequenceState]:
+        """Who may compute in this step. Every other step goes to the first sequence that must run alone."""
+        suspects = [sequence for sequence in self.running if sequence.continuation.alone]
+        if not suspects:
+            return self.running
+
+        def has_work(sequence: SequenceState) -> bool:
+            has_room = sequence.num_scheduled + self._spare_tokens < sequence.kv.num_slots
+            return not sequence.decoding or (sequence.can_decode and has_room)
+
+        others = [sequence for sequence in self.running if not sequence.continuation.alone]
+        suspects = list(filter(has_work, suspects))
+        self._isolated_last = bool(suspects) and not (self._isolated_last and any(map(has_work, others)))
+        return suspects[:1] if self._isolated_last else others
+
+    def _add_chunk(self, step: Step, sequence: SequenceState, max_tokens: int) -> int:
+        start = sequence.num_scheduled
+        snapshot_at = self.cache.snapshot_position(sequence.kv, start, start + max_tokens)
+        end = sequence.num_scheduled = snapshot_at or start + max_tokens
+        sequence.decoding = end == len(sequence.token_ids)
+        last_scored = min(end + 1, sequence.num_prompt_tokens) if sequence.is_scoring else 0
+        chunk = Chunk(
+            row=sequence.row,
+            position=start,
+            token_ids=sequence.token_ids[start:end],
+            samples=sequence.decoding,
+            score_token_ids=sequence.token_ids[start + 1 : last_scored],
+            num_top_logprobs=sequence.continuation.params.prompt_logprobs or 0,
+            next_token_id=None if sequence.decoding else sequence.token_ids[end],
+        )
+        step.plan.chunks.append(chunk)
+        step.chunks.append(sequence)
+        _use(step, sequence)
+        if snapshot_at:
+            self._add_snapshot(step, sequence)
+        return end - start
+
+    def _add_snapshot(self, step: Step, sequence: SequenceState) -> None:
+        page = self.cache.allocate_snapshot(sequence.kv, sequence.num_scheduled)
+        step.plan.state_saves.append((sequence.row, page))
+        step.snapshots.append((sequence, page))
+        _use(step, sequence)
+
+    # Admission
+
+    def _admit_waiting(self, step: Step, first_starved: SequenceState | None) -> None:
+        """Nobody passes a sequence that lacks room, so that a long one is not starved by short ones."""
+        self._preempt_for_rows()
+        budget, blocked = self._config.max_matched_tokens, False
         for sequence in list(self.waiting):
-            blocked = blocked or not (self._free_rows or sequence.is_prefetch)
+            is_prefetch = sequence.kv.is_prefetch
+            blocked = (
+                blocked
+                or not (self._free_rows or is_prefetch)
+                or (first_starved is not None and first_starved.priority_key < sequence.priority_key)
+            )
             if blocked:
-                outcome = Outcome.FULL
-            elif self._placer.is_sharing(sequence):
+                if is_prefetch:  # it is not worth waiting for room
+                    self.end(sequence.id, EndReason.PREFETCHED)
                 continue
-            elif budget <= 0:
+            if self.cache.is_sharing(sequence.kv):
+                continue
+            if budget <= 0:
                 self._has_more_to_try = True
                 return
-            elif (outcome := self._place(sequence, step)) not in _NO_ROOM:
+
+            outcome = self._admit(sequence, step)
+            lacks_room = isinstance(outcome, Shortfall) or outcome is Deferral.SAVING
+            if not lacks_room:
                 budget -= len(sequence.token_ids)
+            if not is_prefetch:
+                blocked = lacks_room
+                while isinstance(outcome, Shortfall) and self._preempt_for_pages(
+                    [(sequence, outcome.num_pages)]
+                ):
+                    outcome = self._admit(sequence, step)
+            elif not isinstance(outcome, Deferral):
+                self.end(sequence.id, EndReason.PREFETCHED)
 
-            if sequence.is_prefetch:
-                if outcome in (Outcome.PLACED, Outcome.FULL):  # a prefetch is not worth waiting for room
-                    self.end(sequence.id, EndReason.PREFETCHED)
-            elif not blocked:
-                blocked = outcome in _NO_ROOM
-                while outcome is Outcome.FULL and self._make_room_for(sequence):
-                    outcome = self._place(sequence, step)
-
-    def _place(self, sequence: SequenceState, step: Step, *, just_loaded: bool = False) -> Outcome:
-        headroom = 0 if just_loaded else self._resident.headroom_tokens(len(self.running))
-        if not sequence.is_prefetch:
-            sequence.row = self._free_rows.pop()
-        outcome = self._placer.place(
-            sequence,
-            step,
-            headroom_pages=pages_for(headroom, self._page_size),
-            may_load=sequence.may_load and not just_loaded,
-        )
-        if outcome is Outcome.LOADING:
-            self.waiting.remove(sequence)
-            self._loading.append(sequence)
-            sequence.report_stage(Stage.LOAD, self._events)
-        elif outcome is Outcome.PLACED and not sequence.is_prefetch:
-            self.waiting.remove(sequence)
-            insort(self.running, sequence, key=_rank)
-            decodes = sequence.decoding and sequence.continuation.goal is Goal.FINISH
-            sequence.report_stage(Stage.DECODE if decodes else Stage.PREFILL, self._events)
-            if sequence.num_cached is None:
-                sequence.num_cached = sequence.num_computed
-                self._events.progress.append(Progress(sequence.id, sequence.num_cached, sequence.num_cached))
-        else:
+    def _admit_loaded(self, step: Step) -> None:
+        for sequence in [sequence for sequence in self._loading if self.cache.has_loaded(sequence.kv)]:
+            result = self.cache.finish_load(sequence.kv)
+            sequence.lane.received_tokens += result.received_tokens
+            sequence.lane.restored_tokens += result.restored_tokens
+            sequence.num_received += result.received_tokens
+            sequence.num_restored += result.restored_tokens
             self._free_row(sequence)
-        return outcome
-
-    def _place_loaded(self, step: Step) -> None:
-        for sequence in [s for s in self._loading if self._placer.load_has_ended(s)]:
-            self._loading.remove(sequence)
-            tries_again = self._placer.finish_load(sequence)
-            self._free_row(sequence)
-            if sequence.is_prefetch and sequence.end_reason is None:
+            if sequence.kv.is_prefetch and sequence.end_reason is None:
                 sequence.end_reason = EndReason.PREFETCHED
             if sequence.end_reason is None:
-                insort(self.waiting, sequence, key=_rank)
-                if self._place(sequence, step, just_loaded=not tries_again) is not Outcome.PLACED:
-                    sequence.report_stage(Stage.QUEUE, self._events)
+                self._set_status(sequence, SequenceStatus.WAITING)
+                if not isinstance(
+                    self._admit(sequence, step, just_loaded=not result.tries_again), Allocation
+                ):
+                    self._report_stage(sequence, Stage.QUEUE)
             else:
-                sequence.report_stage(None, self._events)
-                self._report_end(sequence)
+                self._report_stage(sequence, None)
+                self._finish(sequence)
+
+    def _admit(
+        self, sequence: SequenceState, step: Step, *, just_loaded: bool = False
+    ) -> Allocation | Deferral | Shortfall:
+        """A row must be free, unless the sequence is a prefetch."""
+        headroom = 0 if just_loaded else self._memory_policy.headroom_tokens(len(self.running))
+        outcome = self.cache.allocate(
+            sequence.kv,
+            self._num_wanted(sequence),
+            headroom_pages=pages_for(headroom, self._page_size),
+            may_load=not just_loaded,
+        )
+        if outcome is Deferral.LOADING:
+            if not sequence.kv.is_prefetch:
+                sequence.row = self._free_rows.pop()
+            self._set_status(sequence, SequenceStatus.LOADING)
+            self._report_stage(sequence, Stage.LOAD)
+        elif isinstance(outcome, Allocation) and not sequence.kv.is_prefetch:
+            self._start(sequence, outcome, step)
+        return outcome
+
+    def _num_wanted(self, sequence: SequenceState) -> int:
+        """The length under which an earlier attempt would have published this sequence's last page."""
+        length, keys, size = len(sequence.token_ids), sequence.kv.keys, self._page_size
+        whole_pages = keys.num_keyed - keys.num_keyed % size
+        if sequence.kv.is_prefetch:
+            return whole_pages
+        if sequence.is_scoring:  # prompt logprobs need the logits, which are not cached
+            return sequence.num_scored - sequence.num_scored % size
+        if length > sequence.num_prompt_tokens:
+            return length - 1  # the last token drawn has no KV yet
+        # A whole prompt gets KV before its first token is drawn, unless that KV depends on the token.
+        return whole_pages if keys.lookahead else length
+
+    def _start(self, sequence: SequenceState, allocation: Allocation, step: Step) -> None:
+        plan, continuation, num_cached = step.plan, sequence.continuation, allocation.num_cached
+        row = sequence.row = self._free_rows.pop()
+        sequence.num_computed = sequence.num_scheduled = num_cached
+        sequence.decoding = num_cached == len(sequence.token_ids) - 1
+        sequence.drafts = ()
+        self._set_status(sequence, SequenceStatus.RUNNING)
+
+        plan.admissions.append(
+            Admission(
+                row=row,
+                token_ids=list(sequence.token_ids),
+                num_prompt_tokens=sequence.num_prompt_tokens,
+                num_computed=num_cached,
+                params=continuation.params,
+                choice=continuation.choice,
+            )
+        )
+        plan.table_updates.append(TableUpdate(row, 0, allocation.page_table))
+        plan.page_copies += allocation.page_copies
+        if allocation.snapshot is not None:
+            plan.state_restores.append((row, allocation.snapshot))
+        step.borrowed += allocation.borrowed
+        _use(step, sequence)
+
+        decodes = sequence.decoding and continuation.goal is Goal.FINISH
+        self._report_stage(sequence, Stage.DECODE if decodes else Stage.PREFILL)
+        if sequence.num_cached is None:
+            sequence.num_cached = num_cached
+            self._events.progress.append(Progress(sequence.id, num_cached, num_cached))
+
+    # Preemption
+
+    def _preempt_for_rows(self) -> None:
+        if self.waiting and self.running and self.waiting[0].priority_key < self.running[-1].priority_key:
+            needy = [(s, 1) for s in self.waiting if not (s.kv.is_prefetch or self.cache.is_sharing(s.kv))]
+            self._preempt(needy, len(self._free_rows) + len(self._leaving), lambda _: 1)
+            self._retire(self._leaving)
+
+    def _preempt_for_pages(self, needy: list[tuple[SequenceState, int]], num_spare: int = 0) -> bool:
+        """Returns whether any pages were let go at once. The others come when the steps in flight end."""
+        unpins: Counter[PageId] = Counter()
+
+        def count_freed(sequence: SequenceState) -> int:
+            is_leased = sequence.end_reason is EndReason.HANDED_OFF
+            return 0 if is_leased else self.cache.count_freed(sequence.kv, unpins)
+
+        unserved = self._preempt(needy, num_spare + sum(map(count_freed, self._leaving)), count_freed)
+        if self._retire(self._leaving):
+            return True
+        # Those that wait behind it need the room too.
+        if unserved is not None and self.cache.revoke_lease_for(s.kv for s in (unserved, *self.waiting)):
+            self._has_more_to_try = True
+            return True
+        return False
+
+    def _preempt(
+        self,
+        needy: Iterable[tuple[SequenceState, int]],
+        num_spare: int,
+        count_freed: Callable[[SequenceState], int],
+    ) -> SequenceState | None:
+        """Preempt from the end of the order until each need is met. Returns the first whose need is not."""
+        for sequence, need in needy:
+            if sequence.status is SequenceStatus.LEAVING:  # an earlier one has preempted it
+                continue
+            num_spare -= need
+            while num_spare < 0:
+                if not self.running or self.running[-1].priority_key <= sequence.priority_key:
+                    return sequence
+                victim = self.running[-1]
+                victim.lane.preemptions += 1
+                num_spare += count_freed(victim)
+                self._set_status(victim, SequenceStatus.LEAVING)
+                self._has_more_to_try = True
+        return None
+
+    # Leaving a row: after a preemption, for a hand-off, or at the end
 
     def _owes_snapshot(self, sequence: SequenceState) -> bool:
-        recurrent = self.cache.snapshots is not None
-        return recurrent and sequence.will_continue and sequence.num_snapshotted < sequence.num_scheduled
+        return sequence.will_continue and self.cache.lacks_snapshot(sequence.kv, sequence.num_scheduled)
 
     def _snapshot_leavers(self, step: Step) -> None:
         """One that finds no snapshot free waits in its row, since its pages are of no use without one."""
-        snapshots = self.cache.snapshots
-        for sequence in sorted(filter(self._owes_snapshot, self._leaving), key=_rank):
-            assert snapshots is not None
-            while not (snapshots.num_available or snapshots.num_reclaimable):
-                if not self.cache.revoke_lease_for(self._sequences.values()):
+        if owing := list(filter(self._owes_snapshot, self._leaving)):
+            first = min(self._sequences.values(), key=_priority_key)
+            for sequence in owing:
+                if not self.cache.make_room_for_snapshot(first.kv):
                     break
-            if snapshots.num_available:
-                step.add_snapshot(sequence, snapshots.allocate())
-        self._retire_finished()
+                self._add_snapshot(step, sequence)
 
-    def _leave(self, sequence: SequenceState) -> None:
-        if not sequence.leaving:
-            sequence.leaving = True
-            self.running.remove(sequence)
-            self._leaving.append(sequence)
-
-    def _retire_finished(self) -> None:
-        for sequence in [s for s in self._leaving if not s.steps_in_flight and not self._owes_snapshot(s)]:
-            self._leaving.remove(sequence)
-            sequence.leaving = False
+    def _retire(self, leaving: Iterable[SequenceState]) -> bool:
+        """Take back the rows and pages of those that no step uses. Returns whether there were any."""
+        idle = [s for s in leaving if not s.steps_in_flight and not self._owes_snapshot(s)]
+        for sequence in idle:
+            kv, num_held = sequence.kv, 0
             if sequence.will_continue or sequence.num_computed == sequence.num_prompt_tokens:
-                self._placer.publish_tail(sequence)
-            num_held = 0
-            if sequence.end_reason is EndReason.HANDED_OFF and sequence.publishes:
+                self.cache.publish_tail(kv, sequence.num_computed)
+            if sequence.end_reason is EndReason.HANDED_OFF and kv.publishes:
                 num_held = sequence.num_computed
-                self.cache.lease(sequence, self._placer.keys_of(sequence, num_held))
-            self._placer.vacate(sequence)
+                self.cache.lease(kv, num_held)
+            self.cache.free(kv)
             self._free_row(sequence)
             if sequence.end_reason is None:
-                insort(self.waiting, sequence, key=_rank)
-                sequence.report_stage(Stage.SWAP, self._events)
+                self._set_status(sequence, SequenceStatus.WAITING)
+                self._report_stage(sequence, Stage.SWAP)
             else:
-                self._report_end(sequence, num_held)
+                self._finish(sequence, num_held)
+        return bool(idle)
 
     def _free_row(self, sequence: SequenceState) -> None:
         if sequence.row != NO_ROW:
             self._free_rows.append(sequence.row)
             sequence.row = NO_ROW
 
-    def _report_end(self, sequence: SequenceState, num_held: int = 0) -> None:
+    def _finish(self, sequence: SequenceState, num_held: int = 0) -> None:
         assert sequence.end_reason is not None
+        self._set_status(sequence, SequenceStatus.FINISHED)
         del self._sequences[sequence.id]
         self._events.ended.append(Ended(sequence.id, sequence.end_reason, num_held, sequence.end_message))
+
+    def _set_status(self, sequence: SequenceState, status: SequenceStatus) -> None:
+        queue = self._queues[sequence.status]
+        del queue[bisect_left(queue, sequence.priority_key, key=_priority_key)]
+        sequence.status = status
+        if status is not SequenceStatus.FINISHED:
+            insort(self._queues[status], sequence, key=_priority_key)
+
+    def _report_stage(self, sequence: SequenceState, stage: Stage | None) -> None:
+        if sequence.continuation.traceparent:
+            loaded = sequence.num_received, sequence.num_restored
+            self._events.stages.append(StageChange(sequence.id, stage, sequence.num_computed, *loaded))
+            sequence.num_received = sequence.num_restored = 0
+
+    # A step's output
+
+    def update_from_output(self, step: Step, output: ModelRunnerOutput) -> None:
+        """Steps end in the order in which they were scheduled. Work for an ended sequence is dropped."""
+        for sequence, chunk in zip(step.chunks, step.plan.chunks, strict=True):
+            if sequence.will_continue:
+                self._record_chunk(sequence, chunk, output.prompt_logprobs.get(chunk.row, ()))
+        for sequence in step.decodes:
+            if sequence.will_continue:
+                sequence.lane.prefilled_tokens += sequence.num_computed < sequence.num_prompt_tokens
+                sequence.num_computed += 1
+        if output.drafts:
+            self._record_drafts(step, output)
+        ended = [
+            sequence
+            for sequence, token_ids in zip(step.sampled, output.token_ids, strict=True)
+            if sequence.will_continue
+            and self._record_tokens(sequence, token_ids, output.logprobs.get(sequence.row, ()))
+        ]
+
+        for sequence, page in step.snapshots:
+            if sequence.will_continue:
+                self.cache.publish_snapshot(sequence.kv, page, sequence.num_computed)
+            self.cache.unpin([page])
+        self.cache.unpin(step.borrowed)
+        for sequence in step.users:
+            sequence.steps_in_flight -= 1
+        for sequence in ended:
+            self._set_status(sequence, SequenceStatus.LEAVING)
+            if sequence.end_reason is EndReason.NON_FINITE:
+                self.cache.stop_publishing(sequence.kv)
+                self.cache.purge(sequence.kv.keys)
+        self._retire(self._leaving)
+
+    def _record_chunk(self, sequence: SequenceState, chunk: Chunk, scores: Sequence[TokenLogprobs]) -> None:
+        for position, logprobs in enumerate(scores, start=sequence.num_computed + 1):
+            if position > sequence.num_scored:  # after a preemption, some were reported already
+                self._events.logprobs.append((sequence.id, position, logprobs))
+                sequence.num_scored = position
+        sequence.num_computed += len(chunk.token_ids)
+        sequence.lane.prefilled_tokens += len(chunk.token_ids)
+        if not chunk.samples:
+            self.cache.publish_full_pages(sequence.kv, sequence.num_computed)
+            self._events.progress.append(
+                Progress(sequence.id, sequence.num_cached or 0, sequence.num_computed)
+            )
+        elif len(sequence.token_ids) + 1 < sequence.final_length:
+            self._report_stage(sequence, Stage.DECODE)
+
+    def _record_drafts(self, step: Step, output: ModelRunnerOutput) -> None:
+        lane, decode_tokens = self.lanes[-1], step.plan.decode_tokens
+        for sequence, token_ids, drafts in zip(step.decodes, output.token_ids, output.drafts, strict=False):
+            if sequence.will_continue and token_ids and decode_tokens > 1:
+                sequence.num_scheduled -= decode_tokens - len(token_ids)
+                lane.drafted_tokens += len(sequence.drafts)
+                lane.accepted_tokens += len(token_ids) - 1
+            sequence.drafts = drafts
+
+    def _record_tokens(
+        self, sequence: SequenceState, token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs]
+    ) -> bool:
+        """Returns whether the sequence is over."""
+        if not token_ids:
+            sequence.end_reason = EndReason.NON_FINITE
+            return True
+        lane, sequence.lane = sequence.lane, self.lanes[-1]
+        events, is_over = self._events, True
+        for index, token_id in enumerate(token_ids):
+            position = len(sequence.token_ids)
+            sequence.token_ids.append(token_id)
+            lane.generated_tokens += 1
+            events.tokens.append((sequence.id, position, token_id))
+            if logprobs:
+                events.logprobs.append((sequence.id, position, logprobs[index]))
+            if token_id in sequence.stop_token_ids:
+                sequence.end_reason = EndReason.STOP
+                break
+            if position + 1 == sequence.final_length:
+                finished = sequence.final_length == sequence.max_length
+                sequence.end_reason = EndReason.LENGTH if finished else EndReason.HANDED_OFF
+                break
+        else:
+            is_over = False
+        # Accepted drafts have their KV already. Those that came after the end are not counted.
+        sequence.num_computed = position
+        if position // self._page_size > sequence.kv.num_published:
+            self.cache.publish_full_pages(sequence.kv, position)
+        return is_over
+
+
+def _use(step: Step, sequence: SequenceState) -> None:
+    sequence.steps_in_flight += 1
+    step.users.append(sequence)

@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_core.kv_cache.keys import page_key, root_key, scoped_salt, tag_of
+from kvrelay_core.kv_cache.keys import KeyScheme, tag_of
+from kvrelay_core.prompt import Prompt
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.worker import Worker
@@ -81,13 +82,12 @@ class CacheIndex:
         """
         if not self.num_entries or not like.info.cache_fingerprint:
             return np.zeros((len(TIERS), num_rows), np.float32)
-        size, ahead, one_in = like.info.page_size, like.info.key_lookahead, self.one_in
+        size, one_in = like.info.page_size, self.one_in
+        scheme = KeyScheme(like.info.cache_fingerprint, size, like.info.key_lookahead)
         device, cpu, disk = self._holders
-        key = root_key(like.info.cache_fingerprint, scoped_salt(salt))
         still = (-1, -1, -1)  # who has every page so far
         reached: dict[tuple[int, int, int], int] = {}
-        for end in range(size, len(token_ids) - ahead + 1, size):
-            key = page_key(key, token_ids[end - size : end + ahead])
+        for num_pages, key in enumerate(scheme.page_keys(Prompt(token_ids, salt)), start=1):
             if (tag := tag_of(key)) % one_in:
                 continue
             on_device = device.get(tag, 0)
@@ -95,7 +95,7 @@ class CacheIndex:
             still = (still[0] & on_device, still[1] & in_memory, still[2] & (in_memory | disk.get(tag, 0)))
             if not still[2]:
                 break
-            reached[still] = end
+            reached[still] = num_pages * size
         return _lengths_by_row(reached, num_rows)
 
     def _ask_for_snapshot(self, worker: Worker) -> None:

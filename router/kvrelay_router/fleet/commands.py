@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, Goal, Hint, SamplingParams
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.roster import Roster
@@ -27,7 +28,7 @@ class Commands:
         `work_tokens` counts as its backlog until the worker says what it found.
         """
         assert choice.attempt is None
-        request, token_ids = choice.request.generation.request, choice.token_ids()
+        request = choice.request.generation.request
         params = request.params
         if params.prompt_logprobs is not None and not choice.request.needs_prompt_logprobs:
             params = replace(params, prompt_logprobs=None)  # scoring would bypass the cache
@@ -35,12 +36,11 @@ class Commands:
             self.release(choice)  # or its own lease could keep it from the pages that it needs
         continuation = Continuation(
             request_id=request.id,
-            token_ids=token_ids,
-            num_prompt_tokens=choice.request.num_prompt_tokens,
+            prompt=Prompt(request.prompt_ids, choice.cache_salt),
+            output_token_ids=choice.log.token_ids,
             params=params,
             goal=goal,
             choice=choice.index,
-            cache_salt=choice.cache_salt,
             priority=request.priority,
             admitted_ns=choice.request.admitted_ns,
             hints=self._hints(worker, holders),
@@ -57,11 +57,9 @@ class Commands:
         token_ids = choice.token_ids()[: num_tokens + choice.target.info.key_lookahead]
         continuation = Continuation(
             request_id=request.id,
-            token_ids=token_ids,
-            num_prompt_tokens=len(token_ids),
+            prompt=Prompt(token_ids, choice.cache_salt),
             params=SamplingParams(max_tokens=1),
             goal=Goal.PREFETCH,
-            cache_salt=choice.cache_salt,
             priority=request.priority,
             admitted_ns=choice.request.admitted_ns,
             hints=(Hint(attempt.worker.kv_address, num_tokens),),
@@ -117,7 +115,7 @@ class Commands:
         return purge
 
     def _send(self, choice: Choice, worker: Worker, continuation: Continuation, backlog: int) -> Attempt:
-        length = len(continuation.token_ids)
+        length = continuation.num_tokens
         attempt = Attempt(
             handle=next(self._handles),
             worker=worker,

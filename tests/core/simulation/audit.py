@@ -81,7 +81,7 @@ class Audit:
         return copy
 
     def _pools(self):
-        return [self.cache.pool] if self.cache.snapshots is None else [self.cache.pool, self.cache.snapshots]
+        return self.cache.pools.values()
 
     def _pool_of(self, page):
-        return self.cache.pool if page in self.cache.pool.pages else self.cache.snapshots
+        return next(pool for pool in self._pools() if page in pool.pages)

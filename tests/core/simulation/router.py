@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, field, replace
 
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, Goal, Hint, SamplingParams
 from tests.core.simulation.device import NAN, score, undisturbed
 from tests.core.simulation.scenario import MAX_LENGTH, Request, draw_params, draw_tokens
@@ -86,15 +87,15 @@ class Router:
         choice = self._random.choice(started)
         attempt = choice.attempt
         if fault("a client hung up", 0.015):
-            self._send(attempt.address, lambda scheduler: scheduler.end(attempt.id, EndReason.CANCELLED))
+            self._send(attempt.address, lambda core: core.end(attempt.id, EndReason.CANCELLED))
             self._close(choice)
         elif fault("a running sequence was moved", 0.03):
-            self._send(attempt.address, lambda scheduler: scheduler.end(attempt.id, EndReason.HANDED_OFF))
+            self._send(attempt.address, lambda core: core.end(attempt.id, EndReason.HANDED_OFF))
         elif fault("a purge", 0.004):
             self._purge(choice)
         elif fault("the cache was cleared", 0.004):
             for address in self._world.workers:
-                self._send(address, lambda scheduler: scheduler.clear_cache())
+                self._send(address, lambda core: core.clear_cache())
 
     def worker_restarted(self, address):
         for attempt in [attempt for attempt in self._attempts.values() if attempt.address == address]:
@@ -136,7 +137,7 @@ class Router:
         assert reason is not EndReason.FAILED, ended.message
         if attempt is not choice.attempt:
             assert (attempt.goal is Goal.PREFETCH) == (reason is EndReason.PREFETCHED)
-            self._send(attempt.address, lambda scheduler: scheduler.cache.release(attempt.id))
+            self._send(attempt.address, lambda core: core.release(attempt.id))
         elif reason is EndReason.HANDED_OFF:
             assert ended.num_held_tokens < len(choice.token_ids)
             self._release(choice)
@@ -210,8 +211,8 @@ class Router:
         choice.attempt = self._add(
             choice,
             address,
-            token_ids=list(choice.token_ids),
-            num_prompt_tokens=len(request.prompt),
+            prompt=Prompt(request.prompt, request.salt),
+            output_token_ids=choice.token_ids[len(request.prompt) :],
             params=params,
             goal=goal,
             hints=tuple(hints),
@@ -225,8 +226,7 @@ class Router:
         self._add(
             choice,
             address,
-            token_ids=token_ids,
-            num_prompt_tokens=len(token_ids),
+            prompt=Prompt(token_ids, choice.request.salt),
             params=SamplingParams(max_tokens=1),
             goal=Goal.PREFETCH,
             hints=(hint,),
@@ -236,26 +236,25 @@ class Router:
         request = owner.request
         continuation = Continuation(
             request.name,
-            cache_salt=request.salt,
             priority=request.priority,
             admitted_ns=owner.admitted_ns,
             **fields,
         )
         id = ("router", next(self._serials))
         self._attempts[id] = Attempt(id, owner, address, continuation.goal)
-        self._send(address, lambda scheduler: scheduler.add(id, continuation))
+        self._send(address, lambda core: core.add(id, continuation))
         return self._attempts[id]
 
     def _release(self, choice):
         lease, choice.lease = choice.lease, None
         may_be_lost = self._world.scenario.lease_ticks is not None
         if lease is not None and not (may_be_lost and self._world.fault("a release was lost", 0.1)):
-            self._send(lease.address, lambda scheduler: scheduler.cache.release(lease.id))
+            self._send(lease.address, lambda core: core.release(lease.id))
 
     def _purge(self, choice):
-        arguments = (choice.request.name, choice.request.salt, list(choice.token_ids))
+        arguments = (choice.request.name, Prompt(list(choice.token_ids), choice.request.salt))
         for address in self._world.workers:
-            self._send(address, lambda scheduler: scheduler.purge(*arguments))
+            self._send(address, lambda core: core.purge(*arguments))
 
     def _send(self, address, command):
         self._world.workers[address].commands.append(command)

@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 
 from kvrelay_core.config import Speculation
-from kvrelay_core.kv_cache.manager import KVCache
+from kvrelay_core.kv_cache.keys import kind_of
+from kvrelay_core.kv_cache.kinds import FullAttentionManager
+from kvrelay_core.kv_cache.manager import KVCacheManager
 from kvrelay_core.kv_cache.pool import PagePool
-from kvrelay_core.placement import Placer
 from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_kv_transfer.copies import CopyRunner
 from tests.core.simulation.world import World
@@ -37,6 +38,7 @@ SITUATIONS = [
     "copied a shared last page",
     "restored recurrent state",
     "overtook by priority",
+    "a later sequence computed while the first waited",
     "ran alone beside others",
     "prompt logprobs",
     "a second turn",
@@ -86,16 +88,13 @@ def test_every_request_ends_with_the_right_tokens_and_no_page_is_lost(count):
     assert [situation for situation in SITUATIONS if reached[situation] < count / 100] == []
 
 
-def _trusting_load(load):
+def _trusting_load(publish):
     """Publishes every page of a load, whether or not it arrived."""
 
-    def planted(cache, keys, into, peers, on_end):
-        def publish_all(sources):
-            for key, page in zip(keys, into, strict=True):
-                cache._owner(page).publish(page, key)
-            on_end(sources)
-
-        return load(cache, keys, into, peers, publish_all)
+    def planted(cache, load, into, ended):
+        publish(cache, load, into, ended)
+        for key, page in zip(load.keys, into, strict=True):
+            cache.pools[kind_of(key)].publish(page, key)
 
     return planted
 
@@ -103,34 +102,33 @@ def _trusting_load(load):
 def _hasty_retirement(retire):
     """Frees a sequence's pages while a step still uses them."""
 
-    def planted(scheduler):
-        for sequence in scheduler._leaving:
+    def planted(scheduler, leaving):
+        for sequence in leaving:
             if not sequence.will_continue:
-                scheduler._placer.vacate(sequence)
-        retire(scheduler)
+                table = scheduler.cache._attention.tables[sequence.id]
+                scheduler.cache.unpin(table)
+                table.clear()
+        return retire(scheduler, leaving)
 
     return planted
 
 
-def _no_copy_on_write(activate):
+def _no_copy_on_write(attach):
     """Writes to a last page that others read."""
 
-    def planted(placer, sequence, match, hits, new_pages, tail_is_shared, step):
-        shared = list(hits)
-        activate(placer, sequence, match, hits, new_pages, tail_is_shared, step)
-        if tail_is_shared:
-            step.plan.table_updates[-1].pages[: len(shared)] = shared
+    def planted(manager, id, hit, new_pages, allocation):
+        attach(manager, id, hit, new_pages, allocation)
+        allocation.page_table[: len(hit.pages)] = hit.pages
 
     return planted
 
 
-def _forgetful_cancel(finish_load):
+def _forgetful_cancel(cancel_load):
     """Keeps the pages of a load that was cancelled."""
 
-    def planted(placer, sequence):
-        if not sequence.will_continue:
-            placer._loads[sequence.id].held.clear()
-        finish_load(placer, sequence)
+    def planted(cache, kv):
+        kv.load.held.clear()
+        cancel_load(cache, kv)
 
     return planted
 
@@ -159,12 +157,19 @@ def _freeing_twice(forget):
 @pytest.mark.parametrize(
     ("owner", "method", "plant", "symptom"),
     [
-        (KVCache, "load", _trusting_load, "stale KV was read"),
-        (Scheduler, "_retire_finished", _hasty_retirement, "while nobody held it"),
-        (Placer, "_activate", _no_copy_on_write, "written while shared"),
-        (Placer, "finish_load", _forgetful_cancel, "a page leaked|never ended"),
+        (KVCacheManager, "_publish_load", _trusting_load, "stale KV was read"),
+        (Scheduler, "_retire", _hasty_retirement, "while nobody held it"),
+        (FullAttentionManager, "attach", _no_copy_on_write, "written while shared"),
+        (KVCacheManager, "cancel_load", _forgetful_cancel, "a page leaked|never ended"),
         (PagePool, "forget", _freeing_twice, "freed twice"),
-        (KVCache, "revoke_lease_for", lambda _: lambda cache, needy: False, "never ended"),
+        (KVCacheManager, "revoke_lease_for", lambda _: lambda cache, needy: False, "never ended"),
+        (Scheduler, "_preempt_for_rows", lambda _: lambda scheduler: None, "passed over"),
+        (
+            KVCacheManager,
+            "_may_await",
+            lambda _: lambda cache, kv, key: key in cache._promised_by,
+            "passed over",
+        ),
         (CopyRunner, "cancel", _impatient_cancel, "was written while|stale KV was read"),
         (Speculation, "key_lookahead", lambda _: 0, "draft KV of another"),
         (Speculation, "spare_tokens", lambda _: property(lambda own: own.num_drafts), "past its pages"),
@@ -176,6 +181,8 @@ def _freeing_twice(forget):
         "a cancelled load leaks",
         "a clear frees twice",
         "pools wait for each other",
+        "rows ignore the order",
+        "shared prefixes ignore the order",
         "late bytes land",
         "keys leave out the next token",
         "new drafts have no room",

@@ -1,17 +1,19 @@
-"""The real scheduler and lane policies, in a loop like a worker's, where each stage takes a random time."""
+"""The real EngineCore and policies, over a device and a connector whose work takes a random time."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 
+from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
+from kvrelay_core.request import Goal
 from kvrelay_core.scheduler.config import SchedulerConfig
-from kvrelay_core.scheduler.scheduler import Scheduler
 from tests.core.simulation.audit import Audit
 from tests.core.simulation.device import Device
 from tests.core.simulation.scenario import MAX_LENGTH, TICK_S
 from tests.core.simulation.tiers import Tiers
 
 ENTRY_BYTES = 8
+_MAX_STEPS_PASSED_OVER = 2  # one in which the prefix that it waited for ends, and one more in flight
 
 
 class Worker:
@@ -23,11 +25,15 @@ class Worker:
         self.device = Device(config.layout, self.audit, config.speculation, world.reached)
         self.tiers = Tiers(world, self.device, files)
         self.audit.connector = self.tiers.connector
-        self.scheduler = Scheduler(config, lanes, self.audit)
+        self.core = EngineCore(
+            config, lanes, [self.audit], max_steps_in_flight=world.scenario.steps_in_flight
+        )
+        (self.scheduler,) = self.core.schedulers
         self.audit.cache = self.scheduler.cache
-        self.commands = deque()  # from the router, each a function of the scheduler
+        self.commands = deque()  # from the router, each a function of the core
         self.reports = deque()  # to the router
         self._submitted, self._computed = deque(), deque()
+        self._passed_over = Counter()  # steps, by sequence
         self._partial_pages = {}  # tokens on the last page of each prompt that is partly computed
         self.num_tokens_forfeited = 0  # a prompt that is preempted resumes from its last full page
 
@@ -44,32 +50,43 @@ class Worker:
     def tick(self):
         world, scheduler, chance = self._world, self.scheduler, self._world.random.random
         while self.commands and chance() < 0.8:
-            self.commands.popleft()(scheduler)
+            self.commands.popleft()(self.core)
         while self._submitted and chance() < 0.6:
-            step = self._submitted.popleft()
-            self._computed.append((step, self.device.run(step.plan)))
+            self._computed.append(self.device.run(self._submitted.popleft().plan))
         self.tiers.advance()
 
         num_leases = scheduler.cache.num_leases
-        scheduler.poll(world.now_s)
+        self.core.poll(world.now_s)
         self._reached["a lease expired"] += scheduler.cache.num_leases < num_leases
         while self._computed and chance() < 0.8:
-            scheduler.complete(*self._computed.popleft())
+            self.core.update_from_output(0, self._computed.popleft())
         self._launch()
         if events := scheduler.take_events():
             self.reports.append(events)
         self.audit.check_books()
 
     def _launch(self):
-        while len(self._submitted) + len(self._computed) < self._world.scenario.steps_in_flight:
-            step = self.scheduler.schedule()
-            if step is None:
-                if not (self._submitted or self._computed):
-                    assert self.scheduler.schedule() is None, "it would have slept with work to do"
-                return
-            self._inspect(step)
-            self._submitted.append(step)
-        self.scheduler.admit_early()
+        for steps in self.core.schedule():
+            self._inspect(steps[0])
+            self._submitted.append(steps[0])
+        if not self.core.in_flight[0]:
+            assert self.scheduler.schedule() is None, "it would have slept with work to do"
+
+    def _check_the_order(self, step):
+        """Later sequences compute while the first one waits only until what it waits for has come."""
+        computing, scheduler = step.decodes + step.chunks, self.scheduler
+        first = next((s for s in scheduler.waiting if s.continuation.goal is not Goal.PREFETCH), None)
+        if first is None or all(s.priority_key < first.priority_key for s in computing):
+            self._passed_over.clear()
+            return
+        self._reached["a later sequence computed while the first waited"] += 1
+        if scheduler.cache.is_sharing(first.kv):
+            priorities = [s.continuation.priority for s in scheduler.running + scheduler._leaving]
+            is_fair = scheduler._loading or min(priorities) <= first.continuation.priority
+            assert is_fair, "a sequence was passed over for a less urgent one's prefix"
+        elif not (self.audit.num_copies or scheduler._leaving):
+            self._passed_over[first.id] += 1
+            assert self._passed_over[first.id] <= _MAX_STEPS_PASSED_OVER, "a sequence was passed over"
 
     def _inspect(self, step):
         plan, scenario, reached = step.plan, self._world.scenario, self._reached
@@ -81,6 +98,8 @@ class Worker:
         if any(sequence.continuation.alone for sequence in step.decodes + step.chunks):
             assert len(rows) == 1, "a suspect shared a step"
             reached["ran alone beside others"] += len(self.scheduler.running) > 1
+
+        self._check_the_order(step)
 
         reached["two steps in flight"] += bool(self._submitted)
         reached["a step with nothing to compute"] += not rows

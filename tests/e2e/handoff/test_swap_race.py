@@ -8,6 +8,7 @@ from collections import defaultdict
 import pytest
 
 from kvrelay_core.config import EngineConfig, ModelSource, TransferConfig
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, SamplingParams
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.scheduler import Scheduler
@@ -42,15 +43,15 @@ class SlowSwaps:
 
     def add(self, name, prompt, max_tokens, priority=0):
         params = SamplingParams(max_tokens, temperature=0)
-        self.scheduler.add((name, 0), Continuation(name, prompt, len(prompt), params, priority=priority))
+        self.scheduler.add((name, 0), Continuation(name, Prompt(prompt), params, priority=priority))
 
     def run_until(self, condition):
         async def run():
             while not condition():
-                self.scheduler.poll(time.monotonic())
+                self.scheduler.cache.poll(time.monotonic())
                 if step := self.scheduler.schedule():
                     self._engine.executor.forward(step.plan)
-                    self.scheduler.complete(step, await self._engine.executor.sample(None))
+                    self.scheduler.update_from_output(step, await self._engine.executor.sample(None))
                 else:
                     await asyncio.sleep(0.001)
                 for (name, _), _, token_id in self.scheduler.take_events().tokens:
@@ -77,7 +78,7 @@ def gate(monkeypatch):
     opened.set()
 
 
-def test_h8_a_sequence_is_readmitted_while_its_copy_to_the_cpu_still_runs(checkpoint, oracle, gate):
+def test_a_sequence_is_readmitted_while_its_copy_to_the_cpu_still_runs(checkpoint, oracle, gate):
     reached, opened = gate
     worker, prompt = SlowSwaps(checkpoint()), fresh_prompt(3 * PAGE_SIZE + 3)
     scheduler, (totals,) = worker.scheduler, worker.scheduler.lanes

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, Goal, SamplingParams
-from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_decode.policy import DecodePolicy
 from testing.checkpoints import random_prompt
 from testing.mtp import PaperMtp
@@ -31,7 +31,7 @@ class Worker(Rig):
         self._connector = ManualConnector(self)
         self._connector.saved = tier
         config = replace(self.scheduler._config, save_ahead_pages=1000)
-        self.scheduler = Scheduler(config, [EagerDecodePolicy()], self._connector)
+        self.start_core(config, [EagerDecodePolicy()], self._connector)
 
     def read(self, page):
         return [slab.clone() for slab in self._slabs(page)]
@@ -45,7 +45,16 @@ class Worker(Rig):
         scheduler, accepted = self.scheduler, {}
         for index, token_ids in enumerate(sequences):
             params = SamplingParams(NUM_TOKENS, temperature=0)
-            scheduler.add(("", index), Continuation("", token_ids, len(PROMPTS[index]), params, goal))
+            scheduler.add(
+                ("", index),
+                Continuation(
+                    "",
+                    Prompt(PROMPTS[index]),
+                    params,
+                    goal,
+                    output_token_ids=token_ids[len(PROMPTS[index]) :],
+                ),
+            )
 
         async def compute(step):
             self._executor.forward(step.plan)
@@ -56,7 +65,7 @@ class Worker(Rig):
             for sequence, run in zip(step.decodes, result.token_ids, strict=False):
                 if sequence.drafts and len(sequence.token_ids) + MTP.num_drafts <= sequence.max_length:
                     accepted[sequence.id[1], len(sequence.token_ids)] = len(run) - 1
-            scheduler.complete(step, result)
+            scheduler.update_from_output(step, result)
             events = scheduler.take_events()
             for (_, index), _, token_id in events.tokens:
                 sequences[index].append(token_id)
@@ -68,7 +77,7 @@ class Worker(Rig):
     def _next_step(self):
         while not (step := self.scheduler.schedule()) and self._connector.pending:
             self._connector.finish_copies()
-            self.scheduler.poll(0.0)
+            self.scheduler.cache.poll(0.0)
         return step
 
     def _slabs(self, page):

@@ -104,13 +104,13 @@ def test_drafts_change_no_bit_of_a_deterministic_output(tmp_path, monkeypatch, f
 def test_mtp_drafts_as_the_paper_does_and_verifies_within_rounding(tmp_path, monkeypatch, oracle, family):
     folder = write(family, tmp_path)
     engine, drafted = start(folder, MTP), []
-    compiled, complete = watch_compiler(monkeypatch), engine.scheduler.complete
+    compiled, complete = watch_compiler(monkeypatch), engine.scheduler.update_from_output
 
     def note_drafts(step, result):
         complete(step, result)
         drafted.extend((list(own.token_ids), own.drafts) for own in step.decodes if own.will_continue)
 
-    engine.scheduler.complete = note_drafts
+    engine.scheduler.update_from_output = note_drafts
     params = SamplingParams(max_tokens=14, temperature=1.5, logprobs=20)  # random drafts are often right
     for lengths in ([300], [1, 63, 65], [5 + 11 * index for index in range(45)]):
         prompts = [random_prompt(length) for length in lengths]

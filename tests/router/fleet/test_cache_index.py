@@ -5,7 +5,8 @@ import random
 import pytest
 
 from kvrelay_core.kv_cache.events import KVEventQueue
-from kvrelay_core.kv_cache.keys import KeyChain, root_key, scoped_salt
+from kvrelay_core.kv_cache.keys import KeyScheme
+from kvrelay_core.prompt import Prompt
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.cache_index import TIERS, CacheIndex
 from kvrelay_router.fleet.worker import Outbox, Worker
@@ -15,7 +16,7 @@ PAGE_SIZE = 16
 
 
 def keys_of(token_ids, salt=""):
-    return KeyChain(root_key("model", scoped_salt(salt)), token_ids, PAGE_SIZE).covering(len(token_ids))
+    return KeyScheme("model", PAGE_SIZE).page_keys(Prompt(token_ids, salt)).covering(len(token_ids))
 
 
 class Reporting:
@@ -118,7 +119,7 @@ def test_the_index_follows_keys_that_cover_the_next_token():
     worker, token_ids = Reporting(index, 0), list(range(2 * PAGE_SIZE + 1))
     worker.worker.info.key_lookahead = 1
     worker.exchange()
-    chain = KeyChain(root_key("model", scoped_salt("")), token_ids, PAGE_SIZE, lookahead=1)
+    chain = KeyScheme("model", PAGE_SIZE, lookahead=1).page_keys(Prompt(token_ids))
     worker.change(0, chain.covering(2 * PAGE_SIZE))
     worker.exchange()
     prompts = (token_ids, token_ids[:-1], [*token_ids[:-1], 0])

@@ -55,7 +55,7 @@ async def test_clearings_that_overlap_all_return(rig):
 async def test_a_worker_that_was_away_hears_of_a_purge(rig):
     def spoil(worker, sequences):
         for sequence in sequences:
-            if sequence.continuation.cache_salt == "tenant":
+            if sequence.continuation.prompt.cache_salt == "tenant":
                 worker.end(sequence, EndReason.NON_FINITE)
 
     _, absent = await rig.start(colocated(before_step=spoil), colocated())

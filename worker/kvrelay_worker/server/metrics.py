@@ -11,7 +11,7 @@ from kvrelay_rpc.wire import ROLE_FROM_WIRE
 from kvrelay_worker.step_counts import StepCounts
 
 _GAUGES = {
-    "pages_total": "KV pages in the pool.",
+    "pages_total": "KV pages in the pool, snapshots of recurrent state included.",
     "pages_in_use": "KV pages pinned by sequences, leases or copies.",
     "waiting": "Sequences that wait for pages or a row.",
     "waiting_tokens": "The length of the sequences that wait.",

@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 import grpc
 
+from kvrelay_core.engine_core import EngineCore
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import EndReason
-from kvrelay_core.scheduler.replicas import Replicas
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.framing import GRAMMAR_SLOTS, fragment_response
 from kvrelay_rpc.wire import GOAL_FROM_WIRE, decode_continuation
@@ -30,7 +31,7 @@ class WorkerServicer:
     def __init__(
         self,
         *,
-        replicas: Replicas,
+        core: EngineCore,
         intake: Intake,
         sessions: Sessions,
         info: pb.WorkerInfo,
@@ -38,7 +39,7 @@ class WorkerServicer:
         wake: asyncio.Event,
         drain: asyncio.Event,
     ) -> None:
-        self._replicas = replicas
+        self._core = core
         self._intake = intake
         self._sessions = sessions
         self._info = info
@@ -104,15 +105,15 @@ class WorkerServicer:
     def _apply(self, session: RouterSession, request: pb.SessionRequest) -> None:
         router = session.router_boot_id
         if request.clear_cache:
-            self._replicas.clear_cache()
+            self._core.clear_cache()
             self._sessions.cache_reporter.flush()
             session.message().cache_cleared = True
         for purge in request.purges:
-            self._replicas.purge(purge.request_id, purge.cache_salt, list(purge.token_ids))
+            self._core.purge(purge.request_id, Prompt(list(purge.token_ids), purge.cache_salt))
         for handle in request.releases:
-            self._replicas.release((router, handle))
+            self._core.release((router, handle))
         for start in request.starts:
-            if start.handle in session.handles or (router, start.handle) in self._replicas:
+            if start.handle in session.handles or (router, start.handle) in self._core:
                 raise ProtocolError(f"Handle {start.handle} is in use. Give every attempt a new one.")
             if start.continuation.goal not in GOAL_FROM_WIRE:
                 raise ProtocolError(f"Goal {start.continuation.goal} is unknown. Upgrade this worker.")

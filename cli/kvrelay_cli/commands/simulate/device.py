@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvrelay_cli.commands.simulate.clock import VirtualClock
-from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE
 from kvrelay_cli.commands.simulate.step_costs import StepCosts, attended_pairs
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_core.scheduler.step import Step
@@ -28,12 +27,12 @@ class Device:
     """Decoding steps between which the scheduler would have nothing to decide are taken as one run."""
 
     def __init__(
-        self, costs: StepCosts, clock: VirtualClock, on_result: Callable[[Step, ModelRunnerOutput], None]
+        self, costs: StepCosts, clock: VirtualClock, on_output: Callable[[ModelRunnerOutput], None]
     ) -> None:
         self.busy_s = 0.0
         self._costs = costs
         self._clock = clock
-        self._on_result = on_result
+        self._on_output = on_output
         self._run: _Run | None = None
 
     @property
@@ -64,7 +63,7 @@ class Device:
         for sequence in run.step.decodes:  # the scheduler counts one step's work itself
             sequence.num_scheduled += run.num_steps - 1
             sequence.num_computed += run.num_steps - 1
-        self._on_result(run.step, ModelRunnerOutput([[OUTPUT_TOKEN] * run.num_steps] * len(run.step.sampled)))
+        self._on_output(ModelRunnerOutput([[OUTPUT_TOKEN] * run.num_steps] * len(run.step.sampled)))
 
     def _seconds(self, step: Step) -> float:
         if not step.decodes and not step.chunks:
@@ -81,5 +80,5 @@ def _uneventful_steps_after(step: Step, step_s: float) -> int:
     """Until a sequence ends or fills a page."""
     if step.chunks or step.plan.admissions or not step.decodes:
         return 0
-    room = min(min(s.final_length, len(s.pages) * PAGE_SIZE) - s.num_scheduled - 1 for s in step.decodes)
+    room = min(min(s.final_length, s.kv.num_slots) - s.num_scheduled - 1 for s in step.decodes)
     return max(0, min(room, int(_LONGEST_RUN_S / step_s)))

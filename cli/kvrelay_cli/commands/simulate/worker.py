@@ -7,13 +7,12 @@ from kvrelay_cli.commands.simulate.connector import SimulatedConnector
 from kvrelay_cli.commands.simulate.device import Device
 from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE, Scenario
 from kvrelay_core.config import TransferConfig
+from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_core.request import EndReason
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_core.scheduler.policy import SchedulingPolicy
-from kvrelay_core.scheduler.scheduler import Scheduler
-from kvrelay_core.scheduler.step import Step
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.fleet.link import Loss
@@ -61,8 +60,11 @@ class SimulatedWorker:
         self._network = network
         self._connector = network[name] = SimulatedConnector(scenario, clock, network, self._poll, self._wake)
         config = _scheduler_config(scenario)
-        self._scheduler = Scheduler(config, lanes, self._connector)
-        journals = {pb.TIER_DEVICE: self._scheduler.cache.pool.journal, pb.TIER_CPU: self._connector.journal}
+        self._core = EngineCore(config, lanes, [self._connector])
+        journals = {
+            pb.TIER_DEVICE: self._core.schedulers[0].cache.pool.journal,
+            pb.TIER_CPU: self._connector.journal,
+        }
         self._sessions = Sessions(CacheReporter(journals, lambda: self._connector.fetch_cost))
         self._session = self._sessions.by_router[_ROUTER] = RouterSession(_ROUTER)
         self._drain_deadline_s: float | None = None
@@ -91,42 +93,38 @@ class SimulatedWorker:
         self._fleet.lost(self._as_seen, Loss.CLOSED)
 
     def _receive(self, request: pb.SessionRequest) -> None:
-        scheduler = self._scheduler
         for handle in request.releases:
-            scheduler.cache.release((_ROUTER, handle))
+            self._core.release((_ROUTER, handle))
         for start in request.starts:
             self._session.handles.add(start.handle)
-            scheduler.add((_ROUTER, start.handle), decode_continuation(start.continuation))
+            self._core.add((_ROUTER, start.handle), decode_continuation(start.continuation))
         for handle in request.cancels:
-            scheduler.end((_ROUTER, handle), EndReason.CANCELLED)
+            self._core.end((_ROUTER, handle), EndReason.CANCELLED)
         for handle in request.hand_offs:
-            scheduler.end((_ROUTER, handle), EndReason.HANDED_OFF)
+            self._core.end((_ROUTER, handle), EndReason.HANDED_OFF)
         if request.watch_cache_one_in:
             self._sessions.cache_reporter.watch(_ROUTER, request.watch_cache_one_in, self._session.message)
         self._wake()
 
-    def _complete(self, step: Step, result: ModelRunnerOutput) -> None:
-        self._scheduler.complete(step, result)
+    def _complete(self, output: ModelRunnerOutput) -> None:
+        self._core.update_from_output(0, output)
         self._wake()
 
     def _poll(self) -> None:
-        self._scheduler.poll(self._clock.now_s())
+        self._core.poll(self._clock.now_s())
 
     def _wake(self) -> None:
         if not self._as_seen.connected:
             return
         self._poll()
-        if self.device.is_busy:
-            self.device.interrupt()
-            self._scheduler.admit_early()
-        while not self.device.is_busy:
-            if step := self._scheduler.schedule():
-                self.device.launch(step)
-            elif self._connector.news:
-                self._poll()
-            else:
+        self.device.interrupt()
+        while True:
+            for steps in self._core.schedule():
+                self.device.launch(steps[0])
+            if self.device.is_busy or not self._connector.news:
                 break
-        if events := self._scheduler.take_events():
+            self._poll()
+        if events := self._core.take_events():
             self._sessions.publish(events)
         self._send()
         self._plan_status()
@@ -143,7 +141,7 @@ class SimulatedWorker:
             self._send_status()
             if self.device.is_busy:
                 self._plan_status()
-            elif len(self._scheduler):  # it may be waiting for a lease to expire
+            elif len(self._core):  # it may be waiting for a lease to expire
                 self._wake()
 
     def _send_status(self) -> None:
@@ -156,7 +154,9 @@ class SimulatedWorker:
 
     def _status(self) -> pb.WorkerStatus:
         deadline_s = self._drain_deadline_s
-        return status_of([self._scheduler], None if deadline_s is None else deadline_s - self._clock.now_s())
+        return status_of(
+            self._core.schedulers, None if deadline_s is None else deadline_s - self._clock.now_s()
+        )
 
 
 def _scheduler_config(scenario: Scenario) -> SchedulerConfig:

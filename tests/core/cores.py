@@ -1,27 +1,27 @@
-"""Replicas with no device."""
+"""An EngineCore of several replicas, with no device."""
 
 from itertools import count
 
+from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, SamplingParams
 from kvrelay_core.scheduler.config import SchedulerConfig
-from kvrelay_core.scheduler.replicas import Replicas
-from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_decode.policy import DecodePolicy
 from testing.bare_engine import NoConnector
 
 _handles = count()
 
 
-def make_replicas(size, **settings):
+def make_core(size, **settings):
     config = SchedulerConfig(CacheLayout((), 16, 500), "", 512, 64, 256, 8, 30, **settings)
     connectors = [NoConnector() for _ in range(size)]
-    return Replicas([Scheduler(config, [DecodePolicy()], connector) for connector in connectors], connectors)
+    return EngineCore(config, [DecodePolicy()], connectors, max_steps_in_flight=2)
 
 
-def add(replicas, prompt, request_id=None, *, max_tokens=1, prompt_logprobs=None, **fields):
+def add(core, prompt, request_id=None, *, max_tokens=1, prompt_logprobs=None, **fields):
     """Returns the replica that it lands on."""
     id, params = ("", next(_handles)), SamplingParams(max_tokens, prompt_logprobs=prompt_logprobs)
-    replicas.add(id, Continuation(request_id or str(id), prompt, len(prompt), params, **fields))
-    (home,) = [index for index, scheduler in enumerate(replicas.schedulers) if id in scheduler]
+    core.add(id, Continuation(request_id or str(id), Prompt(prompt), params, **fields))
+    (home,) = [index for index, scheduler in enumerate(core.schedulers) if id in scheduler]
     return home
