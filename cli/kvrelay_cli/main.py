@@ -1,4 +1,4 @@
-"""The kvrelay command. Each command imports what it needs when it runs: start-up time is recovery time."""
+"""The kvrelay command. Subcommands import lazily, so that a restarted worker starts quickly."""
 
 import functools
 import inspect
@@ -20,7 +20,7 @@ from kvrelay_cli.options.foreign_flags import screen
 from kvrelay_cli.options.settings import Settings, read_settings
 from kvrelay_cli.options.table import ALL, SECTIONS, Option
 from kvrelay_cli.options.values import without_passwords
-from kvrelay_cli.supervisor.lifeline import die_with_supervisor, report_failure
+from kvrelay_cli.supervisor.child import die_with_supervisor, report_failure
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.logs import configure_logging
 
@@ -43,7 +43,7 @@ ConfigFlag = Annotated[
 
 
 def _add_command(command: str, summary: str, run: Callable[[Settings], None]) -> None:
-    """Typer reads a command's options from its signature, so one is made from the table."""
+    """Registers a command, with a signature made from the table for Typer to read its options from."""
     flags = [
         (option, section)
         for section, options in SECTIONS.items()

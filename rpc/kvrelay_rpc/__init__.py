@@ -1,1 +1,1 @@
-"""What every role's process needs."""
+"""Shared by routers and workers: gRPC set-up, credentials, logs, traces and signal handling."""

@@ -1,4 +1,4 @@
-"""What a process shows to the rest of its cluster, and what it asks of them."""
+"""The cluster secret and certificates, and the gRPC interceptor that checks the secret."""
 
 import hmac
 from collections.abc import Awaitable, Callable

@@ -21,7 +21,7 @@ def configure_logging(role: str, log_format: LogFormat = "text") -> None:
 
 
 def traceback_without_messages(error: BaseException) -> str:
-    """Where it and its causes were raised, and their types. A message may quote what a user sent."""
+    """The tracebacks and types of an error and its causes. Their messages may quote a request."""
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
         chain.append(cause)

@@ -1,4 +1,4 @@
-"""The life of a role's process: its event loop, its signals and its tracer."""
+"""Starts a router's or worker's event loop, signal handlers and tracer."""
 
 import asyncio
 import logging

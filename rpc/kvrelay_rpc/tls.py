@@ -27,7 +27,7 @@ class Certificates:
 
 
 class ClusterTls:
-    """Certificates are renewed in place, so the folder is read again for each new connection."""
+    """A folder of certificates. They are renewed in place, so each new connection rereads it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -42,7 +42,7 @@ class ClusterTls:
             ) from None
 
     def current(self) -> Certificates:
-        """The newest that work."""
+        """The newest certificates that load."""
         try:
             if (contents := self._read()) != self._seen:
                 self._seen = contents
@@ -70,7 +70,7 @@ class ClusterTls:
 
 
 def _shake_hands(client: ssl.SSLContext, server: ssl.SSLContext) -> None:
-    """With ourselves, in memory: whatever a peer would refuse is found now, and with its reason."""
+    """Runs a handshake in memory, so that certificates that a peer would refuse fail now."""
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = client.wrap_bio(back, there, server_hostname=CLUSTER_NAME), server.wrap_bio(there, back, True)
     for end in ends * 3:

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from kvrelay_cli.commands.bench import loads
-from kvrelay_cli.commands.bench.results import Sample, Slo, summarise
+from kvrelay_cli.commands.bench.results import GoodputLimits, RequestResult, summarise
 from kvrelay_core.errors import StartupError
 from testing.servers import KVRELAY, clean_environment
 
@@ -142,12 +142,12 @@ def test_a_bad_trace_line_is_named(tmp_path):
 
 def test_summary():
     samples = [
-        Sample(0, ttft_s=0.1, gaps_s=(0.01, 0.03), output_tokens=5),  # two tokens a chunk
-        Sample(0, ttft_s=0.3, gaps_s=(0.08,), output_tokens=2),
-        Sample(0, ttft_s=0.9, output_tokens=1),
-        Sample(0, error="refused"),
+        RequestResult(0, ttft_s=0.1, gaps_s=(0.01, 0.03), output_tokens=5),  # two tokens a chunk
+        RequestResult(0, ttft_s=0.3, gaps_s=(0.08,), output_tokens=2),
+        RequestResult(0, ttft_s=0.9, output_tokens=1),
+        RequestResult(0, error="refused"),
     ]
-    summary = summarise(samples, 2.0, Slo(ttft_ms=500, tpot_ms=50))
+    summary = summarise(samples, 2.0, GoodputLimits(ttft_ms=500, tpot_ms=50))
     assert (summary.output_tokens_per_s, summary.goodput_per_s, summary.slo_attainment) == (4, 0.5, 0.25)
     medians = {name: row["p50"] for name, row in summary.latency_ms.items()}
     assert medians == pytest.approx({"ttft": 300, "tpot": 45, "itl": 30, "total": 380})

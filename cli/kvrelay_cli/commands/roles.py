@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from kvrelay_cli.hub.resolve import resolve_model
 from kvrelay_cli.options.parallelism import check_nodes, engine_config
-from kvrelay_cli.options.perimeter import check_perimeter
 from kvrelay_cli.options.settings import Settings
+from kvrelay_cli.options.table import WORKER_PORTS
 from kvrelay_core.config import RouterConfig, TransferConfig, WorkerConfig
 from kvrelay_core.errors import StartupError
-
-WORKER_PORTS = {"prefill": 50061, "decode": 50062, "colocated": 50063}
+from kvrelay_rpc.addresses import is_loopback
+from kvrelay_rpc.tls import ClusterTls
 
 
 def router_config(settings: Settings) -> RouterConfig:
@@ -76,6 +76,25 @@ def run_worker(role: str, settings: Settings) -> None:
 
 
 def _let_sigterm_end_start_up() -> None:
-    """A container's first process is sent only the signals that it handles. The drain replaces this."""
+    """Exits on SIGTERM until the drain takes over. A container's PID 1 ignores unhandled signals."""
     if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+
+def check_perimeter(settings: Settings) -> None:
+    """Refuses settings that would leave a role open to the network, before the model is loaded."""
+    host = settings.get("host", "127.0.0.1")
+    if settings.get("cluster-secret") is None:
+        if settings.get("accepted-cluster-secret") is not None:
+            raise StartupError(
+                "KVRELAY_ACCEPTED_CLUSTER_SECRET is a second secret, and there is no first. "
+                "Set KVRELAY_CLUSTER_SECRET too."
+            )
+        if not is_loopback(host):
+            raise StartupError(
+                f"--host {host} is beyond loopback, and without a cluster secret whoever reaches a worker "
+                "can use it and read its KV. Set KVRELAY_CLUSTER_SECRET to the same value for every router "
+                "and worker; `openssl rand -hex 32` makes one."
+            )
+    if (folder := settings.get("cluster-tls")) is not None:
+        ClusterTls(folder)

@@ -20,7 +20,7 @@ class ConfigEntry:
 
 
 def read_config_file(path: Path) -> list[ConfigEntry]:
-    """Scalars keep their text, since YAML would make a number of the revision 1e10 or the key 0123."""
+    """The file's entries. Scalars stay text, since YAML would make a number of the key 0123."""
     import yaml  # most starts have no file
 
     class Loader(yaml.SafeLoader):

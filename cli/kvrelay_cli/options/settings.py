@@ -50,7 +50,7 @@ class Settings:
 def read_settings(
     command: str, flags: Mapping[str, str], environment: Mapping[str, str], config_path: str | None = None
 ) -> Settings:
-    """A file or an environment may serve several roles, so another command's options are allowed in them."""
+    """Merges and checks a command's options. The file and variables may also hold other commands'."""
     config_path = config_path or environment.get(_CONFIG_VARIABLE)
     vllm_key = environment.get(VLLM_KEY_VARIABLE, "").strip()
     entries = [
@@ -76,7 +76,7 @@ def read_settings(
 
 
 def _refuse_misspelt_key(environment: Mapping[str, str]) -> None:
-    """With only a warning, the server would start with no key."""
+    """Refuses a near miss of the key's variable, which would leave the server open."""
     for variable, text in environment.items():
         if text.strip() and re.fullmatch(r"(KVRELAY|VLLM)_API_?KEY(S|_FILE)?", variable.upper()):
             raise StartupError(

@@ -4,10 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import kvrelay_decode
+import kvrelay_prefill
 from kvrelay_cli.options import values
 
+WORKER_PORTS = {
+    "prefill": kvrelay_prefill.DEFAULT_PORT,
+    "decode": kvrelay_decode.DEFAULT_PORT,
+    "colocated": 50063,
+}
 ROUTER = frozenset({"serve", "router"})
-WORKER_ROLES = frozenset({"prefill", "decode", "colocated"})
+WORKER_ROLES = frozenset(WORKER_PORTS)
 WORKERS = WORKER_ROLES | {"serve"}
 ALL = ROUTER | WORKERS
 SERVE = frozenset({"serve"})
@@ -83,8 +90,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
     "Network": (
         Option("host", values.host, "HOST", "Where to listen. Default: 127.0.0.1.", ALL),
         Option("port", values.port, "PORT",
-               "The HTTP port (8000), or a worker's gRPC port (prefill 50061, decode 50062, "
-               "colocated 50063).", ALL),
+               "The HTTP port (8000), or a worker's gRPC port "
+               f"({', '.join(f'{role} {port}' for role, port in WORKER_PORTS.items())}).", ALL),
         Option("grpc-port", values.port, "PORT", "The port for the SDK. Default: 50051.", ROUTER),
         Option("workers", values.several(values.address), "HOST:PORT,...",
                "The gRPC addresses of the workers of both tiers.", frozenset({"router"}),

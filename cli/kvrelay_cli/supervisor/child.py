@@ -1,4 +1,4 @@
-"""One role's process under the supervisor, across its restarts."""
+"""One role's process under the supervisor, across its restarts, and both ends of their lifeline socket."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from typing import IO
@@ -15,6 +16,7 @@ from kvrelay_cli.options.table import OPTIONS
 from kvrelay_cli.options.values import without_passwords
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.orphans import die_with_parent
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +24,8 @@ _MAX_BACKOFF_S = 30.0
 
 
 class Child:
+    """A router or worker process that the supervisor starts, restarts and stops."""
+
     def __init__(
         self, role: str, settings: Settings, gpus: Sequence[str] = (), *, log: IO[bytes] | None = None
     ) -> None:
@@ -137,3 +141,20 @@ def _command_line(role: str, settings: Settings) -> tuple[list[str], dict[str, s
         else:
             arguments.append(f"--{name}={text}")
     return arguments, environment
+
+
+def die_with_supervisor(lifeline: int) -> None:
+    os.set_inheritable(lifeline, False)
+    die_with_parent()
+
+    def watch() -> None:
+        try:
+            os.read(lifeline, 1)  # the supervisor never writes, so this returns when it has gone
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def report_failure(lifeline: int, message: str) -> None:
+    os.write(lifeline, message.encode(errors="replace")[:4096])

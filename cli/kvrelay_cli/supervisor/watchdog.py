@@ -1,4 +1,4 @@
-"""Kills a child that stays frozen, which would otherwise keep its place and its GPU for ever."""
+"""Kills a child that fails its liveness checks, so that it is restarted and its GPU is freed."""
 
 import http.client
 import logging

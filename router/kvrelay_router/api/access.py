@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from kvrelay_router import limits, metrics
 from kvrelay_router.api.delivery import send_whole
 from kvrelay_router.api.protocol import error_response
-from kvrelay_router.api.routes import Route
+from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.tenants import key_digest, presented_keys, wrong_key
@@ -27,7 +27,7 @@ _RELAYED_HEADERS = ("Origin", "Forwarded", "X-Forwarded-For", "X-Forwarded-Proto
 
 
 class AccessControl:
-    def __init__(self, gateway: Gateway, routes: Sequence[Route]) -> None:
+    def __init__(self, gateway: Gateway, routes: Sequence[HttpRoute]) -> None:
         self._access = {route.path: route.access for route in routes} | dict.fromkeys(_STATUS_PATHS, "admin")
         self._gateway = gateway
         self._config = gateway.config
@@ -71,7 +71,7 @@ class AccessControl:
         return response
 
     def _check_client(self, request: web.Request) -> None:
-        """Without a key, any web page that a user opens could use a server that their machine can reach."""
+        """Checks the API key. Without one, refuses foreign web pages and host names."""
         if self._config.api_keys:
             self._gateway.tenants.authenticate(request.headers)
             return
@@ -126,7 +126,7 @@ class AccessControl:
 
 
 def _status_password(request: web.Request) -> str:
-    """A browser sends a password by itself, even for another site's form, so one counts only for reading."""
+    """The Basic password, on the status page only: a browser also sends it with other sites' forms."""
     scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "basic" or request.path not in _STATUS_PATHS:
         return ""
@@ -166,13 +166,13 @@ def _host(request: web.Request) -> str:
 
 
 def _is_from_this_machine(request: web.Request) -> bool:
-    """A site can point its own name at loopback. Its pages' requests then differ only in their Host."""
+    """Whether it came from loopback, for a loopback name, and through no browser or proxy."""
     is_relayed = any(name in request.headers for name in _RELAYED_HEADERS)
     return _is_local(request.remote) and _is_local_name(_host(request)) and not is_relayed
 
 
 def _is_from_tls_proxy(request: web.Request) -> bool:
-    """Such a proxy passes its own name on. A page can forge these headers, but its POST has an Origin."""
+    """Whether a proxy ended its TLS. A page can forge these headers, but its POST has an Origin."""
     forwarded = request.headers.get("Forwarded", "")
     return request.headers.get("X-Forwarded-Proto") == "https" or "proto=https" in forwarded
 

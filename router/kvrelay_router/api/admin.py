@@ -7,7 +7,7 @@ from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvrelay_router.api.protocol import error_response, json_response
-from kvrelay_router.api.routes import Route
+from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.errors import RequestError
 from kvrelay_router.gateway import Gateway
 
@@ -49,9 +49,9 @@ async def clear_cache(request: web.Request, gateway: Gateway) -> web.Response:
 
 
 ROUTES = (
-    Route("GET", "/health", health, None, StatusReply, "open"),
-    Route("GET", "/live", live, None, StatusReply, "open"),
-    Route("GET", "/metrics", metrics, None, None, "open"),
-    Route("GET", "/admin/workers", workers, None, WorkerList, "admin"),
-    Route("POST", "/admin/clear_cache", clear_cache, None, StatusReply, "admin"),
+    HttpRoute("GET", "/health", health, None, StatusReply, "open"),
+    HttpRoute("GET", "/live", live, None, StatusReply, "open"),
+    HttpRoute("GET", "/metrics", metrics, None, None, "open"),
+    HttpRoute("GET", "/admin/workers", workers, None, WorkerList, "admin"),
+    HttpRoute("POST", "/admin/clear_cache", clear_cache, None, StatusReply, "admin"),
 )

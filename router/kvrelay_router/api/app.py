@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from kvrelay_router.api import admin, chat, completions, models, responses, tokenization
 from kvrelay_router.api.access import AccessControl
 from kvrelay_router.api.protocol import json_response
-from kvrelay_router.api.routes import Route, openapi_document
+from kvrelay_router.api.routes import HttpRoute, openapi_document
 from kvrelay_router.api.status.routes import add_status_routes
 from kvrelay_router.gateway import Gateway
 
@@ -27,7 +27,7 @@ ROUTES = (
     *models.ROUTES,
     *tokenization.ROUTES,
     *admin.ROUTES,
-    Route("GET", "/openapi.json", openapi, None, dict[str, Any], "open"),
+    HttpRoute("GET", "/openapi.json", openapi, None, dict[str, Any], "open"),
 )
 
 

@@ -17,7 +17,7 @@ from kvrelay_router.api.protocol import (
     token_name,
     top_logprobs,
 )
-from kvrelay_router.api.routes import Route
+from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import ChatBody
 from kvrelay_router.inputs.decoding import decode_body
@@ -90,7 +90,7 @@ async def chat(request: web.Request, gateway: Gateway) -> web.StreamResponse:
     return await generate(request, gateway, "chatcmpl-", read, ChatEncoder)
 
 
-ROUTES = (Route("POST", "/v1/chat/completions", chat, ChatBody, ChatCompletion),)
+ROUTES = (HttpRoute("POST", "/v1/chat/completions", chat, ChatBody, ChatCompletion),)
 
 
 class ChatEncoder(ChunkEncoder):

@@ -18,7 +18,7 @@ from kvrelay_router.api.protocol import (
     token_name,
     top_logprobs,
 )
-from kvrelay_router.api.routes import Route
+from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import CompletionBody
 from kvrelay_router.inputs.decoding import decode_body
@@ -60,7 +60,7 @@ async def complete(request: web.Request, gateway: Gateway) -> web.StreamResponse
     return await generate(request, gateway, "cmpl-", read, CompletionEncoder)
 
 
-ROUTES = (Route("POST", "/v1/completions", complete, CompletionBody, Completion),)
+ROUTES = (HttpRoute("POST", "/v1/completions", complete, CompletionBody, Completion),)
 
 
 class CompletionEncoder(ChunkEncoder):

@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from kvrelay_router.api.protocol import json_response
-from kvrelay_router.api.routes import Route
+from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import Body
 from kvrelay_router.inputs.jobs import check_model
@@ -41,6 +41,6 @@ def _model_card(gateway: Gateway) -> ModelCard:
 
 
 ROUTES = (
-    Route("GET", "/v1/models", list_models, None, ModelList),
-    Route("GET", "/v1/models/{model}", get_model, None, ModelCard),
+    HttpRoute("GET", "/v1/models", list_models, None, ModelList),
+    HttpRoute("GET", "/v1/models/{model}", get_model, None, ModelCard),
 )

@@ -97,7 +97,7 @@ def error_response(error: RequestError) -> web.Response:
 
 
 def token_name(token_id: int, vocabulary: Vocabulary) -> str:
-    """A part of a character is spelled as OpenAI does, so that two such tokens have different names."""
+    """The token's text. Part of a character is spelled in bytes, as OpenAI does."""
     spelling = vocabulary.spellings()[token_id]
     if isinstance(spelling, bytes):
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

@@ -10,7 +10,7 @@ from msgspec.json import encode
 
 from kvrelay_router.api.delivery import generate
 from kvrelay_router.api.protocol import Encoder
-from kvrelay_router.api.routes import Route
+from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.errors import RequestError
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import ChatBody
@@ -48,7 +48,7 @@ async def respond(request: web.Request, gateway: Gateway) -> web.StreamResponse:
     )
 
 
-ROUTES = (Route("POST", "/v1/responses", respond, ResponsesBody, Json),)
+ROUTES = (HttpRoute("POST", "/v1/responses", respond, ResponsesBody, Json),)
 
 
 @dataclass(slots=True)

@@ -21,7 +21,7 @@ class RouteHandler(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class HttpRoute:
     method: str
     path: str
     handler: RouteHandler
@@ -30,7 +30,7 @@ class Route:
     access: Literal["open", "client", "admin"] = "client"  # which key it needs
 
 
-def openapi_document(routes: Sequence[Route]) -> dict[str, Any]:
+def openapi_document(routes: Sequence[HttpRoute]) -> dict[str, Any]:
     types = list(dict.fromkeys([ErrorReply, *(t for r in routes for t in (r.body, r.reply) if t)]))
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     content = {

@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from kvrelay_router.api.delivery import read_body
 from kvrelay_router.api.protocol import json_response, token_name
-from kvrelay_router.api.routes import Route
+from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs import tokenizing
 from kvrelay_router.inputs.bodies import DetokenizeBody, TokenizeBody
@@ -46,6 +46,6 @@ async def detokenize(request: web.Request, gateway: Gateway) -> web.Response:
 
 
 ROUTES = (
-    Route("POST", "/tokenize", tokenize, TokenizeBody, Tokenized),
-    Route("POST", "/detokenize", detokenize, DetokenizeBody, Detokenized),
+    HttpRoute("POST", "/tokenize", tokenize, TokenizeBody, Tokenized),
+    HttpRoute("POST", "/detokenize", detokenize, DetokenizeBody, Detokenized),
 )

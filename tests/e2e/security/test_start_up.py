@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from kvrelay_cli.options.perimeter import check_perimeter
+from kvrelay_cli.commands.roles import check_perimeter
 from kvrelay_cli.options.settings import Settings
 from kvrelay_core.errors import StartupError
 from testing.certificates import issue, make_authority

@@ -1,54 +1,22 @@
 """The options of `kvrelay bench`. Every role's start imports this file, so it imports little."""
 
-import enum
 import random
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from kvrelay_cli.commands.bench.config import BenchConfig, LoadKind
 from kvrelay_cli.options import values
 from kvrelay_cli.options.flags import count_flag, parsed_flag, positive_flag
 from kvrelay_core.errors import StartupError
 
 
-class Load(enum.StrEnum):
-    SYNTHETIC = "synthetic"
-    MULTI_TURN = "multi-turn"
-    TRACE = "trace"
-
-
-@dataclass(frozen=True, slots=True)
-class Bench:
-    url: str
-    model: str | None
-    chat: bool
-    ignore_eos: bool
-    extra_body: Mapping[str, Any]
-    timeout_s: float
-    load: Load
-    requests: int | None
-    input_tokens: int
-    output_tokens: int
-    prefix_tokens: int
-    max_context: int | None
-    concurrency: int | None
-    rate: float | None
-    trace: Path | None
-    speed: float
-    seed: int
-    slo_ttft_ms: float
-    slo_tpot_ms: float
-    json_path: Path | None
-    plot_path: Path | None
-
-
 def bench(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server.")] = "http://127.0.0.1:8000",
-    load: Annotated[Load | None, typer.Option(help="Default: synthetic, or trace with --trace.")] = None,
+    load: Annotated[LoadKind | None, typer.Option(help="Default: synthetic, or trace with --trace.")] = None,
     requests: Annotated[
         int | None, count_flag("Requests (64), conversations (16), or how much of the trace (all).")
     ] = None,
@@ -85,19 +53,19 @@ def bench(
 
     from kvrelay_cli.commands.bench.run import run_bench
 
-    load = load or (Load.TRACE if trace else Load.SYNTHETIC)
-    if load is Load.TRACE and trace is None:
+    load = load or (LoadKind.TRACE if trace else LoadKind.SYNTHETIC)
+    if load is LoadKind.TRACE and trace is None:
         raise StartupError("The trace load needs its file. Add --trace FILE.")
     lengths = {"input-tokens": input_tokens, "output-tokens": output_tokens, "prefix-tokens": prefix_tokens}
-    unused: dict[Load, dict[str, object]] = {
-        Load.SYNTHETIC: {"trace": trace, "speed": speed, "max-context": max_context},
-        Load.MULTI_TURN: {"trace": trace, "speed": speed},
-        Load.TRACE: {"rate": rate, **lengths},
+    unused: dict[LoadKind, dict[str, object]] = {
+        LoadKind.SYNTHETIC: {"trace": trace, "speed": speed, "max-context": max_context},
+        LoadKind.MULTI_TURN: {"trace": trace, "speed": speed},
+        LoadKind.TRACE: {"rate": rate, **lengths},
     }
     for name, value in unused[load].items():
         if value is not None:
             raise StartupError(f"--{name} does not apply to the {load} load. Drop it, or change --load.")
-    options = Bench(
+    options = BenchConfig(
         url=url,
         model=model,
         chat=chat,

@@ -1,15 +1,17 @@
-"""Sends one streamed request to an OpenAI-compatible server, and times it."""
+"""Plays conversations against an OpenAI-compatible server, and times each streamed request."""
 
+import asyncio
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from kvrelay_cli.commands.bench.results import Sample
+from kvrelay_cli.commands.bench.loads import Conversation
+from kvrelay_cli.commands.bench.results import RequestResult
 from kvrelay_core.errors import StartupError
 
 _DELTA_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
@@ -28,7 +30,7 @@ class Endpoint:
 
     async def send(
         self, history: Sequence[str], max_tokens: int, due: float, origin: float
-    ) -> tuple[Sample, str]:
+    ) -> tuple[RequestResult, str]:
         """`history` alternates user and assistant. Latency counts from `due`. Also gives the reply's text."""
         body = {
             "max_tokens": max_tokens,
@@ -43,7 +45,7 @@ class Endpoint:
             body["prompt"] = "".join(history)
         try:
             arrivals, text, usage = await self._stream(body)
-            sample = Sample(
+            sample = RequestResult(
                 start_s=due - origin,
                 ttft_s=arrivals[0] - due,
                 gaps_s=tuple(later - earlier for earlier, later in itertools.pairwise(arrivals)),
@@ -58,7 +60,7 @@ class Endpoint:
             problem = str(error)
         except (ValueError, AttributeError, TypeError, KeyError, msgspec.DecodeError):
             problem = "an event is not in OpenAI's format"
-        return Sample(start_s=due - origin, error=problem[:300]), ""
+        return RequestResult(start_s=due - origin, error=problem[:300]), ""
 
     async def _stream(self, body: Mapping[str, Any]) -> tuple[list[float], str, Mapping[str, Any]]:
         arrivals: list[float] = []
@@ -107,3 +109,42 @@ async def find_model(session: aiohttp.ClientSession, url: str, name: str | None)
         raise StartupError(
             f"Cannot list the models at {url}: {error}. Check the URL and --api-key, or give --model."
         ) from None
+
+
+async def play(
+    endpoint: Endpoint,
+    conversations: Sequence[Conversation],
+    concurrency: int,
+    max_context: int | None,
+    record: Callable[[RequestResult, int], None],
+) -> None:
+    """Runs the conversations. `record` gets each result, and the number of turns that it settles."""
+    origin = time.perf_counter()
+    slots = asyncio.Semaphore(concurrency)
+
+    async def converse(conversation: Conversation) -> None:
+        # From when it was due, not when it was sent: a wait for a slot is latency that a user would see.
+        due = None if conversation.due_s is None else origin + conversation.due_s
+        history: list[str] = []
+        turns = conversation.turns
+        for index, turn in enumerate(turns):
+            history.append("".join(piece.text() for piece in turn.pieces))
+            sample, reply = await endpoint.send(
+                history, turn.output_tokens, due or time.perf_counter(), origin
+            )
+            history.append(reply)
+            due = None
+            # By the server's own count, since a reply may be longer when it is tokenised again.
+            next_length = (sample.input_tokens or 0) + sample.output_tokens + turns[-1].growth_tokens
+            is_over = sample.error is not None or (max_context is not None and next_length > max_context)
+            record(sample, len(turns) - index if is_over else 1)
+            if is_over:
+                break
+        slots.release()
+
+    async with asyncio.TaskGroup() as tasks:
+        for conversation in conversations:
+            if conversation.due_s is not None:
+                await asyncio.sleep(origin + conversation.due_s - time.perf_counter())
+            await slots.acquire()
+            tasks.create_task(converse(conversation))

@@ -1,4 +1,4 @@
-"""The loads. Each is a list of conversations, and a lone request is a conversation of one turn."""
+"""Builds the benchmark's loads. Each is a list of conversations of one or more turns."""
 
 import itertools
 import json
@@ -21,7 +21,7 @@ did down only way find use may water long little very after words called just wh
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class PromptSegment:
     """Text that is made when it is sent. Equal keys give equal text, as far as the shorter one goes."""
 
     key: str
@@ -33,7 +33,7 @@ class Piece:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    pieces: tuple[Piece, ...]  # what is added to the conversation so far
+    pieces: tuple[PromptSegment, ...]  # what is added to the conversation so far
     output_tokens: int
 
     @property
@@ -49,21 +49,25 @@ class Conversation:
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class TurnLengths:
     input_tokens: int
     output_tokens: int
     prefix_tokens: int  # further tokens, with which every conversation starts
 
     def turn(self, seed: int, conversation: int, index: int) -> Turn:
-        prefix = [Piece(f"{seed}/prefix", self.prefix_tokens)] if self.prefix_tokens and index == 0 else []
-        return Turn((*prefix, Piece(f"{seed}/{conversation}/{index}", self.input_tokens)), self.output_tokens)
+        prefix = (
+            [PromptSegment(f"{seed}/prefix", self.prefix_tokens)] if self.prefix_tokens and index == 0 else []
+        )
+        return Turn(
+            (*prefix, PromptSegment(f"{seed}/{conversation}/{index}", self.input_tokens)), self.output_tokens
+        )
 
 
-def synthetic(count: int, shape: Shape, seed: int) -> list[Conversation]:
+def synthetic(count: int, shape: TurnLengths, seed: int) -> list[Conversation]:
     return [Conversation((shape.turn(seed, index, 0),)) for index in range(count)]
 
 
-def multi_turn(count: int, shape: Shape, max_context: int, seed: int) -> list[Conversation]:
+def multi_turn(count: int, shape: TurnLengths, max_context: int, seed: int) -> list[Conversation]:
     num_turns = (max_context - shape.prefix_tokens) // shape.turn(seed, 0, 1).growth_tokens
     if num_turns < 1:
         raise StartupError(
@@ -110,7 +114,7 @@ def _trace_request(line: str, number: int, seed: int) -> tuple[float, Turn]:
         raise ValueError("a value is out of range")
     keys = itertools.chain(fields.get("hash_ids") or (), (f"{number}/{n}" for n in itertools.count()))
     pieces = [
-        Piece(f"{seed}/{key}", min(TRACE_PIECE_TOKENS, input_tokens - start))
+        PromptSegment(f"{seed}/{key}", min(TRACE_PIECE_TOKENS, input_tokens - start))
         for start, key in zip(range(0, input_tokens, TRACE_PIECE_TOKENS), keys, strict=False)
     ]
     return time_ms, Turn(tuple(pieces), max(1, output_tokens))

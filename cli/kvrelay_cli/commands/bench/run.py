@@ -13,11 +13,10 @@ import aiohttp
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from kvrelay_cli.commands.bench import loads, report
-from kvrelay_cli.commands.bench.command import Bench, Load
-from kvrelay_cli.commands.bench.driver import play
-from kvrelay_cli.commands.bench.endpoint import Endpoint, find_model
-from kvrelay_cli.commands.bench.results import Sample, Slo, summarise
+from kvrelay_cli.commands.bench import loads, results
+from kvrelay_cli.commands.bench.config import BenchConfig, LoadKind
+from kvrelay_cli.commands.bench.endpoint import Endpoint, find_model, play
+from kvrelay_cli.commands.bench.results import GoodputLimits, RequestResult, summarise
 from kvrelay_cli.options.values import without_passwords
 from kvrelay_core.errors import StartupError
 
@@ -25,7 +24,7 @@ _MULTI_TURN_CONTEXT = 32768
 _DEFAULT_CONCURRENCY = 16
 
 
-async def run_bench(bench: Bench, api_key: str | None) -> bool:
+async def run_bench(bench: BenchConfig, api_key: str | None) -> bool:
     """Whether the whole load ran without a failure."""
     _check_outputs(bench)
     url = _base_url(bench.url)
@@ -38,7 +37,7 @@ async def run_bench(bench: Bench, api_key: str | None) -> bool:
     ) as session:
         model, model_context = await find_model(session, url, bench.model)
         max_context = bench.max_context or model_context
-        if bench.load is Load.MULTI_TURN and not bench.max_context:
+        if bench.load is LoadKind.MULTI_TURN and not bench.max_context:
             max_context = min(model_context or _MULTI_TURN_CONTEXT, _MULTI_TURN_CONTEXT)
         conversations = _build_load(bench, max_context)
         is_scheduled = conversations[0].due_s is not None
@@ -52,13 +51,13 @@ async def run_bench(bench: Bench, api_key: str | None) -> bool:
                 f"A trial request failed: {trial.error}\nIf the server lacks a feature, see --completions "
                 "and --no-ignore-eos."
             )
-        samples: list[Sample] = []
+        samples: list[RequestResult] = []
         with Progress(
             *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)
         ) as bar:
             task = bar.add_task(bench.load, total=sum(len(each.turns) for each in conversations))
 
-            def record(sample: Sample, num_turns: int) -> None:
+            def record(sample: RequestResult, num_turns: int) -> None:
                 samples.append(sample)
                 bar.advance(task, num_turns)
 
@@ -69,11 +68,11 @@ async def run_bench(bench: Bench, api_key: str | None) -> bool:
                 await playing
             duration_s = time.perf_counter() - started
 
-    summary = summarise(samples, duration_s, Slo(bench.slo_ttft_ms, bench.slo_tpot_ms))
+    summary = summarise(samples, duration_s, GoodputLimits(bench.slo_ttft_ms, bench.slo_tpot_ms))
     if playing.cancelled():
         print("Interrupted: requests that were still open are left out.")
     title = f"{model}, {bench.load} load, seed {bench.seed}"
-    print(f"{title}\n{report.format_summary(summary)}")
+    print(f"{title}\n{results.format_summary(summary)}")
     if bench.json_path:
         resolved = dataclasses.replace(
             bench,
@@ -83,13 +82,13 @@ async def run_bench(bench: Bench, api_key: str | None) -> bool:
             concurrency=concurrency,
         )
         run = dataclasses.asdict(resolved) | {"interrupted": playing.cancelled()}
-        report.write_json(bench.json_path, run, summary, samples)
+        results.write_json(bench.json_path, run, summary, samples)
     if bench.plot_path and summary.completed:
-        report.write_plot(bench.plot_path, title, summary, samples)
+        results.write_plot(bench.plot_path, title, summary, samples)
     return not summary.failed and not playing.cancelled()
 
 
-def _build_load(bench: Bench, max_context: int | None) -> list[loads.Conversation]:
+def _build_load(bench: BenchConfig, max_context: int | None) -> list[loads.Conversation]:
     if bench.trace:
         requests = loads.trace(bench.trace, bench.speed, bench.seed)[: bench.requests]
         fitting = [each for each in requests if not max_context or each.turns[0].growth_tokens <= max_context]
@@ -98,8 +97,8 @@ def _build_load(bench: Bench, max_context: int | None) -> list[loads.Conversatio
         if not fitting:
             raise StartupError(f"{bench.trace} has no request to send. Check the file and --max-context.")
         return fitting
-    shape = loads.Shape(bench.input_tokens, bench.output_tokens, bench.prefix_tokens)
-    if bench.load is Load.MULTI_TURN:
+    shape = loads.TurnLengths(bench.input_tokens, bench.output_tokens, bench.prefix_tokens)
+    if bench.load is LoadKind.MULTI_TURN:
         assert max_context is not None
         conversations = loads.multi_turn(bench.requests or 16, shape, max_context, bench.seed)
     else:
@@ -116,7 +115,7 @@ def _base_url(url: str) -> str:
         raise StartupError(f"{url} is not a URL: {error}. Write http://HOST:PORT.") from None
 
 
-def _check_outputs(bench: Bench) -> None:
+def _check_outputs(bench: BenchConfig) -> None:
     """Now, rather than after a long run."""
     if bench.plot_path and bench.plot_path.suffix not in (".png", ".svg", ".pdf"):
         raise StartupError(f"Cannot draw {bench.plot_path}. End its name with .png, .svg or .pdf.")
