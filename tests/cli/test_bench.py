@@ -134,6 +134,46 @@ def test_an_option_of_another_load_is_refused(bench, api):
     assert api.prompts == []
 
 
+TRACE_LINE = '{"timestamp": 5, "input_length": 900, "output_length": 50, "hash_ids": [7, 8]}\n'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TRACE_LINE.replace("hash_ids", "Hash_IDs").encode(),
+        TRACE_LINE.replace("_", "-").encode(),
+        TRACE_LINE.replace("hash_ids", " hashIds ").replace("input_length", "Input Length").encode(),
+        TRACE_LINE.replace("900", '"900"')
+        .replace("50", "50.0")
+        .replace("7", "7.0")
+        .replace("8", '"8"')
+        .encode(),
+        TRACE_LINE.replace("{", '{"note": "a\u2028b", ').encode(),
+        TRACE_LINE.encode("utf-16"),
+    ],
+)
+def test_a_trace_as_people_write_it(tmp_path, text):
+    (tmp_path / "clean").write_text(TRACE_LINE)
+    (tmp_path / "trace").write_bytes(text)
+    assert loads.trace(tmp_path / "trace", 1, 0) == loads.trace(tmp_path / "clean", 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("hash_ids", "block_hashes", "'block_hashes' and no hash_ids"),
+        ("{", '{"Hash-IDs": [1], ', "hash_ids twice"),
+        ("[7, 8]", '"7,8"', "hash_ids"),
+        ("900", "1.234", "input_length"),
+        ("900", "true", "input_length"),
+    ],
+)
+def test_a_doubtful_trace_field_is_named(tmp_path, old, new, named):
+    (tmp_path / "trace").write_text(TRACE_LINE.replace(old, new))
+    with pytest.raises(StartupError, match=f"Line 1 .*{named}.*Each line"):
+        loads.trace(tmp_path / "trace", 1, 0)
+
+
 def test_a_bad_trace_line_is_named(tmp_path):
     (tmp_path / "trace").write_text('\n{"timestamp": 0, "input_length": 5}')
     with pytest.raises(StartupError, match=r"Line 2 .*output_length"):

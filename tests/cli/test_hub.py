@@ -3,15 +3,20 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
 from kvrelay_cli.hub import preflight
 from kvrelay_cli.hub.resolve import resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_core.errors import StartupError
+from testing.servers import serve
 
 MAIN, OLDER = "a" * 40, "b" * 40
 METADATA = {"config.json": b"{}", "tokenizer.json": b"tokens", "chat_template.jinja": b"template"}
@@ -26,8 +31,12 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub = self.server
         revision, _, file = self.path.partition("/resolve/")[2].partition("/")
-        commit = {"main": MAIN, "v1": OLDER}.get(revision, revision)
+        commit = {"main": hub.main, "v1": OLDER}.get(revision, revision)
         hub.asked.append(file)
+        if fault := hub.faults.pop(file, None):
+            if fault == "late":
+                return time.sleep(1)
+            return self.reply(fault, {})
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if commit not in hub.commits:
@@ -56,7 +65,7 @@ def hub(tmp_path, monkeypatch):
         shards = {"1.safetensors": b"1", "2.safetensors": b"2"}
         server.files = METADATA | shards | {INDEX: index_of(*shards), "pytorch_model.bin": b"pickle"}
         server.commits = {MAIN: server.files, OLDER: server.files | {"config.json": b'{"older": true}'}}
-        server.asked, server.token = [], None
+        server.asked, server.token, server.faults, server.main = [], None, {}, MAIN
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -65,13 +74,15 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "hf_nobody")
+        monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=lambda _: None))  # between retries
+        server.endpoint = endpoint
         yield server
         server.shutdown()
 
 
 @pytest.fixture
 def any_architecture(monkeypatch):
-    monkeypatch.setattr(preflight, "refuse_unsupported", lambda source: None)
+    monkeypatch.setattr(preflight, "refuse_unsupported", lambda source, needs_cuda: None)
 
 
 def resolve(model="owner/model", *, weights=True, **options):
@@ -101,6 +112,37 @@ class TestFetching:
         assert resolve() == first
         with pytest.raises(StartupError, match="Check the network"):
             resolve("owner/other")
+
+    @pytest.mark.parametrize("fault", [429, 503, "late"])
+    @pytest.mark.parametrize("file", ["config.json", "chat_template.jinja", "2.safetensors"])
+    def test_a_hub_that_falters_once_is_asked_again(self, hub, monkeypatch, file, fault):
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+        hub.faults[file] = fault
+        assert {file.name for file in resolve().folder.iterdir()} == set(hub.files) - {"pytorch_model.bin"}
+        assert not hub.faults
+
+    def test_a_start_that_was_cut_short_is_not_taken_for_a_whole_cache(self, hub):
+        hub.files["chat_template.jinja"] = 403
+        with pytest.raises(StartupError):
+            resolve(weights=False)
+        hub.files |= METADATA | {"config.json": 503}
+        assert (resolve(weights=False).folder / "chat_template.jinja").exists()
+
+    @pytest.mark.parametrize(
+        ("file", "fields", "named"),
+        [
+            ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, r"ModelOpt \(NVFP4"),
+            ("quantize_config.json", {"bits": 4}, "gptq.*only in quantize_config.json"),
+            ("quant_config.json", {"w_bit": 4}, "awq.*only in quant_config.json"),
+        ],
+    )
+    def test_a_format_that_config_json_lacks_is_named_before_the_weights(self, hub, file, fields, named):
+        hub.files[file] = json.dumps(fields).encode()
+        for model in ("owner/model", resolve(weights=False).folder):
+            with pytest.raises(StartupError, match=named):
+                resolve(model)
+        assert not any("safetensors" in file for file in hub.asked)
+        assert resolve(**{"hf-overrides": '{"quantization_config": {"quant_method": "gptq"}}'})
 
     def test_offline_mode_asks_nothing(self, hub, monkeypatch):
         first = resolve(weights=False)
@@ -153,6 +195,20 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     with pytest.raises(StartupError, match="GPT2LMHeadModel"):
         resolve()
     assert not any("safetensors" in file for file in hub.asked)
+
+
+@pytest.mark.slow
+def test_serve_restarts_a_worker_on_the_commit_that_it_started_with(hub, checkpoint, tmp_path):
+    hub.commits[MAIN] = {file.name: file.read_bytes() for file in checkpoint().iterdir()}
+    env = {"HF_ENDPOINT": hub.endpoint, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    with serve("owner/model", "--device=cpu", "--colocate", env=env) as server:
+        before = server.complete([5, 6, 7], max_tokens=8)["token_ids"]
+        hub.main = OLDER
+        assert resolve(weights=False).folder.name == OLDER  # so the cache's own `main` moves too
+        hub.asked.clear()
+        psutil.Process(server.workers()[0]["pid"]).kill()
+        assert server.complete([5, 6, 7], max_tokens=8)["token_ids"] == before
+        assert hub.asked == []
 
 
 @pytest.mark.parametrize(

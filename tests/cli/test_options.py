@@ -1,8 +1,8 @@
 """From flags, variables and YAML to the typed configs, through the real command line."""
 
 import dataclasses
-import re
 import sys
+import sysconfig
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +11,7 @@ from kvrelay_cli import main
 from kvrelay_cli.options import values
 from kvrelay_cli.options.foreign_flags import REFUSALS
 from kvrelay_cli.options.table import OPTIONS, PARALLEL_FLAGS
+from kvrelay_cli.reference import REGENERATE, reference_page
 from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, WorkerConfig
 from testing import REPOSITORY
 
@@ -276,6 +277,30 @@ def test_options_and_config_fields_match():
     assert not any(OPTIONS[name].has_flag for name in OPTIONS.keys() & REFUSALS.keys())
 
 
-def test_every_option_is_documented():
-    page = (REPOSITORY / "docs/configuration.md").read_text()
-    assert OPTIONS.keys() - set(re.findall(r"`(?:--)?(?:no-)?([a-z-]+)", page)) == set()
+def test_the_reference_page_is_current():
+    page = (REPOSITORY / "docs/reference/cli.md").read_text()
+    assert page == reference_page() + "\n", f"run: {REGENERATE}"
+
+
+@pytest.fixture
+def toolchain(tmp_path, monkeypatch):
+    """An empty folder, on a machine where Triton has built nothing yet."""
+    (tmp_path / "bin").mkdir()
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    return tmp_path / "bin"
+
+
+def test_a_gpu_worker_without_a_compiler_stops_before_it_looks_for_its_model(parse, toolchain):
+    with pytest.raises(ValueError, match="needs a C compiler"):
+        parse("decode", "--device=cuda", model=("/nowhere",), PATH=str(toolchain))
+    assert parse("decode", "--device=cpu").engine.device == "cpu"
+
+
+@pytest.mark.needs("gcc")
+def test_a_gpu_worker_without_pythons_headers_names_their_package(parse, toolchain, monkeypatch):
+    monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(toolchain)})
+    with pytest.raises(ValueError, match=r"Python\.h.*python3\.\d+-dev"):
+        parse("decode", "--device=cuda", model=("/nowhere",))
+    (toolchain / "Python.h").touch()
+    assert parse("decode", "--device=cuda").engine.device == "cuda"

@@ -1,10 +1,12 @@
 """The life of `kvrelay serve` and its children."""
 
+import contextlib
 import json
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -90,6 +92,37 @@ def test_children_go_with_a_supervisor_that_is_still_starting(checkpoint, number
         server.signal(number)
         assert server.wait_exit() == (0 if number == signal.SIGINT else -number)
         wait_until(lambda: all(map(is_gone, children)), "the children to go")
+
+
+@pytest.mark.slow
+def test_vllms_key_a_drain_without_the_secret_and_a_stop_that_outlasts_a_worker(checkpoint, oracle):
+    folder, prompt = checkpoint(), random_prompt(30)
+    with serve(folder, "--device=cpu", "--colocate", env={"VLLM_API_KEY": "key-of-vllm"}) as server:
+        assert server.request("/v1/models")[0] == 401
+        server.api_key = "key-of-vllm"
+        old = server.workers()[0]
+        assert server.api_key not in psutil.Process(old["pid"]).environ().values()
+        assert drain(old["address"], "").returncode == 0
+
+        def new_pid():
+            return next(
+                (w["pid"] for w in server.workers() if w["state"] == "ready" and w["pid"] != old["pid"]), 0
+            )
+
+        worker = psutil.Process(server.wait_for(new_pid, "a new worker"))
+        stream = server.stream(prompt=prompt, max_tokens=1000, ignore_eos=True)
+        events = [next(stream)]
+        worker.suspend()
+        server.signal(signal.SIGTERM)
+        time.sleep(31)  # past a worker's own drain timeout, and the supervisor's grace
+        with contextlib.suppress(psutil.NoSuchProcess):  # the watchdog may have come first
+            worker.kill()
+        events += stream
+        output = [token_id for event in events for token_id in event["choices"][0].get("token_ids") or []]
+        assert len(output) == 1000
+        oracle(folder).assert_greedy(prompt, output)
+        assert server.wait_exit() == 0
+        assert server.api_key not in server.log
 
 
 @pytest.mark.slow

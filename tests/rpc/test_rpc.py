@@ -15,6 +15,7 @@ from kvrelay_protos import worker_pb2, worker_pb2_grpc
 from kvrelay_rpc.addresses import join_address, split_address
 from kvrelay_rpc.credentials import ClusterCredentials, secret_metadata
 from kvrelay_rpc.server import open_channel, start_server
+from kvrelay_rpc.tracing import Tracer
 from kvrelay_rpc.wire import decode_continuation, encode_continuation
 
 SERVICE = "kvrelay.v1.WorkerService"
@@ -133,3 +134,19 @@ def test_a_router_logs_where_an_exception_was_raised_but_not_what_it_quotes(log_
         [sys.executable, "-c", program, log_format, "zebrafinch"], capture_output=True
     ).stderr
     assert [word in log for word in (b"in render", b"KeyError", b"ValueError", b"zebrafinch")] == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ({}, "kvrelay-router"),
+        ({"OTEL_SERVICE_NAME": "llm"}, "llm"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=a"}, "a"),
+    ],
+)
+def test_opentelemetrys_variables_name_the_service(monkeypatch, variables, name):
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    tracer = Tracer("http://127.0.0.1:1", "router")  # it makes no span, so it sends nothing
+    tracer.close()
+    assert tracer._provider.resource.attributes["service.name"] == name

@@ -8,6 +8,7 @@ from kvrelay_cli.hub.resolve import resolve_model
 from kvrelay_cli.options.parallelism import check_nodes, engine_config
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.options.table import WORKER_PORTS
+from kvrelay_cli.supervisor.hardware import check_compiler, find_hardware
 from kvrelay_core.config import RouterConfig, TransferConfig, WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import is_loopback
@@ -29,6 +30,8 @@ def router_config(settings: Settings) -> RouterConfig:
 def worker_config(role: str, settings: Settings) -> WorkerConfig:
     engine = engine_config(role, settings)
     check_nodes(settings.build(WorkerConfig, model=None, engine=engine))
+    if engine.device == "cuda" or (engine.device == "auto" and find_hardware("auto").gpus):
+        check_compiler()
     model = resolve_model(settings, weights=True)
     return settings.build(
         WorkerConfig,

@@ -16,7 +16,7 @@ from kvrelay_cli.hub.resolve import resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.supervisor.child import Child
 from kvrelay_cli.supervisor.drain_socket import DrainSocket
-from kvrelay_cli.supervisor.hardware import find_hardware
+from kvrelay_cli.supervisor.hardware import check_compiler, find_hardware
 from kvrelay_cli.supervisor.layout import plan_workers
 from kvrelay_cli.supervisor.ports import http_status, is_listening, reserve_port
 from kvrelay_cli.supervisor.watchdog import watching
@@ -33,6 +33,9 @@ _EXIT_GRACE_S = 5.0  # after a child's own drain timeout
 def serve(settings: Settings) -> None:
     hardware = find_hardware(settings.get("device", "auto"))
     plans = plan_workers(settings, hardware)
+    if hardware.gpus:
+        check_compiler()
+        settings = settings.replace({"device": "cuda"})
     model = resolve_model(settings, weights=True)
     config = settings.build(
         RouterConfig, model=model, served_model_name=settings.get("served-model-name", model.name), workers=()

@@ -14,7 +14,13 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from kvrelay_cli.hub.resolve import CONFIG, OLDER_TOKENIZER_FILES, TOKENIZER, TOKENIZER_SETTINGS
+from kvrelay_cli.hub.files import (
+    CONFIG,
+    OLDER_TOKENIZER_FILES,
+    QUANTIZATION_FILES,
+    TOKENIZER,
+    TOKENIZER_SETTINGS,
+)
 from kvrelay_core.errors import StartupError
 from kvrelay_core.weight_files import INDEX_FILE, SINGLE_FILE, weight_files
 
@@ -26,31 +32,27 @@ _PARALLEL_DOWNLOADS = 4
 
 
 class Repository:
-    """One commit of a model. When the Hub does not answer, the cached commit is used."""
+    """One commit of a model. huggingface_hub retries a Hub that is busy, or else uses the cached commit."""
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
         self._revision = revision
-        self._hub_error: Exception | None = None
-        try:
-            # One try, where hf_hub_download would wait and retry for every file.
-            get_hf_file_metadata(hf_hub_url(name, CONFIG, revision=revision), timeout=_PROBE_TIMEOUT_S)
-        except HFValidationError as error:
-            raise StartupError(f"{name} is neither a folder nor a Hugging Face name: {error}") from None
-        except Exception as error:  # the HTTP client, and so its errors, depend on the hub's version
-            self._hub_error = error
+        self._is_offline = constants.HF_HUB_OFFLINE
         self.folder = self._require(CONFIG).parent
         self._revision = self.folder.name  # the commit, in case the branch moves between two files
-        if self._hub_error is not None:
-            why = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "Hugging Face did not give it"
-            logger.info("Using the cached %s (%s)", name, why)
 
-    def fetch_metadata(self) -> None:
-        files = (TOKENIZER, *TOKENIZER_SETTINGS, "generation_config.json", "chat_template.jinja")
+    def fetch_metadata(self, *, for_weights: bool = False) -> None:
+        # The cache cannot always tell which files a model lacks, and each would be retried for a long time.
+        is_cached = any((self.folder / file).exists() for file in (TOKENIZER, *OLDER_TOKENIZER_FILES))
+        if is_cached and (self.has_weights() or not for_weights) and not self._hub_answers():
+            self._is_offline = True
+        settings = (*TOKENIZER_SETTINGS, *QUANTIZATION_FILES, "generation_config.json", "chat_template.jinja")
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            tokenizer, *_ = pool.map(self._fetch, files)
-            if not tokenizer and not any(list(pool.map(self._fetch, OLDER_TOKENIZER_FILES))):
+            list(pool.map(self._fetch, settings))
+            # The tokenizer comes last, so that a cache that has it has the rest.
+            if not self._fetch(TOKENIZER) and not any(list(pool.map(self._fetch, OLDER_TOKENIZER_FILES))):
                 raise self._missing(TOKENIZER)
+        logger.info("Using %s%s at commit %s", "the cached " * self._is_offline, self._name, self._revision)
 
     def has_weights(self) -> bool:
         files = weight_files(self.folder)
@@ -59,11 +61,11 @@ class Repository:
         )
 
     def fetch_weights(self) -> None:
-        if self._hub_error is None:
+        if not self._is_offline:
             logger.info("Downloading the weights of %s to %s", self._name, constants.HF_HUB_CACHE)
         # The index comes first, so that a download that was cut short is never taken for a whole one.
         if not any([self._fetch(INDEX_FILE), self._fetch(SINGLE_FILE)]):
-            if self._hub_error is not None:
+            if self._is_offline:
                 raise self._missing(SINGLE_FILE)
             raise StartupError(
                 f"{self._name} has no safetensors weights. Pickled ones (.bin, .pt) can run code, so they "
@@ -78,6 +80,13 @@ class Repository:
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._require, files))
 
+    def _hub_answers(self) -> bool:
+        try:
+            url = hf_hub_url(self._name, CONFIG, revision=self._revision)
+            return not self._is_offline and bool(get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S))
+        except Exception:  # the HTTP client, and so its errors, depend on the hub's version
+            return False
+
     def _require(self, file: str) -> Path:
         if path := self._fetch(file):
             return path
@@ -85,31 +94,31 @@ class Repository:
 
     def _fetch(self, file: str) -> Path | None:
         """None if there is no such file. A failure is never taken for that: it could lose a template."""
-        offline = self._hub_error is not None
+        offline = self._is_offline
         try:
             return Path(hf_hub_download(self._name, file, revision=self._revision, local_files_only=offline))
         except EntryNotFoundError as error:
             # A mirror's plain 404 arrives as the cause of a "not in the cache" error.
             cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
-            if offline or _status(cause) == 404:
+            if offline or (_status(cause) == 404 and file != CONFIG):
                 return None
             raise self._explain(file, cause or error) from None
+        except HFValidationError as error:
+            raise StartupError(f"{self._name} is neither a folder nor a Hugging Face name: {error}") from None
         except Exception as error:
             raise self._explain(file, error) from None
 
     def _missing(self, file: str) -> StartupError:
-        if self._hub_error is not None:
-            return self._explain(file, self._hub_error)
+        if constants.HF_HUB_OFFLINE:
+            return StartupError(
+                f"{file} of {self._name} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set. "
+                "Unset it for one start, or point HF_HOME at a cache that has the model."
+            )
         return StartupError(f"{self._name} has no {file}. Use a model in the transformers format.")
 
     def _explain(self, file: str, error: BaseException) -> StartupError:
         name = self._name
-        if constants.HF_HUB_OFFLINE:
-            message = (
-                f"{file} of {name} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set. "
-                "Unset it for one start, or point HF_HOME at a cache that has the model."
-            )
-        elif isinstance(error, GatedRepoError):
+        if isinstance(error, GatedRepoError):
             message = (
                 f"{name} is a gated model. Accept its terms at https://huggingface.co/{name}, then set "
                 "HF_TOKEN to a token of that account (https://huggingface.co/settings/tokens)."

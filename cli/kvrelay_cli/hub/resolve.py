@@ -1,20 +1,14 @@
 """Turns MODEL, a folder or a Hugging Face name, into files on this machine."""
 
-import hashlib
-import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from kvrelay_cli.hub import preflight
+from kvrelay_cli.hub.files import CONFIG, describe_model, refuse_undeclared_quantization
 from kvrelay_cli.options.settings import Settings
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 
-CONFIG = "config.json"
-TOKENIZER = "tokenizer.json"
-OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -29,32 +23,23 @@ def resolve_model(settings: Settings, *, weights: bool) -> ModelSource:
             raise StartupError(f"--revision is for a Hugging Face name, but {name} is a folder. Drop it.")
         if not (folder / CONFIG).is_file():
             raise StartupError(f"{name} has no {CONFIG}. Give the folder that holds the config and weights.")
-        return _describe(name, folder.absolute(), overrides)
+        source = describe_model(name, folder.absolute(), overrides)
+        if weights:
+            refuse_undeclared_quantization(source)
+        return source
     if folder.exists():
         raise StartupError(f"{name} is a file. Give the folder that holds {CONFIG} and the safetensors.")
     if not _HUB_NAME.fullmatch(name):
         raise StartupError(f"{name} is neither a folder nor a Hugging Face name such as Qwen/Qwen3-8B.")
 
     from kvrelay_cli.hub.download import Repository  # slow to import
-    from kvrelay_cli.hub.preflight import refuse_unsupported
 
     repository = Repository(name, revision)
-    repository.fetch_metadata()
-    source = _describe(name, repository.folder, overrides)
-    if weights and not repository.has_weights():
-        refuse_unsupported(source)
-        repository.fetch_weights()
+    repository.fetch_metadata(for_weights=weights)
+    source = describe_model(name, repository.folder, overrides)
+    if weights:
+        refuse_undeclared_quantization(source)
+        if not repository.has_weights():
+            preflight.refuse_unsupported(source, needs_cuda=settings.get("device") == "cuda")
+            repository.fetch_weights()
     return source
-
-
-def _describe(name: str, folder: Path, overrides: Mapping[str, Any]) -> ModelSource:
-    vocabulary = (TOKENIZER,) if (folder / TOKENIZER).exists() else OLDER_TOKENIZER_FILES
-    digest = hashlib.sha256(json.dumps(overrides, sort_keys=True).encode())
-    for file in (CONFIG, *vocabulary, *TOKENIZER_SETTINGS):
-        try:
-            digest.update(file.encode() + hashlib.sha256((folder / file).read_bytes()).digest())
-        except FileNotFoundError:
-            continue
-        except OSError as error:
-            raise StartupError(f"Cannot read {folder / file}: {error.strerror}.") from None
-    return ModelSource(name, folder, digest.hexdigest(), overrides)

@@ -1,8 +1,12 @@
-"""What this machine has, found without importing torch or initialising CUDA."""
+"""Finds this machine's GPUs, cores and C compiler, without importing torch or initialising CUDA."""
 
 import ctypes
 import math
 import os
+import shutil
+import subprocess
+import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +28,34 @@ def find_hardware(device: str) -> Hardware:
             "CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
     return Hardware(gpus, _count_cores())
+
+
+def check_compiler() -> None:
+    """Refuses a machine on which Triton could not build its launchers, which are C extensions of Python."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if (compiler := next(filter(None, map(shutil.which, names)), None)) is None:
+        cache = os.environ.get("TRITON_CACHE_DIR") or Path(
+            os.environ.get("TRITON_HOME", "~"), ".triton/cache"
+        )
+        if any(Path(cache).expanduser().glob("*/cuda_utils*.so")):
+            return  # an image may ship what Triton has built, and no compiler
+        raise StartupError(
+            "On a GPU, Triton needs a C compiler, and there is no gcc, clang or program named by CC. Install "
+            "one (`apt install gcc libc6-dev` or `dnf install gcc`), or use --device cpu."
+        )
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # where Triton looks
+    include = sysconfig.get_paths(scheme)["include"]
+    command = [compiler, "-E", "-xc", f"-I{include}", "-o", os.devnull, "-"]
+    trial = subprocess.run(
+        command, input="#include <Python.h>\n", capture_output=True, text=True, errors="replace"
+    )
+    if trial.returncode:
+        problem = next((line for line in trial.stderr.splitlines() if "error" in line), trial.stderr.strip())
+        raise StartupError(
+            f"On a GPU, Triton needs the headers of Python and of libc, and {compiler} cannot read Python.h "
+            f"in {include} ({problem}). Install them (`apt install python3.{sys.version_info.minor}-dev "
+            "libc6-dev` or `dnf install python3-devel`), or use --device cpu."
+        )
 
 
 def visible_gpus(num_gpus: int, listed: str | None) -> tuple[str, ...]:

@@ -16,7 +16,10 @@ from kvrelay_core.errors import StartupError
 
 def bench(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server.")] = "http://127.0.0.1:8000",
-    load: Annotated[LoadKind | None, typer.Option(help="Default: synthetic, or trace with --trace.")] = None,
+    load: Annotated[
+        LoadKind | None,
+        typer.Option(metavar="synthetic|multi-turn|trace", help="Default: synthetic, or trace with --trace."),
+    ] = None,
     requests: Annotated[
         int | None, count_flag("Requests (64), conversations (16), or how much of the trace (all).")
     ] = None,

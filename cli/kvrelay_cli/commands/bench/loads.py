@@ -2,11 +2,15 @@
 
 import itertools
 import json
-import math
 import random
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated, Any
 
+import msgspec
+
+from kvrelay_cli.options.config_file import read_text
 from kvrelay_core.errors import StartupError
 
 TRACE_PIECE_TOKENS = 512  # what one of a trace's hash ids stands for
@@ -63,6 +67,16 @@ class TurnLengths:
         )
 
 
+class _TraceLine(msgspec.Struct):
+    timestamp: Annotated[float, msgspec.Meta(gt=-1e18, lt=1e18)]
+    input_length: Annotated[int, msgspec.Meta(gt=0, lt=1 << 24)]
+    output_length: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+    hash_ids: list[int | str] | None = None
+
+
+_TRACE_FIELDS = {name.replace("_", ""): name for name in _TraceLine.__struct_fields__}
+
+
 def synthetic(count: int, shape: TurnLengths, seed: int) -> list[Conversation]:
     return [Conversation((shape.turn(seed, index, 0),)) for index in range(count)]
 
@@ -88,18 +102,14 @@ def at_rate(conversations: list[Conversation], per_second: float, seed: int) -> 
 
 def trace(path: Path, speed: float, seed: int) -> list[Conversation]:
     """JSON lines in Mooncake's format: timestamp (ms), input_length, output_length and perhaps hash_ids."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read the trace {path}: {error}. Give a UTF-8 file.") from None
     requests = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, "trace")), 1):
         try:
-            if line.strip():
+            if line := line.strip().removeprefix("\N{BYTE ORDER MARK}"):  # as where files were joined
                 requests.append(_trace_request(line, number, seed))
-        except (ValueError, KeyError, TypeError, OverflowError) as error:
+        except (ValueError, RecursionError) as error:
             raise StartupError(
-                f"Line {number} of {path} is not a request ({error!r}). Each line must be like "
+                f"Line {number} of {path} is not a request ({error}). Each line must be like "
                 '{"timestamp": 0, "input_length": 900, "output_length": 50, "hash_ids": [0, 1]}.'
             ) from None
     requests.sort(key=lambda request: request[0])
@@ -107,14 +117,26 @@ def trace(path: Path, speed: float, seed: int) -> list[Conversation]:
 
 
 def _trace_request(line: str, number: int, seed: int) -> tuple[float, Turn]:
-    fields = json.loads(line)
-    time_ms = float(fields["timestamp"])
-    input_tokens, output_tokens = int(fields["input_length"]), int(fields["output_length"])
-    if not math.isfinite(time_ms) or not 0 < input_tokens < 1 << 24 or output_tokens < 0:
-        raise ValueError("a value is out of range")
-    keys = itertools.chain(fields.get("hash_ids") or (), (f"{number}/{n}" for n in itertools.count()))
+    fields = msgspec.convert(json.loads(line, object_pairs_hook=_trace_fields), _TraceLine, strict=False)
+    input_tokens = fields.input_length
+    keys = itertools.chain(fields.hash_ids or (), (f"{number}/{n}" for n in itertools.count()))
     pieces = [
         PromptSegment(f"{seed}/{key}", min(TRACE_PIECE_TOKENS, input_tokens - start))
         for start, key in zip(range(0, input_tokens, TRACE_PIECE_TOKENS), keys, strict=False)
     ]
-    return time_ms, Turn(tuple(pieces), max(1, output_tokens))
+    return fields.timestamp, Turn(tuple(pieces), max(1, fields.output_length))
+
+
+def _trace_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The known fields, whatever their case and punctuation. Others are ignored, unless like the ids."""
+    fields: dict[str, Any] = {}
+    for written, value in pairs:
+        if name := _TRACE_FIELDS.get(re.sub(r"[\W_]", "", written.lower())):
+            if name in fields:
+                raise ValueError(f"it has {name} twice")
+            fields[name] = value
+    if "hash_ids" not in fields:
+        for written, value in pairs:
+            if isinstance(value, list) and re.search(r"hash|ids?$", written.lower()):
+                raise ValueError(f"it has {written!r} and no hash_ids, so no prefix would be shared")
+    return fields

@@ -1,0 +1,70 @@
+"""The files of a model besides its weights, and what is read from them before the weights are fetched."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kvrelay_core.config import ModelSource
+from kvrelay_core.errors import StartupError
+from kvrelay_core.model_fields import flatten_text_config
+
+CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
+OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_MODELOPT_FILE = "hf_quant_config.json"
+# Where some tools describe a quantised checkpoint, in place of config.json's quantization_config.
+QUANTIZATION_FILES = {_MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def describe_model(name: str, folder: Path, overrides: Mapping[str, Any]) -> ModelSource:
+    vocabulary = (TOKENIZER,) if (folder / TOKENIZER).exists() else OLDER_TOKENIZER_FILES
+    digest = hashlib.sha256(json.dumps(overrides, sort_keys=True).encode())
+    for file in (CONFIG, *vocabulary, *TOKENIZER_SETTINGS):
+        try:
+            digest.update(file.encode() + hashlib.sha256((folder / file).read_bytes()).digest())
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            raise StartupError(f"Cannot read {folder / file}: {error.strerror}.") from None
+    return ModelSource(name, folder, digest.hexdigest(), overrides)
+
+
+def refuse_undeclared_quantization(source: ModelSource) -> None:
+    """Refuses a checkpoint whose format is not in config.json. The loader would only see odd tensors."""
+    stored = _read_object(source.folder / CONFIG)
+    config = stored | flatten_text_config(stored)
+    if (
+        config.get("quantization_config")
+        or config.get("quantization")
+        or "quantization_config" in source.hf_overrides
+    ):
+        return
+    for file, method in QUANTIZATION_FILES.items():
+        fields = _read_object(source.folder / file)
+        if file == _MODELOPT_FILE:
+            settings = fields.get("quantization", fields)
+            if isinstance(settings, dict) and (
+                algorithm := settings.get("quant_algo")
+            ):  # else only its KV is
+                raise StartupError(
+                    f"{source.name} is quantised with NVIDIA ModelOpt ({algorithm}, says {file}), which is "
+                    "not supported. Use a checkpoint that is unquantised, or in block FP8, GPTQ, AWQ or "
+                    "compressed-tensors."
+                )
+        elif fields.keys() & {"bits", "w_bit"}:
+            raise StartupError(
+                f"{source.name} is quantised ({fields.get('quant_method', method)}), but says so only in "
+                f"{file}. Give its settings as the quantization_config of config.json or of --hf-overrides."
+            )
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    """Empty if it is absent or damaged. A damaged config is the engine's to report."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
