@@ -5,8 +5,8 @@ import re
 import pytest
 
 from testing.checkpoints import random_prompt
-from testing.servers import Cluster, ipv6_loopback
-from testing.traffic import PAGE_SIZE, assert_greedy_at_once, counting, undisturbed
+from testing.servers import Cluster, ipv6_loopback, serve
+from testing.traffic import PAGE_SIZE, assert_greedy_at_once, at_once, counting, undisturbed
 
 BYTES_PER_TOKEN = 512  # of the tiny Llama in float32
 DECODE_POOL_TOKENS = 512
@@ -54,3 +54,19 @@ def test_a_prompt_cached_only_in_the_cpu_tier(small):
     assert second["token_ids"] == first["token_ids"]
     assert growth["prefill", "restored_tokens"] >= 9 * PAGE_SIZE
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= 9 * PAGE_SIZE
+
+
+@pytest.mark.slow
+def test_thousands_of_sequences_outgrow_a_full_pool_together(checkpoint, oracle):
+    size_bytes = 3100 * 256 * BYTES_PER_TOKEN
+    flags = "--colocate", "--max-num-seqs=4096", "--block-size=256", f"--kv-cache-size={size_bytes}"
+    prompts = [random_prompt(236, seed=seed) for seed in range(24)]
+    with serve(checkpoint(), "--device=cpu", *flags) as server, undisturbed(server):
+        request = {"n": 128, "max_tokens": 24, "ignore_eos": True, "temperature": 1, "top_k": 1}
+        replies = at_once(lambda prompt: server.post("/v1/completions", prompt=prompt, **request), prompts)
+        server.wait_idle()
+        assert server.total("preemptions") > 1000
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert [len(choice["token_ids"]) for choice in reply["choices"]] == [24] * 128
+        for token_ids in {tuple(choice["token_ids"]) for choice in reply["choices"]}:
+            oracle(checkpoint()).assert_greedy(prompt, list(token_ids))
