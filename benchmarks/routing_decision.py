@@ -19,11 +19,11 @@ from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import SamplingParams
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.cache_index import CacheIndex
-from kvrelay_router.fleet.roster import Roster
+from kvrelay_router.fleet.registry import Roster
 from kvrelay_router.fleet.routing import Routing
 from kvrelay_router.fleet.state import Choice, Request
 from kvrelay_router.fleet.worker import Outbox, Worker
-from kvrelay_router.generation import ChoiceLog, Generation, GenerationRequest
+from kvrelay_router.request import ChoiceLog, Generation, GenerationRequest
 
 PAGE_SIZE = 64
 FINGERPRINT = "benchmark"

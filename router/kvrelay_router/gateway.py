@@ -12,11 +12,11 @@ from kvrelay_router import limits, metrics
 from kvrelay_router.buffers import BufferBudget
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
-from kvrelay_router.generation import ChoiceLog
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.latencies import Latencies
 from kvrelay_router.reply import Reply
+from kvrelay_router.request import ChoiceLog
 from kvrelay_router.request_trace import RequestTrace, traced
 from kvrelay_router.served_model import ServedModel
 from kvrelay_router.tenants import TenantRegistry

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from kvrelay_router import metrics
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
-from kvrelay_router.generation import ChoiceLog, Generation
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.latencies import Timing
 from kvrelay_router.outputs.output_processor import Delta, OutputProcessor
+from kvrelay_router.request import ChoiceLog, Generation
 from kvrelay_router.request_trace import RequestTrace
 
 # A reply that has fallen far behind catches up in steps of this many, so that it holds up no other.

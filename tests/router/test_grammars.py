@@ -10,7 +10,6 @@ import pytest
 
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_router.errors import RequestError
-from kvrelay_router.generation import ChoiceLog
 from kvrelay_router.inputs.bodies import ChatBody
 from kvrelay_router.inputs.decoding import convert_body
 from kvrelay_router.inputs.jobs import make_job
@@ -18,6 +17,7 @@ from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.outputs.message import MessageBuilder
 from kvrelay_router.outputs.output_processor import OutputProcessor
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
+from kvrelay_router.request import ChoiceLog
 from kvrelay_router.served_model import load_served_model
 from kvrelay_worker.grammar import GrammarError, Grammars
 from testing.checkpoints import EOS_ID, build_tokenizer

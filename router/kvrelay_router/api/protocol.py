@@ -15,11 +15,11 @@ from msgspec.json import encode
 from kvrelay_core.request import TokenLogprobs
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
-from kvrelay_router.generation import Generation
 from kvrelay_router.inputs.bodies import StreamOptions
 from kvrelay_router.outputs.message import EventKind, ParserEvent
 from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply, Usage
+from kvrelay_router.request import Generation
 from kvrelay_router.served_model import ServedModel
 from kvrelay_router.vocabulary import Vocabulary
 

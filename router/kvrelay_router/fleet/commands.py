@@ -7,7 +7,7 @@ from dataclasses import replace
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, Goal, Hint, SamplingParams
 from kvrelay_protos import worker_pb2 as pb
-from kvrelay_router.fleet.roster import Roster
+from kvrelay_router.fleet.registry import Roster
 from kvrelay_router.fleet.state import Attempt, Choice
 from kvrelay_router.fleet.worker import Worker
 from kvrelay_rpc.wire import encode_continuation

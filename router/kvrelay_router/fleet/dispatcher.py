@@ -9,7 +9,7 @@ from kvrelay_core.request import Goal
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.clock import Clock
 from kvrelay_router.fleet.commands import Commands
-from kvrelay_router.fleet.roster import Roster
+from kvrelay_router.fleet.registry import Roster
 from kvrelay_router.fleet.routing import Routing
 from kvrelay_router.fleet.state import Choice, Lease, Request
 from kvrelay_router.fleet.table import Subset

@@ -11,20 +11,20 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.cache_index import CacheIndex
+from kvrelay_router.fleet.client import Loss
 from kvrelay_router.fleet.clock import Clock
 from kvrelay_router.fleet.commands import Commands
 from kvrelay_router.fleet.discovery import Resolver, resolve
 from kvrelay_router.fleet.dispatcher import Dispatcher
-from kvrelay_router.fleet.link import Loss
 from kvrelay_router.fleet.links import Links
 from kvrelay_router.fleet.migration import Migration
 from kvrelay_router.fleet.reader import Reader
 from kvrelay_router.fleet.recovery import Recovery
+from kvrelay_router.fleet.registry import Limits, Roster
 from kvrelay_router.fleet.requests import Requests
-from kvrelay_router.fleet.roster import Limits, Roster
 from kvrelay_router.fleet.routing import Routing
 from kvrelay_router.fleet.worker import Worker
-from kvrelay_router.generation import Generation
+from kvrelay_router.request import Generation
 
 logger = logging.getLogger(__name__)
 

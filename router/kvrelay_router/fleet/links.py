@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Iterator
 
 from kvrelay_core.config import RouterConfig
+from kvrelay_router.fleet.client import Link, Listener
 from kvrelay_router.fleet.discovery import Resolver, WatchedName
-from kvrelay_router.fleet.link import Link, Listener
 from kvrelay_rpc.credentials import ClusterCredentials
 
 

@@ -10,7 +10,7 @@ from kvrelay_router.fleet.recovery import Recovery
 from kvrelay_router.fleet.requests import Requests
 from kvrelay_router.fleet.state import Attempt, Lease
 from kvrelay_router.fleet.worker import Worker
-from kvrelay_router.generation import FinishReason, Generation
+from kvrelay_router.request import FinishReason, Generation
 from kvrelay_rpc.wire import decode_logprobs
 
 _NO_POSITION = -1

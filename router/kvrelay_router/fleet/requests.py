@@ -10,7 +10,7 @@ from kvrelay_router.fleet.dispatcher import Dispatcher
 from kvrelay_router.fleet.overload import Overload
 from kvrelay_router.fleet.state import Choice, Request
 from kvrelay_router.fleet.worker import Worker
-from kvrelay_router.generation import FinishReason, Generation
+from kvrelay_router.request import FinishReason, Generation
 
 
 class Requests:

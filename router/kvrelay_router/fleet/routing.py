@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_router.fleet.cache_index import TIERS, CacheIndex
-from kvrelay_router.fleet.roster import Roster
+from kvrelay_router.fleet.registry import Roster
 from kvrelay_router.fleet.state import Choice
 from kvrelay_router.fleet.table import Subset
 from kvrelay_router.fleet.worker import Worker

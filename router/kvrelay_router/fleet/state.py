@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 from kvrelay_core.request import Goal
-from kvrelay_router.generation import ChoiceLog, FinishReason, Generation
+from kvrelay_router.request import ChoiceLog, FinishReason, Generation
 
 if TYPE_CHECKING:
     from kvrelay_router.fleet.worker import Worker

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from kvrelay_core.request import SamplingParams
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
-from kvrelay_router.generation import GenerationRequest
 from kvrelay_router.inputs.bodies import BatchBody, Body, ChatBody, CompletionBody, GenerationBody
 from kvrelay_router.inputs.conversation import render_chat
 from kvrelay_router.inputs.grammar import GrammarBuilder
@@ -15,6 +14,7 @@ from kvrelay_router.inputs.sampling import Room, check_token_ids, sampling_param
 from kvrelay_router.inputs.tool_choice import plan_answer
 from kvrelay_router.outputs.answer_parser import AnswerSyntax
 from kvrelay_router.outputs.output_processor import TextOptions
+from kvrelay_router.request import GenerationRequest
 from kvrelay_router.served_model import ServedModel
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's

@@ -7,11 +7,11 @@ from typing import Literal
 import msgspec
 
 from kvrelay_core.request import TokenLogprobs
-from kvrelay_router.generation import ChoiceLog
 from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax
 from kvrelay_router.outputs.detokenizer import Detokenizer
 from kvrelay_router.outputs.markers import StopStrings
 from kvrelay_router.outputs.message import EventKind, ParserEvent
+from kvrelay_router.request import ChoiceLog
 from kvrelay_router.vocabulary import Spellings
 
 Finish = Literal["stop", "length", "tool_calls"]

@@ -9,7 +9,7 @@ from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.request import Role, SamplingParams
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.fleet.load import Load
-from kvrelay_router.generation import ChoiceLog, Generation, GenerationRequest
+from kvrelay_router.request import ChoiceLog, Generation, GenerationRequest
 from testing.scripted_worker import DIGEST, ScriptedWorker, expected_tokens
 
 MODEL = ModelSource("tiny", Path(), DIGEST)

@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay_core.request import Goal, Hint, SamplingParams
 from kvrelay_router.fleet import Limits
-from kvrelay_router.generation import ChoiceLog
+from kvrelay_router.request import ChoiceLog
 from testing.scripted_worker import expected_tokens, logprobs_at
 from tests.router.fleet.rig import colocated, decode, prefill, until
 

@@ -15,7 +15,7 @@ from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import Fleet
-from kvrelay_router.fleet.link import Loss
+from kvrelay_router.fleet.client import Loss
 from kvrelay_router.fleet.worker import Outbox, Worker
 from kvrelay_rpc.wire import decode_continuation
 from kvrelay_worker.cache_reports import CacheReporter

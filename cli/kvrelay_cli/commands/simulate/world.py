@@ -21,7 +21,7 @@ from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_decode.policy import DecodePolicy
 from kvrelay_prefill.policy import PrefillPolicy
 from kvrelay_router.fleet import Fleet
-from kvrelay_router.generation import ChoiceLog, Generation, GenerationRequest
+from kvrelay_router.request import ChoiceLog, Generation, GenerationRequest
 
 _TICK_S = 0.2
 

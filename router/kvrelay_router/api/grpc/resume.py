@@ -6,12 +6,12 @@ from kvrelay_core.request import TokenLogprobs
 from kvrelay_protos import inference_pb2 as pb
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
-from kvrelay_router.generation import ChoiceLog
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.inputs.sampling import check_token_ids
 from kvrelay_router.outputs.message import EventKind, MessageBuilder, ParserEvent
 from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply
+from kvrelay_router.request import ChoiceLog
 from kvrelay_router.served_model import ServedModel
 
 _FINISH_REASONS = {
