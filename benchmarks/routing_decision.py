@@ -16,14 +16,14 @@ from benchmarks.routing_replay import sample_conversations
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.kv_cache.keys import KeyScheme, tag_of
 from kvrelay_core.prompt import Prompt
-from kvrelay_core.request import SamplingParams
+from kvrelay_core.request import PriorityKey, SamplingParams
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.cache_index import CacheIndex
-from kvrelay_router.fleet.registry import Roster
+from kvrelay_router.fleet.registry import WorkerRegistry
 from kvrelay_router.fleet.routing import Routing
-from kvrelay_router.fleet.state import Choice, Request
-from kvrelay_router.fleet.worker import Outbox, Worker
-from kvrelay_router.request import ChoiceLog, Generation, GenerationRequest
+from kvrelay_router.fleet.state import Choice, JobState
+from kvrelay_router.fleet.worker import Outbox, RemoteWorker
+from kvrelay_router.request import ChoiceLog, RequestState
 
 PAGE_SIZE = 64
 FINGERPRINT = "benchmark"
@@ -43,7 +43,7 @@ def busy_worker(number, rng):
     status = pb.WorkerStatus(
         lanes=[lane], pages_total=100, pages_in_use=rng.randrange(60), backlog_tokens=rng.randrange(20_000)
     )
-    return Worker(info.kv_address, info, status, Outbox())
+    return RemoteWorker(info.kv_address, info, status, Outbox())
 
 
 def main():
@@ -51,7 +51,7 @@ def main():
     parser.add_argument("trace", type=Path)
     parser.add_argument("--workers", type=int, default=1000)
     args = parser.parse_args()
-    rng, roster, index, numbers = random.Random(0), Roster(None), CacheIndex(), {}
+    rng, registry, index, numbers = random.Random(0), WorkerRegistry(None), CacheIndex(), {}
 
     def report(worker, tags):
         numbers[worker] = numbers.get(worker, -1) + 1
@@ -59,18 +59,18 @@ def main():
         index.apply(worker, pb.CacheReport(number=numbers[worker], tiers=[changes]))
 
     for number in range(args.workers):
-        roster.add(worker := busy_worker(number, rng))
+        registry.add(worker := busy_worker(number, rng))
         index.watch([worker])
         report(worker, [rng.getrandbits(64) for _ in range(1_000_000 // args.workers)])
-    routing = Routing(RouterConfig(ModelSource("", Path(), ""), ""), roster, index)
+    routing = Routing(RouterConfig(ModelSource("", Path(), ""), ""), registry, index)
 
     deciding_ms, encoding_ms = [], []
     for arrival in sample_conversations(args.trace, 10):
         prompt, log = arrival.prompt_ids(), ChoiceLog()
-        generation = Generation(GenerationRequest("", prompt, SamplingParams(1)), [log], lambda: None)
-        choice = Choice(Request(generation, 0, len(prompt), frozenset()), 0, log, (0, 0, 0), "")
+        request = RequestState("", Prompt(prompt), SamplingParams(1))
+        choice = Choice(JobState(), request, 0, log, request.prompt, frozenset(), PriorityKey(0, 0, 0))
         started_s = time.thread_time()
-        route = routing.route(choice, roster.candidates(choice))
+        route = routing.route(choice, registry.candidates(choice))
         decided_s = time.thread_time()
         pb.Continuation(token_ids=prompt)
         encoding_ms.append((time.thread_time() - decided_s) * 1e3)

@@ -103,7 +103,7 @@ class Gateway:
         with self._holding(1, may_shed=not resumed):
             job = await self.intake(lambda: make_job(room), size_bytes, may_shed=not resumed)
             if self.config.max_queue_s is not None and not resumed:
-                self.fleet.refuse_if_overloaded(job.prompts[0].request.priority, self.config.max_queue_s)
+                self.fleet.refuse_if_overloaded(job.requests[0].priority, self.config.max_queue_s)
             reply = Reply(job, self.fleet, arrived_s, resumed, trace)
             with self._holding(reply.num_choices - 1, may_shed=not resumed):
                 self._replies.add(reply)

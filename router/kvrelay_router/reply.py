@@ -1,4 +1,4 @@
-"""A job in progress. The fleet fills its logs, and a door renders them at its client's pace."""
+"""The reply to a job: it turns the tokens that the fleet commits into deltas, at its client's pace."""
 
 import functools
 import time
@@ -11,7 +11,7 @@ from kvrelay_router.fleet import Fleet
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.latencies import Timing
 from kvrelay_router.outputs.output_processor import Delta, OutputProcessor
-from kvrelay_router.request import ChoiceLog, Generation
+from kvrelay_router.request import ChoiceLog, RequestState
 from kvrelay_router.request_trace import RequestTrace
 
 # A reply that has fallen far behind catches up in steps of this many, so that it holds up no other.
@@ -28,6 +28,8 @@ class Usage:
 
 
 class Reply:
+    """What every API reads a job's output from, and where the job's metrics are recorded."""
+
     def __init__(
         self,
         job: Job,
@@ -38,7 +40,7 @@ class Reply:
     ) -> None:
         """`resumed` has every choice's log, as a client brought them from another router."""
         self.job = job
-        self.scores_prompts = job.prompts[0].request.params.prompt_logprobs is not None
+        self.scores_prompts = job.requests[0].params.prompt_logprobs is not None
         self.on_update: Callable[[], None] = lambda: None  # take() has something new. Must not raise.
         self.behind = False  # take() has more, and on_update will not say so again
         self.ended = False  # take() has given all that it ever will
@@ -48,28 +50,24 @@ class Reply:
         self._fleet = fleet
         self._arrived_s = arrived_s
         self._first_token_s: float | None = None
-        self._generations: list[Generation] = []
-        self._choices: list[list[OutputProcessor]] = []  # by prompt
-        self._updated: dict[int, None] = {}  # prompts, in order
-        self._num_unfinished = self.num_choices = len(job.prompts) * job.num_choices
-        for number, prompt in enumerate(job.prompts):
+        self._choices: list[list[OutputProcessor]] = []  # by request
+        self._updated: dict[int, None] = {}  # the numbers of requests, in order
+        self._num_unfinished = self.num_choices = len(job.requests) * job.num_choices
+        for number, (request, options) in enumerate(zip(job.requests, job.text_options, strict=True)):
             first_index = number * job.num_choices
             logs = list(resumed[first_index : first_index + job.num_choices])
-            logs = logs or [ChoiceLog() for _ in range(job.num_choices)]
-            self._generations.append(
-                Generation(prompt.request, logs, functools.partial(self._note, number), trace=trace)
-            )
+            request.logs = logs or [ChoiceLog() for _ in range(job.num_choices)]
+            request.on_update, request.trace = functools.partial(self._note, number), trace
             self._choices.append(
-                [OutputProcessor(first_index + i, log, prompt.text) for i, log in enumerate(logs)]
+                [OutputProcessor(first_index + i, log, options) for i, log in enumerate(request.logs)]
             )
         if resumed:
-            self._updated = dict.fromkeys(range(len(job.prompts)))
+            self._updated = dict.fromkeys(range(len(job.requests)))
 
     def start(self) -> None:
         if self._trace is not None:
             self._trace.end("intake")
-        for generation in self._generations:
-            self._fleet.submit(generation)
+        self._fleet.submit(self.job.requests)
 
     def take(self) -> list[Delta]:
         """What is new. This runs for every token that the router serves."""
@@ -78,15 +76,15 @@ class Reply:
         updated = self._updated
         while updated and budget > 0:
             number = next(iter(updated))
-            generation = self._generations[number]
+            request = self.job.requests[number]
             for index, choice in enumerate(self._choices[number]):
                 if delta := choice.advance(_TOKENS_PER_TAKE):
                     deltas.append(delta)
                     budget -= len(delta.token_ids)
                     if delta.finish:
                         self._num_unfinished -= 1
-                        if generation.choices[index].finish_reason is None:
-                            self._fleet.stop_choice(generation, index)
+                        if request.logs[index].finish_reason is None:
+                            self._fleet.stop_choice(request, index)
             if budget > 0:
                 del updated[number]
         if self._first_token_s is None and deltas:
@@ -99,24 +97,24 @@ class Reply:
             self.ended = self.error is not None and not updated
         return deltas
 
-    def generation_of(self, index: int) -> Generation:
-        return self._generations[index // self.job.num_choices]
+    def request_of(self, index: int) -> RequestState:
+        return self.job.requests[index // self.job.num_choices]
 
     def logprob_bytes(self) -> int:
         """Roughly what the logprobs so far come to as JSON. Rendering many is too slow for the event loop."""
-        params, usage = self.job.prompts[0].request.params, self.usage()
+        params, usage = self.job.requests[0].params, self.usage()
         num_scored = usage.prompt_tokens * self.job.num_choices
         counts = ((params.logprobs, usage.completion_tokens), (params.prompt_logprobs, num_scored))
         return _BYTES_PER_LOGPROB * sum((top + 1) * tokens for top, tokens in counts if top is not None)
 
     def has_tokens(self) -> bool:
-        return any(log.token_ids for generation in self._generations for log in generation.choices)
+        return any(log.token_ids for request in self.job.requests for log in request.logs)
 
     def usage(self) -> Usage:
         return Usage(
-            sum(len(generation.request.prompt_ids) for generation in self._generations),
+            sum(len(request.prompt_ids) for request in self.job.requests),
             sum(choice.num_tokens for choices in self._choices for choice in choices),
-            sum(generation.cached_tokens for generation in self._generations),
+            sum(request.cached_tokens or 0 for request in self.job.requests),
             sum(choice.num_reasoning_tokens for choices in self._choices for choice in choices),
         )
 
@@ -131,18 +129,18 @@ class Reply:
         self._record_metrics()
         # Without these cycles, a reply's memory is freed now rather than at the next full collection.
         self.on_update = lambda: None
-        for generation in self._generations:
-            generation.on_update = self.on_update
+        for request in self.job.requests:
+            request.on_update = self.on_update
 
     def _note(self, number: int) -> None:
         self._updated[number] = None
-        if (error := self._generations[number].error) is not None:
+        if (error := self.job.requests[number].error) is not None:
             self.error = self.error or error
         self.on_update()
 
     def _cancel(self) -> None:
-        for generation in self._generations:
-            self._fleet.cancel(generation)
+        for request in self.job.requests:
+            self._fleet.cancel(request)
 
     def _record_metrics(self) -> None:
         usage, now_s = self.usage(), time.monotonic()

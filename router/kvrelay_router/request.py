@@ -1,9 +1,10 @@
-"""Where the router's two halves meet: the fleet fills a request's id log, and the gateway renders it."""
+"""The state of a request in the router. The fleet appends tokens to it, and a Reply renders them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import SamplingParams, TokenLogprobs
 from kvrelay_router.errors import RequestError
 from kvrelay_router.request_trace import RequestTrace
@@ -21,26 +22,30 @@ class ChoiceLog:
     finish_reason: FinishReason | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class GenerationRequest:
-    """One prompt, validated and bounded."""
+@dataclass(eq=False, slots=True)
+class RequestState:
+    """One validated prompt, and what has been generated for it so far."""
 
     id: str
-    prompt_ids: Sequence[int]
+    prompt: Prompt
     params: SamplingParams
-    cache_salt: str = ""
     priority: int = 0
 
+    # Set by whoever submits it.
+    logs: list[ChoiceLog] = field(default_factory=list)  # one per choice; a resumed one starts with tokens
+    on_update: Callable[[], None] = lambda: None  # called on the event loop; must be quick and not raise
+    trace: RequestTrace | None = None
 
-@dataclass(eq=False, slots=True)
-class Generation:
-    """A request's state. The fleet appends to it whatever the client's pace, and then calls `on_update`."""
-
-    request: GenerationRequest
-    choices: list[ChoiceLog]  # one per choice; a resumed request starts with tokens in them
-    on_update: Callable[[], None]  # called on the event loop; must be quick and must not raise
-    cached_tokens: int = 0  # of the prompt, as found by the first worker to see it
+    # Set by the fleet, whatever the client's pace.
+    cached_tokens: int | None = None  # of the prompt, as found by the first worker to admit it
     # For prompt positions 1 and up, when asked for. Complete before the first token is committed.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     error: RequestError | None = None  # final: nothing more will be appended
-    trace: RequestTrace | None = None
+
+    @property
+    def prompt_ids(self) -> Sequence[int]:
+        return self.prompt.token_ids
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.prompt) - 1

@@ -12,7 +12,7 @@ import uvloop
 from kvrelay_cli.supervisor.ports import is_listening, reserve_port
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.request import TokenLogprobs
-from kvrelay_router.fleet import Limits
+from kvrelay_router.fleet import FleetLimits
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.main import serve
 from kvrelay_router.served_model import load_served_model
@@ -58,7 +58,7 @@ class ScriptedFleet:
     """Gives every choice `script`, a token a step, and repeats it if no end token stops it."""
 
     def __init__(self):
-        self.known_limits = Limits(max_model_len=2048, capacity_tokens=4096)
+        self.known_limits = FleetLimits(max_model_len=2048, capacity_tokens=4096)
         self.reset()
 
     def reset(self):
@@ -89,29 +89,29 @@ class ScriptedFleet:
     async def clear_cache(self):
         self.num_clearings += 1
 
-    def submit(self, generation):
-        self.requests.append(generation.request)
-        self.open.add(generation)
+    def submit(self, requests):
+        self.requests += requests
+        self.open.update(requests)
         self._due.set()
 
-    def stop_choice(self, generation, index):
-        generation.choices[index].finish_reason = "stop"
+    def stop_choice(self, request, index):
+        request.logs[index].finish_reason = "stop"
 
-    def cancel(self, generation):
-        self.open.discard(generation)
+    def cancel(self, request):
+        self.open.discard(request)
 
     async def _run(self):
         while await self._due.wait():
-            progress = [self._step(generation) for generation in list(self.open)]
+            progress = [self._step(request) for request in list(self.open)]
             if not self.open:
                 self._due.clear()
             await asyncio.sleep(0 if any(progress) else 0.005)
 
-    def _step(self, generation):
-        request, params, changed = generation.request, generation.request.params, False
-        if params.prompt_logprobs is not None and not generation.prompt_logprobs:
-            generation.prompt_logprobs += [_scored(t, params.prompt_logprobs) for t in request.prompt_ids[1:]]
-        for log in generation.choices * self.tokens_per_step:
+    def _step(self, request):
+        params, changed = request.params, False
+        if params.prompt_logprobs is not None and not request.prompt_logprobs:
+            request.prompt_logprobs += [_scored(t, params.prompt_logprobs) for t in request.prompt_ids[1:]]
+        for log in request.logs * self.tokens_per_step:
             if log.finish_reason is None and not _finish(log, params) and len(log.token_ids) != self.hold_at:
                 log.token_ids.append(self.script[len(log.token_ids) % len(self.script)])
                 if params.logprobs is not None:
@@ -119,11 +119,11 @@ class ScriptedFleet:
                 changed = True
             log.finish_reason = log.finish_reason or _finish(log, params)
         if not changed:
-            generation.error = self.failure
-        if is_over := generation.error or all(log.finish_reason for log in generation.choices):
-            self.open.discard(generation)
+            request.error = self.failure
+        if is_over := request.error or all(log.finish_reason for log in request.logs):
+            self.open.discard(request)
         if changed or is_over:
-            generation.on_update()
+            request.on_update()
         return changed
 
 

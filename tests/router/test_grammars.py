@@ -59,7 +59,7 @@ class Model:
     def prompt(self, parser=None, **fields):
         served = dataclasses.replace(self.served, tool_format=TOOL_FORMATS.get(parser))
         body = convert_body({"messages": CHAT} | fields, ChatBody)
-        return make_job("id", body, served, Room(9999, 9999)).prompts[0]
+        return make_job("id", body, served, Room(9999, 9999))
 
     def allowed(self, matcher):
         return np.flatnonzero(np.unpackbits(self.grammars.masks([matcher]).view(np.uint8), bitorder="little"))
@@ -68,22 +68,22 @@ class Model:
         token_ids = self.served.tokenizer.encode(text, add_special_tokens=False)
         try:
             matcher = asyncio.run(
-                self.grammars.compile(self.prompt(**fields).request.params.grammar, token_ids)
+                self.grammars.compile(self.prompt(**fields).requests[0].params.grammar, token_ids)
             )
         except GrammarError:
             return False
         return EOS_ID in self.allowed(matcher)
 
     def random_answer(self, prompt, rng):
-        matcher, log = asyncio.run(self.grammars.compile(prompt.request.params.grammar, [])), ChoiceLog()
+        matcher, log = asyncio.run(self.grammars.compile(prompt.requests[0].params.grammar, [])), ChoiceLog()
         while not log.finish_reason:
             log.token_ids.append(int(rng.choice(self.allowed(matcher))))
-            if log.token_ids[-1] in prompt.request.params.stop_token_ids:
+            if log.token_ids[-1] in prompt.requests[0].params.stop_token_ids:
                 log.finish_reason = "stop"
             else:
                 matcher.advance(log.token_ids[-1])
             assert matcher.error is None
-        delta = OutputProcessor(0, log, prompt.text).advance(len(log.token_ids))
+        delta = OutputProcessor(0, log, prompt.text_options[0]).advance(len(log.token_ids))
         return MessageBuilder("id", 0).gather(delta.all_events()), delta.finish
 
 
@@ -155,7 +155,9 @@ def test_a_constrained_call_keeps_the_models_own_tags(model, parser, choice):
         assert model.accepts(text, **fields)
         log = ChoiceLog(model.served.tokenizer.encode(text, add_special_tokens=False), [], "stop")
         (call,) = (
-            MessageBuilder("id", 0).gather(OutputProcessor(0, log, prompt.text).advance(999).events).calls
+            MessageBuilder("id", 0)
+            .gather(OutputProcessor(0, log, prompt.text_options[0]).advance(999).events)
+            .calls
         )
         assert json.loads(call.arguments) == arguments
     for wrong in ({"code": "a"}, least | {"unit": "2"}, least | {"line": 0}, least | {"more": [1]}):
@@ -176,7 +178,7 @@ def test_a_strict_tool_constrains_only_the_calls(model):
     assert model.accepts(f"<think>\nHm.\n</think>\n\nLook:\n{GOOD}\n{GOOD}", tools=tools)
     assert not model.accepts(f"Look:\n{BAD}", tools=tools)
     assert not model.accepts(f"{GOOD}\n{GOOD}", tools=tools, parallel_tool_calls=False)
-    assert model.prompt(tools=[WEATHER]).request.params.grammar is None
+    assert model.prompt(tools=[WEATHER]).requests[0].params.grammar is None
     assert model.accepts("Text.", tools=tools, parser="llama3_json")
     assert not model.accepts('{"name": "pick", "parameters": {}}', tools=tools, parser="llama3_json")
 
@@ -258,4 +260,6 @@ def test_an_odd_tool_is_refused_or_gives_a_grammar_that_a_worker_can_run(model, 
         except RequestError as error:
             assert error.status == 400  # noqa: PT017
         else:
-            assert len(model.allowed(asyncio.run(model.grammars.compile(prompt.request.params.grammar, []))))
+            assert len(
+                model.allowed(asyncio.run(model.grammars.compile(prompt.requests[0].params.grammar, [])))
+            )

@@ -14,7 +14,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_router import limits
 from kvrelay_router.api.completions import CompletionEncoder
 from kvrelay_router.errors import RequestError
-from kvrelay_router.fleet import Limits
+from kvrelay_router.fleet import FleetLimits
 from kvrelay_router.served_model import load_served_model
 from testing.servers import is_listening, wait_until
 from tests.router.harness import Router, data_of
@@ -165,7 +165,7 @@ def test_a_client_of_http_1_0_gets_plain_events(router):
 
 def flood(router):
     """A request whose stream is far larger than the sockets' buffers."""
-    router.fleet.known_limits = Limits(10**6, 10**6)
+    router.fleet.known_limits = FleetLimits(10**6, 10**6)
     router.fleet.script, router.fleet.tokens_per_step = router.encode("x"), 100
     return STREAM | {"max_tokens": 20_000, "logprobs": 20}
 
@@ -202,7 +202,7 @@ def test_a_huge_prompt_does_not_hold_up_other_requests(router, monkeypatch):
         return original(text, **options)
 
     monkeypatch.setattr(tokenizer, "encode", encode)
-    monkeypatch.setattr(router.fleet, "known_limits", Limits(10**5, 10**5))
+    monkeypatch.setattr(router.fleet, "known_limits", FleetLimits(10**5, 10**5))
     with ThreadPoolExecutor(8) as threads:
         huge = [threads.submit(router.refusal, COMPLETE, prompt="☃" * 40_000) for _ in range(8)]
         assert entered.acquire(timeout=120)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay_router import limits
-from kvrelay_router.fleet import Limits
+from kvrelay_router.fleet import FleetLimits
 from kvrelay_router.inputs.bodies import ChatBody, CompletionBody
 from testing.checkpoints import BOS_ID, EOS_ID, TOKENIZER_SIZE, TURN_END_ID, build_tokenizer
 from tests.router.harness import CHAT, MODEL, WEATHER, Router, write_model_folder
@@ -38,7 +38,7 @@ def test_every_sampling_setting_reaches_the_fleet(router):
     router.post(COMPLETE, prompt=[5, 6], priority=-3, user="ignored", future_field=1, **settings, **extras)
     request = router.fleet.requests[-1]
     assert {name: getattr(request.params, name) for name in settings} == settings
-    assert (request.prompt_ids, request.cache_salt, request.priority) == ([5, 6], "s", -3)
+    assert (request.prompt_ids, request.prompt.cache_salt, request.priority) == ([5, 6], "s", -3)
     assert request.params.seed == 2**64 - 1
     assert request.params.logit_bias == ((5, -1), (7, 2))
     assert request.params.stop_token_ids == (EOS_ID, TURN_END_ID, 99)
@@ -179,7 +179,7 @@ def test_an_overflow_is_refused_with_both_counts_before_any_event(router):
 
 
 def test_what_a_pool_cannot_hold_is_refused_and_the_default_length_fits(router, monkeypatch):
-    monkeypatch.setattr(router.fleet, "known_limits", Limits(max_model_len=2048, capacity_tokens=64))
+    monkeypatch.setattr(router.fleet, "known_limits", FleetLimits(max_model_len=2048, capacity_tokens=64))
     assert "--kv-cache-size" in router.refusal(COMPLETE, prompt=[5] * 60, max_tokens=6)["message"]
     router.post(COMPLETE, prompt=[5] * 60, max_tokens=5)
     prompt_tokens = router.post(CHATS, messages=CHAT)["usage"]["prompt_tokens"]

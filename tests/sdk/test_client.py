@@ -241,9 +241,7 @@ def test_a_stream_moves_to_another_router(folder, agent, use_async):
         addresses = [leaving.grpc_address, agent.grpc_address]
 
         def drain_when_held():
-            wait_until(
-                lambda: any(len(g.choices[0].token_ids) == 9 for g in list(leaving.fleet.open)), "tokens"
-            )
+            wait_until(lambda: any(len(g.logs[0].token_ids) == 9 for g in list(leaving.fleet.open)), "tokens")
             leaving.begin_drain()
 
         async def ask():
@@ -255,7 +253,8 @@ def test_a_stream_moves_to_another_router(folder, agent, use_async):
             answer = asyncio.run(ask()) if use_async else client.chat(CHAT, tools=[WEATHER])
     assert (answer.reasoning, answer.text, len(answer.tool_calls)) == ("Rain ☃?", "Looking.", 2)
     assert answer.token_ids == agent.fleet.script
-    assert agent.fleet.requests == leaving.fleet.requests  # the same id and seed
+    (first,), (second,) = leaving.fleet.requests, agent.fleet.requests
+    assert (first.id, first.params) == (second.id, second.params)
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ class ChatEncoder(ChunkEncoder):
     def _completion(
         self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None, *, streamed: bool
     ) -> ChatCompletion:
-        job, generation = self._reply.job, self._reply.generation_of(0)
+        job, request = self._reply.job, self._reply.request_of(0)
         completion = ChatCompletion(
             job.id,
             "chat.completion.chunk" if streamed else "chat.completion",
@@ -117,10 +117,10 @@ class ChatEncoder(ChunkEncoder):
             usage,
         )
         if deltas and deltas[0].is_first and job.body.return_token_ids:
-            completion.prompt_token_ids = list(generation.request.prompt_ids)
+            completion.prompt_token_ids = list(request.prompt_ids)
         if deltas and deltas[0].is_first and (num_top := job.body.prompt_logprobs) is not None:
             vocabulary = self._model.tokenizer.vocabulary
-            completion.prompt_logprobs = prompt_logprobs(generation, num_top, vocabulary)
+            completion.prompt_logprobs = prompt_logprobs(request, num_top, vocabulary)
         return completion
 
     def _choice(self, delta: Delta, streamed: bool) -> ChatChoice:
@@ -138,7 +138,7 @@ class ChatEncoder(ChunkEncoder):
         else:
             choice.message = message
             message.content, message.refusal = part.text or (None if part.calls else ""), None
-        if self._reply.generation_of(0).request.params.logprobs is not None:
+        if self._reply.request_of(0).params.logprobs is not None:
             vocabulary = self._model.tokenizer.vocabulary
             choice.logprobs = _logprobs(delta.token_ids, delta.logprobs, vocabulary)
         if self._reply.job.body.return_token_ids:

@@ -80,27 +80,27 @@ class CompletionEncoder(ChunkEncoder):
         )
 
     def _choice(self, delta: Delta) -> CompletionChoice:
-        body, generation = self._body, self._reply.generation_of(delta.index)
+        body, request = self._body, self._reply.request_of(delta.index)
         choice = CompletionChoice(delta.index, delta.text, None, delta.finish)
         if body.logprobs is not None:
             choice.logprobs = self._logprobs(delta, body.logprobs)
         if body.return_token_ids:
             choice.token_ids = delta.token_ids
             if delta.is_first:
-                choice.prompt_token_ids = list(generation.request.prompt_ids)
+                choice.prompt_token_ids = list(request.prompt_ids)
         if body.prompt_logprobs is not None and delta.is_first:
             vocabulary = self._model.tokenizer.vocabulary
-            choice.prompt_logprobs = prompt_logprobs(generation, body.prompt_logprobs, vocabulary)
+            choice.prompt_logprobs = prompt_logprobs(request, body.prompt_logprobs, vocabulary)
         return choice
 
     def _logprobs(self, delta: Delta, num_top: int) -> CompletionLogprobs:
-        job, generation = self._reply.job, self._reply.generation_of(delta.index)
-        options = job.prompts[delta.index // job.num_choices].text
+        job, request = self._reply.job, self._reply.request_of(delta.index)
+        options = job.text_options[delta.index // job.num_choices]
         token_ids, scored, offsets = delta.token_ids, delta.logprobs, []
         if delta.is_first and self._body.echo:
-            token_ids = [*generation.request.prompt_ids, *token_ids]
-            scored = [None, *generation.prompt_logprobs, *scored]
-            offsets = self._echo_offsets(generation.request.prompt_ids, options)
+            token_ids = [*request.prompt_ids, *token_ids]
+            scored = [None, *request.prompt_logprobs, *scored]
+            offsets = self._echo_offsets(request.prompt_ids, options)
         offset = self._offsets.get(delta.index, len(options.echo))
         for token_id in delta.token_ids:
             offsets.append(offset)

@@ -19,7 +19,7 @@ from kvrelay_router.inputs.bodies import StreamOptions
 from kvrelay_router.outputs.message import EventKind, ParserEvent
 from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply, Usage
-from kvrelay_router.request import Generation
+from kvrelay_router.request import RequestState
 from kvrelay_router.served_model import ServedModel
 from kvrelay_router.vocabulary import Vocabulary
 
@@ -108,10 +108,10 @@ def top_logprobs(entry: TokenLogprobs) -> list[tuple[int, float]]:
     return list(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
 
 
-def prompt_logprobs(generation: Generation, num_top: int, vocabulary: Vocabulary) -> PromptLogprobs:
+def prompt_logprobs(request: RequestState, num_top: int, vocabulary: Vocabulary) -> PromptLogprobs:
     """vLLM's shape: for each position, the token and its alternatives by id."""
     positions: PromptLogprobs = [None]
-    for token_id, entry in zip(generation.request.prompt_ids[1:], generation.prompt_logprobs, strict=True):
+    for token_id, entry in zip(request.prompt_ids[1:], request.prompt_logprobs, strict=True):
         ranks = {top_id: rank for rank, top_id in enumerate(entry.top_token_ids, 1)}
         positions.append(
             {
@@ -154,7 +154,7 @@ class ChunkEncoder(Encoder):
         options = body.stream_options or StreamOptions()
         self._ends_with_usage = bool(options.include_usage)
         self._always_has_usage = bool(options.include_usage and options.continuous_usage_stats)
-        has_logprobs = reply.job.prompts[0].request.params.logprobs is not None
+        has_logprobs = reply.job.requests[0].params.logprobs is not None
         self._is_plain = not (has_logprobs or body.return_token_ids or self._always_has_usage)
         self._around_text: dict[tuple[int, EventKind | None], list[bytes]] = {}  # by choice and kind
 

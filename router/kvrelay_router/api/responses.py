@@ -159,7 +159,7 @@ class ResponseEncoder(Encoder):
         return b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode(e)) for e in events)
 
     def _response(self) -> Json:
-        body, params = self._body, self._reply.job.prompts[0].request.params
+        body, params = self._body, self._reply.job.requests[0].params
         return {
             "id": self._reply.job.id,
             "object": "response",

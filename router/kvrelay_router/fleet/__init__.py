@@ -1,6 +1,6 @@
 """The router's half that faces the workers: sessions, placement and recovery."""
 
 from kvrelay_router.fleet.fleet import Fleet
-from kvrelay_router.fleet.registry import Limits
+from kvrelay_router.fleet.registry import FleetLimits
 
-__all__ = ["Fleet", "Limits"]
+__all__ = ["Fleet", "FleetLimits"]

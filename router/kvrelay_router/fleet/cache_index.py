@@ -1,6 +1,6 @@
-"""Which worker has which page in which tier, by their reports. A stale entry costs only a cache miss."""
+"""An index of the pages in each worker's tiers, from their reports. A stale entry costs a cache miss."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ from kvrelay_core.kv_cache.keys import KeyScheme, tag_of
 from kvrelay_core.prompt import Prompt
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import metrics
-from kvrelay_router.fleet.worker import Worker
+from kvrelay_router.fleet.worker import RemoteWorker
 
 TIERS = (pb.TIER_DEVICE, pb.TIER_CPU, pb.TIER_DISK)  # nearest first
 
@@ -34,21 +34,21 @@ class CacheIndex:
         self.one_in = 1
         self.num_entries = 0
         self._max_entries = max_entries
-        self._feeds: dict[Worker, _Feed] = {}
-        # For each tier, by tag: a bit for the row of each worker that has the page.
+        self._feeds: dict[RemoteWorker, _Feed] = {}
+        # For each tier, by tag: a bit for the index of each worker that has the page.
         self._holders: list[dict[int, int]] = [{} for _ in TIERS]
 
-    def watch(self, workers: Iterable[Worker]) -> None:
+    def watch(self, workers: Iterable[RemoteWorker]) -> None:
         for worker in workers:
             if worker not in self._feeds and worker.info.cache_fingerprint:
-                self._feeds[worker] = _Feed(1 << worker.row)
+                self._feeds[worker] = _Feed(1 << worker.worker_index)
                 self._ask_for_snapshot(worker)
 
-    def forget(self, worker: Worker) -> None:
+    def forget(self, worker: RemoteWorker) -> None:
         if feed := self._feeds.pop(worker, None):
             self._empty(feed)
 
-    def apply(self, worker: Worker, report: pb.CacheReport) -> None:
+    def apply(self, worker: RemoteWorker, report: pb.CacheReport) -> None:
         feed = self._feeds[worker]
         if report.number == 0:
             self._empty(feed)
@@ -75,19 +75,19 @@ class CacheIndex:
         for worker in self._feeds:
             self._ask_for_snapshot(worker)
 
-    def lookup(self, like: Worker, salt: str, token_ids: Sequence[int], num_rows: int) -> NDArray[np.float32]:
-        """The leading tokens that each worker of that one's group has: [tier or a nearer one, row].
+    def lookup(self, like: RemoteWorker, prompt: Prompt, num_workers: int) -> NDArray[np.float32]:
+        """The leading tokens that each worker of that one's group has: [tier or a nearer one, worker index].
 
         Pages are hashed only as far as somebody has them.
         """
         if not self.num_entries or not like.info.cache_fingerprint:
-            return np.zeros((len(TIERS), num_rows), np.float32)
+            return np.zeros((len(TIERS), num_workers), np.float32)
         size, one_in = like.info.page_size, self.one_in
         scheme = KeyScheme(like.info.cache_fingerprint, size, like.info.key_lookahead)
         device, cpu, disk = self._holders
         still = (-1, -1, -1)  # who has every page so far
         reached: dict[tuple[int, int, int], int] = {}
-        for num_pages, key in enumerate(scheme.page_keys(Prompt(token_ids, salt)), start=1):
+        for num_pages, key in enumerate(scheme.page_keys(prompt), start=1):
             if (tag := tag_of(key)) % one_in:
                 continue
             on_device = device.get(tag, 0)
@@ -96,9 +96,9 @@ class CacheIndex:
             if not still[2]:
                 break
             reached[still] = num_pages * size
-        return _lengths_by_row(reached, num_rows)
+        return _lengths_by_worker(reached, num_workers)
 
-    def _ask_for_snapshot(self, worker: Worker) -> None:
+    def _ask_for_snapshot(self, worker: RemoteWorker) -> None:
         self._feeds[worker].next_number = 0
         worker.outbox.message().watch_cache_one_in = self.one_in
 
@@ -123,12 +123,12 @@ class CacheIndex:
             self._remove(feed, tier, tags)
 
 
-def _lengths_by_row(reached: dict[tuple[int, int, int], int], num_rows: int) -> NDArray[np.float32]:
+def _lengths_by_worker(reached: dict[tuple[int, int, int], int], num_workers: int) -> NDArray[np.float32]:
     """Each set of workers lies within the one before, so a worker's length is the sum of its sets' gains."""
-    width = -(-num_rows // 8)
+    width = -(-num_workers // 8)
     packed = b"".join(workers.to_bytes(width, "little") for tiers in reached for workers in tiers)
     bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
     lengths = [0, *reached.values()]
     gains = np.array([after - before for before, after in pairwise(lengths)], np.float32)
     sums: NDArray[np.float32] = (gains[:, None] * bits.reshape(len(gains), len(TIERS) * width * 8)).sum(0)
-    return sums.reshape(len(TIERS), -1)[:, :num_rows]
+    return sums.reshape(len(TIERS), -1)[:, :num_workers]

@@ -1,4 +1,4 @@
-"""Keeps a session open to one address, for ever, and decides when the worker behind it is dead."""
+"""The gRPC session with one worker, and the checks that decide when that worker is dead."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ import grpc
 from kvrelay_core.config import RouterConfig
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceStub
-from kvrelay_router.fleet.worker import Outbox, Worker
+from kvrelay_router.fleet.worker import Outbox, RemoteWorker
 from kvrelay_rpc.credentials import secret_metadata
 from kvrelay_rpc.framing import split_request
 from kvrelay_rpc.server import open_channel
@@ -29,34 +29,42 @@ _QUIET_S = 1.5  # three missed heartbeats
 
 
 class Loss(StrEnum):
+    """Why a worker was given up."""
+
     CLOSED = "its connection closed"
     SILENT = "it fell silent"
     STALLED = "its engine stopped making progress"
     GARBLED = "it sent something that the router could not use"
 
 
-class Listener(Protocol):
-    def find(self, boot_id: str) -> Worker | None:
+class WorkerListener(Protocol):
+    def find(self, boot_id: str) -> RemoteWorker | None:
         """The connected worker with this id."""
 
-    def joined(self, worker: Worker) -> None: ...
+    def joined(self, worker: RemoteWorker) -> None: ...
 
-    def received(self, worker: Worker, response: pb.SessionResponse) -> None:
+    def received(self, worker: RemoteWorker, response: pb.SessionResponse) -> None:
         """If this raises, the session ends and the worker's sequences continue elsewhere."""
 
-    def lost(self, worker: Worker, loss: Loss) -> None: ...
+    def lost(self, worker: RemoteWorker, loss: Loss) -> None: ...
 
 
 class _RefusedError(Exception):
     """The router and the worker cannot work together until a person changes something."""
 
 
-class Link:
-    def __init__(self, address: str, config: RouterConfig, router_boot_id: str, listener: Listener) -> None:
+class WorkerClient:
+    """Connects to one address again and again, and tells its listener what the worker there does."""
+
+    def __init__(
+        self, address: str, config: RouterConfig, router_boot_id: str, listener: WorkerListener
+    ) -> None:
         self.address = address
-        self.worker: Worker | None = None  # the latest, which may have been lost since
+        self.worker: RemoteWorker | None = None  # the latest, which may have been lost since
         self.refusal: str | None = None
-        self.twin: Worker | None = None  # the same process, already connected at another of its addresses
+        self.twin: RemoteWorker | None = (
+            None  # the same process, already connected at another of its addresses
+        )
         self._config = config
         self._router_boot_id = router_boot_id
         self._listener = listener
@@ -152,7 +160,7 @@ class Link:
                 return pb.SessionResponse.FromString(b"".join(fragments))
         return None
 
-    async def _greet(self, call: _Call) -> Worker | None:
+    async def _greet(self, call: _Call) -> RemoteWorker | None:
         """Wait until the worker has said who it is, and that its engine runs."""
         if (response := await self._next(call)) is None:
             return None
@@ -161,7 +169,7 @@ class Link:
         while not response.HasField("status") or response.status.stalled_s > self._config.failure_timeout_s:
             if (response := await self._next(call)) is None:
                 return None
-        return Worker(self.address, info, response.status, self._outbox)
+        return RemoteWorker(self.address, info, response.status, self._outbox)
 
     def _check(self, info: pb.WorkerInfo) -> None:
         if info.protocol_version != PROTOCOL_VERSION:

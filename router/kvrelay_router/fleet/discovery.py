@@ -1,12 +1,16 @@
-"""Finds workers' addresses in DNS, again and again."""
+"""Finds workers, in --workers and in DNS, and keeps a WorkerClient for each address."""
 
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NoReturn, TypeAlias
 
+from kvrelay_core.config import RouterConfig
+from kvrelay_router.fleet.client import WorkerClient, WorkerListener
 from kvrelay_rpc.addresses import join_address, split_address
+from kvrelay_rpc.credentials import ClusterCredentials
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +32,7 @@ async def resolve(name: str) -> set[str]:
 
 
 class WatchedName:
-    """After a look-up that fails, the last answer stands."""
+    """A --discover name and its addresses. After a look-up that fails, the last answer stands."""
 
     def __init__(self, name: str, resolver: Resolver) -> None:
         self.name = name
@@ -47,3 +51,60 @@ class WatchedName:
                 self.failure = failure
             on_answer()
             await asyncio.sleep(_INTERVAL_S)
+
+
+class WorkerDiscovery:
+    """The clients of all known addresses.
+
+    DNS only adds workers. One that leaves it, as a draining pod does, stays until its session ends.
+    """
+
+    def __init__(self, config: RouterConfig, listener: WorkerListener, resolver: Resolver) -> None:
+        self._config = config
+        self._listener = listener
+        self._tls = ClusterCredentials.of(config).tls
+        self._boot_id = uuid.uuid4().hex
+        self._names = [WatchedName(name, resolver) for name in config.discover]
+        self._by_address: dict[str, tuple[WorkerClient, asyncio.Task[None]]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __iter__(self) -> Iterator[WorkerClient]:
+        return (client for client, _ in self._by_address.values())
+
+    def __contains__(self, address: str) -> bool:
+        return address in self._by_address
+
+    def start(self) -> None:
+        self._tasks |= {asyncio.create_task(name.watch(self._reconcile)) for name in self._names}
+        self._reconcile()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def awaited(self) -> list[str]:
+        """The addresses at which no worker answers, and the names that have no address."""
+        absent = [client.address for client in self if not client.is_connected and client.twin is None]
+        return absent + [name.name for name in self._names if not name.addresses]
+
+    def failures(self) -> list[str]:
+        return list(
+            filter(None, [*(client.refusal for client in self), *(name.failure for name in self._names)])
+        )
+
+    def _reconcile(self) -> None:
+        found = (address for name in self._names for address in sorted(name.addresses))
+        wanted = dict.fromkeys((*self._config.workers, *found))
+        for address in wanted:
+            if address not in self._by_address:
+                # A worker ends a session when its router opens another, so each address gets its own id.
+                client = WorkerClient(address, self._config, f"{self._boot_id}@{address}", self._listener)
+                task = asyncio.create_task(client.run(self._tls))
+                self._by_address[address] = client, task
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+        for client in [client for client in self if client.address not in wanted and not client.is_connected]:
+            _, task = self._by_address.pop(client.address)
+            client.abandon()
+            task.cancel()

@@ -1,45 +1,138 @@
-"""Which workers there are, and which of them may take a given sequence."""
+"""The connected workers: their groups, which of them may take a choice, and their loads as arrays."""
 
+import itertools
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from kvrelay_router.fleet.state import Choice, Pairing
-from kvrelay_router.fleet.table import Subset, Table, narrowed
-from kvrelay_router.fleet.worker import Worker
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay_router.fleet.state import Choice
+from kvrelay_router.fleet.worker import Pairing, RemoteWorker
 
 logger = logging.getLogger(__name__)
 
+Subset: TypeAlias = NDArray[np.bool_]  # by worker index; good until a worker joins
+
+_FLAGS = ("prefills", "decodes", "is_quiet", "is_on_trial", "has_room", "takes_replay")
+_COUNTS = ("max_length", "capacity_tokens", "promised_tokens", "queue_tokens", "num_sequences", "fetch_cost")
+
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class FleetLimits:
+    """The longest request that every serving worker can take."""
+
     max_model_len: int
     capacity_tokens: int  # a request's prompt and output, less the last token, must fit in this
 
 
-class Roster:
+class WorkerTable:
+    """Columns with an entry for each worker, so that one array operation asks the same of them all.
+
+    A worker rewrites its entries whenever it changes. A lost worker's are stale, and in no subset.
+    """
+
+    def __init__(self) -> None:
+        self.workers: list[RemoteWorker] = []  # by worker index
+        self._flags = np.zeros((len(_FLAGS), 0), np.bool_)
+        self._counts = np.zeros((len(_COUNTS), 0), np.float32)
+        self.columns = self._named_columns()
+        self._vacant: list[int] = []
+        self._last_turns = np.zeros(0, np.int64)
+        self._turns = itertools.count(1)
+
+    def add(self, worker: RemoteWorker) -> None:
+        if self._vacant:
+            worker.worker_index = self._vacant.pop()
+            self.workers[worker.worker_index] = worker
+        else:
+            worker.worker_index = len(self.workers)
+            self.workers.append(worker)
+            self._flags = np.pad(self._flags, ((0, 0), (0, 1)))
+            self._counts = np.pad(self._counts, ((0, 0), (0, 1)))
+            self.columns = self._named_columns()
+            self._last_turns = np.append(self._last_turns, 0)
+        worker.on_change = self._write
+        self._write(worker)
+
+    def remove(self, worker: RemoteWorker) -> None:
+        worker.on_change = lambda _: None
+        self._vacant.append(worker.worker_index)
+
+    def subset(self, workers: Iterable[RemoteWorker]) -> Subset:
+        subset = np.zeros(len(self.workers), np.bool_)
+        subset[[worker.worker_index for worker in workers]] = True
+        return subset
+
+    def members(self, subset: Subset) -> list[RemoteWorker]:
+        return [self.workers[index] for index in subset.nonzero()[0].tolist()]
+
+    def decoders_among(self, subset: Subset) -> Subset:
+        """The decode tier, or whoever must stand in for it."""
+        return narrowed(subset, self.columns["decodes"])
+
+    def note_chosen(self, worker: RemoteWorker) -> None:
+        self._last_turns[worker.worker_index] = next(self._turns)
+
+    def longest_unchosen(self, subset: Subset) -> RemoteWorker:
+        indices = subset.nonzero()[0]
+        return self.workers[int(indices[self._last_turns[indices].argmin()])]
+
+    def _named_columns(self) -> dict[str, NDArray[Any]]:
+        return dict(zip((*_FLAGS, *_COUNTS), (*self._flags, *self._counts), strict=True))
+
+    def _write(self, worker: RemoteWorker) -> None:
+        load = worker.load
+        self._flags[:, worker.worker_index] = (
+            worker.prefills,
+            worker.decodes,
+            worker.quiet,
+            worker.is_on_trial,
+            worker.has_room,
+            load.takes_replay,
+        )
+        self._counts[:, worker.worker_index] = (
+            worker.max_length,
+            load.capacity_tokens,
+            load.promised_tokens,
+            load.queue_tokens,
+            load.num_sequences,
+            worker.fetch_cost,
+        )
+
+
+def narrowed(subset: Subset, preferred: Subset) -> Subset:
+    """Those of the subset that are preferred, or all of it if none is."""
+    both = subset & preferred
+    return both if both.any() else subset
+
+
+class WorkerRegistry:
     """Workers with equal pairing settings form a group. Neither KV nor a sequence ever leaves its group."""
 
     def __init__(self, max_model_len: int | None) -> None:
-        self.connected: dict[str, Worker] = {}  # by address
-        self.by_boot_id: dict[str, Worker] = {}
-        self.serving: list[Worker] = []  # those that take new requests
-        self.table = Table()
+        self.connected: dict[str, RemoteWorker] = {}  # by address
+        self.by_boot_id: dict[str, RemoteWorker] = {}
+        self.serving: list[RemoteWorker] = []  # those that take new requests
+        self.table = WorkerTable()
         self.groups: dict[Pairing, Subset] = {}  # ready workers only
-        self.limits: Limits | None = None
+        self.limits: FleetLimits | None = None
         self.conflict: str | None = None
         # At start-up a missing tier is probably still loading, and may yet turn out not to match.
         self.awaits_both_tiers = True
         self._max_model_len = max_model_len
-        self._groups: dict[Pairing, list[Worker]] = {}
+        self._groups: dict[Pairing, list[RemoteWorker]] = {}
         self._serving = self.table.subset([])
         self._incumbent: Pairing | None = None  # the last group that had both tiers
 
-    def add(self, worker: Worker) -> None:
+    def add(self, worker: RemoteWorker) -> None:
         self.connected[worker.address] = worker
         self.table.add(worker)
         self.refresh()
 
-    def remove(self, worker: Worker) -> None:
+    def remove(self, worker: RemoteWorker) -> None:
         del self.connected[worker.address]
         self.table.remove(worker)
         self.refresh()
@@ -55,7 +148,7 @@ class Roster:
         self._serving = self.table.subset(self.serving)
         if self.serving:
             max_model_len = min(worker.info.max_model_len for worker in self.serving)
-            self.limits = Limits(
+            self.limits = FleetLimits(
                 min(max_model_len, self._max_model_len or max_model_len),
                 min(worker.info.capacity_tokens for worker in self.serving),
             )
@@ -64,10 +157,13 @@ class Roster:
             logger.error("%s", conflict)
         self.conflict = conflict
 
+    def group(self, pairing: Pairing) -> Subset:
+        return self.groups[pairing] if pairing in self.groups else self.table.subset([])
+
     def candidates(self, choice: Choice) -> Subset:
         """The ready workers, of either tier, that could take the choice to its end."""
-        pairing, columns = choice.request.pairing, self.table.columns
-        workers = self._serving if pairing is None else self.groups.get(pairing, self.table.subset([]))
+        pairing, columns = choice.job.pairing, self.table.columns
+        workers = self._serving if pairing is None else self.group(pairing)
         fitting: Subset = workers & (columns["max_length"] >= choice.max_length)
         if pairing is None and not fitting.any():
             return workers  # one of them will refuse it, and name the limit

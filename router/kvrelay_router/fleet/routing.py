@@ -1,6 +1,7 @@
 """Which workers should take a sequence. Costs are in units of one computed prompt token."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -8,12 +9,11 @@ from numpy.typing import NDArray
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_router.fleet.cache_index import TIERS, CacheIndex
-from kvrelay_router.fleet.registry import Roster
+from kvrelay_router.fleet.registry import Subset, WorkerRegistry, narrowed
 from kvrelay_router.fleet.state import Choice
-from kvrelay_router.fleet.table import Subset
-from kvrelay_router.fleet.worker import Worker
+from kvrelay_router.fleet.worker import RemoteWorker
 
-_ByRow: TypeAlias = NDArray[np.floating]
+_ByWorker: TypeAlias = NDArray[np.floating]
 
 # An 8B model on an H200 computes a token's KV in 24 us, and copies it from the CPU tier in 3.
 _COST_FROM_CPU = 0.125
@@ -30,9 +30,11 @@ _MAX_HOLDERS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
-    prefiller: Worker
-    decoder: Worker  # may be the same
+class RoutingDecision:
+    """The workers that were chosen for a sequence."""
+
+    prefiller: RemoteWorker
+    decoder: RemoteWorker  # may be the same
     holders: dict[str, int]  # by boot id: the leading tokens whose KV is there, for those with the most
     work_tokens: int  # what it adds to the prefiller's queue
 
@@ -42,20 +44,25 @@ class _Demand:
     """What one sequence would ask of each worker."""
 
     num_tokens: int
-    cached_tokens: _ByRow  # in any of its own tiers
-    restoring: _ByRow  # the cost of bringing those to its device
-    shortfall: _ByRow  # tokens for which it has no free pages; idle cached pages count as free
+    cached_tokens: _ByWorker  # in any of its own tiers
+    restoring: _ByWorker  # the cost of bringing those to its device
+    shortfall: _ByWorker  # tokens for which it has no free pages; idle cached pages count as free
 
 
 class Routing:
-    def __init__(self, config: RouterConfig, roster: Roster, index: CacheIndex) -> None:
+    """Chooses the workers that cost least.
+
+    A prompt is sent to prefill only once a decoder has a place for it, so finished KV never piles up.
+    """
+
+    def __init__(self, config: RouterConfig, registry: WorkerRegistry, index: CacheIndex) -> None:
         self._takes_turns = config.routing == "round-robin"
         self._skip_prefill_below = config.skip_prefill_below
-        self._roster = roster
-        self._table = roster.table
+        self._registry = registry
+        self._table = registry.table
         self._index = index
 
-    def route(self, choice: Choice, workers: Subset) -> Route | None:
+    def route(self, choice: Choice, workers: Subset) -> RoutingDecision | None:
         """None if it has to wait for room."""
         columns = self._table.columns
         decoders = self._table.decoders_among(workers) & columns["has_room"]
@@ -73,25 +80,47 @@ class Routing:
         prefill_cost, decode_cost = work + self._wait(demand), self._decode_cost(demand)
         decoder = self._cheapest(decoders, decode_cost)
         prefillers &= (
-            self._table.subset([decoder]) if decoder.prefills else self._roster.groups[decoder.pairing]
+            self._table.subset([decoder]) if decoder.prefills else self._registry.groups[decoder.pairing]
         )
         if not prefillers.any():
             return None
         prefiller = self._prompt_holder(choice, prefillers)
         prefiller = prefiller or self._cheapest(prefillers, prefill_cost, demand.num_tokens * _TIE_SHARE)
         if self._skip_prefill_below and not choice.log.token_ids:
-            usual_cost = prefill_cost[prefiller.row] + decode_cost[decoder.row] + _COST_OF_HAND_OFF
+            usual_cost = (
+                prefill_cost[prefiller.worker_index] + decode_cost[decoder.worker_index] + _COST_OF_HAND_OFF
+            )
             if shortcut := self._shortcut(decoders, demand, usual_cost):
                 prefiller = decoder = shortcut
         return self._commit(prefiller, decoder, demand, work)
 
-    def decoder_for(self, choice: Choice, workers: Subset) -> Worker:
+    def decoder_for(self, choice: Choice, workers: Subset) -> RemoteWorker:
         """For a sequence that is under way, and whose KV can be pulled."""
-        worker = self._cheapest(workers, self._decode_cost(self._demand(choice)))
+        worker = self._cheapest(self._table.decoders_among(workers), self._decode_cost(self._demand(choice)))
         self._table.note_chosen(worker)
         return worker
 
-    def _route_to_one(self, choice: Choice, workers: Subset) -> Route | None:
+    def migration_targets(self, choice: Choice, source: RemoteWorker) -> Subset:
+        """Where a running sequence may move. Only a drain sends it to a worker that has no room."""
+        columns = self._table.columns
+        workers = self._table.decoders_among(
+            self._registry.candidates(choice) & self._registry.group(source.pairing)
+        )
+        if source.draining:
+            return narrowed(workers, columns["has_room"])
+        roomy: Subset = workers & columns["has_room"] & columns["decodes"] & (not choice.is_suspect)
+        return roomy
+
+    def worker_for_trial(self, choice: Choice, subset: Subset) -> RemoteWorker | None:
+        """For a suspect: a worker that has no other, and whose death would disturb the fewest sequences."""
+        workers = self._table.members(subset)
+        # Where it has died before, the fault may lie with the machine.
+        deaths = Counter(worker.address for worker in choice.deaths)
+        fewest = min(deaths[worker.address] for worker in workers)
+        free = [worker for worker in workers if deaths[worker.address] == fewest and not worker.is_on_trial]
+        return min(free, key=lambda worker: worker.load.num_sequences, default=None)
+
+    def _route_to_one(self, choice: Choice, workers: Subset) -> RoutingDecision | None:
         if not workers.any():
             return None
         demand = self._demand(choice)
@@ -100,7 +129,7 @@ class Routing:
         worker = self._cheapest(workers, cost, demand.num_tokens * _TIE_SHARE)
         return self._commit(worker, worker, demand, work)
 
-    def _shortcut(self, decoders: Subset, demand: _Demand, usual_cost: float) -> Worker | None:
+    def _shortcut(self, decoders: Subset, demand: _Demand, usual_cost: float) -> RemoteWorker | None:
         """A decode worker that lacks little of the prompt, if it costs less for it to compute that itself."""
         missing = demand.num_tokens - demand.cached_tokens
         stalls = self._table.columns["num_sequences"] * _COST_OF_STALLING_A_STREAM
@@ -108,69 +137,69 @@ class Routing:
         cheaper = decoders & (missing < self._skip_prefill_below) & (cost < usual_cost)
         return self._cheapest(cheaper, cost) if cheaper.any() else None
 
-    def _prompt_holder(self, choice: Choice, prefillers: Subset) -> Worker | None:
+    def _prompt_holder(self, choice: Choice, prefillers: Subset) -> RemoteWorker | None:
         """A request's later choices follow its first, to share the prompt's pages."""
-        holder = choice.request.prompt_holder
-        follows = holder and holder.connected and prefillers[holder.row] and not choice.log.token_ids
+        holder = choice.prompt_holder
+        follows = holder and holder.connected and prefillers[holder.worker_index] and not choice.log.token_ids
         return holder if follows else None
 
     def _demand(self, choice: Choice) -> _Demand:
-        num_rows = len(self._table.workers)
-        reach = np.zeros((len(TIERS), num_rows), np.float32)
+        num_workers = len(self._table.workers)
+        reach = np.zeros((len(TIERS), num_workers), np.float32)
         if self._index.num_entries and not choice.request.needs_prompt_logprobs:  # scoring bypasses the cache
-            token_ids = (
-                choice.token_ids() if choice.log.token_ids else choice.request.generation.request.prompt_ids
-            )
-            for subset in self._roster.groups.values():
-                reach += self._index.lookup(
-                    self._table.workers[subset.argmax()], choice.cache_salt, token_ids, num_rows
-                )
+            prompt = choice.prompt
+            if choice.log.token_ids:
+                prompt = replace(prompt, token_ids=choice.token_ids())
+            for subset in self._registry.groups.values():
+                reach += self._index.lookup(self._table.workers[subset.argmax()], prompt, num_workers)
         for boot_id, num_tokens in choice.holders.items():
-            if holder := self._roster.by_boot_id.get(boot_id):
-                reach[:, holder.row] = reach[:, holder.row].clip(min=num_tokens)
+            if holder := self._registry.by_boot_id.get(boot_id):
+                reach[:, holder.worker_index] = reach[:, holder.worker_index].clip(min=num_tokens)
         on_device, in_memory, anywhere = reach
         restoring = (in_memory - on_device) * _COST_FROM_CPU + (anywhere - in_memory) * _COST_FROM_DISK
         columns = self._table.columns
         shortfall = np.maximum(columns["promised_tokens"] + choice.length - columns["capacity_tokens"], 0)
         return _Demand(choice.length, anywhere, restoring, shortfall)
 
-    def _prefill_work(self, demand: _Demand) -> _ByRow:
+    def _prefill_work(self, demand: _Demand) -> _ByWorker:
         """A worker restores what it has, pulls what a peer has beyond that, and computes the rest."""
         cached = demand.cached_tokens
         found = cached
-        for subset in self._roster.groups.values():
+        for subset in self._registry.groups.values():
             found = np.maximum(found, subset * (cached * subset).max())
         pulling = (found - cached) * np.minimum(self._table.columns["fetch_cost"], 1)
-        work: _ByRow = demand.restoring + pulling + (demand.num_tokens - found)
+        work: _ByWorker = demand.restoring + pulling + (demand.num_tokens - found)
         return work
 
-    def _decode_cost(self, demand: _Demand) -> _ByRow:
+    def _decode_cost(self, demand: _Demand) -> _ByWorker:
         pulling = (demand.num_tokens - demand.cached_tokens) * self._table.columns["fetch_cost"]
-        cost: _ByRow = demand.restoring + pulling + self._crowding() + demand.shortfall
+        cost: _ByWorker = demand.restoring + pulling + self._crowding() + demand.shortfall
         return cost
 
-    def _wait(self, demand: _Demand) -> _ByRow:
-        wait: _ByRow = self._table.columns["queue_tokens"] + demand.shortfall
+    def _wait(self, demand: _Demand) -> _ByWorker:
+        wait: _ByWorker = self._table.columns["queue_tokens"] + demand.shortfall
         return wait
 
-    def _crowding(self) -> _ByRow:
+    def _crowding(self) -> _ByWorker:
         columns = self._table.columns
-        cost: _ByRow = (
+        cost: _ByWorker = (
             columns["num_sequences"] * _COST_PER_SEQUENCE + columns["promised_tokens"] * _COST_PER_HELD_TOKEN
         )
         return cost
 
-    def _cheapest(self, workers: Subset, cost: _ByRow, tie: float = 0.0) -> Worker:
+    def _cheapest(self, workers: Subset, cost: _ByWorker, tie: float = 0.0) -> RemoteWorker:
         if not self._takes_turns:
             cost = np.where(workers, cost, np.inf)
             workers = cost <= cost.min() + tie
         return self._table.longest_unchosen(workers)
 
-    def _commit(self, prefiller: Worker, decoder: Worker, demand: _Demand, work: _ByRow) -> Route:
+    def _commit(
+        self, prefiller: RemoteWorker, decoder: RemoteWorker, demand: _Demand, work: _ByWorker
+    ) -> RoutingDecision:
         self._table.note_chosen(prefiller)
         self._table.note_chosen(decoder)
         cached = np.where(self._table.columns["is_quiet"], 0, demand.cached_tokens)
         holders: dict[str, int] = {}
-        while len(holders) < _MAX_HOLDERS and cached[row := int(cached.argmax())]:
-            holders[self._table.workers[row].boot_id], cached[row] = int(cached[row]), 0
-        return Route(prefiller, decoder, holders, int(work[prefiller.row]))
+        while len(holders) < _MAX_HOLDERS and cached[best := int(cached.argmax())]:
+            holders[self._table.workers[best].boot_id], cached[best] = int(cached[best]), 0
+        return RoutingDecision(prefiller, decoder, holders, int(work[prefiller.worker_index]))

@@ -1,96 +1,86 @@
-"""What the fleet knows about a request: its choices, and the attempts that workers make at them."""
+"""The records that the RequestManager keeps: a job, its choices, and the workers' attempts at them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
 
-from kvrelay_core.request import Goal
-from kvrelay_router.request import ChoiceLog, FinishReason, Generation
-
-if TYPE_CHECKING:
-    from kvrelay_router.fleet.worker import Worker
-
-Pairing: TypeAlias = frozenset[tuple[str, str]]  # the settings that two workers must share
+from kvrelay_core.prompt import Prompt
+from kvrelay_core.request import Goal, PriorityKey
+from kvrelay_router.fleet.worker import Pairing, RemoteWorker
+from kvrelay_router.request import ChoiceLog, FinishReason, RequestState
 
 # A choice that was on this many workers as they died, with no headway in between, runs alone.
 DEATHS_TO_SUSPECT = 2
 
 
 @dataclass(eq=False, slots=True)
-class Request:
-    generation: Generation
-    admitted_ns: int
-    num_prompt_tokens: int
-    stop_token_ids: frozenset[int]
-    choices: dict[int, Choice] = field(default_factory=dict)  # the unfinished ones, by index
-    held_back: list[Choice] = field(default_factory=list)  # until the first choice has computed the prompt
-    prompt_holder: Worker | None = None  # the worker on which it did
-    pairing: Pairing | None = None  # fixed by the first output, so that no answer comes from two models
-    cache_was_counted: bool = False
+class JobState:
+    """What the choices of one client's call share."""
 
-    @property
-    def needs_prompt_logprobs(self) -> bool:
-        wanted = self.generation.request.params.prompt_logprobs is not None
-        return wanted and len(self.generation.prompt_logprobs) < self.num_prompt_tokens - 1
+    pairing: Pairing | None = None  # fixed by the first output, so that no answer comes from two models
 
 
 @dataclass(frozen=True, slots=True)
 class Lease:
-    worker: Worker
+    """KV that a worker has handed off, and holds until the next one has pulled it."""
+
+    worker: RemoteWorker
     handle: int
     num_tokens: int
 
 
 @dataclass(eq=False, slots=True)
 class Choice:
-    request: Request
+    """One unfinished sequence of a request."""
+
+    job: JobState
+    request: RequestState
     index: int
     log: ChoiceLog
-    rank: tuple[int, int, int]  # lower goes first; no two are equal
-    cache_salt: str
+    prompt: Prompt  # the request's, but with a new salt after non-finite logits
+    stop_token_ids: frozenset[int]
+    priority_key: PriorityKey
+    is_open: bool = True
+    followers: list[Choice] = field(default_factory=list)  # siblings that wait for it to compute the prompt
+    prompt_holder: RemoteWorker | None = None  # where the sibling that it followed did so
     attempt: Attempt | None = None  # the only one whose tokens count
-    target: Worker | None = None  # keeps a place for it, for when the attempt hands it off
+    target: RemoteWorker | None = None  # keeps a place for it, for when the attempt hands it off
     prefetch: Attempt | None = None  # on the target
     lease: Lease | None = None
     holders: dict[str, int] = field(default_factory=dict)  # by boot id: leading tokens whose KV is there
-    deaths: list[Worker] = field(default_factory=list)  # those that it may have caused
+    deaths: list[RemoteWorker] = field(default_factory=list)  # those that it may have caused
     cleared_at: int = 0  # the length at which those are no longer held against it
     interrupted_s: float | None = None  # when it lost its worker, until its next token
     was_non_finite: bool = False
 
     @property
     def length(self) -> int:
-        return self.request.num_prompt_tokens + len(self.log.token_ids)
+        return len(self.prompt.token_ids) + len(self.log.token_ids)
 
     @property
     def max_length(self) -> int:
-        return self.request.num_prompt_tokens + self.request.generation.request.params.max_tokens
+        return len(self.prompt.token_ids) + self.request.params.max_tokens
 
     @property
     def is_suspect(self) -> bool:
         return len(self.deaths) >= DEATHS_TO_SUSPECT
 
-    @property
-    def is_open(self) -> bool:
-        return self.index in self.request.choices
-
     def token_ids(self) -> list[int]:
-        return [*self.request.generation.request.prompt_ids, *self.log.token_ids]
+        return [*self.prompt.token_ids, *self.log.token_ids]
 
     def finish_reason(self) -> FinishReason | None:
         """What the committed tokens say by themselves. Only a worker knows when a grammar is complete."""
-        if self.log.token_ids and self.log.token_ids[-1] in self.request.stop_token_ids:
+        if self.log.token_ids and self.log.token_ids[-1] in self.stop_token_ids:
             return "stop"
         return "length" if self.length >= self.max_length else None
 
 
 @dataclass(eq=False, slots=True)
 class Attempt:
-    """One Start, until it ends or the router gives up on it."""
+    """One Start that was sent to a worker, until it ends or the router gives up on it."""
 
     handle: int
-    worker: Worker
+    worker: RemoteWorker
     choice: Choice
     goal: Goal
     num_tokens: int  # that it started with

@@ -1,18 +1,23 @@
-"""A worker as one session sees it. A worker that reconnects is a new Worker, with no attempts."""
+"""What the router knows about one worker: its identity, its load, and the next message to send to it."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from kvrelay_core.request import Goal, Role
+from kvrelay_core.request import Role
 from kvrelay_protos import worker_pb2 as pb
-from kvrelay_router.fleet.load import Load
-from kvrelay_router.fleet.state import Attempt, Choice, Pairing
 from kvrelay_rpc.addresses import join_address, split_address
 from kvrelay_rpc.framing import GrammarSlots
 from kvrelay_rpc.wire import ROLE_FROM_WIRE
 
+Pairing: TypeAlias = frozenset[tuple[str, str]]  # the settings that two workers must share
+
+# A worker is promised this much more than it can hold, so that it never idles while a prompt is computed.
+_RUN_AHEAD_SHARE = 1 / 8
+# Replays wait in the router behind this much prefill, so that one crash does not bury the survivors.
+_REPLAY_BACKLOG_TOKENS = 8192
 _RELEASES_REMEMBERED = 2048
 _UNMEASURED_FETCH_COST = 0.25  # a link of 25 GB/s, for an 8B model on an H200
 _LANE_TOTALS = (
@@ -49,7 +54,50 @@ class Outbox:
         return [*self._sent_releases, *self._message.releases]
 
 
-class Worker:
+@dataclass(slots=True)
+class WorkerLoad:
+    """A worker's last report, plus what this router has done to it since."""
+
+    capacity_tokens: int
+    max_num_seqs: int
+    own_sequences: int = 0  # started by this router
+    foreign_sequences: int = 0  # started by other routers
+    inbound_sequences: int = 0  # will come once another worker hands them off
+    inbound_tokens: int = 0
+    unadmitted_tokens: int = 0  # of own sequences that have no pages yet
+    waiting_tokens: int = 0  # as reported: any router's, and the preempted
+    used_tokens: int = 0
+    backlog_tokens: int = 0  # of own sequences, still to be prefilled
+    foreign_backlog_tokens: int = 0
+
+    @property
+    def num_sequences(self) -> int:
+        return self.own_sequences + self.foreign_sequences + self.inbound_sequences
+
+    @property
+    def promised_tokens(self) -> int:
+        return self.used_tokens + self.inbound_tokens + max(self.unadmitted_tokens, self.waiting_tokens)
+
+    @property
+    def queue_tokens(self) -> int:
+        """The prefill work that a new prompt would find here."""
+        return max(self.backlog_tokens, self.waiting_tokens) + self.foreign_backlog_tokens
+
+    @property
+    def has_room(self) -> bool:
+        """Whether one more sequence may be promised a place here. An idle worker always has room."""
+        return self.num_sequences < self.max_num_seqs * (
+            1 + _RUN_AHEAD_SHARE
+        ) and self.promised_tokens < self.capacity_tokens * (1 + _RUN_AHEAD_SHARE)
+
+    @property
+    def takes_replay(self) -> bool:
+        return self.backlog_tokens < _REPLAY_BACKLOG_TOKENS
+
+
+class RemoteWorker:
+    """A worker during one session. One that reconnects gets a new RemoteWorker."""
+
     def __init__(self, address: str, info: pb.WorkerInfo, status: pb.WorkerStatus, outbox: Outbox) -> None:
         self.address = address
         self.info = info
@@ -63,16 +111,14 @@ class Worker:
         self.prefills, self.decodes = Role.PREFILL in self.roles, Role.DECODE in self.roles
         self.max_length = min(info.max_model_len, info.capacity_tokens) + 1  # the last token needs no KV
         num_replicas = max(1, info.num_replicas)
-        self.load = Load(info.capacity_tokens * num_replicas, info.max_num_seqs * num_replicas)
+        self.load = WorkerLoad(info.capacity_tokens * num_replicas, info.max_num_seqs * num_replicas)
         self.fetch_cost = _UNMEASURED_FETCH_COST  # of pulling a token's KV, over that of computing it
-        self.row = -1  # this and the next are the table's
-        self.on_change: Callable[[Worker], None] = lambda _: None
+        self.worker_index = -1  # this and the next are set by the WorkerTable
+        self.on_change: Callable[[RemoteWorker], None] = lambda _: None
         self.connected = True
         self.quiet = False  # late with its heartbeat, but not yet given up for dead
         self.draining = False
-        self.attempts: dict[int, Attempt] = {}
-        self.inbound: dict[Choice, int] = {}  # the choices whose target it is, and their lengths
-        self.trial: Attempt | None = None  # of the suspect that runs alone here
+        self.is_on_trial = False  # a suspect runs alone here
         self.clearings: deque[asyncio.Future[bool]] = deque()  # the one asked for, and the one to follow
         self.report(status)
 
@@ -87,7 +133,7 @@ class Worker:
     @property
     def has_room(self) -> bool:
         # Nothing new joins a suspect, or a second bad request could get an innocent one refused.
-        return self.load.has_room and self.trial is None
+        return self.load.has_room and not self.is_on_trial
 
     def report(self, status: pb.WorkerStatus) -> None:
         self.status, self.draining, load = status, status.draining, self.load
@@ -103,37 +149,15 @@ class Worker:
             self.quiet = quiet
             self.on_change(self)
 
-    def add(self, attempt: Attempt) -> None:
-        self.attempts[attempt.handle] = attempt
-        self._count(attempt, +1)
-        if attempt.alone:
-            self.trial = attempt
+    def add_own(self, sequences: int, backlog_tokens: int, unadmitted_tokens: int) -> None:
+        self.load.own_sequences += sequences
+        self.load.backlog_tokens += backlog_tokens
+        self.load.unadmitted_tokens += unadmitted_tokens
         self.on_change(self)
 
-    def remove(self, attempt: Attempt) -> None:
-        del self.attempts[attempt.handle]
-        self._count(attempt, -1)
-        if self.trial is attempt:
-            self.trial = None
-        self.on_change(self)
-
-    def advance(self, attempt: Attempt, num_prefilled: int) -> None:
-        """The attempt has its pages, and KV in them for this many tokens."""
-        self._count(attempt, -1)
-        attempt.admitted, attempt.num_prefilled = True, num_prefilled
-        attempt.backlog_tokens = attempt.num_tokens - num_prefilled
-        self._count(attempt, +1)
-        self.on_change(self)
-
-    def expect(self, choice: Choice) -> None:
-        self.inbound[choice] = choice.length
-        self.load.inbound_sequences += 1
-        self.load.inbound_tokens += choice.length
-        self.on_change(self)
-
-    def stop_expecting(self, choice: Choice) -> None:
-        self.load.inbound_sequences -= 1
-        self.load.inbound_tokens -= self.inbound.pop(choice)
+    def add_inbound(self, sequences: int, tokens: int) -> None:
+        self.load.inbound_sequences += sequences
+        self.load.inbound_tokens += tokens
         self.on_change(self)
 
     def clear_cache(self) -> asyncio.Future[bool]:
@@ -154,11 +178,8 @@ class Worker:
         self.connected = False
         while self.clearings:
             self.clearings.popleft().set_result(False)
-        for attempt in self.attempts.values():
-            if attempt.goal is Goal.HAND_OFF or attempt.handing_off:  # it may become a lease unseen
-                self.outbox.message().releases.append(attempt.handle)
 
-    def resume_from(self, earlier: "Worker") -> None:
+    def resume_from(self, earlier: "RemoteWorker") -> None:
         """Leases outlive a session, so the releases that may not have arrived are sent again."""
         self.outbox.message().releases.extend(earlier.outbox.doubtful_releases())
 
@@ -180,9 +201,3 @@ class Worker:
             }
             for lane in self.status.lanes
         ]
-
-    def _count(self, attempt: Attempt, sign: int) -> None:
-        if attempt.goal is not Goal.PREFETCH:
-            self.load.own_sequences += sign
-            self.load.backlog_tokens += sign * attempt.backlog_tokens
-            self.load.unadmitted_tokens += 0 if attempt.admitted else sign * attempt.num_tokens

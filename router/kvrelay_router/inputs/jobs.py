@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import SamplingParams
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
@@ -14,25 +15,20 @@ from kvrelay_router.inputs.sampling import Room, check_token_ids, sampling_param
 from kvrelay_router.inputs.tool_choice import plan_answer
 from kvrelay_router.outputs.answer_parser import AnswerSyntax
 from kvrelay_router.outputs.output_processor import TextOptions
-from kvrelay_router.request import GenerationRequest
+from kvrelay_router.request import RequestState
 from kvrelay_router.served_model import ServedModel
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 
 
 @dataclass(frozen=True, slots=True)
-class PromptJob:
-    request: GenerationRequest
-    text: TextOptions
-
-
-@dataclass(frozen=True, slots=True)
 class Job:
-    """Choice `c` of prompt `p` has the index `p * num_choices + c`."""
+    """What one call asks for. Choice `c` of prompt `p` has the index `p * num_choices + c`."""
 
     id: str
     body: GenerationBody
-    prompts: Sequence[PromptJob]
+    requests: Sequence[RequestState]  # one for each prompt
+    text_options: Sequence[TextOptions]  # likewise
     num_choices: int
 
 
@@ -45,8 +41,9 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
         prompts = [_chat_prompt(job_id, body, model, room)]
     else:
         prompts = _completion_prompts(job_id, body, model, room)
-    if (num_top := prompts[0].request.params.prompt_logprobs) is not None:
-        num_logprobs = sum(len(p.request.prompt_ids) for p in prompts) * num_choices * (num_top + 1)
+    requests, text_options = zip(*prompts, strict=True)
+    if (num_top := requests[0].params.prompt_logprobs) is not None:
+        num_logprobs = sum(len(request.prompt) for request in requests) * num_choices * (num_top + 1)
         if num_logprobs > limits.MAX_PROMPT_LOGPROBS:
             raise RequestError(
                 400,
@@ -54,7 +51,7 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
                 f"{limits.MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, choices or alternatives.",
                 param="prompt_logprobs",
             )
-    return Job(job_id, body, prompts, num_choices)
+    return Job(job_id, body, requests, text_options, num_choices)
 
 
 def check_model(body: Body, model: ServedModel) -> None:
@@ -67,7 +64,9 @@ def check_model(body: Body, model: ServedModel) -> None:
         )
 
 
-def _chat_prompt(job_id: str, body: ChatBody, model: ServedModel, room: Room) -> PromptJob:
+def _chat_prompt(
+    job_id: str, body: ChatBody, model: ServedModel, room: Room
+) -> tuple[RequestState, TextOptions]:
     if body.top_logprobs and not body.logprobs:
         raise RequestError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     max_tokens = _max_tokens(body, allow_zero=False)
@@ -85,10 +84,12 @@ def _chat_prompt(job_id: str, body: ChatBody, model: ServedModel, room: Room) ->
     )
     starts_text = not body.continue_final_message and grammar is None
     text = _text_options(body, model, params, syntax=syntax, starts_text=starts_text)
-    return PromptJob(_request(job_id, body, prompt_ids, params), text)
+    return _request(job_id, body, prompt_ids, params), text
 
 
-def _completion_prompts(job_id: str, body: CompletionBody, model: ServedModel, room: Room) -> list[PromptJob]:
+def _completion_prompts(
+    job_id: str, body: CompletionBody, model: ServedModel, room: Room
+) -> list[tuple[RequestState, TextOptions]]:
     prompts = _split_prompts(body.prompt)
     if len(prompts) * (body.n or 1) > limits.MAX_SEQUENCES_PER_REQUEST:
         raise RequestError(
@@ -125,7 +126,7 @@ def _completion_prompts(job_id: str, body: CompletionBody, model: ServedModel, r
         echo = (prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)) if body.echo else ""
         text = _text_options(body, model, params, echo=echo, discard_tokens=max_tokens == 0)
         request_id = f"{job_id}-{index}" if len(prompts) > 1 else job_id
-        jobs.append(PromptJob(_request(request_id, body, prompt_ids, params), text))
+        jobs.append((_request(request_id, body, prompt_ids, params), text))
     return jobs
 
 
@@ -162,8 +163,8 @@ def _encode(
 
 def _request(
     request_id: str, body: GenerationBody, prompt_ids: list[int], params: SamplingParams
-) -> GenerationRequest:
-    return GenerationRequest(request_id, prompt_ids, params, body.cache_salt or "", body.priority or 0)
+) -> RequestState:
+    return RequestState(request_id, Prompt(prompt_ids, body.cache_salt or ""), params, body.priority or 0)
 
 
 def _text_options(

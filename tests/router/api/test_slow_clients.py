@@ -13,7 +13,7 @@ import pytest
 import kvrelay
 from kvrelay_protos import inference_pb2
 from kvrelay_router import limits
-from kvrelay_router.fleet import Limits
+from kvrelay_router.fleet import FleetLimits
 from testing.servers import wait_until
 from tests.router.harness import Router, data_of
 
@@ -41,7 +41,7 @@ def reply_of(connection):
 
 def ask_for_a_large_reply(router):
     """Far larger than the sockets' buffers, and not streamed."""
-    router.fleet.known_limits = Limits(10**6, 10**6)
+    router.fleet.known_limits = FleetLimits(10**6, 10**6)
     router.fleet.script, router.fleet.tokens_per_step = router.encode("x"), 1000
     connection = send(router, json.dumps({"prompt": "a", "max_tokens": 45_000, "logprobs": 20}).encode())
     connection.recv(1, socket.MSG_PEEK)

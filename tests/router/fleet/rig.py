@@ -6,10 +6,11 @@ import time
 from pathlib import Path
 
 from kvrelay_core.config import ModelSource, RouterConfig
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Role, SamplingParams
 from kvrelay_router.fleet import Fleet
-from kvrelay_router.fleet.load import Load
-from kvrelay_router.request import ChoiceLog, Generation, GenerationRequest
+from kvrelay_router.fleet.worker import WorkerLoad
+from kvrelay_router.request import ChoiceLog, RequestState
 from testing.scripted_worker import DIGEST, ScriptedWorker, expected_tokens
 
 MODEL = ModelSource("tiny", Path(), DIGEST)
@@ -34,8 +35,8 @@ async def until(condition, timeout_s=30):
         await asyncio.sleep(0.005)
 
 
-def is_over(generation):
-    return generation.error is not None or all(log.finish_reason for log in generation.choices)
+def is_over(request):
+    return request.error is not None or all(log.finish_reason for log in request.logs)
 
 
 class Rig:
@@ -87,51 +88,50 @@ class Rig:
 
         await until(reached)
 
-    def submit(self, prompt_ids=range(20), *, n=1, choices=None, cache_salt="", priority=0, **params):
+    def submit(self, prompt_ids=range(20), *, n=1, logs=None, cache_salt="", priority=0, **params):
         params = SamplingParams(**{"max_tokens": 30, **params})
-        request = GenerationRequest(f"r{next(self._ids)}", list(prompt_ids), params, cache_salt, priority)
+        request = RequestState(f"r{next(self._ids)}", Prompt(list(prompt_ids), cache_salt), params, priority)
 
         def on_update():
-            if is_over(generation):
-                self._seen_over.add(generation)
+            if is_over(request):
+                self._seen_over.add(request)
 
-        generation = Generation(request, choices or [ChoiceLog() for _ in range(n)], on_update)
-        self.fleet.submit(generation)
-        return generation
+        request.logs, request.on_update = logs or [ChoiceLog() for _ in range(n)], on_update
+        self.fleet.submit([request])
+        return request
 
-    async def pause_at(self, length, **request):
+    async def pause_at(self, length, **options):
         """Submit a request and let it run to this length. Returns it, and the worker that now holds it up."""
         for worker in self.workers:
             worker.length_limit = length
-        generation = self.submit(**request)
-        num_emitted = length - len(generation.request.prompt_ids)
-        await until(lambda: all(len(log.token_ids) == num_emitted for log in generation.choices))
+        request = self.submit(**options)
+        num_emitted = length - len(request.prompt_ids)
+        await until(lambda: all(len(log.token_ids) == num_emitted for log in request.logs))
         holder = next(worker for worker in self.workers if worker.is_up and worker.sequences)
         for worker in self.workers:
             if worker is not holder:
                 worker.length_limit = None
-        return generation, holder
+        return request, holder
 
-    async def ended(self, generation):
+    async def ended(self, request):
         """Like the gateway, this learns of the end only through on_update."""
-        await until(lambda: generation in self._seen_over)
+        await until(lambda: request in self._seen_over)
 
-    async def completes(self, *generations):
+    async def completes(self, *requests):
         """Each ends with exactly the tokens of an undisturbed run."""
-        for generation in generations:
-            await self.ended(generation)
-            assert generation.error is None
-            request = generation.request
-            for index, log in enumerate(generation.choices):
+        for request in requests:
+            await self.ended(request)
+            assert request.error is None
+            for index, log in enumerate(request.logs):
                 assert log.token_ids == expected_tokens(request.prompt_ids, request.params, index)
 
     async def _check_nothing_is_left(self):
         await until(lambda: all(worker.is_idle for worker in self.workers))
-        assert not self.fleet._requests.by_generation
+        assert not self.fleet._requests.open
         assert self.fleet.num_waiting == 0
-        for worker in self.fleet._roster.connected.values():
-            assert not worker.attempts
-            idle = Load(worker.load.capacity_tokens, worker.load.max_num_seqs)
+        for worker in self.fleet._registry.connected.values():
+            assert not self.fleet._requests._attempts[worker]
+            idle = WorkerLoad(worker.load.capacity_tokens, worker.load.max_num_seqs)
             await until(lambda worker=worker, idle=idle: worker.load == idle)
         crashes = [r for r in self._caplog.records if r.exc_info and not r.name.startswith("grpc")]
         assert bool(crashes) == self.expects_exceptions, self._caplog.text

@@ -9,7 +9,7 @@ from kvrelay_core.kv_cache.keys import KeyScheme
 from kvrelay_core.prompt import Prompt
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.cache_index import TIERS, CacheIndex
-from kvrelay_router.fleet.worker import Outbox, Worker
+from kvrelay_router.fleet.worker import Outbox, RemoteWorker
 from kvrelay_worker.cache_reports import CacheReporter
 
 PAGE_SIZE = 16
@@ -20,10 +20,10 @@ def keys_of(token_ids, salt=""):
 
 
 class Reporting:
-    def __init__(self, index, row):
+    def __init__(self, index, worker_index):
         info = pb.WorkerInfo(kv_address="kv:1", page_size=PAGE_SIZE, cache_fingerprint="model")
-        self.worker = Worker("worker:1", info, pb.WorkerStatus(), Outbox())
-        self.worker.row, self.index = row, index
+        self.worker = RemoteWorker("worker:1", info, pb.WorkerStatus(), Outbox())
+        self.worker.worker_index, self.index = worker_index, index
         self.tiers = [set() for _ in TIERS]
         self.journals = [KVEventQueue(keys.copy) for keys in self.tiers]
         self.reporter = CacheReporter(dict(zip(TIERS, self.journals, strict=True)), lambda: None)
@@ -52,13 +52,15 @@ class Reporting:
         return [length(set().union(*self.tiers[: tier + 1])) for tier in range(len(TIERS))]
 
     def believed(self, token_ids, salt=""):
-        return self.index.lookup(self.worker, salt, token_ids, 1000)[:, self.worker.row].tolist()
+        return self.index.lookup(self.worker, Prompt(token_ids, salt), 1000)[
+            :, self.worker.worker_index
+        ].tolist()
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_index_follows_every_tier_through_lost_reports(seed):
     rng, index = random.Random(seed), CacheIndex()
-    workers = [Reporting(index, row) for row in (0, 7, 8, 999)]
+    workers = [Reporting(index, worker_index) for worker_index in (0, 7, 8, 999)]
     prompts = [[0] * 32 + [number] * 96 for number in range(4)]
     for _ in range(200):
         worker, keys = rng.choice(workers), keys_of(rng.choice(prompts))

@@ -41,11 +41,11 @@ async def test_only_the_requests_that_kill_workers_are_refused(rig, layout, leng
     workers = await rig.start(*(kind(before_step=crash_at(length)) for kind in layout))
     async with supervised(workers):
         seeds = [0, 1, POISON_SEED, 2, 3, POISON_SEED + 1, 4]
-        generations = {seed: rig.submit(seed=seed, max_tokens=60) for seed in seeds}
-        await rig.completes(*(generations[seed] for seed in range(5)))
+        requests = {seed: rig.submit(seed=seed, max_tokens=60) for seed in seeds}
+        await rig.completes(*(requests[seed] for seed in range(5)))
         for seed in (POISON_SEED, POISON_SEED + 1):
-            await rig.ended(generations[seed])
-            assert generations[seed].error.code == "request_breaks_workers"
+            await rig.ended(requests[seed])
+            assert requests[seed].error.code == "request_breaks_workers"
     starts = [start for worker in workers for start in worker.starts]
     assert sum(start.alone for start in starts if start.params.seed == POISON_SEED) >= 1
     assert sum(worker.num_crashes for worker in workers) <= 10
@@ -53,7 +53,7 @@ async def test_only_the_requests_that_kill_workers_are_refused(rig, layout, leng
 
 async def test_a_suspect_is_not_tried_on_a_machine_where_it_died(rig):
     workers = await rig.start(colocated(), colocated(), colocated())
-    generation, first = await rig.pause_at(25)
+    request, first = await rig.pause_at(25)
     others = [worker for worker in workers if worker is not first]
     for worker in others:
         worker.length_limit = 25
@@ -65,46 +65,46 @@ async def test_a_suspect_is_not_tried_on_a_machine_where_it_died(rig):
     await rig.until_state("ready", third)
     third.length_limit = None
     second.crash()
-    await rig.completes(generation)
+    await rig.completes(request)
     assert third.starts[0].alone
 
 
 async def test_a_suspect_that_does_no_harm_rejoins_the_batch(rig):
     (worker,) = await rig.start(colocated())
-    generation, _ = await rig.pause_at(25, max_tokens=100)
+    request, _ = await rig.pause_at(25, max_tokens=100)
     for num_starts in (2, 3):
         await worker.restart()
         await until(lambda num_starts=num_starts: len(worker.starts) == num_starts)
     worker.length_limit = 40
     await until(lambda: len(worker.starts) == 4)
     worker.length_limit = None
-    await rig.completes(generation)
+    await rig.completes(request)
     assert [start.alone for start in worker.starts] == [False, False, True, False]
 
 
 async def test_a_stream_that_makes_headway_survives_any_number_of_deaths(rig):
     (worker,) = await rig.start(colocated())
-    generation, _ = await rig.pause_at(30, max_tokens=100)
+    request, _ = await rig.pause_at(30, max_tokens=100)
     for length in range(40, 110, 10):
         await worker.stop()
         worker.length_limit = length
         await worker.start()
-        await until(lambda length=length: len(generation.choices[0].token_ids) == length - 20)
+        await until(lambda length=length: len(request.logs[0].token_ids) == length - 20)
     worker.length_limit = None
-    await rig.completes(generation)
+    await rig.completes(request)
     assert not any(start.alone for start in worker.starts)
 
 
 async def test_a_worker_that_was_only_cut_off_incriminates_nobody(rig):
     (worker,) = await rig.start(colocated(), failure_timeout_s=0.5)
-    generation, _ = await rig.pause_at(25)
+    request, _ = await rig.pause_at(25)
     for _ in range(5):
         worker.frozen = True
         await rig.until_state("down", worker)
         worker.frozen = False
         await rig.until_state("ready", worker)
     worker.length_limit = None
-    await rig.completes(generation)
+    await rig.completes(request)
     assert not any(start.alone for start in worker.starts)
 
 
@@ -118,14 +118,14 @@ async def test_non_finite_logits_purge_every_worker_and_get_one_retry(rig, recur
                 worker.end(sequence, EndReason.NON_FINITE)
 
     workers = await rig.start(*(kind(before_step=spoil) for kind in (prefill, decode, decode)))
-    generation, neighbour = rig.submit(seed=POISON_SEED, cache_salt="tenant"), rig.submit()
+    request, neighbour = rig.submit(seed=POISON_SEED, cache_salt="tenant"), rig.submit()
     await rig.completes(neighbour)
     if recurs:
-        await rig.ended(generation)
-        assert generation.error.code == "non_finite_logits"
-        assert len(generation.choices[0].token_ids) == 5
+        await rig.ended(request)
+        assert request.error.code == "non_finite_logits"
+        assert len(request.logs[0].token_ids) == 5
     else:
-        await rig.completes(generation)
+        await rig.completes(request)
     for worker in workers:
         await until(lambda worker=worker: any(message.purges for message in worker.messages))
         purge = next(message.purges[0] for message in worker.messages if message.purges)
@@ -145,10 +145,10 @@ async def test_tiers_that_differ_are_refused_and_the_setting_is_named(rig, caplo
     assert f"Start both with the same {setting}." in rig.fleet.problem()
     assert rig.fleet.problem() in caplog.text
 
-    generation = rig.submit()
+    request = rig.submit()
     second.pairing = first.pairing
     await second.restart()
-    await rig.completes(generation)
+    await rig.completes(request)
 
 
 async def test_a_serving_fleet_is_not_stopped_by_a_worker_that_differs(rig, caplog):
@@ -178,7 +178,7 @@ async def test_an_answer_never_comes_from_two_models(rig):
     await worker.stop()
     await worker.start()
     await rig.completes(rig.submit())
-    assert len(begun.choices[0].token_ids) == 5
+    assert len(begun.logs[0].token_ids) == 5
     worker.pairing = original
     await worker.restart()
     await rig.completes(begun)

@@ -37,14 +37,14 @@ async def test_workers_come_and_go_under_a_running_stream(rig):
     assert rig.fleet.problem() == "Waiting for a worker of the other tier."
     dns.workers = [first, old]
     await until(lambda: rig.fleet.ready)
-    generation, _ = await rig.pause_at(30)
+    request, _ = await rig.pause_at(30)
 
     dns.workers = [first, new]
     await rig.until_state("ready", new)
     await dns.asked_again()
     assert old.sequences, "leaving DNS must not end its session"
     old.draining = True
-    await rig.completes(generation)
+    await rig.completes(request)
     assert new.started(Goal.FINISH)
     await until(lambda: {entry["address"] for entry in rig.fleet.workers()} == {first.address, new.address})
 
@@ -67,7 +67,7 @@ async def test_a_worker_with_two_addresses_counts_once(rig):
     name = f"localhost:{worker.port}"
     rig.fleet = Fleet(RouterConfig(MODEL, "tiny", workers=(name,), discover=(name,)))
     await rig.fleet.start()
-    await until(lambda: any(link.twin for link in rig.fleet._links))
+    await until(lambda: any(client.twin for client in rig.fleet._clients))
     await rig.completes(rig.submit())
     assert len(worker.starts) == 1
     assert [entry["role"] for entry in rig.fleet.workers()] == ["prefill", "decode"]

@@ -13,7 +13,7 @@ async def test_nothing_is_lost_or_leaked(rig, seed):
     rng = random.Random(seed)
     layout = [[prefill, prefill, decode, decode], [colocated] * 2, [prefill, decode, colocated]][seed % 3]
     workers = await rig.start(*(kind(max_num_seqs=8, chunk_tokens=300, step_s=0.003) for kind in layout))
-    generations = []
+    requests = []
     for _ in range(12):
         for _ in range(15):
             await asyncio.sleep(rng.uniform(0, 0.01))
@@ -23,13 +23,13 @@ async def test_nothing_is_lost_or_leaked(rig, seed):
                 "stop_token_ids": (7,),
                 "seed": rng.getrandbits(64),
             }
-            generations.append(rig.submit(prompt_ids, n=rng.choice([1, 1, 3]), **params))
+            requests.append(rig.submit(prompt_ids, n=rng.choice([1, 1, 3]), **params))
             if rng.random() < 0.1:
-                rig.fleet.cancel(generations.pop(rng.randrange(len(generations))))
+                rig.fleet.cancel(requests.pop(rng.randrange(len(requests))))
         worker = rng.choice(workers)
         if rng.random() < 0.5:
             worker.draining = True
             await asyncio.sleep(rng.uniform(0, 0.1))
         await worker.restart()
         await rig.until_state("ready", worker)
-    await rig.completes(*generations)
+    await rig.completes(*requests)

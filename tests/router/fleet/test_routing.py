@@ -11,14 +11,14 @@ from tests.router.fleet.rig import colocated, decode, prefill, until
 PROMPT = [7] * 1600
 
 
-def taker_of(generation, workers):
-    (worker,) = [w for w in workers if any(s.request_id == generation.request.id for s in w.starts)]
+def taker_of(request, workers):
+    (worker,) = [w for w in workers if any(s.request_id == request.id for s in w.starts)]
     return worker
 
 
 async def taker(rig, workers, prompt, **params):
-    await rig.completes(generation := rig.submit(prompt, max_tokens=2, **params))
-    return taker_of(generation, workers)
+    await rig.completes(request := rig.submit(prompt, max_tokens=2, **params))
+    return taker_of(request, workers)
 
 
 async def test_a_prompt_goes_to_its_prefix_unless_the_queue_there_costs_more_than_a_pull(rig):
@@ -83,11 +83,11 @@ async def test_a_short_or_cached_prompt_may_skip_the_prefill_tier(rig):
 async def test_a_prompt_does_not_skip_to_a_decode_worker_that_is_behind(rig):
     first, second = await rig.start(prefill(), decode(), skip_prefill_below=2000)
     second.length_limit = 1
-    generations = [rig.submit(PROMPT), rig.submit([1] * 50)]
+    requests = [rig.submit(PROMPT), rig.submit([1] * 50)]
     await until(lambda: first.starts)
     assert [len(start.token_ids) for start in first.starts] == [50]
     second.length_limit = None
-    await rig.completes(*generations)
+    await rig.completes(*requests)
 
 
 async def test_overload_turns_away_only_what_would_queue_behind_it(rig):
@@ -104,7 +104,7 @@ async def test_overload_turns_away_only_what_would_queue_behind_it(rig):
     assert (refusal.value.status, refusal.value.retry_after_s >= 1) == (429, True)
 
     worker.length_limit = 25
-    await until(lambda: waiting.choices[0].token_ids)
+    await until(lambda: waiting.logs[0].token_ids)
     rig.fleet.refuse_if_overloaded(5, max_queue_s=0.01)
     worker.length_limit = None
     await rig.completes(waiting)

@@ -16,7 +16,7 @@ from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.fleet.client import Loss
-from kvrelay_router.fleet.worker import Outbox, Worker
+from kvrelay_router.fleet.worker import Outbox, RemoteWorker
 from kvrelay_rpc.wire import decode_continuation
 from kvrelay_worker.cache_reports import CacheReporter
 from kvrelay_worker.server.streams import RouterSession, Sessions
@@ -78,7 +78,7 @@ class SimulatedWorker:
             max_num_seqs=config.max_num_seqs,
             cache_fingerprint=config.fingerprint,
         )
-        self._as_seen = Worker(name, info, self._status(), _DeliveringOutbox(clock, self._receive))
+        self._as_seen = RemoteWorker(name, info, self._status(), _DeliveringOutbox(clock, self._receive))
         fleet.joined(self._as_seen)
 
     def reclaim(self, notice_s: float) -> None:

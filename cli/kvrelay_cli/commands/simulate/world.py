@@ -16,12 +16,13 @@ from kvrelay_cli.commands.simulate.scenario import Layout, Scenario
 from kvrelay_cli.commands.simulate.trace import Arrival
 from kvrelay_cli.commands.simulate.worker import SimulatedWorker
 from kvrelay_core.config import ModelSource, RouterConfig
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Role, SamplingParams
 from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_decode.policy import DecodePolicy
 from kvrelay_prefill.policy import PrefillPolicy
 from kvrelay_router.fleet import Fleet
-from kvrelay_router.request import ChoiceLog, Generation, GenerationRequest
+from kvrelay_router.request import ChoiceLog, RequestState
 
 _TICK_S = 0.2
 
@@ -71,7 +72,7 @@ class _World:
         self._names = map(str, itertools.count())
         self._random = random.Random(scenario.seed)
         self._prefillers: list[SimulatedWorker] = []
-        self._open: dict[int, Generation] = {}
+        self._open: dict[int, RequestState] = {}
         self._ttfts_s = [math.inf] * len(arrivals)
         self._tpots_s: list[float] = []
         self._missed: set[int] = set()
@@ -128,9 +129,14 @@ class _World:
 
     def _arrive(self, number: int) -> None:
         arrival = self._arrivals[number]
-        request = GenerationRequest(str(number), arrival.prompt_ids(), SamplingParams(arrival.output_tokens))
-        generation = self._open[number] = Generation(request, [ChoiceLog()], partial(self._update, number))
-        self._fleet.submit(generation)
+        request = self._open[number] = RequestState(
+            str(number),
+            Prompt(arrival.prompt_ids()),
+            SamplingParams(arrival.output_tokens),
+            logs=[ChoiceLog()],
+            on_update=partial(self._update, number),
+        )
+        self._fleet.submit([request])
         self.clock.after(self._scenario.slo.ttft_s, partial(self._check_first_token, number))
         if number + 1 < len(self._arrivals):
             self.clock.at(self._arrivals[number + 1].due_s, partial(self._arrive, number + 1))
@@ -143,13 +149,13 @@ class _World:
             self._missed.add(number)
 
     def _update(self, number: int) -> None:
-        if (generation := self._open.get(number)) is None:
+        if (request := self._open.get(number)) is None:
             return
-        (log,), elapsed_s = generation.choices, self.clock.now_s() - self._arrivals[number].due_s
+        (log,), elapsed_s = request.logs, self.clock.now_s() - self._arrivals[number].due_s
         if log.token_ids and self._ttfts_s[number] == math.inf:
             self._ttfts_s[number] = elapsed_s
-            self._cached_tokens += generation.cached_tokens
-        if generation.error is not None:
+            self._cached_tokens += request.cached_tokens or 0
+        if request.error is not None:
             self._num_failed += 1
             self._missed.add(number)
         elif not log.finish_reason:

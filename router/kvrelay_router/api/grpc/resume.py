@@ -41,13 +41,13 @@ def resumed_logs(request: pb.GenerateRequest, digest: str) -> list[ChoiceLog]:
 
 
 def check_resumed(logs: Sequence[ChoiceLog], job: Job, model: ServedModel) -> None:
-    if len(logs) != len(job.prompts) * job.num_choices:
+    if len(logs) != len(job.requests) * job.num_choices:
         raise RequestError(400, "resume must have one entry for each choice.", param="resume")
     if job.body.seed is None:
         raise RequestError(400, "To resume, a request needs the seed that it began with.", param="seed")
     for index, log in enumerate(logs):
         check_token_ids(log.token_ids, model, "resume")
-        if len(log.token_ids) > job.prompts[index // job.num_choices].request.params.max_tokens:
+        if len(log.token_ids) > job.requests[index // job.num_choices].params.max_tokens:
             raise RequestError(400, "resume has more tokens than max_tokens allows.", param="resume")
 
 
@@ -55,7 +55,7 @@ class ChoiceSender:
     """Turns one choice's deltas into messages, without what its client already has."""
 
     def __init__(self, reply: Reply, index: int, delivered: pb.Delivered) -> None:
-        self._generation = reply.generation_of(index)
+        self._request = reply.request_of(index)
         self._builder = MessageBuilder(reply.job.id, index)
         self._was_finished = delivered.finished
         self._was_begun = bool(delivered.token_ids)
@@ -76,8 +76,8 @@ class ChoiceSender:
                 out.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
         if delta.logprobs:
             out.logprobs.extend(_logprobs(token_ids, delta.logprobs[num_skipped:]))
-        if delta.is_first and not self._was_begun and (scored := self._generation.prompt_logprobs):
-            out.prompt_logprobs.extend(_logprobs(self._generation.request.prompt_ids[1:], scored))
+        if delta.is_first and not self._was_begun and (scored := self._request.prompt_logprobs):
+            out.prompt_logprobs.extend(_logprobs(self._request.prompt_ids[1:], scored))
         if delta.finish:
             out.finish_reason = _FINISH_REASONS[delta.finish]
         return out if token_ids or delta.finish or out.text or out.reasoning or out.tool_calls else None

@@ -10,7 +10,7 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router import metrics
 from kvrelay_router.api.status.events import RecentEvents
 from kvrelay_router.fleet import metrics as fleet_metrics
-from kvrelay_router.fleet.worker import Worker
+from kvrelay_router.fleet.worker import RemoteWorker
 from kvrelay_router.gateway import Gateway
 
 _FLOWS = ("prefilled_tokens", "received_tokens", "restored_tokens", "generated_tokens", "preemptions")
@@ -72,11 +72,11 @@ class Reporter:
         self._sampled_s, self._sample = now_s, sample
 
 
-def _flows(worker: Worker) -> dict[str, int]:
+def _flows(worker: RemoteWorker) -> dict[str, int]:
     return {name: sum(getattr(lane, name) for lane in worker.status.lanes) for name in _FLOWS}
 
 
-def _describe(worker: Worker) -> dict[str, Any]:
+def _describe(worker: RemoteWorker) -> dict[str, Any]:
     status, lanes = worker.status, worker.describe()
     return {
         "address": worker.address,

@@ -1,0 +1,636 @@
+"""Takes each choice from admission to its end: dispatch, tokens, hand-off, migration and recovery.
+
+A choice waits in a queue, or has one attempt on a worker. When an attempt ends before the choice does, by a
+hand-off, a drain or a crash, `_place` continues the choice from the tokens that were committed.
+"""
+
+import itertools
+import logging
+import secrets
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from kvrelay_core.request import Continuation, Goal, Hint, PriorityKey, SamplingParams
+from kvrelay_protos import worker_pb2 as pb
+from kvrelay_router.errors import RequestError
+from kvrelay_router.fleet import metrics
+from kvrelay_router.fleet.clock import Clock
+from kvrelay_router.fleet.queue import ChoiceQueue, QueueTimes
+from kvrelay_router.fleet.registry import WorkerRegistry
+from kvrelay_router.fleet.routing import Routing
+from kvrelay_router.fleet.state import DEATHS_TO_SUSPECT, Attempt, Choice, JobState, Lease
+from kvrelay_router.fleet.worker import RemoteWorker
+from kvrelay_router.request import FinishReason, RequestState
+from kvrelay_rpc.wire import decode_logprobs, encode_continuation
+
+logger = logging.getLogger(__name__)
+
+_NO_POSITION = -1
+_MAX_HINTS = 2
+# Less than this is left for the hand-off itself to carry.
+_MIN_PREFETCH_TOKENS = 256
+# Every prefetch sends and hashes the whole prefix, so even the longest prompt goes in this many at most.
+_MAX_PREFETCHES = 8
+# With this little of a drain left, a sequence is handed off whether or not its KV has gone ahead.
+_LAST_CALL_S = 2.0
+# One death while it runs alone could still be a preempted pod.
+_DEATHS_TO_REFUSE = DEATHS_TO_SUSPECT + 2
+# A request that breaks workers does so again at the same place. One that gets this far past it did not.
+_TOKENS_TO_CLEAR = 8
+# Bad KV that outlasts these costs the next request that finds it one retry, and is purged then.
+_PURGES_REMEMBERED = 8
+# The reasons for which a worker may end a sequence whose tokens do not say that it is over.
+_EARLY_ENDS = (
+    pb.END_REASON_STOP,
+    pb.END_REASON_HANDED_OFF,
+    pb.END_REASON_NON_FINITE,
+    pb.END_REASON_FAILED,
+    pb.END_REASON_CANCELLED,
+)
+
+
+class WorkerProtocolError(Exception):
+    """A worker broke the protocol, so nothing more that it says on this session can be trusted."""
+
+
+class RequestManager:
+    """Owns the open requests. Nothing else changes a Choice or an Attempt."""
+
+    def __init__(self, registry: WorkerRegistry, routing: Routing, clock: Clock) -> None:
+        self.open: dict[RequestState, dict[int, Choice]] = {}  # each one's unfinished choices, by index
+        self.unstarted: set[RequestState] = set()
+        self.queue_times = QueueTimes(clock)
+        self._registry = registry
+        self._routing = routing
+        self._clock = clock
+        self._queue = ChoiceQueue()
+        self._suspects = ChoiceQueue()
+        self._stranded: dict[Choice, float] = {}  # since when there has been no worker for each
+        self._attempts: dict[RemoteWorker, dict[int, Attempt]] = defaultdict(dict)  # by handle
+        self._inbound: dict[RemoteWorker, dict[Choice, int]] = defaultdict(dict)  # by target: their lengths
+        self._purges: deque[pb.Purge] = deque(maxlen=_PURGES_REMEMBERED)
+        self._handles = itertools.count(1)
+        self._latest_admitted_ns = 0
+        self._dispatch_is_due = False
+
+    # Admission and ends
+
+    def admit(self, requests: Sequence[RequestState]) -> None:
+        for request in requests:
+            choices = self._unfinished_choices(JobState(), request)
+            if choices:
+                self.open[request] = {choice.index: choice for choice in choices}
+                self.unstarted.add(request)
+                self.queue_times.add(request)
+                choices[0].followers = choices[1:]
+                self._place(choices[0])
+            if len(choices) < len(request.logs):
+                request.on_update()
+
+    def stop_choice(self, request: RequestState, index: int) -> None:
+        if choice := self.open.get(request, {}).get(index):
+            self._finish(choice, "stop")
+
+    def cancel(self, request: RequestState) -> None:
+        # Followers come later, and close first, so that none is started in its leader's place.
+        for choice in reversed(list(self.open.get(request, {}).values())):
+            self._close(choice)
+
+    def fail(self, request: RequestState, error: RequestError) -> None:
+        if request in self.open:
+            self.cancel(request)
+            request.error = error
+            request.on_update()
+
+    def _unfinished_choices(self, job: JobState, request: RequestState) -> list[Choice]:
+        stop_token_ids, choices = frozenset(request.params.stop_token_ids), []
+        self._latest_admitted_ns = max(self._clock.wall_ns(), self._latest_admitted_ns + 1)
+        for index, log in enumerate(request.logs):
+            key = PriorityKey(request.priority, self._latest_admitted_ns, index)
+            choice = Choice(job, request, index, log, request.prompt, stop_token_ids, key)
+            # A resuming client may have had the last token, but not the news that it was the last.
+            log.finish_reason = log.finish_reason or choice.finish_reason()
+            if log.finish_reason is None:
+                choices.append(choice)
+                if request.trace is not None:
+                    request.trace.begin("queue", choice, choice=index)
+        return choices
+
+    def _take_followers(self, choice: Choice) -> list[Choice]:
+        followers, choice.followers = choice.followers, []
+        return [follower for follower in followers if follower.is_open]
+
+    def _finish(self, choice: Choice, reason: FinishReason) -> None:
+        choice.log.finish_reason = reason
+        self._close(choice)
+
+    def _close(self, choice: Choice) -> None:
+        request, choice.is_open = choice.request, False
+        self._dequeue(choice)
+        self._withdraw(choice)
+        self._release(choice)
+        del self.open[request][choice.index]
+        if followers := self._take_followers(choice):
+            followers[0].followers = followers[1:]
+            self._place(followers[0])
+        if not self.open[request]:
+            del self.open[request]
+            self.unstarted.discard(request)
+            self.queue_times.discard(request)
+        self.wake()
+
+    # Dispatch
+
+    def wake(self) -> None:
+        """Look at the queues once this turn of the event loop has made all its changes."""
+        if not self._dispatch_is_due and (self._queue or self._suspects):
+            self._dispatch_is_due = True
+            self._clock.soon(self._dispatch)
+
+    def workers_changed(self) -> None:
+        self.migrate()
+        for choice in [choice for choice in self._stranded if self._registry.candidates(choice).any()]:
+            del self._stranded[choice]
+            self._place(choice)
+        self.wake()
+
+    def _place(self, choice: Choice) -> None:
+        """Continue a choice that has no attempt. One whose KV is held for it skips the queue."""
+        if choice.lease is not None and not choice.is_suspect and self._collect(choice, choice.lease):
+            return
+        self._withdraw(choice)
+        self._release(choice)
+        (self._suspects if choice.is_suspect else self._queue).add(choice)
+        self.wake()
+
+    def _dequeue(self, choice: Choice) -> bool:
+        """Returns whether it was waiting."""
+        was_queued = self._queue.remove(choice) or self._suspects.remove(choice)
+        return was_queued or self._stranded.pop(choice, None) is not None
+
+    def _dispatch(self) -> None:
+        self._dispatch_is_due = False
+        self._suspects.serve(self._try_start)
+        self._queue.serve(self._try_start)
+
+    def _try_start(self, choice: Choice) -> bool:
+        """False if it has to wait for room."""
+        workers = self._registry.candidates(choice)
+        if not workers.any():
+            self._stranded[choice] = self._clock.now_s()
+            return True
+        if choice.is_suspect:
+            if (worker := self._routing.worker_for_trial(choice, workers)) is None:
+                return False
+            self._start(choice, worker, Goal.FINISH, choice.holders, choice.length)
+            return True
+        if (route := self._routing.route(choice, workers)) is None:
+            return False
+        if not route.prefiller.prefills:
+            metrics.PREFILL_SKIPS.inc()
+        # Handing off publishes the prompt's last, partial page, which the followers then share.
+        hands_off = route.prefiller is not route.decoder or choice.followers
+        if hands_off:
+            self._set_target(choice, route.decoder)
+        goal = Goal.HAND_OFF if hands_off else Goal.FINISH
+        # A replay counts in full until it is admitted, or stale reports would defeat the pacing.
+        work_tokens = choice.length if choice.log.token_ids else route.work_tokens
+        self._start(choice, route.prefiller, goal, route.holders, work_tokens)
+        self.unstarted.discard(choice.request)
+        return True
+
+    # Workers' output
+
+    def apply(self, worker: RemoteWorker, response: pb.SessionResponse) -> None:
+        """Raises WorkerProtocolError, after committing all that was in order."""
+        updated: set[RequestState] = set()
+        try:
+            for progress in response.progress:
+                self._note_progress(worker, progress)
+            self._commit(worker, response.tokens, updated)
+            for ended in response.ended:
+                self._note_end(worker, ended, updated)
+        finally:
+            for request in updated:
+                request.on_update()
+
+    def _note_progress(self, worker: RemoteWorker, progress: pb.Progress) -> None:
+        attempt = self._attempts[worker].get(progress.handle)
+        if attempt is None or attempt.goal is Goal.PREFETCH:
+            return
+        choice, request = attempt.choice, attempt.choice.request
+        self._advance(attempt, progress.num_computed_tokens)
+        self._release(choice)
+        if progress.num_computed_tokens > progress.num_cached_tokens:
+            self.queue_times.discard(request)
+        if request.cached_tokens is None:
+            request.cached_tokens = min(progress.num_cached_tokens, len(request.prompt))
+        if attempt.goal is Goal.HAND_OFF:
+            self._stream_ahead(choice)
+
+    def _commit(self, worker: RemoteWorker, tokens: pb.Tokens, updated: set[RequestState]) -> None:
+        """Appends tokens to their logs. The loop runs for every token, so what is rare comes after it."""
+        attempts = self._attempts[worker]
+        notable: dict[Attempt, None] = {}
+        misplaced = None
+        for handle, position, token_id in zip(
+            tokens.handles, tokens.positions, tokens.token_ids, strict=True
+        ):
+            attempt = attempts.get(handle)
+            if attempt is None:
+                continue
+            if position != attempt.position:
+                misplaced = f"Got a token for position {position}, but expected {attempt.position}."
+                continue
+            choice = attempt.choice
+            choice.log.token_ids.append(token_id)
+            attempt.position = position + 1
+            updated.add(choice.request)
+            if position >= attempt.watch_position or token_id in choice.stop_token_ids:
+                notable[attempt] = None
+                if choice.finish_reason():
+                    attempt.position = _NO_POSITION
+        for logprobs in tokens.logprobs:
+            if (attempt := attempts.get(logprobs.handle)) is not None:
+                self._commit_logprobs(attempt, logprobs)
+        for attempt in notable:
+            self._note_token(attempt)
+        if misplaced:
+            raise WorkerProtocolError(misplaced)
+
+    def _commit_logprobs(self, attempt: Attempt, message: pb.PositionLogprobs) -> None:
+        request, log = attempt.choice.request, attempt.choice.log
+        index = message.position - len(request.prompt.token_ids)
+        if index >= 0:
+            if index == len(log.logprobs) < len(log.token_ids):
+                log.logprobs.append(decode_logprobs(message))
+        elif message.position == len(request.prompt_logprobs) + 1:  # a replay repeats some
+            attempt.choice.job.pairing = attempt.worker.pairing
+            request.prompt_logprobs.append(decode_logprobs(message))
+
+    def _note_token(self, attempt: Attempt) -> None:
+        choice, worker = attempt.choice, attempt.worker
+        if not attempt.emitted:
+            attempt.emitted = True
+            choice.job.pairing = worker.pairing
+            self.queue_times.discard(choice.request)
+            self._advance(attempt, attempt.num_tokens)
+            for follower in self._take_followers(choice):
+                follower.prompt_holder, follower.holders[worker.boot_id] = worker, len(choice.prompt)
+                self._place(follower)
+            self.wake()
+        self._note_headway(attempt)
+        if reason := choice.finish_reason():
+            self._forget(attempt)  # the worker ends it unasked
+            self._finish(choice, reason)
+        elif choice.length >= choice.cleared_at:
+            attempt.watch_position = choice.max_length - 1
+
+    def _note_end(self, worker: RemoteWorker, ended: pb.Ended, updated: set[RequestState]) -> None:
+        attempt = self._attempts[worker].get(ended.handle)
+        if attempt is None:
+            if ended.reason == pb.END_REASON_HANDED_OFF:  # it crossed with a cancel
+                worker.outbox.message().releases.append(ended.handle)
+            return
+        choice = attempt.choice
+        if attempt.goal is not Goal.PREFETCH and ended.reason not in _EARLY_ENDS:
+            reason = pb.EndReason.Name(ended.reason)
+            raise WorkerProtocolError(
+                f"A sequence ended with {reason} at {choice.length} of {choice.max_length}."
+            )
+        self._forget(attempt)
+        if attempt.goal is Goal.PREFETCH:
+            self._note_prefetched(attempt)
+        elif ended.reason == pb.END_REASON_STOP:  # its grammar is complete
+            updated.add(choice.request)
+            self._finish(choice, "stop")
+        elif ended.reason == pb.END_REASON_HANDED_OFF:
+            self._release(choice)
+            choice.lease = Lease(worker, attempt.handle, ended.num_held_tokens)
+            choice.holders[worker.boot_id] = ended.num_held_tokens
+            self._place(choice)
+        elif ended.reason == pb.END_REASON_NON_FINITE:
+            self._release(choice)
+            self._retry_non_finite(choice)
+        elif ended.reason == pb.END_REASON_FAILED:
+            self.fail(choice.request, RequestError(500 if attempt.admitted else 400, ended.message))
+        else:  # cancelled by a worker that is shutting down
+            self._place(choice)
+
+    # Hand-off and migration. A move is a prefetch while the sequence still runs, and then a hand-off.
+
+    def migrate(self) -> None:
+        """Empty the draining workers, and the prefill workers that stood in for the decode tier."""
+        workers = self._registry.connected.values()
+        with_decoders = {worker.pairing for worker in workers if worker.decodes and worker.is_ready}
+        for worker in workers:
+            if worker.draining or (not worker.decodes and worker.pairing in with_decoders):
+                for attempt in list(self._attempts[worker].values()):
+                    if attempt is attempt.choice.attempt and not attempt.handing_off:
+                        self._move(attempt)
+
+    def _collect(self, choice: Choice, lease: Lease) -> bool:
+        """Start a handed-off choice on its decode worker. False if its KV is gone or there is none."""
+        holder = lease.worker
+        if not holder.connected:
+            return False
+        worker = choice.target
+        if worker is None or not worker.is_ready or worker.quiet:
+            self._withdraw(choice)
+            if (workers := self._registry.candidates(choice)).any():
+                worker = self._routing.decoder_for(choice, workers)
+            elif choice.max_length <= holder.max_length:
+                worker = holder  # it is draining too, but may have the time
+            else:
+                return False
+        self._set_target(choice, None)
+        holders = {holder.boot_id: lease.num_tokens}
+        self._start(choice, worker, Goal.FINISH, holders, choice.length - lease.num_tokens)
+        return True
+
+    def _move(self, attempt: Attempt) -> None:
+        choice, source = attempt.choice, attempt.worker
+        if attempt.goal is Goal.HAND_OFF and (attempt.admitted or not source.draining):
+            return  # it is about to leave anyway
+        targets = self._routing.migration_targets(choice, source)
+        if not targets.any():
+            return  # it may yet finish where it is
+        if not attempt.admitted:
+            self._withdraw(choice)
+            self._place(choice)
+            return
+        if choice.target is None or not choice.target.is_ready:
+            self._abort(choice.prefetch)
+            self._set_target(choice, self._routing.decoder_for(choice, targets))
+            self._stream_ahead(choice)
+        if choice.prefetch is None or (source.draining and source.status.drain_left_s < _LAST_CALL_S):
+            self._complete_move(attempt)
+
+    def _stream_ahead(self, choice: Choice) -> None:
+        """Have the target pull the pages that are ready, if there are enough and it is not pulling yet."""
+        attempt, target = choice.attempt, choice.target
+        if attempt is None or target is None or target is attempt.worker or choice.prefetch is not None:
+            return
+        num_tokens = attempt.num_computed
+        share = attempt.num_tokens // _MAX_PREFETCHES if attempt.goal is Goal.HAND_OFF else 0
+        if num_tokens - choice.holders.get(target.boot_id, 0) < max(_MIN_PREFETCH_TOKENS, share):
+            return
+        token_ids = choice.token_ids()[: num_tokens + target.info.key_lookahead]
+        continuation = Continuation(
+            request_id=choice.request.id,
+            prompt=replace(choice.prompt, token_ids=token_ids),
+            params=SamplingParams(max_tokens=1),
+            goal=Goal.PREFETCH,
+            priority=choice.priority_key.priority,
+            admitted_ns=choice.priority_key.admitted_ns,
+            hints=(Hint(attempt.worker.kv_address, num_tokens),),
+        )
+        choice.prefetch = self._send(choice, target, continuation, 0)
+
+    def _note_prefetched(self, prefetch: Attempt) -> None:
+        choice = prefetch.choice
+        choice.holders[prefetch.worker.boot_id] = prefetch.num_tokens
+        if choice.attempt is None or choice.target is not prefetch.worker:
+            return
+        if choice.attempt.goal is Goal.HAND_OFF:
+            self._stream_ahead(choice)
+        else:
+            self._complete_move(choice.attempt)
+
+    def _complete_move(self, attempt: Attempt) -> None:
+        if not attempt.handing_off:
+            metrics.CONTINUATIONS.labels("drain" if attempt.worker.draining else "tier_returned").inc()
+            self._hand_off(attempt)
+
+    # Recovery
+
+    def worker_lost(self, worker: RemoteWorker) -> None:
+        """Continue its choices elsewhere, and refuse one that has now outlived too many workers."""
+        for choice in list(self._inbound[worker]):
+            self._set_target(choice, None)
+        interrupted = []
+        for attempt in list(self._attempts[worker].values()):
+            if attempt.goal is Goal.HAND_OFF or attempt.handing_off:  # it may become a lease unseen
+                worker.outbox.message().releases.append(attempt.handle)
+            if attempt is attempt.choice.attempt:
+                interrupted.append(attempt.choice)
+                self._note_interruption(attempt)
+            self._forget(attempt)
+        del self._attempts[worker], self._inbound[worker]
+        for choice in interrupted:
+            if len(choice.deaths) >= _DEATHS_TO_REFUSE:
+                self._refuse(choice)
+        for choice in interrupted:
+            if choice.is_open:
+                metrics.CONTINUATIONS.labels("worker_lost").inc()
+                self._place(choice)
+
+    def pardon(self, workers: list[RemoteWorker]) -> None:
+        """Stop holding the loss of these workers against the choices that were on them."""
+        for choices in self.open.values():
+            for choice in choices.values():
+                if choice.deaths:
+                    was_suspect = choice.is_suspect
+                    choice.deaths = [worker for worker in choice.deaths if worker not in workers]
+                    if was_suspect and not choice.is_suspect and self._dequeue(choice):
+                        self._place(choice)
+
+    def repeat_purges(self, worker: RemoteWorker) -> None:
+        """A worker that joins may have missed the latest, and kept its cache or its disk."""
+        worker.outbox.message().purges.extend(self._purges)
+
+    def expire(self, timeout_s: float, problem: str | None) -> None:
+        """Fail the requests for which there has been no worker for this long."""
+        now_s = self._clock.now_s()
+        for choice in [choice for choice, since_s in self._stranded.items() if now_s - since_s >= timeout_s]:
+            reason = problem or "None of the ready workers has the weights and the room to continue it."
+            message = f"No worker could take this request for {timeout_s:g} s (--recovery-timeout). {reason}"
+            self._give_up(choice, RequestError(503, message, code="no_worker"))
+
+    def _note_interruption(self, attempt: Attempt) -> None:
+        choice, worker = attempt.choice, attempt.worker
+        choice.holders[worker.boot_id] = attempt.num_computed  # in case it was only cut off
+        choice.interrupted_s = choice.interrupted_s or self._clock.now_s()
+        if (trace := choice.request.trace) is not None:
+            trace.begin("recovery", choice, lost_worker=worker.address, choice=choice.index)
+        if not worker.draining:
+            choice.deaths.append(worker)
+            choice.cleared_at = choice.length + _TOKENS_TO_CLEAR
+
+    def _note_headway(self, attempt: Attempt) -> None:
+        choice = attempt.choice
+        if choice.interrupted_s is not None:
+            metrics.RECOVERY_SECONDS.observe(self._clock.now_s() - choice.interrupted_s)
+            choice.interrupted_s = None
+            if (trace := choice.request.trace) is not None:
+                trace.end("recovery", choice)
+        if choice.length >= choice.cleared_at:
+            choice.deaths.clear()
+            if attempt.alone:
+                self._hand_off(attempt)  # to continue in company
+
+    def _retry_non_finite(self, choice: Choice) -> None:
+        """Purge its KV, which may be the cause, and compute it once more."""
+        request_id = choice.request.id
+        purge = pb.Purge(
+            request_id=request_id, cache_salt=choice.prompt.cache_salt, token_ids=choice.token_ids()
+        )
+        self._purges.append(purge)
+        for worker in self._registry.connected.values():
+            worker.outbox.message().purges.append(purge)
+        if choice.was_non_finite:
+            message = (
+                "The model's logits for this request were NaN or infinite, also when computed afresh. "
+                "Check the checkpoint, or serve it with a --dtype of wider range."
+            )
+            self._give_up(choice, RequestError(500, message, code="non_finite_logits"))
+            return
+        logger.warning("Request %s had non-finite logits. Purging its KV and computing it again.", request_id)
+        metrics.CONTINUATIONS.labels("non_finite").inc()
+        choice.was_non_finite = True
+        # The new salt also evades the copies that are still in flight.
+        choice.prompt = replace(choice.prompt, cache_salt=secrets.token_hex(16))
+        choice.holders.clear()
+        self._place(choice)
+
+    def _refuse(self, choice: Choice) -> None:
+        message = (
+            f"{len(choice.deaths)} workers in a row failed while running this request, the last ones while "
+            "it ran alone. Do not send it again unchanged; the workers' logs have the cause."
+        )
+        self._give_up(choice, RequestError(422, message, code="request_breaks_workers"))
+        self.pardon(choice.deaths)
+
+    def _give_up(self, choice: Choice, error: RequestError) -> None:
+        if choice.is_open:
+            logger.error("Request %s failed. %s", choice.request.id, error.message)
+            metrics.GIVEN_UP.labels(error.code).inc()
+            self.fail(choice.request, error)
+
+    # Commands to workers, each with its bookkeeping
+
+    def _start(
+        self, choice: Choice, worker: RemoteWorker, goal: Goal, holders: Mapping[str, int], work_tokens: int
+    ) -> None:
+        """`holders` says, by boot id, how many of the leading tokens have KV on each worker.
+
+        `work_tokens` counts as its backlog until the worker says what it found.
+        """
+        assert choice.attempt is None
+        request, params = choice.request, choice.request.params
+        if params.prompt_logprobs is not None and not request.needs_prompt_logprobs:
+            params = replace(params, prompt_logprobs=None)  # scoring would bypass the cache
+        if choice.lease is not None and choice.lease.worker is worker:
+            self._release(choice)  # or its own lease could keep it from the pages that it needs
+        continuation = Continuation(
+            request_id=request.id,
+            prompt=choice.prompt,
+            params=params,
+            goal=goal,
+            choice=choice.index,
+            output_token_ids=choice.log.token_ids,
+            priority=choice.priority_key.priority,
+            admitted_ns=choice.priority_key.admitted_ns,
+            hints=self._hints(worker, holders),
+            alone=choice.is_suspect,
+        )
+        choice.attempt = self._send(choice, worker, continuation, work_tokens)
+
+    def _hints(self, worker: RemoteWorker, holders: Mapping[str, int]) -> tuple[Hint, ...]:
+        hints = [
+            Hint(peer.kv_address, num_tokens)
+            for boot_id, num_tokens in holders.items()
+            if num_tokens
+            and boot_id != worker.boot_id
+            and (peer := self._registry.by_boot_id.get(boot_id)) is not None
+            and peer.pairing == worker.pairing
+            and not peer.quiet
+        ]
+        return tuple(sorted(hints, key=lambda hint: -hint.num_tokens)[:_MAX_HINTS])
+
+    def _send(
+        self, choice: Choice, worker: RemoteWorker, continuation: Continuation, backlog_tokens: int
+    ) -> Attempt:
+        length = continuation.num_tokens
+        attempt = Attempt(
+            handle=next(self._handles),
+            worker=worker,
+            choice=choice,
+            goal=continuation.goal,
+            num_tokens=length,
+            backlog_tokens=backlog_tokens,
+            position=length,
+            watch_position=length,
+            alone=continuation.alone,
+        )
+        encoded = encode_continuation(continuation)
+        if (trace := choice.request.trace) is not None:
+            trace.end("queue", choice)
+            span = trace.begin("attempt", attempt, worker=worker.address, goal=attempt.goal.value)
+            span.note(choice=choice.index, tokens=length)
+            encoded.traceparent = span.traceparent()
+        # As an argument of add(), it would be serialised and parsed again.
+        start = worker.outbox.message().starts.add(handle=attempt.handle)
+        start.continuation.CopyFrom(encoded)
+        if continuation.params.grammar is not None:
+            worker.grammar_slots.attach(start, continuation.params.grammar)
+        self._attempts[worker][attempt.handle] = attempt
+        self._count(attempt, +1)
+        return attempt
+
+    def _advance(self, attempt: Attempt, num_prefilled: int) -> None:
+        """The attempt has its pages, and KV in them for this many tokens."""
+        change = attempt.num_tokens - num_prefilled - attempt.backlog_tokens
+        attempt.worker.add_own(0, change, 0 if attempt.admitted else -attempt.num_tokens)
+        attempt.admitted, attempt.num_prefilled = True, num_prefilled
+        attempt.backlog_tokens += change
+
+    def _count(self, attempt: Attempt, sign: int) -> None:
+        if attempt.goal is not Goal.PREFETCH:
+            if attempt.alone:
+                attempt.worker.is_on_trial = sign > 0
+            unadmitted_tokens = 0 if attempt.admitted else attempt.num_tokens
+            attempt.worker.add_own(sign, sign * attempt.backlog_tokens, sign * unadmitted_tokens)
+
+    def _set_target(self, choice: Choice, worker: RemoteWorker | None) -> None:
+        if choice.target is not None:
+            choice.target.add_inbound(-1, -self._inbound[choice.target].pop(choice))
+        choice.target = worker
+        if worker is not None:
+            self._inbound[worker][choice] = choice.length
+            worker.add_inbound(1, choice.length)
+
+    def _hand_off(self, attempt: Attempt) -> None:
+        if not attempt.handing_off:
+            attempt.handing_off = True
+            attempt.worker.outbox.message().hand_offs.append(attempt.handle)
+
+    def _release(self, choice: Choice) -> None:
+        if (lease := choice.lease) is not None:
+            # The holder may have reconnected.
+            holder = self._registry.by_boot_id.get(lease.worker.boot_id, lease.worker)
+            holder.outbox.message().releases.append(lease.handle)
+            choice.lease = None
+
+    def _withdraw(self, choice: Choice) -> None:
+        """Take back all of its work. Its lease stays, for the next attempt to pull from."""
+        self._abort(choice.attempt)
+        self._abort(choice.prefetch)
+        self._set_target(choice, None)
+
+    def _abort(self, attempt: Attempt | None) -> None:
+        if attempt is not None:
+            attempt.worker.outbox.message().cancels.append(attempt.handle)
+            self._forget(attempt)
+
+    def _forget(self, attempt: Attempt) -> None:
+        """From now on, whatever arrives under its handle is ignored."""
+        del self._attempts[attempt.worker][attempt.handle]
+        self._count(attempt, -1)
+        if (trace := attempt.choice.request.trace) is not None:
+            trace.end("attempt", attempt, None if attempt.worker.connected else "worker_lost")
+        if attempt.goal is Goal.PREFETCH:
+            attempt.choice.prefetch = None
+        else:
+            attempt.choice.attempt = None
