@@ -32,10 +32,10 @@ logger = logging.getLogger(__name__)
 _SWITCH_INTERVAL_S = 0.0005
 
 
-def run_worker(config: WorkerConfig, lanes: Sequence[SchedulingPolicy], health: Health) -> None:
+def run_worker(config: WorkerConfig, policies: Sequence[SchedulingPolicy], health: Health) -> None:
     """Exits with 0 after a drain and 1 after a fault. Raises StartupError if it cannot start."""
     if config.engine.num_ranks == 1:
-        return _run_rank(config, lanes, health, None, RankInfo())
+        return _run_rank(config, policies, health, None, RankInfo())
     threads = config.engine.cpu_threads or max(1, torch.get_num_threads() // config.ranks_per_node)
     config = replace(config, engine=replace(config.engine, cpu_threads=threads))
     gc.freeze()  # or collections would write to every page that the ranks share
@@ -44,7 +44,7 @@ def run_worker(config: WorkerConfig, lanes: Sequence[SchedulingPolicy], health: 
         try:
             rank_info = coordinator.join()
             confine_nccl(config, rank_info.address)
-            _run_rank(config, lanes, health, coordinator, rank_info)
+            _run_rank(config, policies, health, coordinator, rank_info)
         except StartupError:
             raise
         except Exception:
@@ -56,12 +56,12 @@ def run_worker(config: WorkerConfig, lanes: Sequence[SchedulingPolicy], health: 
 
 def _run_rank(
     config: WorkerConfig,
-    lanes: Sequence[SchedulingPolicy],
+    policies: Sequence[SchedulingPolicy],
     health: Health,
     coordinator: RankCoordinator | None,
     rank_info: RankInfo,
 ) -> None:
-    role = "colocated" if len(lanes) > 1 else lanes[0].role
+    role = "colocated" if len(policies) > 1 else policies[0].role
     tracer = open_tracer(config.otlp_traces_endpoint, role) if rank_info.rank == 0 else None
     pids = gather_pids(rank_info)
     host_bytes = memory_limit_bytes() // config.ranks_per_node
@@ -73,7 +73,7 @@ def _run_rank(
             rank = FollowerRank(config, engine, coordinator, health)
         else:
             leader = LeaderRank(config, coordinator, pids) if coordinator else None
-            rank = Worker(config, engine, lanes, health, SequenceSpans(tracer) if tracer else None, leader)
+            rank = Worker(config, engine, policies, health, SequenceSpans(tracer) if tracer else None, leader)
         gc.freeze()  # or a full collection would walk torch's objects, and stall every stream
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         code = 0

@@ -53,7 +53,7 @@ class Worker:
         self,
         config: WorkerConfig,
         engine: Engine,
-        lanes: Sequence[SchedulingPolicy],
+        policies: Sequence[SchedulingPolicy],
         health: Health,
         spans: SequenceSpans | None,
         leader: LeaderRank | None,  # None: there are no other ranks
@@ -84,7 +84,7 @@ class Worker:
         self._scheduling = scheduling = self._scheduler_config(fingerprint)
         self._core = core = EngineCore(
             scheduling,
-            lanes,
+            policies,
             self._connectors,
             max_steps_in_flight=config.engine.pipeline_parallel_size + config.engine.async_scheduling,
             shares_experts=config.engine.expert_parallel,

@@ -22,19 +22,12 @@ class Loadable:
 
 @dataclass(frozen=True, slots=True)
 class CacheHit:
-    """One kind's pages for a prefix. None is a page that must be loaded."""
+    """One kind's pages for a prefix."""
 
     num_tokens: int
     keys: list[PageKey]
-    pages: list[PageId | None]
-
-    @property
-    def present(self) -> list[PageId]:
-        return [page for page in self.pages if page is not None]
-
-    @property
-    def absent(self) -> list[PageKey]:
-        return [key for key, page in zip(self.keys, self.pages, strict=True) if page is None]
+    present: list[PageId]
+    absent: list[PageKey]  # these must be loaded
 
 
 @dataclass(slots=True)
@@ -59,7 +52,9 @@ class CacheKindManager(ABC):
     def hit(self, keys: PageKeys, num_tokens: int, num_keyed: int) -> CacheHit:
         """`num_keyed` is the length that was looked up, whose last page may hold more than is used."""
         wanted = self.keys_to_resume(keys, num_tokens, num_keyed) if num_tokens else []
-        return CacheHit(num_tokens, wanted, [self.pool.lookup(key) for key in wanted])
+        pages = list(map(self.pool.lookup, wanted))
+        absent = [key for key, page in zip(wanted, pages, strict=True) if page is None]
+        return CacheHit(num_tokens, wanted, [page for page in pages if page is not None], absent)
 
     @abstractmethod
     def longest_prefix(self, keys: PageKeys, limit: int, loadable: Loadable) -> int:
@@ -121,7 +116,7 @@ class FullAttentionManager(CacheKindManager):
         return num_pages
 
     def attach(self, id: SequenceId, hit: CacheHit, new_pages: list[PageId], allocation: Allocation) -> None:
-        pages = hit.present
+        pages = list(hit.present)
         if hit.num_tokens % self._page_size:
             # It will write to its last hit. A copy leaves that page cached for the request's other choices.
             is_shared = self.pool.num_pins(pages[-1]) > 1
@@ -148,7 +143,7 @@ class FullAttentionManager(CacheKindManager):
         self.pool.unpin(reversed(self.tables.pop(id)))  # so that a prefix is evicted from its end
 
     def _is_tail_shared(self, hit: CacheHit) -> bool:
-        tail = hit.pages[-1] if hit.num_tokens % self._page_size else None
+        tail = self.pool.lookup(hit.keys[-1]) if hit.num_tokens % self._page_size else None
         return tail is not None and self.pool.is_pinned(tail)
 
 
@@ -184,7 +179,7 @@ class RecurrentStateManager(CacheKindManager):
 
     def attach(self, id: SequenceId, hit: CacheHit, new_pages: list[PageId], allocation: Allocation) -> None:
         self._num_snapshotted[id] = hit.num_tokens
-        if hit.pages:
+        if hit.present:
             (allocation.snapshot,) = hit.present
             allocation.borrowed += hit.present
 

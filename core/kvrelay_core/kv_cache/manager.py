@@ -160,7 +160,7 @@ class KVCacheManager:
         match = self._match(kv, num_wanted, may_load=may_load)
         if self._await_promises(kv, match):
             return Deferral.SHARING
-        needs_load = any(None in hit.pages for hit in match.hits.values())
+        needs_load = any(hit.absent for hit in match.hits.values())
         if kv.is_prefetch and not needs_load:
             return Allocation(match.num_tokens)
 

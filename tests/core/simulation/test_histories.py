@@ -118,7 +118,7 @@ def _no_copy_on_write(attach):
 
     def planted(manager, id, hit, new_pages, allocation):
         attach(manager, id, hit, new_pages, allocation)
-        allocation.page_table[: len(hit.pages)] = hit.pages
+        allocation.page_table[: len(hit.present)] = hit.present
 
     return planted
 
