@@ -20,7 +20,6 @@ from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, TableUpdate
-from kvrelay_engine.layers.self_attention import read_heads
 from kvrelay_engine.models import ModelConfig, read_model_config
 from kvrelay_engine.runner.inputs import MAX_STEPS_IN_FLIGHT
 from kvrelay_engine.startup import Engine, start_engine
@@ -97,11 +96,9 @@ def card_limits() -> tuple[float, float]:
 
 
 def floor_s(case: Case, shape: ModelConfig, bytes_per_s: float, operations_per_s: float) -> float:
-    heads = read_heads(shape.config)
+    heads = shape.attention
     query_size, kv_size = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
-    per_layer = shape.hidden_size * (
-        2 * query_size + 2 * kv_size + 3 * shape.config.integer("intermediate_size")
-    )
+    per_layer = shape.hidden_size * (2 * query_size + 2 * kv_size + 3 * shape.intermediate_size)
 
     def product_s(num_weights: int, num_tokens: int) -> float:
         return 2 * num_weights * max(1 / bytes_per_s, num_tokens / operations_per_s)

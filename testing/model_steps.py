@@ -5,6 +5,7 @@ from itertools import accumulate
 import torch
 
 from kvrelay_core.config import ModelSource
+from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
@@ -28,10 +29,10 @@ def load(
     return load_model(
         source,
         model_config,
+        Allocator(torch.device(device)),
         dtype=dtype,
-        device=torch.device(device),
         mode=mode,
-        max_model_len=model_config.max_model_len,
+        max_positions=model_config.max_model_len,
         kv_dtype=kv_dtype,
         mesh=mesh,
     )
@@ -107,7 +108,7 @@ class Steps:
 
     def _through_stage(self, batch):
         if self.stages.rank == 0:
-            return self.model.forward(batch, self.cache)
-        passed = self.model.norm.weight.new_empty(len(batch.token_ids), len(self.model.norm.weight))
+            return self.model(batch, self.cache)
+        passed = self.model.model.norm.weight.new_empty(len(batch.token_ids), self.model.config.hidden_size)
         self.stages.receive(passed, self.stages.rank - 1)
-        return self.model.forward(batch, self.cache, passed)
+        return self.model(batch, self.cache, passed)

@@ -1,7 +1,5 @@
 """A rank's pages, snapshots and live recurrent state."""
 
-import math
-import mmap
 from collections.abc import Sequence
 
 import torch
@@ -9,9 +7,9 @@ from torch import Tensor
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.scheduler.output import SchedulerOutput
-from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.allocator import Allocator
+from kvrelay_engine.layers.kv_cache import KVCacheGroupSpec
 from kvrelay_engine.limits import EngineLimits
-from kvrelay_engine.models import KVCacheGroupSpec
 from kvrelay_engine.runner.copier import Copier
 
 
@@ -22,10 +20,11 @@ class CacheMemory:
         num_pages: int,
         num_snapshots: int,
         limits: EngineLimits,
-        hardware: EngineHardware,
+        allocator: Allocator,
     ) -> None:
-        def zeros(spec: KVCacheGroupSpec, count: int) -> Tensor:
-            return _zeros((count, *spec.page_shape(limits.page_size)), spec.entry.dtype, hardware)
+        def zeros(group: int, kind: str, count: int) -> Tensor:
+            shape = count, *specs[group].page_shape(limits.page_size)
+            return allocator.zeros(f"cache.{group}.{kind}", shape, specs[group].entry.dtype)
 
         self.pools: list[Tensor] = []  # for each group, what the connector moves: its pages or snapshots
         self.caches: list[Tensor] = []  # what the layers use: its pages or live state
@@ -33,16 +32,17 @@ class CacheMemory:
         self._pages: list[Tensor] = []
         self._states: list[tuple[Tensor, Tensor]] = []  # live, and snapshots
         try:
-            for spec in specs:
+            for group, spec in enumerate(specs):
                 if spec.entry.recurrent:
-                    cache, pool = zeros(spec, limits.max_num_seqs + 1), zeros(spec, num_snapshots)
+                    cache = zeros(group, "live", limits.max_num_seqs + 1)
+                    pool = zeros(group, "snapshots", num_snapshots)
                     self._states.append((cache, pool))
                 else:
-                    cache = pool = zeros(spec, num_pages)
+                    cache = pool = zeros(group, "pages", num_pages)
                     self._pages.append(pool)
                 self.caches.append(cache)
                 self.pools.append(pool)
-        except (torch.OutOfMemoryError, OSError) as error:
+        except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"A KV cache of {num_pages * limits.page_size} tokens does not fit in free memory. Lower "
                 "--kv-cache-size or --gpu-memory-utilization, or stop other processes."
@@ -64,11 +64,3 @@ class CacheMemory:
         for live, snapshots in self._states:
             for row, snapshot in plan.state_saves:
                 copier.copy(snapshots[snapshot - self._first_snapshot], live[row])
-
-
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, hardware: EngineHardware) -> Tensor:
-    if hardware.is_gpu:
-        return torch.zeros(shape, dtype=dtype, device=hardware.device)
-    # The kernel zeroes this memory as it is first touched, so an unused pool costs nothing.
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)

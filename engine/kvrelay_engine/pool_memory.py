@@ -13,8 +13,8 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.layers.kv_cache import KVCacheGroupSpec
 from kvrelay_engine.limits import EngineLimits
-from kvrelay_engine.models import KVCacheGroupSpec
 
 logger = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed import agreement
 from kvrelay_engine.distributed.backends import open_mesh
@@ -20,10 +21,11 @@ from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
 from kvrelay_engine.hardware import EngineHardware, choose_hardware
 from kvrelay_engine.limits import EngineLimits, choose_limits
-from kvrelay_engine.models import ModelConfig, load_model, read_model_config
+from kvrelay_engine.models import CausalLM, ModelConfig, load_model, read_model_config
 from kvrelay_engine.pool_memory import fit_rows, plan_layout
 from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
+from kvrelay_engine.speculation import draft_model_for
 from kvrelay_engine.timeline import Timeline
 
 logger = logging.getLogger(__name__)
@@ -34,15 +36,24 @@ _SLOWEST_STEP_FACTOR = 4  # how much slower than expected a step may run before 
 @dataclass(frozen=True, slots=True)
 class Engine:
     executor: Executor
+    model: CausalLM
+    allocator: Allocator  # of the weights and the cache
     hardware: EngineHardware
     limits: EngineLimits
     layout: CacheLayout
     page_bytes: int  # over all the ranks of a replica
     pools: Sequence[Tensor]
     padding: Padding | None
-    vocab_size: int
-    weights_digest: str
     compute_s_per_token: float | None  # in a full step; not measured on the CPU
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.config.vocab_size
+
+    @property
+    def weights_digest(self) -> str:
+        """Of the weights that were last loaded."""
+        return self.model.weights_digest
 
 
 def start_engine(
@@ -62,17 +73,18 @@ def start_engine(
     mesh = open_mesh(config, rank_info, hardware)
     if config.cpu_threads is not None:
         torch.set_num_threads(config.cpu_threads)
+    allocator = Allocator(hardware.device)
     with _stage(f"Loading {source.name} as {hardware.dtype_name} on {hardware.name}"):
         model = load_model(
             source,
             model_config,
+            allocator,
             dtype=hardware.dtype,
-            device=hardware.device,
             mode=hardware.mode,
-            max_model_len=limits.max_positions,
+            max_positions=limits.max_positions,
             kv_dtype=torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else None,
             mesh=mesh,
-            with_mtp=config.speculate is not None and config.speculate.method == "mtp",
+            draft_model=draft_model_for(config.speculate),
         )
     agreement.require_same_weights(rank_info, model.weights_digest)
     limits = agreement.agree_on_rows(
@@ -80,14 +92,17 @@ def start_engine(
     )
     has_graphs = hardware.is_gpu and not config.enforce_eager
     padding = Padding(limits, pads_chunks=not model.needs_chunk_spans) if has_graphs else None
-    runner = ModelRunner(model, model_config, limits, hardware, padding, mesh)
-    s_per_token = _warm_up(runner, limits, hardware, rank_info) if hardware.is_gpu else None
+    runner = ModelRunner(model, limits, hardware, padding, mesh)
+    s_per_token = None
+    if hardware.is_gpu:
+        runner.memory = CacheMemory(model.cache_specs, 2, 1, limits, allocator)
+        s_per_token = _warm_up(runner, limits, hardware, rank_info)
 
     layout = plan_layout(model.cache_specs, config, limits, hardware, host_bytes)
     layout = agreement.agree_on_layout(rank_info, layout)
     if hardware.is_gpu:
         del runner.memory  # two sets of live state might not fit
-    runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, hardware)
+    runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, allocator)
     size_bytes = sum(pool.nbytes for pool in runner.memory.pools)
     logger.info("The KV cache holds %s tokens (%.2f GiB)", f"{layout.capacity_tokens:,}", size_bytes / 2**30)
     rank_info.wait_for_all("pools")
@@ -106,14 +121,14 @@ def start_engine(
         executor = GpuExecutor(runner, Timeline(s_per_token, slowest_ratio))
     return Engine(
         executor=executor,
+        model=model,
+        allocator=allocator,
         hardware=hardware,
         limits=limits,
         layout=layout,
         page_bytes=agreement.total_page_bytes(rank_info, layout) // config.data_parallel_size,
         pools=runner.memory.pools,
         padding=padding,
-        vocab_size=model_config.vocab_size,
-        weights_digest=model.weights_digest,
         compute_s_per_token=s_per_token,
     )
 
@@ -124,8 +139,7 @@ def _warm_up(
     """Returns the seconds that a token takes in a full step."""
     from kvrelay_engine.runner.warm_up import compile_kernels, run_largest_step  # these need Triton
 
-    runner.memory = CacheMemory(runner.model.cache_specs, 2, 1, limits, hardware)
-    token_counts = agreement.agree_on_token_counts(rank_info, runner.model.variant_token_counts)
+    token_counts = agreement.agree_on_token_counts(rank_info, runner.model.variant_token_counts())
     try:
         with _stage("Compiling kernels"):
             compile_kernels(runner, limits, hardware, token_counts)

@@ -3,6 +3,7 @@ import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.request import SamplingParams
+from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.executor import CpuExecutor
@@ -24,13 +25,12 @@ def cpu_engine(folder, *, padded=False, mode=KernelMode.REFERENCE, num_pages=256
     model_config = read_model_config(source)
     hardware = EngineHardware(torch.device("cpu"), torch.float32, mode)
     limits = EngineLimits(1024, max_num_seqs=11, max_step_tokens=max_step_tokens, max_chunks=3, page_size=16)
-    model = load_model(
-        source, model_config, dtype=torch.float32, device=hardware.device, mode=mode, max_model_len=1024
-    )
-    runner = ModelRunner(model, model_config, limits, hardware, Padding(limits) if padded else None, Mesh())
+    allocator = Allocator(hardware.device)
+    model = load_model(source, model_config, allocator, dtype=torch.float32, mode=mode, max_positions=1024)
+    runner = ModelRunner(model, limits, hardware, Padding(limits) if padded else None, Mesh())
     config = EngineConfig(kv_cache_bytes=num_pages * PAGE_BYTES)
     layout = plan_layout(model.cache_specs, config, limits, hardware)
-    runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, hardware)
+    runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, allocator)
     for pool in runner.memory.pools:
         pool.fill_(torch.nan)  # so that reading a slot that was never written shows
     return BareEngine(CpuExecutor(runner, 1), limits, layout)

@@ -14,7 +14,7 @@ from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.sampling import Sampler
-from kvrelay_engine.speculation import ComputedStep, NgramDrafter, Speculator
+from kvrelay_engine.speculation import ComputedStep, DraftTarget, Speculator
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.sampling.tables import NO_DRAFT, NO_TOKEN
 from testing.sampling import admission, masks_of, random_logits, sampler_for, step
@@ -32,8 +32,7 @@ MODES = [KernelMode.REFERENCE, KernelMode.FAST]
 def admitted(histories, device, mode):
     hardware = EngineHardware(device, torch.float32, mode)
     inputs = StepInputs(LIMITS, hardware)
-    drafts = torch.zeros(LIMITS.max_num_seqs + 1, WIDTH - 1, dtype=torch.int32, device=device)
-    speculator = Speculator(NgramDrafter(drafts, inputs, LIMITS, hardware), inputs, LIMITS, hardware)
+    speculator = Speculator(LIMITS.speculation, DraftTarget(None, None, inputs, None, None, LIMITS, hardware))
     admissions = [
         Admission(row, ids, 1, len(ids) - 1, SamplingParams(1), 0) for row, ids in histories.items()
     ]

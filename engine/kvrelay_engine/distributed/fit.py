@@ -8,8 +8,8 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def check_layout(config: EngineConfig, model_config: ModelConfig, *, on_gpu: bool) -> None:
-    if config.expert_parallel and not any(map(model_config.config.fields.get, _EXPERT_COUNTS)):
-        raise StartupError(f"{model_config.config.model_name} has no experts. Drop --enable-expert-parallel.")
+    if config.expert_parallel and not any(map(model_config.hf.fields.get, _EXPERT_COUNTS)):
+        raise StartupError(f"{model_config.hf.model_name} has no experts. Drop --enable-expert-parallel.")
     least = config.least_page_size(on_gpu=on_gpu)
     if least > config.choose_page_size(on_gpu=on_gpu):
         remedy = "Lower it, or raise --block-size" if least <= MAX_PAGE_SIZE else "Lower it"

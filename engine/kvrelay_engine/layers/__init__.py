@@ -1,1 +1,1 @@
-"""What layers are made of. Each holds its rank's share of the weights, and adds to the residual."""
+"""The nn.Module layers that models are made of. Each holds one rank's share of its weights."""

@@ -1,80 +1,187 @@
 """The gated delta net: linear attention, whose memory of a sequence has a fixed size."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from kvrelay_engine.layers.delta_net_weights import DeltaOptions, Projections, claim_delta_weights
-from kvrelay_engine.layers.kv_cache import KVCacheSpec
-from kvrelay_engine.models.architecture import ModelConfig
-from kvrelay_engine.models.interface import Pass
-from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.weights import Projection, features
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
+from kvrelay_engine.layers.kv_cache import KVCacheGroups, KVCacheSpec
+from kvrelay_engine.layers.linear import ColumnParallelLinear, RowParallelLinear
+from kvrelay_engine.layers.norm import Normed, RMSNorm
+from kvrelay_engine.weights import Projection, WeightLoader, WeightShard, features
 from kvrelay_kernels import delta
-from kvrelay_kernels.delta import DeltaMemory, Drafts
+from kvrelay_kernels.delta import DeltaMemory, DeltaWeights, Drafts, Projected
 from kvrelay_kernels.layers import Residual
 
-__all__ = ["DeltaNet", "DeltaOptions"]
+_GPU_HEAD_DIMS = (16, 32, 64, 128)
 
 
-class DeltaNet:
-    """residual += output(delta_rule(projections(norm(residual))))"""
+@dataclass(frozen=True, slots=True)
+class DeltaNetConfig:
+    hidden_size: int
+    num_key_heads: int
+    group: int  # value heads for each key head
+    key_dim: int
+    value_dim: int
+    width: int  # of the convolution
+    norm_eps: float
+    interleaved: bool  # the projections' rows are ordered by key head, and not by kind
 
-    def __init__(
-        self, parts: Parts, shape: ModelConfig, layer: int, prefix: str, options: DeltaOptions
-    ) -> None:
-        name, outer = f"{prefix}.linear_attn", shape.hidden_size
-        heads = parts.mesh.tensor.share(options.num_key_heads, "linear attention key heads")
-        values = features(heads, options.group_values)
-        self.norm = parts.norm(f"{prefix}.input_layernorm", outer, shape.norm_eps, shape.norm_offset)
-        self.projections = Projections(parts, shape, name, options, heads)
-        self.weights = claim_delta_weights(parts, name, options, heads, shape.norm_eps)
-        self.output = parts.linear(Projection(f"{name}.out_proj", outer, options.value_size, columns=values))
-        memories = parts.recurrences.setdefault(options, DeltaMemories(parts, options, heads))
-        assert isinstance(memories, DeltaMemories)
-        self.memories = memories
-        self.index = self.memories.declare(parts, layer)
-        self.kernels = delta.select(parts.mode)
-        self.layer_kernels = parts.layer_kernels
-        self.summed = parts.summed
+    @property
+    def group_values(self) -> int:
+        return self.group * self.value_dim
 
-    def add_to(self, residual: Residual, step: Pass) -> None:
-        plan = step.shared(DeltaNet, lambda: self.kernels.plan(step.batch))
-        memory, drafts = step.shared(self.memories, lambda: self.memories.by_layer(step))[self.index]
-        mixed = self.kernels.mix(self.projections(residual, self.norm), self.weights, memory, drafts, plan)
-        with self.summed(residual) as total:
-            self.layer_kernels.add_linear(total, mixed, self.output)
+    @property
+    def value_size(self) -> int:
+        return self.num_key_heads * self.group_values
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_dim + self.value_dim
+
+    @property
+    def convolved_size(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.value_size
+
+    def convolved_rows(self, heads: range) -> list[range]:
+        """Those of these key heads, where all queries come first, then all keys, then all values."""
+        key_size = self.num_key_heads * self.key_dim
+        runs = (0, self.key_dim), (key_size, self.key_dim), (2 * key_size, self.group_values)
+        return [range(first + heads.start * size, first + heads.stop * size) for first, size in runs]
 
 
-class DeltaMemories:
+class GatedDeltaNet(Layer):
+    """add_to += out_proj(norm(delta_rule(conv(in_proj(x)))) * silu(gate))"""
+
+    def __init__(self, build: BuildContext, prefix: str, layer_index: int, config: DeltaNetConfig) -> None:
+        super().__init__(build, prefix)
+        if build.mode.uses_triton and not {config.key_dim, config.value_dim} <= {*_GPU_HEAD_DIMS}:
+            raise StartupError(
+                f"On a GPU, linear attention heads must have a size among {_GPU_HEAD_DIMS}, but this model's "
+                f"have {config.key_dim} and {config.value_dim}. Serve it with --device cpu."
+            )
+        heads = build.mesh.tensor.share(config.num_key_heads, "linear attention key heads")
+        num_value_heads, values = len(heads) * config.group, features(heads, config.group_values)
+        self.in_proj = DeltaNetProjections(build, prefix, config, heads)
+        self.norm = RMSNorm(build, f"{prefix}.norm", config.value_dim, config.norm_eps)
+        self.weights = DeltaWeights(
+            self.new_parameter("conv_taps", (num_value_heads, config.width, config.channels), build.dtype),
+            self.new_parameter("decay_rate", (num_value_heads,), torch.float32),
+            self.new_parameter("dt_bias", (num_value_heads,), torch.float32),
+            self.norm.norm,
+        )
+        self.out_proj = RowParallelLinear(
+            build, Projection(f"{prefix}.out_proj", config.hidden_size, config.value_size, columns=values)
+        )
+        state = build.recurrent_states.setdefault(config, DeltaNetState(build, config, heads))
+        assert isinstance(state, DeltaNetState)
+        self._state, self._index = state, state.declare(build.caches, layer_index)
+        self._config, self._heads, self._kernels = config, heads, delta.select(build.mode)
+
+    def forward(self, x: Normed, ctx: ForwardContext, add_to: Residual) -> None:
+        plan = ctx.shared(GatedDeltaNet, lambda: self._kernels.plan(ctx.batch))
+        memory, drafts = ctx.shared(self._state, lambda: self._state.by_layer(ctx))[self._index]
+        self.out_proj(self._kernels.mix(self.in_proj(x), self.weights, memory, drafts, plan), add_to)
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        config, weights = self._config, self.weights
+        value_heads, runs = features(self._heads, config.group), config.convolved_rows(self._heads)
+        for name, into in (("A_log", weights.decay_rate), ("dt_bias", weights.decay_bias)):
+            shape = (config.num_key_heads * config.group,)
+            loader.copy(into, WeightShard(f"{self.prefix}.{name}", shape, (value_heads,)))
+        loader.after_load(weights.decay_rate.exp_)
+
+        stored = weights.taps.new_empty(sum(map(len, runs)), 1, config.width)
+        conv_shape = config.convolved_size, 1, config.width
+        loader.copy(
+            stored, *(WeightShard(f"{self.prefix}.conv1d.weight", conv_shape, (run,)) for run in runs)
+        )
+        loader.after_load(lambda: self._fill_taps(*stored.split([len(run) for run in runs])))
+
+    def _fill_taps(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        """Gives each value head its own copy of the query and key taps of its group."""
+        taps, width = self.weights.taps, self._config.width
+        shared = (part.view(len(self._heads), -1, width) for part in (query, key))
+        by_head = [part.repeat_interleave(self._config.group, 0) for part in shared]
+        taps.copy_(torch.cat([*by_head, value.view(len(taps), -1, width)], 1).mT)
+
+
+class DeltaNetProjections(Layer):
+    """A wide projection for queries, keys, values and gates, and a narrow one for strengths and decays."""
+
+    def __init__(self, build: BuildContext, net_prefix: str, config: DeltaNetConfig, heads: range) -> None:
+        super().__init__(build, f"{net_prefix}.in_proj")
+
+        def by_head(kinds: str, size: int) -> Projection:
+            num_rows = config.num_key_heads * size
+            return Projection(f"{self.prefix}_{kinds}", num_rows, config.hidden_size, features(heads, size))
+
+        self._sizes = [config.key_dim] * 2 + [config.group_values] * 2, [config.group] * 2
+        if config.interleaved:
+            wide, narrow = [by_head("qkvz", sum(self._sizes[0]))], [by_head("ba", sum(self._sizes[1]))]
+        else:
+            size = config.convolved_size
+            runs = [range(size)] if len(heads) == config.num_key_heads else config.convolved_rows(heads)
+            wide = [Projection(f"{self.prefix}_qkv", size, config.hidden_size, rows) for rows in runs]
+            wide.append(by_head("z", config.group_values))
+            narrow = [by_head("b", config.group), by_head("a", config.group)]
+        self._widths = [len(heads) * sum(sizes) for sizes in self._sizes]
+        # Quantised checkpoints mostly leave the narrow one as it is. An odd width would misalign the rows.
+        apart = (build.loader and build.loader.quantization) or self._widths[1] % 16
+        stacks = {"qkvz": wide, "ba": narrow} if apart else {"qkvzba": wide + narrow}
+        self.linears = nn.ModuleDict(
+            {
+                kinds: ColumnParallelLinear(build, f"{self.prefix}_{kinds}", *stack)
+                for kinds, stack in stacks.items()
+            }
+        )
+        self._num_heads, self._interleaved = len(heads), config.interleaved
+
+    def forward(self, x: Normed) -> Projected:
+        products = [linear(x) for linear in self.linears.values()]
+        if len(products) == 1:
+            products = list(products[0].split(self._widths, 1))
+        views, by_head = [], (self._num_heads, -1)
+        for product, sizes in zip(products, self._sizes, strict=True):
+            if self._interleaved:
+                views += product.unflatten(1, by_head).split(sizes, 2)
+            else:
+                kinds = product.split([self._num_heads * size for size in sizes], 1)
+                views += [kind.unflatten(1, by_head) for kind in kinds]
+        return Projected(*views)
+
+
+class DeltaNetState:
     """The memory of all of a rank's delta net layers, which accept drafts together."""
 
-    def __init__(self, parts: Parts, options: DeltaOptions, heads: range) -> None:
-        self._shapes = (options.key_dim, options.value_dim), (options.width - 1, options.channels)
-        kinds = ("state", torch.float32), ("window", parts.weights.dtype)
-        self._entries = [
-            KVCacheSpec(name, heads, options.group * rows * columns, dtype, recurrent=True)
+    def __init__(self, build: BuildContext, config: DeltaNetConfig, heads: range) -> None:
+        self._shapes = (config.key_dim, config.value_dim), (config.width - 1, config.channels)
+        kinds = ("state", torch.float32), ("window", build.dtype)
+        self._specs = [
+            KVCacheSpec(name, heads, config.group * rows * columns, dtype, recurrent=True)
             for (name, dtype), (rows, columns) in zip(kinds, self._shapes, strict=True)
         ]
         self._groups: list[int] = []
-        self._kernels = delta.select(parts.mode)
+        self._kernels = delta.select(build.mode)
         self._drafts: Drafts | None = None
 
-    def declare(self, parts: Parts, layer: int) -> int:
+    def declare(self, caches: KVCacheGroups, layer_index: int) -> int:
         """Returns the layer's place among these."""
-        refs = [parts.caches.declare(layer, entry) for entry in self._entries]
+        refs = [caches.declare(layer_index, spec) for spec in self._specs]
         self._groups = [ref.group for ref in refs]
         return refs[0].index
 
-    def by_layer(self, step: Pass) -> list[tuple[DeltaMemory, Drafts | None]]:
-        memory = self._memory(step.caches)
+    def by_layer(self, ctx: ForwardContext) -> list[tuple[DeltaMemory, Drafts | None]]:
+        memory, decode_tokens = self._memory(ctx.caches), ctx.batch.decode_tokens
         layers = [DeltaMemory(*parts) for parts in zip(*(part.unbind(1) for part in memory), strict=True)]
-        if step.batch.decode_tokens == 1:
+        if decode_tokens == 1:
             return [(layer, None) for layer in layers]
         if self._drafts is None:  # in the first step of the warm-up, so before any graph is captured
-            self._drafts = Drafts.beside(memory, step.batch.decode_tokens)
-        assert self._drafts.keys.shape[-2] == step.batch.decode_tokens
+            self._drafts = Drafts.beside(memory, decode_tokens)
+        assert self._drafts.keys.shape[-2] == decode_tokens
         drafts = zip(*(part.unbind(1) for part in self._drafts), strict=True)
         return [(layer, Drafts(*parts)) for layer, parts in zip(layers, drafts, strict=True)]
 

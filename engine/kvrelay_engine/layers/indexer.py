@@ -4,62 +4,66 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.kv_cache import KVCacheSpec
-from kvrelay_engine.models.interface import Pass
-from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.weights import Projection, WeightShard
+from kvrelay_engine.layers.linear import unmerged_linear
+from kvrelay_engine.layers.norm import Normed
+from kvrelay_engine.layers.rotary import Rope
+from kvrelay_engine.weights import Projection, WeightLoader, WeightShard
 from kvrelay_kernels import sparse
 from kvrelay_kernels.latent import Contexts, Rotation
-from kvrelay_kernels.layers import Norm, Residual
 
 _KEY_NORM_EPS = 1e-6
 
 
 @dataclass(frozen=True, slots=True)
-class IndexerOptions:
+class IndexerConfig:
+    hidden_size: int
+    query_rank: int
     num_heads: int
     head_dim: int
     top_k: int
     interleaved_rope: bool
 
 
-class Indexer:
+class Indexer(Layer):
     """Keeps the tokens s with the highest sum over heads h of weights[h] * relu(query[h] . key[s]).
 
     Every rank holds all of it and all of its keys, so that the ranks agree without a collective.
     """
 
     def __init__(
-        self, parts: Parts, layer: int, name: str, options: IndexerOptions, norms: tuple[Norm, Norm]
+        self, build: BuildContext, prefix: str, layer_index: int, config: IndexerConfig, rope: Rope
     ) -> None:
-        """`norms` are attention's own, of the residual and of the compressed query."""
-        self.norm, self.query_norm = norms
-        outer, query_rank = len(self.norm.weight), len(self.query_norm.weight)
-        num_heads, head_dim = options.num_heads, options.head_dim
-        self.query = parts.linear(Projection(f"{name}.wq_b", num_heads * head_dim, query_rank))
-        self.key = parts.linear(Projection(f"{name}.wk", head_dim, outer))
-        self.key_norm = sparse.KeyNorm(
-            parts.weights.claim(WeightShard(f"{name}.k_norm.weight", (head_dim,))),
-            parts.weights.claim(WeightShard(f"{name}.k_norm.bias", (head_dim,))),
-            _KEY_NORM_EPS,
+        super().__init__(build, prefix)
+        num_heads, head_dim, hidden_size = config.num_heads, config.head_dim, config.hidden_size
+        self.wq_b = unmerged_linear(
+            build, Projection(f"{prefix}.wq_b", num_heads * head_dim, config.query_rank)
         )
-        self.head_weights = parts.linear(Projection(f"{name}.weights_proj", num_heads, outer))
-        self.rotation = Rotation(parts.rope_table, options.interleaved_rope)
-        entry = KVCacheSpec("index", range(1), *sparse.key_entry(head_dim, parts.weights.dtype))
-        self.cache = parts.caches.declare(layer, entry)
-        self.options = options
-        self.kernels = parts.layer_kernels
-        self.sparse = sparse.select(parts.mode)
+        self.wk = unmerged_linear(build, Projection(f"{prefix}.wk", head_dim, hidden_size))
+        self.weights_proj = unmerged_linear(
+            build, Projection(f"{prefix}.weights_proj", num_heads, hidden_size)
+        )
+        weight, bias = (
+            self.new_parameter(f"k_norm_{kind}", (head_dim,), build.dtype) for kind in ("weight", "bias")
+        )
+        self.k_norm = sparse.KeyNorm(weight, bias, _KEY_NORM_EPS)
+        self.rotation = Rotation(build.rope_table(rope), config.interleaved_rope)
+        spec = KVCacheSpec("index", range(1), *sparse.key_entry(head_dim, build.dtype))
+        self.cache = build.caches.declare(layer_index, spec)
+        self.config, self.kernels = config, sparse.select(build.mode)
 
-    def choose(self, residual: Residual, compressed_query: Residual, step: Pass) -> Tensor:
+    def forward(self, x: Normed, compressed_query: Normed, ctx: ForwardContext) -> Tensor:
         """The slots that each token attends to: [num_tokens, top_k]."""
-        batch, pages = step.batch, step.cache(self.cache)[:, 0, 0]
-        query = self.kernels.norm_linear(compressed_query, self.query_norm, self.query)
-        query = query.unflatten(1, (self.options.num_heads, -1))
-        keys = self.kernels.norm_linear(residual, self.norm, self.key)
-        weights = self.kernels.norm_linear(residual, self.norm, self.head_weights)
-        self.sparse.rotate_and_store(
-            query, keys, self.key_norm, self.rotation, batch.positions, batch.slots, pages
+        batch, pages = ctx.batch, ctx.cache(self.cache)[:, 0, 0]
+        query = self.wq_b(compressed_query).unflatten(1, (self.config.num_heads, -1))
+        keys, weights = self.wk(x), self.weights_proj(x)
+        self.kernels.rotate_and_store(
+            query, keys, self.k_norm, self.rotation, batch.positions, batch.slots, pages
         )
-        contexts = step.shared("indexed contexts", lambda: Contexts.of(batch, len(query)))
-        return self.sparse.choose(query, weights, pages, contexts, self.options.top_k)
+        contexts = ctx.shared("indexed contexts", lambda: Contexts.of(batch, len(query)))
+        return self.kernels.choose(query, weights, pages, contexts, self.config.top_k)
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        for kind, tensor in (("weight", self.k_norm.weight), ("bias", self.k_norm.bias)):
+            loader.copy(tensor, WeightShard(f"{self.prefix}.k_norm.{kind}", (self.config.head_dim,)))

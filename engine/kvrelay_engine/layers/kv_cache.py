@@ -1,4 +1,4 @@
-"""Layers declare what they store. Those with the same kind of entry form a group, which is one tensor."""
+"""What layers keep between steps. Layers with equal specs form a group, which is one tensor."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class KVCacheSpec:
 
 @dataclass(frozen=True, slots=True)
 class KVCacheGroupSpec:
-    """The runner gives each a tensor of [count, *page_shape], zeroed at first.
+    """Layers that share one tensor of [count, *page_shape], zeroed at first.
 
     For tokens that is the pool's pages. For recurrent state it is the live state of each row, and then of
     the dummy row. The runner zeroes a row's state, or restores it from a snapshot, before its first step.
@@ -43,11 +43,15 @@ class KVCacheGroupSpec:
 
 @dataclass(frozen=True, slots=True)
 class CacheRef:
+    """Where a layer's cache is among a step's cache tensors."""
+
     group: int
     index: int  # among the group's layers
 
 
-class Caches:
+class KVCacheGroups:
+    """Collects the layers' specs. Groups are in order of first declaration, and so are the pages on disk."""
+
     def __init__(self) -> None:
         self._layers: dict[KVCacheSpec, list[int]] = {}
 
@@ -55,7 +59,7 @@ class Caches:
     def specs(self) -> list[KVCacheGroupSpec]:
         return [KVCacheGroupSpec(entry, tuple(layers)) for entry, layers in self._layers.items()]
 
-    def declare(self, layer: int, entry: KVCacheSpec) -> CacheRef:
+    def declare(self, layer_index: int, entry: KVCacheSpec) -> CacheRef:
         layers = self._layers.setdefault(entry, [])
-        layers.append(layer)
+        layers.append(layer_index)
         return CacheRef(list(self._layers).index(entry), len(layers) - 1)

@@ -1,9 +1,7 @@
-"""The model families: from a checkpoint's folder to a forward pass over paged KV."""
+"""The model families, one to a file, and the way from a checkpoint's folder to a model."""
 
-from kvrelay_engine.layers.kv_cache import KVCacheGroupSpec
-from kvrelay_engine.models.architecture import ModelConfig
-from kvrelay_engine.models.families import read_model_config
-from kvrelay_engine.models.interface import Model
-from kvrelay_engine.models.loading import load_model
+from kvrelay_engine.models.causal_lm import CausalLM
+from kvrelay_engine.models.config import ModelConfig
+from kvrelay_engine.models.loader import load_model, load_weights, read_model_config
 
-__all__ = ["KVCacheGroupSpec", "Model", "ModelConfig", "load_model", "read_model_config"]
+__all__ = ["CausalLM", "ModelConfig", "load_model", "load_weights", "read_model_config"]

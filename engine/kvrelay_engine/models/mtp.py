@@ -4,58 +4,63 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.models.architecture import ModelConfig
-from kvrelay_engine.models.interface import Pass
-from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.models.vocabulary import Vocabulary
+from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
+from kvrelay_engine.layers.linear import RowParallelLinear
+from kvrelay_engine.models.causal_lm import CausalLM, hidden_norm
 from kvrelay_engine.weights import Projection
+from kvrelay_kernels import layers
 from kvrelay_kernels.batch import ForwardBatch
-from kvrelay_kernels.layers import Norm, Residual
+from kvrelay_kernels.layers import Residual
 
 
-class MtpLayer:
-    """layer(projection([norm(embed(next token)); norm(hidden)]))
+class MultiTokenPredictor(Layer):
+    """Predicts the token after the next one: layer(eh_proj([enorm(embed(next token)); hnorm(hidden)]))
 
     The published weights take the embedding first, and hidden states that have been through a final norm.
     """
 
-    def __init__(self, parts: Parts, shape: ModelConfig, vocabulary: Vocabulary, model_norm: Norm) -> None:
-        names, size = shape.mtp, shape.hidden_size
-        if names is None or f"{names.hidden_norm}.weight" not in parts.weights:
+    def __init__(self, build: BuildContext, target: CausalLM) -> None:
+        config = target.config
+        names, size = config.mtp, config.hidden_size
+        if names is None or (build.loader and f"{names.hidden_norm}.weight" not in build.loader.checkpoint):
             raise StartupError(
-                f"--speculate mtp needs a multi-token prediction layer, and {shape.config.model_name} has "
+                f"--speculate mtp needs a multi-token prediction layer, and {config.hf.model_name} has "
                 "none. Use --speculate ngram:4, or a checkpoint that kept the layer."
             )
-
-        def norm(name: str) -> Norm:
-            return parts.norm(name, size, shape.norm_eps, shape.norm_offset)
-
-        self.embedding_norm, self.hidden_norm = norm(names.embedding_norm), norm(names.hidden_norm)
-        self.projection = parts.linear(Projection(names.projection, size, 2 * size))
-        self.sublayers = shape.build_layer(parts, shape, shape.num_layers, names.layer)
-        self.norm, self.model_norm = norm(names.final_norm), model_norm
-        self.vocabulary = vocabulary
-        self.kernels = parts.layer_kernels
+        super().__init__(build, names.layer)
+        assert target.model.embed_tokens is not None  # speculation is refused with pipeline stages
+        assert target.lm_head is not None
+        self.embed_tokens, self.target_norm, self.lm_head = (
+            target.model.embed_tokens,
+            target.model.norm,
+            target.lm_head,
+        )
+        self.enorm = hidden_norm(build, names.embedding_norm, config)
+        self.hnorm = hidden_norm(build, names.hidden_norm, config)
+        self.eh_proj = RowParallelLinear(
+            build, Projection(names.projection, size, 2 * size), reduce_results=False
+        )
+        self.layer = target.decoder_layer(build, names.layer, config.num_layers, config)
+        self.norm = hidden_norm(build, names.final_norm, config)
+        self._kernels = layers.select(build.mode)
 
     def forward(
         self, batch: ForwardBatch, caches: Sequence[Tensor], hidden: Tensor, *, chained: bool
     ) -> Tensor:
-        embedded = self.kernels.materialize(self.vocabulary.embed(batch.token_ids))
-        hidden = _normed(hidden, self.norm if chained else self.model_norm)
-        joined = torch.cat([_normed(embedded, self.embedding_norm), _normed(hidden, self.hidden_norm)], dim=1)
-        residual, step = Residual(torch.zeros_like(hidden)), Pass(batch, caches)
-        self.kernels.add_linear(residual, joined, self.projection)
-        for sublayer in self.sublayers:
-            sublayer.add_to(residual, step)
-        return self.kernels.materialize(residual)
+        """Writes its own KV. `batch.token_ids` holds the successor of each position's token.
+
+        `hidden` is what the model returned for those positions or, if `chained`, what this returned for
+        the positions before them.
+        """
+        embedded = self._kernels.materialize(self.embed_tokens(batch.token_ids))
+        hidden = (self.norm if chained else self.target_norm).compute(hidden)
+        joined = torch.cat([self.enorm.compute(embedded), self.hnorm.compute(hidden)], dim=1)
+        residual = Residual(torch.zeros_like(hidden))
+        self.eh_proj(joined, add_to=residual)
+        self.layer(residual, ForwardContext(batch, caches))
+        return self._kernels.materialize(residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.logits(hidden, self.norm)
-
-
-def _normed(hidden: Tensor, norm: Norm) -> Tensor:
-    wide = hidden.to(norm.weight.dtype)
-    return functional.rms_norm(wide, norm.weight.shape, norm.weight, norm.eps).to(hidden.dtype)
+        return self.lm_head(self.norm(Residual(hidden.contiguous())))

@@ -1,24 +1,64 @@
-"""Runs of launches that replay as CUDA graphs."""
+"""Captures runs of launches as CUDA graphs, and replays them."""
 
+import logging
 from collections.abc import Hashable, Sequence
+from enum import StrEnum
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
+from kvrelay_core.scheduler.output import StepShape
+from kvrelay_engine.runner.shapes import Padding
+
+logger = logging.getLogger(__name__)
+
 # Its function and positional arguments decide what a graph of it launches. Keywords matter only without one.
 Launches: TypeAlias = partial[Any]
 
 
-class CudaGraphs:
-    def __init__(self) -> None:
-        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+class EagerReason(StrEnum):
+    """Why a step's kernels are launched one by one."""
 
-    def run(self, launches: Launches) -> None:
-        if graph := self._graphs.get((launches.func, launches.args)):
+    NO_GRAPHS = "no_graphs"  # the CPU, or --enforce-eager
+    TOO_LARGE = "too_large"
+    PROMPT_CHUNKS = "prompt_chunks"  # the model's launches depend on the lengths of its chunks
+    PROMPT_LOGPROBS = (
+        "prompt_logprobs"  # here or on another replica; a graph keeps only the last hidden states
+    )
+    NOT_CAPTURED = "not_captured"  # a fault: the shape should have a graph
+
+
+class CudaGraphs:
+    """The graphs for the shapes of `padding`. With no padding there are none."""
+
+    def __init__(self, padding: Padding | None) -> None:
+        self.padding = padding
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._missed: set[Hashable] = set()
+
+    def pad(self, shape: StepShape) -> StepShape:
+        return shape if self.padding is None else self.padding.pad(shape)
+
+    def run(self, launches: Launches, shape: StepShape) -> EagerReason | None:
+        """Replays their graph. If there is none, it launches them, and returns why."""
+        key = launches.func, launches.args
+        if graph := self._graphs.get(key):
             graph.replay()
-        else:
-            launches()
+            return None
+        launches()
+        if self.padding is None:
+            return EagerReason.NO_GRAPHS
+        if not self.padding.covers(shape):
+            chunks_at_fault = shape.has_chunks and not self.padding.pads_chunks
+            return EagerReason.PROMPT_CHUNKS if chunks_at_fault else EagerReason.TOO_LARGE
+        if self._graphs and key not in self._missed:  # the warm-up runs before any is captured
+            self._missed.add(key)
+            logger.warning(
+                "%s%s has no CUDA graph, though its shape should have one. Such steps run more slowly.",
+                *(launches.func.__name__, launches.args),
+            )
+        return EagerReason.NOT_CAPTURED
 
     @torch.inference_mode()
     def capture(self, runs: Sequence[Launches]) -> None:

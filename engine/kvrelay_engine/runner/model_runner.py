@@ -1,4 +1,4 @@
-"""Runs plans on one device."""
+"""Runs the scheduler's steps on one device: the model's layers, then sampling."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,18 +7,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvrelay_core.config import Speculation
 from kvrelay_core.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput, StepShape
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.limits import EngineLimits
-from kvrelay_engine.models import Model, ModelConfig
-from kvrelay_engine.runner.cuda_graphs import CudaGraphs, Launches
+from kvrelay_engine.models import CausalLM
+from kvrelay_engine.runner.cuda_graphs import CudaGraphs, EagerReason, Launches
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.sampling import GrammarMasks, Sampled, Sampler, Scored
-from kvrelay_engine.speculation import ComputedStep, Drafter, MtpDrafter, NgramDrafter, Speculator
+from kvrelay_engine.speculation import (
+    ComputedStep,
+    DraftTarget,
+    Speculator,
+)
 from kvrelay_kernels.batch import ChunkSpan
 from kvrelay_kernels.sampling.tables import NO_DRAFT
 
@@ -50,8 +53,7 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: Model,
-        model_config: ModelConfig,
+        model: CausalLM,
         limits: EngineLimits,
         hardware: EngineHardware,
         padding: Padding | None,
@@ -61,23 +63,25 @@ class ModelRunner:
         self.model = model
         max_draws = limits.max_draws if limits.speculation else 0
         self.sampler = Sampler(
-            limits.max_num_seqs, model_config.vocab_size, hardware.device, hardware.mode, max_draws
+            limits.max_num_seqs, model.config.vocab_size, hardware.device, hardware.mode, max_draws
         )
         self.inputs = StepInputs(limits, hardware, mesh.pipeline.size)
-        self.padding = padding
         self.memory: CacheMemory  # set once it is known how much memory a step leaves
-        self.graphs = CudaGraphs()
+        self.graphs = CudaGraphs(padding)
+        self.eager_steps = dict.fromkeys(EagerReason, 0)
         self._last_hidden = torch.zeros(
-            limits.max_draws, model_config.hidden_size, dtype=hardware.dtype, device=hardware.device
+            limits.max_draws, model.config.hidden_size, dtype=hardware.dtype, device=hardware.device
         )
         # What one pipeline stage passes to the next. It keeps its address, for the graphs.
         num_passed = limits.max_step_tokens if mesh.pipeline.size > 1 else 0
-        self._passed = self._last_hidden.new_zeros(num_passed, model_config.hidden_size)
+        self._passed = self._last_hidden.new_zeros(num_passed, model.config.hidden_size)
         self._limits = limits
         self.speculator: Speculator | None = None
         if limits.speculation is not None:
-            drafter = self._drafter(limits.speculation, hardware)
-            self.speculator = Speculator(drafter, self.inputs, limits, hardware)
+            target = DraftTarget(
+                model, lambda: self.memory.caches, self.inputs, self.sampler, self.graphs, limits, hardware
+            )
+            self.speculator = Speculator(limits.speculation, target)
 
     @torch.inference_mode()
     def forward(self, plan: SchedulerOutput) -> LaunchedStep:
@@ -97,8 +101,8 @@ class ModelRunner:
         computed, speculator = step.computed, self.speculator
         if computed is None:
             return
-        if step.logits is not None and computed.num_decodes and computed.decode_tokens > 1:
-            step.sampled = self._verify(step.logits, step.rows, computed, masks)
+        if step.logits is not None and speculator and computed.num_decodes and computed.decode_tokens > 1:
+            step.sampled = speculator.verify(step.logits, step.rows, computed, masks)
         elif step.logits is not None:
             count, inputs = len(step.rows), self.inputs
             step.sampled = self.sampler.sample(
@@ -118,12 +122,11 @@ class ModelRunner:
         if speculator is not None and decode_tokens > 1:
             drawn_after = speculator.place_drafts(batch)
         passed = self._passed[: shape.num_tokens]
-        hidden = self.model.forward(batch, self.memory.caches, None if self.mesh.is_first_stage else passed)
+        keep = speculator.drafter.hidden_states if speculator else None
+        hidden = self.model(batch, self.memory.caches, None if self.mesh.is_first_stage else passed, keep)
         if not self.mesh.is_last_stage:
             return passed.copy_(hidden)
         torch.index_select(hidden, 0, drawn_after, out=self._last_hidden[: drawn_after.shape[0]])
-        if speculator is not None:
-            speculator.drafter.observe(hidden)
         return hidden
 
     def graphed(self, shapes: Sequence[StepShape]) -> list[Launches]:
@@ -136,55 +139,25 @@ class ModelRunner:
         # In this order, the sequences that draw a token are the batch's first.
         chunks, width = sorted(plan.chunks, key=lambda chunk: not chunk.samples), plan.decode_tokens
         spans = self.inputs.send(plan.decode_rows, chunks, width)
-        shape = plan.shape or plan.own_shape
-        if self.padding is not None:
-            shape = self.padding.pad(shape)
+        shape = self.graphs.pad(plan.shape or plan.own_shape)
         step.computed = ComputedStep(shape, width, len(plan.decode_rows), spans, plan.shape is not None)
         stages, passed = self.mesh.pipeline, self._passed[: shape.num_tokens]
         if not self.mesh.is_first_stage:
             stages.receive(passed, stages.rank - 1)
-        # A graph keeps only the last hidden states.
+        eager: EagerReason | None = EagerReason.PROMPT_LOGPROBS
         if self.mesh.is_last_stage and plan.scores_prompts:
             step.scored = self._score(self.run_layers(shape, width, chunks=spans)[spans[0].start :], chunks)
         elif plan.skips_graph:
             self.run_layers(shape, width, chunks=spans)
         else:
-            self.graphs.run(partial(self.run_layers, shape, width, chunks=spans))
+            eager = self.graphs.run(partial(self.run_layers, shape, width, chunks=spans), shape)
+        if eager is not None:
+            self.eager_steps[eager] += 1
         if not self.mesh.is_last_stage:
             stages.send(passed, stages.rank + 1)
         if step.rows:
             num_draws = len(step.rows) + len(plan.decode_rows) * (width - 1)
             step.logits = self.model.logits(self._last_hidden[:num_draws])
-
-    def _verify(
-        self, logits: Tensor, rows: list[int], step: ComputedStep, masks: GrammarMasks | None
-    ) -> Sampled:
-        """A draft is accepted if it is the token that would have been drawn without it."""
-        assert self.speculator is not None
-        decodes, draws = step.num_decodes, self.speculator.draws(logits.shape[0])
-        draw_rows = [row for row in rows[:decodes] for _ in range(step.decode_tokens)] + rows[decodes:]
-        sampled = self.sampler.sample(logits, draw_rows, draws.rows, draws.positions, masks, draws.drafts)
-        counts = self.speculator.keep_runs(step, sampled.emitted, len(rows))
-        self.model.accept(self.memory.caches, self.inputs.step_rows[:decodes], counts)
-        return sampled
-
-    def _drafter(self, speculation: Speculation, hardware: EngineHardware) -> Drafter:
-        limits = self._limits
-        drafts = self.inputs.seq_lens.new_zeros(limits.max_num_seqs + 1, speculation.num_drafts)
-        if speculation.method == "ngram":
-            return NgramDrafter(drafts, self.inputs, limits, hardware)
-        assert self.model.mtp is not None
-        return MtpDrafter(
-            drafts,
-            self.inputs,
-            limits,
-            layer=self.model.mtp,
-            caches=lambda: self.memory.caches,
-            sampler=self.sampler,
-            graphs=self.graphs,
-            padding=self.padding,
-            like_hidden=self._last_hidden,
-        )
 
     def _score(self, hidden: Tensor, chunks: Sequence[Chunk]) -> dict[int, list[Scored]]:
         scored: dict[int, list[Scored]] = {}

@@ -11,6 +11,7 @@ _MAX_PADDED_TOKENS = 2048
 
 class Padding:
     def __init__(self, limits: EngineLimits, *, pads_chunks: bool = True) -> None:
+        self.pads_chunks = pads_chunks
         self._sizes = {
             False: _ladder(1, limits.max_decode_tokens),
             True: _ladder(16, min(_MAX_PADDED_TOKENS, limits.max_step_tokens)) if pads_chunks else [],
@@ -21,6 +22,11 @@ class Padding:
         """Largest first, so that the smaller graphs fit in the memory that the first one took."""
         shapes = [StepShape(size, has_chunks) for has_chunks, sizes in self._sizes.items() for size in sizes]
         return sorted(shapes, reverse=True)
+
+    def covers(self, shape: StepShape) -> bool:
+        """Whether a step of this shape is padded to one of `shapes`."""
+        sizes = self._sizes[shape.has_chunks]
+        return bool(sizes) and shape.num_tokens <= sizes[-1]
 
     def pad(self, shape: StepShape) -> StepShape:
         sizes = self._sizes[shape.has_chunks]

@@ -7,6 +7,7 @@ import torch
 
 from kvrelay_core.scheduler.output import StepShape
 from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.layers.base import ForwardContext
 from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.model_runner import SCORED_TOKENS_AT_ONCE, ModelRunner
 from kvrelay_engine.speculation import ComputedStep
@@ -33,7 +34,7 @@ def run_largest_step(runner: ModelRunner, limits: EngineLimits, hardware: Engine
     hidden = runner.run_layers(shape)
     torch.cuda.synchronize()
     elapsed_s = time.perf_counter() - started_s
-    runner.model.rehearse(runner.inputs.gather(shape), runner.memory.caches)
+    runner.model.rehearse(ForwardContext(runner.inputs.gather(shape), runner.memory.caches))
     if not runner.mesh.is_last_stage:
         return elapsed_s
     scored = runner.model.logits(hidden[:SCORED_TOKENS_AT_ONCE])
@@ -62,7 +63,8 @@ def _launch_every_variant(
             _speculate(runner, limits, StepShape(count, has_chunks=False))
         _speculate(runner, limits, StepShape(count, has_chunks=True))
         hidden = runner.run_layers(StepShape(count, has_chunks=True))
-        runner.model.rehearse(inputs.gather(StepShape(count, has_chunks=True)), runner.memory.caches)
+        batch = inputs.gather(StepShape(count, has_chunks=True))
+        runner.model.rehearse(ForwardContext(batch, runner.memory.caches))
         if runner.mesh.is_last_stage:
             logits = runner.model.logits(hidden[: max(limits.max_draws, SCORED_TOKENS_AT_ONCE)])
     if runner.mesh.is_last_stage:
@@ -80,5 +82,5 @@ def _speculate(runner: ModelRunner, limits: EngineLimits, shape: StepShape) -> N
         if width > 1:
             runner.run_layers(shape, width)
             counts = speculator.keep_runs(step, runner.inputs.last_indices, num_sampled=0)
-            runner.model.accept(runner.memory.caches, runner.inputs.step_rows[:1], torch.zeros_like(counts))
+            speculator.accept(torch.zeros_like(counts))
         speculator.draft(step)

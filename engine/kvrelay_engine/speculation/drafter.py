@@ -1,13 +1,19 @@
-"""What the runner sees of a way to guess tokens."""
+"""The base class of the ways to guess tokens."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar
 
 from torch import Tensor
 
 from kvrelay_core.scheduler.output import Admission, StepShape
-from kvrelay_engine.runner.cuda_graphs import Launches
+from kvrelay_engine.hardware import EngineHardware
+from kvrelay_engine.limits import EngineLimits
+from kvrelay_engine.models.causal_lm import CausalLM, DraftModelClass
+from kvrelay_engine.runner.cuda_graphs import CudaGraphs, Launches
+from kvrelay_engine.runner.inputs import StepInputs
+from kvrelay_engine.sampling import Sampler
 from kvrelay_kernels.batch import ChunkSpan
 
 
@@ -22,19 +28,42 @@ class ComputedStep:
     in_lockstep: bool = False  # with other replicas, so that what follows may depend on its shape alone
 
 
-class Drafter(Protocol):
-    """No method waits for a GPU."""
+@dataclass(frozen=True, slots=True)
+class DraftTarget:
+    """The model that verifies the drafts, and the parts of its runner that speculation shares."""
 
-    # int32 [num_rows + 1, num_drafts]: the tokens that each row expects after its last, or NO_DRAFT.
-    drafts: Tensor
+    model: CausalLM
+    caches: Callable[[], Sequence[Tensor]]  # they are allocated later, and twice on a GPU
+    inputs: StepInputs
+    sampler: Sampler
+    graphs: CudaGraphs
+    limits: EngineLimits
+    hardware: EngineHardware
 
+
+class Drafter(ABC):
+    """One method of drafting. What the scheduler must know of it is declared in core's `Speculation`.
+
+    No method waits for a GPU.
+    """
+
+    # The layers that it adds to the model, with their weights and caches.
+    draft_model: ClassVar[DraftModelClass | None] = None
+
+    def __init__(self, target: DraftTarget, drafts: Tensor) -> None:
+        # int32 [num_rows + 1, num_drafts]: the tokens that each row expects after its last, or NO_DRAFT.
+        self.drafts = drafts
+        # The layers whose output it wants, by index, each with the buffer that the model copies it to.
+        self.hidden_states: Mapping[int, Tensor] = {}
+        self._inputs = target.inputs
+
+    @abstractmethod
     def admit(self, admissions: Sequence[Admission]) -> None: ...
 
-    def observe(self, hidden: Tensor) -> None:
-        """Given what the layers return, as a part of their graph."""
-
+    @abstractmethod
     def draft(self, step: ComputedStep) -> None:
-        """Replace the drafts of the step's decoding rows, whose lengths and last tokens are final."""
+        """Replaces the drafts of the step's decoding rows, whose lengths and last tokens are final."""
 
     def graphed(self, steps: Sequence[tuple[StepShape, int]]) -> list[Launches]:
         """What `draft` would run as graphs after steps of these shapes and decode tokens."""
+        return []

@@ -1,6 +1,6 @@
 """Drafts with the checkpoint's multi-token prediction layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,59 +8,44 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.scheduler.output import Admission, StepShape
-from kvrelay_engine.limits import EngineLimits
-from kvrelay_engine.models.interface import Predictor
-from kvrelay_engine.runner.cuda_graphs import CudaGraphs, Launches
-from kvrelay_engine.runner.inputs import StepInputs
-from kvrelay_engine.runner.shapes import Padding
-from kvrelay_engine.sampling import Sampler
-from kvrelay_engine.speculation.drafter import ComputedStep
+from kvrelay_engine.models.mtp import MultiTokenPredictor
+from kvrelay_engine.runner.cuda_graphs import Launches
+from kvrelay_engine.speculation.drafter import ComputedStep, Drafter, DraftTarget
 from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 
 
-class MtpDrafter:
+class MtpDrafter(Drafter):
     """The layer's KV at a position comes from the model's hidden state there, and from the next token.
 
     A first pass writes it for every token of the step, and yields the first draft. Each further draft takes
     a pass of one token, on the layer's own output. The next step overwrites the KV of those passes.
     """
 
-    def __init__(
-        self,
-        drafts: Tensor,
-        inputs: StepInputs,
-        limits: EngineLimits,
-        *,
-        layer: Predictor,
-        caches: Callable[[], Sequence[Tensor]],
-        sampler: Sampler,
-        graphs: CudaGraphs,
-        padding: Padding | None,
-        like_hidden: Tensor,
-    ) -> None:
-        self.drafts = drafts
-        self._inputs = inputs
-        self._limits = limits
-        self._layer = layer
-        self._caches = caches
-        self._sampler = sampler
-        self._graphs = graphs
-        self._padding = padding
+    draft_model = MultiTokenPredictor
+
+    def __init__(self, target: DraftTarget, drafts: Tensor) -> None:
+        super().__init__(target, drafts)
+        model, limits = target.model, target.limits
+        assert isinstance(model.draft_model, MultiTokenPredictor)
+        self._layer, self._limits = model.draft_model, limits
+        self._caches, self._sampler, self._graphs = target.caches, target.sampler, target.graphs
         # These keep their addresses, for the graphs.
-        self._observed = like_hidden.new_zeros(limits.max_step_tokens, like_hidden.shape[1])
-        self._predicted = like_hidden.new_zeros(limits.max_num_seqs, like_hidden.shape[1])
+        size = model.config.hidden_size
+        self._observed = drafts.new_zeros(limits.max_step_tokens, size, dtype=target.hardware.dtype)
+        self._predicted = self._observed.new_zeros(limits.max_num_seqs, size)
+        self.hidden_states = {model.config.num_layers - 1: self._observed}
         self._ramp = torch.arange(limits.max_num_seqs + 1, dtype=torch.int32, device=drafts.device)
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         pass
 
-    def observe(self, hidden: Tensor) -> None:
-        self._observed[: hidden.shape[0]].copy_(hidden)
-
     def draft(self, step: ComputedStep) -> None:
-        self._graphs.run(partial(self._catch_up, step.shape, step.decode_tokens, chunks=step.chunks))
+        self._graphs.run(
+            partial(self._catch_up, step.shape, step.decode_tokens, chunks=step.chunks), step.shape
+        )
         if count := step.shape.num_tokens if step.in_lockstep else step.num_decodes:
-            self._graphs.run(partial(self._run_ahead, self._padded(count)))
+            num_seqs = self._padded(count)
+            self._graphs.run(partial(self._run_ahead, num_seqs), StepShape(num_seqs, has_chunks=False))
 
     def graphed(self, steps: Sequence[tuple[StepShape, int]]) -> list[Launches]:
         counts = {self._padded(shape.num_tokens) for shape, _ in steps if not shape.has_chunks}
@@ -68,8 +53,7 @@ class MtpDrafter:
         return first_passes + [partial(self._run_ahead, count) for count in sorted(counts, reverse=True)]
 
     def _padded(self, num_seqs: int) -> int:
-        if self._padding is not None:
-            num_seqs = self._padding.pad(StepShape(num_seqs, has_chunks=False)).num_tokens
+        num_seqs = self._graphs.pad(StepShape(num_seqs, has_chunks=False)).num_tokens
         return min(num_seqs, self._limits.max_num_seqs)
 
     def _catch_up(self, shape: StepShape, decode_tokens: int, chunks: Sequence[ChunkSpan] = ()) -> None:
@@ -82,7 +66,7 @@ class MtpDrafter:
         next_ids.scatter_(0, last_indices.where(batch.seq_lens > 0, num_tokens).long(), last_tokens)
 
         batch = replace(batch, token_ids=next_ids[:num_tokens])
-        hidden = self._layer.forward(batch, self._caches(), self._observed[:num_tokens], chained=False)
+        hidden = self._layer(batch, self._caches(), self._observed[:num_tokens], chained=False)
         torch.index_select(hidden, 0, last_indices, out=self._predicted[:max_seqs])
 
     def _run_ahead(self, max_seqs: int) -> None:
@@ -113,6 +97,6 @@ class MtpDrafter:
                 max_chunks=0,
                 rows=rows,
             )
-            hidden = self._layer.forward(batch, self._caches(), hidden, chained=True)
+            hidden = self._layer(batch, self._caches(), hidden, chained=True)
             drafts.append(self._sampler.guess(self._layer.logits(hidden), rows, positions + 2))
         self.drafts.index_copy_(0, rows.long(), torch.stack(drafts, dim=1))

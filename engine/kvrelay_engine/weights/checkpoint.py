@@ -1,92 +1,117 @@
-"""Finds where each tensor's bytes lie. The safetensors library does not tell, so headers are read here."""
+"""The tensors of a checkpoint's folder, checked against those that a model asks for."""
 
-import json
-import math
-from dataclasses import dataclass
+import logging
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.weight_files import INDEX_FILE, SINGLE_FILE, weight_files
+from kvrelay_engine.weights.safetensors_file import DTYPE_NAMES, StoredTensor, list_tensors, read_shard
+from kvrelay_engine.weights.shards import WeightShard
 
-_LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64, "I32": torch.int32, "U8": torch.uint8,
-}  # fmt: skip
-DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    name: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    path: Path
-    offset_bytes: int
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+# Multimodal checkpoints nest the language model, and so do some text models that were made from them.
+_NESTED = "model.language_model."
+# Older checkpoints store these, though they follow from the config.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
+# An unread tensor here was meant to act on the logits: it is in the decoder or its head, or is an adapter.
+_ACTS_ON_LOGITS = re.compile(r"^(model|lm_head)\.|logit|lora_|ia3_|adapter|prompt_embeddings")
+# Modules beside the decoder that some checkpoints keep under `model.`: other heads, and other modalities.
+_BESIDE_DECODER = re.compile(r"model\.((v|value|reward)_head|score|vision\w*|visual|audio\w*|\w*projector)\.")
+_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_MAX_NAMES_SHOWN = 6
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in _list_shards(folder):
-        try:
-            shard = _read_header(path)
-        except OSError as error:
-            raise StartupError(f"Cannot read {path}: {error.strerror}. Download the model again.") from error
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise StartupError(
-                f"{path} is not a whole safetensors file ({error}). Download it again; "
-                "in a git clone, run `git lfs pull`."
-            ) from error
-        for tensor in shard:
-            if tensor.name in tensors:
-                raise StartupError(
-                    f"Both {tensors[tensor.name].path} and {path} hold {tensor.name}. "
-                    "Save or download the model again, into an empty folder."
-                )
-            tensors[tensor.name] = tensor
-    return tensors
+class Checkpoint:
+    """Tensors go by the names that a text-only checkpoint gives them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.tensors = list_tensors(folder)
+        if f"{_NESTED}norm.weight" in self.tensors and "model.norm.weight" not in self.tensors:
+            self.tensors = {name.replace(_NESTED, "model.", 1): held for name, held in self.tensors.items()}
+        self._skipped: set[str] = set()
+        self._skipped_modules: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def stored(self, name: str) -> StoredTensor:
+        return self.tensors[name]
+
+    def peek(self, shard: WeightShard) -> Tensor:
+        """Reads a shard at once, to the CPU."""
+        if not self._fits(shard):
+            self._refuse([shard], unexpected=[])
+        return read_shard(self.tensors[shard.name], shard)
+
+    def skip(self, *names: str) -> None:
+        """These tensors need not be read: they are another rank's, or serve no purpose here."""
+        self._skipped.update(names)
+
+    def skip_all(self, *modules: str) -> None:
+        """Skips every tensor under these names."""
+        self._skipped_modules.update(modules)
+
+    def check(self, shards: Sequence[WeightShard]) -> None:
+        """Refuses a checkpoint that lacks one of `shards`, or whose other tensors would change the answer."""
+        wanted = {shard.name for shard in shards}
+        unread = [name for name in self.tensors if name not in wanted and not self._is_skipped(name)]
+        if misfits := [shard for shard in shards if not self._fits(shard)]:
+            self._refuse(misfits, unread)
+        if acting := [name for name in unread if _acts_on_logits(name)]:
+            self._refuse([], acting)
+        if unread:
+            logger.warning("Ignoring tensors that are not part of the language model: %s.", _abridge(unread))
+
+    def _fits(self, shard: WeightShard) -> bool:
+        stored = self.tensors.get(shard.name)
+        return stored is not None and stored.shape == shard.shape and stored.dtype in _dtypes_of(shard)
+
+    def _is_skipped(self, name: str) -> bool:
+        if name in self._skipped or name.endswith(_DERIVED):
+            return True
+        while name := name.rpartition(".")[0]:
+            if name in self._skipped_modules:
+                return True
+        return False
+
+    def _refuse(self, misfits: Sequence[WeightShard], unexpected: Sequence[str]) -> None:
+        stored, shards = self.tensors, {shard.name: shard for shard in misfits}
+        present = [(stored[name], shard) for name, shard in shards.items() if name in stored]
+        faults = {
+            "Missing": [name for name in shards if name not in stored],
+            "Unexpected": [stored[name].name for name in unexpected],
+            "Misshapen": [
+                f"{tensor.name} (is {list(tensor.shape)}, should be {list(shard.shape)})"
+                for tensor, shard in present
+                if tensor.shape != shard.shape
+            ],
+            "Of the wrong type": [
+                f"{tensor.name} (is {DTYPE_NAMES[tensor.dtype]}, not {DTYPE_NAMES[_dtypes_of(shard)[0]]})"
+                for tensor, shard in present
+                if tensor.dtype not in _dtypes_of(shard)
+            ],
+        }
+        listing = " ".join(f"{kind}: {_abridge(names)}." for kind, names in faults.items() if names)
+        raise StartupError(
+            f"The weights in {self.folder} do not match the model's config. {listing} "
+            "Check --hf-overrides, and that config.json and the weights are of one revision."
+        )
 
 
-def _list_shards(folder: Path) -> list[Path]:
-    if names := weight_files(folder):
-        return [folder / name for name in names]
-    if (folder / INDEX_FILE).exists():
-        raise StartupError(f"{folder / INDEX_FILE} has no readable weight_map. Download it again.")
-    raise StartupError(
-        f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickled weights (.bin, .pt) can run "
-        "code and are never read: convert them with transformers' save_pretrained."
-    )
+def _acts_on_logits(name: str) -> bool:
+    return bool(_ACTS_ON_LOGITS.search(name)) and not _BESIDE_DECODER.match(name)
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
-    file_bytes = path.stat().st_size
-    with path.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if header_bytes > min(_MAX_HEADER_BYTES, file_bytes - _LENGTH_BYTES):
-            raise ValueError("it has no header")
-        header = json.loads(file.read(header_bytes))
-    header.pop("__metadata__", None)
-    data_start = _LENGTH_BYTES + header_bytes
-    tensors = []
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise StartupError(
-                f"{name} in {path} is stored as {entry['dtype']}, which no supported format uses. "
-                "Use another checkpoint of the model."
-            )
-        begin, end = entry["data_offsets"]
-        tensor = StoredTensor(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), path, data_start + begin)
-        if begin < 0 or end - begin != tensor.size_bytes:
-            raise ValueError(f"the offsets of {name} do not fit its shape")
-        if data_start + end > file_bytes:
-            raise ValueError(f"it ends inside {name}")
-        tensors.append(tensor)
-    return tensors
+def _dtypes_of(shard: WeightShard) -> Sequence[torch.dtype]:
+    return _PLAIN_DTYPES if shard.dtype is None else (shard.dtype,)
+
+
+def _abridge(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
+    return shown if len(names) <= _MAX_NAMES_SHOWN else f"{shown} and {len(names) - _MAX_NAMES_SHOWN} more"

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from kvrelay_engine.distributed.group import Group
-from kvrelay_engine.weights.checkpoint import StoredTensor
+from kvrelay_engine.weights.safetensors_file import StoredTensor
 
 BLOCK_BYTES = 8 << 20  # part of the digest's definition
 _DIGEST_BYTES = 16

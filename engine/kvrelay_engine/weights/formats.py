@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.weights.checkpoint import Checkpoint
 from kvrelay_engine.weights.grouping import Grouping, regular_grouping
-from kvrelay_engine.weights.loader import WeightLoader
 from kvrelay_engine.weights.quantization import WHOLE, QuantizationConfig
 from kvrelay_engine.weights.shards import Projection, WeightShard
 
@@ -33,19 +33,19 @@ class StoredModule:
 
 
 def find_module(
-    weights: WeightLoader, quantization: QuantizationConfig, projection: Projection
+    checkpoint: Checkpoint, quantization: QuantizationConfig, projection: Projection
 ) -> StoredModule | None:
     """None if the checkpoint left this module unquantised."""
     for marker, describe in _FORMATS[quantization.method].items():
-        if f"{projection.name}.{marker}" in weights:
-            return describe(weights, quantization, projection, f"{projection.name}.{marker}")
+        if f"{projection.name}.{marker}" in checkpoint:
+            return describe(checkpoint, quantization, projection, f"{projection.name}.{marker}")
     return None
 
 
 def _fp8(
-    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, scale_name: str
+    checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection, scale_name: str
 ) -> StoredModule:
-    rows, stored = module.held_rows, weights.stored(scale_name)
+    rows, stored = module.held_rows, checkpoint.stored(scale_name)
     tile_rows, tile_columns, grid = _find_tile(quantization, module, stored.shape)
     grouping, bands = regular_grouping(module.held_columns, tile_columns), _covering(rows, tile_rows)
     is_exponent = stored.dtype in (torch.uint8, torch.float8_e8m0fnu)
@@ -64,11 +64,11 @@ def _fp8(
 
 
 def _gptq(
-    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, codes_name: str
+    checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection, codes_name: str
 ) -> StoredModule:
     """Everything is transposed. A word holds eight columns' codes, or eight rows' zeros."""
     rows, columns = module.held_rows, module.held_columns
-    grouping, zeros, scales = _transposed_groups(weights, quantization, module)
+    grouping, zeros, scales = _transposed_groups(checkpoint, quantization, module)
     shape = _num_words(module.in_features), module.out_features
 
     def unpack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Unpacked:
@@ -82,16 +82,16 @@ def _gptq(
         return Unpacked(_nibbles(codes.T, columns), scales.T.float(), zeros)
 
     codes = WeightShard(codes_name, shape, (_covering(columns, _PER_WORD), rows), torch.int32)
-    _skip_blank_bias(weights, module)
+    _skip_blank_bias(checkpoint, module)
     return StoredModule(4, grouping, (codes, zeros, scales), unpack)
 
 
 def _awq(
-    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, codes_name: str
+    checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection, codes_name: str
 ) -> StoredModule:
     """Everything is transposed. A word holds eight rows' codes or zeros, those of even rows first."""
     rows = module.held_rows
-    grouping, zeros, scales = _transposed_groups(weights, quantization, module)
+    grouping, zeros, scales = _transposed_groups(checkpoint, quantization, module)
     shape = module.in_features, _num_words(module.out_features)
 
     def unpack(codes: Tensor, zeros: Tensor, scales: Tensor) -> Unpacked:
@@ -103,25 +103,25 @@ def _awq(
 
 
 def _pack_quantized(
-    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, codes_name: str
+    checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection, codes_name: str
 ) -> StoredModule:
     """A word holds eight columns' codes, or eight rows' zeros."""
     name, rows, columns = module.name, module.held_rows, module.held_columns
     scale_name, zeros_name = f"{name}.weight_scale", f"{name}.weight_zero_point"
-    stored_grid = weights.stored(scale_name).shape if scale_name in weights else ()
+    stored_grid = checkpoint.stored(scale_name).shape if scale_name in checkpoint else ()
     _, group_size, (_, num_groups) = _find_tile(quantization, module, stored_grid)
-    grouping = _read_grouping(weights, quantization, module, f"{name}.weight_g_idx", group_size)
+    grouping = _read_grouping(checkpoint, quantization, module, f"{name}.weight_g_idx", group_size)
     shape = module.out_features, _num_words(module.in_features)
     shards = [
         WeightShard(codes_name, shape, (rows, _covering(columns, _PER_WORD)), torch.int32),
         WeightShard(scale_name, (module.out_features, num_groups), (rows, grouping.span)),
     ]
-    if quantization.needs_zeros or zeros_name in weights:
+    if quantization.needs_zeros or zeros_name in checkpoint:
         shape = _num_words(module.out_features), num_groups
         shards.append(
             WeightShard(zeros_name, shape, (_covering(rows, _PER_WORD), grouping.span), torch.int32)
         )
-    weights.skip(f"{name}.weight_shape")
+    checkpoint.skip(f"{name}.weight_shape")
 
     def unpack(codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Unpacked:
         if zeros is None:
@@ -134,13 +134,13 @@ def _pack_quantized(
 
 
 def _transposed_groups(
-    weights: WeightLoader, quantization: QuantizationConfig, module: Projection
+    checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection
 ) -> tuple[Grouping, WeightShard, WeightShard]:
     """With the zeros and the scales, which GPTQ and AWQ shape alike."""
     name, rows = module.name, module.held_rows
-    stored_grid = weights.stored(f"{name}.scales").shape[::-1] if f"{name}.scales" in weights else ()
+    stored_grid = checkpoint.stored(f"{name}.scales").shape[::-1] if f"{name}.scales" in checkpoint else ()
     _, group_size, (_, num_groups) = _find_tile(quantization, module, stored_grid)
-    grouping = _read_grouping(weights, quantization, module, f"{name}.g_idx", group_size)
+    grouping = _read_grouping(checkpoint, quantization, module, f"{name}.g_idx", group_size)
     shape = num_groups, _num_words(module.out_features)
     zeros = WeightShard(f"{name}.qzeros", shape, (grouping.span, _covering(rows, _PER_WORD)), torch.int32)
     return (
@@ -164,14 +164,14 @@ def _find_tile(
 
 
 def _read_grouping(
-    weights: WeightLoader, quantization: QuantizationConfig, module: Projection, name: str, group_size: int
+    checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection, name: str, group_size: int
 ) -> Grouping:
     """With act-order, a tensor names each column's group."""
     regular = regular_grouping(module.held_columns, group_size)
-    if name not in weights and not (quantization.needs_order and group_size < module.in_features):
+    if name not in checkpoint and not (quantization.needs_order and group_size < module.in_features):
         return regular
-    weights.skip(name)
-    groups = weights.peek(
+    checkpoint.skip(name)
+    groups = checkpoint.peek(
         WeightShard(name, (module.in_features,), (module.held_columns,), torch.int32)
     ).numpy()
     if np.array_equal(groups - regular.span.start, regular.groups):
@@ -181,10 +181,10 @@ def _read_grouping(
     return Grouping(groups)
 
 
-def _skip_blank_bias(weights: WeightLoader, module: Projection) -> None:
+def _skip_blank_bias(checkpoint: Checkpoint, module: Projection) -> None:
     """AutoGPTQ gives a bias of zeros to modules that have none."""
-    if module.bias.name in weights and not weights.peek(module.bias).any():
-        weights.skip(module.bias.name)
+    if module.bias.name in checkpoint and not checkpoint.peek(module.bias).any():
+        checkpoint.skip(module.bias.name)
 
 
 def _nibbles(words: Tensor, wanted: range, *, evens_first: bool = False) -> Tensor:
@@ -206,9 +206,7 @@ def _covering(items: range, size: int) -> range:
 
 
 # By method, then by the tensor whose presence marks a module.
-_FORMATS: dict[
-    str, dict[str, Callable[[WeightLoader, QuantizationConfig, Projection, str], StoredModule]]
-] = {
+_FORMATS: dict[str, dict[str, Callable[[Checkpoint, QuantizationConfig, Projection, str], StoredModule]]] = {
     "fp8": {"weight_scale_inv": _fp8},
     "gptq": {"qweight": _gptq},
     "awq": {"qweight": _awq},

@@ -1,127 +1,153 @@
-"""Matches the tensors that a model asks for with those that a checkpoint holds."""
+"""Copies a checkpoint into a model's parameters, dequantising or repacking matrices on the way."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_core.errors import StartupError
 from kvrelay_engine.distributed.group import Group
-from kvrelay_engine.weights.checkpoint import DTYPE_NAMES, StoredTensor, list_tensors
-from kvrelay_engine.weights.reading import read_shard
-from kvrelay_engine.weights.shards import WeightShard
+from kvrelay_engine.weights.checkpoint import Checkpoint
+from kvrelay_engine.weights.formats import StoredModule, find_module
+from kvrelay_engine.weights.quantization import QuantizationConfig
+from kvrelay_engine.weights.shards import Projection, WeightShard
 from kvrelay_engine.weights.streaming import Conversion, ShardCopy, stream
+from kvrelay_kernels.quantised import Quantised
 
-_DERIVED_SUFFIX = "rotary_emb.inv_freq"  # older checkpoints store it, though it follows from the config
-_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_MAX_NAMES_SHOWN = 6
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """The layout of a `Quantised` matrix, apart from its shape."""
+
+    bits: int
+    num_groups: int
+    group_size: int
+    ordered: bool
 
 
 class WeightLoader:
-    """A model claims its tensors while it is built, and gets them empty. `load` then fills them all."""
+    """One load of one checkpoint. Layers queue their copies, and nothing is written until `load`."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype = dtype
+    def __init__(
+        self, folder: Path, device: torch.device, quantization: QuantizationConfig | None = None
+    ) -> None:
+        self.checkpoint = Checkpoint(folder)
         self.device = device
-        self._folder = folder
-        self._stored = list_tensors(folder)
+        self.quantization = quantization
+        self._modules: dict[Projection, StoredModule | None] = {}
         self._copies: list[ShardCopy] = []
         self._conversions: list[Conversion] = []
-        self._skipped: set[str] = set()
-        self._skipped_modules: set[str] = set()
+        self._after_load: deque[Callable[[], object]] = deque()
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
+    def quantised_module(self, projection: Projection) -> StoredModule | None:
+        """None if the checkpoint stores this projection unquantised."""
+        if self.quantization is None:
+            return None
+        if projection not in self._modules:
+            self._modules[projection] = find_module(self.checkpoint, self.quantization, projection)
+        return self._modules[projection]
 
-    def stored(self, name: str) -> StoredTensor:
-        return self._stored[name]
-
-    def claim(self, *shards: WeightShard, dtype: torch.dtype | None = None) -> Tensor:
-        """One tensor that holds the shards, one under another."""
-        num_rows = [shard.held_shape[0] for shard in shards]
-        shape = sum(num_rows), *shards[0].held_shape[1:]
-        stacked = torch.empty(shape, dtype=dtype or self.dtype, device=self.device_for(shards))
-        self._copies += map(ShardCopy, shards, stacked.split(num_rows))
-        return stacked
-
-    def device_for(self, shards: Iterable[WeightShard]) -> torch.device:
-        """A wrong config must be reported as that by `load`, and not run out of memory first."""
-        return self.device if all(map(self._fits, shards)) else torch.device("meta")
-
-    def copy(self, shard: WeightShard, into: Tensor) -> None:
-        """`load` will fill this contiguous tensor."""
-        self._copies.append(ShardCopy(shard, into))
-
-    def convert(self, shards: Sequence[WeightShard], action: Callable[..., None]) -> None:
-        """`load` will call the action, on any thread, with each shard as stored, on the device."""
-        self._conversions.append(Conversion(shards, action))
-
-    def peek(self, shard: WeightShard) -> Tensor:
-        """Read a small shard at once, to the CPU."""
-        if not self._fits(shard):
-            self._refuse([shard], unexpected=[])
-        return read_shard(self._stored[shard.name], shard)
-
-    def skip(self, *names: str) -> None:
-        """These tensors need not be claimed: they are another rank's, or serve no purpose here."""
-        self._skipped.update(names)
-
-    def skip_all(self, *modules: str) -> None:
-        """Skip every tensor under these names."""
-        self._skipped_modules.update(modules)
-
-    def load(self, world: Group | None = None) -> str:
-        """Returns the digest of the whole checkpoint. Every rank of `world` calls this, to hash a share."""
-        copies, conversions, self._copies, self._conversions = self._copies, self._conversions, [], []
-        shards = [copy.shard for copy in copies] + [shard for each in conversions for shard in each.shards]
-        claimed = {shard.name for shard in shards}
-        unexpected = [name for name in self._stored if name not in claimed and not self._is_skipped(name)]
-        misfits = [shard for shard in shards if not self._fits(shard)]
-        if misfits or unexpected:
-            self._refuse(misfits, unexpected)
-        return stream(self._stored, copies, conversions, self.device, world or Group())
-
-    def _fits(self, shard: WeightShard) -> bool:
-        stored = self._stored.get(shard.name)
-        return stored is not None and stored.shape == shard.shape and stored.dtype in _dtypes_of(shard)
-
-    def _is_skipped(self, name: str) -> bool:
-        if name in self._skipped or name.endswith(_DERIVED_SUFFIX):
-            return True
-        while name := name.rpartition(".")[0]:
-            if name in self._skipped_modules:
-                return True
-        return False
-
-    def _refuse(self, misfits: Sequence[WeightShard], unexpected: Sequence[str]) -> None:
-        stored, shards = self._stored, {shard.name: shard for shard in misfits}
-        present = [(stored[name], shard) for name, shard in shards.items() if name in stored]
-        faults = {
-            "Missing": [name for name in shards if name not in stored],
-            "Unexpected": unexpected,
-            "Misshapen": [
-                f"{shard.name} (is {list(tensor.shape)}, should be {list(shard.shape)})"
-                for tensor, shard in present
-                if tensor.shape != shard.shape
-            ],
-            "Of the wrong type": [
-                f"{shard.name} (is {DTYPE_NAMES[tensor.dtype]}, not {DTYPE_NAMES[_dtypes_of(shard)[0]]})"
-                for tensor, shard in present
-                if tensor.dtype not in _dtypes_of(shard)
-            ],
-        }
-        listing = " ".join(f"{kind}: {_abridge(names)}." for kind, names in faults.items() if names)
-        raise StartupError(
-            f"The weights in {self._folder} do not match the model's config. {listing} "
-            "Check --hf-overrides, and that config.json and the weights are of one revision."
+    def packing(self, stacks: Sequence[Sequence[Projection]]) -> Packing | None:
+        """The one layout that holds each stack of projections still quantised, if there is one."""
+        found = [[self.quantised_module(projection) for projection in stack] for stack in stacks]
+        modules = [[module for module in stack if module] for stack in found]
+        if not (all(map(all, found)) and _can_share(modules)):
+            return None
+        groupings = {stack[0].grouping for stack in modules}
+        group_size = min(grouping.group_size for grouping in groupings)
+        return Packing(
+            bits=modules[0][0].bits,
+            num_groups=max(grouping.num_groups(group_size) for grouping in groupings),
+            group_size=group_size,
+            ordered=not all(grouping.is_in_order for grouping in groupings),
         )
 
+    def copy(self, into: Tensor, *shards: WeightShard) -> None:
+        """Queues the shards for a contiguous tensor, one under another."""
+        self._copies += map(ShardCopy, shards, into.split([shard.held_shape[0] for shard in shards]))
 
-def _dtypes_of(shard: WeightShard) -> Sequence[torch.dtype]:
-    return _PLAIN_DTYPES if shard.dtype is None else (shard.dtype,)
+    def copy_dequantised(self, into: Tensor, projections: Sequence[Projection]) -> None:
+        """Queues the projections for a plain matrix, one under another, however they are stored."""
+        parts = into.split([len(projection.held_rows) for projection in projections])
+        for projection, part in zip(projections, parts, strict=True):
+            if module := self.quantised_module(projection):
+                self._conversions.append(Conversion(module.shards, partial(_dequantise, module, part)))
+            else:
+                self._copies.append(ShardCopy(projection.weight, part))
+
+    def copy_quantised(self, into: Quantised, projections: Sequence[Projection]) -> None:
+        """Queues the projections for a matrix that has their `packing`, one under another."""
+        start = 0
+        for projection in projections:
+            module, stop = self.quantised_module(projection), start + len(projection.held_rows)
+            assert module is not None
+            self._conversions.append(
+                Conversion(module.shards, partial(_repack, module, into, slice(start, stop)))
+            )
+            start = stop
+
+    def after_load(self, action: Callable[[], object]) -> None:
+        """Actions run in order, once every copy has been made."""
+        self._after_load.append(action)
+
+    def check(self) -> None:
+        """Refuses a checkpoint that does not match what is queued."""
+        converted = (shard for conversion in self._conversions for shard in conversion.shards)
+        self.checkpoint.check([*(copy.shard for copy in self._copies), *converted])
+
+    def load(self, world: Group | None = None) -> str:
+        """Checks, then copies. Returns the checkpoint's digest. Each rank of `world` hashes a share."""
+        self.check()
+        digest = stream(
+            self.checkpoint.tensors, self._copies, self._conversions, self.device, world or Group()
+        )
+        # An action may replace a tensor, which must be freed before the next action allocates.
+        self._copies, self._conversions = [], []
+        while self._after_load:
+            self._after_load.popleft()()
+        return digest
 
 
-def _abridge(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
-    return shown if len(names) <= _MAX_NAMES_SHOWN else f"{shown} and {len(names) - _MAX_NAMES_SHOWN} more"
+def _can_share(stacks: Sequence[Sequence[StoredModule]]) -> bool:
+    """A stack reads its input in one order. Act-order depends on the input alone, so it agrees."""
+    bits = stacks[0][0].bits
+    return all(
+        module.bits == bits and module.grouping.matches(stack[0].grouping)
+        for stack in stacks
+        for module in stack
+    )
+
+
+def _dequantise(module: StoredModule, into: Tensor, *stored: Tensor) -> None:
+    unpacked, groups = module.unpack(*stored), _beside(into, module.grouping.groups)
+    if unpacked.zeros is None:
+        values = unpacked.codes.view(torch.float8_e4m3fn).float()
+    else:
+        values = unpacked.codes.float().sub_(unpacked.zeros.index_select(1, groups))
+    into.copy_(values.mul_(unpacked.scales.index_select(1, groups)))
+
+
+def _repack(module: StoredModule, matrix: Quantised, rows: slice, *stored: Tensor) -> None:
+    unpacked = module.unpack(*stored)
+    codes, scales, zeros = unpacked.codes, unpacked.scales, unpacked.zeros
+    slots = module.grouping.slots(matrix.group_size, len(matrix.scales))
+    if matrix.order is not None:
+        order = _beside(codes, slots.order)
+        matrix.order.copy_(order)
+        codes = codes.index_select(1, order.clamp(min=0))  # any will do for padding, whose input is zero
+    if matrix.order is not None or scales.shape[1] != len(slots.groups):
+        groups = _beside(codes, slots.groups)
+        scales, zeros = (
+            scales.index_select(1, groups),
+            None if zeros is None else zeros.index_select(1, groups),
+        )
+    matrix.fill(rows, codes, scales, zeros)
+
+
+def _beside(tensor: Tensor, indices: NDArray[np.int32]) -> Tensor:
+    return torch.from_numpy(indices).to(tensor.device)

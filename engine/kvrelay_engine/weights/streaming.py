@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from kvrelay_engine.distributed.group import Group
-from kvrelay_engine.weights.checkpoint import StoredTensor
 from kvrelay_engine.weights.digest import BLOCK_BYTES, DigestBlock, DigestShare, blocks_of
-from kvrelay_engine.weights.reading import byte_span, has_gaps, read_bytes, read_shard
+from kvrelay_engine.weights.safetensors_file import StoredTensor, byte_span, has_gaps, read_bytes, read_shard
 from kvrelay_engine.weights.shards import WeightShard
 
 _MAX_THREADS = 12

@@ -2,16 +2,14 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.distributed.mesh import Mesh
+from kvrelay_engine.allocator import Allocator
+from kvrelay_engine.layers.base import BuildContext
 from kvrelay_engine.models import read_model_config
-from kvrelay_engine.models.families.llama import FAMILIES
-from kvrelay_engine.models.parts import Parts
-from kvrelay_engine.weights import WeightLoader
+from kvrelay_engine.models.llama import FAMILIES, LlamaDecoderLayer
 from kvrelay_kernels.mode import KernelMode
 
 SIZES = {
@@ -29,13 +27,15 @@ def read(folder, fields):
     return read_model_config(ModelSource("the model", folder, digest=""))
 
 
-def attention_layers(folder, shape):
-    """And what they cache. With no weights stored, they take no memory."""
-    save_file({}, folder / "model.safetensors")
-    weights = WeightLoader(folder, torch.float32, torch.device("cpu"))
-    parts = Parts(weights, KernelMode.REFERENCE, Mesh(), torch.empty(0), torch.float32)
-    layers = [shape.build_layer(parts, shape, layer, "")[0] for layer in range(shape.num_layers)]
-    return layers, parts.caches.specs[0].entry
+def attention_layers(config):
+    """And what they cache."""
+    build = BuildContext(
+        Allocator(torch.device("meta")), KernelMode.REFERENCE, torch.float32, torch.float32, 1
+    )
+    layers = [
+        LlamaDecoderLayer(build, "", index, config).self_attn.attn for index in range(config.num_layers)
+    ]
+    return layers, build.caches.specs[0].entry
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -59,7 +59,7 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, model_typ
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).model
     rope = type(model.rotary_emb)(config)
 
-    layers, entry = attention_layers(tmp_path, ours)
+    layers, entry = attention_layers(ours)
     assert (len(entry.heads), entry.size) == (config.num_key_value_heads, model.layers[0].self_attn.head_dim)
     assert (ours.dtype, ours.norm_eps) == (stored_dtype, config.rms_norm_eps)
     assert ours.tied_embeddings == config.tie_word_embeddings

@@ -36,9 +36,9 @@ def run_replica(model, prompt, chunk, num_steps, step_tokens):
     for _ in range(num_steps):
         count = min(chunk, len(prompt) - steps.lengths[0])
         batch, _ = steps.next_batch([count], step_tokens - count)
-        hidden = model.vocabulary.embed(batch.token_ids).hidden
+        hidden = model.model.embed_tokens(batch.token_ids).hidden
         hidden[count:] = torch.nan
-        logits.append(model.logits(model.forward(batch, steps.cache, hidden))[:count])
+        logits.append(model.logits(model(batch, steps.cache, hidden))[:count])
     return torch.cat(logits)
 
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.layers.base import ForwardContext
 from kvrelay_engine.pool_memory import describe
 from kvrelay_kernels import latent
 from kvrelay_kernels.batch import ChunkSpan
@@ -128,7 +129,7 @@ def test_a_step_of_only_padding_touches_only_the_dummy_page(checkpoint, family):
     batch = replace(batch, query_starts=zeros, seq_lens=zeros[:4], page_tables=zeros[:4, None], max_decodes=4)
     with torch.inference_mode():
         steps.model.forward(batch, steps.cache)
-        steps.model.rehearse(batch, steps.cache)
+        steps.model.rehearse(ForwardContext(batch, steps.cache))
     assert all(cache[0].any() and not cache[1:].any() for cache in steps.cache)
 
 

@@ -133,8 +133,9 @@ def test_the_digest_follows_the_weights_and_not_their_sharding_or_serving_dtype(
 def test_tensors_of_several_chunks_arrive_whole(tmp_path, dtype):
     stored = {"large": torch.randn(9001, 1001).bfloat16(), "small": torch.randn(3, 1001).bfloat16()}
     save_file(stored, tmp_path / "model.safetensors")
-    loader = WeightLoader(tmp_path, dtype, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    stacked = loader.claim(WeightShard("small", (3, 1001)), WeightShard("large", (9001, 1001)))
+    loader = WeightLoader(tmp_path, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    stacked = torch.empty(9004, 1001, dtype=dtype, device=loader.device)
+    loader.copy(stacked, WeightShard("small", (3, 1001)), WeightShard("large", (9001, 1001)))
     loader.load()
     assert torch.equal(stacked.cpu(), torch.cat([stored["small"], stored["large"]]).to(dtype))
 
@@ -159,11 +160,9 @@ def test_a_rank_reads_its_own_rows_and_its_share_of_the_rest(tmp_path, monkeypat
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(count := plain_read(*args)) or count)
 
     def load_share(mesh):
-        loader, rows = (
-            WeightLoader(tmp_path, torch.float32, torch.device("cpu")),
-            mesh.tensor.share(400, "rows"),
-        )
-        held = loader.claim(*(WeightShard(name, (400, 50), (rows,)) for name in stored))
+        loader, rows = WeightLoader(tmp_path, torch.device("cpu")), mesh.tensor.share(400, "rows")
+        held = torch.empty(len(stored) * len(rows), 50)
+        loader.copy(held, *(WeightShard(name, (400, 50), (rows,)) for name in stored))
         loader.load(mesh.world)
         assert torch.equal(held, torch.cat([tensor[rows] for tensor in stored.values()]))
 
@@ -184,13 +183,12 @@ def test_a_rank_reads_its_own_rows_and_its_share_of_the_rest(tmp_path, monkeypat
     ],
     ids=str,
 )
-def test_any_piece_arrives_and_leaves_the_digest_alone(tmp_path, index):
+def test_any_shard_arrives_and_leaves_the_digest_alone(tmp_path, index):
     stored = torch.randn(3, 2400, 1001).bfloat16()
     save_file({"first": torch.ones(3), "large": stored}, tmp_path / "model.safetensors")
-    loader, idle = (WeightLoader(tmp_path, torch.float32, torch.device("cpu")) for _ in range(2))
-    held = loader.claim(WeightShard("large", stored.shape, index))
-    loader.skip("first")
-    idle.skip("first", "large")
+    loader, idle = (WeightLoader(tmp_path, torch.device("cpu")) for _ in range(2))
+    shard = WeightShard("large", stored.shape, index)
+    loader.copy(held := torch.empty(shard.held_shape), shard)
     assert loader.load() == idle.load()
     slices = tuple(part if isinstance(part, int) else slice(part.start, part.stop) for part in index)
     assert torch.equal(held, stored[slices].float())
@@ -201,8 +199,9 @@ def test_loading_waits_for_work_queued_on_the_caller_s_stream(tmp_path):
     stored = torch.randn(512, 64).bfloat16()
     save_file({"head": stored}, tmp_path / "model.safetensors")
     with torch.cuda.stream(torch.cuda.Stream()):
-        loader = WeightLoader(tmp_path, torch.bfloat16, torch.device("cuda"))
-        head = loader.claim(WeightShard("head", (512, 64))).zero_()
+        loader = WeightLoader(tmp_path, torch.device("cuda"))
+        head = torch.zeros(512, 64, dtype=torch.bfloat16, device="cuda")
+        loader.copy(head, WeightShard("head", (512, 64)))
         torch.cuda._sleep(2_000_000_000)
         head.zero_()  # like a late write to a freed tensor whose memory the head was given
         loader.load()

@@ -7,9 +7,11 @@ import torch
 import yaml
 
 from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.distributed.fit import check_layout
 from kvrelay_engine.distributed.mesh import connect_mesh
 from kvrelay_engine.models import load_model, read_model_config
+from kvrelay_engine.models.mtp import MultiTokenPredictor
 from kvrelay_engine.weights import loader
 from kvrelay_kernels.mode import KernelMode
 from testing import REPOSITORY
@@ -43,8 +45,8 @@ def stored_bytes_of(monkeypatch):
     sizes = []
 
     def count(stored, copies, conversions, device, world):
-        pieces = [copy.piece for copy in copies] + [piece for each in conversions for piece in each.pieces]
-        sizes.append(sum(math.prod(piece.held_shape) * stored[piece.name].dtype.itemsize for piece in pieces))
+        shards = [copy.shard for copy in copies] + [shard for each in conversions for shard in each.shards]
+        sizes.append(sum(math.prod(shard.held_shape) * stored[shard.name].dtype.itemsize for shard in shards))
 
     def build(folder, layout, rank, *, with_mtp=False):
         source = ModelSource(folder.name, folder, digest="")
@@ -53,12 +55,12 @@ def stored_bytes_of(monkeypatch):
         load_model(
             source,
             shape,
+            Allocator(torch.device("meta")),
             dtype=shape.dtype,
-            device=torch.device("meta"),
             mode=KernelMode.REFERENCE,
-            max_model_len=shape.max_model_len,
+            max_positions=shape.max_model_len,
             mesh=connect_mesh(layout, rank, connect=lambda *_: None),
-            with_mtp=with_mtp,
+            draft_model=MultiTokenPredictor if with_mtp else None,
         )
         return sizes.pop()
 

@@ -7,8 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.allocator import Allocator
+from kvrelay_engine.layers.base import BuildContext, Layer
+from kvrelay_engine.layers.linear import choose_linear_method, stacked_shape
 from kvrelay_engine.weights import Projection, WeightLoader
-from kvrelay_engine.weights.matrices import Matrices
 from kvrelay_engine.weights.quantization import read_quantization
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Quantised
@@ -73,11 +75,22 @@ def open_modules(folder, formats, size):
         )
         tensors |= stored
     save_file(tensors, folder / "model.safetensors")
-    scheme = read_quantization(
+    quantization = read_quantization(
         "test", {"quantization_config": quantisation_config(next(iter(formats.values())), size)}
     )
-    loader = WeightLoader(folder, torch.float32, torch.device(DEVICE))
-    return loader, Matrices(loader, scheme), twins
+    return WeightLoader(folder, torch.device(DEVICE), quantization), twins
+
+
+def load_stacks(loader, stacks):
+    """As the Triton kernels get a layer's experts."""
+    build = BuildContext(
+        Allocator(loader.device), KernelMode.FAST, torch.float32, torch.float32, 1, loader=loader
+    )
+    method = choose_linear_method(build, stacks)
+    held = method.create_weights(Layer(build, "experts"), "weight", (len(stacks), *stacked_shape(stacks[0])))
+    method.request_weights(loader, held, stacks)
+    loader.load()
+    return held
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
@@ -89,11 +102,10 @@ def open_modules(folder, formats, size):
 def test_a_shard_of_experts_stays_quantised(tmp_path, format_name, rows, columns):
     names = [[f"expert{expert}.{kind}" for kind in ("gate", "up")] for expert in range(3)]
     formats = {name: format_name for stack in names for name in stack}
-    loader, matrices, twins = open_modules(tmp_path, formats, 128)
-    held = matrices.as_stored(
-        [[Projection(name, 44, 384, rows, columns) for name in stack] for stack in names]
+    loader, twins = open_modules(tmp_path, formats, 128)
+    held = load_stacks(
+        loader, [[Projection(name, 44, 384, rows, columns) for name in stack] for stack in names]
     )
-    loader.load()
     assert isinstance(held, Quantised)
     expected = torch.stack([torch.cat([twins[name][rows][:, columns] for name in stack]) for stack in names])
     assert torch.equal(held.dequantise(torch.float32).cpu(), expected)
@@ -104,11 +116,10 @@ def test_a_shard_of_experts_stays_quantised(tmp_path, format_name, rows, columns
 
 @pytest.mark.parametrize("second", [None, "gptq-act-order"], ids=["left alone", "in another order"])
 def test_modules_that_cannot_share_a_product_are_dequantised(tmp_path, caplog, second):
-    loader, matrices, twins = open_modules(
+    loader, twins = open_modules(
         tmp_path, {"a.query": "gptq-act-order", "b.key": second}, -1 if second is None else 64
     )
-    held = matrices.as_stored([[Projection(name, 44, 384) for name in twins]])
-    loader.load()
+    held = load_stacks(loader, [[Projection(name, 44, 384) for name in twins]])
     assert torch.equal(held[0].cpu(), torch.cat(list(twins.values())))
     assert "a.query is not quantised like" in caplog.text
 

@@ -7,6 +7,7 @@ import torch
 
 from kvrelay_core.config import ModelSource, Speculation
 from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.executor import CpuExecutor
@@ -16,6 +17,7 @@ from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_engine.pool_memory import describe
 from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
+from kvrelay_engine.speculation import draft_model_for
 from kvrelay_kernels.mode import KernelMode
 from testing.bare_engine import BareEngine
 
@@ -39,22 +41,21 @@ class Rig(BareEngine):
         model_config = read_model_config(source)
         hardware = self.hardware = EngineHardware(torch.device("cpu"), torch.float32, mode)
         limits = self.limits = replace(LIMITS, speculation=speculation, **limits)
+        allocator = Allocator(hardware.device)
         model = load_model(
             source,
             model_config,
+            allocator,
             dtype=hardware.dtype,
-            device=hardware.device,
             mode=mode,
-            max_model_len=limits.max_positions,
+            max_positions=limits.max_positions,
             mesh=mesh,
-            with_mtp=speculation is not None and speculation.method == "mtp",
+            draft_model=draft_model_for(speculation),
         )
-        self.runner = ModelRunner(
-            model, model_config, limits, hardware, Padding(limits) if padded else None, mesh
-        )
+        self.runner = ModelRunner(model, limits, hardware, Padding(limits) if padded else None, mesh)
         groups = tuple(describe(spec, limits.page_size) for spec in model.cache_specs)
         num_snapshots = 16 * any(group.recurrent for group in groups)
-        self.runner.memory = CacheMemory(model.cache_specs, num_pages + 1, num_snapshots, limits, hardware)
+        self.runner.memory = CacheMemory(model.cache_specs, num_pages + 1, num_snapshots, limits, allocator)
         for pool in self.runner.memory.pools:
             pool.fill_(torch.nan)
         layout = CacheLayout(groups, limits.page_size, num_pages + 1, num_snapshots)

@@ -124,13 +124,13 @@ def test_text_that_never_repeats_is_decoded_in_plain_steps(checkpoint):
 def test_all_that_a_padded_step_launches_is_listed_for_capture(with_mtp):
     rig, launched = Rig(with_mtp("deepseek_v3"), MTP, padded=True), set()
 
-    def run(launches):
+    def run(launches, shape):
         launched.add((launches.func, launches.args))
         launches()
 
     rig.runner.graphs.run = run
     rig.generate(PROMPTS, [SamplingParams(max_tokens=2 + count) for count in range(len(PROMPTS))])
-    listed = {(own.func, own.args) for own in rig.runner.graphed(rig.runner.padding.shapes)}
+    listed = {(own.func, own.args) for own in rig.runner.graphed(rig.runner.graphs.padding.shapes)}
     assert launched <= listed
     assert len({function for function, _ in launched}) == 3
 

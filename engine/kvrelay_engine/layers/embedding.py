@@ -1,0 +1,115 @@
+"""The token embedding and the output head. Each tensor rank holds a run of the vocabulary.
+
+A checkpoint with tied embeddings may store either matrix or both. As in transformers, unequal ones stay two.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.distributed.group import Group
+from kvrelay_engine.layers.base import BuildContext, Layer
+from kvrelay_engine.layers.linear import LinearBase
+from kvrelay_engine.layers.norm import Normed
+from kvrelay_engine.weights import Projection, WeightLoader
+from kvrelay_kernels import layers
+from kvrelay_kernels.layers import Residual
+from kvrelay_kernels.quantised import Quantised
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+
+class VocabParallelEmbedding(Layer):
+    """Looks up each token's hidden state, times `scale`. The ranks' results are summed."""
+
+    def __init__(
+        self, build: BuildContext, vocab_size: int, hidden_size: int, *, tied: bool, scale: float = 1.0
+    ) -> None:
+        super().__init__(build, EMBEDDING)
+        self._ranks, self._kernels = build.mesh.tensor, layers.select(build.mode)
+        self._ids = _held_ids(vocab_size, self._ranks)
+        self._projection = Projection(EMBEDDING, vocab_size, hidden_size, self._ids)
+        self._tied, self._scale = tied, scale
+        self.table = self.new_parameter("weight", (len(self._ids), hidden_size), build.dtype)
+
+    def forward(self, token_ids: Tensor) -> Residual:
+        if self._ranks.size == 1:
+            residual = self._kernels.embed(token_ids, self.table)
+        else:
+            local = token_ids - self._ids.start
+            held = local.clamp(0, len(self._ids) - 1)
+            rows = self.table.index_select(0, held) * (held == local)[:, None]
+            residual = Residual(self._ranks.all_reduce(rows))
+        if self._scale != 1:
+            residual.hidden.mul_(self._scale)
+        return residual
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        loader.copy(self.table, replace(self._projection, name=_stored_names(loader, self._tied)[0]).weight)
+
+
+class ParallelLMHead(LinearBase):
+    """Computes the logits, times `scale`. The ranks' runs are gathered."""
+
+    def __init__(
+        self,
+        build: BuildContext,
+        vocab_size: int,
+        hidden_size: int,
+        *,
+        tied: bool,
+        embedding: VocabParallelEmbedding | None,  # None if another pipeline stage has it
+        scale: float = 1.0,
+    ) -> None:
+        names = _stored_names(build.loader, tied)
+        table = embedding.table if tied and embedding is not None else None
+        projection = Projection(names[-1], vocab_size, hidden_size, _held_ids(vocab_size, build.mesh.tensor))
+        shared = table if len(names) == 1 else None
+        super().__init__(build, HEAD, [projection], tied_weight=shared)
+        self._ranks, self._tied, self._scale = build.mesh.tensor, tied, scale
+        self._shared_table = shared
+        self._maybe_equal_table = table if shared is None else None  # until the first load has compared them
+
+    def forward(self, x: Normed) -> Tensor:
+        logits = self.quant_method.apply(x, self.weights, swiglu=False)
+        if self._ranks.size > 1:
+            vocab_size = self.projections[0].out_features
+            num_missing = -(-vocab_size // self._ranks.size) - logits.shape[1]
+            runs = self._ranks.all_gather(functional.pad(logits, (0, num_missing)))
+            logits = runs.transpose(0, 1).flatten(1)[:, :vocab_size].contiguous()
+        return logits if self._scale == 1 else logits.mul_(self._scale)
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        stored = [replace(self.projections[0], name=name) for name in _stored_names(loader, self._tied)]
+        if (table := self._shared_table) is None:
+            self.projections = stored[-1:]
+            super().request_weights(loader)
+            return
+        if len(stored) == 2 and not torch.equal(*(loader.checkpoint.peek(own.weight) for own in stored)):
+            raise StartupError(
+                f"{HEAD} differs from {EMBEDDING} in {loader.checkpoint.folder}, but the weights that "
+                "they would replace are one matrix. Start the worker on that checkpoint."
+            )
+        loader.after_load(lambda: self.process_weights_after_loading(table))
+
+    def process_weights_after_loading(self, weight: Tensor | Quantised) -> None:
+        table, self._maybe_equal_table = self._maybe_equal_table, None
+        if table is not None and isinstance(weight, Tensor) and torch.equal(table, weight):
+            weight = self._shared_table = table
+        super().process_weights_after_loading(weight)
+
+
+def _held_ids(vocab_size: int, ranks: Group) -> range:
+    each = -(-vocab_size // ranks.size)
+    return range(vocab_size)[ranks.rank * each :][:each]
+
+
+def _stored_names(loader: WeightLoader | None, tied: bool) -> list[str]:
+    """The embedding loads from the first of these modules, and the head from the last."""
+    if not tied:
+        return [EMBEDDING, HEAD]
+    stored = [name for name in (EMBEDDING, HEAD) if loader and f"{name}.weight" in loader.checkpoint]
+    return stored or [EMBEDDING]

@@ -1,0 +1,224 @@
+"""Linear layers, and the quantisation methods that hold and multiply their weights."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from itertools import chain
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.distributed.group import Group
+from kvrelay_engine.layers.base import BuildContext, Layer
+from kvrelay_engine.layers.norm import Normed
+from kvrelay_engine.weights import Projection, WeightLoader
+from kvrelay_engine.weights.loader import Packing
+from kvrelay_kernels import layers
+from kvrelay_kernels.layers import LayerKernels, Linear, Residual
+from kvrelay_kernels.quantised import Quantised
+
+logger = logging.getLogger(__name__)
+
+# Projections of one input, which lie one under another and run as one product: one stack for each expert.
+Stacks: TypeAlias = Sequence[Sequence[Projection]]
+
+
+class LinearMethod(ABC):
+    """How a linear layer, or a layer's experts, hold their weights and multiply by them."""
+
+    def __init__(self, build: BuildContext) -> None:
+        self.kernels = layers.select(build.mode)
+        self.dtype = build.dtype
+
+    @abstractmethod
+    def create_weights(self, layer: Layer, name: str, shape: tuple[int, ...]) -> Tensor | Quantised:
+        """Registers parameters for [out_features, in_features], after a dimension of experts if any."""
+
+    @abstractmethod
+    def request_weights(self, loader: WeightLoader, weight: Tensor | Quantised, stacks: Stacks) -> None:
+        """Queues the copies into what `create_weights` returned."""
+
+    def apply(self, x: Normed, weights: Linear, swiglu: bool) -> Tensor:
+        if swiglu:
+            return self.kernels.norm_swiglu(x.residual, x.norm, weights)
+        return self.kernels.norm_linear(x.residual, x.norm, weights)
+
+    def apply_and_add(self, x: Tensor, weights: Linear, add_to: Residual) -> None:
+        self.kernels.add_linear(add_to, x, weights)
+
+
+class UnquantizedLinearMethod(LinearMethod):
+    """Weights in the serving dtype. Quantised ones are dequantised as they load."""
+
+    def create_weights(self, layer: Layer, name: str, shape: tuple[int, ...]) -> Tensor:
+        return layer.new_parameter(name, shape, self.dtype)
+
+    def request_weights(self, loader: WeightLoader, weight: Tensor | Quantised, stacks: Stacks) -> None:
+        assert isinstance(weight, Tensor)
+        loader.copy_dequantised(weight.flatten(0, -2), list(chain.from_iterable(stacks)))
+
+
+class WeightOnlyLinearMethod(LinearMethod):
+    """Weights of 4 or 8 bits, which the kernels expand as they read them, and activations of 16."""
+
+    def __init__(self, build: BuildContext, packing: Packing) -> None:
+        super().__init__(build)
+        self.packing = packing
+
+    def create_weights(self, layer: Layer, name: str, shape: tuple[int, ...]) -> Quantised:
+        outline = Quantised.empty(
+            shape, **asdict(self.packing), dtype=self.dtype, device=torch.device("meta")
+        )
+
+        def parameter(suffix: str, like: Tensor) -> Tensor:
+            return layer.new_parameter(f"{name}_{suffix}", like.shape, like.dtype)
+
+        return replace(
+            outline,
+            words=parameter("packed", outline.words),
+            scales=parameter("scales", outline.scales),
+            order=None if outline.order is None else parameter("order", outline.order),
+        )
+
+    def request_weights(self, loader: WeightLoader, weight: Tensor | Quantised, stacks: Stacks) -> None:
+        assert isinstance(weight, Quantised)
+        if loader.packing(stacks) != self.packing:
+            raise StartupError(
+                f"{stacks[0][0].name} in {loader.checkpoint.folder} is not quantised like the weights that "
+                "it would replace. Quantise it with the same settings, or start the worker on it."
+            )
+        for index, stack in enumerate(stacks):
+            loader.copy_quantised(weight[index] if len(weight.shape) == 3 else weight, stack)
+
+
+def choose_linear_method(build: BuildContext, stacks: Stacks) -> LinearMethod:
+    """Weights stay quantised if the checkpoint stores them all alike, and the kernels are Triton's."""
+    loader = build.loader
+    if loader is not None and loader.quantization is not None and build.mode.uses_triton:
+        if packing := loader.packing(stacks):
+            return WeightOnlyLinearMethod(build, packing)
+        if any(map(loader.quantised_module, chain.from_iterable(stacks))):
+            logger.warning(
+                "%s is not quantised like the modules that run with it, so all are held as %s.",
+                *(stacks[0][0].name, build.dtype),
+            )
+    return UnquantizedLinearMethod(build)
+
+
+def stacked_shape(projections: Sequence[Projection]) -> tuple[int, int]:
+    return sum(len(projection.held_rows) for projection in projections), len(projections[0].held_columns)
+
+
+class LinearBase(Layer):
+    """This rank's share of one or more of the checkpoint's projections."""
+
+    def __init__(
+        self,
+        build: BuildContext,
+        prefix: str,
+        projections: Sequence[Projection],
+        *,
+        bias: bool = False,
+        tied_weight: Tensor | None = None,
+    ) -> None:
+        super().__init__(build, prefix)
+        self.projections, shape = projections, stacked_shape(projections)
+        self.quant_method = choose_linear_method(build, [projections])
+        self.weights = Linear(
+            self.quant_method.create_weights(self, "weight", shape) if tied_weight is None else tied_weight,
+            self.new_parameter("bias", shape[:1], build.dtype) if bias else None,
+        )
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        weight, bias = self.weights.weight, self.weights.bias
+        if isinstance(weight, Tensor) and weight.is_mkldnn:  # repacked for the CPU, in an opaque layout
+            weight = torch.empty(weight.shape, dtype=weight.dtype)
+        self.quant_method.request_weights(loader, weight, [self.projections])
+        if bias is not None:
+            loader.copy(bias, *(projection.bias for projection in self.projections))
+            if self.projections[0].held_columns.start:
+                loader.after_load(bias.zero_)  # the ranks' products are summed, and the first has the bias
+        loader.after_load(lambda: self.process_weights_after_loading(weight))
+
+    def process_weights_after_loading(self, weight: Tensor | Quantised) -> None:
+        """Lets the kernels repack the loaded weight. Only the CPU's do, where no graph reads it."""
+        self.weights.weight = weight
+        self.quant_method.kernels.process_weights_after_loading(self.weights)
+        if isinstance(held := self.weights.weight, Tensor):
+            self.weight = nn.Parameter(held, requires_grad=False)
+
+
+class ColumnParallelLinear(LinearBase):
+    """linear(norm(residual)), of which a rank computes its projections' rows. It may hold all of them."""
+
+    def __init__(
+        self, build: BuildContext, prefix: str, *projections: Projection, bias: bool = False
+    ) -> None:
+        super().__init__(build, prefix, projections, bias=bias)
+
+    def forward(self, x: Normed, *, swiglu: bool = False) -> Tensor:
+        """With `swiglu`: silu(the first half of the result) * the second half."""
+        return self.quant_method.apply(x, self.weights, swiglu)
+
+
+def unmerged_linear(
+    build: BuildContext, projection: Projection, *, bias: bool = False
+) -> ColumnParallelLinear:
+    """A layer of one projection, under that projection's name."""
+    return ColumnParallelLinear(build, projection.name, projection, bias=bias)
+
+
+class RowParallelLinear(LinearBase):
+    """add_to += linear(x), where each rank has some columns of x, and their results are summed."""
+
+    def __init__(
+        self, build: BuildContext, projection: Projection, *, bias: bool = False, reduce_results: bool = True
+    ) -> None:
+        super().__init__(build, projection.name, [projection], bias=bias)
+        self._ranks = build.mesh.tensor if reduce_results else Group()
+
+    def forward(self, x: Tensor, add_to: Residual) -> None:
+        if self._ranks.size == 1:
+            self.quant_method.apply_and_add(x, self.weights, add_to)
+            return
+        with all_reduced(add_to, self._ranks, self.quant_method.kernels) as partial:
+            self.quant_method.apply_and_add(x, self.weights, partial)
+
+
+@contextmanager
+def all_reduced(residual: Residual, ranks: Group, kernels: LayerKernels) -> Iterator[Residual]:
+    """What each rank adds to the yielded residual is added to `residual` on all of them."""
+    if ranks.size == 1:
+        yield residual
+        return
+    hidden = kernels.materialize(residual)
+    partial = Residual(torch.zeros_like(hidden))
+    yield partial
+    hidden += ranks.all_reduce(kernels.materialize(partial))
+
+
+class DenseWeight(Layer):
+    """A projection that another layer's kernels multiply by. It is always held in the serving dtype."""
+
+    def __init__(self, build: BuildContext, projection: Projection) -> None:
+        super().__init__(build, projection.name)
+        self.projection = projection
+        self.matrix = self.new_parameter("weight", stacked_shape([projection]), build.dtype)
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        loader.copy_dequantised(self.matrix, [self.projection])
+
+
+def swiglu_projections(
+    prefix: str, hidden_size: int, intermediate_size: int, held: range
+) -> tuple[Projection, Projection, Projection]:
+    """An MLP's gate, up and down, for a rank that holds some of its intermediate features."""
+    return (
+        Projection(f"{prefix}.gate_proj", intermediate_size, hidden_size, rows=held),
+        Projection(f"{prefix}.up_proj", intermediate_size, hidden_size, rows=held),
+        Projection(f"{prefix}.down_proj", hidden_size, intermediate_size, columns=held),
+    )

@@ -1,0 +1,168 @@
+"""Multi-head latent attention, dense or sparse.
+
+The cache holds one small latent a token, of which every head's key and value are projections. A decoding
+token absorbs those projections into its query and output, and attends to the latents themselves. That takes
+over three times the arithmetic for each key, so a prompt's chunk expands its context instead.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvrelay_engine.distributed.context import gather_heads, local_lengths, local_slots, merge_heads
+from kvrelay_engine.layers.attention import CACHE_SCALES
+from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
+from kvrelay_engine.layers.kv_cache import KVCacheSpec
+from kvrelay_engine.weights import WeightLoader
+from kvrelay_kernels import attention, latent
+from kvrelay_kernels.batch import ForwardBatch
+from kvrelay_kernels.fp8 import raw
+from kvrelay_kernels.latent import Contexts, Rotation, Running, Segment
+from kvrelay_kernels.layers import Norm
+
+
+@dataclass(frozen=True, slots=True)
+class MLAConfig:
+    num_heads: int
+    latent_size: int
+    key_size: int  # the part of a head's key that comes from the latent
+    rope_size: int  # the rest, which is rotated and which all heads share
+    value_size: int
+    scale: float
+    top_k: int | None = None  # in sparse attention, how many tokens an indexer selects
+
+
+class MLAAttention(Layer):
+    """Norms and stores each token's latent, rotates queries and keys, and attends."""
+
+    def __init__(
+        self,
+        build: BuildContext,
+        prefix: str,
+        layer_index: int,
+        config: MLAConfig,
+        latent_norm: Norm,
+        kv_up: Tensor,
+    ) -> None:
+        """`kv_up` takes a latent to the key and then the value of each of this rank's heads."""
+        super().__init__(build, prefix)
+        self.config, self.latent_norm, self.kv_up = config, latent_norm, kv_up
+        by_head = kv_up.unflatten(0, (-1, config.key_size + config.value_size))
+        self.key_up, self.value_up = by_head[:, : config.key_size], by_head[:, config.key_size :].mT
+        self.num_heads, self.context = len(by_head), build.mesh.context
+        spec = KVCacheSpec(
+            "latent",
+            range(1),
+            config.latent_size + config.rope_size,
+            build.kv_dtype,
+            first_token=self.context.rank,
+            token_stride=self.context.size,
+        )
+        self.cache = build.caches.declare(layer_index, spec)
+        self.kernels, self._attention_kernels = latent.select(build.mode), attention.select(build.mode)
+        # The two ways round differently, and under an indexer no two tokens have the same context.
+        self.expands = config.top_k is None and not build.mode.batch_invariant
+        self.needs_chunk_spans = self.expands
+
+    def forward(
+        self,
+        query: Tensor,  # [num_tokens, num_heads * (key_size + rope_size)]
+        compressed: Tensor,  # [num_tokens, latent_size + rope_size]
+        rotation: Rotation,
+        ctx: ForwardContext,
+        selected: Tensor | None = None,  # [num_tokens, top_k]: the slots that each token attends to
+    ) -> Tensor:
+        """Returns [num_tokens, num_heads, value_size]."""
+        batch, pages = ctx.batch, self._pages(ctx)
+        query = query.unflatten(1, (self.num_heads, -1))
+        slots = ctx.shared("latent slots", lambda: local_slots(batch.slots, self.context))
+        self.kernels.rotate_and_store(
+            query, compressed, self.latent_norm, rotation, batch.positions, slots, pages
+        )
+
+        if self.expands and batch.chunks:
+            pieces = ctx.shared("latent pieces", lambda: self._plan_pieces(batch, query, pages))
+            attended = self._attend_expanded(query, pages, pieces)
+        else:
+            attended = query.new_empty(*query.shape[:2], self.config.value_size)
+        if count := self._num_absorbed(batch):
+            self._attend_absorbed(query[:count], selected, ctx, attended[:count])
+        return attended
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        loader.checkpoint.skip(*(f"{self.prefix}.{scale}" for scale in CACHE_SCALES))
+
+    def rehearse(self, ctx: ForwardContext) -> None:
+        """The step's tokens beside a full piece of dummy pages."""
+        if not self.expands or self.cache.index:  # one layer stands for all
+            return
+        batch, pages, config = ctx.batch, self._pages(ctx), self.config
+        query = self.kv_up.new_zeros(len(batch.positions), self.num_heads, config.key_size + config.rope_size)
+        page_ids = batch.slots.new_zeros(self.kernels.piece_tokens // (pages.shape[1] * self.context.size))
+        plan = self.kernels.plan_expanded([Segment(0, 1, 0, 1, lead=0)], query)
+        self._attend_expanded(query, pages, [(page_ids, plan)])
+
+    def _pages(self, ctx: ForwardContext) -> Tensor:
+        return ctx.cache(self.cache)[:, 0, 0]
+
+    def _num_absorbed(self, batch: ForwardBatch) -> int:
+        if not self.expands:
+            return len(batch.positions)
+        if batch.chunks:
+            return batch.chunks[0].start
+        return min(len(batch.positions) // batch.decode_tokens, batch.max_decodes) * batch.decode_tokens
+
+    def _attend_absorbed(
+        self, query: Tensor, selected: Tensor | None, ctx: ForwardContext, out: Tensor
+    ) -> None:
+        config, context, pages = self.config, self.context, self._pages(ctx)
+        plan = ctx.shared("latent plan", lambda: self._plan_absorbed(ctx.batch, len(query), pages))
+        absorbed = query.new_empty(*query.shape[:2], pages.shape[2])
+        self.kernels.project_heads(
+            query[..., : config.key_size], self.key_up, absorbed[..., : config.latent_size]
+        )
+        absorbed[..., config.latent_size :] = query[..., config.key_size :]
+        if context.size > 1:
+            absorbed = gather_heads(absorbed, context).contiguous()
+            if selected is not None:
+                selected = torch.where(selected % context.size == context.rank, selected // context.size, -1)
+        latents, log_sums = self.kernels.attend_absorbed(absorbed, pages, plan, selected, config.scale)
+        if context.size > 1:
+            latents = merge_heads(latents, log_sums, context, self._attention_kernels)
+        self.kernels.project_heads(latents, self.value_up, out)
+
+    def _plan_absorbed(self, batch: ForwardBatch, num_tokens: int, pages: Tensor) -> Any:
+        contexts = Contexts.of(batch, num_tokens, batch.decode_tokens if self.expands else 1)
+        if self.config.top_k is None:
+            lengths = local_lengths(contexts.lengths, self.context)
+        else:
+            lengths = contexts.lengths.clamp(max=self.config.top_k)
+        contexts, num_heads = replace(contexts, lengths=lengths), self.num_heads * self.context.size
+        return self.kernels.plan_absorbed(contexts, num_heads, self.config.latent_size, pages)
+
+    def _attend_expanded(self, query: Tensor, pages: Tensor, pieces: list[tuple[Tensor, Any]]) -> Tensor:
+        config = self.config
+        running = Running(
+            query.new_zeros(*query.shape[:2], config.value_size, dtype=torch.float32),
+            query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32),
+        )
+        for page_ids, plan in pieces:
+            held = self.context.all_gather(raw(pages)[page_ids])  # [ranks, pages, tokens a rank, entry size]
+            entries = held.permute(1, 2, 0, 3).flatten(0, 2).view(pages.dtype).to(query.dtype)
+            latents, rope_keys = entries.split([config.latent_size, config.rope_size], 1)
+            expanded = (latents @ self.kv_up.T).unflatten(1, (self.num_heads, -1))
+            self.kernels.attend_expanded(query, expanded, rope_keys, plan, config.scale, running)
+            del expanded  # or two pieces would be held at once
+        return running.output.to(query.dtype)
+
+    def _plan_pieces(self, batch: ForwardBatch, query: Tensor, pages: Tensor) -> list[tuple[Tensor, Any]]:
+        page_size = pages.shape[1] * self.context.size
+        return [
+            (
+                torch.cat([batch.page_tables[part] for part in piece.pages]),
+                self.kernels.plan_expanded(piece.segments, query),
+            )
+            for piece in latent.cut_contexts(batch.chunks, page_size, self.kernels.piece_tokens)
+        ]

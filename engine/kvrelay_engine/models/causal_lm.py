@@ -1,0 +1,166 @@
+"""What every family shares: an embedding, decoder layers that add to a residual, a norm and a head."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+
+from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
+from kvrelay_engine.layers.embedding import EMBEDDING, HEAD, ParallelLMHead, VocabParallelEmbedding
+from kvrelay_engine.layers.linear import LinearBase
+from kvrelay_engine.layers.norm import RMSNorm
+from kvrelay_engine.models.config import ModelConfig
+from kvrelay_engine.models.config_file import HfConfig
+from kvrelay_engine.weights import WeightLoader
+from kvrelay_kernels import layers
+from kvrelay_kernels.batch import ForwardBatch
+from kvrelay_kernels.layers import Residual
+
+# Builds a layer from its prefix, its index and its family's config. Its forward takes (residual, ctx).
+DecoderLayerClass: TypeAlias = Callable[[BuildContext, str, int, Any], Layer]
+# Builds the layers that a way of drafting adds to a model. They declare their caches after the model's.
+DraftModelClass: TypeAlias = Callable[[BuildContext, "CausalLM"], Layer]
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    """How to read and build one model_type."""
+
+    architecture: str  # the class that a checkpoint must have been saved from
+    defaults: Mapping[str, Any]  # what transformers assumes where config.json is silent
+    read_config: Callable[[HfConfig], ModelConfig]
+    decoder_layer: DecoderLayerClass
+
+
+def hidden_norm(build: BuildContext, prefix: str, config: ModelConfig) -> RMSNorm:
+    """A norm of the hidden states, with the family's epsilon and offset."""
+    return RMSNorm(build, prefix, config.hidden_size, config.norm_eps, config.norm_offset)
+
+
+class Decoder(Layer):
+    """This pipeline stage's layers, with the embedding if it is the first stage."""
+
+    def __init__(self, build: BuildContext, config: ModelConfig, decoder_layer: DecoderLayerClass) -> None:
+        super().__init__(build, "model")
+        self.embed_tokens = None
+        if build.mesh.is_first_stage:
+            self.embed_tokens = VocabParallelEmbedding(
+                build,
+                config.vocab_size,
+                config.hidden_size,
+                tied=config.tied_embeddings,
+                scale=config.embedding_scale,
+            )
+        self._held = build.mesh.layers(config.num_layers)
+        self.layers = nn.ModuleDict(
+            {str(index): decoder_layer(build, f"model.layers.{index}", index, config) for index in self._held}
+        )
+        self.norm = hidden_norm(build, "model.norm", config)
+        self._num_layers, self._kernels = config.num_layers, layers.select(build.mode)
+
+    def forward(self, ctx: ForwardContext, hidden: Tensor | None, keep: Mapping[int, Tensor]) -> Tensor:
+        if hidden is None:
+            assert self.embed_tokens is not None
+            residual = self.embed_tokens(ctx.batch.token_ids)
+        else:
+            residual = Residual(hidden)
+        for index, layer in zip(self._held, self.layers.values(), strict=True):
+            layer(residual, ctx)
+            if index in keep:
+                keep[index][: len(residual.hidden)].copy_(self._kernels.materialize(residual))
+        return self._kernels.materialize(residual)
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        others = (index for index in range(self._num_layers) if index not in self._held)
+        loader.checkpoint.skip_all(*(f"model.layers.{index}" for index in others))
+
+
+class CausalLM(Layer):
+    """One rank's part of a model, as the runner sees it. Its parameters are empty until `load_weights`."""
+
+    def __init__(
+        self,
+        build: BuildContext,
+        config: ModelConfig,
+        decoder_layer: DecoderLayerClass,
+        draft_model: DraftModelClass | None = None,
+    ) -> None:
+        super().__init__(build, "")
+        self.config, self.decoder_layer = config, decoder_layer
+        self.model = Decoder(build, config, decoder_layer)
+        self.lm_head = None
+        if build.mesh.is_last_stage:
+            self.lm_head = ParallelLMHead(
+                build,
+                config.vocab_size,
+                config.hidden_size,
+                tied=config.tied_embeddings,
+                embedding=self.model.embed_tokens,
+                scale=config.logit_scale,
+            )
+        self.draft_model = None if draft_model is None else draft_model(build, self)
+
+        self._sublayers = [
+            layer for layer in self.modules() if isinstance(layer, Layer) and layer is not self
+        ]
+        self.cache_specs = build.caches.specs
+        self.needs_chunk_spans = any(layer.needs_chunk_spans for layer in self._sublayers)
+        # Of every stored byte; the same on any device, in any dtype and on every rank.
+        self.weights_digest = ""
+        self._recurrent_states = list(build.recurrent_states.values())
+        self._world, self._kernels = build.mesh.world, layers.select(build.mode)
+
+    def forward(
+        self,
+        batch: ForwardBatch,
+        caches: Sequence[Tensor],
+        hidden: Tensor | None = None,
+        keep: Mapping[int, Tensor] | None = None,
+    ) -> Tensor:
+        """Writes the step's KV, and returns [num_tokens, hidden_size] before the final norm.
+
+        `hidden` stands in for the embedding, and is overwritten: it is what the previous stage returned.
+        The output of each layer whose index is in `keep` is copied to the first rows of that buffer.
+        """
+        return self.model(ForwardContext(batch, caches), hidden, keep or {})
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The final norm and the head: [n, hidden_size] to [n, vocab_size], in the model's dtype."""
+        assert self.lm_head is not None
+        return self.lm_head(self.model.norm(Residual(hidden.contiguous())))
+
+    def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None:
+        """After a step with drafts: advances each row's recurrent state by its first `counts` decoded tokens.
+
+        Both are int32. The count is 0 for a row that did not decode, and for padding.
+        """
+        for state in self._recurrent_states:
+            state.accept(caches, rows, counts)
+
+    def load_weights(self, loader: WeightLoader) -> None:
+        """Fills the parameters in place, so that CUDA graphs stay valid, and renews `weights_digest`.
+
+        Every rank calls it, between steps. A checkpoint that does not fit is refused before any write.
+        """
+        self.request_weights(loader)
+        self.weights_digest = loader.load(self._world)
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        """Queues the copies of every layer."""
+        loader.checkpoint.skip(f"{EMBEDDING}.weight", f"{HEAD}.weight")
+        loader.checkpoint.skip_all(*self.config.unused_modules)
+        if self.lm_head is None:
+            loader.checkpoint.skip_all(HEAD)
+        for layer in self._sublayers:
+            layer.request_weights(loader)
+
+    def variant_token_counts(self) -> list[int]:
+        """Token counts that between them launch every kernel variant of `forward` and `logits`."""
+        linears = [layer.weights for layer in self._sublayers if isinstance(layer, LinearBase)]
+        others = (count for layer in self._sublayers for count in layer.variant_token_counts())
+        return sorted({*self._kernels.variant_token_counts(linears), *others})
+
+    def rehearse(self, ctx: ForwardContext) -> None:
+        for layer in self._sublayers:
+            layer.rehearse(ctx)

@@ -1,0 +1,217 @@
+"""DeepSeek-V3 and R1 (arXiv 2412.19437): latent attention and a mixture of experts.
+
+DeepSeek-V3.2 and GLM-5 add an indexer, which makes the attention sparse.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
+from kvrelay_engine.layers.indexer import Indexer, IndexerConfig
+from kvrelay_engine.layers.linear import DenseWeight, RowParallelLinear, unmerged_linear
+from kvrelay_engine.layers.mla import MLAAttention, MLAConfig
+from kvrelay_engine.layers.moe import FusedMoE, MoEConfig
+from kvrelay_engine.layers.norm import Normed, RMSNorm
+from kvrelay_engine.models.causal_lm import Family, hidden_norm
+from kvrelay_engine.models.config import ModelConfig, MtpNames, read_routing
+from kvrelay_engine.models.config_file import HfConfig
+from kvrelay_engine.models.llama import (
+    LlamaMLP,
+)
+from kvrelay_engine.weights import Projection, features
+from kvrelay_kernels.latent import Rotation
+from kvrelay_kernels.layers import Residual
+
+_LATENT_NORM_EPS = 1e-6  # whatever the config's rms_norm_eps, as in transformers
+
+
+class DeepseekDecoderLayer(Layer):
+    def __init__(self, build: BuildContext, prefix: str, index: int, config: "DeepseekConfig") -> None:
+        super().__init__(build, prefix)
+        self.input_layernorm = hidden_norm(build, f"{prefix}.input_layernorm", config)
+        self.self_attn = DeepseekAttention(build, f"{prefix}.self_attn", index, config)
+        self.post_attention_layernorm = hidden_norm(build, f"{prefix}.post_attention_layernorm", config)
+        self.mlp = (
+            LlamaMLP(build, f"{prefix}.mlp", config.hidden_size, config.intermediate_size)
+            if index in config.dense_layers
+            else FusedMoE(build, f"{prefix}.mlp", config.moe)
+        )
+
+    def forward(self, residual: Residual, ctx: ForwardContext) -> None:
+        self.self_attn(self.input_layernorm(residual), ctx, add_to=residual)
+        self.mlp(self.post_attention_layernorm(residual), ctx, add_to=residual)
+
+
+class DeepseekAttention(Layer):
+    """Multi-head latent attention: queries, and keys and values, are compressed, normed and expanded."""
+
+    def __init__(self, build: BuildContext, prefix: str, index: int, config: "DeepseekConfig") -> None:
+        super().__init__(build, prefix)
+        mla, size, bias = config.mla, config.hidden_size, config.attention_bias
+        heads = build.mesh.tensor.share(mla.num_heads, "attention heads")
+        query_dim, entry_size = mla.key_size + mla.rope_size, mla.latent_size + mla.rope_size
+
+        def to_heads(name: str, head_dim: int, in_features: int) -> Projection:
+            return Projection(
+                f"{prefix}.{name}", mla.num_heads * head_dim, in_features, features(heads, head_dim)
+            )
+
+        self.query_rank = rank = config.query_rank
+        if rank is None:
+            self.q_proj = unmerged_linear(build, to_heads("q_proj", query_dim, size))
+        else:
+            self.q_a_proj = unmerged_linear(build, Projection(f"{prefix}.q_a_proj", rank, size), bias=bias)
+            self.q_a_layernorm = RMSNorm(build, f"{prefix}.q_a_layernorm", rank, _LATENT_NORM_EPS)
+            self.q_b_proj = unmerged_linear(build, to_heads("q_b_proj", query_dim, rank))
+        self.indexer = None
+        if config.indexer is not None:
+            self.indexer = Indexer(build, f"{prefix}.indexer", index, config.indexer, config.rope)
+        kv_down = Projection(f"{prefix}.kv_a_proj_with_mqa", entry_size, size)
+        self.kv_a_proj_with_mqa = unmerged_linear(build, kv_down, bias=bias)
+        self.kv_a_layernorm = RMSNorm(build, f"{prefix}.kv_a_layernorm", mla.latent_size, _LATENT_NORM_EPS)
+        self.kv_b_proj = DenseWeight(
+            build, to_heads("kv_b_proj", mla.key_size + mla.value_size, mla.latent_size)
+        )
+        self.rotary_emb = Rotation(build.rope_table(config.rope), config.interleaved_rope)
+        self.attn = MLAAttention(build, prefix, index, mla, self.kv_a_layernorm.norm, self.kv_b_proj.matrix)
+        values = features(heads, mla.value_size)
+        output = Projection(f"{prefix}.o_proj", size, mla.num_heads * mla.value_size, columns=values)
+        self.o_proj = RowParallelLinear(build, output, bias=bias)
+
+    def forward(self, x: Normed, ctx: ForwardContext, add_to: Residual) -> None:
+        selected = None
+        if self.query_rank is None:
+            query = self.q_proj(x)
+        else:
+            compressed_query = self.q_a_layernorm(Residual(self.q_a_proj(x)))
+            if self.indexer is not None:
+                selected = self.indexer(x, compressed_query, ctx)
+            query = self.q_b_proj(compressed_query)
+        out = self.attn(query, self.kv_a_proj_with_mqa(x), self.rotary_emb, ctx, selected)
+        self.o_proj(out.flatten(1), add_to)
+
+
+class DeepseekConfig(ModelConfig):
+    def __init__(self, hf: HfConfig, *, sparse: bool) -> None:
+        self.indexer = _read_indexer(hf) if sparse else None
+        self.mla = _read_mla(hf, self.indexer)
+        super().__init__(hf, rotary_dim=self.mla.rope_size)
+        self.query_rank = hf.optional_integer("q_lora_rank")  # None: queries are not compressed
+        self.interleaved_rope = hf.flag("rope_interleave")
+        self.attention_bias = hf.flag("attention_bias")
+        self.moe, self.dense_layers = _read_moe(hf), _read_dense_layers(hf)
+        self.intermediate_size = hf.integer("intermediate_size")
+        # The layers that predict further tokens are numbered on from the model's own.
+        num_extra = max(hf.integer("num_nextn_predict_layers", least=0), 1)
+        self.unused_modules = tuple(f"model.layers.{self.num_layers + index}" for index in range(num_extra))
+        first = self.unused_modules[0]
+        self.mtp = MtpNames(
+            first, *(f"{first}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+        )
+
+
+def _read_mla(hf: HfConfig, indexer: IndexerConfig | None) -> MLAConfig:
+    key_size, rope_size = hf.integer("qk_nope_head_dim"), hf.integer("qk_rope_head_dim")
+    if rope_size % 2:
+        raise hf.invalid("qk_rope_head_dim", "even")
+    return MLAConfig(
+        num_heads=hf.integer("num_attention_heads"),
+        latent_size=hf.integer("kv_lora_rank"),
+        key_size=key_size,
+        rope_size=rope_size,
+        value_size=hf.integer("v_head_dim"),
+        scale=_sharpening(hf) ** 2 / math.sqrt(key_size + rope_size),
+        top_k=indexer.top_k if indexer else None,
+    )
+
+
+def _sharpening(hf: HfConfig) -> float:
+    """YaRN's, for whole queries and keys. The rope table has the share that only their rotated parts get."""
+    parameters = hf.rope_parameters()
+    if parameters["rope_type"] == "default" or not parameters.get("mscale_all_dim"):
+        return 1.0
+    rope = HfConfig(hf.model_name, parameters)
+    return 1 + 0.1 * rope.number("mscale_all_dim") * math.log(max(rope.number("factor"), 1))
+
+
+def _read_indexer(hf: HfConfig) -> IndexerConfig:
+    for field, supported in (("indexer_types", "full"), ("index_topk_pattern", "F")):
+        if any(kind not in (supported, "full") for kind in hf.fields.get(field) or ()):
+            raise hf.invalid(field, f"all {supported!r}: layers that share an indexer are not supported")
+    if hf.optional_integer("index_topk_freq") not in (None, 1):
+        raise hf.invalid("index_topk_freq", "1: layers that share an indexer are not supported")
+    return IndexerConfig(
+        hidden_size=hf.integer("hidden_size"),
+        query_rank=hf.integer("q_lora_rank"),
+        num_heads=hf.integer("index_n_heads"),
+        head_dim=hf.integer("index_head_dim", least=hf.integer("qk_rope_head_dim")),
+        top_k=hf.integer("index_topk"),
+        interleaved_rope=hf.flag("indexer_rope_interleave"),
+    )
+
+
+def _read_dense_layers(hf: HfConfig) -> list[int]:
+    num_layers, kinds = hf.integer("num_hidden_layers"), hf.fields.get("mlp_layer_types")
+    if hf.optional_integer("moe_layer_freq") not in (None, 1):
+        raise hf.invalid("moe_layer_freq", "1")
+    if kinds is None:
+        return list(range(min(hf.integer("first_k_dense_replace", least=0), num_layers)))
+    if not isinstance(kinds, list) or kinds.count("dense") + kinds.count("sparse") != num_layers:
+        raise hf.invalid("mlp_layer_types", f"a list of dense or sparse for each of {num_layers} layers")
+    return [layer for layer, kind in enumerate(kinds) if kind == "dense"]
+
+
+def _read_moe(hf: HfConfig) -> MoEConfig:
+    for field, supported in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
+        if hf.fields.get(field, supported) != supported:
+            raise hf.invalid(field, supported)
+    routing = replace(
+        read_routing(hf, "n_routed_experts"),
+        sigmoid=True,
+        normalise=hf.flag("norm_topk_prob"),
+        scale=hf.number("routed_scaling_factor"),
+        num_groups=hf.optional_integer("n_group") or 1,
+        top_groups=hf.optional_integer("topk_group") or 1,
+    )
+    group_size, spare = divmod(routing.num_experts, routing.num_groups)
+    if spare or group_size < 2:
+        raise hf.invalid("n_group", f"a divisor of {routing.num_experts} that leaves groups of 2 or more")
+    if routing.top_groups > routing.num_groups or routing.top_groups * group_size < routing.top_k:
+        raise hf.invalid("topk_group", "at most n_group, and enough for num_experts_per_tok experts")
+    size = hf.integer("moe_intermediate_size")
+    shared_size = size * hf.integer("n_shared_experts", least=0)
+    return MoEConfig(routing, hf.integer("hidden_size"), size, shared_size, shared_name="shared_experts")
+
+
+_V3 = {
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 4096,
+    "q_lora_rank": 1536,
+    "rope_interleave": True,
+    "first_k_dense_replace": 3,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+}
+_V32 = _V3 | {"max_position_embeddings": 163_840}
+_GLM = _V3 | {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 202_752,
+    "q_lora_rank": 2048,
+    "indexer_rope_interleave": True,
+    "n_group": 1,
+    "topk_group": 1,
+}
+
+_dense, _sparse = partial(DeepseekConfig, sparse=False), partial(DeepseekConfig, sparse=True)
+
+FAMILIES = {
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", _V3, _dense, DeepseekDecoderLayer),
+    "deepseek_v32": Family("DeepseekV32ForCausalLM", _V32, _sparse, DeepseekDecoderLayer),
+    "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", _GLM, _sparse, DeepseekDecoderLayer),
+}

@@ -1,0 +1,84 @@
+"""Finds a checkpoint's family, builds its model on a device, and loads its weights."""
+
+import torch
+
+from kvrelay_core.config import ModelSource
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.allocator import Allocator
+from kvrelay_engine.distributed.mesh import Mesh
+from kvrelay_engine.layers.base import BuildContext
+from kvrelay_engine.models import deepseek, granite, llama, qwen3_moe, qwen3_next
+from kvrelay_engine.models.causal_lm import CausalLM, DraftModelClass, Family
+from kvrelay_engine.models.config import ModelConfig
+from kvrelay_engine.models.config_file import read_config
+from kvrelay_engine.weights import WeightLoader
+from kvrelay_kernels.mode import KernelMode
+
+FAMILIES: dict[str, Family] = {  # by model_type
+    **llama.FAMILIES,
+    **qwen3_moe.FAMILIES,
+    **qwen3_next.FAMILIES,
+    **granite.FAMILIES,
+    **deepseek.FAMILIES,
+}
+
+
+def read_model_config(source: ModelSource) -> ModelConfig:
+    hf = read_config(source)
+    model_type, classes = hf.fields.get("model_type"), hf.fields.get("architectures")
+    family = FAMILIES.get(str(model_type))
+    if family is None or (classes and classes != [family.architecture]):
+        supported = ", ".join(known.architecture for known in FAMILIES.values())
+        raise StartupError(
+            f"{hf.model_name} has the architecture {classes or '(unnamed)'} and model_type "
+            f"{model_type!r}, which is not supported. Use one of {supported}."
+        )
+    return family.read_config(hf.with_defaults(family.defaults))
+
+
+def load_model(
+    source: ModelSource,
+    config: ModelConfig,
+    allocator: Allocator,
+    *,
+    dtype: torch.dtype,
+    mode: KernelMode,
+    max_positions: int,
+    kv_dtype: torch.dtype | None = None,
+    mesh: Mesh | None = None,
+    draft_model: DraftModelClass | None = None,
+) -> CausalLM:
+    """Builds this rank's part of the model, and loads its weights."""
+
+    def build(allocator: Allocator) -> tuple[CausalLM, WeightLoader]:
+        loader = WeightLoader(source.folder, allocator.device, config.quantization)
+        context = BuildContext(
+            allocator, mode, dtype, kv_dtype or dtype, max_positions, mesh or Mesh(), loader
+        )
+        decoder_layer = FAMILIES[config.hf.fields["model_type"]].decoder_layer
+        return CausalLM(context, config, decoder_layer, draft_model), loader
+
+    try:
+        model, loader = build(allocator)
+        model.load_weights(loader)
+    except torch.OutOfMemoryError as error:
+        # Sizes that are wrong in the config can cause this too, and are then the better thing to report.
+        model, loader = build(Allocator(torch.device("meta")))
+        model.request_weights(loader)
+        loader.check()
+        raise StartupError(
+            f"The weights of {source.name} do not fit in the free memory of {allocator.device} as {dtype}. "
+            "Stop other processes on that device, or use a narrower --dtype or a smaller model."
+        ) from error
+    return model
+
+
+def load_weights(model: CausalLM, source: ModelSource) -> None:
+    """Replaces a model's weights with those of another checkpoint of the same config."""
+    config = read_model_config(source)
+    if differences := model.config.differences(config):
+        raise StartupError(
+            f"The config of {source.name} differs from the loaded model's in {', '.join(differences)}. "
+            "Only weights can be replaced: start the worker on that checkpoint."
+        )
+    model.load_weights(WeightLoader(source.folder, next(model.parameters()).device, config.quantization))
