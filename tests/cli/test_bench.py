@@ -150,6 +150,7 @@ TRACE_LINE = '{"timestamp": 5, "input_length": 900, "output_length": 50, "hash_i
         .encode(),
         TRACE_LINE.replace("{", '{"note": "a\u2028b", ').encode(),
         TRACE_LINE.encode("utf-16"),
+        f"```json\n# A comment\n{TRACE_LINE}```\n".encode(),
     ],
 )
 def test_a_trace_as_people_write_it(tmp_path, text):
@@ -165,6 +166,7 @@ def test_a_trace_as_people_write_it(tmp_path, text):
         ("{", '{"Hash-IDs": [1], ', "hash_ids twice"),
         ("[7, 8]", '"7,8"', "hash_ids"),
         ("900", "1.234", "input_length"),
+        ("{", "[{", "JSON array"),
         ("900", "true", "input_length"),
     ],
 )

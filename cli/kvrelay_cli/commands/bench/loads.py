@@ -105,7 +105,10 @@ def trace(path: Path, speed: float, seed: int) -> list[Conversation]:
     requests = []
     for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, "trace")), 1):
         try:
-            if line := line.strip().removeprefix("\N{BYTE ORDER MARK}"):  # as where files were joined
+            line = line.strip().removeprefix("\N{BYTE ORDER MARK}")  # as where files were joined
+            if line.startswith("["):
+                raise ValueError("it begins a JSON array; `jq -c '.[]'` makes lines of one")
+            if line and not line.startswith(("#", "//", "```")):
                 requests.append(_trace_request(line, number, seed))
         except (ValueError, RecursionError) as error:
             raise StartupError(
