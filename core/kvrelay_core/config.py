@@ -115,6 +115,7 @@ class WorkerConfig:
     node_rank: int = 0
     master_addr: str = "127.0.0.1"  # where the other nodes reach node 0
     master_port: int = 29501
+    distributed_timeout_s: float = 3600.0  # how long ranks wait for each other at any one stage of start-up
     advertised_kv_address: str | None = None  # where peers reach the KV port, if not as the router sees it
     cluster_secret: str = field(default="", repr=False)
     accepted_cluster_secret: str = field(default="", repr=False)
