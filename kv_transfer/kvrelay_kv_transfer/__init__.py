@@ -2,13 +2,13 @@
 
 from kvrelay_kv_transfer.memory.limits import memory_limit_bytes
 from kvrelay_kv_transfer.ranks.follower import ConnectorFollower, follow
-from kvrelay_kv_transfer.ranks.hub import RankHub
+from kvrelay_kv_transfer.ranks.leader import FollowerChannels
 from kvrelay_kv_transfer.startup import KVConnector, open_connectors
 
 __all__ = [
     "ConnectorFollower",
+    "FollowerChannels",
     "KVConnector",
-    "RankHub",
     "follow",
     "memory_limit_bytes",
     "open_connectors",

@@ -4,13 +4,17 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import TypeVar
 
 from kvrelay_kv_transfer import metrics
 
 logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 
 class CopyCancelledError(Exception):
@@ -160,3 +164,17 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=target, name=name, daemon=True)
     thread.start()
     return thread
+
+
+def run_in_thread(name: str, function: Callable[[], _T]) -> Future[_T]:
+    """Unlike an executor's thread, this one does not keep the process alive if it is stuck."""
+    future: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    start_thread(name, run)
+    return future

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.rank_channel import LocalChannel
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector import TieredConnector
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
+from kvrelay_kv_transfer.jobs import run_in_thread
 from kvrelay_kv_transfer.peers.handshake import RankEntry, RankTable
-from kvrelay_kv_transfer.peers.server import listen
+from kvrelay_kv_transfer.peers.server import listen_for_peers
 from kvrelay_kv_transfer.ranks.follower import follow
-from kvrelay_kv_transfer.ranks.hub import RankHub, Welcome
-from kvrelay_kv_transfer.ranks.replica import Replica
+from kvrelay_kv_transfer.ranks.leader import FollowerChannels, ReplicaWorkers, lead
+from kvrelay_kv_transfer.ranks.messages import LeaderSettings
 from kvrelay_rpc.credentials import ClusterCredentials
 
 _CLOSE_POLL_S = 0.005
@@ -28,7 +30,7 @@ class KVConnector(TieredConnector):
 
     def __init__(
         self,
-        ranks: ConnectorWorker | Replica,
+        ranks: ConnectorWorker | ReplicaWorkers,
         config: TransferConfig,
         port: int,
         compute_s_per_page: Callable[[], float | None],
@@ -82,7 +84,7 @@ def open_connectors(
     layout: CacheLayout,
     pools: Sequence[Tensor],
     *,
-    hub: RankHub | None = None,
+    followers: FollowerChannels | None = None,
     fingerprint: str,
     pairing: Mapping[str, str],
     credentials: ClusterCredentials,
@@ -91,24 +93,26 @@ def open_connectors(
     wake: Callable[[], None],
     compute_s_per_page: Callable[[], float | None],
 ) -> list[KVConnector]:
-    """Start serving pages on `host` and `port`. With a hub, block until the other ranks `follow` it.
+    """Start serving pages on `host` and `port`. With followers, block until each has called `follow`.
 
     `pools` has a contiguous tensor for each of the layout's groups. A peer must have the same `pairing`
     settings and fingerprint. `wake` is called, from any thread, whenever a connector's `poll` has news.
     """
-    replicas: Sequence[ConnectorWorker | Replica]
-    if hub is None:
+    replicas: Sequence[ConnectorWorker | ReplicaWorkers]
+    if followers is None:
         with contextlib.ExitStack() as on_failure:
-            listener = on_failure.enter_context(listen(host, port))
+            listener = on_failure.enter_context(listen_for_peers(host, port))
             port = listener.getsockname()[1]
             rank_table = RankTable(uuid.uuid4().hex, 1, [RankEntry("", port, layout)])
             shared = SharedSettings(fingerprint, pairing, rank_table, fit_slots(config, layout, pools))
             replicas = [ConnectorWorker(config, pools, shared, 0, listener, credentials, wake)]
             on_failure.pop_all()
     else:
-        gathering = hub.gather(Welcome(fingerprint, pairing, host, port), credentials, wake)
-        follow(config, layout, pools, rank=0, leader=hub.own_address, credentials=credentials)
-        replicas, port = gathering.result()
+        leader_end, own_end = LocalChannel.pair()
+        settings = LeaderSettings(fingerprint, pairing, host, port)
+        started = run_in_thread("kv-lead", partial(lead, leader_end, followers, settings, wake))
+        follow(config, layout, pools, rank=0, channel=own_end, credentials=credentials)
+        replicas, port = started.result()
     connectors = [KVConnector(ranks, config, port, compute_s_per_page, wake) for ranks in replicas]
     for tier in connectors[0].tier_usage:
         # The replicas share the disk tier's folder.

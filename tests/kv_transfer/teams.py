@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
-from kvrelay_kv_transfer import RankHub, follow, open_connectors
+from kvrelay_core.rank_channel import LocalChannel
+from kvrelay_kv_transfer import FollowerChannels, follow, open_connectors
 from kvrelay_rpc.addresses import join_address
 from testing.kv_nodes import Driver, make_pools, settle, slabs_of, split_options, wait_until
 
@@ -111,24 +112,20 @@ class Replica(Driver):
 class Team:
     """Its replicas are `team[0]`, `team[1]` and so on."""
 
-    def __init__(
-        self, model, shape, *, device="cpu", layouts=None, hub_host="127.0.0.1", places=(), **options
-    ):
+    def __init__(self, model, shape, *, device="cpu", layouts=None, places=(), **options):
         """`places` has the network namespace of each rank that is not in this thread's."""
         config, others = split_options({"transports": ("tcp",), **options})
         layouts = layouts or replica_layouts(model, shape) * shape.data
         ranks = [(layout, make_pools(layout, device)) for layout in layouts]
         settle(ranks[0][1])
-        events, self.losses, hub = [threading.Event() for _ in range(shape.data)], [], None
-        if len(ranks) > 1:
-            hub = RankHub(hub_host, num_ranks=len(ranks), num_replicas=shape.data, on_lost=self.losses.append)
+        events, self.losses = [threading.Event() for _ in range(shape.data)], []
+        pairs = [LocalChannel.pair() for _ in ranks[1:]]
+        followers = FollowerChannels([ours for ours, _ in pairs], shape.data, self.losses.append)
 
         def join(rank):
-            leader = join_address(hub_host, hub.port)
+            own = {"rank": rank, "channel": pairs[rank - 1][1], "credentials": others["credentials"]}
             with places[rank].entered() if rank in places else contextlib.nullcontext():
-                return follow(
-                    config, *ranks[rank], rank=rank, leader=leader, credentials=others["credentials"]
-                )
+                return follow(config, *ranks[rank], host=places[rank].ip if rank in places else "", **own)
 
         def wake():
             for event in events:
@@ -136,7 +133,9 @@ class Team:
 
         with ThreadPoolExecutor(len(ranks)) as pool:
             joining = pool.map(join, range(1, len(ranks)))
-            connectors = open_connectors(config, *ranks[0], hub=hub, wake=wake, **others)
+            connectors = open_connectors(
+                config, *ranks[0], followers=followers if pairs else None, wake=wake, **others
+            )
             self.followers = list(joining)
         size = len(ranks) // shape.data
         self.replicas = [
@@ -162,11 +161,3 @@ class Team:
             replica.close(1)
         for follower in self.followers:
             follower.close()
-
-
-def join_hub(leader, rank, **options):
-    """Be one of DENSE's two tensor ranks."""
-    (config, others), layout = split_options(options), replica_layouts(DENSE, Shape(2))[rank]
-    return follow(
-        config, layout, make_pools(layout), rank=rank, leader=leader, credentials=others["credentials"]
-    )

@@ -1,31 +1,27 @@
 """The tiers of a worker that has several ranks."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
-from kvrelay_kv_transfer import RankHub, open_connectors
+from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
+from kvrelay_kv_transfer.ranks import messages
 from kvrelay_kv_transfer.tiers.host import HostCopier
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.tls import ClusterTls
 from testing.certificates import issue, make_authority
 from testing.kv_nodes import (
     PATIENCE_S,
-    Driver,
-    Remote,
     make_keys,
-    make_pools,
     make_snapshot_key,
     metric,
-    split_options,
     wait_until,
 )
-from tests.kv_transfer.teams import DENSE, HYBRID, LATENT, NUM_PAGES, Shape, join_hub, replica_layouts
+from tests.kv_transfer.teams import DENSE, HYBRID, LATENT, NUM_PAGES, Shape, replica_layouts
 
 KEYS, PAGES, INTO = [*make_keys(3), make_snapshot_key()], [7, 3, 11, NUM_PAGES], [1, 2, 9, NUM_PAGES + 2]
 UNEVEN = Shape(2, stages=(2, 1, 3))  # of HYBRID: a stage with only state, one with only tokens, one with both
@@ -112,14 +108,25 @@ def test_a_cancelled_copy_ends_only_when_the_last_rank_has_let_go(team, monkeypa
     assert not worker.call("holds", KEYS[0])
 
 
-def test_a_lost_rank_is_reported_once(team):
+def test_a_lost_rank_is_reported_and_a_closed_one_is_not(team):
     worker = team(DENSE, Shape(4))
-    for follower in worker.followers[1:]:
-        follower.close()
-        wait_until(lambda: worker.losses)
+    worker.followers[1].close()
+    wait_until(lambda: worker.losses)
     worker.close()
-    assert len(worker.losses) == 1
-    assert "rank 2" in worker.losses[0]
+    assert worker.losses == ["The KV channel to rank 2 broke: the connection was closed."]
+
+
+def test_the_counters_of_a_rank_in_another_process_are_added_to_rank_0s(team, monkeypatch):
+    counter, registries = "0 cpu out", iter(["one", "another"])
+    describe = messages.RankDescription
+    monkeypatch.setattr(metrics, "totals", lambda: {counter: total})
+    monkeypatch.setattr(messages, "RankDescription", lambda *fields: describe(*fields[:-1], next(registries)))
+    before, total = metric("bytes_total", route="cpu", direction="out"), 5.0
+
+    team(DENSE, Shape(2))
+    assert metric("bytes_total", route="cpu", direction="out") - before == 2 * 5
+    total = 12.0
+    wait_until(lambda: metric("bytes_total", route="cpu", direction="out") - before == 2 * 12)
 
 
 def test_ranks_whose_pools_differ_are_refused_at_start(team):
@@ -133,37 +140,8 @@ def test_one_ranks_failure_to_start_is_named_on_rank_0(team):
         team(DENSE, Shape(stages=(1, 5)), cpu_cache_bytes=20_000)
 
 
-def test_a_rank_must_prove_the_secret(opened):
-    hub = RankHub("127.0.0.1", num_ranks=2, num_replicas=1, on_lost=print)
-    (config, others), layouts = split_options({}), replica_layouts(DENSE, Shape(2))
-
-    with ThreadPoolExecutor(1) as pool:
-        own = (config, layouts[0], make_pools(layouts[0]))
-        opening = pool.submit(open_connectors, *own, hub=hub, wake=lambda: None, **others)
-        with pytest.raises(StartupError, match="the cluster secrets differ"):
-            join_hub(hub.own_address, 1, credentials=ClusterCredentials("wrong"))
-        opened(join_hub(hub.own_address, 1))
-        opening.result()[0].close(0)
-
-
-def test_a_rank_in_another_process_is_counted_here_and_its_death_is_reported(opened):
-    losses, news, layout = [], threading.Event(), replica_layouts(DENSE, Shape(2))[0]
-    hub = RankHub("127.0.0.1", num_ranks=2, num_replicas=1, on_lost=losses.append)
-    other = opened(Remote(join_hub, hub.own_address, 1, cpu_cache_bytes=1 << 20))
-    config, others = split_options({"cpu_cache_bytes": 1 << 20})
-    (connector,) = open_connectors(config, layout, make_pools(layout), hub=hub, wake=news.set, **others)
-    before = metric("bytes_total", route="cpu", direction="out")
-
-    opened(Driver(connector, news)).store(KEYS[:3], PAGES[:3])
-
-    both_bytes = 2 * 3 * layout.groups[0].page_bytes
-    wait_until(lambda: metric("bytes_total", route="cpu", direction="out") - before == both_bytes)
-    other.close()
-    assert "rank 1" in wait_until(lambda: losses)[0]
-
-
 @pytest.mark.needs("openssl")
-def test_ranks_talk_over_tls(team, tmp_path):
+def test_ranks_pull_from_each_other_over_tls(team, tmp_path):
     tls = ClusterTls(issue(make_authority(tmp_path / "ca"), tmp_path / "member"))
     holder, puller = (
         team(HYBRID, shape, credentials=ClusterCredentials("s", tls=tls)) for shape in (UNEVEN, Shape(2))

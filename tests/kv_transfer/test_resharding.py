@@ -149,7 +149,7 @@ def test_a_page_that_lacks_one_shard_is_a_miss_by_the_deadline(team, opened):
 def test_ranks_on_two_hosts_are_reached_though_they_listen_on_a_wildcard(team):
     with two_hosts() as (first, second):
         with first.entered():
-            holder = team(DENSE, Shape(4), host="0.0.0.0", hub_host=first.ip, places={2: second, 3: second})
+            holder = team(DENSE, Shape(4), host="0.0.0.0", places={2: second, 3: second})
         holder[0].publish(KEYS, PAGES)
         for host in (first, second):
             with host.entered():

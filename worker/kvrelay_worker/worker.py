@@ -72,7 +72,7 @@ class Worker:
             config.transfer,
             engine.layout,
             engine.pools,
-            hub=leader.hub if leader else None,
+            followers=leader.kv_followers if leader else None,
             fingerprint=fingerprint,
             pairing=self._pairing,
             credentials=self._credentials,

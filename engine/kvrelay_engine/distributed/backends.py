@@ -51,7 +51,7 @@ def _connect_nccl(store: dist.Store, rank: int, size: int, device: torch.device)
 
 
 def _link_stages(mesh: Mesh, hardware: EngineHardware) -> None:
-    """NCCL connects two ranks when they first talk, which takes time and memory. No warm-up step sends."""
+    """Connect neighbouring stages now. NCCL would do so at the first send, after memory is budgeted."""
     stages, token = mesh.pipeline, torch.zeros(1, device=hardware.device)
     if not mesh.is_first_stage:
         stages.receive(token, stages.rank - 1)
@@ -70,21 +70,21 @@ class _Backend:
 
 
 class _TorchStore(dist.Store):
-    """In place of torch's TCPStore, which listens on every interface and lets anyone in."""
+    """The worker's store, for torch. Its own TCPStore listens on every interface and lets anyone in."""
 
     def __init__(self, store: Store) -> None:
         super().__init__()
         self._store = store
 
     def set(self, key: str, value: Any) -> None:
-        self._store.post(key, value)
+        self._store.set(key, value)
 
     def get(self, key: str) -> bytes:
-        return self._store.read(key)
+        return self._store.get(key)
 
     def check(self, keys: Sequence[str]) -> bool:
         return all(key in self._store for key in keys)
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
-            self._store.read(key)
+            self._store.get(key)

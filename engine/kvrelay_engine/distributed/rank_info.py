@@ -9,19 +9,19 @@ _T = TypeVar("_T")
 
 
 class Store(Protocol):
-    """Every rank sees what any rank posts. A key is posted once."""
+    """A key-value store that all of a worker's ranks share while they start. A key is set once."""
 
-    def post(self, key: str, value: bytes) -> None: ...
+    def set(self, key: str, value: bytes) -> None: ...
 
-    def read(self, key: str) -> bytes:
-        """Waits for it. Raises StartupError once any rank has refused to start."""
+    def get(self, key: str) -> bytes:
+        """Wait for the key. Raises StartupError once any rank has refused to start."""
 
     def __contains__(self, key: str) -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)
 class RankInfo:
-    """The default is a lone rank."""
+    """This process's place among the ranks. The default is a worker of one rank."""
 
     rank: int = 0
     num_ranks: int = 1
@@ -29,12 +29,13 @@ class RankInfo:
     store: Store | None = None
 
     def gather(self, topic: str, own: _T, kind: type[_T]) -> list[_T]:
-        """Every rank's value. It waits for them all."""
+        """All-gather a value through the store."""
         if self.store is None:
             return [own]
-        self.store.post(f"{topic}/{self.rank}", msgspec.msgpack.encode(own))
-        posts = [self.store.read(f"{topic}/{rank}") for rank in range(self.num_ranks)]
-        return [msgspec.msgpack.decode(post, type=kind) for post in posts]
+        self.store.set(f"{topic} from rank {self.rank}", msgspec.msgpack.encode(own))
+        values = [self.store.get(f"{topic} from rank {rank}") for rank in range(self.num_ranks)]
+        return [msgspec.msgpack.decode(value, type=kind) for value in values]
 
     def wait_for_all(self, topic: str) -> None:
+        """A barrier."""
         self.gather(topic, True, bool)

@@ -2,16 +2,17 @@
 
 import contextlib
 import hmac
-import json
 import secrets
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, astuple, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
-from kvrelay_kv_transfer.sharding import KVShard, KVSlice
+import msgspec
+
+from kvrelay_core.config import MAX_PAGE_SIZE
+from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_kv_transfer.sharding import KVShard
 from kvrelay_kv_transfer.transports.channel import PeerChannel
 from kvrelay_kv_transfer.transports.frames import TOKEN_BYTES, AuthProof, Hello, KVProtocolError, RefusedError
 from kvrelay_rpc.addresses import join_address, split_address
@@ -19,6 +20,8 @@ from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.tls import MISMATCH_REMEDY
 
 _WRONG_SECRET = "the cluster secrets differ. Give every router and worker the same one."
+# Far above any model's, so that a malformed layout cannot exhaust memory.
+_MAX_AXIS, _MAX_PLANES, _MAX_PAGE_BYTES = 4096, 16, 1 << 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +81,17 @@ def _check(theirs: AuthProof, identity: PeerIdentity, role: bytes, nonces: bytes
     return secret
 
 
-@dataclass(frozen=True, slots=True)
-class RankEntry:
+class RankEntry(msgspec.Struct, frozen=True, array_like=True):
+    """Where one rank of a worker serves its KV, and what its pages hold."""
+
     host: str  # empty on rank 0's node, which the puller has already found a way to
-    port: int
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)]
     layout: CacheLayout
 
 
-@dataclass(frozen=True, slots=True)
-class RankTable:
+class RankTable(msgspec.Struct, frozen=True, array_like=True):
+    """The ranks of a worker, which rank 0 gives to any peer that asks."""
+
     boot_id: str
     num_replicas: int
     ranks: Sequence[RankEntry]
@@ -97,68 +102,71 @@ class RankTable:
         return [range(first, first + size) for first in range(0, len(self.ranks), size)]
 
     def address(self, rank: int, dialled: str) -> str:
-        """`dialled` led to rank 0, perhaps through a translation that its own port would miss."""
+        """A rank's address. `dialled` led to rank 0, perhaps through a proxy, so it is kept for that."""
         entry = self.ranks[rank]
         return join_address(entry.host or split_address(dialled)[0], entry.port) if rank else dialled
 
     def encode(self) -> bytes:
-        ranks = [(entry.host, entry.port, layout_to_json(entry.layout)) for entry in self.ranks]
-        return json.dumps([self.boot_id, self.num_replicas, ranks], separators=(",", ":")).encode()
+        return msgspec.json.encode(self, enc_hook=encode_range)
 
     @classmethod
     def decode(cls, data: bytes) -> "RankTable":
         with _parsing("table of ranks"):
-            boot_id, num_replicas, ranks = json.loads(data)
-            entries = [RankEntry(str(host), int(port), layout_from_json(each)) for host, port, each in ranks]
-            if not 0 < num_replicas <= len(entries) or len(entries) % num_replicas:
-                raise ValueError
-            return cls(str(boot_id), int(num_replicas), entries)
+            table = msgspec.json.decode(data, type=cls, dec_hook=decode_range)
+            if not 0 < table.num_replicas <= len(table.ranks) or len(table.ranks) % table.num_replicas:
+                raise ValueError("the ranks do not form equal replicas")
+            for entry in table.ranks:
+                _check_layout(entry.layout)
+            return table
 
 
-@dataclass(frozen=True, slots=True)
-class PullSetup:
-    """Holds for every pull on a connection."""
+class PullSetup(msgspec.Struct, frozen=True, array_like=True):
+    """What the puller asks for on a connection. It holds for every pull there."""
 
-    boot_id: str  # a port in an old directory may be another worker's by now
+    boot_id: str  # a port in an old rank table may be another worker's by now
     transport: str
-    max_batch_bytes: int
+    max_batch_bytes: Annotated[int, msgspec.Meta(gt=0)]
     shard: KVShard | None  # None: whole records
 
     def encode(self) -> bytes:
-        return json.dumps(astuple(self), separators=(",", ":")).encode()
+        return msgspec.json.encode(self)
 
     @classmethod
     def decode(cls, data: bytes) -> "PullSetup":
-        with _parsing("order"):
-            boot_id, transport, max_batch_bytes, slices = json.loads(data)
-            shard = (
-                None if slices is None else [KVSlice(name, *map(_numbers, axes)) for name, *axes in slices]
-            )
-            return cls(str(boot_id), str(transport), int(max_batch_bytes), shard)
+        with _parsing("setup of a pull"):
+            setup = msgspec.json.decode(data, type=cls)
+            for kv_slice in setup.shard or ():
+                for axis in (kv_slice.layers, kv_slice.heads, kv_slice.tokens):
+                    _check_axis(axis)
+            return setup
 
 
-def layout_to_json(layout: CacheLayout) -> dict[str, Any]:
-    groups = [{**asdict(group), "heads": (group.heads.start, group.heads.stop)} for group in layout.groups]
-    return {**asdict(layout), "groups": groups}
+def encode_range(value: range) -> tuple[int, int]:
+    return value.start, value.stop
 
 
-def layout_from_json(fields: Mapping[str, Any]) -> CacheLayout:
-    groups = tuple(
-        CacheGroup(**{**group, "layers": _numbers(group["layers"]), "heads": range(*group["heads"])})
-        for group in fields["groups"]
-    )
-    return CacheLayout(**{**fields, "groups": groups})
+def decode_range(_: type, ends: Any) -> range:
+    return range(*msgspec.convert(ends, tuple[int, int]))
 
 
-def _numbers(values: Sequence[int]) -> tuple[int, ...]:
-    if not values or len(set(values)) != len(values):
-        raise ValueError
-    return tuple(map(int, values))
+def _check_layout(layout: CacheLayout) -> None:
+    if not 0 < layout.page_size <= MAX_PAGE_SIZE or min(layout.num_pages, layout.num_snapshots) < 0:
+        raise ValueError("a layout's sizes are out of range")
+    for group in layout.groups:
+        if not (0 < group.planes <= _MAX_PLANES and 0 < group.page_bytes < _MAX_PAGE_BYTES):
+            raise ValueError("a group's sizes are out of range")
+        for axis in (group.layers, group.heads, group.tokens(layout.page_size)):
+            _check_axis(axis)
 
 
-@contextmanager
+def _check_axis(values: Sequence[int]) -> None:
+    if not 0 < len(values) <= _MAX_AXIS or len(set(values)) != len(values):
+        raise ValueError("layers, heads or tokens are missing, repeated or too many")
+
+
+@contextlib.contextmanager
 def _parsing(what: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        raise KVProtocolError(f"the {what} is malformed") from None
+    except (ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        raise KVProtocolError(f"the {what} is malformed ({error})") from None

@@ -28,7 +28,7 @@ from kvrelay_kv_transfer.sharding import LayoutMismatchError, ShardLayout, locat
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
 from kvrelay_kv_transfer.tiers.reader import PageReader, ShardReader
 from kvrelay_kv_transfer.transports.base import Transport, TransportError, TransportSender
-from kvrelay_kv_transfer.transports.channel import PeerChannel
+from kvrelay_kv_transfer.transports.channel import PeerChannel, listen
 from kvrelay_kv_transfer.transports.frames import (
     KVProtocolError,
     PageBatch,
@@ -130,12 +130,9 @@ class _Request:
     answer: SimpleQueue[Sequence[PageLocation | None]] = field(default_factory=SimpleQueue)
 
 
-def listen(host: str, port: int) -> socket.socket:
-    host = host.removeprefix("[").removesuffix("]")
+def listen_for_peers(host: str, port: int) -> socket.socket:
     try:
-        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=host == "::")
+        return listen(host, port)
     except (OSError, ValueError) as error:
         raise StartupError(
             f"Cannot listen for KV transfers on {join_address(host, port)}: {error}. "

@@ -1,1 +1,1 @@
-"""A worker of several ranks: rank 0 decides, and every rank moves its own slice of each page."""
+"""The connector of a worker of several ranks: rank 0 decides, and each rank moves its shard of a page."""

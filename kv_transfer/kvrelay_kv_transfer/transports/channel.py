@@ -18,6 +18,14 @@ _M = TypeVar("_M", bound=Message)
 _KEEPALIVE_S = 10  # finds a host that has vanished, so that its connection's resources are freed
 
 
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket. A name with addresses of both families gets its IPv4 one."""
+    host = host.removeprefix("[").removesuffix("]")
+    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=host == "::")
+
+
 class PeerChannel:
     """Each send or receive must complete within the timeout, or little more."""
 

@@ -145,6 +145,33 @@ def test_a_refusal_ends_nodes_that_are_too_busy_to_hear_of_it(checkpoint):
         assert "This worker cannot start." in worker.nodes[0].log
 
 
+_RANK_1_NEVER_FINISHES_LOADING = """
+import threading
+from kvrelay_cli.main import main
+from kvrelay_engine.distributed import agreement
+
+require_same_weights = agreement.require_same_weights
+
+def hang_on_rank_1(rank_info, digest):
+    if rank_info.rank == 1:
+        threading.Event().wait()
+    require_same_weights(rank_info, digest)
+
+agreement.require_same_weights = hang_on_rank_1
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_while_it_starts_is_named_at_the_deadline(checkpoint):
+    command = sys.executable, "-c", _RANK_1_NEVER_FINISHES_LOADING
+    with Cluster(checkpoint()) as cluster:
+        flags = *FLAGS, "-tp=2", "--distributed-timeout-seconds=15"
+        worker = Nodes(cluster, "decode", *flags, count=1, command=command)
+        assert worker.wait_exit() == [1]
+        assert "for 15 s, and rank 0 is waiting for weights from rank 1" in worker.nodes[0].log
+
+
 _LAUNCHES_BLOCK = """
 import threading
 from kvrelay_cli.main import main

@@ -7,11 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import uvloop
 
 from kvrelay_cli.supervisor.ports import reserve_port
 from kvrelay_core.config import EngineConfig, ModelSource, WorkerConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_worker.ranks.rendezvous import admit_ranks, join_rank_0
+from kvrelay_worker.ranks.channel import STREAMS
+from kvrelay_worker.ranks.rendezvous import _MAX_UNAUTHENTICATED, admit_ranks, join_rank_0
 from testing.certificates import issue, make_authority
 
 
@@ -29,14 +31,20 @@ def config():
 
 @contextlib.asynccontextmanager
 async def admitting(config):
-    """Yields rank 0's task, and its links by rank."""
-    links = {}
-    task = asyncio.create_task(admit_ranks(config, links.__setitem__))
+    """Yields rank 0's task, and its channels by rank and stream."""
+    channels = {}
+    task = asyncio.create_task(
+        admit_ranks(config, lambda rank, stream, channel: channels.update({(rank, stream): channel}))
+    )
     try:
         async with asyncio.timeout(120):
-            yield task, links
+            yield task, channels
     finally:
         task.cancel()
+
+
+async def join_all(config, *ranks):
+    return [await join_rank_0(config, rank, stream) for rank in ranks for stream in STREAMS]
 
 
 def test_a_name_may_resolve_late(config, monkeypatch):
@@ -50,43 +58,43 @@ def test_a_name_may_resolve_late(config, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", late)
 
     async def run():
-        async with admitting(config) as (task, links):
+        async with admitting(config) as (task, channels):
             named = replace(config, master_addr="node0.test")
-            joined = [await join_rank_0(named, rank) for rank in (2, 1)]
+            joined = await join_all(named, 2, 1)
             await task
-            joined[0].send(b"from 2")
-            assert (await links[2].receive(), failures) == (b"from 2", [])
+            joined[0].write(b"from 2")
+            assert (await channels[2, "control"].read(), failures) == (b"from 2", [])
 
-    asyncio.run(run())
+    asyncio.run(run())  # uvloop has its own resolver
 
 
 def test_strangers_are_turned_away_and_hold_nobody_up(config):
     async def run():
-        async with admitting(config) as (task, links):
+        async with admitting(config) as (task, channels):
             with pytest.raises(StartupError, match="secrets differ"):
-                await join_rank_0(replace(config, cluster_secret="wrong"), 1)
+                await join_rank_0(replace(config, cluster_secret="wrong"), 1, "control")
             streams = [await asyncio.open_connection(config.host, config.master_port) for _ in range(2)]
             streams[0][1].write(b"GET / HTTP/1.1\r\n\r\n")  # and the other says nothing
             await streams[0][0].read()
-            assert not links
+            assert not channels
             rotated = replace(config, accepted_cluster_secret="next")
-            joined = [await join_rank_0(rotated, rank) for rank in (1, 2)]
+            joined = await join_all(rotated, 1, 2)
             await task
-            assert len(joined) == len(links) == 2
+            assert len(joined) == len(channels) == 4
 
-    asyncio.run(run())
+    uvloop.run(run())
 
 
 def test_two_nodes_with_one_number_are_refused_at_both_ends(config):
     async def run():
         async with admitting(config) as (task, _):
-            first = await join_rank_0(config, 1)
-            for end in (join_rank_0(config, 1), task):
+            first = await join_rank_0(config, 1, "control")
+            for end in (join_rank_0(config, 1, "control"), task):
                 with pytest.raises(StartupError, match="Two nodes have --node-rank 1"):
                     await end
-            first.writer.close()
+            first.close()
 
-    asyncio.run(run())
+    uvloop.run(run())
 
 
 @pytest.mark.needs("openssl")
@@ -95,11 +103,52 @@ def test_tls_needs_one_authority(config, tmp_path):
 
     async def run():
         secured = replace(config, cluster_tls=ours)
-        async with admitting(secured) as (_, links):
+        async with admitting(secured) as (_, channels):
             with pytest.raises(StartupError, match="same authority"):
-                await join_rank_0(replace(config, cluster_tls=theirs), 1)
-            link = await join_rank_0(secured, 1)
-            assert link.writer.get_extra_info("ssl_object") is not None
-            assert list(links) == [1]
+                await join_rank_0(replace(config, cluster_tls=theirs), 1, "control")
+            channel = await join_rank_0(secured, 1, "control")
+            assert channel._writer.get_extra_info("ssl_object") is not None
+            assert list(channels) == [(1, "control")]
 
-    asyncio.run(run())
+    uvloop.run(run())
+
+
+def test_a_node_that_never_joins_is_named_at_the_deadline(config):
+    async def run():
+        async with admitting(replace(config, distributed_timeout_s=2)) as (task, _):
+            joined = await join_all(config, 1)
+            with pytest.raises(StartupError, match=r"--node-rank 2 did not join .* within 2 s"):
+                await task
+            assert len(joined) == 2
+
+    uvloop.run(run())
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["absent", "silent"])
+def test_a_node_gives_up_on_node_0_at_the_deadline(config, listens):
+    with socket.create_server((config.host, config.master_port)) as listener:
+        if not listens:
+            listener.close()
+        with pytest.raises(StartupError, match=r"Node 0 did not answer .* within 0.3 s"):
+            uvloop.run(join_rank_0(replace(config, distributed_timeout_s=0.3), 1, "control"))
+
+
+@pytest.mark.parametrize("tls", [False, pytest.param(True, marks=pytest.mark.needs("openssl"))])
+def test_silent_connections_are_capped_and_keep_no_rank_out(config, tmp_path, tls):
+    if tls:
+        config = replace(config, cluster_tls=issue(make_authority(tmp_path / "ca"), tmp_path / "node"))
+
+    async def run():
+        async with admitting(config) as (task, channels):
+            await asyncio.sleep(0)
+            address = config.host, config.master_port
+            silent = [await asyncio.open_connection(*address) for _ in range(_MAX_UNAUTHENTICATED + 20)]
+            async with asyncio.timeout(15):  # well before their greetings time out
+                for reader, _ in silent[:20]:
+                    await reader.read()
+            assert not any(reader.at_eof() for reader, _ in silent[20:])
+            joined = await join_all(config, 1, 2)
+            await task
+            assert len(joined) == len(channels) == 4
+
+    uvloop.run(run())

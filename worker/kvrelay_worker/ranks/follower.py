@@ -1,4 +1,4 @@
-"""A rank other than 0: it runs the plans that it is sent."""
+"""A rank other than 0: it runs the steps that rank 0 sends."""
 
 import asyncio
 import time
@@ -8,10 +8,9 @@ from kvrelay_core.config import WorkerConfig
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import follow
-from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_worker.ranks.coordinator import RankCoordinator
-from kvrelay_worker.ranks.leader import HUB_PORT, report
+from kvrelay_worker.ranks.leader import report
 from kvrelay_worker.ranks.messages import Announce, Drain, ForwardStep, Message, SampleStep, Stop
 from kvrelay_worker.server.probes import Health
 
@@ -33,7 +32,8 @@ class FollowerRank:
             engine.layout,
             engine.pools,
             rank=coordinator.rank,
-            leader=join_address(coordinator.leader_address, int(coordinator.store.read(HUB_PORT))),
+            channel=coordinator.kv_channels[0],
+            host=coordinator.kv_host,
             credentials=ClusterCredentials.of(config),
         )
 

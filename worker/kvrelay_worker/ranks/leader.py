@@ -14,16 +14,14 @@ from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import Executor
 from kvrelay_engine.sampling import GrammarMasks
-from kvrelay_kv_transfer import RankHub
+from kvrelay_kv_transfer import FollowerChannels
 from kvrelay_worker.ranks.coordinator import RankCoordinator
 from kvrelay_worker.ranks.messages import Announce, Drain, ForwardStep, Message, SampleStep, StepEnded
 from kvrelay_worker.server.probes import Phase
 
-HUB_PORT = "the connector's port"
-
 
 class RanksDiverged(Exception):
-    """Each would go on from its own token, and the KV would be wrong without a sign."""
+    """The tensor ranks sampled different tokens. Going on would silently corrupt the KV."""
 
 
 def ranks_of(config: EngineConfig, replica: int) -> range:
@@ -32,7 +30,7 @@ def ranks_of(config: EngineConfig, replica: int) -> range:
 
 
 def report(config: EngineConfig, rank: int, result: ModelRunnerOutput) -> StepEnded:
-    """Every rank of a last stage draws the tokens, and the first of them sends the result."""
+    """A rank's report on a step. All ranks of a last stage sample, and the first sends the result."""
     stage, tensor_rank = divmod(rank, config.tensor_parallel_size)
     speaks = tensor_rank == 0 and (stage + 1) % config.pipeline_parallel_size == 0
     return StepEnded(result if speaks else None, zlib.crc32(msgspec.msgpack.encode(result.token_ids)))
@@ -45,7 +43,7 @@ class _Pending:
 
 
 class ReplicaExecutor:
-    """On rank 0, whose `own` executor is the first replica's. A step ends once it has on every rank."""
+    """Runs a replica's steps on all of its ranks, from rank 0. A step ends when it has on every rank."""
 
     def __init__(
         self, config: EngineConfig, ranks: range, coordinator: RankCoordinator, own: Executor
@@ -110,21 +108,21 @@ def gather_pids(rank_info: RankInfo) -> list[int]:
 
 
 class LeaderRank:
+    """What `Worker` uses on rank 0 to reach the other ranks."""
+
     def __init__(self, config: WorkerConfig, coordinator: RankCoordinator, pids: list[int]) -> None:
         self._engine = engine = config.engine
         self._coordinator = coordinator
         self._executor_of: dict[int, ReplicaExecutor] = {}  # by rank
         self.pids = pids
-        self.hub = RankHub(
-            coordinator.leader_address,
-            num_ranks=engine.num_ranks,
-            num_replicas=engine.data_parallel_size,
-            on_lost=coordinator.lose,
+        self.kv_followers = FollowerChannels(
+            [coordinator.kv_channels[rank] for rank in range(1, engine.num_ranks)],
+            engine.data_parallel_size,
+            on_lost=coordinator.end_worker,
         )
-        coordinator.store.post(HUB_PORT, str(self.hub.port).encode())
 
     def executors(self, own: Executor) -> Sequence[Executor]:
-        """One for each replica."""
+        """An executor for each replica. `own` is rank 0's, which is part of the first."""
         engine = self._engine
         executors = [
             ReplicaExecutor(engine, ranks_of(engine, replica), self._coordinator, own)

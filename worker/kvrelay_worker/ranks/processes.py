@@ -14,18 +14,20 @@ from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.hardware import wants_gpu
 from kvrelay_rpc.orphans import die_with_parent
+from kvrelay_worker.ranks.channel import STREAMS, StreamName
 
 _POLL_S = 0.01
 
 
 @dataclass(frozen=True, slots=True)
 class RankProcess:
-    """This one."""
+    """This process: its rank, and its relatives on the node."""
 
     rank: int
     parent: int | None = None  # a pid; None in a node's first rank
     children: list[int] = field(default_factory=list)
-    sockets: dict[int, socket.socket] = field(default_factory=dict)  # by the rank at the other end
+    # By the rank at the other end. Only the ranks of node 0 have them.
+    sockets: dict[tuple[int, StreamName], socket.socket] = field(default_factory=dict)
 
     def wait_for_children(self, timeout_s: float) -> None:
         deadline_s = time.monotonic() + timeout_s
@@ -47,13 +49,13 @@ class RankProcess:
 
 
 def fork_ranks(config: WorkerConfig) -> RankProcess:
-    """Returns in every rank of this node. They share the imported torch, which has started nothing yet."""
+    """Fork this node's ranks, and return in each. They share the imported torch, which must be unused."""
     count = config.ranks_per_node
     first, parent = config.node_rank * count, os.getpid()
     gpus = _list_gpus(count) if wants_gpu(config.engine.device) else []
     own = RankProcess(first)
     for index in range(1, count):
-        pair = socket.socketpair() if first == 0 else None
+        pairs = {stream: socket.socketpair() for stream in STREAMS if first == 0}
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             pid = os.fork()  # the only other threads wait for the supervisor and for probes
         if pid == 0:
@@ -61,16 +63,18 @@ def fork_ranks(config: WorkerConfig) -> RankProcess:
             if os.getppid() != parent:
                 os._exit(1)
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-            for inherited in [*own.sockets.values(), *(pair or ())[:1]]:
+            for inherited in [*own.sockets.values(), *(ours for ours, _ in pairs.values())]:
                 inherited.close()
             logging.disable(logging.INFO)  # the node's first rank speaks for it
-            if gpus:  # its own first; the others stay visible, for NCCL and CUDA IPC
+            if gpus:  # its own is cuda:0 on every thread; the others stay visible, for NCCL and CUDA IPC
                 os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index:] + gpus[:index])
-            return RankProcess(first + index, parent, sockets={0: pair[1]} if pair else {})
+            return RankProcess(
+                first + index, parent, sockets={(0, stream): theirs for stream, (_, theirs) in pairs.items()}
+            )
         own.children.append(pid)
-        if pair:
-            pair[1].close()
-            own.sockets[index] = pair[0]
+        for stream, (ours, theirs) in pairs.items():
+            theirs.close()
+            own.sockets[index, stream] = ours
     return own
 
 
