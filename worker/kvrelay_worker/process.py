@@ -20,7 +20,7 @@ from kvrelay_rpc.process import open_tracer, run_process
 from kvrelay_worker.ranks.coordinator import RankCoordinator
 from kvrelay_worker.ranks.follower import FollowerRank
 from kvrelay_worker.ranks.leader import LeaderRank, gather_pids
-from kvrelay_worker.ranks.nccl import confine_nccl
+from kvrelay_worker.ranks.nccl import configure_nccl
 from kvrelay_worker.ranks.processes import fork_ranks
 from kvrelay_worker.server.probes import Health
 from kvrelay_worker.spans import SequenceSpans
@@ -43,7 +43,6 @@ def run_worker(config: WorkerConfig, policies: Sequence[SchedulingPolicy], healt
     try:
         try:
             rank_info = coordinator.join()
-            confine_nccl(config, rank_info.address)
             _run_rank(config, policies, health, coordinator, rank_info)
         except StartupError:
             raise
@@ -61,6 +60,7 @@ def _run_rank(
     coordinator: RankCoordinator | None,
     rank_info: RankInfo,
 ) -> None:
+    config = configure_nccl(config, rank_info.address)
     role = "colocated" if len(policies) > 1 else policies[0].role
     tracer = open_tracer(config.otlp_traces_endpoint, role) if rank_info.rank == 0 else None
     pids = gather_pids(rank_info)

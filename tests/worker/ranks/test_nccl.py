@@ -1,0 +1,60 @@
+"""Where NCCL listens, and when KV may move over it."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from kvrelay_core.config import EngineConfig, ModelSource, TransferConfig, WorkerConfig
+from kvrelay_worker import process
+from kvrelay_worker.ranks.nccl import configure_nccl
+
+MODEL = ModelSource("tiny", Path(), "digest")
+
+
+@pytest.fixture(autouse=True)
+def environment():
+    with mock.patch.dict(os.environ):
+        os.environ.pop("NCCL_SOCKET_IFNAME", None)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("host", "interface"), [("127.0.0.1", "=lo"), ("localhost", "=lo"), ("[::1]", "=lo"), ("0.0.0.0", None)]
+)
+def test_a_worker_of_one_rank_keeps_nccl_to_its_host_before_its_engine_starts(monkeypatch, host, interface):
+    def start_engine(*_, **__):
+        raise SystemExit(os.environ.get("NCCL_SOCKET_IFNAME"))
+
+    monkeypatch.setattr(process, "start_engine", start_engine)
+    with pytest.raises(SystemExit) as stopped:
+        process.run_worker(WorkerConfig(MODEL, host=host), [mock.Mock()], mock.Mock())
+    assert stopped.value.code == interface
+
+
+def test_the_users_own_interface_is_kept():
+    os.environ["NCCL_SOCKET_IFNAME"] = "ib0"
+    configure_nccl(WorkerConfig(MODEL), "127.0.0.1")
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "ib0"
+
+
+def test_kv_avoids_nccl_where_the_hosts_interface_is_unknown(monkeypatch):
+    monkeypatch.setattr("kvrelay_worker.ranks.nccl.interface_of", lambda _: None)
+    assert configure_nccl(WorkerConfig(MODEL), "127.0.0.1").transfer.transports == ("ipc", "tcp")
+
+
+@pytest.mark.parametrize(
+    ("layout", "asked", "used"),
+    [
+        ({}, "ipc nccl tcp", "ipc nccl tcp"),
+        ({"data_parallel_size": 2}, "nccl tcp", "nccl tcp"),
+        ({"data_parallel_size": 2, "expert_parallel": True}, "ipc nccl tcp", "ipc tcp"),
+        ({"tensor_parallel_size": 2}, "ipc nccl tcp", "ipc tcp"),
+        ({"pipeline_parallel_size": 2}, "nccl", "tcp"),
+        ({"tensor_parallel_size": 2}, "ipc", "ipc"),
+    ],
+)
+def test_kv_never_moves_over_nccl_beside_the_models_collectives(layout, asked, used):
+    config = WorkerConfig(MODEL, EngineConfig(**layout), TransferConfig(transports=tuple(asked.split())))
+    assert configure_nccl(config, "127.0.0.1").transfer.transports == tuple(used.split())
