@@ -109,10 +109,10 @@ def _open_mover(
     config: TransferConfig, layout: CacheLayout, pools: Sequence[Tensor], driver: CudaDriver | None
 ) -> PageMover:
     if driver is None:
-        return CpuMover(layout, pools, checksums=config.checksums)
+        return CpuMover(layout, pools, verify=config.checksums)
     from kvrelay_kv_transfer.memory.cuda_mover import CudaMover  # it needs Triton
 
-    return CudaMover(driver, layout, pools, checksums=config.checksums)
+    return CudaMover(driver, layout, pools, verify=config.checksums)
 
 
 def _open_folder(config: TransferConfig, layout: CacheLayout, fingerprint: str) -> DiskFolder | None:
@@ -124,4 +124,4 @@ def _open_folder(config: TransferConfig, layout: CacheLayout, fingerprint: str) 
             f"{largest:,}. Raise it, or leave out --disk-cache."
         )
     format = DiskFormat({**describe_records(layout), "fingerprint": fingerprint})
-    return DiskFolder(config.disk_cache, config.disk_cache_bytes, format)
+    return DiskFolder(config.disk_cache, config.disk_cache_bytes, format, verify=config.checksums)

@@ -40,9 +40,11 @@ class RecordBatch:
         """The start of a flat uint8 buffer, as a row for each page."""
         return buffer[: self.size_bytes].view(-1, self.record_bytes)
 
-    def intact(self, expected: Checksums, actual: Checksums) -> Sequence[int]:
-        """The positions whose checksums agree, or are lacking at either end."""
-        agree = (expected == actual) | (expected == NO_CHECKSUM) | (actual == NO_CHECKSUM)
+    def intact(self, expected: Checksums, actual: Checksums, *, verify: bool) -> Sequence[int]:
+        """The positions whose checksums agree. Without `verify`, also those that lack one at either end."""
+        agree = expected == actual
+        if not verify:
+            agree |= (expected == NO_CHECKSUM) | (actual == NO_CHECKSUM)
         return self.positions if agree.all() else list(compress(self.positions, agree.tolist()))
 
 

@@ -10,6 +10,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
 from kvrelay_kv_transfer.tiers.disk_folder import HEADER_BYTES
 from testing.kv_nodes import RECORD_BYTES, make_keys, make_snapshot_key, wait_until
+from tests.kv_transfer.teams import DENSE, Shape
 
 DISK = Source.DISK
 FILE_BYTES = HEADER_BYTES + RECORD_BYTES
@@ -70,23 +71,72 @@ def flip(data, offset):
         pytest.param(lambda data, other: flip(data, 60), id="checksum"),
         pytest.param(lambda data, other: flip(data, FILE_BYTES - 1), id="record"),
         pytest.param(lambda data, other: data[:-1], id="cut short"),
+        pytest.param(lambda data, other: data + b"\0", id="too long"),
         pytest.param(lambda data, other: b"", id="empty"),
         pytest.param(lambda data, other: bytes(len(data)), id="zeros"),
         pytest.param(lambda data, other: other, id="another page"),
     ],
 )
-def test_damage_is_a_miss_and_a_warning_and_heals(node, tmp_path, caplog, damage):
-    worker, keys = node(disk_cache=tmp_path), make_keys(3)
-    save(worker, keys)
+@pytest.mark.parametrize("checksums", [True, False], ids=["written with checksums", "written without"])
+def test_damage_is_a_miss_and_a_warning_and_heals(node, tmp_path, caplog, damage, checksums):
+    keys = make_keys(3)
+    save(node(disk_cache=tmp_path, checksums=checksums), keys)
+    worker = node(disk_cache=tmp_path)
     path = file_of(tmp_path, keys[1])
     path.write_bytes(damage(path.read_bytes(), file_of(tmp_path, keys[0]).read_bytes()))
 
     assert worker.load(keys, [1, 2, 3]) == [DISK, None, DISK]
     assert worker.has(keys[::2], [1, 3]) == [True, True]
     assert f"{path} is damaged" in caplog.text
+    assert not path.exists()
 
     save(worker, keys)
     assert worker.load(keys, [1, 2, 3]) == [DISK] * 3
+
+
+def strip_checksum(path):
+    """Make it the file that 0.1.0 wrote under --no-kv-checksums."""
+    data = path.read_bytes()
+    fields = data[:60] + bytes(8)
+    path.write_bytes(fields + struct.pack("<I", zlib.crc32(fields)) + data[HEADER_BYTES:])
+
+
+def test_a_file_with_no_checksum_is_kept_but_read_only_with_checksums_off_until_it_is_replaced(
+    node, tmp_path
+):
+    keys = make_keys(1)
+    save(node(disk_cache=tmp_path), keys)
+    path = file_of(tmp_path, keys[0])
+    whole = path.read_bytes()
+    strip_checksum(path)
+    careful, trusting = node(disk_cache=tmp_path), node(disk_cache=tmp_path, checksums=False)
+
+    assert careful.load(keys, [1]) == [None]
+    assert not careful.call("holds", keys[0])
+    assert trusting.load(keys, [1]) == [DISK]
+    assert all(trusting.has(keys, [1]))
+
+    save(careful, keys)
+    assert path.read_bytes() == whole
+    assert careful.load(keys, [1]) == [DISK]
+    assert careful.connector.tier_usage["disk"]()[0] == FILE_BYTES
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids=["whole", "sharded"])
+@pytest.mark.parametrize("checksums", [True, False])
+def test_a_peer_gets_no_damaged_or_unverifiable_file_and_the_damaged_one_is_removed(
+    team, tmp_path, ranks, checksums
+):
+    holder, keys = team(DENSE, Shape(), disk_cache=tmp_path, checksums=checksums), make_keys(3)
+    save(holder[0], keys)
+    damaged = file_of(tmp_path, keys[0])
+    damaged.write_bytes(flip(damaged.read_bytes(), 1000))
+    strip_checksum(file_of(tmp_path, keys[1]))
+
+    puller = team(DENSE, Shape(ranks))[0]
+    assert puller.load(keys, [1, 2, 3], holder.address) == [None, None, Source.PEER]
+    assert all(puller.has(keys[2:], [3]))
+    assert on_disk(tmp_path, keys) == [False, True, True]
 
 
 def test_a_disk_that_takes_no_more_is_a_warning_and_leaves_no_litter(node, tmp_path, caplog):

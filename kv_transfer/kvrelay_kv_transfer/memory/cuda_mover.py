@@ -68,15 +68,15 @@ class _Slabs:
 class CudaMover:
     """Copy engines move whole pages to and from the host, and the page kernel moves everything else.
 
-    The kernel gets a checksum for nothing, so those copies have one even when checksums are off.
+    The kernel gets a checksum at no cost, so its copies have one even without `verify`.
     """
 
     def __init__(
-        self, driver: CudaDriver, layout: CacheLayout, pools: Sequence[Tensor], *, checksums: bool
+        self, driver: CudaDriver, layout: CacheLayout, pools: Sequence[Tensor], *, verify: bool
     ) -> None:
         self._driver = driver
         self._layout = layout
-        self._checksums = checksums
+        self.verifies = verify
         self._workspaces = ObjectPool(lambda: _Workspace(driver), _NUM_READY_STREAMS)
         self._pools = kinds = pools_by_kind(layout, pools)
         self._slabs = {kind: _Slabs(own) for kind, own in kinds.items()}
@@ -98,8 +98,6 @@ class CudaMover:
         return mover
 
     def checksum(self, pages: Sequence[PageId]) -> Checksums:
-        if not self._checksums:
-            return np.full(len(pages), NO_CHECKSUM, np.uint64)
         kind, indices = locate(self._layout, pages)
         return self._run(self._kernels[kind].checksum, indices, 0)
 
@@ -134,17 +132,18 @@ class CudaMover:
         if records.is_cuda or slabs is None:
             kernel = kernels.scatter if into_pool else kernels.gather
             return self._run(lambda work: kernel(work, records), indices, rows)
+        needs_checksums = self.verifies or not into_pool
         with self._stream() as space:
             table, host_work, work = space.prepare(indices, rows)
             in_pool, in_records = slabs.in_pool(indices), slabs.in_records(records, rows)
             targets, sources = (in_pool, in_records) if into_pool else (in_records, in_pool)
             self._driver.copy(targets, sources, slabs.sizes(count), space.stream)
-            if self._checksums:
+            if needs_checksums:
                 kernels.checksum(work)
                 copy_words(host_work, work)
             _sleep_until_done(space)
             return (
-                table[:, 2].astype(np.uint64) if self._checksums else np.full(count, NO_CHECKSUM, np.uint64)
+                table[:, 2].astype(np.uint64) if needs_checksums else np.full(count, NO_CHECKSUM, np.uint64)
             )
 
     def _run(

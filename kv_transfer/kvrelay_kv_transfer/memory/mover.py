@@ -25,6 +25,10 @@ class PageMover(Protocol):
     `host_buffer`, pinned or on the device. Checksums are of the bytes in the pool, so they cover the copy.
     """
 
+    # Whether pages that enter the pool get a checksum. Those that leave it always do, since another worker
+    # may read them, from the disk or as a peer.
+    verifies: bool
+
     def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, Lent]) -> "PageMover":
         """A mover whose records are that part of a page, and that can take it from the lent pools."""
 
@@ -65,10 +69,15 @@ def copy_host_rows(records: Tensor, rows: Sequence[int], into: Tensor) -> None:
     np.take(records.numpy(), rows, axis=0, out=into.numpy()[: len(rows)], mode="clip")
 
 
+def checksum_record(record: Tensor) -> np.uint64:
+    """The checksum of one flat record in host memory."""
+    return (ReferencePageKernels([record[None]]).checksum([0]) + CHECKSUM_BASE)[0]
+
+
 class CpuMover:
-    def __init__(self, layout: CacheLayout, pools: Sequence[Tensor], *, checksums: bool) -> None:
+    def __init__(self, layout: CacheLayout, pools: Sequence[Tensor], *, verify: bool) -> None:
         self._layout = layout
-        self._checksums = checksums
+        self.verifies = verify
         self._pools = pools_by_kind(layout, pools)
         self._kernels = {kind: ReferencePageKernels(own) for kind, own in self._pools.items()}
 
@@ -87,7 +96,7 @@ class CpuMover:
     def take(self, pages: Sequence[PageId], remote_indices: Sequence[int]) -> Checksums:
         kind, indices = locate(self._layout, pages)
         self._kernels[kind].take(indices, remote_indices)
-        return self._checksum(kind, indices)
+        return self._checksum_on_arrival(kind, indices)
 
     def host_buffer(self, size_bytes: int) -> Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
@@ -100,12 +109,15 @@ class CpuMover:
     def scatter(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
         kind, indices = locate(self._layout, pages)
         self._kernels[kind].scatter(indices, records, rows)
-        return self._checksum(kind, indices)
+        return self._checksum_on_arrival(kind, indices)
 
     def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
         copy_host_rows(records, rows, into)
 
     def _checksum(self, kind: bool, indices: Sequence[int]) -> Checksums:
-        if not self._checksums:
-            return np.full(len(indices), NO_CHECKSUM, np.uint64)
         return self._kernels[kind].checksum(indices) + CHECKSUM_BASE
+
+    def _checksum_on_arrival(self, kind: bool, indices: Sequence[int]) -> Checksums:
+        return (
+            self._checksum(kind, indices) if self.verifies else np.full(len(indices), NO_CHECKSUM, np.uint64)
+        )

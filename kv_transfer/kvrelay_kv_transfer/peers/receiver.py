@@ -114,7 +114,7 @@ class PullConnection:
         return bool(self._remote)
 
     def pull(self, request: TransferRequest) -> int:
-        """Returns how many pages came damaged."""
+        """Returns how many pages came damaged, or with no checksum."""
         # TCP is cheap to connect again. The others are not, so a cancelled pull is received and discarded.
         with request.job.interruptible(self._channel.interrupt if self.transport.name == "tcp" else None):
             return sum(
@@ -167,7 +167,9 @@ class PullConnection:
             request.job.advance()
             with contextlib.suppress(CopyCancelledError), request.job.using_pages():
                 checksums = self._mover.scatter(pages, batch.records(buffer), range(len(pages)))
-                return batch.intact(np.array(announced.checksums, np.uint64), checksums)
+                return batch.intact(
+                    np.array(announced.checksums, np.uint64), checksums, verify=self._mover.verifies
+                )
         return None
 
     def _take(
@@ -186,7 +188,11 @@ class PullConnection:
         if announced.positions != grant.positions:
             raise KVProtocolError("checksums came for other pages than were lent")
         return (
-            None if checksums is None else batch.intact(np.array(announced.checksums, np.uint64), checksums)
+            None
+            if checksums is None
+            else batch.intact(
+                np.array(announced.checksums, np.uint64), checksums, verify=self._mover.verifies
+            )
         )
 
     def _claim(
@@ -262,7 +268,11 @@ class KVReceiver:
             connection = self._connect()
             self._connecting_s += time.monotonic() - started_s
             if num_damaged := connection.pull(request):
-                self._report(connection.transport.name, "checksum", f"{num_damaged} pages came damaged.")
+                self._report(
+                    connection.transport.name,
+                    "checksum",
+                    f"{num_damaged} pages came damaged, or with no checksum.",
+                )
                 self._blame(connection.transport, request.job)
             return not num_damaged
         except RefusedError as error:

@@ -94,14 +94,14 @@ class DiskCopier:
         with self._reader.buffers.borrow() as buffer:
             for wanted in self._reader.sizes.batches(enumerate(map(is_snapshot, keys)), len(buffer)):
                 started_s = time.monotonic()
-                batch, expected = self._reader.read_files(keys, wanted, buffer)
+                batch, expected = self._reader.read_files(keys, wanted, buffer, check=False)
                 if not batch.positions:
                     job.advance()
                     continue
                 with job.using_pages():
                     rows = range(len(expected))
                     actual = self._reader.mover.scatter(batch.pick(into), batch.records(buffer), rows)
-                    intact = batch.intact(expected, actual)
+                    intact = batch.intact(expected, actual, verify=self._reader.mover.verifies)
                     job.advance(intact)
                 for position in set(batch.positions).difference(intact):
                     self._folder.discard(keys[position])

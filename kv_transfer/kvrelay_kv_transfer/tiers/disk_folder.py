@@ -1,6 +1,7 @@
 """The disk tier's files: their format, and a bounded folder of them that workers may share."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import logging
@@ -19,6 +20,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.events import KVEventQueue
 from kvrelay_core.kv_cache.keys import KEY_BYTES, PageKey
 from kvrelay_kv_transfer import metrics
+from kvrelay_kv_transfer.records import NO_CHECKSUM
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
 
 logger = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ HEADER_BYTES = _FIELDS.size + _CRC.size
 PAGE_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.kv")
 PARTIAL_NAME = re.compile(r"[0-9a-f]{32}\.partial")
 _REST_PER_SCAN_S = 20.0  # listing a large folder may take no more than a twentieth of the time
+_DAMAGE_ERRNOS = (errno.EIO, errno.EBADMSG)  # a bad sector, or the file system's own checksum
 _ABANDONED_AFTER_S = 60.0
 _MTIME_GRAIN_S = 2.0  # a change this soon after the last may leave the folder's time as it was
 
@@ -75,7 +78,7 @@ class DiskFolder:
     index; `holds`, `read` and `discard` may be called from any.
     """
 
-    def __init__(self, path: Path, capacity_bytes: int, format: DiskFormat) -> None:
+    def __init__(self, path: Path, capacity_bytes: int, format: DiskFormat, *, verify: bool) -> None:
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -87,24 +90,32 @@ class DiskFolder:
         self._path = path
         self._capacity_bytes = capacity_bytes
         self._format = format
+        self._verify = verify
         self._files: OrderedDict[str, _File] = OrderedDict()  # least recently used first
         self._gone: set[str] = set()  # what other threads have found missing or damaged
+        # Files with no checksum, which 0.1.0 wrote under --no-kv-checksums. With `verify` they are misses,
+        # but they stay for workers without it, until the page is computed and written again.
+        self._unverifiable: set[str] = set()
         self._next_scan_s = 0.0
         self._scanned_mtime: float | None = None
         self._log = ThrottledLog(logger)
         self.size_bytes = 0
-        self.journal = KVEventQueue(lambda: filter(None, map(format.key, list(self._files))))
+        self.journal = KVEventQueue(
+            lambda: filter(None, map(format.key, set(self._files) - self._unverifiable))
+        )
 
     def holds(self, key: PageKey) -> bool:
         name = self._format.name(key)
-        return name in self._files and name not in self._gone
+        return name in self._files and name not in self._gone and name not in self._unverifiable
 
     def read(self, key: PageKey, record: memoryview) -> int | None:
         """Fill the record, and return the checksum that it should have."""
         name, header = self._format.name(key), bytearray(HEADER_BYTES)
         try:
             with open(self._path / name, "rb", buffering=0) as file:
-                size_bytes = os.readv(file.fileno(), [header, record])
+                size_bytes = os.readv(
+                    file.fileno(), [header, record, bytearray(1)]
+                )  # a longer file is damaged
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())
         except FileNotFoundError:
@@ -112,11 +123,22 @@ class DiskFolder:
             return None
         except OSError as error:
             self._report("read", f"Cannot read from the disk cache in {self._path}: {error.strerror}.")
+            if error.errno in _DAMAGE_ERRNOS:
+                self._unlink(name)
             self._gone.add(name)
             return None
         checksum = self._format.checksum_in(bytes(header), key, len(record))
         if checksum is None or size_bytes != HEADER_BYTES + len(record):
             self.discard(key)
+            return None
+        if checksum == NO_CHECKSUM and self._verify:
+            self._log.warn(
+                "unverifiable",
+                f"{self._path} has pages that were stored with --no-kv-checksums. They cannot be checked, so "
+                "each is computed again and replaced.",
+            )
+            self._unverifiable.add(name)
+            self._note(name, held=False)
             return None
         return checksum
 
@@ -129,7 +151,9 @@ class DiskFolder:
     def write(self, key: PageKey, record: memoryview, checksum: int) -> bool:
         self._drop_gone()
         name, size_bytes = self._format.name(key), HEADER_BYTES + len(record)
-        if name in self._files:
+        if name in self._unverifiable:
+            self._drop(name)
+        elif name in self._files:
             return True
         if size_bytes > self._capacity_bytes:
             return False
@@ -215,6 +239,7 @@ class DiskFolder:
         self._note(name, held=True)
 
     def _drop(self, name: str) -> None:
+        self._unverifiable.discard(name)
         if file := self._files.pop(name, None):
             self.size_bytes -= file.size_bytes
             self._note(name, held=False)

@@ -59,7 +59,7 @@ class HostCopier:
             started_s, slots = time.monotonic(), batch.pick(all_slots)
             with job.using_pages():
                 checksums = self._mover.scatter(batch.pick(into), *self._memory.locate(slots))
-                intact = batch.intact(self._memory.checksums[slots], checksums)
+                intact = batch.intact(self._memory.checksums[slots], checksums, verify=self._mover.verifies)
                 job.advance(intact)
             metrics.record_copy("cpu", "in", batch.size_bytes, time.monotonic() - started_s)
             if num_damaged := len(slots) - len(intact):

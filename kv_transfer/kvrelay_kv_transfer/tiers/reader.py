@@ -16,7 +16,7 @@ from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.interfaces import PageLocation, Tier
 from kvrelay_kv_transfer.jobs import ThreadJob
 from kvrelay_kv_transfer.memory.host_memory import HostMemory
-from kvrelay_kv_transfer.memory.mover import CHECKSUM_BASE, PageMover
+from kvrelay_kv_transfer.memory.mover import PageMover, checksum_record
 from kvrelay_kv_transfer.memory.object_pool import ObjectPool
 from kvrelay_kv_transfer.records import NO_CHECKSUM, Checksums, RecordBatch, RecordSizes, sort_locations
 from kvrelay_kv_transfer.sharding import ShardLayout
@@ -28,7 +28,7 @@ _HOST_BUFFER_BYTES = 32 << 20
 
 
 class PageReader:
-    """A page from a lower tier keeps the checksum that it got when it left the pool."""
+    """Reads whole records. One from a lower tier keeps the checksum that it got when it left the pool."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class PageReader:
         own = [location for location in batch.pick(locations) if location is not None]
         numbers = [location.number for location in own]
         if own[0].tier is Tier.DISK:
-            return self.read_files(keys, batch, into)
+            return self.read_files(keys, batch, into, check=True)
         with job.using_pages():
             if own[0].tier is Tier.POOL:
                 return batch, self.mover.gather(numbers, batch.records(into), range(len(numbers)))
@@ -72,15 +72,21 @@ class PageReader:
             return batch, self._memory.checksums[numbers]
 
     def read_files(
-        self, keys: Sequence[PageKey], batch: RecordBatch, into: Tensor
+        self, keys: Sequence[PageKey], batch: RecordBatch, into: Tensor, *, check: bool
     ) -> tuple[RecordBatch, Checksums]:
+        """As `read`, from disk. Pass `check` unless the pages will be checked in this worker's pool."""
         assert self._folder is not None
         if into.is_cuda:
-            return self.through_host(lambda buffer: self.read_files(keys, batch, buffer), into)
-        records = batch.records(into).numpy()
+            return self.through_host(lambda buffer: self.read_files(keys, batch, buffer, check=check), into)
+        records = batch.records(into)
         read: dict[int, int] = {}
         for position in batch.positions:
-            if (checksum := self._folder.read(keys[position], records[len(read)].data)) is not None:
+            key, record = keys[position], records[len(read)]
+            if (checksum := self._folder.read(key, record.numpy().data)) is None:
+                continue
+            if check and checksum not in (NO_CHECKSUM, int(checksum_record(record))):
+                self._folder.discard(key)
+            else:
                 read[position] = checksum
         return replace(batch, positions=list(read)), np.array(list(read.values()), np.uint64)
 
@@ -94,13 +100,9 @@ class PageReader:
                 self.mover.copy_rows(found.records(buffer), range(len(checksums)), found.records(into))
             return found, checksums
 
-    def discard_file(self, key: PageKey) -> None:
-        assert self._folder is not None
-        self._folder.discard(key)
-
 
 class _ShardExtractor:
-    """Room for one whole record, and the kernels that check it and cut a part from it."""
+    """A buffer for one whole record, and the kernels that copy a shard out of it."""
 
     def __init__(self, layout: CacheLayout, shard_layout: ShardLayout, snapshots: bool) -> None:
         slabs = [group.page_bytes for group in layout.groups if group.recurrent == snapshots]
@@ -108,15 +110,13 @@ class _ShardExtractor:
         pools, firsts, sizes = shard_layout.runs[snapshots].T
         slab_starts = np.cumsum([0, *slabs]) // WORD_BYTES
         runs = np.stack([0 * pools, slab_starts[pools] + firsts, sizes], axis=1)
-        self.whole, self.shard_layout = (
-            ReferencePageKernels([self.record[None]], each) for each in (None, runs)
-        )
+        self.kernels = ReferencePageKernels([self.record[None]], runs)
 
 
 class ShardReader:
-    """Used by one thread.
+    """Reads the shard of each page that one puller takes. Used by one thread.
 
-    The lower tiers keep whole records. One is checked against its checksum before its part is given
+    The lower tiers keep whole records. One is checked against its checksum before its shard gets
     another, so that no damage goes unseen between the two pools.
     """
 
@@ -164,16 +164,11 @@ class ShardReader:
             found, stored = self._reader.read(job, keys, locations, one, extractor.record)
             if not found.positions:
                 continue
-            if stored[0] != NO_CHECKSUM and stored[0] != (extractor.whole.checksum([0]) + CHECKSUM_BASE)[0]:
-                self._report_damage(keys[position], own[0].tier)
+            if own[0].tier is Tier.HOST and stored[0] != checksum_record(extractor.record):
+                logger.warning("A page for a peer came back damaged from the CPU tier.")
+                metrics.FAILURES.labels("cpu", "checksum").inc()
                 continue
-            extractor.shard_layout.gather([0], batch.records(into), [len(cut)])
-            cut[position] = (extractor.shard_layout.checksum([0]) + CHECKSUM_BASE)[0]
+            records, row = batch.records(into), len(cut)
+            extractor.kernels.gather([0], records, [row])
+            cut[position] = stored[0] if stored[0] == NO_CHECKSUM else checksum_record(records[row])
         return replace(batch, positions=list(cut)), np.array(list(cut.values()), np.uint64)
-
-    def _report_damage(self, key: PageKey, tier: Tier) -> None:
-        if tier is Tier.DISK:
-            self._reader.discard_file(key)
-        else:
-            logger.warning("A page for a peer came back damaged from the CPU tier.")
-            metrics.FAILURES.labels("cpu", "checksum").inc()
