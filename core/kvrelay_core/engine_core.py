@@ -48,6 +48,10 @@ class EngineCore:
         for scheduler in self.schedulers:
             scheduler.end(id, reason, message)
 
+    def set_awaits_mask(self, id: SequenceId, awaits_mask: bool) -> None:
+        for scheduler in self.schedulers:
+            scheduler.set_awaits_mask(id, awaits_mask)
+
     def release(self, id: SequenceId) -> None:
         """End the lease of a sequence that was handed off."""
         for scheduler in self.schedulers:

@@ -1,11 +1,9 @@
 """What a request's grammar allows, as the workers' matcher sees it, and that the parser reads all of that."""
 
-import asyncio
 import dataclasses
 import json
 import random
 
-import numpy as np
 import pytest
 
 from kvrelay_core.config import ModelSource, RouterConfig
@@ -19,8 +17,8 @@ from kvrelay_router.outputs.output_processor import OutputProcessor
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.request import ChoiceLog
 from kvrelay_router.served_model import load_served_model
-from kvrelay_worker.grammar import GrammarError, Grammars
 from testing.checkpoints import EOS_ID, build_tokenizer
+from testing.grammars import LocalMatchers, RejectedError
 from tests.router.harness import AGENT_TEMPLATE, CHAT, WEATHER, write_model_folder
 
 PICK = {
@@ -54,7 +52,7 @@ class Model:
         )
         source = ModelSource("m", folder, "")
         self.served = load_served_model(RouterConfig(source, "m", (), chat_template=AGENT_TEMPLATE))
-        self.grammars = Grammars(folder, len(tokenizer))
+        self.grammars = LocalMatchers(folder, len(tokenizer))
 
     def prompt(self, parser=None, **fields):
         served = dataclasses.replace(self.served, tool_format=TOOL_FORMATS.get(parser))
@@ -62,20 +60,18 @@ class Model:
         return make_job("id", body, served, Room(9999, 9999))
 
     def allowed(self, matcher):
-        return np.flatnonzero(np.unpackbits(self.grammars.masks([matcher]).view(np.uint8), bitorder="little"))
+        return matcher.allowed()
 
     def accepts(self, text, **fields):
         token_ids = self.served.tokenizer.encode(text, add_special_tokens=False)
         try:
-            matcher = asyncio.run(
-                self.grammars.compile(self.prompt(**fields).requests[0].params.grammar, token_ids)
-            )
-        except GrammarError:
+            matcher = self.grammars.start(self.prompt(**fields).requests[0].params.grammar, token_ids)
+        except RejectedError:
             return False
         return EOS_ID in self.allowed(matcher)
 
     def random_answer(self, prompt, rng):
-        matcher, log = asyncio.run(self.grammars.compile(prompt.requests[0].params.grammar, [])), ChoiceLog()
+        matcher, log = self.grammars.start(prompt.requests[0].params.grammar, []), ChoiceLog()
         while not log.finish_reason:
             log.token_ids.append(int(rng.choice(self.allowed(matcher))))
             if log.token_ids[-1] in prompt.requests[0].params.stop_token_ids:
@@ -260,6 +256,4 @@ def test_an_odd_tool_is_refused_or_gives_a_grammar_that_a_worker_can_run(model, 
         except RequestError as error:
             assert error.status == 400  # noqa: PT017
         else:
-            assert len(
-                model.allowed(asyncio.run(model.grammars.compile(prompt.requests[0].params.grammar, [])))
-            )
+            assert len(model.allowed(model.grammars.start(prompt.requests[0].params.grammar, [])))

@@ -8,9 +8,8 @@ from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.request import Continuation, EndReason, Goal, SequenceId
 from kvrelay_core.scheduler.events import Ended, Events
 from kvrelay_rpc.logs import traceback_without_messages
-from kvrelay_worker.constraints import Constraints
-from kvrelay_worker.grammar import GrammarError
 from kvrelay_worker.spans import SequenceSpans
+from kvrelay_worker.structured_output.manager import GrammarError, StructuredOutputManager
 
 logger = logging.getLogger(__name__)
 
@@ -21,14 +20,14 @@ class Intake:
     def __init__(
         self,
         core: EngineCore,
-        constraints: Constraints,
+        structured_output: StructuredOutputManager,
         vocab_size: int,
         wake: asyncio.Event,
         publish: Callable[[Events], None],
         spans: SequenceSpans | None = None,
     ) -> None:
         self._core = core
-        self._constraints = constraints
+        self._structured_output = structured_output
         self._vocab_size = vocab_size
         self._wake = wake
         self._publish = publish
@@ -59,7 +58,7 @@ class Intake:
 
     async def _start_constrained(self, id: SequenceId, continuation: Continuation) -> None:
         try:
-            continues = await self._constraints.begin(id, continuation)
+            continues = await self._structured_output.begin(id, continuation)
         except GrammarError as error:
             self._end_unstarted(id, EndReason.FAILED, str(error))
         except Exception as error:

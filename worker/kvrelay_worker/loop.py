@@ -12,8 +12,8 @@ from kvrelay_core.scheduler.events import Events
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_core.scheduler.step import Step
 from kvrelay_engine.executor import Executor
-from kvrelay_worker.constraints import Constraints
 from kvrelay_worker.step_counts import StepCounts
+from kvrelay_worker.structured_output.manager import StructuredOutputManager
 
 _TIMER_RESOLUTION_S = 0.001
 
@@ -24,7 +24,7 @@ class StepLoop:
         config: EngineConfig,
         core: EngineCore,
         executors: Sequence[Executor],  # one for each replica
-        constraints: Constraints,
+        structured_output: StructuredOutputManager,
         counts: StepCounts,
         wake: asyncio.Event,  # set whenever a scheduler may have something new to do
     ) -> None:
@@ -32,7 +32,7 @@ class StepLoop:
         self._executors = executors
         self._outputs: list[deque[asyncio.Future[ModelRunnerOutput]]] = [deque() for _ in executors]
         self._advanced: set[int] = set()  # the replicas that have ended a step since is_stuck was called
-        self._constraints = constraints
+        self._structured_output = structured_output
         self._counts = counts
         self._wake = wake
         self._is_pipeline = config.pipeline_parallel_size > 1
@@ -70,14 +70,14 @@ class StepLoop:
             self._executors[replica].forward(step.plan)
         for replica, step in launches:
             masks = None
-            if self._constraints.apply_to(step):
+            if self._structured_output.apply_to(step):
                 # The masks depend on the tokens in flight, and the device runs this step's layers meanwhile.
                 # In a pipeline a sequence is not scheduled until its last token has come.
                 self._report(publish)
                 while self._outputs[replica] and not self._is_pipeline:
                     await self._wake.wait()
                     await self._collect(publish)
-                masks = await self._constraints.masks(step)
+                masks = await self._structured_output.masks(step)
             output = self._executors[replica].sample(masks)
             output.add_done_callback(lambda _: self._wake.set())
             self._outputs[replica].append(output)
@@ -98,7 +98,7 @@ class StepLoop:
 
     def _report(self, publish: Callable[[Events], None]) -> None:
         while events := self._core.take_events():
-            self._constraints.consume(events.tokens)  # which may end sequences, and so add events
+            self._structured_output.consume(events.tokens)  # which may end sequences, and so add events
             for ended in events.ended:
-                self._constraints.forget(ended.id)
+                self._structured_output.forget(ended.id)
             publish(events)

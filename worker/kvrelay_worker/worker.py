@@ -23,8 +23,6 @@ from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.framing import GRAMMAR_SLOTS
 from kvrelay_rpc.server import RpcServer, start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
-from kvrelay_worker.constraints import Constraints
-from kvrelay_worker.grammar import Grammars
 from kvrelay_worker.identity import fingerprint_of, pairing_settings
 from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepLoop
@@ -36,6 +34,7 @@ from kvrelay_worker.server.servicer import SERVICE_NAME, WorkerServicer
 from kvrelay_worker.server.streams import Sessions
 from kvrelay_worker.spans import SequenceSpans
 from kvrelay_worker.step_counts import StepCounts
+from kvrelay_worker.structured_output.manager import StructuredOutputManager
 from kvrelay_worker.tiers import Tiers
 
 logger = logging.getLogger(__name__)
@@ -91,11 +90,12 @@ class Worker:
         )
         tiers = Tiers(core.schedulers, self._connectors, engine.page_bytes)
         self._sessions = Sessions(tiers.reporter())
-        constraints = Constraints(Grammars(config.model.folder, engine.vocab_size), core)
-        self._intake = Intake(core, constraints, engine.vocab_size, wake, self._publish, spans)
+        num_drafts = engine.limits.speculation.num_drafts if engine.limits.speculation else 0
+        structured_output = StructuredOutputManager(config.model, engine.vocab_size, num_drafts, core, wake)
+        self._intake = Intake(core, structured_output, engine.vocab_size, wake, self._publish, spans)
         self._counts = StepCounts(engine.padding)
         executors = leader.executors(engine.executor) if leader else [engine.executor]
-        self._loop = StepLoop(config.engine, core, executors, constraints, self._counts, wake)
+        self._loop = StepLoop(config.engine, core, executors, structured_output, self._counts, wake)
         self._monitor = Monitor(core, self._loop, self._sessions, wake, health, tiers.usage)
 
     async def serve(self, drain: asyncio.Event) -> None:

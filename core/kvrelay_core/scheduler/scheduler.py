@@ -96,6 +96,11 @@ class Scheduler:
             self._set_status(sequence, SequenceStatus.LEAVING)
             self._retire([sequence])
 
+    def set_awaits_mask(self, id: SequenceId, awaits_mask: bool) -> None:
+        """While its grammar's next mask is being computed, a sequence keeps its row and does not decode."""
+        if (sequence := self._sequences.get(id)) is not None:
+            sequence.awaits_mask = awaits_mask
+
     def page_keys(self, request_id: str, prompt: Prompt) -> PageKeys:
         return self._key_scheme.page_keys(prompt, scope=self._scope(request_id))
 

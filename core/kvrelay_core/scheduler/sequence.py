@@ -56,6 +56,7 @@ class SequenceState:
         self.decoding = False  # the device knows the next token to compute
         self.drafts: Sequence[int] = ()  # what its row held after the last step that has ended
         self.steps_in_flight = 0
+        self.awaits_mask = False  # of a grammar that is too slow for a step to wait for it
 
     @property
     def num_unscheduled(self) -> int:
@@ -65,7 +66,7 @@ class SequenceState:
     @property
     def can_decode(self) -> bool:
         """Computing the token at num_scheduled draws the one after it, which must still be wanted."""
-        return self.decoding and self.num_scheduled + 1 < self.final_length
+        return self.decoding and self.num_scheduled + 1 < self.final_length and not self.awaits_mask
 
     @property
     def is_scoring(self) -> bool:

@@ -1,15 +1,11 @@
-import asyncio
+"""The tokens that a grammar allows."""
+
 import json
 import random
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from kvrelay_worker.grammar import GrammarError, Grammars
 from testing.checkpoints import (
     BOS_ID,
     EOS_ID,
@@ -19,6 +15,7 @@ from testing.checkpoints import (
     TURN_START_ID,
     build_tokenizer,
 )
+from testing.grammars import LocalMatchers, RejectedError
 
 VOCAB_SIZE = TOKENIZER_SIZE + 70
 END_IDS = {EOS_ID, TURN_START_ID, TURN_END_ID}
@@ -49,24 +46,19 @@ def write_folder(folder, tokenizer, generation_end_ids=(TURN_END_ID, VOCAB_SIZE 
 
 @pytest.fixture(scope="module")
 def grammars(tmp_path_factory, tokenizer):
-    return Grammars(write_folder(tmp_path_factory.mktemp("model"), tokenizer), VOCAB_SIZE)
+    return LocalMatchers(write_folder(tmp_path_factory.mktemp("model"), tokenizer), VOCAB_SIZE)
 
 
 def start(grammars, schema, emitted=()):
     grammar = LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_pattern": r"[ \n]?"})
-    return asyncio.run(grammars.compile(grammar, emitted))
-
-
-def allowed(grammars, matcher):
-    (mask,) = grammars.masks([matcher])
-    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+    return grammars.start(grammar, emitted)
 
 
 def walk(grammars, seed):
     """A random document's tokens, and the choices that there were before each."""
     matcher, rng, emitted, choices = start(grammars, PERSON), random.Random(seed), [], []
     while not matcher.finished:
-        choices.append(allowed(grammars, matcher))
+        choices.append(matcher.allowed())
         emitted.append(rng.choice(choices[-1]))
         matcher.advance(emitted[-1])
         assert matcher.error is None
@@ -88,9 +80,9 @@ def test_state_is_rebuilt_from_any_prefix_of_the_emitted_tokens(grammars):
     emitted, choices = walk(grammars, seed=1)
     for count, expected in enumerate(choices):
         matcher = start(grammars, PERSON, emitted[:count])
-        assert (allowed(grammars, matcher), matcher.finished) == (expected, False)
+        assert (matcher.allowed(), matcher.finished) == (expected, False)
     matcher = start(grammars, PERSON, emitted)
-    assert (set(allowed(grammars, matcher)), matcher.finished) == (END_IDS, True)
+    assert (set(matcher.allowed()), matcher.finished) == (END_IDS, True)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -101,10 +93,9 @@ def test_masks_follow_drafts_and_the_grammar_is_then_as_it_was(grammars, seed):
         right = [*emitted[position : position + 3], EOS_ID, EOS_ID][:3]
         cases = [(right, 4), ([], 1), ([token_id, BOS_ID, right[2]], 2), ([EOS_ID, *right[1:]], 1)]
         for drafts, num_masks in cases:
-            (masks,) = grammars.masks_along([matcher], [drafts], 4)
-            bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
+            matcher.advance(drafts=drafts)
             expected = [*choices[position : position + num_masks], [], [], []][:4]
-            assert [np.flatnonzero(row).tolist() for row in bits] == expected
+            assert [matcher.allowed(count) for count in range(4)] == expected
             assert (matcher.finished, matcher.error) == (False, None)
         matcher.advance(token_id)
     assert matcher.finished
@@ -120,11 +111,11 @@ def test_masks_follow_drafts_and_the_grammar_is_then_as_it_was(grammars, seed):
 )
 def test_drafts_that_break_the_parser_do_not_fail_the_sequence(grammars, tokenizer, lark):
     x, *drafts = tokenizer.convert_tokens_to_ids(["x", "a", "1", "x"])
-    matcher = asyncio.run(grammars.compile(LLMatcher.grammar_from_lark(lark), [x]))
-    before = allowed(grammars, matcher)
+    matcher = grammars.start(LLMatcher.grammar_from_lark(lark), [x])
+    before = matcher.allowed()
     for _ in range(2):
-        grammars.masks_along([matcher], [drafts], 4)
-        assert (matcher.error, allowed(grammars, matcher)) == (None, before)
+        matcher.advance(drafts=drafts)
+        assert (matcher.error, matcher.allowed()) == (None, before)
 
 
 def test_a_long_output_is_replayed(grammars, tokenizer):
@@ -137,47 +128,46 @@ def test_a_long_output_is_replayed(grammars, tokenizer):
 def test_every_end_token_ends_a_grammar_that_could_go_on(grammars, tokenizer, end_id):
     matcher = start(grammars, {"type": "integer"}, tokenizer.encode("12"))
     assert not matcher.finished
-    assert {end_id, *tokenizer.encode("3")} <= set(allowed(grammars, matcher))
-    assert BOS_ID not in allowed(grammars, matcher)
+    assert {end_id, *tokenizer.encode("3")} <= set(matcher.allowed())
+    assert BOS_ID not in matcher.allowed()
     matcher.advance(end_id)
     assert (matcher.finished, matcher.error) == (True, None)
 
 
 def test_an_end_token_that_is_plain_text_cannot_cut_a_document(tmp_path, tokenizer, grammars):
     (newline,) = tokenizer.encode("\n")
-    ends_at_newline = Grammars(write_folder(tmp_path, tokenizer, newline), VOCAB_SIZE)
+    ends_at_newline = LocalMatchers(write_folder(tmp_path, tokenizer, newline), VOCAB_SIZE)
     opened, closed = tokenizer.encode("[1,"), tokenizer.encode("[1]")
-    assert newline in allowed(grammars, start(grammars, {"type": "array"}, opened))
-    assert newline not in allowed(ends_at_newline, start(ends_at_newline, {"type": "array"}, opened))
-    assert newline in allowed(ends_at_newline, start(ends_at_newline, {"type": "array"}, closed))
+    assert newline in start(grammars, {"type": "array"}, opened).allowed()
+    assert newline not in start(ends_at_newline, {"type": "array"}, opened).allowed()
+    assert newline in start(ends_at_newline, {"type": "array"}, closed).allowed()
 
 
 @pytest.mark.parametrize("vocab_size", [TOKENIZER_SIZE - 64, TOKENIZER_SIZE, TOKENIZER_SIZE + 1])
 def test_masks_are_as_wide_as_the_models_vocabulary(tmp_path, tokenizer, grammars, vocab_size):
-    resized = Grammars(write_folder(tmp_path, tokenizer), vocab_size)
-    assert resized.masks([]).shape == (0, -(-vocab_size // 32))
+    resized = LocalMatchers(write_folder(tmp_path, tokenizer), vocab_size)
     quote = tokenizer.encode('"')
-    everything = allowed(grammars, start(grammars, {"type": "string"}, quote))
+    everything = start(grammars, {"type": "string"}, quote).allowed()
     expected = [token_id for token_id in everything if token_id < vocab_size]
-    assert allowed(resized, start(resized, {"type": "string"}, quote)) == expected
+    assert start(resized, {"type": "string"}, quote).allowed() == expected
 
 
 def test_a_wrong_token_fails_only_its_own_matcher(grammars, tokenizer):
     broken, sound = start(grammars, PERSON), start(grammars, PERSON)
-    before = grammars.masks([sound])[0]
+    before = sound.allowed()
     broken.advance(tokenizer.encode("x")[0])
     assert "cannot follow its grammar" in broken.error
     assert not broken.finished
-    assert (grammars.masks([broken, sound])[1] == before).all()
-    assert set(allowed(grammars, broken)) == END_IDS
+    sound.advance()
+    assert sound.allowed() == before
+    assert set(broken.allowed()) == END_IDS
     assert sound.error is None
 
 
 def test_a_dead_end_sets_the_error_instead_of_raising(grammars, tokenizer):
     grammar = LLMatcher.grammar_from_lark('start: "b" | "a" /[0-9]/ never\nnever: never "x"')
-    matcher = asyncio.run(grammars.compile(grammar, tokenizer.encode("a")))
+    matcher = grammars.start(grammar, tokenizer.encode("a"))
     matcher.advance(tokenizer.encode("1")[0])
-    grammars.masks([matcher])
     assert matcher.error is not None
 
 
@@ -191,24 +181,20 @@ def test_a_dead_end_sets_the_error_instead_of_raising(grammars, tokenizer):
     ],
 )
 def test_what_cannot_work_is_refused(grammars, schema, emitted, message):
-    with pytest.raises(GrammarError, match=message):
+    with pytest.raises(RejectedError, match=message):
         start(grammars, schema, emitted)
 
 
 def test_a_model_without_a_tokenizer_is_refused(tmp_path):
-    with pytest.raises(GrammarError, match="cannot give structured output"):
-        start(Grammars(tmp_path, VOCAB_SIZE), PERSON)
+    with pytest.raises(RejectedError, match="cannot give structured output"):
+        start(LocalMatchers(tmp_path, VOCAB_SIZE), PERSON)
 
 
-def test_threads_do_not_disturb_each_other(grammars):
-    with ThreadPoolExecutor(4) as threads:
-        together = list(threads.map(lambda seed: walk(grammars, seed), range(8)))
-    assert together == [walk(grammars, seed) for seed in range(8)]
-
-
-def test_a_worker_that_sees_no_grammar_never_loads_llguidance():
-    script = (
-        "import sys, pathlib, kvrelay_worker.grammar as g; g.Grammars(pathlib.Path('absent'), 8).masks([]);"
-        "sys.exit('llguidance' in sys.modules or 'transformers' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_overridden_end_token_is_the_one_that_ends_a_grammar(tmp_path, tokenizer, nested):
+    overrides = {"text_config": {"eos_token_id": [BOS_ID]}} if nested else {"eos_token_id": BOS_ID}
+    overridden = LocalMatchers(write_folder(tmp_path, tokenizer), VOCAB_SIZE, overrides)
+    matcher = start(overridden, {"type": "integer"}, tokenizer.encode("12"))
+    assert set(matcher.allowed()) & {BOS_ID, *END_IDS} == {BOS_ID}
+    matcher.advance(BOS_ID)
+    assert matcher.finished

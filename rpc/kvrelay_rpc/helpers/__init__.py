@@ -1,0 +1,1 @@
+"""Helper processes: where work on a client's input runs, within a budget, so that it can be killed."""
