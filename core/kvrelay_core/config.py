@@ -26,19 +26,39 @@ class ModelSource:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftMethod:
+    """What the scheduler and the page keys must know about a way of drafting."""
+
+    has_kv: bool = False  # its own layers keep KV in the model's pages, and write it for their drafts too
+    key_lookahead: int = 0  # how many tokens after its own that KV depends on
+    always_drafts: bool = False  # every decoding sequence has drafts, whatever its text
+
+
+# By their names in --speculate. The engine has a Drafter for each.
+DRAFT_METHODS = {
+    "mtp": DraftMethod(has_kv=True, key_lookahead=1, always_drafts=True),
+    "ngram": DraftMethod(),
+}
+
+
+@dataclass(frozen=True, slots=True)
 class Speculation:
-    method: Literal["mtp", "ngram"]
+    method: str  # one of DRAFT_METHODS
     num_drafts: int
 
     @property
+    def traits(self) -> DraftMethod:
+        return DRAFT_METHODS[self.method]
+
+    @property
     def key_lookahead(self) -> int:
-        """How many tokens after its own a page depends on: an MTP layer's KV depends on the next token."""
-        return int(self.method == "mtp")
+        """How many tokens after its own a page depends on."""
+        return self.traits.key_lookahead
 
     @property
     def spare_tokens(self) -> int:
-        """How far past the last token drawn a step may write KV: it verifies drafts, and MTP makes more."""
-        return 2 * self.num_drafts - 1 if self.method == "mtp" else self.num_drafts
+        """How far past the last token drawn a step may write KV: it verifies drafts, and then makes more."""
+        return 2 * self.num_drafts - 1 if self.traits.has_kv else self.num_drafts
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheLayout
@@ -44,6 +45,7 @@ class Engine:
     page_bytes: int  # over all the ranks of a replica
     pools: Sequence[Tensor]
     padding: Padding | None
+    eager_steps: Mapping[EagerReason, int]  # counted as they run
     compute_s_per_token: float | None  # in a full step; not measured on the CPU
 
     @property
@@ -129,6 +131,7 @@ def start_engine(
         page_bytes=agreement.total_page_bytes(rank_info, layout) // config.data_parallel_size,
         pools=runner.memory.pools,
         padding=padding,
+        eager_steps=runner.eager_steps,
         compute_s_per_token=s_per_token,
     )
 

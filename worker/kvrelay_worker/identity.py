@@ -21,8 +21,8 @@ def pairing_settings(engine: Engine, config: EngineConfig) -> dict[str, str]:
     }
     if config.deterministic and config.arithmetic:
         settings["the layout, under --deterministic,"] = config.arithmetic
-    if config.speculate is not None and config.speculate.method == "mtp":
-        settings["--speculate"] = "mtp"  # its layer's KV is in the pages, however many tokens it drafts
+    if config.speculate is not None and config.speculate.traits.has_kv:
+        settings["--speculate"] = config.speculate.method  # the KV is the same for any number of drafts
     return settings
 
 

@@ -1,13 +1,15 @@
 """What kinds of step a worker has run, and what they wasted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_core.scheduler.output import SchedulerOutput
 from kvrelay_engine.runner.shapes import Padding
 
 
 class StepCounts:
-    def __init__(self, padding: Padding | None) -> None:
+    def __init__(self, padding: Padding | None, eager: Mapping[EagerReason, int] | None = None) -> None:
+        self.eager = eager or {}  # the runner counts these
         self._padding = padding
         self.by_kind = dict.fromkeys(("decode", "prefill", "mixed", "kv_only", "idle"), 0)
         self.padding_tokens = 0

@@ -93,7 +93,7 @@ class Worker:
         num_drafts = engine.limits.speculation.num_drafts if engine.limits.speculation else 0
         structured_output = StructuredOutputManager(config.model, engine.vocab_size, num_drafts, core, wake)
         self._intake = Intake(core, structured_output, engine.vocab_size, wake, self._publish, spans)
-        self._counts = StepCounts(engine.padding)
+        self._counts = StepCounts(engine.padding, engine.eager_steps)
         executors = leader.executors(engine.executor) if leader else [engine.executor]
         self._loop = StepLoop(config.engine, core, executors, structured_output, self._counts, wake)
         self._monitor = Monitor(core, self._loop, self._sessions, wake, health, tiers.usage)

@@ -9,6 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from kvrelay_core.config import DRAFT_METHODS
 from kvrelay_core.config import Speculation
 from kvrelay_rpc.addresses import split_address
 
@@ -78,9 +79,9 @@ def page_size(text: str) -> int:
 
 
 def speculation(text: str) -> Speculation:
-    if match := re.fullmatch(r"(mtp|ngram):([1-7])", text.lower()):
-        return Speculation("mtp" if match[1] == "mtp" else "ngram", int(match[2]))
-    raise ValueError("mtp or ngram with 1 to 7 drafts, such as mtp:3 or ngram:4")
+    if (match := re.fullmatch(r"(\w+):([1-7])", text.lower())) and match[1] in DRAFT_METHODS:
+        return Speculation(match[1], int(match[2]))
+    raise ValueError(f"{' or '.join(DRAFT_METHODS)} with 1 to 7 drafts, such as mtp:3 or ngram:4")
 
 
 def port(text: str) -> int:

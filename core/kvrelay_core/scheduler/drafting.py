@@ -18,7 +18,7 @@ def choose_decode_tokens(
     decode_tokens = 1 + speculation.num_drafts
     if not 0 < len(decodes) * decode_tokens <= min(MAX_VERIFIED_TOKENS, max_step_tokens - 1):  # 1 for a chunk
         return 1
-    if speculation.method == "ngram":
+    if not speculation.traits.always_drafts:
         # The newest drafts are still on the device, but a sequence that had some is likely to be copying.
         num_drafting = sum(bool(sequence.drafts) for sequence in decodes)
         if num_drafting * _MAX_ROWS_PER_DRAFTING_ROW < len(decodes):

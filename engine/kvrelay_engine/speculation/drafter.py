@@ -42,7 +42,7 @@ class DraftTarget:
 
 
 class Drafter(ABC):
-    """One method of drafting. What the scheduler must know of it is declared in core's `Speculation`.
+    """One method of drafting. What the scheduler must know of it is declared in core's `DRAFT_METHODS`.
 
     No method waits for a GPU.
     """

@@ -56,6 +56,8 @@ class _StatusCollector(Collector):
             yield family
         steps = self._steps
         yield _counter("steps", "Steps run by any replica, by what they computed.", "kind", steps.by_kind)
+        eager = {reason.value: count for reason, count in steps.eager.items()}
+        yield _counter("eager_steps", "Steps that the first rank ran without a CUDA graph.", "reason", eager)
         yield _counter("uneven_steps", "Steps of replicas that share experts.", "batches", steps.uneven)
         yield CounterMetricFamily(
             "kvrelay_worker_padding_tokens",
