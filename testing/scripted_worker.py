@@ -20,6 +20,7 @@ from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.framing import fragment_response
 from kvrelay_rpc.server import start_server
 from kvrelay_worker.cache_reports import CacheReporter
+from kvrelay_worker.status import priority_loads
 
 DIGEST = "scripted"
 PAGE_SIZE = 16
@@ -243,8 +244,13 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
                 if self.is_idle:
                     self.crash()
 
+    def _with_rows(self):
+        """The first in the order. Any others are preempted, or have yet to be admitted."""
+        sequences = [s for s in self.sequences.values() if s.continuation.goal is not Goal.PREFETCH]
+        return sorted(sequences, key=lambda s: s.continuation.priority_key)[: self.max_num_seqs]
+
     def _running(self):
-        return [sequence for sequence in self.sequences.values() if sequence.num_computed is not None]
+        return [sequence for sequence in self._with_rows() if sequence.num_computed is not None]
 
     def _batches(self):
         running = self._running()
@@ -252,13 +258,12 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         return [batch for batch in (*batches, [s for s in running if not s.continuation.alone]) if batch]
 
     def _admit(self):
-        num_free = self.max_num_seqs - len(self._running())
+        with_rows = self._with_rows()
         for sequence in [s for s in self.sequences.values() if s.num_computed is None]:
             if sequence.continuation.goal is Goal.PREFETCH:
                 if not self.holds_prefetches:
                     self.end(sequence, EndReason.PREFETCHED)
-            elif num_free > 0:
-                num_free -= 1
+            elif sequence in with_rows:
                 hinted = max((hint.num_tokens for hint in sequence.continuation.hints), default=0)
                 scores = sequence.continuation.params.prompt_logprobs is not None
                 found = sequence.num_computed = 0 if scores else min(hinted, len(sequence.token_ids) - 1)
@@ -313,7 +318,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
 
     def _status(self):
         running = self._running()
-        waiting = [sequence for sequence in self.sequences.values() if sequence.num_computed is None]
+        waiting = [sequence for sequence in self.sequences.values() if sequence not in running]
         held = [*self.leases.values(), *(len(sequence.token_ids) for sequence in running)]
         lanes = [pb.LaneStatus(role=wire.ROLE_TO_WIRE[role]) for role in self.roles]
         lanes[-1].running, lanes[-1].generated_tokens = len(running), self.generated_tokens
@@ -326,4 +331,5 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             pages_in_use=sum(-(-length // PAGE_SIZE) for length in held),
             waiting=len(waiting),
             waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
+            priorities=priority_loads(waiting, running),
         )

@@ -756,6 +756,7 @@ class WorkerStatus(_message.Message):
     WAITING_TOKENS_FIELD_NUMBER: _builtins.int
     BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
+    PRIORITIES_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """A draining worker exits once it has no sequence and no lease, or when `drain_left_s` has passed."""
     drain_left_s: _builtins.float
@@ -776,6 +777,10 @@ class WorkerStatus(_message.Message):
     def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierUsage]:
         """The tiers that this worker has, from the top."""
 
+    @_builtins.property
+    def priorities(self) -> _containers.RepeatedCompositeFieldContainer[Global___PriorityLoad]:
+        """The waiting and running sequences of every router, by priority."""
+
     def __init__(
         self,
         *,
@@ -789,14 +794,44 @@ class WorkerStatus(_message.Message):
         waiting_tokens: _builtins.int = ...,
         backlog_tokens: _builtins.int = ...,
         tiers: _abc.Iterable[Global___TierUsage] | None = ...,
+        priorities: _abc.Iterable[Global___PriorityLoad] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "stalled_s", b"stalled_s", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "priorities", b"priorities", "stalled_s", b"stalled_s", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class PriorityLoad(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    WAITING_TOKENS_FIELD_NUMBER: _builtins.int
+    RUNNING_TOKENS_FIELD_NUMBER: _builtins.int
+    priority: _builtins.int
+    sequences: _builtins.int
+    waiting_tokens: _builtins.int
+    """The lengths of those that wait, and of those that run."""
+    running_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        priority: _builtins.int = ...,
+        sequences: _builtins.int = ...,
+        waiting_tokens: _builtins.int = ...,
+        running_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority", "running_tokens", b"running_tokens", "sequences", b"sequences", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PriorityLoad: _TypeAlias = PriorityLoad  # noqa: Y015
 
 @_typing.final
 class TierUsage(_message.Message):

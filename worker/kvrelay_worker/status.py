@@ -1,10 +1,12 @@
 """What a worker's schedulers have to say about themselves to the routers."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields
 
 from kvrelay_core.scheduler.events import LaneTotals
 from kvrelay_core.scheduler.scheduler import Scheduler
+from kvrelay_core.scheduler.sequence import SequenceState
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import ROLE_TO_WIRE
 
@@ -13,7 +15,8 @@ _TOTALS = [field.name for field in fields(LaneTotals) if field.name != "role"]
 
 def status_of(schedulers: Sequence[Scheduler], drain_left_s: float | None) -> pb.WorkerStatus:
     """Summed over the replicas."""
-    running = [sequence.lane.role for scheduler in schedulers for sequence in list(scheduler.running)]
+    running = [sequence for scheduler in schedulers for sequence in list(scheduler.running)]
+    roles = [sequence.lane.role for sequence in running]
     waiting = [sequence for scheduler in schedulers for sequence in list(scheduler.waiting)]
     return pb.WorkerStatus(
         draining=drain_left_s is not None,
@@ -21,7 +24,7 @@ def status_of(schedulers: Sequence[Scheduler], drain_left_s: float | None) -> pb
         lanes=[
             pb.LaneStatus(
                 role=ROLE_TO_WIRE[lanes[0].role],
-                running=running.count(lanes[0].role),
+                running=roles.count(lanes[0].role),
                 **{name: sum(getattr(lane, name) for lane in lanes) for name in _TOTALS},
             )
             for lanes in zip(*(scheduler.lanes for scheduler in schedulers), strict=True)
@@ -31,4 +34,23 @@ def status_of(schedulers: Sequence[Scheduler], drain_left_s: float | None) -> pb
         waiting=len(waiting),
         waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
         backlog_tokens=sum(scheduler.backlog_tokens for scheduler in schedulers),
+        priorities=priority_loads(waiting, running),
     )
+
+
+def priority_loads(
+    waiting: Sequence[SequenceState], running: Sequence[SequenceState]
+) -> list[pb.PriorityLoad]:
+    lengths: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for side, sequences in enumerate((waiting, running)):
+        for sequence in sequences:
+            lengths[sequence.continuation.priority][side].append(len(sequence.token_ids))
+    return [
+        pb.PriorityLoad(
+            priority=priority,
+            sequences=len(of_waiting) + len(of_running),
+            waiting_tokens=sum(of_waiting),
+            running_tokens=sum(of_running),
+        )
+        for priority, (of_waiting, of_running) in lengths.items()
+    ]
