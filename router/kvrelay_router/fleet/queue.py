@@ -9,6 +9,7 @@ from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.clock import Clock
 from kvrelay_router.fleet.state import Choice
+from kvrelay_router.fleet.worker import Pairing
 from kvrelay_router.request import RequestState
 
 _MAX_RETRY_AFTER_S = 60
@@ -17,28 +18,36 @@ _priority_key = attrgetter("priority_key")
 
 
 class ChoiceQueue:
-    """Choices in the order of their priority keys."""
+    """Choices in the order of their priority keys, in one line for each group of workers they are tied to."""
 
     def __init__(self) -> None:
-        self._choices: list[Choice] = []
+        self._lines: dict[Pairing | None, list[Choice]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._choices)
+        return bool(self._lines)
 
     def add(self, choice: Choice) -> None:
-        insort(self._choices, choice, key=_priority_key)
+        insort(self._lines.setdefault(choice.job.pairing, []), choice, key=_priority_key)
 
     def remove(self, choice: Choice) -> bool:
         """Returns whether it was here."""
-        index = bisect_left(self._choices, choice.priority_key, key=_priority_key)
-        if found := index < len(self._choices) and self._choices[index] is choice:
-            del self._choices[index]
-        return found
+        for pairing, line in self._lines.items():
+            index = bisect_left(line, choice.priority_key, key=_priority_key)
+            if index < len(line) and line[index] is choice:
+                del line[index]
+                if not line:
+                    del self._lines[pairing]
+                return True
+        return False
 
     def serve(self, start: Callable[[Choice], bool]) -> None:
-        """Offers the choices to `start` in order, until it has no room for one."""
-        while self._choices and start(self._choices[0]):
-            del self._choices[0]
+        """Offers the choices to `start` in order. One that it has no room for holds up only its own line."""
+        held_up: set[Pairing | None] = set()
+        while heads := {line[0]: pairing for pairing, line in self._lines.items() if pairing not in held_up}:
+            if start(choice := min(heads, key=_priority_key)):
+                self.remove(choice)
+            else:
+                held_up.add(heads[choice])
 
 
 class QueueTimes:

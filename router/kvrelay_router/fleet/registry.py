@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay_router.fleet.state import Choice
-from kvrelay_router.fleet.worker import Pairing, RemoteWorker
+from kvrelay_router.fleet.worker import Pairing, RemoteWorker, WorkerLoad
 
 logger = logging.getLogger(__name__)
 
 Subset: TypeAlias = NDArray[np.bool_]  # by worker index; good until a worker joins
 
-_FLAGS = ("prefills", "decodes", "is_quiet", "is_on_trial", "has_room", "takes_replay")
+_FLAGS = ("prefills", "decodes", "is_quiet", "is_on_trial", "has_free_place", "has_room", "takes_replay")
 _COUNTS = ("max_length", "capacity_tokens", "promised_tokens", "queue_tokens", "num_sequences", "fetch_cost")
 
 
@@ -41,6 +41,7 @@ class WorkerTable:
         self.columns = self._named_columns()
         self._vacant: list[int] = []
         self._last_turns = np.zeros(0, np.int64)
+        self._least_urgent = np.zeros(0, np.int64)
         self._turns = itertools.count(1)
 
     def add(self, worker: RemoteWorker) -> None:
@@ -54,6 +55,7 @@ class WorkerTable:
             self._counts = np.pad(self._counts, ((0, 0), (0, 1)))
             self.columns = self._named_columns()
             self._last_turns = np.append(self._last_turns, 0)
+            self._least_urgent = np.append(self._least_urgent, 0)
         worker.on_change = self._write
         self._write(worker)
 
@@ -73,6 +75,11 @@ class WorkerTable:
         """The decode tier, or whoever must stand in for it."""
         return narrowed(subset, self.columns["decodes"])
 
+    def after_preempting(self, subset: Subset, priority: int, test: Callable[[WorkerLoad], bool]) -> Subset:
+        """Those that have sequences less urgent than `priority`, and pass the test without them."""
+        workers = self.members(subset & (self._least_urgent > priority) & ~self.columns["is_on_trial"])
+        return self.subset(worker for worker in workers if test(worker.load_at(priority)))
+
     def note_chosen(self, worker: RemoteWorker) -> None:
         self._last_turns[worker.worker_index] = next(self._turns)
 
@@ -85,11 +92,13 @@ class WorkerTable:
 
     def _write(self, worker: RemoteWorker) -> None:
         load = worker.load
+        self._least_urgent[worker.worker_index] = worker.least_urgent
         self._flags[:, worker.worker_index] = (
             worker.prefills,
             worker.decodes,
             worker.quiet,
             worker.is_on_trial,
+            load.has_free_place and not worker.is_on_trial,
             worker.has_room,
             load.takes_replay,
         )
@@ -116,6 +125,7 @@ class WorkerRegistry:
         self.connected: dict[str, RemoteWorker] = {}  # by address
         self.by_boot_id: dict[str, RemoteWorker] = {}
         self.serving: list[RemoteWorker] = []  # those that take new requests
+        self.num_prefillers = 0  # among those
         self.table = WorkerTable()
         self.groups: dict[Pairing, Subset] = {}  # ready workers only
         self.limits: FleetLimits | None = None
@@ -146,6 +156,7 @@ class WorkerRegistry:
         self.serving = [worker for pairing in self._serving_groups() for worker in self._groups[pairing]]
         self.groups = {pairing: self.table.subset(workers) for pairing, workers in self._groups.items()}
         self._serving = self.table.subset(self.serving)
+        self.num_prefillers = sum(worker.prefills for worker in self.serving)
         if self.serving:
             max_model_len = min(worker.info.max_model_len for worker in self.serving)
             self.limits = FleetLimits(
@@ -160,10 +171,14 @@ class WorkerRegistry:
     def group(self, pairing: Pairing) -> Subset:
         return self.groups[pairing] if pairing in self.groups else self.table.subset([])
 
+    def eligible(self, choice: Choice) -> Subset:
+        """The group that the choice is tied to, or else all those that take new requests."""
+        return self._serving if choice.job.pairing is None else self.group(choice.job.pairing)
+
     def candidates(self, choice: Choice) -> Subset:
         """The ready workers, of either tier, that could take the choice to its end."""
         pairing, columns = choice.job.pairing, self.table.columns
-        workers = self._serving if pairing is None else self.group(pairing)
+        workers = self.eligible(choice)
         fitting: Subset = workers & (columns["max_length"] >= choice.max_length)
         if pairing is None and not fitting.any():
             return workers  # one of them will refuse it, and name the limit

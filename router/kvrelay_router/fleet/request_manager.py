@@ -2,6 +2,9 @@
 
 A choice waits in a queue, or has one attempt on a worker. When an attempt ends before the choice does, by a
 hand-off, a drain or a crash, `_place` continues the choice from the tokens that were committed.
+
+Choices go in the order of their PriorityKey. Jobs of one priority take turns: a job has one new choice in
+the queue at a time, and that choice's age counts from when it entered.
 """
 
 import itertools
@@ -10,6 +13,7 @@ import secrets
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from kvrelay_core.request import Continuation, Goal, Hint, PriorityKey, SamplingParams
 from kvrelay_protos import worker_pb2 as pb
@@ -17,10 +21,10 @@ from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.clock import Clock
 from kvrelay_router.fleet.queue import ChoiceQueue, QueueTimes
-from kvrelay_router.fleet.registry import WorkerRegistry
+from kvrelay_router.fleet.registry import Subset, WorkerRegistry
 from kvrelay_router.fleet.routing import Routing
 from kvrelay_router.fleet.state import DEATHS_TO_SUSPECT, Attempt, Choice, JobState, Lease
-from kvrelay_router.fleet.worker import RemoteWorker
+from kvrelay_router.fleet.worker import BUSY_BACKLOG_TOKENS, RemoteWorker
 from kvrelay_router.request import FinishReason, RequestState
 from kvrelay_rpc.wire import decode_logprobs, encode_continuation
 
@@ -77,16 +81,21 @@ class RequestManager:
     # Admission and ends
 
     def admit(self, requests: Sequence[RequestState]) -> None:
+        """Take in the requests of one job."""
+        job = JobState()
+        if self._dispatch_is_due:  # so that it sees which places are really left
+            self._dispatch()
         for request in requests:
-            choices = self._unfinished_choices(JobState(), request)
-            if choices:
+            if choices := self._unfinished_choices(job, request):
                 self.open[request] = {choice.index: choice for choice in choices}
                 self.unstarted.add(request)
-                self.queue_times.add(request)
                 choices[0].followers = choices[1:]
-                self._place(choices[0])
+                job.pending.append(choices[0])
             if len(choices) < len(request.logs):
                 request.on_update()
+        self._admit_next(job)
+        if job.queued is not None:
+            self._share_places_with(job.queued)
 
     def stop_choice(self, request: RequestState, index: int) -> None:
         if choice := self.open.get(request, {}).get(index):
@@ -105,9 +114,8 @@ class RequestManager:
 
     def _unfinished_choices(self, job: JobState, request: RequestState) -> list[Choice]:
         stop_token_ids, choices = frozenset(request.params.stop_token_ids), []
-        self._latest_admitted_ns = max(self._clock.wall_ns(), self._latest_admitted_ns + 1)
         for index, log in enumerate(request.logs):
-            key = PriorityKey(request.priority, self._latest_admitted_ns, index)
+            key = PriorityKey(request.priority, 0, index)
             choice = Choice(job, request, index, log, request.prompt, stop_token_ids, key)
             # A resuming client may have had the last token, but not the news that it was the last.
             log.finish_reason = log.finish_reason or choice.finish_reason()
@@ -116,6 +124,65 @@ class RequestManager:
                 if request.trace is not None:
                     request.trace.begin("queue", choice, choice=index)
         return choices
+
+    def _admit_next(self, job: JobState) -> None:
+        """Queue the job's next choice, unless one is queued or the job already keeps prefill busy."""
+        most_tokens = BUSY_BACKLOG_TOKENS * max(1, self._registry.num_prefillers)
+        while job.pending and job.queued is None and job.backlog_tokens < most_tokens:
+            if (choice := job.pending.popleft()).is_open:
+                job.queued = choice
+                self._latest_admitted_ns = max(self._clock.wall_ns(), self._latest_admitted_ns + 1)
+                choice.priority_key = choice.priority_key._replace(admitted_ns=self._latest_admitted_ns)
+                if choice.request in self.unstarted:
+                    self.queue_times.add(choice.request)
+                self._place(choice)
+
+    def _share_places_with(self, newcomer: Choice) -> None:
+        """If the decoders are full, and a job of the newcomer's priority holds most of one, it yields places.
+
+        That job's youngest choices wait for another turn. It keeps half of the worker, so it cannot starve.
+        """
+        if (worker := self._routing.contested_decoder(newcomer)) is None:
+            return
+        priority, by_job = newcomer.request.priority, defaultdict(list)
+        for choice in {*self._inbound[worker], *(a.choice for a in self._attempts[worker].values())}:
+            if choice.request.priority == priority and choice.target in (None, worker):
+                by_job[choice.job].append(choice)
+        held = sorted(max(by_job.values(), key=len, default=[]), key=lambda choice: choice.priority_key)
+        load = worker.load_at(priority)
+        held_tokens = sum(choice.num_own_tokens for choice in held)
+        excess_sequences = load.num_sequences + 1 - load.max_num_seqs
+        excess_tokens = load.promised_tokens + newcomer.length - load.capacity_tokens
+        yielding: list[Choice] = []
+        while len(held) > 1 and (
+            (excess_sequences > len(yielding) and len(held) > load.max_num_seqs / 2)
+            or (excess_tokens > 0 and held_tokens > load.capacity_tokens / 2)
+        ):
+            yielding.append(held.pop())
+            held_tokens -= yielding[-1].num_own_tokens
+            excess_tokens -= yielding[-1].num_own_tokens
+        if yielding:
+            self._yield_places(held[0].job, yielding)
+
+    def _yield_places(self, job: JobState, choices: list[Choice]) -> None:
+        for choice in choices:
+            if (attempt := choice.attempt) is not None and attempt.admitted:
+                metrics.CONTINUATIONS.labels("fair_share").inc()
+                choice.holders[attempt.worker.boot_id] = attempt.num_computed
+            self._withdraw(choice)
+            self._release(choice)
+        if job.queued is not None:  # it too goes behind the newcomer
+            self._dequeue(job.queued)
+            job.pending.appendleft(job.queued)
+        job.pending.extendleft(choices)
+        job.queued, job.has_yielded = None, True
+        self._admit_next(job)
+
+    def _end_turn(self, choice: Choice) -> None:
+        """The choice has started or closed, so its job's next may enter the queue."""
+        if choice.job.queued is choice:
+            choice.job.queued = None
+        self._admit_next(choice.job)
 
     def _take_followers(self, choice: Choice) -> list[Choice]:
         followers, choice.followers = choice.followers, []
@@ -133,7 +200,8 @@ class RequestManager:
         del self.open[request][choice.index]
         if followers := self._take_followers(choice):
             followers[0].followers = followers[1:]
-            self._place(followers[0])
+            choice.job.pending.appendleft(followers[0])
+        self._end_turn(choice)
         if not self.open[request]:
             del self.open[request]
             self.unstarted.discard(request)
@@ -171,15 +239,25 @@ class RequestManager:
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
-        self._suspects.serve(self._try_start)
-        self._queue.serve(self._try_start)
+        for queue in (self._suspects, self._queue):
+            if queue:
+                queue.serve(partial(self._offer, unclaimed=~self._registry.table.subset([])))
 
-    def _try_start(self, choice: Choice) -> bool:
-        """False if it has to wait for room."""
+    def _offer(self, choice: Choice, unclaimed: Subset) -> bool:
+        """False if it has to wait. It then claims its workers, so that no later choice overtakes it there."""
         workers = self._registry.candidates(choice)
         if not workers.any():
             self._stranded[choice] = self._clock.now_s()
             return True
+        workers = workers & unclaimed
+        if not workers.any() or not self._try_start(choice, workers):
+            unclaimed &= ~self._registry.eligible(choice)
+            return False
+        self.unstarted.discard(choice.request)
+        self._end_turn(choice)
+        return True
+
+    def _try_start(self, choice: Choice, workers: Subset) -> bool:
         if choice.is_suspect:
             if (worker := self._routing.worker_for_trial(choice, workers)) is None:
                 return False
@@ -197,7 +275,6 @@ class RequestManager:
         # A replay counts in full until it is admitted, or stale reports would defeat the pacing.
         work_tokens = choice.length if choice.log.token_ids else route.work_tokens
         self._start(choice, route.prefiller, goal, route.holders, work_tokens)
-        self.unstarted.discard(choice.request)
         return True
 
     # Workers' output
@@ -266,19 +343,19 @@ class RequestManager:
             if index == len(log.logprobs) < len(log.token_ids):
                 log.logprobs.append(decode_logprobs(message))
         elif message.position == len(request.prompt_logprobs) + 1:  # a replay repeats some
-            attempt.choice.job.pairing = attempt.worker.pairing
+            attempt.choice.job.has_output = True
             request.prompt_logprobs.append(decode_logprobs(message))
 
     def _note_token(self, attempt: Attempt) -> None:
         choice, worker = attempt.choice, attempt.worker
         if not attempt.emitted:
             attempt.emitted = True
-            choice.job.pairing = worker.pairing
+            choice.job.has_output = True
             self.queue_times.discard(choice.request)
-            self._advance(attempt, attempt.num_tokens)
-            for follower in self._take_followers(choice):
+            for follower in reversed(self._take_followers(choice)):
                 follower.prompt_holder, follower.holders[worker.boot_id] = worker, len(choice.prompt)
-                self._place(follower)
+                choice.job.pending.appendleft(follower)
+            self._advance(attempt, attempt.num_tokens)
             self.wake()
         self._note_headway(attempt)
         if reason := choice.finish_reason():
@@ -582,24 +659,33 @@ class RequestManager:
     def _advance(self, attempt: Attempt, num_prefilled: int) -> None:
         """The attempt has its pages, and KV in them for this many tokens."""
         change = attempt.num_tokens - num_prefilled - attempt.backlog_tokens
-        attempt.worker.add_own(0, change, 0 if attempt.admitted else -attempt.num_tokens)
+        choice, admitted_tokens = attempt.choice, 0 if attempt.admitted else attempt.num_tokens
+        attempt.worker.add_own(choice.request.priority, 0, change, -admitted_tokens)
         attempt.admitted, attempt.num_prefilled = True, num_prefilled
         attempt.backlog_tokens += change
+        choice.job.backlog_tokens += change
+        self._admit_next(choice.job)
 
     def _count(self, attempt: Attempt, sign: int) -> None:
-        if attempt.goal is not Goal.PREFETCH:
-            if attempt.alone:
-                attempt.worker.is_on_trial = sign > 0
-            unadmitted_tokens = 0 if attempt.admitted else attempt.num_tokens
-            attempt.worker.add_own(sign, sign * attempt.backlog_tokens, sign * unadmitted_tokens)
+        """Add it to the load of its worker and of its job, or with a sign of -1 take it off."""
+        if attempt.goal is Goal.PREFETCH:
+            return
+        worker, job, priority = attempt.worker, attempt.choice.job, attempt.choice.request.priority
+        if attempt.alone:
+            worker.is_on_trial = sign > 0
+        unadmitted_tokens = 0 if attempt.admitted else attempt.num_tokens
+        worker.add_own(priority, sign, sign * attempt.backlog_tokens, sign * unadmitted_tokens)
+        job.num_attempts += sign
+        job.backlog_tokens += sign * attempt.backlog_tokens
+        job.pairing = worker.pairing if job.num_attempts or job.has_output else None
 
     def _set_target(self, choice: Choice, worker: RemoteWorker | None) -> None:
         if choice.target is not None:
-            choice.target.add_inbound(-1, -self._inbound[choice.target].pop(choice))
+            choice.target.add_inbound(choice.request.priority, -1, -self._inbound[choice.target].pop(choice))
         choice.target = worker
         if worker is not None:
             self._inbound[worker][choice] = choice.length
-            worker.add_inbound(1, choice.length)
+            worker.add_inbound(choice.request.priority, 1, choice.length)
 
     def _hand_off(self, attempt: Attempt) -> None:
         if not attempt.handing_off:
@@ -634,3 +720,4 @@ class RequestManager:
             attempt.choice.prefetch = None
         else:
             attempt.choice.attempt = None
+            self._admit_next(attempt.choice.job)

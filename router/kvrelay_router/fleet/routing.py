@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import TypeAlias
 
 import numpy as np
@@ -27,6 +28,10 @@ _COST_OF_STALLING_A_STREAM = 1 / 32  # for each token that is computed beside it
 # Costs within this share of a prompt are a tie. Ties go in turn, so a quiet fleet fills all of its caches.
 _TIE_SHARE = 1 / 64
 _MAX_HOLDERS = 3
+
+_has_free_place = attrgetter("has_free_place")
+_has_room = attrgetter("has_room")
+_takes_replay = attrgetter("takes_replay")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,14 +70,21 @@ class Routing:
     def route(self, choice: Choice, workers: Subset) -> RoutingDecision | None:
         """None if it has to wait for room."""
         columns = self._table.columns
-        decoders = self._table.decoders_among(workers) & columns["has_room"]
+        decoders = self._with_room(choice, self._table.decoders_among(workers))
+        if not decoders.any():
+            return None
         able = workers & ~columns["is_on_trial"]
         if choice.log.token_ids:
-            able &= columns["takes_replay"]
+            busy = able & ~columns["takes_replay"]
+            able &= ~busy | self._table.after_preempting(busy, choice.request.priority, _takes_replay)
         prefillers = able & columns["prefills"]
+        if len(self._registry.groups) > 1:  # a decoder is of no use if its own group cannot prefill
+            for group in self._registry.groups.values():
+                if (group & workers & columns["prefills"]).any() and not (group & prefillers).any():
+                    decoders &= ~group
         if not (workers & columns["prefills"]).any() or not (decoders & ~columns["prefills"]).any():
             return self._route_to_one(choice, decoders & able)
-        if not decoders.any() or not prefillers.any():
+        if not prefillers.any():
             return None
 
         demand = self._demand(choice)
@@ -119,6 +131,32 @@ class Routing:
         fewest = min(deaths[worker.address] for worker in workers)
         free = [worker for worker in workers if deaths[worker.address] == fewest and not worker.is_on_trial]
         return min(free, key=lambda worker: worker.load.num_sequences, default=None)
+
+    def contested_decoder(self, choice: Choice) -> RemoteWorker | None:
+        """The least crowded decoder, if on none of them the choice would run at once."""
+        decoders = self._table.decoders_among(self._registry.candidates(choice))
+        decoders = decoders & ~self._table.columns["is_on_trial"]
+        if not decoders.any() or self._with_free_place(choice, decoders).any():
+            return None
+        return self._cheapest(decoders, self._crowding())
+
+    def _with_free_place(self, choice: Choice, decoders: Subset) -> Subset:
+        """Those where it would run at once, and if possible without preempting."""
+        free: Subset = decoders & self._table.columns["has_free_place"]
+        if free.any():
+            return free
+        return self._table.after_preempting(decoders, choice.request.priority, _has_free_place)
+
+    def _with_room(self, choice: Choice, decoders: Subset) -> Subset:
+        """Those on which it may be promised a place. Less urgent sequences never keep it out."""
+        columns = self._table.columns
+        free = self._with_free_place(choice, decoders)
+        if choice.job.has_yielded or (free & ~columns["has_free_place"]).any():
+            return free
+        roomy: Subset = decoders & columns["has_room"]
+        if roomy.any():
+            return roomy
+        return self._table.after_preempting(decoders, choice.request.priority, _has_room)
 
     def _route_to_one(self, choice: Choice, workers: Subset) -> RoutingDecision | None:
         if not workers.any():

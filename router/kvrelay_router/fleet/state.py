@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
 
 from kvrelay_core.prompt import Prompt
@@ -15,9 +16,16 @@ DEATHS_TO_SUSPECT = 2
 
 @dataclass(eq=False, slots=True)
 class JobState:
-    """What the choices of one client's call share."""
+    """What the choices of one client's call share. They enter the router's queue one at a time."""
 
-    pairing: Pairing | None = None  # fixed by the first output, so that no answer comes from two models
+    pending: deque[Choice] = field(default_factory=deque)  # ready to enter it
+    queued: Choice | None = None  # has entered it, and has not been started since
+    num_attempts: int = 0
+    backlog_tokens: int = 0  # that those have left to prefill
+    has_yielded: bool = False  # it gave places back, so its choices no longer queue on a worker
+    # The group of workers that it runs on. Output makes that final, so no answer comes from two models.
+    pairing: Pairing | None = None
+    has_output: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +47,7 @@ class Choice:
     log: ChoiceLog
     prompt: Prompt  # the request's, but with a new salt after non-finite logits
     stop_token_ids: frozenset[int]
-    priority_key: PriorityKey
+    priority_key: PriorityKey  # admitted_ns is set as it enters the queue
     is_open: bool = True
     followers: list[Choice] = field(default_factory=list)  # siblings that wait for it to compute the prompt
     prompt_holder: RemoteWorker | None = None  # where the sibling that it followed did so
@@ -64,6 +72,11 @@ class Choice:
     @property
     def is_suspect(self) -> bool:
         return len(self.deaths) >= DEATHS_TO_SUSPECT
+
+    @property
+    def num_own_tokens(self) -> int:
+        """Those whose pages it shares with no sibling."""
+        return self.length if self.prompt_holder is None else len(self.log.token_ids)
 
     def token_ids(self) -> list[int]:
         return [*self.prompt.token_ids, *self.log.token_ids]

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
 from kvrelay_core.request import Role
@@ -16,8 +16,10 @@ Pairing: TypeAlias = frozenset[tuple[str, str]]  # the settings that two workers
 
 # A worker is promised this much more than it can hold, so that it never idles while a prompt is computed.
 _RUN_AHEAD_SHARE = 1 / 8
-# Replays wait in the router behind this much prefill, so that one crash does not bury the survivors.
-_REPLAY_BACKLOG_TOKENS = 8192
+# Enough prefill to keep a worker busy. Replays, and a job's later prompts, wait in the router behind this
+# much, so that neither a crash nor a batch buries other requests.
+BUSY_BACKLOG_TOKENS = 8192
+MOST_URGENT = -(2**63)
 _RELEASES_REMEMBERED = 2048
 _UNMEASURED_FETCH_COST = 0.25  # a link of 25 GB/s, for an 8B model on an H200
 _LANE_TOTALS = (
@@ -84,6 +86,11 @@ class WorkerLoad:
         return max(self.backlog_tokens, self.waiting_tokens) + self.foreign_backlog_tokens
 
     @property
+    def has_free_place(self) -> bool:
+        """Whether one more sequence would run at once."""
+        return self.num_sequences < self.max_num_seqs and self.promised_tokens < self.capacity_tokens
+
+    @property
     def has_room(self) -> bool:
         """Whether one more sequence may be promised a place here. An idle worker always has room."""
         return self.num_sequences < self.max_num_seqs * (
@@ -92,7 +99,14 @@ class WorkerLoad:
 
     @property
     def takes_replay(self) -> bool:
-        return self.backlog_tokens < _REPLAY_BACKLOG_TOKENS
+        return self.backlog_tokens < BUSY_BACKLOG_TOKENS
+
+    def report(self, num_sequences: int, waiting_tokens: int, used_tokens: int) -> None:
+        self.foreign_sequences = max(0, num_sequences - self.own_sequences)
+        self.waiting_tokens, self.used_tokens = waiting_tokens, used_tokens
+
+
+_LOAD_COUNTS = [field.name for field in fields(WorkerLoad) if field.default == 0]
 
 
 class RemoteWorker:
@@ -112,6 +126,8 @@ class RemoteWorker:
         self.max_length = min(info.max_model_len, info.capacity_tokens) + 1  # the last token needs no KV
         num_replicas = max(1, info.num_replicas)
         self.load = WorkerLoad(info.capacity_tokens * num_replicas, info.max_num_seqs * num_replicas)
+        self.least_urgent = MOST_URGENT  # the priority of the least urgent sequence here
+        self._loads_by_priority: dict[int, WorkerLoad] = {}
         self.fetch_cost = _UNMEASURED_FETCH_COST  # of pulling a token's KV, over that of computing it
         self.worker_index = -1  # this and the next are set by the WorkerTable
         self.on_change: Callable[[RemoteWorker], None] = lambda _: None
@@ -138,26 +154,44 @@ class RemoteWorker:
     def report(self, status: pb.WorkerStatus) -> None:
         self.status, self.draining, load = status, status.draining, self.load
         num_sequences = status.waiting + sum(lane.running for lane in status.lanes)
-        load.foreign_sequences = max(0, num_sequences - load.own_sequences)
-        load.waiting_tokens = status.waiting_tokens
-        load.used_tokens = load.capacity_tokens * status.pages_in_use // max(1, status.pages_total)
+        used_tokens = load.capacity_tokens * status.pages_in_use // max(1, status.pages_total)
+        load.report(num_sequences, status.waiting_tokens, used_tokens)
         load.foreign_backlog_tokens = max(0, status.backlog_tokens - load.backlog_tokens)
+        shares = self._loads_by_priority
+        for priority, share in list(shares.items()):
+            share.report(0, 0, 0)
+            if not share.num_sequences:
+                del shares[priority]
+        self.least_urgent = max(shares, default=MOST_URGENT)
+        for entry in status.priorities:
+            self._share(entry.priority).report(entry.sequences, entry.waiting_tokens, entry.running_tokens)
         self.on_change(self)
+
+    def load_at(self, priority: int) -> WorkerLoad:
+        """Its load without the less urgent sequences, which it preempts for one of this priority."""
+        if priority >= self.least_urgent:
+            return self.load
+        shares = [share for theirs, share in self._loads_by_priority.items() if theirs <= priority]
+        counts = {name: sum(getattr(share, name) for share in shares) for name in _LOAD_COUNTS}
+        counts["used_tokens"] = min(counts["used_tokens"], self.load.used_tokens)  # some pages are shared
+        return WorkerLoad(self.load.capacity_tokens, self.load.max_num_seqs, **counts)
 
     def set_quiet(self, quiet: bool) -> None:
         if quiet != self.quiet:
             self.quiet = quiet
             self.on_change(self)
 
-    def add_own(self, sequences: int, backlog_tokens: int, unadmitted_tokens: int) -> None:
-        self.load.own_sequences += sequences
-        self.load.backlog_tokens += backlog_tokens
-        self.load.unadmitted_tokens += unadmitted_tokens
+    def add_own(self, priority: int, sequences: int, backlog_tokens: int, unadmitted_tokens: int) -> None:
+        for load in (self.load, self._share(priority)):
+            load.own_sequences += sequences
+            load.backlog_tokens += backlog_tokens
+            load.unadmitted_tokens += unadmitted_tokens
         self.on_change(self)
 
-    def add_inbound(self, sequences: int, tokens: int) -> None:
-        self.load.inbound_sequences += sequences
-        self.load.inbound_tokens += tokens
+    def add_inbound(self, priority: int, sequences: int, tokens: int) -> None:
+        for load in (self.load, self._share(priority)):
+            load.inbound_sequences += sequences
+            load.inbound_tokens += tokens
         self.on_change(self)
 
     def clear_cache(self) -> asyncio.Future[bool]:
@@ -201,3 +235,9 @@ class RemoteWorker:
             }
             for lane in self.status.lanes
         ]
+
+    def _share(self, priority: int) -> WorkerLoad:
+        if priority not in self._loads_by_priority:
+            self._loads_by_priority[priority] = WorkerLoad(0, 0)
+            self.least_urgent = max(self.least_urgent, priority)
+        return self._loads_by_priority[priority]

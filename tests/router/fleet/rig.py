@@ -1,6 +1,7 @@
 """A fleet and its scripted workers, on one event loop."""
 
 import asyncio
+import functools
 import itertools
 import time
 from pathlib import Path
@@ -88,17 +89,23 @@ class Rig:
 
         await until(reached)
 
-    def submit(self, prompt_ids=range(20), *, n=1, logs=None, cache_salt="", priority=0, **params):
-        params = SamplingParams(**{"max_tokens": 30, **params})
-        request = RequestState(f"r{next(self._ids)}", Prompt(list(prompt_ids), cache_salt), params, priority)
+    def submit(self, prompt_ids=range(20), **options):
+        return self.submit_job([prompt_ids], **options)[0]
 
-        def on_update():
-            if is_over(request):
-                self._seen_over.add(request)
+    def submit_job(self, prompts, *, n=1, logs=None, cache_salt="", priority=0, **params):
+        params, requests = SamplingParams(**{"max_tokens": 30, **params}), []
+        for prompt_ids in prompts:
+            prompt = Prompt(list(prompt_ids), cache_salt)
+            request = RequestState(f"r{next(self._ids)}", prompt, params, priority)
+            request.logs = logs or [ChoiceLog() for _ in range(n)]
+            request.on_update = functools.partial(self._note_update, request)
+            requests.append(request)
+        self.fleet.submit(requests)
+        return requests
 
-        request.logs, request.on_update = logs or [ChoiceLog() for _ in range(n)], on_update
-        self.fleet.submit([request])
-        return request
+    def _note_update(self, request):
+        if is_over(request):
+            self._seen_over.add(request)
 
     async def pause_at(self, length, **options):
         """Submit a request and let it run to this length. Returns it, and the worker that now holds it up."""

@@ -113,7 +113,7 @@ async def test_non_finite_logits_purge_every_worker_and_get_one_retry(rig, recur
     def spoil(worker, sequences):
         for sequence in sequences:
             start = sequence.continuation
-            spoilt = start.params.seed == POISON_SEED and (recurs or start.cache_salt == "tenant")
+            spoilt = start.params.seed == POISON_SEED and (recurs or start.prompt.cache_salt == "tenant")
             if spoilt and len(sequence.token_ids) == 25:
                 worker.end(sequence, EndReason.NON_FINITE)
 
@@ -131,7 +131,7 @@ async def test_non_finite_logits_purge_every_worker_and_get_one_retry(rig, recur
         purge = next(message.purges[0] for message in worker.messages if message.purges)
         assert (purge.cache_salt, len(purge.token_ids)) == ("tenant", 25)
     _, retry = [start for start in workers[0].starts if start.params.seed == POISON_SEED]
-    assert retry.cache_salt != "tenant"
+    assert retry.prompt.cache_salt != "tenant"
     assert retry.hints == ()
 
 

@@ -120,11 +120,9 @@ async def test_prefill_does_not_run_far_ahead_of_decode(rig, limit):
     assert len(first.starts) <= 10
     assert rig.fleet.num_waiting == 40 - len(first.starts)
 
-    num_started = len(first.starts)
-    urgent = rig.submit(priority=-1)
+    await rig.completes(rig.submit(priority=-1))
     second.length_limit = None
-    await rig.completes(urgent, *requests)
-    assert first.starts[num_started].request_id == urgent.id
+    await rig.completes(*requests)
 
 
 async def test_load_is_spread_and_a_burst_is_one_message(rig):
