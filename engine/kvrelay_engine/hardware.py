@@ -35,12 +35,13 @@ class EngineHardware:
         return str(self.dtype).removeprefix("torch.")
 
 
-def choose_hardware(config: EngineConfig, checkpoint_dtype: torch.dtype) -> EngineHardware:
+def choose_hardware(config: EngineConfig, half_dtype: torch.dtype) -> EngineHardware:
+    """`half_dtype` is what --dtype auto means on a GPU."""
     if wants_gpu(config.device):
         if problem := _gpu_problem():
             raise StartupError(f"The GPU cannot be used: {problem} To serve without it, pass --device cpu.")
         device = torch.device("cuda", torch.cuda.current_device())
-        dtype = torch.float16 if checkpoint_dtype == torch.float16 else torch.bfloat16
+        dtype = half_dtype
         mode = KernelMode.DETERMINISTIC if config.deterministic else KernelMode.FAST
     else:
         device, dtype = torch.device("cpu"), torch.float32

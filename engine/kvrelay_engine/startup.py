@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheLayout
@@ -24,6 +23,7 @@ from kvrelay_engine.hardware import EngineHardware, choose_hardware
 from kvrelay_engine.limits import EngineLimits, choose_limits
 from kvrelay_engine.models import CausalLM, ModelConfig, load_model, read_model_config
 from kvrelay_engine.pool_memory import fit_rows, plan_layout
+from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.speculation import draft_model_for
@@ -68,7 +68,9 @@ def start_engine(
     """One rank's. `host_bytes` is the memory that it may use, which in a container is not the machine's."""
     rank_info = rank_info or RankInfo()
     model_config = read_model_config(source)
-    hardware = choose_hardware(config, model_config.dtype)
+    hardware = choose_hardware(config, model_config.half_dtype)
+    if hardware.dtype == torch.float16 and model_config.overflows_float16:
+        logger.warning("%s can overflow in float16, and such requests fail. Use --dtype auto.", source.name)
     check_layout(config, model_config, on_gpu=hardware.is_gpu)
     limits = choose_limits(config, hardware, model_config.max_model_len)
     agreement.require_same_hardware(rank_info, hardware, limits)

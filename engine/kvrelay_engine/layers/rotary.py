@@ -36,6 +36,14 @@ def _linear(frequencies: Tensor, parameters: Mapping[str, Any], max_positions: i
     return Rope(tuple((frequencies / parameters["factor"]).tolist()), 1.0, max_positions)
 
 
+def _dynamic(frequencies: Tensor, parameters: Mapping[str, Any], max_positions: int) -> Rope:
+    """Dynamic NTK scaling changes nothing up to max_position_embeddings, which is all that is served.
+
+    Past it the frequencies follow the sequence's length, so no cached key would stay valid.
+    """
+    return _default(frequencies, parameters, max_positions)
+
+
 def _llama3(frequencies: Tensor, parameters: Mapping[str, Any], max_positions: int) -> Rope:
     """Pairs that made few turns over the original context are slowed; those that made many are kept."""
     turns = frequencies * (parameters["original_max_position_embeddings"] / math.tau)
@@ -78,7 +86,13 @@ def _yarn(frequencies: Tensor, parameters: Mapping[str, Any], max_positions: int
     )
 
 
-_SCHEMES: dict[str, _Scheme] = {"default": _default, "linear": _linear, "llama3": _llama3, "yarn": _yarn}
+_SCHEMES: dict[str, _Scheme] = {
+    "default": _default,
+    "dynamic": _dynamic,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
 
 
 def _rotary_dim(factor: Any, head_dim: int, partial: bool) -> int:

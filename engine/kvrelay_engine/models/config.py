@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.layers.rotary import read_rope
 from kvrelay_engine.models.config_file import HfConfig
@@ -28,6 +30,7 @@ class ModelConfig:
     logit_scale = 1.0
     unused_modules: tuple[str, ...] = ()  # stored modules that serving may do without
     mtp: MtpNames | None = None
+    overflows_float16 = False  # whether its residual can exceed 65,504
 
     def __init__(self, hf: HfConfig, *, rotary_dim: int, partial_rope: bool = False) -> None:
         """With `partial_rope`, the config's partial_rotary_factor says how much of `rotary_dim` turns."""
@@ -43,6 +46,11 @@ class ModelConfig:
         self.norm_eps = hf.number("rms_norm_eps")
         self.tied_embeddings = hf.flag("tie_word_embeddings")
         self.quantization = read_quantization(hf.model_name, hf.fields)
+
+    @property
+    def half_dtype(self) -> torch.dtype:
+        """The 16-bit type to compute in: the checkpoint's, unless that could overflow."""
+        return torch.float16 if self.dtype == torch.float16 and not self.overflows_float16 else torch.bfloat16
 
     def differences(self, other: "ModelConfig") -> list[str]:
         """The settings in which the two models differ, apart from how their weights are stored."""

@@ -93,6 +93,8 @@ class DeepseekAttention(Layer):
 
 
 class DeepseekConfig(ModelConfig):
+    overflows_float16 = True  # though the configs of its 4-bit checkpoints often name that type
+
     def __init__(self, hf: HfConfig, *, sparse: bool) -> None:
         self.indexer = _read_indexer(hf) if sparse else None
         self.mla = _read_mla(hf, self.indexer)

@@ -30,6 +30,8 @@ class GraniteMoeDecoderLayer(Layer):
 
 
 class GraniteMoeConfig(ModelConfig):
+    overflows_float16 = True  # the residual is kept several times larger than in the checkpoint's own code
+
     def __init__(self, hf: HfConfig) -> None:
         for name in _MULTIPLIERS:
             if hf.number(name) == 0:

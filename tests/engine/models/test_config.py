@@ -86,7 +86,6 @@ def test_a_context_that_needs_dual_chunk_attention_is_not_offered(tmp_path):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "not valid"),
         ({"rope_scaling": "yarn"}, "JSON object"),
         ({"rope_parameters": {"full_attention": LLAMA3}}, "differ by layer"),

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from kvrelay_core.config import ModelSource
+from kvrelay_engine.models import read_model_config
 from kvrelay_kernels.mode import KernelMode
 from testing.checkpoints import FAMILIES, random_prompt
 from testing.model_steps import Steps, load
@@ -72,3 +74,31 @@ def test_deterministic_logits_ignore_batch_and_chunks(checkpoint, family, dtype,
     (alone,) = Steps(model, prompts[:1]).run([1])
     for num_tokens, padding in [([40, 70, 9], 0), ([7, 30, 1], 5)]:
         assert torch.equal(Steps(model, prompts).run(num_tokens, padding)[0], alone)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_dynamic_rope_matches_transformers_over_all_of_the_context_that_is_offered(
+    checkpoint, oracle, family
+):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    folder = checkpoint(family, rope_parameters=rope, max_position_embeddings=len(PROMPTS[0]))
+    model = load(folder)
+    assert model.config.max_model_len == len(PROMPTS[0])
+    assert_matches(model, oracle(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "chosen"),
+    [
+        ("llama", "float16", torch.float16),
+        ("llama", "float32", torch.bfloat16),
+        ("deepseek_v3", "float16", torch.bfloat16),
+        ("glm_moe_dsa", "float16", torch.bfloat16),
+        ("granitemoe", "float16", torch.bfloat16),
+    ],
+)
+def test_a_gpu_computes_in_float16_only_if_the_config_names_it_and_it_is_safe(
+    checkpoint, family, stored, chosen
+):
+    source = ModelSource("tiny", checkpoint(family), "", {"dtype": stored})
+    assert read_model_config(source).half_dtype == chosen
