@@ -3,7 +3,6 @@
 The safetensors library does not give byte offsets, which a rank needs in order to read only its share.
 """
 
-import json
 import math
 import mmap
 import os
@@ -11,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,8 +27,19 @@ _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64, "I32": torch.int32, "U8": torch.uint8,
+    # No supported format uses these, but a tensor that is left over may.
+    "F8_E5M2": torch.float8_e5m2, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool,
+    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "C64": torch.complex64,
 }  # fmt: skip
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=64)]
+    data_offsets: tuple[_Size, _Size]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +62,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
             in_file = _read_header(path)
         except OSError as error:
             raise StartupError(f"Cannot read {path}: {error.strerror}. Download the model again.") from error
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise StartupError(
                 f"{path} is not a whole safetensors file ({error}). Download it again; "
                 "in a git clone, run `git lfs pull`."
@@ -82,19 +94,20 @@ def _read_header(path: Path) -> list[StoredTensor]:
         header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         if header_bytes > min(_MAX_HEADER_BYTES, file_bytes - _LENGTH_BYTES):
             raise ValueError("it has no header")
-        header = json.loads(file.read(header_bytes))
+        header = msgspec.json.decode(file.read(header_bytes), type=dict[str, msgspec.Raw])
     header.pop("__metadata__", None)
     data_start = _LENGTH_BYTES + header_bytes
     tensors = []
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
+    for name, raw in header.items():
+        entry = msgspec.json.decode(raw, type=_HeaderEntry)
+        if entry.dtype not in _DTYPES:
             raise StartupError(
-                f"{name} in {path} is stored as {entry['dtype']}, which no supported format uses. "
+                f"{name} in {path} is stored as {entry.dtype}, which no supported format uses. "
                 "Use another checkpoint of the model."
             )
-        begin, end = entry["data_offsets"]
-        tensor = StoredTensor(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), path, data_start + begin)
-        if begin < 0 or end - begin != tensor.size_bytes:
+        begin, end = entry.data_offsets
+        tensor = StoredTensor(name, _DTYPES[entry.dtype], entry.shape, path, data_start + begin)
+        if end - begin != tensor.size_bytes:
             raise ValueError(f"the offsets of {name} do not fit its shape")
         if data_start + end > file_bytes:
             raise ValueError(f"it ends inside {name}")

@@ -8,8 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.allocator import Allocator
+from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_engine.weights import WeightLoader, WeightShard
+from kvrelay_kernels.mode import KernelMode
 from testing import REPOSITORY
 from testing.checkpoints import random_prompt
 from testing.meshes import on_ranks
@@ -70,6 +74,55 @@ print([name for name in ("transformers", "torch._dynamo", "triton", "sympy") if 
 def test_every_tensor_is_accounted_for(rewritten, edit, named):
     with pytest.raises(StartupError, match=named):
         load(rewritten("llama", edit))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("v_head.summary.weight", torch.float32),
+        ("score.weight", torch.bfloat16),
+        ("model.vision_tower.blocks.0.mask", torch.bool),
+        ("model.mm_projector.0.weight", torch.int8),
+    ],
+)
+def test_a_leftover_tensor_is_logged_and_changes_nothing(checkpoint, oracle, rewritten, caplog, name, dtype):
+    folder = rewritten("llama", lambda tensors: tensors.update({name: torch.ones(1, 64, dtype=dtype)}))
+    prompt = random_prompt(9)
+    (logits,) = Steps(load(folder), [prompt]).run([9])
+    torch.testing.assert_close(logits, oracle(checkpoint("llama")).logits(prompt), atol=2e-4, rtol=0)
+    assert caplog.text.count(name) == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.q_norm.weight",
+        "model.layers.1.mlp.down_proj.bias",
+        "model.embed_layernorm.weight",
+        "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight",
+        "final_logits_bias",
+    ],
+)
+def test_an_unread_tensor_that_would_change_the_answer_is_refused(rewritten, name):
+    with pytest.raises(StartupError, match=f"Unexpected: {name}"):
+        load(rewritten("llama", lambda tensors: tensors.update({name: torch.ones(64)})))
+
+
+def test_weights_that_do_not_fit_are_refused_with_a_remedy(checkpoint):
+    class FullAllocator(Allocator):
+        def empty(self, name, shape, dtype):
+            return super().empty(name, (1 << 60,), torch.uint8)
+
+    source, allocator = ModelSource("tiny", checkpoint(), ""), FullAllocator(torch.device("cpu"))
+    with pytest.raises(StartupError, match=r"do not fit in the free memory of cpu.*narrower --dtype"):
+        load_model(
+            source,
+            read_model_config(source),
+            allocator,
+            dtype=torch.float32,
+            mode=KernelMode.REFERENCE,
+            max_positions=8,
+        )
 
 
 def test_an_index_beside_a_single_file_counts_only_if_it_lists_that_file(checkpoint, rewritten):
