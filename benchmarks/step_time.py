@@ -1,17 +1,19 @@
 """How a step's time grows with batch and context, against the card's limits measured in the same run.
 
-    python benchmarks/step_time.py MODEL_FOLDER [--deterministic]
+    python benchmarks/step_time.py MODEL_FOLDER [--deterministic] [--eager] [--quick]
 
 The floor counts the weights and KV that a step must read, and the arithmetic that it must do, as if
-attention and the matrix products ran one after the other, each at the card's best rate.
+attention and the matrix products ran one after the other, each at the card's best rate. The host's time
+is what it spends to launch a step. With --eager, each case also runs without its CUDA graph.
 """
 
 import argparse
 import asyncio
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -25,6 +27,7 @@ from kvrelay_engine.runner.inputs import MAX_STEPS_IN_FLIGHT
 from kvrelay_engine.startup import Engine, start_engine
 
 NUM_STEPS = 12
+NUM_REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ CASES = [
     *(Case(chunk_tokens=tokens) for tokens in (512, 2048, 8192)),
     Case(24, 4096, 488, 2048),
     Case(192, 384, 576),
+]
+QUICK_CASES = [
+    Case(1, 512),
+    Case(32, 2048),
+    Case(128, 512),
+    Case(chunk_tokens=512),
+    Case(24, 2048, 488, 2048),
 ]
 
 
@@ -65,16 +75,28 @@ def plans_for(case: Case, engine: Engine) -> list[SchedulerOutput] | None:
     return plans
 
 
-async def seconds_per_step(engine: Engine, plans: list[SchedulerOutput]) -> float:
-    in_flight, ended_s = deque(), []
+async def time_steps(engine: Engine, plans: list[SchedulerOutput]) -> tuple[float, float]:
+    """The seconds from one step's end to the next's, and those that the host takes to launch one."""
+    in_flight, ended_s, host_s = deque(), [], []
     for plan in [*plans, *[SchedulerOutput()] * (MAX_STEPS_IN_FLIGHT - 1)]:
+        started_s = time.perf_counter()
         engine.executor.forward(plan)
         in_flight.append(engine.executor.sample(None))
+        host_s.append(time.perf_counter() - started_s)
         if len(in_flight) == MAX_STEPS_IN_FLIGHT:
             await in_flight.popleft()
             ended_s.append(time.perf_counter())
     await asyncio.gather(*in_flight)
-    return (ended_s[-1] - ended_s[0]) / (len(ended_s) - 1)
+    return (ended_s[-1] - ended_s[0]) / (len(ended_s) - 1), statistics.median(host_s[1 : len(plans)])
+
+
+async def seconds_per_step(engine: Engine, plans: list[SchedulerOutput]) -> float:
+    return (await time_steps(engine, plans))[0]
+
+
+def best_times(engine: Engine, plans: list[SchedulerOutput]) -> list[float]:
+    runs = [asyncio.run(time_steps(engine, plans)) for _ in range(NUM_REPEATS)]
+    return [min(times) for times in zip(*runs, strict=True)]
 
 
 def sustained_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -110,18 +132,33 @@ def floor_s(case: Case, shape: ModelConfig, bytes_per_s: float, operations_per_s
     return shape.num_layers * layer_s + product_s(shape.vocab_size * shape.hidden_size, case.num_decoding)
 
 
-def report(engine: Engine, shape: ModelConfig, limits: tuple[float, float]) -> None:
+def report(
+    engine: Engine, shape: ModelConfig, limits: tuple[float, float], cases: list[Case], *, eager: bool
+) -> None:
     print(
         f"{engine.hardware.name}: reads {limits[0] / 1e9:.0f} GB/s, multiplies {limits[1] / 1e12:.0f} TFLOP/s"
     )
-    print("| Decoding | Context | Prompt tokens | After | Step ms | Floor ms | Of the limit |")
-    print("|---:|---:|---:|---:|---:|---:|---:|")
-    for case in CASES:
+    columns = [
+        "Decoding",
+        "Context",
+        "Prompt tokens",
+        "After",
+        "Step ms",
+        "Floor ms",
+        "Of the limit",
+        "Host ms",
+    ]
+    columns += ["Eager step ms", "Eager host ms"] * eager
+    print(f"| {' | '.join(columns)} |\n{'|---:' * len(columns)}|")
+    for case in cases:
         if plans := plans_for(case, engine):
-            step_s, least_s = asyncio.run(seconds_per_step(engine, plans)), floor_s(case, shape, *limits)
+            (step_s, *more_s), least_s = best_times(engine, plans), floor_s(case, shape, *limits)
+            if eager:
+                more_s += best_times(engine, [replace(plan, skips_graph=True) for plan in plans])
             print(
                 f"| {case.num_decoding} | {case.context} | {case.chunk_tokens} | {case.chunk_context} "
                 f"| {step_s * 1e3:.2f} | {least_s * 1e3:.2f} | {least_s / step_s:.0%} |",
+                *(f"{seconds * 1e3:.3f} |" for seconds in more_s),
                 flush=True,
             )
 
@@ -130,13 +167,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--eager", action="store_true")
+    parser.add_argument("--quick", action="store_true", help="five cases, on a small engine")
     args = parser.parse_args()
     source = ModelSource(str(args.folder), args.folder, "")
     limits = card_limits()
-    engine = start_engine(source, EngineConfig(device="cuda", deterministic=args.deterministic))
+    config = EngineConfig(device="cuda", deterministic=args.deterministic)
+    if args.quick:
+        config = replace(config, max_num_seqs=160, max_num_batched_tokens=512, kv_cache_bytes=16 << 30)
+    started_s = time.perf_counter()
+    engine = start_engine(source, config)
+    print(f"Ready in {time.perf_counter() - started_s:.2f} s")
     for pool in engine.pools:
         pool.normal_()  # the card draws less power on zeros, and so runs faster
-    report(engine, read_model_config(source), limits)
+    report(engine, read_model_config(source), limits, QUICK_CASES if args.quick else CASES, eager=args.eager)
 
 
 if __name__ == "__main__":
