@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_core.scheduler.output import SchedulerOutput
+from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_engine.runner.shapes import Padding
 
 

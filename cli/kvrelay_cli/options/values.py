@@ -9,8 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from kvrelay_core.config import DRAFT_METHODS
-from kvrelay_core.config import Speculation
+from kvrelay_core.config import DRAFT_METHODS, Speculation
 from kvrelay_rpc.addresses import split_address
 
 _NUMBER_AND_UNIT = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?)\s*([A-Za-z]*)", re.ASCII)
