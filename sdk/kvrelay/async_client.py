@@ -45,7 +45,8 @@ class AsyncClient:
     async def chat(
         self, messages: Messages, *, timeout: float | None = None, **params: Unpack[ChatParams]
     ) -> Completion:
-        return await _collect(self.stream_chat(messages, timeout=timeout, **params))
+        request = parameters.chat_request(messages, params, is_streamed=False)
+        return await _collect(AsyncStream(self, request, timeout))
 
     def stream_chat(
         self, messages: Messages, *, timeout: float | None = None, **params: Unpack[ChatParams]

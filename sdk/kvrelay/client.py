@@ -54,7 +54,7 @@ class Client:
     def chat(
         self, messages: Messages, *, timeout: float | None = None, **params: Unpack[ChatParams]
     ) -> Completion:
-        return _collect(self.stream_chat(messages, timeout=timeout, **params))
+        return _collect(Stream(self, parameters.chat_request(messages, params, is_streamed=False), timeout))
 
     def stream_chat(
         self, messages: Messages, *, timeout: float | None = None, **params: Unpack[ChatParams]

@@ -82,7 +82,9 @@ def prompt_request(prompt: Prompt, params: Mapping[str, Any]) -> pb.GenerateRequ
     return request
 
 
-def chat_request(messages: Messages, params: Mapping[str, Any]) -> pb.GenerateRequest:
+def chat_request(
+    messages: Messages, params: Mapping[str, Any], *, is_streamed: bool = True
+) -> pb.GenerateRequest:
     given = _given(params, ChatParams)
     num_top = given.pop("top_logprobs", 0)
     if given.pop("logprobs", False):
@@ -92,6 +94,7 @@ def chat_request(messages: Messages, params: Mapping[str, Any]) -> pb.GenerateRe
     chat = _chat(messages, {name: given.pop(name) for name in list(given) if _field(pb.Chat(), name)})
     request = _new_request(given)
     request.chat.CopyFrom(chat)
+    request.whole_tool_calls = not is_streamed
     return request
 
 
