@@ -16,7 +16,7 @@ from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import ChatBody
 from kvrelay_router.inputs.decoding import decode_body
 from kvrelay_router.inputs.responses import ResponsesBody, as_chat
-from kvrelay_router.outputs.message import EventKind, MessageBuilder, ParserEvent
+from kvrelay_router.outputs.message import EventKind, MessageBuilder, ParserEvent, is_whole_call
 from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
@@ -134,6 +134,7 @@ class ResponseEncoder(Encoder):
         item = self._items[-1]
         item.status = status
         if item.kind is EventKind.ARGUMENTS:
+            item.status = "completed" if is_whole_call("".join(item.parts)) else "incomplete"
             self._emit_text("done", name=item.call["name"], arguments="".join(item.parts))
         else:
             self._emit_text("done", text="".join(item.parts))

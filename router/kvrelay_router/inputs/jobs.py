@@ -190,6 +190,8 @@ def _text_options(
         min_tokens=params.min_tokens,
         drop_leading_space=starts_text and vocabulary.drops_leading_space,
         syntax=syntax,
+        streams_calls=bool(body.stream),
+        continues=isinstance(body, ChatBody) and bool(body.continue_final_message),
         echo=echo,
         discard_tokens=discard_tokens,
     )

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from kvrelay_router.outputs.markers import StopStrings
+from kvrelay_router.outputs.detokenizer import StopStrings
 from kvrelay_router.outputs.message import EventBuffer, ParserEvent
 from kvrelay_router.outputs.text_stream import Reading, TextStream
-from kvrelay_router.outputs.tool_parsers.format import CallReader, EnoughCalls, ToolFormat
+from kvrelay_router.outputs.tool_parsers.format import EnoughCalls, ToolFormat, ToolParser
 
 
 class ThinkTags(NamedTuple):
@@ -30,6 +30,8 @@ class Reasoning(Enum):
 
 @dataclass(frozen=True, slots=True)
 class AnswerSyntax:
+    """What an answer may hold besides text."""
+
     reasoning: Reasoning = Reasoning.NONE
     tool_format: ToolFormat | None = None
     tools: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # each one's parameter schema
@@ -45,66 +47,99 @@ class AnswerSyntax:
 
 
 class AnswerParser:
-    """Stop strings apply to what follows the reasoning, unless one of them asks to stop at its end."""
+    """Parses one choice's text as it arrives.
 
-    def __init__(self, syntax: AnswerSyntax, stops: StopStrings | None = None) -> None:
+    Stop strings apply to what follows the reasoning, unless one of them asks to stop at its end.
+    """
+
+    def __init__(
+        self,
+        syntax: AnswerSyntax,
+        stops: StopStrings | None = None,
+        *,
+        streams_calls: bool = True,
+        continues: bool = False,
+    ) -> None:
+        """`continues`: the prompt ends inside the answer, so white space at the start belongs to it."""
         self.finished = False  # the answer holds all that it may
         self.is_reasoning = False
-        self.is_cut_short = False  # set before the last push, if the model had more to say
         self._syntax = syntax
+        self._continues = continues
         self._stops = stops
         self._active_stops = stops if stops and stops.mention(syntax.think_tags.end) else None
         self._stream = TextStream()
         self._out = EventBuffer()
+        self._tool_parser: ToolParser | None = None
+        if syntax.tool_format:
+            self._tool_parser = syntax.tool_format(
+                self._stream,
+                self._out,
+                syntax.tools,
+                parallel=syntax.parallel_calls,
+                is_constrained=syntax.is_constrained,
+                streams_calls=streams_calls and not stops,  # a stop string can end a call anywhere
+            )
         self._reading = self._read_answer()
 
-    def push(self, text: str, *, last: bool = False) -> list[ParserEvent]:
-        if self._active_stops:
-            text = self._active_stops.push(text, last=last)
-        self._stream.feed(text)
-        self._stream.ended = last
+    @property
+    def has_only_whole_calls(self) -> bool:
+        return self._tool_parser is not None and self._tool_parser.has_only_whole_calls
+
+    def push(self, text: str) -> list[ParserEvent]:
+        self._feed(text)
         try:
             next(self._reading, None)
         except EnoughCalls:
             self.finished = True
         return self._out.take()
 
+    def finish(self, text: str = "", *, reached_max_tokens: bool = False) -> list[ParserEvent]:
+        """Push the last of the text."""
+        self._stream.ended = True
+        if reached_max_tokens:
+            self._stream.cut_by = "max_tokens"
+        return self.push(text)
+
+    def _feed(self, text: str) -> None:
+        if stops := self._active_stops:
+            text = stops.push(text, last=self._stream.ended)
+            # Clients stop at a call's closer, and the call is then whole.
+            closers = self._tool_parser.closers if self._tool_parser else ()
+            if stops.found and not stops.found.lstrip().startswith(closers):
+                self._stream.cut_by = "stop_string"
+        self._stream.feed(text)
+
     def _read_answer(self) -> Reading[None]:
-        stream, out, syntax = self._stream, self._out, self._syntax
+        stream, syntax = self._stream, self._syntax
         if syntax.reasoning is not Reasoning.NONE:
-            space = yield from stream.space()
-            if (yield from stream.literal(syntax.think_tags.start)) or syntax.reasoning is Reasoning.OPEN:
+            has_tag = yield from stream.accept(syntax.think_tags.start)
+            if not has_tag and (self._continues or syntax.reasoning is Reasoning.POSSIBLE):
+                stream.seek(0)
+            else:
+                yield from stream.space()
+            if has_tag or syntax.reasoning is Reasoning.OPEN:
                 self.is_reasoning = True
                 yield from self._read_reasoning()
                 self.is_reasoning = False
-                yield from stream.space()
-            else:
-                stream.unread(space)
         if self._stops and not self._active_stops:
             self._active_stops = self._stops
-            stream.feed(self._stops.push(stream.take_rest(), last=stream.ended))
-        if syntax.tool_format is None:
-            yield from stream.copy_until([], out.text)
+            self._feed(stream.take())
+        if self._tool_parser:
+            yield from self._tool_parser.read_answer()
         else:
-            yield from syntax.tool_format.read_answer(
-                CallReader(stream, out, syntax.tools, syntax.parallel_calls, syntax.is_constrained)
-            )
+            yield from stream.copy_until((), self._out.text)
 
     def _read_reasoning(self) -> Reading[None]:
         """Some models go straight on to a call. Others draft one, which shows when the reasoning does end."""
-        stream, out, syntax = self._stream, self._out, self._syntax
+        stream, syntax = self._stream, self._syntax
         end = syntax.think_tags.end
         opener = syntax.tool_format.opener if syntax.tool_format and not syntax.is_constrained else ""
-        yield from stream.space()
-        if opener:
-            if (yield from stream.copy_until([end, opener], out.reasoning, trim=True)) != opener:
+        markers = (end, opener) if opener else (end,)
+        if (yield from stream.copy_until(markers, self._out.reasoning, trim=True)) == opener:
+            start = stream.offset - len(opener) - len(stream.trimmed)
+            was_draft = (yield from stream.copy_until((end,), lambda _: None)) or stream.cut_by
+            stream.seek(start)
+            if not was_draft:
                 return
-            space = stream.trimmed
-            held: list[str] = []
-            was_draft = (yield from stream.copy_until([end], held.append, trim=True)) or self.is_cut_short
-            if was_draft:
-                out.reasoning("".join([space, opener, *held]))
-            else:
-                stream.unread("".join([opener, *held]))
-        else:
-            yield from stream.copy_until([end], out.reasoning, trim=True)
+            yield from stream.copy_until((end,), self._out.reasoning, trim=True)
+        yield from stream.space()

@@ -1,6 +1,7 @@
 """The events that a parser emits, and the fields of a chat message that they add up to."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -23,7 +24,6 @@ class EventBuffer:
     """Where a parser puts what it has read."""
 
     def __init__(self) -> None:
-        self.num_calls = 0
         self._events: list[ParserEvent] = []
 
     def text(self, text: str) -> None:
@@ -33,7 +33,6 @@ class EventBuffer:
         self._add(EventKind.REASONING, text)
 
     def call(self, name: str) -> None:
-        self.num_calls += 1
         self._add(EventKind.CALL, name)
 
     def arguments(self, text: str) -> None:
@@ -50,6 +49,8 @@ class EventBuffer:
 
 @dataclass(frozen=True, slots=True)
 class DeltaToolCall:
+    """What some events add to one call."""
+
     index: int
     id: str  # with the name, only in a call's first part
     name: str
@@ -58,6 +59,8 @@ class DeltaToolCall:
 
 @dataclass(frozen=True, slots=True)
 class DeltaMessage:
+    """What some events add to a message."""
+
     text: str
     reasoning: str
     calls: Sequence[DeltaToolCall]
@@ -92,3 +95,12 @@ class MessageBuilder:
 
     def _id(self, index: int) -> str:
         return "call_" + hashlib.blake2b(f"{self._key}/{index}".encode(), digest_size=12).hexdigest()
+
+
+def is_whole_call(arguments: str) -> bool:
+    """A parser withholds the last brace of a call that was cut or broken after it began to stream."""
+    try:
+        json.loads(arguments)
+    except (RecursionError, ValueError):
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""The one pipeline from a choice's token ids to what its client receives, whichever door it came through."""
+"""Turns a choice's token ids into the deltas that its client receives, for every API."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,7 @@ import msgspec
 
 from kvrelay_core.request import TokenLogprobs
 from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax
-from kvrelay_router.outputs.detokenizer import Detokenizer
-from kvrelay_router.outputs.markers import StopStrings
+from kvrelay_router.outputs.detokenizer import Detokenizer, StopStrings
 from kvrelay_router.outputs.message import EventKind, ParserEvent
 from kvrelay_router.request import ChoiceLog
 from kvrelay_router.vocabulary import Spellings
@@ -19,6 +18,8 @@ Finish = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, slots=True)
 class TextOptions:
+    """How a request's tokens become text."""
+
     spellings: Spellings
     stop_token_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
@@ -26,6 +27,8 @@ class TextOptions:
     min_tokens: int = 0
     drop_leading_space: bool = False
     syntax: AnswerSyntax | None = None  # None: the answer is all text
+    streams_calls: bool = True  # False: a tool call is emitted only once it is whole
+    continues: bool = False  # the prompt ends inside the answer
     echo: str = ""  # comes before the answer
     discard_tokens: bool = False  # max_tokens is 0, but a worker always emits one
 
@@ -46,10 +49,10 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
 
 
 class OutputProcessor:
-    """What it has produced depends only on the tokens read so far, and not on how they arrived."""
+    """Detokenises and parses one choice. Its output depends on the tokens, not on how they arrived."""
 
     __slots__ = (
-        "_detokenizer", "_has_call", "_index", "_is_first", "_log", "_options", "_parser", "_stops",
+        "_detokenizer", "_index", "_is_first", "_log", "_options", "_parser", "_stops",
         "finish", "num_reasoning_tokens", "num_tokens",
     )  # fmt: skip
 
@@ -61,11 +64,12 @@ class OutputProcessor:
         self._log = log
         self._options = options
         self._is_first = True
-        self._has_call = False
         self._detokenizer = Detokenizer(options.spellings, drop_leading_space=options.drop_leading_space)
         stops = options.stop_strings
         self._stops = StopStrings(stops, include=options.include_stop) if stops else None
-        self._parser = AnswerParser(options.syntax, self._stops) if options.syntax else None
+        self._parser = options.syntax and AnswerParser(
+            options.syntax, self._stops, streams_calls=options.streams_calls, continues=options.continues
+        )
 
     def advance(self, max_tokens: int) -> Delta | None:
         """Read up to `max_tokens` more of the log. None if there is nothing new."""
@@ -100,13 +104,11 @@ class OutputProcessor:
         if finish:
             rest = self._detokenizer.flush()
             if parser:
-                parser.is_cut_short = finish == "length"
-                events += parser.push(rest, last=True)
+                events += parser.finish(rest, reached_max_tokens=finish == "length")
+                finish = "tool_calls" if finish == "stop" and parser.has_only_whole_calls else finish
             else:
                 text += stops.push(rest, last=True) if stops else rest
-        if events and not self._has_call:
-            self._has_call = any(event.kind is EventKind.CALL for event in events)
-        self.finish = "tool_calls" if self._has_call and finish == "stop" else finish
+        self.finish = finish
         is_first, self._is_first = self._is_first, False
         logprobs = log.logprobs[start : self.num_tokens]
         return Delta(self._index, token_ids, logprobs, text, events, self.finish, is_first)

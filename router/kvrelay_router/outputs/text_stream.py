@@ -1,134 +1,167 @@
-"""Lets a parser be written as if it had the whole text, though the text arrives in pieces.
+"""Text that arrives a token at a time, for parsers that are written as if they had all of it.
 
-A parser is a generator that yields when it needs more text. It sees the text only through the methods here,
-none of which decides anything early, so its result cannot depend on where the text was cut.
+A parser is a generator that yields when it needs more text. No method here decides anything before it has
+enough text, so a parser's result does not depend on where the text was split.
 """
 
+import functools
 import re
-from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
-
-from kvrelay_router.outputs.markers import find_first, undecided_from
+from collections.abc import Callable, Generator
+from typing import Literal, TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
 
-_JSON_STRUCTURE = re.compile(r'["\\\[\]{}]')
+_SPACE = re.compile(r"\s*")
 
 
 class TextStream:
     def __init__(self) -> None:
         self.ended = False  # no more text will come
+        self.cut_by: Literal["max_tokens", "stop_string"] | None = None  # if the model had more to say
         self.trimmed = ""  # the white space that copy_until last dropped
-        self._unread = ""
-        self._read: list[str] | None = None  # since mark()
+        # What has been read moves to `_past`, so that feeding a token never copies the whole text.
+        self._past: list[str] = []
+        self._num_past_chars = 0
+        self._text = ""
+        self._position = 0  # in `_text`
+
+    @property
+    def offset(self) -> int:
+        """The number of characters read."""
+        return self._num_past_chars + self._position
 
     @property
     def exhausted(self) -> bool:
-        """Ask only after space(), which waits for the next character."""
-        return self.ended and not self._unread
+        """Ask only after a method that waits for the next character, such as space()."""
+        return self.ended and self._position == len(self._text)
 
     def feed(self, text: str) -> None:
-        self._unread += text
+        if self._position:
+            self._past.append(self._text[: self._position])
+            self._num_past_chars += self._position
+        self._text, self._position = self._text[self._position :] + text, 0
 
-    def take_rest(self) -> str:
-        return self._take(len(self._unread))
+    def seek(self, offset: int) -> None:
+        """Go to an offset that has been reached before."""
+        parts = [self._text]
+        while (num_missing := self._num_past_chars - offset) > 0:
+            part = self._past.pop()
+            if len(part) > num_missing:
+                self._past.append(part[:-num_missing])
+            parts.append(part[-num_missing:])
+            self._num_past_chars -= len(parts[-1])
+        self._text, self._position = "".join(reversed(parts)), offset - self._num_past_chars
 
-    def unread(self, marker: str) -> None:
-        """Put back what was just read."""
-        self._unread = marker + self._unread
-        if self._read:
-            self._read.pop()
+    def since(self, offset: int) -> str:
+        """The text that has been read from `offset` on."""
+        num_chars = self.offset - offset
+        self.seek(offset)
+        return self.take(num_chars)
 
-    def mark(self) -> None:
-        self._read = []
-
-    def since_mark(self) -> str:
-        text, self._read = "".join(self._read or ()), None
+    def take(self, num_chars: int | None = None) -> str:
+        """Read text that has already arrived, by default all of it."""
+        text = self._text[self._position : None if num_chars is None else self._position + num_chars]
+        self._position += len(text)
         return text
 
-    def peek(self, literal: str) -> Reading[bool]:
-        """Whether `literal` comes next."""
-        while len(self._unread) < len(literal) and literal.startswith(self._unread) and not self.ended:
+    def ahead(self, num_chars: int) -> Reading[str]:
+        """The next characters, which stay unread. They are fewer only at the end."""
+        while len(self._text) - self._position < num_chars and not self.ended:
             yield
-        return self._unread.startswith(literal)
+        return self._text[self._position : self._position + num_chars]
 
-    def accept(self, literal: str) -> Reading[bool]:
-        """Skip white space, then read `literal` if it comes next."""
-        yield from self.space()
-        return (yield from self.literal(literal))
+    def peek(self, *literals: str) -> Reading[str | None]:
+        """The first of the literals that comes next. It stays unread."""
+        for literal in filter(None, literals):
+            while not self.ended and self._has_only_start_of(literal):
+                yield
+            if self._text.startswith(literal, self._position):
+                return literal
+        return None
 
-    def literal(self, literal: str) -> Reading[bool]:
-        """Read `literal` if it comes next."""
-        found = yield from self.peek(literal)
-        if found:
-            self._take(len(literal))
+    def ends_inside(self, *literals: str) -> Reading[bool]:
+        """Whether the text ends here, or partway through one of the literals."""
+        yield from self.peek(*literals)
+        return self.ended and any(map(self._has_only_start_of, literals))
+
+    def literal(self, *literals: str) -> Reading[str | None]:
+        """Read the first of the literals that comes next."""
+        found = yield from self.peek(*literals)
+        self._position += len(found or "")
         return found
 
+    def accept(self, *literals: str) -> Reading[str | None]:
+        """Skip white space, then read the first of the literals that comes next."""
+        yield from self.space()
+        return (yield from self.literal(*literals))
+
     def space(self) -> Reading[str]:
-        space = ""
+        return self.read_run(_SPACE)
+
+    def read_run(self, pattern: re.Pattern[str]) -> Reading[str]:
+        parts: list[str] = []
+        yield from self.copy_run(pattern, parts.append)
+        return "".join(parts)
+
+    def copy_run(self, pattern: re.Pattern[str], sink: Sink) -> Reading[None]:
+        """Pass characters to `sink` while they match `pattern`, which is a class and a star."""
         while True:
-            space += self._take(len(self._unread) - len(self._unread.lstrip()))
-            if self._unread or self.ended:
-                return space
+            if match := pattern.match(self._text, self._position):
+                self._position = match.end()
+                sink(match[0])
+            if self._position < len(self._text) or self.ended:
+                return
             yield
 
-    def copy_until(self, markers: Sequence[str], sink: Sink, *, trim: bool = False) -> Reading[str | None]:
+    def read_until(self, *markers: str) -> Reading[str]:
+        """The text before a marker, which is read too. With no marker, the text up to the end."""
+        parts: list[str] = []
+        yield from self.copy_until(markers, parts.append)
+        return "".join(parts)
+
+    def copy_until(self, markers: tuple[str, ...], sink: Sink, *, trim: bool = False) -> Reading[str | None]:
         """Pass text to `sink` up to a marker, which is read and returned, or to the end, which gives None.
 
-        With `trim`, white space just before the marker is dropped.
+        With `trim`, white space just before the marker is dropped. No marker may begin with another.
         """
+        pattern = _any_of(markers)
+        space: list[str] = []  # read, but not yet passed on
         while True:
-            if match := find_first(self._unread, markers):
-                text = self._take(match[0])
-                kept = text.rstrip() if trim else text
-                self.trimmed = text[len(kept) :]
-                sink(kept)
-                return self._take(len(match[1]))
+            match = pattern.search(self._text, self._position) if markers else None
+            end = match.start() if match else len(self._text) if self.ended else self._undecided_from(markers)
+            text = self.take(end - self._position)
+            kept = text.rstrip() if trim else text
+            if kept:
+                sink("".join(space) + kept)
+                space.clear()
+            space.append(text[len(kept) :])
+            if match:
+                self.trimmed = "".join(space)
+                return self.take(len(match[0]))
             if self.ended:
-                sink(self._take(len(self._unread)))
+                sink("".join(space))
                 return None
-            cut = undecided_from(self._unread, markers)
-            sink(self._take(len(self._unread[:cut].rstrip()) if trim else cut))
             yield
 
-    def read_until(self, *markers: str) -> Reading[tuple[str, str | None]]:
-        parts: list[str] = []
-        marker = yield from self.copy_until(markers, parts.append)
-        return "".join(parts), marker
+    def _has_only_start_of(self, literal: str) -> bool:
+        is_short = len(self._text) - self._position < len(literal)
+        return is_short and literal.startswith(self._text[self._position :])
 
-    def copy_json(self, sink: Sink) -> Reading[bool]:
-        """Pass on the object, array or string that comes next. False if there is none, or it is cut short."""
-        yield from self.space()
-        if not self._unread.startswith(("{", "[", '"')):
-            return False
-        depth, in_string, position = 0, False, 0
-        while True:
-            while match := _JSON_STRUCTURE.search(self._unread, position):
-                position, character = match.end(), match[0]
-                if character == '"':
-                    in_string = not in_string
-                elif character == "\\":
-                    position += 1  # possibly into text that is yet to come
-                elif not in_string:
-                    depth += 1 if character in "{[" else -1
-                if depth == 0 and not in_string:
-                    sink(self._take(position))
-                    return True
-            position = max(0, position - len(self._unread))
-            sink(self._take(len(self._unread)))
-            if self.ended:
-                return False
-            yield
+    def _undecided_from(self, markers: tuple[str, ...]) -> int:
+        """Where the longest ending begins that more text could turn into a marker."""
+        text = self._text
+        earliest = len(text)
+        for marker in markers:
+            start = text.find(marker[0], max(self._position, len(text) - len(marker) + 1), earliest)
+            while start >= 0 and not marker.startswith(text[start:]):
+                start = text.find(marker[0], start + 1, earliest)
+            if start >= 0:
+                earliest = start
+        return earliest
 
-    def read_json(self) -> Reading[str | None]:
-        parts: list[str] = []
-        complete = yield from self.copy_json(parts.append)
-        return "".join(parts) if complete else None
 
-    def _take(self, num_chars: int) -> str:
-        text, self._unread = self._unread[:num_chars], self._unread[num_chars:]
-        if self._read is not None:
-            self._read.append(text)
-        return text
+@functools.cache
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))

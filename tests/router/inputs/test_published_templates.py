@@ -67,14 +67,14 @@ def after_calls(*arguments, **fields):
 
 def parse(prompt, text):
     syntax = AnswerSyntax(prompt.reasoning, prompt.tool_format, SCHEMAS, think_tags=prompt.think_tags)
-    return MessageBuilder("id", 0).gather(AnswerParser(syntax).push(text, last=True))
+    return MessageBuilder("id", 0).gather(AnswerParser(syntax).finish(text))
 
 
 @every_template
 @pytest.mark.parametrize("num_calls", [1, 2])
 def test_the_calls_that_a_template_writes_are_read_back(render, name, num_calls):
     asked = render(CHAT, tools=TOOLS)
-    assert type(asked.tool_format) is type(TOOL_FORMATS[FORMATS[name]])
+    assert asked.tool_format is TOOL_FORMATS[FORMATS[name]]
     assert "edit_file" in asked.text
     assert "tell_time" in asked.text
     whole = render(after_calls(*[json.dumps(ARGUMENTS)] * num_calls), tools=TOOLS).text

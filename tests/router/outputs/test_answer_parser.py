@@ -121,9 +121,9 @@ ANSWERS = [
 every_answer = pytest.mark.parametrize(("name", "text"), ANSWERS, ids=[name for name, _ in ANSWERS])
 
 
-def parse(parts, name=None, reasoning=Reasoning.NONE, parallel=True):
+def parse(parts, name=None, reasoning=Reasoning.NONE, parallel=True, **ending):
     parser = AnswerParser(AnswerSyntax(reasoning, TOOL_FORMATS.get(name), TOOLS, parallel))
-    events = [event for part in parts for event in parser.push(part)] + parser.push("", last=True)
+    events = [event for part in parts for event in parser.push(part)] + parser.finish(**ending)
     return MessageBuilder("id", 0).gather(events)
 
 
@@ -162,7 +162,7 @@ def test_a_long_argument_is_sent_before_it_ends_and_a_cut_call_is_not_valid_json
     parser = AnswerParser(AnswerSyntax(Reasoning.NONE, TOOL_FORMATS[name], TOOLS))
     assert "if a < b" in MessageBuilder("id", 0).gather(parser.push(head)).calls[0].arguments
     with pytest.raises(json.JSONDecodeError):
-        json.loads(parse([head], name).calls[0].arguments)
+        json.loads(parse([head], name, reached_max_tokens=True).calls[0].arguments)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_reasoning_is_split_from_text(reasoning, text, expected):
 @every_answer
 def test_the_format_is_told_from_a_template_that_writes_it(name, text):
     template = text + ("<|start_header_id|>ipython" if name == "llama3_json" else "")
-    assert type(detect_tool_format(template)) is type(TOOL_FORMATS[name])
+    assert detect_tool_format(template) is TOOL_FORMATS[name]
 
 
 @pytest.mark.parametrize("is_cut_short", [False, True])
@@ -209,7 +209,12 @@ def test_a_call_ends_reasoning_that_the_model_never_closes(is_cut_short):
     text = "Hm.\n<tool_call>\n<function=now>\n</function>\n</tool_call>"
     parser = AnswerParser(AnswerSyntax(Reasoning.OPEN, TOOL_FORMATS["qwen3_xml"], TOOLS))
     events = [event for character in text for event in parser.push(character)]
-    parser.is_cut_short = is_cut_short
-    message = MessageBuilder("id", 0).gather(events + parser.push("", last=True))
+    message = MessageBuilder("id", 0).gather(events + parser.finish(reached_max_tokens=is_cut_short))
     expected = (text, []) if is_cut_short else ("Hm.", ["now"])
     assert (message.reasoning, [call.name for call in message.calls]) == expected
+
+
+def test_continued_reasoning_keeps_its_first_space():
+    parser = AnswerParser(AnswerSyntax(Reasoning.OPEN), continues=True)
+    message = MessageBuilder("id", 0).gather(parser.finish(" see.\n</think>\n\nYes."))
+    assert (message.reasoning, message.text) == (" see.", "Yes.")

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from kvrelay_router.outputs.detokenizer import Detokenizer
-from kvrelay_router.outputs.markers import StopStrings
+from kvrelay_router.outputs.detokenizer import Detokenizer, StopStrings
 from kvrelay_router.tokenizer import Tokenizer as RouterTokenizer
 from kvrelay_router.vocabulary import Vocabulary
 from testing.checkpoints import CHAT_TEMPLATE, EOS_ID, TOKENIZER_SIZE, build_tokenizer
@@ -83,5 +82,5 @@ def test_a_text_is_cut_at_the_first_stop_string_to_be_completed(parts, stops):
     for part in parts:
         if not cutter.found:
             sent += cutter.push(part)
-    assert cutter.found == bool(matches)
+    assert bool(cutter.found) == bool(matches)
     assert sent + cutter.push("", last=True) == (text[: min(matches)[1]] if matches else text)

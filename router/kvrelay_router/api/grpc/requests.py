@@ -18,6 +18,7 @@ def generate_body(request: pb.GenerateRequest) -> ChatBody | CompletionBody:
     if request.HasField("chat"):
         if "logprobs" in fields:
             fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
+        fields["stream"] = not request.whole_tool_calls
         return convert_body(fields | _fields(request.chat), ChatBody)
     if request.HasField("batch"):
         batch = request.batch

@@ -1,33 +1,44 @@
-"""The ways in which models write tool calls."""
+"""The tool parsers, one for each way in which models write calls."""
 
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
-from kvrelay_router.outputs.tool_parsers.json_formats import DeepSeekV3, DeepSeekV31, Hermes, Llama3, Mistral
-from kvrelay_router.outputs.tool_parsers.xml_formats import DeepSeekV32, Glm45, Glm47, QwenXml
+from kvrelay_router.outputs.tool_parsers.json_formats import (
+    DeepSeekV3ToolParser,
+    DeepSeekV31ToolParser,
+    HermesToolParser,
+    Llama3ToolParser,
+    MistralToolParser,
+)
+from kvrelay_router.outputs.tool_parsers.xml_formats import (
+    DeepSeekV32ToolParser,
+    Glm45ToolParser,
+    Glm47ToolParser,
+    QwenXmlToolParser,
+)
 
 # By vLLM's names for them.
 TOOL_FORMATS: dict[str, ToolFormat] = {
-    "hermes": Hermes(),
-    "qwen3_xml": QwenXml(),
-    "qwen3_coder": QwenXml(),
-    "llama3_json": Llama3(),
-    "mistral": Mistral(),
-    "deepseek_v3": DeepSeekV3(),
-    "deepseek_v31": DeepSeekV31(),
-    "deepseek_v32": DeepSeekV32(),
-    "glm45": Glm45(),
-    "glm47": Glm47(),
+    "hermes": HermesToolParser,
+    "qwen3_xml": QwenXmlToolParser,
+    "qwen3_coder": QwenXmlToolParser,
+    "llama3_json": Llama3ToolParser,
+    "mistral": MistralToolParser,
+    "deepseek_v3": DeepSeekV3ToolParser,
+    "deepseek_v31": DeepSeekV31ToolParser,
+    "deepseek_v32": DeepSeekV32ToolParser,
+    "glm45": Glm45ToolParser,
+    "glm47": Glm47ToolParser,
 }
 
 # What a chat template that writes each format contains, the most particular first.
 _SIGNS = (
-    ("deepseek_v32", (*DeepSeekV32.markers, "function_calls>")),
+    ("deepseek_v32", (*DeepSeekV32ToolParser.markers, "function_calls>")),
     ("glm47", ("</arg_key><arg_value>",)),
     ("glm45", ("<arg_key>",)),
     ("qwen3_xml", ("<function=", "<parameter=")),
-    ("deepseek_v3", (DeepSeekV3.opener, "```json")),
-    ("deepseek_v31", (DeepSeekV3.opener,)),
-    ("mistral", (Mistral.opener,)),
-    ("hermes", (Hermes.opener,)),
+    ("deepseek_v3", (DeepSeekV3ToolParser.opener, "```json")),
+    ("deepseek_v31", (DeepSeekV3ToolParser.opener,)),
+    ("mistral", (MistralToolParser.opener,)),
+    ("hermes", (HermesToolParser.opener,)),
     ("llama3_json", ("<|start_header_id|>", "ipython")),
 )
 

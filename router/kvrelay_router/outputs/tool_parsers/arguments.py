@@ -1,61 +1,134 @@
-"""Arguments that are written between tags, where only the tool's schema gives their types."""
+"""Types the arguments that are written between tags, where only a tool's schema tells 10115 from "10115"."""
 
 import ast
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
-from kvrelay_router.outputs.text_stream import Reading
-from kvrelay_router.outputs.tool_parsers.format import CallReader
+Types = frozenset[str]  # names of JSON types
+
+STRING = frozenset({"string"})
 
 _TYPE_NAMES = {
     type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array",
     dict: "object",
 }  # fmt: skip
 _MAX_PYTHON_CHARS = 1 << 14  # reading Python is slow, and happens on the event loop
+_MAX_SUBSCHEMAS = 1024  # that one look-up visits, for the same reason
+_MAX_DEPTH = 32
+_MAX_ENUM_VALUES = 256
+_STRING_KEYWORDS = frozenset({"pattern", "format", "minLength", "maxLength"})
 
 
-class Arguments:
-    """Begins a call, and writes its arguments as a JSON object. Strings are sent as they arrive."""
+class ArgumentSchema:
+    """The keys and types that a tool's schema gives its arguments, through references and combinators."""
 
-    def __init__(self, reader: CallReader, name: str) -> None:
-        reader.begin_call(name)
-        self._reader = reader
-        self._write = reader.out.arguments
-        self._schema = reader.tools.get(name, {})
-        self._is_empty = True
+    def __init__(self, root: Mapping[str, Any]) -> None:
+        self._root = root
+        self._budget = _MAX_SUBSCHEMAS
+        self._types: dict[str, Types] = {}
+        self.keys: set[str] = set()
+        self._num_objects = 0
+        self._resolve(root, self._note_keys)
 
-    def copy(self, key: str, *closers: str, types: set[str] | None = None) -> Reading[bool]:
-        """False if the value is cut short."""
-        stream = self._reader.stream
-        self._write(("{" if self._is_empty else ", ") + _quoted(key) + ": ")
-        self._is_empty = False
-        if types is None:
-            properties = self._schema.get("properties")
-            types = types_of(properties.get(key) if isinstance(properties, dict) else None, self._schema)
-        if types == {"string"}:
-            self._write('"')
-            closer = yield from stream.copy_until(closers, lambda s: self._write(_quoted(s)[1:-1]))
-            self._write('"' if closer else "")
-        elif (
-            self._reader.is_constrained
-            and "string" not in types
-            and (yield from stream.copy_json(self._write))
-        ):
-            _, closer = yield from stream.read_until(*closers)  # this one is not inside a string
-        else:
-            text, closer = yield from stream.read_until(*closers)
-            self._write(_as_json(text, types) if closer else "")
-        return closer is not None
+    def types(self, key: str, written: Mapping[str, str] | None = None) -> Types:
+        """Empty if the schema does not say. `written` holds other arguments, which rule out alternatives."""
+        if key not in self._types:
+            self._types[key] = self._look_up(key, {})
+        return (written and self._look_up(key, written)) or self._types[key]
 
-    def close(self, *closers: str) -> Reading[str | None]:
-        """A call that was cut short stays incomplete, so that nobody runs it without all its arguments."""
-        _, closer = yield from self._reader.stream.read_until(*closers)
-        if closer:
-            self._write("{}" if self._is_empty else "}")
-        return closer
+    def depends_on_others(self, types: Types) -> bool:
+        """Whether other arguments may decide between a string and another of these types."""
+        return self._num_objects > 1 and types > STRING
+
+    def _note_keys(self, schema: Mapping[str, Any]) -> None:
+        if properties := _object(schema, "properties"):
+            self.keys.update(properties)
+            self._num_objects += 1
+
+    def _look_up(self, key: str, written: Mapping[str, str]) -> Types:
+        def types_in(schema: Mapping[str, Any]) -> Types | None:
+            properties = _object(schema, "properties")
+            if any(_excludes(properties[name], written[name]) for name in properties.keys() & written.keys()):
+                return frozenset()
+            if key in properties:
+                return self._resolve(properties[key], _stated_types)
+            # Every pattern is taken to match: a client's pattern must not run on the event loop.
+            others = [schema.get("additionalProperties"), *_object(schema, "patternProperties").values()]
+            return _union(self._resolve(other, _stated_types) for other in others[:_MAX_ENUM_VALUES])
+
+        self._budget = _MAX_SUBSCHEMAS
+        return self._resolve(self._root, types_in) or frozenset()
+
+    def _resolve(
+        self, schema: Any, own_types: Callable[[Mapping[str, Any]], Types | None], path: tuple[int, ...] = ()
+    ) -> Types | None:
+        """The types that `schema` and all that it refers to allow. None if none of them says."""
+        if not isinstance(schema, dict) or id(schema) in path or len(path) > _MAX_DEPTH or self._budget <= 0:
+            return None
+        self._budget -= 1
+
+        def each(schemas: Any) -> Iterator[Types | None]:
+            for part in schemas[:_MAX_SUBSCHEMAS] if isinstance(schemas, list) else ():
+                yield self._resolve(part, own_types, (*path, id(schema)))
+
+        conditional = [schema.get("then"), schema.get("else"), *_object(schema, "dependentSchemas").values()]
+        found = [
+            own_types(schema),
+            *each([self._target(schema.get("$ref"))]),
+            *each(schema.get("allOf")),
+            *(_union(each(options)) for options in (schema.get("anyOf"), schema.get("oneOf"), conditional)),
+        ]
+        stated = [types for types in found if types is not None]
+        return frozenset.intersection(*stated) if stated else None
+
+    def _target(self, reference: Any) -> Any:
+        if not isinstance(reference, str):
+            return None
+        target: Any = self._root
+        for step in unquote(reference).split("/")[1:]:
+            if isinstance(target, list):
+                target = target[int(step)] if step in map(str, range(len(target))) else None
+            else:
+                name = step.replace("~1", "/").replace("~0", "~")
+                target = target.get(name) if isinstance(target, dict) else None
+        return target
+
+
+def _object(schema: Mapping[str, Any], keyword: str) -> Mapping[str, Any]:
+    return value if isinstance(value := schema.get(keyword), dict) else {}
+
+
+def _union(options: Iterable[Types | None]) -> Types | None:
+    stated = [types for types in options if types is not None]
+    return frozenset.union(*stated) if stated else None
+
+
+def _listed_values(schema: Any) -> list[Any] | None:
+    if not isinstance(schema, dict):
+        return None
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def _stated_types(schema: Mapping[str, Any]) -> Types | None:
+    named = schema.get("type")
+    if named is None and (values := _listed_values(schema)):
+        named = [_TYPE_NAMES[type(value)] for value in values[:_MAX_ENUM_VALUES]]
+    if named is None:
+        return STRING if _STRING_KEYWORDS & schema.keys() else None
+    types = {name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)}
+    return frozenset(types | {"integer"} if "number" in types else types)
+
+
+def _excludes(schema: Any, text: str) -> bool:
+    values = _listed_values(schema)
+    if values is None or len(values) > _MAX_ENUM_VALUES:
+        return False
+    return all(text.strip() not in (str(value), json.dumps(value)) for value in values)
 
 
 def parts_of(schema: Any, root: Mapping[str, Any]) -> Iterator[Any]:
@@ -92,11 +165,12 @@ def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
     return types
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _as_json(text: str, types: set[str]) -> str:
+def as_json(text: str, types: Types) -> str:
+    """A value as JSON. It is a string unless it reads as another type that is allowed."""
     source = text.strip()
     try:
         try:
@@ -107,7 +181,7 @@ def _as_json(text: str, types: set[str]) -> str:
             source = json.dumps(ast.literal_eval(source), ensure_ascii=False)
             value = msgspec.json.decode(source)
     except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
-        return _quoted(text)
+        return quoted(text)
     name = _TYPE_NAMES[type(value)]
-    fits = name != "string" and (name in types or (name == "integer" and "number" in types))
-    return source if fits or "string" not in types else _quoted(text)
+    fits = name != "string" and name in types
+    return source if fits or "string" not in types else quoted(text)

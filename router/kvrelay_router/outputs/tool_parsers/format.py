@@ -1,75 +1,24 @@
-"""What every tool call format has in common."""
+"""The base of the tool parsers: it finds calls in an answer, and emits those that it can read.
 
-import json
+A call names a tool that the request offered, and has one plain reading. Anything else stays text.
+"""
+
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kvrelay_router.outputs.message import EventBuffer
 from kvrelay_router.outputs.text_stream import Reading, TextStream
+from kvrelay_router.outputs.tool_parsers.json_reader import copy_container, copy_scalar, read_string
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
+TOOL_NAME = re.compile(r"[\w.:/-]*")
+_REST_OF_STRING = re.compile(r'^"|"\s*}')
 
 
 class EnoughCalls(Exception):
     """The model began a second call where only one is allowed."""
-
-
-@dataclass(frozen=True, slots=True)
-class CallReader:
-    """One answer's text, the tools that it may call, and where its calls go."""
-
-    stream: TextStream
-    out: EventBuffer
-    tools: Mapping[str, Mapping[str, Any]]
-    parallel: bool
-    is_constrained: bool
-
-    def begin_call(self, name: str) -> None:
-        if self.out.num_calls and not self.parallel:
-            raise EnoughCalls
-        self.out.call(name)
-
-    def copy_arguments(self) -> Reading[None]:
-        """A JSON object, or a string that holds one."""
-        stream = self.stream
-        yield from stream.space()
-        if (yield from stream.peek("{")):
-            yield from stream.copy_json(self.out.arguments)
-        elif (yield from stream.peek('"')):
-            self.out.arguments(_json_string((yield from stream.read_json())) or "{}")
-        elif not stream.exhausted:
-            yield from stream.accept("null")
-            self.out.arguments("{}")
-
-    def read_json_call(self, *, known_only: bool = False) -> Reading[bool]:
-        """{"name": ..., "arguments": ...}, with its keys in any order. False if it names no tool."""
-        stream = self.stream
-        name: str | None = None
-        early_arguments: str | None = None
-        arguments_sent = False
-        if not (yield from stream.accept("{")):
-            return False
-        while (key := _json_string((yield from stream.read_json()))) and (yield from stream.accept(":")):
-            if key in _ARGUMENT_KEYS and name and not arguments_sent:
-                yield from self.copy_arguments()
-                arguments_sent = True
-            else:
-                value = yield from stream.read_json()
-                if key in _ARGUMENT_KEYS:
-                    early_arguments = _json_string(value) or value
-                elif key == "name" and not name:
-                    name = _json_string(value)
-                    if not name or (known_only and name not in self.tools):
-                        return False
-                    self.begin_call(name)
-            if not (yield from stream.accept(",")):
-                break
-        closed = yield from stream.accept("}")
-        if name and not arguments_sent:
-            self.out.arguments(early_arguments or ("{}" if closed else ""))
-        return bool(name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,55 +48,217 @@ class TagLayout:
     value_padding: str = ""  # may come before the closer, and is no part of the value
 
 
-class ToolFormat(ABC):
+class ToolParser(ABC):
+    """Reads one answer. Its class describes a format, for grammars and prompts too."""
+
     opener: ClassVar[str]  # what starts a run of calls; empty if it can only be the whole answer
+    opener_parts: ClassVar[Sequence[str]]  # the opener, as markers and plain text
     markers: ClassVar[tuple[str, ...]]  # the strings that a tokenizer may have special tokens for
     layout: ClassVar[CallLayout]  # of what follows the opener
     tags: ClassVar[TagLayout | None] = None  # what the model prefers to `layout`
+    call_start: ClassVar[str] = "{"  # what starts each call of a run
+    needs_opener: ClassVar[bool] = True  # False if `call_start` alone is unmistakable
+    closers: ClassVar[tuple[str, ...]] = ()  # what may follow a call's arguments, innermost first
+
+    def __init__(
+        self,
+        stream: TextStream,
+        out: EventBuffer,
+        tools: Mapping[str, Mapping[str, Any]],
+        *,
+        parallel: bool,
+        is_constrained: bool,
+        streams_calls: bool,
+    ) -> None:
+        """Without `streams_calls` a call is held until it is whole, so that a broken one is only text."""
+        self.stream = stream
+        self.tools = tools
+        self.is_constrained = is_constrained
+        self._out = out
+        self._parallel = parallel
+        self._streams_calls = streams_calls
+        self._openers = (self.opener,) if self.opener else ()
+        if not (self.needs_opener or is_constrained):
+            self._openers += (self.call_start,)
+        self._has_whole_call = self._has_sent_broken_call = False
+        self._name = ""  # of the call that is being read
+        self._held: list[str] = []  # its arguments, until they are sent
+        self._is_call = self._is_sent = False
+        self._num_backticks = 0  # on the current line of text
+        self._last_characters = ""
+        self._is_in_code = False
 
     @property
-    def opener_parts(self) -> Sequence[str]:
-        return [self.opener]
+    def has_only_whole_calls(self) -> bool:
+        """It emitted a call, and none that is incomplete."""
+        return self._has_whole_call and not self._has_sent_broken_call
 
-    def write_calls(self, calls: Sequence[tuple[str, str]]) -> str:
-        """From each one's name and JSON arguments."""
-        form = self.layout
+    @classmethod
+    def write_calls(cls, calls: Sequence[tuple[str, str]]) -> str:
+        """The text of calls, from each one's name and JSON arguments."""
+        form = cls.layout
         written = "".join(form.between_calls).join(
             "".join((*form.before_name, name, *form.after_name, arguments, *form.after_arguments))
             for name, arguments in calls
         )
-        return "".join((self.opener, *form.before_calls, written, *form.after_calls))
-
-    def read_answer(self, reader: CallReader) -> Reading[None]:
-        stream, out = reader.stream, reader.out
-        openers = self.openers(reader)
-        while opener := (yield from stream.copy_until(openers, out.text, trim=True)):
-            num_calls, space = out.num_calls, stream.trimmed
-            stream.mark()
-            yield from (self.read_calls if opener == self.opener else self.read_unopened_call)(reader)
-            read = stream.since_mark()
-            if out.num_calls == num_calls:  # it was no call after all, and nothing may be lost
-                out.text(space + opener + read)
-            else:
-                yield from stream.space()
-
-    def openers(self, reader: CallReader) -> Sequence[str]:
-        return [self.opener]
-
-    def read_unopened_call(self, reader: CallReader) -> Reading[None]:
-        """Read what follows one of the other openers."""
-        return self.read_calls(reader)
+        return "".join((cls.opener, *form.before_calls, written, *form.after_calls))
 
     @abstractmethod
-    def read_calls(self, reader: CallReader) -> Reading[None]:
-        """Read what follows the opener."""
+    def read_call(self) -> Reading[bool]:
+        """Read one call up to the end of its arguments, and write them without their last brace.
+
+        False if it is none. What has been read by then becomes text, so stop short of a later opener.
+        """
+
+    def read_answer(self) -> Reading[None]:
+        stream = self.stream
+        if not self.opener:
+            yield from self._read_calls(stream.offset)
+        while opener := (yield from stream.copy_until(self._openers, self._write_text, trim=True)):
+            start = stream.offset - len(opener) - len(stream.trimmed)
+            if not self.is_constrained and self._opens_inline_code(stream.trimmed):
+                self._write_text(stream.since(start))
+                continue
+            if opener == self.opener:
+                while (yield from stream.accept(opener)):  # doubled
+                    pass
+            else:
+                stream.seek(stream.offset - len(opener))
+            yield from self._read_calls(start)
+
+    def begin_call(self, name: str | None) -> bool:
+        """False if there is no such tool."""
+        self._name = name or ""
+        return name in self.tools
+
+    def write(self, arguments: str) -> None:
+        (self._out.arguments if self._is_sent else self._held.append)(arguments)
+
+    def confirm_call(self) -> None:
+        """What is being read is meant as a call, and is not a sentence that names the tags."""
+        if self._has_whole_call and not self._parallel:
+            raise EnoughCalls
+        self._is_call = True
+        if self._streams_calls:
+            self._send()
+
+    def read_json_call(self) -> Reading[bool]:
+        """{"name": ..., "arguments": ...}, with its keys in any order."""
+        stream = self.stream
+        is_named = has_arguments = False
+        if not (yield from stream.accept("{")):
+            return False
+        yield from stream.space()
+        while (yield from stream.peek('"')):
+            key = yield from read_string(stream)
+            if key is None or not (yield from stream.accept(":")):
+                return False
+            yield from stream.space()
+            if key == "name" and not is_named:
+                is_valid = is_named = self.begin_call((yield from read_string(stream)))
+            elif key in ("arguments", "parameters") and not has_arguments:
+                on_value = self.confirm_call if is_named else lambda: None
+                is_valid = has_arguments = yield from self._copy_arguments(on_value)
+            else:  # any other key may be an argument in the wrong place
+                is_valid = key in ("id", "type", "index") and (yield from copy_scalar(stream, lambda _: None))
+            if not is_valid:
+                return False
+            if not (yield from stream.accept(",")):
+                break
+            yield from stream.space()
+        if not has_arguments:
+            self.write("{")
+            is_named = is_named and bool((yield from stream.peek("}", *self.closers)))
+        return is_named and (yield from self._read_json_end())
+
+    def read_json_arguments(self) -> Reading[bool]:
+        yield from self.stream.space()
+        is_valid = yield from self._copy_arguments(self.confirm_call)
+        return is_valid and (yield from self._read_json_end())
+
+    def _copy_arguments(self, on_value: Callable[[], None]) -> Reading[bool]:
+        """An object, a string that holds one, or null."""
+        stream = self.stream
+        if (yield from stream.peek("{")):
+            return bool((yield from copy_container(stream, self.write, self.closers, on_value)))
+        source = "" if (yield from stream.literal("null")) else (yield from read_string(stream))
+        if source is None:
+            return False
+        inner = TextStream()
+        inner.feed(source.strip() or "{}")
+        inner.ended = True
+        is_object = (yield from inner.peek("{")) and (yield from copy_container(inner, self.write))
+        return bool(is_object) and inner.exhausted
+
+    def _read_json_end(self) -> Reading[bool]:
+        """Skip closing braces. False if what follows shows that the JSON ended too early."""
+        stream = self.stream
+        while (yield from stream.accept("}")):
+            pass
+        end = stream.offset
+        yield from stream.literal(",", ";")
+        yield from stream.space()
+        is_clean = yield from stream.peek(*self.closers, *self._openers, self.call_start)
+        text = "" if is_clean else (yield from stream.read_until(*self._openers, *self.closers))
+        stream.seek(end)
+        return not _REST_OF_STRING.search(text)
+
+    def _read_calls(self, start: int) -> Reading[None]:
+        stream = self.stream
+        while (yield from self.read_call()):
+            self.confirm_call()
+            self._send()
+            self._out.arguments("}")
+            self._has_whole_call, self._is_call, self._is_sent = True, False, False
+            while (yield from stream.accept(*self.closers)):
+                pass
+            start = stream.offset
+            yield from stream.literal(",", ";")
+            yield from stream.space()
+            if (yield from stream.ends_inside(",", *self.closers)) and (stream.exhausted or stream.cut_by):
+                stream.take()
+                return
+            if not (yield from stream.peek(self.call_start)):
+                stream.seek(start)
+                return
+        yield from self._give_up_call(start)
+
+    def _give_up_call(self, start: int) -> Reading[None]:
+        """A call that max_tokens cuts keeps its incomplete JSON. Any other becomes text."""
+        stream = self.stream
+        yield from stream.ahead(1)
+        if self._is_call and stream.exhausted and stream.cut_by == "max_tokens":
+            self._send()
+        else:
+            self._write_text(stream.since(start))
+            if self._is_call and self.tags:
+                # Its values may go on, and quote other calls.
+                yield from stream.copy_until((), self._write_text)
+        self._has_sent_broken_call |= self._is_sent
+        self._held.clear()
+        self._is_call = self._is_sent = False
+
+    def _send(self) -> None:
+        if not self._is_sent:
+            self._is_sent = True
+            self._out.call(self._name)
+            self._out.arguments("".join(self._held))
+            self._held.clear()
+
+    def _write_text(self, text: str) -> None:
+        self._out.text(text)
+        _, line_break, line = text.rpartition("\n")
+        if line_break or "`" in line:
+            self._num_backticks = (0 if line_break else self._num_backticks) + line.count("`")
+            self._is_in_code = False
+        self._last_characters = (self._last_characters + text[-2:])[-2:]
+
+    def _opens_inline_code(self, space: str) -> bool:
+        """Whether the opener just read is in a Markdown code span that begins with an opener."""
+        last = self._last_characters
+        if not space and self._num_backticks % 2 and last.endswith("`") and last != "``":
+            self._is_in_code = True
+        return self._is_in_code and "\n" not in space
 
 
-def _json_string(source: str | None) -> str | None:
-    if source is None or not source.startswith('"'):
-        return None
-    try:
-        # Through UTF-8, because an escape can spell half of a surrogate pair.
-        return json.loads(source, strict=False).encode(errors="replace").decode()
-    except ValueError:
-        return None
+ToolFormat = type[ToolParser]

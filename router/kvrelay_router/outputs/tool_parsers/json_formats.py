@@ -1,70 +1,54 @@
 """Formats in which a call's arguments are a JSON object."""
 
-from typing import ClassVar
-
 from kvrelay_router.outputs.text_stream import Reading
-from kvrelay_router.outputs.tool_parsers.format import CallLayout, CallReader, ToolFormat
+from kvrelay_router.outputs.tool_parsers.format import TOOL_NAME, CallLayout, ToolParser
 
 
-class Hermes(ToolFormat):
+class HermesToolParser(ToolParser):
     """<tool_call>{"name": "f", "arguments": {...}}</tool_call>"""
 
     opener = "<tool_call>"
-    closer = "</tool_call>"
-    markers: ClassVar[tuple[str, ...]] = (opener, closer)
-    layout = CallLayout(['\n{"name": "'], ['", "arguments": '], ["}\n", closer], ["\n", opener])
+    opener_parts = (opener,)
+    closers = ("</tool_call>",)
+    markers = (opener, *closers)
+    layout = CallLayout(['\n{"name": "'], ['", "arguments": '], ["}\n", *closers], ["\n", opener])
 
-    def read_calls(self, reader: CallReader) -> Reading[None]:
-        if (yield from reader.read_json_call()):
-            yield from reader.stream.read_until(self.closer)
+    def read_call(self) -> Reading[bool]:
+        return self.read_json_call()
 
 
-class Llama3(ToolFormat):
+class Llama3ToolParser(ToolParser):
     """{"name": "f", "parameters": {...}} as the whole answer, perhaps after <|python_tag|>."""
 
     opener = ""
+    opener_parts = ()
     markers = ()
     layout = CallLayout(['{"name": "'], ['", "parameters": '], ["}"], ["; "])
 
-    def read_answer(self, reader: CallReader) -> Reading[None]:
-        yield from self.read_calls(reader)
-        yield from reader.stream.copy_until([], reader.out.text)
-
-    def read_calls(self, reader: CallReader) -> Reading[None]:
-        stream = reader.stream
-        while True:
-            stream.mark()
-            yield from stream.accept("<|python_tag|>")
-            # Nothing marks a call, so JSON that names no tool is an ordinary answer.
-            is_call = yield from reader.read_json_call(known_only=True)
-            read = stream.since_mark()
-            if not is_call:
-                reader.out.text(read)
-                return
-            yield from stream.accept(";")
-            yield from stream.space()
+    def read_call(self) -> Reading[bool]:
+        yield from self.stream.accept("<|python_tag|>")
+        return (yield from self.read_json_call())
 
 
-class Mistral(ToolFormat):
+class MistralToolParser(ToolParser):
     """[TOOL_CALLS][{"name": "f", "arguments": {...}}], or in newer models [TOOL_CALLS]f[ARGS]{...}"""
 
     opener = "[TOOL_CALLS]"
+    opener_parts = (opener,)
+    closers = ("]",)
     markers = (opener, "[ARGS]", "[CALL_ID]")
     layout = CallLayout(['{"name": "'], ['", "arguments": '], ["}"], [", "], ["]"], before_calls=["["])
 
-    def read_calls(self, reader: CallReader) -> Reading[None]:
-        stream = reader.stream
-        if (yield from stream.accept("[")):
-            while (yield from reader.read_json_call()) and (yield from stream.accept(",")):
-                pass
-            yield from stream.accept("]")
-            return
-        head, marker = yield from stream.read_until("[ARGS]", "{")
-        if marker == "{":
-            stream.unread(marker)
-        if marker and (name := head.partition("[CALL_ID]")[0].strip()):
-            reader.begin_call(name)
-            yield from reader.copy_arguments()
+    def read_call(self) -> Reading[bool]:
+        stream = self.stream
+        if (yield from stream.accept("[")) or (yield from stream.peek("{")):
+            return (yield from self.read_json_call())
+        if not self.begin_call((yield from stream.read_run(TOOL_NAME))):
+            return False
+        if (yield from stream.accept("[CALL_ID]")):
+            yield from stream.read_run(TOOL_NAME)
+        is_marked = (yield from stream.accept("[ARGS]")) or (yield from stream.peek("{"))
+        return bool(is_marked) and (yield from self.read_json_arguments())
 
 
 def _deepseek_marker(words: str) -> str:
@@ -76,29 +60,38 @@ _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = map(
 )
 
 
-class DeepSeekV31(ToolFormat):
+class DeepSeekV31ToolParser(ToolParser):
     """CALLS_BEGIN CALL_BEGIN f SEPARATOR {...} CALL_END CALLS_END. Reads V3's form too."""
 
     opener = _CALLS_BEGIN
+    opener_parts = (opener,)
+    call_start = _CALL_BEGIN
+    needs_opener = False
+    closers = (_CALL_END, _CALLS_END)
     markers = (_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR)
     layout = CallLayout([_CALL_BEGIN], [_SEPARATOR], [_CALL_END], [], [_CALLS_END])
 
-    def read_calls(self, reader: CallReader) -> Reading[None]:
-        stream = reader.stream
-        while (yield from stream.accept(_CALL_BEGIN)):
-            name, marker = yield from stream.read_until(_SEPARATOR)
-            yield from stream.space()
-            if name == "function" and not (yield from stream.peek("{")):
-                name, marker = yield from stream.read_until("```json")
-            if not (marker and name.strip()):
-                return
-            reader.begin_call(name.strip())
-            yield from reader.copy_arguments()
-            yield from stream.read_until(_CALL_END)
-        yield from stream.accept(_CALLS_END)
+    def read_call(self) -> Reading[bool]:
+        stream = self.stream
+        yield from stream.accept(_CALL_BEGIN)
+        yield from stream.space()
+        name = yield from stream.read_run(TOOL_NAME)
+        if not (yield from stream.accept(_SEPARATOR)):
+            return False
+        yield from stream.space()
+        if name == "function":
+            name = (yield from stream.read_run(TOOL_NAME)) or name
+        if not self.begin_call(name):
+            return False
+        is_fenced = yield from stream.accept("```json", "```")
+        if not (yield from self.read_json_arguments()):
+            return False
+        if is_fenced and not (yield from stream.accept("```")) and (yield from stream.ends_inside("```")):
+            stream.take()
+        return True
 
 
-class DeepSeekV3(DeepSeekV31):
+class DeepSeekV3ToolParser(DeepSeekV31ToolParser):
     """A call is: CALL_BEGIN function SEPARATOR f ```json {...} ``` CALL_END"""
 
     layout = CallLayout(

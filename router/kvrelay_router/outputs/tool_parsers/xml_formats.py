@@ -1,17 +1,33 @@
 """Formats in which each argument is written between tags. Each reads a call with JSON arguments too."""
 
-from collections.abc import Sequence
+import re
 from typing import ClassVar
 
 from kvrelay_router.outputs.text_stream import Reading
-from kvrelay_router.outputs.tool_parsers.arguments import Arguments
-from kvrelay_router.outputs.tool_parsers.format import CallLayout, CallReader, TagLayout, ToolFormat
-from kvrelay_router.outputs.tool_parsers.json_formats import Hermes
+from kvrelay_router.outputs.tool_parsers.format import TOOL_NAME, CallLayout, TagLayout
+from kvrelay_router.outputs.tool_parsers.json_formats import HermesToolParser
+from kvrelay_router.outputs.tool_parsers.tagged import ArgumentKey, TaggedToolParser
+
+_UP_TO_BRACKET = re.compile(r"[^<>\n]*")
+_UP_TO_QUOTE = re.compile(r'[^"<\n]*')
+_UP_TO_TAG = re.compile(r"[^<]*")
+_OPENER, _CLOSER = HermesToolParser.markers
 
 
-class QwenXml(Hermes):
+class QwenXmlToolParser(TaggedToolParser):
     """<tool_call><function=f><parameter=key>value</parameter></function></tool_call>"""
 
+    opener = _OPENER
+    opener_parts = (opener,)
+    markers = HermesToolParser.markers
+    layout = HermesToolParser.layout
+    call_start = name_start = "<function="
+    needs_opener = False  # Qwen3-Coder often leaves it out
+    closers = ("</function>", _CLOSER)
+    key_start = "<parameter="
+    key_lookalikes = ("<parameter",)
+    value_end = "</parameter>"
+    pads_values = True
     tags = TagLayout(
         before_name=["\n<function="],
         after_name=[">\n"],
@@ -20,89 +36,84 @@ class QwenXml(Hermes):
         before_json=[">\n"],
         value_closer=["</parameter>"],
         after_value=["\n"],
-        after_arguments=["</function>\n", Hermes.closer],
+        after_arguments=["</function>\n", _CLOSER],
         value_padding="\n",
     )
 
-    def openers(self, reader: CallReader) -> Sequence[str]:
-        """Qwen3-Coder often leaves out <tool_call>."""
-        return [self.opener] if reader.is_constrained else [self.opener, "<function="]
+    def read_name(self) -> Reading[str | None]:
+        stream = self.stream
+        if not (yield from stream.literal(self.name_start)):
+            return None
+        name = yield from stream.read_run(_UP_TO_BRACKET)
+        return name.strip(" \"'") if (yield from stream.literal(">")) else None
 
-    def read_calls(self, reader: CallReader) -> Reading[None]:
-        if (yield from reader.stream.accept("<function=")):
-            name, marker = yield from reader.stream.read_until(">")
-            if marker and name.strip():
-                yield from self._read_arguments(reader, name.strip())
-        else:
-            yield from super().read_calls(reader)
-
-    def read_unopened_call(self, reader: CallReader) -> Reading[None]:
-        name, marker = yield from reader.stream.read_until(">", "\n")
-        if marker == ">" and name in reader.tools:
-            yield from self._read_arguments(reader, name)
-
-    def _read_arguments(self, reader: CallReader, name: str) -> Reading[None]:
-        stream, arguments = reader.stream, Arguments(reader, name)
-        while (yield from stream.accept("<parameter=")):
-            key, _ = yield from stream.read_until(">")
-            # The template puts a line break on each side of a value. Other white space belongs to it.
-            yield from stream.literal("\n")
-            if not (yield from arguments.copy(key.strip(), "\n</parameter>", "</parameter>")):
-                return
-        if (yield from arguments.close("</function>", self.closer)) == "</function>":
-            yield from stream.accept(self.closer)
+    def read_key(self) -> Reading[ArgumentKey | None]:
+        stream = self.stream
+        name = (yield from stream.read_run(_UP_TO_BRACKET)).strip(" \"'")
+        is_ended = (yield from stream.literal(">")) or (
+            self.declares(name) and (yield from stream.peek("\n"))
+        )
+        return ArgumentKey(name) if name and is_ended else None
 
 
 def _glm_tags(gap: str) -> TagLayout:
     before_value = ["</arg_key>", gap, "<arg_value>"]
-    return TagLayout(
-        [], [gap], ["<arg_key>"], before_value, before_value, ["</arg_value>"], [gap], [Hermes.closer]
-    )
+    return TagLayout([], [gap], ["<arg_key>"], before_value, before_value, ["</arg_value>"], [gap], [_CLOSER])
 
 
-class Glm45(Hermes):
+class Glm45ToolParser(TaggedToolParser):
     """<tool_call>f<arg_key>key</arg_key><arg_value>value</arg_value></tool_call>, on several lines."""
 
-    markers = (*Hermes.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    opener = name_start = _OPENER
+    opener_parts = (opener,)
+    markers = (_OPENER, _CLOSER, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    layout = HermesToolParser.layout
+    closers = (_CLOSER,)
+    key_start = "<arg_key>"
+    key_lookalikes = ("<arg_",)
+    value_end = "</arg_value>"
     tags: ClassVar[TagLayout] = _glm_tags("\n")
 
-    def read_calls(self, reader: CallReader) -> Reading[None]:
-        stream = reader.stream
-        yield from stream.space()
-        if (yield from stream.peek("{")):
-            yield from super().read_calls(reader)
-            return
-        name, marker = yield from stream.read_until("<arg_key>", self.closer)
-        if not (marker and name.strip()):
-            return
-        arguments = Arguments(reader, name.strip())
-        if marker == self.closer:
-            reader.out.arguments("{}")
-            return
-        while True:
-            key, _ = yield from stream.read_until("</arg_key>")
-            yield from stream.accept("<arg_value>")
-            if not (yield from arguments.copy(key.strip(), "</arg_value>")):
-                return
-            if not (yield from stream.accept("<arg_key>")):
-                break
-        yield from arguments.close(self.closer)
+    def read_name(self) -> Reading[str | None]:
+        return self.stream.read_run(TOOL_NAME)
+
+    def read_key(self) -> Reading[ArgumentKey | None]:
+        stream = self.stream
+        name = (yield from stream.read_run(_UP_TO_TAG)).strip()
+        is_closed = yield from stream.literal("</arg_key>")
+        end = stream.offset
+        if (yield from stream.accept("<arg_value>")):
+            return ArgumentKey(name) if name and (is_closed or self.declares(name)) else None
+        if (yield from stream.ends_inside("<arg_value>")):
+            stream.take()
+            return None
+        stream.seek(end)
+        yield from stream.literal(self.gap)
+        return ArgumentKey(name) if is_closed and self.declares(name) else None
 
 
-class Glm47(Glm45):
+class Glm47ToolParser(Glm45ToolParser):
     """The same on one line."""
 
+    gap = ""
     tags = _glm_tags("")
 
 
 _DSML = "\uff5cDSML\uff5c"  # one token, which begins the name of each tag
 
 
-class DeepSeekV32(ToolFormat):
+class DeepSeekV32ToolParser(TaggedToolParser):
     """<function_calls><invoke name="f"><parameter name="key" string="true">value</parameter></invoke>..."""
 
     opener = f"<{_DSML}function_calls>"
+    opener_parts = ("<", _DSML, "function_calls>")
     markers = (_DSML,)
+    call_start = name_start = f'<{_DSML}invoke name="'
+    needs_opener = False
+    closers = (f"</{_DSML}invoke>", f"</{_DSML}function_calls>")
+    key_start = f'<{_DSML}parameter name="'
+    key_lookalikes = (f"<{_DSML}parameter", "<parameter")
+    value_end = f"</{_DSML}parameter>"
     layout = CallLayout(
         before_name=["<", _DSML, 'invoke name="'],
         after_name=['">\n'],
@@ -122,28 +133,19 @@ class DeepSeekV32(ToolFormat):
         after_arguments=["</", _DSML, "invoke>\n"],
     )
 
-    @property
-    def opener_parts(self) -> Sequence[str]:
-        return ["<", _DSML, "function_calls>"]
+    def read_name(self) -> Reading[str | None]:
+        stream = self.stream
+        if not (yield from stream.literal(self.name_start)):
+            return None
+        name = yield from stream.read_run(_UP_TO_QUOTE)
+        return name if (yield from stream.literal('">')) else None
 
-    def read_calls(self, reader: CallReader) -> Reading[None]:
-        stream = reader.stream
-        while (yield from stream.accept(f'<{_DSML}invoke name="')):
-            name, marker = yield from stream.read_until('">')
-            if not (marker and name):
-                return
-            yield from stream.space()
-            if (yield from stream.peek("{")):
-                reader.begin_call(name)
-                yield from reader.copy_arguments()
-                yield from stream.read_until(f"</{_DSML}invoke>")
-                continue
-            arguments = Arguments(reader, name)
-            while (yield from stream.accept(f'<{_DSML}parameter name="')):
-                key, _ = yield from stream.read_until('"')
-                attributes, _ = yield from stream.read_until(">")
-                types = {"string"} if '"true"' in attributes else set() if '"false"' in attributes else None
-                if not (yield from arguments.copy(key, f"</{_DSML}parameter>", types=types)):
-                    return
-            yield from arguments.close(f"</{_DSML}invoke>")
-        yield from stream.accept(f"</{_DSML}function_calls>")
+    def read_key(self) -> Reading[ArgumentKey | None]:
+        stream = self.stream
+        name = yield from stream.read_run(_UP_TO_QUOTE)
+        attributes = yield from stream.read_run(_UP_TO_BRACKET)
+        if not (name and attributes.startswith('"') and (yield from stream.literal(">"))):
+            return None
+        if '"true"' in attributes:
+            return ArgumentKey(name, frozenset({"string"}))
+        return ArgumentKey(name, frozenset() if '"false"' in attributes else None)
