@@ -1,7 +1,7 @@
-"""The few CUDA driver calls that torch does not offer. Each releases the GIL."""
+"""The CUDA driver calls that torch does not offer, through NVIDIA's bindings. Each releases the GIL."""
 
 import ctypes
-from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,49 +10,44 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_STREAM_NON_BLOCKING = 1
-_HIGHEST_PRIORITY = -100  # the driver clamps it
-_REGISTER_PORTABLE = 1
-_IPC_ENABLE_PEER_ACCESS = 1
-_READ_IN_STREAM_ORDER = 1
-_PREFER_COPY_ENGINES = 1
+from kvrelay_core.errors import StartupError
+
+try:
+    from cuda.bindings import driver as cuda
+except ImportError:  # it is published only for platforms that have CUDA
+    cuda = None
 
 IPC_HANDLE_BYTES = 64
 
+_HIGHEST_PRIORITY = -100  # the driver clamps it
+_FIRST_VERSION_WITH_BATCHES = 13000
+
 
 class CudaError(RuntimeError):
-    pass
-
-
-class _IpcHandle(ctypes.Structure):
-    _fields_ = (("reserved", ctypes.c_ubyte * IPC_HANDLE_BYTES),)
-
-
-class _CopyAttributes(ctypes.Structure):
-    _fields_ = (("source_access_order", c_int), ("location_hints", c_int * 4), ("flags", c_uint))
+    """A driver call failed."""
 
 
 class CudaDriver:
-    """Works in the device's primary context, from any thread."""
+    """Streams, copies and memory in one device's primary context, which torch uses too. Thread-safe."""
 
     def __init__(self, device: torch.device) -> None:
+        if cuda is None:
+            raise StartupError("A worker on a GPU needs cuda-bindings. Run: pip install cuda-bindings.")
         self.device = device
-        self._library = ctypes.CDLL("libcuda.so.1")
-        self._has_batches = hasattr(self._library, "cuMemcpyBatchAsync_v2")  # since CUDA 13.0
-        self._context, handle = c_void_p(), c_int()
-        self._call("cuDeviceGet", byref(handle), device.index)
-        self._call("cuDevicePrimaryCtxRetain", byref(self._context), handle)
+        (version,) = _call(cuda.cuDriverGetVersion)
+        self._has_batches = version >= _FIRST_VERSION_WITH_BATCHES
+        (handle,) = _call(cuda.cuDeviceGet, device.index)
+        (self._context,) = _call(cuda.cuDevicePrimaryCtxRetain, handle)
 
     def bind_thread(self) -> None:
-        self._call("cuCtxSetCurrent", self._context)
+        _call(cuda.cuCtxSetCurrent, self._context)
 
     def create_stream(self) -> torch.cuda.Stream:
-        """torch hands out its streams in rotation, so one of those could also be a stream that computes."""
+        """A stream for copies alone. torch reuses its streams in rotation, so one of those might compute."""
         self.bind_thread()
-        stream = c_void_p()
-        self._call("cuStreamCreateWithPriority", byref(stream), _STREAM_NON_BLOCKING, _HIGHEST_PRIORITY)
-        assert stream.value is not None
-        return torch.cuda.ExternalStream(stream.value, self.device)
+        flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        (stream,) = _call(cuda.cuStreamCreateWithPriority, flags, _HIGHEST_PRIORITY)
+        return torch.cuda.ExternalStream(int(stream), self.device)
 
     def copy(
         self,
@@ -62,64 +57,63 @@ class CudaDriver:
         stream: torch.cuda.Stream,
     ) -> None:
         """Queue copies between addresses on the copy engines, which leaves the multiprocessors to compute."""
-        handle = c_void_p(stream.cuda_stream)
+        to, of = (list(map(cuda.CUdeviceptr, addresses.tolist())) for addresses in (targets, sources))
         if not self._has_batches:
-            for target, source, size in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
-                self._call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), handle)
+            for target, source, size in zip(to, of, sizes.tolist(), strict=True):
+                _call(cuda.cuMemcpyAsync, target, source, size, stream.cuda_stream)
             return
-        attributes = _CopyAttributes(source_access_order=_READ_IN_STREAM_ORDER, flags=_PREFER_COPY_ENGINES)
-        self._call(
-            "cuMemcpyBatchAsync_v2",
-            *(c_void_p(array.ctypes.data) for array in (targets, sources, sizes)),
-            c_size_t(len(sizes)),
-            byref(attributes),
-            byref(c_size_t(0)),  # these attributes hold from the first copy on
-            c_size_t(1),
-            handle,
+        attributes = cuda.CUmemcpyAttributes()
+        attributes.srcAccessOrder = cuda.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        attributes.flags = int(cuda.CUmemcpyFlags.CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE)
+        # One set of attributes, which holds from copy 0 on.
+        _call(
+            cuda.cuMemcpyBatchAsync, to, of, sizes.tolist(), len(to), [attributes], [0], 1, stream.cuda_stream
         )
 
     def pin(self, memory: Tensor) -> None:
         self.bind_thread()
-        address, size = c_void_p(memory.data_ptr()), c_size_t(memory.nbytes)
-        self._call("cuMemHostRegister_v2", address, size, _REGISTER_PORTABLE)
+        _call(cuda.cuMemHostRegister, memory.data_ptr(), memory.nbytes, cuda.CU_MEMHOSTREGISTER_PORTABLE)
 
     def unpin(self, memory: Tensor) -> None:
         self.bind_thread()
-        self._call("cuMemHostUnregister", c_void_p(memory.data_ptr()))
+        _call(cuda.cuMemHostUnregister, memory.data_ptr())
 
     def allocate(self, size_bytes: int) -> Tensor:
         """An allocation of its own, so that exporting it exports nothing else. It is never freed."""
         self.bind_thread()
-        address = c_uint64()
-        self._call("cuMemAlloc_v2", byref(address), c_size_t(size_bytes))
-        return _as_tensor(address.value, size_bytes)
+        (address,) = _call(cuda.cuMemAlloc, size_bytes)
+        return _as_tensor(int(address), size_bytes)
 
     def export_memory(self, memory: Tensor) -> tuple[bytes, int]:
-        """A handle for the whole allocation that holds it, and its offset there."""
+        """An IPC handle for the whole allocation that holds the tensor, and the tensor's offset in it."""
         self.bind_thread()
-        handle, base = _IpcHandle(), c_uint64()
-        self._call("cuMemGetAddressRange_v2", byref(base), None, c_uint64(memory.data_ptr()))
-        self._call("cuIpcGetMemHandle", byref(handle), base)
-        return bytes(handle), memory.data_ptr() - base.value
+        base, _ = _call(cuda.cuMemGetAddressRange, memory.data_ptr())
+        (handle,) = _call(cuda.cuIpcGetMemHandle, base)
+        # By address, here and below: newer bindings have no attribute for a handle's bytes.
+        return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES), memory.data_ptr() - int(base)
 
     def map_memory(self, exported: bytes) -> Tensor:
-        """Another process's allocation. Its size comes from the driver, so that no peer can overstate it."""
+        """Map another process's allocation. Its size comes from the driver, so no peer can overstate it."""
+        assert len(exported) == IPC_HANDLE_BYTES
         self.bind_thread()
-        address, size = c_uint64(), c_size_t()
-        handle = _IpcHandle.from_buffer_copy(exported)
-        self._call("cuIpcOpenMemHandle_v2", byref(address), handle, _IPC_ENABLE_PEER_ACCESS)
-        self._call("cuMemGetAddressRange_v2", None, byref(size), address)
-        return _as_tensor(address.value, size.value)
+        handle = cuda.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), exported, IPC_HANDLE_BYTES)
+        flags = int(cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        (address,) = _call(cuda.cuIpcOpenMemHandle, handle, flags)
+        _, size_bytes = _call(cuda.cuMemGetAddressRange, address)
+        return _as_tensor(int(address), size_bytes)
 
     def unmap_memory(self, memory: Tensor) -> None:
         self.bind_thread()
-        self._call("cuIpcCloseMemHandle", c_uint64(memory.data_ptr()))
+        _call(cuda.cuIpcCloseMemHandle, memory.data_ptr())
 
-    def _call(self, function: str, *arguments: Any) -> None:
-        if status := getattr(self._library, function)(*arguments):
-            name = ctypes.c_char_p()
-            self._library.cuGetErrorName(status, byref(name))
-            raise CudaError(f"{function} failed with {name.value.decode() if name.value else status}")
+
+def _call(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """The function's results, without its status."""
+    status, *results = function(*arguments)
+    if status != cuda.CUresult.CUDA_SUCCESS:
+        raise CudaError(f"{function.__name__} failed with {status.name}")
+    return results
 
 
 def _as_tensor(address: int, size_bytes: int) -> Tensor:
