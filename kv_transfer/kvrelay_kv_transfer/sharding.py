@@ -4,6 +4,7 @@ An entry is what one layer keeps for one plane, head and token. It is never spli
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -53,6 +54,8 @@ def plan_shards(
 
     The ranks that want an entry take turns among those that have it, so equal layouts pair off in order.
     """
+    if any(layout.page_size != own.page_size for layout in holders):
+        raise LayoutMismatchError(f"--block-size differs between the workers. {_SAME_MODEL}")
     shards: dict[int, list[KVSlice]] = {}
     for group in own.groups:
         others = [
@@ -92,6 +95,16 @@ def plan_shards(
 
 def locate_shard(shard: KVShard, layout: CacheLayout, holder: CacheLayout) -> ShardLayout:
     """Where the shard lies in `layout`. Its entries travel in the order that they have in the holder."""
+    wanted = Counter[CacheGroup]()
+    for each in shard:
+        wanted[_group_of(each, holder)] += len(each.layers) * len(each.heads) * len(each.tokens)
+    if not wanted or any(
+        count > len(group.layers) * len(group.heads) * len(group.tokens(holder.page_size))
+        for group, count in wanted.items()
+    ):
+        raise LayoutMismatchError(
+            f"KV layout: a rank was asked for nothing, or for more than a page. {_SAME_MODEL}"
+        )
     sizes, runs = [], {}
     for snapshots in (False, True):
         slices = [kv_slice for kv_slice in shard if _group_of(kv_slice, holder).recurrent == snapshots]
