@@ -2,7 +2,7 @@
 
 import pytest
 
-from testing.checkpoints import FAMILIES, random_prompt
+from testing.checkpoints import FAMILIES, MAX_POSITIONS, random_prompt
 from testing.servers import serve
 from testing.traffic import LAYOUTS, assert_greedy_at_once, mixed_prompts, undisturbed
 
@@ -49,3 +49,10 @@ def test_penalties_survive_the_hand_off(server, checkpoint, oracle):
         for token_id in set(emitted):
             logits[token_id] += 0.6 * emitted.count(token_id) + 0.9
         assert max(logits) - logits[output[position]] < 1e-4
+
+
+def test_a_prompt_that_fills_the_context_is_scored(server, checkpoint, oracle):
+    prompt = random_prompt(MAX_POSITIONS, seed=3)
+    reply = server.complete(prompt, max_tokens=0, echo=True, logprobs=0)
+    expected = oracle(checkpoint()).token_logprobs(prompt)
+    assert reply["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)

@@ -145,3 +145,10 @@ def test_stop_strings_apply_after_the_reasoning(agent, text, stop, expected):
     agent.say(text)
     message = agent.post(CHATS, messages=CHAT, stop=stop)["choices"][0]["message"]
     assert (message.get("reasoning"), message["content"]) == expected
+
+
+def test_only_a_prompt_that_is_scored_may_fill_the_context(router):
+    prompt = [7] * router.fleet.known_limits.max_model_len
+    assert router.post(COMPLETE, prompt=prompt, echo=True, max_tokens=0)["usage"]["completion_tokens"] == 0
+    for body in ({"prompt": prompt, "max_tokens": 1}, {"prompt": [*prompt, 7], "max_tokens": 0}):
+        assert router.refusal(COMPLETE, echo=True, **body)["code"] == "context_length_exceeded"
