@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay_kernels.pages import Lent
+from kvrelay_kernels.pages import RemotePools
 from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.pages.reference import ReferencePageKernels
 from kvrelay_kernels.small_copy import copy_words
@@ -94,8 +94,8 @@ def test_runs_are_taken_from_lent_pools_that_are_cut_differently(device, unit):
             expected[pool][page, 4 * first :][: 4 * size] = part
     on_device, work = [pool.to(device, copy=True) for pool in pools], make_work(device)
 
-    TritonPageKernels(on_device, runs, Lent([lent[0].to(device)], lent_runs)).take(work)
-    ReferencePageKernels(pools, runs, Lent(lent, lent_runs)).take(PAGES, ROWS)
+    TritonPageKernels(on_device, runs, RemotePools([lent[0].to(device)], lent_runs)).take(work)
+    ReferencePageKernels(pools, runs, RemotePools(lent, lent_runs)).take(PAGES, ROWS)
 
     for actual, by_reference, wanted in zip(on_device, pools, expected, strict=True):
         assert torch.equal(actual.cpu(), wanted)

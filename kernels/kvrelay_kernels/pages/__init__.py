@@ -19,7 +19,7 @@ WEIGHT_SHIFT = 15
 Runs: TypeAlias = NDArray[np.int64]  # [num_runs, 3]: a pool, the first word in its slab, the number of words
 
 
-class Lent(NamedTuple):
+class RemotePools(NamedTuple):
     """Someone else's pools, and the runs of their pages that make the same record."""
 
     pools: Sequence[Tensor]

@@ -9,7 +9,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_kernels.pages import WEIGHT_MULTIPLIER, WEIGHT_SHIFT, WORD_BYTES, Lent, Runs, whole_slabs
+from kvrelay_kernels.pages import WEIGHT_MULTIPLIER, WEIGHT_SHIFT, WORD_BYTES, RemotePools, Runs, whole_slabs
 from kvrelay_kernels.relaunch import Relauncher
 
 _CHECKSUM, _GATHER, _SCATTER, _TAKE = (tl.constexpr(action) for action in range(4))
@@ -27,7 +27,9 @@ class TritonPageKernels:
     be another process's. All start at multiples of 16 bytes.
     """
 
-    def __init__(self, pools: Sequence[Tensor], runs: Runs | None = None, lent: Lent | None = None) -> None:
+    def __init__(
+        self, pools: Sequence[Tensor], runs: Runs | None = None, lent: RemotePools | None = None
+    ) -> None:
         self._sides = [_Side(pools, runs), _Side(*lent) if lent else _Side(pools, runs)]  # keep the pools
         own, other = self._sides
         self._record_words = own.num_words

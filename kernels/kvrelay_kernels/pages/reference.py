@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_kernels.pages import WEIGHT_MULTIPLIER, WEIGHT_SHIFT, WORD_BYTES, Lent, Runs, whole_slabs
+from kvrelay_kernels.pages import WEIGHT_MULTIPLIER, WEIGHT_SHIFT, WORD_BYTES, RemotePools, Runs, whole_slabs
 
 
 class _Stretch(NamedTuple):
@@ -26,7 +26,9 @@ class _Stretch(NamedTuple):
 class ReferencePageKernels:
     """`records` is uint8 [num_rows, record_bytes]. Page `pages[i]` goes with row `rows[i]`."""
 
-    def __init__(self, pools: Sequence[Tensor], runs: Runs | None = None, lent: Lent | None = None) -> None:
+    def __init__(
+        self, pools: Sequence[Tensor], runs: Runs | None = None, lent: RemotePools | None = None
+    ) -> None:
         self._lent = ReferencePageKernels(*lent) if lent else None
         self._stretches: list[_Stretch] = []
         runs, num_words = whole_slabs(pools) if runs is None else runs, 0

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay_core.kv_cache.layout import DUMMY_PAGE, CacheLayout, PageId
 from kvrelay_kernels.launch import build_launchers, compile_only
-from kvrelay_kernels.pages import WORD_BYTES, Lent
+from kvrelay_kernels.pages import WORD_BYTES, RemotePools
 from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.small_copy import copy_words
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
@@ -84,7 +84,7 @@ class CudaMover:
             self._kernels = {kind: TritonPageKernels(own) for kind, own in kinds.items()}
             self._warm_up(space)
 
-    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, Lent]) -> "CudaMover":
+    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, RemotePools]) -> "CudaMover":
         if not shard_layout.runs and not remote:
             return self
         mover = copy.copy(self)

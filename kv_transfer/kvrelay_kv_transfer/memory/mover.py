@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.kv_cache.layout import CacheLayout, PageId
-from kvrelay_kernels.pages import Lent
+from kvrelay_kernels.pages import RemotePools
 from kvrelay_kernels.pages.reference import ReferencePageKernels
 from kvrelay_kv_transfer.records import NO_CHECKSUM, Checksums
 from kvrelay_kv_transfer.sharding import ShardLayout
@@ -29,7 +29,7 @@ class PageMover(Protocol):
     # may read them, from the disk or as a peer.
     verifies: bool
 
-    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, Lent]) -> "PageMover":
+    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, RemotePools]) -> "PageMover":
         """A mover whose records are that part of a page, and that can take it from the lent pools."""
 
     def host_buffer(self, size_bytes: int) -> Tensor: ...
@@ -81,7 +81,7 @@ class CpuMover:
         self._pools = pools_by_kind(layout, pools)
         self._kernels = {kind: ReferencePageKernels(own) for kind, own in self._pools.items()}
 
-    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, Lent]) -> "CpuMover":
+    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, RemotePools]) -> "CpuMover":
         mover = copy.copy(self)
         mover._kernels = {
             kind: ReferencePageKernels(own, shard_layout.runs.get(kind), remote.get(kind))

@@ -13,7 +13,7 @@ import numpy as np
 
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import CacheLayout, PageId
-from kvrelay_kernels.pages import Lent
+from kvrelay_kernels.pages import RemotePools
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.interfaces import pick
 from kvrelay_kv_transfer.jobs import CopyCancelledError, ThreadJob, start_thread
@@ -100,7 +100,9 @@ class PullConnection:
             resources.callback(self._receiver.close)
             remote_pools = self._receiver.remote_pools
             kinds = pools_by_kind(source.layout, remote_pools) if remote_pools else {}
-            self._remote = {kind: Lent(pools, source.there.runs.get(kind)) for kind, pools in kinds.items()}
+            self._remote = {
+                kind: RemotePools(pools, source.there.runs.get(kind)) for kind, pools in kinds.items()
+            }
             self._mover = settings.mover.for_shard(source.here, self._remote)
             self._resources = resources.pop_all()
 
