@@ -59,6 +59,10 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
         await http.setup()
         stack.push_async_callback(http.cleanup)
         await _listen(http, config)
+        assert http.server is not None
+        stack.callback(
+            asyncio.create_task(kept.drop_silent(http.server, config.slow_client_timeout_s)).cancel
+        )
         rpc = await start_server(
             config.host,
             config.grpc_port,

@@ -85,6 +85,18 @@ def test_a_body_that_stops_times_out(impatient):
         assert (response.status, json.load(response)["error"]["code"]) == (408, "request_timeout")
 
 
+def test_headers_that_never_end_time_out_but_a_kept_connection_stays(impatient):
+    with (
+        send(impatient, b'{"prompt": "a"}') as kept,
+        socket.create_connection(kept.getpeername(), 60) as silent,
+    ):
+        assert json.load(reply_of(kept))["choices"]
+        silent.sendall(b"POST / HTTP/1.1\r\nHost: loc")
+        assert silent.recv(1) == b""
+        kept.sendall(b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert reply_of(kept).status == 200
+
+
 def test_a_large_body_cannot_be_kept_alive_by_a_trickle(impatient):
     with send(impatient, b" " * MIB, 2 * MIB) as connection:
         wait_until(lambda: impatient.gateway.receiving.held_bytes, "the body")
