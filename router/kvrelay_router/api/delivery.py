@@ -27,11 +27,8 @@ from kvrelay_router.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
-
 _PROGRESS_CHECKS = 8  # of a client that is behind, in one --slow-client-timeout
 _KEEP_ALIVE = b": keep-alive\n\n"
-
-
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",

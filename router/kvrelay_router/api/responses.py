@@ -25,10 +25,7 @@ from kvrelay_router.served_model import ServedModel
 
 Json = dict[str, Any]
 
-
 _ID_PREFIXES = {EventKind.TEXT: "msg", EventKind.REASONING: "rs", EventKind.ARGUMENTS: "fc"}
-
-
 _TEXT_EVENTS = {
     EventKind.TEXT: "response.output_text",
     EventKind.REASONING: "response.reasoning_text",

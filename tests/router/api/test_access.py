@@ -63,7 +63,7 @@ def test_each_of_several_keys_has_its_own_cache_in_every_api(keyed):
         with kvrelay.Client(keyed.grpc_address, api_key=key) as client:
             client.generate("a", cache_salt=salt)
         assert len(keyed.fleet.requests) == 4
-        return {request.cache_salt for request in keyed.fleet.requests}
+        return {request.prompt.cache_salt for request in keyed.fleet.requests}
 
     (first,), (second,), (salted,) = salts("first"), salts("sec,ond"), salts("first", "own")
     (forged,) = salts("sec,ond", first)
@@ -74,7 +74,7 @@ def test_each_of_several_keys_has_its_own_cache_in_every_api(keyed):
 def test_a_lone_key_leaves_salts_and_so_page_keys_as_they_are(folder):
     with Router(folder, api_keys=("only",)) as router:
         assert status(router, x_api_key="only") == 200
-        assert router.fleet.requests[-1].cache_salt == ""
+        assert router.fleet.requests[-1].prompt.cache_salt == ""
 
 
 def test_a_server_with_a_key_answers_any_host_and_origin(keyed):
