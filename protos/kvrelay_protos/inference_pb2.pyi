@@ -55,7 +55,9 @@ class GenerateRequest(_message.Message):
     request_id: _builtins.str
     """To be able to resume, choose this and `parameters.seed` before the first attempt."""
     model_digest: _builtins.str
-    """From an earlier attempt. A router with another config or tokenizer refuses to resume."""
+    """From an earlier attempt. A router that would continue with other weights, another prompt or other
+    settings refuses with FAILED_PRECONDITION and the code "model_changed". Try the other routers then.
+    """
     whole_tool_calls: _builtins.bool
     """Send each tool call only once it is whole. One that turns out to be broken then comes only as text."""
     @_builtins.property

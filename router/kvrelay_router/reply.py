@@ -67,7 +67,11 @@ class Reply:
     def start(self) -> None:
         if self._trace is not None:
             self._trace.end("intake")
-        self._fleet.submit(self.job.requests)
+        try:
+            self._fleet.submit(self.job.requests)
+        except RequestError as error:
+            self.error = error
+            raise
 
     def take(self) -> list[Delta]:
         """What is new. This runs for every token that the router serves."""

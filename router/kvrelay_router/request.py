@@ -35,6 +35,8 @@ class RequestState:
     logs: list[ChoiceLog] = field(default_factory=list)  # one per choice; a resumed one starts with tokens
     on_update: Callable[[], None] = lambda: None  # called on the event loop; must be quick and not raise
     trace: RequestTrace | None = None
+    # Of the weights and arithmetic that answer it. Its first output sets it, unless it is resumed.
+    fingerprint: str = ""
 
     # Set by the fleet, whatever the client's pace.
     cached_tokens: int | None = None  # of the prompt, as found by the first worker to admit it

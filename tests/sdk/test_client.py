@@ -17,7 +17,7 @@ from kvrelay_protos import inference_pb2 as pb
 from kvrelay_protos.inference_pb2_grpc import InferenceServiceStub
 from testing.checkpoints import TOKENIZER_SIZE
 from testing.servers import wait_until
-from tests.router.harness import AGENT_TEMPLATE, CHAT, MODEL, WEATHER, Router
+from tests.router.harness import AGENT_TEMPLATE, CHAT, MODEL, WEATHER, Router, write_model_folder
 
 TEXT = "The quick ☃ fox, привет 🙂 jumps."
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln ☃", "days": 2}}\n</tool_call>'
@@ -257,10 +257,36 @@ def test_a_stream_moves_to_another_router(folder, agent, use_async):
     assert (first.id, first.params) == (second.id, second.params)
 
 
+@pytest.mark.parametrize("difference", ["template", "sampling defaults", "tool parser", "tokenizer"])
+def test_a_stream_passes_over_a_router_that_would_answer_otherwise(folder, tmp_path, agent, difference):
+    options = {"chat_template": AGENT_TEMPLATE} | {
+        "template": {"chat_template": f"Be brief.{AGENT_TEMPLATE}"},
+        "sampling defaults": {"folder": write_model_folder(tmp_path, adds_bos=True, top_k=3)},
+        "tool parser": {"tool_call_parser": "mistral"},
+        "tokenizer": {"digest": "other"},
+    }[difference]
+    with (
+        Router(folder, chat_template=AGENT_TEMPLATE, drain_timeout_s=0) as leaving,
+        Router(**{"folder": folder} | options) as other,
+        kvrelay.Client([leaving.grpc_address, other.grpc_address, agent.grpc_address]) as client,
+        kvrelay.Client([leaving.grpc_address, other.grpc_address], retry_timeout=0) as unlucky_client,
+    ):
+        leaving.fleet.hold_at = 1
+        lucky, unlucky = (each.stream_chat(CHAT, tools=[WEATHER]) for each in (client, unlucky_client))
+        first, _ = next(lucky), next(unlucky)
+        leaving.begin_drain()
+        assert [token for chunk in (first, *lucky) for token in chunk.token_ids] == agent.fleet.script
+        with pytest.raises(kvrelay.InvalidRequestError, match="another model") as caught:
+            list(unlucky)
+        assert (caught.value.code, other.fleet.requests) == ("model_changed", [])
+
+
 @pytest.mark.parametrize(
     ("fields", "complaint"),
     [
         ({"resume": [{"token_ids": [5]}], "model_digest": "other"}, "another model"),
+        # What a router of the first release gave, which says nothing of the weights.
+        ({"resume": [{"token_ids": [5]}], "model_digest": "digest"}, "release of kvrelay"),
         ({"resume": [{"token_ids": [TOKENIZER_SIZE]}]}, "vocabulary"),
         ({"resume": [{"token_ids": [5] * 17}]}, "max_tokens"),
         ({"resume": [{}, {}]}, "each choice"),

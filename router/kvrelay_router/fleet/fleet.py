@@ -18,7 +18,7 @@ from kvrelay_router.fleet.discovery import Resolver, WorkerDiscovery, resolve
 from kvrelay_router.fleet.registry import FleetLimits, WorkerRegistry
 from kvrelay_router.fleet.request_manager import RequestManager
 from kvrelay_router.fleet.routing import Routing
-from kvrelay_router.fleet.worker import RemoteWorker
+from kvrelay_router.fleet.worker import Pairing, RemoteWorker
 from kvrelay_router.request import RequestState
 
 logger = logging.getLogger(__name__)
@@ -104,8 +104,12 @@ class Fleet:
         return [client.worker for client in self._clients if client.worker]
 
     def submit(self, requests: Sequence[RequestState]) -> None:
-        """Continue each unfinished choice of one job's requests. A failure arrives as `request.error`."""
-        self._requests.admit(requests)
+        """Continue each unfinished choice of one job's requests.
+
+        Raises RequestError if the job is refused. A later failure arrives as `request.error`.
+        """
+        fingerprint = requests[0].fingerprint
+        self._requests.admit(requests, self._group_with(fingerprint) if fingerprint else None)
 
     def stop_choice(self, request: RequestState, index: int) -> None:
         """Append nothing more to this choice, and free its work."""
@@ -178,6 +182,20 @@ class Fleet:
         self._registry.remove(worker)
         self._requests.worker_lost(worker)
         self._workers_changed()
+
+    def _group_with(self, fingerprint: str) -> Pairing:
+        """The group that continues a resumed answer. While no worker is ready, one that is away will do."""
+        ready = [worker for worker in self._registry.connected.values() if worker.is_ready]
+        for worker in (*self._registry.serving, *(ready or self.known_workers())):
+            if worker.fingerprint == fingerprint:
+                return worker.pairing
+        if not ready:
+            raise RequestError(503, f"No worker can continue this stream. {self.problem()}", code="not_ready")
+        message = (
+            "The stream began on other weights, or with another --dtype, --kv-cache-dtype or "
+            "--deterministic, than this router's workers have. Send the request anew."
+        )
+        raise RequestError(409, message, code="model_changed")
 
     def _workers_changed(self) -> None:
         registry = self._registry

@@ -24,7 +24,7 @@ from kvrelay_router.fleet.queue import ChoiceQueue, QueueTimes
 from kvrelay_router.fleet.registry import Subset, WorkerRegistry
 from kvrelay_router.fleet.routing import Routing
 from kvrelay_router.fleet.state import DEATHS_TO_SUSPECT, Attempt, Choice, JobState, Lease
-from kvrelay_router.fleet.worker import BUSY_BACKLOG_TOKENS, RemoteWorker
+from kvrelay_router.fleet.worker import BUSY_BACKLOG_TOKENS, Pairing, RemoteWorker
 from kvrelay_router.request import FinishReason, RequestState
 from kvrelay_rpc.wire import decode_logprobs, encode_continuation
 
@@ -80,9 +80,9 @@ class RequestManager:
 
     # Admission and ends
 
-    def admit(self, requests: Sequence[RequestState]) -> None:
-        """Take in the requests of one job."""
-        job = JobState()
+    def admit(self, requests: Sequence[RequestState], pairing: Pairing | None) -> None:
+        """Take in the requests of one job. With a pairing, it continues an answer from that group."""
+        job = JobState(pairing=pairing, has_output=pairing is not None)
         if self._dispatch_is_due:  # so that it sees which places are really left
             self._dispatch()
         for request in requests:
@@ -343,14 +343,18 @@ class RequestManager:
             if index == len(log.logprobs) < len(log.token_ids):
                 log.logprobs.append(decode_logprobs(message))
         elif message.position == len(request.prompt_logprobs) + 1:  # a replay repeats some
-            attempt.choice.job.has_output = True
+            self._note_output(attempt)
             request.prompt_logprobs.append(decode_logprobs(message))
+
+    def _note_output(self, attempt: Attempt) -> None:
+        attempt.choice.job.has_output = True
+        attempt.choice.request.fingerprint = attempt.worker.fingerprint
 
     def _note_token(self, attempt: Attempt) -> None:
         choice, worker = attempt.choice, attempt.worker
         if not attempt.emitted:
             attempt.emitted = True
-            choice.job.has_output = True
+            self._note_output(attempt)
             self.queue_times.discard(choice.request)
             for follower in reversed(self._take_followers(choice)):
                 follower.prompt_holder, follower.holders[worker.boot_id] = worker, len(choice.prompt)
@@ -376,6 +380,8 @@ class RequestManager:
             raise WorkerProtocolError(
                 f"A sequence ended with {reason} at {choice.length} of {choice.max_length}."
             )
+        if ended.reason == pb.END_REASON_STOP:  # even an empty answer comes from these weights
+            self._note_output(attempt)
         self._forget(attempt)
         if attempt.goal is Goal.PREFETCH:
             self._note_prefetched(attempt)

@@ -1,9 +1,11 @@
 """What the router knows about one worker: its identity, its load, and the next message to send to it."""
 
 import asyncio
+import json
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from hashlib import sha256
 from typing import Any, TypeAlias
 
 from kvrelay_core.request import Role
@@ -20,6 +22,8 @@ _RUN_AHEAD_SHARE = 1 / 8
 # much, so that neither a crash nor a batch buries other requests.
 BUSY_BACKLOG_TOKENS = 8192
 MOST_URGENT = -(2**63)
+# Workers that differ only in these cannot share KV, but give the same answers.
+_CACHE_SETTINGS = ("--block-size", "--enable-prefix-caching", "--speculate")
 _RELEASES_REMEMBERED = 2048
 _UNMEASURED_FETCH_COST = 0.25  # a link of 25 GB/s, for an 8B model on an H200
 _LANE_TOTALS = (
@@ -120,6 +124,8 @@ class RemoteWorker:
         self.grammar_slots = GrammarSlots(info.grammar_slots)
         self.boot_id = info.boot_id
         self.pairing: Pairing = frozenset(info.pairing.items())
+        shaping = sorted(setting for setting in self.pairing if setting[0] not in _CACHE_SETTINGS)
+        self.fingerprint = sha256(json.dumps(shaping).encode()).hexdigest()
         self.kv_address = info.kv_address or join_address(split_address(address)[0], info.kv_port)
         self.roles = frozenset(ROLE_FROM_WIRE[lane.role] for lane in status.lanes)
         self.prefills, self.decodes = Role.PREFILL in self.roles, Role.DECODE in self.roles

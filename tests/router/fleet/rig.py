@@ -92,11 +92,11 @@ class Rig:
     def submit(self, prompt_ids=range(20), **options):
         return self.submit_job([prompt_ids], **options)[0]
 
-    def submit_job(self, prompts, *, n=1, logs=None, cache_salt="", priority=0, **params):
+    def submit_job(self, prompts, *, n=1, logs=None, cache_salt="", priority=0, fingerprint="", **params):
         params, requests = SamplingParams(**{"max_tokens": 30, **params}), []
         for prompt_ids in prompts:
             prompt = Prompt(list(prompt_ids), cache_salt)
-            request = RequestState(f"r{next(self._ids)}", prompt, params, priority)
+            request = RequestState(f"r{next(self._ids)}", prompt, params, priority, fingerprint=fingerprint)
             request.logs = logs or [ChoiceLog() for _ in range(n)]
             request.on_update = functools.partial(self._note_update, request)
             requests.append(request)

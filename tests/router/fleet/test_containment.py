@@ -6,6 +6,8 @@ import contextlib
 import pytest
 
 from kvrelay_core.request import EndReason, Goal
+from kvrelay_router.errors import RequestError
+from kvrelay_router.request import ChoiceLog
 from tests.router.fleet.rig import colocated, decode, prefill, until
 
 POISON_SEED = 666
@@ -182,6 +184,29 @@ async def test_an_answer_never_comes_from_two_models(rig):
     worker.pairing = original
     await worker.restart()
     await rig.completes(begun)
+
+
+async def test_a_resumed_answer_continues_only_on_the_weights_that_began_it(rig):
+    old, new = await rig.start(colocated(), colocated(pairing=OTHER_WEIGHTS))
+    await rig.completes(begun := rig.submit())
+    author, other = (old, new) if old.starts else (new, old)
+
+    def resume():
+        return rig.submit(logs=[ChoiceLog(begun.logs[0].token_ids[:5])], fingerprint=begun.fingerprint)
+
+    await rig.completes(resume(), resume())
+    assert not other.starts
+
+    await author.stop()
+    await rig.until_state("down", author)
+    with pytest.raises(RequestError, match="other weights") as refusal:
+        resume()
+    assert (refusal.value.status, refusal.value.code) == (409, "model_changed")
+
+    other.pairing = author.pairing | {"--block-size": "64"}  # which changes no answer
+    await other.restart()
+    await rig.until_state("ready", other)
+    await rig.completes(resume())
 
 
 async def test_at_start_a_lone_tier_waits_a_while_for_the_other(rig):

@@ -1,6 +1,9 @@
 """Resuming another router's stream: its tokens are rendered again, and what was sent is skipped."""
 
+from array import array
 from collections.abc import Sequence
+from dataclasses import replace
+from hashlib import sha256
 
 from kvrelay_core.request import TokenLogprobs
 from kvrelay_protos import inference_pb2 as pb
@@ -22,11 +25,7 @@ _FINISH_REASONS = {
 }
 
 
-def resumed_logs(request: pb.GenerateRequest, digest: str) -> list[ChoiceLog]:
-    if request.resume and request.model_digest not in ("", digest):
-        raise RequestError(
-            409, "The stream began on a router that serves another model or tokenizer.", code="model_changed"
-        )
+def resumed_logs(request: pb.GenerateRequest) -> list[ChoiceLog]:
     if len(request.resume) > limits.MAX_SEQUENCES_PER_REQUEST:
         raise RequestError(400, "resume must have one entry for each choice.", param="resume")
     has_logprobs = request.parameters.HasField("logprobs")
@@ -38,6 +37,34 @@ def resumed_logs(request: pb.GenerateRequest, digest: str) -> list[ChoiceLog]:
         )
         for delivered in request.resume
     ]
+
+
+def job_digest(job: Job, model_digest: str) -> str:
+    """Covers what a router adds to a call: the prompts' ids, sampling defaults and the answer's syntax.
+
+    A response's `model_digest` is this, a colon, and the fingerprint of the workers that answer.
+    """
+    # max_tokens may follow from the size of the workers' pools, and the rest determines the grammar.
+    params = replace(job.requests[0].params, max_tokens=1, grammar=None)
+    syntax = job.text_options[0].syntax
+    parsing = syntax and (syntax.reasoning.name, syntax.markers, type(syntax.tool_format).__name__)
+    digest = sha256(repr((model_digest, params, parsing)).encode())
+    for request in job.requests:
+        digest.update(sha256(array("I", request.prompt_ids)).digest())
+    return digest.hexdigest()
+
+
+def require_same_model(job: Job, digest: str, earlier: str) -> None:
+    """Ties the job to the model that gave the `earlier` model_digest. The fleet checks the weights."""
+    earlier_digest, _, fingerprint = earlier.partition(":")
+    if earlier_digest != digest:
+        message = (
+            "The stream began on a router with another model, tokenizer, chat template, tool parser, "
+            "sampling defaults or release of kvrelay. Send the request anew."
+        )
+        raise RequestError(409, message, code="model_changed")
+    for request in job.requests:
+        request.fingerprint = fingerprint
 
 
 def check_resumed(logs: Sequence[ChoiceLog], job: Job, model: ServedModel) -> None:

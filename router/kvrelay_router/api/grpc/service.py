@@ -14,7 +14,13 @@ from kvrelay_protos import inference_pb2 as pb
 from kvrelay_protos import inference_pb2_grpc
 from kvrelay_router import limits, metrics
 from kvrelay_router.api.grpc.requests import generate_body, tokenize_body
-from kvrelay_router.api.grpc.resume import ChoiceSender, check_resumed, resumed_logs
+from kvrelay_router.api.grpc.resume import (
+    ChoiceSender,
+    check_resumed,
+    job_digest,
+    require_same_model,
+    resumed_logs,
+)
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import DetokenizeBody
@@ -54,15 +60,19 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             if len(request.request_id) > limits.MAX_LABEL_CHARS:
                 message = f"request_id is longer than {limits.MAX_LABEL_CHARS} characters."
                 raise RequestError(400, message, param="request_id")
-            logs = resumed_logs(request, self._gateway.config.model.digest)
+            logs, digest = resumed_logs(request), ""
 
             def prepare(room: Room) -> Job:
+                nonlocal digest
                 job = make_job(
                     request.request_id or uuid.uuid4().hex,
                     tenant.scoped(generate_body(request)),
                     self._model,
                     room,
                 )
+                digest = job_digest(job, self._gateway.config.model.digest)
+                if logs and request.model_digest:
+                    require_same_model(job, digest, request.model_digest)
                 if logs:
                     check_resumed(logs, job, self._model)
                 return job
@@ -73,7 +83,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                 self._gateway.trace(f"{SERVICE_NAME}/Generate", headers) as trace,
                 self._gateway.reply(prepare, size_bytes, logs, trace=trace) as reply,
             ):
-                await self._send(reply, request, context)
+                await self._send(reply, request, digest, context)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with self._call(request, context) as size_bytes:
@@ -95,12 +105,12 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                 name=self._model.name, max_model_len=self._gateway.room().max_model_len
             )
 
-    async def _send(self, reply: Reply, request: pb.GenerateRequest, context: Any) -> None:
+    async def _send(self, reply: Reply, request: pb.GenerateRequest, digest: str, context: Any) -> None:
         delivered = request.resume or [pb.Delivered()] * reply.num_choices
         senders = [ChoiceSender(reply, index, entry) for index, entry in enumerate(delivered)]
         news = asyncio.Event()
         reply.on_update = news.set
-        response = pb.GenerateResponse(model_digest=self._gateway.config.model.digest)
+        response, is_first = pb.GenerateResponse(), True
         while not reply.ended:
             news.clear()
             deltas = reply.take()
@@ -115,8 +125,11 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                 response.usage.completion_tokens = usage.completion_tokens
                 response.usage.cached_tokens = usage.cached_tokens
             if response.choices or response.HasField("usage"):
+                if is_first:  # only now is it known which workers answer
+                    fingerprint = max(state.fingerprint for state in reply.job.requests)
+                    response.model_digest = f"{digest}:{fingerprint}"
                 await write_message(response, context, self._gateway)
-                response = pb.GenerateResponse()
+                response, is_first = pb.GenerateResponse(), False
             await (asyncio.sleep(0) if reply.behind or reply.ended else news.wait())
         if reply.error:
             raise reply.error
