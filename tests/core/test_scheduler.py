@@ -101,6 +101,17 @@ def test_dropped_kv_is_gone_from_every_tier_and_from_a_load_under_way(drop):
     assert rig.cached["again"] == 0
 
 
+def test_a_long_purge_drops_whole_pages_at_once_and_tails_a_slice_at_a_time():
+    rig, token_ids = Rig(4), list(range(10_002))
+    keys = rig.scheduler.page_keys("long", Prompt(token_ids))
+    rig.connector.saved = dict.fromkeys(keys.covering(len(token_ids)))
+    rig.cache.purge(keys)
+    assert list(rig.connector.saved) == [keys.last(len(token_ids))]
+    for _ in range(4):
+        rig.cache.poll(0.0)
+    assert not rig.connector.saved
+
+
 def test_kv_that_gave_no_finite_logits_is_not_served_again():
     rig = Rig(8)
     rig.device.overflows_next = True

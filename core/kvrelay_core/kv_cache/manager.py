@@ -1,10 +1,10 @@
 """Allocates and frees KV pages for sequences, and pins pages for leases and for copies."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from kvrelay_core.kv_cache.connector import Connector, CopyEnded, CopyId, PullRequested, Source
 from kvrelay_core.kv_cache.keys import PageKey, PageKeys, key_of_kind, kind_of, pages_for
@@ -25,6 +25,7 @@ _PAGES_PER_STORE = 32
 _MAX_PAGES_SAVING = 256
 # A lease that is not collected in this time is waiting for room on its peer.
 _LEASE_OVERDUE_S = 1.0
+_TAILS_PER_POLL = 2048  # a few milliseconds of hashing
 
 
 class Deferral(Enum):
@@ -127,6 +128,7 @@ class KVCacheManager:
         self._leases: dict[SequenceId, _Lease] = {}
         self._promised_by: dict[PageKey, SequenceCache] = {}
         self._on_copy_end: dict[CopyId, Callable[[CopyEnded], None]] = {}
+        self._doomed_tails: list[Iterator[PageKey]] = []  # of each purge that is under way
         self._loading_keys: dict[CopyId, set[PageKey]] = {}
         self._num_pages_awaited = 0  # by the latest sequence that was told SAVING
 
@@ -434,6 +436,7 @@ class KVCacheManager:
     def poll(self, now_s: float) -> None:
         """Take in the connector's news, and expire leases."""
         self._now_s = now_s
+        self._purge_tails()
         for event in self._connector.poll():
             if isinstance(event, PullRequested):
                 self._serve(event)
@@ -453,9 +456,24 @@ class KVCacheManager:
                     break
 
     def purge(self, keys: PageKeys) -> None:
-        """Drop every page of these tokens. Any length may have been published, as a full page or a tail."""
-        lasts = [keys.last(length) for length in range(1, keys.num_keyed + 1)]
-        self.forget([key_of_kind(kind, key) for kind in self.pools for key in lasts])
+        """Drop every page of these tokens.
+
+        A tail of any length may have been published too. Naming them all takes a hash for each token, so
+        for a long sequence `poll` does that in slices. Meanwhile the pages before those tails are gone.
+        """
+        self._forget_every_kind(list(keys))
+        self._doomed_tails.append(map(keys.last, range(1, keys.num_keyed + 1)))
+        self._purge_tails()
+
+    def _purge_tails(self) -> None:
+        if self._doomed_tails:
+            tails = list(islice(self._doomed_tails[-1], _TAILS_PER_POLL))
+            self._forget_every_kind(tails)
+            if len(tails) < _TAILS_PER_POLL:
+                self._doomed_tails.pop()
+
+    def _forget_every_kind(self, keys: Sequence[PageKey]) -> None:
+        self.forget([key_of_kind(kind, key) for kind in self.pools for key in keys])
 
     def forget(self, keys: Sequence[PageKey] | None) -> None:
         """Drop these keys, or all, from every tier and from the loads under way."""
