@@ -92,6 +92,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.num_crashes = 0
         self.length_limit = None  # a sequence of this length gets no more tokens until the limit is lifted
         self.holds_prefetches = False
+        self.has_disk = False
         self.is_up = False
 
     @property
@@ -331,5 +332,6 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             pages_in_use=sum(-(-length // PAGE_SIZE) for length in held),
             waiting=len(waiting),
             waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
+            tiers=[pb.TierUsage(tier=pb.TIER_DISK)] * self.has_disk,
             priorities=priority_loads(waiting, running),
         )

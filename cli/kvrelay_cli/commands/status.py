@@ -63,6 +63,7 @@ def _fetch(url: str) -> dict[str, Any]:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"{report['model']}: " + (f"not ready. {report['problem']}" if report["problem"] else "ready")
+    yield from (warning for warning in report.get("warnings", ()) if warning not in (report["problem"] or ""))
     yield ""
     headings = ["WORKER", "ROLE", "STATE", "RUNNING", "WAITING", "PINNED", *map(str.upper, _TIERS)]
     yield from _table([headings, *map(_worker_row, report["workers"])])

@@ -62,6 +62,7 @@ class WorkerClient:
         self.address = address
         self.worker: RemoteWorker | None = None  # the latest, which may have been lost since
         self.refusal: str | None = None
+        self.connect_error = "no reply"  # why the latest session could not be opened
         self.twin: RemoteWorker | None = (
             None  # the same process, already connected at another of its addresses
         )
@@ -145,6 +146,7 @@ class WorkerClient:
                 self._refuse(f"TLS with the worker at {self.address} failed. {MISMATCH_REMEDY}")
             else:
                 self.refusal = None
+                self.connect_error = (error.details() or error.code().name).rpartition("last error: ")[2]
         except Exception:
             logger.exception("Could not use a message from the worker at %s.", self.address)
             self._lose(Loss.GARBLED)

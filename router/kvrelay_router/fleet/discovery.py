@@ -93,6 +93,20 @@ class WorkerDiscovery:
             filter(None, [*(client.refusal for client in self), *(name.failure for name in self._names)])
         )
 
+    def unanswered(self) -> dict[str, str]:
+        """By address or name, what to say of each at which no worker has ever answered."""
+        silent = {
+            client.address: f"No worker has answered at {client.address} ({client.connect_error}). "
+            "Unless it is still starting, check that address."
+            for client in self
+            if not (client.worker or client.twin or client.refusal)
+        }
+        return silent | {
+            name.name: f"{name.name} (--discover) has no address. Unless no worker is up, check that name."
+            for name in self._names
+            if not (name.addresses or name.failure)
+        }
+
     def _reconcile(self) -> None:
         found = (address for name in self._names for address in sorted(name.addresses))
         wanted = dict.fromkeys((*self._config.workers, *found))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from kvrelay_core.config import RouterConfig
@@ -15,7 +16,7 @@ from kvrelay_router.fleet.cache_index import CacheIndex
 from kvrelay_router.fleet.client import Loss
 from kvrelay_router.fleet.clock import Clock
 from kvrelay_router.fleet.discovery import Resolver, WorkerDiscovery, resolve
-from kvrelay_router.fleet.registry import FleetLimits, WorkerRegistry
+from kvrelay_router.fleet.registry import FleetLimits, WorkerRegistry, describe_differences
 from kvrelay_router.fleet.request_manager import RequestManager
 from kvrelay_router.fleet.routing import Routing
 from kvrelay_router.fleet.worker import Pairing, RemoteWorker
@@ -28,19 +29,27 @@ _TICK_S = 0.2
 _STARTUP_PATIENCE = 3
 
 
+@dataclass(frozen=True, slots=True)
+class _Departure:
+    worker: RemoteWorker
+    loss: Loss
+    time_s: float
+
+
 class Fleet:
     """Passes requests and workers' events on to the manager and the registry. It runs on the event loop."""
 
     def __init__(
         self, config: RouterConfig, resolver: Resolver = resolve, clock: Clock | None = None
     ) -> None:
-        clock = clock or Clock()
+        self._clock = clock = clock or Clock()
         self._config = config
         self._registry = WorkerRegistry(config.max_model_len)
         self._index = CacheIndex()
         self._requests = RequestManager(self._registry, Routing(config, self._registry, self._index), clock)
         self._clients = WorkerDiscovery(config, self, resolver)
-        self._cut_off: dict[str, RemoteWorker] = {}  # by address: lost, but perhaps still alive
+        self._departures: dict[str, _Departure] = {}  # by address, until a worker joins there
+        self._unanswered_s: dict[str, float] = {}  # by address: for how long no worker has answered
         self._uncleared: set[str] = set()  # the addresses that have yet to answer a clear_cache
         self._patience_s = _STARTUP_PATIENCE * config.failure_timeout_s
         for loss in Loss:  # a series that first appears at 1 shows no increase
@@ -86,6 +95,11 @@ class Fleet:
         if any(worker.is_ready for worker in self._registry.connected.values()):
             return "Waiting for a worker of the other tier."
         return "Every worker is draining."
+
+    def warnings(self) -> list[str]:
+        """What keeps a worker out of the fleet, whether or not the others can serve."""
+        conflict = [self._registry.conflict] if self._registry.conflict else []
+        return [*conflict, *self._clients.failures(), *self._clients.unanswered().values()]
 
     @property
     def num_waiting(self) -> int:
@@ -144,11 +158,8 @@ class Fleet:
             self._index.watch(self._registry.connected.values())
         if worker.address in self._uncleared:  # even a new process, which may have the old one's disk
             worker.clear_cache()
-        self._requests.repeat_purges(worker)
-        earlier = self._cut_off.pop(worker.address, None)
-        if earlier is not None and earlier.boot_id == worker.boot_id:
-            worker.resume_from(earlier)
-            self._requests.pardon([earlier])
+        if departure := self._departures.pop(worker.address, None):
+            self._note_return(worker, departure)
         self._workers_changed()
 
     def received(self, worker: RemoteWorker, response: pb.SessionResponse) -> None:
@@ -176,12 +187,36 @@ class Fleet:
         else:
             logger.warning("Lost the %s: %s. Continuing its %d sequences.", worker, loss, num_sequences)
             metrics.WORKERS_LOST.labels(loss.name.lower()).inc()
-        if loss in (Loss.CLOSED, Loss.SILENT):
-            self._cut_off[worker.address] = worker
+        self._departures[worker.address] = _Departure(worker, loss, self._clock.now_s())
         self._index.forget(worker)
         self._registry.remove(worker)
         self._requests.worker_lost(worker)
         self._workers_changed()
+
+    def _note_return(self, worker: RemoteWorker, departure: _Departure) -> None:
+        earlier = departure.worker
+        was_cut_off = earlier.boot_id == worker.boot_id
+        if was_cut_off or any(usage.tier == pb.TIER_DISK for usage in worker.status.tiers):
+            # It has kept KV, and it may have stopped hearing some time before it was given up.
+            self._requests.repeat_purges(worker, departure.time_s - 2 * self._config.failure_timeout_s)
+        if was_cut_off and departure.loss in (Loss.CLOSED, Loss.SILENT):
+            worker.resume_from(earlier)
+            self._requests.pardon([earlier])
+        if earlier.pairing != worker.pairing:
+            logger.warning(
+                "The %s differs from the one that was there before in %s. "
+                "It cannot continue the requests that began with the earlier settings.",
+                worker,
+                describe_differences(earlier.pairing, worker.pairing)[1],
+            )
+
+    def _log_unanswered(self, elapsed_s: float) -> None:
+        """Once for each address, after --failure-timeout. While nothing serves, all may still be loading."""
+        unanswered, before_s = self._clients.unanswered(), self._unanswered_s
+        self._unanswered_s = {address: before_s.get(address, 0.0) + elapsed_s for address in unanswered}
+        for address, message in unanswered.items():
+            if before_s.get(address, 0.0) < self._config.failure_timeout_s <= self._unanswered_s[address]:
+                logger.log(logging.WARNING if self._registry.connected else logging.INFO, "%s", message)
 
     def _group_with(self, fingerprint: str) -> Pairing:
         """The group that continues a resumed answer. While no worker is ready, one that is away will do."""
@@ -226,8 +261,9 @@ class Fleet:
         """The periodic work. After `start`, the fleet calls this by itself."""
         for client in self._clients:
             client.tick(elapsed_s)
-        for address in [address for address in self._cut_off if address not in self._clients]:
-            del self._cut_off[address]
+        for address in [address for address in self._departures if address not in self._clients]:
+            del self._departures[address]
+        self._log_unanswered(elapsed_s)
         self._uncleared = {address for address in self._uncleared if address in self._clients}
         if self._registry.awaits_both_tiers and self._registry.connected:
             self._patience_s -= elapsed_s

@@ -184,6 +184,20 @@ class WorkerRegistry:
             return workers  # one of them will refuse it, and name the limit
         return narrowed(fitting, ~columns["is_quiet"])
 
+    def why_none_can_take(self, choice: Choice) -> str:
+        """For a choice that has no candidates, although some workers serve."""
+        pairing = choice.job.pairing
+        if pairing is None or pairing in self.groups or not self.serving:
+            return (
+                f"No ready worker has room for its {choice.max_length} tokens. "
+                "Start one with a larger --max-model-len or --kv-cache-size."
+            )
+        names, differences = describe_differences(pairing, self.serving[0].pairing)
+        return (
+            f"The workers that it began on differ from the ready ones in {differences}. "
+            f"Send it anew, or start a worker with the earlier {names}."
+        )
+
     def _serving_groups(self) -> list[Pairing]:
         whole = [
             pairing
@@ -202,12 +216,16 @@ class WorkerRegistry:
         if len(self._groups) < 2:
             return None
         first, second, *_ = sorted((workers[0] for workers in self._groups.values()), key=str)
-        ours, theirs = dict(first.pairing), dict(second.pairing)
-        names = sorted({name for name, _ in first.pairing ^ second.pairing})
-        differences = ", ".join(
-            f"{name} ({ours.get(name, 'unset')} and {theirs.get(name, 'unset')})" for name in names
-        )
+        names, differences = describe_differences(first.pairing, second.pairing)
         return (
             f"Refusing to pair the {first} with the {second}: they differ in {differences}. "
-            f"Start both with the same {' and '.join(names)}."
+            f"Start both with the same {names}."
         )
+
+
+def describe_differences(first: Pairing, second: Pairing) -> tuple[str, str]:
+    """The names of the settings that differ, and those names with both values."""
+    ours, theirs = dict(first), dict(second)
+    names = sorted({name for name, _ in first ^ second})
+    values = (f"{name} ({ours.get(name, 'unset')} and {theirs.get(name, 'unset')})" for name in names)
+    return " and ".join(names), ", ".join(values)

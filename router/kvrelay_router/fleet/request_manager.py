@@ -20,6 +20,7 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.clock import Clock
+from kvrelay_router.fleet.quarantine import QUARANTINE_S, Quarantine
 from kvrelay_router.fleet.queue import ChoiceQueue, QueueTimes
 from kvrelay_router.fleet.registry import Subset, WorkerRegistry
 from kvrelay_router.fleet.routing import Routing
@@ -73,7 +74,8 @@ class RequestManager:
         self._stranded: dict[Choice, float] = {}  # since when there has been no worker for each
         self._attempts: dict[RemoteWorker, dict[int, Attempt]] = defaultdict(dict)  # by handle
         self._inbound: dict[RemoteWorker, dict[Choice, int]] = defaultdict(dict)  # by target: their lengths
-        self._purges: deque[pb.Purge] = deque(maxlen=_PURGES_REMEMBERED)
+        self._purges: deque[tuple[float, pb.Purge]] = deque(maxlen=_PURGES_REMEMBERED)  # with their times
+        self._quarantine = Quarantine(clock)
         self._handles = itertools.count(1)
         self._latest_admitted_ns = 0
         self._dispatch_is_due = False
@@ -82,6 +84,8 @@ class RequestManager:
 
     def admit(self, requests: Sequence[RequestState], pairing: Pairing | None) -> None:
         """Take in the requests of one job. With a pairing, it continues an answer from that group."""
+        for request in requests:
+            self._quarantine.check(request)
         job = JobState(pairing=pairing, has_output=pairing is not None)
         if self._dispatch_is_due:  # so that it sees which places are really left
             self._dispatch()
@@ -519,15 +523,14 @@ class RequestManager:
                     if was_suspect and not choice.is_suspect and self._dequeue(choice):
                         self._place(choice)
 
-    def repeat_purges(self, worker: RemoteWorker) -> None:
-        """A worker that joins may have missed the latest, and kept its cache or its disk."""
-        worker.outbox.message().purges.extend(self._purges)
+    def repeat_purges(self, worker: RemoteWorker, since_s: float) -> None:
+        worker.outbox.message().purges.extend(purge for time_s, purge in self._purges if time_s >= since_s)
 
     def expire(self, timeout_s: float, problem: str | None) -> None:
         """Fail the requests for which there has been no worker for this long."""
         now_s = self._clock.now_s()
         for choice in [choice for choice, since_s in self._stranded.items() if now_s - since_s >= timeout_s]:
-            reason = problem or "None of the ready workers has the weights and the room to continue it."
+            reason = problem or self._registry.why_none_can_take(choice)
             message = f"No worker could take this request for {timeout_s:g} s (--recovery-timeout). {reason}"
             self._give_up(choice, RequestError(503, message, code="no_worker"))
 
@@ -559,7 +562,7 @@ class RequestManager:
         purge = pb.Purge(
             request_id=request_id, cache_salt=choice.prompt.cache_salt, token_ids=choice.token_ids()
         )
-        self._purges.append(purge)
+        self._purges.append((self._clock.now_s(), purge))
         for worker in self._registry.connected.values():
             worker.outbox.message().purges.append(purge)
         if choice.was_non_finite:
@@ -580,8 +583,9 @@ class RequestManager:
     def _refuse(self, choice: Choice) -> None:
         message = (
             f"{len(choice.deaths)} workers in a row failed while running this request, the last ones while "
-            "it ran alone. Do not send it again unchanged; the workers' logs have the cause."
+            f"it ran alone. It will be refused for {QUARANTINE_S:g} s. The workers' logs have the cause."
         )
+        self._quarantine.add(choice.request, len(choice.log.token_ids))
         self._give_up(choice, RequestError(422, message, code="request_breaks_workers"))
         self.pardon(choice.deaths)
 

@@ -5,10 +5,11 @@ import http.client
 import json
 import shutil
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
+from kvrelay_cli.supervisor.ports import reserve_port
 from testing.servers import KVRELAY, clean_environment
 from tests.e2e.handoff.deployment import fresh_prompt
 
@@ -66,6 +67,18 @@ def test_the_command_prints_a_table_and_no_control_character(roles):
     assert [roles.decode.address, "decode", "ready"] in [
         line.split()[:3] for line in shown.stdout.splitlines()
     ]
+
+
+@pytest.mark.slow
+def test_the_command_names_an_address_with_a_typo_while_the_others_serve(roles):
+    with ExitStack() as stack:
+        typo = f"127.0.0.1:{reserve_port('127.0.0.1', stack)}"
+        router = roles.cluster.router(roles.decode, typo, flags=["--failure-timeout=2"]).wait_ready()
+        stack.callback(router.kill)
+        shown = status(router.url)
+        assert shown.returncode == 0
+        assert shown.stdout.splitlines()[1].startswith(f"No worker has answered at {typo}")
+        assert f"No worker has answered at {typo}" in router.log
 
 
 def test_the_command_says_what_is_wrong(roles, keyed):

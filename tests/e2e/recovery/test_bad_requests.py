@@ -42,6 +42,8 @@ def test_a_request_that_kills_workers_is_refused_and_its_neighbours_finish(deplo
         wait_until(all_have_ended, "the requests to end", PATIENCE_S)
     status, reply = refusal.result()
     assert (status, reply["error"]["code"]) == (422, "request_breaks_workers")
+    status, reply = router.request("/v1/completions", poison | {"stream": True})
+    assert (status, "refused for another" in reply["error"]["message"]) == (422, True)
     assert sum(worker.log.count("This worker has failed") for worker in deployment.workers) == 4
     for stream in streams:
         assert len(stream.result()[0]["token_ids"]) == NEIGHBOUR["max_tokens"]

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import time
 
 import pytest
 
 from kvrelay_core.request import EndReason, Goal
 from kvrelay_router.errors import RequestError
+from kvrelay_router.fleet.clock import Clock
 from kvrelay_router.request import ChoiceLog
 from tests.router.fleet.rig import colocated, decode, prefill, until
 
@@ -51,6 +53,22 @@ async def test_only_the_requests_that_kill_workers_are_refused(rig, layout, leng
     starts = [start for worker in workers for start in worker.starts]
     assert sum(start.alone for start in starts if start.params.seed == POISON_SEED) >= 1
     assert sum(worker.num_crashes for worker in workers) <= 10
+
+
+async def test_a_refused_request_is_refused_at_once_for_a_stated_time(rig, monkeypatch):
+    workers = await rig.start(colocated(before_step=crash_at(35)))
+    async with supervised(workers):
+        await rig.ended(rig.submit(seed=POISON_SEED))
+    for again in ({"seed": POISON_SEED}, {"seed": POISON_SEED + 1, "max_tokens": 99, "n": 2}):
+        with pytest.raises(RequestError, match=r"another (600|59\d) s") as refusal:
+            rig.submit_job([[1], range(20)], **again)
+        assert (refusal.value.status, refusal.value.code) == (422, "request_breaks_workers")
+    too_short_to_break = rig.submit(seed=POISON_SEED, max_tokens=15)
+    await rig.completes(too_short_to_break, rig.submit(range(21)), rig.submit(cache_salt="another tenant"))
+    assert workers[0].num_crashes == 4
+
+    monkeypatch.setattr(Clock, "now_s", lambda _: time.monotonic() + 600)
+    await rig.completes(rig.submit())
 
 
 async def test_a_suspect_is_not_tried_on_a_machine_where_it_died(rig):
@@ -207,6 +225,32 @@ async def test_a_resumed_answer_continues_only_on_the_weights_that_began_it(rig)
     await other.restart()
     await rig.until_state("ready", other)
     await rig.completes(resume())
+
+
+async def test_a_worker_that_returns_with_another_setting_has_it_named(rig, caplog):
+    (worker,) = await rig.start(colocated(pairing={"--block-size": "16"}), recovery_timeout_s=1.5)
+    begun, _ = await rig.pause_at(25)
+    await worker.stop()
+    worker.pairing, worker.length_limit = {"--block-size": "32"}, None
+    await worker.start()
+    await rig.until_state("ready", worker)
+    assert "there before in --block-size (16 and 32)" in caplog.text
+    await rig.ended(begun)
+    assert "--block-size (16 and 32)" in begun.error.message
+    assert "weights" not in begun.error.message
+    await rig.completes(rig.submit())
+
+
+async def test_an_address_at_which_no_worker_answers_is_named(rig, caplog):
+    present, absent = colocated(), colocated()
+    await rig.start(present, absent, absent=[absent], failure_timeout_s=0.5)
+    await until(lambda: f"No worker has answered at {absent.address}" in caplog.text)
+    (warning,) = rig.fleet.warnings()
+    assert absent.address in warning
+    assert "refused" in warning
+    await absent.start()
+    await until(lambda: not rig.fleet.warnings())
+    assert caplog.text.count("No worker has answered") == 1
 
 
 async def test_at_start_a_lone_tier_waits_a_while_for_the_other(rig):

@@ -9,6 +9,16 @@ from kvrelay_router.errors import RequestError
 from tests.router.fleet.rig import colocated, until
 
 
+def spoil(worker, sequences):
+    for sequence in sequences:
+        if sequence.continuation.prompt.cache_salt == "tenant":
+            worker.end(sequence, EndReason.NON_FINITE)
+
+
+def purges_of(worker):
+    return [(purge.cache_salt, purge.token_ids) for message in worker.messages for purge in message.purges]
+
+
 def num_clearings(worker):
     return sum(message.clear_cache for message in worker.messages)
 
@@ -52,17 +62,27 @@ async def test_clearings_that_overlap_all_return(rig):
     assert num_clearings(worker) == 2
 
 
-async def test_a_worker_that_was_away_hears_of_a_purge(rig):
-    def spoil(worker, sequences):
-        for sequence in sequences:
-            if sequence.continuation.prompt.cache_salt == "tenant":
-                worker.end(sequence, EndReason.NON_FINITE)
-
-    _, absent = await rig.start(colocated(before_step=spoil), colocated())
-    await absent.stop()
+@pytest.mark.parametrize("kept", ["its process", "a disk", "nothing"])
+async def test_a_worker_that_was_away_hears_of_a_purge_if_it_has_kept_kv(rig, kept):
+    _, absent = await rig.start(colocated(before_step=spoil), colocated(), failure_timeout_s=0.5)
+    absent.frozen, absent.has_disk = True, kept == "a disk"
     await rig.until_state("down", absent)
     await rig.completes(rig.submit(cache_salt="tenant"))
-    await absent.start()
-    await until(lambda: any(message.purges for message in absent.messages))
-    (purge,) = (purge for message in absent.messages for purge in message.purges)
-    assert (purge.cache_salt, purge.token_ids) == ("tenant", list(range(20)))
+    if kept == "its process":
+        absent.frozen = False
+    else:
+        await absent.restart()
+    await rig.until_state("ready", absent)
+    await rig.fleet.clear_cache()  # it follows any purges
+    assert purges_of(absent) == [("tenant", list(range(20)))] * (kept != "nothing")
+
+
+async def test_a_new_worker_replays_no_purge(rig):
+    first, new = colocated(before_step=spoil), colocated()
+    new.has_disk = True
+    await rig.start(first, new, absent=[new])
+    await rig.completes(rig.submit(cache_salt="tenant"))
+    await new.start()
+    await rig.until_state("ready", new)
+    await rig.fleet.clear_cache()
+    assert (len(purges_of(first)), purges_of(new)) == (1, [])

@@ -97,10 +97,11 @@ function showWorkers(workers) {
   fillTable("workers", [...headings, "Prefilled", "Generated", "Preempted"], rows);
 }
 
-function show({ model, problem, uptime_s, requests, per_second, latency_s, cache, recoveries, workers, events }) {
+function show(report) {
+  const { model, problem, warnings, uptime_s, requests, per_second, latency_s, cache, recoveries, workers, events } = report;
   byId("model").textContent = model;
   byId("uptime").textContent = `up ${duration(uptime_s)}`;
-  showState(problem ? "not ready" : "ready", problem ? "down" : "ready", problem);
+  showState(problem ? "not ready" : "ready", problem ? "down" : "ready", problem ?? warnings.join(" "));
   showFlows(per_second);
   showWorkers(workers);
   fillTable("requests", [], [

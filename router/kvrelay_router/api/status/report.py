@@ -37,6 +37,7 @@ class Reporter:
         return {
             "model": gateway.model.name,
             "problem": gateway.problem(),
+            "warnings": gateway.fleet.warnings(),
             "uptime_s": time.monotonic() - self._started_s,
             "requests": {
                 "open_sequences": _total(metrics.OPEN_SEQUENCES),
