@@ -5,7 +5,7 @@ import json
 import pytest
 
 from testing.checkpoints import BOS_ID, EOS_ID, build_tokenizer
-from tests.router.harness import CHAT
+from tests.router.harness import AGENT_TEMPLATE, CHAT, Router
 
 COMPLETE, CHATS = "/v1/completions", "/v1/chat/completions"
 TEXT = 'The quick "fox", привет 🙂 ☃\n jumps.'
@@ -152,3 +152,16 @@ def test_only_a_prompt_that_is_scored_may_fill_the_context(router):
     assert router.post(COMPLETE, prompt=prompt, echo=True, max_tokens=0)["usage"]["completion_tokens"] == 0
     for body in ({"prompt": prompt, "max_tokens": 1}, {"prompt": [*prompt, 7], "max_tokens": 0}):
         assert router.refusal(COMPLETE, echo=True, **body)["code"] == "context_length_exceeded"
+
+
+def test_reasoning_goes_on_from_wherever_the_prompt_leaves_it_open(folder):
+    template = AGENT_TEMPLATE + "{% if add_generation_prompt %}<think>\nOkay,{% endif %}"
+    begun = [*CHAT, {"role": "assistant", "content": "<think>\nOkay,"}]
+    with Router(folder, chat_template=template) as router:
+        router.say(" hm.\n</think>\n\nYes.")
+        replies = [
+            router.post(CHATS, messages=CHAT),
+            router.post(CHATS, messages=begun, continue_final_message=True),
+        ]
+    messages = [reply["choices"][0]["message"] for reply in replies]
+    assert [(m["reasoning"], m["content"]) for m in messages] == [("hm.", "Yes."), (" hm.", "Yes.")]

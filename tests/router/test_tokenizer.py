@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Regex, normalizers, pre_tokenizers
 
 from kvrelay_router.tokenizer import Splitter, Tokenizer
-from testing.checkpoints import BOS_ID, build_tokenizer
+from testing.checkpoints import BOS_ID, CHAT_TEMPLATE, EOS_ID, build_tokenizer
 from tests.router.harness import CHAT, Router, write_model_folder
 
 PIECES = [
@@ -85,3 +85,33 @@ def test_a_prompt_begins_with_one_bos_whichever_file_asks_for_it(tmp_path, adds_
 
 def test_no_bos_is_added_where_neither_file_asks_for_it(tmp_path):
     assert BOS_ID not in Tokenizer(write_model_folder(tmp_path)).encode("Hi", add_special_tokens=True)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_path, model_type):
+    """As DeepSeek-R1-Distill-Llama-8B's does."""
+    reference, text = build_tokenizer(adds_bos=True), "The quick fox, 你好"
+    reference.save_pretrained(tmp_path)
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(
+        json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"})
+    )
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode(text, add_special_tokens=True) == reference.encode(text)
+    assert b"".join(map(tokenizer.vocabulary.token_bytes, reference.encode(text)[1:])).decode() == text
+    assert (tokenizer.end_token_id, tokenizer.chat_template(with_tools=False)) == (EOS_ID, CHAT_TEMPLATE)
+
+
+def test_qwen3_5_keeps_combining_marks_in_their_words_though_it_names_qwen2s_class(tmp_path):
+    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX, Qwen3_5Tokenizer
+
+    text = "नमस्ते ที่นี่"
+    reference = Qwen3_5Tokenizer().train_new_from_iterator([text], vocab_size=400, show_progress=False)
+    reference.save_pretrained(tmp_path)
+    settings = tmp_path / "tokenizer_config.json"
+    published = {"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": PRETOKENIZE_REGEX}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | published))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5"}))
+    assert len(reference.encode(text)) == 2
+    assert Tokenizer(tmp_path).encode(text, add_special_tokens=True) == reference.encode(text)

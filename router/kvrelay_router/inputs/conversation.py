@@ -12,7 +12,7 @@ from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.bodies import ChatBody, ContentPart, FunctionCall, Message, ToolCall
 from kvrelay_router.inputs.chat_template import ChatTemplate, Turn, chat_template
 from kvrelay_router.inputs.decoding import check_nesting, decode_object
-from kvrelay_router.inputs.delimiters import delimiter_guard, new_mark
+from kvrelay_router.inputs.delimiters import Mark, delimiter_guard
 from kvrelay_router.outputs.answer_parser import Reasoning, ThinkTags
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
@@ -74,13 +74,14 @@ def _encode(
 ) -> list[int]:
     if model.trusts_client_text:
         return model.tokenizer.encode(text, add_special_tokens=False)
-    guard, mark = delimiter_guard(template, model.end_token_ids), new_mark(text)
+    guard, mark = delimiter_guard(template, model.end_token_ids), Mark(text)
     marked = (
         [guard.marked(turn, mark) | {"role": turn["role"]} for turn in turns],
         [tool | {"function": guard.marked(tool["function"], mark)} for tool in tools],
         {name: guard.marked(value, mark) for name, value in variables.items()},
     )
-    return guard.encode(text, text if marked == (turns, tools, variables) else template.render(*marked), mark)
+    marked_text = text if marked == (turns, tools, variables) else template.render(*marked)
+    return guard.encode(text, marked_text, mark.text)
 
 
 def _continued_turn(turn: Turn, template: ChatTemplate) -> Turn:

@@ -15,6 +15,8 @@ import jinja2
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
+from kvrelay_router import limits
+from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.chat_template import ChatTemplate
 
 T = TypeVar("T")
@@ -24,8 +26,27 @@ _SWITCH = re.compile(r"/\w+")  # such as GLM's /nothink, which users type
 _PUNCTUATION = re.compile(r"^\W+|\W+$")
 
 
+class Mark:
+    """One request's mark: digits, which no filter of a template changes, and which its prompt lacks."""
+
+    def __init__(self, prompt: str) -> None:
+        self.text = ""
+        while self.text in prompt:
+            self.text = f"9{secrets.randbits(30):010o}"  # with one 9, so that two marks cannot overlap
+        self._num_left = limits.MAX_TOKENIZED
+
+    def after_each(self, characters: Iterable[str], text: str) -> str:
+        for character in characters:
+            self._num_left -= text.count(character)
+            if self._num_left < 0:
+                message = f"The request has more than {limits.MAX_TOKENIZED} brackets. Send less at once."
+                raise RequestError(400, message, param="messages")
+            text = text.replace(character, character + self.text)
+        return text
+
+
 class DelimiterGuard:
-    """Get it from `delimiter_guard`."""
+    """Marks and encodes the prompts of one template. Get it from `delimiter_guard`."""
 
     def __init__(self, template: ChatTemplate, end_token_ids: frozenset[int]) -> None:
         self._tokenizer = template.tokenizer
@@ -34,19 +55,18 @@ class DelimiterGuard:
         self._beginnings = tuple({text[:end] for text in delimiters for end in range(1, len(text))})
         # A template may write a name between brackets of its own, as in "<" + key + ">".
         names = filter(None, (_PUNCTUATION.sub("", text) for text in delimiters))
-        self._name = re.compile(rf"\s*(?=\W{{0,3}}(?:{_any_of(names)})(?!\w))\S")
+        self._name = re.compile(rf"\s*+(?=\W{{0,3}}(?:{_any_of(names)})(?!\w))\S")
         self._removed = _removed_strings(template.source)
-        # Templates look for the think tags, so those stay whole.
-        openers = _any_of({text[0] for text in delimiters})
-        self._opener = re.compile(f"(?!{_any_of(template.think_tags)})(?:{openers})")
+        self._openers = {text[0] for text in delimiters}
+        self._think_tags = template.think_tags
         self._aliases = {text: f"<{secrets.token_hex(16)}>" for text in delimiters}
         self._backend, self._real_ids = self._aliased_backend()
         # A normaliser such as NFKC makes delimiters of other characters, where no mark would be.
         normalizer = self._backend.normalizer
         self._is_normalized = bool(normalizer) and "\uff21" not in normalizer.normalize_str("\uff21")
 
-    def marked(self, value: T, mark: str) -> T:
-        """A copy of a JSON value, with `mark` wherever one of its strings could be part of a delimiter."""
+    def marked(self, value: T, mark: Mark) -> T:
+        """A copy of a JSON value, marked wherever one of its strings could be part of a delimiter."""
         result: Any = value
         if isinstance(value, str):
             if (
@@ -54,9 +74,11 @@ class DelimiterGuard:
                 or value.rstrip().endswith(self._beginnings)
                 or any(text in value for text in self._removed)  # what is on its two sides may be joined
             ):
-                result = self._opener.sub(rf"\g<0>{mark}", value)
+                result = mark.after_each(self._openers, value)
+                for tag in self._think_tags:  # templates look for these
+                    result = result.replace(tag[0] + mark.text + tag[1:], tag)
             if name := self._name.match(value):
-                result = result[: name.end()] + mark + result[name.end() :]
+                result = result[: name.end()] + mark.text + result[name.end() :]
         elif isinstance(value, dict):
             result = {self.marked(key, mark): self.marked(item, mark) for key, item in value.items()}
         elif isinstance(value, list):
@@ -81,7 +103,7 @@ class DelimiterGuard:
     def _aliased_backend(self) -> tuple[Any, dict[int, list[int]]]:
         """A tokenizer that knows the delimiters only by their aliases, and what its ids stand for."""
         original = self._tokenizer.backend
-        backend = Backend(original.model)  # shared, not copied
+        backend: Any = Backend(original.model)  # shared, not copied
         for step in ("normalizer", "pre_tokenizer"):
             if getattr(original, step):
                 setattr(backend, step, getattr(original, step))
@@ -100,13 +122,6 @@ class DelimiterGuard:
 
 
 delimiter_guard = functools.cache(DelimiterGuard)
-
-
-def new_mark(text: str) -> str:
-    """Digits, which no filter of a template changes. Only the first is a 9, so marks cannot overlap."""
-    while (mark := f"9{secrets.randbits(30):010o}") in text:
-        pass
-    return mark
 
 
 def _delimiters(template: ChatTemplate, end_token_ids: frozenset[int]) -> frozenset[str]:

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from kvrelay_core.config import ModelSource, RouterConfig
+from kvrelay_router import limits
 from kvrelay_router.inputs.bodies import ChatBody
 from kvrelay_router.inputs.conversation import render_chat
 from kvrelay_router.inputs.decoding import convert_body
@@ -167,3 +168,8 @@ def test_trusted_text_gets_the_ids_that_transformers_gives(folder):
     messages = [{"role": "user", "content": FORGED}]
     expected = build_tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert prompt(model, messages).encode() == expected
+
+
+def test_text_that_would_need_millions_of_marks_is_refused(router):
+    variables = {"unused": "<" * (limits.MAX_TOKENIZED + 1)}
+    assert "brackets" in router.refusal("/tokenize", messages=CHAT, chat_template_kwargs=variables)["message"]

@@ -1,7 +1,5 @@
 """Detokenising and stop strings, against the tokenizers library and plain string search."""
 
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 from kvrelay_router.outputs.detokenizer import Detokenizer, StopStrings
 from kvrelay_router.tokenizer import Tokenizer as RouterTokenizer
 from kvrelay_router.vocabulary import Vocabulary
-from testing.checkpoints import CHAT_TEMPLATE, EOS_ID, TOKENIZER_SIZE, build_tokenizer
+from testing.checkpoints import TOKENIZER_SIZE
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
@@ -29,36 +27,6 @@ def tokenizer(folder):
 @given(token_ids=st.lists(st.integers(0, TOKENIZER_SIZE + 7), max_size=30))
 def test_any_byte_level_ids_decode_as_the_tokenizer_does(tokenizer, token_ids):
     assert detokenize(tokenizer.vocabulary, token_ids) == tokenizer.decode(token_ids)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
-def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_path, model_type):
-    """As DeepSeek-R1-Distill-Llama-8B's does."""
-    reference, text = build_tokenizer(adds_bos=True), "The quick fox, 你好"
-    reference.save_pretrained(tmp_path)
-    settings = tmp_path / "tokenizer_config.json"
-    settings.write_text(
-        json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"})
-    )
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    tokenizer = RouterTokenizer(tmp_path)
-    assert tokenizer.encode(text, add_special_tokens=True) == reference.encode(text)
-    assert detokenize(tokenizer.vocabulary, reference.encode(text, add_special_tokens=False)) == text
-    assert (tokenizer.end_token_id, tokenizer.chat_template(with_tools=False)) == (EOS_ID, CHAT_TEMPLATE)
-
-
-def test_qwen3_5_keeps_combining_marks_in_their_words_though_it_names_qwen2s_class(tmp_path):
-    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX, Qwen3_5Tokenizer
-
-    text = "नमस्ते ที่นี่"
-    reference = Qwen3_5Tokenizer().train_new_from_iterator([text], vocab_size=400, show_progress=False)
-    reference.save_pretrained(tmp_path)
-    settings = tmp_path / "tokenizer_config.json"
-    published = {"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": PRETOKENIZE_REGEX}
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | published))
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5"}))
-    assert len(reference.encode(text)) == 2
-    assert RouterTokenizer(tmp_path).encode(text, add_special_tokens=True) == reference.encode(text)
 
 
 @pytest.mark.parametrize("has_byte_fallback", [True, False])

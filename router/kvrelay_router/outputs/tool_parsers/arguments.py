@@ -174,8 +174,8 @@ def as_json(text: str, types: Types) -> str:
     source = text.strip()
     try:
         try:
-            value = msgspec.json.decode(source)
-        except msgspec.DecodeError:  # some templates write values as Python does
+            value = json.loads(source, parse_constant=msgspec.json.decode)  # which refuses NaN
+        except ValueError:  # some templates write values as Python does
             if len(source) > _MAX_PYTHON_CHARS or not source.startswith(("[", "{", "True", "False", "None")):
                 raise
             source = json.dumps(ast.literal_eval(source), ensure_ascii=False)

@@ -77,7 +77,7 @@ class ToolParser(ABC):
         self._out = out
         self._parallel = parallel
         self._streams_calls = streams_calls
-        self._openers = (self.opener,) if self.opener else ()
+        self._openers: tuple[str, ...] = (self.opener,) if self.opener else ()
         if not (self.needs_opener or is_constrained):
             self._openers += (self.call_start,)
         self._has_whole_call = self._has_sent_broken_call = False
