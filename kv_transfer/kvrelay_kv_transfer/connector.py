@@ -71,7 +71,7 @@ class TieredConnector:
 
     @property
     def num_copies(self) -> int:
-        """Those still running, writes to disk in the background included."""
+        """The number of running copies, background writes to disk included."""
         return len(self._copies)
 
     def holds(self, key: PageKey) -> bool:
@@ -84,7 +84,7 @@ class TieredConnector:
         return worth_it
 
     def fetch_cost(self) -> float | None:
-        """How long pulling a page has lately taken, over how long computing it takes."""
+        """The recent time to pull a page, divided by the time to compute it."""
         return self._costs.relative_cost()
 
     def load(self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str]) -> CopyId:

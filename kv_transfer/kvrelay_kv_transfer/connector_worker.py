@@ -1,4 +1,4 @@
-"""One rank's tiers and its ends of the network, on real memory, files and sockets."""
+"""The side of the connector that moves bytes: one rank's memory, files and sockets."""
 
 import socket
 import threading
@@ -41,6 +41,8 @@ class SharedSettings:
 
 
 class ConnectorWorker:
+    """One rank's CPU tier, disk tier, puller and server. They copy what `TieredConnector` asks for."""
+
     def __init__(
         self,
         config: TransferConfig,
@@ -77,7 +79,7 @@ class ConnectorWorker:
         self._serving += self.server.close()
 
     def close(self, timeout_s: float) -> None:
-        """Its copies must have ended. The disk has this long for what it was told to forget."""
+        """Stop its threads, once its copies have ended. Pending deletions on disk get `timeout_s`."""
         if self.disk is not None:
             self.disk.close(timeout_s)
         if self.host is not None:

@@ -35,6 +35,8 @@ class _Waiting:
 
 
 class CopyRunner:
+    """Advances each copy from job to job as it is polled, and enforces the timeout."""
+
     def __init__(self, timeout_s: float, clock: Callable[[], float], wake: Callable[[], None]) -> None:
         self._timeout_s = timeout_s
         self._clock = clock

@@ -19,7 +19,10 @@ class _Estimate:
 
 
 class FetchCosts:
-    """Small pulls are bound by latency and large ones by bandwidth, so each size has its own estimate."""
+    """Estimates of the time to pull a page from each peer.
+
+    Small pulls are bound by latency and large ones by bandwidth, so each size has its own estimate.
+    """
 
     def __init__(self, compute_s_per_page: Callable[[], float | None], clock: Callable[[], float]) -> None:
         self._compute_s_per_page = compute_s_per_page

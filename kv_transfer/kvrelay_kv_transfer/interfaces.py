@@ -1,4 +1,4 @@
-"""What the connector asks of its tiers and of the network. No call here blocks or raises."""
+"""The interfaces through which the connector uses its tiers and peers. No call here blocks or raises."""
 
 from collections.abc import Sequence
 from enum import IntEnum, auto
@@ -14,7 +14,7 @@ Slot: TypeAlias = int  # room for one page in host memory
 
 
 class Tier(IntEnum):
-    """The fastest first."""
+    """Where a worker can keep a page, the fastest first."""
 
     POOL = auto()
     HOST = auto()
@@ -29,7 +29,7 @@ class PageLocation(NamedTuple):
 
 
 def pick(items: Sequence[_T], positions: Sequence[int]) -> Sequence[_T]:
-    """The positions ascend. Most often they are all of them, and a pull may have thousands."""
+    """The items at these ascending positions. It copies nothing if they are all of them."""
     return items if len(positions) == len(items) else [items[position] for position in positions]
 
 
@@ -48,10 +48,12 @@ class CopyJob(Protocol):
         """Whether each page arrived intact; None until the job will touch nothing again."""
 
     def cancel(self) -> None:
-        """Have a result soon, whatever a peer or a disk does. May be repeated."""
+        """End the job soon, whatever a peer or a disk does. May be repeated."""
 
 
 class HostTier(Protocol):
+    """Copies between the pool and slots of host memory. The connector decides what each slot holds."""
+
     def slots(self, snapshots: bool) -> range:
         """The slots for snapshots, or for token pages, that can be used by now. The range only grows."""
 
@@ -61,6 +63,8 @@ class HostTier(Protocol):
 
 
 class DiskTier(Protocol):
+    """Stores pages on disk, by key."""
+
     def holds(self, key: PageKey) -> bool: ...
 
     def write(self, keys: Sequence[PageKey], locations: Sequence[PageLocation]) -> CopyJob: ...
@@ -68,14 +72,18 @@ class DiskTier(Protocol):
     def read(self, keys: Sequence[PageKey], into: Sequence[PageId]) -> CopyJob: ...
 
     def forget(self, keys: Sequence[PageKey] | None) -> None:
-        """Takes effect at once, and covers the writes that were asked for before it."""
+        """Drop these keys, or all. It takes effect at once, and covers writes that are under way."""
 
 
 class Puller(Protocol):
+    """Fetches pages from other workers."""
+
     def pull(self, peer: str, keys: Sequence[PageKey], into: Sequence[PageId]) -> CopyJob: ...
 
 
 class PullServer(Protocol):
+    """Receives other workers' pulls, and sends the pages that the connector finds for them."""
+
     def requests(self) -> list[PullRequested]:
         """The pulls that have arrived since the last call. Each must be answered once."""
 

@@ -18,12 +18,12 @@ _T = TypeVar("_T")
 
 
 class CopyCancelledError(Exception):
-    """The job's pages may belong to another request by now."""
+    """The job was cancelled, and its pages may belong to another request by now."""
 
 
 @dataclass(slots=True)
 class QueueProgress:
-    """Shared by the jobs of one queue, so that they all time out together if its head is stuck."""
+    """A progress counter that a queue's jobs share, so that all time out if its head is stuck."""
 
     count: int = 0
     moved_s: float = 0.0
@@ -112,7 +112,7 @@ class ThreadJob:
 
     @contextmanager
     def guarded(self, route: str) -> Iterator[None]:
-        """Whatever goes wrong inside is a miss."""
+        """Log any exception raised inside, and leave the job's remaining pages as misses."""
         try:
             yield
         except CopyCancelledError:
@@ -143,7 +143,7 @@ class JobQueue:
         return job
 
     def call(self, function: Callable[[], None]) -> threading.Event:
-        """Queue a chore that is no copy. The event is set when it has run."""
+        """Queue a function that is not a copy. The event is set when it has run."""
         done = threading.Event()
         self._queue.put((ThreadJob(0, self._progress, done.set), lambda _: function()))
         return done
@@ -167,7 +167,7 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
 
 
 def run_in_thread(name: str, function: Callable[[], _T]) -> Future[_T]:
-    """Unlike an executor's thread, this one does not keep the process alive if it is stuck."""
+    """Run a function on a daemon thread, which unlike an executor's cannot hold up an exit."""
     future: Future[_T] = Future()
 
     def run() -> None:

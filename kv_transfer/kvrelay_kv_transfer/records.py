@@ -1,4 +1,4 @@
-"""Outside the pool a page is a record: its slab from each group, end to end."""
+"""Records: a page outside the pool, as its slab from each group, end to end."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ class RecordBatch:
 
 @dataclass(frozen=True, slots=True)
 class RecordSizes:
-    """0 for a kind of page that has nothing here, as on a pipeline stage with no recurrent layer."""
+    """The bytes in a record of each kind; 0 for a kind that this rank lacks."""
 
     token_bytes: int
     snapshot_bytes: int
@@ -98,7 +98,7 @@ def _sort_by_tier(locations: Sequence[PageLocation | None]) -> Mapping[Tier, Seq
 
 
 def _find_snapshots(keys: Sequence[PageKey]) -> set[int]:
-    """Their positions. A key's first byte tells its kind, so most lists need no look at each key."""
+    """The snapshots' positions. A key's first byte tells its kind, so most lists need only one scan."""
     if not any(is_snapshot(bytes([first])) for first in set(b"".join(keys)[::KEY_BYTES])):
         return set()
     return {position for position, key in enumerate(keys) if is_snapshot(key)}

@@ -1,4 +1,4 @@
-"""Works out which rank of another worker has each part of this rank's pages.
+"""Works out which rank of another worker has each shard of this rank's pages.
 
 An entry is what one layer keeps for one plane, head and token. It is never split.
 """
@@ -24,7 +24,7 @@ class LayoutMismatchError(Exception):
 
 
 class KVSlice(NamedTuple):
-    """Every plane of these layers, heads and tokens, which lie in one group at each end."""
+    """Some layers, heads and tokens of a page, with all their planes. They lie in one group at each end."""
 
     group: str
     layers: Sequence[int]

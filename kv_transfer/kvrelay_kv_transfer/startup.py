@@ -1,4 +1,4 @@
-"""Puts a worker's connectors together, one for each replica."""
+"""Creates a worker's connectors, one for each data-parallel replica."""
 
 import contextlib
 import time

@@ -80,7 +80,7 @@ def pair(opened):
 
 @contextlib.contextmanager
 def held_before_reading(monkeypatch, method="take"):
-    """The puller has been lent pages, or with `scatter` a slot of the ring, and reads them when this ends."""
+    """The puller may read pages, or with `scatter` a slot of the ring, and does so when this ends."""
     reached, resume, read = threading.Event(), threading.Event(), getattr(CpuMover, method)
 
     def slow_read(*arguments):
@@ -109,7 +109,7 @@ def test_any_layout_reads_the_pools_of_any_other(opened, tmp_path, seed):
     check_a_drawn_pair(lambda *shape, **options: opened(Team(*shape, **options)), tmp_path, seed, max_ranks=6)
 
 
-def test_a_long_pull_mixes_loans_chunks_and_misses(opened):
+def test_a_long_pull_mixes_grants_batches_and_misses(opened):
     count = 5000
     layout = CacheLayout((CacheGroup("tiny", (0,), range(1), "uint8", 16),), 16, count + 1)
     holder, puller = opened(Node(layout, cpu_cache_bytes=8 << 20)), opened(Node(layout))
@@ -157,7 +157,7 @@ def test_pages_read_after_the_senders_deadline_are_a_miss_even_without_checksums
     assert puller.wait(copy) == [None] * 4
 
 
-def test_a_page_that_changes_while_it_is_lent_fails_its_checksum(pair, monkeypatch):
+def test_a_page_that_changes_while_it_is_read_fails_its_checksum(pair, monkeypatch):
     holder, puller = pair()
     summed, checksum = threading.Event(), CpuMover.checksum
     monkeypatch.setattr(CpuMover, "checksum", lambda *arguments: (checksum(*arguments), summed.set())[0])

@@ -1,1 +1,1 @@
-"""One model over several ranks."""
+"""Tensor, pipeline, data, expert and context parallelism."""

@@ -1,4 +1,4 @@
-"""What each rank finds out for itself at start-up, and all must then hold in common."""
+"""Makes the ranks agree, at start-up, on what each has measured or chosen for itself."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
@@ -11,7 +11,10 @@ from kvrelay_engine.limits import EngineLimits
 
 
 def require_same_hardware(rank_info: RankInfo, hardware: EngineHardware, limits: EngineLimits) -> None:
-    """Limits follow from the card, and ranks that sample apart must compute the same bits."""
+    """Refuse ranks whose devices, number types or limits differ.
+
+    Limits follow from the card, and ranks that sample apart must compute the same bits.
+    """
     facts = {"the device": hardware.name, "--dtype": hardware.dtype_name, **asdict(limits)}
     _require_same(rank_info, "hardware", facts, "Give every rank the same kind of device.")
 
@@ -23,7 +26,10 @@ def require_same_weights(rank_info: RankInfo, digest: str) -> None:
 
 
 def agree_on_rows(rank_info: RankInfo, own: EngineLimits) -> EngineLimits:
-    """A stage's recurrent layers may leave it room for fewer sequences."""
+    """The most sequences that every rank can hold.
+
+    A stage's recurrent layers may leave it room for fewer sequences.
+    """
     num_rows = min(rank_info.gather("rows", own.max_num_seqs, int))
     return replace(own, max_num_seqs=num_rows, max_chunks=min(own.max_chunks, num_rows))
 
@@ -35,7 +41,10 @@ def agree_on_token_counts(rank_info: RankInfo, own: Iterable[int]) -> list[int]:
 
 
 def agree_on_layout(rank_info: RankInfo, own: CacheLayout) -> CacheLayout:
-    """A page id means the same on every rank, so the one with the least room decides."""
+    """This rank's layout, with the page counts that all ranks can hold.
+
+    A page id means the same on every rank, so the one with the least room decides.
+    """
 
     def least(topic: str, count: int, *, recurrent: bool) -> int:
         has_say = any(group.recurrent == recurrent for group in own.groups)

@@ -8,7 +8,7 @@ from kvrelay_kernels.attention import AttentionKernels
 
 
 def local_slots(slots: Tensor, context: Group) -> Tensor:
-    """In pages of page_size / size tokens. Other ranks' tokens go to the dummy page."""
+    """This rank's slots, in pages of page_size / size tokens. Other ranks' tokens go to the dummy page."""
     if context.size == 1:
         return slots
     return torch.where(slots % context.size == context.rank, slots // context.size, 0)

@@ -15,7 +15,7 @@ from kvrelay_kernels.experts.interface import NO_EXPERT
 
 
 def dispatch(choices: Choices, mesh: Mesh) -> Choices:
-    """The tokens of every replica. A replica's tensor ranks hold the same tokens, so each sends a slice."""
+    """Gather every replica's tokens. A replica's tensor ranks hold the same ones, so each sends a slice."""
     each = -(-len(choices.inputs) // mesh.tensor.size)
 
     def own_slice(tensor: Tensor, filler: int) -> Tensor:
@@ -35,7 +35,7 @@ def dispatch(choices: Choices, mesh: Mesh) -> Choices:
 
 
 def combine(outputs: Tensor, num_tokens: int, mesh: Mesh) -> Tensor:
-    """From this rank's outputs for the dispatched tokens, the sum of all ranks' for its replica's tokens."""
+    """Sum all ranks' expert outputs for this replica's tokens."""
     first, *rest = mesh.expert.all_to_all(outputs.unflatten(0, (mesh.expert.size, -1)))
     total = sum(rest, first.float()).to(outputs.dtype)  # torch.sum would choose its order by the shape
     return mesh.tensor.all_gather(total).flatten(0, 1)[:num_tokens]

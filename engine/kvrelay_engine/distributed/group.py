@@ -1,4 +1,4 @@
-"""Ranks that take part in the same collectives."""
+"""Collectives over a group of ranks."""
 
 from typing import Any
 
@@ -9,7 +9,9 @@ from kvrelay_core.errors import StartupError
 
 
 class Group:
-    """Every member calls the same methods in the same order, with equal shapes.
+    """A process group: some ranks, and the collectives among them.
+
+    Every member calls the same methods in the same order, with equal shapes.
 
     On a GPU they only enqueue work, and can be captured in a CUDA graph. A group of one has no backend.
     """

@@ -17,7 +17,10 @@ Connect = Callable[[str, int, int], Any]
 
 @dataclass(frozen=True, slots=True)
 class Mesh:
-    """Ranks are numbered by replica, then pipeline stage, then tensor rank. The default is a lone rank."""
+    """This rank's process groups, one for each kind of parallelism.
+
+    Ranks are numbered by replica, then pipeline stage, then tensor rank. The default is a lone rank.
+    """
 
     world: Group = field(default_factory=Group)
     tensor: Group = field(default_factory=Group)  # share each layer's heads and features
@@ -37,7 +40,7 @@ class Mesh:
         return self.pipeline.rank == self.pipeline.size - 1
 
     def layers(self, num_layers: int) -> range:
-        """Those of this stage. By default the last stage gets the fewest, since it has the head."""
+        """This stage's layers. By default the last stage gets the fewest, since it has the head."""
         stages = self.pipeline.size
         counts = self.stage_layers or [(num_layers + stages - 1 - stage) // stages for stage in range(stages)]
         if len(counts) != stages or sum(counts) != num_layers or min(counts) < 1:
@@ -50,7 +53,7 @@ class Mesh:
 
 
 def connect_mesh(config: EngineConfig, rank: int, connect: Connect) -> Mesh:
-    """Every rank of the worker calls this."""
+    """Create this rank's process groups. Every rank of the worker must call it."""
     shape = config.data_parallel_size, config.pipeline_parallel_size, config.tensor_parallel_size
     ranks = torch.arange(config.num_ranks).view(shape)
     backends: dict[tuple[int, ...], Any] = {}

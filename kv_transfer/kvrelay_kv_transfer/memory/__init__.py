@@ -1,1 +1,1 @@
-"""Where pages and their copies lie, and the blocking calls that move bytes between them."""
+"""Host and device memory, and the blocking calls that copy pages between them."""

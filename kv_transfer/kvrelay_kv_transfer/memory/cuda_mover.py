@@ -66,7 +66,9 @@ class _Slabs:
 
 
 class CudaMover:
-    """Copy engines move whole pages to and from the host, and the page kernel moves everything else.
+    """A `PageMover` for pools on a GPU.
+
+    Copy engines move whole pages to and from the host, and the page kernel moves everything else.
 
     The kernel gets a checksum at no cost, so its copies have one even without `verify`.
     """
@@ -175,7 +177,7 @@ class CudaMover:
         }
 
         variants = list(self._kernels.items())
-        # A part of a page is aligned as its entries are, which may be better or worse than the whole.
+        # A shard of a page is aligned as its entries are, which may be better or worse than the whole.
         layout = self._layout
         if any(group.entry_bytes(layout.page_size) % _VECTOR_BYTES for group in layout.groups):
             kind = next(iter(records))

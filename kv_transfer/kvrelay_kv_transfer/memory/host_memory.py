@@ -51,7 +51,10 @@ def count_slots(layout: CacheLayout, size_bytes: int) -> tuple[int, int]:
 
 
 class HostMemory:
-    """Private anonymous memory, so /dev/shm's size is no limit. For a GPU it is pinned in the background."""
+    """The CPU tier's memory, divided into slots of one page each.
+
+    Private anonymous memory, so /dev/shm's size is no limit. For a GPU it is pinned in the background.
+    """
 
     def __init__(self, layout: CacheLayout, counts: Sequence[int], driver: CudaDriver | None) -> None:
         """`counts`: slots for token pages and for snapshots. A kind that this rank lacks takes no room."""

@@ -28,7 +28,7 @@ def memory_limit_bytes(root: Path = Path("/")) -> int:
 def cpu_tier_bytes(
     requested: int | None, limit_bytes: int, *, pool_bytes_on_host: int, num_ranks: int = 1
 ) -> int:
-    """For each of the `num_ranks` that a worker has on this machine."""
+    """The size of the CPU tier of each of the `num_ranks` that a worker has on this machine."""
     if requested is None:
         if pool_bytes_on_host:
             return min(int(limit_bytes * _CPU_DEFAULT_SHARE / num_ranks), _CPU_DEFAULT_MAX_BYTES)
@@ -45,7 +45,7 @@ def cpu_tier_bytes(
 
 
 def _resident_bytes() -> int:
-    """Without mapped files, such as weights, which the kernel can drop."""
+    """This process's resident memory, without mapped files such as weights, which can be dropped."""
     fields = _read(Path("/proc/self/statm")).split()
     return (int(fields[1]) - int(fields[2])) * os.sysconf("SC_PAGE_SIZE") if fields else 0
 

@@ -19,7 +19,9 @@ CHECKSUM_BASE = np.uint64(1)
 
 
 class PageMover(Protocol):
-    """Any thread may call it. A call returns, or raises, only once the device has finished with it.
+    """Copies pages between the pool and records, and computes their checksums.
+
+    Any thread may call it. A call returns, or raises, only once the device has finished with it.
 
     The pages of one call are of one kind. `records` is uint8 [num_rows, record_bytes], in memory from
     `host_buffer`, pinned or on the device. Checksums are of the bytes in the pool, so they cover the copy.
@@ -30,17 +32,20 @@ class PageMover(Protocol):
     verifies: bool
 
     def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, RemotePools]) -> "PageMover":
-        """A mover whose records are that part of a page, and that can take it from the lent pools."""
+        """A mover whose records are that shard of a page, and which can `take` it from `remote`."""
 
     def host_buffer(self, size_bytes: int) -> Tensor: ...
 
     def checksum(self, pages: Sequence[PageId]) -> Checksums: ...
 
-    def take(self, pages: Sequence[PageId], remote_indices: Sequence[int]) -> Checksums: ...
+    def take(self, pages: Sequence[PageId], remote_indices: Sequence[int]) -> Checksums:
+        """Copy pages from the mapped pools of another worker."""
 
-    def gather(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums: ...
+    def gather(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+        """Copy pages out of the pool, into these rows."""
 
-    def scatter(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums: ...
+    def scatter(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+        """Copy these rows into the pool."""
 
     def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
         """Copy some records in host memory to the first rows of `into`."""
@@ -75,6 +80,8 @@ def checksum_record(record: Tensor) -> np.uint64:
 
 
 class CpuMover:
+    """A `PageMover` for pools in host memory."""
+
     def __init__(self, layout: CacheLayout, pools: Sequence[Tensor], *, verify: bool) -> None:
         self._layout = layout
         self.verifies = verify

@@ -8,7 +8,7 @@ _T = TypeVar("_T")
 
 
 class ObjectPool(Generic[_T]):
-    """Thread-safe. It makes another whenever all are out."""
+    """A thread-safe pool of objects, which makes another whenever all are in use."""
 
     def __init__(self, make: Callable[[], _T], num_ready: int = 0) -> None:
         self._make = make

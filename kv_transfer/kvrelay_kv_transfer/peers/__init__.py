@@ -1,1 +1,1 @@
-"""Pulls pages from peers and serves theirs, over CUDA IPC, NCCL or TCP."""
+"""Pulls pages from other workers, and serves this worker's pages to them."""

@@ -27,7 +27,7 @@ _STALE_CHECK_S = 0.25  # a worker that has died cannot start again until its poo
 
 
 class PeerClient:
-    """Used by one thread."""
+    """Pulls from one worker: from each replica in turn, and from all its ranks at once. Not thread-safe."""
 
     def __init__(self, address: str, settings: PullSettings) -> None:
         self._address = address
@@ -58,7 +58,7 @@ class PeerClient:
                 receiver.close()
 
     def _attempt(self, keys: Sequence[PageKey], into: Sequence[PageId], job: ThreadJob) -> bool:
-        """Returns False if another attempt might bring more pages."""
+        """Pull once. Returns False if another attempt might bring more pages."""
         self.drop_stale()
         try:
             if self._may_have_restarted:
@@ -80,7 +80,7 @@ class PeerClient:
         return not self._may_have_restarted or all(job.arrived)
 
     def _pull_shards(self, receivers: Sequence[KVReceiver], whole: TransferRequest) -> bool:
-        """Returns whether all went well. A page has arrived once each receiver of its kind has delivered."""
+        """Pull from a replica's ranks, and return whether none failed. A page needs all of its shards."""
         if len(receivers) == 1:
             return receivers[0].pull(whole)
         job, first_snapshot = whole.job, self._settings.layout.num_pages
@@ -165,12 +165,12 @@ class _PeerQueue:
 
 
 class PagePuller:
-    """A thread for each peer, which ends when it has neither work nor a connection."""
+    """The `Puller`. It has a thread for each peer, which ends with neither work nor a connection."""
 
     def __init__(self, settings: PullSettings, wake: Callable[[], None]) -> None:
         self._settings = settings
         self._wake = wake
-        self._lock = threading.Lock()  # so that no pull joins a lane that is ending
+        self._lock = threading.Lock()  # so that no pull joins a queue that is ending
         self._queues: dict[str, tuple[_PeerQueue, threading.Thread]] = {}
 
     def pull(self, peer: str, keys: Sequence[PageKey], into: Sequence[PageId]) -> ThreadJob:
@@ -184,7 +184,7 @@ class PagePuller:
         return job
 
     def close(self) -> list[threading.Thread]:
-        """Returns the threads, which will end soon."""
+        """Stop pulling. Returns the threads, which will end soon."""
         with self._lock:
             for queue, _ in self._queues.values():
                 queue.pulls.put(None)

@@ -26,6 +26,8 @@ _MAX_AXIS, _MAX_PLANES, _MAX_PAGE_BYTES = 4096, 16, 1 << 40
 
 @dataclass(frozen=True, slots=True)
 class PeerIdentity:
+    """What a worker proves and compares when it connects to another."""
+
     settings: Mapping[str, str]  # compared in this order, so the most telling come first
     credentials: ClusterCredentials
 
@@ -65,7 +67,7 @@ def _proof(secret: str, role: bytes, nonces: bytes) -> bytes:
 
 
 def _check(theirs: AuthProof, identity: PeerIdentity, role: bytes, nonces: bytes) -> str:
-    """Returns the secret that they proved."""
+    """Check the peer's proof and settings. Returns the secret that it proved."""
     for secret in identity.credentials.accepted:
         if hmac.compare_digest(theirs.proof, _proof(secret, role, nonces)):
             break

@@ -49,6 +49,8 @@ _FAULTS = (OSError, KVProtocolError, TransportError)
 
 @dataclass(frozen=True, slots=True)
 class PullSettings:
+    """What all of this rank's pulls have in common."""
+
     identity: PeerIdentity
     transports: Sequence[Transport]  # the best first
     mover: PageMover
@@ -71,7 +73,7 @@ class ShardSource:
 
 @dataclass(frozen=True, slots=True)
 class TransferRequest:
-    """The pages of a pull that one connection is to bring its shard of."""
+    """The pages to pull over one connection, which brings one shard of each."""
 
     job: ThreadJob
     keys: Sequence[PageKey]
@@ -81,7 +83,7 @@ class TransferRequest:
 
 
 class PullConnection:
-    """After any exception it must be closed."""
+    """A connection to one rank of a peer, over one transport. Close it after any exception."""
 
     def __init__(self, source: ShardSource, transport: Transport, settings: PullSettings) -> None:
         self.transport = transport
@@ -108,7 +110,7 @@ class PullConnection:
 
     @property
     def is_broken(self) -> bool:
-        """Between pulls a peer says nothing, unless it has gone."""
+        """Whether the peer has gone. Between pulls it otherwise sends nothing."""
         return self._channel.wait_readable(0)
 
     @property
@@ -116,9 +118,10 @@ class PullConnection:
         return bool(self._remote)
 
     def pull(self, request: TransferRequest) -> int:
-        """Returns how many pages came damaged, or with no checksum."""
-        # TCP is cheap to connect again. The others are not, so a cancelled pull is received and discarded.
-        with request.job.interruptible(self._channel.interrupt if self.transport.name == "tcp" else None):
+        """Pull the pages. Returns how many came damaged, or with no checksum."""
+        with request.job.interruptible(
+            self._channel.interrupt if self.transport.reconnects_cheaply else None
+        ):
             return sum(
                 self._pull(request, request.wanted[start : start + MAX_PULL_KEYS])
                 for start in range(0, len(request.wanted), MAX_PULL_KEYS)
@@ -131,9 +134,8 @@ class PullConnection:
         started_s, num_damaged = time.monotonic(), 0
         self._ask(pick(request.keys, wanted))
         outstanding = dict(enumerate(wanted))
-        taken: deque[tuple[RecordBatch, Sequence[int] | None]] = (
-            deque()
-        )  # these count once they are known to be held
+        # These count only once the sender confirms that it kept them in place.
+        taken: deque[tuple[RecordBatch, Sequence[int] | None]] = deque()
         while not isinstance(message := self._channel.receive(), PullEnd):
             if isinstance(message, ReadGrant):
                 batch, pages = self._claim(message.positions, request.into, outstanding)
@@ -164,7 +166,7 @@ class PullConnection:
     def _scatter(
         self, request: TransferRequest, announced: PageBatch, batch: RecordBatch, pages: list[PageId]
     ) -> Sequence[int] | None:
-        """Returns the positions that are intact, or None if the job was cancelled."""
+        """Receive a batch into the pool. Returns the intact positions, or None if the job was cancelled."""
         with self._receiver.receive(announced, batch.size_bytes) as buffer:
             request.job.advance()
             with contextlib.suppress(CopyCancelledError), request.job.using_pages():
@@ -180,7 +182,7 @@ class PullConnection:
         """As `_scatter`, straight from the sender's pool. The sender takes its checksums at the same time."""
         remote = self._remote.get(batch.snapshots)
         if remote is None or max(grant.pages) >= len(remote.pools[0]):
-            raise KVProtocolError("a lent page is not in the pool")
+            raise KVProtocolError("a granted page is not in the pool")
         checksums = None
         with contextlib.suppress(CopyCancelledError), request.job.using_pages():
             checksums = self._mover.take(pages, grant.pages)
@@ -188,7 +190,7 @@ class PullConnection:
         self._channel.send(ReadDone())
         announced = self._channel.expect(PageBatch)
         if announced.positions != grant.positions:
-            raise KVProtocolError("checksums came for other pages than were lent")
+            raise KVProtocolError("checksums came for other pages than were granted")
         return (
             None
             if checksums is None
@@ -200,7 +202,7 @@ class PullConnection:
     def _claim(
         self, claimed: Sequence[int], into: Sequence[PageId], outstanding: dict[int, int]
     ) -> tuple[RecordBatch, list[PageId]]:
-        """A page may come only once, so that none that was found intact is written again."""
+        """Mark pages as received. One may come only once, so that no intact page is overwritten."""
         try:
             positions = list(map(outstanding.pop, claimed))
         except KeyError:
@@ -208,7 +210,7 @@ class PullConnection:
         pages = [into[position] for position in positions]
         snapshots = max(pages) >= self._first_snapshot
         if (snapshots and min(pages) < self._first_snapshot) or len(pages) > MAX_BATCH_PAGES:
-            raise KVProtocolError("a chunk has too many pages, or pages of two kinds")
+            raise KVProtocolError("a batch has too many pages, or pages of two kinds")
         return RecordBatch(positions, snapshots, self._sizes.of(snapshots)), pages
 
 
@@ -218,7 +220,10 @@ class _Backoff(NamedTuple):
 
 
 class KVReceiver:
-    """Used by one thread at a time. NCCL is slow to connect, so another does that while TCP carries pulls."""
+    """The pulling end: it keeps a connection to one rank of a peer, and falls back between transports.
+
+    It is used by one thread at a time.
+    """
 
     def __init__(
         self, source: ShardSource, settings: PullSettings, report: Callable[[str, str, str], None]
@@ -264,7 +269,7 @@ class KVReceiver:
         self._disconnect()
 
     def pull(self, request: TransferRequest) -> bool:
-        """Returns False if something went wrong."""
+        """Pull the pages. Returns False if something went wrong."""
         connection, started_s = None, time.monotonic()
         try:
             connection = self._connect()
@@ -306,7 +311,7 @@ class KVReceiver:
                 return self._connection
             if (backoff := self._backoffs.get(transport.name)) and time.monotonic() < backoff.until_s:
                 continue
-            if transport.name == "nccl":
+            if transport.connects_slowly:
                 self._begin_upgrade(transport)
                 continue
             try:
@@ -340,7 +345,7 @@ class KVReceiver:
             connection.close()
 
     def _blame(self, transport: Transport, job: ThreadJob) -> None:
-        """Damage that comes again by the next transport lies in the sender's tier, and clears the first."""
+        """Back off from a transport that brought damage. If the next does too, the sender is at fault."""
         if self._blamed is not None and self._blamed[0] is job:
             self._backoffs.pop(self._blamed[1], None)
         elif transport is not self._settings.transports[-1]:

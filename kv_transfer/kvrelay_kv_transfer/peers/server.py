@@ -45,7 +45,7 @@ from kvrelay_rpc.addresses import join_address
 
 logger = logging.getLogger(__name__)
 
-# A loan is as large as a slow link between GPUs can copy by the deadline.
+# A grant is as large as a slow link between GPUs can copy by the deadline.
 _GRANT_BYTES_PER_S = 5e9
 _MAX_UNAUTHENTICATED = (
     128  # connections that have not yet proved the secret; the oldest makes way for a new one
@@ -68,6 +68,8 @@ class PullAnswer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class KVSender:
+    """The sending end of one connection."""
+
     route: str
     channel: PeerChannel
     sender: TransportSender
@@ -75,7 +77,7 @@ class KVSender:
     max_batch_bytes: int
 
     def send(self, answers: Iterable[PullAnswer]) -> None:
-        """Each answer's pages are lent before the next is awaited, so the puller copies in the meantime."""
+        """Answer one pull. Each grant goes before the next answer is awaited, so the puller starts early."""
         grants: list[ThreadJob] = []
         staged: list[tuple[PullAnswer, RecordBatch]] = []
         sizes: list[int] = []
@@ -141,7 +143,7 @@ def listen_for_peers(host: str, port: int) -> socket.socket:
 
 
 class PageServer:
-    """A thread for each connection, which carries one pull at a time."""
+    """The `PullServer`. It has a thread for each connection, which carries one pull at a time."""
 
     def __init__(
         self,
@@ -183,7 +185,7 @@ class PageServer:
         return request.job
 
     def close(self) -> list[threading.Thread]:
-        """Returns the threads, which will end soon."""
+        """Stop serving. Returns the threads, which will end soon."""
         with self._lock:
             self._closed = True
             for channel in self._threads:

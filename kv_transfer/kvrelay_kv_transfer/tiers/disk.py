@@ -19,7 +19,10 @@ _FIRST_SCAN_WAIT_S = 2.0  # a larger folder warms up while the worker serves
 
 
 class DiskCopier:
-    """Files are read and written through buffers of its own, so a disk that hangs holds no page."""
+    """The `DiskTier`.
+
+    Files are read and written through buffers of its own, so a disk that hangs holds no page.
+    """
 
     def __init__(
         self, folder: DiskFolder, reader: PageReader, timeout_s: float, wake: Callable[[], None]
@@ -72,7 +75,7 @@ class DiskCopier:
         self._changes.close()
 
     def is_hung(self) -> bool:
-        """The tier is then passed over, so that not every request waits for a deadline."""
+        """Whether the disk has stopped answering. It is then skipped, so that requests do not wait for it."""
         return self._changes.is_stuck(self._timeout_s) or self._reads.is_stuck(self._timeout_s)
 
     def _write(self, keys: Sequence[PageKey], locations: Sequence[PageLocation], job: ThreadJob) -> None:

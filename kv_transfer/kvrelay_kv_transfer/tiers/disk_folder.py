@@ -42,7 +42,10 @@ _MTIME_GRAIN_S = 2.0  # a change this soon after the last may leave the folder's
 
 
 class DiskFormat:
-    """Files share a namespace if their version, model fingerprint and record layout are all the same."""
+    """The names and headers of page files: one file a page, with a header and then the record.
+
+    Files share a namespace if their version, model fingerprint and record layout are all the same.
+    """
 
     def __init__(self, settings: Mapping[str, str]) -> None:
         described = json.dumps([VERSION, sorted(settings.items())])
@@ -72,7 +75,9 @@ class _File(NamedTuple):
 
 
 class DiskFolder:
-    """Workers need no lock: a file appears whole, by a rename, and any of them may delete any file.
+    """A folder of page files with a size limit, which evicts the least recently used.
+
+    Workers need no lock: a file appears whole, by a rename, and any of them may delete any file.
 
     Nothing is synced, since checksums expose what a power cut leaves behind. One thread keeps the
     index; `holds`, `read` and `discard` may be called from any.

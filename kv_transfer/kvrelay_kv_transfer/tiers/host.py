@@ -21,6 +21,8 @@ _THREADS_EACH_WAY = 2  # one keeps the link busy while the other prepares its ne
 
 
 class HostCopier:
+    """The `HostTier`, with threads for each direction."""
+
     def __init__(
         self, memory: HostMemory, mover: PageMover, sizes: RecordSizes, wake: Callable[[], None]
     ) -> None:

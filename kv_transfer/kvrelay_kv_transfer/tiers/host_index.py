@@ -9,7 +9,7 @@ from kvrelay_kv_transfer.interfaces import Slot
 
 
 class HostIndex:
-    """Slots of one size. Copies pin them; the least recently used of the others is the next to be reused."""
+    """An LRU index of the CPU tier's slots of one size. A slot that a copy has pinned is not reused."""
 
     def __init__(self, usable_slots: Callable[[], range]) -> None:
         self._usable_slots = usable_slots
@@ -38,7 +38,7 @@ class HostIndex:
         return key in self._slot_of and self._slot_of[key] not in self._filling
 
     def pin(self, key: PageKey) -> Slot | None:
-        """The slot with this page, if there is one."""
+        """Pin the slot that has this page, if there is one."""
         if not self.holds(key):
             return None
         slot = self._slot_of[key]
@@ -68,7 +68,7 @@ class HostIndex:
             self.journal.note(self._key_of[slot], held=True)
 
     def discard(self, slot: Slot) -> None:
-        """Unname a slot. Whoever has it pinned can still use it."""
+        """Drop a slot's key. A copy that has it pinned can still use it."""
         if (key := self._key_of.pop(slot, None)) is not None:
             del self._slot_of[key]
             self.journal.note(key, held=False)

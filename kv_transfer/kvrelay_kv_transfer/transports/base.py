@@ -22,6 +22,8 @@ class TransportError(Exception):
 
 
 class TransportSender(Protocol):
+    """The sending end of a transport, for one connection."""
+
     @property
     def shares_pools(self) -> bool:
         """Whether the puller reads the pools itself, so that only the lower tiers need `send`."""
@@ -32,25 +34,38 @@ class TransportSender(Protocol):
 
 
 class TransportReceiver(Protocol):
+    """The pulling end of a transport, for one connection."""
+
     @property
     def remote_pools(self) -> Sequence[Tensor]:
-        """The sender's, until `close`; or none."""
+        """The sender's pools, mapped until `close`; or none."""
 
     def receive(self, announced: PageBatch, size_bytes: int) -> AbstractContextManager[Tensor]:
-        """A flat buffer that starts with the chunk. It is outside the pool, so late bytes harm nothing."""
+        """A flat buffer that starts with the batch. It is outside the pool, so late bytes harm nothing."""
 
     def close(self) -> None: ...
 
 
 class Transport(Protocol):
-    """Its ends are opened at the same time, and may talk over the channel. Every wait has a deadline."""
+    """A way to move page bytes between two workers.
+
+    Its ends are opened at the same time, and may talk over the channel. Every wait has a deadline.
+    """
 
     @property
     def name(self) -> TransportName: ...
 
     @property
+    def connects_slowly(self) -> bool:
+        """Whether to connect in the background, while the next transport carries the pulls."""
+
+    @property
+    def reconnects_cheaply(self) -> bool:
+        """Whether a cancelled pull may close the connection, rather than be received and discarded."""
+
+    @property
     def max_batch_bytes(self) -> int:
-        """A chunk must be within this at both ends."""
+        """The largest batch that this end can stage."""
 
     def open_sender(self, channel: PeerChannel) -> TransportSender: ...
 
@@ -58,7 +73,7 @@ class Transport(Protocol):
 
 
 class StagingRing:
-    """Slots that all of a worker's connections share."""
+    """Device memory that batches pass through, in slots that all of a rank's connections share."""
 
     def __init__(self, memory: Tensor, min_slot_bytes: int) -> None:
         self.memory = memory

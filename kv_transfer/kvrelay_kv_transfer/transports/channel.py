@@ -1,4 +1,4 @@
-"""A connection between two processes. Only this file and the listener know that it is a TCP socket."""
+"""The TCP connection between two workers, which carries frames and the TCP transport's bytes."""
 
 import contextlib
 import select
@@ -27,12 +27,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class PeerChannel:
-    """Each send or receive must complete within the timeout, or little more."""
+    """A blocking socket, with or without TLS, whose every send and receive has a deadline."""
 
     def __init__(self, connection: socket.socket, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self._socket = connection
-        # With the kernel's timeouts rather than Python's, a whole chunk moves in one call, without the GIL.
+        # With the kernel's timeouts rather than Python's, a whole batch moves in one call, without the GIL.
         # TLS moves a record at a time, and heeds only Python's.
         is_tls = isinstance(connection, ssl.SSLSocket)
         connection.settimeout(timeout_s if is_tls else None)
@@ -61,16 +61,11 @@ class PeerChannel:
 
     @classmethod
     def accept(cls, connection: socket.socket, timeout_s: float, tls: ClusterTls | None) -> "PeerChannel":
-        """Does not block: the TLS handshake happens within the first message."""
+        """Wrap an accepted socket. It does not block: the TLS handshake comes with the first message."""
         if tls is not None:
             context = tls.current().server
             connection = context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
         return cls(connection, timeout_s)
-
-    @property
-    def hosts(self) -> tuple[str, str]:
-        """The address of this end, and of the other."""
-        return self._socket.getsockname()[0], self._socket.getpeername()[0]
 
     def send(self, message: Message) -> None:
         self.send_bytes(memoryview(frames.encode(message)))
@@ -109,7 +104,7 @@ class PeerChannel:
                 raise TimeoutError("the peer stopped sending")
 
     def wait_readable(self, timeout_s: float | None) -> bool:
-        """Also true once the connection has been closed."""
+        """Whether there is something to read, or the connection has closed."""
         if isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
             return True
         poller = select.poll()

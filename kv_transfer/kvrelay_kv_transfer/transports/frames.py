@@ -54,7 +54,7 @@ class PeerRefusal:
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """First the puller's order, or nothing to ask for the table of ranks. Then what a transport exchanges."""
+    """A `PullSetup`, or nothing to ask for the `RankTable`; later, what a transport needs to connect."""
 
     data: bytes
 
@@ -67,7 +67,7 @@ class Pull:
 
 @dataclass(frozen=True, slots=True)
 class PageBatch:
-    """Announces the records of some of a pull's keys, which then come by the transport, or were just lent."""
+    """Announces records, which then come by the transport or have just been granted for reading."""
 
     positions: Sequence[int]
     checksums: Sequence[int]
@@ -76,7 +76,7 @@ class PageBatch:
 
 @dataclass(frozen=True, slots=True)
 class ReadGrant:
-    """Some of a pull's keys may be read from these pages of the sender's pool, which the puller maps."""
+    """Lets the puller read some of a pull's keys from these pages of the sender's pool."""
 
     positions: Sequence[int]
     pages: Sequence[int]
@@ -84,12 +84,12 @@ class ReadGrant:
 
 @dataclass(frozen=True, slots=True)
 class ReadDone:
-    """The puller has finished with the lent pages, or with the chunk in the sender's ring."""
+    """The puller has finished reading the granted pages, or the batch in the sender's ring."""
 
 
 @dataclass(frozen=True, slots=True)
 class ReadValid:
-    """The sender kept the pages of its oldest open loan, or the chunk in its ring, until they were taken."""
+    """The pages of the oldest open grant, or the batch in the ring, stayed in place until `ReadDone`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,7 @@ _MAPPED = b"mapped"
 
 
 class _IpcSender:
-    """It holds one slot at a time, so a frozen puller leaves the other to the rest."""
+    """Sends through one slot of the ring at a time, so that a frozen puller cannot hold both."""
 
     def __init__(self, channel: PeerChannel, ring: StagingRing, *, shares_pools: bool) -> None:
         self.shares_pools = shares_pools
@@ -58,17 +58,20 @@ class _IpcReceiver:
     @contextmanager
     def receive(self, announced: PageBatch, size_bytes: int) -> Iterator[Tensor]:
         if announced.offset % _VECTOR_BYTES or announced.offset + size_bytes > len(self._ring):
-            raise KVProtocolError("a chunk is not in a slot of the ring")
+            raise KVProtocolError("a batch is not in a slot of the ring")
         yield self._ring[announced.offset :]
         self._channel.send(ReadDone())
-        self._channel.expect(ReadValid)  # after the sender's deadline, the slot may have had another chunk
+        self._channel.expect(ReadValid)  # after the sender's deadline, the slot may have had another batch
 
     def close(self) -> None:
         self._mappings.close()
 
 
 class IpcTransport:
+    """CUDA IPC, between GPUs that both processes can see."""
+
     name: TransportName = "ipc"
+    connects_slowly = reconnects_cheaply = False
 
     def __init__(self, driver: CudaDriver, ring: StagingRing, pools: Sequence[Tensor]) -> None:
         self.max_batch_bytes = ring.slot_bytes

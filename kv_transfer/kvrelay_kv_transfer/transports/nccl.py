@@ -56,7 +56,7 @@ class _Config(ctypes.Structure):
 
 
 class Nccl:
-    """The library that torch has loaded. Raises OSError if there is none."""
+    """The NCCL library that torch has loaded. Raises OSError if there is none."""
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libnccl.so.2")
@@ -76,7 +76,7 @@ class Nccl:
 
 
 class Communicator:
-    """Joins two ranks. Calls return at once; make the next only when `is_ready`."""
+    """A non-blocking communicator of two ranks. Make each call only when `is_ready`."""
 
     def __init__(self, nccl: Nccl, unique_id: bytes, rank: int) -> None:
         self._nccl = nccl
@@ -121,6 +121,8 @@ class Communicator:
 
 
 class _NcclEnd:
+    """Either end of an NCCL connection."""
+
     shares_pools = False
     remote_pools = ()
 
@@ -139,7 +141,7 @@ class _NcclEnd:
             resources.callback(self._abort)
             self._post = self._communicator.send if sends else self._communicator.receive
             self._wait(self._communicator.is_ready, _CONNECT_TIMEOUT_S)
-            # NCCL connects the ranks and loads its kernels at the first chunk, so no pull should be that.
+            # NCCL connects the ranks and loads its kernels at the first batch, so no pull should be that.
             with self._ring.borrow(_CONNECT_TIMEOUT_S) as buffer:
                 self._transfer(buffer[:_WARM_UP_BYTES], _CONNECT_TIMEOUT_S)
             self._resources = resources.pop_all()
@@ -155,7 +157,7 @@ class _NcclEnd:
     @contextmanager
     def receive(self, announced: PageBatch, size_bytes: int) -> Iterator[Tensor]:
         if size_bytes > self._ring.slot_bytes:
-            raise KVProtocolError("a chunk is too large")
+            raise KVProtocolError("a batch is too large")
         self._bind_thread()  # another thread may have connected
         with self._ring.borrow(self._channel.timeout_s) as buffer:
             self._transfer(buffer[:size_bytes], self._channel.timeout_s)
@@ -172,7 +174,7 @@ class _NcclEnd:
             # hold up any stream that shares its hardware queue.
             self._wait(lambda: self._communicator.is_ready() and self._stream.query(), timeout_s)
         except BaseException:
-            self._abort()  # before the buffer is lent again
+            self._abort()  # before the buffer is reused
             raise
 
     def _wait(self, is_done: Callable[[], bool], timeout_s: float) -> None:
@@ -192,7 +194,11 @@ class _NcclEnd:
 
 
 class NcclTransport:
+    """NCCL send and receive, between GPUs on any machines."""
+
     name: TransportName = "nccl"
+    connects_slowly = True
+    reconnects_cheaply = False
 
     def __init__(self, nccl: Nccl, driver: CudaDriver, outgoing: StagingRing, incoming: StagingRing) -> None:
         self.nccl = nccl

@@ -16,7 +16,7 @@ from kvrelay_kv_transfer.transports.tcp import TcpTransport
 
 logger = logging.getLogger(__name__)
 
-# Each ring has two slots, if its pages fit. They are large because every chunk costs a round trip.
+# Each ring has two slots, if its pages fit. They are large because every batch costs a round trip.
 _OUTGOING_BYTES = 160 << 20
 _INCOMING_BYTES = 80 << 20
 

@@ -1,4 +1,4 @@
-"""The transport that works everywhere: a chunk's bytes follow its announcement on the channel."""
+"""The transport that works everywhere: a batch's bytes follow its announcement on the channel."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ class _TcpEnd:
     def receive(self, announced: PageBatch, size_bytes: int) -> Iterator[Tensor]:
         with self.buffers.borrow() as buffer:
             if size_bytes > len(buffer):
-                raise KVProtocolError("a chunk is too large")
+                raise KVProtocolError("a batch is too large")
             self.channel.receive_bytes(buffer.numpy().data[:size_bytes])
             yield buffer
 
@@ -42,9 +42,13 @@ class _TcpEnd:
 
 @dataclass(frozen=True, slots=True)
 class TcpTransport:
+    """TCP, through buffers in host memory."""
+
     buffers: ObjectPool[Tensor]
     max_batch_bytes: int
     name: TransportName = "tcp"
+    connects_slowly = False
+    reconnects_cheaply = True
 
     def open_sender(self, channel: PeerChannel) -> _TcpEnd:
         return _TcpEnd(channel, self.buffers)

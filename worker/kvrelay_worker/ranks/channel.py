@@ -26,7 +26,7 @@ class SocketChannel:
         return own.removeprefix("::ffff:"), other.removeprefix("::ffff:")  # IPv4 on a dual-stack socket
 
     def write(self, message: bytes) -> None:
-        """It never waits. The steps and copies in flight bound what a frozen rank can leave unread."""
+        """Queue a message. The steps and copies in flight bound what a frozen rank can leave unread."""
         if not self._writer.is_closing():
             self._writer.writelines([_LENGTH.pack(len(message)), message])
 

@@ -18,6 +18,8 @@ _BEAT_S = 1.0
 
 
 class FollowerRank:
+    """Runs rank 0's steps on this rank's engine, and reports each one's end."""
+
     def __init__(
         self, config: WorkerConfig, engine: Engine, coordinator: RankCoordinator, health: Health
     ) -> None:

@@ -1,4 +1,4 @@
-"""What rank 0 and the other ranks say to each other."""
+"""The control messages between rank 0 and the other ranks."""
 
 from typing import Any, TypeAlias
 
