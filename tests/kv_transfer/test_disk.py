@@ -10,7 +10,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
 from kvrelay_kv_transfer.tiers.disk_folder import HEADER_BYTES
 from testing.kv_nodes import RECORD_BYTES, make_keys, make_snapshot_key, wait_until
-from tests.kv_transfer.teams import DENSE, Shape
+from tests.kv_transfer.teams import DENSE, HYBRID, LATENT, NUM_PAGES, Shape
 
 DISK = Source.DISK
 FILE_BYTES = HEADER_BYTES + RECORD_BYTES
@@ -224,6 +224,18 @@ def test_an_unusable_folder_or_size_is_refused_at_start(node, tmp_path):
         node(disk_cache=tmp_path, disk_cache_bytes=100)
 
 
-def test_files_are_named_as_they_were_when_version_1_was_published(node, tmp_path):
-    save(node(disk_cache=tmp_path), make_keys(1))
-    assert file_of(tmp_path, make_keys(1)[0]).name.startswith("ea69c3c25515d358-")
+# Those that release 0.1.0 gave to a token page and to its snapshot.
+KEY_TAIL = "3f619804a92fdb4057192dc43dd748ea778adc52bc498ce80524c014b81119"
+RELEASED_NAMES = [
+    (DENSE, Shape(), ["f26968bcc5568bd3-54"]),
+    (LATENT, Shape(2, context=2), ["c8ea3b0c8af0e191-54", "f7814fb5add51cf5-54"]),
+    (HYBRID, Shape(stages=(2, 4)), ["5c48e7c91cacda37-53", "638641cb98b9efed-53", "638641cb98b9efed-54"]),
+]
+
+
+@pytest.mark.parametrize(("model", "shape", "prefixes"), RELEASED_NAMES, ids=["dense", "latent", "hybrid"])
+def test_files_are_named_as_in_the_first_release(team, tmp_path, model, shape, prefixes):
+    worker, count = team(model, shape, disk_cache=tmp_path)[0], 2 if model is HYBRID else 1
+    keys = [bytes.fromhex(kind + KEY_TAIL) for kind in ("54", "53")][:count]
+    worker.store(keys, [1, NUM_PAGES][:count])
+    assert sorted(os.listdir(tmp_path)) == [f"{prefix}{KEY_TAIL}.kv" for prefix in prefixes]

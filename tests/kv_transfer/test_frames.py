@@ -10,6 +10,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
+from kvrelay_kv_transfer.peers.handshake import RankEntry, RankTable
 from kvrelay_kv_transfer.transports import frames
 from kvrelay_kv_transfer.transports.frames import KVProtocolError, RefusedError
 
@@ -92,3 +94,17 @@ def test_an_oversized_frame_is_refused_before_it_is_read():
 def test_another_version_is_refused_by_name():
     with pytest.raises(RefusedError, match="version 1 of the KV protocol and the other version 2"):
         decode(sealed(0, bytes(32), version=1))
+
+
+def test_a_rank_table_is_written_as_in_version_2():
+    group = CacheGroup(
+        "attention", (2, 5), range(1, 2), "uint8", 1536, planes=2, first_token=1, token_stride=2
+    )
+    table = RankTable("boot", 1, [RankEntry("", 1, CacheLayout((group,), 16, 12, 3))])
+    written = (
+        b'["boot",1,[["",1,{"groups":[{"name":"attention","layers":[2,5],"heads":[1,2],"dtype":"uint8",'
+        b'"page_bytes":1536,"recurrent":false,"planes":2,"first_token":1,"token_stride":2}],'
+        b'"page_size":16,"num_pages":12,"num_snapshots":3}]]]'
+    )
+    assert table.encode() == written
+    assert RankTable.decode(written) == table
