@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torch import Tensor
 
@@ -48,7 +47,7 @@ class Drafter(ABC):
     """
 
     # The layers that it adds to the model, with their weights and caches.
-    draft_model: ClassVar[DraftModelClass | None] = None
+    draft_model: DraftModelClass | None = None
 
     def __init__(self, target: DraftTarget, drafts: Tensor) -> None:
         # int32 [num_rows + 1, num_drafts]: the tokens that each row expects after its last, or NO_DRAFT.
