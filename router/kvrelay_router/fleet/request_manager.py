@@ -148,11 +148,13 @@ class RequestManager:
         """
         if (worker := self._routing.contested_decoder(newcomer)) is None:
             return
-        priority, by_job = newcomer.request.priority, defaultdict(list)
+        priority = newcomer.request.priority
+        by_job: dict[JobState, list[Choice]] = defaultdict(list)
         for choice in {*self._inbound[worker], *(a.choice for a in self._attempts[worker].values())}:
             if choice.request.priority == priority and choice.target in (None, worker):
                 by_job[choice.job].append(choice)
-        held = sorted(max(by_job.values(), key=len, default=[]), key=lambda choice: choice.priority_key)
+        held: list[Choice] = max(by_job.values(), key=len, default=[])
+        held.sort(key=lambda choice: choice.priority_key)
         load = worker.load_at(priority)
         held_tokens = sum(choice.num_own_tokens for choice in held)
         excess_sequences = load.num_sequences + 1 - load.max_num_seqs
