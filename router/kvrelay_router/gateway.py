@@ -9,16 +9,15 @@ from typing import TypeVar
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_router import limits, metrics
+from kvrelay_router.backend import ModelBackend
 from kvrelay_router.buffers import BufferBudget
 from kvrelay_router.errors import RequestError
-from kvrelay_router.fleet import Fleet
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.latencies import Latencies
 from kvrelay_router.reply import Reply
 from kvrelay_router.request import ChoiceLog
 from kvrelay_router.request_trace import RequestTrace, traced
-from kvrelay_router.served_model import ServedModel
 from kvrelay_router.tenants import TenantRegistry
 from kvrelay_rpc.process import open_tracer
 
@@ -29,10 +28,9 @@ _FINAL_ERROR_S = 1.0  # for the streams that a drain cuts short to send their er
 
 
 class Gateway:
-    def __init__(self, config: RouterConfig, model: ServedModel, fleet: Fleet) -> None:
+    def __init__(self, config: RouterConfig, backend: ModelBackend) -> None:
         self.config = config
-        self.model = model
-        self.fleet = fleet
+        self.backend = backend
         self.started_at = int(time.time())
         self.tenants = TenantRegistry(config.api_keys)
         self.receiving = BufferBudget(limits.MAX_RECEIVING_BYTES, config.slow_client_timeout_s)
@@ -51,18 +49,7 @@ class Gateway:
 
     def problem(self) -> str | None:
         """Why a request cannot be served now."""
-        return "This router is shutting down." if self._draining else self.fleet.problem()
-
-    def max_model_len(self) -> int | None:
-        """None until a worker has been seen."""
-        known = self.fleet.limits()
-        return known.max_model_len if known else None
-
-    def room(self) -> Room:
-        known = self.fleet.limits()
-        if known is None:
-            raise RequestError(503, f"kvrelay is starting. {self.fleet.problem()}", code="not_ready")
-        return Room(known.max_model_len, known.capacity_tokens)
+        return "This router is shutting down." if self._draining else self.backend.fleet.problem()
 
     async def intake(self, work: Callable[[], T], size_bytes: int, *, may_shed: bool = True) -> T:
         """Work on a request's body. Large ones can arrive far faster than they are tokenised."""
@@ -99,12 +86,12 @@ class Gateway:
         arrived_s = time.monotonic()
         if self._draining:
             raise _shutting_down()
-        room = self.room()
+        room = self.backend.room()
         with self._holding(1, may_shed=not resumed):
             job = await self.intake(lambda: make_job(room), size_bytes, may_shed=not resumed)
             if self.config.max_queue_s is not None and not resumed:
-                self.fleet.refuse_if_overloaded(job.requests[0].priority, self.config.max_queue_s)
-            reply = Reply(job, self.fleet, arrived_s, resumed, trace)
+                self.backend.fleet.refuse_if_overloaded(job.requests[0].priority, self.config.max_queue_s)
+            reply = Reply(job, self.backend.fleet, arrived_s, resumed, trace)
             with self._holding(reply.num_choices - 1, may_shed=not resumed):
                 self._replies.add(reply)
                 try:

@@ -17,6 +17,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_router.api.app import KeptConnections, make_app
 from kvrelay_router.api.grpc.guard import MAX_REQUEST_BYTES, CallGuard
 from kvrelay_router.api.grpc.service import SERVICE_NAME, InferenceService
+from kvrelay_router.backend import ModelBackend
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.served_model import load_served_model
@@ -40,7 +41,7 @@ def run(config: RouterConfig) -> None:
         with torch_hidden():
             model = load_served_model(config)
         _tune_process()
-        await serve(Gateway(config, model, Fleet(config)), stop)
+        await serve(Gateway(config, ModelBackend(model, Fleet(config))), stop)
 
     run_process(main)
 
@@ -50,8 +51,8 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
     async with contextlib.AsyncExitStack() as stack:
         if gateway.tracer is not None:
             stack.callback(gateway.tracer.close)
-        await gateway.fleet.start()
-        stack.push_async_callback(gateway.fleet.close)
+        await gateway.backend.fleet.start()
+        stack.push_async_callback(gateway.backend.fleet.close)
         app = make_app(gateway)
         kept = KeptConnections(app)
         # A client that has gone cancels its handler, and with it its request.
@@ -114,7 +115,7 @@ def _greeting(gateway: Gateway, port: int, grpc_port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.config.host, gateway.config.host)
     url = f"http://{join_address(host, port)}"
     path, body = "/v1/completions", '{"prompt": "Once upon a time", "max_tokens": 64}'
-    if gateway.model.tokenizer.chat_template(with_tools=False):
+    if gateway.backend.model.tokenizer.chat_template(with_tools=False):
         path = "/v1/chat/completions"
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if gateway.config.api_keys else ""

@@ -122,7 +122,11 @@ def test_a_body_that_would_be_slow_to_parse_gets_a_413(router):
 def test_large_bodies_cannot_queue_without_bound(router, monkeypatch):
     monkeypatch.setattr(limits, "MAX_WAITING_BODY_BYTES", 300_000)
     body = {"prompt": "a", "unknown": "x" * 200_000}
-    begun, may_end, encode = threading.Event(), threading.Event(), router.gateway.model.tokenizer.encode
+    begun, may_end, encode = (
+        threading.Event(),
+        threading.Event(),
+        router.gateway.backend.model.tokenizer.encode,
+    )
 
     def slow_encode(text, **options):
         if text == "slow":
@@ -130,7 +134,7 @@ def test_large_bodies_cannot_queue_without_bound(router, monkeypatch):
             may_end.wait(60)
         return encode(text, **options)
 
-    monkeypatch.setattr(router.gateway.model.tokenizer, "encode", slow_encode)
+    monkeypatch.setattr(router.gateway.backend.model.tokenizer, "encode", slow_encode)
     with ThreadPoolExecutor() as threads:
         first = threads.submit(router.post, COMPLETE, **body | {"prompt": "slow"})
         assert begun.wait(60)

@@ -39,12 +39,12 @@ async def metrics(request: web.Request, gateway: Gateway) -> web.Response:
 
 async def workers(request: web.Request, gateway: Gateway) -> web.Response:
     """Describe each worker's lanes."""
-    return json_response(WorkerList(gateway.fleet.workers()))
+    return json_response(WorkerList(gateway.backend.fleet.workers()))
 
 
 async def clear_cache(request: web.Request, gateway: Gateway) -> web.Response:
     """Make every worker drop its cached KV."""
-    await gateway.fleet.clear_cache()
+    await gateway.backend.fleet.clear_cache()
     return json_response(StatusReply("ok"))
 
 

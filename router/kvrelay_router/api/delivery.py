@@ -48,13 +48,13 @@ async def generate(
     raw, job_id = await read_body(request, gateway), id_prefix + uuid.uuid4().hex
 
     def prepare(room: Room) -> Job:
-        return make_job(job_id, tenant.scoped(read(raw)), gateway.model, room)
+        return make_job(job_id, tenant.scoped(read(raw)), gateway.backend.model, room)
 
     async with (
         gateway.trace(f"POST {request.path}", request.headers) as trace,
         gateway.reply(prepare, len(raw), trace=trace) as reply,
     ):
-        encoder = make_encoder(reply, gateway.model)
+        encoder = make_encoder(reply, gateway.backend.model)
         if reply.job.body.stream:
             return await _EventStream(request, reply, encoder, gateway).run()
         choices = await _collect(reply)

@@ -32,12 +32,14 @@ async def list_models(request: web.Request, gateway: Gateway) -> web.Response:
 
 async def get_model(request: web.Request, gateway: Gateway) -> web.Response:
     """Describe the served model."""
-    check_model(Body(model=request.match_info["model"]), gateway.model)
+    check_model(Body(model=request.match_info["model"]), gateway.backend.model)
     return json_response(_model_card(gateway))
 
 
 def _model_card(gateway: Gateway) -> ModelCard:
-    return ModelCard(gateway.model.name, "model", gateway.started_at, "kvrelay", gateway.max_model_len())
+    return ModelCard(
+        gateway.backend.model.name, "model", gateway.started_at, "kvrelay", gateway.backend.max_model_len()
+    )
 
 
 ROUTES = (

@@ -25,7 +25,11 @@ class Detokenized(Struct):
 
 async def tokenize(request: web.Request, gateway: Gateway) -> web.Response:
     """Turn a prompt or a conversation into token ids."""
-    raw, model, max_model_len = await read_body(request, gateway), gateway.model, gateway.max_model_len()
+    raw, model, max_model_len = (
+        await read_body(request, gateway),
+        gateway.backend.model,
+        gateway.backend.max_model_len(),
+    )
 
     def work() -> web.Response:
         body = decode_body(raw, TokenizeBody)
@@ -40,7 +44,7 @@ async def detokenize(request: web.Request, gateway: Gateway) -> web.Response:
     """Turn token ids into text."""
     raw = await read_body(request, gateway)
     text = await gateway.intake(
-        lambda: tokenizing.detokenize(decode_body(raw, DetokenizeBody), gateway.model), len(raw)
+        lambda: tokenizing.detokenize(decode_body(raw, DetokenizeBody), gateway.backend.model), len(raw)
     )
     return json_response(Detokenized(text))
 

@@ -49,7 +49,7 @@ def render(shared_router, monkeypatch, name):
     if not (trl := importlib.util.find_spec("trl")):
         pytest.skip("needs: pip install --no-deps trl")
     template = (Path(trl.origin).parent / f"chat_templates/{name}.jinja").read_text()
-    model = shared_router.gateway.model
+    model = shared_router.gateway.backend.model
     monkeypatch.setattr(model.tokenizer, "chat_template", lambda with_tools: template)
     return lambda messages, **fields: render_chat(
         convert_body({"messages": messages, **fields}, ChatBody), model

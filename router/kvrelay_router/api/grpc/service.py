@@ -50,7 +50,7 @@ _MAX_DETAILS_CHARS = 1000  # they travel in a header, and clients refuse large o
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._model = gateway.model
+        self._model = gateway.backend.model
 
     def register(self, server: grpc.aio.Server) -> None:
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, server)
@@ -102,7 +102,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def GetModel(self, request: pb.GetModelRequest, context: Any) -> pb.GetModelResponse:
         async with self._call(request, context):
             return pb.GetModelResponse(
-                name=self._model.name, max_model_len=self._gateway.room().max_model_len
+                name=self._model.name, max_model_len=self._gateway.backend.room().max_model_len
             )
 
     async def _send(self, reply: Reply, request: pb.GenerateRequest, digest: str, context: Any) -> None:

@@ -29,19 +29,19 @@ class Reporter:
 
     def report(self) -> dict[str, Any]:
         gateway = self._gateway
-        workers = sorted(gateway.fleet.known_workers(), key=lambda w: (not w.prefills, w.address))
+        workers = sorted(gateway.backend.fleet.known_workers(), key=lambda w: (not w.prefills, w.address))
         entries = [_describe(worker) for worker in workers]
         outcomes = {"completed": 0, "cancelled": 0, "failed": 0} | _by_label(metrics.REQUESTS)
         counters = {worker.boot_id: _flows(worker) for worker in workers}
         self._update_rates(counters | {"router": {"requests": sum(outcomes.values())}})
         return {
-            "model": gateway.model.name,
+            "model": gateway.backend.model.name,
             "problem": gateway.problem(),
-            "warnings": gateway.fleet.warnings(),
+            "warnings": gateway.backend.fleet.warnings(),
             "uptime_s": time.monotonic() - self._started_s,
             "requests": {
                 "open_sequences": _total(metrics.OPEN_SEQUENCES),
-                "queued": gateway.fleet.num_waiting,
+                "queued": gateway.backend.fleet.num_waiting,
                 **outcomes,
                 "error_replies": _total(metrics.ERRORS),
                 "prompt_tokens": _total(metrics.PROMPT_TOKENS),
