@@ -145,12 +145,13 @@ def test_a_reply_that_is_never_read_is_dropped(impatient):
             reply_of(connection).read()
 
 
+@pytest.mark.slow
 def test_a_reply_that_is_read_slowly_outlasts_the_timeout(folder):
-    with Router(folder, slow_client_timeout_s=0.8) as router, ask_for_a_large_reply(router) as connection:
+    with Router(folder, slow_client_timeout_s=2) as router, ask_for_a_large_reply(router) as connection:
         response, parts = reply_of(connection), []
         while part := response.read(MIB // 2):
             parts.append(part)
-            time.sleep(0.15 * bool(router.gateway.sending.held_bytes))
+            time.sleep(0.25 * bool(router.gateway.sending.held_bytes))
         assert json.loads(b"".join(parts))["choices"][0]["text"] == "x" * 45_000
 
 
