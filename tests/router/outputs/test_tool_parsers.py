@@ -271,6 +271,8 @@ BY_KIND = [
         (properties(a={"anyOf": [STRING]}, zip={"$ref": "#/properties/a/anyOf/0"}), {"zip": "10115"}),
         (properties(zip={"allOf": [{"type": ["string", "integer"]}, STRING]}), {"zip": "10115"}),
         (properties(zip={"pattern": "^[0-9]+$"}, n={"type": "number"}), {"zip": "10115", "n": 3}),
+        (properties(a={"enum": ["None", None]}, b={"enum": ["1", 2]}), {"a": "None", "b": "1"}),
+        (properties(a={"enum": ["None", None]}, b={"enum": ["1", 2]}), {"a": None, "b": 2}),
         ({"additionalProperties": STRING}, {"zip": "10115", "ok": "true"}),
         ({"patternProperties": {"^z": STRING}}, {"zip": "10115"}),
         ({"if": {}, "then": properties(zip=STRING)}, {"zip": "10115"}),

@@ -30,6 +30,7 @@ class ArgumentSchema:
         self._root = root
         self._budget = _MAX_SUBSCHEMAS
         self._types: dict[str, Types] = {}
+        self._listed_texts: dict[str, set[str]] = {}  # the strings in each key's enums
         self.keys: set[str] = set()
         self._num_objects = 0
         self._resolve(root, self._note_keys)
@@ -44,21 +45,30 @@ class ArgumentSchema:
         """Whether other arguments may decide between a string and another of these types."""
         return self._num_objects > 1 and types > STRING
 
+    def lists(self, key: str, text: str) -> bool:
+        """Whether `text` is one of the key's strings, as "None" or "1" may be. Call types() first."""
+        return text in self._listed_texts.get(key, ())
+
     def _note_keys(self, schema: Mapping[str, Any]) -> None:
         if properties := _object(schema, "properties"):
             self.keys.update(properties)
             self._num_objects += 1
 
     def _look_up(self, key: str, written: Mapping[str, str]) -> Types:
+        def value_types(schema: Mapping[str, Any]) -> Types | None:
+            texts = (value for value in _sample(schema) if isinstance(value, str))
+            self._listed_texts.setdefault(key, set()).update(texts)
+            return _stated_types(schema)
+
         def types_in(schema: Mapping[str, Any]) -> Types | None:
             properties = _object(schema, "properties")
             if any(_excludes(properties[name], written[name]) for name in properties.keys() & written.keys()):
                 return frozenset()
             if key in properties:
-                return self._resolve(properties[key], _stated_types)
+                return self._resolve(properties[key], value_types)
             # Every pattern is taken to match: a client's pattern must not run on the event loop.
             others = [schema.get("additionalProperties"), *_object(schema, "patternProperties").values()]
-            return _union(self._resolve(other, _stated_types) for other in others[:_MAX_ENUM_VALUES])
+            return _union(self._resolve(other, value_types) for other in others[:_MAX_ENUM_VALUES])
 
         self._budget = _MAX_SUBSCHEMAS
         return self._resolve(self._root, types_in) or frozenset()
@@ -114,10 +124,16 @@ def _listed_values(schema: Any) -> list[Any] | None:
     return values if isinstance(values, list) else None
 
 
+def _sample(schema: Mapping[str, Any]) -> list[Any]:
+    """The values at both ends of an enum, where a null would be."""
+    values = _listed_values(schema) or []
+    return values[:_MAX_ENUM_VALUES] + values[-_MAX_ENUM_VALUES:]
+
+
 def _stated_types(schema: Mapping[str, Any]) -> Types | None:
     named = schema.get("type")
-    if named is None and (values := _listed_values(schema)):
-        named = [_TYPE_NAMES[type(value)] for value in values[:_MAX_ENUM_VALUES]]
+    if named is None and (values := _sample(schema)):
+        named = [_TYPE_NAMES[type(value)] for value in values]
     if named is None:
         return STRING if _STRING_KEYWORDS & schema.keys() else None
     types = {name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)}

@@ -171,12 +171,19 @@ class TaggedToolParser(ToolParser):
                 return False
             self._written[key.name], lacked_closer = "".join(value.parts), value.lacks_closer
             if not is_deferred:
-                self.write('"' if types == STRING else as_json(self._written[key.name], types))
+                self.write('"' if types == STRING else self._as_json(key.name, types))
         for name in deferred:
             types = self._schema.types(name, self._written)
-            self.write(f"{comma}{quoted(name)}: {as_json(self._written[name], types)}")
+            self.write(f"{comma}{quoted(name)}: {self._as_json(name, types)}")
             comma = ", "
         return True
+
+    def _as_json(self, key: str, types: frozenset[str]) -> str:
+        text = self._written[key]
+        # Under a grammar, an optional string is null only if it is spelt as JSON's is.
+        is_optional_text = self.is_constrained and types == {"string", "null"} and text != "null"
+        is_text = is_optional_text or self._schema.lists(key, text)
+        return quoted(text) if is_text and "string" in types else as_json(text, types)
 
     def _read_value(self, value: _Value, types: frozenset[str]) -> Reading[ArgumentKey | _Tag]:
         """Read a value and the markup after it. A string is written as it arrives."""
