@@ -58,6 +58,12 @@ class ForwardContext:
         """One layer's view: [pages or rows, planes, heads, tokens, size]. Only the first stride is free."""
         return self.shared(ref.group, lambda: self.caches[ref.group].unbind(1))[ref.index]
 
+    def token_entries(self, ref: CacheRef) -> Tensor:
+        """The view of a layer that has one plane and one head: [pages, tokens, size]."""
+        return self.shared(("entries", ref.group), lambda: self.caches[ref.group][:, :, 0, 0].unbind(1))[
+            ref.index
+        ]
+
     def shared(self, key: Hashable, compute: Callable[[], _T]) -> _T:
         """What the first layer that asks computes, and later ones reuse."""
         if key not in self._shared:

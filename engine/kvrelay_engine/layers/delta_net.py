@@ -141,16 +141,18 @@ class DeltaNetProjections(Layer):
         self._num_heads, self._interleaved = len(heads), config.interleaved
 
     def forward(self, x: Normed) -> Projected:
-        products = [linear(x) for linear in self.linears.values()]
+        # Tensor.split and Tensor.unflatten are Python wrappers, which an eager step would notice here.
+        products: Sequence[Tensor] = [linear(x) for linear in self.linears.values()]
         if len(products) == 1:
-            products = list(products[0].split(self._widths, 1))
-        views, by_head = [], (self._num_heads, -1)
+            products = products[0].split_with_sizes(self._widths, 1)
+        views: list[Tensor] = []
+        by_head = self._num_heads, -1
         for product, sizes in zip(products, self._sizes, strict=True):
             if self._interleaved:
-                views += product.unflatten(1, by_head).split(sizes, 2)
+                views += torch.unflatten(product, 1, by_head).split_with_sizes(sizes, 2)
             else:
-                kinds = product.split([self._num_heads * size for size in sizes], 1)
-                views += [kind.unflatten(1, by_head) for kind in kinds]
+                kinds = product.split_with_sizes([self._num_heads * size for size in sizes], 1)
+                views += [torch.unflatten(kind, 1, by_head) for kind in kinds]
         return Projected(*views)
 
 

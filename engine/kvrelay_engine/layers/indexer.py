@@ -55,7 +55,7 @@ class Indexer(Layer):
 
     def forward(self, x: Normed, compressed_query: Normed, ctx: ForwardContext) -> Tensor:
         """The slots that each token attends to: [num_tokens, top_k]."""
-        batch, pages = ctx.batch, ctx.cache(self.cache)[:, 0, 0]
+        batch, pages = ctx.batch, ctx.token_entries(self.cache)
         query = self.wq_b(compressed_query).unflatten(1, (self.config.num_heads, -1))
         keys, weights = self.wk(x), self.weights_proj(x)
         self.kernels.rotate_and_store(

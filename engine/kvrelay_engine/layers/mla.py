@@ -105,7 +105,7 @@ class MLAAttention(Layer):
         self._attend_expanded(query, pages, [(page_ids, plan)])
 
     def _pages(self, ctx: ForwardContext) -> Tensor:
-        return ctx.cache(self.cache)[:, 0, 0]
+        return ctx.token_entries(self.cache)
 
     def _num_absorbed(self, batch: ForwardBatch) -> int:
         if not self.expands:

@@ -54,8 +54,8 @@ class FusedMoE(Layer):
         self._kernels, self._layer_kernels = experts.select(build.mode), layers.select(build.mode)
 
     def forward(self, x: Normed, ctx: ForwardContext, add_to: Residual) -> None:
-        shared = self.shared_expert
-        choices = self._kernels.route(x.residual, x.norm, self.gate.router, ctx.batch.query_starts[-1:])
+        shared, num_real = self.shared_expert, ctx.shared("real tokens", lambda: ctx.batch.query_starts[-1:])
+        choices = self._kernels.route(x.residual, x.norm, self.gate.router, num_real)
         if shared is not None:
             hidden = shared.gate_up_proj(x, swiglu=True)
             if shared.gate is not None:
