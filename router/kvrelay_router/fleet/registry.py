@@ -16,7 +16,16 @@ logger = logging.getLogger(__name__)
 
 Subset: TypeAlias = NDArray[np.bool_]  # by worker index; good until a worker joins
 
-_FLAGS = ("prefills", "decodes", "is_quiet", "is_on_trial", "has_free_place", "has_room", "takes_replay")
+_FLAGS = (
+    "prefills",
+    "decodes",
+    "is_quiet",
+    "is_on_trial",
+    "has_free_place",
+    "has_room",
+    "has_own",
+    "takes_replay",
+)
 _COUNTS = ("max_length", "capacity_tokens", "promised_tokens", "queue_tokens", "num_sequences", "fetch_cost")
 
 
@@ -100,6 +109,7 @@ class WorkerTable:
             worker.is_on_trial,
             load.has_free_place and not worker.is_on_trial,
             worker.has_room,
+            load.own_sequences + load.inbound_sequences > 0,
             load.takes_replay,
         )
         self._counts[:, worker.worker_index] = (

@@ -136,27 +136,25 @@ class Routing:
         """The least crowded decoder, if on none of them the choice would run at once."""
         decoders = self._table.decoders_among(self._registry.candidates(choice))
         decoders = decoders & ~self._table.columns["is_on_trial"]
-        if not decoders.any() or self._with_free_place(choice, decoders).any():
+        if not decoders.any() or (decoders & self._table.columns["has_free_place"]).any():
+            return None
+        if self._table.after_preempting(decoders, choice.request.priority, _has_free_place).any():
             return None
         return self._cheapest(decoders, self._crowding())
 
-    def _with_free_place(self, choice: Choice, decoders: Subset) -> Subset:
-        """Those where it would run at once, and if possible without preempting."""
-        free: Subset = decoders & self._table.columns["has_free_place"]
-        if free.any():
-            return free
-        return self._table.after_preempting(decoders, choice.request.priority, _has_free_place)
-
     def _with_room(self, choice: Choice, decoders: Subset) -> Subset:
         """Those on which it may be promised a place. Less urgent sequences never keep it out."""
-        columns = self._table.columns
-        free = self._with_free_place(choice, decoders)
-        if choice.job.has_yielded or (free & ~columns["has_free_place"]).any():
-            return free
-        roomy: Subset = decoders & columns["has_room"]
-        if roomy.any():
+        table, priority = self._table, choice.request.priority
+        free: Subset = decoders & table.columns["has_free_place"]
+        roomy: Subset = free if choice.job.has_yielded else decoders & table.columns["has_room"]
+        if free.any():
             return roomy
-        return self._table.after_preempting(decoders, choice.request.priority, _has_room)
+        if (preempting := table.after_preempting(decoders, priority, _has_free_place)).any():
+            return preempting
+        if not (roomy.any() or choice.job.has_yielded):
+            roomy = table.after_preempting(decoders, priority, _has_room)
+        # Another router refills its places before this one hears of them, so each may always queue one.
+        return roomy if roomy.any() else decoders & ~table.columns["has_own"]
 
     def _route_to_one(self, choice: Choice, workers: Subset) -> RoutingDecision | None:
         if not workers.any():

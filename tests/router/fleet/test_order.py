@@ -49,11 +49,11 @@ async def test_nor_do_those_of_another_router(rig, caplog):
         other.fleet = Fleet(RouterConfig(MODEL, "tiny", (worker.address,)))
         await other.fleet.start()
         await until(lambda: other.fleet.ready)
-        peer = other.submit(priority=100)
+        peers = [other.submit(priority=100) for _ in range(2)]
         await other.completes(other.submit(priority=-100))
-        assert other.fleet.num_waiting == 1
+        assert other.fleet.num_waiting == 1  # the other has its turn in the worker's queue
         await let_go(rig, *slow)
-        await other.completes(peer)
+        await other.completes(*peers)
 
 
 async def test_an_urgent_sequence_preempts_only_where_no_place_is_free(rig):
