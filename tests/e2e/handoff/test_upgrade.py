@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -39,29 +40,36 @@ def released(tmp_path_factory):
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", "-tp=1"), ("qwen3_5", "-tp=1"), ("llama", "-tp=2")])
 def test_a_disk_cache_of_the_release_is_read_whole(released, checkpoint, oracle, tmp_path, family, layout):
-    model = checkpoint(family)
-    flags = "--device=cpu", "--colocate", layout, f"--block-size={PAGE_SIZE}", f"--disk-cache={tmp_path}"
-    prompts = [random_prompt(NUM_PROMPT_PAGES * PAGE_SIZE, seed) for seed in range(2)]
-    with serve(model, *flags, "--kv-cache-size=16MiB", env=released) as server:
+    model, stored = checkpoint(family), tmp_path / "stored"
+    flags = "--device=cpu", "--colocate", layout, f"--block-size={PAGE_SIZE}", "--kv-cache-size=16MiB"
+    prompts = [random_prompt(NUM_PROMPT_PAGES * PAGE_SIZE + 3, seed) for seed in range(2)]
+    with serve(model, *flags, f"--disk-cache={stored}", env=released) as server:
         for prompt in prompts:
             server.complete(prompt, max_tokens=1)
         server.wait_idle()
         assert server.stop() == 0
-    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert len(files) >= len(prompts) * NUM_PROMPT_PAGES
-    for path in files:
-        os.utime(path, (0, 0))  # a read renews it
+    files = {path.name: path.read_bytes() for path in stored.iterdir()}
 
-    with serve(model, *flags, "--kv-cache-size=16MiB") as server:
-        for prompt in prompts:
-            # A repeat must compute its last token, and a hybrid model the page that holds it.
-            for text, least in (([*prompt, 5, 6], len(prompt)), (prompt, len(prompt) - PAGE_SIZE)):
-                reply = server.complete(text, max_tokens=8, ignore_eos=True)
-                assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= least
-                oracle(model).assert_greedy(text, reply["token_ids"])
-        server.wait_idle()
-    assert [path.name for path in files if not path.stat().st_mtime] == []
-    assert all(path.read_bytes() == data for path, data in files.items())
+    def repeat_the_prompts(name, env):
+        """On a copy of the cache. Returns each prompt's cached tokens, and the files that were read."""
+        folder, cached = shutil.copytree(stored, tmp_path / name), []
+        for path in folder.iterdir():
+            os.utime(path, (0, 0))  # a read renews it
+        with serve(model, *flags, f"--disk-cache={folder}", env=env) as server:
+            for prompt in prompts:
+                reply = server.complete(prompt, max_tokens=8, ignore_eos=True)
+                oracle(model).assert_greedy(prompt, reply["token_ids"])
+                cached.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+            server.wait_idle()
+        assert {file: (folder / file).read_bytes() for file in files} == files
+        return cached, {file for file in files if (folder / file).stat().st_mtime}
+
+    cached, read = repeat_the_prompts("today", None)
+    assert min(cached) >= NUM_PROMPT_PAGES * PAGE_SIZE
+    if family == "llama":
+        assert read == files.keys()
+    else:  # a repeat has no use for the pages after the last snapshot
+        assert (cached, read) == repeat_the_prompts("released", released)
 
 
 _RELEASED_PEER = """
