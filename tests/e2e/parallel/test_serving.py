@@ -93,6 +93,7 @@ def test_replicas_share_experts(checkpoint, oracle):
         for batches in ("unequal", "empty"):
             assert counted(server, None, "uneven_steps", batches=batches) > 0
         assert counted(server, "decode", "padding_tokens") > 0
+        assert counted(server, "decode", "eager_steps", reason="no_graphs") > 0
 
 
 @pytest.mark.slow
