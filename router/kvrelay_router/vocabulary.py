@@ -1,4 +1,4 @@
-"""What each token says. Working from bytes makes detokenising one look-up a token, with no context."""
+"""The text or bytes of each token, so that detokenising is one look-up a token."""
 
 import json
 import re
@@ -39,6 +39,8 @@ class Spellings(dict[int, str | bytes]):
 
 
 class Vocabulary:
+    """A tokenizer's added and special tokens, and the bytes of any token."""
+
     def __init__(self, backend: Any) -> None:
         """`backend` is a tokenizers.Tokenizer."""
         self._backend = backend
@@ -54,7 +56,7 @@ class Vocabulary:
         self._spellings: dict[frozenset[int], Spellings] = {}
 
     def spellings(self, hidden: frozenset[int] = frozenset()) -> Spellings:
-        """The table in which the `hidden` tokens say nothing."""
+        """The table in which the `hidden` tokens have no text."""
         if hidden not in self._spellings:
             self._spellings[hidden] = Spellings(self.token_bytes, hidden)
         return self._spellings[hidden]

@@ -139,10 +139,12 @@ def test_a_dropped_or_doubled_closer_and_a_missing_wrapper_are_read_through(form
 @every_format
 def test_slips_with_awkward_values_give_the_calls_or_text(form):
     rng = random.Random(form.head)
-    for _ in range(8):
-        calls = [(name, {k: f"{v}." if k in ("text", "path") else v for k, v in arguments.items()})
-                 for name, arguments in random_calls(rng, PLAIN)]  # fmt: skip
-        for text in slips(form, calls):
+    for _ in range(16):
+        calls = random_calls(rng, PLAIN)
+        # After a space, a doubled closer is letter for letter a value that ends by naming it.
+        for text in (
+            text for text in slips(form, calls) if f" {form.value_end * 2}" not in text or not form.key
+        ):
             assert_calls_or_text(read_every_way(form, text, rng), calls, text)
 
 

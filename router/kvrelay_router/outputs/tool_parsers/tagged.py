@@ -54,7 +54,7 @@ class _Rest:
     """The markup from some offset to the end of the answer, for the tags that nothing nearby explains."""
 
     def __init__(self, parser: "TaggedToolParser", start: int, text: str) -> None:
-        self._start, self._text = start, text
+        self._start, self._text, self._value_end = start, text, parser.value_end
         self.end = start + len(text)
         key, value_end = re.escape(parser.key_start), re.escape(parser.value_end)
         closer = "|".join(map(re.escape, parser.closers))
@@ -95,6 +95,12 @@ class _Rest:
         """Whether a value ends after `offset` that is in no call begun after it."""
         index = bisect.bisect_left(self._value_ends, offset)
         return index < len(self._value_ends) and self._earliest_owners[index] < offset
+
+    def is_next_closer_real(self, offset: int) -> bool:
+        """Whether markup follows the next closer of a value."""
+        found = self._text.find(self._value_end, offset - self._start) + self._start
+        index = bisect.bisect_left(self._value_ends, offset)
+        return self._value_ends[index : index + 1] == [found]
 
     def repeats(self, tag: str, offset: int) -> bool:
         """Whether `tag` comes again before the next call."""
@@ -265,7 +271,7 @@ class TaggedToolParser(ToolParser):
         space = yield from stream.space()
         while not self.is_constrained and (yield from stream.literal(self.value_end)):
             num_repeats += 1
-            is_quoted = before in (" ", "`") or not value.parts or (is_misplaced and "\n" in space)
+            is_quoted = before == " " or not value.parts or (is_misplaced and "\n" in space)
             if is_quoted or value.num_quoted_keys or num_repeats == _MAX_REPEATS:
                 return _Tag.TEXT
             yield from stream.space()
@@ -312,11 +318,16 @@ class TaggedToolParser(ToolParser):
         """At a tag other than the value's closer, which the model may have dropped."""
         stream, start = self.stream, self.stream.offset
         if key := (yield from self._read_key()):
-            is_laid_out = not value.is_padded or (yield from stream.peek("\n"))
-            if self._expects(key) and before not in _BEFORE_MENTION and (is_laid_out or before == "\n"):
+            after = yield from stream.ahead(1)
+            is_laid_out = not value.is_padded or after == "\n"
+            is_enclosed = before == after and before in _BEFORE_MENTION
+            if self._expects(key) and not is_enclosed and (is_laid_out or before == "\n"):
                 rest = yield from self._read_ahead()
-                if not rest.repeats(stream.since(start), stream.offset):
+                is_only_one = not rest.repeats(stream.since(start), stream.offset)
+                if is_only_one and before not in _BEFORE_MENTION:
                     return key if is_laid_out and value.parts else _Tag.UNCLEAR
+                if is_only_one and rest.is_next_closer_real(stream.offset):
+                    return _Tag.UNCLEAR  # a mention, or a value that ends in a quote and lacks its closer
             value.num_quoted_keys += 1
             return _Tag.TEXT
         stream.seek(start)
@@ -326,7 +337,9 @@ class TaggedToolParser(ToolParser):
             return _Tag.UNCLEAR if stream.cut_by or value.has_quoted_call else _Tag.CALL_END
         if value.has_quoted_call:  # whose outer closers these may be
             return _Tag.TEXT
-        if before != "\n" and (before in _BEFORE_MENTION or not (yield from self._peek_call())):
+        has_next_call = yield from self._peek_call()
+        if before != "\n" and (before in _BEFORE_MENTION or not has_next_call):
+            value.has_quoted_call = has_next_call
             return _Tag.TEXT
         rest = yield from self._read_ahead()
         if rest.has_value_end(start) or stream.cut_by:
@@ -334,7 +347,7 @@ class TaggedToolParser(ToolParser):
         if rest.has_unmatched_end(start):
             return _Tag.UNCLEAR
         is_last = rest.next_call(start) == rest.end and rest.last_bare_closer < stream.offset
-        return _Tag.CALL_END if is_last or (yield from self._peek_call()) else _Tag.UNCLEAR
+        return _Tag.CALL_END if is_last or has_next_call else _Tag.UNCLEAR
 
     def _expects(self, key: ArgumentKey) -> bool:
         return key.name not in self._written and (self.declares(key.name) or not self._schema.keys)
