@@ -42,6 +42,7 @@ class _Value:
     is_padded: bool  # it began with a line break that is no part of it
     follows_dropped_closer: bool
     parts: list[str] = field(default_factory=list)
+    is_at_start: bool = True  # not even a line break precedes the tag that is being read
     num_quoted_keys: int = 0  # that are still open
     num_quoted_calls: int = 0  # likewise
     has_quoted_call: bool = False
@@ -210,6 +211,7 @@ class TaggedToolParser(ToolParser):
         while marker := (yield from stream.copy_until(("\n<", "<"), add)):
             start = stream.offset - 1
             stream.seek(start)
+            value.is_at_start = marker == "<" and not value.parts
             last = value.parts[-1][-1] if value.parts else "\n" if value.is_padded else ""
             tag = yield from self._read_tag(value, "\n" if marker != "<" else last)
             if tag is not _Tag.TEXT:
@@ -271,7 +273,7 @@ class TaggedToolParser(ToolParser):
         space = yield from stream.space()
         while not self.is_constrained and (yield from stream.literal(self.value_end)):
             num_repeats += 1
-            is_quoted = before == " " or not value.parts or (is_misplaced and "\n" in space)
+            is_quoted = before == " " or value.is_at_start or (is_misplaced and "\n" in space)
             if is_quoted or value.num_quoted_keys or num_repeats == _MAX_REPEATS:
                 return _Tag.TEXT
             yield from stream.space()
