@@ -6,8 +6,8 @@ from itertools import compress
 from typing import TypeVar
 
 from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, PullId, PullRequested, Source
-from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
-from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.keys import PageKey, kind_of
+from kvrelay_core.kv_cache.layout import CacheKind, PageId
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.copies import CopyRunner, RunningCopy, Steps
 from kvrelay_kv_transfer.costs import FetchCosts
@@ -56,11 +56,9 @@ class TieredConnector:
         self._server = server
         self._copies = CopyRunner(timeout_s, clock, wake)
         self._costs = FetchCosts(compute_s_per_page, clock)
-        # For token pages, then for snapshots.
-        self.host_indexes = [
-            HostIndex(partial(host.slots, snapshots) if host else lambda: range(0))
-            for snapshots in (False, True)
-        ]
+        self.host_indexes = {
+            kind: HostIndex(partial(host.slots, kind) if host else lambda: range(0)) for kind in CacheKind
+        }
         self._requested: dict[PullId, Sequence[PageKey]] = {}
         self._unwritten: dict[CopyId, set[PageKey]] = {}  # what each running store has yet to give the disk
         self._disk_backlog = 0
@@ -100,7 +98,7 @@ class TieredConnector:
         self._copies.cancel(copy)
 
     def forget(self, keys: Sequence[PageKey] | None) -> None:
-        for index in self.host_indexes:
+        for index in self.host_indexes.values():
             index.forget(keys)
         for unwritten in self._unwritten.values():
             unwritten.difference_update(list(unwritten) if keys is None else keys)
@@ -200,7 +198,8 @@ class TieredConnector:
 
     def _write_behind(self, disk: DiskTier, keys: list[PageKey], copy: RunningCopy) -> Steps:
         # A slow disk loses pages rather than tying up the CPU tier, and with it the pool.
-        if self._disk_backlog >= max(_MIN_DISK_BACKLOG, self.host_indexes[0].num_slots // 2):
+        num_slots = self.host_indexes[CacheKind.FULL_ATTENTION].num_slots
+        if self._disk_backlog >= max(_MIN_DISK_BACKLOG, num_slots // 2):
             metrics.UNSAVED.labels("disk").inc(len(keys))
             return ()
         held = self._pin(keys)
@@ -225,7 +224,7 @@ class TieredConnector:
         return ()
 
     def _index(self, key: PageKey) -> HostIndex:
-        return self.host_indexes[is_snapshot(key)]
+        return self.host_indexes[kind_of(key)]
 
     def _on_disk(self, key: PageKey) -> bool:
         return self._disk is not None and self._disk.holds(key)

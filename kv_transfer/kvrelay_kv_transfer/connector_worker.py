@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes
@@ -37,7 +37,7 @@ class SharedSettings:
     fingerprint: str
     pairing: Mapping[str, str]
     rank_table: RankTable
-    num_slots: Sequence[int]  # in the CPU tier: for token pages, and for snapshots
+    num_slots: Mapping[CacheKind, int]  # in the CPU tier
 
 
 class ConnectorWorker:
@@ -58,7 +58,7 @@ class ConnectorWorker:
         driver = CudaDriver(pools[0].device) if pools[0].is_cuda else None
         self._folder = folder = _open_folder(config, layout, shared.fingerprint)
         mover = _open_mover(config, layout, pools, driver)
-        memory = HostMemory(layout, shared.num_slots, driver) if any(shared.num_slots) else None
+        memory = HostMemory(layout, shared.num_slots, driver) if any(shared.num_slots.values()) else None
         reader = PageReader(mover, sizes, memory, folder)
         transports = open_transports(config.transports, reader, pools, driver)
         settings = {"--block-size": str(layout.page_size), "the model's fingerprint": shared.fingerprint}
@@ -91,18 +91,18 @@ class ConnectorWorker:
 
 def fit_slots(
     config: TransferConfig, layout: CacheLayout, pools: Sequence[Tensor], num_ranks_here: int = 1
-) -> tuple[int, int]:
-    """How many token pages and snapshots this rank's CPU tier has room for."""
+) -> dict[CacheKind, int]:
+    """How many pages of each kind this rank's CPU tier has room for."""
     pool_bytes = 0 if pools[0].is_cuda else sum(pool.nbytes for pool in pools)
     size_bytes = cpu_tier_bytes(
         config.cpu_cache_bytes, memory_limit_bytes(), pool_bytes_on_host=pool_bytes, num_ranks=num_ranks_here
     )
     counts = count_slots(layout, size_bytes)
-    if config.cpu_cache_bytes and not any(counts):
+    if config.cpu_cache_bytes and not any(counts.values()):
         sizes = record_sizes(layout)
         raise StartupError(
             f"--cpu-cache-size is {size_bytes:,} bytes, which holds no page of "
-            f"{sizes.token_bytes or sizes.snapshot_bytes:,}. Raise it, or give 0 for no CPU tier."
+            f"{next(filter(None, sizes.values())):,}. Raise it, or give 0 for no CPU tier."
         )
     return counts
 
@@ -120,7 +120,7 @@ def _open_mover(
 def _open_folder(config: TransferConfig, layout: CacheLayout, fingerprint: str) -> DiskFolder | None:
     if config.disk_cache is None:
         return None
-    if config.disk_cache_bytes <= (largest := record_sizes(layout).largest):
+    if config.disk_cache_bytes <= (largest := max(record_sizes(layout).values())):
         raise StartupError(
             f"--disk-cache-size is {config.disk_cache_bytes:,} bytes, which holds no page of "
             f"{largest:,}. Raise it, or leave out --disk-cache."

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from kvrelay_core.kv_cache.connector import PullId, PullRequested
 from kvrelay_core.kv_cache.keys import PageKey
-from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.layout import CacheKind, PageId
 
 _T = TypeVar("_T")
 
@@ -54,8 +54,8 @@ class CopyJob(Protocol):
 class HostTier(Protocol):
     """Copies between the pool and slots of host memory. The connector decides what each slot holds."""
 
-    def slots(self, snapshots: bool) -> range:
-        """The slots for snapshots, or for token pages, that can be used by now. The range only grows."""
+    def slots(self, kind: CacheKind) -> range:
+        """The slots for pages of this kind that can be used by now. The range only grows."""
 
     def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> CopyJob: ...
 

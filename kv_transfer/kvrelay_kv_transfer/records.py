@@ -1,5 +1,6 @@
 """Records: a page outside the pool, as its slab from each group, end to end."""
 
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -9,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_core.kv_cache.keys import KEY_BYTES, PageKey, is_snapshot
-from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.kv_cache.keys import KEY_BYTES, PageKey, kind_of
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
 from kvrelay_kv_transfer.interfaces import PageLocation, Tier
 
 _T = TypeVar("_T")
 
 Checksums: TypeAlias = NDArray[np.uint64]
+RecordSizes: TypeAlias = Mapping[CacheKind, int]  # in bytes; 0 for a kind that this rank lacks
 
 NO_CHECKSUM = 0
 MAX_BATCH_PAGES = 4096
@@ -26,7 +28,7 @@ class RecordBatch:
     """Some of a copy's pages, all of one kind, that move together."""
 
     positions: Sequence[int]
-    snapshots: bool
+    kind: CacheKind
     record_bytes: int
 
     @property
@@ -48,46 +50,41 @@ class RecordBatch:
         return self.positions if agree.all() else list(compress(self.positions, agree.tolist()))
 
 
-@dataclass(frozen=True, slots=True)
-class RecordSizes:
-    """The bytes in a record of each kind; 0 for a kind that this rank lacks."""
+def split_batches(
+    positions: Sequence[int], kind: CacheKind, sizes: RecordSizes, max_bytes: int
+) -> Iterator[RecordBatch]:
+    """Split pages of one kind. A batch has at least one page, however large."""
+    if size_bytes := sizes[kind]:
+        count = min(max(1, max_bytes // size_bytes), MAX_BATCH_PAGES)
+        for start in range(0, len(positions), count):
+            yield RecordBatch(positions[start : start + count], kind, size_bytes)
 
-    token_bytes: int
-    snapshot_bytes: int
 
-    @property
-    def largest(self) -> int:
-        return max(self.token_bytes, self.snapshot_bytes)
+def batches_by_kind(kinds: Sequence[CacheKind], sizes: RecordSizes, max_bytes: int) -> Iterator[RecordBatch]:
+    """Split all of a copy's pages, given the kind of each."""
+    for kind in CacheKind:
+        yield from split_batches([i for i, own in enumerate(kinds) if own is kind], kind, sizes, max_bytes)
 
-    def of(self, snapshots: bool) -> int:
-        return self.snapshot_bytes if snapshots else self.token_bytes
 
-    def batches(self, pages: Iterable[tuple[int, bool]], max_bytes: int) -> Iterator[RecordBatch]:
-        """Split pages, each given as its position and whether it is a snapshot. Token pages come first."""
-        by_kind: tuple[list[int], list[int]] = ([], [])
-        for position, snapshot in pages:
-            by_kind[snapshot].append(position)
-        for snapshots in (False, True):
-            yield from self.split(by_kind[snapshots], snapshots, max_bytes)
-
-    def split(self, positions: Sequence[int], snapshots: bool, max_bytes: int) -> Iterator[RecordBatch]:
-        if size_bytes := self.of(snapshots):
-            count = min(max(1, max_bytes // size_bytes), MAX_BATCH_PAGES)
-            for start in range(0, len(positions), count):
-                yield RecordBatch(positions[start : start + count], snapshots, size_bytes)
+def kinds_of_pages(layout: CacheLayout, pages: Iterable[PageId]) -> list[CacheKind]:
+    kinds = list(CacheKind)
+    ends = [layout.ids_of(kind).stop for kind in kinds]
+    return [kinds[bisect(ends, page)] for page in pages]
 
 
 def sort_locations(
     keys: Sequence[PageKey], locations: Sequence[PageLocation | None]
-) -> Iterator[tuple[Tier, bool, Sequence[int]]]:
+) -> Iterator[tuple[Tier, CacheKind, Sequence[int]]]:
     """The positions of the pages of each kind in each tier, the fastest tier first."""
-    snapshots = _find_snapshots(keys)
+    # A key's first byte tells its kind, so most lists need no look at each key.
+    present = {kind_of(bytes([first])) for first in set(b"".join(keys)[::KEY_BYTES])}
     for tier, positions in _sort_by_tier(locations).items():
-        if snapshots:
-            yield tier, False, [position for position in positions if position not in snapshots]
-            yield tier, True, [position for position in positions if position in snapshots]
-        else:
-            yield tier, False, positions
+        for kind in sorted(present):
+            yield (
+                tier,
+                kind,
+                [i for i in positions if kind_of(keys[i]) is kind] if len(present) > 1 else positions,
+            )
 
 
 def _sort_by_tier(locations: Sequence[PageLocation | None]) -> Mapping[Tier, Sequence[int]]:
@@ -97,20 +94,8 @@ def _sort_by_tier(locations: Sequence[PageLocation | None]) -> Mapping[Tier, Seq
     return {tier: [position for position, own in enumerate(tiers) if own is tier] for tier in Tier}
 
 
-def _find_snapshots(keys: Sequence[PageKey]) -> set[int]:
-    """The snapshots' positions. A key's first byte tells its kind, so most lists need only one scan."""
-    if not any(is_snapshot(bytes([first])) for first in set(b"".join(keys)[::KEY_BYTES])):
-        return set()
-    return {position for position, key in enumerate(keys) if is_snapshot(key)}
-
-
 def record_sizes(layout: CacheLayout) -> RecordSizes:
-    return RecordSizes(
-        *(
-            sum(group.page_bytes for group in layout.groups if group.recurrent == kind)
-            for kind in (False, True)
-        )
-    )
+    return {kind: sum(group.page_bytes for group in layout.groups_of(kind)) for kind in CacheKind}
 
 
 def describe_records(layout: CacheLayout) -> dict[str, str]:

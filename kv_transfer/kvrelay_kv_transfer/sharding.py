@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheKind, CacheLayout
 from kvrelay_kernels.pages import WORD_BYTES, Runs
 from kvrelay_kv_transfer.records import RecordSizes, record_sizes
 
@@ -40,7 +40,7 @@ class ShardLayout:
     """Where a shard lies in one rank's pages."""
 
     sizes: RecordSizes  # of the shard's records
-    runs: Mapping[bool, Runs]  # for token pages (False) and snapshots (True); none where it is all the page
+    runs: Mapping[CacheKind, Runs]  # none for a kind whose shard is the whole page
 
     @classmethod
     def whole(cls, layout: CacheLayout) -> "ShardLayout":
@@ -105,16 +105,15 @@ def locate_shard(shard: KVShard, layout: CacheLayout, holder: CacheLayout) -> Sh
         raise LayoutMismatchError(
             f"KV layout: a rank was asked for nothing, or for more than a page. {_SAME_MODEL}"
         )
-    sizes, runs = [], {}
-    for snapshots in (False, True):
-        slices = [kv_slice for kv_slice in shard if _group_of(kv_slice, holder).recurrent == snapshots]
+    sizes, runs = dict.fromkeys(CacheKind, 0), {}
+    for kind in CacheKind:
+        slices = [kv_slice for kv_slice in shard if _group_of(kv_slice, holder).kind is kind]
         if not slices:
-            sizes.append(0)
             continue
         pools, offsets, _ = _entries(slices, holder).T
         found = _join(_entries(slices, layout)[np.lexsort((offsets, pools))])
-        sizes.append(int(found[:, 2].sum()))
-        slabs = [group.page_bytes for group in layout.groups if group.recurrent == snapshots]
+        sizes[kind] = int(found[:, 2].sum())
+        slabs = [group.page_bytes for group in layout.groups_of(kind)]
         if np.array_equal(found, [(pool, 0, size) for pool, size in enumerate(slabs)]):
             continue
         if (found[:, 1:] % WORD_BYTES).any():
@@ -122,13 +121,13 @@ def locate_shard(shard: KVShard, layout: CacheLayout, holder: CacheLayout) -> Sh
                 f"KV layout: this model's entries are not whole words of {WORD_BYTES} bytes, so they cannot "
                 "be resharded this way. Give both tiers the same parallel sizes."
             )
-        runs[snapshots] = found // np.array([1, WORD_BYTES, WORD_BYTES])
-    return ShardLayout(RecordSizes(*sizes), runs)
+        runs[kind] = found // np.array([1, WORD_BYTES, WORD_BYTES])
+    return ShardLayout(sizes, runs)
 
 
 def _check_entries(own: CacheGroup, other: CacheGroup, page_size: int) -> None:
     def describe(group: CacheGroup) -> str:
-        each = "sequence" if group.recurrent else "token"
+        each = "sequence" if group.kind is CacheKind.RECURRENT_STATE else "token"
         return f"{group.planes} x {group.entry_bytes(page_size)} bytes of {group.name} a head and {each}"
 
     for name, value in (("KV type", lambda group: group.dtype), ("KV layout", describe)):
@@ -157,7 +156,7 @@ def _entries(slices: Sequence[KVSlice], layout: CacheLayout) -> NDArray[np.int64
     found = []
     for kv_slice in slices:
         group = _group_of(kv_slice, layout)
-        pool = [other for other in layout.groups if other.recurrent == group.recurrent].index(group)
+        pool = layout.groups_of(group.kind).index(group)
         held = group.layers, range(group.planes), group.heads, group.tokens(layout.page_size)
         wanted = kv_slice.layers, range(group.planes), kv_slice.heads, kv_slice.tokens
         places = [[own.index(value) for value in values] for own, values in zip(held, wanted, strict=True)]

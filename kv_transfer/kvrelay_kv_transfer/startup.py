@@ -72,11 +72,9 @@ class KVConnector(TieredConnector):
             self.poll()
 
     def _cpu_usage(self) -> tuple[int, int]:
-        (tokens, snapshots), sizes = self.host_indexes, self._ranks.sizes
-        return (
-            tokens.num_pages * sizes.token_bytes + snapshots.num_pages * sizes.snapshot_bytes,
-            tokens.num_slots * sizes.token_bytes + snapshots.num_slots * sizes.snapshot_bytes,
-        )
+        indexes, sizes = self.host_indexes.items(), self._ranks.sizes
+        used_bytes = sum(index.num_pages * sizes[kind] for kind, index in indexes)
+        return used_bytes, sum(index.num_slots * sizes[kind] for kind, index in indexes)
 
 
 def open_connectors(

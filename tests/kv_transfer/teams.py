@@ -71,7 +71,8 @@ class Replica(Driver):
 
     def has_cpu_slots(self):
         """Of every kind that it will have. On a GPU the tier grows from nothing."""
-        indexes = self.connector.host_indexes[: 2 if self.ranks[0][0].num_snapshots else 1]
+        layout = self.ranks[0][0]
+        indexes = [index for kind, index in self.connector.host_indexes.items() if layout.ids_of(kind)]
         return "cpu" not in self.connector.tier_usage or all(index.num_slots for index in indexes)
 
     def publish(self, keys, pages):

@@ -66,7 +66,7 @@ def locate_a_requested_shard(data):
     with contextlib.suppress(KVProtocolError, LayoutMismatchError):
         if (shard := PullSetup.decode(data).shard) is not None:
             sizes = locate_shard(shard, OWN, OWN).sizes
-            assert 0 < sizes.token_bytes + sizes.snapshot_bytes <= sum(g.page_bytes for g in OWN.groups)
+            assert 0 < sum(sizes.values()) <= sum(g.page_bytes for g in OWN.groups)
 
 
 def test_any_requested_shard_lies_within_a_page_or_is_refused():

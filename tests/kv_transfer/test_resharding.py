@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from kvrelay_core.kv_cache.connector import Source
+from kvrelay_core.kv_cache.layout import CacheKind
 from kvrelay_kv_transfer.sharding import locate_shard, plan_shards
 from testing.kv_nodes import make_keys, make_snapshot_key, metric, wait_until
 from testing.namespaces import two_hosts
@@ -114,7 +115,7 @@ def test_damage_in_a_lower_tier_is_not_hidden_by_cutting_the_page(team, tmp_path
     holder[0].store(KEYS, PAGES)
     holder[0].wipe()
     if tier == "cpu":
-        slot = holder[0].connector.host_indexes[0]._slot_of[KEYS[1]]
+        slot = holder[0].connector.host_indexes[CacheKind.FULL_ATTENTION]._slot_of[KEYS[1]]
         holder[0].connector._host._memory.locate([slot])[0][slot, -1] ^= 1
     else:
         (file,) = tmp_path.glob(f"*{KEYS[1].hex()}.kv")

@@ -4,6 +4,7 @@ import pytest
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
+from kvrelay_core.kv_cache.layout import CacheKind
 from kvrelay_kv_transfer.memory.cuda_driver import CudaError
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes
@@ -31,7 +32,7 @@ def test_pages_of_unequal_sizes_and_a_snapshot_come_back_to_other_places(node):
 
 def test_a_full_tier_evicts_the_earliest_stored_unless_it_has_been_used_since(node):
     worker = node(cpu_cache_bytes=4 * 90_000)
-    assert worker.connector.host_indexes[0].num_slots == 4
+    assert worker.connector.host_indexes[CacheKind.FULL_ATTENTION].num_slots == 4
     keys, pages = make_keys(6), range(1, 7)
     worker.publish(keys, pages)
 
@@ -82,11 +83,11 @@ def test_a_peer_is_served_from_every_tier_in_one_pull(node, tmp_path):
     holder.wipe()
     holder.publish(keys[5:], pages[5:])
 
-    assert holder.connector.host_indexes[0].num_pages == 2
+    assert holder.connector.host_indexes[CacheKind.FULL_ATTENTION].num_pages == 2
     assert puller.load(keys, range(11, 18), holder.address) == [PEER] * 4 + [None] + [PEER] * 2
     assert puller.has(keys, range(11, 18)) == [True] * 4 + [False] + [True] * 2
     holder.wait_idle()
-    assert holder.connector.host_indexes[0].num_pinned == 0
+    assert holder.connector.host_indexes[CacheKind.FULL_ATTENTION].num_pinned == 0
 
 
 def test_with_checksums_off_pages_still_move(node, tmp_path):
@@ -157,12 +158,17 @@ class Pinner:
 def test_a_slot_is_usable_only_once_it_lies_within_one_pinned_range(caplog, limit_bytes):
     pinner = Pinner(limit_bytes)
     memory = HostMemory(UNEQUAL, count_slots(UNEQUAL, 256 << 20), pinner)
-    wait_until(lambda: "The CPU tier stays at" in caplog.text or memory.slots(True).stop == memory.num_slots)
+    wait_until(
+        lambda: (
+            "The CPU tier stays at" in caplog.text
+            or memory.slots(CacheKind.RECURRENT_STATE).stop == memory.num_slots
+        )
+    )
     memory.stop_pinning()
 
     assert 0 < memory.usable_bytes <= limit_bytes
-    for snapshots in (False, True):
-        records, rows = memory.locate(memory.slots(snapshots))
+    for kind in CacheKind:
+        records, rows = memory.locate(memory.slots(kind))
         for start in (records[row].data_ptr() for row in rows):
             assert any(
                 start in pinned and start + records.shape[1] <= pinned.stop for pinned in pinner.ranges

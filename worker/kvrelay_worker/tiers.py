@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from kvrelay_core.kv_cache.events import KVEventQueue, MergedKVEventQueue
+from kvrelay_core.kv_cache.layout import CacheKind
 from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_kv_transfer import KVConnector
 from kvrelay_protos import worker_pb2 as pb
@@ -39,7 +40,9 @@ class Tiers:
         connectors = self._connectors
         journals = {
             pb.TIER_DEVICE: [pool.journal for pool in self._pools],
-            pb.TIER_CPU: [connector.host_indexes[0].journal for connector in connectors],
+            pb.TIER_CPU: [
+                connector.host_indexes[CacheKind.FULL_ATTENTION].journal for connector in connectors
+            ],
             pb.TIER_DISK: [connector.disk_journal for connector in connectors if connector.disk_journal],
         }
         return CacheReporter(

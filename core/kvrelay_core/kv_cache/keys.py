@@ -96,10 +96,6 @@ def key_of_kind(kind: CacheKind, key: PageKey) -> PageKey:
     return _PREFIXES[kind] + key[1:]
 
 
-def is_snapshot(key: PageKey) -> bool:
-    return kind_of(key) is CacheKind.RECURRENT_STATE
-
-
 def tag_of(key: PageKey) -> int:
     """A short name for routing by. A collision would misplace a request, and never give it the wrong KV."""
     return int.from_bytes(key[1:9])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.limits import EngineLimits
@@ -46,20 +46,20 @@ def agree_on_layout(rank_info: RankInfo, own: CacheLayout) -> CacheLayout:
     A page id means the same on every rank, so the one with the least room decides.
     """
 
-    def least(topic: str, count: int, *, recurrent: bool) -> int:
-        has_say = any(group.recurrent == recurrent for group in own.groups)
-        offers = rank_info.gather(topic, [count] if has_say else [], list[int])
+    def least(topic: str, kind: CacheKind) -> int:
+        count = len(own.ids_of(kind))
+        offers = rank_info.gather(topic, [count] if own.groups_of(kind) else [], list[int])
         return min((count for offer in offers for count in offer), default=count)
 
     return replace(
         own,
-        num_pages=least("pages", own.num_pages, recurrent=False),
-        num_snapshots=least("snapshots", own.num_snapshots, recurrent=True),
+        num_pages=least("pages", CacheKind.FULL_ATTENTION),
+        num_snapshots=least("snapshots", CacheKind.RECURRENT_STATE),
     )
 
 
 def total_page_bytes(rank_info: RankInfo, layout: CacheLayout) -> int:
-    own = sum(group.page_bytes for group in layout.groups if not group.recurrent)
+    own = sum(group.page_bytes for group in layout.groups_of(CacheKind.FULL_ATTENTION))
     return sum(rank_info.gather("page bytes", own, int))
 
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_core.kv_cache.layout import DUMMY_PAGE, CacheLayout, PageId
+from kvrelay_core.kv_cache.layout import DUMMY_PAGE, CacheKind, CacheLayout, PageId
 from kvrelay_kernels.launch import build_launchers, compile_only
 from kvrelay_kernels.pages import WORD_BYTES, RemotePools
 from kvrelay_kernels.pages.kernels import TritonPageKernels
@@ -86,7 +86,7 @@ class CudaMover:
             self._kernels = {kind: TritonPageKernels(own) for kind, own in kinds.items()}
             self._warm_up(space)
 
-    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, RemotePools]) -> "CudaMover":
+    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[CacheKind, RemotePools]) -> "CudaMover":
         if not shard_layout.runs and not remote:
             return self
         mover = copy.copy(self)
@@ -95,7 +95,7 @@ class CudaMover:
             mover._kernels = {
                 kind: TritonPageKernels(own, shard_layout.runs.get(kind), remote.get(kind))
                 for kind, own in self._pools.items()
-                if shard_layout.sizes.of(kind)
+                if shard_layout.sizes[kind]
             }
         return mover
 

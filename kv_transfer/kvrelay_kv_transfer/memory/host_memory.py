@@ -8,8 +8,9 @@ import math
 import mmap
 import threading
 import time
+from bisect import bisect
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
 from kvrelay_kv_transfer.interfaces import Slot
 from kvrelay_kv_transfer.jobs import JobQueue, start_thread
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
@@ -43,11 +44,11 @@ class _Region:
     num_usable: int
 
 
-def count_slots(layout: CacheLayout, size_bytes: int) -> tuple[int, int]:
-    """How many token pages and snapshots fit. Snapshots get the same share as they have of the pool."""
-    token_stride, snapshot_stride = _strides(layout)
-    pool_bytes = max(1, token_stride * layout.num_pages + snapshot_stride * layout.num_snapshots)
-    return size_bytes * layout.num_pages // pool_bytes, size_bytes * layout.num_snapshots // pool_bytes
+def count_slots(layout: CacheLayout, size_bytes: int) -> dict[CacheKind, int]:
+    """How many pages of each kind fit. Each kind gets the same share as it has of the pool."""
+    counts = {kind: len(layout.ids_of(kind)) for kind in CacheKind}
+    pool_bytes = max(1, sum(_stride(layout, kind) * count for kind, count in counts.items()))
+    return {kind: size_bytes * count // pool_bytes for kind, count in counts.items()}
 
 
 class HostMemory:
@@ -56,15 +57,17 @@ class HostMemory:
     Private anonymous memory, so /dev/shm's size is no limit. For a GPU it is pinned in the background.
     """
 
-    def __init__(self, layout: CacheLayout, counts: Sequence[int], driver: CudaDriver | None) -> None:
-        """`counts`: slots for token pages and for snapshots. A kind that this rank lacks takes no room."""
-        sizes = record_sizes(layout)
-        self._regions: list[_Region] = []
+    def __init__(
+        self, layout: CacheLayout, counts: Mapping[CacheKind, int], driver: CudaDriver | None
+    ) -> None:
+        """`counts` has the slots for each kind. A kind that this rank lacks takes no room."""
+        self._regions: dict[CacheKind, _Region] = {}
         self.num_slots = 0
-        for snapshots, stride, count in zip((False, True), _strides(layout), counts, strict=True):
+        for kind, size_bytes in record_sizes(layout).items():
+            stride, count = _stride(layout, kind), counts[kind]
             padded = _reserve(count * stride).view(count, stride)
-            records = padded[:, : sizes.of(snapshots)]
-            self._regions.append(_Region(self.num_slots, padded, records, 0 if driver and stride else count))
+            num_usable = 0 if driver and stride else count
+            self._regions[kind] = _Region(self.num_slots, padded, padded[:, :size_bytes], num_usable)
             self.num_slots += count
         self.checksums = np.zeros(self.num_slots, np.uint64)
         self.is_for_gpu = driver is not None
@@ -75,18 +78,19 @@ class HostMemory:
 
     @property
     def usable_bytes(self) -> int:
-        return sum(region.num_usable * region.records.shape[1] for region in self._regions)
+        return sum(region.num_usable * region.records.shape[1] for region in self._regions.values())
 
-    def slots(self, snapshots: bool) -> range:
-        region = self._regions[snapshots]
+    def slots(self, kind: CacheKind) -> range:
+        region = self._regions[kind]
         return range(region.first_slot, region.first_slot + region.num_usable)
 
-    def is_snapshot(self, slot: Slot) -> bool:
-        return slot >= self._regions[True].first_slot
+    def kinds_of(self, slots: Sequence[Slot]) -> list[CacheKind]:
+        kinds, firsts = list(self._regions), [region.first_slot for region in self._regions.values()]
+        return [kinds[bisect(firsts, slot) - 1] for slot in slots]
 
     def locate(self, slots: Sequence[Slot]) -> tuple[Tensor, list[int]]:
         """The records that hold these slots, which are of one kind, and their rows."""
-        region = self._regions[self.is_snapshot(slots[0])]
+        region = self._regions[self.kinds_of(slots[:1])[0]]
         return region.records, [slot - region.first_slot for slot in slots]
 
     def stop_pinning(self) -> None:
@@ -125,12 +129,14 @@ class HostMemory:
             for start in range(0, num_slots, count):
                 yield start / num_slots, region, region.padded[start : start + count]
 
-        for _, region, segment in heapq.merge(*map(starts, self._regions), key=lambda entry: entry[0]):
+        for _, region, segment in heapq.merge(
+            *map(starts, self._regions.values()), key=lambda entry: entry[0]
+        ):
             yield region, segment
 
 
-def _strides(layout: CacheLayout) -> list[int]:
-    return [-(-record_sizes(layout).of(kind) // mmap.PAGESIZE) * mmap.PAGESIZE for kind in (False, True)]
+def _stride(layout: CacheLayout, kind: CacheKind) -> int:
+    return -(-record_sizes(layout)[kind] // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def _slots_per_segment(stride: int) -> int:

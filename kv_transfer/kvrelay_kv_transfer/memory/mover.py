@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay_core.kv_cache.layout import CacheLayout, PageId
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
 from kvrelay_kernels.pages import RemotePools
 from kvrelay_kernels.pages.reference import ReferencePageKernels
-from kvrelay_kv_transfer.records import NO_CHECKSUM, Checksums
+from kvrelay_kv_transfer.records import NO_CHECKSUM, Checksums, kinds_of_pages
 from kvrelay_kv_transfer.sharding import ShardLayout
 
 # Added to every checksum, so that a page of zeros does not look as if it had none.
@@ -31,7 +31,7 @@ class PageMover(Protocol):
     # may read them, from the disk or as a peer.
     verifies: bool
 
-    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, RemotePools]) -> "PageMover":
+    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[CacheKind, RemotePools]) -> "PageMover":
         """A mover whose records are that shard of a page, and which can `take` it from `remote`."""
 
     def host_buffer(self, size_bytes: int) -> Tensor: ...
@@ -51,22 +51,22 @@ class PageMover(Protocol):
         """Copy some records in host memory to the first rows of `into`."""
 
 
-def pools_by_kind(layout: CacheLayout, pools: Sequence[Tensor]) -> dict[bool, list[Tensor]]:
-    """The pools of token pages under False and, if there are any, those of snapshots under True."""
-    kinds: dict[bool, list[Tensor]] = {}
+def pools_by_kind(layout: CacheLayout, pools: Sequence[Tensor]) -> dict[CacheKind, list[Tensor]]:
+    """The pools of each kind that has any pages."""
+    kinds: dict[CacheKind, list[Tensor]] = {}
     for group, pool in zip(layout.groups, pools, strict=True):
         if len(pool):
             assert pool.is_contiguous()
             assert pool[0].nbytes == group.page_bytes
-            kinds.setdefault(group.recurrent, []).append(pool)
+            kinds.setdefault(group.kind, []).append(pool)
     return kinds
 
 
-def locate(layout: CacheLayout, pages: Sequence[PageId]) -> tuple[bool, Sequence[int]]:
-    """Whether the pages are snapshots, and their indices in their own pools."""
-    if pages[0] < layout.num_pages:
-        return False, pages
-    return True, [page - layout.num_pages for page in pages]
+def locate(layout: CacheLayout, pages: Sequence[PageId]) -> tuple[CacheKind, Sequence[int]]:
+    """The kind of these pages, and their indices in that kind's pools."""
+    (kind,) = kinds_of_pages(layout, pages[:1])
+    first = layout.ids_of(kind).start
+    return kind, [page - first for page in pages] if first else pages
 
 
 def copy_host_rows(records: Tensor, rows: Sequence[int], into: Tensor) -> None:
@@ -88,12 +88,12 @@ class CpuMover:
         self._pools = pools_by_kind(layout, pools)
         self._kernels = {kind: ReferencePageKernels(own) for kind, own in self._pools.items()}
 
-    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[bool, RemotePools]) -> "CpuMover":
+    def for_shard(self, shard_layout: ShardLayout, remote: Mapping[CacheKind, RemotePools]) -> "CpuMover":
         mover = copy.copy(self)
         mover._kernels = {
             kind: ReferencePageKernels(own, shard_layout.runs.get(kind), remote.get(kind))
             for kind, own in self._pools.items()
-            if shard_layout.sizes.of(kind)
+            if shard_layout.sizes[kind]
         }
         return mover
 
@@ -121,10 +121,10 @@ class CpuMover:
     def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
         copy_host_rows(records, rows, into)
 
-    def _checksum(self, kind: bool, indices: Sequence[int]) -> Checksums:
+    def _checksum(self, kind: CacheKind, indices: Sequence[int]) -> Checksums:
         return self._kernels[kind].checksum(indices) + CHECKSUM_BASE
 
-    def _checksum_on_arrival(self, kind: bool, indices: Sequence[int]) -> Checksums:
+    def _checksum_on_arrival(self, kind: CacheKind, indices: Sequence[int]) -> Checksums:
         return (
             self._checksum(kind, indices) if self.verifies else np.full(len(indices), NO_CHECKSUM, np.uint64)
         )

@@ -15,6 +15,7 @@ from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.jobs import QueueProgress, ThreadJob, start_thread
 from kvrelay_kv_transfer.peers.handshake import RankTable, authenticate_as_client
 from kvrelay_kv_transfer.peers.receiver import KVReceiver, PullSettings, ShardSource, TransferRequest
+from kvrelay_kv_transfer.records import kinds_of_pages
 from kvrelay_kv_transfer.sharding import KVShard, LayoutMismatchError, ShardLayout, locate_shard, plan_shards
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
 from kvrelay_kv_transfer.transports.channel import PeerChannel
@@ -83,7 +84,7 @@ class PeerClient:
         """Pull from a replica's ranks, and return whether none failed. A page needs all of its shards."""
         if len(receivers) == 1:
             return receivers[0].pull(whole)
-        job, first_snapshot = whole.job, self._settings.layout.num_pages
+        job, kinds = whole.job, kinds_of_pages(self._settings.layout, whole.into)
         lock, num_lacking, went_well = threading.Lock(), [0] * len(whole.keys), list[bool]()
 
         def on_arrival(positions: Sequence[int]) -> None:
@@ -101,7 +102,7 @@ class PeerClient:
         tasks = []
         for receiver in receivers:
             sizes = receiver.source.here.sizes
-            if wanted := [i for i in whole.wanted if sizes.of(whole.into[i] >= first_snapshot)]:
+            if wanted := [i for i in whole.wanted if sizes[kinds[i]]]:
                 tasks.append(partial(run, receiver, wanted))
                 for position in wanted:
                     num_lacking[position] += 1

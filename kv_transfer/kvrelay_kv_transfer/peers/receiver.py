@@ -19,7 +19,7 @@ from kvrelay_kv_transfer.interfaces import pick
 from kvrelay_kv_transfer.jobs import CopyCancelledError, ThreadJob, start_thread
 from kvrelay_kv_transfer.memory.mover import PageMover, pools_by_kind
 from kvrelay_kv_transfer.peers.handshake import PeerIdentity, PullSetup, authenticate_as_client
-from kvrelay_kv_transfer.records import MAX_BATCH_PAGES, RecordBatch
+from kvrelay_kv_transfer.records import MAX_BATCH_PAGES, RecordBatch, kinds_of_pages
 from kvrelay_kv_transfer.sharding import KVShard, ShardLayout
 from kvrelay_kv_transfer.transports.base import Transport, TransportError
 from kvrelay_kv_transfer.transports.channel import PeerChannel
@@ -88,7 +88,7 @@ class PullConnection:
     def __init__(self, source: ShardSource, transport: Transport, settings: PullSettings) -> None:
         self.transport = transport
         self._sizes = source.here.sizes
-        self._first_snapshot = settings.layout.num_pages
+        self._layout = settings.layout
         tls = settings.identity.credentials.tls
         with contextlib.ExitStack() as resources:
             self._channel = channel = PeerChannel.dial(source.address, settings.timeout_s, tls)
@@ -180,7 +180,7 @@ class PullConnection:
         self, request: TransferRequest, grant: ReadGrant, batch: RecordBatch, pages: list[PageId]
     ) -> Sequence[int] | None:
         """As `_scatter`, straight from the sender's pool. The sender takes its checksums at the same time."""
-        remote = self._remote.get(batch.snapshots)
+        remote = self._remote.get(batch.kind)
         if remote is None or max(grant.pages) >= len(remote.pools[0]):
             raise KVProtocolError("a granted page is not in the pool")
         checksums = None
@@ -208,10 +208,10 @@ class PullConnection:
         except KeyError:
             raise KVProtocolError("a page came twice, or unasked") from None
         pages = [into[position] for position in positions]
-        snapshots = max(pages) >= self._first_snapshot
-        if (snapshots and min(pages) < self._first_snapshot) or len(pages) > MAX_BATCH_PAGES:
+        kind, last_kind = kinds_of_pages(self._layout, [min(pages), max(pages)])
+        if kind is not last_kind or len(pages) > MAX_BATCH_PAGES:
             raise KVProtocolError("a batch has too many pages, or pages of two kinds")
-        return RecordBatch(positions, snapshots, self._sizes.of(snapshots)), pages
+        return RecordBatch(positions, kind, self._sizes[kind]), pages
 
 
 class _Backoff(NamedTuple):

@@ -84,12 +84,12 @@ class KVSender:
         started_s = 0.0
         for answer in answers:
             started_s = started_s or time.monotonic()
-            for tier, snapshots, positions in sort_locations(answer.keys, answer.locations):
+            for tier, kind, positions in sort_locations(answer.keys, answer.locations):
                 shares = tier is Tier.POOL and self.sender.shares_pools
                 max_bytes = (
                     int(_GRANT_BYTES_PER_S * self.channel.timeout_s) if shares else self.max_batch_bytes
                 )
-                for batch in self.reader.batches(tier, snapshots, positions, max_bytes):
+                for batch in self.reader.batches(tier, kind, positions, max_bytes):
                     if shares:
                         self._grant(answer, batch)
                         grants.append(answer.job)

@@ -14,8 +14,8 @@ import msgspec
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import PullId, PullRequested
 from kvrelay_core.kv_cache.events import KVEventQueue
-from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
-from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.keys import PageKey, kind_of
+from kvrelay_core.kv_cache.layout import CacheKind, PageId
 from kvrelay_core.rank_channel import RankChannel
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S
@@ -31,7 +31,7 @@ from kvrelay_kv_transfer.ranks.messages import (
     RankStatus,
     StartJob,
 )
-from kvrelay_kv_transfer.records import RecordSizes, record_sizes
+from kvrelay_kv_transfer.records import kinds_of_pages, record_sizes
 
 _M = TypeVar("_M", bound=ConnectorMessage)
 
@@ -171,12 +171,11 @@ class ReplicaWorkers:
         self.host = self if ranks[0].status.slots else None
         self.disk = self if ranks[0].description.has_disk else None
         self.puller = self.server = self
-        self.sizes = RecordSizes(*(sum(rank.sizes.of(kind) for rank in ranks) for kind in (False, True)))
+        self.sizes = {kind: sum(rank.sizes[kind] for rank in ranks) for kind in CacheKind}
         self.journal = KVEventQueue(self._files)
         self._ranks = ranks
-        # Those that have a shard of token pages, and of snapshots.
-        self._holders = [[rank for rank in ranks if rank.sizes.of(kind)] for kind in (False, True)]
-        self._first_snapshot = ranks[0].description.layout.num_pages
+        self._holders = {kind: [rank for rank in ranks if rank.sizes[kind]] for kind in CacheKind}
+        self._kinds = partial(kinds_of_pages, ranks[0].description.layout)
         self._pull_ids = itertools.count()
         self._unanswered: dict[PullId, tuple[_RemoteRank, PullId]] = {}
 
@@ -185,8 +184,8 @@ class ReplicaWorkers:
         """The size of the fullest node's folder."""
         return max(rank.status.disk_bytes for rank in self._ranks)
 
-    def slots(self, snapshots: bool) -> range:
-        return min((rank.status.slots[snapshots] for rank in self._ranks), key=len)
+    def slots(self, kind: CacheKind) -> range:
+        return min((rank.status.slots[kind] for rank in self._ranks), key=len)
 
     def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> _ReplicaJob:
         return self._fan_out(messages.SavePages, self._kinds(pages), pages, into)
@@ -198,7 +197,7 @@ class ReplicaWorkers:
         return self._has_files(key) and not any(rank.status.disk_is_hung for rank in self._ranks)
 
     def write(self, keys: Sequence[PageKey], locations: Sequence[PageLocation]) -> _ReplicaJob:
-        return self._fan_out(messages.WritePages, list(map(is_snapshot, keys)), keys, locations)
+        return self._fan_out(messages.WritePages, list(map(kind_of, keys)), keys, locations)
 
     def read(self, keys: Sequence[PageKey], into: Sequence[PageId]) -> _ReplicaJob:
         return self._fan_out(messages.ReadPages, self._kinds(into), keys, into)
@@ -244,29 +243,26 @@ class ReplicaWorkers:
             rank.wait_closed(max(0.0, deadline_s - time.monotonic()))
 
     def _fan_out(
-        self, command: Callable[..., StartJob], kinds: Sequence[bool], *columns: Sequence[Any]
+        self, command: Callable[..., StartJob], kinds: Sequence[CacheKind], *columns: Sequence[Any]
     ) -> _ReplicaJob:
         """Give each rank the pages of the kinds that it has a shard of. A column has one value a page."""
         shares = []
-        selections: dict[tuple[bool, bool], list[list[Any]]] = {}  # the positions, then each column
+        selections: dict[frozenset[CacheKind], list[list[Any]]] = {}  # the positions, then each column
         for rank in self._ranks:
-            has = bool(rank.sizes.token_bytes), bool(rank.sizes.snapshot_bytes)
+            has = frozenset(kind for kind, size_bytes in rank.sizes.items() if size_bytes)
             if has not in selections:
-                positions = [position for position, kind in enumerate(kinds) if has[kind]]
+                positions = [position for position, kind in enumerate(kinds) if kind in has]
                 selections[has] = [positions, *([column[i] for i in positions] for column in columns)]
             if selections[has][0]:
                 shares.append(rank.start(command, *selections[has]))
         return _ReplicaJob(len(kinds), shares)
 
-    def _kinds(self, pages: Sequence[PageId]) -> list[bool]:
-        return [page >= self._first_snapshot for page in pages]
-
     def _has_files(self, key: PageKey) -> bool:
-        holders = self._holders[is_snapshot(key)]
+        holders = self._holders[kind_of(key)]
         return bool(holders) and all(key in rank.files for rank in holders)
 
     def _files(self) -> list[PageKey]:
-        some = set[PageKey]().union(*(holders[0].files for holders in self._holders if holders))
+        some = set[PageKey]().union(*(holders[0].files for holders in self._holders.values() if holders))
         return list(filter(self._has_files, some))
 
 
@@ -316,7 +312,7 @@ def _assign(
     for ranks in table.replicas:
         _check_alike(ranks, descriptions)
         # A slot has the same number on every rank, so the rank with the largest pages sets the count.
-        num_slots = [min(resources[number].num_slots[kind] for number in ranks) for kind in (False, True)]
+        num_slots = {kind: min(resources[number].num_slots[kind] for number in ranks) for kind in CacheKind}
         for number in ranks:
             messages.send(channels[number], messages.RankAssignment(table, num_slots))
     return table

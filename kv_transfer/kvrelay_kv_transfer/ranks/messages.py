@@ -8,7 +8,7 @@ import msgspec
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import PullId, PullRequested
 from kvrelay_core.kv_cache.keys import PageKey
-from kvrelay_core.kv_cache.layout import CacheLayout, PageId
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
 from kvrelay_core.rank_channel import RankChannel
 from kvrelay_kv_transfer.interfaces import PageLocation, Slot
 from kvrelay_kv_transfer.peers.handshake import RankTable, decode_range, encode_range
@@ -38,12 +38,12 @@ class LeaderSettings(_Message, frozen=True):
 
 class RankResources(_Message, frozen=True):
     port: int
-    num_slots: tuple[int, int]
+    num_slots: Mapping[CacheKind, int]
 
 
 class RankAssignment(_Message, frozen=True):
     rank_table: RankTable
-    num_slots: Sequence[int]
+    num_slots: Mapping[CacheKind, int]
 
 
 class StartFailed(_Message, frozen=True):
@@ -113,7 +113,7 @@ class CloseConnector(_Message, frozen=True):
 
 class RankStatus(msgspec.Struct, frozen=True):
     progress: Mapping[int, int] = {}  # of each running job
-    slots: Sequence[range] = ()  # for token pages and for snapshots; none without a CPU tier
+    slots: Mapping[CacheKind, range] = {}  # none without a CPU tier
     disk_bytes: int = 0
     disk_is_hung: bool = False
     num_forgets: int = 0  # `ForgetPages` commands that it has applied

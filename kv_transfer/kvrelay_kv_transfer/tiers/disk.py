@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from kvrelay_core.kv_cache.keys import PageKey, is_snapshot
+from kvrelay_core.kv_cache.keys import PageKey, kind_of
 from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.interfaces import PageLocation
 from kvrelay_kv_transfer.jobs import JobQueue, QueueProgress, ThreadJob, start_thread
+from kvrelay_kv_transfer.records import batches_by_kind
 from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
 from kvrelay_kv_transfer.tiers.reader import PageReader
 
@@ -95,7 +96,7 @@ class DiskCopier:
 
     def _read(self, keys: Sequence[PageKey], into: Sequence[PageId], job: ThreadJob) -> None:
         with self._reader.buffers.borrow() as buffer:
-            for wanted in self._reader.sizes.batches(enumerate(map(is_snapshot, keys)), len(buffer)):
+            for wanted in batches_by_kind(list(map(kind_of, keys)), self._reader.sizes, len(buffer)):
                 started_s = time.monotonic()
                 batch, expected = self._reader.read_files(keys, wanted, buffer, check=False)
                 if not batch.positions:

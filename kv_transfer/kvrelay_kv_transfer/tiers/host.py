@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.layout import CacheKind, PageId
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.interfaces import Slot
 from kvrelay_kv_transfer.jobs import JobQueue, ThreadJob
 from kvrelay_kv_transfer.memory.host_memory import HostMemory
 from kvrelay_kv_transfer.memory.mover import PageMover
-from kvrelay_kv_transfer.records import RecordBatch, RecordSizes
+from kvrelay_kv_transfer.records import RecordBatch, RecordSizes, batches_by_kind
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ class HostCopier:
         self._saves = JobQueue("cpu", _THREADS_EACH_WAY, wake)
         self._restores = JobQueue("cpu", _THREADS_EACH_WAY, wake)
 
-    def slots(self, snapshots: bool) -> range:
-        return self._memory.slots(snapshots)
+    def slots(self, kind: CacheKind) -> range:
+        return self._memory.slots(kind)
 
     def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> ThreadJob:
         return self._saves.submit(len(pages), partial(self._save, pages, into))
@@ -69,4 +69,4 @@ class HostCopier:
                 metrics.FAILURES.labels("cpu", "checksum").inc()
 
     def _batches(self, slots: Sequence[Slot]) -> Iterator[RecordBatch]:
-        return self._sizes.batches(enumerate(map(self._memory.is_snapshot, slots)), self._batch_bytes)
+        return batches_by_kind(self._memory.kinds_of(slots), self._sizes, self._batch_bytes)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.kv_cache.keys import PageKey
-from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
 from kvrelay_kernels.pages import WORD_BYTES
 from kvrelay_kernels.pages.reference import ReferencePageKernels
 from kvrelay_kv_transfer import metrics
@@ -18,7 +18,14 @@ from kvrelay_kv_transfer.jobs import ThreadJob
 from kvrelay_kv_transfer.memory.host_memory import HostMemory
 from kvrelay_kv_transfer.memory.mover import PageMover, checksum_record
 from kvrelay_kv_transfer.memory.object_pool import ObjectPool
-from kvrelay_kv_transfer.records import NO_CHECKSUM, Checksums, RecordBatch, RecordSizes, sort_locations
+from kvrelay_kv_transfer.records import (
+    NO_CHECKSUM,
+    Checksums,
+    RecordBatch,
+    RecordSizes,
+    sort_locations,
+    split_batches,
+)
 from kvrelay_kv_transfer.sharding import ShardLayout
 from kvrelay_kv_transfer.tiers.disk_folder import DiskFolder
 
@@ -39,7 +46,7 @@ class PageReader:
     ) -> None:
         self.mover = mover
         self.sizes = sizes
-        self.buffer_bytes = max(_HOST_BUFFER_BYTES, sizes.largest)
+        self.buffer_bytes = max(_HOST_BUFFER_BYTES, *sizes.values())
         self.buffers = ObjectPool(lambda: mover.host_buffer(self.buffer_bytes), num_ready=2)
         self._memory = memory
         self._folder = folder
@@ -48,8 +55,8 @@ class PageReader:
         self, keys: Sequence[PageKey], locations: Sequence[PageLocation | None]
     ) -> Iterator[RecordBatch]:
         """Batches that each come from one tier and fit in a buffer."""
-        for _, snapshots, positions in sort_locations(keys, locations):
-            yield from self.sizes.split(positions, snapshots, self.buffer_bytes)
+        for _, kind, positions in sort_locations(keys, locations):
+            yield from split_batches(positions, kind, self.sizes, self.buffer_bytes)
 
     def read(
         self,
@@ -104,10 +111,10 @@ class PageReader:
 class _ShardExtractor:
     """A buffer for one whole record, and the kernels that copy a shard out of it."""
 
-    def __init__(self, layout: CacheLayout, shard_layout: ShardLayout, snapshots: bool) -> None:
-        slabs = [group.page_bytes for group in layout.groups if group.recurrent == snapshots]
+    def __init__(self, layout: CacheLayout, shard_layout: ShardLayout, kind: CacheKind) -> None:
+        slabs = [group.page_bytes for group in layout.groups_of(kind)]
         self.record = torch.empty(sum(slabs), dtype=torch.uint8, device="cpu")
-        pools, firsts, sizes = shard_layout.runs[snapshots].T
+        pools, firsts, sizes = shard_layout.runs[kind].T
         slab_starts = np.cumsum([0, *slabs]) // WORD_BYTES
         runs = np.stack([0 * pools, slab_starts[pools] + firsts, sizes], axis=1)
         self.kernels = ReferencePageKernels([self.record[None]], runs)
@@ -125,14 +132,14 @@ class ShardReader:
         self.mover = reader.mover.for_shard(shard_layout, {})
         self._reader = reader
         self._shard_layout = shard_layout
-        self._extractors: dict[bool, _ShardExtractor] = {}
+        self._extractors: dict[CacheKind, _ShardExtractor] = {}
 
     def batches(
-        self, tier: Tier, snapshots: bool, positions: Sequence[int], max_bytes: int
+        self, tier: Tier, kind: CacheKind, positions: Sequence[int], max_bytes: int
     ) -> Iterator[RecordBatch]:
-        through_host = tier is Tier.DISK or (tier is Tier.HOST and snapshots in self._shard_layout.runs)
+        through_host = tier is Tier.DISK or (tier is Tier.HOST and kind in self._shard_layout.runs)
         limit = min(max_bytes, self._reader.buffer_bytes) if through_host else max_bytes
-        return self._shard_layout.sizes.split(positions, snapshots, limit)
+        return split_batches(positions, kind, self._shard_layout.sizes, limit)
 
     def read(
         self,
@@ -143,7 +150,7 @@ class ShardReader:
         into: Tensor,
     ) -> tuple[RecordBatch, Checksums]:
         """As `PageReader.read`."""
-        if batch.snapshots not in self._shard_layout.runs:
+        if batch.kind not in self._shard_layout.runs:
             return self._reader.read(job, keys, locations, batch, into)
         own = [location for location in batch.pick(locations) if location is not None]
         if own[0].tier is Tier.POOL:
@@ -154,13 +161,11 @@ class ShardReader:
             return self._reader.through_host(
                 lambda buffer: self.read(job, keys, locations, batch, buffer), into
             )
-        if batch.snapshots not in self._extractors:
-            self._extractors[batch.snapshots] = _ShardExtractor(
-                self.layout, self._shard_layout, batch.snapshots
-            )
-        extractor, cut = self._extractors[batch.snapshots], dict[int, np.uint64]()
+        if batch.kind not in self._extractors:
+            self._extractors[batch.kind] = _ShardExtractor(self.layout, self._shard_layout, batch.kind)
+        extractor, cut = self._extractors[batch.kind], dict[int, np.uint64]()
         for position in batch.positions:
-            one = RecordBatch([position], batch.snapshots, len(extractor.record))
+            one = RecordBatch([position], batch.kind, len(extractor.record))
             found, stored = self._reader.read(job, keys, locations, one, extractor.record)
             if not found.positions:
                 continue

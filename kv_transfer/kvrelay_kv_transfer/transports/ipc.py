@@ -115,7 +115,7 @@ class IpcTransport:
             return b""
 
     def _map_pools(self, exported: bytes, layout: CacheLayout, mappings: ExitStack) -> list[Tensor]:
-        counts = [layout.num_snapshots if group.recurrent else layout.num_pages for group in layout.groups]
+        counts = [len(layout.ids_of(group.kind)) for group in layout.groups]
         if len(exported) != _POOL.size * sum(map(bool, counts)):
             raise KVProtocolError("the exported pools are not those of the layout")
         places = _POOL.iter_unpack(exported)

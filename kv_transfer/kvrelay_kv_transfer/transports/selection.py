@@ -25,7 +25,7 @@ def open_transports(
     allowed: Sequence[TransportName], reader: PageReader, pools: Sequence[Tensor], driver: CudaDriver | None
 ) -> list[Transport]:
     available: list[Transport] = [TcpTransport(reader.buffers, reader.buffer_bytes)]
-    largest = reader.sizes.largest
+    largest = max(reader.sizes.values())
     if driver is not None and {"ipc", "nccl"} & set(allowed) and largest <= _OUTGOING_BYTES:
         try:
             outgoing = StagingRing(driver.allocate(_OUTGOING_BYTES), max(_OUTGOING_BYTES // 2, largest))

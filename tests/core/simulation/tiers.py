@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 
 from kvrelay_core.kv_cache.connector import PullRequested
+from kvrelay_core.kv_cache.layout import CacheKind
 from kvrelay_kv_transfer.connector import TieredConnector
 from kvrelay_kv_transfer.interfaces import Tier
 from tests.core.simulation.device import GARBAGE
@@ -76,8 +77,8 @@ class Tiers:
         self._num_usable_slots = min(self._num_usable_slots + 1, self._world.scenario.cpu_pages)
         self._jobs = [job for job in self._jobs if job.advance()]
 
-    def slots(self, snapshots):
-        first = self._world.scenario.cpu_pages if snapshots else 0
+    def slots(self, kind):
+        first = self._world.scenario.cpu_pages if kind is CacheKind.RECURRENT_STATE else 0
         return range(first, first + self._num_usable_slots)
 
     def save(self, pages, into):

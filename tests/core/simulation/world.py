@@ -92,7 +92,9 @@ class World:
         scenario = self.scenario
         for worker in self.workers.values():
             assert worker.scheduler.cache.num_pinned == 0, "a page leaked"
-            assert not any(index.num_pinned for index in worker.tiers.connector.host_indexes), "a slot leaked"
+            assert not any(index.num_pinned for index in worker.tiers.connector.host_indexes.values()), (
+                "a slot leaked"
+            )
         lanes = [lane for worker in self.workers.values() for lane in worker.scheduler.lanes]
         if any(lane.preemptions for lane in lanes):
             tier = "a" if scenario.has_lower_tier else "no"
