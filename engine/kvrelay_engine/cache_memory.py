@@ -8,9 +8,9 @@ from torch import Tensor
 from kvrelay_core.errors import StartupError
 from kvrelay_core.scheduler.output import SchedulerOutput
 from kvrelay_engine.allocator import Allocator
+from kvrelay_engine.copier import Copier
 from kvrelay_engine.layers.kv_cache import KVCacheGroupSpec
 from kvrelay_engine.limits import EngineLimits
-from kvrelay_engine.runner.copier import Copier
 
 
 class CacheMemory:

@@ -16,17 +16,17 @@ from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed import agreement
 from kvrelay_engine.distributed.backends import open_mesh
-from kvrelay_engine.distributed.fit import check_layout
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
 from kvrelay_engine.hardware import EngineHardware, choose_hardware
 from kvrelay_engine.limits import EngineLimits, choose_limits
 from kvrelay_engine.models import CausalLM, ModelConfig, load_model, read_model_config
+from kvrelay_engine.parallel_checks import check_layout
 from kvrelay_engine.pool_memory import fit_rows, plan_layout
 from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
-from kvrelay_engine.speculation import draft_model_for
+from kvrelay_engine.runner.speculation import draft_model_for
 from kvrelay_engine.timeline import Timeline
 
 logger = logging.getLogger(__name__)

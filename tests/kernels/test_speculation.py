@@ -13,8 +13,8 @@ from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, Ste
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.inputs import StepInputs
+from kvrelay_engine.runner.speculation import ComputedStep, DraftTarget, Speculator
 from kvrelay_engine.sampling import Sampler
-from kvrelay_engine.speculation import ComputedStep, DraftTarget, Speculator
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.sampling.tables import NO_DRAFT, NO_TOKEN
 from testing.sampling import admission, masks_of, random_logits, sampler_for, step

@@ -8,9 +8,9 @@ import torch
 
 from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.scheduler.output import Chunk, SchedulerOutput, StepShape
+from kvrelay_engine.copier import Copier
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.limits import EngineLimits
-from kvrelay_engine.runner.copier import Copier
 from kvrelay_kernels import step
 from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 

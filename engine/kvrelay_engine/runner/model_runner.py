@@ -16,12 +16,12 @@ from kvrelay_engine.models import CausalLM
 from kvrelay_engine.runner.cuda_graphs import CudaGraphs, EagerReason, Launches
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.runner.shapes import Padding
-from kvrelay_engine.sampling import GrammarMasks, Sampled, Sampler, Scored
-from kvrelay_engine.speculation import (
+from kvrelay_engine.runner.speculation import (
     ComputedStep,
     DraftTarget,
     Speculator,
 )
+from kvrelay_engine.sampling import GrammarMasks, Sampled, Sampler, Scored
 from kvrelay_kernels.batch import ChunkSpan
 from kvrelay_kernels.sampling.tables import NO_DRAFT
 

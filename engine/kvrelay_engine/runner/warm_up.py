@@ -10,7 +10,7 @@ from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.layers.base import ForwardContext
 from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.model_runner import SCORED_TOKENS_AT_ONCE, ModelRunner
-from kvrelay_engine.speculation import ComputedStep
+from kvrelay_engine.runner.speculation import ComputedStep
 from kvrelay_kernels.launch import build_launchers, compile_only
 
 

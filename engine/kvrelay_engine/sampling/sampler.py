@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay_core.request import MAX_TOP_LOGPROBS, SamplingParams
 from kvrelay_core.scheduler.output import Admission
-from kvrelay_engine.runner.copier import Copier
+from kvrelay_engine.copier import Copier
 from kvrelay_engine.sampling.edits import Edits, encode_edits, pack_edits
 from kvrelay_engine.sampling.masks import GrammarMasks
 from kvrelay_engine.sampling.results import Sampled, Scored

@@ -8,10 +8,10 @@ import yaml
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_engine.allocator import Allocator
-from kvrelay_engine.distributed.fit import check_layout
 from kvrelay_engine.distributed.mesh import connect_mesh
 from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_engine.models.mtp import MultiTokenPredictor
+from kvrelay_engine.parallel_checks import check_layout
 from kvrelay_engine.weights import loader
 from kvrelay_kernels.mode import KernelMode
 from testing import REPOSITORY

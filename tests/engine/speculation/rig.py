@@ -17,7 +17,7 @@ from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_engine.pool_memory import describe
 from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
-from kvrelay_engine.speculation import draft_model_for
+from kvrelay_engine.runner.speculation import draft_model_for
 from kvrelay_kernels.mode import KernelMode
 from testing.bare_engine import BareEngine
 

@@ -4,8 +4,8 @@ import pytest
 
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.distributed.fit import check_layout
 from kvrelay_engine.models import read_model_config
+from kvrelay_engine.parallel_checks import check_layout
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from kvrelay_core.scheduler.output import Admission
-from kvrelay_engine.speculation.drafter import ComputedStep, Drafter, DraftTarget
+from kvrelay_engine.runner.speculation.drafter import ComputedStep, Drafter, DraftTarget
 from kvrelay_kernels import speculation
 
 

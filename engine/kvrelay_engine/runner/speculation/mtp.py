@@ -10,7 +10,7 @@ from torch import Tensor
 from kvrelay_core.scheduler.output import Admission, StepShape
 from kvrelay_engine.models.mtp import MultiTokenPredictor
 from kvrelay_engine.runner.cuda_graphs import Launches
-from kvrelay_engine.speculation.drafter import ComputedStep, Drafter, DraftTarget
+from kvrelay_engine.runner.speculation.drafter import ComputedStep, Drafter, DraftTarget
 from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 
 

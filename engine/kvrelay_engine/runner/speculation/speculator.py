@@ -9,10 +9,10 @@ from torch import Tensor
 from kvrelay_core.config import Speculation
 from kvrelay_core.scheduler.output import Admission
 from kvrelay_engine.models.causal_lm import DraftModelClass
+from kvrelay_engine.runner.speculation.drafter import ComputedStep, Drafter, DraftTarget
+from kvrelay_engine.runner.speculation.mtp import MtpDrafter
+from kvrelay_engine.runner.speculation.ngram import NgramDrafter
 from kvrelay_engine.sampling import GrammarMasks, Sampled
-from kvrelay_engine.speculation.drafter import ComputedStep, Drafter, DraftTarget
-from kvrelay_engine.speculation.mtp import MtpDrafter
-from kvrelay_engine.speculation.ngram import NgramDrafter
 from kvrelay_kernels import speculation
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.sampling.tables import NO_DRAFT

@@ -1,6 +1,6 @@
 """Guesses each sequence's next few tokens, so that one step can verify and emit several."""
 
-from kvrelay_engine.speculation.drafter import ComputedStep, DraftTarget
-from kvrelay_engine.speculation.speculator import Speculator, draft_model_for
+from kvrelay_engine.runner.speculation.drafter import ComputedStep, DraftTarget
+from kvrelay_engine.runner.speculation.speculator import Speculator, draft_model_for
 
 __all__ = ["ComputedStep", "DraftTarget", "Speculator", "draft_model_for"]
