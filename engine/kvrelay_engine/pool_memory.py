@@ -11,7 +11,7 @@ import torch
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.keys import pages_for
-from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheKind, CacheLayout
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.layers.kv_cache import KVCacheGroupSpec
 from kvrelay_engine.limits import EngineLimits
@@ -76,8 +76,8 @@ def plan_layout(
     A pipeline stage may lack a kind of group. Its count of that kind then says nothing.
     """
     groups = tuple(describe(spec, limits.page_size) for spec in specs)
-    page_bytes = sum(group.page_bytes for group in groups if not group.recurrent)
-    snapshot_bytes = sum(group.page_bytes for group in groups if group.recurrent)
+    page_bytes = sum(group.page_bytes for group in groups if group.kind is CacheKind.FULL_ATTENTION)
+    snapshot_bytes = sum(group.page_bytes for group in groups if group.kind is CacheKind.RECURRENT_STATE)
     if hardware.is_gpu:
         size_bytes = _gpu_pool_bytes(config, limits)
     else:

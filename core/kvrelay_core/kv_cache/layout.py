@@ -20,7 +20,8 @@ class CacheKind(StrEnum):
 class CacheGroup:
     """Layers that store the same kind of entry. A page is contiguous within its group.
 
-    Its slab is [layers, planes, heads, tokens, bytes], where a snapshot counts as one token.
+    Its slab is [layers, planes, heads, tokens, bytes], where a snapshot counts as one token. Peers exchange
+    these fields in the KV handshake.
     """
 
     name: str
