@@ -48,7 +48,7 @@ class LocalMatcher:
 
 
 def chain_of_definitions(length):
-    """Each refers to the next. llguidance follows them by recursion, and runs out of stack at about 600."""
+    """Each refers to the next. llguidance follows them by recursion, and runs out of stack before 1,000."""
     links = {
         f"d{index}": {"type": "object", "properties": {"next": {"$ref": f"#/$defs/d{index + 1}"}}}
         for index in range(length)

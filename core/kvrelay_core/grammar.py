@@ -30,8 +30,8 @@ def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 def matcher_problem(matcher: LLMatcher) -> str | None:
     if not matcher.is_error():
         return None
-    text = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error())
+    text = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", matcher.get_error())
     cause = text.partition("\n")[0][:_MAX_CAUSE_CHARS].rstrip(".:")
     if detail := re.search(r"^error: (.*)", text, re.MULTILINE):  # of a regex, below a picture of its place
         cause += f": {detail[1][:_MAX_CAUSE_CHARS]}"
-    return UNSATISFIABLE if cause.startswith("NoExtension") else cause
+    return UNSATISFIABLE if cause.startswith(("NoExtension", "Unsatisfiable")) else cause

@@ -18,6 +18,7 @@ from kvrelay_router.latencies import Latencies
 from kvrelay_router.reply import Reply
 from kvrelay_router.request import ChoiceLog
 from kvrelay_router.request_trace import RequestTrace, traced
+from kvrelay_router.structured_output.compiler import GrammarCompiler
 from kvrelay_router.tenants import TenantRegistry
 from kvrelay_rpc.process import open_tracer
 
@@ -35,6 +36,7 @@ class Gateway:
         self.tenants = TenantRegistry(config.api_keys)
         self.receiving = BufferBudget(limits.MAX_RECEIVING_BYTES, config.slow_client_timeout_s)
         self.sending = BufferBudget(limits.MAX_SENDING_BYTES, config.slow_client_timeout_s)
+        self.grammars = GrammarCompiler()
         self.latencies = Latencies()
         self.tracer = open_tracer(config.otlp_traces_endpoint, "router")
         self._draining = False
@@ -53,13 +55,18 @@ class Gateway:
 
     async def intake(self, work: Callable[[], T], size_bytes: int, *, may_shed: bool = True) -> T:
         """Work on a request's body. Large ones can arrive far faster than they are tokenised."""
+        with self._waiting(size_bytes, may_shed=may_shed):
+            return await self.off_loop(work, size_bytes)
+
+    @contextlib.contextmanager
+    def _waiting(self, size_bytes: int, *, may_shed: bool) -> Iterator[None]:
         is_full = self._waiting_bytes + size_bytes > limits.MAX_WAITING_BODY_BYTES
         if is_full and may_shed and size_bytes > _LARGE_BODY_BYTES:
             message = "Too many large requests are waiting to be tokenised. Retry shortly."
             raise RequestError(429, message, code="rate_limit_exceeded")
         self._waiting_bytes += size_bytes
         try:
-            return await self.off_loop(work, size_bytes)
+            yield
         finally:
             self._waiting_bytes -= size_bytes
 
@@ -88,10 +95,13 @@ class Gateway:
             raise _shutting_down()
         room = self.backend.room()
         with self._holding(1, may_shed=not resumed):
-            job = await self.intake(lambda: make_job(room), size_bytes, may_shed=not resumed)
+            with self._waiting(size_bytes, may_shed=not resumed):
+                job = await self.off_loop(lambda: make_job(room), size_bytes)
+                if job.uncompiled is not None:
+                    job = job.with_grammar(await self.grammars.compile(job.uncompiled))
             if self.config.max_queue_s is not None and not resumed:
                 self.backend.fleet.refuse_if_overloaded(job.requests[0].priority, self.config.max_queue_s)
-            reply = Reply(job, self.backend.fleet, arrived_s, resumed, trace)
+            reply = Reply(job, self.backend.fleet, self.grammars, arrived_s, resumed, trace)
             with self._holding(reply.num_choices - 1, may_shed=not resumed):
                 self._replies.add(reply)
                 try:

@@ -51,6 +51,7 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
     async with contextlib.AsyncExitStack() as stack:
         if gateway.tracer is not None:
             stack.callback(gateway.tracer.close)
+        stack.callback(gateway.grammars.close)
         await gateway.backend.fleet.start()
         stack.push_async_callback(gateway.backend.fleet.close)
         app = make_app(gateway)

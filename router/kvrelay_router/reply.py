@@ -13,6 +13,8 @@ from kvrelay_router.latencies import Timing
 from kvrelay_router.outputs.output_processor import Delta, OutputProcessor
 from kvrelay_router.request import ChoiceLog, RequestState
 from kvrelay_router.request_trace import RequestTrace
+from kvrelay_router.structured_output.compiler import GrammarCompiler
+from kvrelay_router.structured_output.reply_check import ReplyCheck
 
 # A reply that has fallen far behind catches up in steps of this many, so that it holds up no other.
 _TOKENS_PER_TAKE = 256
@@ -34,11 +36,13 @@ class Reply:
         self,
         job: Job,
         fleet: Fleet,
+        grammars: GrammarCompiler,
         arrived_s: float,
         resumed: Sequence[ChoiceLog] = (),
         trace: RequestTrace | None = None,
     ) -> None:
         """`resumed` has every choice's log, as a client brought them from another router."""
+        assert job.uncompiled is None
         self.job = job
         self.scores_prompts = job.requests[0].params.prompt_logprobs is not None
         self.on_update: Callable[[], None] = lambda: None  # take() has something new. Must not raise.
@@ -48,6 +52,7 @@ class Reply:
         self.timing: Timing | None = None  # once it has completed and closed
         self._trace = trace
         self._fleet = fleet
+        self._check = ReplyCheck(grammars, job.checks, self._note_pass, self.fail) if job.checks else None
         self._arrived_s = arrived_s
         self._first_token_s: float | None = None
         self._choices: list[list[OutputProcessor]] = []  # by request
@@ -75,7 +80,9 @@ class Reply:
 
     def take(self) -> list[Delta]:
         """What is new. This runs for every token that the router serves."""
-        deltas = []
+        check = self._check
+        deltas = check.take_passed() if check else []
+        self._num_unfinished -= len(deltas)
         budget = _TOKENS_PER_TAKE
         updated = self._updated
         while updated and budget > 0:
@@ -83,12 +90,12 @@ class Reply:
             request = self.job.requests[number]
             for index, choice in enumerate(self._choices[number]):
                 if delta := choice.advance(_TOKENS_PER_TAKE):
-                    deltas.append(delta)
                     budget -= len(delta.token_ids)
-                    if delta.finish:
-                        self._num_unfinished -= 1
-                        if request.logs[index].finish_reason is None:
-                            self._fleet.stop_choice(request, index)
+                    if delta.finish and request.logs[index].finish_reason is None:
+                        self._fleet.stop_choice(request, index)
+                    if check is None or check.admits(delta, self.job.text_options[number].echo):
+                        deltas.append(delta)
+                        self._num_unfinished -= bool(delta.finish)
             if budget > 0:
                 del updated[number]
         if self._first_token_s is None and deltas:
@@ -132,7 +139,7 @@ class Reply:
         self._cancel()
         self._record_metrics()
         # Without these cycles, a reply's memory is freed now rather than at the next full collection.
-        self.on_update = lambda: None
+        self.on_update, self._check = lambda: None, None
         for request in self.job.requests:
             request.on_update = self.on_update
 
@@ -142,7 +149,12 @@ class Reply:
             self.error = self.error or error
         self.on_update()
 
+    def _note_pass(self) -> None:
+        self.on_update()
+
     def _cancel(self) -> None:
+        if self._check is not None:
+            self._check.cancel()
         for request in self.job.requests:
             self._fleet.cancel(request)
 

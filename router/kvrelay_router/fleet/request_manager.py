@@ -403,8 +403,11 @@ class RequestManager:
             self._release(choice)
             self._retry_non_finite(choice)
         elif ended.reason == pb.END_REASON_FAILED:
-            self.fail(choice.request, RequestError(500 if attempt.admitted else 400, ended.message))
-        else:  # cancelled by a worker that is shutting down
+            # A worker refuses a sequence before admitting it. Later, only its own grammar can fail it.
+            code = None if choice.request.params.grammar is None else "invalid_schema"
+            status = 500 if attempt.admitted and code is None else 400
+            self.fail(choice.request, RequestError(status, ended.message, code=code))
+        else:  # cancelled by a worker that is shutting down, or that lost the process of its grammar
             self._place(choice)
 
     # Hand-off and migration. A move is a prefetch while the sequence still runs, and then a hand-off.

@@ -1,8 +1,8 @@
 """Turns a typed body into a Job. This is the slow part of a request, so it runs off the event loop."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import SamplingParams
@@ -10,13 +10,13 @@ from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.bodies import BatchBody, Body, ChatBody, CompletionBody, GenerationBody
 from kvrelay_router.inputs.conversation import render_chat
-from kvrelay_router.inputs.grammar import GrammarBuilder
 from kvrelay_router.inputs.sampling import Room, check_token_ids, sampling_params
-from kvrelay_router.inputs.tool_choice import plan_answer
+from kvrelay_router.inputs.tool_choice import plan_answer, plan_completion
 from kvrelay_router.outputs.answer_parser import AnswerSyntax
 from kvrelay_router.outputs.output_processor import TextOptions
 from kvrelay_router.request import RequestState
 from kvrelay_router.served_model import ServedModel
+from kvrelay_router.structured_output.spec import CompiledGrammar, GrammarSpec, SchemaCheck
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 
@@ -30,6 +30,20 @@ class Job:
     requests: Sequence[RequestState]  # one for each prompt
     text_options: Sequence[TextOptions]  # likewise
     num_choices: int
+    uncompiled: GrammarSpec | None  # the job cannot run until `with_grammar` has cleared this
+    checks: Mapping[str | None, SchemaCheck] = field(default_factory=dict)  # for its finished choices
+
+    def with_grammar(self, grammar: CompiledGrammar) -> "Job":
+        requests = [
+            replace(each, params=replace(each.params, grammar=grammar.text)) for each in self.requests
+        ]
+        text_options = self.text_options
+        if grammar.argument_types and (syntax := text_options[0].syntax):  # a chat, which has one prompt
+            syntax = replace(syntax, tools={**syntax.tools, **grammar.argument_types})
+            text_options = [replace(text_options[0], syntax=syntax)]
+        return replace(
+            self, requests=requests, text_options=text_options, uncompiled=None, checks=grammar.checks
+        )
 
 
 def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, room: Room) -> Job:
@@ -38,9 +52,11 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
     if body.best_of not in (None, num_choices):
         raise RequestError(400, "best_of is supported only if it equals n.", param="best_of")
     if isinstance(body, ChatBody):
-        prompts = [_chat_prompt(job_id, body, model, room)]
+        request, text, grammar = _chat_prompt(job_id, body, model, room)
+        prompts = [(request, text)]
     else:
-        prompts = _completion_prompts(job_id, body, model, room)
+        grammar = plan_completion(body)
+        prompts = _completion_prompts(job_id, body, model, room, is_constrained=grammar is not None)
     requests, text_options = zip(*prompts, strict=True)
     if (num_top := requests[0].params.prompt_logprobs) is not None:
         num_logprobs = sum(len(request.prompt) for request in requests) * num_choices * (num_top + 1)
@@ -51,7 +67,7 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
                 f"{limits.MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, choices or alternatives.",
                 param="prompt_logprobs",
             )
-    return Job(job_id, body, requests, text_options, num_choices)
+    return Job(job_id, body, requests, text_options, num_choices, grammar)
 
 
 def check_model(body: Body, model: ServedModel) -> None:
@@ -66,29 +82,29 @@ def check_model(body: Body, model: ServedModel) -> None:
 
 def _chat_prompt(
     job_id: str, body: ChatBody, model: ServedModel, room: Room
-) -> tuple[RequestState, TextOptions]:
+) -> tuple[RequestState, TextOptions, GrammarSpec | None]:
     if body.top_logprobs and not body.logprobs:
         raise RequestError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     max_tokens = _max_tokens(body, allow_zero=False)
     prompt = render_chat(body, model)
     prompt_ids = _encode(prompt.text, prompt.encode, model, room, "messages")
     max_tokens = room.fit(len(prompt_ids), max_tokens, "messages")
-    syntax, grammar = plan_answer(body, prompt, GrammarBuilder(model.tokenizer.vocabulary.added_ids))
+    syntax, grammar = plan_answer(body, prompt, model.tokenizer.vocabulary.added_ids)
     params = sampling_params(
         body,
         model,
         max_tokens=max_tokens,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
-        grammar=grammar,
+        is_constrained=grammar is not None,
     )
     starts_text = not body.continue_final_message and grammar is None
     text = _text_options(body, model, params, syntax=syntax, starts_text=starts_text)
-    return _request(job_id, body, prompt_ids, params), text
+    return _request(job_id, body, prompt_ids, params), text, grammar
 
 
 def _completion_prompts(
-    job_id: str, body: CompletionBody, model: ServedModel, room: Room
+    job_id: str, body: CompletionBody, model: ServedModel, room: Room, *, is_constrained: bool
 ) -> list[tuple[RequestState, TextOptions]]:
     prompts = _split_prompts(body.prompt)
     if len(prompts) * (body.n or 1) > limits.MAX_SEQUENCES_PER_REQUEST:
@@ -101,9 +117,6 @@ def _completion_prompts(
     prompt_logprobs = body.prompt_logprobs
     if body.echo and body.logprobs is not None:
         prompt_logprobs = max(body.logprobs, prompt_logprobs or 0)
-    builder = GrammarBuilder(model.tokenizer.vocabulary.added_ids)
-    constraint = builder.constraint(body)
-    grammar = constraint and builder.finish(constraint)
     jobs = []
     for index, prompt in enumerate(prompts):
         if isinstance(prompt, str):
@@ -119,7 +132,7 @@ def _completion_prompts(
             max_tokens=min(limit, _DEFAULT_COMPLETION_TOKENS) if max_tokens is None else limit,
             logprobs=body.logprobs,
             prompt_logprobs=prompt_logprobs,
-            grammar=grammar,
+            is_constrained=is_constrained,
         )
         if isinstance(body, BatchBody):
             params = replace(params, seed=(params.seed + index) % 2**64)

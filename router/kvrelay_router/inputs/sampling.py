@@ -62,7 +62,7 @@ def sampling_params(
     max_tokens: int,
     logprobs: int | None,
     prompt_logprobs: int | None,
-    grammar: str | None,
+    is_constrained: bool,
 ) -> SamplingParams:
     def setting(name: str, fallback: float) -> float:
         given = getattr(body, name)
@@ -73,7 +73,7 @@ def sampling_params(
         raise RequestError(
             400, f"min_tokens is {min_tokens}, but max_tokens allows {max_tokens}.", param="min_tokens"
         )
-    if min_tokens and grammar:
+    if min_tokens and is_constrained:
         raise RequestError(
             400,
             "min_tokens cannot be combined with constrained output, which ends where its grammar does.",
@@ -81,7 +81,7 @@ def sampling_params(
         )
     stop_token_ids = set(body.stop_token_ids or ())
     check_token_ids(stop_token_ids, model, "stop_token_ids")
-    if not body.ignore_eos or grammar:
+    if not body.ignore_eos or is_constrained:
         stop_token_ids |= model.end_token_ids
     temperature, top_p, top_k = setting("temperature", 1.0), setting("top_p", 1.0), int(setting("top_k", 0))
     if temperature < _GREEDY_BELOW_TEMPERATURE or top_p < _GREEDY_BELOW_TOP_P:
@@ -101,7 +101,6 @@ def sampling_params(
         stop_token_ids=tuple(sorted(stop_token_ids)),
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
-        grammar=grammar,
     )
 
 

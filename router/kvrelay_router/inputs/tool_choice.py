@@ -1,43 +1,96 @@
-"""What a chat request's tools and constraints mean for its grammar and for the parsing of its answer."""
+"""What a request's format and tools mean for its grammar and for the parsing of its answer."""
 
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import astuple
+from typing import Any, Literal
+
+from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
-from kvrelay_router.inputs.bodies import ChatBody, Function, NamedToolChoice
+from kvrelay_router.inputs.bodies import (
+    ChatBody,
+    Function,
+    GenerationBody,
+    NamedToolChoice,
+    StructuredOutputs,
+)
 from kvrelay_router.inputs.conversation import ChatPrompt
-from kvrelay_router.inputs.grammar import GrammarBuilder
+from kvrelay_router.inputs.decoding import decode_object
 from kvrelay_router.outputs.answer_parser import AnswerSyntax, Reasoning
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
+from kvrelay_router.outputs.tool_parsers.format import ToolFormat
+from kvrelay_router.structured_output.spec import GrammarSpec, OutputFormat, ToolSchema
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def plan_completion(body: GenerationBody) -> GrammarSpec | None:
+    output = _output_format(body)
+    return output and _within_limit(GrammarSpec(output))
 
 
 def plan_answer(
-    body: ChatBody, prompt: ChatPrompt, builder: GrammarBuilder
-) -> tuple[AnswerSyntax | None, str | None]:
+    body: ChatBody, prompt: ChatPrompt, added_ids: Mapping[str, int]
+) -> tuple[AnswerSyntax | None, GrammarSpec | None]:
     """The answer's syntax, if it is more than text, and its grammar, if it is constrained."""
-    functions = _callable_functions(body)
-    answer, reasoning, tags = builder.constraint(body), prompt.reasoning, prompt.think_tags
-    if not functions:
-        syntax = None if reasoning is Reasoning.NONE else AnswerSyntax(reasoning, think_tags=tags)
-        return syntax, answer and builder.finish(answer, reasoning, tags)
-    is_forced = body.tool_choice not in (None, "auto")
-    if prompt.tool_format is None and not is_forced:
+    functions, output = _callable_functions(body), _output_format(body)
+    reasoning, tags = prompt.reasoning, prompt.think_tags
+    must_call = bool(functions) and body.tool_choice not in (None, "auto")
+    if functions and prompt.tool_format is None and not must_call:
         raise RequestError(
             400,
             "This model's way of writing tool calls was not recognised. Start kvrelay with "
             '--tool-call-parser, or set tool_choice to "required" or to one function.',
             param="tool_choice",
         )
-    form = prompt.tool_format or TOOL_FORMATS["hermes"]
+    form = (prompt.tool_format or TOOL_FORMATS["hermes"]) if functions else None
     parallel = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, NamedToolChoice)
-    if is_forced or answer or any(function.strict for function in functions):
-        calls = builder.calls(form, functions, parallel=parallel)
-        if is_forced:
-            answer = builder.opened(form, calls)
-        elif answer:
-            answer += " | " + builder.opened(form, calls)
-        else:
-            answer = builder.text_or_calls(form, calls)
+    spec = None
+    if must_call or output or any(function.strict for function in functions):
+        tools = tuple(
+            ToolSchema(each.name, json.dumps(each.parameters or _NO_ARGUMENTS), bool(each.strict))
+            for each in functions
+        )
+        markers = (*tags, *(_parts_of(form) if form else ()))
+        marker_ids = tuple((part, added_ids[part]) for part in markers if _is_marker(part, added_ids))
+        spec = _within_limit(
+            GrammarSpec(output, tools, form, must_call, parallel, reasoning, tags, marker_ids)
+        )
+    if form is None:
+        return None if reasoning is Reasoning.NONE else AnswerSyntax(reasoning, think_tags=tags), spec
     schemas = {function.name: function.parameters or {} for function in functions}
-    syntax = AnswerSyntax(reasoning, form, schemas, parallel, tags, is_constrained=bool(answer))
-    return syntax, answer and builder.finish(answer, reasoning, tags)
+    return AnswerSyntax(reasoning, form, schemas, parallel, tags, is_constrained=spec is not None), spec
+
+
+def _output_format(body: GenerationBody) -> OutputFormat | None:
+    given = body.structured_outputs or StructuredOutputs()
+    found: list[tuple[Literal["json", "regex", "choice"], Any, str]] = []
+    if body.response_format and body.response_format.type == "json_object":
+        found.append(("json", {"type": "object"}, "response_format"))
+    elif body.response_format and body.response_format.type == "json_schema":
+        holder = body.response_format.json_schema
+        if holder is None or holder.schema is None:
+            name = "response_format.json_schema.schema"
+            raise RequestError(400, f"{name} is required.", param=name)
+        found.append(("json", holder.schema, "response_format"))
+    if given.json is not None:
+        name = "structured_outputs.json"
+        schema = decode_object(given.json, name) if isinstance(given.json, str) else given.json
+        found.append(("json", schema, name))
+    if given.json_object:
+        found.append(("json", {"type": "object"}, "structured_outputs.json_object"))
+    if given.regex is not None:
+        found.append(("regex", given.regex, "structured_outputs.regex"))
+    if given.choice is not None:
+        found.append(("choice", given.choice, "structured_outputs.choice"))
+    if len(found) > 1:
+        raise RequestError(
+            400,
+            "Give only one of response_format and the constraints in structured_outputs.",
+            param="structured_outputs",
+        )
+    return next((OutputFormat(kind, json.dumps(source), param) for kind, source, param in found), None)
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:
@@ -52,3 +105,23 @@ def _callable_functions(body: ChatBody) -> list[Function]:
     if body.tool_choice == "required" and not functions:
         raise RequestError(400, 'tool_choice is "required", but there are no tools.', param="tool_choice")
     return functions
+
+
+def _within_limit(spec: GrammarSpec) -> GrammarSpec:
+    if spec.size_bytes > limits.MAX_SCHEMA_BYTES:
+        name = spec.subject.param
+        message = f"{name} is larger than {limits.MAX_SCHEMA_BYTES} bytes. Simplify it."
+        raise RequestError(400, message, code="invalid_schema", param=name)
+    return spec
+
+
+@functools.cache
+def _parts_of(form: ToolFormat) -> list[str]:
+    """Every string of which the format's calls are made."""
+    fields = (form.opener_parts, *astuple(form.layout), *(astuple(form.tags) if form.tags else ()))
+    return sorted({part for parts in fields for part in parts})
+
+
+def _is_marker(part: str, added_ids: Mapping[str, int]) -> bool:
+    # Some tokenizers have added tokens for white space too.
+    return part in added_ids and len(part) > 2 and part[0] + part[-1] in ("<>", "[]", "\uff5c\uff5c")

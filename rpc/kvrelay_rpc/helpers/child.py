@@ -24,7 +24,7 @@ from kvrelay_rpc.orphans import die_with_parent
 
 FRAME_LENGTH = struct.Struct("!Q")
 _MAX_SETUP_BYTES = 1 << 17
-_NICENESS = 10
+_NICENESS = 5
 
 
 class FrameKind(IntEnum):
@@ -44,6 +44,9 @@ class HelperService:
 
     connection: socket.socket
     shared: mmap.mmap  # memory that the owner maps too, if the fork server was given a size for it
+
+    def set_up_process(self) -> None:
+        """Runs in each helper, before its first call."""
 
     def report_progress(self, subject: object) -> None:
         """Say what is being worked on, so that the owner can name it if this process dies."""
@@ -94,6 +97,7 @@ def _serve_calls(service: HelperService, socket_fd: int, memory_fd: int | None =
     with open("/proc/self/statm") as sizes:
         initial_bytes = int(sizes.read().split()[0]) * mmap.PAGESIZE
     initial_rss_bytes, hard_limit = _peak_rss_bytes(), resource.getrlimit(resource.RLIMIT_AS)[1]
+    service.set_up_process()
     connection.sendall(encode_frame(FrameKind.STARTED, os.getpid()))
     calls = connection.makefile("rb")
     while header := calls.read(FRAME_LENGTH.size):

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _PROGRAM = "from kvrelay_rpc.helpers.child import main; main()"
 _START_TIMEOUT_S = 120.0  # the first helper waits for its service to load
 _WALL_S_PER_CPU_S, _SPARE_WALL_S = 10, 10.0  # for a helper that has been stopped or starved
-_NUM_QUICK_CALLS, _NUM_SLOW_CALLS = 4, 1
+_NUM_QUICK_CALLS, _NUM_SLOW_CALLS = 4, 2
 
 
 @dataclass(frozen=True, slots=True)

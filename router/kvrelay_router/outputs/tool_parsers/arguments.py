@@ -147,40 +147,6 @@ def _excludes(schema: Any, text: str) -> bool:
     return all(text.strip() not in (str(value), json.dumps(value)) for value in values)
 
 
-def parts_of(schema: Any, root: Mapping[str, Any]) -> Iterator[Any]:
-    """The schema, and those that it names or combines."""
-    pending, followed = [schema], set()
-    while pending:
-        yield (schema := pending.pop())
-        if not isinstance(schema, dict):
-            continue
-        for key in ("anyOf", "oneOf", "allOf"):
-            if isinstance(schema.get(key), list):
-                pending += schema[key]
-        if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
-            followed.add(reference)
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            pending.append(target)
-
-
-def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
-    """The JSON types that a schema allows; empty if it does not say."""
-    types: set[str] = set()
-    for part in parts_of(schema, root):
-        if not isinstance(part, dict):
-            continue
-        named = part.get("type")
-        if named is None:
-            values = [part["const"]] if "const" in part else part.get("enum")
-            named = [_TYPE_NAMES[type(value)] for value in values] if isinstance(values, list) else []
-        types.update(
-            name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)
-        )
-    return types
-
-
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 

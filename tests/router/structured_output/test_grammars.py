@@ -1,25 +1,18 @@
 """What a request's grammar allows, as the workers' matcher sees it, and that the parser reads all of that."""
 
-import dataclasses
+import itertools
 import json
 import random
 
 import pytest
 
-from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_router.errors import RequestError
-from kvrelay_router.inputs.bodies import ChatBody
-from kvrelay_router.inputs.decoding import convert_body
-from kvrelay_router.inputs.jobs import make_job
-from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.outputs.message import MessageBuilder
 from kvrelay_router.outputs.output_processor import OutputProcessor
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.request import ChoiceLog
-from kvrelay_router.served_model import load_served_model
-from testing.checkpoints import EOS_ID, build_tokenizer
-from testing.grammars import LocalMatchers, RejectedError
-from tests.router.harness import AGENT_TEMPLATE, CHAT, WEATHER, write_model_folder
+from tests.router.harness import WEATHER
+from tests.router.structured_output.rig import Model, as_tool
 
 PICK = {
     "type": "function",
@@ -37,50 +30,6 @@ NOW = {"type": "function", "function": {"name": "now"}}
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "pick", "schema": PICK["function"]["parameters"]}}
 GOOD = '<tool_call>\n{"name": "pick", "arguments": {"x": 1}}\n</tool_call>'
 BAD = GOOD.replace("1", "2")
-
-
-class Model:
-    def __init__(self, folder, markers_are):
-        write_model_folder(folder)
-        tokenizer = build_tokenizer()
-        if markers_are != "text":
-            markers = sorted({"<think>", "</think>", *(m for f in TOOL_FORMATS.values() for m in f.markers)})
-            tokenizer.add_tokens(markers, special_tokens=markers_are == "special")
-        tokenizer.save_pretrained(folder)
-        (folder / "config.json").write_text(
-            json.dumps({"vocab_size": len(tokenizer), "eos_token_id": EOS_ID})
-        )
-        source = ModelSource("m", folder, "")
-        self.served = load_served_model(RouterConfig(source, "m", (), chat_template=AGENT_TEMPLATE))
-        self.grammars = LocalMatchers(folder, len(tokenizer))
-
-    def prompt(self, parser=None, **fields):
-        served = dataclasses.replace(self.served, tool_format=TOOL_FORMATS.get(parser))
-        body = convert_body({"messages": CHAT} | fields, ChatBody)
-        return make_job("id", body, served, Room(9999, 9999))
-
-    def allowed(self, matcher):
-        return matcher.allowed()
-
-    def accepts(self, text, **fields):
-        token_ids = self.served.tokenizer.encode(text, add_special_tokens=False)
-        try:
-            matcher = self.grammars.start(self.prompt(**fields).requests[0].params.grammar, token_ids)
-        except RejectedError:
-            return False
-        return EOS_ID in self.allowed(matcher)
-
-    def random_answer(self, prompt, rng):
-        matcher, log = self.grammars.start(prompt.requests[0].params.grammar, []), ChoiceLog()
-        while not log.finish_reason:
-            log.token_ids.append(int(rng.choice(self.allowed(matcher))))
-            if log.token_ids[-1] in prompt.requests[0].params.stop_token_ids:
-                log.finish_reason = "stop"
-            else:
-                matcher.advance(log.token_ids[-1])
-            assert matcher.error is None
-        delta = OutputProcessor(0, log, prompt.text_options[0]).advance(len(log.token_ids))
-        return MessageBuilder("id", 0).gather(delta.all_events()), delta.finish
 
 
 @pytest.fixture(scope="module", params=["text", "added", "special"])
@@ -132,7 +81,14 @@ def tagged_call(parser, **arguments):
     }[parser]
     tag = "~function_calls" if parser == "deepseek_v32" else "tool_call"
     written = "".join(
-        argument.format(key, *((value, "true") if isinstance(value, str) else (json.dumps(value), "false")))
+        argument.format(
+            key,
+            *(
+                (value, "true")
+                if isinstance(value, str)
+                else (json.dumps(value, ensure_ascii=False), "false")
+            ),
+        )
         for key, value in arguments.items()
     )
     return f"<{tag}>{head}{written}{tail}</{tag}>".replace("~", "\uff5cDSML\uff5c")
@@ -208,14 +164,64 @@ def test_constraints(model, fields, good, bad):
     assert not model.accepts(bad, **fields)
 
 
-def test_a_keyword_that_cannot_be_enforced_is_refused_unless_the_tool_is_not_strict(model):
-    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
-    function = {"name": "f", "parameters": schema}
-    assert model.prompt(tools=[{"type": "function", "function": function}], tool_choice="required")
-    with pytest.raises(RequestError, match="uniqueItems"):
-        model.prompt(tools=[{"type": "function", "function": function | {"strict": True}}])
-    with pytest.raises(RequestError, match="uniqueItems"):
-        model.prompt(structured_outputs={"json": schema | {"x-guidance": {"lenient": True}}})
+def json_call(parser, arguments):
+    return TOOL_FORMATS[parser].write_calls([("edit", json.dumps(arguments))])
+
+
+@pytest.mark.parametrize("model", ["added"], indirect=True)
+@pytest.mark.parametrize("parser", ["hermes", "mistral", "qwen3_xml", "glm45", "deepseek_v32"])
+def test_arguments_come_in_any_order_and_each_at_most_once(model, parser):
+    def call(arguments):
+        return tagged_call(parser, **arguments) if TOOL_FORMATS[parser].tags else json_call(parser, arguments)
+
+    inner = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "number"}}}
+    properties = {"a": {"type": "string"}, "ab": {"type": "integer"}, "c": {"$ref": "#/$defs/list"}}
+    schema = {
+        "properties": properties,
+        "required": ["ab"],
+        "$defs": {"list": {"type": "array", "items": inner}},
+    }
+    fields = as_tool(schema) | {"parser": parser}
+    for order in itertools.permutations({"a": "7", "ab": 1, "c": [{"y": 1.5, "x": 2}, {}]}.items()):
+        assert model.accepts(text := call(dict(order)), **fields)
+        assert list(json.loads(model.read(text, **fields).calls[0].arguments).items()) == list(order)
+    assert model.accepts(call({"ab": 1}), **fields)
+    assert not model.accepts(call({"a": "7"}), **fields)
+    assert not model.accepts(call({"ab": 1, "zz": 2}).replace("zz", "ab"), **fields)
+
+
+@pytest.mark.parametrize("model", ["added"], indirect=True)
+@pytest.mark.parametrize("num_required", [0, 2, 64, 66])
+def test_any_order_holds_for_more_arguments_than_a_rule_has_bits(model, num_required):
+    names = [f"p{index}" for index in range(70)]
+    schema = {"properties": {name: {"type": "integer"} for name in names}, "required": names[:num_required]}
+    arguments = dict.fromkeys([*names[:2], *names[:1:-1]], 1)
+    assert model.accepts(json_call("hermes", arguments), **as_tool(schema))
+    del arguments["p1"]
+    assert model.accepts(json_call("hermes", arguments), **as_tool(schema)) == (num_required == 0)
+
+
+@pytest.mark.parametrize("model", ["added"], indirect=True)
+def test_free_keys_mix_with_declared_ones_and_cannot_stand_in_for_them(model):
+    properties = {"a": {"type": "integer"}, "b": {"type": "integer"}}
+    fields = as_tool({"properties": properties, "additionalProperties": {"type": "string"}})
+    assert model.accepts(json_call("hermes", {"ax": "1", "b": 2, "z": "", "a": 1}), **fields)
+    assert not model.accepts(json_call("hermes", {"a": "1"}), **fields)
+
+
+@pytest.mark.parametrize("model", ["added"], indirect=True)
+@pytest.mark.parametrize("parser", ["qwen3_xml", "glm45", "glm47", "deepseek_v32"])
+def test_a_value_that_looks_like_markup_is_read_back_exactly(model, parser):
+    pieces = ["\n", " ", "<", '"', "null", "1", "{", "</function>", "<parameter=n>", "</invoke>", "é", "\\"]
+    properties = {"s": {"type": "string"}, "n": {"type": "number"}, "l": {"type": "array"}}
+    fields, rng = as_tool({"properties": properties}) | {"parser": parser}, random.Random(parser)
+    for _ in range(40):
+        text = "".join(rng.choices(pieces, k=rng.randrange(5)))
+        arguments = dict(rng.sample([("s", text), ("n", -1e300), ("l", [text, "</parameter>"])], 2))
+        written = tagged_call(parser, **arguments).replace("e+300", "e+999")
+        assert model.accepts(written, **fields)
+        (call,) = model.read(written, **fields).calls
+        assert json.loads(call.arguments.replace("e+999", "e+300")) == arguments
 
 
 def test_endless_deep_and_huge_schemas_get_an_answer(router):
@@ -256,4 +262,4 @@ def test_an_odd_tool_is_refused_or_gives_a_grammar_that_a_worker_can_run(model, 
         except RequestError as error:
             assert error.status == 400  # noqa: PT017
         else:
-            assert len(model.allowed(model.grammars.start(prompt.requests[0].params.grammar, [])))
+            assert model.grammars.start(prompt.requests[0].params.grammar, []).allowed()
