@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import kvrelay
-from kvrelay_router.fleet import Limits
+from kvrelay_router.fleet import FleetLimits
 from kvrelay_router.structured_output import compiler
 from kvrelay_rpc.helpers.owner import HelperBudget
 from testing.grammars import chain_of_definitions
@@ -94,7 +94,7 @@ def test_a_pattern_that_backtracks_for_ever_fails_its_own_reply(agent, monkeypat
 
 
 def test_a_schema_that_crashes_the_compiler_is_refused_by_name(agent, monkeypatch):
-    monkeypatch.setattr(agent.fleet, "known_limits", Limits(1 << 20, 1 << 20))
+    monkeypatch.setattr(agent.fleet, "known_limits", FleetLimits(1 << 20, 1 << 20))
     schema = chain_of_definitions(2000)
     error = agent.refusal("/v1/chat/completions", messages=CHAT, **as_format(schema))
     assert (error["code"], error["param"]) == ("invalid_schema", "response_format")
