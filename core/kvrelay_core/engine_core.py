@@ -33,7 +33,7 @@ class EngineCore:
         self.step_groups = [list(replicas)] if shares_experts else [[replica] for replica in replicas]
         self.in_flight: list[deque[Step]] = [deque() for _ in replicas]
         self._max_steps_in_flight = max_steps_in_flight
-        self._balancer = ReplicaBalancer(self.schedulers)
+        self._balancer = ReplicaBalancer(self.schedulers, config.max_num_seqs)
 
     def __len__(self) -> int:
         return sum(map(len, self.schedulers))

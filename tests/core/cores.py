@@ -13,8 +13,8 @@ from testing.bare_engine import NoConnector
 _handles = count()
 
 
-def make_core(size, **settings):
-    config = SchedulerConfig(CacheLayout((), 16, 500), "", 512, 64, 256, 8, 30, **settings)
+def make_core(size, max_num_seqs=64, **settings):
+    config = SchedulerConfig(CacheLayout((), 16, 500), "", 512, max_num_seqs, 256, 8, 30, **settings)
     connectors = [NoConnector() for _ in range(size)]
     return EngineCore(config, [DecodePolicy()], connectors, max_steps_in_flight=2)
 

@@ -63,14 +63,14 @@ class ManualConnector:
 
 
 class Rig:
-    def __init__(self, num_pages, *, num_snapshots=0, **settings):
+    def __init__(self, num_pages, *, num_snapshots=0, policy=None, **settings):
         layout = CacheLayout((), PAGE_SIZE, num_pages + 1, num_snapshots)
         defaults = {"max_model_len": 64, "max_num_seqs": 4, "max_step_tokens": 64, "max_chunks": 4}
         config = SchedulerConfig(layout, "test", lease_s=LEASE_S, **(defaults | settings))
         self.audit = Audit(Counter())
         self.device = Device(layout, self.audit)
         self.connector = self.audit.connector = ManualConnector(self.device)
-        self.scheduler = Scheduler(config, [PrefillPolicy()], self.audit)
+        self.scheduler = Scheduler(config, [policy or PrefillPolicy()], self.audit)
         self.cache = self.audit.cache = self.scheduler.cache
         (self.totals,) = self.scheduler.lanes
         self.now_s = 0.0

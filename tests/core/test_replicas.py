@@ -88,3 +88,16 @@ def test_a_page_is_gone_only_when_no_replica_has_it():
     assert union.take() == {b"a": True, b"b": False, b"c": True}
     first.note(b"a", held=False)
     assert union.take() == {b"a": False}
+
+
+def test_a_prefix_does_not_draw_a_sequence_to_a_full_replica_while_another_has_a_row():
+    core, prefix = make_core(2, max_num_seqs=2), list(range(48))
+    assert add(core, [*prefix, 99]) == 0
+    finish_all(core)
+    assert [add(core, [*prefix, 100 + index]) for index in range(4)] == [0, 0, 1, 1]
+
+
+def test_a_sequence_goes_to_a_replica_where_it_can_take_a_row_from_a_less_urgent_one():
+    core = make_core(2, max_num_seqs=2)
+    assert [add(core, [1], priority=priority) for priority in (-1, 1, -1, 1)] == [0, 1, 0, 1]
+    assert add(core, [2], priority=0) == 1

@@ -4,7 +4,8 @@ import pytest
 
 from kvrelay_core.kv_cache.manager import KVCacheManager
 from kvrelay_core.prompt import Prompt
-from kvrelay_core.request import EndReason, Goal
+from kvrelay_core.request import EndReason, Goal, Hint
+from kvrelay_decode.policy import DecodePolicy
 from tests.core.rig import LEASE_S, PAGE_SIZE, Rig, prompt
 
 
@@ -234,3 +235,39 @@ def test_thousands_of_sequences_that_all_need_a_page_of_a_full_pool_are_served()
     assert len(rig.ended) == count
     assert count // 2 <= rig.totals.preemptions < count
     assert all(map(rig.is_complete, rig.ended))
+
+
+@pytest.mark.parametrize("fields", [{"priority": -1}, {"admitted_ns": 0}], ids=["more urgent", "older"])
+def test_nobody_is_preempted_for_a_sequence_that_fits_beside_them(fields):
+    rig = Rig(32, max_num_seqs=8, policy=DecodePolicy())
+    for index, name in enumerate("abcd"):
+        rig.add(name, prompt(5, first=index), max_tokens=8)
+    rig.step()
+    rig.add("earlier", prompt(5, first=9), **fields)
+    rig.step()
+    assert (len(rig.scheduler.running), rig.totals.preemptions) == (5, 0)
+
+
+def test_a_burst_that_waits_for_one_load_is_not_matched_all_at_once():
+    rig = Rig(64, max_num_seqs=8, max_matched_tokens=80, save_ahead_pages=0)
+    for choice in range(8):
+        rig.add(str(choice), prompt(49), choice=choice, hints=(Hint("peer", 48),))
+    assert rig.step(), "nothing would wake the caller to match the others"
+    assert sum(rig.cache.is_sharing(sequence.kv) for sequence in rig.scheduler.waiting) == 1
+    rig.run()
+    assert all(rig.is_complete(str(choice)) for choice in range(8))
+
+
+def test_a_long_prompt_takes_the_leases_that_it_needs_in_one_go(monkeypatch):
+    rig = Rig(12)
+    for index in range(12):
+        rig.add(str(index), prompt(3, first=index), goal=Goal.HAND_OFF)
+    rig.run()
+    matched, match = [], KVCacheManager._match
+    monkeypatch.setattr(
+        KVCacheManager, "_match", lambda *args, **kwargs: matched.append(1) or match(*args, **kwargs)
+    )
+    rig.add("urgent", prompt(9 * PAGE_SIZE, first=100), max_tokens=1, priority=-1)
+    rig.now_s = 2.0
+    rig.run()
+    assert (rig.is_complete("urgent"), rig.cache.num_leases, len(matched)) == (True, 3, 2)

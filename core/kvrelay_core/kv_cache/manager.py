@@ -386,8 +386,8 @@ class KVCacheManager:
     def make_room_for_snapshot(self, needy: SequenceCache) -> bool:
         """Returns whether one can be allocated now."""
         pool = self.pools[CacheKind.RECURRENT_STATE]
-        while not (pool.num_available or pool.num_reclaimable) and self.revoke_lease_for([needy]):
-            pass
+        if not (pool.num_available or pool.num_reclaimable):
+            self.revoke_leases(needy, 1, CacheKind.RECURRENT_STATE)
         return pool.num_available > 0
 
     def allocate_snapshot(self, kv: SequenceCache, num_tokens: int) -> PageId:
@@ -417,19 +417,27 @@ class KVCacheManager:
         if lease := self._leases.pop(id, None):
             self.unpin(lease.pages)
 
-    def revoke_lease_for(self, needy: Iterable[SequenceCache]) -> bool:
-        """Release the last overdue lease in the order, unless it precedes all of `needy`.
+    def revoke_leases(
+        self, needy: SequenceCache, num_pages: int, kind: CacheKind = CacheKind.FULL_ATTENTION
+    ) -> bool:
+        """Release overdue leases, last in the order first, to unpin `num_pages`. Returns whether any were.
 
-        So the first sequence never waits for a peer's pool, and two pools cannot wait for each other.
+        Those that precede `needy` stay. So the first sequence never waits for a peer's pool, and two pools
+        cannot wait for each other.
         """
-        due_s = self._now_s - _LEASE_OVERDUE_S
-        overdue = [(lease.priority_key, id) for id, lease in self._leases.items() if lease.granted_s <= due_s]
-        if not overdue:
-            return False
-        priority_key, id = max(overdue)
-        if revoked := any(kv.continuation.priority_key <= priority_key for kv in needy):
+        due_s, first_key = self._now_s - _LEASE_OVERDUE_S, needy.continuation.priority_key
+        revocable = [
+            (lease.priority_key, id)
+            for id, lease in self._leases.items()
+            if lease.granted_s <= due_s and lease.priority_key >= first_key
+        ]
+        pool = self.pools[kind]
+        target = pool.num_pinned - num_pages
+        for _, id in sorted(revocable, reverse=True):
             self.release(id)
-        return revoked
+            if pool.num_pinned <= target:
+                break
+        return bool(revocable)
 
     # Lower tiers and peers
 

@@ -15,10 +15,11 @@ _SPARE_SEQUENCES, _SPARE_SHARE = 4, 1 / 8
 
 
 class ReplicaBalancer:
-    """Keeps a request's sequences on one replica, and sends a new request to where its prefix is."""
+    """Keeps a request's sequences on one replica, and sends a new request to a row near its prefix."""
 
-    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
+    def __init__(self, schedulers: Sequence[Scheduler], num_rows: int) -> None:
         self._schedulers = schedulers
+        self._num_rows = num_rows  # of each replica
         self._homes: OrderedDict[str, Scheduler] = OrderedDict()  # by request, the least recent first
 
     def choose(self, continuation: Continuation) -> Scheduler:
@@ -36,14 +37,18 @@ class ReplicaBalancer:
     def _cheapest(self, continuation: Continuation) -> Scheduler:
         keys = list(self._schedulers[0].page_keys(continuation.request_id, continuation.prompt))
         most = min(map(len, self._schedulers)) * (1 + _SPARE_SHARE) + _SPARE_SEQUENCES
-        return min(
-            (scheduler for scheduler in self._schedulers if len(scheduler) <= most),
-            key=lambda scheduler: (
+
+        def cost(scheduler: Scheduler) -> tuple[int, ...]:
+            return (
+                scheduler.num_ahead_of(continuation.priority_key) >= self._num_rows,  # it would wait
+                len(scheduler) >= self._num_rows,  # or preempt
+                len(scheduler) > most,
                 -scheduler.cache.num_held(keys),
                 len(scheduler),
                 scheduler.cache.num_pinned,
-            ),
-        )
+            )
+
+        return min(self._schedulers, key=cost)
 
 
 def schedule_together(schedulers: Sequence[Scheduler]) -> list[Step | None]:

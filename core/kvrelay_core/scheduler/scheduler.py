@@ -11,7 +11,7 @@ from kvrelay_core.kv_cache.kinds import Allocation
 from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, Shortfall
 from kvrelay_core.prompt import Prompt
-from kvrelay_core.request import Continuation, EndReason, Goal, SequenceId, TokenLogprobs
+from kvrelay_core.request import Continuation, EndReason, Goal, PriorityKey, SequenceId, TokenLogprobs
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.drafting import choose_decode_tokens
 from kvrelay_core.scheduler.events import Ended, Events, LaneTotals, Progress, Stage, StageChange
@@ -69,6 +69,11 @@ class Scheduler:
         """Prompt tokens of the running sequences that have yet to be computed."""
         unfinished = (sequence for sequence in self.running if not sequence.decoding)
         return sum(len(sequence.token_ids) - sequence.num_computed for sequence in unfinished)
+
+    def num_ahead_of(self, key: PriorityKey) -> int:
+        """The sequences that hold or want a row, and would not give it up to one with this key."""
+        queues = self.waiting, self._loading, self.running
+        return sum(bisect_left(queue, key, key=_priority_key) for queue in queues)
 
     # Commands
 
@@ -146,12 +151,14 @@ class Scheduler:
             self._admit_loaded(step)
             self._snapshot_leavers(step)
             starved = self._grow_running(step)
-            self._admit_waiting(step, starved[0] if starved else None)
+            is_cut_short = self._admit_waiting(step, starved[0] if starved else None)
             self._add_tokens(step)
             if self._config.save_ahead_pages is not None:
                 self.cache.save_ahead(self._config.save_ahead_pages, len(starved))
-            if step.users or not self._has_more_to_try:  # without a step, no output would wake the caller
-                return step if step.users else None
+            if step.users or is_cut_short:  # even an empty step's output wakes the caller, to match more
+                return step
+            if not self._has_more_to_try:
+                return None
 
     def admit_early(self) -> None:
         """Start a newcomer's load now, rather than when the device is ready for the next step."""
@@ -263,8 +270,11 @@ class Scheduler:
 
     # Admission
 
-    def _admit_waiting(self, step: Step, first_starved: SequenceState | None) -> None:
-        """Nobody passes a sequence that lacks room, so that a long one is not starved by short ones."""
+    def _admit_waiting(self, step: Step, first_starved: SequenceState | None) -> bool:
+        """Admit waiting sequences in order. Returns whether `max_matched_tokens` left some for a later step.
+
+        None passes a sequence that lacks room, so that a long one is not starved by short ones.
+        """
         self._preempt_for_rows()
         budget, blocked = self._config.max_matched_tokens, False
         for sequence in list(self.waiting):
@@ -281,8 +291,7 @@ class Scheduler:
             if self.cache.is_sharing(sequence.kv):
                 continue
             if budget <= 0:
-                self._has_more_to_try = True
-                return
+                return True
 
             outcome = self._admit(sequence, step)
             lacks_room = isinstance(outcome, Shortfall) or outcome is Deferral.SAVING
@@ -296,6 +305,7 @@ class Scheduler:
                     outcome = self._admit(sequence, step)
             elif not isinstance(outcome, Deferral):
                 self.end(sequence.id, EndReason.PREFETCHED)
+        return False
 
     def _admit_loaded(self, step: Step) -> None:
         for sequence in [sequence for sequence in self._loading if self.cache.has_loaded(sequence.kv)]:
@@ -321,7 +331,10 @@ class Scheduler:
         self, sequence: SequenceState, step: Step, *, just_loaded: bool = False
     ) -> Allocation | Deferral | Shortfall:
         """A row must be free, unless the sequence is a prefetch."""
-        headroom = 0 if just_loaded else self._memory_policy.headroom_tokens(len(self.running))
+        # Headroom is there to avoid a preemption, so it must not be the cause of one.
+        is_last = not self.running or self.running[-1].priority_key < sequence.priority_key
+        wants_headroom = not just_loaded and (is_last or sequence.kv.is_prefetch)
+        headroom = self._memory_policy.headroom_tokens(len(self.running)) if wants_headroom else 0
         outcome = self.cache.allocate(
             sequence.kv,
             self._num_wanted(sequence),
@@ -397,29 +410,31 @@ class Scheduler:
             is_leased = sequence.end_reason is EndReason.HANDED_OFF
             return 0 if is_leased else self.cache.count_freed(sequence.kv, unpins)
 
-        unserved = self._preempt(needy, num_spare + sum(map(count_freed, self._leaving)), count_freed)
+        unmet = self._preempt(needy, num_spare + sum(map(count_freed, self._leaving)), count_freed)
         if self._retire(self._leaving):
             return True
-        # Those that wait behind it need the room too.
-        if unserved is not None and self.cache.revoke_lease_for(s.kv for s in (unserved, *self.waiting)):
-            self._has_more_to_try = True
-            return True
-        return False
+        if unmet is None:
+            return False
+        sequence, num_lacking = unmet
+        first = min([sequence, *self.waiting[:1]], key=_priority_key)  # it waits for the room too
+        has_revoked = self.cache.revoke_leases(first.kv, num_lacking)
+        self._has_more_to_try |= has_revoked
+        return has_revoked
 
     def _preempt(
         self,
         needy: Iterable[tuple[SequenceState, int]],
         num_spare: int,
         count_freed: Callable[[SequenceState], int],
-    ) -> SequenceState | None:
-        """Preempt from the end of the order until each need is met. Returns the first whose need is not."""
+    ) -> tuple[SequenceState, int] | None:
+        """Preempt from the end of the order until each need is met. Returns the first need that is left."""
         for sequence, need in needy:
             if sequence.status is SequenceStatus.LEAVING:  # an earlier one has preempted it
                 continue
             num_spare -= need
             while num_spare < 0:
                 if not self.running or self.running[-1].priority_key <= sequence.priority_key:
-                    return sequence
+                    return sequence, -num_spare
                 victim = self.running[-1]
                 victim.lane.preemptions += 1
                 num_spare += count_freed(victim)

@@ -162,7 +162,7 @@ def _freeing_twice(forget):
         (FullAttentionManager, "attach", _no_copy_on_write, "written while shared"),
         (KVCacheManager, "cancel_load", _forgetful_cancel, "a page leaked|never ended"),
         (PagePool, "forget", _freeing_twice, "freed twice"),
-        (KVCacheManager, "revoke_lease_for", lambda _: lambda cache, needy: False, "never ended"),
+        (KVCacheManager, "revoke_leases", lambda _: lambda *_: False, "never ended"),
         (Scheduler, "_preempt_for_rows", lambda _: lambda scheduler: None, "passed over"),
         (
             KVCacheManager,
