@@ -77,8 +77,9 @@ class AccessControl:
             return
         host, origin, allowed = _host(request), request.headers.get("Origin"), self._config.allowed_hosts
         is_our_host = _is_local_name(host) or host in allowed or "*" in allowed
-        # A site can point its own name at this server (DNS rebinding), so its Host proves nothing.
-        is_our_page = is_our_host and (origin or "").partition("://")[2] == request.headers.get("Host")
+        # A site can point its own name at this server (DNS rebinding), but not with a certificate for it.
+        scheme, _, page_host = (origin or "").partition("://")
+        is_our_page = page_host == request.headers.get("Host") and (is_our_host or scheme == "https")
         if origin is not None and not (is_our_page or self._allowed_origin(request)):
             raise RequestError(
                 403,
@@ -87,8 +88,7 @@ class AccessControl:
                 code="origin_not_allowed",
             )
         # Beyond loopback, clients use names that the router cannot know, such as a Service's.
-        is_checked = bool(allowed) or (is_loopback(self._config.host) and not _is_from_tls_proxy(request))
-        if is_checked and not is_our_host:
+        if (allowed or is_loopback(self._config.host)) and not is_our_host:
             raise RequestError(
                 403,
                 f"This server has no API key, so it does not answer to the name {host[:200]!r}. "
@@ -169,12 +169,6 @@ def _is_from_this_machine(request: web.Request) -> bool:
     """Whether it came from loopback, for a loopback name, and through no browser or proxy."""
     is_relayed = any(name in request.headers for name in _RELAYED_HEADERS)
     return _is_local(request.remote) and _is_local_name(_host(request)) and not is_relayed
-
-
-def _is_from_tls_proxy(request: web.Request) -> bool:
-    """Whether a proxy ended its TLS. A page can forge these headers, but its POST has an Origin."""
-    forwarded = request.headers.get("Forwarded", "")
-    return request.headers.get("X-Forwarded-Proto") == "https" or "proto=https" in forwarded
 
 
 def _is_local_name(host: str) -> bool:

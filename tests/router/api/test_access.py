@@ -92,7 +92,9 @@ def test_a_server_with_a_key_answers_any_host_and_origin(keyed):
         ({"host": "site.example", "x-forwarded-host": "localhost", "x-forwarded-for": "127.0.0.1"}, 403),
         ({"host": "site.example", "origin": "http://site.example"}, 403),
         ({"host": "site.example", "origin": "http://site.example", "x-forwarded-proto": "https"}, 403),
-        ({"host": "llm.example", "x-forwarded-proto": "https"}, 200),
+        ({"host": "llm.example", "x-forwarded-proto": "https"}, 403),
+        ({"host": "llm.example", "forwarded": "proto=https"}, 403),
+        ({"host": "llm.example", "origin": "https://llm.example"}, 403),
         ({"host": "LocalHost:9"}, 200),
         ({"host": "[::1]:9", "origin": "http://[::1]:9"}, 200),
     ],
@@ -100,6 +102,7 @@ def test_a_server_with_a_key_answers_any_host_and_origin(keyed):
 def test_without_a_key_web_pages_and_foreign_names_are_refused(router, headers, expected):
     assert status(router, **headers) == expected
     assert len(router.fleet.requests) == (expected == 200)
+    assert router.http.get("/v1/models", headers=headers).status_code == expected
     for path in ("/health", "/live", "/metrics"):
         assert router.http.get(path, headers=headers).status_code == 200
 
@@ -117,3 +120,5 @@ def test_beyond_loopback_any_name_is_served_but_no_foreign_page(router, monkeypa
     monkeypatch.setattr("kvrelay_router.api.access.is_loopback", lambda host: False)
     assert status(router, host="kvrelay.llm.svc:8000") == 200
     assert status(router, host="site.example", origin="http://site.example") == 403
+    assert status(router, host="llm.example", origin="https://llm.example") == 200  # behind a TLS proxy
+    assert status(router, host="llm.example", origin=SITE) == 403
