@@ -10,13 +10,11 @@ import resource
 import shlex
 import sys
 
-from aiohttp import web
-
 from kvrelay_core.config import RouterConfig
-from kvrelay_core.errors import StartupError
-from kvrelay_router.api.app import KeptConnections, make_app
+from kvrelay_router.api.app import make_app
 from kvrelay_router.api.grpc.guard import MAX_REQUEST_BYTES, CallGuard
 from kvrelay_router.api.grpc.service import SERVICE_NAME, InferenceService
+from kvrelay_router.api.server import HttpServer
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.gateway import Gateway
@@ -28,7 +26,6 @@ from kvrelay_rpc.server import RpcServer, start_server
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 4096
 _HEALTH_PERIOD_S = 0.05
 _CLOSE_GRACE_S = 2.0
 _YEAR_S = 365 * 86400.0  # gRPC's grace must be finite
@@ -54,17 +51,8 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
         stack.callback(gateway.grammars.close)
         await gateway.backend.fleet.start()
         stack.push_async_callback(gateway.backend.fleet.close)
-        app = make_app(gateway)
-        kept = KeptConnections(app)
-        # A client that has gone cancels its handler, and with it its request.
-        http = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_CLOSE_GRACE_S)
-        await http.setup()
-        stack.push_async_callback(http.cleanup)
-        await _listen(http, config)
-        assert http.server is not None
-        stack.callback(
-            asyncio.create_task(kept.drop_silent(http.server, config.slow_client_timeout_s)).cancel
-        )
+        http = HttpServer(make_app(gateway), config, _CLOSE_GRACE_S)
+        http_port = await stack.enter_async_context(http.listening())
         rpc = await start_server(
             config.host,
             config.grpc_port,
@@ -74,28 +62,18 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
             max_request_bytes=MAX_REQUEST_BYTES,
         )
         stack.push_async_callback(rpc.stop, _CLOSE_GRACE_S)
-        greeting = _greeting(gateway, http.addresses[0][1], rpc.port)
+        greeting = _greeting(gateway, http_port, rpc.port)
         reporter = asyncio.create_task(_report_readiness(gateway, rpc, greeting))
         stack.callback(reporter.cancel)
         await stop.wait()
         stop.clear()  # for the second signal
         limit = "" if config.drain_timeout_s is None else f" for up to {config.drain_timeout_s:g} s"
         logger.info("Draining: waiting%s for the open requests. Send the signal again to end them.", limit)
-        kept.close()
+        http.begin_drain()
         # gRPC tells its clients to reconnect, and lets open calls run. The later stop cuts this grace short.
         leaving = asyncio.create_task(rpc.stop(_YEAR_S))
         await gateway.drain(stop)
         await asyncio.gather(leaving, rpc.stop(_CLOSE_GRACE_S))
-
-
-async def _listen(http: web.AppRunner, config: RouterConfig) -> None:
-    try:
-        await web.TCPSite(http, config.host.strip("[]"), config.port, backlog=_BACKLOG).start()
-    except OSError as error:
-        raise StartupError(
-            f"Cannot listen for HTTP on {join_address(config.host, config.port)}: {error.strerror}. "
-            "Stop what uses the port, or choose another with --host and --port."
-        ) from error
 
 
 async def _report_readiness(gateway: Gateway, rpc: RpcServer, greeting: str | None) -> None:

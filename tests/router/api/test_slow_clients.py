@@ -94,7 +94,11 @@ def test_headers_that_never_end_time_out_but_a_kept_connection_stays(impatient):
         silent.sendall(b"POST / HTTP/1.1\r\nHost: loc")
         assert silent.recv(1) == b""
         kept.sendall(b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        assert reply_of(kept).status == 200
+        with reply_of(kept) as reply:
+            assert reply.status == 200
+            reply.read()
+        kept.sendall(b"GET /live HTTP/1.1\r\nHost: loc")
+        assert kept.recv(1) == b""
 
 
 def test_a_large_body_cannot_be_kept_alive_by_a_trickle(impatient):
