@@ -1,5 +1,14 @@
 """The bounds on what a client may ask for. Each is set above real use; docs/api.md lists them."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
+Temperature = Annotated[float, Meta(ge=0, le=1000)]
+TopK = Annotated[int, Meta(ge=-1, lt=2**31)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.001, le=1000)]
+
 MAX_BODY_BYTES = 16 << 20
 MAX_RECEIVING_BYTES = 256 << 20  # of all the bodies that are still arriving
 MAX_SENDING_BYTES = 512 << 20  # of all the replies that wait for their clients to read

@@ -11,12 +11,20 @@ import msgspec
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.model_fields import flatten_text_config
-from kvrelay_router.inputs.bodies import SamplingBody
+from kvrelay_router import limits
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.tokenizer import Tokenizer
 
-_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+class _SamplingDefaults(msgspec.Struct, omit_defaults=True):
+    """Those of generation_config.json. Workers trust them, so they have a request's bounds."""
+
+    temperature: limits.Temperature | None = None
+    top_k: limits.TopK | None = None
+    top_p: limits.Probability | None = None
+    min_p: limits.Probability | None = None
+    repetition_penalty: limits.RepetitionPenalty | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,15 +78,12 @@ def _checked_end_ids(override: Any, vocab_size: int) -> list[int]:
 
 
 def _sampling_defaults(generation: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Workers trust these as they trust a request's, so they are held to the same bounds."""
-    given = {name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None}
-    try:
-        checked = msgspec.convert(given, SamplingBody, strict=False)  # so a top_k of 50.0 passes
+    try:  # not strictly, so that a top_k of 50.0 passes
+        return msgspec.to_builtins(msgspec.convert(generation, _SamplingDefaults, strict=False))
     except msgspec.ValidationError as error:
         raise StartupError(
             f"{folder / 'generation_config.json'} has a bad sampling default: {error}. Correct or remove it."
         ) from error
-    return {name: getattr(checked, name) for name in given}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

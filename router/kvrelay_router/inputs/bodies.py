@@ -9,7 +9,6 @@ from kvrelay_router import limits
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)]
@@ -47,13 +46,13 @@ class SamplingBody(Body, kw_only=True):
     """What every request for tokens may say."""
 
     stream: bool | None = None
-    temperature: Annotated[float, Meta(ge=0, le=1000)] | None = None
-    top_p: Fraction | None = None
-    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
-    min_p: Fraction | None = None
+    temperature: limits.Temperature | None = None
+    top_p: limits.Probability | None = None
+    top_k: limits.TopK | None = None
+    min_p: limits.Probability | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] | None = None
+    repetition_penalty: limits.RepetitionPenalty | None = None
     logit_bias: (
         Annotated[
             dict[str, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=limits.MAX_LOGIT_BIASES)
