@@ -1,17 +1,24 @@
 """How long a step takes, from a curve that is fitted to measured steps."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import compress, product
 from pathlib import Path
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
+from kvrelay_cli.options.config_file import read_text
 from kvrelay_core.errors import StartupError
 
 BUILT_IN = Path(__file__).with_name("qwen3_8b_h200.md")
 
 _KNEES = (0, 32, 64, 96, 128, 160, 192, 256, 384, 512)
 _MIN_ROWS = 6
+_COLUMNS = ("Decoding", "Context", "Prompt tokens", "After", "Step ms")
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=10**9)]
+_Row = tuple[_Count, _Count, _Count, _Count, Annotated[float, msgspec.Meta(gt=0, lt=1e9)]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +47,7 @@ def attended_pairs(num_tokens: int, after_tokens: int) -> float:
 
 def read_step_costs(path: Path) -> StepCosts:
     """From the table that benchmarks/step_time.py prints."""
-    try:
-        lines = path.read_text().splitlines()
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read the step costs in {path}: {error}.") from None
-    rows = np.array([row for line in lines if (row := _numbers(line))]).reshape(-1, 5)
+    rows = np.array(list(_read_rows(path))).reshape(-1, len(_COLUMNS))
     if len(rows) < _MIN_ROWS or not rows[:, 0].any() or not rows[:, 2].any():
         raise StartupError(
             f"{path} needs at least {_MIN_ROWS} rows of | decoding | context | prompt tokens | after | ms |, "
@@ -59,12 +62,26 @@ def read_step_costs(path: Path) -> StepCosts:
     raise StartupError(f"The steps in {path} do not take longer with more tokens. Measure them again.")
 
 
-def _numbers(line: str) -> list[float] | None:
-    try:
-        cells = [float(cell) for cell in line.strip().strip("|").split("|")[:5]]
-    except ValueError:
-        return None
-    return cells if len(cells) == 5 and cells[4] > 0 and all(0 <= cell < 1e9 for cell in cells) else None
+def _read_rows(path: Path) -> Iterator[tuple[float, ...]]:
+    """The rows of the file's Markdown tables. Prose around them is skipped, but never a row."""
+    for number, line in enumerate(read_text(path, "step costs").splitlines(), 1):
+        cells = [cell.strip() for cell in line.strip().removeprefix("|").split("|")][: len(_COLUMNS)]
+        is_in_table = line.lstrip().startswith("|") or len(cells) == len(_COLUMNS)
+        if not is_in_table or not "".join(cells).strip("-:") or _is_header(cells):
+            continue
+        try:
+            yield msgspec.convert(cells, _Row, strict=False)
+        except msgspec.ValidationError:
+            raise StartupError(
+                f"Line {number} of {path} is {line.strip()[:100]!r}, which is not a step. The columns must "
+                f"begin | {' | '.join(_COLUMNS)} |, with four whole numbers and then a time such as 3.81."
+            ) from None
+
+
+def _is_header(cells: list[str]) -> bool:
+    """Whether they name the columns in order, so that `ms` and `Step ms` both pass."""
+    words = ("decod", "context", "prompt", "after", "ms")
+    return len(cells) == len(words) and all(w in cell.lower() for w, cell in zip(words, cells, strict=True))
 
 
 def _fit(rows: np.ndarray, knee: int, kept: tuple[bool, ...]) -> StepCosts | None:
