@@ -27,6 +27,8 @@ model:
 # The API key's value may have a key on each line. Each then has its own prefix cache.
 apiKeySecret: {name: "", key: api-key}
 adminKeySecret: {name: "", key: admin-key}
+# An Ingress, an HTTPRoute or a LoadBalancer needs an API key, unless something in front checks clients.
+exposeWithoutKey: false
 
 # What routers and workers prove to each other. docs/operations.md shows how to rotate it.
 clusterSecret:

@@ -21,6 +21,7 @@ EVERYTHING_ELSE = {
     "image": {"repository": "registry.example.com/kvrelay", "tag": "7", "pullSecrets": ["pull"]},
     "model": {"revision": "main", "hfOverrides": {"rope_theta": 1000000}, "tokenSecret": {"name": "hub"}},
     "adminKeySecret": {"name": "admin"},
+    "exposeWithoutKey": True,
     "clusterSecret": {"existingSecret": "ours", "acceptedKey": "next"},
     "clusterTls": {"existingSecret": "tls"},
     "router": {"autoscaling": {"enabled": True}, "priorityClassName": "high", "podLabels": {"a": "b"}},

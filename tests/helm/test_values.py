@@ -158,7 +158,7 @@ def test_the_longest_release_name_fits():
         ({"workers": {"options": {"device": "cpu"}}}, "device"),
         ({"router": {"options": {"api-key": "in the clear"}}}, "api-key"),
         ({"clusterSecret": {"acceptedKey": "metrics-key"}}, "acceptedKey"),  # scrapers would be let in
-        ({"httpRoute": {"enabled": True}}, "parentRefs"),
+        ({"httpRoute": {"enabled": True}, "exposeWithoutKey": True}, "parentRefs"),
         ({"prefill": {"autoscaling": {"enabled": True, "waitingTokens": 0}}}, "has no target"),
         ({"workers": {"autoscaling": {"kvUsage": 0.5}}}, "under prefill, decode or colocated"),
     ],
@@ -166,3 +166,19 @@ def test_the_longest_release_name_fits():
 def test_bad_values_are_refused_by_name(values, named):
     with pytest.raises(CommandError, match=named):
         render(values)
+
+
+@pytest.mark.parametrize(
+    "exposed",
+    [
+        {"ingress": {"enabled": True}},
+        {"httpRoute": {"enabled": True, "parentRefs": [{"name": "gateway"}]}},
+        {"service": {"type": "LoadBalancer"}},
+    ],
+)
+def test_the_api_leaves_the_cluster_only_with_a_key_or_on_purpose(exposed):
+    with pytest.raises(CommandError, match="open outside the cluster"):
+        render(exposed)
+    in_env = {"router": {"env": [{"name": "KVRELAY_API_KEY", "value": "key"}]}}
+    for remedy in ({"apiKeySecret": {"name": "key"}}, in_env, {"exposeWithoutKey": True}):
+        assert ("Service", "kvrelay") in render(exposed | remedy)
