@@ -185,6 +185,23 @@ def test_prose_that_names_the_tags_is_text_and_hides_no_call(form):
             assert (answer.text.strip(), answer.calls) == (text, [SAVE])
 
 
+@pytest.mark.parametrize("form", [QWEN, GLM])
+def test_a_sentence_that_puts_a_tool_in_the_tags_is_text(form):
+    bare = form.write(NOW).replace("\n", "")
+    unclosed = bare.partition("</")[0]
+    for text in (f"Write {bare} for the time.", f"The time is {bare}.", f"I could write {unclosed}"):
+        assert read_every_way(form, text) == Answer(text, [], False)
+    assert read_every_way(form, f"Let me look {bare}") == called(NOW, text="Let me look")
+    assert read_every_way(form, f"Twice {bare}{bare}\nDone.").calls == [NOW, NOW]
+    assert read_every_way(form, f"One moment. {bare} Done.").calls == [NOW]
+
+
+@pytest.mark.parametrize("name", ["STRING", "str"])
+def test_other_spellings_of_the_string_type_keep_a_number_text(name):
+    call, tools = ("save", {"zip": "10115"}), {"save": {"properties": {"zip": {"type": name}}}}
+    assert read_every_way(QWEN, QWEN.write(call), tools=tools) == called(call)
+
+
 @every_format
 def test_text_after_a_call_is_kept_even_if_its_closer_was_dropped(form):
     for text in (form.write(SAVE), form.write(SAVE).removesuffix(form.after).removesuffix("</tool_call>")):

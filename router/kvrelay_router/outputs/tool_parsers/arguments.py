@@ -136,7 +136,11 @@ def _stated_types(schema: Mapping[str, Any]) -> Types | None:
         named = [_TYPE_NAMES[type(value)] for value in values]
     if named is None:
         return STRING if _STRING_KEYWORDS & schema.keys() else None
-    types = {name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)}
+    # Tools that were written for Gemini say STRING, and some that were made from Python functions say str.
+    names = (
+        name.lower() for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)
+    )
+    types = {"string" if name == "str" else name for name in names}
     return frozenset(types | {"integer"} if "number" in types else types)
 
 

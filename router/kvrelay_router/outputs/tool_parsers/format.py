@@ -87,6 +87,7 @@ class ToolParser(ABC):
         self._num_backticks = 0  # on the current line of text
         self._last_characters = ""
         self._is_in_code = False
+        self.follows_word = False  # a word and a space came just before the last opener
 
     @property
     def has_only_whole_calls(self) -> bool:
@@ -119,6 +120,7 @@ class ToolParser(ABC):
             if not self.is_constrained and self._opens_inline_code(stream.trimmed):
                 self._write_text(stream.since(start))
                 continue
+            self.follows_word = stream.trimmed == " " and self._last_characters[-1:].isalnum()
             if opener == self.opener:
                 while (yield from stream.accept(opener)):  # doubled
                     pass

@@ -132,7 +132,7 @@ class TaggedToolParser(ToolParser):
         return key in self._schema.keys
 
     def read_call(self) -> Reading[bool]:
-        stream = self.stream
+        stream, start = self.stream, self.stream.offset
         yield from stream.space()
         if (yield from stream.peek("{")):
             return (yield from self.read_json_call())
@@ -146,11 +146,13 @@ class TaggedToolParser(ToolParser):
         if (yield from stream.peek("{")):
             return (yield from self.read_json_arguments())
         self.write("{")
+        # A name between the tags, with no arguments, may be part of a sentence about them.
+        is_in_sentence = self.follows_word and not self.is_constrained and "\n" not in stream.since(start)
         if (yield from stream.peek(*self.closers)):
-            return True
+            return not (is_in_sentence and (yield from self._is_followed_by_prose()))
         is_over = (stream.exhausted and not stream.cut_by) or (yield from self._peek_call())
         if is_over:  # with no closer, so only a tool that takes nothing has plainly been called
-            return not self._schema.keys
+            return not (self._schema.keys or is_in_sentence)
         key = yield from self._read_key()
         return key is not None and (yield from self._read_arguments(key))
 
@@ -365,6 +367,16 @@ class TaggedToolParser(ToolParser):
             yield from self.stream.accept(*self.closers)
         yield from self.stream.space()
         return True
+
+    def _is_followed_by_prose(self) -> Reading[bool]:
+        """Whether the line goes on after the closers that come next. Reads nothing."""
+        stream = self.stream
+        start = end = stream.offset
+        while (yield from stream.accept(*self.closers)):
+            end = stream.offset
+        is_over = "\n" in stream.since(end) or stream.exhausted or (yield from self._peek_call())
+        stream.seek(start)
+        return not is_over
 
     def _peek_call(self) -> Reading[bool]:
         """Whether a call to one of the tools comes next."""
