@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from kvrelay_cli.commands.chaos import disturber
-from kvrelay_cli.commands.chaos.client import SERVED_NAME, Client
+from kvrelay_cli.commands.chaos.client import SERVED_NAME, ChaosClient
 from kvrelay_cli.commands.chaos.comparison import Verdict, judge
 from testing.checkpoints import random_prompt
 from testing.servers import KVRELAY, clean_environment
@@ -72,7 +72,7 @@ def test_only_a_true_tie_is_excused(deployment, cluster, model, oracle):
 
     async def verdicts():
         async with aiohttp.ClientSession() as session:
-            client = Client(session, router.address)
+            client = ChaosClient(session, router.address)
 
             class Biased:
                 """A model in which the runner-up trails by `margin`."""
@@ -117,6 +117,6 @@ def test_a_stream_that_gets_only_keep_alives_is_lost():
         app = web.Application()
         app.router.add_post("/v1/completions", keep_alive)
         async with TestServer(app) as server, aiohttp.ClientSession() as session:
-            return await Client(session, f"{server.host}:{server.port}", patience_s=0.3).stream({})
+            return await ChaosClient(session, f"{server.host}:{server.port}", patience_s=0.3).stream({})
 
     assert "no token" in asyncio.run(stream()).error

@@ -16,7 +16,7 @@ _PATIENCE_S = 600.0  # twice the router's --recovery-timeout
 
 
 @dataclass(slots=True)
-class Output:
+class ChoiceOutput:
     """One choice."""
 
     token_ids: list[int] = field(default_factory=list)
@@ -26,20 +26,20 @@ class Output:
 
 
 @dataclass(frozen=True, slots=True)
-class Stream:
-    outputs: list[Output]
+class StreamResult:
+    outputs: list[ChoiceOutput]
     longest_pause_s: float  # between two chunks of one choice
     error: str | None
 
 
-class Client:
+class ChaosClient:
     def __init__(self, session: aiohttp.ClientSession, address: str, patience_s: float = _PATIENCE_S) -> None:
         self._session = session
         self._patience_s = patience_s
         self._url = f"http://{address}"
 
-    async def stream(self, body: Body) -> Stream:
-        outputs = [Output() for _ in range(body.get("n", 1))]
+    async def stream(self, body: Body) -> StreamResult:
+        outputs = [ChoiceOutput() for _ in range(body.get("n", 1))]
         heard_s: dict[int, float] = {}
         pause_s = 0.0
         body = {**body, "model": SERVED_NAME, "stream": True, "return_token_ids": True}
@@ -49,16 +49,16 @@ class Client:
                 self._session.post(f"{self._url}/v1/completions", json=body) as response,
             ):
                 if response.status != 200:
-                    return Stream(outputs, pause_s, f"{response.status}: {await response.text()}")
+                    return StreamResult(outputs, pause_s, f"{response.status}: {await response.text()}")
                 async for line in response.content:
                     if line.strip() == b"data: [DONE]":
                         finished = all(output.finish_reason for output in outputs)
-                        return Stream(
+                        return StreamResult(
                             outputs, pause_s, None if finished else "A choice has no finish_reason."
                         )
                     event = json.loads(line[5:]) if line.startswith(b"data:") else {}
                     if "error" in event:
-                        return Stream(outputs, pause_s, event["error"]["message"])
+                        return StreamResult(outputs, pause_s, event["error"]["message"])
                     for chunk in event.get("choices", ()):
                         now_s = time.monotonic()
                         pause_s = max(pause_s, now_s - heard_s.get(chunk["index"], now_s))
@@ -66,10 +66,10 @@ class Client:
                         _append(outputs[chunk["index"]], chunk)
                         patience.reschedule(asyncio.get_running_loop().time() + self._patience_s)
         except aiohttp.ClientError as error:
-            return Stream(outputs, pause_s, repr(error))
+            return StreamResult(outputs, pause_s, repr(error))
         except TimeoutError:
-            return Stream(outputs, pause_s, f"It got no token for {self._patience_s:g} s.")
-        return Stream(outputs, pause_s, "The stream ended without [DONE].")
+            return StreamResult(outputs, pause_s, f"It got no token for {self._patience_s:g} s.")
+        return StreamResult(outputs, pause_s, "The stream ended without [DONE].")
 
     async def workers(self) -> list[dict[str, Any]]:
         """Empty while the router is not up."""
@@ -91,7 +91,7 @@ class Client:
         }
 
 
-def _append(output: Output, chunk: dict[str, Any]) -> None:
+def _append(output: ChoiceOutput, chunk: dict[str, Any]) -> None:
     output.token_ids += chunk["token_ids"]
     output.text += chunk["text"]
     output.finish_reason = chunk["finish_reason"]

@@ -3,7 +3,7 @@
 import math
 from enum import StrEnum
 
-from kvrelay_cli.commands.chaos.client import Client, Output, Stream
+from kvrelay_cli.commands.chaos.client import ChaosClient, ChoiceOutput, StreamResult
 from kvrelay_cli.commands.chaos.workload import Body
 
 TIE = 1e-4  # in logits
@@ -17,7 +17,9 @@ class Verdict(StrEnum):
     LOST = "lost"
 
 
-async def judge(body: Body, expected: Stream, actual: Stream, undisturbed: Client | None) -> Verdict:
+async def judge(
+    body: Body, expected: StreamResult, actual: StreamResult, undisturbed: ChaosClient | None
+) -> Verdict:
     """With no `undisturbed` server to ask, nothing counts as a tie."""
     if actual.error is not None:
         return Verdict.LOST
@@ -30,7 +32,7 @@ async def judge(body: Body, expected: Stream, actual: Stream, undisturbed: Clien
     return verdict
 
 
-def _is_same(wanted: Output, got: Output) -> bool:
+def _is_same(wanted: ChoiceOutput, got: ChoiceOutput) -> bool:
     return (
         (wanted.token_ids, wanted.text, wanted.finish_reason) == (got.token_ids, got.text, got.finish_reason)
         and len(wanted.logprobs) == len(got.logprobs)
@@ -41,7 +43,9 @@ def _is_same(wanted: Output, got: Output) -> bool:
     )
 
 
-async def _is_tie(body: Body, index: int, wanted: Output, got: Output, undisturbed: Client) -> bool:
+async def _is_tie(
+    body: Body, index: int, wanted: ChoiceOutput, got: ChoiceOutput, undisturbed: ChaosClient
+) -> bool:
     """Whether closing the gap between the first two tokens that differ by TIE makes the other one win.
 
     Asking the server covers sampling, penalties and grammars too, where logprobs alone show no tie.

@@ -1,4 +1,4 @@
-"""Does to workers what a cloud does."""
+"""Kills, freezes, drains and reclaims workers, and slows their links."""
 
 import asyncio
 import itertools
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, Member
+from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, LocalProcess
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Disturber:
         self.counts: Counter[str] = Counter()  # by what was done to which tier
         self.faults: list[str] = []  # exits that nobody asked for
         # A process takes its leaks with it, so after a third of the run one of each tier is only ever frozen.
-        self.spared: list[Member] | None = None
+        self.spared: list[LocalProcess] | None = None
         self._fleet = fleet
         self._rng = random.Random(seed)
         self._throttled_bytes_per_s = throttled_bytes_per_s
@@ -65,11 +65,11 @@ class Disturber:
         for link in self._fleet.links:
             link.bytes_per_s = self._throttled_bytes_per_s if throttled else None
 
-    def _one_of_each_tier(self) -> list[Member]:
+    def _one_of_each_tier(self) -> list[LocalProcess]:
         tiers = ([w for w in self._fleet.workers if w.role == role] for role in ("prefill", "decode"))
         return [min(tier, key=lambda worker: worker.is_disturbed) for tier in tiers if len(tier) > 1]
 
-    def _choose(self, kind: str, role: str) -> list[Member]:
+    def _choose(self, kind: str, role: str) -> list[LocalProcess]:
         workers = self._fleet.workers
         spared = self.spared if self.spared and kind != "freeze" else []
         calm = [worker for worker in workers if not worker.is_disturbed and worker not in spared]
@@ -77,12 +77,12 @@ class Disturber:
             return self._rng.sample(calm, len(workers) // 2)
         return [self._rng.choice([worker for worker in calm if worker.role == role] or calm)]
 
-    def _disturb(self, kind: str, victim: Member) -> Coroutine[Any, Any, None]:
+    def _disturb(self, kind: str, victim: LocalProcess) -> Coroutine[Any, Any, None]:
         victim.is_disturbed = True
         self.counts[f"{kind} {victim.role}"] += 1
         return self._suffer(kind, victim)
 
-    async def _suffer(self, kind: str, victim: Member) -> None:
+    async def _suffer(self, kind: str, victim: LocalProcess) -> None:
         process = victim.child.process
         if self._note_fault(victim) or kind == "kill":
             victim.restart()
@@ -101,7 +101,7 @@ class Disturber:
         await self._fleet.wait_ready([victim])
         victim.is_disturbed = False
 
-    def _note_fault(self, worker: Member) -> bool:
+    def _note_fault(self, worker: LocalProcess) -> bool:
         if not worker.child.is_running:
             self.faults.append(f"{worker.child.name} failed by itself. {worker.child.exit_reason()}")
         return not worker.child.is_running

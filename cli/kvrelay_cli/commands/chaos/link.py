@@ -6,7 +6,7 @@ import contextlib
 _READ_BYTES = 1 << 16
 
 
-class Link:
+class ThrottledLink:
     def __init__(self, host: str, target_port: int) -> None:
         self.bytes_per_s: float | None = None  # None: as fast as it goes
         self.throttled_bytes = 0

@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import aiohttp
 
-from kvrelay_cli.commands.chaos.client import SERVED_NAME, Client
-from kvrelay_cli.commands.chaos.link import Link
+from kvrelay_cli.commands.chaos.client import SERVED_NAME, ChaosClient
+from kvrelay_cli.commands.chaos.link import ThrottledLink
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.supervisor.child import Child
 from kvrelay_cli.supervisor.layout import WorkerPlan
@@ -23,7 +23,7 @@ _HOST = "127.0.0.1"
 _POLL_S = 0.1
 
 
-class Member:
+class LocalProcess:
     """One role's process, across its restarts."""
 
     def __init__(self, role: str, settings: Settings, gpus: Sequence[str], log: IO[bytes]) -> None:
@@ -46,13 +46,19 @@ class Member:
 
 
 class LocalFleet:
-    def __init__(self, router: Member, workers: list[Member], links: list[Link], client: Client) -> None:
+    def __init__(
+        self,
+        router: LocalProcess,
+        workers: list[LocalProcess],
+        links: list[ThrottledLink],
+        client: ChaosClient,
+    ) -> None:
         self.router = router
         self.workers = workers
         self.links = links
         self.client = client
 
-    async def wait_ready(self, members: Sequence[Member]) -> list[dict[str, Any]]:
+    async def wait_ready(self, members: Sequence[LocalProcess]) -> list[dict[str, Any]]:
         """Returns the router's view of every lane."""
         while True:
             lanes = await self.client.workers()
@@ -75,15 +81,17 @@ async def local_fleet(
     )
     with contextlib.ExitStack() as cleanup:
 
-        def launch(role: str, own: dict[str, object], gpus: Sequence[str] = ()) -> Member:
-            member = Member(role, settings.replace({**own, "port": reserve_port(_HOST, cleanup)}), gpus, log)
+        def launch(role: str, own: dict[str, object], gpus: Sequence[str] = ()) -> LocalProcess:
+            member = LocalProcess(
+                role, settings.replace({**own, "port": reserve_port(_HOST, cleanup)}), gpus, log
+            )
             cleanup.callback(lambda: member.child.kill())
             return member
 
         workers, links = [], []
         for plan in plans:
             kv_port = reserve_port(_HOST, cleanup)
-            links.append(Link(_HOST, kv_port))
+            links.append(ThrottledLink(_HOST, kv_port))
             advertised = join_address(_HOST, await links[-1].listen(cleanup))
             own = {**plan.options, "kv-port": kv_port, "advertised-kv-address": advertised}
             workers.append(launch(plan.role, own, plan.gpus))
@@ -95,6 +103,6 @@ async def local_fleet(
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_read=600)
         ) as session:
-            fleet = LocalFleet(router, workers, links, Client(session, router.child.address))
+            fleet = LocalFleet(router, workers, links, ChaosClient(session, router.child.address))
             await fleet.wait_ready(workers)
             yield fleet

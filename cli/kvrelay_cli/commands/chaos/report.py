@@ -27,14 +27,14 @@ class Pauses:
 
 
 @dataclass(frozen=True, slots=True)
-class Memory:
+class MemoryGrowth:
     """The peak resident size in the samples' second quarter, when caches have filled, and in their last."""
 
     early_mib: int
     late_mib: int
 
     @classmethod
-    def of(cls, samples_bytes: Sequence[int]) -> "Memory":
+    def of(cls, samples_bytes: Sequence[int]) -> "MemoryGrowth":
         quarter = len(samples_bytes) // 4
         return cls(
             max(samples_bytes[quarter : 2 * quarter + 1]) >> 20, max(samples_bytes[3 * quarter :]) >> 20
@@ -45,7 +45,7 @@ class Memory:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class ChaosReport:
     streams: int
     lost: int
     different: int
@@ -57,8 +57,8 @@ class Report:
     throttled_bytes: int
     pauses: Pauses
     undisturbed_pauses: Pauses
-    router_memory: Memory
-    worker_memory: Memory  # of the spared workers together, from when they were spared
+    router_memory: MemoryGrowth
+    worker_memory: MemoryGrowth  # of the spared workers together, from when they were spared
     problems: list[str]
 
     @property

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
-from kvrelay_cli.commands.chaos.client import Client, Stream
+from kvrelay_cli.commands.chaos.client import ChaosClient, StreamResult
 from kvrelay_cli.commands.chaos.comparison import Verdict, judge
 from kvrelay_cli.commands.chaos.disturber import Disturber
 from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, local_fleet
-from kvrelay_cli.commands.chaos.report import Memory, Pauses, Report
+from kvrelay_cli.commands.chaos.report import ChaosReport, MemoryGrowth, Pauses
 from kvrelay_cli.commands.chaos.workload import MAX_LENGTH, Body, make_requests
 from kvrelay_cli.hub.resolve import resolve_model
 from kvrelay_cli.options.settings import Settings
@@ -52,7 +52,7 @@ class _Tally:
     preemptions: dict[str, int] = field(default_factory=dict)  # by lane, dead ones included
 
 
-async def run_chaos(settings: Settings, plan: SchedulerOutput, log_path: Path) -> Report:
+async def run_chaos(settings: Settings, plan: SchedulerOutput, log_path: Path) -> ChaosReport:
     hardware = find_hardware(settings.get("device"))
     workers = plan_workers(settings, hardware)
     folder = resolve_model(settings, weights=True).folder
@@ -80,8 +80,8 @@ def _open_log(path: Path) -> IO[bytes]:
         raise StartupError(f"Cannot write the log to {path}: {error.strerror}.") from None
 
 
-async def _run_undisturbed(client: Client, requests: list[Body], concurrency: int) -> list[Stream]:
-    streams: dict[int, Stream] = {}
+async def _run_undisturbed(client: ChaosClient, requests: list[Body], concurrency: int) -> list[StreamResult]:
+    streams: dict[int, StreamResult] = {}
 
     async def send(index: int) -> None:
         streams[index] = await client.stream(requests[index])
@@ -97,9 +97,9 @@ async def _run_disturbed(
     disturber: Disturber,
     plan: SchedulerOutput,
     requests: list[Body],
-    expected: list[Stream],
-    arbiter: Client | None,
-) -> Report:
+    expected: list[StreamResult],
+    arbiter: ChaosClient | None,
+) -> ChaosReport:
     tally = _Tally()
 
     async def send(number: int) -> None:
@@ -123,7 +123,7 @@ async def _run_disturbed(
     finally:
         disturbing.cancel()
         sampling.cancel()
-    return Report(
+    return ChaosReport(
         streams=tally.verdicts.total(),
         lost=tally.verdicts[Verdict.LOST],
         different=tally.verdicts[Verdict.DIFFERENT],
@@ -135,8 +135,8 @@ async def _run_disturbed(
         throttled_bytes=sum(link.throttled_bytes for link in fleet.links),
         pauses=Pauses.of(tally.pauses_s),
         undisturbed_pauses=Pauses.of([stream.longest_pause_s for stream in expected]),
-        router_memory=Memory.of(tally.router_bytes),
-        worker_memory=Memory.of(tally.worker_bytes),
+        router_memory=MemoryGrowth.of(tally.router_bytes),
+        worker_memory=MemoryGrowth.of(tally.worker_bytes),
         problems=[*disturber.faults, *tally.problems],
     )
 
@@ -158,7 +158,7 @@ async def _sample(fleet: LocalFleet, disturber: Disturber, tally: _Tally) -> Non
         await asyncio.sleep(_SAMPLE_S)
 
 
-async def _pages_left(client: Client) -> int:
+async def _pages_left(client: ChaosClient) -> int:
     deadline_s = time.monotonic() + _SETTLE_S
     while True:
         num_pages = sum(lane["pages_in_use"] for lane in await client.workers())
