@@ -4,9 +4,11 @@ import asyncio
 import dataclasses
 import json
 import subprocess
+import time
 from unittest.mock import AsyncMock, Mock
 
 import aiohttp
+import psutil
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -14,6 +16,7 @@ from aiohttp.test_utils import TestServer
 from kvrelay_cli.commands.chaos import disturber
 from kvrelay_cli.commands.chaos.client import SERVED_NAME, ChaosClient
 from kvrelay_cli.commands.chaos.comparison import Verdict, judge
+from kvrelay_cli.commands.chaos.hostile import hostile_requests
 from testing.checkpoints import random_prompt
 from testing.servers import KVRELAY, clean_environment
 
@@ -33,6 +36,24 @@ def test_a_short_run(checkpoint, tmp_path):
     report = chaos(checkpoint(), tmp_path / "log", "--streams=28", "--disturbances=3", "--prefill=1")
     assert report["streams"] >= 28
     assert report["continuations"]["worker_lost"] > 0
+    assert report["hostile_requests"] >= len(hostile_requests())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["router", "decode"])
+def test_a_process_that_dies_by_itself_fails_the_run(checkpoint, victim):
+    flags = ["--device=cpu", "--json", "--streams=4", "--disturbances=1", "--prefill=1", "--decode=1"]
+    command = [*KVRELAY, "chaos", checkpoint(), *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=clean_environment(), **pipes) as run:
+        assert any("Disturbance 1: kill decode" in line for line in run.stderr)
+        time.sleep(0.5)
+        children = [child for child in psutil.Process(run.pid).children() if victim in child.cmdline()]
+        max(children, key=psutil.Process.create_time).kill()
+        report = json.loads(run.communicate()[0])
+    assert (run.returncode, report["passed"]) == (1, False)
+    assert victim in report["problems"][0]
+    assert "failed by itself" in report["problems"][0]
 
 
 @pytest.mark.slow

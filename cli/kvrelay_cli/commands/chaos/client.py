@@ -10,6 +10,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay_cli.commands.chaos.workload import Body
+from kvrelay_rpc.addresses import split_address
 
 SERVED_NAME = "chaos"
 _PATIENCE_S = 600.0  # twice the router's --recovery-timeout
@@ -36,6 +37,7 @@ class ChaosClient:
     def __init__(self, session: aiohttp.ClientSession, address: str, patience_s: float = _PATIENCE_S) -> None:
         self._session = session
         self._patience_s = patience_s
+        self._address = address
         self._url = f"http://{address}"
 
     async def stream(self, body: Body) -> StreamResult:
@@ -71,6 +73,28 @@ class ChaosClient:
             return StreamResult(outputs, pause_s, f"It got no token for {self._patience_s:g} s.")
         return StreamResult(outputs, pause_s, "The stream ended without [DONE].")
 
+    async def post(self, path: str, body: Body) -> tuple[int | None, str]:
+        """The status and the reply, or None and why there is none."""
+        try:
+            async with (
+                asyncio.timeout(self._patience_s),
+                self._session.post(f"{self._url}{path}", json=body) as response,
+            ):
+                return response.status, await response.text()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return None, repr(error)
+
+    async def post_and_leave(self, path: str, data: bytes, unsent_bytes: int, stay_s: float) -> None:
+        """Sends all but the end of a body, reads nothing, and hangs up after `stay_s`."""
+        _, writer = await asyncio.open_connection(*split_address(self._address))
+        head = f"POST {path} HTTP/1.1\r\nHost: {self._address}\r\nContent-Length: {len(data)}\r\n"
+        try:
+            writer.write(f"{head}Content-Type: application/json\r\n\r\n".encode())
+            writer.write(memoryview(data)[: len(data) - unsent_bytes])
+            await asyncio.sleep(stay_s)
+        finally:
+            writer.transport.abort()
+
     async def workers(self) -> list[dict[str, Any]]:
         """Empty while the router is not up."""
         try:
@@ -80,9 +104,12 @@ class ChaosClient:
             return []
 
     async def continuations(self) -> dict[str, int]:
-        """How many sequences the router has had to continue elsewhere, by cause."""
-        async with self._session.get(f"{self._url}/metrics") as response:
-            families = text_string_to_metric_families(await response.text())
+        """How many sequences the router has had to continue elsewhere, by cause. Empty if it is not up."""
+        try:
+            async with self._session.get(f"{self._url}/metrics") as response:
+                families = text_string_to_metric_families(await response.text())
+        except aiohttp.ClientError:
+            return {}
         return {
             sample.labels["cause"]: int(sample.value)
             for family in families

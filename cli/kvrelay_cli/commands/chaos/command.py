@@ -22,7 +22,10 @@ def chaos(
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the fleet's log here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Kill, freeze and drain a local fleet under load. Exits with 1 if a stream was lost or changed."""
+    """Kill, freeze and drain a local fleet under load. Exits with 1 if a stream was lost or changed.
+
+    Hostile requests go among the streams. A router or worker that dies by itself is a failure too.
+    """
     import tempfile
 
     import uvloop

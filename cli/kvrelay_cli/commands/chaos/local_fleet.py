@@ -36,6 +36,10 @@ class LocalProcess:
         self.child.kill()
         self.child = self._launch()
 
+    def require_running(self) -> None:
+        if not self.child.is_running:
+            raise ProcessDiedError(f"{self.child.name} failed by itself. {self.child.exit_reason()}")
+
     def resident_bytes(self) -> int:
         """0 where the system does not say."""
         try:
@@ -43,6 +47,10 @@ class LocalProcess:
         except OSError:
             return 0
         return num_pages * os.sysconf("SC_PAGE_SIZE")
+
+
+class ProcessDiedError(StartupError):
+    """A router or worker exited although nothing was done to it."""
 
 
 class LocalFleet:
@@ -66,8 +74,7 @@ class LocalFleet:
             if all(member.child.process.pid in ready for member in members):
                 return lanes
             for member in (self.router, *members):
-                if not member.child.is_running:
-                    raise StartupError(f"{member.child.name} has gone. {member.child.exit_reason()}")
+                member.require_running()
             await asyncio.sleep(_POLL_S)
 
 

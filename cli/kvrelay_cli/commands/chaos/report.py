@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from statistics import median_low
 
 from kvrelay_cli.commands.chaos.comparison import TIE
 
@@ -19,7 +20,7 @@ class Pauses:
 
     @classmethod
     def of(cls, pauses_s: Sequence[float]) -> "Pauses":
-        ordered = sorted(pauses_s)
+        ordered = sorted(pauses_s) or [0.0]
         return cls(ordered[len(ordered) // 2], ordered[len(ordered) * 99 // 100], ordered[-1])
 
     def __str__(self) -> str:
@@ -28,7 +29,10 @@ class Pauses:
 
 @dataclass(frozen=True, slots=True)
 class MemoryGrowth:
-    """The peak resident size in the samples' second quarter, when caches have filled, and in their last."""
+    """The median resident size in the samples' second quarter, when caches have filled, and in their last.
+
+    The peak would show the hostile requests' bodies rather than a leak.
+    """
 
     early_mib: int
     late_mib: int
@@ -36,9 +40,8 @@ class MemoryGrowth:
     @classmethod
     def of(cls, samples_bytes: Sequence[int]) -> "MemoryGrowth":
         quarter = len(samples_bytes) // 4
-        return cls(
-            max(samples_bytes[quarter : 2 * quarter + 1]) >> 20, max(samples_bytes[3 * quarter :]) >> 20
-        )
+        early, late = samples_bytes[quarter : 2 * quarter + 1], samples_bytes[3 * quarter :]
+        return cls(median_low(early or [0]) >> 20, median_low(late or [0]) >> 20)
 
     def __str__(self) -> str:
         return f"{self.early_mib} MiB early, {self.late_mib} MiB late"
@@ -50,6 +53,7 @@ class ChaosReport:
     lost: int
     different: int
     ties: int
+    hostile_requests: int
     pages_in_use_after: int
     disturbances: dict[str, int]
     continuations: dict[str, int]
@@ -74,6 +78,7 @@ class ChaosReport:
             "Lost": self.lost,
             "Different": self.different,
             f"Parted at a tie (within {TIE:g})": self.ties,
+            "Hostile requests beside them": self.hostile_requests,
             "Pages in use afterwards": self.pages_in_use_after,
             "Disturbances": _counts(self.disturbances),
             "Sequences continued": _counts(self.continuations),

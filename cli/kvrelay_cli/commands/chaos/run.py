@@ -14,7 +14,8 @@ from typing import IO
 from kvrelay_cli.commands.chaos.client import ChaosClient, StreamResult
 from kvrelay_cli.commands.chaos.comparison import Verdict, judge
 from kvrelay_cli.commands.chaos.disturber import Disturber
-from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, local_fleet
+from kvrelay_cli.commands.chaos.hostile import hostile_requests
+from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, ProcessDiedError, local_fleet
 from kvrelay_cli.commands.chaos.report import ChaosReport, MemoryGrowth, Pauses
 from kvrelay_cli.commands.chaos.workload import MAX_LENGTH, Body, make_requests
 from kvrelay_cli.hub.resolve import resolve_model
@@ -32,6 +33,7 @@ _POOL_PAGES = 3 * MAX_LENGTH // (2 * _PAGE_SIZE)
 _THROTTLED_PAGES_PER_S = 50
 _SETTLE_S = 45.0  # longer than a lease
 _SAMPLE_S = 0.5
+_BETWEEN_HOSTILE_S = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,7 @@ class SchedulerOutput:
 @dataclass(slots=True)
 class _Tally:
     verdicts: Counter[Verdict] = field(default_factory=Counter)
+    num_hostile: int = 0
     problems: list[str] = field(default_factory=list)
     pauses_s: list[float] = field(default_factory=list)
     router_bytes: list[int] = field(default_factory=list)
@@ -112,25 +115,36 @@ async def _run_disturbed(
         if verdict in (Verdict.LOST, Verdict.DIFFERENT):
             tally.problems.append(f"A stream was {verdict}. {stream.error or json.dumps(body)}")
 
-    disturbing = asyncio.create_task(
-        disturber.run(plan.num_disturbances, wants_more=lambda: tally.verdicts.total() < len(requests))
-    )
-    sampling = asyncio.create_task(_sample(fleet, disturber, tally))
+    def has_more_to_send() -> bool:
+        return tally.verdicts.total() < len(requests)
+
+    pages_in_use, continuations = 0, {}
     try:
-        numbers = itertools.takewhile(lambda n: n < len(requests) or not disturbing.done(), itertools.count())
-        await asyncio.gather(_for_each(numbers, send, plan.concurrency), disturbing)
-        pages_in_use = await _pages_left(fleet.client)
-    finally:
-        disturbing.cancel()
-        sampling.cancel()
+        async with asyncio.TaskGroup() as tasks:
+            sampling = tasks.create_task(_sample(fleet, disturber, tally))
+            disturbing = tasks.create_task(disturber.run(plan.num_disturbances, has_more_to_send))
+            hostile = tasks.create_task(_send_hostile(fleet.client, tally, disturbing))
+            numbers = itertools.takewhile(
+                lambda n: n < len(requests) or not disturbing.done(), itertools.count()
+            )
+            await _for_each(numbers, send, plan.concurrency)
+            await hostile
+            pages_in_use = await _pages_left(fleet.client)
+            continuations = await fleet.client.continuations()
+            for member in (fleet.router, *fleet.workers):
+                member.require_running()
+            sampling.cancel()
+    except* ProcessDiedError as deaths:
+        disturber.faults += dict.fromkeys(map(str, deaths.exceptions))
     return ChaosReport(
         streams=tally.verdicts.total(),
         lost=tally.verdicts[Verdict.LOST],
         different=tally.verdicts[Verdict.DIFFERENT],
         ties=tally.verdicts[Verdict.TIE],
+        hostile_requests=tally.num_hostile,
         pages_in_use_after=pages_in_use,
         disturbances=dict(disturber.counts),
-        continuations=await fleet.client.continuations(),
+        continuations=continuations,
         preemptions=sum(tally.preemptions.values()),
         throttled_bytes=sum(link.throttled_bytes for link in fleet.links),
         pauses=Pauses.of(tally.pauses_s),
@@ -149,8 +163,19 @@ async def _for_each(numbers: Iterator[int], send: Callable[[int], Awaitable[None
     await asyncio.gather(*(work() for _ in range(concurrency)))
 
 
+async def _send_hostile(client: ChaosClient, tally: _Tally, disturbing: asyncio.Task[None]) -> None:
+    """All at once, again and again until the disturbances end."""
+    requests = hostile_requests()
+    while not disturbing.done():
+        tally.problems += filter(None, await asyncio.gather(*(request.send(client) for request in requests)))
+        tally.num_hostile += len(requests)
+        await asyncio.wait([disturbing], timeout=_BETWEEN_HOSTILE_S)
+
+
 async def _sample(fleet: LocalFleet, disturber: Disturber, tally: _Tally) -> None:
+    """Raises once the router has died."""
     while True:
+        fleet.router.require_running()
         tally.router_bytes.append(fleet.router.resident_bytes())
         if disturber.spared is not None:
             tally.worker_bytes.append(sum(w.resident_bytes() for w in disturber.spared or fleet.workers))

@@ -26,6 +26,8 @@ _KINDS: tuple[Body, ...] = (
     {"temperature": 1.0, "ignore_eos": True},
     {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "n": 3},
     {"temperature": 0.7, "presence_penalty": 0.6, "frequency_penalty": 0.4, "repetition_penalty": 1.2},
+    {"temperature": 0, "ignore_eos": True, "priority": -100},
+    {"temperature": 1.0, "n": 2, "priority": 100},
     {"temperature": 1.0, "stop": [" the ", "and", "s."]},
     {
         "temperature": 0.9,
