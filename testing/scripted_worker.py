@@ -115,8 +115,8 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.boot_id = uuid.uuid4().hex
         self.sequences, self.leases = {}, {}
         self.cached = set()
-        self.journal = KVEventQueue(lambda: self.cached)
-        self.reporter = CacheReporter({pb.TIER_DEVICE: self.journal}, lambda: None)
+        self.kv_events = KVEventQueue(lambda: self.cached)
+        self.reporter = CacheReporter({pb.TIER_DEVICE: self.kv_events}, lambda: None)
         self.frozen = self.draining = False
         self.stalled_s, self.drain_left_s, self.generated_tokens = 0.0, 25.0, 0
         self._server = await start_server(
@@ -165,7 +165,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
     def _note_pages(self, keys, *, held):
         for key in keys:
             (self.cached.add if held else self.cached.discard)(key)
-            self.journal.note(key, held=held)
+            self.kv_events.note(key, held=held)
         self.reporter.flush()
 
     async def Session(self, requests, context):

@@ -47,7 +47,7 @@ class KVConnector(TieredConnector):
             wake=wake,
         )
         self.port = port
-        self.disk_journal = ranks.disk.journal if ranks.disk else None
+        self.disk_events = ranks.disk.kv_events if ranks.disk else None
         # For each lower tier, by name: the bytes that it holds, and those that it can hold.
         self.tier_usage: dict[str, Callable[[], tuple[int, int]]] = {}
         if ranks.host is not None:

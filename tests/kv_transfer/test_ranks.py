@@ -61,14 +61,14 @@ def test_the_disk_is_warm_after_a_restart_and_a_page_needs_every_ranks_file(team
     next(tmp_path.glob(f"*{keys[1].hex()}.kv")).unlink()
 
     second = team(LATENT, shape, disk_cache=tmp_path)[0]
-    assert sorted(second.connector.disk_journal.held()) == sorted(keys[::2])
+    assert sorted(second.connector.disk_events.held()) == sorted(keys[::2])
     assert second.load(keys, INTO[:3]) == [Source.DISK, None, Source.DISK]
     assert second.has(keys, INTO[:3]) == [True, False, True]
 
 
 def test_forgetting_is_at_once_and_covers_a_write_that_is_under_way(team, tmp_path):
     worker = team(HYBRID, UNEVEN, disk_cache=tmp_path)[0]
-    worker.connector.disk_journal.is_on = True
+    worker.connector.disk_events.is_on = True
     worker.publish(KEYS, PAGES)
     worker.answering = False
     copy = worker.call("store", KEYS, PAGES)
@@ -78,7 +78,7 @@ def test_forgetting_is_at_once_and_covers_a_write_that_is_under_way(team, tmp_pa
     worker.wait(copy)
 
     assert [worker.call("holds", key) for key in KEYS] == [True, False, False, False]
-    assert [key for key, held in worker.connector.disk_journal.take().items() if held] == KEYS[:1]
+    assert [key for key, held in worker.connector.disk_events.take().items() if held] == KEYS[:1]
     wait_until(lambda: len(list(tmp_path.glob("*.kv"))) == 4)
     worker.store(KEYS, PAGES)
     assert all(worker.call("holds", key) for key in KEYS)

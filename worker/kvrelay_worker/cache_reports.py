@@ -19,14 +19,14 @@ class _Watch:
 
 
 class CacheReporter:
-    """While no router watches, the journals are off and nothing is done."""
+    """While no router watches, the event queues are off and nothing is done."""
 
     def __init__(
         self,
-        journals: "Mapping[pb.Tier.ValueType, KVEventQueue | MergedKVEventQueue]",
+        event_queues: "Mapping[pb.Tier.ValueType, KVEventQueue | MergedKVEventQueue]",
         fetch_cost: Callable[[], float | None],
     ) -> None:
-        self._journals = journals
+        self._event_queues = event_queues
         self._fetch_cost = fetch_cost
         self._watches: dict[str, _Watch] = {}  # by router
 
@@ -36,24 +36,24 @@ class CacheReporter:
         del send().cache_reports[:]  # the snapshot supersedes them
         watch = self._watches[router] = _Watch(one_in, send)
         report = self._begin_report(watch)
-        for tier, journal in self._journals.items():
-            journal.is_on = True
-            report.tiers.add(tier=tier, added=_sample(map(tag_of, journal.held()), one_in))
+        for tier, queue in self._event_queues.items():
+            queue.is_on = True
+            report.tiers.add(tier=tier, added=_sample(map(tag_of, queue.held()), one_in))
 
     def unwatch(self, router: str) -> None:
         self._watches.pop(router, None)
         if not self._watches:
-            for journal in self._journals.values():
-                journal.is_on = False
-                journal.take()
+            for queue in self._event_queues.values():
+                queue.is_on = False
+                queue.take()
 
     def flush(self) -> None:
         if not self._watches:
             return
         changes = {
             tier: (_tags(keys, held=True), _tags(keys, held=False))
-            for tier, journal in self._journals.items()
-            if (keys := journal.take())
+            for tier, queue in self._event_queues.items()
+            if (keys := queue.take())
         }
         for watch in self._watches.values() if changes else ():
             report = self._begin_report(watch)

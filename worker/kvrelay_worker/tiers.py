@@ -38,17 +38,17 @@ class Tiers:
 
     def reporter(self) -> CacheReporter:
         connectors = self._connectors
-        journals = {
-            pb.TIER_DEVICE: [pool.journal for pool in self._pools],
+        event_queues = {
+            pb.TIER_DEVICE: [pool.kv_events for pool in self._pools],
             pb.TIER_CPU: [
-                connector.host_indexes[CacheKind.FULL_ATTENTION].journal for connector in connectors
+                connector.host_indexes[CacheKind.FULL_ATTENTION].kv_events for connector in connectors
             ],
-            pb.TIER_DISK: [connector.disk_journal for connector in connectors if connector.disk_journal],
+            pb.TIER_DISK: [connector.disk_events for connector in connectors if connector.disk_events],
         }
         return CacheReporter(
-            {tier: _union(parts) for tier, parts in journals.items() if parts}, connectors[0].fetch_cost
+            {tier: _union(parts) for tier, parts in event_queues.items() if parts}, connectors[0].fetch_cost
         )
 
 
-def _union(journals: Sequence[KVEventQueue]) -> KVEventQueue | MergedKVEventQueue:
-    return journals[0] if len(journals) == 1 else MergedKVEventQueue(journals)
+def _union(event_queues: Sequence[KVEventQueue]) -> KVEventQueue | MergedKVEventQueue:
+    return event_queues[0] if len(event_queues) == 1 else MergedKVEventQueue(event_queues)

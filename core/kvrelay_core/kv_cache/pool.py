@@ -26,7 +26,7 @@ class PagePool:
         self._evictable: OrderedDict[PageId, None] = OrderedDict()
         self._newly_idle = self._unsaved if has_lower_tier else self._evictable
         self.num_saving = 0
-        self.journal = KVEventQueue(self._page_of.keys)
+        self.kv_events = KVEventQueue(self._page_of.keys)
 
     @property
     def num_pinned(self) -> int:
@@ -87,7 +87,7 @@ class PagePool:
             assert page not in self._key_of
             self._page_of[key] = page
             self._key_of[page] = key
-            self.journal.note(key, held=True)
+            self.kv_events.note(key, held=True)
 
     def take_over(self, page: PageId) -> None:
         """Make a published page private again, so that its only holder may write to it."""
@@ -118,7 +118,7 @@ class PagePool:
     def _unpublish(self, page: PageId) -> None:
         key = self._key_of.pop(page)
         del self._page_of[key]
-        self.journal.note(key, held=False)
+        self.kv_events.note(key, held=False)
 
     def _unpin(self, pages: Iterable[PageId], idle: OrderedDict[PageId, None]) -> None:
         for page in pages:

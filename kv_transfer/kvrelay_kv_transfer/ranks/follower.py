@@ -48,8 +48,8 @@ class ConnectorFollower:
         self._counters_due_s = 0.0
         self._stopped = False
         if worker.disk is not None:
-            worker.disk.journal.is_on = True
-        first = self._report(list(worker.disk.journal.held()) if worker.disk else [])
+            worker.disk.kv_events.is_on = True
+        first = self._report(list(worker.disk.kv_events.held()) if worker.disk else [])
         messages.send(channel, first)
         self._reported = first.status
         self._reporter = start_thread("kv-report", self._keep_reporting)
@@ -129,7 +129,7 @@ class ConnectorFollower:
             num_forgets=self._num_forgets,
             counters=self._counters,
         )
-        changed = {*first_files, *disk.journal.take()} if disk else set()
+        changed = {*first_files, *disk.kv_events.take()} if disk else set()
         held = set(filter(disk.has_file, changed)) if disk else set()
         return RankReport(status, ended, self._worker.server.requests(), list(held), list(changed - held))
 

@@ -172,7 +172,7 @@ class ReplicaWorkers:
         self.disk = self if ranks[0].description.has_disk else None
         self.puller = self.server = self
         self.sizes = {kind: sum(rank.sizes[kind] for rank in ranks) for kind in CacheKind}
-        self.journal = KVEventQueue(self._files)
+        self.kv_events = KVEventQueue(self._files)
         self._ranks = ranks
         self._holders = {kind: [rank for rank in ranks if rank.sizes[kind]] for kind in CacheKind}
         self._kinds = partial(kinds_of_pages, ranks[0].description.layout)
@@ -204,7 +204,7 @@ class ReplicaWorkers:
 
     def forget(self, keys: Sequence[PageKey] | None) -> None:
         for key in self._files() if keys is None else keys:
-            self.journal.note(key, held=False)
+            self.kv_events.note(key, held=False)
         for rank in self._ranks:
             rank.forget(keys)
 
@@ -220,8 +220,8 @@ class ReplicaWorkers:
                     pull = next(self._pull_ids)
                     self._unanswered[pull] = rank, request.pull
                     requests.append(PullRequested(pull, request.keys))
-                for key in (*report.files_added, *report.files_removed) if self.journal.is_on else ():
-                    self.journal.note(key, held=self._has_files(key))
+                for key in (*report.files_added, *report.files_removed) if self.kv_events.is_on else ():
+                    self.kv_events.note(key, held=self._has_files(key))
         return requests
 
     def answer(self, pull: PullId, locations: Sequence[PageLocation | None]) -> _ReplicaJob:

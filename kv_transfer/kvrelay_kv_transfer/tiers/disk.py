@@ -28,7 +28,7 @@ class DiskCopier:
     def __init__(
         self, folder: DiskFolder, reader: PageReader, timeout_s: float, wake: Callable[[], None]
     ) -> None:
-        self.journal = folder.journal
+        self.kv_events = folder.kv_events
         self._folder = folder
         self._reader = reader
         self._timeout_s = timeout_s

@@ -105,7 +105,7 @@ class DiskFolder:
         self._scanned_mtime: float | None = None
         self._log = ThrottledLog(logger)
         self.size_bytes = 0
-        self.journal = KVEventQueue(
+        self.kv_events = KVEventQueue(
             lambda: filter(None, map(format.key, set(self._files) - self._unverifiable))
         )
 
@@ -251,7 +251,7 @@ class DiskFolder:
 
     def _note(self, name: str, *, held: bool) -> None:
         if key := self._format.key(name):
-            self.journal.note(key, held=held)
+            self.kv_events.note(key, held=held)
 
     def _drop_gone(self) -> None:
         for name in list(self._gone):

@@ -20,7 +20,7 @@ class HostIndex:
         self._filling: set[Slot] = set()
         self._pins: dict[Slot, int] = {}
         self._idle: OrderedDict[Slot, None] = OrderedDict()
-        self.journal = KVEventQueue(lambda: filter(self.holds, self._slot_of))
+        self.kv_events = KVEventQueue(lambda: filter(self.holds, self._slot_of))
 
     @property
     def num_slots(self) -> int:
@@ -65,13 +65,13 @@ class HostIndex:
     def end_filling(self, slot: Slot) -> None:
         self._filling.remove(slot)
         if slot in self._key_of:
-            self.journal.note(self._key_of[slot], held=True)
+            self.kv_events.note(self._key_of[slot], held=True)
 
     def discard(self, slot: Slot) -> None:
         """Drop a slot's key. A copy that has it pinned can still use it."""
         if (key := self._key_of.pop(slot, None)) is not None:
             del self._slot_of[key]
-            self.journal.note(key, held=False)
+            self.kv_events.note(key, held=False)
             if slot in self._idle:
                 del self._idle[slot]
                 self._free.append(slot)

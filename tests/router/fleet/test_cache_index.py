@@ -25,15 +25,15 @@ class Reporting:
         self.worker = RemoteWorker("worker:1", info, pb.WorkerStatus(), Outbox())
         self.worker.worker_index, self.index = worker_index, index
         self.tiers = [set() for _ in TIERS]
-        self.journals = [KVEventQueue(keys.copy) for keys in self.tiers]
-        self.reporter = CacheReporter(dict(zip(TIERS, self.journals, strict=True)), lambda: None)
+        self.event_queues = [KVEventQueue(keys.copy) for keys in self.tiers]
+        self.reporter = CacheReporter(dict(zip(TIERS, self.event_queues, strict=True)), lambda: None)
         self.unsent, self.num_snapshots = pb.SessionResponse(), 0
         index.watch([self.worker])
 
     def change(self, tier, keys, *, held=True):
         for key in keys:
             (self.tiers[tier].add if held else self.tiers[tier].discard)(key)
-            self.journals[tier].note(key, held=held)
+            self.event_queues[tier].note(key, held=held)
         self.reporter.flush()
 
     def exchange(self):
@@ -112,7 +112,7 @@ def test_nothing_is_kept_once_nobody_watches():
     worker.exchange()
     worker.reporter.unwatch("router")
     worker.change(0, keys_of([1] * 64))
-    assert not worker.journals[0].take()
+    assert not worker.event_queues[0].take()
     assert not worker.unsent.cache_reports
 
 

@@ -58,7 +58,7 @@ async def test_a_lone_worker_reports_its_cache_only_once_it_has_company(rig):
     first, second = colocated(), colocated()
     await rig.start(first, second, absent=[second])
     await taker(rig, [first], PROMPT)
-    assert not first.journal.is_on
+    assert not first.kv_events.is_on
     await second.start()
     await until(lambda: rig.fleet._index.num_entries)
     assert await taker(rig, (first, second), PROMPT) is first
@@ -67,7 +67,7 @@ async def test_a_lone_worker_reports_its_cache_only_once_it_has_company(rig):
 async def test_round_robin_ignores_caches(rig):
     workers = await rig.start(colocated(), colocated(), routing="round-robin")
     assert {await taker(rig, workers, PROMPT) for _ in range(2)} == set(workers)
-    assert not any(worker.journal.is_on for worker in workers)
+    assert not any(worker.kv_events.is_on for worker in workers)
 
 
 async def test_a_short_or_cached_prompt_may_skip_the_prefill_tier(rig):

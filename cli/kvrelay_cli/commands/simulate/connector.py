@@ -55,7 +55,7 @@ class SimulatedConnector:
         self._ids = itertools.count()
         self._answers: dict[PullId, Sequence[PageId | None]] = {}
         self.news: list[CopyEnded | PullRequested] = []
-        self.journal = KVEventQueue(self._saved.keys)
+        self.kv_events = KVEventQueue(self._saved.keys)
         self.fetch_cost = self._sending.s_per_page / (scenario.costs.s_per_token * PAGE_SIZE)
 
     def holds(self, key: PageKey) -> bool:
@@ -83,9 +83,9 @@ class SimulatedConnector:
         for key in keys:
             self._saved[key] = None
             self._saved.move_to_end(key)
-            self.journal.note(key, held=True)
+            self.kv_events.note(key, held=True)
         while len(self._saved) > self._num_slots:
-            self.journal.note(self._saved.popitem(last=False)[0], held=False)
+            self.kv_events.note(self._saved.popitem(last=False)[0], held=False)
         self.news.append(ended := CopyEnded(next(self._ids)))
         return ended.copy
 
@@ -99,7 +99,7 @@ class SimulatedConnector:
     def forget(self, keys: Sequence[PageKey] | None) -> None:
         for key in list(self._saved) if keys is None else filter(self.holds, keys):
             del self._saved[key]
-            self.journal.note(key, held=False)
+            self.kv_events.note(key, held=False)
 
     def poll(self) -> list[CopyEnded | PullRequested]:
         news, self.news = self.news, []

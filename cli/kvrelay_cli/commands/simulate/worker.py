@@ -61,11 +61,11 @@ class SimulatedWorker:
         self._connector = network[name] = SimulatedConnector(scenario, clock, network, self._poll, self._wake)
         config = _scheduler_config(scenario)
         self._core = EngineCore(config, lanes, [self._connector])
-        journals = {
-            pb.TIER_DEVICE: self._core.schedulers[0].cache.pool.journal,
-            pb.TIER_CPU: self._connector.journal,
+        event_queues = {
+            pb.TIER_DEVICE: self._core.schedulers[0].cache.pool.kv_events,
+            pb.TIER_CPU: self._connector.kv_events,
         }
-        self._sessions = Sessions(CacheReporter(journals, lambda: self._connector.fetch_cost))
+        self._sessions = Sessions(CacheReporter(event_queues, lambda: self._connector.fetch_cost))
         self._session = self._sessions.by_router[_ROUTER] = RouterSession(_ROUTER)
         self._drain_deadline_s: float | None = None
         self._status_is_due = False
