@@ -116,7 +116,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.sequences, self.leases = {}, {}
         self.cached = set()
         self.kv_events = KVEventQueue(lambda: self.cached)
-        self.reporter = CacheReporter({pb.TIER_DEVICE: self.kv_events}, lambda: None)
+        self.reporter = CacheReporter({pb.TIER_DEVICE: [self.kv_events]}, lambda: None)
         self.frozen = self.draining = False
         self.stalled_s, self.drain_left_s, self.generated_tokens = 0.0, 25.0, 0
         self._server = await start_server(

@@ -6,7 +6,7 @@ import torch
 
 from kvrelay_core.config import EngineConfig, Speculation
 from kvrelay_core.errors import StartupError
-from kvrelay_core.scheduler.drafting import MAX_VERIFIED_TOKENS
+from kvrelay_core.scheduler.policy import MAX_VERIFIED_TOKENS
 from kvrelay_engine.hardware import EngineHardware
 
 _MAX_CHUNKS = 64

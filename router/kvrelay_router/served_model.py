@@ -10,7 +10,7 @@ import msgspec
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_core.model_fields import flatten_text_config
+from kvrelay_core.model_files import flatten_text_config
 from kvrelay_router import limits
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat

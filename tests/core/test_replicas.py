@@ -4,7 +4,7 @@ from kvrelay_core.config import Speculation
 from kvrelay_core.kv_cache.events import KVEventQueue, MergedKVEventQueue
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_core.scheduler.replicas import schedule_together
-from kvrelay_worker.step_counts import StepCounts
+from kvrelay_worker.loop import StepCounts
 from tests.core.cores import add, make_core
 
 

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.scheduler.output import ModelRunnerOutput
-from kvrelay_worker.loop import StepLoop
-from kvrelay_worker.step_counts import StepCounts
+from kvrelay_worker.loop import StepCounts, StepLoop
 from tests.core.cores import add, make_core
 
 

@@ -1,6 +1,6 @@
 """Tells routers which pages this worker has, in every tier."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvrelay_core.kv_cache.events import KVEventQueue, MergedKVEventQueue
@@ -23,10 +23,14 @@ class CacheReporter:
 
     def __init__(
         self,
-        event_queues: "Mapping[pb.Tier.ValueType, KVEventQueue | MergedKVEventQueue]",
+        event_queues: "Mapping[pb.Tier.ValueType, Sequence[KVEventQueue]]",  # each replica's
         fetch_cost: Callable[[], float | None],
     ) -> None:
-        self._event_queues = event_queues
+        self._event_queues: Mapping[pb.Tier.ValueType, KVEventQueue | MergedKVEventQueue] = {
+            tier: queues[0] if len(queues) == 1 else MergedKVEventQueue(queues)
+            for tier, queues in event_queues.items()
+            if queues
+        }
         self._fetch_cost = fetch_cost
         self._watches: dict[str, _Watch] = {}  # by router
 

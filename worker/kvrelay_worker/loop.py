@@ -9,13 +9,43 @@ from typing import NoReturn
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.scheduler.events import Events
-from kvrelay_core.scheduler.output import ModelRunnerOutput
-from kvrelay_core.scheduler.step import Step
+from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
+from kvrelay_core.scheduler.scheduler import Step
 from kvrelay_engine.executor import Executor
-from kvrelay_worker.step_counts import StepCounts
+from kvrelay_engine.runner.cuda_graphs import EagerReason
+from kvrelay_engine.runner.shapes import Padding
 from kvrelay_worker.structured_output.manager import StructuredOutputManager
 
 _TIMER_RESOLUTION_S = 0.001
+
+
+class StepCounts:
+    def __init__(self, padding: Padding | None, eager: Mapping[EagerReason, int] | None = None) -> None:
+        self.eager = eager or {}  # the runner counts these
+        self._padding = padding
+        self.by_kind = dict.fromkeys(("decode", "prefill", "mixed", "kv_only", "idle"), 0)
+        self.padding_tokens = 0
+        self.uneven = dict.fromkeys(("unequal", "empty"), 0)
+
+    def count(self, plans: Sequence[SchedulerOutput]) -> None:
+        """The plans of replicas that step together."""
+        for plan in plans:
+            self.by_kind[_kind(plan)] += 1
+            if (shape := plan.shape or plan.own_shape).num_tokens:
+                padded = shape if self._padding is None else self._padding.pad(shape)
+                self.padding_tokens += padded.num_tokens - plan.num_tokens
+        if plans[0].shape is not None:
+            sizes = {plan.num_tokens for plan in plans}
+            self.uneven["empty"] += 0 in sizes
+            self.uneven["unequal"] += len(sizes - {0}) > 1
+
+
+def _kind(plan: SchedulerOutput) -> str:
+    if plan.chunks:
+        return "mixed" if plan.decode_rows else "prefill"
+    if plan.decode_rows:
+        return "decode"
+    return "kv_only" if plan.shape is None else "idle"
 
 
 class StepLoop:

@@ -11,6 +11,7 @@ from typing import cast
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.engine_core import EngineCore
+from kvrelay_core.kv_cache.layout import CacheKind
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.events import Events
 from kvrelay_core.scheduler.policy import SchedulingPolicy
@@ -23,9 +24,10 @@ from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.framing import GRAMMAR_SLOTS
 from kvrelay_rpc.server import RpcServer, start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
+from kvrelay_worker.cache_reports import CacheReporter
 from kvrelay_worker.identity import fingerprint_of, pairing_settings
 from kvrelay_worker.intake import Intake
-from kvrelay_worker.loop import StepLoop
+from kvrelay_worker.loop import StepCounts, StepLoop
 from kvrelay_worker.monitor import Monitor
 from kvrelay_worker.ranks.leader import LeaderRank
 from kvrelay_worker.server.metrics import export_status
@@ -33,9 +35,7 @@ from kvrelay_worker.server.probes import Health, Phase
 from kvrelay_worker.server.servicer import SERVICE_NAME, WorkerServicer
 from kvrelay_worker.server.streams import Sessions
 from kvrelay_worker.spans import SequenceSpans
-from kvrelay_worker.step_counts import StepCounts
 from kvrelay_worker.structured_output.manager import StructuredOutputManager
-from kvrelay_worker.tiers import Tiers
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 # and for its last messages to leave.
 _LINGER_S = 0.3
 _LINGER_TICKS = 10
+_TIERS = {"device": pb.TIER_DEVICE, "cpu": pb.TIER_CPU, "disk": pb.TIER_DISK}
 
 
 class Worker:
@@ -88,15 +89,14 @@ class Worker:
             max_steps_in_flight=config.engine.pipeline_parallel_size + config.engine.async_scheduling,
             shares_experts=config.engine.expert_parallel,
         )
-        tiers = Tiers(core.schedulers, self._connectors, engine.page_bytes)
-        self._sessions = Sessions(tiers.reporter())
+        self._sessions = Sessions(self._cache_reporter())
         num_drafts = engine.limits.speculation.num_drafts if engine.limits.speculation else 0
         structured_output = StructuredOutputManager(config.model, engine.vocab_size, num_drafts, core, wake)
         self._intake = Intake(core, structured_output, engine.vocab_size, wake, self._publish, spans)
         self._counts = StepCounts(engine.padding, engine.eager_steps)
         executors = leader.executors(engine.executor) if leader else [engine.executor]
         self._loop = StepLoop(config.engine, core, executors, structured_output, self._counts, wake)
-        self._monitor = Monitor(core, self._loop, self._sessions, wake, health, tiers.usage)
+        self._monitor = Monitor(core, self._loop, self._sessions, wake, health, self._tier_usage)
 
     async def serve(self, drain: asyncio.Event) -> None:
         """Returns once drained. Raises if the engine fails."""
@@ -112,6 +112,33 @@ class Worker:
         self._sessions.publish(events)
         if self._spans is not None:
             self._spans.observe(events)
+
+    def _cache_reporter(self) -> CacheReporter:
+        connectors, kind = self._connectors, CacheKind.FULL_ATTENTION
+        event_queues = {
+            pb.TIER_DEVICE: [scheduler.cache.pool.kv_events for scheduler in self._core.schedulers],
+            pb.TIER_CPU: [connector.host_indexes[kind].kv_events for connector in connectors],
+            pb.TIER_DISK: [connector.disk_events for connector in connectors if connector.disk_events],
+        }
+        return CacheReporter(event_queues, connectors[0].fetch_cost)
+
+    def _tier_usage(self) -> list[pb.TierUsage]:
+        """Summed over the replicas."""
+        size = self._engine.page_bytes
+        pools = [scheduler.cache.pool for scheduler in self._core.schedulers]
+        usage = {"device": [(pool.num_occupied * size, len(pool.pages) * size) for pool in pools]}
+        for name in self._connectors[0].tier_usage:
+            usage[name] = [connector.tier_usage[name]() for connector in self._connectors]
+        if "disk" in usage:  # the replicas share the folder
+            usage["disk"] = [max(usage["disk"])]
+        return [
+            pb.TierUsage(
+                tier=_TIERS[name],
+                used_bytes=sum(used for used, _ in parts),
+                capacity_bytes=sum(capacity for _, capacity in parts),
+            )
+            for name, parts in usage.items()
+        ]
 
     def _scheduler_config(self, fingerprint: str) -> SchedulerConfig:
         limits, layout = self._engine.limits, self._engine.layout

@@ -22,7 +22,7 @@ from kvrelay_cli.hub.files import (
     TOKENIZER_SETTINGS,
 )
 from kvrelay_core.errors import StartupError
-from kvrelay_core.weight_files import INDEX_FILE, SINGLE_FILE, weight_files
+from kvrelay_core.model_files import INDEX_FILE, SINGLE_FILE, weight_files
 
 logger = logging.getLogger(__name__)
 

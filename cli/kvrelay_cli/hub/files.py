@@ -8,7 +8,7 @@ from typing import Any
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_core.model_fields import flatten_text_config
+from kvrelay_core.model_files import flatten_text_config
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"

@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from kvrelay_core.kv_cache.connector import Connector
@@ -13,14 +14,29 @@ from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, Shortfall
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, Goal, PriorityKey, SequenceId, TokenLogprobs
 from kvrelay_core.scheduler.config import SchedulerConfig
-from kvrelay_core.scheduler.drafting import choose_decode_tokens
 from kvrelay_core.scheduler.events import Ended, Events, LaneTotals, Progress, Stage, StageChange
-from kvrelay_core.scheduler.output import Admission, Chunk, ModelRunnerOutput, TableUpdate
-from kvrelay_core.scheduler.policy import SchedulingPolicy, StepLoad
+from kvrelay_core.scheduler.output import Admission, Chunk, ModelRunnerOutput, SchedulerOutput, TableUpdate
+from kvrelay_core.scheduler.policy import SchedulingPolicy, StepLoad, choose_decode_tokens
 from kvrelay_core.scheduler.sequence import NO_ROW, SequenceState, SequenceStatus
-from kvrelay_core.scheduler.step import Step
 
 _priority_key = attrgetter("priority_key")
+
+
+@dataclass(slots=True)
+class Step:
+    plan: SchedulerOutput = field(default_factory=SchedulerOutput)
+    decodes: list[SequenceState] = field(default_factory=list)  # parallel to plan.decode_rows
+    chunks: list[SequenceState] = field(default_factory=list)  # parallel to plan.chunks
+    snapshots: list[tuple[SequenceState, PageId]] = field(default_factory=list)
+    # Every sequence whose row or pages the plan touches, once for each time that it does.
+    users: list[SequenceState] = field(default_factory=list)
+    borrowed: list[PageId] = field(default_factory=list)  # pinned so that the plan can copy from them
+
+    @property
+    def sampled(self) -> list[SequenceState]:
+        """Parallel to plan.sampled_rows."""
+        chunks = zip(self.chunks, self.plan.chunks, strict=True)
+        return self.decodes + [sequence for sequence, chunk in chunks if chunk.samples]
 
 
 class Scheduler:

@@ -14,7 +14,7 @@ import torch
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_core.model_fields import flatten_text_config
+from kvrelay_core.model_files import flatten_text_config
 
 _DEFAULT_ROPE_THETA = 10_000.0
 # What is read, and that config.json may leave out.

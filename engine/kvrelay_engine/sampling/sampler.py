@@ -9,10 +9,15 @@ from torch import Tensor
 from kvrelay_core.request import MAX_TOP_LOGPROBS, SamplingParams
 from kvrelay_core.scheduler.output import Admission
 from kvrelay_engine.copier import Copier
-from kvrelay_engine.sampling.edits import Edits, encode_edits, pack_edits
-from kvrelay_engine.sampling.masks import GrammarMasks
+from kvrelay_engine.sampling.inputs import (
+    Edits,
+    GrammarMasks,
+    encode_edits,
+    encode_penalty_counts,
+    encode_settings,
+    pack_edits,
+)
 from kvrelay_engine.sampling.results import Sampled, Scored
-from kvrelay_engine.sampling.settings import encode_penalty_counts, encode_settings
 from kvrelay_kernels import sampling
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.sampling.tables import EDIT_SPANS, LOGPROBS, NO_TOKEN, SETTINGS, Draw, num_words

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.weight_files import INDEX_FILE, SINGLE_FILE, weight_files
+from kvrelay_core.model_files import INDEX_FILE, SINGLE_FILE, weight_files
 from kvrelay_engine.weights.shards import WeightShard
 
 _LENGTH_BYTES = 8

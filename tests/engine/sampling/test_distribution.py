@@ -6,7 +6,7 @@ import torch
 import transformers
 from scipy import stats
 
-from kvrelay_engine.sampling.settings import encode_settings
+from kvrelay_engine.sampling.inputs import encode_settings
 from kvrelay_kernels.sampling import reference
 from kvrelay_kernels.sampling.tables import GROUP_SIZE
 from testing.sampling import admission, masks_of, random_logits, sampler_for, step

@@ -26,7 +26,9 @@ class Reporting:
         self.worker.worker_index, self.index = worker_index, index
         self.tiers = [set() for _ in TIERS]
         self.event_queues = [KVEventQueue(keys.copy) for keys in self.tiers]
-        self.reporter = CacheReporter(dict(zip(TIERS, self.event_queues, strict=True)), lambda: None)
+        self.reporter = CacheReporter(
+            {tier: [queue] for tier, queue in zip(TIERS, self.event_queues, strict=True)}, lambda: None
+        )
         self.unsent, self.num_snapshots = pb.SessionResponse(), 0
         index.watch([self.worker])
 

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import ROLE_FROM_WIRE
-from kvrelay_worker.step_counts import StepCounts
+from kvrelay_worker.loop import StepCounts
 
 _GAUGES = {
     "pages_total": "KV pages in the pool, snapshots of recurrent state included.",

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay_core.grammar import compile_grammar, matcher_problem
-from kvrelay_core.model_fields import flatten_text_config
+from kvrelay_core.model_files import flatten_text_config
 from kvrelay_rpc.helpers.child import HelperService
 
 

@@ -62,8 +62,8 @@ class SimulatedWorker:
         config = _scheduler_config(scenario)
         self._core = EngineCore(config, lanes, [self._connector])
         event_queues = {
-            pb.TIER_DEVICE: self._core.schedulers[0].cache.pool.kv_events,
-            pb.TIER_CPU: self._connector.kv_events,
+            pb.TIER_DEVICE: [self._core.schedulers[0].cache.pool.kv_events],
+            pb.TIER_CPU: [self._connector.kv_events],
         }
         self._sessions = Sessions(CacheReporter(event_queues, lambda: self._connector.fetch_cost))
         self._session = self._sessions.by_router[_ROUTER] = RouterSession(_ROUTER)

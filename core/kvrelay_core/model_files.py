@@ -1,10 +1,14 @@
-"""Which of a model's files hold its weights."""
+"""What routers, workers and the downloader must read alike in a model's folder."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+# These describe the checkpoint as a whole.
+_OUTER_FIELDS = ("architectures", "model_type", "tie_word_embeddings")
 
 
 def weight_files(folder: Path) -> list[str] | None:
@@ -20,3 +24,13 @@ def weight_files(folder: Path) -> list[str] | None:
     if (folder / SINGLE_FILE).exists() and SINGLE_FILE not in listed:
         return [SINGLE_FILE]
     return listed if listed and all(isinstance(name, str) for name in listed) else None
+
+
+def flatten_text_config(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """For a config or its overrides, so that an override of one nested field keeps the others."""
+    nested = fields.get("text_config")
+    if not isinstance(nested, Mapping):
+        return dict(fields)
+    outer = {name: value for name, value in fields.items() if name != "text_config"}
+    inner = {name: value for name, value in nested.items() if value is not None or name not in outer}
+    return outer | inner | {name: outer[name] for name in _OUTER_FIELDS if name in outer}
