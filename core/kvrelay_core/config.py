@@ -43,6 +43,8 @@ DRAFT_METHODS = {
 
 @dataclass(frozen=True, slots=True)
 class Speculation:
+    """The value of --speculate."""
+
     method: str  # one of DRAFT_METHODS
     num_drafts: int
 
@@ -63,7 +65,7 @@ class Speculation:
 
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
-    """None means chosen from the model and the hardware."""
+    """How a model is run. None means chosen from the model and the hardware."""
 
     device: DeviceName = "auto"
     dtype: DTypeName = "auto"
@@ -113,6 +115,8 @@ class EngineConfig:
 
 @dataclass(frozen=True, slots=True)
 class TransferConfig:
+    """The lower tiers of the KV cache, and copies between workers."""
+
     cpu_cache_bytes: int | None = None  # None: chosen from the machine's memory; 0: no CPU tier
     disk_cache: Path | None = None
     disk_cache_bytes: int = 64 << 30
@@ -153,7 +157,7 @@ class WorkerConfig:
 class RouterConfig:
     model: ModelSource
     served_model_name: str
-    workers: tuple[str, ...] = ()  # gRPC addresses; each worker says which tiers it serves
+    workers: tuple[str, ...] = ()  # gRPC addresses; each worker says which roles it has
     discover: tuple[str, ...] = ()  # HOST:PORT names, each of whose addresses is a worker
     host: str = "127.0.0.1"
     port: int = 8000

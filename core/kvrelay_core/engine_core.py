@@ -92,7 +92,7 @@ class EngineCore:
         self.schedulers[replica].update_from_output(self.in_flight[replica].popleft(), output)
 
     def take_events(self) -> Events | None:
-        """One replica's, if any has some."""
+        """The events of one replica, or None once no replica has any."""
         for scheduler in self.schedulers:
             if events := scheduler.take_events():
                 return events

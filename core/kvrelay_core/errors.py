@@ -1,4 +1,4 @@
-"""Errors that are meant for a person: the message names the cause and the remedy."""
+"""The error for a process that cannot start. Its message names the cause and the remedy."""
 
 
 class StartupError(Exception):

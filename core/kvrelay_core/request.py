@@ -19,7 +19,7 @@ class Role(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """Validated by the router, so a worker can trust every bound given here."""
+    """How a sequence's tokens are drawn. The router has checked every bound given here."""
 
     max_tokens: int  # at least 1
     seed: int = 0  # in [0, 2**64)
@@ -77,7 +77,7 @@ class PriorityKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Continuation:
-    """A worker's one operation: continue this sequence."""
+    """A request to a worker: continue this sequence from its prompt and the tokens emitted so far."""
 
     request_id: str
     prompt: Prompt

@@ -1,3 +1,3 @@
-"""The decode tier: collects a prompt's KV and generates the other tokens."""
+"""The decode role: collects a prompt's KV and generates the other tokens."""
 
 DEFAULT_PORT = 50062  # for gRPC

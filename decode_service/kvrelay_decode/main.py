@@ -1,4 +1,4 @@
-"""The decode tier's entry point."""
+"""A decode worker's entry point."""
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_decode.policy import DecodePolicy

@@ -6,7 +6,7 @@ from kvrelay_core.request import Role
 from kvrelay_core.scheduler.policy import StepLoad
 from kvrelay_core.scheduler.sequence import SequenceState
 
-# Replays, and prompts while the prefill tier is away, go in small pieces beside running streams.
+# Replays, and prompts while no prefill worker is up, go in small chunks beside running streams.
 _CHUNK_TOKENS = 512
 # Admitting into a pool that the running sequences fill a few steps later only buys a swap.
 _HEADROOM_TOKENS_PER_SEQUENCE = 32

@@ -1,1 +1,1 @@
-"""Runs the scheduler's plans on a device."""
+"""Loads a model onto a device, and runs the scheduler's steps on it."""

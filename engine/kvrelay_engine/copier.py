@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class Copier:
-    """Methods enqueue work on the current stream."""
+    """Enqueues small copies to, from and within the device on the current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""Runs plans in order without blocking the worker's event loop, with several in flight."""
+"""Runs steps in order without blocking the worker's event loop, with several in flight."""
 
 import asyncio
 import threading
@@ -17,7 +17,10 @@ _LAUNCH_LEAD_S = 0.004  # enough to schedule and launch a step of several hundre
 
 
 class Executor(Protocol):
-    """Each `forward` is followed by one `sample`. After any exception the device cannot be trusted."""
+    """Runs a replica's steps. Each `forward` is followed by one `sample`.
+
+    After any exception the device cannot be trusted.
+    """
 
     def forward(self, plan: SchedulerOutput) -> None: ...
 
@@ -32,7 +35,7 @@ class Executor(Protocol):
 
 
 class CpuExecutor:
-    """Computing blocks, so it has a thread of its own."""
+    """Runs steps on a thread of its own, since computing on the CPU blocks."""
 
     def __init__(self, runner: ModelRunner, num_threads: int) -> None:
         self._runner = runner
@@ -61,7 +64,7 @@ class CpuExecutor:
 
 
 class GpuExecutor:
-    """Launches never block, so they are made on the caller's thread. Another waits for the results."""
+    """Launches steps on the caller's thread, which never blocks. Another thread waits for the results."""
 
     def __init__(self, runner: ModelRunner, timeline: Timeline) -> None:
         self._runner = runner

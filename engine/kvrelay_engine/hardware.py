@@ -50,9 +50,9 @@ def choose_hardware(config: EngineConfig, half_dtype: torch.dtype) -> EngineHard
 
 
 def wants_gpu(name: DeviceName) -> bool:
-    """A card that torch cannot see still counts: serving on the CPU beside it would be a silent surprise.
+    """Whether to use a GPU. It leaves CUDA uninitialised, so that the caller may still fork.
 
-    It leaves CUDA uninitialised, so that the caller may still fork.
+    A card that torch cannot see still counts, so that the worker does not silently serve on the CPU.
     """
     if name != "auto":
         return name == "cuda"

@@ -71,9 +71,10 @@ def plan_layout(
     hardware: EngineHardware,
     host_bytes: int | None = None,
 ) -> CacheLayout:
-    """On a GPU, the largest step has run already with the live state, and torch has recorded its peak memory.
+    """How many pages and snapshots fit in this rank's memory.
 
-    A pipeline stage may lack a kind of group. Its count of that kind then says nothing.
+    On a GPU, the largest step has run already with the live state, and torch has recorded its peak memory. If
+    a pipeline stage lacks a kind of group, its count of that kind means nothing.
     """
     groups = tuple(describe(spec, limits.page_size) for spec in specs)
     page_bytes = sum(group.page_bytes for group in groups if group.kind is CacheKind.FULL_ATTENTION)

@@ -1,4 +1,4 @@
-"""From settings to an engine that is ready to run plans."""
+"""Starts an engine: loads the model, sizes the KV cache, and captures the CUDA graphs."""
 
 import logging
 import time
@@ -65,7 +65,7 @@ def start_engine(
     host_bytes: int | None = None,
     rank_info: RankInfo | None = None,
 ) -> Engine:
-    """One rank's. `host_bytes` is the memory that it may use, which in a container is not the machine's."""
+    """Start one rank's engine. `host_bytes` is the memory that it may use, as a container limits it."""
     rank_info = rank_info or RankInfo()
     model_config = read_model_config(source)
     hardware = choose_hardware(config, model_config.half_dtype)

@@ -10,7 +10,7 @@ _DRIFT = 1.01
 
 
 class Timeline:
-    """Steps run one after another. Its methods may be called from any thread."""
+    """Estimates when the steps in flight will end, from their sizes. Any thread may call it."""
 
     def __init__(self, s_per_token: float, slowest_ratio: float) -> None:
         self._least_s_per_token = s_per_token

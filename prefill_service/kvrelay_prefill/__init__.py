@@ -1,3 +1,3 @@
-"""The prefill tier: computes a prompt and its first token, then holds the KV for collection."""
+"""The prefill role: computes a prompt and its first token, then holds the KV for collection."""
 
 DEFAULT_PORT = 50061  # for gRPC

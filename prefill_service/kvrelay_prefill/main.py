@@ -1,4 +1,4 @@
-"""The prefill tier's entry point."""
+"""A prefill worker's entry point."""
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_prefill.policy import PrefillPolicy

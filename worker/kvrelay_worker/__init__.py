@@ -1,1 +1,1 @@
-"""What both tiers are made of."""
+"""The worker process, which prefill and decode share."""

@@ -19,7 +19,7 @@ class _Watch:
 
 
 class CacheReporter:
-    """While no router watches, the event queues are off and nothing is done."""
+    """Sends each watching router the keys that come and go. While none watches, nothing is queued."""
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from kvrelay_engine.startup import Engine
 
 
 def pairing_settings(engine: Engine, config: EngineConfig) -> dict[str, str]:
-    """By the names that a user knows them by, so that a refusal can say what to change."""
+    """The settings that two workers must share, by the names that a user knows them by."""
     settings = {
         "weights": engine.weights_digest,
         "--dtype": engine.hardware.dtype_name,

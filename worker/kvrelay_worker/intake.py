@@ -1,4 +1,4 @@
-"""Takes sequences in, and ends them on a router's word."""
+"""Checks new sequences and passes them to the EngineCore."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class Intake:
-    """A sequence with a grammar reaches the scheduler once that has compiled."""
+    """Starts and ends sequences for routers. One with a grammar is scheduled once that has compiled."""
 
     def __init__(
         self,

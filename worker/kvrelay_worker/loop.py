@@ -20,6 +20,8 @@ _TIMER_RESOLUTION_S = 0.001
 
 
 class StepCounts:
+    """Counts steps by kind, and the tokens spent on padding, for the metrics."""
+
     def __init__(self, padding: Padding | None, eager: Mapping[EagerReason, int] | None = None) -> None:
         self.eager = eager or {}  # the runner counts these
         self._padding = padding
@@ -28,7 +30,7 @@ class StepCounts:
         self.uneven = dict.fromkeys(("unequal", "empty"), 0)
 
     def count(self, plans: Sequence[SchedulerOutput]) -> None:
-        """The plans of replicas that step together."""
+        """Count the steps of replicas that were launched together."""
         for plan in plans:
             self.by_kind[_kind(plan)] += 1
             if (shape := plan.shape or plan.own_shape).num_tokens:
@@ -49,6 +51,8 @@ def _kind(plan: SchedulerOutput) -> str:
 
 
 class StepLoop:
+    """Launches the EngineCore's steps, and feeds their outputs back to it."""
+
     def __init__(
         self,
         config: EngineConfig,
@@ -69,7 +73,7 @@ class StepLoop:
         self._timer: asyncio.TimerHandle | None = None
 
     async def run(self, publish: Callable[[Events], None]) -> NoReturn:
-        """An exception from here means that the device or the bookkeeping cannot be trusted."""
+        """Run for ever. An exception from here means that the device or the bookkeeping cannot be trusted."""
         while True:
             await self._wake.wait()
             await self._collect(publish)
@@ -85,7 +89,7 @@ class StepLoop:
         return any(self._core.in_flight[replica] for group in idle_groups for replica in group)
 
     def _is_due(self, replica: int) -> bool:
-        """The next step is scheduled as late as it can be without leaving the device idle."""
+        """Whether to schedule now: as late as is possible without leaving the device idle."""
         if (slack_s := self._executors[replica].slack_s()) <= _TIMER_RESOLUTION_S:
             return True
         if self._timer is not None:

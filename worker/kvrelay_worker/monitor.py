@@ -1,4 +1,4 @@
-"""Watches the engine and the routers, and says how the worker is doing."""
+"""Detects a stalled engine and silent routers, and sends the worker's status."""
 
 import asyncio
 import logging
@@ -22,11 +22,14 @@ FATAL_STALL_S = 30.0
 
 
 class EngineStalled(Exception):
-    """Only a new process can replace a device or a thread that hangs."""
+    """A step has hung. Only a new process can replace the device or thread that runs it."""
 
 
 class Monitor:
-    """Time is counted in ticks, so a worker that was itself frozen blames neither its engine nor a router."""
+    """The worker's periodic checks.
+
+    Time is counted in ticks, so a worker that was itself frozen blames neither its engine nor a router.
+    """
 
     def __init__(
         self,

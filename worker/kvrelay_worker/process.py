@@ -28,12 +28,12 @@ from kvrelay_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-# A copy's thread needs the GIL several times a chunk, and by default would wait 5 ms each time.
+# A copy's thread needs the GIL several times a batch of pages, and by default would wait 5 ms each time.
 _SWITCH_INTERVAL_S = 0.0005
 
 
 def run_worker(config: WorkerConfig, policies: Sequence[SchedulingPolicy], health: Health) -> None:
-    """Exits with 0 after a drain and 1 after a fault. Raises StartupError if it cannot start."""
+    """Run a worker's ranks. Exits with 0 after a drain and 1 after a fault, or raises StartupError."""
     if config.engine.num_ranks == 1:
         return _run_rank(config, policies, health, None, RankInfo())
     threads = config.engine.cpu_threads or max(1, torch.get_num_threads() // config.ranks_per_node)

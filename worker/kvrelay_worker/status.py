@@ -1,4 +1,4 @@
-"""What a worker's schedulers have to say about themselves to the routers."""
+"""Builds the WorkerStatus message from the schedulers."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _TOTALS = [field.name for field in fields(LaneTotals) if field.name != "role"]
 
 
 def status_of(schedulers: Sequence[Scheduler], drain_left_s: float | None) -> pb.WorkerStatus:
-    """Summed over the replicas."""
+    """The schedulers' counters and queues, summed over the replicas."""
     running = [sequence for scheduler in schedulers for sequence in list(scheduler.running)]
     roles = [sequence.lane.role for sequence in running]
     waiting = [sequence for scheduler in schedulers for sequence in list(scheduler.waiting)]

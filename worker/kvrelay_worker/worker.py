@@ -47,7 +47,10 @@ _TIERS = {"device": pb.TIER_DEVICE, "cpu": pb.TIER_CPU, "disk": pb.TIER_DISK}
 
 
 class Worker:
-    """Built on the event loop. Everything but the device's and the connector's threads runs there."""
+    """The first rank of a worker: its EngineCore, connectors and gRPC server.
+
+    It is built on the event loop, where everything but the device's and the connector's threads runs.
+    """
 
     def __init__(
         self,
@@ -123,7 +126,7 @@ class Worker:
         return CacheReporter(event_queues, connectors[0].fetch_cost)
 
     def _tier_usage(self) -> list[pb.TierUsage]:
-        """Summed over the replicas."""
+        """Each tier's bytes, summed over the replicas."""
         size = self._engine.page_bytes
         pools = [scheduler.cache.pool for scheduler in self._core.schedulers]
         usage = {"device": [(pool.num_occupied * size, len(pool.pages) * size) for pool in pools]}
@@ -210,7 +213,7 @@ class Worker:
             self._leader.announce(phase)
 
     async def _drain(self, requested: asyncio.Event, server: RpcServer) -> None:
-        """The routers do the moving. The worker keeps serving until they have taken everything."""
+        """Once asked to drain, keep serving until the routers have moved every sequence away."""
         await requested.wait()
         self._enter("draining")
         logger.info("Draining %d sequences", len(self._intake))

@@ -20,7 +20,7 @@ class Source(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class CopyEnded:
-    """Nothing will touch this copy's pages again, on the device or off it."""
+    """A load, store or serve has ended. Nothing will touch its pages again, on the device or off it."""
 
     copy: CopyId
     # For a load, where each page came from. None is a miss, and that page holds garbage.
@@ -36,11 +36,13 @@ class PullRequested:
 
 
 class Connector(Protocol):
-    """Called from one thread. No method blocks or raises: a copy that fails is a miss.
+    """Copies pages between the pool and lower tiers or peers.
+
+    Called from one thread. No method blocks or raises: a copy that fails is a miss.
 
     Pages given to load, store or serve stay pinned until poll reports that copy's end. It does so exactly
-    once for every copy, cancelled or not, by a deadline that depends on no peer. The device has finished
-    all earlier work on those pages, so a copy need not wait for the compute stream.
+    once for every copy, cancelled or not, by a deadline that depends on no peer. The device has finished all
+    earlier work on those pages, so a copy need not wait for the compute stream.
     """
 
     def holds(self, key: PageKey) -> bool:

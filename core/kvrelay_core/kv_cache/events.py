@@ -7,7 +7,10 @@ from kvrelay_core.kv_cache.keys import PageKey
 
 
 class KVEventQueue:
-    """It keeps nothing until it is turned on. One thread may note while another takes."""
+    """The keys that one tier has stored or evicted.
+
+    It keeps nothing until it is turned on. One thread may note while another takes.
+    """
 
     def __init__(self, held: Callable[[], Iterable[PageKey]]) -> None:
         self.held = held  # every key that the tier has now
@@ -24,7 +27,10 @@ class KVEventQueue:
 
 
 class MergedKVEventQueue:
-    """One tier of several replicas, which has a page if any of them does. Call `held` before `take`."""
+    """Merges the replicas' queues for one tier: it has a page if any replica does.
+
+    Call `held` before `take`.
+    """
 
     def __init__(self, queues: Sequence[KVEventQueue]) -> None:
         self._queues = queues

@@ -31,7 +31,10 @@ class KeyScheme:
     def page_keys(
         self, prompt: Prompt, token_ids: Sequence[int] | None = None, *, scope: str = ""
     ) -> "PageKeys":
-        """`token_ids` begins with the prompt's, and may grow. Pages are shared only within a scope."""
+        """The keys of a sequence, whose `token_ids` begin with the prompt's and may grow.
+
+        Pages are shared only within a scope.
+        """
         root = f"{len(self.fingerprint)}:{self.fingerprint}{len(scope)}:{scope}{prompt.cache_salt}"
         key = sha256(root.encode()).digest()
         if prompt.adapter:
@@ -87,7 +90,7 @@ class PageKeys:
 
 
 def kind_of(key: PageKey) -> CacheKind:
-    """Bytes that are no key count as an attention page's, which no pool then has."""
+    """The kind of a key's page. Bytes that are no key count as an attention page, which no pool has."""
     return _KINDS.get(key[0], CacheKind.FULL_ATTENTION)
 
 

@@ -42,6 +42,8 @@ class Allocation:
 
 
 class CacheKindManager(ABC):
+    """Matches, allocates and frees the pages of one CacheKind."""
+
     kind: ClassVar[CacheKind]
 
     def __init__(self, layout: CacheLayout, *, has_lower_tier: bool) -> None:
@@ -85,7 +87,7 @@ class CacheKindManager(ABC):
 
 
 class FullAttentionManager(CacheKindManager):
-    """A sequence has a page table that covers all of its tokens."""
+    """Manages pages of tokens. A sequence's page table covers all of its tokens."""
 
     kind = CacheKind.FULL_ATTENTION
 
@@ -148,7 +150,10 @@ class FullAttentionManager(CacheKindManager):
 
 
 class RecurrentStateManager(CacheKindManager):
-    """A running sequence's state is in its row. The pool holds snapshots, and a hit must end at one."""
+    """Manages snapshots of recurrent state. A running sequence's own state is in its row.
+
+    The state cannot be cut short, so a hit must end at a snapshot.
+    """
 
     kind = CacheKind.RECURRENT_STATE
 

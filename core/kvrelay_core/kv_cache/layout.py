@@ -51,9 +51,10 @@ class CacheGroup:
 
 @dataclass(frozen=True, slots=True)
 class CacheLayout:
-    """Ids below `num_pages` are token pages, with a slab in every token group.
+    """The size and shape of a replica's pools.
 
-    The next `num_snapshots` ids are snapshots, with a slab in every recurrent group.
+    Ids below `num_pages` are token pages, with a slab in every token group. The next `num_snapshots` ids are
+    snapshots, with a slab in every recurrent group.
     """
 
     groups: tuple[CacheGroup, ...]

@@ -101,7 +101,10 @@ class SequenceCache:
 
 
 class KVCacheManager:
-    """A load only fills the cache. Its sequence is then matched again, so a failed load is just a miss."""
+    """Matches a replica's sequences against the prefix cache, and gives them pages.
+
+    A load only fills the cache. Its sequence is then matched again, so a failed load is just a miss.
+    """
 
     def __init__(
         self,
@@ -128,7 +131,7 @@ class KVCacheManager:
         self._leases: dict[SequenceId, _Lease] = {}
         self._promised_by: dict[PageKey, SequenceCache] = {}
         self._on_copy_end: dict[CopyId, Callable[[CopyEnded], None]] = {}
-        self._doomed_tails: list[Iterator[PageKey]] = []  # of each purge that is under way
+        self._unpurged_tails: list[Iterator[PageKey]] = []  # of each purge that is under way
         self._loading_keys: dict[CopyId, set[PageKey]] = {}
         self._num_pages_awaited = 0  # by the latest sequence that was told SAVING
 
@@ -254,7 +257,10 @@ class KVCacheManager:
         return bool(promised)
 
     def _may_await(self, kv: SequenceCache, key: PageKey) -> bool:
-        """A less urgent sequence may get no step for any length of time, but its load runs regardless."""
+        """Whether to wait for whoever has promised this page.
+
+        A less urgent sequence may get no step for any length of time, but its load runs regardless.
+        """
         owner = self._promised_by.get(key)
         return owner is not None and (
             owner.load is not None or owner.continuation.priority <= kv.continuation.priority
@@ -334,7 +340,7 @@ class KVCacheManager:
     # Running sequences
 
     def grow(self, kv: SequenceCache) -> PageId:
-        """The pool must have a page available."""
+        """Add a page to a sequence's table. The pool must have one available."""
         kv.num_slots += self._page_size
         return self._attention.grow(kv.id)
 
@@ -348,7 +354,7 @@ class KVCacheManager:
         kv.num_published = num_full
 
     def publish_tail(self, kv: SequenceCache, num_computed: int) -> None:
-        """Only for a sequence that is leaving: it would write to this page."""
+        """Cache a leaving sequence's partial last page. A running one would still write to it."""
         index, rest = divmod(num_computed, self._page_size)
         if rest and kv.publishes:
             self.pool.publish(self._attention.tables[kv.id][index], kv.keys.last(num_computed))
@@ -366,7 +372,7 @@ class KVCacheManager:
         self._withdraw_promises(kv)
 
     def unpin(self, pages: Sequence[PageId]) -> None:
-        """Pages come in prefix order and fall idle in reverse, so that a prefix is evicted from its end."""
+        """Unpin pages given in prefix order, last first, so that a prefix is evicted from its end."""
         for pool in self.pools.values():
             pool.unpin(page for page in reversed(pages) if page in pool.pages)
 
@@ -384,7 +390,7 @@ class KVCacheManager:
         return self._recurrent is not None and self._recurrent.is_behind(kv.id, num_tokens)
 
     def make_room_for_snapshot(self, needy: SequenceCache) -> bool:
-        """Returns whether one can be allocated now."""
+        """Revoke leases if they hold every snapshot. Returns whether one can be allocated now."""
         pool = self.pools[CacheKind.RECURRENT_STATE]
         if not (pool.num_available or pool.num_reclaimable):
             self.revoke_leases(needy, 1, CacheKind.RECURRENT_STATE)
@@ -470,15 +476,15 @@ class KVCacheManager:
         for a long sequence `poll` does that in slices. Meanwhile the pages before those tails are gone.
         """
         self._forget_every_kind(list(keys))
-        self._doomed_tails.append(map(keys.last, range(1, keys.num_keyed + 1)))
+        self._unpurged_tails.append(map(keys.last, range(1, keys.num_keyed + 1)))
         self._purge_tails()
 
     def _purge_tails(self) -> None:
-        if self._doomed_tails:
-            tails = list(islice(self._doomed_tails[-1], _TAILS_PER_POLL))
+        if self._unpurged_tails:
+            tails = list(islice(self._unpurged_tails[-1], _TAILS_PER_POLL))
             self._forget_every_kind(tails)
             if len(tails) < _TAILS_PER_POLL:
-                self._doomed_tails.pop()
+                self._unpurged_tails.pop()
 
     def _forget_every_kind(self, keys: Sequence[PageKey]) -> None:
         self.forget([key_of_kind(kind, key) for kind in self.pools for key in keys])

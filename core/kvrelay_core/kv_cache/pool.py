@@ -9,10 +9,10 @@ from kvrelay_core.kv_cache.layout import PageId
 
 
 class PagePool:
-    """A page is free, pinned or idle. A published page is immutable, and stays cached while idle.
+    """Pages of one kind, each free, pinned or idle. A published page is immutable, and cached while idle.
 
-    With a lower tier, an idle page is saved there before it may be evicted. That one rule is both the
-    offloading of cold prefixes and the swapping out of preempted sequences.
+    With a lower tier, an idle page is saved there before it may be evicted. That is how cold prefixes are
+    offloaded, and how preempted sequences are swapped out.
     """
 
     def __init__(self, pages: range, *, has_lower_tier: bool) -> None:
@@ -77,7 +77,7 @@ class PagePool:
             self._pins[page] = 1
 
     def unpin(self, pages: Iterable[PageId]) -> None:
-        """Of the pages that fall idle, the first given is the first to be evicted."""
+        """Drop a pin on each. Of the pages that fall idle, the first given is the first to be evicted."""
         self._unpin(pages, self._newly_idle)
 
     def publish(self, page: PageId, key: PageKey) -> None:
@@ -111,7 +111,7 @@ class PagePool:
         return [self._key_of[page] for page in pages], pages
 
     def end_saving(self, pages: list[PageId]) -> None:
-        """The pages may now be evicted, saved or not: losing one costs only a recompute."""
+        """Let these pages be evicted, even if saving failed: losing one costs only a recompute."""
         self.num_saving -= len(pages)
         self._unpin(pages, self._evictable)
 

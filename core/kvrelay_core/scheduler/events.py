@@ -31,7 +31,7 @@ class Stage(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class StageChange:
-    """Reported only for traced sequences."""
+    """A traced sequence has moved to another stage."""
 
     id: SequenceId
     stage: Stage | None  # None: it is about to end
@@ -42,7 +42,7 @@ class StageChange:
 
 @dataclass(slots=True)
 class Events:
-    """Tokens are plain tuples because a step makes hundreds of them."""
+    """All that a scheduler has to report. Tokens are plain tuples because a step makes hundreds."""
 
     progress: list[Progress] = field(default_factory=list)
     tokens: list[tuple[SequenceId, int, int]] = field(default_factory=list)  # (id, position, token id)
@@ -56,6 +56,8 @@ class Events:
 
 @dataclass(slots=True)
 class LaneTotals:
+    """One role's counters since the worker started."""
+
     role: Role
     prefilled_tokens: int = 0
     generated_tokens: int = 0

@@ -1,4 +1,4 @@
-"""What the scheduler and the executor say to each other: ids and counts, safe to send to other ranks."""
+"""A step's input and output: ids and counts, safe to send to other ranks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -22,7 +22,7 @@ class StepLoad:
 
 
 class SchedulingPolicy(Protocol):
-    """Each role answers every question, since either may stand in for the other.
+    """A role's choices. Each role makes all of them, since either may stand in for the other.
 
     A colocated worker asks its prefill policy about chunks and its decode policy about memory.
     """
@@ -43,7 +43,7 @@ class SchedulingPolicy(Protocol):
 def choose_decode_tokens(
     speculation: Speculation, decodes: Sequence[SequenceState], max_step_tokens: int
 ) -> int:
-    """Drafts that a step leaves unverified are replaced by new ones."""
+    """Tokens for each decoding row: 1, or more to verify drafts. Unverified drafts are replaced."""
     decode_tokens = 1 + speculation.num_drafts
     if not 0 < len(decodes) * decode_tokens <= min(MAX_VERIFIED_TOKENS, max_step_tokens - 1):  # 1 for a chunk
         return 1

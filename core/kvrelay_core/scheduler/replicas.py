@@ -51,7 +51,7 @@ class ReplicaBalancer:
 
 
 def schedule_together(schedulers: Sequence[Scheduler]) -> list[Step | None]:
-    """For replicas that share experts: if any computes, all do, and all launch the same.
+    """Schedule replicas that share experts: if any computes, all do, with steps of one shape.
 
     NCCL needs the ranks of a collective to replay graphs that were captured together, or none to replay one.
     """

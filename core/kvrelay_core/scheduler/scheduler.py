@@ -24,6 +24,8 @@ _priority_key = attrgetter("priority_key")
 
 @dataclass(slots=True)
 class Step:
+    """A step in flight: what was sent to the model runner, and the sequences that it belongs to."""
+
     plan: SchedulerOutput = field(default_factory=SchedulerOutput)
     decodes: list[SequenceState] = field(default_factory=list)  # parallel to plan.decode_rows
     chunks: list[SequenceState] = field(default_factory=list)  # parallel to plan.chunks
@@ -104,7 +106,7 @@ class Scheduler:
             insort(self.waiting, sequence, key=_priority_key)
 
     def end(self, id: SequenceId, reason: EndReason, message: str = "") -> None:
-        """With HANDED_OFF the tokens in flight are still emitted; with any other reason they are dropped."""
+        """End a sequence. Its tokens in flight are still emitted for HANDED_OFF, and otherwise dropped."""
         sequence = self._sequences.get(id)
         if sequence is None or not sequence.will_continue:
             return
@@ -135,7 +137,10 @@ class Scheduler:
         return events
 
     def _scope(self, request_id: str) -> str:
-        """Without prefix caching a request shares pages only with itself, so hand-off and swapping work."""
+        """The scope of a request's page keys.
+
+        Without prefix caching it shares pages only with itself, so that hand-off and swapping still work.
+        """
         return "" if self._config.prefix_caching else request_id
 
     def _refusal(self, sequence: SequenceState) -> str | None:
@@ -346,7 +351,7 @@ class Scheduler:
     def _admit(
         self, sequence: SequenceState, step: Step, *, just_loaded: bool = False
     ) -> Allocation | Deferral | Shortfall:
-        """A row must be free, unless the sequence is a prefetch."""
+        """Start a sequence, or its load, if its pages can be had. Unless it is a prefetch, a row is free."""
         # Headroom is there to avoid a preemption, so it must not be the cause of one.
         is_last = not self.running or self.running[-1].priority_key < sequence.priority_key
         wants_headroom = not just_loaded and (is_last or sequence.kv.is_prefetch)
@@ -419,7 +424,10 @@ class Scheduler:
             self._retire(self._leaving)
 
     def _preempt_for_pages(self, needy: list[tuple[SequenceState, int]], num_spare: int = 0) -> bool:
-        """Returns whether any pages were let go at once. The others come when the steps in flight end."""
+        """Preempt, or else revoke leases, for these needs. Returns whether any pages were let go at once.
+
+        The others come when the steps in flight end.
+        """
         unpins: Counter[PageId] = Counter()
 
         def count_freed(sequence: SequenceState) -> int:
@@ -464,7 +472,10 @@ class Scheduler:
         return sequence.will_continue and self.cache.lacks_snapshot(sequence.kv, sequence.num_scheduled)
 
     def _snapshot_leavers(self, step: Step) -> None:
-        """One that finds no snapshot free waits in its row, since its pages are of no use without one."""
+        """Snapshot the recurrent state of leaving sequences, whose pages are of no use without it.
+
+        One that finds no snapshot free waits in its row.
+        """
         if owing := list(filter(self._owes_snapshot, self._leaving)):
             first = min(self._sequences.values(), key=_priority_key)
             for sequence in owing:
@@ -518,7 +529,7 @@ class Scheduler:
     # A step's output
 
     def update_from_output(self, step: Step, output: ModelRunnerOutput) -> None:
-        """Steps end in the order in which they were scheduled. Work for an ended sequence is dropped."""
+        """Apply the output of the oldest step in flight. Work for an ended sequence is dropped."""
         for sequence, chunk in zip(step.chunks, step.plan.chunks, strict=True):
             if sequence.will_continue:
                 self._record_chunk(sequence, chunk, output.prompt_logprobs.get(chunk.row, ()))
@@ -576,7 +587,7 @@ class Scheduler:
     def _record_tokens(
         self, sequence: SequenceState, token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs]
     ) -> bool:
-        """Returns whether the sequence is over."""
+        """Append and report the tokens drawn. Returns whether the sequence is over."""
         if not token_ids:
             sequence.end_reason = EndReason.NON_FINITE
             return True

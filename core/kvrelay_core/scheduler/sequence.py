@@ -20,7 +20,7 @@ class SequenceStatus(Enum):
 
 
 class SequenceState:
-    """Only the Scheduler writes these fields."""
+    """A sequence's tokens and progress on this worker. Only the Scheduler writes these fields."""
 
     def __init__(
         self, id: SequenceId, continuation: Continuation, scheme: KeyScheme, scope: str, lane: LaneTotals
@@ -65,7 +65,7 @@ class SequenceState:
 
     @property
     def can_decode(self) -> bool:
-        """Computing the token at num_scheduled draws the one after it, which must still be wanted."""
+        """Whether it is decoding, has its mask, and still wants the token that another step would draw."""
         return self.decoding and self.num_scheduled + 1 < self.final_length and not self.awaits_mask
 
     @property

@@ -1,4 +1,4 @@
-"""The model families, one to a file, and the way from a checkpoint's folder to a model."""
+"""The model families, one to a file, and the loader that builds them from a checkpoint's folder."""
 
 from kvrelay_engine.models.causal_lm import CausalLM
 from kvrelay_engine.models.config import ModelConfig

@@ -29,7 +29,7 @@ _OPTIONAL_FIELDS = frozenset({
 
 @dataclass(frozen=True, slots=True)
 class HfConfig:
-    """Each getter refuses a value of the wrong kind, by name."""
+    """The fields of config.json. Each getter refuses a value of the wrong kind, by name."""
 
     model_name: str
     fields: Mapping[str, Any]
@@ -106,9 +106,10 @@ def read_config(source: ModelSource) -> HfConfig:
 
 
 def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Rope has an old spelling (rope_scaling, rope_theta) and a new one (rope_parameters).
+    """Apply --hf-overrides.
 
-    They are merged into the new one, so that an override in either keeps the stored theta and rotary share.
+    Rope has an old spelling (rope_scaling, rope_theta) and a new one (rope_parameters). They are merged into
+    the new one, so that an override in either keeps the stored theta and rotary share.
     """
     fields = {**stored, **overrides}
     scaling: Any = {}

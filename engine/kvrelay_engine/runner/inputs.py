@@ -1,4 +1,4 @@
-"""Carries a plan to the device: the differences to the rows, and which rows the step computes."""
+"""Copies a step to the device: the changes to the rows, and which rows it computes."""
 
 from collections.abc import Sequence
 from itertools import accumulate, cycle
@@ -18,7 +18,7 @@ MAX_STEPS_IN_FLIGHT = 2  # and one more for each further pipeline stage
 
 
 class StepInputs:
-    """Every tensor keeps its address, because CUDA graphs read and write them."""
+    """A step's input tensors. Each keeps its address, because CUDA graphs read and write them."""
 
     def __init__(self, limits: EngineLimits, hardware: EngineHardware, num_stages: int = 1) -> None:
         def zeros(*shape: int) -> torch.Tensor:
@@ -121,5 +121,5 @@ class StepInputs:
         )
 
     def keep_drawn(self, token_ids: torch.Tensor) -> None:
-        """The tokens that the step's first rows drew are what those rows compute next."""
+        """Store the tokens that the step's first rows drew, as those rows' next input."""
         self._kernels.scatter(self.rows.last_tokens, self.step_rows[: token_ids.shape[0]], token_ids)

@@ -38,7 +38,7 @@ class LaunchedStep:
     drafts: Tensor | None = None
 
     def collect(self) -> ModelRunnerOutput:
-        """Only once the device has finished the step."""
+        """Read the output, once the device has finished the step."""
         token_ids, logprobs = self.sampled.collect() if self.sampled else ([], {})
         prompt_logprobs = {
             row: [entry for part in parts for entry in part.collect()] for row, parts in self.scored.items()
@@ -49,7 +49,10 @@ class LaunchedStep:
 
 
 class ModelRunner:
-    """On a GPU nothing here waits for the device. Each `forward` is followed by its `sample`."""
+    """Launches a step's layers in `forward`, and its sampling in the `sample` that follows.
+
+    On a GPU nothing here waits for the device.
+    """
 
     def __init__(
         self,

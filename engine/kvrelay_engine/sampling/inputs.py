@@ -20,9 +20,10 @@ Edits = NDArray[Any]  # EDIT records
 
 @dataclass(frozen=True, slots=True)
 class GrammarMasks:
-    indices: list[
-        int
-    ]  # into the step's draws: SchedulerOutput.decode_tokens for each decode row, then the chunks'
+    """The tokens that grammars allow in a step."""
+
+    # Into the step's draws: SchedulerOutput.decode_tokens for each decode row, then the chunks'.
+    indices: list[int]
     # [len(indices), ceil(vocab_size / 32)]: token t is allowed if bit t % 32 of word t // 32 is set.
     bitmask: NDArray[np.int32]
 
@@ -63,7 +64,7 @@ def _bounded(factor: float) -> float:
 
 
 def encode_penalty_counts(admission: Admission) -> NDArray[np.int32]:
-    """[3, distinct tokens]: the row, the id and the mark of each token that the sequence holds."""
+    """[3, distinct tokens]: the row, the id and the penalty count of each token that the sequence holds."""
     token_ids = np.asarray(admission.token_ids, np.int32)
     seen, inverse = np.unique(token_ids, return_inverse=True)
     emitted = np.bincount(inverse[admission.num_prompt_tokens :], minlength=len(seen))
@@ -72,6 +73,7 @@ def encode_penalty_counts(admission: Admission) -> NDArray[np.int32]:
 
 
 def encode_edits(admission: Admission, vocab_size: int) -> Edits | None:
+    """A row's biases and banned stop tokens. They have no fixed size, so they are sent with each step."""
     params = admission.params
     num_emitted = len(admission.token_ids) - admission.num_prompt_tokens
     stops = set(params.stop_token_ids) if num_emitted < params.min_tokens else set()

@@ -24,10 +24,10 @@ from kvrelay_kernels.sampling.tables import EDIT_SPANS, LOGPROBS, NO_TOKEN, SETT
 
 
 class Sampler:
-    """A token is a function of its row's logits, parameters, history and position, and of nothing else.
+    """Draws tokens. Each depends only on its row's logits, parameters, history and position.
 
-    Settings apply in this order: logit bias, penalties, temperature, min-p, top-k, top-p. Masked and
-    banned tokens are out before the last three. Methods only enqueue work on the current stream.
+    Settings apply in this order: logit bias, penalties, temperature, min-p, top-k, top-p. Masked and banned
+    tokens are out before the last three. Methods only enqueue work on the current stream.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class Sampler:
         return Sampled(token_ids, emitted, self._copier.download(out), rows, drafts is not None, requests)
 
     def guess(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-        """Drafts, which change no row. This can be captured in a CUDA graph.
+        """Draw drafts, changing no row. This can be captured in a CUDA graph.
 
         They are drawn with the noise that will verify them, so that like logits give the same token.
         """

@@ -27,7 +27,7 @@ _MAX_NAMES_SHOWN = 6
 
 
 class Checkpoint:
-    """Tensors go by the names that a text-only checkpoint gives them."""
+    """A folder's tensors, by the names that a text-only checkpoint gives them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -50,7 +50,7 @@ class Checkpoint:
         return read_shard(self.tensors[shard.name], shard)
 
     def skip(self, *names: str) -> None:
-        """These tensors need not be read: they are another rank's, or serve no purpose here."""
+        """Allow these tensors to go unread: they are another rank's, or serve no purpose here."""
         self._skipped.update(names)
 
     def skip_all(self, *modules: str) -> None:

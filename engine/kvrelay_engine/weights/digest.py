@@ -1,4 +1,4 @@
-"""Names a checkpoint's weights. The ranks share the work: the digest is the sum of its blocks' hashes.
+"""The digest of a checkpoint's weights: the sum of its blocks' hashes, so that ranks can share the work.
 
 It covers names, dtypes, shapes and stored bytes, but not files, ranks, device or serving dtype.
 """
@@ -59,7 +59,7 @@ class DigestShare:
             self._hashes.append(hashed.intdigest())
 
     def combine(self, device: torch.device) -> str:
-        """Every rank calls this, once nothing is pending."""
+        """The whole digest. Every rank calls this, once nothing is pending."""
         assert not self._pending
         own = torch.tensor(list(_add(self._hashes)), dtype=torch.uint8, device=device)
         return _add(int.from_bytes(bytes(share)) for share in self._world.all_gather(own).tolist()).hex()

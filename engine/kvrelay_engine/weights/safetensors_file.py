@@ -141,7 +141,7 @@ def read_bytes(tensor: StoredTensor, start_bytes: int, into: memoryview) -> None
 
 
 def read_shard(tensor: StoredTensor, shard: WeightShard) -> Tensor:
-    """To new CPU memory."""
+    """Read a shard into new CPU memory."""
     span, itemsize = byte_span(tensor, shard), tensor.dtype.itemsize
     values = np.empty(shard.held_shape, f"u{itemsize}")
     if len(span) == values.nbytes:

@@ -41,7 +41,7 @@ def stream(
     device: torch.device,
     world: Group,
 ) -> str:
-    """Returns the checkpoint's digest."""
+    """Make the copies and conversions. Returns the checkpoint's digest."""
     digest = DigestShare(stored.values(), world)
 
     def read(block: DigestBlock, buffer: Tensor) -> Tensor:
@@ -83,14 +83,14 @@ def stream(
 
 
 def _place(values: Tensor, into: Tensor) -> None:
-    """The copy blocks, so that the buffer is free afterwards; other threads read meanwhile."""
+    """Copy to the device. It blocks, so that the buffer is free afterwards; other threads read meanwhile."""
     if values.dtype != into.dtype:
         values = values.to(into.device)  # so that the device converts, not the host
     into.copy_(values)
 
 
 def _run(jobs: Iterable[_Job], buffers: Sequence[Tensor], device: torch.device) -> None:
-    """On a thread for each buffer. The first failure ends them all."""
+    """Run the jobs, on a thread for each buffer. The first failure ends them all."""
     queue = deque(jobs)
     # The destinations' memory may still be in use by work queued on the caller's stream, so copies go there.
     caller_stream = torch.cuda.current_stream(device) if device.type == "cuda" else None

@@ -22,7 +22,7 @@ _LANE_COUNTERS = {
     "generated_tokens": "Tokens drawn.",
     "received_tokens": "Tokens whose KV came from a peer.",
     "restored_tokens": "Tokens whose KV came from the CPU or disk tier.",
-    "preemptions": "Sequences that gave up their pages to an older one.",
+    "preemptions": "Sequences that gave up their row and pages to a more urgent or older one.",
     "drafted_tokens": "Speculative tokens verified.",
     "accepted_tokens": "Speculative tokens that were right.",
 }
@@ -74,5 +74,5 @@ def _counter(name: str, meaning: str, label: str, counts: dict[str, int]) -> Met
 
 
 def export_status(status: Callable[[], pb.WorkerStatus], steps: StepCounts) -> None:
-    """`status` is called from the HTTP server's threads, and must only read."""
+    """Register the metrics. `status` is called from the HTTP server's threads, and must only read."""
     REGISTRY.register(_StatusCollector(status, steps))

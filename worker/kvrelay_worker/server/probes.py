@@ -29,7 +29,7 @@ _READY = Gauge("kvrelay_worker_ready", "1 while /ready answers 200.")
 
 @dataclass(slots=True)
 class Health:
-    """Written on the event loop, and read from other threads."""
+    """What the probes report. It is written on the event loop, and read from other threads."""
 
     phase: Phase = "starting"
     stalled_s: float = 0.0  # for which the engine has had work without making progress

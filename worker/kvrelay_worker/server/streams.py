@@ -10,7 +10,10 @@ from kvrelay_worker.cache_reports import CacheReporter
 
 
 class RouterSession:
-    """Whatever happens while a message is being written joins the next, so a slow router delays no step."""
+    """One router's stream, and its next message.
+
+    Whatever happens while a message is being written joins the next, so a slow router delays no step.
+    """
 
     def __init__(self, router_boot_id: str) -> None:
         self.router_boot_id = router_boot_id

@@ -15,10 +15,12 @@ from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 
 
 class MtpDrafter(Drafter):
-    """The layer's KV at a position comes from the model's hidden state there, and from the next token.
+    """Drafts with the MTP layer.
 
-    A first pass writes it for every token of the step, and yields the first draft. Each further draft takes
-    a pass of one token, on the layer's own output. The next step overwrites the KV of those passes.
+    The layer's KV at a position comes from the model's hidden state there, and from the next token.
+
+    A first pass writes it for every token of the step, and yields the first draft. Each further draft takes a
+    pass of one token, on the layer's own output. The next step overwrites the KV of those passes.
     """
 
     draft_model = MultiTokenPredictor

@@ -27,7 +27,7 @@ def draft_model_for(settings: Speculation | None) -> DraftModelClass | None:
 
 
 class Speculator:
-    """Leaves each row as if only its accepted drafts had been computed.
+    """Verifies drafts, and leaves each row as if only its accepted drafts had been computed.
 
     Only a decoding row gets drafts. So the step that a hand-off ends with emits exactly one token.
     """
