@@ -20,8 +20,10 @@ _NESTED = "model.language_model."
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
 # An unread tensor here was meant to act on the logits: it is in the decoder or its head, or is an adapter.
 _ACTS_ON_LOGITS = re.compile(r"^(model|lm_head)\.|logit|lora_|ia3_|adapter|prompt_embeddings")
-# Modules beside the decoder that some checkpoints keep under `model.`: other heads, and other modalities.
-_BESIDE_DECODER = re.compile(r"model\.((v|value|reward)_head|score|vision\w*|visual|audio\w*|\w*projector)\.")
+# Unless it is in another head or another modality, or is the training state that Transformer Engine saves.
+_BESIDE_DECODER = re.compile(
+    r"(model\.)?((?!lm_)\w+_head|score|classifier|vision\w*|visual|audio\w*|\w*projector)\.|.*\._extra_state$"
+)
 _PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MAX_NAMES_SHOWN = 6
 

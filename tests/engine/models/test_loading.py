@@ -83,6 +83,9 @@ def test_every_tensor_is_accounted_for(rewritten, edit, named):
         ("score.weight", torch.bfloat16),
         ("model.vision_tower.blocks.0.mask", torch.bool),
         ("model.mm_projector.0.weight", torch.int8),
+        ("vision_model.vision_adapter.fc1.weight", torch.float32),
+        ("model.regression_head.weight", torch.float32),
+        ("model.layers.0.mlp.down_proj._extra_state", torch.uint8),
     ],
 )
 def test_a_leftover_tensor_is_logged_and_changes_nothing(checkpoint, oracle, rewritten, caplog, name, dtype):
@@ -101,6 +104,8 @@ def test_a_leftover_tensor_is_logged_and_changes_nothing(checkpoint, oracle, rew
         "model.embed_layernorm.weight",
         "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight",
         "final_logits_bias",
+        "lm_head.bias",
+        "model.lm_head.weight",
     ],
 )
 def test_an_unread_tensor_that_would_change_the_answer_is_refused(rewritten, name):
