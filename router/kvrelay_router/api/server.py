@@ -75,7 +75,7 @@ class _Connection(web.RequestHandler):
     """
 
     def __init__(self, server: web.Server, timeout_s: float) -> None:
-        super().__init__(server, loop=asyncio.get_running_loop(), access_log=None)
+        super().__init__(server, loop=asyncio.get_running_loop(), access_log=None)  # type: ignore[arg-type]
         self.is_idle = False  # between one request and the next
         self._last_body: StreamReader | None = None
         self._headers_timeout_s = timeout_s
