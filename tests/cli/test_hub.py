@@ -121,6 +121,13 @@ class TestFetching:
         assert {file.name for file in resolve().folder.iterdir()} == set(hub.files) - {"pytorch_model.bin"}
         assert not hub.faults
 
+    def test_a_busy_hub_is_asked_again_for_the_end_tokens_that_a_cache_lacks(self, hub):
+        resolve(weights=False)
+        hub.files["generation_config.json"] = b"{}"
+        hub.faults["config.json"] = 429
+        assert (resolve(weights=False, revision=MAIN).folder / "generation_config.json").exists()
+        assert not hub.faults
+
     def test_a_start_that_was_cut_short_is_not_taken_for_a_whole_cache(self, hub):
         hub.files["chat_template.jinja"] = 403
         with pytest.raises(StartupError):
@@ -209,6 +216,18 @@ def test_serve_restarts_a_worker_on_the_commit_that_it_started_with(hub, checkpo
         psutil.Process(server.workers()[0]["pid"]).kill()
         assert server.complete([5, 6, 7], max_tokens=8)["token_ids"] == before
         assert hub.asked == []
+
+
+def test_a_folder_stays_the_same_when_its_link_moves(tmp_path):
+    for version in ("v1", "v2"):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "config.json").write_text(json.dumps({"version": version}))
+    (link := tmp_path / "latest").symlink_to("v1")
+    source = resolve(link)
+    link.unlink()
+    link.symlink_to("v2")
+    assert source.name == str(link)
+    assert resolve(source.folder).digest == source.digest != resolve(link).digest
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from kvrelay_core.model_files import INDEX_FILE, SINGLE_FILE, weight_files
 logger = logging.getLogger(__name__)
 
 _SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
-_PROBE_TIMEOUT_S = 5.0
+_GENERATION_CONFIG = "generation_config.json"
 _PARALLEL_DOWNLOADS = 4
 
 
@@ -44,9 +44,9 @@ class Repository:
     def fetch_metadata(self, *, for_weights: bool = False) -> None:
         # The cache cannot always tell which files a model lacks, and each would be retried for a long time.
         is_cached = any((self.folder / file).exists() for file in (TOKENIZER, *OLDER_TOKENIZER_FILES))
-        if is_cached and (self.has_weights() or not for_weights) and not self._hub_answers():
+        if is_cached and (self.has_weights() or not for_weights) and not self._should_ask_hub():
             self._is_offline = True
-        settings = (*TOKENIZER_SETTINGS, *QUANTIZATION_FILES, "generation_config.json", "chat_template.jinja")
+        settings = (*TOKENIZER_SETTINGS, *QUANTIZATION_FILES, _GENERATION_CONFIG, "chat_template.jinja")
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._fetch, settings))
             # The tokenizer comes last, so that a cache that has it has the rest.
@@ -80,12 +80,15 @@ class Repository:
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._require, files))
 
-    def _hub_answers(self) -> bool:
+    def _should_ask_hub(self) -> bool:
         try:
             url = hf_hub_url(self._name, CONFIG, revision=self._revision)
-            return not self._is_offline and bool(get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S))
-        except Exception:  # the HTTP client, and so its errors, depend on the hub's version
-            return False
+            timeout_s = constants.HF_HUB_ETAG_TIMEOUT
+            return not self._is_offline and bool(get_hf_file_metadata(url, timeout=timeout_s))
+        except Exception as error:  # the HTTP client, and so its errors, depend on the hub's version
+            # A cache that AutoTokenizer filled lacks the end tokens, so a busy hub is worth its retries.
+            is_busy = _status(error) in (429, 500, 502, 503, 504)
+            return is_busy and not (self.folder / _GENERATION_CONFIG).exists()
 
     def _require(self, file: str) -> Path:
         if path := self._fetch(file):

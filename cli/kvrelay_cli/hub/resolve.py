@@ -23,7 +23,8 @@ def resolve_model(settings: Settings, *, weights: bool) -> ModelSource:
             raise StartupError(f"--revision is for a Hugging Face name, but {name} is a folder. Drop it.")
         if not (folder / CONFIG).is_file():
             raise StartupError(f"{name} has no {CONFIG}. Give the folder that holds the config and weights.")
-        source = describe_model(name, folder.absolute(), overrides)
+        # Resolved, so that a restarted worker gets the same weights after a link such as `latest` has moved.
+        source = describe_model(name, folder.resolve(), overrides)
         if weights:
             refuse_undeclared_quantization(source)
         return source
