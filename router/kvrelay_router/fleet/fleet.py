@@ -54,7 +54,6 @@ class Fleet:
         self._patience_s = _STARTUP_PATIENCE * config.failure_timeout_s
         for loss in Loss:  # a series that first appears at 1 shows no increase
             metrics.WORKERS_LOST.labels(loss.name.lower())
-        self._ready = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -70,14 +69,10 @@ class Fleet:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(self._clients.close(), *self._tasks, return_exceptions=True)
-        self._ready.clear()
 
     @property
     def ready(self) -> bool:
-        return self._ready.is_set()
-
-    async def wait_ready(self) -> None:
-        await self._ready.wait()
+        return bool(self._registry.serving)
 
     def limits(self) -> FleetLimits | None:
         """While no worker serves, those of the last that did."""
@@ -238,10 +233,6 @@ class Fleet:
         if self._patience_s <= 0 or not (self._config.discover or self._clients.awaited()):
             registry.awaits_both_tiers = False
         registry.refresh()
-        if registry.serving:
-            self._ready.set()
-        else:
-            self._ready.clear()
         for role in Role:
             metrics.WORKERS.labels(role).set(sum(role in worker.roles for worker in registry.serving))
         self._requests.workers_changed()
