@@ -129,7 +129,7 @@ def test_users_supply_their_own_step_costs(run, tmp_path):
     assert run("--colocated", 4, "--step-costs", table).exit_code == 1
     assert run("--colocated", 4).exit_code == 0
     table.write_text("| 1 | 2 |")
-    with pytest.raises(StartupError, match=r"step_time\.py"):
+    with pytest.raises(StartupError, match="not a step"):
         run("--step-costs", table)
 
 
