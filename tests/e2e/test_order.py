@@ -88,3 +88,24 @@ def test_a_small_request_does_not_wait_for_a_large_one(server, fan_out):
         wait_until(lambda: server.total("running", "decode") == 4, "the slots to fill")
         assert len(server.complete(PROMPT, max_tokens=2, ignore_eos=True)["token_ids"]) == 2
         assert num_finished(chunks) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    ["-dp=2 --max-num-seqs=2 --speculate=ngram:2", "-pp=2 --max-num-seqs=4"],
+    ids=["replicas with drafts", "stages"],
+)
+def test_an_urgent_request_preempts_recurrent_state_on_several_ranks(checkpoint, oracle, layout):
+    folder = checkpoint("qwen3_next")
+    with (
+        serve(folder, "--device=cpu", "--colocate", *layout.split()) as server,
+        undisturbed(server),
+        running(server, *[LONG | {"priority": -100}] * 2) as urgent_chunks,
+    ):
+        wait_until(lambda: server.total("running", "decode") == 2, "the urgent streams to begin")
+        with running(server, *[LONG | {"priority": 100}] * 2) as chunks:
+            wait_until(lambda: server.total("running", "decode") == 4, "the slots to fill")
+            reply = server.complete(PROMPT, max_tokens=8, ignore_eos=True)
+            assert num_finished(chunks + urgent_chunks) == 0
+    oracle(folder).assert_greedy(PROMPT, reply["token_ids"])
