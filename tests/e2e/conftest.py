@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from testing.release import RELEASE, unpack_release
 from testing.servers import serve
 from testing.traffic import LAYOUTS, PAGE_SIZE, undisturbed
 
@@ -31,3 +32,11 @@ def server(shared_server):
     """The tiny Llama in each layout, with prefill in small chunks."""
     with undisturbed(shared_server):
         yield shared_server
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The environment in which Python imports the release."""
+    if (env := unpack_release(tmp_path_factory.mktemp("released"))) is None:
+        pytest.skip(f"needs a clone that has commit {RELEASE}")
+    return env

@@ -1,41 +1,21 @@
 """Today's code against release 0.1.0, which is unpacked from the repository's history."""
 
-import io
 import os
 import shutil
 import subprocess
 import sys
-import tarfile
 from contextlib import closing
 
 import pytest
 
 from kvrelay_core.kv_cache.connector import Source
-from testing import REPOSITORY
 from testing.checkpoints import random_prompt
 from testing.servers import serve
 from tests.kv_transfer.teams import HYBRID, NUM_PAGES, Shape, Team
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("git")]
 
-RELEASE = "14e4a25"
 PAGE_SIZE, NUM_PROMPT_PAGES = 16, 5
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """The environment in which Python imports the release."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=REPOSITORY, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs a clone that has commit {RELEASE}")
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    roots = {path.parent for path in folder.glob("*/kvrelay*") if path.is_dir()}
-    env = {"PYTHONPATH": os.pathsep.join(map(str, [folder, *roots]))}
-    where = [sys.executable, "-P", "-c", "import kvrelay_worker; print(kvrelay_worker.__file__)"]
-    assert subprocess.check_output(where, env=os.environ | env, text=True).startswith(str(folder))
-    return env
 
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", "-tp=1"), ("qwen3_5", "-tp=1"), ("llama", "-tp=2")])
