@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import uvloop
 from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
 
@@ -78,6 +79,7 @@ def tokens_per_s(server, num_streams, length):
 def compare_servers(folder, released, rounds):
     ages = itertools.count(121)
     cases = {
+        "first token, ms: the first schema of all": (1, lambda server: first_token_ms(server, people())),
         "first token, ms: a known schema": (5 * rounds, lambda server: first_token_ms(server, people())),
         "first token, ms: a new schema": (
             5 * rounds,
@@ -88,21 +90,15 @@ def compare_servers(folder, released, rounds):
     }
     flags = "--device=cpu", "--colocate", "--cpu-threads=1", "--kv-cache-size=64MiB"
     with serve(folder, *flags, env=released) as old, serve(folder, *flags) as new:
-        print(f"{'medians':<42}{'0.1.0':>10}{'today':>10}{'ratio':>8}")
-
-        def show(name, before, after):
-            print(f"{name:<42}{before:>10.1f}{after:>10.1f}{after / before:>8.2f}", flush=True)
-
-        show(
-            "first token, ms: the first schema of all",
-            *(first_token_ms(each, people()) for each in (old, new)),
-        )
+        print(f"{'':<42}{'median':>28}{'best':>28}\n{'':<42}" + f"{'0.1.0':>10}{'today':>10}{'ratio':>8}" * 2)
         for name, (count, measure) in cases.items():
             figures = {old: [], new: []}
             for server in (old, new) * count:
                 figures[server].append(measure(server))
-                time.sleep(0.02)
-            show(name, *map(statistics.median, figures.values()))
+                time.sleep(0.05)
+            best = max if name.startswith("tokens/s") else min
+            pairs = [[pick(each) for each in figures.values()] for pick in (statistics.median, best)]
+            print(f"{name:<42}" + "".join(f"{a:>10.1f}{b:>10.1f}{b / a:>8.2f}" for a, b in pairs), flush=True)
 
 
 async def time_masks(folder, vocab_size, num_streams, num_schemas, num_steps=60):
@@ -147,7 +143,7 @@ def main():
             compare_servers(folder, released, args.rounds)
         print(f"\n{'masks of a step, mean ms':<42}{'in all':>10}{'on the loop':>14}")
         for num_schemas in (1, 128):
-            wall_ms, loop_ms = asyncio.run(time_masks(folder, vocab_size, 128, num_schemas))
+            wall_ms, loop_ms = uvloop.run(time_masks(folder, vocab_size, 128, num_schemas))
             print(f"{f'128 streams, {num_schemas} schemas':<42}{wall_ms:>10.1f}{loop_ms:>14.1f}")
 
 

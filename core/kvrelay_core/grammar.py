@@ -35,3 +35,11 @@ def matcher_problem(matcher: LLMatcher) -> str | None:
     if detail := re.search(r"^error: (.*)", text, re.MULTILINE):  # of a regex, below a picture of its place
         cause += f": {detail[1][:_MAX_CAUSE_CHARS]}"
     return UNSATISFIABLE if cause.startswith(("NoExtension", "Unsatisfiable")) else cause
+
+
+def warm_up(tokenizer: LLTokenizer) -> None:
+    """Build llguidance's tables, and after a fork touch its pages, before a request waits for either."""
+    schema = (
+        '{"properties": {"a": {"type": "string", "maxLength": 9}, "b": {"type": "integer", "minimum": 1}}}'
+    )
+    compile_grammar(tokenizer, f"start: %json {schema}")

@@ -90,3 +90,17 @@ def test_routers_and_workers_of_the_release_keep_constraining_beside_todays(chec
         assert len(texts) == 1
         many = routers[0].complete(["a"] * 40, max_tokens=2, structured_outputs=COSTLY["a large enum"])
         assert many["text"].startswith('"')
+
+
+@pytest.mark.slow
+def test_a_sequence_that_sits_out_steps_gives_the_same_tokens_with_drafts_and_recurrent_state(checkpoint):
+    flags = "--device=cpu", "--colocate", "--speculate=ngram:3"
+    with serve(checkpoint("qwen3_5"), *flags) as server, undisturbed(server):
+
+        def complete(regex):
+            constraint = {"structured_outputs": {"regex": regex}} if regex else {"ignore_eos": True}
+            return server.complete("0101010", max_tokens=40 if regex else 300, **constraint)["token_ids"]
+
+        # The second is slow to compile, so it starts out slow. Within 40 tokens it allows the same.
+        quick, slow, _ = at_once(complete, ["[01]{200}", "[01]{200}" + "a?" * 4000 + "b", None])
+        assert quick == slow

@@ -27,7 +27,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 def plan_completion(body: GenerationBody) -> GrammarSpec | None:
     output = _output_format(body)
-    return output and _within_limit(GrammarSpec(output))
+    return _within_limit(GrammarSpec(output)) if output else None
 
 
 def plan_answer(

@@ -1,6 +1,7 @@
 """The router's side of its grammar helpers: their budgets, and a cache of what they have compiled."""
 
-from collections import OrderedDict
+import asyncio
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 from kvrelay_router import limits
@@ -25,12 +26,26 @@ class GrammarCompiler:
         self._checking = HelperPool(server, _QUICK, _CHECK)
         self._cache: OrderedDict[GrammarSpec, CompiledGrammar] = OrderedDict()  # least recently used first
         self._cache_bytes = 0
+        self._tasks: dict[GrammarSpec, asyncio.Task[CompiledGrammar]] = {}
+        self._num_waiting: Counter[GrammarSpec] = Counter()
 
     async def compile(self, spec: GrammarSpec) -> CompiledGrammar:
-        """Raises RequestError."""
+        """Raises RequestError. Requests with one spec share the work, which stops when the last has left."""
         if spec in self._cache:
             self._cache.move_to_end(spec)
             return self._cache[spec]
+        if spec not in self._tasks:
+            self._tasks[spec] = asyncio.create_task(self._compile(spec))
+        self._num_waiting[spec] += 1
+        try:
+            return await asyncio.shield(self._tasks[spec])
+        finally:
+            self._num_waiting[spec] -= 1
+            if not self._num_waiting[spec]:
+                del self._num_waiting[spec]
+                self._tasks.pop(spec).cancel()
+
+    async def _compile(self, spec: GrammarSpec) -> CompiledGrammar:
         try:
             result = await self._compiling.run("compile", spec, size=spec.size_bytes)
         except OverBudgetError as error:
@@ -65,8 +80,6 @@ class GrammarCompiler:
         self._checking.close()
 
     def _remember(self, spec: GrammarSpec, grammar: CompiledGrammar) -> CompiledGrammar:
-        if spec in self._cache:  # another request compiled it meanwhile
-            return self._cache[spec]
         self._cache[spec] = grammar
         self._cache_bytes += _size_bytes(spec, grammar)
         while self._cache_bytes > _CACHE_BYTES:

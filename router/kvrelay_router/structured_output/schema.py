@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import Any
 
 from llguidance import LLMatcher
-from referencing import Registry, Resource, Specification
+from referencing import Registry, Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT201909, specification_with
 
@@ -87,7 +87,7 @@ def normalize(root: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(given, dict):
             raise SchemaError(place, "a schema must be an object or a boolean")
         if isinstance(given.get("$id"), str):
-            resolver = resolver.in_subresource(Resource(given, specification))
+            resolver = resolver.in_subresource(specification.create_resource(given))
         schema: dict[str, Any] = {PLACE: place}
         for key, value in _in_latest_draft(given).items():
             at = f"{place}/{key}"
@@ -109,9 +109,9 @@ def normalize(root: Mapping[str, Any]) -> dict[str, Any]:
             {PLACE: place, "anyOf": [schema, {"type": "null"}]} if given.get("nullable") is True else schema
         )
 
-    resource = Resource(root, specification)
+    resource = specification.create_resource(root)
     uri = root["$id"] if isinstance(root.get("$id"), str) else ""
-    normal = convert(root, "#", Registry().with_resource(uri, resource).resolver(uri))  # type: ignore[arg-type]
+    normal = convert(root, "#", Registry().with_resource(uri, resource).resolver(uri))
     definitions = {}
     while pending:
         name, *arguments = pending.pop()
@@ -122,6 +122,14 @@ def normalize(root: Mapping[str, Any]) -> dict[str, Any]:
 
 def _in_latest_draft(given: dict[str, Any]) -> dict[str, Any]:
     schema = {key: value for key, value in given.items() if value is not None or key == "const"}
+    if isinstance(schema.get("required"), bool):  # its parent reads this
+        del schema["required"]
+    if isinstance(properties := schema.get("properties"), dict):
+        marked = [
+            key for key, part in properties.items() if isinstance(part, dict) and part.get("required") is True
+        ]
+        if marked and isinstance(listed := schema.get("required", []), list):
+            schema["required"] = listed + marked
     if isinstance(schema.get("items"), list):
         schema["prefixItems"], schema["items"] = schema["items"], schema.get("additionalItems", True)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
@@ -135,7 +143,8 @@ def _in_latest_draft(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_valid(keyword: str, value: Any) -> bool:
-    if not isinstance(value, _VALUE_KEYWORDS[keyword]):
+    has_right_type = isinstance(value, _VALUE_KEYWORDS[keyword])
+    if not has_right_type:
         return False
     if keyword == "type":
         return all(name in _TYPES for name in ([value] if isinstance(value, str) else value))

@@ -11,7 +11,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from kvrelay_core.grammar import UNSATISFIABLE, compile_grammar, matcher_problem
+from kvrelay_core.grammar import UNSATISFIABLE, compile_grammar, matcher_problem, warm_up
 from kvrelay_router.structured_output.builder import (
     GrammarBuilder,
     choice_expression,
@@ -50,6 +50,7 @@ class GrammarService(HelperService):
     _subject: Subject  # what is being compiled
 
     def set_up_process(self) -> None:
+        warm_up(_BYTES)
         sys.setrecursionlimit(20_000)
         soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
         resource.setrlimit(

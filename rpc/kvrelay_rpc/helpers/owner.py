@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _PROGRAM = "from kvrelay_rpc.helpers.child import main; main()"
 _START_TIMEOUT_S = 120.0  # the first helper waits for its service to load
+_SPARE_DELAY_S = 0.03  # so that forking a spare takes no core from the call that is about to run
 _WALL_S_PER_CPU_S, _SPARE_WALL_S = 10, 10.0  # for a helper that has been stopped or starved
 _NUM_QUICK_CALLS, _NUM_SLOW_CALLS = 4, 2
 
@@ -167,7 +168,7 @@ class ForkServer:
         if helper is None:
             logger.error("Cannot start a helper process. Are processes, open files or memory used up?")
             raise HelperLostError
-        self._spare = self._spare or asyncio.create_task(self._fork())
+        self._spare = self._spare or asyncio.create_task(self._fork_spare())
         return helper
 
     def close(self) -> None:
@@ -179,6 +180,10 @@ class ForkServer:
             self._process.wait()
             self._control.close()
         self._process = self._spare = None
+
+    async def _fork_spare(self) -> HelperProcess | None:
+        await asyncio.sleep(_SPARE_DELAY_S)
+        return await self._fork()
 
     async def _fork(self) -> HelperProcess | None:
         try:

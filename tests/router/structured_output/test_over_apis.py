@@ -113,10 +113,10 @@ def test_a_grammar_over_its_budget_is_refused(agent, monkeypatch, budget):
 def test_costly_grammars_hold_up_no_other_and_stop_when_their_clients_leave(agent, monkeypatch):
     monkeypatch.setattr(agent.gateway.grammars._compiling, "_full", HelperBudget(600, 8 << 30))
     assert agent.post("/v1/completions", prompt="a", **as_format({"const": "first"}))
-    body = json.dumps({"prompt": "a", **SLOW_REGEX})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
     clients = [socket.create_connection(("127.0.0.1", agent.config.port)) for _ in range(4)]
-    for client in clients:
+    for client, end in zip(clients, "bbcd", strict=True):
+        body = json.dumps({"prompt": "a", "structured_outputs": {"regex": "a?" * 30_000 + end}})
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
         client.sendall((head + body).encode())
     wait_until(lambda: len(costly_helpers(agent)) == 2, "the slow queue to fill")
     assert agent.post("/v1/completions", prompt="a", **as_format({"const": "second"}))

@@ -180,6 +180,7 @@ def test_what_decoding_cannot_enforce_is_found_afterwards(model, schema, good, b
         (value({"propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}}), {}, {"a": 2}),
         (value({"propertyNames": {"enum": ["a"]}}), {"a": 1}, {"b": 1}),
         (value({"propertyNames": {"pattern": "^k"}}), {"k1": 1}, {"b": 1}),
+        (value({"properties": {"a": {"type": "integer", "required": True}}}), {"a": 1}, {}),
         (value({"type": "string", "format": "date"}), "2000-02-29", "1900-02-29"),
         (value({"type": "string", "format": "uuid4"}), str(AN_ID), str(uuid.UUID(int=0))),
         (value({"$ref": "#n"}, definitions={"n": {"$anchor": "n", "type": "integer"}}), 1, "a"),

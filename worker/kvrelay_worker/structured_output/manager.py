@@ -80,6 +80,7 @@ class _Shard:
         self.mask_s = mask_s  # a moving average of CPU time
         self.memory_bytes = 0
         self.members: dict[int, _Member] = {}  # by slot
+        self.num_started = 0  # members that have been in a step
         self.free_slots = list(reversed(range(_NUM_SLOTS)))
         self.vacated: list[int] = []  # since the last call
         self.joining = asyncio.Lock()  # one at a time, so that a step's masks wait behind at most one
@@ -90,7 +91,7 @@ class _Shard:
     def is_slow(self) -> bool:
         return (
             self.mask_s > _SLOW_MASK_S
-            or self.mask_s * len(self.members) > _SLOW_STEP_S
+            or self.mask_s * self.num_started > _SLOW_STEP_S
             or self.num_full_calls > 0
         )
 
@@ -151,7 +152,9 @@ class StructuredOutputManager:
         calls: dict[asyncio.Future[Any], _Shard] = {}
         for index, sequence in enumerate(step.sampled):
             if sequence.will_continue and (member := self._members.get(sequence.id)):
-                member.state = sequence
+                if member.state is None:
+                    member.state = sequence
+                    member.shard.num_started += 1
                 rows[member.shard].append((index, member.slot))
                 if member.call is not None:
                     calls[member.call] = member.shard
@@ -221,6 +224,7 @@ class StructuredOutputManager:
     def _vacate(self, member: _Member) -> None:
         shard = member.shard
         del shard.members[member.slot]
+        shard.num_started -= member.state is not None
         shard.free_slots.append(member.slot)
         shard.vacated.append(member.slot)
         if shard.members or shard.is_closed:

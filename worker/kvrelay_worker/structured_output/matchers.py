@@ -8,7 +8,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from kvrelay_core.grammar import compile_grammar, matcher_problem
+from kvrelay_core.grammar import compile_grammar, matcher_problem, warm_up
 from kvrelay_core.model_files import flatten_text_config
 from kvrelay_rpc.helpers.child import HelperService
 
@@ -45,6 +45,11 @@ class MatcherService(HelperService):
             return
         # llguidance also allows these wherever the grammar allows their text, which would cut the output.
         self._plain_end_ids = [t for t in self._end_ids if not self._tokenizer.is_special_token(t)]
+        warm_up(self._tokenizer)
+
+    def set_up_process(self) -> None:
+        if not self._problem:
+            warm_up(self._tokenizer)
 
     def compile(self, grammar: str) -> str | None:
         """Returns why the grammar cannot be used, if it cannot."""
