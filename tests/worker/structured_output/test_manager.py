@@ -173,6 +173,22 @@ def test_sequences_of_a_slow_grammar_sit_out_steps_and_still_follow_it(folder, t
     run(folder, scenario)
 
 
+def test_a_grammar_whose_masks_have_become_quick_joins_every_step_again(folder, monkeypatch):
+    monkeypatch.setattr(manager, "_SLOW_MASK_S", 0.0)
+
+    async def scenario(rig):
+        for _ in range(4):
+            last = rig.start("start: /[0-9]+/")
+            await rig.until(lambda last=last: rig.tokens[last])
+        monkeypatch.setattr(manager, "_SLOW_MASK_S", 1.0)
+        await rig.end_of(rig.start(None, max_tokens=50))
+        before = len(rig.tokens[last])
+        await rig.end_of(rig.start(None, max_tokens=50))
+        assert len(rig.tokens[last]) - before >= 50
+
+    run(folder, scenario)
+
+
 @pytest.mark.parametrize("victim", ["helper", "fork server", "frozen helper"])
 def test_a_lost_helper_returns_its_sequences_to_the_router(folder, tokenizer, monkeypatch, victim):
     monkeypatch.setattr(manager, "_STEP_WALL_S", 0.5 if victim == "frozen helper" else 60)

@@ -89,11 +89,7 @@ class _Shard:
 
     @property
     def is_slow(self) -> bool:
-        return (
-            self.mask_s > _SLOW_MASK_S
-            or self.mask_s * self.num_started > _SLOW_STEP_S
-            or self.num_full_calls > 0
-        )
+        return self.mask_s > _SLOW_MASK_S or self.mask_s * self.num_started > _SLOW_STEP_S
 
 
 class StructuredOutputManager:
@@ -172,7 +168,7 @@ class StructuredOutputManager:
         for shard, pairs in rows_of.items():
             masks[start : start + len(pairs)] = shard.masks[pairs[:, 1], :width]
             start += len(pairs)
-            if shard.is_slow:
+            if shard.is_slow or shard.num_full_calls:
                 self._hold(shard, pairs[:, 1].tolist())
         if width == 1:
             return GrammarMasks(indices[:, 0].tolist(), masks[:, 0])
@@ -196,7 +192,7 @@ class StructuredOutputManager:
             if state.end_reason is not None and not state.steps_in_flight:
                 continue
             update = member.slot, token_ids, state.drafts
-            if state.awaits_mask:
+            if state.awaits_mask and member.shard.is_slow:
                 self._advance(member.shard, [update], is_full=True)
             else:
                 batches[member.shard].append(update)
@@ -293,7 +289,7 @@ class StructuredOutputManager:
         shard.num_full_calls -= is_full
         for member in members.values():
             member.call = None
-            if is_full:
+            if member.state is not None and member.state.awaits_mask:
                 self._core.set_awaits_mask(member.id, False)
                 self._wake.set()
         if (error := call.exception()) is None:
