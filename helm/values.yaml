@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains the chart, and examples/ has complete sets of values.
+# docs/guides/kubernetes.md explains the chart, and examples/ has complete sets of values.
 
 fullnameOverride: ""
 
@@ -30,7 +30,7 @@ adminKeySecret: {name: "", key: admin-key}
 # An Ingress, an HTTPRoute or a LoadBalancer needs an API key, unless something in front checks clients.
 exposeWithoutKey: false
 
-# What routers and workers prove to each other. docs/operations.md shows how to rotate it.
+# What routers and workers prove to each other. docs/guides/operations.md shows how to rotate it.
 clusterSecret:
   # Default: the chart makes a Secret, with a random value for each key below, and keeps it over upgrades.
   # Supply one if the chart is rendered without the cluster, as Argo CD does.

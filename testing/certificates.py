@@ -1,4 +1,4 @@
-"""Folders for --cluster-tls, made with the commands that docs/security.md gives."""
+"""Folders for --cluster-tls, made with the commands that docs/guides/security.md gives."""
 
 import shutil
 import subprocess

@@ -23,7 +23,7 @@ def reference_page() -> str:
         "## Options of `serve`, `router` and the workers",
         "",
         "The workers are `prefill`, `decode` and `colocated`. Each option can also be a `KVRELAY_` variable, "
-        "or a key in the YAML file of `--config FILE`: see [Configuration](../configuration.md).",
+        "or a key in the YAML file of `--config FILE`: see [Configuration](configuration.md).",
     ]
     for section, options in SECTIONS.items():
         lines += ["", f"### {section}", "", "| Option | Commands | |", "|---|---|---|"]

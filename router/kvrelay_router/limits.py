@@ -1,4 +1,4 @@
-"""The bounds on what a client may ask for. Each is set above real use; docs/api.md lists them."""
+"""The bounds on what a client may ask for, each set above real use. docs/reference/api.md lists them."""
 
 from typing import Annotated
 

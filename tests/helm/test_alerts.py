@@ -74,7 +74,8 @@ def test_each_alert_fires_for_its_fault_alone_and_is_explained(tmp_path):
     (tmp_path / "tests").write_text(json.dumps({"rule_files": ["rules"], "tests": cases}))
     run("promtool", "test", "rules", tmp_path / "tests")
 
-    explained = re.findall(r"^\| `(Kvrelay\w+)`", (CHART.parent / "docs/operations.md").read_text(), re.M)
+    page = (CHART.parent / "docs/guides/operations.md").read_text()
+    explained = re.findall(r"^\| `(Kvrelay\w+)`", page, re.M)
     assert {rule["alert"] for rule in rules} == {alert for alert, _ in FAULTS} == set(explained)
 
 

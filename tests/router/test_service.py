@@ -107,7 +107,10 @@ def test_a_huge_enum_is_followed_or_refused_while_another_stream_goes_on(server,
     assert len(other.result().token_ids) == LONG["max_tokens"]
 
 
-@pytest.mark.parametrize("page", ["api.md", "sdk.md", "coming-from-vllm.md"])
+@pytest.mark.parametrize(
+    "page",
+    [str(page.relative_to(DOCS)) for page in sorted(DOCS.rglob("*.md")) if "```python" in page.read_text()],
+)
 def test_the_examples_in_the_docs_run(server, page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert examples
@@ -116,8 +119,9 @@ def test_the_examples_in_the_docs_run(server, page):
 
 
 def test_the_flags_and_metrics_that_the_docs_name_exist(cluster, server):
-    page = (DOCS / "coming-from-vllm.md").read_text()
-    ours = re.sub(r"(?m)^\|[^|]*", "", page) + (DOCS / "api.md").read_text()  # without vLLM's column
+    page = (DOCS / "guides/coming-from-vllm.md").read_text()
+    ours = re.sub(r"(?m)^\|[^|]*", "", page)  # without vLLM's column
+    ours += (DOCS / "reference/api.md").read_text()
     assert set(re.findall(r"`--([a-z-]+)`", ours)) <= {*OPTIONS, "config"}
     server.complete(PROMPT, max_tokens=2)
     exported = (

@@ -1,4 +1,4 @@
-"""The figures of docs/routing.md, on the Mooncake authors' conversation trace."""
+"""The routing figures of docs/reference/performance.md, on the Mooncake authors' conversation trace."""
 
 from dataclasses import replace
 from pathlib import Path
