@@ -160,7 +160,8 @@ def test_only_one_call_is_read_if_only_one_is_allowed(name, text):
 def test_a_long_argument_is_sent_before_it_ends_and_a_cut_call_is_not_valid_json(name, text):
     head = text[: text.index("☃")]
     parser = AnswerParser(AnswerSyntax(Reasoning.NONE, TOOL_FORMATS[name], TOOLS))
-    assert "if a < b" in MessageBuilder("id", 0).gather(parser.push(head)).calls[0].arguments
+    assert MessageBuilder("id", 0).gather(parser.push(head)).calls == []  # it may still break
+    assert "if a < b" in MessageBuilder("id", 0).gather(parser.push("x" * 300)).calls[0].arguments
     with pytest.raises(json.JSONDecodeError):
         json.loads(parse([head], name, reached_max_tokens=True).calls[0].arguments)
 

@@ -71,5 +71,7 @@ def test_only_a_whole_call_is_reported_as_one(coder, ask, stream):
     limit = {"max_output_tokens" if ask is responses else "max_tokens": len(coder.encode(unfinished))}
     assert ask(coder, stream, **limit) == ("", [("save", None)], False)
     coder.say(unfinished)
-    assert ask(coder, stream) == (unfinished, [("save", None)] * stream, False)
+    assert ask(coder, stream) == (unfinished, [], False)
+    coder.say(long := unfinished + "x" * 260)
+    assert ask(coder, stream) == (long, [("save", None)] * stream, False)
     coder.wait_idle()

@@ -7,6 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from io import StringIO
 from typing import Any, ClassVar
 
 from kvrelay_router.outputs.message import EventBuffer
@@ -15,6 +16,9 @@ from kvrelay_router.outputs.tool_parsers.json_reader import copy_container, copy
 
 TOOL_NAME = re.compile(r"[\w.:/-]*")
 _REST_OF_STRING = re.compile(r'^"|"\s*}')
+# A delta cannot be taken back if its call then breaks. So only a call that is long enough to be worth
+# watching is streamed before it is whole.
+_HELD_CHARACTERS = 256
 
 
 class EnoughCalls(Exception):
@@ -82,7 +86,7 @@ class ToolParser(ABC):
             self._openers += (self.call_start,)
         self._has_whole_call = self._has_sent_broken_call = False
         self._name = ""  # of the call that is being read
-        self._held: list[str] = []  # its arguments, until they are sent
+        self._held = StringIO()  # its arguments, until they are sent
         self._is_call = self._is_sent = False
         self._num_backticks = 0  # on the current line of text
         self._last_characters = ""
@@ -134,15 +138,18 @@ class ToolParser(ABC):
         return name in self.tools
 
     def write(self, arguments: str) -> None:
-        (self._out.arguments if self._is_sent else self._held.append)(arguments)
+        if self._is_sent:
+            self._out.arguments(arguments)
+        else:
+            self._held.write(arguments)
+            self._send_if_due()
 
     def confirm_call(self) -> None:
         """What is being read is meant as a call, and is not a sentence that names the tags."""
         if self._has_whole_call and not self._parallel:
             raise EnoughCalls
         self._is_call = True
-        if self._streams_calls:
-            self._send()
+        self._send_if_due()
 
     def read_json_call(self) -> Reading[bool]:
         """{"name": ..., "arguments": ...}, with its keys in any order."""
@@ -237,15 +244,20 @@ class ToolParser(ABC):
                 # Its values may go on, and quote other calls.
                 yield from stream.copy_until((), self._write_text)
         self._has_sent_broken_call |= self._is_sent
-        self._held.clear()
+        self._held = StringIO()
         self._is_call = self._is_sent = False
+
+    def _send_if_due(self) -> None:
+        is_safe = self.is_constrained or self._held.tell() > _HELD_CHARACTERS
+        if self._streams_calls and self._is_call and is_safe:
+            self._send()
 
     def _send(self) -> None:
         if not self._is_sent:
             self._is_sent = True
             self._out.call(self._name)
-            self._out.arguments("".join(self._held))
-            self._held.clear()
+            self._out.arguments(self._held.getvalue())
+            self._held = StringIO()
 
     def _write_text(self, text: str) -> None:
         self._out.text(text)
