@@ -68,6 +68,9 @@ class PriorityKey(NamedTuple):
 
     A lower key goes first. It takes rows and pages from higher ones, and it waits for a shared prefix only
     if whoever computes that is as urgent. A sequence keeps its key through hand-offs and recoveries.
+
+    `admitted_ns` is when it entered the router's queue, which the sequences of one call do one at a time.
+    It is renewed only if the router pauses the sequence, to give a place to another call of its priority.
     """
 
     priority: int

@@ -25,7 +25,7 @@ from kvrelay_router.request import RequestState
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.2
-# How long the first tier to come up waits for the other before it does both jobs, in failure timeouts.
+# How long the first role to come up waits for the other before it does both jobs, in failure timeouts.
 _STARTUP_PATIENCE = 3
 
 
@@ -88,7 +88,7 @@ class Fleet:
         if absent := self._clients.awaited():
             return f"Waiting for a worker at {', '.join(absent)}."
         if any(worker.is_ready for worker in self._registry.connected.values()):
-            return "Waiting for a worker of the other tier."
+            return "Waiting for a worker of the other role."
         return "Every worker is draining."
 
     def warnings(self) -> list[str]:
@@ -231,7 +231,7 @@ class Fleet:
         registry = self._registry
         # A list says when everyone has come. DNS does not.
         if self._patience_s <= 0 or not (self._config.discover or self._clients.awaited()):
-            registry.awaits_both_tiers = False
+            registry.awaits_both_roles = False
         registry.refresh()
         for role in Role:
             metrics.WORKERS.labels(role).set(sum(role in worker.roles for worker in registry.serving))
@@ -256,7 +256,7 @@ class Fleet:
             del self._departures[address]
         self._log_unanswered(elapsed_s)
         self._uncleared = {address for address in self._uncleared if address in self._clients}
-        if self._registry.awaits_both_tiers and self._registry.connected:
+        if self._registry.awaits_both_roles and self._registry.connected:
             self._patience_s -= elapsed_s
             self._workers_changed()
         self._requests.migrate()

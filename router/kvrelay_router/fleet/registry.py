@@ -81,7 +81,7 @@ class WorkerTable:
         return [self.workers[index] for index in subset.nonzero()[0].tolist()]
 
     def decoders_among(self, subset: Subset) -> Subset:
-        """The decode tier, or whoever must stand in for it."""
+        """The decode workers, or whoever must stand in for them."""
         return narrowed(subset, self.columns["decodes"])
 
     def after_preempting(self, subset: Subset, priority: int, test: Callable[[WorkerLoad], bool]) -> Subset:
@@ -140,12 +140,12 @@ class WorkerRegistry:
         self.groups: dict[Pairing, Subset] = {}  # ready workers only
         self.limits: FleetLimits | None = None
         self.conflict: str | None = None
-        # At start-up a missing tier is probably still loading, and may yet turn out not to match.
-        self.awaits_both_tiers = True
+        # At start-up a missing role is probably still loading, and may yet turn out not to match.
+        self.awaits_both_roles = True
         self._max_model_len = max_model_len
         self._groups: dict[Pairing, list[RemoteWorker]] = {}
         self._serving = self.table.subset([])
-        self._incumbent: Pairing | None = None  # the last group that had both tiers
+        self._incumbent: Pairing | None = None  # the last group that had both roles
 
     def add(self, worker: RemoteWorker) -> None:
         self.connected[worker.address] = worker
@@ -186,7 +186,7 @@ class WorkerRegistry:
         return self._serving if choice.job.pairing is None else self.group(choice.job.pairing)
 
     def candidates(self, choice: Choice) -> Subset:
-        """The ready workers, of either tier, that could take the choice to its end."""
+        """The ready workers, of either role, that could take the choice to its end."""
         pairing, columns = choice.job.pairing, self.table.columns
         workers = self.eligible(choice)
         fitting: Subset = workers & (columns["max_length"] >= choice.max_length)
@@ -215,12 +215,12 @@ class WorkerRegistry:
             if any(worker.prefills for worker in workers) and any(worker.decodes for worker in workers)
         ]
         if whole:
-            self._incumbent, self.awaits_both_tiers = whole[0], False
+            self._incumbent, self.awaits_both_roles = whole[0], False
             return whole
         if self._incumbent is not None and self._incumbent in self._groups:
             return [self._incumbent]
-        # Between two tiers that disagree, nothing says which has the model that was meant.
-        return list(self._groups) if len(self._groups) == 1 and not self.awaits_both_tiers else []
+        # Between two roles that disagree, nothing says which has the model that was meant.
+        return list(self._groups) if len(self._groups) == 1 and not self.awaits_both_roles else []
 
     def _describe_conflict(self) -> str | None:
         if len(self._groups) < 2:

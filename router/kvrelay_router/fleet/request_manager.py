@@ -413,7 +413,7 @@ class RequestManager:
     # Hand-off and migration. A move is a prefetch while the sequence still runs, and then a hand-off.
 
     def migrate(self) -> None:
-        """Empty the draining workers, and the prefill workers that stood in for the decode tier."""
+        """Empty the draining workers, and the prefill workers that stood in for decode workers."""
         workers = self._registry.connected.values()
         with_decoders = {worker.pairing for worker in workers if worker.decodes and worker.is_ready}
         for worker in workers:

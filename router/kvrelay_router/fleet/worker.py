@@ -145,8 +145,8 @@ class RemoteWorker:
         self.report(status)
 
     def __str__(self) -> str:
-        tier = "colocated" if len(self.roles) > 1 else next(iter(self.roles))
-        return f"{tier} worker {self.address}"
+        role = "colocated" if len(self.roles) > 1 else next(iter(self.roles))
+        return f"{role} worker {self.address}"
 
     @property
     def is_ready(self) -> bool:

@@ -34,7 +34,7 @@ async def test_workers_come_and_go_under_a_running_stream(rig):
     assert rig.fleet.problem() == "Waiting for a worker at workers:1."
     dns.workers = [first]
     await rig.until_state("ready", first)
-    assert rig.fleet.problem() == "Waiting for a worker of the other tier."
+    assert rig.fleet.problem() == "Waiting for a worker of the other role."
     dns.workers = [first, old]
     await until(lambda: rig.fleet.ready)
     request, _ = await rig.pause_at(30)

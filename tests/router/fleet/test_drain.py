@@ -79,7 +79,7 @@ async def test_what_has_not_begun_on_a_draining_worker_begins_elsewhere(rig):
     assert source.generated_tokens == 0
 
 
-async def test_when_both_tiers_drain_a_prompt_under_way_is_still_answered(rig):
+async def test_when_both_roles_drain_a_prompt_under_way_is_still_answered(rig):
     workers = await rig.start(prefill(), decode())
     workers[0].length_limit = 1
     request = rig.submit()

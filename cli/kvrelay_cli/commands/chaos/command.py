@@ -30,7 +30,7 @@ def chaos(
 
     import uvloop
 
-    from kvrelay_cli.commands.chaos.run import SchedulerOutput, run_chaos
+    from kvrelay_cli.commands.chaos.run import ChaosPlan, run_chaos
     from kvrelay_cli.options.settings import read_settings
     from kvrelay_rpc.logs import configure_logging
 
@@ -44,7 +44,7 @@ def chaos(
             "Add --deterministic, or use --dtype float32."
         )
     with tempfile.TemporaryDirectory() as scratch:
-        plan = SchedulerOutput(streams, disturbances, concurrency, seed)
+        plan = ChaosPlan(streams, disturbances, concurrency, seed)
         report = uvloop.run(run_chaos(settings, plan, log or Path(scratch, "log")))
     print(report.as_json() if as_json else report.as_text())
     raise typer.Exit(0 if report.passed else 1)

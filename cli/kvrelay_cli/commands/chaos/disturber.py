@@ -26,9 +26,9 @@ class Disturber:
     """Disturbances overlap, so a worker may die while its peer is still away."""
 
     def __init__(self, fleet: LocalFleet, seed: int, throttled_bytes_per_s: float) -> None:
-        self.counts: Counter[str] = Counter()  # by what was done to which tier
+        self.counts: Counter[str] = Counter()  # by what was done to which role
         self.faults: list[str] = []  # exits that nobody asked for
-        # A process takes its leaks with it, so after a third of the run one of each tier is only ever frozen.
+        # A process takes its leaks with it, so after a third of the run one of each role is only ever frozen.
         self.spared: list[LocalProcess] | None = None
         self._fleet = fleet
         self._rng = random.Random(seed)
@@ -45,7 +45,7 @@ class Disturber:
                 most_away = 0 if kind == "reclaim" else len(workers) // 2 - 1
                 await _settle(pending, most_away)
                 if self.spared is None and number > count // 3:
-                    self.spared = self._one_of_each_tier()
+                    self.spared = self._one_of_each_role()
                 self._throttle(number % _THROTTLED_EVERY == 0)
                 await asyncio.sleep(self._rng.uniform(*_BETWEEN_S))
                 victims = self._choose(kind, "decode" if number % 2 else "prefill")
@@ -65,9 +65,9 @@ class Disturber:
         for link in self._fleet.links:
             link.bytes_per_s = self._throttled_bytes_per_s if throttled else None
 
-    def _one_of_each_tier(self) -> list[LocalProcess]:
-        tiers = ([w for w in self._fleet.workers if w.role == role] for role in ("prefill", "decode"))
-        return [min(tier, key=lambda worker: worker.is_disturbed) for tier in tiers if len(tier) > 1]
+    def _one_of_each_role(self) -> list[LocalProcess]:
+        by_role = ([w for w in self._fleet.workers if w.role == role] for role in ("prefill", "decode"))
+        return [min(peers, key=lambda worker: worker.is_disturbed) for peers in by_role if len(peers) > 1]
 
     def _choose(self, kind: str, role: str) -> list[LocalProcess]:
         workers = self._fleet.workers

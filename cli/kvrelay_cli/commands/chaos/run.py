@@ -37,7 +37,7 @@ _BETWEEN_HOSTILE_S = 30.0
 
 
 @dataclass(frozen=True, slots=True)
-class SchedulerOutput:
+class ChaosPlan:
     num_requests: int
     num_disturbances: int
     concurrency: int
@@ -55,7 +55,7 @@ class _Tally:
     preemptions: dict[str, int] = field(default_factory=dict)  # by lane, dead ones included
 
 
-async def run_chaos(settings: Settings, plan: SchedulerOutput, log_path: Path) -> ChaosReport:
+async def run_chaos(settings: Settings, plan: ChaosPlan, log_path: Path) -> ChaosReport:
     hardware = find_hardware(settings.get("device"))
     workers = plan_workers(settings, hardware)
     folder = resolve_model(settings, weights=True).folder
@@ -98,7 +98,7 @@ async def _run_undisturbed(client: ChaosClient, requests: list[Body], concurrenc
 async def _run_disturbed(
     fleet: LocalFleet,
     disturber: Disturber,
-    plan: SchedulerOutput,
+    plan: ChaosPlan,
     requests: list[Body],
     expected: list[StreamResult],
     arbiter: ChaosClient | None,
