@@ -74,6 +74,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         digest=DIGEST,
         secret="",
         max_num_seqs=64,
+        num_replicas=1,
         capacity_tokens=65536,
         max_model_len=32768,
         chunk_tokens=512,
@@ -85,6 +86,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.digest, self.secret = digest, secret
         self.max_num_seqs, self.capacity_tokens = max_num_seqs, capacity_tokens
         self.max_model_len, self.chunk_tokens, self.step_s = max_model_len, chunk_tokens, step_s
+        self.num_replicas = num_replicas  # only reported
         self.before_step = before_step
         self.port = 0
         self.messages = []  # every SessionRequest that was not a heartbeat
@@ -315,6 +317,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             page_size=PAGE_SIZE,
             cache_fingerprint=str(self.pairing),
             max_num_seqs=self.max_num_seqs,
+            num_replicas=self.num_replicas,
         )
 
     def _status(self):

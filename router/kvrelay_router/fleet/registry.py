@@ -135,7 +135,7 @@ class WorkerRegistry:
         self.connected: dict[str, RemoteWorker] = {}  # by address
         self.by_boot_id: dict[str, RemoteWorker] = {}
         self.serving: list[RemoteWorker] = []  # those that take new requests
-        self.num_prefillers = 0  # among those
+        self.num_prefill_replicas = 0  # among those
         self.table = WorkerTable()
         self.groups: dict[Pairing, Subset] = {}  # ready workers only
         self.limits: FleetLimits | None = None
@@ -166,7 +166,7 @@ class WorkerRegistry:
         self.serving = [worker for pairing in self._serving_groups() for worker in self._groups[pairing]]
         self.groups = {pairing: self.table.subset(workers) for pairing, workers in self._groups.items()}
         self._serving = self.table.subset(self.serving)
-        self.num_prefillers = sum(worker.prefills for worker in self.serving)
+        self.num_prefill_replicas = sum(worker.num_replicas for worker in self.serving if worker.prefills)
         if self.serving:
             max_model_len = min(worker.info.max_model_len for worker in self.serving)
             self.limits = FleetLimits(

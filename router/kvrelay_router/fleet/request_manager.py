@@ -131,7 +131,7 @@ class RequestManager:
 
     def _admit_next(self, job: JobState) -> None:
         """Queue the job's next choice, unless one is queued or the job already keeps prefill busy."""
-        most_tokens = BUSY_BACKLOG_TOKENS * max(1, self._registry.num_prefillers)
+        most_tokens = BUSY_BACKLOG_TOKENS * max(1, self._registry.num_prefill_replicas)
         while job.pending and job.queued is None and job.backlog_tokens < most_tokens:
             if (choice := job.pending.popleft()).is_open:
                 job.queued = choice

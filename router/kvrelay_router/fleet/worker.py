@@ -130,7 +130,7 @@ class RemoteWorker:
         self.roles = frozenset(ROLE_FROM_WIRE[lane.role] for lane in status.lanes)
         self.prefills, self.decodes = Role.PREFILL in self.roles, Role.DECODE in self.roles
         self.max_length = min(info.max_model_len, info.capacity_tokens) + 1  # the last token needs no KV
-        num_replicas = max(1, info.num_replicas)
+        self.num_replicas = num_replicas = max(1, info.num_replicas)
         self.load = WorkerLoad(info.capacity_tokens * num_replicas, info.max_num_seqs * num_replicas)
         self.least_urgent = MOST_URGENT  # the priority of the least urgent sequence here
         self._loads_by_priority: dict[int, WorkerLoad] = {}

@@ -120,6 +120,14 @@ async def test_a_batch_does_not_fill_the_prefill_queue_ahead_of_later_requests(r
     await let_go(rig, *batch)
 
 
+async def test_a_batch_of_long_prompts_keeps_every_replica_busy(rig):
+    first, _ = await start_holding(rig, [prefill, decode], num_replicas=4, chunk_tokens=9000)
+    batch = rig.submit_job([[number] * 9000 for number in range(6)], max_tokens=2)
+    await until(lambda: first.starts)
+    assert len(first.starts) == 4
+    await let_go(rig, *batch)
+
+
 @LAYOUTS
 async def test_a_full_group_holds_up_no_other(rig, layout):
     old = [kind(max_num_seqs=2) for kind in layout]
