@@ -177,11 +177,12 @@ class RequestManager:
                 choice.holders[attempt.worker.boot_id] = attempt.num_computed
             self._withdraw(choice)
             self._release(choice)
+            choice.is_paused = True
         if job.queued is not None:  # it too goes behind the newcomer
             self._dequeue(job.queued)
             job.pending.appendleft(job.queued)
         job.pending.extendleft(choices)
-        job.queued, job.has_yielded = None, True
+        job.queued = None
         self._admit_next(job)
 
     def _end_turn(self, choice: Choice) -> None:
@@ -259,6 +260,7 @@ class RequestManager:
         if not workers.any() or not self._try_start(choice, workers):
             unclaimed &= ~self._registry.eligible(choice)
             return False
+        choice.is_paused = False
         self.unstarted.discard(choice.request)
         self._end_turn(choice)
         return True

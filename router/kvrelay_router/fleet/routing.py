@@ -146,12 +146,16 @@ class Routing:
         """Those on which it may be promised a place. Less urgent sequences never keep it out."""
         table, priority = self._table, choice.request.priority
         free: Subset = decoders & table.columns["has_free_place"]
-        roomy: Subset = free if choice.job.has_yielded else decoders & table.columns["has_room"]
+        roomy: Subset = decoders & table.columns["has_room"]
+        if choice.is_paused:
+            # Queued on a worker, it would be paused again for each newcomer. But where another router's
+            # sequences queue, no place ever comes free.
+            roomy = free | table.subset(w for w in table.members(roomy) if w.load.has_foreign_queue)
         if free.any():
             return roomy
         if (preempting := table.after_preempting(decoders, priority, _has_free_place)).any():
             return preempting
-        if not (roomy.any() or choice.job.has_yielded):
+        if not (roomy.any() or choice.is_paused):
             roomy = table.after_preempting(decoders, priority, _has_room)
         # Another router refills its places before this one hears of them, so each may always queue one.
         return roomy if roomy.any() else decoders & ~table.columns["has_own"]

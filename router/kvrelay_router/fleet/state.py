@@ -22,7 +22,6 @@ class JobState:
     queued: Choice | None = None  # has entered it, and has not been started since
     num_attempts: int = 0
     backlog_tokens: int = 0  # that those have left to prefill
-    has_yielded: bool = False  # it gave places back, so its choices no longer queue on a worker
     # The group of workers that it runs on. Output makes that final, so no answer comes from two models.
     pairing: Pairing | None = None
     has_output: bool = False
@@ -49,6 +48,7 @@ class Choice:
     stop_token_ids: frozenset[int]
     priority_key: PriorityKey  # admitted_ns is set as it enters the queue
     is_open: bool = True
+    is_paused: bool = False  # it gave its place to another job, and has not been started since
     followers: list[Choice] = field(default_factory=list)  # siblings that wait for it to compute the prompt
     prompt_holder: RemoteWorker | None = None  # where the sibling that it followed did so
     attempt: Attempt | None = None  # the only one whose tokens count

@@ -102,6 +102,11 @@ class WorkerLoad:
         ) and self.promised_tokens < self.capacity_tokens * (1 + _RUN_AHEAD_SHARE)
 
     @property
+    def has_foreign_queue(self) -> bool:
+        """Whether other routers' sequences seem to be waiting here."""
+        return self.foreign_sequences > 0 and self.waiting_tokens > self.unadmitted_tokens
+
+    @property
     def takes_replay(self) -> bool:
         return self.backlog_tokens < BUSY_BACKLOG_TOKENS
 

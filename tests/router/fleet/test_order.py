@@ -101,6 +101,32 @@ async def test_a_job_of_many_choices_yields_no_more_than_half(rig, layout):
     await let_go(rig, large, *small)
 
 
+async def test_a_job_that_yielded_runs_ahead_again_once_it_is_alone(rig):
+    (worker,) = await start_holding(rig, [colocated], max_num_seqs=8)
+    large = rig.submit_job([[number] * len(LONG) for number in range(24)])
+    await until(lambda: num_held(*large) == 8)
+    await rig.completes(rig.submit(max_tokens=2))
+    rig.fleet.cancel(large.pop(0))  # so that both paused sequences find a free place
+    await until(lambda: num_held(*large) == 8 and len(worker.sequences) == 9)
+    await let_go(rig, *large)
+
+
+async def test_a_paused_sequence_takes_turns_with_another_routers_queue(rig, caplog):
+    (worker,) = await start_holding(rig, [colocated], max_num_seqs=16)
+    large = rig.submit_job([[number] * len(LONG) for number in range(16)])
+    await until(lambda: num_held(*large) == 16)
+    small = rig.submit(LONG)
+    await until(lambda: num_held(small))
+    async with Rig(caplog) as other:
+        other.fleet = Fleet(RouterConfig(MODEL, "tiny", (worker.address,)))
+        await other.fleet.start()
+        await until(lambda: other.fleet.ready)
+        foreign = other.submit(LONG)
+        await until(lambda: [start.request_id for start in worker.starts].count(large[-1].id) == 2)
+        await let_go(rig, small, *large)
+        await other.completes(foreign)
+
+
 async def test_jobs_of_one_priority_take_turns(rig):
     (worker,) = await rig.start(colocated(max_num_seqs=2))
     jobs = [rig.submit_job([[number] * 20] * 10, max_tokens=2) for number in range(3)]
