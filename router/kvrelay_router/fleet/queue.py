@@ -46,6 +46,9 @@ class ChoiceQueue:
         while heads := {line[0]: pairing for pairing, line in self._lines.items() if pairing not in held_up}:
             if start(choice := min(heads, key=_priority_key)):
                 self.remove(choice)
+            elif choice.job.pairing != heads[choice]:  # a sibling has tied it to a group since it was added
+                self.remove(choice)
+                self.add(choice)
             else:
                 held_up.add(heads[choice])
 

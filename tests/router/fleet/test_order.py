@@ -171,6 +171,22 @@ async def test_a_full_group_holds_up_no_other(rig, layout):
     assert tied.id not in {start.request_id for worker in new for start in worker.starts}
 
 
+async def test_nor_does_a_job_that_was_tied_to_it_while_queued(rig):
+    lost, small = colocated(), colocated(max_num_seqs=1)
+    idle = colocated(pairing={"weights": "new"})
+    await rig.start(lost, small, idle, absent=[small, idle])
+    lost.length_limit, small.length_limit = len(LONG), HELD_AT
+    batch = rig.submit_job([[number] * len(LONG) for number in range(4)])
+    await until(lambda: len(lost.starts) == 4)
+    await lost.stop()
+    await rig.until_state("down", lost)
+    for worker in (small, idle):
+        await worker.start()
+        await rig.until_state("ready", worker)
+    await rig.completes(rig.submit())
+    await let_go(rig, *batch)
+
+
 async def test_all_the_prompts_of_a_job_go_to_one_group(rig):
     workers = await rig.start(colocated(), colocated(pairing={"weights": "new"}))
     await rig.completes(*rig.submit_job([[number] * 20 for number in range(6)]))
