@@ -281,12 +281,28 @@ def test_a_stream_passes_over_a_router_that_would_answer_otherwise(folder, tmp_p
         assert (caught.value.code, other.fleet.requests) == ("model_changed", [])
 
 
+def test_a_stream_of_the_first_release_continues_only_if_its_tokens_come_again(router):
+    """That release's digest is the config's and the tokenizer's alone."""
+    router.say(TEXT)
+    script = router.fleet.script
+    delivered = pb.Delivered(token_ids=router.encode("The quick"), num_bytes=len("The quick"))
+    request = pb.GenerateRequest(
+        prompt="a", parameters={"seed": 1, "max_tokens": 99}, model_digest="digest", resume=[delivered]
+    )
+    with grpc.insecure_channel(router.grpc_address) as channel:
+        generate = InferenceServiceStub(channel).Generate
+        deltas = [delta for response in generate(request) for delta in response.choices]
+        assert "The quick" + "".join(delta.text for delta in deltas) == TEXT
+        assert [*delivered.token_ids, *(token for delta in deltas for token in delta.token_ids)] == script
+        router.say("The slow fox.")
+        with pytest.raises(grpc.RpcError, match="does not give the same tokens"):
+            next(generate(request))
+
+
 @pytest.mark.parametrize(
     ("fields", "complaint"),
     [
         ({"resume": [{"token_ids": [5]}], "model_digest": "other"}, "another model"),
-        # What a router of the first release gave, which says nothing of the weights.
-        ({"resume": [{"token_ids": [5]}], "model_digest": "digest"}, "release of kvrelay"),
         ({"resume": [{"token_ids": [TOKENIZER_SIZE]}]}, "vocabulary"),
         ({"resume": [{"token_ids": [5] * 17}]}, "max_tokens"),
         ({"resume": [{}, {}]}, "each choice"),

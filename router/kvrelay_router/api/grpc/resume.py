@@ -86,14 +86,13 @@ class ChoiceSender:
         self._builder = MessageBuilder(reply.job.id, index)
         self._was_finished = delivered.finished
         self._was_begun = bool(delivered.token_ids)
-        self._tokens_to_skip = len(delivered.token_ids)
+        self._tokens_to_skip = list(delivered.token_ids)
         self._bytes_to_skip = delivered.num_bytes
 
     def message(self, delta: Delta) -> pb.ChoiceDelta | None:
+        num_skipped = self._skip(delta.token_ids) if self._tokens_to_skip else 0
         if self._was_finished:
             return None
-        num_skipped = min(self._tokens_to_skip, len(delta.token_ids))
-        self._tokens_to_skip -= num_skipped
         token_ids = delta.token_ids[num_skipped:]
         out = pb.ChoiceDelta(index=delta.index, token_ids=token_ids, text=delta.text)
         if delta.events or self._bytes_to_skip:
@@ -108,6 +107,18 @@ class ChoiceSender:
         if delta.finish:
             out.finish_reason = _FINISH_REASONS[delta.finish]
         return out if token_ids or delta.finish or out.text or out.reasoning or out.tool_calls else None
+
+    def _skip(self, token_ids: list[int]) -> int:
+        """How many of these the client has. Raises if they were generated again and came out otherwise."""
+        count = min(len(self._tokens_to_skip), len(token_ids))
+        if token_ids[:count] != self._tokens_to_skip[:count]:
+            message = (
+                "The stream began on a router of an earlier release, and this one does not give the same "
+                "tokens. It may serve another model. Send the request anew."
+            )
+            raise RequestError(409, message, code="model_changed")
+        del self._tokens_to_skip[:count]
+        return count
 
     def _undelivered(self, events: Sequence[ParserEvent]) -> Sequence[ParserEvent]:
         for position, (kind, text) in enumerate(events):

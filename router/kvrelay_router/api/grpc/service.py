@@ -29,6 +29,7 @@ from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.inputs.tokenizing import detokenize, tokenize
 from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply
+from kvrelay_router.request import ChoiceLog
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,10 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                 message = f"request_id is longer than {limits.MAX_LABEL_CHARS} characters."
                 raise RequestError(400, message, param="request_id")
             logs, digest = resumed_logs(request), ""
+            # The first release's digest says nothing of the weights. Such a stream is generated again from
+            # its start, and continues only if the tokens that were delivered come again.
+            starts_over = request.model_digest == self._gateway.config.model.digest
+            kept_logs = [ChoiceLog() for _ in logs] if starts_over else logs
 
             def prepare(room: Room) -> Job:
                 nonlocal digest
@@ -71,7 +76,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                     room,
                 )
                 digest = job_digest(job, self._gateway.config.model.digest)
-                if logs and request.model_digest:
+                if logs and request.model_digest and not starts_over:
                     require_same_model(job, digest, request.model_digest)
                 if logs:
                     check_resumed(logs, job, self._model)
@@ -81,7 +86,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             tenant = self._gateway.tenants.authenticate(headers)
             async with (
                 self._gateway.trace(f"{SERVICE_NAME}/Generate", headers) as trace,
-                self._gateway.reply(prepare, size_bytes, logs, trace=trace) as reply,
+                self._gateway.reply(prepare, size_bytes, kept_logs, trace=trace) as reply,
             ):
                 await self._send(reply, request, digest, context)
 
