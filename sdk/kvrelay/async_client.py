@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from kvrelay import parameters
-from kvrelay.errors import KvrelayError, from_rpc_error
+from kvrelay.errors import KvrelayError
 from kvrelay.parameters import ChatParams, CompletionParams, Messages, Prompt, TemplateParams
 from kvrelay.progress import Progress, ended_early
 from kvrelay.results import Chunk, Completion, Model, Usage, completion_from
@@ -174,7 +174,7 @@ async def _read(
 def _explain(failure: BaseException, attempts: Attempts) -> KvrelayError:
     """gRPC raises asyncio's CancelledError for a cancelled call too. Only the task's own may pass."""
     if isinstance(failure, grpc.RpcError):
-        return from_rpc_error(failure, attempts.address)
+        return attempts.explain(failure)
     if (task := asyncio.current_task()) and task.cancelling():
         raise failure
     return ended_early(attempts.address)

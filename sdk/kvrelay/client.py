@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from kvrelay import parameters
-from kvrelay.errors import KvrelayError, from_rpc_error
+from kvrelay.errors import KvrelayError
 from kvrelay.parameters import ChatParams, CompletionParams, Messages, Prompt, TemplateParams
 from kvrelay.progress import Progress, ended_early
 from kvrelay.results import Chunk, Completion, Model, Usage, completion_from
@@ -101,7 +101,7 @@ class Client:
             try:
                 response = self._start(method, request, attempts)
             except grpc.RpcError as rpc_error:
-                error = from_rpc_error(rpc_error, attempts.address)
+                error = attempts.explain(rpc_error)
             else:
                 attempts.note_answer()
                 return response
@@ -115,7 +115,7 @@ class Client:
                 self._start("GetModel", pb.GetModelRequest(), attempts)
                 return
             except grpc.RpcError as rpc_error:
-                error = from_rpc_error(rpc_error, attempts.address)
+                error = attempts.explain(rpc_error)
             time.sleep(attempts.pause_after(error, was_probe=True))
 
 
@@ -163,7 +163,7 @@ def _read(client: Client, progress: Progress, attempts: Attempts, calls: list[An
                 attempts.note_answer()
                 yield from progress.accept(response)
         except grpc.RpcError as rpc_error:
-            error = from_rpc_error(rpc_error, attempts.address)
+            error = attempts.explain(rpc_error)
         finally:
             call.cancel()
         if progress.usage:

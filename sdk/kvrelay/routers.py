@@ -4,6 +4,7 @@ import itertools
 import random
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
 
@@ -13,6 +14,7 @@ from kvrelay.errors import (
     KvrelayError,
     RateLimitError,
     UnavailableError,
+    from_rpc_error,
 )
 
 CHANNEL_OPTIONS = (
@@ -60,8 +62,8 @@ class Routers:
 class Attempts:
     """One call's way through the routers.
 
-    A request can be what ends a router. So it is given up once two were lost before they had answered it.
-    After the first, a client sends it only to a router that has just answered a probe.
+    A request can be what ends a router. So it is given up once two were lost before they had admitted or
+    answered it. After the first, a client sends it only to a router that has just answered a probe.
     """
 
     def __init__(self, routers: Routers, first: int, timeout_s: float | None) -> None:
@@ -93,6 +95,12 @@ class Attempts:
         self._routers.has_answered = self._was_answered = True
         self._failing_since_s, self._num_failures = None, 0
         self.is_suspect, self._other_model = False, None
+
+    def explain(self, rpc_error: Any) -> KvrelayError:
+        """The error of the latest attempt. Notes whether its router had admitted the request."""
+        if "kvrelay-admitted" in dict(tuple(rpc_error.initial_metadata() or ())):
+            self._was_answered, self.is_suspect = True, False
+        return from_rpc_error(rpc_error, self.address)
 
     def pause_after(self, error: KvrelayError, *, was_probe: bool = False) -> float:
         """Move on to the next router, and say how long to wait before trying it. Raises to give up."""

@@ -281,6 +281,15 @@ def test_a_stream_passes_over_a_router_that_would_answer_otherwise(folder, tmp_p
         assert (caught.value.code, other.fleet.requests) == ("model_changed", [])
 
 
+def test_a_call_that_waits_for_its_first_token_is_told_that_it_was_admitted(router):
+    router.fleet.hold_at = 0
+    with grpc.insecure_channel(router.grpc_address) as channel:
+        call = InferenceServiceStub(channel).Generate(pb.GenerateRequest(prompt="a"))
+        assert "kvrelay-admitted" in dict(call.initial_metadata())
+        router.fleet.hold_at = None
+        assert list(call)[-1].usage.completion_tokens == len(router.fleet.script)
+
+
 def test_a_stream_of_the_first_release_continues_only_if_its_tokens_come_again(router):
     """That release's digest is the config's and the tokenizer's alone."""
     router.say(TEXT)

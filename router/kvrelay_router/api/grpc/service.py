@@ -45,6 +45,7 @@ _STATUS_CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
+_CONFIRM_AFTER_S = 0.25  # an answer that comes sooner carries the headers at no cost
 _MAX_DETAILS_CHARS = 1000  # they travel in a header, and clients refuse large ones
 
 
@@ -115,7 +116,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         senders = [ChoiceSender(reply, index, entry) for index, entry in enumerate(delivered)]
         news = asyncio.Event()
         reply.on_update = news.set
-        response, is_first = pb.GenerateResponse(), True
+        response, is_first, is_confirmed = pb.GenerateResponse(), True, False
         while not reply.ended:
             news.clear()
             deltas = reply.take()
@@ -135,6 +136,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                     response.model_digest = f"{digest}:{fingerprint}"
                 await write_message(response, context, self._gateway)
                 response, is_first = pb.GenerateResponse(), False
+            if is_first and not (is_confirmed or reply.behind or reply.ended):
+                is_confirmed = await _confirm_if_slow(news, context)
             await (asyncio.sleep(0) if reply.behind or reply.ended else news.wait())
         if reply.error:
             raise reply.error
@@ -156,6 +159,17 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             logger.exception("A gRPC call failed.")
             error = internal_error()
         await abort_call(context, error)
+
+
+async def _confirm_if_slow(news: asyncio.Event, context: Any) -> bool:
+    """Tells a client that has to wait that its request was admitted, and so has done this router no harm."""
+    try:
+        async with asyncio.timeout(_CONFIRM_AFTER_S):
+            await news.wait()
+    except TimeoutError:
+        await context.send_initial_metadata((("kvrelay-admitted", "1"),))
+        return True
+    return False
 
 
 async def write_message(response: Any, context: Any, gateway: Gateway) -> None:
