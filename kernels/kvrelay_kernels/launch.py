@@ -1,4 +1,4 @@
-"""Every Triton launch goes through here, so that a dry run can compile all the kernels at once."""
+"""Launches Triton kernels. Every launch goes through here, so that a dry run can compile them all at once."""
 
 import os
 from collections.abc import Iterator
@@ -19,6 +19,27 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> An
     if requested is not None and compiled is not None:  # the interpreter compiles nothing
         requested.append(compiled)
     return compiled if requested is None else None  # what ran on a GPU, for a Relauncher
+
+
+class Relauncher:
+    """Launches one variant of a kernel, without Triton's costly search for it.
+
+    The caller vouches that every call is for the same one: the same device and dtypes, and no specialising
+    on a count or an alignment that may vary. Constants are given here, and declared last in the kernel.
+    After its first real launch it ignores `compile_only`.
+    """
+
+    def __init__(self, kernel: Any, **options: Any) -> None:
+        self._kernel = kernel
+        self._options = options
+        self._constants = [options[name] for name in kernel.arg_names if name in options]
+        self._compiled: Any = None
+
+    def __call__(self, grid: tuple[int, int, int], *args: Any) -> None:
+        if self._compiled is None:
+            self._compiled = launch(self._kernel, grid, *args, **self._options)
+        else:
+            self._compiled[grid](*args, *self._constants)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.relaunch import Relauncher
+from kvrelay_kernels.launch import Relauncher
 
 _TILE_WORDS = 1024
 

@@ -111,7 +111,7 @@ def _launch_portable(work: WorkList, pages: Tensor, **common: Any) -> None:
 
 def _launch_hopper(work: WorkList, pages: Tensor, **common: Any) -> None:
     # Imported only under a Triton release whose Gluon is known.
-    from kvrelay_kernels.attention.hopper.kernel import attend_items_on_hopper, describe_pages
+    from kvrelay_kernels.attention.hopper import attend_items_on_hopper, describe_pages
 
     launch(
         attend_items_on_hopper,

@@ -16,9 +16,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvrelay_kernels.attention.hopper.renamed import async_load, barrier, reinterpret
-from kvrelay_kernels.attention.hopper.ring import claim, make_ring, receive, release
 from kvrelay_kernels.attention.softmax import NO_SCORE
+from kvrelay_kernels.hopper import async_load, barrier, claim, make_ring, receive, reinterpret, release
 from kvrelay_kernels.latent.absorbed import LN_2, UNSPECIALISED, entries_at, slots_at
 from kvrelay_kernels.latent.shares import conclude, load_stretch, part_of
 

@@ -9,8 +9,8 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvrelay_kernels.launch import Relauncher
 from kvrelay_kernels.pages import WEIGHT_MULTIPLIER, WEIGHT_SHIFT, WORD_BYTES, RemotePools, Runs, whole_slabs
-from kvrelay_kernels.relaunch import Relauncher
 
 _CHECKSUM, _GATHER, _SCATTER, _TAKE = (tl.constexpr(action) for action in range(4))
 _MULTIPLIER, _SHIFT = tl.constexpr(WEIGHT_MULTIPLIER), tl.constexpr(WEIGHT_SHIFT)

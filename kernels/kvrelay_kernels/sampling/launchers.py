@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options
-from kvrelay_kernels.relaunch import Relauncher
+from kvrelay_kernels.launch import Relauncher
 from kvrelay_kernels.sampling.logprobs import report_logprobs
 from kvrelay_kernels.sampling.pick import pick
 from kvrelay_kernels.sampling.summaries import (

@@ -5,8 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.batch import ForwardBatch
-from kvrelay_kernels.launch import launch
-from kvrelay_kernels.relaunch import Relauncher
+from kvrelay_kernels.launch import Relauncher, launch
 from kvrelay_kernels.sampling.constants import NO_DRAFT, NO_TOKEN
 from kvrelay_kernels.speculation import tables
 from kvrelay_kernels.speculation.tables import Draws, Runs

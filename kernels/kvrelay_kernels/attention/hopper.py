@@ -1,20 +1,171 @@
-"""A group of four warps, which attends for one half of each item's rows."""
+"""Prefill on sm_90, in Gluon. It does the same items as the portable kernel.
 
+One warp draws tasks and fetches their pages by TMA. Two groups of four warps take 64 rows each. A group
+starts one step's scores and the step before's sums together, then leaves the tensor cores to the other
+group while it works out the softmax.
+"""
+
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
+    mbarrier,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvrelay_kernels.attention.hopper.renamed import barrier
-from kvrelay_kernels.attention.hopper.ring import receive, release
-from kvrelay_kernels.attention.items import keys_before, load_item
+from kvrelay_kernels.attention.items import draw_task, keys_before, load_item
 from kvrelay_kernels.attention.softmax import NO_SCORE, add_state, store_log_sums
+from kvrelay_kernels.hopper import barrier, claim, make_ring, receive, reinterpret, release, tma_load
 
+_SWIZZLE_BYTES = gl.constexpr(128)
 _ROWS = gl.constexpr(64)
 _COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+def describe_pages(pages: Tensor, keys: int) -> TensorDescriptor:
+    """For TMA copies of up to `keys` keys from one page, as wide as the swizzle."""
+    box = [1, 1, min(keys, pages.shape[3]), _SWIZZLE_BYTES.value // pages.itemsize]
+    layout = gl.NVMMASharedLayout(_SWIZZLE_BYTES.value, element_bitwidth=16, rank=4)
+    return TensorDescriptor.from_tensor(pages.flatten(1, 2), box, layout)
+
+
+@gluon.jit(do_not_specialize=["page_tables", "table_stride", "window"])
+def attend_items_on_hopper(
+    query: gl.tensor,
+    descriptor: tma.tensor_descriptor,
+    output: gl.tensor,
+    log_sums: gl.tensor,
+    page_tables: gl.tensor,
+    items: gl.tensor,
+    bounds: gl.tensor,
+    partials: gl.tensor,
+    statistics: gl.tensor,
+    counters: gl.tensor,
+    query_stride: gl.tensor,
+    table_stride: gl.tensor,
+    scale: gl.tensor,
+    window: gl.tensor,
+    NUM_KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    DIMS: gl.constexpr,
+    PAGE_SIZE: gl.constexpr,
+    FIRST: gl.constexpr,
+    STRIDE: gl.constexpr,
+    KEYS: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    end_task, num_programs = gl.load(bounds) * NUM_KV_HEADS, gl.load(bounds + 1)
+    # An idle program frees its SM at once. The first always waits, for the sake of the next launch.
+    if gl.program_id(0) >= gl.maximum(gl.minimum(end_task, num_programs), 1):
+        return
+    TILE: gl.constexpr = gl.NVMMASharedLayout(_SWIZZLE_BYTES, element_bitwidth=16, rank=2)
+    rings = (
+        make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, KEYS, DIMS], TILE)),
+        make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, KEYS, DIMS], TILE)),
+        make_ring(gl.allocate_shared_memory(gl.int32, [1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))),
+    )
+    fence_async_shared()
+    # In this order: decode, which comes next, takes its own start as proof that its inputs are ready.
+    gdc_wait()
+    gdc_launch_dependents()
+
+    # Warps cannot be handed None. Log-sums are written only for interleaved keys.
+    results = output, log_sums if STRIDE > 1 else statistics, partials, statistics
+    shared = rings, query, results, items, counters, end_task, query_stride, scale, window
+    BOX_KEYS: gl.constexpr = descriptor.block_shape[2]
+    gl.warp_specialize(
+        [
+            (_compute, (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE)),
+            (_compute, (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE)),
+            (_fetch, (rings, descriptor, page_tables, table_stride, items, counters, num_programs, end_task,
+                     NUM_KV_HEADS, PAGE_SIZE, STRIDE)),
+        ],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[240, 24],
+    )  # fmt: skip
+
+
+@gluon.jit
+def _fetch_step(
+    descriptor: tma.tensor_descriptor,
+    ring: gl.tuple,
+    turn: gl.tensor,
+    table: gl.tensor,
+    head: gl.tensor,
+    start: gl.tensor,
+    end: gl.tensor,
+    PAGE_SIZE: gl.constexpr,
+) -> None:
+    buffers = ring[0]
+    STAGES: gl.constexpr = buffers.shape[0]
+    BOX_KEYS: gl.constexpr = descriptor.block_shape[2]
+    BOX_DIMS: gl.constexpr = descriptor.block_shape[3]
+    DOWN: gl.constexpr = buffers.shape[1] // BOX_KEYS
+    ACROSS: gl.constexpr = buffers.shape[2] // BOX_DIMS
+    # A step may span pages, so it is copied in boxes. The tensor cores expect them column after column.
+    boxes = reinterpret(
+        buffers, buffers.dtype, [STAGES * ACROSS * DOWN, 1, 1, BOX_KEYS, BOX_DIMS], descriptor.layout
+    )
+    page_ids = ()
+    for down in gl.static_range(DOWN):
+        first = start + down * BOX_KEYS
+        page_ids += (gl.load(table + first // PAGE_SIZE, first < end, 0),)  # type: ignore[assignment]
+    filled = claim(ring, turn)
+    mbarrier.expect(filled, DOWN * ACROSS * descriptor.block_type.nbytes)
+    for down in gl.static_range(DOWN):
+        # Unused slots may hold NaN, and TMA has no mask. So a partial box moves back until it ends with
+        # the last key; whatever then lies before the page reads as 0.
+        first = start + down * BOX_KEYS
+        slot = gl.where(first < end, first % PAGE_SIZE + gl.minimum(end - first - BOX_KEYS, 0), -BOX_KEYS)
+        for across in gl.static_range(ACROSS):
+            box = boxes.index((turn % STAGES * ACROSS + across) * DOWN + down)
+            tma_load(descriptor, [page_ids[down], head, slot, across * BOX_DIMS], filled, box)
+
+
+@gluon.jit
+def _fetch(
+    rings: gl.tuple,
+    descriptor: tma.tensor_descriptor,
+    page_tables: gl.tensor,
+    table_stride: gl.tensor,
+    items: gl.tensor,
+    counters: gl.tensor,
+    num_programs: gl.tensor,
+    end_task: gl.tensor,
+    NUM_KV_HEADS: gl.constexpr,
+    PAGE_SIZE: gl.constexpr,
+    STRIDE: gl.constexpr,
+) -> None:
+    keys, values, tasks = rings
+    KEYS: gl.constexpr = keys[0].shape[1]
+    task = gl.program_id(0)
+    task_turn = 0
+    turn = 0
+    while task < end_task:
+        head = task % NUM_KV_HEADS
+        seq, _, _, _, key_start, key_end, _, _, _ = load_item(items, task // NUM_KV_HEADS)
+        table = page_tables + seq.to(gl.int64) * table_stride
+        # Keys run a step ahead of values, as they are used.
+        _fetch_step(descriptor, keys, turn, table, head, key_start, key_end, PAGE_SIZE)
+        # An item takes at least one step, even if this rank holds none of its keys.
+        stop = gl.maximum(key_end, key_start + 1) if STRIDE > 1 else key_end
+        for start in range(key_start, stop, KEYS):
+            if start + KEYS < key_end:
+                _fetch_step(descriptor, keys, turn + 1, table, head, start + KEYS, key_end, PAGE_SIZE)
+            _fetch_step(descriptor, values, turn, table, NUM_KV_HEADS + head, start, key_end, PAGE_SIZE)
+            turn += 1
+
+        task = draw_task(counters, num_programs, end_task)
+        filled = claim(tasks, task_turn)
+        tasks[0].index(0).store(gl.full([1], task, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        mbarrier.arrive(filled)
+        task_turn += 1
 
 
 @gluon.constexpr_function
@@ -183,7 +334,7 @@ def _finish(
 
 
 @gluon.jit
-def compute(
+def _compute(
     shared: gl.tuple,
     HALF: gl.constexpr,
     NUM_KV_HEADS: gl.constexpr,

@@ -1,11 +1,28 @@
-"""Buffers in shared memory that the fetching warp fills in turn, and both computing groups read.
+"""Building blocks of the sm_90 kernels, which are written in Gluon, Triton's lower-level dialect.
 
-A ring is (buffers, filled, freed), with one barrier of each kind for each buffer.
+A ring is a set of shared-memory buffers that fetching warps fill in turn and computing warps read. It is the
+tuple (buffers, filled, freed), with one barrier of each kind for each buffer.
+
+Import this module only if `Card.runs_gluon`.
 """
+
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+
+def _either(owner: Any, new_name: str, old_name: str) -> Any:
+    return getattr(owner, new_name if hasattr(owner, new_name) else old_name)
+
+
+# These were renamed after Triton 3.6.
+async_load = _either(async_copy, "async_load", "async_copy_global_to_shared")
+barrier = _either(gl, "barrier", "thread_barrier")
+reinterpret = _either(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+tma_load = _either(tma, "async_load", "async_copy_global_to_shared")
 
 
 @gluon.jit
