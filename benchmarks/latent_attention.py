@@ -89,7 +89,7 @@ def prefill(num_tokens: int, seq_len: int, num_heads: int) -> Work:
     query, size = normal(num_tokens, num_heads, KEY + ROPE), KERNELS.piece_tokens
     expanded, rope_keys = normal(size, num_heads, KEY + VALUE), normal(size, ROPE)
     pieces = latent.cut_contexts([ChunkSpan(0, 0, num_tokens, seq_len)], PAGE_SIZE, size)
-    plans = [KERNELS.plan_expanded(piece.segments, query) for piece in pieces]
+    plans = [KERNELS.plan_expanded(piece.segments, query, ROPE, VALUE, size) for piece in pieces]
     running = Running(normal(num_tokens, num_heads, VALUE).float(), normal(num_tokens, num_heads).float())
 
     def run() -> None:

@@ -21,6 +21,7 @@ def load(
     dtype=torch.float32,
     device="cpu",
     kv_dtype=None,
+    quantization=None,
     mesh=None,
     **overrides,
 ):
@@ -34,6 +35,7 @@ def load(
         mode=mode,
         max_positions=model_config.max_model_len,
         kv_dtype=kv_dtype,
+        quantization=quantization,
         mesh=mesh,
     )
 
@@ -41,7 +43,8 @@ def load(
 class Steps:
     """Feeds `prompts` to a model in pieces, and keeps every token's logits."""
 
-    def __init__(self, model, prompts, device="cpu", mesh=None, page_size=PAGE_SIZE):
+    def __init__(self, model, prompts, device="cpu", mesh=None, page_size=PAGE_SIZE, as_graph=False):
+        self.as_graph = as_graph  # a batch then does not list its chunks
         self.stages, self.page_size = (mesh or Mesh()).pipeline, page_size
         self.model, self.prompts, self.device = model, prompts, device
         pages_each = -(-max(map(len, prompts)) // page_size)
@@ -87,7 +90,7 @@ class Steps:
             rows=int32(seq for seq, _ in spans),
             chunks=[
                 ChunkSpan(i, starts[i], count, self.lengths[seq]) for i, (seq, count) in enumerate(spans)
-            ][num_decodes:],
+            ][len(spans) if self.as_graph else num_decodes :],
         )
         return batch, spans
 

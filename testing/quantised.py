@@ -58,9 +58,13 @@ class _Module:
         return codes, scales, zeros, groups.int(), (codes - zeros[:, groups]) * scales[:, groups]
 
 
-def _fp8(module, scale_name="weight_scale_inv", scale_dtype=torch.float32, by_row=False):
+def _fp8(
+    module, scale_name="weight_scale_inv", scale_dtype=torch.float32, by_row=False, flat=None, static=False
+):
     (rows, columns), weight = module.weight.shape, module.weight
-    height, width = (1, columns) if by_row else (module.size, module.size)
+    height, width = (
+        (rows, columns) if flat in ((), (1,)) else (1, columns) if by_row else (module.size, module.size)
+    )
     padded = functional.pad(weight, (0, -columns % width, 0, -rows % height))
     scales = (
         padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).abs().amax((1, 3)).clamp(min=1e-6) / 448
@@ -68,7 +72,12 @@ def _fp8(module, scale_name="weight_scale_inv", scale_dtype=torch.float32, by_ro
     scales = (scales.log2().ceil().exp2() if scale_dtype == torch.float8_e8m0fnu else scales).to(scale_dtype)
     each = scales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
     codes = (weight / each).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return {"weight": codes, scale_name: scales}, codes.float() * each
+    extra = {"input_scale": torch.tensor(0.01)} if static else {}
+    return {
+        "weight": codes,
+        scale_name: scales if flat is None else scales.view(flat),
+        **extra,
+    }, codes.float() * each
 
 
 def _gptq(module, symmetric=True, act_order=False, first_format=True):
@@ -104,6 +113,10 @@ def _fp8_config(size, kept, **fields):
     }  # fmt: skip
 
 
+def _modelopt_config(size, kept):
+    return {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": kept}
+
+
 def _gptq_config(size, kept, **fields):
     return {
         "quant_method": "gptq", "bits": 4, "group_size": size, "sym": True, "desc_act": False,
@@ -119,18 +132,18 @@ def _awq_config(size, kept):
     }  # fmt: skip
 
 
-def _compressed_config(size, kept, **fields):
+def _compressed_config(size, kept, inputs=None, **fields):
     weights = {"type": "int", "num_bits": 4, "strategy": "group", "symmetric": True, **fields}
     if weights["strategy"] == "block":
         weights["block_structure"] = [size, size]
-    elif size < 0:
+    elif size < 0 and weights["strategy"] == "group":
         weights["strategy"] = "channel"
     elif weights["strategy"] == "group":
         weights["group_size"] = size
     return {
         "quant_method": "compressed-tensors", "quantization_status": "compressed", "ignore": kept,
         "format": "pack-quantized" if weights["type"] == "int" else "float-quantized",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": None}},
+        "config_groups": {"all": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
     }  # fmt: skip
 
 
@@ -146,6 +159,19 @@ _FLOAT8 = {"type": "float", "num_bits": 8}
 FORMATS = {
     "fp8": Format(_fp8, _fp8_config),
     "fp8-ue8m0": Format(partial(_fp8, scale_dtype=torch.float8_e8m0fnu), _fp8_config, {"scale_fmt": "ue8m0"}),
+    "fp8-static": Format(
+        partial(_fp8, scale_name="weight_scale", flat=(), static=True),
+        _fp8_config,
+        {"activation_scheme": "static", "weight_block_size": None},
+    ),
+    "modelopt-fp8": Format(
+        partial(_fp8, scale_name="weight_scale", by_row=True, flat=(-1,)), _modelopt_config
+    ),
+    "compressed-fp8-static": Format(
+        partial(_compressed_fp8, flat=(1,), static=True),
+        _compressed_config,
+        _FLOAT8 | {"strategy": "tensor", "inputs": _FLOAT8 | {"dynamic": False}},
+    ),
     "gptq": Format(_gptq, _gptq_config),
     "gptq-qwen": Format(partial(_gptq, first_format=False), _gptq_config),  # Qwen3.5's: 8s in place of 7s
     "gptq-act-order": Format(

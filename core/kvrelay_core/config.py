@@ -81,6 +81,7 @@ class EngineConfig:
     async_scheduling: bool = True
     deterministic: bool = False
     kv_cache_dtype: KVDTypeName = "auto"
+    quantization: Literal["fp8"] | None = None  # applied at load
     speculate: Speculation | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1

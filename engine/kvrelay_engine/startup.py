@@ -87,6 +87,7 @@ def start_engine(
             mode=hardware.mode,
             max_positions=limits.max_positions,
             kv_dtype=torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else None,
+            quantization=config.quantization,
             mesh=mesh,
             draft_model=draft_model_for(config.speculate),
         )
@@ -95,7 +96,7 @@ def start_engine(
         rank_info, fit_rows(model.cache_specs, config, limits, hardware, host_bytes)
     )
     has_graphs = hardware.is_gpu and not config.enforce_eager
-    padding = Padding(limits, pads_chunks=not model.needs_chunk_spans) if has_graphs else None
+    padding = Padding(limits, model.graph_limit) if has_graphs else None
     runner = ModelRunner(model, limits, hardware, padding, mesh)
     s_per_token = None
     if hardware.is_gpu:

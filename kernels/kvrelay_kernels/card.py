@@ -1,10 +1,16 @@
 """The facts about a GPU that launchers choose their tiles by."""
 
+import logging
 from dataclasses import dataclass
 from functools import cache
 
 import triton
 from triton.runtime import driver
+
+logger = logging.getLogger(__name__)
+
+# Gluon is experimental, and changes between releases. A test compiles the kernels with each of these.
+GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +18,16 @@ class Card:
     capability: int  # 90 for sm_90
     num_sms: int
     shared_memory_bytes: int  # the most that one program may use
+
+    @property
+    def runs_gluon(self) -> bool:
+        """Whether the kernels that are written for Hopper can be used."""
+        return self.capability == 90 and _has_known_gluon(triton.__version__)
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether its tensor cores multiply FP8."""
+        return self.capability >= 89
 
 
 # The interpreter has no card. This one has none of the features that only hardware can run.
@@ -23,6 +39,19 @@ def current_card() -> Card:
     if triton.knobs.runtime.interpret:
         return _INTERPRETER
     return _describe(driver.active, driver.active.get_current_device())
+
+
+@cache
+def _has_known_gluon(version: str) -> bool:
+    known = ".".join(version.split(".")[:2]) in GLUON_RELEASES
+    if not known:
+        logger.warning(
+            "The Hopper kernels are off, because they are not known to compile with Triton %s. Prompts, "
+            "latent attention, experts and quantised models run on slower kernels. To turn them on, install "
+            "a torch that comes with Triton %s to %s.",
+            *(version, GLUON_RELEASES[0], GLUON_RELEASES[-1]),
+        )
+    return known
 
 
 @cache

@@ -50,6 +50,11 @@ def test_the_fingerprint_is_the_released_one(tmp_path, settings, expected):
     assert fingerprint_of(source, pairing)[:16] == expected
 
 
+def test_quantising_at_load_changes_the_fingerprint(tmp_path):
+    source, config = write_llama(tmp_path), replace(CONFIG, quantization="fp8")
+    assert pairing_settings(start_engine(source, config), config)["--quantization"] == "fp8"
+
+
 @pytest.mark.parametrize(
     ("family", "expected"),
     [

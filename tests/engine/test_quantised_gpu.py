@@ -10,6 +10,7 @@ from kvrelay_core.request import SamplingParams
 from testing.checkpoints import write_checkpoint
 from testing.oracle import Oracle
 from testing.quantised import quantise
+from testing.random_weights import rounded_to_fp8
 from tests.engine.test_gpu import error_ratio, start
 
 pytestmark = pytest.mark.gpu
@@ -51,6 +52,8 @@ CASES = [
         for family in ("qwen3", "qwen3_moe")
         for format_name in ("fp8", "gptq", "awq", "w4a16", "gptq-act-order")
     ),
+    ("qwen3", "fp8-static", "float16"),
+    ("qwen3_moe", "at load", "bfloat16"),
     # As they are published.
     ("qwen3_moe", "gptq", "float16"),
     ("qwen3_moe", "awq", "float16"),
@@ -72,15 +75,38 @@ def plain(tmp_path_factory):
     return functools.cache(lambda family: write_wide(tmp_path_factory.mktemp(family), family))
 
 
+class RoundingOracle(Oracle):
+    """In 16 bits, it also rounds the inputs of its layers' linear modules to FP8."""
+
+    def __init__(self, folder, *, dtype, device):
+        super().__init__(folder, dtype=dtype, device=device)
+        for name, module in self.model.named_modules():
+            if dtype != "float32" and ".layers." in name and isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(lambda _, inputs: rounded_to_fp8(inputs[0]).to(inputs[0]))
+
+
 @pytest.mark.parametrize(("family", "format_name", "dtype"), CASES)
-def test_logprobs_are_within_twice_the_error_of_transformers(plain, tmp_path, family, format_name, dtype):
-    quantised, twin = quantise(plain(family), tmp_path, format_name, size=128, device="cuda")
-    engine = start(
-        quantised, dtype=dtype, kv_cache_bytes=1 << 28, max_num_seqs=16, max_num_batched_tokens=1024
+def test_logprobs_are_within_twice_the_error_of_transformers(
+    plain, tmp_path, monkeypatch, family, format_name, dtype
+):
+    import triton
+
+    at_load = format_name == "at load"
+    quantised, twin = quantise(
+        plain(family), tmp_path, "modelopt-fp8" if at_load else format_name, size=128, device="cuda"
     )
+    settings = {"dtype": dtype, "kv_cache_bytes": 1 << 28, "max_num_seqs": 16, "max_num_batched_tokens": 1024}
+    engine, compiled = (
+        start(plain(family), quantization="fp8", **settings) if at_load else start(quantised, **settings),
+        [],
+    )
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiled.append(hook["repr"]))
     rng, prompts, outputs = random.Random(0), [], []
     for lengths in ([900], [1, 63, 65], range(2, 13)):
         batch = [rng.choices(range(VOCAB), k=length) for length in lengths]
         prompts += batch
         outputs += engine.generate(batch, SamplingParams(max_tokens=12, logprobs=20))
-    assert error_ratio(Oracle, twin, prompts, outputs) < 2
+    assert compiled == []
+    assert (
+        error_ratio(RoundingOracle if at_load or "fp8" in format_name else Oracle, twin, prompts, outputs) < 2
+    )

@@ -65,10 +65,10 @@ def paged(lengths, run, page_size, make_entries):
     return pages, Contexts(tables, seqs, int32(token_lengths), run)
 
 
-def absorb(mode, device, query, pages, contexts, selected, latent_size):
+def absorb(mode, device, query, pages, contexts, selected, latent_size, **options):
     kernels = latent.select(mode)
     query, pages, contexts, selected = (to(device, value) for value in (query, pages, contexts, selected))
-    plan = kernels.plan_absorbed(contexts, query.shape[1], latent_size, pages)
+    plan = kernels.plan_absorbed(contexts, query.shape[1], latent_size, pages, **options)
     return kernels.attend_absorbed(query, pages, plan, selected, 2 / query.shape[2] ** 0.5)
 
 
@@ -81,6 +81,9 @@ def absorb(mode, device, query, pages, contexts, selected, latent_size):
         (4, 1, (32, 16), 16, BF16, True),
         on_gpu(128, 1, (512, 64), 64, BF16, False),
         on_gpu(16, 1, (512, 64), 64, BF16, False),
+        on_gpu(16, 1, (512, 64), 64, FP8, False),
+        on_gpu(16, 2, (512, 64), 16, FP8, False),
+        on_gpu(8, 1, (512, 64), 64, BF16, True),
         on_gpu(8, 3, (512, 64), 16, BF16, False),
         on_gpu(64, 1, (512, 64), 64, BF16, True),
         on_gpu(8, 1, (512, 64), 64, FP8, True),
@@ -105,6 +108,33 @@ def test_absorbed_attention(device, num_heads, run, sizes, page_size, dtype, is_
     torch.testing.assert_close(log_sums.cpu(), expected_log_sums, atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("num_heads", "run", "sizes", "dtype"),
+    [
+        (4, 3, (32, 16), BF16),
+        on_gpu(16, 1, (512, 64), BF16),
+        on_gpu(8, 3, (512, 64), FP8),
+        on_gpu(128, 1, (512, 64), BF16),
+    ],
+)
+def test_chunks_are_absorbed_beside_decoding_sequences(device, num_heads, run, sizes, dtype):
+    stretch = 1 if sizes[0] < 256 else 31
+    lengths, counts = [70, 5, 200 * stretch, 19 * stretch, 40, 0], [run, run, 11, 19 * stretch, 1, 9]
+    pages, contexts = paged(lengths, 1, 16, lambda count: torch.randn(count, sum(sizes)).to(dtype))
+    seen = [
+        max(end - back, 0)
+        for end, count in zip(lengths, counts, strict=True)
+        for back in reversed(range(count))
+    ]
+    seqs = int32([0, 1, 2, 3, 4, 4]).repeat_interleave(int32(counts))
+    query = torch.randn(len(seqs), num_heads, sum(sizes), dtype=BF16)
+    arguments = query, pages, Contexts(contexts.page_tables, seqs, int32(seen), run), None, sizes[0]
+    expected, expected_log_sums = absorb(REFERENCE, "cpu", *arguments)
+    output, log_sums = absorb(FAST, device, *arguments, with_chunks=True)
+    assert_near(output, expected, BF16)
+    torch.testing.assert_close(log_sums.cpu(), expected_log_sums, atol=2e-3, rtol=0)
+
+
 @pytest.mark.parametrize(("num_heads", "sizes"), [(4, (32, 16)), on_gpu(128, (512, 64))])
 def test_deterministic_attention_ignores_the_batch(device, num_heads, sizes):
     pages, contexts = paged([90, 300, 7], 1, 64, lambda count: torch.randn(count, sum(sizes), dtype=BF16))
@@ -119,7 +149,13 @@ def test_deterministic_attention_ignores_the_batch(device, num_heads, sizes):
 
 @pytest.mark.parametrize(
     ("sizes", "dtype", "stretch"),
-    [((24, 8, 20), F32, 1), ((16, 16, 32), BF16, 1), on_gpu((128, 64, 128), BF16, 8)],
+    [
+        ((24, 8, 20), F32, 1),
+        ((16, 16, 32), BF16, 1),
+        on_gpu((128, 64, 128), BF16, 8),
+        on_gpu((128, 64, 128), BF16, 1),
+        on_gpu((64, 64, 128), BF16, 8),
+    ],
 )
 def test_expanded_attention_over_pieces(device, sizes, dtype, stretch):
     (key_size, rope_size, value_size), num_heads, piece_tokens = sizes, 2, 96 * stretch
@@ -145,7 +181,7 @@ def test_expanded_attention_over_pieces(device, sizes, dtype, stretch):
             torch.full((len(query), num_heads), -torch.inf, device=device),
         )
         for segments, expanded, rope_keys in pieces:
-            plan = kernels.plan_expanded(segments, query.to(device))
+            plan = kernels.plan_expanded(segments, query.to(device), rope_size, value_size, piece_tokens)
             kernels.attend_expanded(
                 *(to(device, part) for part in (query, expanded, rope_keys)), plan, 0.2, running
             )
@@ -165,6 +201,16 @@ def test_heads_are_projected_between_slices(device):
             out[..., : right.shape[2]], torch.einsum("thi,hio->tho", left.float(), right.float()), BF16
         )
         assert not out[..., right.shape[2] :].any()
+
+
+@pytest.mark.parametrize("mode", [FAST, KernelMode.DETERMINISTIC])
+def test_further_features_are_passed_on_and_all_are_scaled(device, mode):
+    inputs, weights = torch.randn(19, 3, 140, dtype=BF16), torch.randn(3, 128, 72, dtype=BF16)
+    out, scale = torch.zeros(19, 3, 84, dtype=BF16, device=device), torch.tensor([0.3], device=device)
+    latent.select(mode).project_heads(to(device, inputs), to(device, weights), out, scale)
+    projected = torch.einsum("thi,hio->tho", inputs[..., :128].float(), weights.float())
+    assert_near(out[..., :72], 0.3 * projected, BF16)
+    assert_near(out[..., 72:], 0.3 * inputs[..., 128:], BF16)
 
 
 def store_both_ways(family, device, query, rows, norm, rotation, pages):
@@ -249,8 +295,8 @@ def launch_at_published_widths(dtype, kv_dtype, head_counts):
         for selected in None, ids[:, None]:
             kernels.attend_absorbed(empty(2, num_heads, 576), pages, plan, selected, 1.0)
     kernels.rotate_and_store(query, empty(2, 576), Norm(empty(512), 1.0), rotation, ids, ids, pages)
-    kernels.project_heads(query[..., :128], empty(16, 128, 512), empty(2, 16, 512))
-    plan, running = kernels.plan_expanded([latent.Segment(0, 1, 0, 1, 0)], query), (2, 16, 128)
+    kernels.project_heads(query, empty(16, 128, 512), empty(2, 16, 576))
+    plan, running = kernels.plan_expanded([latent.Segment(0, 1, 0, 1, 0)], query, 64, 128, 2), (2, 16, 128)
     running = Running(empty(*running, dtype=F32), empty(2, 16, dtype=F32))
     kernels.attend_expanded(query, empty(2, 16, 256), empty(2, 64), plan, 1.0, running)
     size, stored = sparse.key_entry(128, dtype)

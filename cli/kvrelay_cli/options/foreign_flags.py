@@ -28,7 +28,6 @@ REFUSALS = {
             "use --prefill-decode-context-parallel-size.", "1"),
     **_each("speculative-config", "Use --speculate mtp:3 or --speculate ngram:4."),
     **_each("calculate-kv-scales", "FP8 KV is stored unscaled."),
-    **_each("quantization", "A quantised checkpoint's format is read from its config.json."),
     **_each("enable-lora lora-modules max-loras max-lora-rank",
             "Merge the adapter into the weights, and serve the result."),
     **_each("trust-remote-code", "A checkpoint's own code is never run, and no supported model needs it."),

@@ -202,6 +202,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "Each rank's pool on its device. Default: from the free memory.", WORKERS, "kv_cache_bytes"),
         Option("kv-cache-dtype", values.choice("auto", "fp8", fp8_e4m3="fp8"), "auto|fp8",
                "auto stores KV in --dtype; fp8 stores one byte a number.", WORKERS),
+        Option("quantization", values.quantization, "fp8",
+               "Quantise a 16-bit checkpoint as it loads. A quantised one needs no flag.", WORKERS),
         Option("cpu-cache-size", values.size, "SIZE",
                "Each rank's CPU tier; 0 turns it off. Default: from the machine's memory.", WORKERS,
                "cpu_cache_bytes"),

@@ -196,6 +196,12 @@ def choice(*names: str, **aliases: str) -> Callable[[str], str]:
     return parse
 
 
+def quantization(text: str) -> str:
+    if text.lower() != "fp8":
+        raise ValueError("fp8, or left out: a quantised checkpoint's format is read from its config.json")
+    return "fp8"
+
+
 def several(parse_one: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
     """A list with commas between its items, or in JSON as vLLM takes it. Repeats are dropped."""
 

@@ -65,10 +65,18 @@ class SchedulerOutput:
     # Replicas that share experts run steps of one shape, even those with nothing to compute.
     shape: StepShape | None = None
     skips_graph: bool = False  # because another replica's step must
+    most_pairs: int = 0  # the largest `num_pairs` among the replicas
 
     @property
     def num_tokens(self) -> int:
         return len(self.decode_rows) * self.decode_tokens + sum(len(chunk.token_ids) for chunk in self.chunks)
+
+    @property
+    def num_pairs(self) -> int:
+        """Roughly how many pairs there are of a chunk's token and a token that it attends to."""
+        return sum(
+            len(chunk.token_ids) * (chunk.position + len(chunk.token_ids) // 2) for chunk in self.chunks
+        )
 
     @property
     def own_shape(self) -> StepShape:

@@ -8,17 +8,11 @@ from kvrelay_engine.distributed.context import gather_heads, local_slots, merge_
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.kv_cache import KVCacheSpec
-from kvrelay_engine.weights import WeightLoader
+from kvrelay_engine.layers.kv_scales import KVScales
 from kvrelay_kernels import attention, layers
 from kvrelay_kernels.attention import AttentionShape
 from kvrelay_kernels.fp8 import FP8
 from kvrelay_kernels.layers import Rotary
-
-# What quantisation tools calibrate for an FP8 cache. Ours is unscaled, so that it needs no calibration.
-CACHE_SCALES = (
-    "kv_scale", "q_scale", "k_scale", "v_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point",
-    "k_proj.k_scale", "v_proj.v_scale", "k_proj.output_scale", "v_proj.output_scale",
-)  # fmt: skip
 
 
 class Attention(Layer):
@@ -47,6 +41,7 @@ class Attention(Layer):
             "kv", self.kv_heads, head_dim, build.kv_dtype, 2, first_token=peers.rank, token_stride=peers.size
         )
         self._cache = build.caches.declare(layer_index, spec)
+        self.kv_scales = KVScales(build, prefix, num_kv_heads, self.kv_heads)
         self._plan_key = "attention plan", self._cache.group, num_heads
 
     def forward(self, qkv: Tensor, rotary: Rotary, ctx: ForwardContext) -> Tensor:
@@ -57,22 +52,27 @@ class Attention(Layer):
             if peers.size == 1
             else ctx.shared(local_slots, lambda: local_slots(batch.slots, peers))
         )
-        query = self._layer_kernels.rotate_and_store(qkv, rotary, batch.positions, slots, pages)
+        query = self._layer_kernels.rotate_and_store(
+            qkv, rotary, batch.positions, slots, pages, self.kv_scales.values
+        )
         if peers.size == 1:
             return self._attend(query, pages, ctx)
         query = gather_heads(query, peers)
         log_sums = query.new_empty(query.shape[:2], dtype=torch.float32)
         return merge_heads(self._attend(query, pages, ctx, log_sums), log_sums, peers, self.kernels)
 
-    def request_weights(self, loader: WeightLoader) -> None:
-        loader.checkpoint.skip(*(f"{self.prefix}.{scale}" for scale in CACHE_SCALES))
-
     def _attend(
         self, query: Tensor, pages: Tensor, ctx: ForwardContext, log_sums: Tensor | None = None
     ) -> Tensor:
         plan = ctx.shared(self._plan_key, lambda: self.kernels.plan(ctx.batch, self._shape(query, pages)))
         return self.kernels.attend(
-            query, pages, plan, scale=self.scale, window=self.window, log_sums=log_sums
+            query,
+            pages,
+            plan,
+            scale=self.scale,
+            window=self.window,
+            log_sums=log_sums,
+            kv_scales=self.kv_scales.values,
         )
 
     def _shape(self, query: Tensor, pages: Tensor) -> AttentionShape:

@@ -36,6 +36,7 @@ class BuildContext:
     mesh: Mesh = field(default_factory=Mesh)
     # The first checkpoint, whose tensors show which matrices are quantised or tied. None: neither.
     loader: WeightLoader | None = None
+    quantises_to_fp8: bool = False  # the linear layers, as they load
     caches: KVCacheGroups = field(default_factory=KVCacheGroups)
     recurrent_states: dict[Hashable, RecurrentState] = field(default_factory=dict)
     _rope_tables: dict[Rope, Tensor] = field(default_factory=dict)
@@ -71,6 +72,14 @@ class ForwardContext:
         return self._shared[key]
 
 
+@dataclass(frozen=True, slots=True)
+class GraphLimit:
+    """The largest step with chunks that a layer should run without knowing their lengths, as a graph does."""
+
+    num_tokens: int
+    num_pairs: int  # of a chunk's token and a token that it attends to
+
+
 class Layer(nn.Module):
     """An nn.Module for inference. No `forward` waits for a GPU, so each can be captured in a CUDA graph.
 
@@ -78,8 +87,7 @@ class Layer(nn.Module):
     `forward` directly, without PyTorch's hooks, and submodules are found without `__getattr__`.
     """
 
-    # Whether its launches depend on `ForwardBatch.chunks`. If so, a step with chunks cannot be a graph.
-    needs_chunk_spans = False
+    graph_limit: GraphLimit | None = None
 
     def __init__(self, build: BuildContext, prefix: str) -> None:
         """`prefix` is the layer's name in a checkpoint, or for merged projections a name like it."""

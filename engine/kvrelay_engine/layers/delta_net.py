@@ -130,7 +130,7 @@ class DeltaNetProjections(Layer):
             narrow = [by_head("b", config.group), by_head("a", config.group)]
         self._widths = [len(heads) * sum(sizes) for sizes in self._sizes]
         # Quantised checkpoints mostly leave the narrow one as it is. An odd width would misalign the rows.
-        apart = (build.loader and build.loader.quantization) or self._widths[1] % 16
+        apart = build.quantises_to_fp8 or (build.loader and build.loader.quantization) or self._widths[1] % 16
         stacks = {"qkvz": wide, "ba": narrow} if apart else {"qkvzba": wide + narrow}
         self.linears = nn.ModuleDict(
             {

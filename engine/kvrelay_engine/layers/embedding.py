@@ -74,7 +74,7 @@ class ParallelLMHead(LinearBase):
         self._maybe_equal_table = table if shared is None else None  # until the first load has compared them
 
     def forward(self, x: Normed) -> Tensor:
-        logits = self.quant_method.apply(x, self.weights, swiglu=False)
+        logits = self.quant_method.apply(x, self.weights)
         if self._ranks.size > 1:
             vocab_size = self.projections[0].out_features
             num_missing = -(-vocab_size // self._ranks.size) - logits.shape[1]

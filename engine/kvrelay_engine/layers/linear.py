@@ -1,8 +1,9 @@
 """Linear layers, and the quantisation methods that hold and multiply their weights."""
 
 import logging
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from itertools import chain
@@ -19,12 +20,15 @@ from kvrelay_engine.weights import Projection, WeightLoader
 from kvrelay_engine.weights.loader import Packing
 from kvrelay_kernels import layers
 from kvrelay_kernels.layers import LayerKernels, Linear, Residual
-from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.quantised import GROUP_SIZES, Fp8Activations, Fp8Scaling, Quantised
 
 logger = logging.getLogger(__name__)
 
 # Projections of one input, which lie one under another and run as one product: one stack for each expert.
 Stacks: TypeAlias = Sequence[Sequence[Projection]]
+
+# As in published FP8 checkpoints, the head and the gates stay in the serving dtype.
+_NEVER_QUANTISED = re.compile(r"(lm_head|embed_tokens|\.head|in_proj_(ba|a|b)|weights_proj|eh_proj)$")
 
 
 class LinearMethod(ABC):
@@ -42,12 +46,13 @@ class LinearMethod(ABC):
     def request_weights(self, loader: WeightLoader, weight: Tensor | Quantised, stacks: Stacks) -> None:
         """Queues the copies into what `create_weights` returned."""
 
-    def apply(self, x: Normed, weights: Linear, swiglu: bool) -> Tensor:
-        if swiglu:
-            return self.kernels.norm_swiglu(x.residual, x.norm, weights)
+    def apply(self, x: Normed, weights: Linear) -> Tensor:
         return self.kernels.norm_linear(x.residual, x.norm, weights)
 
-    def apply_and_add(self, x: Tensor, weights: Linear, add_to: Residual) -> None:
+    def apply_swiglu(self, x: Normed, weights: Linear, down: Linear | None) -> Tensor | Fp8Activations:
+        return self.kernels.norm_swiglu(x.residual, x.norm, weights, down)
+
+    def apply_and_add(self, x: Tensor | Fp8Activations, weights: Linear, add_to: Residual) -> None:
         self.kernels.add_linear(add_to, x, weights)
 
 
@@ -62,8 +67,8 @@ class UnquantizedLinearMethod(LinearMethod):
         loader.copy_dequantised(weight.flatten(0, -2), list(chain.from_iterable(stacks)))
 
 
-class WeightOnlyLinearMethod(LinearMethod):
-    """Weights of 4 or 8 bits, which the kernels expand as they read them, and activations of 16."""
+class QuantizedLinearMethod(LinearMethod):
+    """Weights of 4 or 8 bits, as the checkpoint has them. The packing says if activations may be FP8 too."""
 
     def __init__(self, build: BuildContext, packing: Packing) -> None:
         super().__init__(build)
@@ -95,12 +100,34 @@ class WeightOnlyLinearMethod(LinearMethod):
             loader.copy_quantised(weight[index] if len(weight.shape) == 3 else weight, stack)
 
 
+class OnlineFp8LinearMethod(LinearMethod):
+    """A 16-bit checkpoint's weights, rounded to FP8 as they load. On the CPU they are then widened again."""
+
+    def __init__(self, build: BuildContext, in_features: int) -> None:
+        super().__init__(build)
+        group_size = next((size for size in GROUP_SIZES if in_features % size == 0), None)
+        self._storage: LinearMethod = UnquantizedLinearMethod(build)
+        if build.mode.uses_triton and group_size is not None:
+            packing = Packing(8, in_features // group_size, group_size, False, Fp8Scaling.CHANNEL)
+            self._storage = QuantizedLinearMethod(build, packing)
+
+    def create_weights(self, layer: Layer, name: str, shape: tuple[int, ...]) -> Tensor | Quantised:
+        return self._storage.create_weights(layer, name, shape)
+
+    def request_weights(self, loader: WeightLoader, weight: Tensor | Quantised, stacks: Stacks) -> None:
+        for index, stack in enumerate(stacks):
+            matrix = weight[index] if len(weight.shape) == 3 else weight
+            loader.copy_as_fp8(matrix, *(projection.weight for projection in stack))
+
+
 def choose_linear_method(build: BuildContext, stacks: Stacks) -> LinearMethod:
     """Weights stay quantised if the checkpoint stores them all alike, and the kernels are Triton's."""
+    if build.quantises_to_fp8 and not any(_NEVER_QUANTISED.search(part.name) for part in stacks[0]):
+        return OnlineFp8LinearMethod(build, len(stacks[0][0].held_columns))
     loader = build.loader
     if loader is not None and loader.quantization is not None and build.mode.uses_triton:
         if packing := loader.packing(stacks):
-            return WeightOnlyLinearMethod(build, packing)
+            return QuantizedLinearMethod(build, packing)
         if any(map(loader.quantised_module, chain.from_iterable(stacks))):
             logger.warning(
                 "%s is not quantised like the modules that run with it, so all are held as %s.",
@@ -160,9 +187,12 @@ class ColumnParallelLinear(LinearBase):
     ) -> None:
         super().__init__(build, prefix, projections, bias=bias)
 
-    def forward(self, x: Normed, *, swiglu: bool = False) -> Tensor:
-        """With `swiglu`: silu(the first half of the result) * the second half."""
-        return self.quant_method.apply(x, self.weights, swiglu)
+    def forward(self, x: Normed) -> Tensor:
+        return self.quant_method.apply(x, self.weights)
+
+    def swiglu(self, x: Normed, only_for: LinearBase | None = None) -> Tensor | Fp8Activations:
+        """silu(the first half of the result) * the second half. It may come quantised for its only reader."""
+        return self.quant_method.apply_swiglu(x, self.weights, None if only_for is None else only_for.weights)
 
 
 def unmerged_linear(
@@ -170,6 +200,28 @@ def unmerged_linear(
 ) -> ColumnParallelLinear:
     """A layer of one projection, under that projection's name."""
     return ColumnParallelLinear(build, projection.name, projection, bias=bias)
+
+
+class MergedIfAlikeLinear(Layer):
+    """Projections of one input. They run as one product, unless the checkpoint quantises them differently."""
+
+    def __init__(self, build: BuildContext, prefix: str, projections: Mapping[Projection, bool]) -> None:
+        """`projections` says of each whether it has a bias."""
+        super().__init__(build, prefix)
+        self._widths = [len(projection.held_rows) for projection in projections]
+        loader, (bias, *others) = build.loader, set(projections.values())
+        stacks = [[projection] for projection in projections], [list(projections)]
+        alike = loader is None or len({loader.packing([stack]) for stack in chain(*stacks)}) == 1
+        self.linears = nn.ModuleList(
+            [ColumnParallelLinear(build, prefix, *projections, bias=bias)]
+            if alike and not others
+            else [unmerged_linear(build, projection, bias=own) for projection, own in projections.items()]
+        )
+
+    def forward(self, x: Normed) -> Sequence[Tensor]:
+        """One result for each projection. Only their last stride is fixed."""
+        products = [linear(x) for linear in self.linears]
+        return products[0].split(self._widths, 1) if len(products) == 1 else products
 
 
 class RowParallelLinear(LinearBase):
@@ -181,7 +233,7 @@ class RowParallelLinear(LinearBase):
         super().__init__(build, projection.name, [projection], bias=bias)
         self._ranks = build.mesh.tensor if reduce_results else Group()
 
-    def forward(self, x: Tensor, add_to: Residual) -> None:
+    def forward(self, x: Tensor | Fp8Activations, add_to: Residual) -> None:
         if self._ranks.size == 1:
             self.quant_method.apply_and_add(x, self.weights, add_to)
             return

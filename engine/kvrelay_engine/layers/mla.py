@@ -2,7 +2,8 @@
 
 The cache holds one small latent a token, of which every head's key and value are projections. A decoding
 token absorbs those projections into its query and output, and attends to the latents themselves. That takes
-over three times the arithmetic for each key, so a prompt's chunk expands its context instead.
+over three times the arithmetic for each key, so a prompt's chunk expands its context instead. Expanding needs
+the chunks' lengths on the host, so a small step absorbs its chunks too, and can then be a CUDA graph.
 """
 
 from dataclasses import dataclass, replace
@@ -12,15 +13,16 @@ import torch
 from torch import Tensor
 
 from kvrelay_engine.distributed.context import gather_heads, local_lengths, local_slots, merge_heads
-from kvrelay_engine.layers.attention import CACHE_SCALES
-from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
+from kvrelay_engine.layers.base import BuildContext, ForwardContext, GraphLimit, Layer
 from kvrelay_engine.layers.kv_cache import KVCacheSpec
-from kvrelay_engine.weights import WeightLoader
+from kvrelay_engine.layers.kv_scales import KVScales
 from kvrelay_kernels import attention, latent
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.fp8 import raw
 from kvrelay_kernels.latent import Contexts, Rotation, Running, Segment
 from kvrelay_kernels.layers import Norm
+
+_MAX_GRAPH_HEADS = 1 << 16  # of all a step's tokens; each takes 2 KiB while it is absorbed
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +66,12 @@ class MLAAttention(Layer):
         self.kernels, self._attention_kernels = latent.select(build.mode), attention.select(build.mode)
         # The two ways round differently, and under an indexer no two tokens have the same context.
         self.expands = config.top_k is None and not build.mode.batch_invariant
-        self.needs_chunk_spans = self.expands
+        self.kv_scales = KVScales(build, prefix, config.num_heads, range(1), latent=True)
+        if self.expands:
+            num_heads = self.num_heads * self.context.size
+            self.graph_limit = GraphLimit(
+                _MAX_GRAPH_HEADS // num_heads, self.kernels.max_absorbed_scores // num_heads
+            )
 
     def forward(
         self,
@@ -79,7 +86,14 @@ class MLAAttention(Layer):
         query = query.unflatten(1, (self.num_heads, -1))
         slots = ctx.shared("latent slots", lambda: local_slots(batch.slots, self.context))
         self.kernels.rotate_and_store(
-            query, compressed, self.latent_norm, rotation, batch.positions, slots, pages
+            query,
+            compressed,
+            self.latent_norm,
+            rotation,
+            batch.positions,
+            slots,
+            pages,
+            self.kv_scales.values,
         )
 
         if self.expands and batch.chunks:
@@ -91,9 +105,6 @@ class MLAAttention(Layer):
             self._attend_absorbed(query[:count], selected, ctx, attended[:count])
         return attended
 
-    def request_weights(self, loader: WeightLoader) -> None:
-        loader.checkpoint.skip(*(f"{self.prefix}.{scale}" for scale in CACHE_SCALES))
-
     def rehearse(self, ctx: ForwardContext) -> None:
         """The step's tokens beside a full piece of dummy pages."""
         if not self.expands or self.cache.index:  # one layer stands for all
@@ -101,18 +112,35 @@ class MLAAttention(Layer):
         batch, pages, config = ctx.batch, self._pages(ctx), self.config
         query = self.kv_up.new_zeros(len(batch.positions), self.num_heads, config.key_size + config.rope_size)
         page_ids = batch.slots.new_zeros(self.kernels.piece_tokens // (pages.shape[1] * self.context.size))
-        plan = self.kernels.plan_expanded([Segment(0, 1, 0, 1, lead=0)], query)
+        plan = self.kernels.plan_expanded(
+            [Segment(0, 1, 0, 1, lead=0)],
+            query,
+            config.rope_size,
+            config.value_size,
+            self.kernels.piece_tokens,
+        )
         self._attend_expanded(query, pages, [(page_ids, plan)])
 
     def _pages(self, ctx: ForwardContext) -> Tensor:
         return ctx.token_entries(self.cache)
 
     def _num_absorbed(self, batch: ForwardBatch) -> int:
-        if not self.expands:
+        if self.graph_limit is None:
             return len(batch.positions)
         if batch.chunks:
             return batch.chunks[0].start
+        if self._absorbs_chunks(batch):
+            return len(batch.positions)
         return min(len(batch.positions) // batch.decode_tokens, batch.max_decodes) * batch.decode_tokens
+
+    def _absorbs_chunks(self, batch: ForwardBatch) -> bool:
+        if self.graph_limit is None:
+            return False  # each token then reads its own context
+        return (
+            bool(batch.max_chunks)
+            and not batch.chunks
+            and len(batch.positions) <= self.graph_limit.num_tokens
+        )
 
     def _attend_absorbed(
         self, query: Tensor, selected: Tensor | None, ctx: ForwardContext, out: Tensor
@@ -120,10 +148,7 @@ class MLAAttention(Layer):
         config, context, pages = self.config, self.context, self._pages(ctx)
         plan = ctx.shared("latent plan", lambda: self._plan_absorbed(ctx.batch, len(query), pages))
         absorbed = query.new_empty(*query.shape[:2], pages.shape[2])
-        self.kernels.project_heads(
-            query[..., : config.key_size], self.key_up, absorbed[..., : config.latent_size]
-        )
-        absorbed[..., config.latent_size :] = query[..., config.key_size :]
+        self.kernels.project_heads(query, self.key_up, absorbed, self.kv_scales.values)
         if context.size > 1:
             absorbed = gather_heads(absorbed, context).contiguous()
             if selected is not None:
@@ -131,7 +156,7 @@ class MLAAttention(Layer):
         latents, log_sums = self.kernels.attend_absorbed(absorbed, pages, plan, selected, config.scale)
         if context.size > 1:
             latents = merge_heads(latents, log_sums, context, self._attention_kernels)
-        self.kernels.project_heads(latents, self.value_up, out)
+        self.kernels.project_heads(latents, self.value_up, out, self.kv_scales.values)
 
     def _plan_absorbed(self, batch: ForwardBatch, num_tokens: int, pages: Tensor) -> Any:
         contexts = Contexts.of(batch, num_tokens, batch.decode_tokens if self.expands else 1)
@@ -140,7 +165,9 @@ class MLAAttention(Layer):
         else:
             lengths = contexts.lengths.clamp(max=self.config.top_k)
         contexts, num_heads = replace(contexts, lengths=lengths), self.num_heads * self.context.size
-        return self.kernels.plan_absorbed(contexts, num_heads, self.config.latent_size, pages)
+        return self.kernels.plan_absorbed(
+            contexts, num_heads, self.config.latent_size, pages, with_chunks=self._absorbs_chunks(batch)
+        )
 
     def _attend_expanded(self, query: Tensor, pages: Tensor, pieces: list[tuple[Tensor, Any]]) -> Tensor:
         config = self.config
@@ -151,6 +178,8 @@ class MLAAttention(Layer):
         for page_ids, plan in pieces:
             held = self.context.all_gather(raw(pages)[page_ids])  # [ranks, pages, tokens a rank, entry size]
             entries = held.permute(1, 2, 0, 3).flatten(0, 2).view(pages.dtype).to(query.dtype)
+            if self.kv_scales.values is not None:
+                entries *= self.kv_scales.values
             latents, rope_keys = entries.split([config.latent_size, config.rope_size], 1)
             expanded = (latents @ self.kv_up.T).unflatten(1, (self.num_heads, -1))
             self.kernels.attend_expanded(query, expanded, rope_keys, plan, config.scale, running)
@@ -159,10 +188,13 @@ class MLAAttention(Layer):
 
     def _plan_pieces(self, batch: ForwardBatch, query: Tensor, pages: Tensor) -> list[tuple[Tensor, Any]]:
         page_size = pages.shape[1] * self.context.size
-        return [
-            (
-                torch.cat([batch.page_tables[part] for part in piece.pages]),
-                self.kernels.plan_expanded(piece.segments, query),
+        sizes, planned = (self.config.rope_size, self.config.value_size), []
+        for piece in latent.cut_contexts(batch.chunks, page_size, self.kernels.piece_tokens):
+            page_ids = torch.cat([batch.page_tables[part] for part in piece.pages])
+            planned.append(
+                (
+                    page_ids,
+                    self.kernels.plan_expanded(piece.segments, query, *sizes, len(page_ids) * page_size),
+                )
             )
-            for piece in latent.cut_contexts(batch.chunks, page_size, self.kernels.piece_tokens)
-        ]
+        return planned

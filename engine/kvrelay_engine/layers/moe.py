@@ -1,6 +1,6 @@
 """A mixture of experts: the router, the routed experts, and a shared expert if there is one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.linear import (
     ColumnParallelLinear,
     DenseWeight,
+    OnlineFp8LinearMethod,
     RowParallelLinear,
     Stacks,
     all_reduced,
@@ -57,8 +58,9 @@ class FusedMoE(Layer):
         shared, num_real = self.shared_expert, ctx.shared("real tokens", lambda: ctx.batch.query_starts[-1:])
         choices = self._kernels.route(x.residual, x.norm, self.gate.router, num_real)
         if shared is not None:
-            hidden = shared.gate_up_proj(x, swiglu=True)
+            hidden = shared.gate_up_proj.swiglu(x, only_for=shared.down_proj if shared.gate is None else None)
             if shared.gate is not None:
+                assert isinstance(hidden, Tensor)
                 self._kernels.apply_gate(hidden, choices.inputs, shared.gate.matrix)
         if self._exchanges_tokens:
             self._layer_kernels.materialize(add_to).add_(self._run_across_replicas(choices))
@@ -129,6 +131,9 @@ class RoutedExperts(Layer):
         gate_up, down = self.weights.gate_up, self.weights.down
         for names in _STACKED_NAMES:
             gate_up_name, down_name = (f"{self._moe_prefix}.{name}" for name in names)
+            if gate_up_name in loader.checkpoint and isinstance(self.down_method, OnlineFp8LinearMethod):
+                self._request_stacked_as_fp8(loader, gate_up_name, down_name)
+                return
             if gate_up_name in loader.checkpoint and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
                 shards = self._stacked_gate_up(gate_up_name)
                 loader.copy(gate_up if len(shards) == 1 else gate_up.flatten(0, 1), *shards)
@@ -148,13 +153,22 @@ class RoutedExperts(Layer):
         ]
         return [projections[:2] for projections in each], [projections[2:] for projections in each]
 
-    def _stacked_gate_up(self, name: str) -> list[WeightShard]:
+    def _request_stacked_as_fp8(self, loader: WeightLoader, gate_up_name: str, down_name: str) -> None:
+        down = self._stacked_down(down_name)
+        for index, expert in enumerate(self._held):
+            loader.copy_as_fp8(self.weights.gate_up[index], *self._gate_and_up(gate_up_name, expert))
+            loader.copy_as_fp8(self.weights.down[index], replace(down, index=(expert, *down.index[1:])))
+
+    def _gate_and_up(self, name: str, expert: int) -> list[WeightShard]:
         gates, size = self._features, self._config.intermediate_size
         shape = self._config.routing.num_experts, 2 * size, self._config.hidden_size
-        if len(gates) == size:
-            return [WeightShard(name, shape, (self._held,))]
         ups = range(size + gates.start, size + gates.stop)
-        return [WeightShard(name, shape, (expert, rows)) for expert in self._held for rows in (gates, ups)]
+        return [WeightShard(name, shape, (expert, rows)) for rows in (gates, ups)]
+
+    def _stacked_gate_up(self, name: str) -> list[WeightShard]:
+        shards = [shard for expert in self._held for shard in self._gate_and_up(name, expert)]
+        is_whole = len(self._features) == self._config.intermediate_size
+        return [replace(shards[0], index=(self._held,))] if is_whole else shards
 
     def _stacked_down(self, name: str) -> WeightShard:
         config = self._config

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.embedding import EMBEDDING, HEAD, ParallelLMHead, VocabParallelEmbedding
+from kvrelay_engine.layers.kv_scales import KVScales
 from kvrelay_engine.layers.linear import LinearBase
 from kvrelay_engine.layers.norm import RMSNorm
 from kvrelay_engine.models.config import ModelConfig
@@ -15,6 +17,7 @@ from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.weights import WeightLoader
 from kvrelay_kernels import layers
 from kvrelay_kernels.batch import ForwardBatch
+from kvrelay_kernels.fp8 import FP8
 from kvrelay_kernels.layers import Residual
 
 # Builds a layer from its prefix, its index and its family's config. Its forward takes (residual, ctx).
@@ -105,9 +108,11 @@ class CausalLM(Layer):
             layer for layer in self.modules() if isinstance(layer, Layer) and layer is not self
         ]
         self.cache_specs = build.caches.specs
-        self.needs_chunk_spans = any(layer.needs_chunk_spans for layer in self._sublayers)
+        self.graph_limit = next(filter(None, (layer.graph_limit for layer in self._sublayers)), None)
         # Of every stored byte; the same on any device, in any dtype and on every rank.
         self.weights_digest = ""
+        self.has_kv_scales = False  # on any rank; known once the weights are loaded
+        self.quantises_to_fp8, self._kv_dtype = build.quantises_to_fp8, build.kv_dtype
         self._recurrent_states = list(build.recurrent_states.values())
         self._world, self._kernels = build.mesh.world, layers.select(build.mode)
 
@@ -145,6 +150,10 @@ class CausalLM(Layer):
         """
         self.request_weights(loader)
         self.weights_digest = loader.load(self._world)
+        if self._kv_dtype == FP8:
+            own = any(isinstance(layer, KVScales) and layer.values is not None for layer in self._sublayers)
+            flag = torch.tensor([own], dtype=torch.uint8, device=loader.device)
+            self.has_kv_scales = bool(self._world.all_gather(flag).any())
 
     def request_weights(self, loader: WeightLoader) -> None:
         """Queues the copies of every layer."""

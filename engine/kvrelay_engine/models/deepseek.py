@@ -9,7 +9,7 @@ from functools import partial
 
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.indexer import Indexer, IndexerConfig
-from kvrelay_engine.layers.linear import DenseWeight, RowParallelLinear, unmerged_linear
+from kvrelay_engine.layers.linear import DenseWeight, MergedIfAlikeLinear, RowParallelLinear, unmerged_linear
 from kvrelay_engine.layers.mla import MLAAttention, MLAConfig
 from kvrelay_engine.layers.moe import FusedMoE, MoEConfig
 from kvrelay_engine.layers.norm import Normed, RMSNorm
@@ -58,17 +58,18 @@ class DeepseekAttention(Layer):
             )
 
         self.query_rank = rank = config.query_rank
+        kv_down = Projection(f"{prefix}.kv_a_proj_with_mqa", entry_size, size)
         if rank is None:
-            self.q_proj = unmerged_linear(build, to_heads("q_proj", query_dim, size))
+            first = {to_heads("q_proj", query_dim, size): False, kv_down: bias}
         else:
-            self.q_a_proj = unmerged_linear(build, Projection(f"{prefix}.q_a_proj", rank, size), bias=bias)
+            first = {Projection(f"{prefix}.q_a_proj", rank, size): bias, kv_down: bias}
+        self.fused_qkv_a_proj = MergedIfAlikeLinear(build, f"{prefix}.fused_qkv_a_proj", first)
+        if rank is not None:
             self.q_a_layernorm = RMSNorm(build, f"{prefix}.q_a_layernorm", rank, _LATENT_NORM_EPS)
             self.q_b_proj = unmerged_linear(build, to_heads("q_b_proj", query_dim, rank))
         self.indexer = None
         if config.indexer is not None:
             self.indexer = Indexer(build, f"{prefix}.indexer", index, config.indexer, config.rope)
-        kv_down = Projection(f"{prefix}.kv_a_proj_with_mqa", entry_size, size)
-        self.kv_a_proj_with_mqa = unmerged_linear(build, kv_down, bias=bias)
         self.kv_a_layernorm = RMSNorm(build, f"{prefix}.kv_a_layernorm", mla.latent_size, _LATENT_NORM_EPS)
         self.kv_b_proj = DenseWeight(
             build, to_heads("kv_b_proj", mla.key_size + mla.value_size, mla.latent_size)
@@ -80,15 +81,13 @@ class DeepseekAttention(Layer):
         self.o_proj = RowParallelLinear(build, output, bias=bias)
 
     def forward(self, x: Normed, ctx: ForwardContext, add_to: Residual) -> None:
-        selected = None
-        if self.query_rank is None:
-            query = self.q_proj(x)
-        else:
-            compressed_query = self.q_a_layernorm(Residual(self.q_a_proj(x)))
+        (query, compressed), selected = self.fused_qkv_a_proj(x), None
+        if self.query_rank is not None:
+            compressed_query = self.q_a_layernorm(Residual(query.contiguous()))
             if self.indexer is not None:
                 selected = self.indexer(x, compressed_query, ctx)
             query = self.q_b_proj(compressed_query)
-        out = self.attn(query, self.kv_a_proj_with_mqa(x), self.rotary_emb, ctx, selected)
+        out = self.attn(query, compressed, self.rotary_emb, ctx, selected)
         self.o_proj(out.flatten(1), add_to)
 
 

@@ -92,7 +92,7 @@ class LlamaMLP(Layer):
         self.down_proj = RowParallelLinear(build, down, bias=bias)
 
     def forward(self, x: Normed, ctx: ForwardContext, add_to: Residual) -> None:
-        hidden = self.gate_up_proj(x, swiglu=True)
+        hidden = self.gate_up_proj.swiglu(x, only_for=self.down_proj)
         self.down_proj(hidden, add_to)
 
 

@@ -45,15 +45,23 @@ def load_model(
     mode: KernelMode,
     max_positions: int,
     kv_dtype: torch.dtype | None = None,
+    quantization: str | None = None,
     mesh: Mesh | None = None,
     draft_model: DraftModelClass | None = None,
 ) -> CausalLM:
     """Builds this rank's part of the model, and loads its weights."""
+    stored = config.quantization
+    if quantization is not None and stored is not None and stored.bits - {8}:
+        raise StartupError(
+            f"{source.name} is already quantised to 4 bits, so --quantization {quantization} cannot apply. "
+            "Leave the flag out, or use a 16-bit checkpoint of the model."
+        )
+    to_fp8 = quantization is not None and (stored is None or not stored.bits)
 
     def build(allocator: Allocator) -> tuple[CausalLM, WeightLoader]:
         loader = WeightLoader(source.folder, allocator.device, config.quantization)
         context = BuildContext(
-            allocator, mode, dtype, kv_dtype or dtype, max_positions, mesh or Mesh(), loader
+            allocator, mode, dtype, kv_dtype or dtype, max_positions, mesh or Mesh(), loader, to_fp8
         )
         decoder_layer = FAMILIES[config.hf.fields["model_type"]].decoder_layer
         return CausalLM(context, config, decoder_layer, draft_model), loader

@@ -22,7 +22,7 @@ class EagerReason(StrEnum):
 
     NO_GRAPHS = "no_graphs"  # the CPU, or --enforce-eager
     TOO_LARGE = "too_large"
-    PROMPT_CHUNKS = "prompt_chunks"  # the model's launches depend on the lengths of its chunks
+    LONG_CONTEXT = "long_context"  # of a chunk, here or on another replica, past the model's `graph_limit`
     PROMPT_LOGPROBS = (
         "prompt_logprobs"  # here or on another replica; a graph keeps only the last hidden states
     )
@@ -40,18 +40,19 @@ class CudaGraphs:
     def pad(self, shape: StepShape) -> StepShape:
         return shape if self.padding is None else self.padding.pad(shape)
 
-    def run(self, launches: Launches, shape: StepShape) -> EagerReason | None:
+    def run(self, launches: Launches, shape: StepShape, *, long_context: bool = False) -> EagerReason | None:
         """Replays their graph. If there is none, it launches them, and returns why."""
         key = launches.func, launches.args
-        if graph := self._graphs.get(key):
+        if not long_context and (graph := self._graphs.get(key)):
             graph.replay()
             return None
         launches()
         if self.padding is None:
             return EagerReason.NO_GRAPHS
         if not self.padding.covers(shape):
-            chunks_at_fault = shape.has_chunks and not self.padding.pads_chunks
-            return EagerReason.PROMPT_CHUNKS if chunks_at_fault else EagerReason.TOO_LARGE
+            return EagerReason.TOO_LARGE
+        if long_context:
+            return EagerReason.LONG_CONTEXT
         if self._graphs and key not in self._missed:  # the warm-up runs before any is captured
             self._missed.add(key)
             logger.warning(

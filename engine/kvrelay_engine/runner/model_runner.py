@@ -142,8 +142,13 @@ class ModelRunner:
         # In this order, the sequences that draw a token are the batch's first.
         chunks, width = sorted(plan.chunks, key=lambda chunk: not chunk.samples), plan.decode_tokens
         spans = self.inputs.send(plan.decode_rows, chunks, width)
-        shape = self.graphs.pad(plan.shape or plan.own_shape)
-        step.computed = ComputedStep(shape, width, len(plan.decode_rows), spans, plan.shape is not None)
+        shape, limit = plan.shape or plan.own_shape, self.model.graph_limit
+        long_context = limit is not None and max(plan.num_pairs, plan.most_pairs) > limit.num_pairs
+        if not long_context:
+            shape = self.graphs.pad(shape)
+        step.computed = ComputedStep(
+            shape, width, len(plan.decode_rows), spans, plan.shape is not None, long_context
+        )
         stages, passed = self.mesh.pipeline, self._passed[: shape.num_tokens]
         if not self.mesh.is_first_stage:
             stages.receive(passed, stages.rank - 1)
@@ -153,7 +158,9 @@ class ModelRunner:
         elif plan.skips_graph:
             self.run_layers(shape, width, chunks=spans)
         else:
-            eager = self.graphs.run(partial(self.run_layers, shape, width, chunks=spans), shape)
+            eager = self.graphs.run(
+                partial(self.run_layers, shape, width, chunks=spans), shape, long_context=long_context
+            )
         if eager is not None:
             self.eager_steps[eager] += 1
         if not self.mesh.is_last_stage:

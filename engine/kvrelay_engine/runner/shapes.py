@@ -3,6 +3,7 @@
 from bisect import bisect_left
 
 from kvrelay_core.scheduler.output import StepShape
+from kvrelay_engine.layers.base import GraphLimit
 from kvrelay_engine.limits import EngineLimits
 
 # Beyond this, a step runs so long that launching its kernels one by one keeps ahead of the device.
@@ -10,12 +11,11 @@ _MAX_PADDED_TOKENS = 2048
 
 
 class Padding:
-    def __init__(self, limits: EngineLimits, *, pads_chunks: bool = True) -> None:
-        self.pads_chunks = pads_chunks
-        self._sizes = {
-            False: _ladder(1, limits.max_decode_tokens),
-            True: _ladder(16, min(_MAX_PADDED_TOKENS, limits.max_step_tokens)) if pads_chunks else [],
-        }
+    def __init__(self, limits: EngineLimits, graph_limit: GraphLimit | None = None) -> None:
+        most_tokens = min(_MAX_PADDED_TOKENS, limits.max_step_tokens)
+        if graph_limit is not None:
+            most_tokens = min(most_tokens, graph_limit.num_tokens)
+        self._sizes = {False: _ladder(1, limits.max_decode_tokens), True: _ladder(16, most_tokens)}
 
     @property
     def shapes(self) -> list[StepShape]:
@@ -25,8 +25,7 @@ class Padding:
 
     def covers(self, shape: StepShape) -> bool:
         """Whether a step of this shape is padded to one of `shapes`."""
-        sizes = self._sizes[shape.has_chunks]
-        return bool(sizes) and shape.num_tokens <= sizes[-1]
+        return shape.num_tokens <= self._sizes[shape.has_chunks][-1]
 
     def pad(self, shape: StepShape) -> StepShape:
         sizes = self._sizes[shape.has_chunks]

@@ -12,8 +12,10 @@ from kvrelay_engine.weights.checkpoint import Checkpoint
 from kvrelay_engine.weights.grouping import Grouping, regular_grouping
 from kvrelay_engine.weights.quantization import WHOLE, QuantizationConfig
 from kvrelay_engine.weights.shards import Projection, WeightShard
+from kvrelay_kernels.quantised import FP8_BLOCK, Fp8Scaling
 
 _PER_WORD = 8
+_STATIC_SCALES = ("input_scale", "activation_scale", "input_zero_point")
 _MIDDLE = 8  # the zero point of a symmetric module
 
 
@@ -30,12 +32,15 @@ class StoredModule:
     grouping: Grouping
     shards: tuple[WeightShard, ...]
     unpack: Callable[..., Unpacked]  # takes a tensor for each shard
+    fp8_scaling: Fp8Scaling | None = None
 
 
 def find_module(
     checkpoint: Checkpoint, quantization: QuantizationConfig, projection: Projection
 ) -> StoredModule | None:
     """None if the checkpoint left this module unquantised."""
+    if not quantization.bits:
+        return None
     for marker, describe in _FORMATS[quantization.method].items():
         if f"{projection.name}.{marker}" in checkpoint:
             return describe(checkpoint, quantization, projection, f"{projection.name}.{marker}")
@@ -46,21 +51,37 @@ def _fp8(
     checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection, scale_name: str
 ) -> StoredModule:
     rows, stored = module.held_rows, checkpoint.stored(scale_name)
-    tile_rows, tile_columns, grid = _find_tile(quantization, module, stored.shape)
+    # A tensor's scale may have no dimensions, and a channel's only one. Those are read whole.
+    stored_grid = (*stored.shape, 1, 1)[: max(len(stored.shape), 2)]
+    tile_rows, tile_columns, grid = _find_tile(quantization, module, stored_grid)
+    is_flat = stored_grid == grid != stored.shape
     grouping, bands = regular_grouping(module.held_columns, tile_columns), _covering(rows, tile_rows)
     is_exponent = stored.dtype in (torch.uint8, torch.float8_e8m0fnu)
 
     def unpack(codes: Tensor, scales: Tensor) -> Unpacked:
         scales = (scales.view(torch.float8_e8m0fnu) if is_exponent else scales).float()
+        if is_flat:
+            scales = scales.view(grid)[bands.start : bands.stop]
         each_row = scales.repeat_interleave(tile_rows, 0)[rows.start % tile_rows :][: len(rows)]
         return Unpacked(codes.view(torch.uint8), each_row)
 
-    codes = module.weight
+    codes, scale_dtype = module.weight, stored.dtype if is_exponent else None
     shards = (
         WeightShard(codes.name, codes.shape, codes.index, torch.float8_e4m3fn),
-        WeightShard(scale_name, grid, (bands, grouping.span), stored.dtype if is_exponent else None),
+        WeightShard(scale_name, stored.shape, (), scale_dtype)
+        if is_flat
+        else WeightShard(scale_name, grid, (bands, grouping.span), scale_dtype),
     )
-    return StoredModule(8, grouping, shards, unpack)
+    # The kernels measure each block of activations as they quantise it, which no static scale improves on.
+    checkpoint.skip(*(f"{module.name}.{name}" for name in _STATIC_SCALES))
+    scaling = None
+    if quantization.fp8_activations and len(grouping.span) == 1:
+        scaling = Fp8Scaling.CHANNEL
+    elif quantization.fp8_activations and not any(
+        size % FP8_BLOCK for size in (tile_rows, tile_columns, rows.start, module.held_columns.start)
+    ):
+        scaling = Fp8Scaling.BLOCK
+    return StoredModule(8, grouping, shards, unpack, scaling)
 
 
 def _gptq(
@@ -155,7 +176,8 @@ def _find_tile(
 ) -> tuple[int, int, tuple[int, int]]:
     """The rows and columns that share a scale, and the shape of the scales. The loader reports a misfit."""
     candidates = []
-    for rows, size in quantization.tiles:
+    for height, size in quantization.tiles:
+        rows = module.out_features if height == WHOLE else height
         columns = module.in_features if size == WHOLE else size
         candidates.append(
             (rows, columns, (-(-module.out_features // rows), -(-module.in_features // columns)))
@@ -207,7 +229,8 @@ def _covering(items: range, size: int) -> range:
 
 # By method, then by the tensor whose presence marks a module.
 _FORMATS: dict[str, dict[str, Callable[[Checkpoint, QuantizationConfig, Projection, str], StoredModule]]] = {
-    "fp8": {"weight_scale_inv": _fp8},
+    "fp8": {"weight_scale_inv": _fp8, "weight_scale": _fp8},
+    "modelopt": {"weight_scale": _fp8},
     "gptq": {"qweight": _gptq},
     "awq": {"qweight": _awq},
     "compressed-tensors": {"weight_packed": _pack_quantized, "weight_scale": _fp8},

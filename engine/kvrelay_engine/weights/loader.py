@@ -17,7 +17,8 @@ from kvrelay_engine.weights.formats import StoredModule, find_module
 from kvrelay_engine.weights.quantization import QuantizationConfig
 from kvrelay_engine.weights.shards import Projection, WeightShard
 from kvrelay_engine.weights.streaming import Conversion, ShardCopy, stream
-from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.fp8 import FP8, FP8_MAX
+from kvrelay_kernels.quantised import FP8_BLOCK, Fp8Scaling, Quantised
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Packing:
     num_groups: int
     group_size: int
     ordered: bool
+    fp8_scaling: Fp8Scaling | None = None
 
 
 class WeightLoader:
@@ -60,11 +62,16 @@ class WeightLoader:
             return None
         groupings = {stack[0].grouping for stack in modules}
         group_size = min(grouping.group_size for grouping in groupings)
+        ordered = not all(grouping.is_in_order for grouping in groupings)
+        scaling, *others = {module.fp8_scaling for stack in modules for module in stack}
+        if scaling is Fp8Scaling.BLOCK and any(len(part.held_rows) % FP8_BLOCK for part in stacks[0][:-1]):
+            scaling = None  # the next projection's blocks would not line up
         return Packing(
             bits=modules[0][0].bits,
             num_groups=max(grouping.num_groups(group_size) for grouping in groupings),
             group_size=group_size,
-            ordered=not all(grouping.is_in_order for grouping in groupings),
+            ordered=ordered,
+            fp8_scaling=None if ordered or others else scaling,
         )
 
     def copy(self, into: Tensor, *shards: WeightShard) -> None:
@@ -90,6 +97,13 @@ class WeightLoader:
                 Conversion(module.shards, partial(_repack, module, into, slice(start, stop)))
             )
             start = stop
+
+    def copy_as_fp8(self, into: Tensor | Quantised, *shards: WeightShard) -> None:
+        """Queues 16-bit shards, one under another, to be rounded to FP8 with a scale for each channel."""
+        start = 0
+        for shard in shards:
+            channels = slice(start, start := start + shard.held_shape[0])
+            self._conversions.append(Conversion([shard], partial(_round_to_fp8, into, channels)))
 
     def after_load(self, action: Callable[[], object]) -> None:
         """Actions run in order, once every copy has been made."""
@@ -147,6 +161,15 @@ def _repack(module: StoredModule, matrix: Quantised, rows: slice, *stored: Tenso
             None if zeros is None else zeros.index_select(1, groups),
         )
     matrix.fill(rows, codes, scales, zeros)
+
+
+def _round_to_fp8(into: Tensor | Quantised, channels: slice, stored: Tensor) -> None:
+    scales = stored.abs().amax(1, keepdim=True).float().clamp_(min=1e-12) / FP8_MAX
+    codes = (stored / scales).to(FP8)
+    if isinstance(into, Tensor):
+        into[channels] = codes.float().mul_(scales)
+    else:
+        into.fill(channels, codes.view(torch.uint8), scales.expand(-1, len(into.scales)), None)
 
 
 def _beside(tensor: Tensor, indices: NDArray[np.int32]) -> Tensor:

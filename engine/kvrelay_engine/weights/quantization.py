@@ -10,13 +10,16 @@ from typing import Any
 from kvrelay_core.errors import StartupError
 
 WHOLE = -1  # as a size: all of that dimension shares a scale
+_BY_TENSOR_OR_CHANNEL = (WHOLE, WHOLE), (1, WHOLE)
 
 
 @dataclass(frozen=True, slots=True)
 class QuantizationConfig:
-    method: str  # fp8, gptq, awq or compressed-tensors
+    method: str  # fp8, modelopt, gptq, awq or compressed-tensors
     # The rows and columns that share a scale. Modules may differ, and the shape of their scales tells.
     tiles: tuple[tuple[int, int], ...]
+    bits: frozenset[int] = frozenset({4})  # of the quantised modules; none if only KV is calibrated
+    fp8_activations: bool = False  # the FP8 modules were made to take FP8 activations
     zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus one
     needs_zeros: bool = False  # no module is symmetric, so each must store its zero points
     needs_order: bool = False  # every module has act-order, so each must store its columns' groups
@@ -82,9 +85,16 @@ def read_quantization(model_name: str, config: Mapping[str, Any]) -> Quantizatio
 
 def _fp8(settings: _Settings) -> QuantizationConfig:
     settings.require("fmt", "e4m3", default="e4m3")
-    settings.require("activation_scheme", "dynamic", default="dynamic")
+    settings.require("activation_scheme", "dynamic", "static", default="dynamic")
     settings.require("scale_fmt", None, "float", "ue8m0")
-    return QuantizationConfig("fp8", (settings.tile("weight_block_size"),))
+    in_blocks = settings.fields.get("weight_block_size") is not None
+    tiles = (settings.tile("weight_block_size"),) if in_blocks else _BY_TENSOR_OR_CHANNEL
+    return QuantizationConfig("fp8", tiles, frozenset({8}), fp8_activations=True)
+
+
+def _modelopt(settings: _Settings) -> QuantizationConfig:
+    settings.require("quant_algo", "fp8", "fp8_per_channel_per_token")
+    return QuantizationConfig("modelopt", _BY_TENSOR_OR_CHANNEL, frozenset({8}), fp8_activations=True)
 
 
 def _gptq(settings: _Settings) -> QuantizationConfig:
@@ -122,10 +132,15 @@ def _awq(settings: _Settings) -> QuantizationConfig:
 
 
 def _compressed_tensors(settings: _Settings) -> QuantizationConfig:
-    settings.forbid("kv_cache_scheme", "transform_config")
+    settings.forbid("transform_config")
+    if (cache := settings.within("kv_cache_scheme")).fields:
+        cache.require("type", "float", default="int")
+        cache.require("num_bits", 8, default=8)
     settings.within("sparsity_config").require("format", "dense", default="dense")
-    settings.require("format", "pack-quantized", "float-quantized", "naive-quantized", "mixed-precision")
     groups = settings.within("config_groups")
+    if cache.fields and not groups.fields:
+        return QuantizationConfig("compressed-tensors", (), frozenset())
+    settings.require("format", "pack-quantized", "float-quantized", "naive-quantized", "mixed-precision")
     if not groups.fields:
         raise settings.refusal("config_groups", "at least one group")
     each = [groups.within(name) for name in groups.fields]
@@ -133,6 +148,12 @@ def _compressed_tensors(settings: _Settings) -> QuantizationConfig:
     return QuantizationConfig(
         "compressed-tensors",
         tuple(map(_compressed_tile, each)),
+        bits=frozenset(fields["num_bits"] for fields in weights),
+        fp8_activations=all(
+            group.fields.get("input_activations")
+            for group, fields in zip(each, weights, strict=True)
+            if fields["num_bits"] == 8
+        ),
         needs_zeros=all(fields.get("symmetric") is False for fields in weights),
         needs_order=all(fields.get("actorder") in ("group", "dynamic", True) for fields in weights),
     )
@@ -150,11 +171,18 @@ def _compressed_tile(group: _Settings) -> tuple[int, int]:
         if (activations := group.within("input_activations")).fields:
             activations.require("type", "float", default="int")
             activations.require("num_bits", 8, default=8)
-            activations.require("dynamic", True, default=True)
-        strategy = weights.require("strategy", "block", "channel")
+        strategy = weights.require("strategy", "block", "channel", "tensor")
+    if strategy == "tensor":
+        return WHOLE, WHOLE
     if strategy == "block":
         return weights.tile("block_structure")
     return weights.group() if strategy == "group" else (1, WHOLE)
 
 
-_READERS = {"fp8": _fp8, "gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
+_READERS = {
+    "fp8": _fp8,
+    "modelopt": _modelopt,
+    "gptq": _gptq,
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+}

@@ -20,7 +20,16 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.attention.items import draw_task, keys_before, load_item
 from kvrelay_kernels.attention.softmax import NO_SCORE, add_state, store_log_sums
-from kvrelay_kernels.hopper import barrier, claim, make_ring, receive, reinterpret, release, tma_load
+from kvrelay_kernels.hopper import (
+    barrier,
+    claim,
+    make_ring,
+    mma_layout,
+    receive,
+    reinterpret,
+    release,
+    tma_load,
+)
 
 _SWIZZLE_BYTES = gl.constexpr(128)
 _ROWS = gl.constexpr(64)
@@ -66,9 +75,9 @@ def attend_items_on_hopper(
         return
     TILE: gl.constexpr = gl.NVMMASharedLayout(_SWIZZLE_BYTES, element_bitwidth=16, rank=2)
     rings = (
-        make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, KEYS, DIMS], TILE)),
-        make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, KEYS, DIMS], TILE)),
-        make_ring(gl.allocate_shared_memory(gl.int32, [1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))),
+        make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, KEYS, DIMS], TILE), 2, STAGES),
+        make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, KEYS, DIMS], TILE), 2, STAGES),
+        make_ring(gl.allocate_shared_memory(gl.int32, [1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 2, 1),
     )
     fence_async_shared()
     # In this order: decode, which comes next, takes its own start as proof that its inputs are ready.
@@ -166,11 +175,6 @@ def _fetch(
         tasks[0].index(0).store(gl.full([1], task, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
         mbarrier.arrive(filled)
         task_turn += 1
-
-
-@gluon.constexpr_function
-def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
 
 @gluon.jit
@@ -350,8 +354,8 @@ def _compute(
     DTYPE: gl.constexpr = keys[0].dtype
     KEYS: gl.constexpr = keys[0].shape[1]
     DIMS: gl.constexpr = keys[0].shape[2]
-    SCORES: gl.constexpr = _mma_layout(KEYS)
-    TOTAL: gl.constexpr = _mma_layout(DIMS)
+    SCORES: gl.constexpr = mma_layout(KEYS, 16)
+    TOTAL: gl.constexpr = mma_layout(DIMS, 16)
     TOTAL_ROWS: gl.constexpr = gl.SliceLayout(1, TOTAL)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, TOTAL, 2)
     tile = gl.allocate_shared_memory(DTYPE, [_ROWS, DIMS], keys[0].layout)  # queries, and then the result

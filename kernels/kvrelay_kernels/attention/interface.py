@@ -47,6 +47,7 @@ class AttentionKernels(Protocol):
         scale: float,
         window: int | None,
         log_sums: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over KV that is already written, this step's included.
 
@@ -57,6 +58,8 @@ class AttentionKernels(Protocol):
 
         If ranks interleave the keys, `log_sums` (float32, [num_tokens, num_heads]) gets the log-sum-exp of
         each head's scores, or -inf where it saw no key.
+
+        FP8 keys and values are multiplied by `kv_scales` (float32, [2, num_kv_heads]) as they are read.
         """
 
     def merge(self, partials: Tensor, log_sums: Tensor) -> Tensor:

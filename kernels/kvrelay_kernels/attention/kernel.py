@@ -34,9 +34,10 @@ def _store_output(
     inside: tl.tensor,
     weight: tl.tensor,
     total: tl.tensor,
+    value_scale: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> None:
-    mean = total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]
+    mean = total * (value_scale / tl.where(weight == 0, 1.0, weight))[:, None]
     tl.store(output + rows.to(tl.int64)[:, None] * HEAD_DIM + dims, mean.to(output.dtype.element_ty), inside)
 
 
@@ -51,6 +52,7 @@ def _merge(
     num_tokens: tl.tensor,
     num_pieces: tl.tensor,
     scratch: tl.tensor,
+    value_scale: tl.tensor,
     NUM_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -69,7 +71,7 @@ def _merge(
             num_pieces, num_tokens * NUM_HEADS, HEAD_DIM, AT_ONCE,
         )  # fmt: skip
         rows = (token + tokens) * NUM_HEADS + heads
-        _store_output(output, rows, dims, inside[:, None], weight, total, HEAD_DIM)
+        _store_output(output, rows, dims, inside[:, None], weight, total, value_scale, HEAD_DIM)
         store_log_sums(log_sums, rows, real & (first_dims == 0), peak, weight)
 
 
@@ -86,6 +88,7 @@ def attend_items(
     partials: tl.tensor,
     statistics: tl.tensor,
     counters: tl.tensor,
+    kv_scales: tl.tensor,
     query_stride: tl.tensor,
     page_stride: tl.tensor,
     table_stride: tl.tensor,
@@ -129,6 +132,10 @@ def attend_items(
         seq, token, num_tokens, position, key_start, key_end, piece, num_pieces, scratch = item
         table = page_tables + seq.to(tl.int64) * table_stride
         page_ids = page_ids_at(table, key_start, key_end, PAGE_SIZE, KEYS)
+        score_scale, value_scale = scale, 1.0
+        if kv_scales is not None:
+            score_scale *= tl.load(kv_scales + head)
+            value_scale = tl.load(kv_scales + NUM_KV_HEADS + head)
         if DEPENDENT and (task == first_task) & (beside_queue == 0):
             prefetch_step(pages, page_stride, page_ids, head, key_start, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS)
             gdc_wait()
@@ -147,18 +154,18 @@ def attend_items(
             for cut in range(key_start // SEGMENT * SEGMENT, key_end, SEGMENT):
                 part_peak, part_weight, part_total, page_ids = attend_keys(
                     tile, context, page_ids, tl.maximum(cut, key_start), tl.minimum(cut + SEGMENT, key_end),
-                    scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE,
+                    score_scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE,
                 )  # fmt: skip
                 peak, weight, total = add_state(peak, weight, total, part_peak, part_weight, part_total)
         else:
             peak, weight, total, page_ids = attend_keys(
                 tile, context, page_ids, key_start, key_end,
-                scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE,
+                score_scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE,
             )  # fmt: skip
 
         if num_pieces == 1:
             rows = (token + tokens) * NUM_HEADS + heads
-            _store_output(output, rows, dims, inside, weight, total, HEAD_DIM)
+            _store_output(output, rows, dims, inside, weight, total, value_scale, HEAD_DIM)
             store_log_sums(log_sums, rows, real, peak, weight)
         else:
             rows = (scratch + piece * num_tokens + tokens) * NUM_HEADS + heads
@@ -169,7 +176,7 @@ def attend_items(
                 tl.store(finished, 0)
                 _merge(
                     output, log_sums, partials, statistics, head, token, num_tokens, num_pieces, scratch,
-                    NUM_HEADS, GROUP, HEAD_DIM, DIMS, MERGE_LANES, MERGE_PIECES,
+                    value_scale, NUM_HEADS, GROUP, HEAD_DIM, DIMS, MERGE_LANES, MERGE_PIECES,
                 )  # fmt: skip
         task = draw_task(counters, tl.num_programs(0), end_task) if QUEUED else task + NUM_KV_HEADS
 

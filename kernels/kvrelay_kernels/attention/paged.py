@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,6 +49,7 @@ class PagedAttention:
         scale: float,
         window: int | None,
         log_sums: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         window = min(window or _NO_WINDOW, _NO_WINDOW)
         if window not in plan.work:
@@ -56,7 +58,9 @@ class PagedAttention:
         if shape.fp8:
             pages = pages.view(torch.int16)
         for work in plan.work[window]:
-            launch_kernel = _launch_hopper if work.tiles.hopper else _launch_portable
+            launch_kernel = (
+                _launch_hopper if work.tiles.hopper else partial(_launch_portable, kv_scales=kv_scales)
+            )
             launch_kernel(
                 work,
                 pages,

@@ -31,7 +31,7 @@ class _Context:
         self._offsets = positions % page_size
         self._rows: dict[int, Tensor] = {}  # by page stride, which layers share
 
-    def gather(self, pages: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+    def gather(self, pages: Tensor, dtype: torch.dtype, scales: Tensor | None) -> Sequence[Tensor]:
         """Keys and values, each [num_seqs, num_kv_heads, length, head_dim], in one copy."""
         num_pages, _, num_kv_heads, page_size, head_dim = pages.shape
         page_rows = pages.stride(0) // head_dim
@@ -43,7 +43,10 @@ class _Context:
         rows = raw(pages).as_strided((num_rows, head_dim), (head_dim, 1))
         rows = rows.index_select(0, self._rows[page_rows]).view(pages.dtype).to(dtype)
         num_seqs, length = self._offsets.shape
-        return rows.view(2, num_seqs, num_kv_heads, length, head_dim).unbind()
+        gathered = rows.view(2, num_seqs, num_kv_heads, length, head_dim)
+        if scales is not None:
+            gathered.mul_(scales[:, None, :, None, None])
+        return gathered.unbind()
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,17 +111,18 @@ class ReferenceAttention:
         scale: float,
         window: int | None,
         log_sums: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         output = query.new_zeros(query.shape)
         if log_sums is not None:
             log_sums.fill_(-torch.inf)
         for group in plan.decode_groups:
             mask = group.causal_mask if window is None else _mask(group.distances, window, query.dtype)
-            keys, values = group.context.gather(pages, query.dtype)
+            keys, values = group.context.gather(pages, query.dtype, kv_scales)
             attended = _attend_decodes(query.index_select(0, group.tokens), keys, values, mask, scale)
             output.index_copy_(0, group.tokens, attended)
         for chunk in plan.chunks:
-            keys, values = chunk.context.gather(pages, query.dtype)
+            keys, values = chunk.context.gather(pages, query.dtype, kv_scales)
             tokens = chunk.tokens
             if not self._batch_invariant and log_sums is None:
                 _attend_in_tiles(query[tokens], keys, values, output[tokens], scale, window)

@@ -13,8 +13,6 @@ from kvrelay_kernels.card import Card
 _SEGMENT_KEYS = 512
 _SM_REGISTERS = 65_536
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each program
-# Gluon is experimental, and changes between releases. With any other, prefill takes the portable kernel.
-GLUON_RELEASES = ("3.6.", "3.9.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,12 +77,7 @@ def prefill_tiles(shape: AttentionShape, card: Card) -> Tiles:
     dims, keys = padded_dims(shape), _keys(shape, _step_bytes(card))
     if shape.dtype.itemsize == 4:
         return Tiles(_rows(shape, 16), keys, num_warps=4, num_stages=2, programs_per_sm=2)
-    if (
-        card.capability == 90
-        and dims >= 64
-        and not shape.fp8
-        and triton.__version__.startswith(GLUON_RELEASES)
-    ):
+    if card.runs_gluon and dims >= 64 and not shape.fp8:
         return Tiles(
             128, 128 if dims <= 128 else 64, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True
         )

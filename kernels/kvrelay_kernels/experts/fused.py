@@ -1,5 +1,7 @@
 """The expert kernels on a GPU. No launch depends on which experts were chosen."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -8,12 +10,22 @@ from kvrelay_kernels.experts import tiles, vector_products
 from kvrelay_kernels.experts.choose import choose
 from kvrelay_kernels.experts.grouped_product import grouped_product
 from kvrelay_kernels.experts.interface import Choices, ExpertRouting, ExpertWeights, Router
-from kvrelay_kernels.experts.lists import add_weighted, list_by_expert
+from kvrelay_kernels.experts.lists import add_weighted, list_by_expert, sort_by_expert
 from kvrelay_kernels.layers import Linear, Norm, Residual
 from kvrelay_kernels.layers.epilogue import Epilogue
-from kvrelay_kernels.layers.methods import GemmTile
+from kvrelay_kernels.layers.methods import (
+    GemmShape,
+    GemmTile,
+    HopperGemmConfig,
+    ScaledGemmConfig,
+    quantised_vector_config,
+)
+from kvrelay_kernels.layers.quantised_vector import quantised_vector_product
 from kvrelay_kernels.layers.residual import materialize, rms_norm
+from kvrelay_kernels.layers.scaled_product import scaled_product
 from kvrelay_kernels.layers.tiled_product import tiled_product
+from kvrelay_kernels.quantised import Fp8Activations, Quantised
+from kvrelay_kernels.quantised.activations import quantise
 
 # The router is so small that few tokens keep the card busy only if programs share each sum.
 _MAX_SPLIT_TOKENS = 512
@@ -25,11 +37,16 @@ class FusedExperts:
     apply_gate = staticmethod(vector_products.apply_gate)
 
     def __init__(self, batch_invariant: bool) -> None:
+        self._batch_invariant = batch_invariant
         self._max_vector_tokens = 0 if batch_invariant else tiles.MAX_VECTOR_TOKENS
         self._max_split_tokens = 0 if batch_invariant else _MAX_SPLIT_TOKENS
 
     def variant_token_counts(self, routing: ExpertRouting) -> list[int]:
-        return [self._max_vector_tokens + 1, self._max_split_tokens + 1, *tiles.first_token_counts(routing)]
+        return [
+            *range(1, tiles.MAX_QUANTISED_VECTOR_TOKENS + 2),
+            self._max_split_tokens + 1,
+            *tiles.first_token_counts(routing),
+        ]
 
     def route(self, residual: Residual, norm: Norm, router: Router, num_real: Tensor) -> Choices:
         if len(residual.hidden) <= self._max_vector_tokens:
@@ -48,10 +65,19 @@ class FusedExperts:
             vectors = tiles.choose_vectors(*weights.down.shape[1:])
             vector_products.add_experts(hidden, choices, weights, *vectors)
             return
-        tile = tiles.choose_tile(len(hidden), routing, hidden.itemsize, is_plain, current_card())
-        lists = list_by_expert(choices.experts, weights.held)
-        inner = grouped_product(choices.inputs, weights.gate_up, lists, tile, swiglu=True)
-        outputs = grouped_product(inner, weights.down, lists, tile, swiglu=False)
+        card = current_card()
+        if not self._batch_invariant and tiles.suits_quantised_vectors(len(hidden), routing, weights):
+            inner = _vector_product(choices.inputs, weights.gate_up, choices, weights.held, Epilogue.SWIGLU)
+            outputs = _vector_product(inner, weights.down, choices, weights.held, Epilogue.STORE)
+        elif not self._batch_invariant and (
+            config := tiles.choose_sorted(len(hidden), routing, weights, card)
+        ):
+            outputs = _sorted_products(choices, weights, config)
+        else:
+            tile = tiles.choose_tile(len(hidden), routing, hidden.itemsize, is_plain, card)
+            lists = list_by_expert(choices.experts, weights.held)
+            inner = grouped_product(choices.inputs, weights.gate_up, lists, tile, swiglu=True)
+            outputs = grouped_product(inner, weights.down, lists, tile, swiglu=False)
         add_weighted(hidden, outputs, choices, weights.held)
 
     def _logits(self, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -62,3 +88,49 @@ class FusedExperts:
         )
         tiled_product(inputs, Linear(weight), logits, Epilogue.STORE, _ROUTER_TILE)
         return logits
+
+
+def _vector_product(
+    inputs: Tensor, weight: Tensor | Quantised, choices: Choices, held: range, epilogue: Epilogue
+) -> Tensor:
+    assert isinstance(weight, Quantised)
+    num_choices, num_channels = choices.experts.numel(), weight.shape[1]
+    out = inputs.new_empty(num_choices, num_channels // (2 if epilogue is Epilogue.SWIGLU else 1))
+    shape = GemmShape(
+        choices.experts.shape[1] * num_channels, weight.num_slots, inputs.itemsize, epilogue, weight.bits
+    )
+    config = quantised_vector_config(shape, current_card())
+    quantised_vector_product(inputs, Linear(weight), out, epilogue, config, None, choices.experts, held.start)
+    return out
+
+
+def _sorted_products(
+    choices: Choices, weights: ExpertWeights, config: HopperGemmConfig | ScaledGemmConfig
+) -> Tensor:
+    """Each choice's output, by way of a copy of the tokens that is sorted by expert."""
+    like, gate_up, down = choices.inputs, Linear(weights.gate_up), Linear(weights.down)
+    fp8 = isinstance(weights.down, Quantised) and weights.down.bits == 8
+    tile_tokens = config.tokens if isinstance(config, HopperGemmConfig) else config.tile.tokens
+    inputs, groups = sort_by_expert(like, list_by_expert(choices.experts, weights.held), tile_tokens, fp8=fp8)
+    count, inner_size = inputs.shape[0], weights.down.shape[2]
+    inner: Tensor | Fp8Activations
+    if isinstance(config, HopperGemmConfig):
+        from kvrelay_kernels.layers.hopper_product import hopper_product  # needs a known Gluon
+
+        inner = (
+            Fp8Activations.empty(count, inner_size, like.device) if fp8 else like.new_empty(count, inner_size)
+        )
+        hopper_product(inputs, gate_up, inner, Epilogue.SWIGLU, config, groups)
+    else:
+        assert isinstance(inputs, Fp8Activations)
+        both = like.new_empty(count, 2 * inner_size)
+        scaled_product(inputs, gate_up, both, Epilogue.STORE, config, groups)
+        inner = quantise(both, swiglu=True, targets=groups.targets)
+    del inputs  # as large as the outputs
+    outputs, groups = like.new_empty(choices.experts.numel(), like.shape[1]), replace(groups, scatters=True)
+    if isinstance(config, HopperGemmConfig):
+        hopper_product(inner, down, outputs, Epilogue.STORE, config, groups)
+    else:
+        assert isinstance(inner, Fp8Activations)
+        scaled_product(inner, down, outputs, Epilogue.STORE, config, groups)
+    return outputs

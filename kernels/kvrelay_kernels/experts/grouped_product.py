@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.experts.lists import Lists, in_slot_order
+from kvrelay_kernels.experts.lists import Lists, find_tile, in_slot_order
 from kvrelay_kernels.experts.tiles import ExpertTile
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
@@ -30,13 +30,9 @@ def grouped_product(
             inputs = in_slot_order(inputs, weight.order, lists)
     else:
         matrices, scales, form = weight, None, {"BITS": 16, "SLOTS": in_features, "GROUP": 1}
-    most_token_tiles = min(
-        (num_choices + min(num_held, num_choices) * (tile.tokens - 1)) // tile.tokens,
-        num_held * triton.cdiv(num_tokens, tile.tokens),
-    )
     launch(
         _grouped_product,
-        (most_token_tiles * triton.cdiv(num_channels, 2 * tile.channels),),
+        (lists.max_tiles(tile.tokens) * triton.cdiv(num_channels, 2 * tile.channels),),
         *(inputs, matrices, scales, out, lists.counts, lists.choices, num_tokens),
         NUM_HELD=num_held,
         EXPERTS=triton.next_power_of_2(num_held),
@@ -82,7 +78,7 @@ def _grouped_product(
     COLUMN_TILES: tl.constexpr = (OUT_FEATURES + COLUMNS - 1) // COLUMNS
     column = tl.program_id(0) % COLUMN_TILES * COLUMNS
     wait_for_inputs(DEPENDENT)
-    expert, first, num_left = _find_tile(counts, tl.program_id(0) // COLUMN_TILES, NUM_HELD, EXPERTS, TOKENS)
+    expert, first, num_left = find_tile(counts, tl.program_id(0) // COLUMN_TILES, NUM_HELD, EXPERTS, TOKENS)
     if num_left <= 0:
         return
     listed = lists + expert.to(tl.int64) * num_tokens + first
@@ -96,22 +92,6 @@ def _grouped_product(
             inputs, weight, scales, out, listed, num_left, expert, column,
             CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, TOKENS, CHANNELS, DEPTH,
         )  # fmt: skip
-
-
-@triton.jit
-def _find_tile(
-    counts: tl.tensor, tile: tl.tensor, NUM_HELD: tl.constexpr, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The tile's expert, where in that expert's list it starts, and how many choices follow from there."""
-    experts = tl.arange(0, EXPERTS)
-    sizes = tl.load(counts + experts, experts < NUM_HELD, other=0)
-    num_tiles = tl.cdiv(sizes, TOKENS)
-    firsts = (tile - tl.cumsum(num_tiles) + num_tiles) * TOKENS
-    is_own = (firsts >= 0) & (firsts < sizes)
-    # One reduction finds all three.
-    packed = (experts.to(tl.int64) << 48) | (firsts.to(tl.int64) << 24) | (sizes - firsts)
-    found = tl.sum(tl.where(is_own, packed, 0))
-    return (found >> 48).to(tl.int32), (found >> 24).to(tl.int32) & 0xFFFFFF, found.to(tl.int32) & 0xFFFFFF
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Lists the choices of each expert, and afterwards sums the outputs of each token.
 
-A choice is numbered token * top_k + place. Activations lie in that order throughout, so nothing is moved.
+A choice is numbered token * top_k + place. The experts' outputs lie in that order.
 """
 
 from dataclasses import dataclass
@@ -12,9 +12,13 @@ from torch import Tensor
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.interface import Choices
 from kvrelay_kernels.launch import launch
+from kvrelay_kernels.layers.interface import TokenGroups
+from kvrelay_kernels.quantised import Fp8Activations
+from kvrelay_kernels.quantised.activations import BLOCK, store_fp8
 
 _CHOICES_AT_ONCE = 2048
 _FEATURES_AT_ONCE = 1024
+_TOKENS_AT_ONCE = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,14 @@ class Lists:
     held: range
     counts: Tensor  # int32 [num_held]
     choices: Tensor  # int32 [num_held, num_tokens]: in each row, as many as its count
+
+    def max_tiles(self, tile_tokens: int) -> int:
+        """The most tiles that the lists can fill, whichever experts were chosen."""
+        num_held, num_choices = len(self.held), self.experts.numel()
+        return min(
+            (num_choices + min(num_held, num_choices) * (tile_tokens - 1)) // tile_tokens,
+            num_held * triton.cdiv(len(self.experts), tile_tokens),
+        )
 
 
 def list_by_expert(experts: Tensor, held: range) -> Lists:
@@ -38,6 +50,32 @@ def list_by_expert(experts: Tensor, held: range) -> Lists:
         **dependent_launch_options(),
     )
     return lists
+
+
+def sort_by_expert(
+    inputs: Tensor, lists: Lists, tile_tokens: int, *, fp8: bool
+) -> tuple[Tensor | Fp8Activations, TokenGroups]:
+    """A copy of each token's inputs for each of its choices, in the order that a grouped product takes."""
+    max_tiles, (num_tokens, size), new = lists.max_tiles(tile_tokens), inputs.shape, lists.counts.new_empty
+    count = max_tiles * tile_tokens
+    groups = TokenGroups(new(1), new(max_tiles), new(count))
+    out = Fp8Activations.empty(count, size, inputs.device) if fp8 else inputs.new_empty(count, size)
+    launch(
+        _sort_by_expert,
+        (max_tiles, tile_tokens // _TOKENS_AT_ONCE),
+        *(inputs, lists.counts, lists.choices, groups.num_tiles, groups.experts, groups.targets, num_tokens),
+        *(out.pointers if isinstance(out, Fp8Activations) else (out, None, 0)),
+        NUM_HELD=len(lists.held),
+        EXPERTS=triton.next_power_of_2(len(lists.held)),
+        TOP_K=lists.experts.shape[1],
+        SIZE=size,
+        TOKENS=tile_tokens,
+        AT_ONCE=_TOKENS_AT_ONCE,
+        BLOCKS=_FEATURES_AT_ONCE // BLOCK.value,
+        num_warps=2,
+        **dependent_launch_options(),
+    )
+    return out, groups
 
 
 def in_slot_order(inputs: Tensor, order: Tensor, lists: Lists) -> Tensor:
@@ -94,6 +132,67 @@ def _list_by_expert(
         tl.store(own_list + count + tl.cumsum(is_own.to(tl.int32)) - 1, choices, is_own)
         count += tl.sum(is_own.to(tl.int32))
     tl.store(counts + index, count)
+
+
+@triton.jit
+def find_tile(
+    counts: tl.tensor, tile: tl.tensor, NUM_HELD: tl.constexpr, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The tile's expert, where in that expert's list it starts, and how many choices follow from there."""
+    experts = tl.arange(0, EXPERTS)
+    sizes = tl.load(counts + experts, experts < NUM_HELD, other=0)
+    num_tiles = tl.cdiv(sizes, TOKENS)
+    firsts = (tile - tl.cumsum(num_tiles) + num_tiles) * TOKENS
+    is_own = (firsts >= 0) & (firsts < sizes)
+    # One reduction finds all three.
+    packed = (experts.to(tl.int64) << 48) | (firsts.to(tl.int64) << 24) | (sizes - firsts)
+    found = tl.sum(tl.where(is_own, packed, 0))
+    return (found >> 48).to(tl.int32), (found >> 24).to(tl.int32) & 0xFFFFFF, found.to(tl.int32) & 0xFFFFFF
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _sort_by_expert(
+    inputs: tl.tensor,
+    counts: tl.tensor,
+    lists: tl.tensor,
+    num_tiles: tl.tensor,
+    tile_experts: tl.tensor,
+    targets: tl.tensor,
+    num_tokens: int,
+    out: tl.tensor,
+    scales: tl.tensor,
+    scale_stride: int,
+    NUM_HELD: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SIZE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    tile, pairs = tl.program_id(0), tl.arange(0, AT_ONCE * BLOCKS)  # of a token and a block of its features
+    wait_for_inputs(DEPENDENT)
+    expert, first, num_left = find_tile(counts, tile, NUM_HELD, EXPERTS, TOKENS)
+    if tl.program_id(1) == 0:
+        tl.store(tile_experts + tile, expert)
+        if tile == 0:
+            experts = tl.arange(0, EXPERTS)
+            tl.store(num_tiles, tl.sum(tl.cdiv(tl.load(counts + experts, experts < NUM_HELD, 0), TOKENS)))
+    within = tl.program_id(1) * AT_ONCE + pairs // BLOCKS
+    present, places = within < num_left, tile.to(tl.int64) * TOKENS + within
+    choices = tl.load(lists + expert.to(tl.int64) * num_tokens + first + within, present, -1)
+    tl.store(targets + places, choices, pairs % BLOCKS == 0)
+    if tl.program_id(1) * AT_ONCE < num_left:
+        for start in range(0, tl.cdiv(SIZE, BLOCK), BLOCKS):
+            blocks = start + pairs % BLOCKS
+            features = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+            inside = present[:, None] & (features < SIZE)
+            values = tl.load(inputs + (choices // TOP_K).to(tl.int64)[:, None] * SIZE + features, inside, 0.0)
+            if scales is None:
+                tl.store(out + places[:, None] * SIZE + features, values, inside)
+            else:
+                store_fp8(out, scales, scale_stride, places, blocks, present, values.to(tl.float32), SIZE)
 
 
 @triton.jit(do_not_specialize=["first_held", "end_held"])

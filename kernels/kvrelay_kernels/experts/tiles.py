@@ -3,13 +3,16 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from torch import Tensor
 from triton import next_power_of_2
 
 from kvrelay_kernels.card import Card
-from kvrelay_kernels.experts.interface import ExpertRouting
-from kvrelay_kernels.layers.methods import GemvConfig
+from kvrelay_kernels.experts.interface import ExpertRouting, ExpertWeights
+from kvrelay_kernels.layers.methods import GemvConfig, HopperGemmConfig, ScaledGemmConfig, scaled_config
+from kvrelay_kernels.quantised import Quantised
 
 MAX_VECTOR_TOKENS = 2
+MAX_QUANTISED_VECTOR_TOKENS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +37,19 @@ _QUANTISED_TILES = {
     48: ExpertTile(128, 64, 64, 4, 3),
 }
 _FLOAT32_TILE = ExpertTile(16, 32, 32, 4, 3)
+# A load is the tokens that an expert gets on average.
+_MIN_FP8_LOAD = 6
+# Below either of these, copying 16-bit tokens costs more than the Hopper product saves.
+_MIN_PLAIN_LOAD, _MIN_PLAIN_INNER_SIZE = 256, 1024
+_SORTED_TOKENS = {0: 16, 12: 32, 24: 64, 56: 128}  # in a tile, by load
 
 
 def first_token_counts(routing: ExpertRouting) -> list[int]:
     """The fewest tokens for which each tile is chosen."""
-    return [max(-(-load * routing.num_experts // routing.top_k), 1) for load in _TILES]
+    return [
+        max(-(-load * routing.num_experts // routing.top_k), 1)
+        for load in {*_TILES, *_SORTED_TOKENS, _MIN_FP8_LOAD, _MIN_PLAIN_LOAD}
+    ]
 
 
 @lru_cache(maxsize=4096)
@@ -54,9 +65,47 @@ def choose_tile(
     return replace(tile, num_stages=min(tile.num_stages, card.shared_memory_bytes // stage_bytes))
 
 
+def suits_quantised_vectors(num_tokens: int, routing: ExpertRouting, weights: ExpertWeights) -> bool:
+    """Each choice then reads its expert by itself, so few should be of the same one."""
+    few = num_tokens <= MAX_QUANTISED_VECTOR_TOKENS and 2 * num_tokens * routing.top_k <= routing.num_experts
+    both = weights.gate_up, weights.down
+    return (few or num_tokens == 1) and all(
+        isinstance(weight, Quantised) and weight.order is None for weight in both
+    )
+
+
+def choose_sorted(
+    num_tokens: int, routing: ExpertRouting, weights: ExpertWeights, card: Card
+) -> HopperGemmConfig | ScaledGemmConfig | None:
+    """How to multiply tokens that are first sorted by expert, or None if they are better left in place."""
+    load = num_tokens * routing.top_k / routing.num_experts
+    tokens = _SORTED_TOKENS[max(least for least in _SORTED_TOKENS if least <= load)]
+    both = weights.gate_up, weights.down
+    if any(weight.dtype.itemsize != 2 for weight in both):
+        return None
+    suits_hopper = card.runs_gluon and all(size % 64 == 0 for size in weights.down.shape[1:])
+    if all(isinstance(weight, Quantised) and weight.fp8_scaling for weight in both):
+        if card.has_fp8 and load >= _MIN_FP8_LOAD:
+            return HopperGemmConfig(max(tokens, 64), 128, 2) if suits_hopper else scaled_config(tokens, card)
+    elif suits_hopper and all(isinstance(weight, Tensor) for weight in both):
+        if load >= _MIN_PLAIN_LOAD and weights.down.shape[2] >= _MIN_PLAIN_INNER_SIZE:
+            return HopperGemmConfig(max(tokens, 64), 128, 2)
+    elif suits_hopper and all(map(_is_plain_4_bit, both)):
+        return HopperGemmConfig(tokens, 128, 2)
+    return None
+
+
+def _is_plain_4_bit(weight: Tensor | Quantised) -> bool:
+    return (
+        isinstance(weight, Quantised)
+        and (weight.bits, weight.group_size) == (4, 128)
+        and weight.order is None
+    )
+
+
 def choose_vectors(size: int, inner_size: int) -> tuple[GemvConfig, GemvConfig]:
     """For gate and up, and for down."""
     depth, inner_depth = next_power_of_2(size), max(next_power_of_2(inner_size), 256)
     return GemvConfig(max(2048 // depth, 1), 4 if depth <= 4096 else 8), GemvConfig(
-        2, min(inner_depth // 256, 8)
+        2, min(inner_depth // 256, 4 if inner_depth <= 2048 else 8)
     )

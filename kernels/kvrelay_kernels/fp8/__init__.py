@@ -1,4 +1,4 @@
-"""Caches that hold e4m3 numbers, unscaled. `device` has the Triton side."""
+"""Helpers for caches that hold e4m3 numbers. `device` has the Triton side."""
 
 import torch
 from torch import Tensor

@@ -27,17 +27,19 @@ def from_cache(stored: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_cache(values: tl.tensor, cache: tl.tensor) -> tl.tensor:
-    """`values` in the type that the pointer `cache` stores. FP8 rounds to even, and saturates."""
-    if cache.dtype.element_ty != tl.uint8:
-        stored = values.to(cache.dtype.element_ty)
-    else:
-        wide = values.to(tl.float32)
-        size = tl.minimum(tl.abs(wide), _MAX)
-        bits = size.to(tl.int32, bitcast=True)
-        # Round away 20 of the 23 mantissa bits, and move the exponent's bias from 127 to 7.
-        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
-        # Next to 2**14, float32 steps by 2**-9, as e4m3's subnormals do.
-        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
-        sign = wide.to(tl.int32, bitcast=True) >> 24 & 0x80
-        stored = (sign | tl.where(size < _SMALLEST_NORMAL, subnormal, normal)).to(tl.uint8)
-    return stored
+    """`values` in the type that the pointer `cache` stores."""
+    return to_e4m3(values) if cache.dtype.element_ty == tl.uint8 else values.to(cache.dtype.element_ty)
+
+
+@triton.jit
+def to_e4m3(values: tl.tensor) -> tl.tensor:
+    """As bytes. It rounds to even, and saturates."""
+    wide = values.to(tl.float32)
+    size = tl.minimum(tl.abs(wide), _MAX)
+    bits = size.to(tl.int32, bitcast=True)
+    # Round away 20 of the 23 mantissa bits, and move the exponent's bias from 127 to 7.
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    # Next to 2**14, float32 steps by 2**-9, as e4m3's subnormals do.
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    sign = wide.to(tl.int32, bitcast=True) >> 24 & 0x80
+    return (sign | tl.where(size < _SMALLEST_NORMAL, subnormal, normal)).to(tl.uint8)

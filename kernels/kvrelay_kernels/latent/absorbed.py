@@ -8,10 +8,10 @@ import triton.language as tl
 from kvrelay_kernels.attention.softmax import empty_state, weigh
 from kvrelay_kernels.dependent_launch import wait_for_inputs
 from kvrelay_kernels.fp8.device import from_cache
-from kvrelay_kernels.latent.shares import conclude, load_stretch, part_of
+from kvrelay_kernels.latent.shares import conclude, load_four, part_of
 
 LN_2 = tl.constexpr(math.log(2))
-UNSPECIALISED = ["tables", "table_stride", "num_groups"]
+UNSPECIALISED = ["tables", "table_stride", "num_tokens"]
 
 
 @triton.jit
@@ -42,13 +42,13 @@ def attend_absorbed(
     tables: tl.tensor,
     seqs: tl.tensor,
     lengths: tl.tensor,
-    starts: tl.tensor,
+    groups: tl.tensor,
     stretches: tl.tensor,
     output: tl.tensor,
     log_sums: tl.tensor,
     page_stride: int,
     table_stride: int,
-    num_groups: int,
+    num_tokens: int,
     scale: float,
     NUM_HEADS: tl.constexpr,
     RUN: tl.constexpr,
@@ -62,18 +62,17 @@ def attend_absorbed(
     TILE_ROPE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    GROUP_ROWS: tl.constexpr = RUN * NUM_HEADS
     rows, program = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    real = rows < GROUP_ROWS
     features, dims = tl.arange(0, TILE_LATENT)[None, :], tl.arange(0, TILE_ROPE)[None, :]
     keys = tl.arange(0, KEYS)
+    first_step, end_step, first_group, end_group = load_four(stretches, program)
     wait_for_inputs(DEPENDENT)
-    first_step, end_step, first_group, end_group = load_stretch(stretches, program)
     for group in range(first_group, end_group):
-        begin, stop, target = part_of(group, program, first_step, end_step, starts, num_groups)
-        token = tl.cast(group, tl.int64) * RUN
+        begin, stop, token, count, target = part_of(
+            group, program, first_step, end_step, groups, num_tokens, RUN
+        )
         table = tables + (token if SPARSE else tl.load(seqs + token).to(tl.int64)) * table_stride
-        end = tl.load(lengths + token + RUN - 1)
+        end, real = tl.load(lengths + token + count - 1), rows < count * NUM_HEADS
         row_ends = tl.load(lengths + token + rows // NUM_HEADS, real, 0)[:, None]
         heads = query + (token * NUM_HEADS + rows[:, None]) * (LATENT + ROPE)
         latent_query = tl.load(heads + features, real[:, None] & (features < LATENT), 0.0)
@@ -97,7 +96,7 @@ def attend_absorbed(
             total = tl.dot(weights.to(latents.dtype), latents, total * decay, input_precision="ieee")
 
         inverse, log_sum = conclude(peak * LN_2, weight)
-        results = target * GROUP_ROWS + rows
+        results = target * NUM_HEADS + rows
         cells = output + results[:, None] * LATENT + features
         tl.store(cells, total * inverse[:, None], real[:, None] & (features < LATENT))
         tl.store(log_sums + results, log_sum, real)

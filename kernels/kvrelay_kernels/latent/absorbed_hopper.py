@@ -1,8 +1,13 @@
 """Absorbed attention on sm_90, in Gluon. It takes the same work as the portable kernel.
 
+Four warps fetch entries a step ahead, one by one, so that they may lie anywhere.
+
 The sums of 64 rows fill the registers of two groups of four warps. Triton would have both groups compute
 every score. Here each scores half of a step's keys, and then sums half of the latent over all of them.
-Four more warps fetch entries a step ahead, one by one, so that they may lie anywhere.
+
+The tensor cores take no fewer than 64 of the left operand. So for 16 or 32 rows, one group computes the
+transposes, with the keys on the left. That leaves registers for a second group of fetching warps, so there
+FP8 entries are widened on their way to shared memory, with the two groups taking turns.
 """
 
 from triton.experimental import gluon
@@ -17,9 +22,18 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.attention.softmax import NO_SCORE
-from kvrelay_kernels.hopper import async_load, barrier, claim, make_ring, receive, reinterpret, release
+from kvrelay_kernels.hopper import (
+    async_load,
+    barrier,
+    claim,
+    make_ring,
+    mma_layout,
+    receive,
+    reinterpret,
+    release,
+)
 from kvrelay_kernels.latent.absorbed import LN_2, UNSPECIALISED, entries_at, slots_at
-from kvrelay_kernels.latent.shares import conclude, load_stretch, part_of
+from kvrelay_kernels.latent.shares import conclude, load_four, part_of
 
 _SHARED = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
 _SHARED_BYTES = gl.constexpr(gl.NVMMASharedLayout(64, element_bitwidth=8, rank=2))
@@ -52,12 +66,37 @@ def _fetch_rows(
 
 
 @gluon.jit
+def _fetch_widened(
+    ring: gl.tuple,
+    rotated: gl.shared_memory_descriptor,
+    turn: gl.tensor,
+    entries: gl.tensor,
+    there: gl.tensor,
+) -> None:
+    """As `_fetch_rows`, for FP8 entries. They wait in registers until a buffer is free."""
+    LATENT: gl.constexpr = ring[0].shape[2]
+    WIDTH: gl.constexpr = rotated.shape[2]
+    cells = entries + gl.arange(0, WIDTH, gl.SliceLayout(0, entries.type.layout))[None, :]
+    parts = ()  # type: gl.tuple
+    for first in gl.static_range(0, LATENT + WIDTH, WIDTH):
+        parts += (gl.load(cells + first, there[:, None], 0).to(gl.float8e4nv, bitcast=True),)
+    filled, latents = claim(ring, turn), ring[0].index(turn % 2)
+    for part in gl.static_range(LATENT // WIDTH):
+        latents.slice(part * WIDTH, WIDTH, dim=1).store(parts[part].to(gl.float16))
+    rotated.index(turn % 2).store(parts[LATENT // WIDTH].to(gl.float16))
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(filled)
+
+
+@gluon.jit
 def _begin(work: gl.tuple, group: gl.tensor, RUN: gl.constexpr, SPARSE: gl.constexpr) -> gl.tuple:
-    tables, table_stride, seqs, lengths, starts, num_groups, first_step, end_step, _, _ = work
-    begin, stop, target = part_of(group, gl.program_id(1), first_step, end_step, starts, num_groups)
-    token = group.to(gl.int64) * RUN
+    tables, table_stride, seqs, lengths, groups, num_tokens, first_step, end_step, _, _ = work
+    begin, stop, token, count, target = part_of(
+        group, gl.program_id(1), first_step, end_step, groups, num_tokens, RUN
+    )
     table = tables + (token if SPARSE else gl.load(seqs + token).to(gl.int64)) * table_stride
-    return begin, stop, target, token, table, gl.load(lengths + token + RUN - 1)
+    return begin, stop, target, token, count, table, gl.load(lengths + token + count - 1)
 
 
 @gluon.jit
@@ -71,25 +110,32 @@ def _fetch(
     RUN: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
     SPARSE: gl.constexpr,
+    FETCHER: gl.constexpr,
 ) -> None:
     queries, rope_queries, entries, rope_keys = buffers
+    WIDENS: gl.constexpr = rope_keys.dtype != pages.dtype.element_ty
     ROWS: gl.constexpr = rope_queries.shape[1]
     KEYS: gl.constexpr = rope_keys.shape[1]
     ENTRY: gl.constexpr = entries[0].shape[2] + rope_keys.shape[2]
-    keys = gl.arange(0, KEYS, gl.SliceLayout(1, _coalesced(rope_keys.dtype.primitive_bitwidth, 4)))
+    keys = gl.arange(0, KEYS, gl.SliceLayout(1, _coalesced(pages.dtype.element_ty.primitive_bitwidth, 4)))
     turn = 0
     for group in range(work[-2], work[-1]):
-        begin, stop, _, token, table, end = _begin(work, group, RUN, SPARSE)
+        begin, stop, _, token, count, table, end = _begin(work, group, RUN, SPARSE)
         for step in range(begin, stop):
-            slots = slots_at(table, step * KEYS + keys, end, PAGE_SIZE, SPARSE)
-            _fetch_rows(
-                entries, rope_keys, turn, entries_at(pages, page_stride, slots, PAGE_SIZE, ENTRY), slots >= 0
-            )
+            if not WIDENS or turn % 2 == FETCHER:
+                slots = slots_at(table, step * KEYS + keys, end, PAGE_SIZE, SPARSE)
+                if turn == FETCHER:  # the plan and the page tables were complete before this launch began
+                    gdc_wait()
+                sources = entries_at(pages, page_stride, slots, PAGE_SIZE, ENTRY)
+                if WIDENS:
+                    _fetch_widened(entries, rope_keys, turn, sources, slots >= 0)
+                else:
+                    _fetch_rows(entries, rope_keys, turn, sources, slots >= 0)
             turn += 1
-            if step == begin:  # second, since the last group's queries are in use to its very end
+            if FETCHER == 0 and step == begin:  # second, since the last group's queries are in use to its end
                 rows = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, _coalesced(16, 4)))
                 heads = query + (token * NUM_HEADS + rows[:, None]) * ENTRY
-                _fetch_rows(queries, rope_queries, group - work[-2], heads, rows < RUN * NUM_HEADS)
+                _fetch_rows(queries, rope_queries, group - work[-2], heads, rows < count * NUM_HEADS)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -101,8 +147,37 @@ def _to_float16(
     SIZE: gl.constexpr = source.shape[1]
     WIDTH: gl.constexpr = min(SIZE, 128)  # few registers are free
     for first in gl.static_range(0, SIZE, WIDTH):
-        values = source.slice(first, WIDTH, dim=1).load(_coalesced(STORED.primitive_bitwidth, 8))
+        values = source.slice(first, WIDTH, dim=1).load(_coalesced(STORED.primitive_bitwidth, gl.num_warps()))
         target.slice(first, WIDTH, dim=1).store(values.to(STORED, bitcast=True).to(gl.float16))
+
+
+@gluon.jit
+def _prepare_queries(
+    latent: gl.shared_memory_descriptor, rotated: gl.shared_memory_descriptor, FP8: gl.constexpr
+) -> gl.tuple:
+    """FP8 entries are read as float16, so the queries are then converted where they lie."""
+    if FP8:
+        converted = (
+            reinterpret(latent, gl.float16, latent.shape, _SHARED),
+            reinterpret(rotated, gl.float16, rotated.shape, _SHARED),
+        )
+        _to_float16(latent, converted[0], latent.dtype)
+        _to_float16(rotated, converted[1], latent.dtype)
+    else:
+        converted = latent, rotated
+    return converted
+
+
+@gluon.jit
+def _store_result(result: gl.shared_memory_descriptor, output: gl.tensor, num_rows: gl.tensor) -> None:
+    STORED: gl.constexpr = _coalesced(16, gl.num_warps())
+    barrier()
+    rows = (
+        gl.program_id(0) * result.shape[0] + gl.arange(0, result.shape[0], gl.SliceLayout(1, STORED))[:, None]
+    )
+    features = gl.arange(0, result.shape[1], gl.SliceLayout(0, STORED))[None, :]
+    gl.store(output + rows * result.shape[1] + features, result.load(STORED), rows < num_rows)
+    barrier()
 
 
 @gluon.jit
@@ -121,29 +196,23 @@ def _compute(
     ROWS: gl.constexpr = result.shape[0]
     LATENT: gl.constexpr = result.shape[1]
     KEYS: gl.constexpr = rope_entries.shape[1]
-    GROUP_ROWS: gl.constexpr = RUN * NUM_HEADS
     FP8: gl.constexpr = rope_entries.dtype == gl.uint8
     SCORES: gl.constexpr = _halves(KEYS)
     TOTAL: gl.constexpr = _halves(LATENT)
-    STORED: gl.constexpr = _coalesced(16, 8)
-    latent_query, rope_query = result, rope_queries.index(0)
     if FP8:
-        latent_query = reinterpret(latent_query, gl.float16, latent_query.shape, _SHARED)
-        rope_query = reinterpret(rope_query, gl.float16, rope_query.shape, _SHARED)
         latents = gl.allocate_shared_memory(gl.float16, [KEYS, LATENT], _SHARED)
-        rope_keys = gl.allocate_shared_memory(gl.float16, [KEYS, rope_query.shape[1]], _SHARED)
-    shared_weights = gl.allocate_shared_memory(latent_query.dtype, [ROWS, KEYS], _SHARED)
+        rope_keys = gl.allocate_shared_memory(gl.float16, [KEYS, rope_entries.shape[2]], _SHARED)
+    shared_weights = gl.allocate_shared_memory(gl.float16 if FP8 else result.dtype, [ROWS, KEYS], _SHARED)
     rows = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
     keys = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
     blank = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
     turn = 0
     for group in range(work[-2], work[-1]):
-        begin, stop, target, token, table, end = _begin(work, group, RUN, SPARSE)
-        row_ends = gl.load(work[3] + token + rows // NUM_HEADS, rows < GROUP_ROWS, 0)[:, None]
+        begin, stop, target, token, count, table, end = _begin(work, group, RUN, SPARSE)
+        num_rows = count * NUM_HEADS
+        row_ends = gl.load(work[3] + token + rows // NUM_HEADS, rows < num_rows, 0)[:, None]
         receive(queries, group - work[-2])
-        if FP8:
-            _to_float16(result, latent_query, result.dtype)
-            _to_float16(rope_queries.index(0), rope_query, result.dtype)
+        latent_query, rope_query = _prepare_queries(result, rope_queries.index(0), FP8)
         peak = gl.full([ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
         weight = blank  # by column, so that the two groups add theirs up only once
         total = gl.zeros([ROWS, LATENT], gl.float32, TOTAL)
@@ -180,16 +249,72 @@ def _compute(
 
         inverse, log_sum = conclude(peak * LN_2, gl.sum(weight, 1))
         result.store((total * gl.convert_layout(inverse, gl.SliceLayout(1, TOTAL))[:, None]).to(result.dtype))
-        barrier()
-        stored = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, STORED))[:, None]
-        cells = output + (target * GROUP_ROWS + stored) * LATENT
-        gl.store(
-            cells + gl.arange(0, LATENT, gl.SliceLayout(0, STORED))[None, :],
-            result.load(STORED),
-            stored < GROUP_ROWS,
+        gl.store(log_sums + target * NUM_HEADS + rows, log_sum, rows < num_rows)
+        _store_result(result, output + target * NUM_HEADS * LATENT, num_rows)
+        release(queries, group - work[-2])
+
+
+@gluon.jit
+def _compute_transposed(
+    buffers: gl.tuple,
+    work: gl.tuple,
+    output: gl.tensor,
+    log_sums: gl.tensor,
+    scale: gl.tensor,
+    NUM_HEADS: gl.constexpr,
+    RUN: gl.constexpr,
+    SPARSE: gl.constexpr,
+) -> None:
+    queries, rope_queries, entries, rope_entries = buffers
+    ROWS: gl.constexpr = rope_queries.shape[1]
+    LATENT: gl.constexpr = queries[0].shape[2]
+    KEYS: gl.constexpr = rope_entries.shape[1]
+    SUMS: gl.constexpr = mma_layout(ROWS, 16)
+    shared_weights = gl.allocate_shared_memory(rope_entries.dtype, [ROWS, KEYS], _SHARED).permute((1, 0))
+    rows, keys = gl.arange(0, ROWS, gl.SliceLayout(0, SUMS)), gl.arange(0, KEYS, gl.SliceLayout(1, SUMS))
+    blank = gl.zeros([KEYS, ROWS], gl.float32, SUMS)
+    turn = 0
+    for group in range(work[-2], work[-1]):
+        begin, stop, target, token, count, table, end = _begin(work, group, RUN, SPARSE)
+        num_rows = count * NUM_HEADS
+        row_ends = gl.load(work[3] + token + rows // NUM_HEADS, rows < num_rows, 0)[None, :]
+        result = receive(queries, group - work[-2])
+        latent_query, rope_query = _prepare_queries(
+            result,
+            rope_queries.index((group - work[-2]) % rope_queries.shape[0]),
+            rope_entries.dtype != rope_queries.dtype,
         )
-        gl.store(log_sums + target * GROUP_ROWS + rows, log_sum, rows < GROUP_ROWS)
-        barrier()
+        peak = gl.full([ROWS], NO_SCORE, gl.float32, gl.SliceLayout(0, SUMS))
+        weight = blank  # by key, so that the warps add theirs up only once
+        total = gl.zeros([LATENT, ROWS], gl.float32, SUMS)
+        for step in range(begin, stop):
+            latents, rope_keys = receive(entries, turn), rope_entries.index(turn % 2)
+            fence_async_shared()
+            if SPARSE:
+                slots = slots_at(table, step * KEYS + keys, end, 1, SPARSE)
+            scores = warpgroup_mma(latents, latent_query.permute((1, 0)), blank, use_acc=False, is_async=True)
+            scores = warpgroup_mma(rope_keys, rope_query.permute((1, 0)), scores, is_async=True)
+            seen = slots[:, None] >= 0 if SPARSE else step * KEYS + keys[:, None] < row_ends
+            scores = gl.where(seen, warpgroup_mma_wait(0, [scores]), float("-inf"))
+
+            new_peak = gl.maximum(peak, gl.max(scores, 0) * scale)
+            weights = gl.exp2(scores * scale - new_peak[None, :])
+            decay = gl.exp2(peak - new_peak)[None, :]
+            shared_weights.store(weights.to(shared_weights.dtype))
+            peak, weight = new_peak, weight * decay + weights
+            total *= decay
+            fence_async_shared()
+            barrier()
+            summing = warpgroup_mma(latents.permute((1, 0)), shared_weights, total, is_async=True)
+            total = warpgroup_mma_wait(0, [summing])
+            barrier()
+            release(entries, turn)
+            turn += 1
+
+        inverse, log_sum = conclude(peak * LN_2, gl.sum(weight, 0))
+        result.permute((1, 0)).store((total * inverse[None, :]).to(result.dtype))
+        gl.store(log_sums + target * NUM_HEADS + rows, log_sum, rows < num_rows)
+        _store_result(result, output + target * NUM_HEADS * LATENT, num_rows)
         release(queries, group - work[-2])
 
 
@@ -200,13 +325,13 @@ def attend_absorbed_on_hopper(
     tables: gl.tensor,
     seqs: gl.tensor,
     lengths: gl.tensor,
-    starts: gl.tensor,
+    groups: gl.tensor,
     stretches: gl.tensor,
     output: gl.tensor,
     log_sums: gl.tensor,
     page_stride: gl.tensor,
     table_stride: gl.tensor,
-    num_groups: gl.tensor,
+    num_tokens: gl.tensor,
     scale: gl.tensor,
     NUM_HEADS: gl.constexpr,
     RUN: gl.constexpr,
@@ -217,34 +342,95 @@ def attend_absorbed_on_hopper(
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
 ) -> None:
-    CACHED: gl.constexpr = pages.dtype.element_ty
+    QUERIES: gl.constexpr = 1 if ROWS == 64 else 2
+    WIDENS: gl.constexpr = ROWS < 64 and pages.dtype.element_ty == gl.uint8
+    CACHED: gl.constexpr = gl.float16 if WIDENS else pages.dtype.element_ty
     LANDED: gl.constexpr = _SHARED_BYTES if CACHED.primitive_bitwidth == 8 else _SHARED
     buffers = (
-        make_ring(gl.allocate_shared_memory(query.dtype.element_ty, [1, ROWS, LATENT], _SHARED), 1),
-        gl.allocate_shared_memory(query.dtype.element_ty, [1, ROWS, ROPE], _SHARED),
-        make_ring(gl.allocate_shared_memory(CACHED, [2, KEYS, LATENT], LANDED), 1),
+        make_ring(
+            gl.allocate_shared_memory(query.dtype.element_ty, [QUERIES, ROWS, LATENT], _SHARED), 1, QUERIES
+        ),
+        gl.allocate_shared_memory(query.dtype.element_ty, [QUERIES, ROWS, ROPE], _SHARED),
+        make_ring(gl.allocate_shared_memory(CACHED, [2, KEYS, LATENT], LANDED), 1, 2),
         gl.allocate_shared_memory(CACHED, [2, KEYS, ROPE], LANDED),
     )
     gdc_launch_dependents()
-    gdc_wait()
-    first_step, end_step, first_group, end_group = load_stretch(stretches, gl.program_id(1))
+    if SPARSE:
+        gdc_wait()
+    first_step, end_step, first_group, end_group = load_four(stretches, gl.program_id(1))
     work = (
         tables,
         table_stride,
         seqs,
         lengths,
-        starts,
-        num_groups,
+        groups,
+        num_tokens,
         first_step,
         end_step,
         first_group,
         end_group,
     )
-    gl.warp_specialize(
-        [
-            (_compute, (buffers, work, output, log_sums, scale, NUM_HEADS, RUN, SPARSE)),
-            (_fetch, (buffers, work, query, pages, page_stride, NUM_HEADS, RUN, PAGE_SIZE, SPARSE)),
-        ],
-        worker_num_warps=[4],
-        worker_num_regs=[40],
-    )
+    if WIDENS:
+        gl.warp_specialize(
+            [
+                (_compute_transposed, (buffers, work, output, log_sums, scale, NUM_HEADS, RUN, SPARSE)),
+                (
+                    _fetch,
+                    (
+                        buffers,
+                        work,
+                        query,
+                        pages,
+                        page_stride,
+                        NUM_HEADS,
+                        RUN,
+                        PAGE_SIZE,
+                        SPARSE,
+                        gl.constexpr(0),
+                    ),
+                ),
+                (
+                    _fetch,
+                    (
+                        buffers,
+                        work,
+                        query,
+                        pages,
+                        page_stride,
+                        NUM_HEADS,
+                        RUN,
+                        PAGE_SIZE,
+                        SPARSE,
+                        gl.constexpr(1),
+                    ),
+                ),
+            ],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[136, 136],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (
+                    _compute if ROWS == 64 else _compute_transposed,
+                    (buffers, work, output, log_sums, scale, NUM_HEADS, RUN, SPARSE),
+                ),
+                (
+                    _fetch,
+                    (
+                        buffers,
+                        work,
+                        query,
+                        pages,
+                        page_stride,
+                        NUM_HEADS,
+                        RUN,
+                        PAGE_SIZE,
+                        SPARSE,
+                        gl.constexpr(0),
+                    ),
+                ),
+            ],
+            worker_num_warps=[4],
+            worker_num_regs=[40 if ROWS == 64 else 128],
+        )

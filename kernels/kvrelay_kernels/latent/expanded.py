@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
 
 import torch
 import triton
@@ -19,29 +21,57 @@ from kvrelay_kernels.launch import launch
 _FIELDS = tl.constexpr(len(Segment._fields))
 
 
-def plan_expanded(segments: Sequence[Segment], query: Tensor) -> Tensor:
-    """The segments, cut to a tile of queries each. The longest go first."""
-    rows = expanded_tile(query).rows
+@dataclass(frozen=True, slots=True)
+class ExpandedPlan:
+    tiles: Tensor  # the segments, cut to a tile of queries each. The longest go first.
+    unused: Tensor  # tokens of the piece that are in no segment, but in a tile's last step
+
+
+def plan_expanded(
+    segments: Sequence[Segment], query: Tensor, rope_size: int, value_size: int, num_tokens: int
+) -> ExpandedPlan:
+    tile = expanded_tile(query, value_size, rope_size)
+    rows = tile.rows
     tiles = [
         (first_query + at, min(num_queries - at, rows), first_key, min(num_keys, lead + at + rows), lead + at)
         for first_query, num_queries, first_key, num_keys, lead in segments
         for at in range(0, num_queries, rows)
     ]
     tiles.sort(key=lambda tile: -tile[3])
-    return torch.tensor(tiles, dtype=torch.int32, pin_memory=query.is_cuda).to(
-        query.device, non_blocking=True
+    ends = [segment.first_key + segment.num_keys for segment in segments]
+    gap_ends = [*(segment.first_key for segment in segments[1:]), min(ends[-1] + tile.keys, num_tokens)]
+    unused = [token for gap in zip(ends, gap_ends, strict=True) for token in range(*gap)]
+    words = torch.tensor([*chain.from_iterable(tiles), *unused], dtype=torch.int32, pin_memory=query.is_cuda)
+    listed, unused_tokens = words.to(query.device, non_blocking=True).split(
+        [len(tiles) * _FIELDS.value, len(unused)]
     )
+    return ExpandedPlan(listed.view(len(tiles), -1), unused_tokens.long())
 
 
 def attend_expanded(
-    query: Tensor, expanded: Tensor, rope_keys: Tensor, plan: Tensor, scale: float, running: Running
+    query: Tensor, expanded: Tensor, rope_keys: Tensor, plan: ExpandedPlan, scale: float, running: Running
 ) -> None:
-    tile, (_, num_heads, value_size) = expanded_tile(query), running.output.shape
-    key_size, rope_size = expanded.shape[2] - value_size, rope_keys.shape[1]
+    (_, num_heads, value_size), rope_size = running.output.shape, rope_keys.shape[1]
+    tile, key_size = expanded_tile(query, value_size, rope_size), expanded.shape[2] - value_size
+    if tile.hopper:
+        from kvrelay_kernels.latent.expanded_hopper import attend_expanded_on_hopper  # needs a known Gluon
+
+        expanded.index_fill_(0, plan.unused, 0)  # TMA has no mask, and a weight of 0 does not hide NaN
+        attend_expanded_on_hopper(query, expanded, rope_keys, plan.tiles, scale, running, tile)
+        return
     launch(
         _attend_expanded,
-        (len(plan), num_heads),
-        *(query, expanded, rope_keys, plan, *running, rope_keys.stride(0), scale / math.log(2)),
+        (len(plan.tiles), num_heads),
+        *(
+            query,
+            expanded,
+            rope_keys,
+            plan.tiles,
+            *running,
+            query.stride(0),
+            rope_keys.stride(0),
+            scale / math.log(2),
+        ),
         NUM_HEADS=num_heads,
         KEY=key_size,
         ROPE=rope_size,
@@ -70,6 +100,7 @@ def _attend_expanded(
     tiles: tl.tensor,
     output: tl.tensor,
     log_sums: tl.tensor,
+    query_stride: int,
     rope_stride: int,
     scale: float,
     NUM_HEADS: tl.constexpr,
@@ -87,8 +118,9 @@ def _attend_expanded(
     num_queries, num_keys, lead = tl.load(fields + 1), tl.load(fields + 3), tl.load(fields + 4)
     tokens = tl.arange(0, ROWS)
     rows, real = (first_query + tokens) * NUM_HEADS + head, tokens < num_queries
-    key_query = _load_rows(query + rows * (KEY + ROPE), real, KEY, TILE_KEY)
-    rope_query = _load_rows(query + rows * (KEY + ROPE) + KEY, real, ROPE, TILE_ROPE)
+    queries = query + (first_query + tokens) * query_stride + head * (KEY + ROPE)
+    key_query = _load_rows(queries, real, KEY, TILE_KEY)
+    rope_query = _load_rows(queries + KEY, real, ROPE, TILE_ROPE)
     # The earlier pieces count as one key, whose score is their log-sum-exp.
     peak = tl.maximum(tl.load(log_sums + rows, real, 0.0) / LN_2, NO_SCORE)
     weight = tl.full((ROWS,), 1.0, tl.float32)

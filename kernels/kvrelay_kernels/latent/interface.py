@@ -33,7 +33,7 @@ class Contexts:
     page_tables: Tensor
     seqs: Tensor
     lengths: Tensor
-    run: int = 1  # each run of this many tokens is of one sequence, or is padding
+    run: int = 1  # between its multiples, the tokens of a sequence read their context together
 
     @staticmethod
     def of(batch: ForwardBatch, num_tokens: int, run: int = 1) -> "Contexts":
@@ -57,6 +57,10 @@ class LatentKernels(Protocol):
     def piece_tokens(self) -> int:
         """How much context is expanded at once. Any page size divides it."""
 
+    @property
+    def max_absorbed_scores(self) -> int:
+        """Up to this many scores in a layer, a graph that absorbs chunks beats an eager step."""
+
     def rotate_and_store(
         self,
         query: Tensor,
@@ -66,14 +70,35 @@ class LatentKernels(Protocol):
         positions: Tensor,
         slots: Tensor,
         pages: Tensor,
+        scale: Tensor | None = None,
     ) -> None:
-        """Rotate the end of each head of `query` in place, and make each row of `compressed` an entry."""
+        """Rotate the end of each head of `query` in place, and make each token of `compressed` an entry.
 
-    def project_heads(self, inputs: Tensor, weights: Tensor, out: Tensor) -> None:
-        """out[:, h] = inputs[:, h] @ weights[h]. Any may be a slice of a larger tensor."""
+        The first stride of both is free. Entries are divided by `scale` (float32 [1]) as they are stored.
+        """
 
-    def plan_absorbed(self, contexts: Contexts, num_heads: int, latent_size: int, pages: Tensor) -> Any:
-        """The work that a step's layers share. Only this object's `attend_absorbed` can read the result."""
+    def project_heads(
+        self, inputs: Tensor, weights: Tensor, out: Tensor, scale: Tensor | None = None
+    ) -> None:
+        """out[:, h] = inputs[:, h] @ weights[h], times `scale` (float32 [1]).
+
+        Features of `inputs` beyond those of `weights` are passed on to the end of `out`, and scaled too.
+        Each tensor may be a slice of a larger one.
+        """
+
+    def plan_absorbed(
+        self,
+        contexts: Contexts,
+        num_heads: int,
+        latent_size: int,
+        pages: Tensor,
+        *,
+        with_chunks: bool = False,
+    ) -> Any:
+        """The work that a step's layers share. Only this object's `attend_absorbed` can read the result.
+
+        `with_chunks`, a sequence may have any number of tokens, and not just one run.
+        """
 
     def attend_absorbed(
         self, query: Tensor, pages: Tensor, plan: Any, selected: Tensor | None, scale: float
@@ -85,8 +110,10 @@ class LatentKernels(Protocol):
         and the float32 log-sum-exp of each head's scores; for a token that sees nothing, 0 and -inf.
         """
 
-    def plan_expanded(self, segments: Sequence[Segment], query: Tensor) -> Any:
-        """As `plan_absorbed`, for `attend_expanded`."""
+    def plan_expanded(
+        self, segments: Sequence[Segment], query: Tensor, rope_size: int, value_size: int, num_tokens: int
+    ) -> Any:
+        """As `plan_absorbed`, for `attend_expanded` on a piece of `num_tokens`."""
 
     def attend_expanded(
         self, query: Tensor, expanded: Tensor, rope_keys: Tensor, plan: Any, scale: float, running: Running
@@ -94,5 +121,5 @@ class LatentKernels(Protocol):
         """Add one piece of context to `running`.
 
         `expanded` is [piece tokens, num_heads, key and then value]. Each head's key goes on with the token's
-        row of `rope_keys`. Tokens that are in no segment may hold NaN.
+        row of `rope_keys`. Tokens that are in no segment may hold NaN, and may be overwritten.
         """

@@ -1,7 +1,7 @@
 """Latent attention on the GPU."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -13,11 +13,8 @@ from kvrelay_kernels.fp8 import raw
 from kvrelay_kernels.latent import absorbed, expanded, heads, store
 from kvrelay_kernels.latent.interface import Contexts
 from kvrelay_kernels.latent.shares import Shares, merge_parts, share_out
-from kvrelay_kernels.latent.tiles import LatentTile, absorbed_tile, padded
+from kvrelay_kernels.latent.tiles import MOST_ROWS, LatentTile, absorbed_tile, padded
 from kvrelay_kernels.launch import launch
-
-_MERGED_AT_ONCE = 8
-_MERGING_WARPS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,18 +29,35 @@ class TritonLatent:
     piece_tokens = 8192  # 512 MiB once expanded for 128 heads
 
     rotate_and_store = staticmethod(store.rotate_and_store)
-    project_heads = staticmethod(heads.project_heads)
     plan_expanded = staticmethod(expanded.plan_expanded)
     attend_expanded = staticmethod(expanded.attend_expanded)
 
     def __init__(self, batch_invariant: bool) -> None:
         self._batch_invariant = batch_invariant
 
+    @property
+    def max_absorbed_scores(self) -> int:
+        return 1 << 27 if current_card().runs_gluon else 1 << 24  # each about half a millisecond
+
+    def project_heads(
+        self, inputs: Tensor, weights: Tensor, out: Tensor, scale: Tensor | None = None
+    ) -> None:
+        heads.project_heads(inputs, weights, out, scale, self._batch_invariant)
+
     def plan_absorbed(
-        self, contexts: Contexts, num_heads: int, latent_size: int, pages: Tensor
+        self,
+        contexts: Contexts,
+        num_heads: int,
+        latent_size: int,
+        pages: Tensor,
+        *,
+        with_chunks: bool = False,
     ) -> AbsorbedPlan:
+        if with_chunks:  # as many runs as fill the largest tile
+            runs = max(absorbed_tile(MOST_ROWS, latent_size, pages).rows // (contexts.run * num_heads), 1)
+            contexts = replace(contexts, run=runs * contexts.run)
         group_rows = contexts.run * num_heads
-        tile = absorbed_tile(group_rows, latent_size, pages)
+        tile = absorbed_tile(group_rows, latent_size, pages, self._batch_invariant)
         # A group's tiles run side by side, so that all but one find its entries in L2.
         num_programs = max(
             current_card().num_sms * tile.programs_per_sm // triton.cdiv(group_rows, tile.rows), 1
@@ -56,8 +70,8 @@ class TritonLatent:
     ) -> tuple[Tensor, Tensor]:
         contexts, latent_size, tile, shares = plan.contexts, plan.latent_size, plan.tile, plan.shares
         num_tokens, num_heads, entry_size = query.shape
-        num_programs, num_groups = len(shares.stretches), num_tokens // contexts.run
-        group_rows, with_spares = contexts.run * num_heads, num_tokens + 2 * num_programs * contexts.run
+        num_programs, group_rows = len(shares.stretches), contexts.run * num_heads
+        with_spares = num_tokens + 2 * num_programs * contexts.run
         output = query.new_empty(with_spares, num_heads, latent_size)
         log_sums = query.new_empty(with_spares, num_heads, dtype=torch.float32)
         tables = contexts.page_tables if selected is None else selected
@@ -69,12 +83,15 @@ class TritonLatent:
             kernel, options = attend_absorbed_on_hopper, {"launch_pdl": True}
         else:
             sizes = {"TILE_LATENT": padded(latent_size), "TILE_ROPE": padded(entry_size - latent_size)}
-            kernel, options = absorbed.attend_absorbed, {**sizes, **dependent_launch_options()}
+            kernel, options = (
+                absorbed.attend_absorbed,
+                {**sizes, **dependent_launch_options()},
+            )
         launch(
             kernel,
             (triton.cdiv(group_rows, tile.rows), num_programs),
-            *(query, raw(pages), tables, contexts.seqs, contexts.lengths, shares.starts, shares.stretches),
-            *(output, log_sums, pages.stride(0), tables.stride(0), num_groups, scale / math.log(2)),
+            *(query, raw(pages), tables, contexts.seqs, contexts.lengths, shares.groups, shares.stretches),
+            *(output, log_sums, pages.stride(0), tables.stride(0), num_tokens, scale / math.log(2)),
             NUM_HEADS=num_heads,
             RUN=contexts.run,
             LATENT=latent_size,
@@ -88,15 +105,5 @@ class TritonLatent:
             **options,
         )
         if not self._batch_invariant:
-            launch(
-                merge_parts,
-                (group_rows, num_programs),
-                *(output, log_sums, shares.starts, shares.stretches, num_groups),
-                GROUP_ROWS=group_rows,
-                LATENT=latent_size,
-                TILE_LATENT=padded(latent_size),
-                PARTS=_MERGED_AT_ONCE,
-                num_warps=_MERGING_WARPS,
-                **dependent_launch_options(),
-            )
+            merge_parts(output, log_sums, shares, num_tokens, contexts.run)
         return output[:num_tokens], log_sums[:num_tokens]

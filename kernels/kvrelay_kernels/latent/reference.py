@@ -53,6 +53,7 @@ class _Plan(NamedTuple):
 
 class ReferenceLatent:
     piece_tokens = 1024
+    max_absorbed_scores = 1 << 16
 
     def __init__(self, batch_invariant: bool) -> None:
         self._invariant = batch_invariant
@@ -66,22 +67,40 @@ class ReferenceLatent:
         positions: Tensor,
         slots: Tensor,
         pages: Tensor,
+        scale: Tensor | None = None,
     ) -> None:
         latents, keys = compressed[:, : -rotation.size], compressed[:, None, -rotation.size :].clone()
         rotate_pairs(query[..., -rotation.size :], rotation, positions)
         rotate_pairs(keys, rotation, positions)
         entries = torch.cat([rms_norm(latents, norm), keys[:, 0]], 1)
         page_size = pages.shape[1]
-        raw(pages)[slots // page_size, slots % page_size] = to_raw(entries, pages)
+        raw(pages)[slots // page_size, slots % page_size] = to_raw(
+            entries if scale is None else entries / scale, pages
+        )
 
-    def project_heads(self, inputs: Tensor, weights: Tensor, out: Tensor) -> None:
-        if not self._invariant:
-            out.copy_(torch.bmm(inputs.transpose(0, 1), weights).transpose(0, 1))
-            return
-        for token, heads in enumerate(inputs):
-            out[token] = multiply(heads[:, None].float(), weights, invariant=True)[:, 0]
+    def project_heads(
+        self, inputs: Tensor, weights: Tensor, out: Tensor, scale: Tensor | None = None
+    ) -> None:
+        _, in_features, out_features = weights.shape
+        out[..., out_features:] = inputs[..., in_features:]
+        inputs, projected = inputs[..., :in_features], out[..., :out_features]
+        if self._invariant:
+            for token, heads in enumerate(inputs):
+                projected[token] = multiply(heads[:, None].float(), weights, invariant=True)[:, 0]
+        else:
+            projected.copy_(torch.bmm(inputs.transpose(0, 1), weights).transpose(0, 1))
+        if scale is not None:
+            out.mul_(scale)
 
-    def plan_absorbed(self, contexts: Contexts, num_heads: int, latent_size: int, pages: Tensor) -> _Plan:
+    def plan_absorbed(
+        self,
+        contexts: Contexts,
+        num_heads: int,
+        latent_size: int,
+        pages: Tensor,
+        *,
+        with_chunks: bool = False,
+    ) -> _Plan:
         lengths, order = contexts.lengths.sort(descending=True)
         seqs, sizes = contexts.seqs[order], [length for length in lengths.tolist() if length]
         max_entries = 0 if self._invariant else _GATHERED_ELEMENTS // pages.shape[2]
@@ -111,7 +130,9 @@ class ReferenceLatent:
             log_sums[tile.tokens] = scores.logsumexp(-1)
         return output, log_sums
 
-    def plan_expanded(self, segments: Sequence[Segment], query: Tensor) -> Sequence[Segment]:
+    def plan_expanded(
+        self, segments: Sequence[Segment], query: Tensor, rope_size: int, value_size: int, num_tokens: int
+    ) -> Sequence[Segment]:
         return segments
 
     def attend_expanded(

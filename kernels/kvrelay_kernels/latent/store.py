@@ -22,6 +22,7 @@ def rotate_and_store(
     positions: Tensor,
     slots: Tensor,
     pages: Tensor,
+    scale: Tensor | None = None,
 ) -> None:
     num_tokens, num_heads, head_dim = query.shape
     latent_size = len(norm.weight)
@@ -29,7 +30,7 @@ def rotate_and_store(
         _rotate_and_store,
         (num_tokens, 1 + triton.cdiv(num_heads, _TILE_HEADS)),
         *(query, compressed, norm.weight, rotation.table, positions, slots, raw(pages), pages.stride(0)),
-        norm.eps,
+        *(query.stride(0), compressed.stride(0), scale, norm.eps),
         NUM_HEADS=num_heads,
         HEAD_DIM=head_dim,
         LATENT=latent_size,
@@ -93,6 +94,9 @@ def _rotate_and_store(
     slots: tl.tensor,
     pages: tl.tensor,
     page_stride: int,
+    query_stride: int,
+    compressed_stride: int,
+    scale: tl.tensor,
     eps: float,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -111,17 +115,19 @@ def _rotate_and_store(
     angles = table + tl.load(positions + token).to(tl.int64) * ROPE
     if part == 0:
         slot = tl.load(slots + token).to(tl.int64)
-        source = compressed + token * (LATENT + ROPE)
+        source = compressed + token * compressed_stride
         entry = pages + slot // PAGE_SIZE * page_stride + slot % PAGE_SIZE * (LATENT + ROPE)
         features = tl.arange(0, TILE_LATENT)
         latent = tl.load(source + features, features < LATENT, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps)
         latent *= tl.load(gains + features, features < LATENT, 0.0).to(tl.float32)
         key = load_turned(source + LATENT, dims < ROPE, dims, angles, ROPE, INTERLEAVED)
+        if scale is not None:
+            latent, key = latent / tl.load(scale), key / tl.load(scale)
         tl.store(entry + features, to_cache(latent, pages), features < LATENT)
         tl.store(entry + LATENT + dims, to_cache(key, pages), dims < ROPE)
     else:
         heads = (part - 1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-        rows = query + (token * NUM_HEADS + heads + 1) * HEAD_DIM - ROPE
+        rows = query + token * query_stride + (heads + 1) * HEAD_DIM - ROPE
         real = (heads < NUM_HEADS) & (dims < ROPE)
         tl.store(rows + dims, load_turned(rows, real, dims, angles, ROPE, INTERLEAVED), real)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import triton
 from torch import Tensor
 
-from kvrelay_kernels.attention.tiles import GLUON_RELEASES
 from kvrelay_kernels.card import current_card
 
+MOST_ROWS = 64
 _PUBLISHED_ENTRY = 512, 64  # a latent and a rotated key, in every published model
+_PUBLISHED_HEAD = 128, 64, 128  # a key, its rotated part and a value
 _ROOMY_BYTES = 160_000  # of shared memory
 
 
@@ -27,18 +28,25 @@ def padded(size: int) -> int:
     return max(triton.next_power_of_2(size), 16)
 
 
-def absorbed_tile(group_rows: int, latent_size: int, pages: Tensor) -> LatentTile:
+def absorbed_tile(
+    group_rows: int, latent_size: int, pages: Tensor, batch_invariant: bool = False
+) -> LatentTile:
     card, entry = current_card(), (latent_size, pages.shape[2] - latent_size)
     if pages.itemsize == 4:
         return LatentTile(16, 16, 8, 1)
-    if card.capability == 90 and entry == _PUBLISHED_ENTRY and triton.__version__.startswith(GLUON_RELEASES):
-        return LatentTile(64, 64, 8, 2, hopper=True)
+    if card.runs_gluon and entry == _PUBLISHED_ENTRY:
+        if group_rows > 32 or batch_invariant:
+            return LatentTile(MOST_ROWS, 64, 8, 2, hopper=True)
+        return LatentTile(padded(group_rows), 64, 4, 2, hopper=True)
     if card.shared_memory_bytes < _ROOMY_BYTES:
         return LatentTile(16, 32, 4, 2)
     return LatentTile(32, 32, 8, 3) if group_rows > 16 else LatentTile(16, 32, 4, 3, programs_per_sm=2)
 
 
-def expanded_tile(query: Tensor) -> LatentTile:
+def expanded_tile(query: Tensor, value_size: int, rope_size: int) -> LatentTile:
+    sizes = query.shape[2] - rope_size, rope_size, value_size
+    if current_card().runs_gluon and query.itemsize == 2 and sizes == _PUBLISHED_HEAD:
+        return LatentTile(128, 128, 4, 2, hopper=True)
     if query.itemsize == 4 or query.shape[2] > 192:
         return LatentTile(32, 16, 4, 2)
     return LatentTile(128, 64, 8, 3) if current_card().capability == 90 else LatentTile(64, 32, 4, 3)

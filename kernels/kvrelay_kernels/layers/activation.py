@@ -10,10 +10,11 @@ from kvrelay_kernels.launch import launch
 _TILE = 1024
 
 
-def swiglu(gate_up: Tensor, out: Tensor) -> None:
+def swiglu(gate_up: Tensor, out: Tensor) -> Tensor:
     num_tokens, size = out.shape
     grid = (num_tokens * triton.cdiv(size, _TILE),)
     launch(_swiglu, grid, gate_up, out, SIZE=size, TILE=_TILE, num_warps=4, **dependent_launch_options())
+    return out
 
 
 @triton.jit

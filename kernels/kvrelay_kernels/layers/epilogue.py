@@ -5,6 +5,8 @@ from enum import Enum, auto
 import triton
 import triton.language as tl
 
+_BAND_TILES = tl.constexpr(8)
+
 
 class Epilogue(Enum):
     """Each starts from `result = inputs @ weight.T + bias`."""
@@ -36,3 +38,19 @@ def tile_channels(
         columns = tile * CHANNELS + lanes
         channels = tl.minimum(columns, out_features - 1)
     return channels, columns
+
+
+@triton.jit
+def tile_corner(
+    tile: tl.tensor,
+    num_token_tiles: int,
+    num_column_tiles: int,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first token and column. Tiles sweep a band of tokens at a time, which then stays in L2."""
+    band_size = num_column_tiles * _BAND_TILES
+    band_start = tile // band_size * _BAND_TILES
+    height = tl.minimum(num_token_tiles - band_start, _BAND_TILES)
+    within = tile % band_size
+    return (band_start + within % height) * TOKENS, within // height * COLUMNS

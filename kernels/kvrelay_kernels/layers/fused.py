@@ -14,19 +14,23 @@ from kvrelay_kernels.layers.methods import (
     TOKEN_CLASSES,
     GemmShape,
     GemvConfig,
+    HopperGemmConfig,
     Method,
     QuantisedGemvConfig,
+    ScaledGemmConfig,
     TiledGemmConfig,
     TmaGemmConfig,
     choose_method,
 )
 from kvrelay_kernels.layers.quantised_vector import quantised_vector_product
-from kvrelay_kernels.layers.residual import embed, materialize, rms_norm
+from kvrelay_kernels.layers.residual import embed, materialize, rms_norm, rms_norm_to_fp8
 from kvrelay_kernels.layers.rotary import rotate_and_store
+from kvrelay_kernels.layers.scaled_product import scaled_product
 from kvrelay_kernels.layers.tiled_product import tiled_product
 from kvrelay_kernels.layers.tma_product import tma_product
 from kvrelay_kernels.layers.vector_product import vector_product
-from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.quantised import FP8_BLOCK, Fp8Activations, Quantised
+from kvrelay_kernels.quantised.activations import quantise
 from kvrelay_kernels.quantised.expansion import expand, in_slot_order
 
 
@@ -40,64 +44,117 @@ class FusedLayers:
 
     def variant_token_counts(self, linears: Iterable[Linear]) -> list[int]:
         first_counts: dict[tuple[GemmShape, Method], int] = {}
-        for product in {_product(linear, epilogue) for linear in linears for epilogue in Epilogue}:
+        for shape in {_shape(linear, epilogue) for linear in linears for epilogue in Epilogue}:
             for num_tokens in TOKEN_CLASSES:
-                first_counts.setdefault((product, self._method(num_tokens, product)), num_tokens)
+                method = choose_method(num_tokens, shape, current_card(), self._batch_invariant)
+                first_counts.setdefault((shape, method), num_tokens)
         return sorted(set(first_counts.values()))
 
     def process_weights_after_loading(self, linear: Linear) -> None:
         """The checkpoint's layout suits every method."""
 
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
-        return self._norm_product(residual, norm, linear, len(linear.weight), Epilogue.STORE)
+        out = residual.hidden.new_empty(len(residual.hidden), len(linear.weight))
+        _norm_product(
+            residual, norm, linear, out, Epilogue.STORE, self._method(len(out), linear, Epilogue.STORE)
+        )
+        return out
 
-    def norm_swiglu(self, residual: Residual, norm: Norm, gate_up: Linear) -> Tensor:
-        return self._norm_product(residual, norm, gate_up, len(gate_up.weight) // 2, Epilogue.SWIGLU)
+    def norm_swiglu(
+        self, residual: Residual, norm: Norm, gate_up: Linear, down: Linear | None = None
+    ) -> Tensor | Fp8Activations:
+        hidden, size = residual.hidden, len(gate_up.weight) // 2
+        method = self._method(len(hidden), gate_up, Epilogue.SWIGLU)
+        to_fp8 = down is not None and _takes_fp8(down, self._method(len(hidden), down, Epilogue.ADD))
+        if isinstance(method, ScaledGemmConfig):
+            both = hidden.new_empty(len(hidden), 2 * size)
+            _norm_product(residual, norm, gate_up, both, Epilogue.STORE, method)
+            return (
+                quantise(both, swiglu=True) if to_fp8 else swiglu(both, hidden.new_empty(len(hidden), size))
+            )
+        out: Tensor | Fp8Activations
+        if (
+            to_fp8
+            and _takes_fp8(gate_up, method)
+            and isinstance(method, HopperGemmConfig)
+            and method.width == FP8_BLOCK
+        ):
+            out = Fp8Activations.empty(len(hidden), size, hidden.device)
+        else:
+            out = hidden.new_empty(len(hidden), size)
+        _norm_product(residual, norm, gate_up, out, Epilogue.SWIGLU, method)
+        return out
 
-    def add_linear(self, residual: Residual, inputs: Tensor, linear: Linear) -> None:
+    def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
         hidden = materialize(residual)
-        method = self._method(len(hidden), _product(linear, Epilogue.ADD))
-        if isinstance(method, TiledGemmConfig) and method.num_splits > 1:
+        method = self._method(len(hidden), linear, Epilogue.ADD)
+        if isinstance(method, TiledGemmConfig | HopperGemmConfig) and method.num_splits > 1:
             residual.addends = hidden.new_empty(method.num_splits, *hidden.shape, dtype=torch.float32)
-            tiled_product(_ordered(inputs, linear), linear, residual.addends, Epilogue.STORE, method.tile)
+            _multiply(inputs, linear, residual.addends, Epilogue.STORE, method)
         else:
             _multiply(inputs, linear, hidden, Epilogue.ADD, method)
 
-    def _norm_product(
-        self, residual: Residual, norm: Norm, linear: Linear, out_features: int, epilogue: Epilogue
-    ) -> Tensor:
-        out = residual.hidden.new_empty(len(residual.hidden), out_features)
-        method = self._method(len(out), _product(linear, epilogue))
-        if isinstance(method, GemvConfig):
-            vector_product(materialize(residual), linear, out, epilogue, method, norm)
-        elif isinstance(method, QuantisedGemvConfig) and not _is_reordered(linear):
-            quantised_vector_product(materialize(residual), linear, out, epilogue, method, norm)
-        else:
-            _multiply(rms_norm(residual, norm), linear, out, epilogue, method)
-        return out
-
-    def _method(self, num_tokens: int, product: GemmShape) -> Method:
-        return choose_method(num_tokens, product, current_card(), self._batch_invariant)
+    def _method(self, num_tokens: int, linear: Linear, epilogue: Epilogue) -> Method:
+        return choose_method(num_tokens, _shape(linear, epilogue), current_card(), self._batch_invariant)
 
 
-def _product(linear: Linear, epilogue: Epilogue) -> GemmShape:
+def _shape(linear: Linear, epilogue: Epilogue) -> GemmShape:
     weight = linear.weight
     if isinstance(weight, Quantised):
-        return GemmShape(len(weight), weight.num_slots, weight.dtype.itemsize, epilogue, weight.bits)
+        form = (
+            weight.bits,
+            weight.group_size,
+            weight.fp8_scaling is not None and weight.num_slots >= FP8_BLOCK,
+        )
+        return GemmShape(len(weight), weight.num_slots, weight.dtype.itemsize, epilogue, *form)
     return GemmShape(len(weight), weight.shape[1], weight.itemsize, epilogue)
+
+
+def _takes_fp8(linear: Linear, method: Method) -> bool:
+    is_fp8 = isinstance(linear.weight, Quantised) and linear.weight.bits == 8
+    return is_fp8 and isinstance(method, ScaledGemmConfig | HopperGemmConfig)
 
 
 def _is_reordered(linear: Linear) -> bool:
     return isinstance(linear.weight, Quantised) and linear.weight.order is not None
 
 
-def _ordered(inputs: Tensor, linear: Linear) -> Tensor:
-    return in_slot_order(inputs, linear.weight) if isinstance(linear.weight, Quantised) else inputs
+def _norm_product(
+    residual: Residual,
+    norm: Norm,
+    linear: Linear,
+    out: Tensor | Fp8Activations,
+    epilogue: Epilogue,
+    method: Method,
+) -> None:
+    if isinstance(method, GemvConfig) and isinstance(out, Tensor):
+        vector_product(materialize(residual), linear, out, epilogue, method, norm)
+    elif isinstance(method, QuantisedGemvConfig) and isinstance(out, Tensor) and not _is_reordered(linear):
+        quantised_vector_product(materialize(residual), linear, out, epilogue, method, norm)
+    else:
+        normed = rms_norm_to_fp8(residual, norm) if _takes_fp8(linear, method) else rms_norm(residual, norm)
+        _multiply(normed, linear, out, epilogue, method)
 
 
-def _multiply(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, method: Method) -> None:
-    inputs = _ordered(inputs, linear)
-    if isinstance(method, GemvConfig):
+def _multiply(
+    inputs: Tensor | Fp8Activations,
+    linear: Linear,
+    out: Tensor | Fp8Activations,
+    epilogue: Epilogue,
+    method: Method,
+) -> None:
+    if isinstance(inputs, Tensor) and isinstance(linear.weight, Quantised):
+        inputs = quantise(inputs) if _takes_fp8(linear, method) else in_slot_order(inputs, linear.weight)
+    if isinstance(method, HopperGemmConfig):
+        from kvrelay_kernels.layers.hopper_product import hopper_product  # needs a known Gluon
+
+        hopper_product(inputs, linear, out, epilogue, method)
+        return
+    assert isinstance(out, Tensor)
+    if isinstance(inputs, Fp8Activations):
+        assert isinstance(method, ScaledGemmConfig)
+        scaled_product(inputs, linear, out, epilogue, method)
+    elif isinstance(method, GemvConfig):
         vector_product(inputs, linear, out, epilogue, method)
     elif isinstance(method, QuantisedGemvConfig):
         quantised_vector_product(inputs, linear, out, epilogue, method)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.quantised import Fp8Activations, Quantised
 
 
 @dataclass(slots=True)
@@ -42,6 +42,16 @@ class Residual:
     addends: Tensor | None = None  # float32 [count, num_tokens, hidden_size], not yet added
 
 
+@dataclass(frozen=True, slots=True)
+class TokenGroups:
+    """For a grouped product: tokens sorted by expert, with each expert's padded to whole tiles. All int32."""
+
+    num_tiles: Tensor  # [1]: how many are in use
+    experts: Tensor  # [max_tiles]: an index into the weights
+    targets: Tensor  # [max_tiles * tile tokens]: each sorted token's choice, or -1 for padding
+    scatters: bool = False  # a result goes to its target's place in the output, and not to its own
+
+
 class LayerKernels(Protocol):
     """Activations are contiguous, [num_tokens, features], and have the weights' dtype."""
 
@@ -60,18 +70,30 @@ class LayerKernels(Protocol):
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
         """linear(norm(residual))"""
 
-    def norm_swiglu(self, residual: Residual, norm: Norm, gate_up: Linear) -> Tensor:
-        """silu(gate) * up, where gate and up are the halves of gate_up(norm(residual))."""
+    def norm_swiglu(
+        self, residual: Residual, norm: Norm, gate_up: Linear, down: Linear | None = None
+    ) -> Tensor | Fp8Activations:
+        """silu(gate) * up, where gate and up are the halves of gate_up(norm(residual)).
 
-    def add_linear(self, residual: Residual, inputs: Tensor, linear: Linear) -> None:
+        If the result is only for `add_linear` with `down`, it may come quantised. Otherwise it is a tensor.
+        """
+
+    def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
         """residual += linear(inputs)"""
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Rotary, positions: Tensor, slots: Tensor, pages: Tensor
+        self,
+        qkv: Tensor,
+        rotary: Rotary,
+        positions: Tensor,
+        slots: Tensor,
+        pages: Tensor,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
         A row of `qkv` holds the query heads, the key heads and the value heads; it may be overwritten.
         `pages` is one layer's view of the pool, [num_pages, 2, num_kv_heads, page_size, head_dim]. The
         result is [num_tokens, num_heads, head_dim]. Only the first stride of either is free.
+        Keys and values are divided by `kv_scales` (float32, [2, num_kv_heads]) as they are stored.
         """

@@ -1,6 +1,6 @@
 """Chooses how a product runs, from its shape and the card. The thresholds were measured on Hopper."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -17,6 +17,8 @@ _MAX_VECTOR_BYTES = 64 << 10  # longer channels would spill from registers
 _WARP_BYTES = 32 * 16  # what a warp reads at once
 _MAX_THIN_TOKENS = 64
 _MAX_UNEXPANDED_TOKENS = 256  # beyond, expanding a quantised matrix for cuBLAS costs less than it saves
+_MIN_FP8_TOKENS = 17  # fewer gain little, so they keep their precision
+_HOPPER_4_BIT_TOKENS = range(33, 2049)  # below, the portable kernel is faster; above, cuBLAS
 _MAX_SPLITS = 8
 _FEWEST_STAGES = 4
 _MIN_TMA_OCCUPANCY = 0.95  # the fused activation saves about a twentieth, which idle SMs soon lose again
@@ -29,6 +31,8 @@ class GemmShape:
     itemsize: int  # of the activations
     epilogue: Epilogue
     quantised_bits: int | None = None
+    group_size: int | None = None  # slots that share a scale
+    takes_fp8: bool = False  # activations may be quantised
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +69,32 @@ class TmaGemmConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class ScaledGemmConfig:
+    tile: GemmTile
+
+
+@dataclass(frozen=True, slots=True)
+class HopperGemmConfig:
+    tokens: int
+    width: int  # channels in each part of a tile
+    parts: int
+    num_splits: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class Cublas:
     pass
 
 
-Method: TypeAlias = GemvConfig | QuantisedGemvConfig | TiledGemmConfig | TmaGemmConfig | Cublas
+Method: TypeAlias = (
+    GemvConfig
+    | QuantisedGemvConfig
+    | TiledGemmConfig
+    | TmaGemmConfig
+    | ScaledGemmConfig
+    | HopperGemmConfig
+    | Cublas
+)
 
 # With the microseconds that a wave of each takes for 4,096 input features.
 _LARGEST_TMA_TILE = GemmTile(128, 256, 64, 8, 3)
@@ -79,6 +104,29 @@ _TMA_TILES = {
     GemmTile(128, 128, 64, 4, 6): 24,
     _LARGEST_TMA_TILE: 45,
 }
+
+# By the weights' bits, the microseconds that each tile takes for 128 input features.
+HOPPER_STEPS = {
+    8: {
+        HopperGemmConfig(64, 64, 1): 0.21,
+        HopperGemmConfig(64, 64, 2): 0.38,
+        HopperGemmConfig(64, 128, 1): 0.3,
+        HopperGemmConfig(64, 128, 2): 0.53,
+        HopperGemmConfig(128, 64, 1): 0.26,
+        HopperGemmConfig(128, 128, 1): 0.38,
+        HopperGemmConfig(128, 128, 2): 0.68,
+    },
+    4: {
+        HopperGemmConfig(32, 128, 1): 0.5,
+        HopperGemmConfig(32, 128, 2): 0.72,
+        HopperGemmConfig(64, 128, 1): 0.53,
+        HopperGemmConfig(64, 128, 2): 0.95,
+        HopperGemmConfig(128, 128, 1): 0.7,
+        HopperGemmConfig(128, 128, 2): 1.24,
+    },
+}
+_HOPPER_TILE_STEPS = 3  # what starting and finishing a tile costs
+_ADDEND_US = 2.5e-6  # to write one partial sum of a split product, and read it again
 
 
 @lru_cache(maxsize=4096)
@@ -124,7 +172,19 @@ def _choose_invariant(num_tokens: int, shape: GemmShape, card: Card) -> Method:
 
 def _choose_quantised(num_tokens: int, shape: GemmShape, card: Card, batch_invariant: bool) -> Method:
     if num_tokens == 1 and not batch_invariant:
-        return _quantised_vector(shape, card)
+        return quantised_vector_config(shape, card)
+    if shape.itemsize == 2 and not batch_invariant:
+        suits_hopper = card.runs_gluon and shape.num_channels % 64 == 0
+        if shape.takes_fp8 and card.has_fp8 and num_tokens >= _MIN_FP8_TOKENS:
+            return (
+                _hopper_config(num_tokens, shape, card) if suits_hopper else scaled_config(num_tokens, card)
+            )
+        if (
+            suits_hopper
+            and (shape.quantised_bits, shape.group_size) == (4, 128)
+            and num_tokens in _HOPPER_4_BIT_TOKENS
+        ):
+            return _hopper_config(num_tokens, shape, card)
     if num_tokens > _MAX_UNEXPANDED_TOKENS and not batch_invariant:
         return Cublas()
     if shape.itemsize > 2:
@@ -133,6 +193,41 @@ def _choose_quantised(num_tokens: int, shape: GemmShape, card: Card, batch_invar
     # Unpacking stalls a program between its products, so each SM should have two.
     num_programs = 2 * card.num_sms // cdiv(num_tokens, tile.tokens)
     return TiledGemmConfig(tile, 1 if batch_invariant else _num_splits(tile, shape, num_programs))
+
+
+def scaled_config(num_tokens: int, card: Card) -> ScaledGemmConfig:
+    tokens = min(max(next_power_of_2(num_tokens), 16), 128)
+    channels = 128 if tokens >= 64 else 64
+    num_stages = min(card.shared_memory_bytes // ((tokens + channels + 8) * 128), 4)
+    return ScaledGemmConfig(GemmTile(tokens, channels, 128, 8 if tokens == 128 else 4, num_stages))
+
+
+def _hopper_config(num_tokens: int, shape: GemmShape, card: Card) -> HopperGemmConfig:
+    num_steps, steps_us = cdiv(shape.in_features, 128), HOPPER_STEPS[shape.quantised_bits or 0]
+    splits = [
+        count
+        for count in (1, 2, 4)
+        if count == 1 or (shape.epilogue is Epilogue.ADD and num_steps % count == 0)
+    ]
+
+    def microseconds(config: HopperGemmConfig) -> float:
+        num_tiles = cdiv(num_tokens, config.tokens) * cdiv(shape.num_channels, config.width * config.parts)
+        waves = cdiv(num_tiles * config.num_splits, card.num_sms)
+        addends = 0 if config.num_splits == 1 else config.num_splits * num_tokens * shape.num_channels
+        return (
+            waves
+            * (num_steps / config.num_splits + _HOPPER_TILE_STEPS)
+            * steps_us[replace(config, num_splits=1)]
+            + addends * _ADDEND_US
+        )
+
+    configs = [
+        replace(config, num_splits=count)
+        for config in steps_us
+        for count in splits
+        if config.parts == 2 or shape.epilogue is not Epilogue.SWIGLU
+    ]
+    return min(configs, key=microseconds)
 
 
 def _vector(shape: GemmShape) -> GemvConfig:
@@ -144,7 +239,7 @@ def _vector(shape: GemmShape) -> GemvConfig:
     )
 
 
-def _quantised_vector(shape: GemmShape, card: Card) -> QuantisedGemvConfig:
+def quantised_vector_config(shape: GemmShape, card: Card) -> QuantisedGemvConfig:
     bits = shape.quantised_bits or 0
     channels, most_warps, ahead = (16, 4, 2) if bits == 4 else (8, 8, 1)
     while channels > 4 and shape.num_channels < channels * card.num_sms:

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-from kvrelay_kernels.dependent_launch import dependent_launch_options
+from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
@@ -26,15 +26,23 @@ def quantised_vector_product(
     epilogue: Epilogue,
     method: QuantisedGemvConfig,
     norm: Norm | None = None,
+    experts: Tensor | None = None,
+    first_held: int = 0,
 ) -> None:
-    """The inputs must be in the order of the slots."""
+    """The inputs must be in the order of the slots.
+
+    With `experts`, the weight is a stack, and `out[i]` gets the product with expert `experts[i]`, if that is
+    held. The product without SwiGLU must follow the one with it, which has then waited for the choices.
+    """
     weight = linear.weight
     assert isinstance(weight, Quantised)
     launch(
         _quantised_vector_product,
-        (triton.cdiv(len(weight), method.channels),),
+        (triton.cdiv(weight.shape[-2], method.channels), len(out)),
         *(inputs, None if norm is None else norm.weight, weight.words, weight.scales, linear.bias, out),
         0.0 if norm is None else norm.eps,
+        *(experts, first_held, len(weight)),
+        OUTPUTS_PER_INPUT=len(out) // len(inputs),
         OUT_FEATURES=out.shape[1],
         CHANNELS=method.channels,
         RUNS=32 * method.num_warps,
@@ -46,7 +54,7 @@ def quantised_vector_product(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_held", "num_held"])
 def _quantised_vector_product(
     inputs: tl.tensor,
     norm_weight: tl.tensor,
@@ -55,6 +63,10 @@ def _quantised_vector_product(
     bias: tl.tensor,
     out: tl.tensor,
     eps: float,
+    experts: tl.tensor,
+    first_held: int,
+    num_held: int,
+    OUTPUTS_PER_INPUT: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -70,7 +82,19 @@ def _quantised_vector_product(
     TURNS: tl.constexpr = (SLOTS + DEPTH - 1) // DEPTH
     NUM_CHANNELS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
     if DEPENDENT:
+        if experts is not None and SWIGLU:
+            gdc_wait()
         gdc_launch_dependents()
+    if experts is not None:
+        choice = tl.program_id(1).to(tl.int64)
+        index = tl.load(experts + choice, cache_modifier=".cg").to(tl.int64) - first_held
+        if (index < 0) | (index >= num_held):
+            wait_for_inputs(DEPENDENT)
+            return
+        words += index * (NUM_CHANNELS * SLOTS * BITS // 16)
+        scales += index * (NUM_CHANNELS * SLOTS // GROUP)
+        inputs += choice // OUTPUTS_PER_INPUT * SLOTS
+        out += choice * OUT_FEATURES
     channels, columns = tile_channels(tl.program_id(0), OUT_FEATURES, CHANNELS, SWIGLU)
     channel_starts = words + channels.to(tl.int64) * (SLOTS * BITS // 16)
     fetched = ()  # type: tl.tuple

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from kvrelay_kernels.fp8 import raw, to_raw
 from kvrelay_kernels.layers.interface import Linear, Norm, Residual, Rotary
+from kvrelay_kernels.quantised import Fp8Activations
 
 _TILE_TOKENS = 16
 
@@ -57,15 +58,24 @@ class ReferenceLayers:
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
         return self._product(rms_norm(residual.hidden, norm), linear)
 
-    def norm_swiglu(self, residual: Residual, norm: Norm, gate_up: Linear) -> Tensor:
+    def norm_swiglu(
+        self, residual: Residual, norm: Norm, gate_up: Linear, down: Linear | None = None
+    ) -> Tensor:
         gate, up = self.norm_linear(residual, norm, gate_up).chunk(2, -1)
         return self._silu(gate).mul_(up)
 
-    def add_linear(self, residual: Residual, inputs: Tensor, linear: Linear) -> None:
+    def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
+        assert isinstance(inputs, Tensor)
         residual.hidden.add_(self._product(inputs, linear))
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Rotary, positions: Tensor, slots: Tensor, pages: Tensor
+        self,
+        qkv: Tensor,
+        rotary: Rotary,
+        positions: Tensor,
+        slots: Tensor,
+        pages: Tensor,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         _, _, num_kv_heads, page_size, head_dim = pages.shape
         heads = qkv.unflatten(1, (-1, head_dim))
@@ -79,6 +89,8 @@ class ReferenceLayers:
             query.copy_(rms_norm(query, query_norm))
             key_value[:, 0] = rms_norm(key_value[:, 0], key_norm)
         rotate(heads[:, : num_heads + num_kv_heads], rotary.table.index_select(0, positions))
+        if kv_scales is not None:
+            key_value = key_value / kv_scales[:, :, None]
         raw(pages)[slots // page_size, :, :, slots % page_size] = to_raw(key_value, pages)
         return query
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.interface import Norm, Residual
+from kvrelay_kernels.quantised import Fp8Activations
+from kvrelay_kernels.quantised.activations import BLOCK, store_fp8
 
 _FEATURES_PER_WARP = 512
 
@@ -26,19 +28,29 @@ def rms_norm(residual: Residual, norm: Norm) -> Tensor:
     return normed
 
 
+def rms_norm_to_fp8(residual: Residual, norm: Norm) -> Fp8Activations:
+    num_tokens, size = residual.hidden.shape
+    normed = Fp8Activations.empty(num_tokens, size, residual.hidden.device)
+    _add_then_norm(residual, norm.weight, normed, norm.eps)
+    return normed
+
+
 def materialize(residual: Residual) -> Tensor:
     if residual.addends is not None:
         _add_then_norm(residual, weight=None, normed=None, eps=0.0)
     return residual.hidden
 
 
-def _add_then_norm(residual: Residual, weight: Tensor | None, normed: Tensor | None, eps: float) -> None:
+def _add_then_norm(
+    residual: Residual, weight: Tensor | None, normed: Tensor | Fp8Activations | None, eps: float
+) -> None:
     hidden, addends = residual.hidden, residual.addends
     residual.addends = None
     launch(
         _add_norm,
         (len(hidden),),
-        *(hidden, addends, weight, normed, eps),
+        *(hidden, addends, weight, eps),
+        *(normed.pointers if isinstance(normed, Fp8Activations) else (normed, None, 0)),
         NUM_ADDENDS=0 if addends is None else len(addends),
         **_token_options(hidden),
         **dependent_launch_options(),
@@ -68,8 +80,10 @@ def _add_norm(
     hidden: tl.tensor,
     addends: tl.tensor,
     weight: tl.tensor,
-    normed: tl.tensor,
     eps: float,
+    normed: tl.tensor,
+    scales: tl.tensor,
+    scale_stride: int,
     NUM_ADDENDS: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -79,13 +93,18 @@ def _add_norm(
     features = tl.arange(0, TILE)
     valid = features < SIZE
     if weight is not None:
-        gains = tl.load(weight + features, valid)
+        gains = tl.load(weight + features, valid, other=0)
     wait_for_inputs(DEPENDENT)
     values = tl.load(hidden + token * SIZE + features, valid, other=0).to(tl.float32)
     for index in tl.static_range(NUM_ADDENDS):
         values += tl.load(addends + (index * tl.num_programs(0) + token) * SIZE + features, valid, other=0)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
-        tl.store(normed + token * SIZE + features, values * scale * gains.to(tl.float32), valid)
+        result = values * scale * gains.to(tl.float32)
+        if scales is None:
+            tl.store(normed + token * SIZE + features, result, valid)
+        else:
+            blocks, result = tl.arange(0, TILE // BLOCK), result.reshape(TILE // BLOCK, BLOCK)
+            store_fp8(normed, scales, scale_stride, token, blocks, blocks >= 0, result, SIZE)
     if NUM_ADDENDS:
         tl.store(hidden + token * SIZE + features, values, valid)

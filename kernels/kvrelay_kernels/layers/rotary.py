@@ -14,7 +14,14 @@ _TILE_HEADS = 16
 _NUM_WARPS = 4
 
 
-def rotate_and_store(qkv: Tensor, rotary: Rotary, positions: Tensor, slots: Tensor, pages: Tensor) -> Tensor:
+def rotate_and_store(
+    qkv: Tensor,
+    rotary: Rotary,
+    positions: Tensor,
+    slots: Tensor,
+    pages: Tensor,
+    kv_scales: Tensor | None = None,
+) -> Tensor:
     _, _, num_kv_heads, page_size, head_dim = pages.shape
     heads = qkv.unflatten(1, (-1, head_dim))
     num_tokens = len(heads)
@@ -33,6 +40,7 @@ def rotate_and_store(qkv: Tensor, rotary: Rotary, positions: Tensor, slots: Tens
         positions,
         slots,
         raw(pages),
+        kv_scales,
         pages.stride(0),
         query_norm.eps if query_norm else 0.0,
         key_norm.eps if key_norm else 0.0,
@@ -59,6 +67,7 @@ def _rotate_and_store(
     positions: tl.tensor,
     slots: tl.tensor,
     pages: tl.tensor,
+    kv_scales: tl.tensor,
     page_stride: int,
     query_eps: float,
     key_eps: float,
@@ -119,6 +128,9 @@ def _rotate_and_store(
     cached = page + ((heads - NUM_HEADS) * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM
     tl.store(query + firsts, first, valid & is_query)
     tl.store(query + seconds, second, valid & is_query)
+    if kv_scales is not None:
+        divisors = tl.load(kv_scales + heads - NUM_HEADS, (heads < NUM_ALL_HEADS) & ~is_query, 1.0)
+        first, second = first / divisors, second / divisors
     tl.store(cached + firsts, to_cache(first, pages), valid & ~is_query)
     tl.store(cached + seconds, to_cache(second, pages), valid & ~is_query)
 

@@ -12,11 +12,9 @@ from kvrelay_kernels.card import current_card
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers.activation import silu_times
-from kvrelay_kernels.layers.epilogue import Epilogue
+from kvrelay_kernels.layers.epilogue import Epilogue, tile_corner
 from kvrelay_kernels.layers.interface import Linear
 from kvrelay_kernels.layers.methods import GemmTile
-
-_BAND_TILES = tl.constexpr(8)
 
 
 def tma_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue, tile: GemmTile) -> None:
@@ -74,7 +72,7 @@ def _tma_product(
     for tile in tl.range(
         tl.program_id(0), num_token_tiles * num_column_tiles, tl.num_programs(0), flatten=True
     ):
-        token, column = _corner(tile, num_token_tiles, num_column_tiles, TOKENS, COLUMNS)
+        token, column = tile_corner(tile, num_token_tiles, num_column_tiles, TOKENS, COLUMNS)
         result = tl.zeros((TOKENS, CHANNELS), tl.float32)
         for turn in range(num_turns):
             values = inputs.load([token, turn * DEPTH])
@@ -82,7 +80,7 @@ def _tma_product(
             result = tl.dot(values, weights.T, result)
 
         finished += tl.num_programs(0)
-        token, column = _corner(finished, num_token_tiles, num_column_tiles, TOKENS, COLUMNS)
+        token, column = tile_corner(finished, num_token_tiles, num_column_tiles, TOKENS, COLUMNS)
         left, right = result.reshape(TOKENS, 2, HALF).permute(0, 2, 1).split()
         if bias is not None:
             columns = column + tl.arange(0, HALF)[None, :]
@@ -94,22 +92,6 @@ def _tma_product(
         else:
             _write(out, token, column, left, ADD)
             _write(out, token, column + HALF, right, ADD)
-
-
-@triton.jit
-def _corner(
-    tile: tl.tensor,
-    num_token_tiles: int,
-    num_column_tiles: int,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's first token and column. Tiles sweep a band of tokens at a time, which then stays in L2."""
-    band_size = num_column_tiles * _BAND_TILES
-    band_start = tile // band_size * _BAND_TILES
-    height = tl.minimum(num_token_tiles - band_start, _BAND_TILES)
-    within = tile % band_size
-    return (band_start + within % height) * TOKENS, within // height * COLUMNS
 
 
 @triton.jit

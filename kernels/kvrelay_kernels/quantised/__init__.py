@@ -1,5 +1,5 @@
-"""Weights that stay in FP8 or 4 bits on the GPU. Activations are never quantised."""
+"""Weights that stay in FP8 or 4 bits on the GPU."""
 
-from kvrelay_kernels.quantised.matrix import GROUP_SIZES, Quantised
+from kvrelay_kernels.quantised.matrix import FP8_BLOCK, GROUP_SIZES, Fp8Activations, Fp8Scaling, Quantised
 
-__all__ = ["GROUP_SIZES", "Quantised"]
+__all__ = ["FP8_BLOCK", "GROUP_SIZES", "Fp8Activations", "Fp8Scaling", "Quantised"]

@@ -1,12 +1,24 @@
-"""The two forms in which the kernels read quantised weights, whichever tool wrote the checkpoint."""
+"""The forms in which the kernels read quantised weights, whichever tool wrote them, and FP8 activations."""
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay_kernels.fp8 import FP8
+
 GROUP_SIZES = (128, 64, 32)
+FP8_BLOCK = 128  # features that share a scale in FP8 activations
+_SCALE_ALIGNMENT = 16  # tokens
+
+
+class Fp8Scaling(Enum):
+    """Which FP8 weights share a scale, for the layouts that can be multiplied by FP8 activations."""
+
+    BLOCK = auto()  # blocks of 128 channels and 128 features, counted from the first of each
+    CHANNEL = auto()  # each whole channel; a scale for a whole tensor is repeated for its channels
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +39,7 @@ class Quantised:
     in_features: int
     bits: int
     dtype: torch.dtype  # of the weights that it stands for, and so of the activations
+    fp8_scaling: Fp8Scaling | None = None  # None if activations are not to be quantised
 
     @classmethod
     def empty(
@@ -39,6 +52,7 @@ class Quantised:
         ordered: bool,
         device: torch.device,
         dtype: torch.dtype = torch.bfloat16,
+        fp8_scaling: Fp8Scaling | None = None,
     ) -> "Quantised":
         *experts, out_features, in_features = shape
         num_slots = num_groups * group_size
@@ -49,6 +63,7 @@ class Quantised:
             in_features,
             bits,
             dtype,
+            fp8_scaling,
         )
 
     @property
@@ -100,3 +115,34 @@ class Quantised:
             return slots
         columns = (self.order.long() + 1)[..., None, :].expand_as(slots)  # padding goes to an extra first one
         return functional.pad(slots.new_empty(self.shape), (1, 0)).scatter_(-1, columns, slots)[..., 1:]
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Activations:
+    """Each run of 16 features is in the byte order of a `Quantised`, so the two multiply as they lie."""
+
+    codes: Tensor  # e4m3 [num_tokens, features]
+    scales: Tensor  # float32 [num_blocks, num_tokens rounded up]
+
+    @classmethod
+    def empty(cls, num_tokens: int, features: int, device: torch.device) -> "Fp8Activations":
+        padded = num_tokens + -num_tokens % _SCALE_ALIGNMENT
+        return cls(
+            torch.empty(num_tokens, features, dtype=FP8, device=device),
+            torch.empty(-(-features // FP8_BLOCK), padded, dtype=torch.float32, device=device),
+        )
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
+    def pointers(self) -> tuple[Tensor, Tensor, int]:
+        """The arguments of `store_fp8`."""
+        return self.codes.view(torch.uint8), self.scales, self.scales.stride(0)
+
+    def dequantise(self) -> Tensor:
+        """float32, with the features in their usual order."""
+        num_tokens, features = self.shape
+        values = self.codes.float().unflatten(1, (-1, 8, 2)).transpose(2, 3).flatten(1)
+        return values * self.scales.T[:num_tokens].repeat_interleave(FP8_BLOCK, 1)[:, :features]

@@ -41,7 +41,12 @@ def weight_tile(
         packed = tl.load(words_at, offsets < (SLOTS - start) // 32 * (2 * BITS), other=0)
         factors = tl.load(scales_at, firsts < SLOTS, other=0)
     runs = packed.reshape(channels.shape[0], DEPTH // SPAN, SPAN * BITS // 128, 8)
-    factors = factors[:, :, None, None]
+    return unpack_tile(runs, factors[:, :, None, None], BITS, DTYPE)
+
+
+@triton.jit
+def unpack_tile(runs: tl.tensor, factors: tl.tensor, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """[channels, slots], from words that are [channels, groups, runs, 8] and their scales."""
     first = unpack(runs, factors, 0, BITS, DTYPE, SCALED=True)
     second = unpack(runs, factors, 1, BITS, DTYPE, SCALED=True)
     if BITS == 4:
@@ -50,7 +55,7 @@ def weight_tile(
         planes = tl.join(tl.join(first, third), tl.join(second, fourth)).permute(0, 1, 2, 4, 5, 3)
     else:
         planes = tl.join(first, second).permute(0, 1, 2, 4, 3)
-    return planes.reshape(channels.shape[0], DEPTH)
+    return planes.reshape(runs.shape[0], runs.shape[1] * runs.shape[2] * 128 // BITS)
 
 
 @triton.jit

@@ -36,8 +36,8 @@ def score_keys(
 ) -> None:
     """A program takes an equal part of one token's context. Scores are finite, so that they have an order."""
     QUANTISED: tl.constexpr = pages.dtype.element_ty == tl.uint8
-    row = tl.program_id(0).to(tl.int64)
-    token = first_token + row
+    index = tl.program_id(0).to(tl.int64)
+    token = first_token + index
     wait_for_inputs(DEPENDENT)
     length = tl.load(lengths + token)
     part_keys = tl.cdiv(length, tl.num_programs(1) * KEYS) * KEYS
@@ -62,4 +62,4 @@ def score_keys(
             if QUANTISED:
                 total *= tl.load((entries + HEAD_DIM).to(tl.pointer_type(tl.float32)), there[:, None], 0.0)
             total = tl.where(tl.abs(total) <= _LARGEST, total, 0.0)
-            tl.store(scores + row * score_stride + positions[:, None], total, there[:, None])
+            tl.store(scores + index * score_stride + positions[:, None], total, there[:, None])

@@ -14,9 +14,9 @@ ATTENTION = "norm_linear rotate_and_store attend add_linear"
 GATED_ATTENTION = "norm_linear rotate_and_store attend gate add_linear"
 DELTA_NET = "norm_linear mix add_linear"
 ABSORBED = "project_heads attend_absorbed project_heads add_linear"
-MLA = f"norm_linear norm_linear norm_linear rotate_and_store attend_expanded {ABSORBED}"
+MLA = f"norm_linear norm_linear rotate_and_store attend_expanded {ABSORBED}"
 INDEXER = "norm_linear norm_linear norm_linear rotate_and_store choose"
-SPARSE_MLA = f"norm_linear {INDEXER} norm_linear norm_linear rotate_and_store {ABSORBED}"
+SPARSE_MLA = f"norm_linear {INDEXER} norm_linear rotate_and_store {ABSORBED}"
 
 # The layers, and the plans that the step makes once for all of them.
 ORDERS = {

@@ -211,3 +211,16 @@ def test_the_triton_kernels_give_transformers_logits(checkpoint, oracle, family,
     prompts = [random_prompt(12 if family == "deepseek_v3" else 36), random_prompt(3)]
     steps = poisoned(Steps(load(folder, mode=mode, device=device), prompts, device))
     assert_matches(steps.run([len(prompts[0]) - 2, 1], padding=1), oracle(folder), prompts)
+
+
+@pytest.mark.parametrize("context_size", [1, 2])
+def test_a_graph_absorbs_chunks_without_knowing_their_lengths(checkpoint, oracle, context_size):
+    folder = checkpoint("deepseek_v3")
+    results = on_ranks(
+        lambda mesh: Steps(load(folder, mesh=mesh), PROMPTS, mesh=mesh, as_graph=True).run(
+            [17, 1, 4], padding=3
+        ),
+        tensor_parallel_size=context_size,
+        context_parallel_size=context_size,
+    )
+    assert_matches(results[0], oracle(folder))

@@ -13,7 +13,7 @@ from kvrelay_engine.layers.linear import choose_linear_method, stacked_shape
 from kvrelay_engine.weights import Projection, WeightLoader
 from kvrelay_engine.weights.quantization import read_quantization
 from kvrelay_kernels.mode import KernelMode
-from kvrelay_kernels.quantised import Quantised
+from kvrelay_kernels.quantised import Fp8Scaling, Quantised
 from testing.checkpoints import FAMILIES, random_prompt
 from testing.meshes import on_ranks
 from testing.model_steps import Steps, load
@@ -60,6 +60,37 @@ def test_the_kernels_read_what_was_loaded(checkpoint, oracle, tmp_path, family, 
     prompt = random_prompt(6)
     (logits,) = Steps(load(quantised, mode=KernelMode.FAST, device=DEVICE), [prompt], DEVICE).run([5])
     torch.testing.assert_close(logits, oracle(twin).logits(prompt), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        *((family, KernelMode.REFERENCE) for family in ("qwen3_moe", "qwen3_next")),
+        pytest.param("qwen3_moe", KernelMode.FAST, marks=pytest.mark.slow),
+    ],
+)
+def test_a_checkpoint_is_quantised_as_it_loads(checkpoint, oracle, tmp_path, family, mode):
+    twin, prompt = quantise(checkpoint(family), tmp_path, "modelopt-fp8")[1], random_prompt(6)
+    device = DEVICE if mode.uses_triton else "cpu"
+    model = load(checkpoint(family), quantization="fp8", mode=mode, device=device)
+    (logits,) = Steps(model, [prompt], device).run([5])
+    torch.testing.assert_close(logits, oracle(twin).logits(prompt), atol=1e-3, rtol=0)
+
+
+def test_stacked_experts_are_quantised_as_they_load_too(checkpoint, oracle):
+    folder, prompt = checkpoint("granitemoe"), random_prompt(9)
+    results = on_ranks(
+        lambda mesh: Steps(load(folder, quantization="fp8", mesh=mesh), [prompt], mesh=mesh).run([9])[0],
+        tensor_parallel_size=2,
+    )
+    exact = oracle(folder).logits(prompt)
+    assert 0.005 < ((results[0] - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.2
+
+
+def test_quantising_at_load_leaves_fp8_as_it_is_and_refuses_four_bits(checkpoint, tmp_path):
+    assert not load(quantise(checkpoint(), tmp_path, "fp8")[0], quantization="fp8").quantises_to_fp8
+    with pytest.raises(StartupError, match="already quantised to 4 bits"):
+        load(quantise(checkpoint(), tmp_path, "awq")[0], quantization="fp8")
 
 
 def open_modules(folder, formats, size):
@@ -112,6 +143,27 @@ def test_a_shard_of_experts_stays_quantised(tmp_path, format_name, rows, columns
     if len(columns) == 384 or (len(columns) == 192 and "act-order" not in format_name):
         assert held.num_slots == len(columns)
         assert (held.order is not None) == ("act-order" in format_name)
+
+
+@pytest.mark.parametrize(
+    ("format_name", "names", "columns", "expected"),
+    [
+        ("fp8", ["down"], range(128, 384), Fp8Scaling.BLOCK),
+        ("fp8", ["down"], range(192, 384), None),  # the rank's blocks start elsewhere
+        ("fp8", ["gate", "up"], range(384), None),  # the second's start after 44 channels
+        ("fp8-static", ["gate", "up"], range(192, 384), Fp8Scaling.CHANNEL),
+        ("compressed-fp8-static", ["down"], range(384), Fp8Scaling.CHANNEL),
+        ("compressed-fp8-rows", ["down"], range(384), None),  # made for 16-bit activations
+    ],
+)
+def test_activations_are_quantised_if_the_checkpoint_asks_and_its_scales_line_up(
+    tmp_path, format_name, names, columns, expected
+):
+    loader, _ = open_modules(tmp_path, dict.fromkeys(names, format_name), 128)
+    assert (
+        load_stacks(loader, [[Projection(name, 44, 384, columns=columns) for name in names]]).fp8_scaling
+        is expected
+    )
 
 
 @pytest.mark.parametrize("second", [None, "gptq-act-order"], ids=["left alone", "in another order"])
@@ -178,8 +230,8 @@ def compressed(**group):
     ("format_name", "fields", "named"),
     [
         ("fp8", {"quant_method": "mxfp4"}, "mxfp4"),
-        ("fp8", {"weight_block_size": None}, "weight_block_size is None"),
-        ("fp8", {"activation_scheme": "static"}, "activation_scheme is 'static'"),
+        ("fp8", {"weight_block_size": [0, 128]}, "weight_block_size is"),
+        ("fp8", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
         ("gptq", {"bits": 8}, "bits is 8"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
         ("gptq", {"dynamic": {"+:.*mlp.*": {"bits": 3}}}, "bits is 3"),
@@ -187,7 +239,7 @@ def compressed(**group):
         ("awq", {"version": "GEMV"}, "GEMV"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
         ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
-        ("w4a16", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ("w4a16", {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, "type is 'int'"),
         ("w4a16", compressed(weights={"num_bits": 8}), "num_bits is 8"),
         ("w4a16", compressed(input_activations={"num_bits": 8}), "input_activations"),
         ("w4a16", compressed(weights=FLOAT8, input_activations={"type": "int"}), "type is 'int'"),

@@ -124,7 +124,7 @@ def test_text_that_never_repeats_is_decoded_in_plain_steps(checkpoint):
 def test_all_that_a_padded_step_launches_is_listed_for_capture(with_mtp):
     rig, launched = Rig(with_mtp("deepseek_v3"), MTP, padded=True), set()
 
-    def run(launches, shape):
+    def run(launches, shape, long_context=False):
         launched.add((launches.func, launches.args))
         launches()
 

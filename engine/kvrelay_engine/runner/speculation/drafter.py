@@ -25,6 +25,7 @@ class ComputedStep:
     num_decodes: int
     chunks: Sequence[ChunkSpan] = ()
     in_lockstep: bool = False  # with other replicas, so that what follows may depend on its shape alone
+    long_context: bool = False  # too long for a graph
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,7 +43,9 @@ class MtpDrafter(Drafter):
 
     def draft(self, step: ComputedStep) -> None:
         self._graphs.run(
-            partial(self._catch_up, step.shape, step.decode_tokens, chunks=step.chunks), step.shape
+            partial(self._catch_up, step.shape, step.decode_tokens, chunks=step.chunks),
+            step.shape,
+            long_context=step.long_context,
         )
         if count := step.shape.num_tokens if step.in_lockstep else step.num_decodes:
             num_seqs = self._padded(count)

@@ -1,0 +1,96 @@
+"""Quantises activations to FP8, with a scale for each block of 128 features of each token."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
+
+from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
+from kvrelay_kernels.fp8 import FP8_MAX
+from kvrelay_kernels.fp8.device import to_e4m3
+from kvrelay_kernels.launch import launch
+from kvrelay_kernels.layers.activation import silu_times
+from kvrelay_kernels.quantised.matrix import FP8_BLOCK, Fp8Activations
+
+BLOCK = tl.constexpr(FP8_BLOCK)
+_MAX = tl.constexpr(FP8_MAX)
+_BLOCKS_AT_ONCE = 8
+
+
+def quantise(inputs: Tensor, *, swiglu: bool = False, targets: Tensor | None = None) -> Fp8Activations:
+    """`inputs`, or the SwiGLU of its halves. Tokens whose entry in `targets` is negative are skipped."""
+    num_tokens, size = len(inputs), inputs.shape[1] // (2 if swiglu else 1)
+    out = Fp8Activations.empty(num_tokens, size, inputs.device)
+    launch(
+        _quantise,
+        (num_tokens, triton.cdiv(len(out.scales), _BLOCKS_AT_ONCE)),
+        *(inputs, targets, *out.pointers),
+        SIZE=size,
+        BLOCKS=_BLOCKS_AT_ONCE,
+        SWIGLU=swiglu,
+        num_warps=2,
+        **dependent_launch_options(),
+    )
+    return out
+
+
+@triton.jit
+def to_fp8(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The codes, as bytes, and the scales of float32 [count, 128]."""
+    scales = tl.maximum(tl.max(tl.abs(blocks), 1), 1e-30) * (1 / _MAX)
+    values = blocks * (1 / scales)[:, None]
+    values = values.reshape(blocks.shape[0], BLOCK // 16, 2, 8).permute(0, 1, 3, 2).reshape(blocks.shape)
+    if cuda_capability_geq(8, 9):
+        codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        codes = to_e4m3(values)
+    return codes, scales
+
+
+@triton.jit
+def store_fp8(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale_stride: int,
+    tokens: tl.tensor,
+    blocks: tl.tensor,
+    present: tl.tensor,
+    values: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    """Quantise and store `values[i]`, which is block `blocks[i]` of token `tokens[i]`."""
+    own_codes, own_scales = to_fp8(values)
+    present &= blocks * BLOCK < SIZE
+    features = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tl.store(
+        codes + (tokens + 0 * blocks)[:, None] * SIZE + features,
+        own_codes,
+        present[:, None] & (features < SIZE),
+    )
+    tl.store(scales + blocks * scale_stride + tokens, own_scales, present)
+
+
+@triton.jit
+def _quantise(
+    inputs: tl.tensor,
+    targets: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale_stride: int,
+    SIZE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    features = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    wait_for_inputs(DEPENDENT)
+    if targets is not None:  # noqa: SIM102
+        if tl.load(targets + token) < 0:
+            return
+    cells = inputs + token * (2 * SIZE if SWIGLU else SIZE) + features
+    values = tl.load(cells, features < SIZE, 0.0).to(tl.float32)
+    if SWIGLU:
+        values = silu_times(values, tl.load(cells + SIZE, features < SIZE, 0.0).to(tl.float32))
+    store_fp8(codes, scales, scale_stride, token, blocks, blocks >= 0, values, SIZE)

@@ -1,0 +1,55 @@
+"""Random quantised matrices, scaled so that a product with them keeps the size of its inputs."""
+
+import math
+
+import torch
+
+from kvrelay_kernels.fp8 import FP8
+from kvrelay_kernels.quantised import GROUP_SIZES, Fp8Scaling, Quantised
+
+
+def random_weights(shape, form, device, dtype=torch.bfloat16):
+    """`form` is an Fp8Scaling, 4 for four bits, or 16 for a plain tensor. `shape` may start with experts."""
+    *experts, channels, features = shape
+    if form == 16:
+        return torch.empty(shape, dtype=dtype, device=device).normal_(0, features**-0.5)
+    group_size = next(size for size in GROUP_SIZES if features % size == 0)
+    num_groups, bits, scaling = features // group_size, *((4, None) if form == 4 else (8, form))
+    weights = Quantised.empty(
+        shape,
+        num_groups,
+        group_size,
+        bits=bits,
+        ordered=False,
+        device=device,
+        dtype=dtype,
+        fp8_scaling=scaling,
+    )
+    for matrix in [weights[index] for index in range(math.prod(experts))] if experts else [weights]:
+        scales = (0.5 + torch.rand(channels, num_groups, device=device)) * features**-0.5
+        if form == 4:
+            codes = torch.randint(16, (channels, features), dtype=torch.uint8, device=device)
+            matrix.fill(
+                slice(None),
+                codes,
+                (scales / 6).half().float(),
+                torch.randint_like(codes[:, :num_groups], 6, 10),
+            )
+            continue
+        height, width = (128, 128 // group_size) if form is Fp8Scaling.BLOCK else (1, num_groups)
+        scales = scales[::height, ::width].repeat_interleave(height, 0).repeat_interleave(width, 1)
+        codes = (torch.randn(channels, features, device=device) * 70).clamp_(-448, 448).to(FP8)
+        matrix.fill(slice(None), codes.view(torch.uint8), scales[:channels, :num_groups] / 70, None)
+    return weights
+
+
+def widen(weights):
+    return weights.dequantise(torch.float32) if isinstance(weights, Quantised) else weights.float()
+
+
+def rounded_to_fp8(values):
+    """float32, as torch rounds each block of 128 features."""
+    size = values.shape[-1]
+    blocks = torch.nn.functional.pad(values.float(), (0, -size % 128)).unflatten(-1, (-1, 128))
+    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+    return ((blocks / scales).to(FP8).float() * scales).flatten(-2)[..., :size]
