@@ -1,10 +1,11 @@
 """Times a layer's routed experts against the card's limits, measured in the same run. Needs a GPU.
 
-    python benchmarks/experts.py [--shapes qwen3-30b-a3b] [--tokens 1 64 2048]
+    PYTHONPATH=. python benchmarks/experts.py [--shapes qwen3-30b-a3b] [--tokens 1 64 2048] [--weights fp8]
 
 The floor is the longer of reading the experts that were chosen and doing their products. "Products" is
 sorting, both grouped products and the weighted sum; "layer" adds the norm and the routing. Each figure is a
 median over replays of a CUDA graph, in which each turn has other tokens, so that L2 holds little of use.
+With FP8 weights the floor takes twice the bfloat16 rate.
 """
 
 import argparse
@@ -20,6 +21,8 @@ from kvrelay_kernels.experts import Choices, ExpertRouting, ExpertWeights, Route
 from kvrelay_kernels.launch import compile_only
 from kvrelay_kernels.layers import Norm, Residual
 from kvrelay_kernels.mode import KernelMode
+from kvrelay_kernels.quantised import Fp8Scaling
+from testing.random_weights import random_weights
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,23 @@ SHAPES = {
     "deepseek-v3-ep8": Shape(7168, 2048, DEEPSEEK_ROUTING, 32),  # one of 8 ranks, with whole experts
 }
 TOKENS = (1, 4, 16, 64, 256, 512, 2048, 8192)
+WEIGHTS = {"bfloat16": (16, 2.0), "fp8": (Fp8Scaling.BLOCK, 1.0), "4-bit": (4, 0.5)}  # form, and bytes each
 KERNELS = select(KernelMode.FAST)
 
 
 class Layer:
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, weights: str) -> None:
         self.routing, size, inner_size = shape.routing, shape.hidden_size, shape.inner_size
         bias = torch.zeros(self.routing.num_experts, device="cuda") if self.routing.sigmoid else None
         self.norm = Norm(normal(size).fill_(1), EPS)
         self.router = Router(self.routing, normal(self.routing.num_experts, size, std=0.02), bias)
-        gate_up = normal(shape.num_held, 2 * inner_size, size, std=0.02)
-        down = normal(shape.num_held, size, inner_size, std=0.02)
+        form, weight_bytes = WEIGHTS[weights]
+        gate_up = random_weights((shape.num_held, 2 * inner_size, size), form, "cuda")
+        down = random_weights((shape.num_held, size, inner_size), form, "cuda")
         self.weights = ExpertWeights(range(shape.num_held), gate_up, down)
         self.expert_size = 3 * size * inner_size
-        self.expert_bytes = (gate_up.nbytes + down.nbytes) / shape.num_held
+        self.expert_bytes = self.expert_size * weight_bytes
+        self.speed_up = 2 if weights == "fp8" else 1
         self.no_padding = torch.tensor([1 << 30], dtype=torch.int32, device="cuda")
 
     def route(self, hidden: Tensor) -> Choices:
@@ -68,7 +74,7 @@ class Layer:
     def floor_us(self, choices: Choices, bytes_per_us: float, operations_per_us: float) -> float:
         held = choices.experts[choices.experts < len(self.weights.held)]
         read_us = len(held.unique()) * self.expert_bytes / bytes_per_us
-        return max(read_us, 2 * len(held) * self.expert_size / operations_per_us)
+        return max(read_us, 2 * len(held) * self.expert_size / (operations_per_us * self.speed_up))
 
 
 def random_turns(num_tokens: int, shape: Shape) -> Tensor:
@@ -88,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--weights", choices=WEIGHTS, default="bfloat16")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("no GPU was found")
@@ -97,7 +104,7 @@ def main() -> None:
     print("| Shape | Tokens | Floor us | Products us | Layer us | Floor / products |")
     print("|---|---:|---:|---:|---:|---:|")
     for name in options.shapes:
-        layer = Layer(SHAPES[name])
+        layer = Layer(SHAPES[name], options.weights)
         cases = [random_turns(num_tokens, SHAPES[name]) for num_tokens in options.tokens]
         with compile_only():
             for turns in cases:

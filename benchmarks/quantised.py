@@ -2,7 +2,7 @@
 
     python benchmarks/quantised.py [--scratch /dev/shm]
 
-It writes each checkpoint with random weights (16 GB at most), and needs 50 GiB on the card for all three.
+It writes each checkpoint with random weights (16 GB at most), and needs 70 GiB on the card for all three.
 """
 
 import argparse
@@ -48,8 +48,12 @@ SCHEMES = {
     "FP8": {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]},
     "4-bit": {"quant_method": "gptq", "bits": 4, "group_size": GROUP},
 }
-CASES = [*(Case(batch, 512) for batch in (1, 4, 16, 64)), Case(chunk_tokens=256), Case(chunk_tokens=2048)]
-ENGINE = EngineConfig(device="cuda", max_num_seqs=64, max_num_batched_tokens=2048, kv_cache_bytes=6 << 30)
+CASES = [
+    *(Case(batch, 512) for batch in (1, 4, 16, 64, 128)),
+    Case(chunk_tokens=256),
+    Case(chunk_tokens=2048),
+]
+ENGINE = EngineConfig(device="cuda", max_num_seqs=128, max_num_batched_tokens=2048, kv_cache_bytes=11 << 30)
 NUM_REPEATS = 3
 
 
