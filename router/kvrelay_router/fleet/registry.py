@@ -194,6 +194,17 @@ class WorkerRegistry:
             return workers  # one of them will refuse it, and name the limit
         return narrowed(fitting, ~columns["is_quiet"])
 
+    def last_of_group(self, choice: Choice) -> list[RemoteWorker]:
+        """The draining workers of the choice's group, if another group has taken over from it."""
+        return [
+            worker
+            for worker in self.connected.values()
+            if self.serving
+            and worker.draining
+            and worker.pairing == choice.job.pairing
+            and worker.max_length >= choice.max_length
+        ]
+
     def why_none_can_take(self, choice: Choice) -> str:
         """For a choice that has no candidates, although some workers serve."""
         pairing = choice.job.pairing

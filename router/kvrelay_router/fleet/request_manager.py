@@ -225,9 +225,10 @@ class RequestManager:
 
     def workers_changed(self) -> None:
         self.migrate()
-        for choice in [choice for choice in self._stranded if self._registry.candidates(choice).any()]:
-            del self._stranded[choice]
-            self._place(choice)
+        for choice in list(self._stranded):
+            if self._registry.candidates(choice).any() or self._registry.last_of_group(choice):
+                del self._stranded[choice]
+                self._place(choice)
         self.wake()
 
     def _place(self, choice: Choice) -> None:
@@ -253,13 +254,18 @@ class RequestManager:
     def _offer(self, choice: Choice, unclaimed: Subset) -> bool:
         """False if it has to wait. It then claims its workers, so that no later choice overtakes it there."""
         workers = self._registry.candidates(choice)
-        if not workers.any():
+        if workers.any():
+            workers = workers & unclaimed
+            if not workers.any() or not self._try_start(choice, workers):
+                unclaimed &= ~self._registry.eligible(choice)
+                return False
+        elif draining := self._registry.last_of_group(choice):  # nobody else will ever take it
+            if (worker := self._routing.least_crowded_of(draining)) is None:
+                return False
+            self._start(choice, worker, Goal.FINISH, choice.holders, choice.length)
+        else:
             self._stranded[choice] = self._clock.now_s()
             return True
-        workers = workers & unclaimed
-        if not workers.any() or not self._try_start(choice, workers):
-            unclaimed &= ~self._registry.eligible(choice)
-            return False
         choice.is_paused = False
         self.unstarted.discard(choice.request)
         self._end_turn(choice)

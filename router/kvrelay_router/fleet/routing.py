@@ -132,6 +132,11 @@ class Routing:
         free = [worker for worker in workers if deaths[worker.address] == fewest and not worker.is_on_trial]
         return min(free, key=lambda worker: worker.load.num_sequences, default=None)
 
+    def least_crowded_of(self, workers: list[RemoteWorker]) -> RemoteWorker | None:
+        """The least crowded of these that has room, and a decode worker if there is one."""
+        roomy = (worker for worker in workers if worker.has_room)
+        return min(roomy, key=lambda worker: (not worker.decodes, worker.load.num_sequences), default=None)
+
     def contested_decoder(self, choice: Choice) -> RemoteWorker | None:
         """The least crowded decoder, if on none of them the choice would run at once."""
         decoders = self._table.decoders_among(self._registry.candidates(choice))

@@ -89,3 +89,18 @@ async def test_when_both_roles_drain_a_prompt_under_way_is_still_answered(rig):
     await until(lambda: not rig.fleet.ready)
     workers[0].length_limit = None
     await rig.completes(request)
+
+
+async def test_the_last_worker_of_the_old_weights_takes_the_rest_of_its_calls(rig):
+    old, new = colocated(max_num_seqs=2), colocated(pairing={"weights": "new"})
+    await rig.start(old, new, absent=[new], recovery_timeout_s=0.1)
+    old.length_limit = 25
+    requests = rig.submit_job([[number] * 20 for number in range(4)], n=2)
+    await until(lambda: len(requests[0].logs[0].token_ids) == 5)
+    await new.start()
+    await rig.until_state("ready", new)
+    old.draining = True
+    await rig.until_state("draining", old)
+    old.length_limit = None
+    await rig.completes(*requests)
+    assert not new.starts
