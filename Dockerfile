@@ -35,7 +35,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
     && rm -rf /var/lib/apt/lists/*
 ARG TORCH=torch==2.11.0
 RUN pip install "$TORCH"
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$TORCH" /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$TORCH" "$(echo /wheel/*.whl)[cuda]"
 # GKE mounts the driver at this path. Elsewhere NVIDIA's runtime puts it on the usual one.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
