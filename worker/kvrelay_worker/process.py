@@ -60,7 +60,7 @@ def _run_rank(
     coordinator: RankCoordinator | None,
     rank_info: RankInfo,
 ) -> None:
-    config = configure_nccl(config, rank_info.address)
+    config = configure_nccl(config, rank_info)
     role = "colocated" if len(policies) > 1 else policies[0].role
     tracer = open_tracer(config.otlp_traces_endpoint, role) if rank_info.rank == 0 else None
     pids = gather_pids(rank_info)

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from kvrelay_core.config import EngineConfig, ModelSource, TransferConfig, WorkerConfig
+from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_worker import process
 from kvrelay_worker.ranks.nccl import configure_nccl
 
@@ -35,13 +36,26 @@ def test_a_worker_of_one_rank_keeps_nccl_to_its_host_before_its_engine_starts(mo
 
 def test_the_users_own_interface_is_kept():
     os.environ["NCCL_SOCKET_IFNAME"] = "ib0"
-    configure_nccl(WorkerConfig(MODEL), "127.0.0.1")
+    configure_nccl(WorkerConfig(MODEL), RankInfo())
     assert os.environ["NCCL_SOCKET_IFNAME"] == "ib0"
+
+
+def test_an_empty_interface_counts_as_none_as_it_does_for_nccl():
+    os.environ["NCCL_SOCKET_IFNAME"] = ""
+    configure_nccl(WorkerConfig(MODEL), RankInfo())
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "=lo"
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "127.0.0.2"])
+def test_nccl_keeps_to_loopback_when_it_only_joins_the_ranks_of_one_machine(monkeypatch, host):
+    monkeypatch.setattr("kvrelay_worker.ranks.nccl.interface_of", lambda _: None)
+    configure_nccl(WorkerConfig(MODEL, EngineConfig(tensor_parallel_size=2), host=host), RankInfo())
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "=lo"
 
 
 def test_kv_avoids_nccl_where_the_hosts_interface_is_unknown(monkeypatch):
     monkeypatch.setattr("kvrelay_worker.ranks.nccl.interface_of", lambda _: None)
-    assert configure_nccl(WorkerConfig(MODEL), "127.0.0.1").transfer.transports == ("ipc", "tcp")
+    assert configure_nccl(WorkerConfig(MODEL), RankInfo()).transfer.transports == ("ipc", "tcp")
 
 
 @pytest.mark.parametrize(
@@ -52,9 +66,22 @@ def test_kv_avoids_nccl_where_the_hosts_interface_is_unknown(monkeypatch):
         ({"data_parallel_size": 2, "expert_parallel": True}, "ipc nccl tcp", "ipc tcp"),
         ({"tensor_parallel_size": 2}, "ipc nccl tcp", "ipc tcp"),
         ({"pipeline_parallel_size": 2}, "nccl", "tcp"),
+        ({"tensor_parallel_size": 2}, "nccl ipc tcp", "ipc tcp"),
         ({"tensor_parallel_size": 2}, "ipc", "ipc"),
     ],
 )
 def test_kv_never_moves_over_nccl_beside_the_models_collectives(layout, asked, used):
     config = WorkerConfig(MODEL, EngineConfig(**layout), TransferConfig(transports=tuple(asked.split())))
-    assert configure_nccl(config, "127.0.0.1").transfer.transports == tuple(used.split())
+    assert configure_nccl(config, RankInfo()).transfer.transports == tuple(used.split())
+
+
+@pytest.mark.parametrize(("asked", "level"), [("ipc nccl tcp", "INFO"), ("nccl tcp", "WARNING")])
+def test_rank_0_says_that_rdma_is_lost_and_warns_one_who_asked_for_nccl(caplog, asked, level):
+    transfer = TransferConfig(transports=tuple(asked.split()))
+    config = WorkerConfig(MODEL, EngineConfig("cuda", tensor_parallel_size=2), transfer)
+    with caplog.at_level("INFO"):
+        for rank in range(2):
+            configure_nccl(config, RankInfo(rank, 2))
+    [record] = caplog.records
+    assert record.levelname == level
+    assert "over TCP, without RDMA" in record.message

@@ -10,47 +10,61 @@ import struct
 from dataclasses import replace
 from pathlib import Path
 
-from kvrelay_core.config import WorkerConfig
+from kvrelay_core.config import TransferConfig, WorkerConfig
+from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.hardware import wants_gpu
 
 logger = logging.getLogger(__name__)
 
+_INTERFACE = "NCCL_SOCKET_IFNAME"
 _SIOCGIFADDR = 0x8915
 
 
-def configure_nccl(config: WorkerConfig, rank_address: str) -> WorkerConfig:
+def configure_nccl(config: WorkerConfig, rank_info: RankInfo) -> WorkerConfig:
     """Keep NCCL to the worker's own interface, and return the config with the KV transports that are safe.
 
     Left alone, NCCL listens on the first interface that is not loopback. The choice holds for the whole
     process, and so for the model's collectives and for KV alike.
     """
-    is_confined = _confine(rank_address if config.num_nodes > 1 else config.host)
     engine, transports = config.engine, config.transfer.transports
     # Two communicators on one card can deadlock unless all ranks launch them in one order, and pulls come
     # at any time. IPC and TCP have no kernel that waits for a peer, so they need no order.
     has_collectives = engine.num_ranks > engine.data_parallel_size or (
         engine.num_ranks > 1 and engine.expert_parallel
     )
-    if "nccl" not in transports or (is_confined and not has_collectives):
+    carries_kv = "nccl" in transports and not has_collectives
+    host = rank_info.address if config.num_nodes > 1 else config.host
+    if not os.environ.get(_INTERFACE):
+        is_wildcard, interface = _resolve(host)
+        if interface is None and config.num_nodes == 1 and not (carries_kv and is_wildcard):
+            interface, carries_kv = "lo", False  # the ranks of one machine need no other
+        if interface is not None:
+            os.environ[_INTERFACE] = f"={interface}"
+        elif not is_wildcard:
+            carries_kv = False
+    if carries_kv or "nccl" not in transports:
         return config
-    if wants_gpu(engine.device):
-        reason = (
-            "this worker's ranks use it for the model" if has_collectives else "it cannot be kept to --host"
+    if rank_info.rank == 0 and wants_gpu(engine.device):
+        logger.log(
+            logging.INFO if transports == TransferConfig().transports else logging.WARNING,
+            "KV will not move over NCCL, because %s. Between machines it moves over TCP, without RDMA.",
+            "that could deadlock with the model's collectives"
+            if has_collectives
+            else f"NCCL cannot be kept to {host} unless {_INTERFACE} is set",
         )
-        logger.info("KV will not move over NCCL, because %s. TCP takes its place.", reason)
-    safe = tuple(dict.fromkeys("tcp" if name == "nccl" else name for name in transports))
-    return replace(config, transfer=replace(config.transfer, transports=safe))
+    others = dict.fromkeys(name for name in (*transports, "tcp") if name != "nccl")
+    return replace(config, transfer=replace(config.transfer, transports=tuple(others)))
 
 
-def _confine(host: str) -> bool:
-    """Returns whether NCCL will now listen only where the user has allowed."""
-    with contextlib.suppress(OSError):
+def _resolve(host: str) -> tuple[bool, str | None]:
+    """Whether the host is a wildcard, and otherwise its interface, if that can be found."""
+    try:
         address = str(socket.getaddrinfo(host.strip("[]") or "::", 0)[0][4][0])
-        if ipaddress.ip_address(address).is_unspecified:
-            return True
-        if name := interface_of(address):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
-    return "NCCL_SOCKET_IFNAME" in os.environ
+        return (
+            (True, None) if ipaddress.ip_address(address).is_unspecified else (False, interface_of(address))
+        )
+    except OSError:
+        return False, None
 
 
 def interface_of(address: str) -> str | None:
