@@ -117,7 +117,7 @@ workers:
   sharedMemory: 1Gi  # /dev/shm, for NCCL; it counts towards the memory limit
   extraVolumes: []
   extraVolumeMounts: []
-  # Never run on RDMA hardware.
+  # Never run on RDMA hardware. With tensor, pipeline or expert parallelism it serves the model, and KV uses TCP.
   rdma:
     resources: {}  # such as {rdma/ib: 1}
   nccl: {}  # NCCL's variables, such as {NCCL_IB_HCA: mlx5}

@@ -1,5 +1,6 @@
 # KV over NCCL on InfiniBand or RoCE. NEVER RUN ON SUCH HARDWARE: the names depend on your device plugin and fabric.
 # The container runtime must allow unlimited locked memory (LimitMEMLOCK=infinity for containerd).
+# Only for workers without tensor, pipeline or expert parallelism: the others move KV between machines by TCP.
 # If NCCL fails, KV moves by TCP and kvrelay_kv_fallbacks_total rises.
 model:
   name: Qwen/Qwen3-8B

@@ -211,7 +211,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("disk-cache-size", values.positive_size, "SIZE",
                "The most that the folder holds. Default: 64GiB.", WORKERS, "disk_cache_bytes"),
         Option("kv-transports", values.several(values.choice("ipc", "nccl", "tcp")), "NAME,...",
-               "How KV moves between workers, in the order tried. Default: ipc,nccl,tcp.", WORKERS,
+               "How KV moves between workers, in the order tried. Default: ipc,nccl,tcp. A worker with "
+               "tensor, pipeline or expert parallelism uses tcp in place of nccl.", WORKERS,
                "transports", repeatable=True),
         _switch("kv-checksums", "Check KV that has moved. Default: on.", WORKERS, "checksums"),
     ),
