@@ -112,7 +112,7 @@ def test_the_tier_is_on_by_default_and_zero_turns_it_off(node):
     ("size_bytes", "message"),
     [(1 << 50, "--cpu-cache-size is 1048576.0 GiB, but only"), (100, "holds no page")],
 )
-def test_o5_an_impossible_size_is_refused_at_start(node, size_bytes, message):
+def test_an_impossible_size_is_refused_at_start(node, size_bytes, message):
     with pytest.raises(StartupError, match=message):
         node(cpu_cache_bytes=size_bytes)
 

@@ -47,9 +47,7 @@ logger = logging.getLogger(__name__)
 
 # A grant is as large as a slow link between GPUs can copy by the deadline.
 _GRANT_BYTES_PER_S = 5e9
-_MAX_UNAUTHENTICATED = (
-    128  # connections that have not yet proved the secret; the oldest makes way for a new one
-)
+_MAX_UNAUTHENTICATED = 128  # connections; the oldest makes way for a new one
 _ACCEPT_RETRY_S = 0.1
 
 
