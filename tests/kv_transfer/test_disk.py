@@ -101,9 +101,7 @@ def strip_checksum(path):
     path.write_bytes(fields + struct.pack("<I", zlib.crc32(fields)) + data[HEADER_BYTES:])
 
 
-def test_a_file_with_no_checksum_is_kept_but_read_only_with_checksums_off_until_it_is_replaced(
-    node, tmp_path
-):
+def test_a_file_with_no_checksum_is_read_with_checksums_off_and_otherwise_replaced(node, tmp_path):
     keys = make_keys(1)
     save(node(disk_cache=tmp_path), keys)
     path = file_of(tmp_path, keys[0])
@@ -111,10 +109,11 @@ def test_a_file_with_no_checksum_is_kept_but_read_only_with_checksums_off_until_
     strip_checksum(path)
     careful, trusting = node(disk_cache=tmp_path), node(disk_cache=tmp_path, checksums=False)
 
-    assert careful.load(keys, [1]) == [None]
-    assert not careful.call("holds", keys[0])
     assert trusting.load(keys, [1]) == [DISK]
     assert all(trusting.has(keys, [1]))
+    assert careful.load(keys, [1]) == [None]
+    assert not careful.call("holds", keys[0])
+    assert not path.exists()
 
     save(careful, keys)
     assert path.read_bytes() == whole
@@ -136,7 +135,7 @@ def test_a_peer_gets_no_damaged_or_unverifiable_file_and_the_damaged_one_is_remo
     puller = team(DENSE, Shape(ranks))[0]
     assert puller.load(keys, [1, 2, 3], holder.address) == [None, None, Source.PEER]
     assert all(puller.has(keys[2:], [3]))
-    assert on_disk(tmp_path, keys) == [False, True, True]
+    assert on_disk(tmp_path, keys) == [False, not checksums, True]
 
 
 def test_a_disk_that_takes_no_more_is_a_warning_and_leaves_no_litter(node, tmp_path, caplog):

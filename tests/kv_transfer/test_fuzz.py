@@ -98,7 +98,7 @@ def read_a_file(data):
         record = torch.zeros(len(RECORD), dtype=torch.uint8)
         if (checksum := folder.read(KEY, record.numpy().data)) is None:
             assert content != true_file
-            assert not path.exists() or content[60:68] == bytes(8)
+            assert not path.exists()
         else:
             assert (content[:60], len(content)) == (true_file[:60], len(true_file))
             assert checksum == int.from_bytes(content[60:68], "little") != 0

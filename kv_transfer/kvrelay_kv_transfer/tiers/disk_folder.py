@@ -98,29 +98,23 @@ class DiskFolder:
         self._verify = verify
         self._files: OrderedDict[str, _File] = OrderedDict()  # least recently used first
         self._gone: set[str] = set()  # what other threads have found missing or damaged
-        # Files with no checksum, which 0.1.0 wrote under --no-kv-checksums. With `verify` they are misses,
-        # but they stay for workers without it, until the page is computed and written again.
-        self._unverifiable: set[str] = set()
         self._next_scan_s = 0.0
         self._scanned_mtime: float | None = None
         self._log = ThrottledLog(logger)
         self.size_bytes = 0
-        self.kv_events = KVEventQueue(
-            lambda: filter(None, map(format.key, set(self._files) - self._unverifiable))
-        )
+        self.kv_events = KVEventQueue(lambda: filter(None, map(format.key, list(self._files))))
 
     def holds(self, key: PageKey) -> bool:
         name = self._format.name(key)
-        return name in self._files and name not in self._gone and name not in self._unverifiable
+        return name in self._files and name not in self._gone
 
     def read(self, key: PageKey, record: memoryview) -> int | None:
         """Fill the record, and return the checksum that it should have."""
         name, header = self._format.name(key), bytearray(HEADER_BYTES)
         try:
             with open(self._path / name, "rb", buffering=0) as file:
-                size_bytes = os.readv(
-                    file.fileno(), [header, record, bytearray(1)]
-                )  # a longer file is damaged
+                # One more byte shows a file that is too long.
+                size_bytes = os.readv(file.fileno(), [header, record, bytearray(1)])
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())
         except FileNotFoundError:
@@ -136,29 +130,25 @@ class DiskFolder:
         if checksum is None or size_bytes != HEADER_BYTES + len(record):
             self.discard(key)
             return None
-        if checksum == NO_CHECKSUM and self._verify:
+        if checksum == NO_CHECKSUM and self._verify:  # 0.1.0 wrote these, and damage to one cannot be seen
             self._log.warn(
                 "unverifiable",
-                f"{self._path} has pages that were stored with --no-kv-checksums. They cannot be checked, so "
-                "each is computed again and replaced.",
+                f"{self._path} has pages that were stored with --no-kv-checksums and cannot be checked. Each "
+                "is deleted when a request needs it, computed again, and stored with a checksum.",
             )
-            self._unverifiable.add(name)
-            self._note(name, held=False)
+            self._remove(name)
             return None
         return checksum
 
     def discard(self, key: PageKey) -> None:
         name = self._format.name(key)
         self._report("checksum", f"{self._path / name} is damaged. It is deleted and will be recomputed.")
-        self._unlink(name)
-        self._gone.add(name)
+        self._remove(name)
 
     def write(self, key: PageKey, record: memoryview, checksum: int) -> bool:
         self._drop_gone()
         name, size_bytes = self._format.name(key), HEADER_BYTES + len(record)
-        if name in self._unverifiable:
-            self._drop(name)
-        elif name in self._files:
+        if name in self._files:
             return True
         if size_bytes > self._capacity_bytes:
             return False
@@ -244,7 +234,6 @@ class DiskFolder:
         self._note(name, held=True)
 
     def _drop(self, name: str) -> None:
-        self._unverifiable.discard(name)
         if file := self._files.pop(name, None):
             self.size_bytes -= file.size_bytes
             self._note(name, held=False)
@@ -252,6 +241,11 @@ class DiskFolder:
     def _note(self, name: str, *, held: bool) -> None:
         if key := self._format.key(name):
             self.kv_events.note(key, held=held)
+
+    def _remove(self, name: str) -> None:
+        """Delete a file, from any thread."""
+        self._unlink(name)
+        self._gone.add(name)
 
     def _drop_gone(self) -> None:
         for name in list(self._gone):

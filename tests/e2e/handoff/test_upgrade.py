@@ -1,5 +1,6 @@
 """Today's code against release 0.1.0, which is unpacked from the repository's history."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -50,6 +51,34 @@ def test_a_disk_cache_of_the_release_is_read_whole(released, checkpoint, oracle,
         assert read == files.keys()
     else:  # a repeat has no use for the pages after the last snapshot
         assert (cached, read) == repeat_the_prompts("released", released)
+
+
+def test_damaged_files_that_the_release_wrote_without_checksums_are_removed_and_stored_again(
+    released, checkpoint, oracle, tmp_path
+):
+    model, prompt = checkpoint("llama"), random_prompt(NUM_PROMPT_PAGES * PAGE_SIZE + 3)
+    flags = "--device=cpu", f"--block-size={PAGE_SIZE}", "--kv-cache-size=16MiB", f"--disk-cache={tmp_path}"
+    with serve(model, *flags, "--colocate", "--no-kv-checksums", env=released) as server:
+        server.complete(prompt, max_tokens=1)
+        server.wait_idle()
+        assert server.stop() == 0
+    paths, damage = sorted(tmp_path.iterdir()), b"\x7f" * 8
+    assert len(paths) >= NUM_PROMPT_PAGES
+    for path, offset in zip(paths, itertools.cycle([0, 60, 72, 1000, -64])):
+        data = bytearray(path.read_bytes())
+        data[offset : offset + 8] = damage
+        path.write_bytes(data)
+
+    with serve(model, *flags) as server:
+        reply = server.complete(prompt, max_tokens=8, ignore_eos=True)
+        oracle(model).assert_greedy(prompt, reply["token_ids"])
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        server.wait_idle()
+        assert server.stop() == 0
+    for path in paths:
+        data = path.read_bytes()
+        assert damage not in data
+        assert data[60:68] != bytes(8), "it has no checksum"
 
 
 _RELEASED_PEER = """
