@@ -66,10 +66,12 @@ class Worker:
         self.audit.check_books()
 
     def _launch(self):
+        num_copies = self.audit.num_copies
         for steps in self.core.schedule():
             self._inspect(steps[0])
             self._submitted.append(steps[0])
-        if not self.core.in_flight[0]:
+        # A new store may evict what a sequence waited to load, and so unblock it. Its end wakes the worker.
+        if not self.core.in_flight[0] and self.audit.num_copies == num_copies:
             assert self.scheduler.schedule() is None, "it would have slept with work to do"
 
     def _check_the_order(self, step):
