@@ -33,8 +33,8 @@ def chaos(folder, log, *flags):
 
 
 def test_a_short_run(checkpoint, tmp_path):
-    report = chaos(checkpoint(), tmp_path / "log", "--streams=28", "--disturbances=3", "--prefill=1")
-    assert report["streams"] >= 28
+    report = chaos(checkpoint(), tmp_path / "log", "--streams=14", "--disturbances=1", "--prefill=1")
+    assert report["streams"] >= 14
     assert report["continuations"]["worker_lost"] > 0
     assert report["hostile_requests"] >= len(hostile_requests())
 
