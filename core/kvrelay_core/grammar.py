@@ -42,4 +42,4 @@ def warm_up(tokenizer: LLTokenizer) -> None:
     schema = (
         '{"properties": {"a": {"type": "string", "maxLength": 9}, "b": {"type": "integer", "minimum": 1}}}'
     )
-    compile_grammar(tokenizer, f"start: %json {schema}")
+    compile_grammar(tokenizer, f'start: "[" %json {schema}')  # fixed text makes it run the tokenizer too
