@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import astuple
 from typing import Any, Literal
@@ -27,7 +28,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 def plan_completion(body: GenerationBody) -> GrammarSpec | None:
     output = _output_format(body)
-    return _within_limit(GrammarSpec(output)) if output else None
+    return _if_supported(GrammarSpec(output, may_be_cut=_has_stops(body))) if output else None
 
 
 def plan_answer(
@@ -54,8 +55,10 @@ def plan_answer(
         )
         markers = (*tags, *(_parts_of(form) if form else ()))
         marker_ids = tuple((part, added_ids[part]) for part in markers if _is_marker(part, added_ids))
-        spec = _within_limit(
-            GrammarSpec(output, tools, form, must_call, parallel, reasoning, tags, marker_ids)
+        spec = _if_supported(
+            GrammarSpec(
+                output, tools, form, must_call, parallel, reasoning, tags, marker_ids, _has_stops(body)
+            )
         )
     if form is None:
         return None if reasoning is Reasoning.NONE else AnswerSyntax(reasoning, think_tags=tags), spec
@@ -107,9 +110,16 @@ def _callable_functions(body: ChatBody) -> list[Function]:
     return functions
 
 
-def _within_limit(spec: GrammarSpec) -> GrammarSpec:
+def _has_stops(body: GenerationBody) -> bool:
+    return bool(body.stop or body.stop_token_ids)
+
+
+def _if_supported(spec: GrammarSpec) -> GrammarSpec:
+    name = spec.subject.param
+    if sys.platform != "linux":  # whose limits on a process are what keeps a grammar within its budget
+        message = f"Constrained output needs a server that runs on Linux. Use one, or leave out {name}."
+        raise RequestError(400, message, code="unsupported_parameter", param=name)
     if spec.size_bytes > limits.MAX_SCHEMA_BYTES:
-        name = spec.subject.param
         message = f"{name} is larger than {limits.MAX_SCHEMA_BYTES} bytes. Simplify it."
         raise RequestError(400, message, code="invalid_schema", param=name)
     return spec

@@ -77,12 +77,12 @@ class GrammarService(HelperService):
         checks: dict[str | None, SchemaCheck] = {}
         if spec.output is not None:
             self._work_on(Subject(spec.output.param), spec)
-            answer = builder.rule(self._format(spec.output, checks))
+            answer = builder.rule(self._format(spec.output, spec, checks))
         if spec.tool_format is not None:
             tools = {}
             for tool in spec.tools:
                 self._work_on(Subject("tools", tool.name), spec)
-                tools[tool.name] = self._schema(tool.source, checks if tool.is_strict else None)
+                tools[tool.name] = self._schema(tool.source, spec, checks if tool.is_strict else None)
             self._work_on(spec.subject, spec)
             calls = builder.calls(spec.tool_format, tools, parallel=spec.parallel_calls)
             if spec.must_call:
@@ -108,9 +108,9 @@ class GrammarService(HelperService):
             self.report_progress(subject)
         self._subject = subject
 
-    def _format(self, output: OutputFormat, checks: dict[str | None, SchemaCheck]) -> str:
+    def _format(self, output: OutputFormat, spec: GrammarSpec, checks: dict[str | None, SchemaCheck]) -> str:
         if output.kind == "json":
-            relaxed = self._schema(output.source, checks)
+            relaxed = self._schema(output.source, spec, checks)
             return json_expression(relaxed.root, relaxed.definitions)
         source = json.loads(output.source)
         expression = regex_expression(source) if output.kind == "regex" else choice_expression(source)
@@ -118,9 +118,11 @@ class GrammarService(HelperService):
             raise SchemaError("", problem, "Write it without lookarounds and backreferences, or correct it.")
         return expression
 
-    def _schema(self, source: str, checks: dict[str | None, SchemaCheck] | None) -> Relaxation:
+    def _schema(
+        self, source: str, spec: GrammarSpec, checks: dict[str | None, SchemaCheck] | None
+    ) -> Relaxation:
         normal, relaxed = _enforceable(source)
-        if checks is not None and not relaxed.is_exact:
+        if checks is not None and (spec.may_be_cut or not relaxed.is_exact):
             check_patterns(normal)
             checks[self._subject.tool] = SchemaCheck(self._subject, json.dumps(normal))
         return relaxed

@@ -46,6 +46,7 @@ class GrammarSpec:
     reasoning: Reasoning = Reasoning.NONE
     think_tags: ThinkTags = ThinkTags()  # noqa: RUF009
     marker_ids: tuple[tuple[str, int], ...] = ()  # the markers that are single tokens
+    may_be_cut: bool = False  # by the client's stop strings or tokens, before the grammar is complete
 
     @property
     def size_bytes(self) -> int:
@@ -59,7 +60,7 @@ class GrammarSpec:
 
 
 class SchemaCheck(NamedTuple):
-    """A schema that its grammar enforces only in part."""
+    """A schema that a reply could break: its grammar enforces only part of it, or may be cut short."""
 
     subject: Subject
     schema: str  # as JSON, in the form that `normalize` gives

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import sys
 
 import pytest
 
@@ -162,6 +163,14 @@ def test_a_format_and_tools_allow_either(model):
 def test_constraints(model, fields, good, bad):
     assert model.accepts(good, **fields)
     assert not model.accepts(bad, **fields)
+
+
+@pytest.mark.parametrize("model", ["added"], indirect=True)
+def test_a_server_that_is_not_on_linux_refuses_constraints_and_serves_the_rest(model, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(RequestError, match=r"runs on Linux.*leave out response_format"):
+        model.prompt(response_format=SCHEMA)
+    assert model.prompt(tools=[WEATHER]).requests
 
 
 def json_call(parser, arguments):

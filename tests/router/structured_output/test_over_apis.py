@@ -63,6 +63,16 @@ def test_a_reply_that_breaks_a_keyword_fails_over_http(agent, path, body):
     assert not any('"finish_reason":"stop"' in event or "response.completed" in event for event in events)
 
 
+def test_json_that_a_stop_string_cuts_is_no_success(agent):
+    agent.say('{"v": "one, two"}')
+    fields = {"messages": CHAT, **as_format({"type": "object"})}
+    error = agent.refusal("/v1/chat/completions", 422, stop=[","], **fields)
+    assert (error["code"], "stop string" in error["message"]) == ("schema_violation", True)
+    agent.refusal("/v1/completions", 422, prompt="a", max_tokens=50, stop=",", guided_json={"type": "object"})
+    whole = agent.post("/v1/chat/completions", stop=["three"], **fields)["choices"][0]
+    assert (whole["message"]["content"], whole["finish_reason"]) == ('{"v": "one, two"}', "stop")
+
+
 def test_a_reply_that_breaks_a_keyword_fails_over_grpc(agent):
     with kvrelay.Client(agent.grpc_address) as client:
         agent.say('{"v": [1, 2]}')
