@@ -116,8 +116,9 @@ class HelperProcess(asyncio.Protocol):
 
     def connection_lost(self, _: Exception | None) -> None:
         if self.is_alive:
+            on_death = self.on_death
             self._close(OverBudgetError(self._subject))
-            self._loop.call_soon(self.on_death)  # after the callbacks of its calls
+            self._loop.call_soon(on_death)  # after the callbacks of its calls
 
     def _time_next_call(self) -> None:
         self._subject = None
@@ -134,6 +135,7 @@ class HelperProcess(asyncio.Protocol):
 
     def _close(self, error_of_first: HelperLostError) -> None:
         self.is_alive = False
+        self.on_death = lambda: None  # or a cycle keeps the shared memory and its descriptor
         self._transport.abort()
         if not self.started.done():
             self.started.set_exception(HelperLostError())

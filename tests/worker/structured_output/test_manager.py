@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -222,6 +223,54 @@ def test_a_mask_over_the_full_budget_fails_only_its_sequence(folder, monkeypatch
         assert sound not in rig.ended
 
     run(folder, scenario)
+
+
+def test_grammars_beyond_the_limit_wait_for_a_helper(folder, tokenizer, monkeypatch):
+    monkeypatch.setattr(manager, "_MAX_GRAMMARS_IN_USE", 2)
+
+    async def scenario(rig):
+        endless = [rig.start(f"start: /[0-{last}]+/") for last in "899"]
+        left, *waiting = (rig.start(f'start: "{number}"') for number in range(4))
+        await rig.until(lambda: all(len(rig.tokens[id]) > 20 for id in endless))
+        assert (len(rig.manager._shards), rig.ended) == (2, {})
+        for id in (left, endless[0]):
+            rig.intake.end(id, EndReason.CANCELLED)
+        await rig.until(lambda: rig.ended.keys() >= set(waiting))
+        assert [tokenizer.decode(rig.tokens[id]) for id in (left, *waiting)] == ["", "1", "2", "3"]
+
+    run(folder, scenario)
+
+
+@pytest.mark.parametrize(
+    ("ordinary_bytes", "reason"), [(1 << 30, EndReason.CANCELLED), (0, EndReason.FAILED)]
+)
+def test_when_helpers_lack_memory_only_a_large_grammar_is_blamed(folder, monkeypatch, ordinary_bytes, reason):
+    monkeypatch.setattr(manager, "_ORDINARY_HELPER_BYTES", ordinary_bytes)
+
+    async def scenario(rig):
+        id = rig.start("start: /[0-9]+/")
+        await rig.until(lambda: rig.tokens[id])
+        monkeypatch.setattr(manager, "_ALL_HELPERS_BYTES", 0)
+        assert (await rig.end_of(id)).reason is reason
+
+    run(folder, scenario)
+
+
+def test_a_helper_that_has_gone_leaves_no_descriptor_for_the_garbage_collector(folder, monkeypatch):
+    monkeypatch.setattr(manager, "_MAX_IDLE_HELPERS", 1)
+
+    async def scenario(rig):
+        counts = []
+        for number in range(20):
+            await rig.end_of(rig.start(f'start: "{number}"'))
+            counts.append(psutil.Process().num_fds())
+        assert counts[-1] - counts[2] <= 6  # a spare and a helper that is closing
+
+    gc.disable()
+    try:
+        run(folder, scenario)
+    finally:
+        gc.enable()
 
 
 def test_compiling_stops_when_its_sequence_is_cancelled(folder):

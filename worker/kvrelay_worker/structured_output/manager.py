@@ -5,7 +5,7 @@ token as it is emitted and writes the next mask to shared memory, while the devi
 
 A step waits only for quick masks. The sequences of a slow grammar sit out steps until their masks are ready.
 When a helper is lost, its sequences end as cancelled, so that their routers start them again from their
-tokens. A sequence fails only if one of its own masks is over the full budget.
+tokens. A sequence fails only if its own grammar is over a budget.
 """
 
 import asyncio
@@ -42,6 +42,8 @@ _STEP_WALL_S = 3.0
 _SLOW_MASK_S, _SLOW_STEP_S = 0.01, 0.1  # a helper is slow above either average
 _AVERAGING_WEIGHT = 1 / 16
 _ALL_HELPERS_BYTES = 4 << 30
+_ORDINARY_HELPER_BYTES = 64 << 20
+_MAX_GRAMMARS_IN_USE = 512  # a sequence with yet another waits
 _MAX_IDLE_HELPERS = 64  # these are the cache of compiled grammars
 _REMEMBERED_SLOW_GRAMMARS = 1024
 _SEQUENCES_PER_HELPER = 16  # beyond this a grammar gets another helper, if there are cores for one
@@ -112,6 +114,7 @@ class StructuredOutputManager:
         self._idle: OrderedDict[_Shard, None] = OrderedDict()  # the least recently used first
         self._slow_grammars: OrderedDict[int, None] = OrderedDict()  # by hash: a helper of theirs has died
         self._memory_bytes = 0
+        self._shard_freed = asyncio.Event()
         self._members: dict[SequenceId, _Member] = {}  # those that have joined
 
     async def begin(self, id: SequenceId, continuation: Continuation) -> bool:
@@ -119,6 +122,9 @@ class StructuredOutputManager:
         assert continuation.params.grammar is not None
         emitted = continuation.output_token_ids
         for _ in range(_MAX_TRIES):
+            while not self._has_room_for(continuation.params.grammar):
+                self._shard_freed.clear()
+                await self._shard_freed.wait()
             member = self._reserve(id, continuation.params.grammar)
             try:
                 continues = await self._join(member, emitted)
@@ -204,6 +210,9 @@ class StructuredOutputManager:
             self._close(shard)
         self._pool.close()
 
+    def _has_room_for(self, grammar: str) -> bool:
+        return grammar in self._shards or len(self._shards) - len(self._idle) < _MAX_GRAMMARS_IN_USE
+
     def _reserve(self, id: SequenceId, grammar: str) -> _Member:
         shards = self._shards.setdefault(grammar, [])
         shard = min(shards, key=lambda shard: len(shard.members), default=None)
@@ -229,6 +238,7 @@ class StructuredOutputManager:
             self._close(shard)
             return
         self._idle[shard] = None
+        self._shard_freed.set()
         if len(self._idle) > _MAX_IDLE_HELPERS:
             self._close(next(iter(self._idle)))
 
@@ -329,7 +339,8 @@ class StructuredOutputManager:
         while self._memory_bytes > _ALL_HELPERS_BYTES:
             everyone = (each for shards in self._shards.values() for each in shards)
             victim = next(iter(self._idle), None) or max(everyone, key=lambda each: each.memory_bytes)
-            for member in victim.members.values():
+            is_at_fault = victim.memory_bytes > _ORDINARY_HELPER_BYTES  # or else its sequences start again
+            for member in victim.members.values() if is_at_fault else ():
                 self._end(member, EndReason.FAILED, "The grammar takes too much memory. Simplify it.")
             self._close(victim)
 
@@ -348,6 +359,7 @@ class StructuredOutputManager:
         shard.is_closed = True
         self._memory_bytes -= shard.memory_bytes
         self._idle.pop(shard, None)
+        self._shard_freed.set()
         self._shards[shard.grammar].remove(shard)
         if not self._shards[shard.grammar]:
             del self._shards[shard.grammar]
