@@ -28,16 +28,16 @@ def plan_workers(settings: Settings, hardware: Hardware) -> list[WorkerPlan]:
             "`colocated` on each node, and give node 0's address to `kvrelay router --workers`."
         )
     gpus = hardware.gpus
-    tiers = {role: engine_config(role, settings) for role in ("prefill", "decode")}
-    engine = tiers["colocated"] = tiers["decode"]
-    roles = _choose_roles(settings, len(gpus), tiers["prefill"].num_ranks, engine.num_ranks)
-    if engine.deterministic and tiers["prefill"].arithmetic != engine.arithmetic:
+    engines = {role: engine_config(role, settings) for role in ("prefill", "decode")}
+    engine = engines["colocated"] = engines["decode"]
+    roles = _choose_roles(settings, len(gpus), engines["prefill"].num_ranks, engine.num_ranks)
+    if engine.deterministic and engines["prefill"].arithmetic != engine.arithmetic:
         raise StartupError(
             "With --deterministic either tier must compute the same bits as the other, and tiers that are "
             "sharded differently do not. Drop --deterministic, or the --prefill- flags."
         )
-    sizes = [tiers[role].num_ranks for role in roles]
-    shared = _shared_page_size([tiers[role] for role in roles], on_gpu=bool(gpus))
+    sizes = [engines[role].num_ranks for role in roles]
+    shared = _shared_page_size([engines[role] for role in roles], on_gpu=bool(gpus))
     if not gpus:
         threads = engine.cpu_threads or max(1, hardware.cores // sum(sizes))
         return [WorkerPlan(role, {"device": "cpu", "cpu-threads": threads, **shared}) for role in roles]
@@ -57,7 +57,7 @@ def plan_workers(settings: Settings, hardware: Hardware) -> list[WorkerPlan]:
 
 
 def _shared_page_size(engines: list[EngineConfig], *, on_gpu: bool) -> dict[str, int]:
-    """Left to themselves, tiers with different context sizes might choose different ones."""
+    """Left to themselves, roles with different context sizes might choose different ones."""
     sizes = {engine.choose_page_size(on_gpu=on_gpu) for engine in engines}
     return {"block-size": max(sizes)} if len(sizes) > 1 else {}
 

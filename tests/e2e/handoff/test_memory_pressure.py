@@ -32,7 +32,7 @@ def test_a_sequence_that_urgent_requests_keep_preempting_samples_the_same(pair):
     assert growth["decode", "prefilled_tokens"] == 0
 
 
-def test_h7_a_prompt_that_is_wholly_in_the_cpu_tiers(pair):
+def test_a_prompt_that_is_wholly_in_the_cpu_tiers(pair):
     prompts = [fresh_prompt(10 * PAGE_SIZE), fresh_prompt(10 * PAGE_SIZE + 5)]
     num_tokens = sum(map(len, prompts))
     with counting(pair.server) as growth:

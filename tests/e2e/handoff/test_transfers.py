@@ -17,7 +17,7 @@ def test_a_stalled_transfer_is_given_up_by_decodes_own_deadline(pair):
     assert "Gave up a KV copy (peer)" in pair.decode.log
 
 
-def test_h2_the_late_bytes_of_a_cancelled_request_land_nowhere(pair):
+def test_the_late_bytes_of_a_cancelled_request_land_nowhere(pair):
     length = DECODE_POOL_TOKENS - 2 * PAGE_SIZE
     with counting(pair.server) as growth:
         with pair.link.fault("stall", after_bytes=3 * PAGE_BYTES) as stall:
@@ -52,7 +52,7 @@ def assert_kv_is_handed_off(pair):
     assert (growth["decode", "received_tokens"], growth["decode", "prefilled_tokens"]) == (100, 0)
 
 
-def test_h1_h3_decode_frees_its_pages_when_prefill_dies_and_pulls_from_its_successor(mortal_pair):
+def test_decode_frees_its_pages_when_prefill_dies_and_pulls_from_its_successor(mortal_pair):
     pair = mortal_pair
     with pair.checked(killed=pair.prefill):
         with pair.link.fault("stall", after_bytes=3 * PAGE_BYTES) as stall:
@@ -65,7 +65,7 @@ def test_h1_h3_decode_frees_its_pages_when_prefill_dies_and_pulls_from_its_succe
         assert_kv_is_handed_off(pair)
 
 
-def test_h3_prefill_drops_the_lease_of_a_decode_worker_that_restarts(mortal_pair):
+def test_prefill_drops_the_lease_of_a_decode_worker_that_restarts(mortal_pair):
     pair = mortal_pair
     with pair.checked(killed=pair.decode):
         with pair.link.fault("stall", after_bytes=3 * PAGE_BYTES) as stall:

@@ -36,7 +36,7 @@ def pair(bare_pair):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_h10_a_prompt_too_big_for_the_prefill_pool(pair, stream):
+def test_a_prompt_too_big_for_the_prefill_pool(pair, stream):
     server = pair.server
     limit = server.total("pages_total", "prefill") * PAGE_SIZE
     assert limit + 1 < server.total("pages_total", "decode") * PAGE_SIZE
@@ -56,7 +56,7 @@ def test_h10_a_prompt_too_big_for_the_prefill_pool(pair, stream):
     [("weights", 1, []), ("--kv-cache-dtype", 0, ["--kv-cache-dtype=fp8"])],
     ids=["weights", "type"],
 )
-def test_h11_tiers_that_differ_are_not_paired(pair, cluster, checkpoint, named, seed, flags):
+def test_tiers_that_differ_are_not_paired(pair, cluster, checkpoint, named, seed, flags):
     model = checkpoint(seed=seed) if seed else checkpoint()
     with (
         pair.checked(),
@@ -73,7 +73,7 @@ def test_h11_tiers_that_differ_are_not_paired(pair, cluster, checkpoint, named, 
         assert stranger.popen.poll() is None
 
 
-def test_h9_what_is_preempted_after_prefill_has_gone_is_recomputed(pair):
+def test_what_is_preempted_after_prefill_has_gone_is_recomputed(pair):
     server, prompts = pair.server, [fresh_prompt(20) for _ in range(3)]
     with pair.checked(killed=pair.prefill), counting(server) as growth:
         streams = at_once(lambda prompt: pair.begin(prompt, 470).read(2), prompts)

@@ -10,7 +10,7 @@ class Deployment:
     def __init__(self, router, workers):
         self.router, self.workers = router, workers
 
-    def tier(self, role):
+    def with_role(self, role):
         return [worker for worker in self.workers if worker.role == role]
 
     def lane(self, worker):
@@ -22,7 +22,7 @@ class Deployment:
     def busy(self, role):
         """The worker of this tier that runs a sequence, once there is one."""
         return wait_until(
-            lambda: next((worker for worker in self.tier(role) if self.lane(worker)["running"]), None),
+            lambda: next((worker for worker in self.with_role(role) if self.lane(worker)["running"]), None),
             f"a {role} worker to run a sequence",
         )
 

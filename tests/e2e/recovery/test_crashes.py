@@ -35,7 +35,7 @@ def test_every_kind_of_stream_survives_the_death_of_the_decode_tier(deployment):
     before = deployment.continuations("worker_lost")
     streams = [begin(router, **request) for request in requests]
     deployment.busy("decode")
-    for worker in deployment.tier("decode"):
+    for worker in deployment.with_role("decode"):
         worker.signal(signal.SIGKILL)
     actual = [gather(events) for events in streams]
     assert deployment.continuations("worker_lost") - before >= 3
@@ -50,7 +50,7 @@ def test_every_kind_of_stream_survives_the_death_of_the_decode_tier(deployment):
 def test_a_frozen_worker_is_given_up_and_cannot_emit_when_it_wakes(deployment, model, oracle):
     events = begin(deployment.router, **LONG)
     victim = deployment.busy("decode")
-    (survivor,) = set(deployment.tier("decode")) - {victim}
+    (survivor,) = set(deployment.with_role("decode")) - {victim}
     victim.signal(signal.SIGSTOP)
     try:
         deployment.wait_state(victim, "down")
@@ -64,7 +64,7 @@ def test_a_frozen_worker_is_given_up_and_cannot_emit_when_it_wakes(deployment, m
 
 
 def test_a_worker_whose_engine_hangs_is_given_up(deployment, model, oracle, pipe):
-    (victim,), prompt = deployment.tier("prefill"), random_prompt(30)
+    (victim,), prompt = deployment.with_role("prefill"), random_prompt(30)
     os.mkfifo(pipe)
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(deployment.router.complete, prompt, max_tokens=20, seed=HANG_SEED)
@@ -77,7 +77,7 @@ def test_a_worker_whose_engine_hangs_is_given_up(deployment, model, oracle, pipe
 
 
 def test_a_long_step_is_not_a_death(deployment):
-    router, (worker,) = deployment.router, deployment.tier("prefill")
+    router, (worker,) = deployment.router, deployment.with_role("prefill")
     num_losses = router.log.count("Lost the")
     with undisturbed(router), ThreadPoolExecutor(1) as pool, grpc.insecure_channel(worker.address) as channel:
         reply = pool.submit(router.complete, random_prompt(30), max_tokens=1, seed=SLOW_SEED)

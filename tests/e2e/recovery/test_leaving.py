@@ -15,7 +15,7 @@ def test_a_stream_follows_its_kv_from_worker_to_worker(deployment, model, oracle
     router = deployment.router
     events = begin(router, **LONG, cache_salt="leaving")
     first = deployment.busy("decode")
-    (second,), (last,) = set(deployment.tier("decode")) - {first}, deployment.tier("prefill")
+    (second,), (last,) = set(deployment.with_role("decode")) - {first}, deployment.with_role("prefill")
     for leaver, heir in ((first, second), (second, last)):
         prefilled = deployment.lane(heir)["prefilled_tokens"]
         leaver.signal(signal.SIGTERM)

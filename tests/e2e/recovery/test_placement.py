@@ -18,7 +18,7 @@ def test_a_second_turn_reuses_what_decode_generated(deployment, model, oracle):
 
 def test_tiers_with_other_weights_or_another_kv_type_are_refused(deployment, cluster, checkpoint):
     other = cluster.worker("decode", "--device=cpu", "--dtype=bfloat16", model=checkpoint(seed=1))
-    router = cluster.router(*deployment.tier("prefill"), other)
+    router = cluster.router(*deployment.with_role("prefill"), other)
     router.wait_for(lambda: "Refusing to pair" in router.log, "the refusal")
     status, reply = router.request("/health")
     assert status == 503

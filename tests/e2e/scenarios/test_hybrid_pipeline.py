@@ -1,4 +1,4 @@
-"""S1: a Qwen3.5 hybrid in GPTQ, with FP8 KV, the prefix cache, three uneven stages and CPU offload."""
+"""A Qwen3.5 hybrid in GPTQ, with FP8 KV, the prefix cache, three uneven stages and CPU offload."""
 
 import pytest
 
@@ -19,7 +19,7 @@ FLAGS = (
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("full", SCALES)
-def test_s1_a_step_that_only_moves_kv_passes_through_every_stage(checkpoint, tmp_path, full):
+def test_a_step_that_only_moves_kv_passes_through_every_stage(checkpoint, tmp_path, full):
     plain = checkpoint("qwen3_5", num_hidden_layers=8, max_position_embeddings=16384)
     folder, _ = quantise(plain, tmp_path, "gptq-qwen", keep=r"in_proj_[ab]$|visual")
     prompt = build_tokenizer().encode("x " * (6000 if full else 400))

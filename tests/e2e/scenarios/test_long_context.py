@@ -1,4 +1,4 @@
-"""S2: DeepSeek-V3 in FP8, with tensor, context and expert parallelism over two nodes, traced."""
+"""DeepSeek-V3 in FP8, with tensor, context and expert parallelism over two nodes, traced."""
 
 import contextlib
 
@@ -30,7 +30,7 @@ WIDE = {
 
 @pytest.mark.timeout(7200)
 @pytest.mark.parametrize("full", SCALES)
-def test_s2_a_long_prompts_context_is_gathered_from_unequal_ranks(checkpoint, tmp_path, full):
+def test_a_long_prompts_context_is_gathered_from_unequal_ranks(checkpoint, tmp_path, full):
     ranks, length, step_tokens = (16, 120_001, 16384) if full else (4, 3301, 1024)
     plain = checkpoint("deepseek_v3", max_position_embeddings=CONTEXT, **(WIDE if full else {}))
     folder, _ = quantise(plain, tmp_path, "fp8", size=16)

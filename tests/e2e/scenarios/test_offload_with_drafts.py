@@ -1,4 +1,4 @@
-"""S4: GLM-5.1 in FP8, with tensor parallelism, three MTP drafts and CPU offload."""
+"""GLM-5.1 in FP8, with tensor parallelism, three MTP drafts and CPU offload."""
 
 import pytest
 
@@ -20,7 +20,7 @@ SHAPE = {
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("full", SCALES)
-def test_s4_unequal_pages_are_offloaded_and_restored_during_preemptions(checkpoint, tmp_path, full):
+def test_unequal_pages_are_offloaded_and_restored_during_preemptions(checkpoint, tmp_path, full):
     plain = add_mtp(checkpoint("glm_moe_dsa", **SHAPE), tmp_path / "mtp")
     folder, _ = quantise(plain, tmp_path, "fp8", size=16, keep="eh_proj|lm_head|weights_proj")
     assert len({describe(spec, 16).page_bytes for spec in load(folder).cache_specs}) == 2

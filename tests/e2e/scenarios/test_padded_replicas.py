@@ -1,4 +1,4 @@
-"""S5: Qwen3-Next with tensor, data and expert parallelism. Graphs need a GPU: see test_gpu_ranks.py."""
+"""Qwen3-Next with tensor, data and expert parallelism. Graphs need a GPU: see test_gpu_ranks.py."""
 
 import pytest
 
@@ -13,7 +13,7 @@ TIED_SEED = 156
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("full", SCALES)
-def test_s5_replicas_with_unequal_batches_are_padded_to_one_shape(checkpoint, full):
+def test_replicas_with_unequal_batches_are_padded_to_one_shape(checkpoint, full):
     folder = checkpoint("qwen3_next", max_position_embeddings=4096)
     layout = f"-tp={4 if full else 1}", "-dp=2", "-ep"
     long = [Reply(random_prompt(2048 if full else 200, seed), 1024 if full else 30) for seed in range(5)]

@@ -1,4 +1,4 @@
-"""S3: DeepSeek-R1 in w4a16, with tensor and context parallelism, the prefix cache and overlapped steps."""
+"""DeepSeek-R1 in w4a16, with tensor and context parallelism, the prefix cache and overlapped steps."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def burst(count, max_tokens):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("full", SCALES)
-def test_s3_requests_that_share_prefixes_keep_their_own_context(checkpoint, tmp_path, full):
+def test_requests_that_share_prefixes_keep_their_own_context(checkpoint, tmp_path, full):
     folder, _ = quantise(checkpoint("deepseek_v3"), tmp_path, "w4a16")
     # The small deployment also reshards, from one prefill rank.
     layout = ("-tp=4", "-dcp=4") if full else ("-tp=2", "-dcp=2", "--prefill-tensor-parallel-size=1")

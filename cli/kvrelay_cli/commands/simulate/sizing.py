@@ -14,7 +14,7 @@ def fewest_colocated(meets: Callable[[Layout], bool], max_gpus: int) -> Layout |
 
 
 def fewest_split(meets: Callable[[Layout], bool], max_gpus: int) -> Layout | None:
-    """Grows both tiers until they suffice, and then shrinks each in turn."""
+    """Adds workers of both roles until they suffice, and then removes some of each in turn."""
     candidates = [Layout(count, count) for count in _doubling(max_gpus // 2)]
     if quarter := max_gpus // 4:
         candidates += [Layout(max_gpus - quarter, quarter), Layout(quarter, max_gpus - quarter)]

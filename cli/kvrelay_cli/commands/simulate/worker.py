@@ -47,20 +47,20 @@ class SimulatedWorker:
     def __init__(
         self,
         name: str,
-        lanes: Sequence[SchedulingPolicy],
+        policies: Sequence[SchedulingPolicy],
         scenario: Scenario,
         clock: VirtualClock,
         fleet: Fleet,
         network: dict[str, SimulatedConnector],
     ) -> None:
-        self.lanes = lanes
+        self.policies = policies
         self.device = Device(scenario.costs, clock, self._complete)
         self._clock = clock
         self._fleet = fleet
         self._network = network
         self._connector = network[name] = SimulatedConnector(scenario, clock, network, self._poll, self._wake)
         config = _scheduler_config(scenario)
-        self._core = EngineCore(config, lanes, [self._connector])
+        self._core = EngineCore(config, policies, [self._connector])
         event_queues = {
             pb.TIER_DEVICE: [self._core.schedulers[0].cache.pool.kv_events],
             pb.TIER_CPU: [self._connector.kv_events],

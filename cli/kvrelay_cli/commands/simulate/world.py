@@ -80,10 +80,10 @@ class _World:
         self._prefill_busy = 0.0
 
         prefill, decode = PrefillPolicy(), DecodePolicy()
-        tiers: list[list[SchedulingPolicy]] = [[prefill], [decode], [prefill, decode]]
-        for lanes, count in zip(tiers, (layout.prefill, layout.decode, layout.colocated), strict=True):
+        roles: list[list[SchedulingPolicy]] = [[prefill], [decode], [prefill, decode]]
+        for policies, count in zip(roles, (layout.prefill, layout.decode, layout.colocated), strict=True):
             for _ in range(count):
-                self._add_worker(lanes)
+                self._add_worker(policies)
         self.clock.soon(self._tick)
         self.clock.soon(partial(self._arrive, 0))
 
@@ -113,11 +113,11 @@ class _World:
         self._fleet.tick(_TICK_S)
         self.clock.after(_TICK_S, self._tick)
 
-    def _add_worker(self, lanes: Sequence[SchedulingPolicy]) -> None:
+    def _add_worker(self, policies: Sequence[SchedulingPolicy]) -> None:
         worker = SimulatedWorker(
-            next(self._names), lanes, self._scenario, self.clock, self._fleet, self._network
+            next(self._names), policies, self._scenario, self.clock, self._fleet, self._network
         )
-        if lanes[0].role is Role.PREFILL:
+        if policies[0].role is Role.PREFILL:
             self._prefillers.append(worker)
         if rate := self._scenario.reclaims_per_hour:
             self.clock.after(self._random.expovariate(rate / 3600), partial(self._reclaim, worker))
@@ -125,7 +125,7 @@ class _World:
     def _reclaim(self, worker: SimulatedWorker) -> None:
         self._num_reclaims += 1
         worker.reclaim(self._scenario.notice_s)
-        self.clock.after(self._scenario.replacement_s, partial(self._add_worker, worker.lanes))
+        self.clock.after(self._scenario.replacement_s, partial(self._add_worker, worker.policies))
 
     def _arrive(self, number: int) -> None:
         arrival = self._arrivals[number]
