@@ -54,9 +54,14 @@ def prefetch_step(
         rows = _key_rows(
             pages, page_stride, page_ids, side * NUM_KV_HEADS + head, start, WIDTH, PAGE_SIZE, KEYS
         )
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [rows + lines], tl.int32, is_pure=False, pack=1
-        )
+        prefetch_to_l2(rows + lines)
+
+
+@triton.jit
+def prefetch_to_l2(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+    )
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from kvrelay_kernels.attention.keys import prefetch_to_l2
 from kvrelay_kernels.attention.softmax import NO_SCORE
 from kvrelay_kernels.hopper import (
     async_load,
@@ -72,14 +73,24 @@ def _fetch_widened(
     turn: gl.tensor,
     entries: gl.tensor,
     there: gl.tensor,
+    next_entries: gl.tensor,
+    has_next: gl.tensor,
 ) -> None:
-    """As `_fetch_rows`, for FP8 entries. They wait in registers until a buffer is free."""
+    """As `_fetch_rows`, for FP8 entries. They wait in registers until a buffer is free.
+
+    Loads in flight must fit in the little L1 that shared memory leaves, which is too few to hide the latency
+    of memory. So `next_entries` go to L2 meanwhile.
+    """
     LATENT: gl.constexpr = ring[0].shape[2]
     WIDTH: gl.constexpr = rotated.shape[2]
     cells = entries + gl.arange(0, WIDTH, gl.SliceLayout(0, entries.type.layout))[None, :]
     parts = ()  # type: gl.tuple
     for first in gl.static_range(0, LATENT + WIDTH, WIDTH):
         parts += (gl.load(cells + first, there[:, None], 0).to(gl.float8e4nv, bitcast=True),)
+    SPREAD: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
+    offsets = gl.arange(0, 16, gl.SliceLayout(0, SPREAD))[None, :] * ((LATENT + WIDTH - 1) // 15)
+    if has_next:
+        prefetch_to_l2(gl.convert_layout(next_entries, SPREAD) + offsets)
     filled, latents = claim(ring, turn), ring[0].index(turn % 2)
     for part in gl.static_range(LATENT // WIDTH):
         latents.slice(part * WIDTH, WIDTH, dim=1).store(parts[part].to(gl.float16))
@@ -128,7 +139,10 @@ def _fetch(
                     gdc_wait()
                 sources = entries_at(pages, page_stride, slots, PAGE_SIZE, ENTRY)
                 if WIDENS:
-                    _fetch_widened(entries, rope_keys, turn, sources, slots >= 0)
+                    ahead = slots_at(table, (step + 2) * KEYS + keys, end, PAGE_SIZE, SPARSE)
+                    next_entries = entries_at(pages, page_stride, gl.maximum(ahead, 0), PAGE_SIZE, ENTRY)
+                    has_next = (step + 2 < stop) & ((step + 3) * KEYS <= end)
+                    _fetch_widened(entries, rope_keys, turn, sources, slots >= 0, next_entries, has_next)
                 else:
                     _fetch_rows(entries, rope_keys, turn, sources, slots >= 0)
             turn += 1
