@@ -257,9 +257,15 @@ def test_index_keys_are_normed_rotated_and_stored(device, interleaved, dtype):
         on_gpu(32, 128, 2048, 9000, BF16),
     ],
 )
+@pytest.mark.parametrize("shared", [False, True], ids=["a program a token", "many programs"])
 def test_the_indexer_chooses_the_best_keys_and_the_earliest_of_equals(
-    device, num_heads, head_dim, top_k, longest, dtype
+    device, monkeypatch, shared, num_heads, head_dim, top_k, longest, dtype
 ):
+    monkeypatch.setattr("kvrelay_kernels.sparse.launchers._MAX_SHARED_TOKENS", 10 * shared)
+    if longest < 20_000:
+        monkeypatch.setattr("kvrelay_kernels.sparse.launchers._MIN_SHARED_KEYS", top_k + 1)
+        monkeypatch.setattr("kvrelay_kernels.sparse.launchers._PICKING_PARTS", 4)
+
     def small_integers(*shape):  # so that scores are exact, and many are tied
         return torch.randint(-2, 3, shape).float()
 

@@ -10,7 +10,7 @@ from kvrelay_kernels.latent.tiles import padded
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.sparse import store
 from kvrelay_kernels.sparse.scores import score_keys
-from kvrelay_kernels.sparse.top_k import pick_best
+from kvrelay_kernels.sparse.top_k import NUM_DIGITS, pick_best, pick_in_parts
 
 _MAX_SCORES = 1 << 27  # at once, which bounds a long prompt's memory
 _SCORING_PROGRAMS_PER_SM = 8
@@ -18,6 +18,10 @@ _MIN_PARTS = 4  # of each context, so that a long one among short ones does not 
 _SCORED_KEYS = 64
 _PICKING_WARPS = 16
 _PICKED_KEYS = 8192
+_MAX_SHARED_TOKENS = 4  # in a step, for a long context to be shared among programs
+_PICKING_PARTS = 32
+_PART_KEYS, _PART_WARPS = 1024, 4
+_MIN_SHARED_KEYS = 16_384  # for fewer, five launches cost more than one program
 
 
 class TritonIndexer:
@@ -47,15 +51,39 @@ class TritonIndexer:
                 KEYS=_SCORED_KEYS // pages.itemsize,
                 **dependent_launch_options(),
             )
+            arguments = (
+                tables,
+                contexts.seqs,
+                contexts.lengths,
+                selected,
+                tables.stride(0),
+                max_len,
+                first_token,
+            )
+            is_shared = num_tokens <= _MAX_SHARED_TOKENS and max_len > 2 * _MIN_SHARED_KEYS
+            options = {"PAGE_SIZE": page_size, "TOP_K": top_k, **dependent_launch_options()}
+            options["SHARED_FROM"] = max(_MIN_SHARED_KEYS, top_k + 1) if is_shared else 0
             launch(
                 pick_best,
                 (count,),
-                *(scores, tables, contexts.seqs, contexts.lengths, selected),
-                *(tables.stride(0), max_len, first_token),
-                PAGE_SIZE=page_size,
-                TOP_K=top_k,
+                scores,
+                *arguments,
                 TILE=_PICKED_KEYS,
                 num_warps=_PICKING_WARPS,
-                **dependent_launch_options(),
+                **options,
             )
+            if not is_shared:
+                continue
+            histograms = tables.new_empty(count, NUM_DIGITS.value, _PICKING_PARTS, 256)
+            options |= {"TILE": _PART_KEYS, "PARTS": _PICKING_PARTS, "num_warps": _PART_WARPS}
+            for number in range(NUM_DIGITS.value + 1):
+                launch(
+                    pick_in_parts,
+                    (count, _PICKING_PARTS),
+                    scores,
+                    histograms,
+                    *arguments,
+                    PASS=number,
+                    **options,
+                )
         return selected

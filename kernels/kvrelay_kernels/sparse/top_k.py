@@ -1,10 +1,17 @@
-"""Picks each token's best keys without sorting, at a cost that follows its true length."""
+"""Picks each token's best keys without sorting, at a cost that follows its true length.
+
+`pick_best` gives each token a program. For a few long contexts that would leave the card idle, so
+`pick_in_parts` shares each among many programs. Both choose the same keys.
+"""
 
 import triton
 import triton.language as tl
 
 from kvrelay_kernels.dependent_launch import wait_for_inputs
 from kvrelay_kernels.latent.absorbed import slots_at
+
+NUM_DIGITS = tl.constexpr(4)  # the bytes of a score
+_BINS = tl.constexpr(256)
 
 
 @triton.jit
@@ -59,15 +66,21 @@ def pick_best(
     first_token: int,
     PAGE_SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
+    SHARED_FROM: tl.constexpr,
     TILE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A context of at most TOP_K keys has no scores, and is kept whole."""
-    row = tl.program_id(0).to(tl.int64)
-    token = first_token + row
-    scores += row * score_stride
+    """A context of at most TOP_K keys has no scores, and is kept whole.
+
+    Unless SHARED_FROM is 0, contexts of that length and more are left to `pick_in_parts`.
+    """
+    index = tl.program_id(0).to(tl.int64)
+    token = first_token + index
+    scores += index * score_stride
     wait_for_inputs(DEPENDENT)
     length = tl.load(lengths + token)
+    if SHARED_FROM > 0 and length >= SHARED_FROM:
+        return
     table = page_tables + tl.load(seqs + token).to(tl.int64) * table_stride
     threshold, room = _find_threshold(scores, length, TOP_K, TILE)
     num_above, num_tied = 0, 0
@@ -78,11 +91,96 @@ def pick_best(
             (values > threshold) & (positions < length),
             (values == threshold) & (positions < length),
         )
-        both = above.to(tl.int32) + (tied.to(tl.int32) << 16)
-        so_far, in_tile = tl.cumsum(both, 0), tl.sum(both)
-        ties = num_tied + (so_far >> 16)
-        places = num_above + (so_far & 0xFFFF) + tl.minimum(ties, room) - 1
         slots = slots_at(table, positions, length, PAGE_SIZE, False)
-        tl.store(selected + token * TOP_K + places, slots, above | (tied & (ties <= room)))
-        num_above += in_tile & 0xFFFF
-        num_tied += in_tile >> 16
+        num_above, num_tied = _keep(selected + token * TOP_K, slots, above, tied, num_above, num_tied, room)
+
+
+@triton.jit(do_not_specialize=["page_tables", "table_stride", "first_token"])
+def pick_in_parts(
+    scores: tl.tensor,
+    histograms: tl.tensor,
+    page_tables: tl.tensor,
+    seqs: tl.tensor,
+    lengths: tl.tensor,
+    selected: tl.tensor,
+    table_stride: int,
+    score_stride: int,
+    first_token: int,
+    PAGE_SIZE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SHARED_FROM: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+    PASS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """A radix select, with a launch for each byte of the threshold and then one that writes the slots.
+
+    `histograms` is [tokens, NUM_DIGITS, PARTS, 256]. In each pass, a program counts the next byte of those of
+    its scores that agree with the threshold so far.
+    """
+    index, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = first_token + index
+    scores += index * score_stride
+    histograms += index * (NUM_DIGITS * PARTS * _BINS)
+    wait_for_inputs(DEPENDENT)
+    length = tl.load(lengths + token)
+    if length < SHARED_FROM:
+        return
+    span = tl.cdiv(length, PARTS * 16) * 16
+    begin, end = part * span, tl.minimum((part + 1) * span, length)
+    # The threshold's bytes so far, the room for scores that match them, and what earlier parts hold.
+    prefix, room, num_above, num_tied = tl.zeros((), tl.uint32), TOP_K, 0, 0
+    bins, parts = tl.arange(0, _BINS), tl.arange(0, PARTS)[:, None]
+    for digit in tl.static_range(PASS):
+        counts = tl.load(histograms + (digit * PARTS + parts) * _BINS + bins)
+        totals = tl.sum(counts, 0)
+        byte = tl.sum((tl.sum(totals) - tl.cumsum(totals, 0) + totals >= room).to(tl.int32)) - 1
+        prefix = prefix << 8 | byte.to(tl.uint32)
+        room -= tl.sum(tl.where(bins > byte, totals, 0))
+        num_above += tl.sum(tl.where((parts < part) & (bins > byte), counts, 0))
+        num_tied = tl.sum(tl.where((parts < part) & (bins == byte), counts, 0))
+
+    table = page_tables + tl.load(seqs + token).to(tl.int64) * table_stride
+    own = tl.zeros((_BINS,), tl.int32)
+    for start in range(begin, end, TILE):
+        positions = start + tl.arange(0, TILE)
+        inside = positions < end
+        keys = _in_order(tl.load(scores + positions, inside, 0.0))
+        if PASS < NUM_DIGITS:
+            keys >>= 24 - 8 * PASS
+            own += tl.histogram((keys & 255).to(tl.int32), _BINS, inside & (keys >> 8 == prefix))
+        else:
+            slots = slots_at(table, positions, end, PAGE_SIZE, False)
+            above, tied = inside & (keys > prefix), inside & (keys == prefix)
+            num_above, num_tied = _keep(
+                selected + token * TOP_K, slots, above, tied, num_above, num_tied, room
+            )
+    if PASS < NUM_DIGITS:
+        tl.store(histograms + (PASS * PARTS + part) * _BINS + bins, own)
+
+
+@triton.jit
+def _in_order(values: tl.tensor) -> tl.tensor:
+    """Unsigned integers in the order of the floats. The two zeros are equal."""
+    bits = values.to(tl.int32, bitcast=True)
+    return (tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits) ^ -(2**31)).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _keep(
+    selected: tl.tensor,
+    slots: tl.tensor,
+    above: tl.tensor,
+    tied: tl.tensor,
+    num_above: tl.tensor,
+    num_tied: tl.tensor,
+    room: tl.tensor,
+) -> tl.tuple:
+    """Appends the slots above the threshold, and those at it while there is room. Returns the new counts."""
+    both = above.to(tl.int32) + (tied.to(tl.int32) << 16)
+    so_far, in_tile = tl.cumsum(both, 0), tl.sum(both)
+    ties = num_tied + (so_far >> 16)
+    places = num_above + (so_far & 0xFFFF) + tl.minimum(ties, room) - 1
+    tl.store(selected + places, slots, above | (tied & (ties <= room)))
+    return num_above + (in_tile & 0xFFFF), num_tied + (in_tile >> 16)
