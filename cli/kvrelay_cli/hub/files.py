@@ -50,8 +50,9 @@ def refuse_undeclared_quantization(source: ModelSource) -> None:
                 algorithm := settings.get("quant_algo")
             ):  # else only its KV is
                 raise StartupError(
-                    f"{source.name} is quantised with NVIDIA ModelOpt ({algorithm}, says {file}), which is "
-                    "not supported. Use a checkpoint that is unquantised, or in block FP8, GPTQ, AWQ or "
+                    f"{source.name} is quantised with NVIDIA ModelOpt ({algorithm}, says {file}). Of its "
+                    "formats only FP8 is supported, and only as config.json's quantization_config. Use such "
+                    "a checkpoint, or one that is unquantised or in block FP8, GPTQ, AWQ or "
                     "compressed-tensors."
                 )
         elif fields.keys() & {"bits", "w_bit"}:
