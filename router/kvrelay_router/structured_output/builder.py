@@ -222,7 +222,7 @@ class GrammarBuilder:
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # which Lark refuses
 
 
 def _regex_for(text: str) -> str:

@@ -42,6 +42,8 @@ _ENFORCED = frozenset({
     "exclusiveMaximum", "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties",
     "items", "prefixItems", "additionalProperties", "properties", "patternProperties", "anyOf", "allOf",
 })  # fmt: skip
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "maxLength", "maxItems")
+_LARGEST_EXACT_BOUND = 2**53 - 1  # llguidance reads them as doubles
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _LEAP_YEAR = r"\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
 _REAL_DAY = {"pattern": rf"^(\d{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|({_LEAP_YEAR})-02-29)"}
@@ -206,7 +208,7 @@ class Leniency(IntEnum):
     """How much is left to the final check. Each is tried if llguidance refuses the one before."""
 
     UNSUPPORTED_KEYWORDS = 0
-    UNSUPPORTED_VALUES = 1  # patterns and multiples, each of which is tried alone
+    UNSUPPORTED_VALUES = 1  # patterns, multiples and bounds, each of which is tried alone
     INTERSECTIONS = 2  # every way in which two schemas can apply to one value
 
 
@@ -229,7 +231,7 @@ class Relaxation:
     def _relax(self, given: Schema) -> Schema:
         if isinstance(given, bool):
             return given
-        if "not" in given and self._allows_anything(given["not"]):
+        if given.get("enum") == [] or ("not" in given and self._allows_anything(given["not"])):
             return False
         schema: dict[str, Any] = {}
         also: list[Schema] = []
@@ -249,6 +251,9 @@ class Relaxation:
                 also += [_FORMAT_SCHEMAS[value]] if value in _FORMAT_SCHEMAS else []
             elif key == "multipleOf":
                 schema |= self._if_supported("number", key, value)
+            elif key in _BOUNDS:
+                self.is_exact &= abs(value) <= _LARGEST_EXACT_BOUND
+                schema |= self._if_supported(given.get("type", list(_TYPES)), key, value)
             elif key not in _ENFORCED:
                 is_idle = key == "uniqueItems" and not value
                 self.is_exact &= is_idle or key in (PLACE, "discriminator", "propertyNames")
@@ -288,7 +293,7 @@ class Relaxation:
                 kept.append(token)
         return self._if_supported("string", "pattern", "".join(kept))
 
-    def _if_supported(self, kind: str, key: str, value: Any) -> dict[str, Any]:
+    def _if_supported(self, kind: str | list[str], key: str, value: Any) -> dict[str, Any]:
         if self._leniency >= Leniency.UNSUPPORTED_VALUES:
             grammar = LLMatcher.grammar_from_json_schema({"type": kind, key: value})
             if LLMatcher.validate_grammar(grammar):

@@ -10,6 +10,7 @@ import enum
 import ipaddress
 import json
 import random
+import sys
 import uuid
 from collections import deque
 from pathlib import Path
@@ -158,6 +159,10 @@ def value(schema, **more):
         ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, 1, 3),
         ({"type": "integer", "not": {"const": 3}}, 2, 3),
         ({"type": "number", "not": {"multipleOf": 0.1}}, 0.35, 0.3),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -(2**63), 2**63),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, 2**62, 2**64),
+        ({"type": "integer", "maximum": 2**53 + 3}, 2**53, 2**53 + 4),
+        ({"type": "number", "minimum": -3.4028234663852886e38, "maximum": 3.4028234663852886e38}, 1.5, 1e39),
         ({"type": "array", "contains": {"const": 1}}, [2, 1], [2]),
         ({"type": "object", "propertyNames": {"maxLength": 1}}, {"a": 1}, {"ab": 1}),
         ({"type": "object", "dependencies": {"a": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}),
@@ -193,6 +198,22 @@ def test_what_decoding_enforces_needs_no_check(model, schema, good, bad):
     assert not model.prompt(**fields).checks
     assert model.accepts(json.dumps({"v": good}), **fields)
     assert not model.accepts(json.dumps({"v": bad}), **fields)
+
+
+@pytest.mark.parametrize(
+    ("schema", "example"),
+    [
+        ({"type": "number", "minimum": -sys.float_info.max, "maximum": sys.float_info.max}, 1.5),
+        ({"type": "number", "exclusiveMinimum": 5e-324}, 1.5),
+        ({"type": ["integer", "null"], "exclusiveMinimum": 0, "exclusiveMaximum": 2**63}, 2**62),
+        ({"type": "array", "maxItems": 2**53 - 1, "items": {"type": "string", "maxLength": 2**53 - 1}}, [""]),
+        ({"properties": {"none": {"enum": []}, "a": {}, "\x7f": {}}}, {"a": 1}),
+    ],
+)
+def test_extreme_bounds_and_empty_optional_enums_are_served(model, schema, example):
+    text = json.dumps({"v": example})
+    assert model.accepts(text, **as_format(value(schema)))
+    assert model.accepts(TOOL_FORMATS["hermes"].write_calls([("edit", text)]), **as_tool(value(schema)))
 
 
 def test_a_member_of_a_tagged_union_must_write_its_tag(model):
