@@ -43,11 +43,12 @@ _ENFORCED = frozenset({
     "items", "prefixItems", "additionalProperties", "properties", "patternProperties", "anyOf", "allOf",
 })  # fmt: skip
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "maxLength", "maxItems")
-_LARGEST_EXACT_BOUND = 2**53 - 1  # llguidance reads them as doubles
+_LARGEST_EXACT_INTEGER = 2**53 - 1  # llguidance reads numbers as doubles
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_LEAP_YEAR = r"\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
-_REAL_DAY = {"pattern": rf"^(\d{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|({_LEAP_YEAR})-02-29)"}
-# What else a format needs. llguidance allows 29 February in any year, and the others are Pydantic's.
+_YEAR = r"[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9]"
+_LEAP_YEAR = r"\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
+_REAL_DAY = {"pattern": rf"^(({_YEAR})-(0[13-9]|1|02-([01]|2[0-8]))|({_LEAP_YEAR})-02-29)"}
+# What else a format needs. llguidance allows the year 0 and any 29 February. The others are Pydantic's.
 _FORMAT_SCHEMAS: dict[str, Schema] = {
     "date": _REAL_DAY,
     "date-time": _REAL_DAY,
@@ -252,8 +253,10 @@ class Relaxation:
             elif key == "multipleOf":
                 schema |= self._if_supported("number", key, value)
             elif key in _BOUNDS:
-                self.is_exact &= abs(value) <= _LARGEST_EXACT_BOUND
+                self.is_exact &= abs(value) <= _LARGEST_EXACT_INTEGER
                 schema |= self._if_supported(given.get("type", list(_TYPES)), key, value)
+            elif key in ("enum", "const") and _has_large_integer(value):
+                self.is_exact = False
             elif key not in _ENFORCED:
                 is_idle = key == "uniqueItems" and not value
                 self.is_exact &= is_idle or key in (PLACE, "discriminator", "propertyNames")
@@ -318,6 +321,12 @@ class Relaxation:
             self.is_exact &= len(rules) == 1
         else:
             self.is_exact &= not rules
+
+
+def _has_large_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_large_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _LARGEST_EXACT_INTEGER
 
 
 def _without_intersections(schema: dict[str, Any]) -> dict[str, Any]:
