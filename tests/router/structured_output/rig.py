@@ -65,15 +65,16 @@ class Model:
         log = ChoiceLog(self.served.tokenizer.encode(text, add_special_tokens=False), [], "stop")
         return _read(log, self.prompt(**fields))[0]
 
-    def random_answer(self, prompt, rng):
-        """Tokens that close something are favoured, so that it soon ends."""
+    def random_answer(self, prompt, rng, phrases=("</parameter>",)):
+        """Tokens that close something are favoured, so that it soon ends. `phrases` are tried often."""
         matcher, log = self.grammars.start(prompt.requests[0].params.grammar, []), ChoiceLog()
         planned = []
         while not log.finish_reason:
             allowed = matcher.allowed()
             closers = sorted(self._closers.intersection(allowed))
-            if not planned and rng.random() < 0.1:
-                planned = self.served.tokenizer.encode("</parameter>", add_special_tokens=False)
+            if not planned and rng.random() < min(0.6, 0.1 * len(phrases)):
+                phrase = phrases[0] if len(phrases) == 1 else rng.choice(phrases)
+                planned = self.served.tokenizer.encode(phrase, add_special_tokens=False)
             if planned and planned[0] in allowed:
                 log.token_ids.append(planned.pop(0))
             else:

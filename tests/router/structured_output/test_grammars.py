@@ -5,6 +5,7 @@ import json
 import random
 import sys
 
+import jsonschema
 import pytest
 
 from kvrelay_router.errors import RequestError
@@ -66,6 +67,21 @@ EDIT = {
     "required": ["code", "unit"],
     "$defs": {"Unit": {"enum": ["1", "12"]}},
 }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parser", TOOL_FORMATS)
+def test_a_forced_call_whose_strings_quote_its_own_markup_is_read_as_a_valid_call(model, parser):
+    form, rng = TOOL_FORMATS[parser], random.Random(parser)
+    phrases = [*form.markers, *form.closers, form.call_start, "\n", " ", '"', "}", "null", "</think>", "```"]
+    if form.tags:
+        phrases += [form.value_end, form.value_end, form.key_start + "note>\n"]
+    for schema in (EDIT, {"additionalProperties": {"type": "string"}}):
+        prompt = model.prompt(parser, **as_tool(schema), reasoning_effort="none", stream=True)
+        for _ in range(4):
+            message, finish = model.random_answer(prompt, rng, phrases)
+            assert (message.text, finish, len(message.calls)) == ("", "tool_calls", 1)
+            jsonschema.validate(json.loads(message.calls[0].arguments), schema)
 
 
 def tagged_call(parser, **arguments):
