@@ -46,6 +46,7 @@ def test_even_stopped_helpers_end_with_an_owner_that_is_killed():
 
 
 @pytest.mark.needs("unshare")
+@pytest.mark.slow
 def test_helpers_need_no_writable_file_system():
     mounts = "for m in / /tmp /dev/shm; do mount --bind $m $m; mount -o remount,bind,ro $m; done"
     script = f'{mounts}; touch /tmp/kvrelay-probe && exit 9; exec "$0" -c "$1"'

@@ -236,6 +236,7 @@ def test_free_keys_mix_with_declared_ones_and_cannot_stand_in_for_them(model):
 
 @pytest.mark.parametrize("model", ["added"], indirect=True)
 @pytest.mark.parametrize("parser", ["qwen3_xml", "glm45", "glm47", "deepseek_v32"])
+@pytest.mark.slow
 def test_a_value_that_looks_like_markup_is_read_back_exactly(model, parser):
     pieces = ["\n", " ", "<", '"', "null", "1", "{", "</function>", "<parameter=n>", "</invoke>", "é", "\\"]
     properties = {"s": {"type": "string"}, "n": {"type": "number"}, "l": {"type": "array"}}
@@ -249,6 +250,7 @@ def test_a_value_that_looks_like_markup_is_read_back_exactly(model, parser):
         assert json.loads(call.arguments.replace("e+999", "e+300")) == arguments
 
 
+@pytest.mark.slow
 def test_endless_deep_and_huge_schemas_get_an_answer(router):
     def status(schema):
         form = f'{{"type": "json_schema", "json_schema": {{"schema": {schema}}}}}'

@@ -95,6 +95,7 @@ def test_only_a_strict_tool_is_held_to_what_decoding_cannot_enforce(agent):
     ]
 
 
+@pytest.mark.slow
 def test_a_pattern_that_backtracks_for_ever_fails_its_own_reply(agent, monkeypatch):
     monkeypatch.setattr(agent.gateway.grammars._checking, "_full", HelperBudget(0.3, 64 << 20))
     agent.say(json.dumps("a" * 60))

@@ -174,6 +174,7 @@ def test_sequences_of_a_slow_grammar_sit_out_steps_and_still_follow_it(folder, t
     run(folder, scenario)
 
 
+@pytest.mark.slow
 def test_a_grammar_whose_masks_have_become_quick_joins_every_step_again(folder, monkeypatch):
     monkeypatch.setattr(manager, "_SLOW_MASK_S", 0.0)
 
@@ -190,7 +191,10 @@ def test_a_grammar_whose_masks_have_become_quick_joins_every_step_again(folder, 
     run(folder, scenario)
 
 
-@pytest.mark.parametrize("victim", ["helper", "fork server", "frozen helper"])
+@pytest.mark.parametrize(
+    "victim",
+    ["helper", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fork server", "frozen helper"))],
+)
 def test_a_lost_helper_returns_its_sequences_to_the_router(folder, tokenizer, monkeypatch, victim):
     monkeypatch.setattr(manager, "_STEP_WALL_S", 0.5 if victim == "frozen helper" else 60)
     grammar = "start: /[0-9]{300}/"
@@ -210,6 +214,7 @@ def test_a_lost_helper_returns_its_sequences_to_the_router(folder, tokenizer, mo
     run(folder, scenario)
 
 
+@pytest.mark.slow
 def test_a_mask_over_the_full_budget_fails_only_its_sequence(folder, monkeypatch):
     monkeypatch.setattr(manager, "_STEP_CPU_S", 0.02)
     monkeypatch.setattr(manager, "_FULL_MASK", manager.HelperBudget(0.02, 256 << 20))
