@@ -65,7 +65,7 @@ class EngineCore:
             scheduler.clear_cache()
 
     def poll(self, now_s: float) -> None:
-        """Take in the connectors' news, and expire leases."""
+        """Handle the connectors' ended copies and peers' pulls, and expire leases."""
         for scheduler in self.schedulers:
             scheduler.cache.poll(now_s)
 

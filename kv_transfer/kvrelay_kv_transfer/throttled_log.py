@@ -12,7 +12,7 @@ class ThrottledLog:
         self._quiet_until_s: dict[str, float] = {}
 
     def warn(self, topic: str, message: str) -> None:
-        """Topics must be few: each is remembered."""
+        """Logs a warning, unless its topic was logged lately. Each topic is remembered, so keep them few."""
         if (now_s := time.monotonic()) >= self._quiet_until_s.get(topic, 0.0):
             self._quiet_until_s[topic] = now_s + _QUIET_S
             self._logger.warning(message)

@@ -1,1 +1,1 @@
-"""The front door. It holds each request's token ids, so that a request outlives its workers."""
+"""The router: it serves the APIs, and holds each request's tokens so that it outlives its workers."""

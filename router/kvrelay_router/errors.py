@@ -1,4 +1,4 @@
-"""The one way in which a request fails, whichever door it came through."""
+"""The error with which a request fails, over HTTP or gRPC."""
 
 
 class RequestError(Exception):

@@ -6,7 +6,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 OPEN_SEQUENCES = Gauge("kvrelay_router_open_sequences", "Choices of the requests that are being answered.")
 REQUESTS = Counter("kvrelay_router_requests", "Accepted requests, by how they ended.", ["outcome"])
-ERRORS = Counter("kvrelay_router_errors", "Error replies at either door, by HTTP status.", ["status"])
+ERRORS = Counter("kvrelay_router_errors", "Error replies over HTTP and gRPC, by HTTP status.", ["status"])
 PROMPT_TOKENS = Counter("kvrelay_router_prompt_tokens", "Prompt tokens of ended requests.")
 CACHED_TOKENS = Counter("kvrelay_router_cached_tokens", "Those of them that were found in a cache.")
 COMPLETION_TOKENS = Counter("kvrelay_router_completion_tokens", "Output tokens of ended requests.")

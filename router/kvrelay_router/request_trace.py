@@ -21,7 +21,7 @@ class RequestTrace:
         self._open: dict[tuple[str, Hashable], Span] = {}
 
     def begin(self, name: str, subject: Hashable = None, **attributes: str | int) -> Span:
-        """One that is open already goes on."""
+        """Begins a span, unless it is open already."""
         if (name, subject) not in self._open:
             self._open[name, subject] = self.root.child(name, **attributes)
         return self._open[name, subject]

@@ -50,7 +50,7 @@ def presented_keys(headers: Mapping[str, str]) -> list[str]:
 
 
 def key_digest(key: str) -> str:
-    """Keys are compared by their digests, so the time that a comparison takes says nothing about them."""
+    """A key's digest. Keys are compared by these, so that a comparison's time reveals nothing."""
     return hashlib.sha256(b"kvrelay key:" + key.encode(errors="surrogatepass")).hexdigest()
 
 

@@ -71,7 +71,10 @@ class Tokenizer:
         return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
-        """Tokenising megabytes at once takes seconds and gigabytes, so count a huge text in slices first."""
+        """Whether a text certainly has too many tokens.
+
+        Tokenising megabytes at once takes seconds and gigabytes, so count a huge text in slices first.
+        """
         if len(text) <= 4 * _SLICE_CHARS:
             return False
         num_tokens = 0
@@ -135,7 +138,7 @@ def _load(folder: Path) -> Any:
 
 @contextmanager
 def torch_hidden() -> Iterator[None]:
-    """transformers imports torch if it can find it, which costs seconds and hundreds of megabytes.
+    """Hides torch from transformers, which would spend seconds and hundreds of megabytes importing it.
 
     It looks once, so a process that loads a Tokenizer inside this block can never load a model.
     """

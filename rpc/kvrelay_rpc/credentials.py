@@ -69,5 +69,5 @@ async def _refuse(_: object, context: Any) -> None:
 
 
 def _token(secret: str) -> bytes:
-    """Derived, so that whoever sees a call cannot also prove the secret on a KV port."""
+    """The gRPC token. It is derived, so that whoever sees it cannot prove the secret on a KV port."""
     return hmac.digest(secret.encode(), b"kvrelay grpc", "sha256")

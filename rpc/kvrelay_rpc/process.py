@@ -36,5 +36,5 @@ def run_process(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
 
 
 def _log_unhandled(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """The default handler also prints the task, and with it an exception that may quote a request."""
+    """Logs an unhandled exception. The default handler also prints the task, which may quote a request."""
     logger.error("%s", context["message"], exc_info=context.get("exception"))

@@ -172,7 +172,10 @@ async def _read(
 
 
 def _explain(failure: BaseException, attempts: Attempts) -> KvrelayError:
-    """gRPC raises asyncio's CancelledError for a cancelled call too. Only the task's own may pass."""
+    """Converts an attempt's exception to the SDK's error.
+
+    gRPC raises asyncio's CancelledError for a cancelled call too. Only the task's own may pass.
+    """
     if isinstance(failure, grpc.RpcError):
         return attempts.explain(failure)
     if (task := asyncio.current_task()) and task.cancelling():

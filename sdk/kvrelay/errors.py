@@ -65,7 +65,7 @@ _BROKEN_STREAM = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 
 
 def from_rpc_error(error: Any, address: str) -> KvrelayError:
-    """A router gives each of its errors a code, so one without a code comes from the way there."""
+    """Converts a gRPC error. A router gives each of its own a code, so one without is the network's."""
     labels = dict(tuple(error.trailing_metadata() or ()))
     code, param = labels.get("kvrelay-code"), labels.get("kvrelay-param")
     kind = _BY_STATUS.get(error.code(), ServerError)

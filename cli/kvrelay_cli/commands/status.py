@@ -109,5 +109,5 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def _printable(line: str) -> str:
-    """An event can hold a request id that a client chose, which must not command the terminal."""
+    """Makes text safe for a terminal, since an event can hold a request id that a client chose."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

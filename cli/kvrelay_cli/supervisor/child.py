@@ -89,7 +89,7 @@ class Child:
         self.process.kill()
 
     def _reap_ranks(self) -> None:
-        """A dead worker's ranks pass to this process if it is a container's first."""
+        """Reaps a dead worker's ranks, which this process inherits if it is a container's PID 1."""
         for group in list(self._dead_groups):
             try:
                 os.waitpid(-group, os.WNOHANG)

@@ -57,7 +57,7 @@ def plan_workers(settings: Settings, hardware: Hardware) -> list[WorkerPlan]:
 
 
 def _shared_page_size(engines: list[EngineConfig], *, on_gpu: bool) -> dict[str, int]:
-    """Left to themselves, roles with different context sizes might choose different ones."""
+    """One page size for both roles, whose defaults can differ if their context sizes do."""
     sizes = {engine.choose_page_size(on_gpu=on_gpu) for engine in engines}
     return {"block-size": max(sizes)} if len(sizes) > 1 else {}
 

@@ -190,7 +190,10 @@ class KVCacheManager:
         return self._attach(kv, match, new_pages)
 
     def is_sharing(self, kv: SequenceCache) -> bool:
-        """Whether it was told SHARING, and still has to wait. Far cheaper than allocating again."""
+        """Whether it still waits for a shared prefix (Deferral.SHARING).
+
+        Far cheaper than allocating again.
+        """
         return kv.awaited_key is not None and self._may_await(kv, kv.awaited_key)
 
     def num_held(self, keys: Iterable[PageKey]) -> int:
@@ -257,7 +260,7 @@ class KVCacheManager:
         return bool(promised)
 
     def _may_await(self, kv: SequenceCache, key: PageKey) -> bool:
-        """Whether to wait for whoever has promised this page.
+        """Whether to wait for the sequence that is about to publish this page.
 
         A less urgent sequence may get no step for any length of time, but its load runs regardless.
         """
@@ -448,7 +451,7 @@ class KVCacheManager:
     # Lower tiers and peers
 
     def poll(self, now_s: float) -> None:
-        """Take in the connector's news, and expire leases."""
+        """Handle the connector's ended copies and peers' pulls, and expire leases."""
         self._now_s = now_s
         self._purge_tails()
         for event in self._connector.poll():

@@ -60,7 +60,7 @@ def _link_stages(mesh: Mesh, hardware: EngineHardware) -> None:
 
 
 class _Backend:
-    """Keeps the store's Python half alive, which torch does not."""
+    """A backend with a reference to its store, whose Python object torch does not keep alive."""
 
     def __init__(self, backend: Any, store: dist.Store) -> None:
         self._backend, self._store = backend, store

@@ -42,7 +42,7 @@ def authenticate_as_client(channel: PeerChannel, identity: PeerIdentity) -> None
 
 
 def authenticate_as_server(channel: PeerChannel, identity: PeerIdentity) -> None:
-    """The puller proves itself first, so a stranger learns nothing from connecting."""
+    """The server's side of the handshake. The puller proves itself first, so a stranger learns nothing."""
     own = secrets.token_bytes(TOKEN_BYTES)
     with _refusing_bad_tls():
         nonces = channel.expect(Hello).nonce + own

@@ -113,7 +113,10 @@ class ConnectorFollower:
                 self._channel.close()
 
     def _report(self, first_files: Sequence[PageKey] = ()) -> RankReport:
-        """Jobs are looked at first, so that a file is never reported later than the end of its write."""
+        """Builds the next report for rank 0.
+
+        Jobs are looked at first, so that a file is never reported later than the end of its write.
+        """
         host, disk, ended = self._worker.host, self._worker.disk, []
         for id, job in list(self._jobs.items()):
             if (result := job.result()) is not None:

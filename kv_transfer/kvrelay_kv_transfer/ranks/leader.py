@@ -225,7 +225,7 @@ class ReplicaWorkers:
         return requests
 
     def answer(self, pull: PullId, locations: Sequence[PageLocation | None]) -> _ReplicaJob:
-        """A pull is between two ranks, so only the one that was asked takes part."""
+        """Answers a pull on the one rank that was asked."""
         rank, own_id = self._unanswered.pop(pull)
         job = rank.start(messages.AnswerPull, range(len(locations)), own_id, list(locations))
         return _ReplicaJob(len(locations), [job])

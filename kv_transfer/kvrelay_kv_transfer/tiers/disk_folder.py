@@ -269,5 +269,5 @@ class DiskFolder:
 
 
 def _open_private(path: str, flags: int) -> int:
-    """Prompts can be recovered from their KV, so only the owner may read it."""
+    """Opens a file that only its owner may read, since prompts can be recovered from their KV."""
     return os.open(path, flags, 0o600)

@@ -123,7 +123,7 @@ class CompletionEncoder(ChunkEncoder):
 
 
 def _num_chars(spelling: str | bytes) -> int:
-    """A character belongs to the token that has its first byte."""
+    """Counts a token's characters. Each belongs to the token that has its first byte."""
     return len(spelling) if isinstance(spelling, str) else sum(byte & 0xC0 != 0x80 for byte in spelling)
 
 

@@ -254,7 +254,7 @@ class _EventStream:
         return self._transport.get_write_buffer_size() <= limits.MAX_UNSENT_BYTES
 
     def _write(self, events: bytes) -> None:
-        """Straight to the socket, because aiohttp's own write is a coroutine."""
+        """Writes straight to the socket, because aiohttp's own write is a coroutine."""
         if self._follows_comment:
             # Some clients strip each read, and so glue a lone comment to the next event and skip both.
             # A comment at the start of the same read takes the glue instead.

@@ -175,7 +175,7 @@ class ChunkEncoder(Encoder):
         return (_event(self._chunk([], usage)) if self._ends_with_usage else b"") + b"data: [DONE]\n\n"
 
     def error_events(self, error: RequestError) -> bytes:
-        """No [DONE] follows, because that would say that the stream is complete."""
+        """The events of a failure. No [DONE] follows, since that would say that the stream is complete."""
         return _event(ErrorReply.of(error))
 
     @abstractmethod

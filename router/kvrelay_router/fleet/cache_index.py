@@ -28,7 +28,10 @@ class _Feed:
 
 
 class CacheIndex:
-    """A fleet with more pages than fit here reports one in 2, 4, 8... and prefixes are known that roughly."""
+    """Which workers have each page, in each tier.
+
+    A fleet with more pages than fit here reports one in 2, 4, 8... and prefixes are known that roughly.
+    """
 
     def __init__(self, max_entries: int = _MAX_ENTRIES) -> None:
         self.one_in = 1

@@ -229,7 +229,7 @@ class Fleet:
 
     def _workers_changed(self) -> None:
         registry = self._registry
-        # A list says when everyone has come. DNS does not.
+        # With --workers it is known when all have connected, and with DNS it is not.
         if self._patience_s <= 0 or not (self._config.discover or self._clients.awaited()):
             registry.awaits_both_roles = False
         registry.refresh()

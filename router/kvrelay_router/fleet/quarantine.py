@@ -14,7 +14,7 @@ QUARANTINE_S = 600.0
 
 
 class Quarantine:
-    """An entry costs several workers' deaths, so there are only ever a few."""
+    """The requests that are refused for now. Each entry took several workers' deaths, so there are few."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -39,6 +39,6 @@ class Quarantine:
 
 
 def _identity(request: RequestState) -> Hashable:
-    """Without the seed, since a request that names none gets a new one each time."""
+    """A request's key in the quarantine. It omits the seed, which by default differs each time."""
     params = replace(request.params, seed=0, max_tokens=1)
     return sha256(array("I", request.prompt_ids)).digest(), replace(request.prompt, token_ids=()), params

@@ -129,7 +129,10 @@ def narrowed(subset: Subset, preferred: Subset) -> Subset:
 
 
 class WorkerRegistry:
-    """Workers with equal pairing settings form a group. Neither KV nor a sequence ever leaves its group."""
+    """The connected workers, by group.
+
+    Workers with equal pairing settings form a group. Neither KV nor a sequence ever leaves its group.
+    """
 
     def __init__(self, max_model_len: int | None) -> None:
         self.connected: dict[str, RemoteWorker] = {}  # by address

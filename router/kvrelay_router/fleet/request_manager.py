@@ -252,7 +252,10 @@ class RequestManager:
                 queue.serve(partial(self._offer, unclaimed=~self._registry.table.subset([])))
 
     def _offer(self, choice: Choice, unclaimed: Subset) -> bool:
-        """False if it has to wait. It then claims its workers, so that no later choice overtakes it there."""
+        """Try to start a queued choice.
+
+        False if it has to wait. It then claims its workers, so that no later choice overtakes it there.
+        """
         workers = self._registry.candidates(choice)
         if workers.any():
             workers = workers & unclaimed
@@ -294,7 +297,7 @@ class RequestManager:
     # Workers' output
 
     def apply(self, worker: RemoteWorker, response: pb.SessionResponse) -> None:
-        """Raises WorkerProtocolError, after committing all that was in order."""
+        """Apply a worker's response. Raises WorkerProtocolError, after committing all that was valid."""
         updated: set[RequestState] = set()
         try:
             for progress in response.progress:
@@ -506,7 +509,7 @@ class RequestManager:
     # Recovery
 
     def worker_lost(self, worker: RemoteWorker) -> None:
-        """Continue its choices elsewhere, and refuse one that has now outlived too many workers."""
+        """Continue its choices elsewhere, and refuse any under which too many workers have died."""
         for choice in list(self._inbound[worker]):
             self._set_target(choice, None)
         interrupted = []
@@ -680,7 +683,7 @@ class RequestManager:
         return attempt
 
     def _advance(self, attempt: Attempt, num_prefilled: int) -> None:
-        """The attempt has its pages, and KV in them for this many tokens."""
+        """Record that the attempt has been admitted, and has KV for this many tokens."""
         change = attempt.num_tokens - num_prefilled - attempt.backlog_tokens
         choice, admitted_tokens = attempt.choice, 0 if attempt.admitted else attempt.num_tokens
         attempt.worker.add_own(choice.request.priority, 0, change, -admitted_tokens)
@@ -734,7 +737,7 @@ class RequestManager:
             self._forget(attempt)
 
     def _forget(self, attempt: Attempt) -> None:
-        """From now on, whatever arrives under its handle is ignored."""
+        """Drop an attempt, so that whatever still arrives under its handle is ignored."""
         del self._attempts[attempt.worker][attempt.handle]
         self._count(attempt, -1)
         if (trace := attempt.choice.request.trace) is not None:

@@ -68,7 +68,7 @@ class Routing:
         self._index = index
 
     def route(self, choice: Choice, workers: Subset) -> RoutingDecision | None:
-        """None if it has to wait for room."""
+        """Choose a sequence's prefill and decode workers. None if it has to wait for room."""
         columns = self._table.columns
         decoders = self._with_room(choice, self._table.decoders_among(workers))
         if not decoders.any():
@@ -107,7 +107,7 @@ class Routing:
         return self._commit(prefiller, decoder, demand, work)
 
     def decoder_for(self, choice: Choice, workers: Subset) -> RemoteWorker:
-        """For a sequence that is under way, and whose KV can be pulled."""
+        """Choose a decode worker for a sequence that is under way, and whose KV can be pulled."""
         worker = self._cheapest(self._table.decoders_among(workers), self._decode_cost(self._demand(choice)))
         self._table.note_chosen(worker)
         return worker
@@ -183,7 +183,7 @@ class Routing:
         return self._cheapest(cheaper, cost) if cheaper.any() else None
 
     def _prompt_holder(self, choice: Choice, prefillers: Subset) -> RemoteWorker | None:
-        """A request's later choices follow its first, to share the prompt's pages."""
+        """The worker that computed the prompt for the request's first choice, whose pages it can share."""
         holder = choice.prompt_holder
         follows = holder and holder.connected and prefillers[holder.worker_index] and not choice.log.token_ids
         return holder if follows else None

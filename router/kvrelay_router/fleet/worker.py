@@ -56,7 +56,7 @@ class Outbox:
         return message
 
     def doubtful_releases(self) -> list[int]:
-        """Those not sent, and the latest that were, which a dead connection may have swallowed."""
+        """The lease releases that may not have arrived: those not sent, and the latest that were."""
         return [*self._sent_releases, *self._message.releases]
 
 
@@ -159,7 +159,7 @@ class RemoteWorker:
 
     @property
     def has_room(self) -> bool:
-        # Nothing new joins a suspect, or a second bad request could get an innocent one refused.
+        # A worker that runs a suspect takes no new request, whose crash would be blamed on the suspect.
         return self.load.has_room and not self.is_on_trial
 
     def report(self, status: pb.WorkerStatus) -> None:

@@ -85,7 +85,10 @@ def _encode(
 
 
 def _continued_turn(turn: Turn, template: ChatTemplate) -> Turn:
-    """Some templates take the reasoning out of the content, and transformers then cannot find its end."""
+    """The turn that the model is to continue, with its reasoning moved out of its content.
+
+    Some templates take the reasoning out of the content, and transformers then cannot find its end.
+    """
     start, end = template.think_tags
     if turn["role"] != "assistant" or end not in turn["content"] or f"split('{end}')" not in template.source:
         return turn
@@ -202,14 +205,17 @@ def _text_and_reasoning(message: Message, place: str) -> tuple[str, str]:
 
 
 def _reasoning_of(part: ContentPart) -> str:
-    """Anthropic's clients send a string, and Mistral's a list of text parts. A redacted part has neither."""
+    """The text of a reasoning part.
+
+    Anthropic's clients send a string, and Mistral's a list of text parts. A redacted part has neither.
+    """
     if isinstance(part.thinking, list):
         return "".join(inner.text or "" for inner in part.thinking)
     return part.thinking or part.reasoning or part.text or ""
 
 
 def _arguments(call: FunctionCall, place: str) -> dict[str, Any] | str:
-    """Templates expect an object, where OpenAI's messages have a string that holds one."""
+    """A call's arguments as the object that templates expect. OpenAI's messages have them as a string."""
     name = f"{place}.tool_calls.function.arguments"
     if isinstance(call.arguments, str):
         try:
@@ -221,7 +227,7 @@ def _arguments(call: FunctionCall, place: str) -> dict[str, Any] | str:
 
 
 def _call_id(call_id: str, short: bool) -> str:
-    """Mistral's templates insist on nine letters or digits."""
+    """A call id that the template accepts. Mistral's templates require nine letters or digits."""
     if not short or (len(call_id) == 9 and call_id.isalnum()):
         return call_id
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]

@@ -102,7 +102,10 @@ def check_nesting(value: Any, name: str) -> None:
 
 
 def _name_the_bad_number(raw: bytes, kind: type[Body]) -> None:
-    """NaN and 1e999 stop a strict parser before it knows their field. Python's own parser reads them."""
+    """Finds the field that holds a non-finite number.
+
+    NaN and 1e999 stop a strict parser before it knows their field. Python's own parser reads them.
+    """
     try:
         msgspec.convert(json.loads(raw), kind)
     except msgspec.ValidationError as error:

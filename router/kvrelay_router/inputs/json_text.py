@@ -1,4 +1,4 @@
-"""Parsing JSON holds the GIL, and every stream with it, for a time that follows the number of values."""
+"""Parses JSON with a limit on its number of values, since parsing holds the GIL and stalls streams."""
 
 from typing import Any
 

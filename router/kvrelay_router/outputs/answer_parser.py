@@ -130,7 +130,10 @@ class AnswerParser:
             yield from stream.copy_until((), self._out.text)
 
     def _read_reasoning(self) -> Reading[None]:
-        """Some models go straight on to a call. Others draft one, which shows when the reasoning does end."""
+        """Reads the reasoning section.
+
+        Some models go straight on to a call. Others draft one, which shows when the reasoning does end.
+        """
         stream, syntax = self._stream, self._syntax
         end = syntax.think_tags.end
         opener = syntax.tool_format.opener if syntax.tool_format and not syntax.is_constrained else ""

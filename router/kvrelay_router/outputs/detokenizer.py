@@ -68,7 +68,10 @@ class StopStrings:
         return text[:cut]
 
     def _undecided_from(self, text: str) -> int:
-        """A position that is ruled out is sent, so each costs one search however many stops there are."""
+        """Where the text that could still become a stop string begins.
+
+        A position that is ruled out is sent, so each costs one search however many stops there are.
+        """
         for start, character in enumerate(text):
             if character in self._first_characters:
                 ending = text[start:]

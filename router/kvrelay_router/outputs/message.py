@@ -98,7 +98,10 @@ class MessageBuilder:
 
 
 def is_whole_call(arguments: str) -> bool:
-    """A parser withholds the last brace of a call that was cut or broken after it began to stream."""
+    """Whether a call's arguments are complete.
+
+    A parser withholds the last brace of a call that was cut or broken after it began to stream.
+    """
     try:
         json.loads(arguments)
     except (RecursionError, ValueError):

@@ -76,7 +76,7 @@ class ReplicaExecutor:
         return step.future
 
     def slack_s(self) -> float:
-        """Rank 0's timeline says nothing about later stages."""
+        """How long the next step can wait. Rank 0's timeline says nothing about later stages."""
         return self._own.slack_s() if self._own is not None and 0 in self._last_stage else 0.0
 
     def is_progressing(self) -> bool:

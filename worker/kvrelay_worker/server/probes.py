@@ -61,7 +61,7 @@ def serve_probes(host: str, port: int, health: Health, metrics_key: str = "") ->
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    """Not an HTTPServer, which would wait for a reverse DNS look-up before it listens."""
+    """The probes' server. An HTTPServer would wait for a reverse DNS look-up before it listens."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -98,7 +98,10 @@ class _Handler(MetricsHandler):
             self._reply(HTTPStatus.OK, "ok")
 
     def _may_scrape(self) -> bool:
-        """Behind a service mesh's sidecar every client is on loopback, so a key holds there too."""
+        """Whether the client may read /metrics.
+
+        Behind a service mesh's sidecar every client is on loopback, so a key holds there too.
+        """
         if not self._metrics_key:
             return ipaddress.ip_address(self.client_address[0].removeprefix("::ffff:")).is_loopback
         given, wanted = self.headers.get("Authorization", ""), f"Bearer {self._metrics_key}"

@@ -97,7 +97,7 @@ def bench(
 
 
 def refuse_second_key(arguments: Sequence[str]) -> None:
-    """The parser would take it for the URL or for a stray word, and print it."""
+    """Refuses a second key, which the parser would take for the URL or a stray word, and print."""
     for flag, _, word in zip(arguments, arguments[1:], arguments[2:], strict=False):
         if flag == "--api-key" and not re.search(r"^-|[:.]|^localhost", word):
             raise StartupError("`kvrelay bench` takes one --api-key. Give one, and put the URL before it.")

@@ -88,7 +88,7 @@ class Endpoint:
 
 
 def _has_tokens(choice: Mapping[str, Any]) -> bool:
-    """A token may have no text, but an empty chunk that opens or closes a stream is not one."""
+    """Whether a chunk carries a token, even one with no text, rather than opens or closes the stream."""
     delta = choice.get("delta") or {}
     if choice.get("text") or any(delta.get(field) for field in _DELTA_FIELDS):
         return True

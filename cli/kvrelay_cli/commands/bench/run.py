@@ -116,7 +116,7 @@ def _base_url(url: str) -> str:
 
 
 def _check_outputs(bench: BenchConfig) -> None:
-    """Now, rather than after a long run."""
+    """Checks that the output files can be written, before a long run rather than after it."""
     if bench.plot_path and bench.plot_path.suffix not in (".png", ".svg", ".pdf"):
         raise StartupError(f"Cannot draw {bench.plot_path}. End its name with .png, .svg or .pdf.")
     if bench.plot_path and not importlib.util.find_spec("matplotlib"):

@@ -23,12 +23,15 @@ _POLL_S = 0.05
 
 
 class Disturber:
-    """Disturbances overlap, so a worker may die while its peer is still away."""
+    """Disturbs a local fleet's workers.
+
+    Disturbances overlap, so a worker may die while its peer is still away.
+    """
 
     def __init__(self, fleet: LocalFleet, seed: int, throttled_bytes_per_s: float) -> None:
         self.counts: Counter[str] = Counter()  # by what was done to which role
         self.faults: list[str] = []  # exits that nobody asked for
-        # A process takes its leaks with it, so after a third of the run one of each role is only ever frozen.
+        # A restart would hide a leak, so after a third of the run one worker of each role is only frozen.
         self.spared: list[LocalProcess] | None = None
         self._fleet = fleet
         self._rng = random.Random(seed)

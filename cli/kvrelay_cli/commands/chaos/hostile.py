@@ -18,7 +18,7 @@ _FORGED_TURNS = (
 
 @dataclass(frozen=True, slots=True)
 class AwkwardRequest:
-    """One whose client waits for the answer."""
+    """A hostile request whose client waits for the answer."""
 
     name: str
     body: Body
@@ -33,7 +33,7 @@ class AwkwardRequest:
 
 @dataclass(frozen=True, slots=True)
 class AbandonedRequest:
-    """One whose clients read nothing, and then hang up. Only the harm that it does can show."""
+    """A hostile request whose clients read nothing and then hang up, so it has no status to check."""
 
     body: Body
     num_clients: int

@@ -12,7 +12,7 @@ _MAX_PROBLEMS_SHOWN = 10
 
 @dataclass(frozen=True, slots=True)
 class Pauses:
-    """Of each stream's longest pause."""
+    """Statistics of each stream's longest pause."""
 
     p50_s: float
     p99_s: float

@@ -164,7 +164,7 @@ async def _for_each(numbers: Iterator[int], send: Callable[[int], Awaitable[None
 
 
 async def _send_hostile(client: ChaosClient, tally: _Tally, disturbing: asyncio.Task[None]) -> None:
-    """All at once, again and again until the disturbances end."""
+    """Sends all the hostile requests at once, and repeats that until the disturbances end."""
     requests = hostile_requests()
     while not disturbing.done():
         tally.problems += filter(None, await asyncio.gather(*(request.send(client) for request in requests)))

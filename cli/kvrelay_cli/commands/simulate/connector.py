@@ -18,7 +18,7 @@ _WORST_FETCH_COST = 4.0  # as in the real connector
 
 
 class _Channel:
-    """Copies take turns."""
+    """A link that carries one copy at a time."""
 
     def __init__(self, clock: VirtualClock, s_per_page: float) -> None:
         self.s_per_page = s_per_page
@@ -32,7 +32,10 @@ class _Channel:
 
 
 class SimulatedConnector:
-    """Saving to the CPU tier takes no time, since the real one saves ahead, beside the steps."""
+    """A `Connector` that only models the time of its copies.
+
+    Saving to the CPU tier takes no time, since the real one saves ahead, beside the steps.
+    """
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class SimulatedConnector:
         return pull
 
     def cancel(self, copy: CopyId) -> None:
-        """It ends when it would have."""
+        """Does nothing: a cancelled copy still ends at its planned time."""
 
     def forget(self, keys: Sequence[PageKey] | None) -> None:
         for key in list(self._saved) if keys is None else filter(self.holds, keys):

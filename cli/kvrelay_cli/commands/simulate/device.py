@@ -24,7 +24,10 @@ class _Run:
 
 
 class Device:
-    """Decoding steps between which the scheduler would have nothing to decide are taken as one run."""
+    """A simulated GPU.
+
+    Decoding steps between which the scheduler would have nothing to decide are taken as one run.
+    """
 
     def __init__(
         self, costs: StepCosts, clock: VirtualClock, on_output: Callable[[ModelRunnerOutput], None]

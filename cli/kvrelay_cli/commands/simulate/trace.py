@@ -39,7 +39,7 @@ def arrivals_of(conversations: Sequence[Conversation]) -> list[Arrival]:
 
 
 def pooled_hit_rate(arrivals: Sequence[Arrival], capacity_tokens: int) -> float:
-    """Of one LRU cache that holds only prompts, and has each from the moment that it arrives."""
+    """The hit rate of one LRU cache that holds only prompts, and has each as soon as it arrives."""
     cache: OrderedDict[int, None] = OrderedDict()
     num_hit = 0
     for arrival in arrivals:

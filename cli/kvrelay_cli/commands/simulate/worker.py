@@ -42,7 +42,7 @@ class _DeliveringOutbox(Outbox):
 
 
 class SimulatedWorker:
-    """It joins the fleet as it is made."""
+    """A simulated worker, which joins the fleet when it is created."""
 
     def __init__(
         self,
@@ -130,7 +130,7 @@ class SimulatedWorker:
         self._plan_status()
 
     def _plan_status(self) -> None:
-        """Unlike a real worker, an idle one sends none."""
+        """Schedules the next status report. Unlike a real worker, an idle one sends none."""
         if not self._status_is_due:
             self._status_is_due = True
             self._clock.after(_STATUS_INTERVAL_S, self._tick)

@@ -49,7 +49,7 @@ def simulate(arrivals: Sequence[Arrival], layout: Layout, scenario: Scenario) ->
 
 
 def simulate_while_hopeful(arrivals: Sequence[Arrival], layout: Layout, scenario: Scenario) -> Outcome | None:
-    """None as soon as too many requests have missed the SLO."""
+    """Simulates, but returns None as soon as too many requests have missed the SLO."""
     world = _World(arrivals, layout, scenario)
     world.clock.run_until(lambda: world.is_over() or not world.meets_slo())
     return world.outcome() if world.meets_slo() else None

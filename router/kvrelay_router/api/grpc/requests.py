@@ -56,7 +56,7 @@ def _fields(message: Message) -> dict[str, Any]:
 
 
 def _check_length(items: Sized, name: str) -> None:
-    """A message can hold millions of empty ones, which would take gigabytes as Python's objects."""
+    """Refuses an overlong list: millions of empty messages would take gigabytes as Python objects."""
     if len(items) > limits.MAX_MESSAGES:
         raise RequestError(400, f"{name} has {len(items)} entries, which is too many.", param=name)
 

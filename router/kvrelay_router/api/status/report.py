@@ -60,7 +60,7 @@ class Reporter:
         }
 
     def _update_rates(self, sample: dict[str, dict[str, int]]) -> None:
-        """Each process is compared with itself, so that one that comes or goes makes no spike."""
+        """Computes the rates for each process apart, so that one that comes or goes makes no spike."""
         now_s = time.monotonic()
         if (elapsed_s := now_s - self._sampled_s) < _MIN_RATE_S:
             return

@@ -233,7 +233,10 @@ class ToolParser(ABC):
         yield from self._give_up_call(start)
 
     def _give_up_call(self, start: int) -> Reading[None]:
-        """A call that max_tokens cuts keeps its incomplete JSON. Any other becomes text."""
+        """Abandons a call that cannot be finished.
+
+        A call that max_tokens cuts keeps its incomplete JSON. Any other becomes text.
+        """
         stream = self.stream
         yield from stream.ahead(1)
         if self._is_call and stream.exhausted and stream.cut_by == "max_tokens":
