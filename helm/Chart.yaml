@@ -1,6 +1,6 @@
 apiVersion: v2
 name: kvrelay
-description: LLM inference with separate prefill and decode tiers, where a request outlives its pods
+description: LLM inference with separate prefill and decode workers, where a request outlives its pods
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -127,7 +127,7 @@ workers:
     minReplicas: 1
     maxReplicas: 8
     scaleDownSeconds: 600
-    # Targets for each worker; 0 is none. Each tier has its own below, so one that is set here is refused.
+    # Targets for each worker; 0 is none. Each role has its own below, so one that is set here is refused.
     waitingTokens: 0  # in the worker's own queue
     queuedRequests: 0  # in the routers, where requests wait for a place on a decode worker
     kvUsage: 0  # the pinned share of the KV pool
@@ -138,7 +138,7 @@ prefill:
 decode:
   autoscaling: {queuedRequests: 4, kvUsage: 0.75}
 
-# Both tiers in each worker, over one copy of the weights. It replaces `prefill` and `decode`.
+# Both roles in each worker, over one copy of the weights. It replaces `prefill` and `decode`.
 colocated:
   enabled: false
   autoscaling: {waitingTokens: 8192, queuedRequests: 4, kvUsage: 0.75}

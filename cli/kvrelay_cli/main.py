@@ -27,7 +27,7 @@ from kvrelay_rpc.logs import configure_logging
 logger = logging.getLogger(__name__)
 
 app = typer.Typer(
-    help="LLM inference with separate prefill and decode tiers, where a request outlives its workers.",
+    help="LLM inference with separate prefill and decode workers, where a request outlives its workers.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they can print local variables, and so secrets
@@ -110,11 +110,11 @@ def _serve(settings: Settings) -> None:
     serve(settings)
 
 
-_add_command("serve", "Run a router and both tiers on this machine.", _serve)
+_add_command("serve", "Run a router and its workers on this machine.", _serve)
 _add_command("router", "Run a router: the HTTP and gRPC APIs, in front of --workers.", roles.run_router)
 _add_command("prefill", "Run a prefill worker.", functools.partial(roles.run_worker, "prefill"))
 _add_command("decode", "Run a decode worker.", functools.partial(roles.run_worker, "decode"))
-_add_command("colocated", "Run both tiers in one worker.", functools.partial(roles.run_worker, "colocated"))
+_add_command("colocated", "Run both roles in one worker.", functools.partial(roles.run_worker, "colocated"))
 
 
 app.command()(status)

@@ -1,4 +1,4 @@
-# Both tiers in each one-GPU pod. No KV moves at a hand-off, and one Deployment scales.
+# Both roles in each one-GPU pod. No KV moves at a hand-off, and one Deployment scales.
 model:
   name: Qwen/Qwen3-8B
 

@@ -1,4 +1,4 @@
-# Both tiers on spot GPUs, each scaled by its own load. The node labels are GKE's.
+# Both roles on spot GPUs, each scaled by its own load. The node labels are GKE's.
 # It needs the Prometheus Operator, prometheus-adapter, two claims that many nodes can mount, and two Secrets.
 model:
   # On a volume, so that a replacement does not begin with a download.

@@ -1,4 +1,4 @@
-"""What `helm test` runs: one short completion, through a router and both tiers."""
+"""What `helm test` runs: one short completion, through a router and its workers."""
 
 import json
 import os

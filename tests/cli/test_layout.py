@@ -52,7 +52,7 @@ def test_each_rank_gets_a_gpu():
     assert {worker.options["gpu-memory-utilization"] for worker in workers} == {0.92}
 
 
-def test_tiers_get_a_page_size_that_suits_both():
+def test_both_roles_get_a_page_size_that_suits_both():
     layout = {"tensor-parallel-size": 8, "decode-context-parallel-size": 8, "prefill-tensor-parallel-size": 2}
     assert [worker.options["block-size"] for worker in plan(10, **layout)] == [128, 128]
 
@@ -80,7 +80,7 @@ def test_prefill_inherits_only_what_still_fits(options, expected):
         ({"colocate": True, "decode": 2}, "one or the other"),
         ({"colocate": True, "prefill-tensor-parallel-size": 2}, "one set of ranks"),
         ({"tensor-parallel-size": 4}, "4 ranks, and each needs a GPU of its own, but this machine has 2"),
-        ({"prefill-decode-context-parallel-size": 2}, "In the prefill tier's layout"),
+        ({"prefill-decode-context-parallel-size": 2}, "In the prefill workers' layout"),
         ({"deterministic": True, "prefill-tensor-parallel-size": 2}, "sharded differently"),
         ({"speculate": "ngram:2", "pipeline-layers": "1,1"}, "cannot be used with pipeline stages"),
         ({"tensor-parallel-size": 2, "nnodes": 2}, "on each node"),

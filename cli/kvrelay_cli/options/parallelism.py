@@ -9,7 +9,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import is_loopback
 
 _CONTEXT_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # each rank takes an equal share of a page
-# A flag that only makes sense for the size beside it is not passed on to a prefill tier of another size.
+# A flag that only makes sense for the size beside it is not passed on to prefill workers of another size.
 _FOLLOWS = {
     "decode-context-parallel-size": "tensor-parallel-size",
     "pipeline-layers": "pipeline-parallel-size",
@@ -27,7 +27,7 @@ def engine_config(role: str, settings: Settings) -> EngineConfig:
     if engine.pipeline_layers and engine.pipeline_parallel_size == 1:
         engine = replace(engine, pipeline_parallel_size=len(engine.pipeline_layers))
     if problem := _problem(engine):
-        raise StartupError(f"In the prefill tier's layout, {problem}" if is_own else problem)
+        raise StartupError(f"In the prefill workers' layout, {problem}" if is_own else problem)
     return engine
 
 

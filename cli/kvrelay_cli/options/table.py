@@ -57,7 +57,7 @@ def _switch(name: str, help: str, commands: frozenset[str], field: str = "") -> 
 
 def _prefill_form(option: Option) -> Option:
     commands = frozenset({"serve", "prefill"})
-    help = f"--{option.name}, for the prefill tier."
+    help = f"--{option.name}, for prefill workers."
     return replace(option, name=f"prefill-{option.name}", help=help, commands=commands, field="")
 
 
@@ -96,7 +96,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                f"({', '.join(f'{role} {port}' for role, port in WORKER_PORTS.items())}).", ALL),
         Option("grpc-port", values.port, "PORT", "The port for the SDK. Default: 50051.", ROUTER),
         Option("workers", values.several(values.address), "HOST:PORT,...",
-               "The gRPC addresses of the workers of both tiers.", frozenset({"router"}),
+               "The gRPC addresses of the workers of both roles.", frozenset({"router"}),
                aliases=("worker",), repeatable=True),
         Option("discover", values.several(values.address), "HOST:PORT,...",
                "DNS names, looked up every second. Each of their addresses is a worker.",
@@ -160,7 +160,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
     "Layout": (
         Option("prefill", values.count, "N", "Prefill workers. Default: from the hardware.", SERVE),
         Option("decode", values.count, "N", "Decode workers. Default: from the hardware.", SERVE),
-        _switch("colocate", "Both tiers in one process per device. Default: on with one GPU.", SERVE),
+        _switch("colocate", "Both roles in one process per device. Default: on with one GPU.", SERVE),
     ),
     "Parallelism": (
         *_PARALLELISM,

@@ -33,7 +33,7 @@ def plan_workers(settings: Settings, hardware: Hardware) -> list[WorkerPlan]:
     roles = _choose_roles(settings, len(gpus), engines["prefill"].num_ranks, engine.num_ranks)
     if engine.deterministic and engines["prefill"].arithmetic != engine.arithmetic:
         raise StartupError(
-            "With --deterministic either tier must compute the same bits as the other, and tiers that are "
+            "With --deterministic either role must compute the same bits as the other, and roles that are "
             "sharded differently do not. Drop --deterministic, or the --prefill- flags."
         )
     sizes = [engines[role].num_ranks for role in roles]
@@ -66,12 +66,12 @@ def _choose_roles(settings: Settings, num_gpus: int, prefill_ranks: int, decode_
     prefill, decode, colocate = settings.get("prefill"), settings.get("decode"), settings.get("colocate")
     if colocate and (prefill or decode):
         raise StartupError(
-            "--colocate puts both tiers in one process, while --prefill and --decode give each worker its "
+            "--colocate puts both roles in one process, while --prefill and --decode give each worker its "
             "own. Use one or the other."
         )
     if colocate and has_prefill_layout(settings):
         raise StartupError(
-            "With --colocate both tiers share one set of ranks, so the prefill tier cannot have a layout of "
+            "With --colocate both roles share one set of ranks, so the prefill role cannot have a layout of "
             "its own. Drop --colocate, or the --prefill- flags."
         )
     is_open = colocate is None and not (prefill or decode or has_prefill_layout(settings))
