@@ -1,4 +1,4 @@
-"""A step's tokens as the kernels see them."""
+"""The tensors that describe one step to the kernels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The facts about a GPU that launchers choose their tiles by."""
+"""The properties of a GPU by which launchers choose kernels and tiles."""
 
 import logging
 from dataclasses import dataclass

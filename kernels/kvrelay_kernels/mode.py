@@ -1,4 +1,4 @@
-"""Which set of kernels a worker runs. The engine chooses once; each family of kernels has a `select`."""
+"""The sets of kernels that a worker can run. Each family of kernels has a `select` that takes one."""
 
 from enum import StrEnum
 

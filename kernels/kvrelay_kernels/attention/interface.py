@@ -1,4 +1,4 @@
-"""What a model sees of attention, whichever kernels run."""
+"""The interface of the attention kernels."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol

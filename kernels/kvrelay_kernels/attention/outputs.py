@@ -1,4 +1,4 @@
-"""What may follow attention: merging the results of ranks that interleave the keys, and an output gate."""
+"""Merges the attention outputs of context-parallel ranks, and applies an output gate."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Softmax-weighted sums that are built up in parts.
+"""Online softmax: the running state of attention, and how two states merge.
 
 A state is, for each row, the highest score so far (in units of log 2), and relative to it the sum of the
 weights and the weighted sum of the values. Multiply-adds are spelled out, so that no compiler's choice

@@ -1,4 +1,4 @@
-"""How much of a step one program takes at a time, by card and shape.
+"""Chooses the tile sizes of the attention kernels, by card and shape.
 
 The sm_90 figures come from sweeps on such a card. The others are only known to fit.
 """

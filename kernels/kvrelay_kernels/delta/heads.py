@@ -1,4 +1,4 @@
-"""One value head's work before and after the delta rule, for one token or for a column of them.
+"""The convolution, gates and norm of one value head, before and after the delta rule.
 
 A token is given as its sequence's first token in the step, `start`, and its `offset` from there.
 """

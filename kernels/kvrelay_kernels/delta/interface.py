@@ -1,4 +1,4 @@
-"""What a model sees of the delta net kernels, whichever ones run.
+"""The interface of the delta net kernels.
 
 For each value head, a token's query, key and value pass through a short causal convolution and SiLU, and
 the first two are scaled to unit length. Then, with `state` a [key_dim, value_dim] matrix:

@@ -1,4 +1,4 @@
-"""From the router's logits to each token's experts and their weights."""
+"""Chooses each token's experts and their weights from the router's logits."""
 
 import torch
 import triton

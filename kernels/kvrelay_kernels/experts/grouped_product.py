@@ -1,4 +1,4 @@
-"""Every expert's product with its own tokens, in one launch whose size does not depend on the routing.
+"""A grouped GEMM of each expert with its own tokens. Its grid does not depend on the routing.
 
 The weight is the left operand, since Hopper's instruction wants 64 channels there but takes 16 columns on the
 right. A program multiplies two runs of channels: gate and up, or else neighbours.

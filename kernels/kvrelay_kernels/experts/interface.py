@@ -1,4 +1,4 @@
-"""What a model sees of the expert kernels, whichever ones run."""
+"""The interface of the expert kernels, and their operands."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The products for a token or two, whose time goes mostly in waiting: few launches, and early reads."""
+"""Matrix-vector kernels for the router and the experts, for steps of one or two tokens."""
 
 import torch
 import triton

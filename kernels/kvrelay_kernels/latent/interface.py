@@ -1,4 +1,4 @@
-"""What a model sees of latent attention, whichever kernels run.
+"""The interface of the latent attention kernels.
 
 A token's entry is its normed latent, then its rotated key. `pages` is one layer's entries,
 [num_pages, page_size, latent_size + rope_size], with a free first stride. Unused slots may hold NaN.

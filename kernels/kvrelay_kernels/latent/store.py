@@ -1,4 +1,4 @@
-"""Everything between the projections and attention in one pass: the latent's norm, rope and the write."""
+"""One kernel that norms the latent, applies rope and writes the cache entry."""
 
 import triton
 import triton.language as tl

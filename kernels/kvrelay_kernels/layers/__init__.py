@@ -1,4 +1,4 @@
-"""A decoder layer's operations other than attention, cut where they can be fused."""
+"""The kernels of a decoder layer other than attention: linear layers, norms and rope."""
 
 from kvrelay_kernels.layers.interface import LayerKernels, Linear, Norm, Residual, Rotary
 from kvrelay_kernels.layers.reference import InvariantReferenceLayers, ReferenceLayers

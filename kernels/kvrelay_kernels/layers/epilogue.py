@@ -1,4 +1,4 @@
-"""What a product does with its result, and which channels of the weight a program needs for that."""
+"""The epilogues of a product (store, add and SwiGLU), and the order of its tiles."""
 
 from enum import Enum, auto
 

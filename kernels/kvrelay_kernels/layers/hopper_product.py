@@ -142,7 +142,7 @@ def hopper_product(
     values = inputs.codes if isinstance(inputs, Fp8Activations) else inputs
     weights = describe(stored, config.width // form.boxes_per_part, depth * bits // (8 * stored.itemsize))
     boxes = describe(values, config.tokens // form.input_boxes, depth)
-    # Warps cannot be handed None, so what is unused is given as something else.
+    # Warp-specialised code cannot take None, so another tensor stands in for each that is unused.
     scales = stored if quantised is None else quantised.scales
     outputs = out.pointers if isinstance(out, Fp8Activations) else (out, out, 0)
     stage_bytes = depth * (config.parts * config.width * bits // 8 + config.tokens * values.itemsize) + 1024

@@ -1,4 +1,4 @@
-"""What a model sees of the layer kernels, whichever ones run."""
+"""The interface of the linear, norm and rotary kernels, and their operands."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""`vector_product` for a quantised matrix.
+"""The matrix-vector product for quantised weights, dense or for chosen experts.
 
 A program takes more output channels, so that preparing its inputs costs little beside reading the weights.
 """

@@ -1,4 +1,4 @@
-"""Everything between the QKV product and attention in one pass: head norms, rope and the KV write."""
+"""One kernel that norms query and key heads, applies rope and writes KV."""
 
 import triton
 import triton.language as tl

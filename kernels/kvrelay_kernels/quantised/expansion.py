@@ -1,4 +1,4 @@
-"""Prepares operands for products that cannot: weights at full width, and inputs in the order of the slots."""
+"""Dequantises a matrix for cuBLAS, and puts inputs in the order of its slots."""
 
 import triton
 import triton.language as tl

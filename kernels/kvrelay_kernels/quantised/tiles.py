@@ -1,4 +1,4 @@
-"""The two operands of one turn of a product's loop over the slots of a `Quantised`.
+"""Loads the weight and input tiles for one turn of a product with a `Quantised` matrix.
 
     for start in range(0, SLOTS, DEPTH):
         weights = weight_tile(words, scales, channels, num_channels, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)

@@ -1,4 +1,4 @@
-"""Turns words into the numbers that their codes stand for, two at a time where the card can."""
+"""Dequantises packed FP8 and 4-bit codes in registers, two at a time where the card can."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""From logits to tokens and logprobs. No result depends on another row, so every mode shares one set."""
+"""Samples tokens and computes logprobs. The kernels are batch-invariant, so every mode shares them."""
 
 from typing import Protocol
 

@@ -1,4 +1,4 @@
-"""The numbers of tables.py, as the kernels may use them. Records are addressed in words."""
+"""The constants of tables.py as Triton constexprs. Records are addressed in words."""
 
 import triton.language as tl
 

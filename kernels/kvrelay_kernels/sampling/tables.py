@@ -1,4 +1,4 @@
-"""What the host tells the sampling kernels, and what they answer.
+"""The records that the sampling kernels read and write.
 
 Records are made of 32-bit words, so a table of them travels and lives on the device as one int32 tensor.
 """

@@ -1,4 +1,4 @@
-"""Keeps the draws whose drafts came true."""
+"""Verifies drafts against the tokens that were drawn."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""What a model sees of the indexer, whichever kernels run.
+"""The interface of the indexer kernels.
 
 `pages` is one layer's keys, [num_pages, page_size, entry size], with a free first stride.
 """

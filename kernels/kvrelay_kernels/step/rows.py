@@ -1,4 +1,4 @@
-"""What the device knows about each running sequence."""
+"""Each running sequence's page table, length and last token, on the device."""
 
 import torch
 
