@@ -25,9 +25,13 @@ class Card:
         return self.capability == 90 and _has_known_gluon(triton.__version__)
 
     @property
-    def has_fp8(self) -> bool:
-        """Whether its tensor cores multiply FP8."""
-        return self.capability >= 89
+    def suits_portable_fp8(self) -> bool:
+        """Whether plain Triton multiplies FP8 in blocks well, as it does where sums stay in registers.
+
+        On sm_90 it was slower than dequantising for cuBLAS, and on sm_100 each block's sums would have to
+        come out of tensor memory.
+        """
+        return self.capability == 89 or self.capability >= 120
 
 
 # The interpreter has no card. This one has none of the features that only hardware can run.

@@ -39,6 +39,8 @@ def seeded():
 def fp8_card(request, monkeypatch):
     """Makes the launchers choose the kernels of a card with FP8 tensor cores."""
     if request.param == "portable":
+        monkeypatch.setattr("kvrelay_kernels.layers.methods._MIN_PORTABLE_FP8_TOKENS", 17)
+        monkeypatch.setattr("kvrelay_kernels.experts.tiles._MIN_PORTABLE_FP8_LOAD", 6)
         own = card.current_card()
         monkeypatch.setattr(card, "_INTERPRETER", replace(own, capability=89))
         monkeypatch.setattr(card, "_describe", lambda *_: replace(own, capability=89))
@@ -224,9 +226,7 @@ def launch_mlp_and_experts(forms, token_counts):
 
 
 @pytest.mark.slow
-def test_fp8_tensor_cores_are_used_from_ada_on():
-    for capability, kernels in compile_for_cards(launch_mlp_and_experts, [BLOCK], [1, 70, 300]).items():
+def test_ada_and_hopper_multiply_fp8_activations():
+    for capability, kernels in compile_for_cards(launch_mlp_and_experts, [BLOCK], [1, 300]).items():
         products = {kernel.name for kernel in kernels} & {"_scaled_product", "_hopper_product"}
-        assert products == {80: set(), 86: set(), 90: {"_hopper_product"}}.get(
-            capability, {"_scaled_product"}
-        )
+        assert products == {89: {"_scaled_product"}, 90: {"_hopper_product"}}.get(capability, set())

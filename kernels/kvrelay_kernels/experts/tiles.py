@@ -38,7 +38,7 @@ _QUANTISED_TILES = {
 }
 _FLOAT32_TILE = ExpertTile(16, 32, 32, 4, 3)
 # A load is the tokens that an expert gets on average.
-_MIN_FP8_LOAD = 6
+_MIN_FP8_LOAD, _MIN_PORTABLE_FP8_LOAD = 6, 56
 # Below either of these, copying 16-bit tokens costs more than the Hopper product saves.
 _MIN_PLAIN_LOAD, _MIN_PLAIN_INNER_SIZE = 256, 1024
 _SORTED_TOKENS = {0: 16, 12: 32, 24: 64, 56: 128}  # in a tile, by load
@@ -48,7 +48,7 @@ def first_token_counts(routing: ExpertRouting) -> list[int]:
     """The fewest tokens for which each tile is chosen."""
     return [
         max(-(-load * routing.num_experts // routing.top_k), 1)
-        for load in {*_TILES, *_SORTED_TOKENS, _MIN_FP8_LOAD, _MIN_PLAIN_LOAD}
+        for load in {*_TILES, *_SORTED_TOKENS, _MIN_FP8_LOAD, _MIN_PORTABLE_FP8_LOAD, _MIN_PLAIN_LOAD}
     ]
 
 
@@ -85,8 +85,10 @@ def choose_sorted(
         return None
     suits_hopper = card.runs_gluon and all(size % 64 == 0 for size in weights.down.shape[1:])
     if all(isinstance(weight, Quantised) and weight.fp8_scaling for weight in both):
-        if card.has_fp8 and load >= _MIN_FP8_LOAD:
-            return HopperGemmConfig(max(tokens, 64), 128, 2) if suits_hopper else scaled_config(tokens, card)
+        if suits_hopper and load >= _MIN_FP8_LOAD:
+            return HopperGemmConfig(max(tokens, 64), 128, 2)
+        if card.suits_portable_fp8 and load >= _MIN_PORTABLE_FP8_LOAD:
+            return scaled_config(tokens, card)
     elif suits_hopper and all(isinstance(weight, Tensor) for weight in both):
         if load >= _MIN_PLAIN_LOAD and weights.down.shape[2] >= _MIN_PLAIN_INNER_SIZE:
             return HopperGemmConfig(max(tokens, 64), 128, 2)

@@ -18,6 +18,7 @@ _WARP_BYTES = 32 * 16  # what a warp reads at once
 _MAX_THIN_TOKENS = 64
 _MAX_UNEXPANDED_TOKENS = 256  # beyond, expanding a quantised matrix for cuBLAS costs less than it saves
 _MIN_FP8_TOKENS = 17  # fewer gain little, so they keep their precision
+_MIN_PORTABLE_FP8_TOKENS = 257  # it never splits a sum, so it needs many tiles
 _HOPPER_4_BIT_TOKENS = range(33, 2049)  # below, the portable kernel is faster; above, cuBLAS
 _MAX_SPLITS = 8
 _FEWEST_STAGES = 4
@@ -175,10 +176,10 @@ def _choose_quantised(num_tokens: int, shape: GemmShape, card: Card, batch_invar
         return quantised_vector_config(shape, card)
     if shape.itemsize == 2 and not batch_invariant:
         suits_hopper = card.runs_gluon and shape.num_channels % 64 == 0
-        if shape.takes_fp8 and card.has_fp8 and num_tokens >= _MIN_FP8_TOKENS:
-            return (
-                _hopper_config(num_tokens, shape, card) if suits_hopper else scaled_config(num_tokens, card)
-            )
+        if shape.takes_fp8 and suits_hopper and num_tokens >= _MIN_FP8_TOKENS:
+            return _hopper_config(num_tokens, shape, card)
+        if shape.takes_fp8 and card.suits_portable_fp8 and num_tokens >= _MIN_PORTABLE_FP8_TOKENS:
+            return scaled_config(num_tokens, card)
         if (
             suits_hopper
             and (shape.quantised_bits, shape.group_size) == (4, 128)

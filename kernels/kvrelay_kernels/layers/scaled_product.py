@@ -1,4 +1,4 @@
-"""The product of FP8 activations and FP8 weights on any card from sm_89 on, dense or grouped by expert.
+"""The product of FP8 activations and FP8 weights in plain Triton, dense or grouped by expert.
 
 Each block of 128 features is summed on the tensor cores, and then scaled and added up in float32.
 """
