@@ -138,6 +138,7 @@ class TestFetching:
     @pytest.mark.parametrize(
         ("file", "fields", "named"),
         [
+            ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, '"quant_method": "modelopt"'),
             ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, r"ModelOpt \(NVFP4"),
             ("quantize_config.json", {"bits": 4}, "gptq.*only in quantize_config.json"),
             ("quant_config.json", {"w_bit": 4}, "awq.*only in quant_config.json"),

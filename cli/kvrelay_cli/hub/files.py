@@ -46,6 +46,12 @@ def refuse_undeclared_quantization(source: ModelSource) -> None:
         fields = _read_object(source.folder / file)
         if file == _MODELOPT_FILE:
             settings = fields.get("quantization", fields)
+            if isinstance(settings, dict) and settings.get("quant_algo") == "FP8":
+                raise StartupError(
+                    f"{source.name} is in NVIDIA ModelOpt's FP8, but says so only in {file}. Add "
+                    """--hf-overrides '{"quantization_config": {"quant_method": "modelopt", """
+                    """"quant_algo": "FP8"}}'."""
+                )
             if isinstance(settings, dict) and (
                 algorithm := settings.get("quant_algo")
             ):  # else only its KV is
