@@ -45,6 +45,8 @@ def test_replicas_that_share_experts_step_in_one_shape():
     plans = [step.plan for step in schedule_together(core.schedulers)]
     assert [plan.num_tokens for plan in plans] == [5, 12, 0]
     assert {plan.shape for plan in plans} == {plans[1].own_shape}
+    assert [plan.num_pairs for plan in plans] == [5 * 2, 12 * 6, 0]
+    assert {plan.most_pairs for plan in plans} == {12 * 6}
     counts.count(plans)
     assert (counts.padding_tokens, counts.uneven) == (7 + 12, {"unequal": 1, "empty": 1})
     assert (counts.by_kind["prefill"], counts.by_kind["idle"]) == (2, 1)
