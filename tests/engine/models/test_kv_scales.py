@@ -165,3 +165,24 @@ def test_a_checkpoint_may_calibrate_only_its_cache(checkpoint, tmp_path):
     }
     (scaled / "config.json").write_text(json.dumps(config))
     torch.testing.assert_close(logits_of(scaled), logits_of(plain))
+
+
+def test_context_parallel_ranks_use_each_heads_scales(checkpoint, tmp_path):
+    plain, keys, values = checkpoint("llama", num_hidden_layers=1), [KEY, 1 / KEY], [1.0, VALUE]
+    scales = {"k_scale": keys, "v_scale": values}
+    scaled = rewrite(plain, tmp_path / "scaled", scales, magnified(keys, values), layers=[0])
+    found, expected = on_ranks(
+        lambda mesh: [logits_of(folder, mesh=mesh) for folder in (scaled, plain)],
+        tensor_parallel_size=4,
+        context_parallel_size=2,
+    )[0]
+    torch.testing.assert_close(found, expected)
+
+
+def test_context_parallel_ranks_use_a_latents_scale(checkpoint, tmp_path):
+    plain = checkpoint("deepseek_v3", num_hidden_layers=1)
+    scaled = rewrite(plain, tmp_path / "scaled", {"k_scale": 0.25}, layers=[0])
+    found = on_ranks(
+        lambda mesh: logits_of(scaled, mesh=mesh), tensor_parallel_size=2, context_parallel_size=2
+    )[0]
+    torch.testing.assert_close(found, logits_of(scaled), atol=1e-3, rtol=1e-3)
