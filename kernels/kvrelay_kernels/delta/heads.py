@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.delta.interface import UNIT_LENGTH_EPS, DeltaMemory, DeltaWeights, Projected
-from kvrelay_kernels.layers.activation import silu_times
 
 _UNIT_LENGTH_EPS = tl.constexpr(UNIT_LENGTH_EPS)
 

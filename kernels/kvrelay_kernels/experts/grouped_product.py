@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.lists import Lists, find_tile, in_slot_order
 from kvrelay_kernels.experts.tiles import ExpertTile
 from kvrelay_kernels.launch import launch
-from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.tiles import completed, input_tile, weight_tile
 

@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.interface import Choices, ExpertWeights
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.layers import Norm
-from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.layers.methods import GemvConfig
 
 

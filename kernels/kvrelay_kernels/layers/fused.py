@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay_kernels.activation import swiglu
 from kvrelay_kernels.card import current_card
-from kvrelay_kernels.layers.activation import swiglu
 from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.layers.interface import Linear, Norm, Residual
 from kvrelay_kernels.layers.methods import (

@@ -23,6 +23,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.fp8 import FP8
 from kvrelay_kernels.hopper import (
@@ -36,7 +37,6 @@ from kvrelay_kernels.hopper import (
     wait_until_filled,
 )
 from kvrelay_kernels.launch import launch
-from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_corner
 from kvrelay_kernels.layers.interface import Linear, TokenGroups
 from kvrelay_kernels.layers.methods import HopperGemmConfig

@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
-from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_corner
 from kvrelay_kernels.layers.interface import Linear
 from kvrelay_kernels.layers.methods import GemmTile

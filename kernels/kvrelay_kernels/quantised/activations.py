@@ -5,11 +5,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.fp8 import FP8_MAX
 from kvrelay_kernels.fp8.device import to_e4m3
 from kvrelay_kernels.launch import launch
-from kvrelay_kernels.layers.activation import silu_times
 from kvrelay_kernels.quantised.matrix import FP8_BLOCK, Fp8Activations
 
 BLOCK = tl.constexpr(FP8_BLOCK)
