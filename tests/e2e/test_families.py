@@ -19,8 +19,17 @@ from tests.e2e import faulty_decode
 from tests.e2e.handoff.deployment import PATIENT_ROUTER
 from tests.e2e.recovery.deployment import Deployment, gather
 
-IN_CI = ["glm_moe_dsa", "qwen3_next"]
-OTHERS = ["qwen3_moe", "granitemoe", "deepseek_v3", "deepseek_v32", "qwen3_5_text", "qwen3_5", "qwen3_5_moe"]
+IN_CI = ["qwen3_next"]
+OTHERS = [
+    "qwen3_moe",
+    "granitemoe",
+    "deepseek_v3",
+    "deepseek_v32",
+    "glm_moe_dsa",
+    "qwen3_5_text",
+    "qwen3_5",
+    "qwen3_5_moe",
+]
 DECODE_POOL_TOKENS = 24 * PAGE_SIZE
 
 

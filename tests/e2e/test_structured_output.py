@@ -34,6 +34,7 @@ def assert_person(server, **params):
     return choice["text"]
 
 
+@pytest.mark.slow
 def test_a_large_enum_is_served(server):
     choice = server.complete("Which?", max_tokens=30, structured_outputs=COSTLY["a large enum"])
     assert re.fullmatch(r'"value-\d+"', choice["text"])

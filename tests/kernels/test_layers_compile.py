@@ -54,6 +54,7 @@ def launch_each_kernel():
     Layer(KernelMode.DETERMINISTIC, torch.bfloat16, LARGE).expand(1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capabilities", two_cards_then_the_rest())
 def test_each_kernel_compiles_for_every_card(capabilities):
     compiled = compile_for_cards(launch_each_kernel, capabilities=capabilities)

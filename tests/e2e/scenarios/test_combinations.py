@@ -33,7 +33,7 @@ FAMILIES = {
     "qwen3_5": Traits(has_mtp=True),
     "qwen3_5_moe": Traits(has_experts=True, has_mtp=True),
 }
-NUM_IN_CI, NUM_DRAWS = 2, 30
+NUM_IN_CI, NUM_DRAWS = 1, 30
 
 
 def draw_layout(rng, traits, *, speculates):

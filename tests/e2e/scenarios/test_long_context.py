@@ -29,6 +29,7 @@ WIDE = {
 
 
 @pytest.mark.timeout(7200)
+@pytest.mark.slow
 @pytest.mark.parametrize("full", SCALES)
 def test_a_long_prompts_context_is_gathered_from_unequal_ranks(checkpoint, tmp_path, full):
     ranks, length, step_tokens = (16, 120_001, 16384) if full else (4, 3301, 1024)

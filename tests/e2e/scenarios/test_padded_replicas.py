@@ -12,6 +12,7 @@ TIED_SEED = 156
 
 
 @pytest.mark.timeout(3600)
+@pytest.mark.slow
 @pytest.mark.parametrize("full", SCALES)
 def test_replicas_with_unequal_batches_are_padded_to_one_shape(checkpoint, full):
     folder = checkpoint("qwen3_next", max_position_embeddings=4096)

@@ -52,7 +52,7 @@ class ProbedWorker(Process):
         self.wait_for(lambda: self.get(path)[0] == status, f"{status} from {path}")
 
 
-def test_o2_o6_alive_while_it_loads_dead_while_a_step_hangs_and_unready_as_it_drains(checkpoint, tmp_path):
+def test_alive_while_it_loads_dead_while_a_step_hangs_and_unready_as_it_drains(checkpoint, tmp_path):
     model = Path(shutil.copytree(checkpoint(), tmp_path / "model"))
     os.mkfifo(slow_file := model / "added_tokens.json")  # its first read of the model waits for us
     with ProbedWorker(model, tmp_path / "pipe") as worker:
@@ -87,7 +87,7 @@ def test_o2_o6_alive_while_it_loads_dead_while_a_step_hangs_and_unready_as_it_dr
 
 
 @pytest.mark.slow
-def test_o2_alive_through_long_steps_and_dead_while_the_event_loop_hangs(checkpoint, tmp_path):
+def test_alive_through_long_steps_and_dead_while_the_event_loop_hangs(checkpoint, tmp_path):
     with ProbedWorker(checkpoint(), tmp_path / "pipe") as worker:
         worker.start().wait_ready().wait_status("/ready", 200)
         with Router(worker, "") as router:

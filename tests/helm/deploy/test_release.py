@@ -28,7 +28,7 @@ def release(tmp_path_factory, models):
         yield release
 
 
-def test_pods_are_unprivileged_and_o1_start_beside_service_links(release):
+def test_pods_are_unprivileged_and_start_beside_service_links(release):
     assert sorted(pod.role for pod in release.node.running()) == ["decode", "prefill", "router", "router"]
     for pod in release.node.running():
         process = Path(f"/proc/{pod.container.pid}")
@@ -75,7 +75,7 @@ def test_a_worker_refuses_a_peer_without_the_secret(release):
 
 
 @pytest.mark.slow
-def test_o5_a_cpu_tier_outgrows_dev_shm(release):
+def test_a_cpu_tier_outgrows_dev_shm(release):
     (pod,) = release.node.running("decode")
 
     def tier_bytes():
@@ -113,7 +113,7 @@ def test_every_pod_rolls_to_other_weights_and_back_with_nothing_lost_or_mixed(re
     assert {author(answer, oracles) for answer in set(load.answers)} == {"first", "second"}
 
 
-def test_o5_a_cpu_tier_beyond_the_memory_is_refused_and_the_old_pod_serves_on(release):
+def test_a_cpu_tier_beyond_the_memory_is_refused_and_the_old_pod_serves_on(release):
     (old,) = release.node.running("decode")
     release.apply("decode.options.cpu-cache-size=100000GiB")
     (fault,) = wait_until(release.node.faults, "the new pod to exit", PATIENCE_S)
