@@ -1,6 +1,6 @@
 """Times a layer's routed experts against the card's limits, measured in the same run. Needs a GPU.
 
-    PYTHONPATH=. python benchmarks/experts.py [--shapes qwen3-30b-a3b] [--tokens 1 64 2048] [--weights fp8]
+    python -m benchmarks.experts [--shapes qwen3-30b-a3b] [--tokens 1 64 2048] [--weights fp8]
 
 The floor is the longer of reading the experts that were chosen and doing their products. "Products" is
 sorting, both grouped products and the weighted sum; "layer" adds the norm and the routing. Each figure is a
