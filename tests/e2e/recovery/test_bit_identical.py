@@ -45,6 +45,7 @@ def run_with(disturbance, server, requests, salt):
     return at_once(follow, requests)
 
 
+@pytest.mark.timeout(1200)  # the undisturbed streams alone take two minutes of a CPU
 def test_deterministic_streams_keep_every_bit_across_a_swap_a_drain_and_a_kill(checkpoint, device):
     with Cluster(checkpoint("qwen3", **SHAPE)) as cluster:
         flags = [*FLAGS, f"--device={device}", "--deterministic", "--cpu-cache-size=64MiB"]
