@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 
 _TILE = 1024
 
 
 def swiglu(gate_up: Tensor, out: Tensor) -> Tensor:
     num_tokens, size = out.shape
-    grid = (num_tokens * triton.cdiv(size, _TILE),)
+    grid = (num_tokens * cdiv(size, _TILE),)
     launch(_swiglu, grid, gate_up, out, SIZE=size, TILE=_TILE, num_warps=4, **dependent_launch_options())
     return out
 

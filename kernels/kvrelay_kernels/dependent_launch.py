@@ -9,17 +9,12 @@ its output may be what an earlier kernel is still reading.
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import current_target
 
-
-def compute_capability() -> int:
-    """Of the card that kernels are compiled for, such as 90; 0 in the interpreter."""
-    target = None if triton.knobs.runtime.interpret else current_target()
-    return target.arch if target is not None and target.backend == "cuda" else 0
+from kvrelay_kernels.card import current_card
 
 
 def dependent_launch_options() -> dict[str, bool]:
-    supported = compute_capability() >= 90
+    supported = current_card().capability >= 90
     return {"DEPENDENT": supported, "launch_pdl": supported}
 
 

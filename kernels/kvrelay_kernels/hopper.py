@@ -6,6 +6,7 @@ tuple (buffers, filled, freed), with one barrier of each kind for each buffer.
 Import this module only if `Card.runs_gluon`.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,8 +32,12 @@ tma_load = _either(tma, "async_load", "async_copy_global_to_shared")
 def describe(tensor: Tensor, *box: int) -> TensorDescriptor:
     """For TMA copies of boxes of this shape. Those that tensor cores read are swizzled."""
     swizzle = min(box[-1] * tensor.itemsize, 128) if tensor.dtype != torch.float32 else 0
-    layout = gl.NVMMASharedLayout(swizzle, element_bitwidth=8 * tensor.itemsize, rank=len(box))
-    return TensorDescriptor.from_tensor(tensor, list(box), layout)
+    return TensorDescriptor.from_tensor(tensor, list(box), box_layout(swizzle, 8 * tensor.itemsize, len(box)))
+
+
+@cache
+def box_layout(swizzle_bytes: int, element_bits: int, rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_bytes, element_bitwidth=element_bits, rank=rank)
 
 
 @gluon.jit

@@ -21,6 +21,16 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> An
     return compiled if requested is None else None  # what ran on a GPU, for a Relauncher
 
 
+def cdiv(count: int, size: int) -> int:
+    """For launchers. Triton's own is wrapped for use in kernels, which costs microseconds a call."""
+    return (count + size - 1) // size
+
+
+def next_power_of_2(count: int) -> int:
+    """For launchers, as `cdiv` is. Like Triton's, it leaves 0 as it is."""
+    return 1 << (count - 1).bit_length() if count else 0
+
+
 class Relauncher:
     """Launches one variant of a kernel, without Triton's costly search for it.
 

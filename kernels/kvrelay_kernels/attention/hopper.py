@@ -22,6 +22,7 @@ from kvrelay_kernels.attention.items import draw_task, keys_before, load_item
 from kvrelay_kernels.attention.softmax import NO_SCORE, add_state, store_log_sums
 from kvrelay_kernels.hopper import (
     barrier,
+    box_layout,
     claim,
     make_ring,
     mma_layout,
@@ -39,8 +40,7 @@ _COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 def describe_pages(pages: Tensor, keys: int) -> TensorDescriptor:
     """For TMA copies of up to `keys` keys from one page, as wide as the swizzle."""
     box = [1, 1, min(keys, pages.shape[3]), _SWIZZLE_BYTES.value // pages.itemsize]
-    layout = gl.NVMMASharedLayout(_SWIZZLE_BYTES.value, element_bitwidth=16, rank=4)
-    return TensorDescriptor.from_tensor(pages.flatten(1, 2), box, layout)
+    return TensorDescriptor.from_tensor(pages.flatten(1, 2), box, box_layout(_SWIZZLE_BYTES.value, 16, 4))
 
 
 @gluon.jit(do_not_specialize=["page_tables", "table_stride", "window"])

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 
 _GATE_TILE = 1024
 
@@ -21,8 +21,8 @@ def merge(partials: Tensor, log_sums: Tensor) -> Tensor:
         LOG_SUM_STRIDE=log_sums.stride(2),
         NUM_RANKS=num_ranks,
         SIZE=size,
-        RANKS=triton.next_power_of_2(num_ranks),
-        DIMS=triton.next_power_of_2(size),
+        RANKS=next_power_of_2(num_ranks),
+        DIMS=next_power_of_2(size),
     )
     return merged
 
@@ -31,7 +31,7 @@ def gate(context: Tensor, gates: Tensor) -> None:
     num_tokens, num_heads, head_dim = context.shape
     launch(
         _gate,
-        (num_tokens, triton.cdiv(num_heads * head_dim, _GATE_TILE)),
+        (num_tokens, cdiv(num_heads * head_dim, _GATE_TILE)),
         *(context, gates),
         TOKEN_STRIDE=gates.stride(0),
         HEAD_STRIDE=gates.stride(1),

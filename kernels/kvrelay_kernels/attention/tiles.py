@@ -5,10 +5,9 @@ The sm_90 figures come from sweeps on such a card. The others are only known to 
 
 from dataclasses import dataclass
 
-import triton
-
 from kvrelay_kernels.attention.interface import AttentionShape
 from kvrelay_kernels.card import Card
+from kvrelay_kernels.launch import next_power_of_2
 
 _SEGMENT_KEYS = 512
 _SM_REGISTERS = 65_536
@@ -35,18 +34,18 @@ class Tiles:
 
 
 def padded_dims(shape: AttentionShape) -> int:
-    return max(triton.next_power_of_2(shape.head_dim), 32 if shape.fp8 else 16)
+    return max(next_power_of_2(shape.head_dim), 32 if shape.fp8 else 16)
 
 
 def fits_decode_tile(shape: AttentionShape, num_tokens: int) -> bool:
     """A sequence with more drafts than this allows is bound by arithmetic, as a chunk is."""
-    rows = triton.next_power_of_2(num_tokens * shape.group_size)
+    rows = next_power_of_2(num_tokens * shape.group_size)
     return num_tokens == 1 or (rows <= 64 and rows * _key_bytes(shape) <= 32_768)
 
 
 def decode_tiles(shape: AttentionShape, card: Card, num_tokens: int) -> Tiles:
     # Several small programs to an SM: while one waits for its next step, the others keep memory busy.
-    rows, keys = max(triton.next_power_of_2(num_tokens * shape.group_size), 16), _keys(shape, 16_384)
+    rows, keys = max(next_power_of_2(num_tokens * shape.group_size), 16), _keys(shape, 16_384)
     num_sums = rows * padded_dims(shape)
     if shape.dtype.itemsize == 2 and num_sums <= 1024:
         num_warps, most_programs, merge_lanes, merge_pieces = 1, 8, 64, 8
@@ -107,7 +106,7 @@ def invariant_tiles(shape: AttentionShape, card: Card) -> Tiles:
 
 
 def _rows(shape: AttentionShape, wanted: int) -> int:
-    return max(wanted, triton.next_power_of_2(shape.group_size))
+    return max(wanted, next_power_of_2(shape.group_size))
 
 
 def _key_bytes(shape: AttentionShape) -> int:

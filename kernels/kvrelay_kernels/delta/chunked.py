@@ -18,7 +18,7 @@ from kvrelay_kernels.delta.heads import Sizes, Weights
 from kvrelay_kernels.delta.interface import DeltaMemory, Projected
 from kvrelay_kernels.delta.tiles import TILE, TILE_LEVELS, Sequences, count_tiles, find_tile, tile_of
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import launch, next_power_of_2
 
 _CHUNKS_AT_ONCE = 4  # sizes the grids; their programs loop over any more
 _MIN_CHUNK_LANES = 64  # so that steps of all sizes share a variant
@@ -69,7 +69,7 @@ def run_chunks(
     )
     seqs = Sequences(batch.counts, batch.rows, batch.query_starts)
     layer = projected, weights, memory, seqs
-    lanes = max(_MIN_CHUNK_LANES, triton.next_power_of_2(batch.max_chunks))
+    lanes = max(_MIN_CHUNK_LANES, next_power_of_2(batch.max_chunks))
     options = {"S": sizes, "LANES": lanes, **dependent_launch_options()}
     num_chunks = min(batch.max_chunks, _CHUNKS_AT_ONCE)
     num_tiles, values = len(out) // tile + num_chunks, min(sizes.value_dim, _SCAN_VALUES)

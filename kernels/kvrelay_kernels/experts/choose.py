@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.interface import NO_EXPERT, Router
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import launch, next_power_of_2
 
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
 _EXCLUDED = tl.constexpr(-(2**31))
@@ -31,8 +31,8 @@ def choose(logits: Tensor, router: Router, num_real: Tensor) -> tuple[Tensor, Te
         TOP_K=routing.top_k,
         SIGMOID=routing.sigmoid,
         NORMALISE=routing.normalise,
-        GROUPS=triton.next_power_of_2(routing.num_groups),
-        MEMBERS=triton.next_power_of_2(group_size),
+        GROUPS=next_power_of_2(routing.num_groups),
+        MEMBERS=next_power_of_2(group_size),
         num_warps=1,  # a lone warp finds a maximum without barriers
         **dependent_launch_options(),
     )

@@ -12,7 +12,7 @@ from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.lists import Lists, find_tile, in_slot_order
 from kvrelay_kernels.experts.tiles import ExpertTile
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.tiles import completed, input_tile, weight_tile
 
@@ -32,10 +32,10 @@ def grouped_product(
         matrices, scales, form = weight, None, {"BITS": 16, "SLOTS": in_features, "GROUP": 1}
     launch(
         _grouped_product,
-        (lists.max_tiles(tile.tokens) * triton.cdiv(num_channels, 2 * tile.channels),),
+        (lists.max_tiles(tile.tokens) * cdiv(num_channels, 2 * tile.channels),),
         *(inputs, matrices, scales, out, lists.counts, lists.choices, num_tokens),
         NUM_HELD=num_held,
-        EXPERTS=triton.next_power_of_2(num_held),
+        EXPERTS=next_power_of_2(num_held),
         CHOICES_PER_INPUT=num_choices // len(inputs),
         OUT_FEATURES=out.shape[1],
         SWIGLU=swiglu,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.interface import Choices
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.layers.interface import TokenGroups
 from kvrelay_kernels.quantised import Fp8Activations
 from kvrelay_kernels.quantised.activations import BLOCK, store_fp8
@@ -33,7 +33,7 @@ class Lists:
         num_held, num_choices = len(self.held), self.experts.numel()
         return min(
             (num_choices + min(num_held, num_choices) * (tile_tokens - 1)) // tile_tokens,
-            num_held * triton.cdiv(len(self.experts), tile_tokens),
+            num_held * cdiv(len(self.experts), tile_tokens),
         )
 
 
@@ -66,7 +66,7 @@ def sort_by_expert(
         *(inputs, lists.counts, lists.choices, groups.num_tiles, groups.experts, groups.targets, num_tokens),
         *(out.pointers if isinstance(out, Fp8Activations) else (out, None, 0)),
         NUM_HELD=len(lists.held),
-        EXPERTS=triton.next_power_of_2(len(lists.held)),
+        EXPERTS=next_power_of_2(len(lists.held)),
         TOP_K=lists.experts.shape[1],
         SIZE=size,
         TOKENS=tile_tokens,
@@ -84,7 +84,7 @@ def in_slot_order(inputs: Tensor, order: Tensor, lists: Lists) -> Tensor:
     ordered = inputs.new_empty(num_choices, num_slots)
     launch(
         _in_slot_order,
-        (num_choices, triton.cdiv(num_slots, _FEATURES_AT_ONCE)),
+        (num_choices, cdiv(num_slots, _FEATURES_AT_ONCE)),
         *(inputs, order, lists.experts, ordered, lists.held.start, lists.held.stop),
         CHOICES_PER_INPUT=num_choices // len(inputs),
         SIZE=inputs.shape[1],
@@ -101,7 +101,7 @@ def add_weighted(hidden: Tensor, outputs: Tensor, choices: Choices, held: range)
     num_tokens, size = hidden.shape
     launch(
         _add_weighted,
-        (num_tokens, triton.cdiv(size, _FEATURES_AT_ONCE)),
+        (num_tokens, cdiv(size, _FEATURES_AT_ONCE)),
         *(hidden, outputs, choices.experts, choices.weights, held.start, held.stop),
         TOP_K=choices.experts.shape[1],
         SIZE=size,

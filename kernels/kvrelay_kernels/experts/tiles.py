@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from torch import Tensor
-from triton import next_power_of_2
 
 from kvrelay_kernels.card import Card
 from kvrelay_kernels.experts.interface import ExpertRouting, ExpertWeights
+from kvrelay_kernels.launch import next_power_of_2
 from kvrelay_kernels.layers.methods import GemvConfig, HopperGemmConfig, ScaledGemmConfig, scaled_config
 from kvrelay_kernels.quantised import Quantised
 

@@ -9,7 +9,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.interface import Choices, ExpertWeights
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.layers import Norm
 from kvrelay_kernels.layers.methods import GemvConfig
 
@@ -32,7 +32,7 @@ def norm_and_logits(hidden: Tensor, norm: Norm, weight: Tensor) -> tuple[Tensor,
 
 def apply_gate(values: Tensor, inputs: Tensor, gate: Tensor) -> None:
     width = values.shape[1]
-    options = {"WIDTH": width, "WIDTH_TILE": triton.next_power_of_2(width), **_token_options(inputs.shape[1])}
+    options = {"WIDTH": width, "WIDTH_TILE": next_power_of_2(width), **_token_options(inputs.shape[1])}
     launch(_apply_gate, (len(values),), values, inputs, gate, **options)
 
 
@@ -45,26 +45,26 @@ def add_experts(
     shapes = {"TOP_K": top_k, "SIZE": size, "INNER_SIZE": inner_size, **dependent_launch_options()}
     launch(
         _gate_up,
-        (triton.cdiv(inner_size, up.channels), len(inner)),
+        (cdiv(inner_size, up.channels), len(inner)),
         *(choices.inputs, choices.experts, weights.gate_up, inner, *held),
         CHANNELS=up.channels,
-        DEPTH=triton.next_power_of_2(size),
+        DEPTH=next_power_of_2(size),
         num_warps=up.num_warps,
         **shapes,
     )
     launch(
         _add_down,
-        (triton.cdiv(size, down.channels), num_tokens),
+        (cdiv(size, down.channels), num_tokens),
         *(inner, choices.experts, choices.weights, weights.down, hidden, *held),
         CHANNELS=down.channels,
-        DEPTH=triton.next_power_of_2(inner_size),
+        DEPTH=next_power_of_2(inner_size),
         num_warps=down.num_warps,
         **shapes,
     )
 
 
 def _token_options(size: int) -> dict[str, int]:
-    tile = triton.next_power_of_2(size)
+    tile = next_power_of_2(size)
     return {"SIZE": size, "TILE": tile, "num_warps": 4 if tile <= 4096 else 8, **dependent_launch_options()}
 
 

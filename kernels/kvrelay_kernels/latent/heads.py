@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.latent.tiles import padded
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 
 _TILE = 64
 _MAX_THIN_HEADS = 1024  # of all tokens
@@ -26,7 +26,7 @@ def project_heads(
     num_passed = inputs.shape[2] - in_features
     launch(
         _project_heads,
-        (triton.cdiv(len(inputs), tokens) * triton.cdiv(out_features, columns), num_heads),
+        (cdiv(len(inputs), tokens) * cdiv(out_features, columns), num_heads),
         *(inputs, weights, out, scale, len(inputs)),
         *(*inputs.stride()[:2], *weights.stride(), *out.stride()[:2]),
         IN_FEATURES=in_features,

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-import triton
 from torch import Tensor
 
 from kvrelay_kernels.card import current_card
@@ -14,7 +13,7 @@ from kvrelay_kernels.latent import absorbed, expanded, heads, store
 from kvrelay_kernels.latent.interface import Contexts
 from kvrelay_kernels.latent.shares import Shares, merge_parts, share_out
 from kvrelay_kernels.latent.tiles import MOST_ROWS, LatentTile, absorbed_tile, padded
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +58,7 @@ class TritonLatent:
         group_rows = contexts.run * num_heads
         tile = absorbed_tile(group_rows, latent_size, pages, self._batch_invariant)
         # A group's tiles run side by side, so that all but one find its entries in L2.
-        num_programs = max(
-            current_card().num_sms * tile.programs_per_sm // triton.cdiv(group_rows, tile.rows), 1
-        )
+        num_programs = max(current_card().num_sms * tile.programs_per_sm // cdiv(group_rows, tile.rows), 1)
         shares = share_out(contexts, num_programs, tile.keys, whole_groups=self._batch_invariant)
         return AbsorbedPlan(contexts, latent_size, tile, shares)
 
@@ -89,7 +86,7 @@ class TritonLatent:
             )
         launch(
             kernel,
-            (triton.cdiv(group_rows, tile.rows), num_programs),
+            (cdiv(group_rows, tile.rows), num_programs),
             *(query, raw(pages), tables, contexts.seqs, contexts.lengths, shares.groups, shares.stretches),
             *(output, log_sums, pages.stride(0), tables.stride(0), num_tokens, scale / math.log(2)),
             NUM_HEADS=num_heads,

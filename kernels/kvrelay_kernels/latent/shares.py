@@ -15,7 +15,7 @@ from kvrelay_kernels.attention.softmax import NO_SCORE
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.latent.interface import Contexts
 from kvrelay_kernels.latent.tiles import padded
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 
 _TOKENS_AT_ONCE = 512
 _FEW_TOKENS = 8  # so few that a group may have a part in every program
@@ -41,7 +41,7 @@ def share_out(contexts: Contexts, num_programs: int, step_keys: int, *, whole_gr
         KEYS=step_keys,
         WHOLE_GROUPS=whole_groups,
         TOKENS=_TOKENS_AT_ONCE,
-        PROGRAMS=triton.next_power_of_2(num_programs),
+        PROGRAMS=next_power_of_2(num_programs),
     )
     return shares
 
@@ -58,7 +58,7 @@ def merge_parts(output: Tensor, log_sums: Tensor, shares: Shares, num_tokens: in
         _merge_parts,
         (
             min(run, num_tokens) * num_heads,
-            triton.cdiv(latent_size, features),
+            cdiv(latent_size, features),
             min(len(shares.merges), num_tokens),
         ),
         *(output, log_sums, shares.merges, num_tokens, run),

@@ -8,7 +8,7 @@ from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_
 from kvrelay_kernels.fp8 import raw
 from kvrelay_kernels.fp8.device import to_cache
 from kvrelay_kernels.latent.interface import Rotation
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.layers import Norm
 
 _TILE_HEADS = 16
@@ -28,7 +28,7 @@ def rotate_and_store(
     latent_size = len(norm.weight)
     launch(
         _rotate_and_store,
-        (num_tokens, 1 + triton.cdiv(num_heads, _TILE_HEADS)),
+        (num_tokens, 1 + cdiv(num_heads, _TILE_HEADS)),
         *(query, compressed, norm.weight, rotation.table, positions, slots, raw(pages), pages.stride(0)),
         *(query.stride(0), compressed.stride(0), scale, norm.eps),
         NUM_HEADS=num_heads,
@@ -38,8 +38,8 @@ def rotate_and_store(
         INTERLEAVED=rotation.interleaved,
         PAGE_SIZE=pages.shape[1],
         TILE_HEADS=_TILE_HEADS,
-        TILE_LATENT=triton.next_power_of_2(latent_size),
-        TILE_ROPE=triton.next_power_of_2(rotation.size),
+        TILE_LATENT=next_power_of_2(latent_size),
+        TILE_ROPE=next_power_of_2(rotation.size),
         **dependent_launch_options(),
     )
 

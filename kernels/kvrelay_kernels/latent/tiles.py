@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import triton
 from torch import Tensor
 
 from kvrelay_kernels.card import current_card
+from kvrelay_kernels.launch import next_power_of_2
 
 MOST_ROWS = 64
 _PUBLISHED_ENTRY = 512, 64  # a latent and a rotated key, in every published model
@@ -25,7 +25,7 @@ class LatentTile:
 
 def padded(size: int) -> int:
     """What tl.dot accepts."""
-    return max(triton.next_power_of_2(size), 16)
+    return max(next_power_of_2(size), 16)
 
 
 def absorbed_tile(

@@ -54,24 +54,27 @@ class FusedLayers:
         """The checkpoint's layout suits every method."""
 
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
-        out = residual.hidden.new_empty(len(residual.hidden), len(linear.weight))
-        _norm_product(
-            residual, norm, linear, out, Epilogue.STORE, self._method(len(out), linear, Epilogue.STORE)
-        )
+        num_tokens = residual.hidden.shape[0]
+        method = self._method(num_tokens, linear, Epilogue.STORE)
+        out = residual.hidden.new_empty(num_tokens, linear.weight.shape[0])
+        _norm_product(residual, norm, linear, out, Epilogue.STORE, method)
         return out
 
     def norm_swiglu(
         self, residual: Residual, norm: Norm, gate_up: Linear, down: Linear | None = None
     ) -> Tensor | Fp8Activations:
-        hidden, size = residual.hidden, len(gate_up.weight) // 2
-        method = self._method(len(hidden), gate_up, Epilogue.SWIGLU)
-        to_fp8 = down is not None and _takes_fp8(down, self._method(len(hidden), down, Epilogue.ADD))
+        hidden = residual.hidden
+        num_tokens, size = hidden.shape[0], gate_up.weight.shape[0] // 2
+        method = self._method(num_tokens, gate_up, Epilogue.SWIGLU)
+        to_fp8 = (
+            down is not None
+            and _is_fp8(down)
+            and _takes_fp8(down, self._method(num_tokens, down, Epilogue.ADD))
+        )
         if isinstance(method, ScaledGemmConfig):
-            both = hidden.new_empty(len(hidden), 2 * size)
+            both = hidden.new_empty(num_tokens, 2 * size)
             _norm_product(residual, norm, gate_up, both, Epilogue.STORE, method)
-            return (
-                quantise(both, swiglu=True) if to_fp8 else swiglu(both, hidden.new_empty(len(hidden), size))
-            )
+            return quantise(both, swiglu=True) if to_fp8 else swiglu(both, hidden.new_empty(num_tokens, size))
         out: Tensor | Fp8Activations
         if (
             to_fp8
@@ -79,15 +82,15 @@ class FusedLayers:
             and isinstance(method, HopperGemmConfig)
             and method.width == FP8_BLOCK
         ):
-            out = Fp8Activations.empty(len(hidden), size, hidden.device)
+            out = Fp8Activations.empty(num_tokens, size, hidden.device)
         else:
-            out = hidden.new_empty(len(hidden), size)
+            out = hidden.new_empty(num_tokens, size)
         _norm_product(residual, norm, gate_up, out, Epilogue.SWIGLU, method)
         return out
 
     def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
         hidden = materialize(residual)
-        method = self._method(len(hidden), linear, Epilogue.ADD)
+        method = self._method(hidden.shape[0], linear, Epilogue.ADD)
         if isinstance(method, TiledGemmConfig | HopperGemmConfig) and method.num_splits > 1:
             residual.addends = hidden.new_empty(method.num_splits, *hidden.shape, dtype=torch.float32)
             _multiply(inputs, linear, residual.addends, Epilogue.STORE, method)
@@ -101,18 +104,19 @@ class FusedLayers:
 def _shape(linear: Linear, epilogue: Epilogue) -> GemmShape:
     weight = linear.weight
     if isinstance(weight, Quantised):
-        form = (
-            weight.bits,
-            weight.group_size,
-            weight.fp8_scaling is not None and weight.num_slots >= FP8_BLOCK,
-        )
-        return GemmShape(len(weight), weight.num_slots, weight.dtype.itemsize, epilogue, *form)
-    return GemmShape(len(weight), weight.shape[1], weight.itemsize, epilogue)
+        num_slots = weight.num_slots
+        form = weight.bits, weight.group_size, weight.fp8_scaling is not None and num_slots >= FP8_BLOCK
+        return GemmShape(len(weight), num_slots, weight.dtype.itemsize, epilogue, *form)
+    num_channels, in_features = weight.shape
+    return GemmShape(num_channels, in_features, weight.itemsize, epilogue)
+
+
+def _is_fp8(linear: Linear) -> bool:
+    return isinstance(linear.weight, Quantised) and linear.weight.bits == 8
 
 
 def _takes_fp8(linear: Linear, method: Method) -> bool:
-    is_fp8 = isinstance(linear.weight, Quantised) and linear.weight.bits == 8
-    return is_fp8 and isinstance(method, ScaledGemmConfig | HopperGemmConfig)
+    return _is_fp8(linear) and isinstance(method, ScaledGemmConfig | HopperGemmConfig)
 
 
 def _is_reordered(linear: Linear) -> bool:

@@ -9,8 +9,8 @@ registers, which only the left operand may be, so there each group takes 64 chan
 """
 
 from dataclasses import dataclass
+from functools import cache
 
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,6 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.activation import silu_times
@@ -36,7 +37,7 @@ from kvrelay_kernels.hopper import (
     tma_load,
     wait_until_filled,
 )
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_corner
 from kvrelay_kernels.layers.interface import Linear, TokenGroups
 from kvrelay_kernels.layers.methods import HopperGemmConfig
@@ -105,6 +106,9 @@ class _Form:
         return self.parts * self.boxes_per_part
 
 
+_shared_form = cache(_Form)  # finding one takes less time than making it, and Triton compares it sooner
+
+
 def hopper_product(
     inputs: Tensor | Fp8Activations,
     linear: Linear,
@@ -119,13 +123,13 @@ def hopper_product(
     bits, depth = (16, 64) if quantised is None else (quantised.bits, 128)
     num_groups = 0 if quantised is None else quantised.scales.shape[-2]
     by_channel = quantised is not None and quantised.fp8_scaling is Fp8Scaling.CHANNEL
-    form = _Form(
+    form = _shared_form(
         bits=bits,
         tokens=config.tokens,
         width=config.width,
         parts=config.parts,
         splits=config.num_splits,
-        steps=triton.cdiv(in_features, depth) // config.num_splits,
+        steps=cdiv(in_features, depth) // config.num_splits,
         out_features=out.shape[-1],
         scale_groups=0 if by_channel else num_groups,
         groups_per_step=depth * num_groups // in_features,
@@ -137,21 +141,19 @@ def hopper_product(
         grouped=groups is not None,
         scatters=groups is not None and groups.scatters,
     )
-    stored = weight.words if isinstance(weight, Quantised) else weight
-    stored = (stored.view(FP8) if bits == 8 else stored).flatten(0, -2)
     values = inputs.codes if isinstance(inputs, Fp8Activations) else inputs
-    weights = describe(stored, config.width // form.boxes_per_part, depth * bits // (8 * stored.itemsize))
+    weights, weight_scales = _describe_weights(weight, config.width // form.boxes_per_part, depth)
     boxes = describe(values, config.tokens // form.input_boxes, depth)
     # Warp-specialised code cannot take None, so another tensor stands in for each that is unused.
-    scales = stored if quantised is None else quantised.scales
+    scales = weights.base if quantised is None else quantised.scales
     outputs = out.pointers if isinstance(out, Fp8Activations) else (out, out, 0)
     stage_bytes = depth * (config.parts * config.width * bits // 8 + config.tokens * values.itemsize) + 1024
-    num_tiles = triton.cdiv(num_tokens, config.tokens) * form.column_tiles * config.num_splits
+    num_tiles = cdiv(num_tokens, config.tokens) * form.column_tiles * config.num_splits
     launch(
         _hopper_product,
         (min(num_tiles, current_card().num_sms),),
         weights,
-        describe(scales.flatten(), _MMA_HEIGHT) if form.scale_groups else weights,
+        weight_scales,
         boxes,
         describe(inputs.scales.flatten(), _MMA_HEIGHT) if isinstance(inputs, Fp8Activations) else boxes,
         inputs.scales.stride(0) if isinstance(inputs, Fp8Activations) else 0,
@@ -163,6 +165,22 @@ def hopper_product(
         num_warps=4,
         launch_pdl=True,
     )
+
+
+def _describe_weights(
+    weight: Tensor | Quantised, channels: int, depth: int
+) -> tuple[TensorDescriptor, TensorDescriptor]:
+    """The weights, and the scales that the loop reads. If it reads none, the weights stand in for them."""
+    if not isinstance(weight, Quantised):
+        weights = describe(weight.flatten(0, -2), channels, depth)
+        return weights, weights
+    if (channels, depth) not in weight.descriptors:
+        stored = (weight.words.view(FP8) if weight.bits == 8 else weight.words).flatten(0, -2)
+        weights = describe(stored, channels, depth * weight.bits // (8 * stored.itemsize))
+        by_channel = weight.fp8_scaling is Fp8Scaling.CHANNEL
+        scales = weights if by_channel else describe(weight.scales.flatten(), _MMA_HEIGHT)
+        weight.descriptors[channels, depth] = weights, scales
+    return weight.descriptors[channels, depth]
 
 
 @gluon.jit(do_not_specialize=["num_tokens"])

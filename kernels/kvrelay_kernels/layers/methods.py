@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TypeAlias
-
-from triton import cdiv, next_power_of_2
+from typing import NamedTuple, TypeAlias
 
 from kvrelay_kernels.card import Card
+from kvrelay_kernels.launch import cdiv, next_power_of_2
 from kvrelay_kernels.layers.epilogue import Epilogue
 
 # Token counts in a class run alike. These are the classes' smallest counts; the last class has no end.
@@ -25,8 +24,7 @@ _FEWEST_STAGES = 4
 _MIN_TMA_OCCUPANCY = 0.95  # the fused activation saves about a twentieth, which idle SMs soon lose again
 
 
-@dataclass(frozen=True, slots=True)
-class GemmShape:
+class GemmShape(NamedTuple):  # made and hashed for every product, which a tuple does fastest
     num_channels: int  # of the weight
     in_features: int  # or slots
     itemsize: int  # of the activations

@@ -11,7 +11,7 @@ from triton.language.target_info import cuda_capability_geq
 
 from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
 from kvrelay_kernels.layers.interface import Linear, Norm
 from kvrelay_kernels.layers.methods import QuantisedGemvConfig
@@ -38,7 +38,7 @@ def quantised_vector_product(
     assert isinstance(weight, Quantised)
     launch(
         _quantised_vector_product,
-        (triton.cdiv(weight.shape[-2], method.channels), len(out)),
+        (cdiv(weight.shape[-2], method.channels), len(out)),
         *(inputs, None if norm is None else norm.weight, weight.words, weight.scales, linear.bias, out),
         0.0 if norm is None else norm.eps,
         *(experts, first_held, len(weight)),

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import launch, next_power_of_2
 from kvrelay_kernels.layers.interface import Norm, Residual
 from kvrelay_kernels.quantised import Fp8Activations
 from kvrelay_kernels.quantised.activations import BLOCK, store_fp8
@@ -48,10 +48,10 @@ def _add_then_norm(
     residual.addends = None
     launch(
         _add_norm,
-        (len(hidden),),
+        (hidden.shape[0],),
         *(hidden, addends, weight, eps),
         *(normed.pointers if isinstance(normed, Fp8Activations) else (normed, None, 0)),
-        NUM_ADDENDS=0 if addends is None else len(addends),
+        NUM_ADDENDS=0 if addends is None else addends.shape[0],
         **_token_options(hidden),
         **dependent_launch_options(),
     )
@@ -59,7 +59,7 @@ def _add_then_norm(
 
 def _token_options(hidden: Tensor) -> dict[str, int]:
     size = hidden.shape[1]
-    tile = triton.next_power_of_2(size)
+    tile = next_power_of_2(size)
     num_warps = min(max(tile // _FEATURES_PER_WARP, 1), 16)
     return {"SIZE": size, "TILE": tile, "num_warps": num_warps}
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.fp8 import raw
 from kvrelay_kernels.fp8.device import to_cache
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.layers.interface import Rotary
 
 _TILE_HEADS = 16
@@ -31,7 +31,7 @@ def rotate_and_store(
     query_norm, key_norm = rotary.norms or (None, None)
     launch(
         _rotate_and_store,
-        (num_tokens * triton.cdiv(num_heads + 2 * num_kv_heads, _TILE_HEADS),),
+        (num_tokens * cdiv(num_heads + 2 * num_kv_heads, _TILE_HEADS),),
         qkv,
         query if rotary.gated else None,
         rotary.table,
@@ -50,7 +50,7 @@ def rotate_and_store(
         ROTARY_DIM=rotary.table.shape[1],
         PAGE_SIZE=page_size,
         TILE_HEADS=_TILE_HEADS,
-        TILE_PAIRS=triton.next_power_of_2(head_dim // 2),
+        TILE_PAIRS=next_power_of_2(head_dim // 2),
         num_warps=_NUM_WARPS,
         **dependent_launch_options(),
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.fp8 import FP8
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_corner
 from kvrelay_kernels.layers.interface import Linear, TokenGroups
 from kvrelay_kernels.layers.methods import ScaledGemmConfig
@@ -32,7 +32,7 @@ def scaled_product(
     tables = (None,) * 3 if groups is None else (groups.num_tiles, groups.experts, groups.targets)
     launch(
         _scaled_product,
-        (triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(out_features, tile.channels),),
+        (cdiv(num_tokens, tile.tokens) * cdiv(out_features, tile.channels),),
         *(inputs.codes, inputs.scales, weight.words.view(FP8), weight.scales, linear.bias, out, *tables),
         *(num_tokens, inputs.scales.stride(0)),
         IN_FEATURES=in_features,

@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
 from kvrelay_kernels.layers.interface import Linear
 from kvrelay_kernels.layers.methods import GemmTile
@@ -40,7 +40,7 @@ def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogu
     piece_bytes = channel_bytes // 256 * 128 if aligned and num_tokens <= tile.tokens else 0
     launch(
         _tiled_product,
-        (triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(weight), tile.channels), num_splits),
+        (cdiv(num_tokens, tile.tokens) * cdiv(len(weight), tile.channels), num_splits),
         *(inputs, stored, scales, linear.bias, out),
         *(num_tokens, in_features, span, out.shape[-1], piece_bytes),
         TOKENS=tile.tokens,

@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_corner
 from kvrelay_kernels.layers.interface import Linear
 from kvrelay_kernels.layers.methods import GemmTile
@@ -22,7 +22,7 @@ def tma_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue,
     num_tokens, in_features = inputs.shape
     out_features = out.shape[1]
     halves = 2 if epilogue is Epilogue.SWIGLU else 1
-    num_tiles = triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.channels)
+    num_tiles = cdiv(num_tokens, tile.tokens) * cdiv(len(linear.weight), tile.channels)
     assert isinstance(linear.weight, Tensor)
     weight = linear.weight.view(halves, out_features, in_features)
     launch(

@@ -11,7 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
 from kvrelay_kernels.layers.interface import Linear, Norm
 from kvrelay_kernels.layers.methods import GemvConfig
@@ -28,7 +28,7 @@ def vector_product(
     num_channels, in_features = linear.weight.shape
     launch(
         _vector_product,
-        (triton.cdiv(num_channels, method.channels),),
+        (cdiv(num_channels, method.channels),),
         inputs,
         None if norm is None else norm.weight,
         linear.weight,
@@ -38,7 +38,7 @@ def vector_product(
         0.0 if norm is None else norm.eps,
         IN_FEATURES=in_features,
         CHANNELS=method.channels,
-        DEPTH=triton.next_power_of_2(in_features),
+        DEPTH=next_power_of_2(in_features),
         num_warps=method.num_warps,
         **epilogue.flags,
         **dependent_launch_options(),

@@ -9,7 +9,7 @@ from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.fp8 import FP8_MAX
 from kvrelay_kernels.fp8.device import to_e4m3
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 from kvrelay_kernels.quantised.matrix import FP8_BLOCK, Fp8Activations
 
 BLOCK = tl.constexpr(FP8_BLOCK)
@@ -23,7 +23,7 @@ def quantise(inputs: Tensor, *, swiglu: bool = False, targets: Tensor | None = N
     out = Fp8Activations.empty(num_tokens, size, inputs.device)
     launch(
         _quantise,
-        (num_tokens, triton.cdiv(len(out.scales), _BLOCKS_AT_ONCE)),
+        (num_tokens, cdiv(len(out.scales), _BLOCKS_AT_ONCE)),
         *(inputs, targets, *out.pointers),
         SIZE=size,
         BLOCKS=_BLOCKS_AT_ONCE,

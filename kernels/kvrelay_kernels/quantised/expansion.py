@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import cdiv, launch
 from kvrelay_kernels.quantised.matrix import Quantised
 from kvrelay_kernels.quantised.tiles import input_tile, weight_tile
 
@@ -17,7 +17,7 @@ def expand(weight: Quantised) -> Tensor:
     out = weight.words.new_empty(len(weight), weight.num_slots, dtype=weight.dtype)
     launch(
         _expand,
-        (triton.cdiv(len(weight), _CHANNELS), triton.cdiv(weight.num_slots, _DEPTH)),
+        (cdiv(len(weight), _CHANNELS), cdiv(weight.num_slots, _DEPTH)),
         *(weight.words, weight.scales, out, len(weight)),
         CHANNELS=_CHANNELS,
         DEPTH=_DEPTH,
@@ -34,7 +34,7 @@ def in_slot_order(inputs: Tensor, weight: Quantised) -> Tensor:
     out = inputs.new_empty(len(inputs), weight.num_slots)
     launch(
         _reorder,
-        (len(inputs), triton.cdiv(weight.num_slots, _DEPTH)),
+        (len(inputs), cdiv(weight.num_slots, _DEPTH)),
         *(inputs, weight.order, out, weight.in_features),
         SLOTS=weight.num_slots,
         DEPTH=_DEPTH,

@@ -1,7 +1,8 @@
 """The forms in which the kernels read quantised weights, whichever tool wrote them, and FP8 activations."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,10 @@ class Quantised:
     bits: int
     dtype: torch.dtype  # of the weights that it stands for, and so of the activations
     fp8_scaling: Fp8Scaling | None = None  # None if activations are not to be quantised
+    # TMA descriptors of the words and scales, by box. They hold addresses, so new weights leave them valid.
+    descriptors: dict[tuple[int, int], tuple[Any, Any]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @classmethod
     def empty(
@@ -85,7 +90,7 @@ class Quantised:
         return {"BITS": self.bits, "SLOTS": self.num_slots, "GROUP": self.group_size}
 
     def __len__(self) -> int:
-        return len(self.words)
+        return self.words.shape[0]
 
     def __getitem__(self, expert: int) -> "Quantised":
         order = None if self.order is None else self.order[expert]

@@ -9,7 +9,7 @@ from kvrelay_kernels.fp8 import FP8_MAX
 from kvrelay_kernels.fp8.device import to_cache
 from kvrelay_kernels.latent import Rotation
 from kvrelay_kernels.latent.store import load_turned, partners_of, turn
-from kvrelay_kernels.launch import launch
+from kvrelay_kernels.launch import launch, next_power_of_2
 from kvrelay_kernels.sparse.interface import MIN_PEAK, KeyNorm
 
 _FP8_MAX, _MIN_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(MIN_PEAK)
@@ -36,9 +36,9 @@ def rotate_and_store(
         INTERLEAVED=rotation.interleaved,
         PAGE_SIZE=pages.shape[1],
         ENTRY=pages.shape[2],
-        TILE_HEADS=triton.next_power_of_2(num_heads),
-        TILE_DIMS=triton.next_power_of_2(head_dim),
-        TILE_ROPE=triton.next_power_of_2(rotation.size),
+        TILE_HEADS=next_power_of_2(num_heads),
+        TILE_DIMS=next_power_of_2(head_dim),
+        TILE_ROPE=next_power_of_2(rotation.size),
         **dependent_launch_options(),
     )
 
