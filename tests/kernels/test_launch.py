@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kvrelay_kernels.card import current_card
-from kvrelay_kernels.launch import compile_only, launch
+from kvrelay_kernels.launch import cdiv, compile_only, launch, next_power_of_2
 from testing.triton_targets import compile_for_cards
 
 
@@ -66,3 +66,9 @@ def test_a_kernel_that_outgrows_a_card_is_caught():
 
 def test_the_interpreter_does_not_leak_into_child_processes():
     assert os.environ.get("TRITON_INTERPRET") != "1"
+
+
+def test_launchers_round_as_kernels_do():
+    for count in (*range(300), 2**31 - 1, 2**31, 2**31 + 1):
+        assert next_power_of_2(count) == triton.next_power_of_2(count)
+        assert cdiv(count, 64) == triton.cdiv(count, 64)
