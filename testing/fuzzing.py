@@ -61,6 +61,7 @@ def _run(module, function, instrument, *flags):
 
     with atheris.instrument_imports(include=instrument.split(",")):
         target = getattr(importlib.import_module(module), function)
+    target(b"")  # so that what it starts on first use does not count as an input's time
     atheris.Setup([sys.argv[0], *flags], target)
     atheris.Fuzz()
 
