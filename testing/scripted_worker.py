@@ -164,6 +164,9 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             message=message,
         )
 
+    def sample(self, sequence):
+        return next_token(sequence.token_ids, sequence.continuation.params.seed, sequence.continuation.choice)
+
     def _note_pages(self, keys, *, held):
         for key in keys:
             (self.cached.add if held else self.cached.discard)(key)
@@ -288,7 +291,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         if end < position:
             out.progress.add(handle=handle, num_computed_tokens=end)
             return
-        token_id = next_token(sequence.token_ids, params.seed, continuation.choice)
+        token_id = self.sample(sequence)
         sequence.token_ids.append(token_id)
         self.generated_tokens += 1
         out.tokens.handles.append(handle)
