@@ -116,7 +116,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         """Also restarts it after a crash, on the same port."""
         self.boot_id = uuid.uuid4().hex
         self.sequences, self.leases = {}, {}
-        self.cached = set()
+        self.cached, self.sessions = set(), set()
         self.kv_events = KVEventQueue(lambda: self.cached)
         self.reporter = CacheReporter({pb.TIER_DEVICE: [self.kv_events]}, lambda: None)
         self.frozen = self.draining = False
@@ -175,6 +175,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
 
     async def Session(self, requests, context):
         session, reporter = Session(), self.reporter
+        self.sessions.add(session)
         session.out().info.CopyFrom(self._info())
         reader = asyncio.create_task(self._read(session, requests))
         heartbeat = asyncio.create_task(self._beat(session))
@@ -191,6 +192,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             reader.cancel()
             heartbeat.cancel()
             reporter.unwatch(session)
+            self.sessions.discard(session)
             for key in [key for key in self.sequences if key[0] is session]:
                 del self.sequences[key]
 
@@ -339,5 +341,6 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             waiting=len(waiting),
             waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
             tiers=[pb.TierUsage(tier=pb.TIER_DISK)] * self.has_disk,
+            routers=len(self.sessions),
             priorities=priority_loads(waiting, running),
         )

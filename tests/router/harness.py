@@ -17,6 +17,7 @@ from kvrelay_router.fleet import FleetLimits
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.main import serve
 from kvrelay_router.served_model import load_served_model
+from testing.agents import AGENT_TEMPLATE as AGENT_TEMPLATE
 from testing.checkpoints import EOS_ID, TOKENIZER_SIZE, TURN_END_ID, build_tokenizer
 from testing.servers import wait_until
 
@@ -34,17 +35,6 @@ WEATHER = {
         },
     },
 }
-# In the manner of Qwen3's: it knows tools, Hermes calls and reasoning.
-AGENT_TEMPLATE = (
-    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
-    "<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n"
-    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
-    "{% if enable_thinking is true %}<think>\n{% endif %}{% endif %}"
-)
 
 
 def write_model_folder(folder, *, adds_bos=False, **generation):
@@ -77,6 +67,9 @@ class ScriptedFleet:
 
     async def close(self):
         self._task.cancel()
+
+    def num_routers(self):
+        return 1
 
     def limits(self):
         return self.known_limits

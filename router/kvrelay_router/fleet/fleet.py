@@ -74,6 +74,10 @@ class Fleet:
     def ready(self) -> bool:
         return bool(self._registry.serving)
 
+    def num_routers(self) -> int:
+        """How many routers share these workers, this one included."""
+        return max([1, *(worker.status.routers for worker in self._registry.connected.values())])
+
     def limits(self) -> FleetLimits | None:
         """While no worker serves, those of the last that did."""
         return self._registry.limits

@@ -99,6 +99,8 @@ class WorkerServicer:
     async def _write(self, session: RouterSession, stream: _Stream) -> None:
         while True:
             response = await session.next_message(self._status)
+            if response.HasField("status"):
+                response.status.routers = len(self._sessions.by_router)
             for message in fragment_response(response) if session.reads_fragments else [response]:
                 await stream.write(message)
 
