@@ -171,6 +171,10 @@ class RouterConfig:
     chat_template: str | None = None  # a file or the template itself, in place of the model's
     tool_call_parser: str | None = None  # None: told from the chat template
     trust_client_text: bool = False  # a chat's text may become the tokens that delimit turns
+    response_store: str = field(default="memory", repr=False)  # or "off", or a URL, which may hold a password
+    response_store_password: str | None = field(default=None, repr=False)
+    response_store_bytes: int = 256 << 20  # in memory or in SQLite
+    response_ttl_s: float = 86400.0
     max_open_sequences: int = 32768  # waiting or running; past this, new requests get a 429
     max_queue_s: float | None = None  # once requests wait longer to be begun, new ones get a 429
     routing: RoutingName = "cost"

@@ -145,6 +145,18 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "The format of the model's tool calls. Default: told from the chat template.", ROUTER),
         _switch("trust-client-text",
                 "Let text in a chat become the tokens that delimit turns, such as <|im_end|>.", ROUTER),
+        Option("response-store", values.response_store, "URL",
+               "Where the Responses API keeps responses: memory, off, sqlite:///FILE, or the redis:// or "
+               "rediss:// URL of a Redis or Valkey that routers share. Default: memory.", ROUTER,
+               secret=True),
+        Option("response-store-password", values.secret, "PASSWORD", "Of the Redis or Valkey.", ROUTER,
+               secret=True),
+        Option("response-store-size", values.positive_size, "SIZE",
+               "The most that stored responses take, in memory or in SQLite. Default: 256MiB.", ROUTER,
+               "response_store_bytes"),
+        Option("response-ttl", values.positive_seconds, "SECONDS",
+               "A stored response expires this long after its conversation was last continued. "
+               "Default: 86400.", ROUTER, "response_ttl_s"),
         Option("max-open-sequences", values.count, "COUNT",
                "With this many waiting or running, new requests get a 429. Default: 32K.", ROUTER),
     ),

@@ -168,6 +168,12 @@ def http_url(text: str) -> str:
     raise ValueError("an http:// or https:// URL, such as http://collector:4318")
 
 
+def response_store(text: str) -> str:
+    if re.fullmatch(r"memory|off|sqlite:///.+|(redis|valkey)s?://[^/\s]+(/\d*)?(\?\S+)?", text):
+        return text
+    raise ValueError("memory, off, or a URL such as sqlite:////data/responses.db or redis://valkey:6379/0")
+
+
 def origin(text: str) -> str:
     if re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s]+/?", text := text.lower()):
         return re.sub(
