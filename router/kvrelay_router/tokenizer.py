@@ -2,11 +2,8 @@
 
 import json
 import logging
-import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,16 +12,12 @@ from tokenizers import Regex, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from kvrelay_core.errors import StartupError
+from kvrelay_router.encoder import Encoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.vocabulary import Vocabulary, decoder_steps
 
 _SLICE_CHARS = 1 << 18
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
-_MIN_PART_CHARS = 2048
-_MAX_PARTS = 8
-_CHECKED_CHARS = 48  # on each side of a cut
-_BETWEEN_WORDS = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
-_SPANS_WORDS = re.compile(r"[A-Za-z][ Ġ▁]")  # the last two are how vocabularies spell a space
 
 
 class Tokenizer:
@@ -43,8 +36,7 @@ class Tokenizer:
         self.backend.no_padding()
         if chat_template is not None:
             self._tokenizer.chat_template = chat_template
-        self._splitter = Splitter(self.backend)
-        self._helpers = ThreadPoolExecutor(thread_name_prefix="tokenise")
+        self._encoder = Encoder(self.backend)
         self.vocabulary = Vocabulary(self.backend)
         self.begin_token_id: int | None = self._tokenizer.bos_token_id
         self.end_token_id: int | None = self._tokenizer.eos_token_id
@@ -53,22 +45,15 @@ class Tokenizer:
         if self.begin_token_id is not None and not self._prefix and _asks_for_bos(folder):
             self._prefix = [self.begin_token_id]
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        first, *others = self._splitter.split(text)
-        elsewhere = self._helpers.map(self._encode, others)
-        token_ids = self._encode(first)
-        for part in elsewhere:
-            token_ids += part
+    def encode(self, text: str, *, add_special_tokens: bool, scope: str | None = None) -> list[int]:
+        """`scope` is as in `Encoder.encode`."""
+        token_ids = self._encoder.encode(text, scope)
         return self.with_special_tokens(token_ids) if add_special_tokens else token_ids
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """Adds what the tokenizer puts around a text, but no second BOS."""
         has_prefix = token_ids[: len(self._prefix)] == self._prefix
         return ([] if has_prefix else self._prefix) + token_ids + self._suffix
-
-    def _encode(self, text: str) -> list[int]:
-        # Unlike encode(), the batch form releases the GIL.
-        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Whether a text certainly has too many tokens.
@@ -155,46 +140,3 @@ def torch_hidden() -> Iterator[None]:
         yield
     finally:
         del sys.modules["torch"]
-
-
-class Splitter:
-    """Cuts a long text into parts that tokenise as they would together, so that several cores can share it.
-
-    A cut falls before a space between two letters, and only if no token of the vocabulary can span one.
-    A tokenizer may treat the start or the end of a text specially, so the text around each cut is
-    tokenised both ways.
-    """
-
-    def __init__(self, backend: Any) -> None:
-        """`backend` is a tokenizers.Tokenizer."""
-        self._backend = backend
-        self._max_parts = min(len(os.sched_getaffinity(0)), _MAX_PARTS) if _keeps_words_apart(backend) else 1
-
-    def split(self, text: str) -> list[str]:
-        num_parts = min(len(text) // _MIN_PART_CHARS, self._max_parts)
-        parts, start = [], 0
-        for index in range(1, num_parts):
-            target = len(text) * index // num_parts
-            space = _BETWEEN_WORDS.search(text, target, target + _MIN_PART_CHARS // 2)
-            if space and self._is_clean(text, space.start()):
-                parts.append(text[start : space.start()])
-                start = space.start()
-        return [*parts, text[start:]]
-
-    def _is_clean(self, text: str, cut: int) -> bool:
-        left, right = text[cut - _CHECKED_CHARS : cut], text[cut : cut + _CHECKED_CHARS]
-        return self._ids(left + right) == self._ids(left) + self._ids(right)
-
-    def _ids(self, text: str) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=False).ids
-
-
-def _keeps_words_apart(backend: Any) -> bool:
-    """Only byte-level BPE: its pre-tokenisers split by a pattern, whatever came before the previous word."""
-    state = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
-    kinds = {step.get("type") for step in state.get("pretokenizers", [state])}
-    return (
-        type(backend.model).__name__ == "BPE"
-        and {"ByteLevel"} <= kinds <= {"ByteLevel", "Split", "Digits"}
-        and not _SPANS_WORDS.search("\n".join(backend.get_vocab()))
-    )

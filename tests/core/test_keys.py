@@ -32,6 +32,17 @@ def test_keys_are_those_of_disk_cache_version_1(salt, scope, lookahead, tail, sn
     assert list(chain) == chain.covering(8)
 
 
+@pytest.mark.parametrize(("page_size", "lookahead"), [(16, 0), (64, 1), (48, 0)])
+def test_a_long_prompt_has_the_keys_that_hashing_it_page_by_page_gives(page_size, lookahead):
+    scheme, token_ids = KeyScheme("model", page_size, lookahead), list(range(17_000))
+    for changed in (0, 16_500, 8192, 4096):  # in part, these find the spans of the one before
+        token_ids[changed] += 1
+        slowly = scheme.page_keys(Prompt(token_ids))
+        expected = [slowly.last(end) for end in range(page_size, 17_001 - lookahead, page_size)]
+        assert list(scheme.page_keys(Prompt(token_ids))) == expected
+        assert scheme.page_keys(Prompt(token_ids)).covering(16_900)[:-1] == expected[: 16_899 // page_size]
+
+
 def test_a_key_depends_on_every_earlier_token_and_on_no_later_one():
     original = keys(list(range(10)))
     for position in range(10):

@@ -4,9 +4,10 @@ import os
 import random
 
 import pytest
-from tokenizers import Regex, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
-from kvrelay_router.tokenizer import Splitter, Tokenizer
+from kvrelay_router.encoder import Encoder
+from kvrelay_router.tokenizer import Tokenizer
 from testing.checkpoints import BOS_ID, CHAT_TEMPLATE, EOS_ID, build_tokenizer
 from tests.router.harness import CHAT, Router, write_model_folder
 
@@ -50,18 +51,61 @@ def test_a_long_text_gets_the_ids_that_transformers_gives(tmp_path, by_pattern, 
     reference.save_pretrained(tmp_path)
     tokenizer = Tokenizer(tmp_path)
     for text in map(long_text, range(20)):
-        assert len(Splitter(reference.backend_tokenizer).split(text)) > 1
+        assert len(text) > 5000
         expected = reference.encode(text, add_special_tokens=add_special_tokens)
         assert tokenizer.encode(text, add_special_tokens=add_special_tokens) == expected
 
 
-def test_a_text_stays_whole_where_a_cut_could_change_its_tokens():
-    spanning, marking, stripping = (build_tokenizer().backend_tokenizer for _ in range(3))
-    spanning.add_tokens(["the quick"])
-    marking.pre_tokenizer = pre_tokenizers.Metaspace()
-    stripping.normalizer = normalizers.Strip()
-    for backend in (spanning, marking, stripping):
-        assert Splitter(backend).split(long_text(0)) == [long_text(0)]
+class Recording:
+    """A backend that counts the characters that it is given."""
+
+    def __init__(self, backend):
+        self.backend, self.lengths = backend, []
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+    def encode_batch_fast(self, texts, **options):
+        self.lengths += map(len, texts)
+        return self.backend.encode_batch_fast(texts, **options)
+
+
+def backend_of(kind):
+    backend = build_tokenizer().backend_tokenizer
+    if kind == "spanning":
+        backend.add_tokens(["the quick", "a<|im_end|>a"])
+    elif kind == "marking":
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    elif kind == "stripping":
+        backend.normalizer = normalizers.Strip()
+    elif kind == "swallowing":
+        backend.add_special_tokens([AddedToken("<|im_end|>", lstrip=True, rstrip=True, single_word=True)])
+    return backend
+
+
+@pytest.mark.parametrize("kind", ["plain", "spanning", "marking", "stripping", "swallowing"])
+def test_a_conversation_that_grows_or_is_edited_gets_the_ids_of_the_whole_text(kind):
+    backend = backend_of(kind)
+    encoder, text, rng = Encoder(backend), "", random.Random(0)
+    for turn in range(12):
+        text = text[: len(text) - rng.choice([0, 0, 30, 5000])] + long_text(turn)[:7000]
+        assert encoder.encode(text, "") == backend.encode(text, add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize("kind", ["plain", "marking"])
+def test_a_next_turn_tokenises_only_its_new_end_and_only_within_its_scope(kind):
+    backend = Recording(backend_of(kind))
+    encoder, history = Encoder(backend), "".join(map(long_text, range(8)))
+
+    def tokenised(text, scope):
+        backend.lengths.clear()
+        encoder.encode(text, scope)
+        return sum(backend.lengths)
+
+    assert tokenised(history, "ours") > len(history) > 80_000
+    assert tokenised(history + "the quick " * 100, "ours") < 6000
+    for scope in ("theirs", None, None):
+        assert tokenised(history, scope) > len(history)
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 from typing import TypeAlias
 
@@ -18,6 +19,8 @@ _KINDS = {prefix[0]: kind for kind, prefix in _PREFIXES.items()}
 _TOKENS = _PREFIXES[CacheKind.FULL_ATTENTION]
 # Precedes what is hashed besides token ids. No token has this id, so no text can pose as an image.
 _NOT_A_TOKEN = b"\xff" * 4
+_SPAN_TOKENS = 4096
+_CACHED_SPANS = 1024  # about 30 MB
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +57,13 @@ class PageKeys:
 
     def __iter__(self) -> Iterator[PageKey]:
         """The keys of the full pages."""
-        key, size = self._chain[0], self._page_size
-        for start in range(0, self.num_keyed - size + 1, size):
-            yield (key := self._hash(key, start, start + size))
+        num_pages, num_yielded = self.num_keyed // self._page_size, 0
+        while num_yielded < num_pages:
+            if num_yielded == len(self._chain) - 1:
+                self._extend(num_pages)
+            keys = self._chain[num_yielded + 1 : num_pages + 1]
+            num_yielded += len(keys)
+            yield from keys
 
     @property
     def num_keyed(self) -> int:
@@ -68,8 +75,8 @@ class PageKeys:
         assert 0 < num_tokens <= self.num_keyed
         chain, size = self._chain, self._page_size
         num_full, rest = divmod(num_tokens, size)
-        for index in range(len(chain) - 1, num_full):
-            chain.append(self._hash(chain[index], index * size, (index + 1) * size))
+        while len(chain) <= num_full:
+            self._extend(num_full)
         return self._hash(chain[num_full], num_tokens - rest, num_tokens) if rest else chain[num_full]
 
     def covering(self, num_tokens: int) -> list[PageKey]:
@@ -79,6 +86,20 @@ class PageKeys:
         last = self.last(num_tokens)
         return [*self._chain[1 : pages_for(num_tokens, self._page_size)], last]
 
+    def _extend(self, most_pages: int) -> None:
+        """Hash the next page, or a whole span of them.
+
+        The first span goes a page at a time, since most prompts that a router looks up miss early.
+        """
+        chain, size = self._chain, self._page_size
+        num_hashed, span_pages = len(chain) - 1, pages_for(_SPAN_TOKENS, size)
+        start = num_hashed * size
+        if num_hashed % span_pages or not 0 < num_hashed <= most_pages - span_pages or self._images:
+            chain.append(self._hash(chain[-1], start, start + size))
+        else:
+            content = array("I", self.token_ids[start : start + span_pages * size + self.lookahead])
+            chain += _hash_span(chain[-1], content.tobytes(), size, self.lookahead)
+
     def _hash(self, parent: PageKey, start: int, end: int) -> PageKey:
         end += self.lookahead
         content = array("I", self.token_ids[start:end]).tobytes()
@@ -86,7 +107,19 @@ class PageKeys:
             if image.position < end and start < image.position + image.num_tokens:
                 content += _NOT_A_TOKEN + array("I", [image.position, image.num_tokens]).tobytes()
                 content += image.digest
-        return _TOKENS + sha256(parent + content).digest()[1:]
+        return _hash_page(parent, content)
+
+
+def _hash_page(parent: PageKey, content: bytes) -> PageKey:
+    return _TOKENS + sha256(parent + content).digest()[1:]
+
+
+@lru_cache(_CACHED_SPANS)
+def _hash_span(key: PageKey, content: bytes, page_size: int, lookahead: int) -> tuple[PageKey, ...]:
+    """The keys of consecutive pages. Cached, so that a conversation's next turn hashes only its new end."""
+    step, extra = 4 * page_size, 4 * lookahead
+    starts = range(0, len(content) - extra, step)
+    return tuple(key := _hash_page(key, content[start : start + step + extra]) for start in starts)
 
 
 def kind_of(key: PageKey) -> CacheKind:

@@ -37,7 +37,8 @@ class ChatPrompt:
     think_tags: ThinkTags
     tool_format: ToolFormat | None  # None: the template writes calls in a way that no parser here reads
     # The ids, in which the client's text is only text. Call it once `text` is known not to be too long.
-    encode: Callable[[], list[int]]
+    # Its argument is the scope of `Encoder.encode`.
+    encode: Callable[[str | None], list[int]]
 
 
 def render_chat(body: ChatBody, model: ServedModel) -> ChatPrompt:
@@ -56,8 +57,8 @@ def render_chat(body: ChatBody, model: ServedModel) -> ChatPrompt:
     text = template.render(turns, tools, variables)
     reasoning = _reasoning_after(text, turns[-1], template, variables) if template.reasons else Reasoning.NONE
 
-    def encode() -> list[int]:
-        token_ids = _encode(text, turns, tools, variables, template, model)
+    def encode(scope: str | None) -> list[int]:
+        token_ids = _encode(text, turns, tools, variables, template, model, scope)
         # The template writes the special tokens that the model expects, so by default none is added.
         return model.tokenizer.with_special_tokens(token_ids) if body.add_special_tokens else token_ids
 
@@ -71,9 +72,10 @@ def _encode(
     variables: dict[str, Any],
     template: ChatTemplate,
     model: ServedModel,
+    scope: str | None,
 ) -> list[int]:
     if model.trusts_client_text:
-        return model.tokenizer.encode(text, add_special_tokens=False)
+        return model.tokenizer.encode(text, add_special_tokens=False, scope=scope)
     guard, mark = delimiter_guard(template, model.end_token_ids), Mark(text)
     marked = (
         [guard.marked(turn, mark) | {"role": turn["role"]} for turn in turns],
@@ -81,7 +83,7 @@ def _encode(
         {name: guard.marked(value, mark) for name, value in variables.items()},
     )
     marked_text = text if marked == (turns, tools, variables) else template.render(*marked)
-    return guard.encode(text, marked_text, mark.text)
+    return guard.encode(text, marked_text, mark.text, scope)
 
 
 def _continued_turn(turn: Turn, template: ChatTemplate) -> Turn:

@@ -16,6 +16,7 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from kvrelay_router import limits
+from kvrelay_router.encoder import Encoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.chat_template import ChatTemplate
 
@@ -60,9 +61,10 @@ class DelimiterGuard:
         self._openers = {text[0] for text in delimiters}
         self._think_tags = template.think_tags
         self._aliases = {text: f"<{secrets.token_hex(16)}>" for text in delimiters}
-        self._backend, self._real_ids = self._aliased_backend()
+        backend, self._real_ids = self._aliased_backend()
+        self._encoder = Encoder(backend)
         # A normaliser such as NFKC makes delimiters of other characters, where no mark would be.
-        normalizer = self._backend.normalizer
+        normalizer = backend.normalizer
         self._is_normalized = bool(normalizer) and "\uff21" not in normalizer.normalize_str("\uff21")
 
     def marked(self, value: T, mark: Mark) -> T:
@@ -85,15 +87,13 @@ class DelimiterGuard:
             result = [self.marked(item, mark) for item in value]
         return result
 
-    def encode(self, text: str, marked_text: str, mark: str) -> list[int]:
+    def encode(self, text: str, marked_text: str, mark: str, scope: str | None) -> list[int]:
         """The ids of a prompt that was rendered without marks and with them."""
         if self._is_normalized or (marked_text is not text and not self._adds_none(text, marked_text, mark)):
             aliased = self._delimiter.sub(lambda match: self._aliases[match[0]], marked_text)
-            ids = self._backend.encode_batch_fast([aliased.replace(mark, "")], add_special_tokens=False)[
-                0
-            ].ids
+            ids = self._encoder.encode(aliased.replace(mark, ""), scope)
             return [real for token_id in ids for real in self._real_ids.get(token_id, (token_id,))]
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return self._tokenizer.encode(text, add_special_tokens=False, scope=scope)
 
     def _adds_none(self, text: str, marked_text: str, mark: str) -> bool:
         """Whether the client's text makes no delimiter. Marks can change what the template itself writes."""

@@ -87,7 +87,7 @@ def _chat_prompt(
         raise RequestError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     max_tokens = _max_tokens(body, allow_zero=False)
     prompt = render_chat(body, model)
-    prompt_ids = _encode(prompt.text, prompt.encode, model, room, "messages")
+    prompt_ids = _encode(prompt.text, functools.partial(prompt.encode, _salt(body)), model, room, "messages")
     max_tokens = room.fit(len(prompt_ids), max_tokens, "messages")
     syntax, grammar = plan_answer(body, prompt, model.tokenizer.vocabulary.added_ids)
     params = sampling_params(
@@ -121,7 +121,9 @@ def _completion_prompts(
     for index, prompt in enumerate(prompts):
         if isinstance(prompt, str):
             adds = body.add_special_tokens is not False
-            encode = functools.partial(model.tokenizer.encode, prompt, add_special_tokens=adds)
+            encode = functools.partial(
+                model.tokenizer.encode, prompt, add_special_tokens=adds, scope=_salt(body)
+            )
             prompt_ids = _encode(prompt, encode, model, room, "prompt")
         else:
             check_token_ids(prompt_ids := prompt, model, "prompt")
@@ -177,7 +179,12 @@ def _encode(
 def _request(
     request_id: str, body: GenerationBody, prompt_ids: list[int], params: SamplingParams
 ) -> RequestState:
-    return RequestState(request_id, Prompt(prompt_ids, body.cache_salt or ""), params, body.priority or 0)
+    return RequestState(request_id, Prompt(prompt_ids, _salt(body)), params, body.priority or 0)
+
+
+def _salt(body: GenerationBody) -> str:
+    """Requests share cached KV, and cached tokenising, only if this is equal."""
+    return body.cache_salt or ""
 
 
 def _text_options(

@@ -30,7 +30,7 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> list[int]:
     )
     prompt = render_chat(chat, model)
     _check_length(prompt.text, model)
-    return prompt.encode()
+    return prompt.encode(None)
 
 
 def detokenize(body: DetokenizeBody, model: ServedModel) -> str:

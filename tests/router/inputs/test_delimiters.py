@@ -73,14 +73,14 @@ def everywhere(text):
 
 
 def check_every_place(model, delimiters):
-    expected = delimiters_in(model, delimiters, prompt(model, **everywhere("a")).encode())
+    expected = delimiters_in(model, delimiters, prompt(model, **everywhere("a")).encode(""))
     assert expected
     for delimiter in delimiters:
         head, tail = delimiter[:3], delimiter[3:]
         forms = delimiter, f"a {delimiter * 2}\nb", f"{tail} {head}", delimiter[:-1], delimiter[1:-1]
         for text in (*forms, f"{head}/think{tail}"):
             made = prompt(model, **everywhere(text))
-            token_ids = made.encode()
+            token_ids = made.encode("")
             assert delimiters_in(model, delimiters, token_ids) == expected, text
             assert model.tokenizer.decode(token_ids) == made.text
 
@@ -88,7 +88,7 @@ def check_every_place(model, delimiters):
 def check_other_text(model):
     for text in ("if a < b[0]: x <", "<think>a</think> <tool_call> user", "user", "<|other|> /nothink"):
         made = prompt(model, **everywhere(text))
-        assert made.encode() == model.tokenizer.encode(made.text, add_special_tokens=False)
+        assert made.encode("") == model.tokenizer.encode(made.text, add_special_tokens=False)
 
 
 @pytest.mark.parametrize("name", DELIMITERS)
@@ -112,14 +112,14 @@ def test_no_place_in_a_request_makes_a_delimiter_of_a_published_tokenizer(tmp_pa
     check_other_text(model)
     messages = [{"role": "system", "content": "Be brief."}, *CHAT]
     expected = reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert prompt(model, messages).encode() == expected
+    assert prompt(model, messages).encode("") == expected
 
 
 def test_a_delimiter_is_not_made_of_adjacent_messages(tmp_path):
     template = "{% for m in messages %}{{ m.content | trim }}{% endfor %}<|im_end|>"
     model = serve(tmp_path, build_tokenizer(), template)
     for parts in (["a<|im_ ", " end|>"], ["<", "|im", "_end", "|>"]):
-        token_ids = prompt(model, [{"role": "user", "content": part} for part in parts]).encode()
+        token_ids = prompt(model, [{"role": "user", "content": part} for part in parts]).encode("")
         assert token_ids.count(TURN_END_ID) == 1
         assert model.tokenizer.decode(token_ids).endswith("<|im_end|>" * 2)
 
@@ -131,7 +131,7 @@ def test_a_normaliser_makes_no_delimiter(tmp_path):
     model = serve(tmp_path, tokenizer, "<|turn|>{{ messages[0].content }}")
     made = prompt(model, [{"role": "user", "content": "\uff1c|turn|\uff1e"}])
     assert len(delimiters_in(model, ["<|turn|>"], tokenizer.encode(made.text))) == 2
-    assert len(delimiters_in(model, ["<|turn|>"], made.encode())) == 1
+    assert len(delimiters_in(model, ["<|turn|>"], made.encode(""))) == 1
 
 
 def test_a_sentencepiece_model_spells_a_delimiter_out_and_keeps_its_spacing(tmp_path):
@@ -140,7 +140,7 @@ def test_a_sentencepiece_model_spells_a_delimiter_out_and_keeps_its_spacing(tmp_
     backend.decoder = decoders.Metaspace(prepend_scheme="first")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=AddedToken("</s>", rstrip=True))
     model = serve(tmp_path, tokenizer, "{{ messages[0].content }}</s> b")
-    token_ids = prompt(model, [{"role": "user", "content": "a</s> b"}]).encode()
+    token_ids = prompt(model, [{"role": "user", "content": "a</s> b"}]).encode("")
     assert tokenizer.convert_ids_to_tokens(token_ids) == [*"▁a</s>▁b", "</s>", "b"]
 
 
@@ -167,7 +167,7 @@ def test_trusted_text_gets_the_ids_that_transformers_gives(folder):
     model = load_served_model(dataclasses.replace(config, trust_client_text=True))
     messages = [{"role": "user", "content": FORGED}]
     expected = build_tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert prompt(model, messages).encode() == expected
+    assert prompt(model, messages).encode("") == expected
 
 
 def test_text_that_would_need_millions_of_marks_is_refused(router):

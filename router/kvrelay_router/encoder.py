@@ -1,0 +1,113 @@
+"""Tokenises a long text in parts, so that a conversation's next turn tokenises only its new end."""
+
+import json
+import os
+import re
+import threading
+from array import array
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from cachetools import LRUCache
+
+_PART_CHARS = 4096  # at least; the last part may be shorter
+_CHECKED_CHARS = 48  # on each side of a cut
+_MAX_THREADS = 8  # for one text
+_CACHED_TOKENS = 1 << 24  # of 4 bytes each
+_BETWEEN_WORDS = r"(?<=[A-Za-z]) (?=[A-Za-z])"
+_TAG = r"<[^<>\s]{1,44}>|\[[^\[\]\s]{1,44}\]"
+_SPANS_WORDS = re.compile(r"[A-Za-z][ Ġ▁]")  # the last two are how vocabularies spell a space
+
+
+@dataclass(slots=True)
+class _Part:
+    text: str
+    key: Hashable = None  # None for one that is not cached
+    token_ids: Sequence[int] = ()
+
+
+class Encoder:
+    """Turns text into the ids that its backend would give. Any thread may call it.
+
+    A text is cut before an added token such as <|im_start|>, or between two words if no token can span a
+    space. A tokenizer may treat the start or the end of a text specially, so the text around each cut is
+    tokenised both ways. Where the cuts fall depends only on what precedes them, so a longer text begins with
+    the same parts. Those are cached, and new ones are shared among the cores.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        """`backend` is a tokenizers.Tokenizer."""
+        self._backend = backend
+        self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        self._places = re.compile(f"{_BETWEEN_WORDS}|{_TAG}" if _keeps_words_apart(backend) else _TAG)
+        self._cache: LRUCache[Hashable, Sequence[int]] = LRUCache(_CACHED_TOKENS, _size_tokens)
+        self._lock = threading.Lock()
+        self._num_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+        self._threads = ThreadPoolExecutor(thread_name_prefix="tokenise")
+
+    def encode(self, text: str, scope: str | None = None) -> list[int]:
+        """Cached parts are shared only within a scope, since a hit shows in the time. None caches nothing."""
+        parts = list(self._split(text, scope))
+        new = [part for part in parts if not part.token_ids]  # the last one always is
+        count = min(len(new), self._num_threads)
+        elsewhere = [self._threads.submit(self._tokenise, new[first::count]) for first in range(1, count)]
+        self._tokenise(new[::count])
+        for future in elsewhere:
+            future.result()
+        token_ids: list[int] = []
+        for part in parts:
+            token_ids += part.token_ids
+        return token_ids
+
+    def _split(self, text: str, scope: str | None) -> Iterator[_Part]:
+        start, earliest = 0, _PART_CHARS
+        while (cut := self._next_place(text, earliest)) is not None:
+            part = _Part(text[start:cut])
+            if scope is not None:  # The key covers the text that is checked, so a hit needs no check.
+                part.key = scope, sha256(text[start : cut + _CHECKED_CHARS].encode()).digest()
+                with self._lock:
+                    part.token_ids = self._cache.get(part.key, ())
+            if part.token_ids or self._is_clean(text, cut):
+                yield part
+                start = cut
+            earliest = cut + max(_PART_CHARS, cut - start)  # doubling, where no cut is ever clean
+        yield _Part(text[start:])
+
+    def _next_place(self, text: str, earliest: int) -> int | None:
+        for place in self._places.finditer(text, earliest):
+            if place[0] == " " or place[0] in self._added:
+                return place.start() if place.start() + _CHECKED_CHARS <= len(text) else None
+        return None
+
+    def _is_clean(self, text: str, cut: int) -> bool:
+        left, right = text[cut - _CHECKED_CHARS : cut], text[cut : cut + _CHECKED_CHARS]
+        both, *apart = self._backend.encode_batch_fast([left + right, left, right], add_special_tokens=False)
+        return both.ids == apart[0].ids + apart[1].ids
+
+    def _tokenise(self, parts: list[_Part]) -> None:
+        # Unlike encode(), the batch form releases the GIL.
+        encodings = self._backend.encode_batch_fast([part.text for part in parts], add_special_tokens=False)
+        for part, encoding in zip(parts, encodings, strict=True):
+            part.token_ids = array("I", encoding.ids)
+            if part.key:
+                with self._lock:
+                    self._cache[part.key] = part.token_ids
+
+
+def _size_tokens(token_ids: Sequence[int]) -> int:
+    """An entry's size, with an allowance for its key."""
+    return len(token_ids) + 256
+
+
+def _keeps_words_apart(backend: Any) -> bool:
+    """Only byte-level BPE: its pre-tokenisers split by a pattern, whatever came before the previous word."""
+    state = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
+    kinds = {step.get("type") for step in state.get("pretokenizers", [state])}
+    return (
+        type(backend.model).__name__ == "BPE"
+        and {"ByteLevel"} <= kinds <= {"ByteLevel", "Split", "Digits"}
+        and not _SPANS_WORDS.search("\n".join(backend.get_vocab()))
+    )
