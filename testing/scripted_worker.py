@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from kvrelay_core.kv_cache.events import KVEventQueue
 from kvrelay_core.kv_cache.keys import KeyScheme
-from kvrelay_core.request import Continuation, EndReason, Goal, Role, TokenLogprobs
+from kvrelay_core.request import SAMPLING_VERSION, Continuation, EndReason, Goal, Role, TokenLogprobs
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos import worker_pb2_grpc
 from kvrelay_rpc import wire
@@ -95,6 +95,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.length_limit = None  # a sequence of this length gets no more tokens until the limit is lifted
         self.holds_prefetches = False
         self.has_disk = False
+        self.sampling_version = SAMPLING_VERSION
         self.is_up = False
 
     @property
@@ -323,6 +324,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             cache_fingerprint=str(self.pairing),
             max_num_seqs=self.max_num_seqs,
             num_replicas=self.num_replicas,
+            sampling_version=self.sampling_version,
         )
 
     def _status(self):

@@ -1,13 +1,14 @@
 """What a router asks of a worker: a prompt, sampling parameters, and the tokens emitted so far."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
 from kvrelay_core.prompt import Prompt
 
 MAX_TOP_LOGPROBS = 20
+SAMPLING_VERSION = 1  # goes up when SamplingParams gains a field
 
 SequenceId: TypeAlias = tuple[str, int]  # on a worker: (the router's boot id, its handle for this attempt)
 
@@ -15,6 +16,17 @@ SequenceId: TypeAlias = tuple[str, int]  # on a worker: (the router's boot id, i
 class Role(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    """Ends an answer's reasoning after `num_tokens` tokens, by forcing its end tag."""
+
+    num_tokens: int
+    start_tag: bytes  # empty if the prompt has opened the reasoning
+    end_tag: bytes
+    end_token_ids: tuple[int, ...]
+    spellings: tuple[tuple[int, bytes], ...]  # of every token that is blank or can be part of a tag
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +48,20 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to report beside each emitted token
     prompt_logprobs: int | None = None  # the same for each prompt token
     grammar: str | None = None  # an llguidance grammar that the emitted tokens must follow
+    # The rest are not in the repr, of which routers of different releases compare a hash to resume a stream.
+    # Unless it is empty, token t may be drawn only if bit t % 8 of byte t // 8 is set.
+    token_mask: bytes = field(default=b"", repr=False)
+    bad_words: tuple[tuple[int, ...], ...] = field(default=(), repr=False)  # each has several tokens
+    thinking_budget: ThinkingBudget | None = field(default=None, repr=False)
+
+    @property
+    def has_token_rules(self) -> bool:
+        return bool(self.token_mask or self.bad_words or self.thinking_budget)
+
+    @property
+    def version(self) -> int:
+        """The lowest SAMPLING_VERSION of a worker that ignores none of these."""
+        return int(self.has_token_rules)
 
 
 @dataclass(frozen=True, slots=True)

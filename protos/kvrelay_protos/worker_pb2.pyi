@@ -317,6 +317,9 @@ class Sampling(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    TOKEN_MASK_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     seed: _builtins.int
     temperature: _builtins.float
@@ -330,10 +333,16 @@ class Sampling(_message.Message):
     logprobs: _builtins.int
     prompt_logprobs: _builtins.int
     grammar: _builtins.str
+    token_mask: _builtins.bytes
+    """These need a WorkerInfo.sampling_version of 1."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___BadWord]: ...
+    @_builtins.property
+    def thinking_budget(self) -> Global___ThinkingBudget: ...
     def __init__(
         self,
         *,
@@ -352,10 +361,13 @@ class Sampling(_message.Message):
         logprobs: _builtins.int | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
         grammar: _builtins.str | None = ...,
+        token_mask: _builtins.bytes = ...,
+        bad_words: _abc.Iterable[Global___BadWord] | None = ...,
+        thinking_budget: Global___ThinkingBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "bad_words", b"bad_words", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "token_mask", b"token_mask", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
@@ -371,6 +383,79 @@ class Sampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class BadWord(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BadWord: _TypeAlias = BadWord  # noqa: Y015
+
+@_typing.final
+class ThinkingBudget(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SpellingsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    START_TAG_FIELD_NUMBER: _builtins.int
+    END_TAG_FIELD_NUMBER: _builtins.int
+    END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SPELLINGS_FIELD_NUMBER: _builtins.int
+    num_tokens: _builtins.int
+    start_tag: _builtins.bytes
+    end_tag: _builtins.bytes
+    @_builtins.property
+    def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def spellings(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        num_tokens: _builtins.int = ...,
+        start_tag: _builtins.bytes = ...,
+        end_tag: _builtins.bytes = ...,
+        end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        spellings: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_tag", b"end_tag", "end_token_ids", b"end_token_ids", "num_tokens", b"num_tokens", "spellings", b"spellings", "start_tag", b"start_tag"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
 
 @_typing.final
 class Hint(_message.Message):
@@ -553,6 +638,7 @@ class WorkerInfo(_message.Message):
     NUM_REPLICAS_FIELD_NUMBER: _builtins.int
     KEY_LOOKAHEAD_FIELD_NUMBER: _builtins.int
     GRAMMAR_SLOTS_FIELD_NUMBER: _builtins.int
+    SAMPLING_VERSION_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     boot_id: _builtins.str
     model_digest: _builtins.str
@@ -574,6 +660,8 @@ class WorkerInfo(_message.Message):
     """A page's key also covers this many of the tokens after the page."""
     grammar_slots: _builtins.int
     """How many grammars it keeps for each session. See Start.grammar_slot."""
+    sampling_version: _builtins.int
+    """Which fields of Sampling it knows. It would ignore later ones, so a router sends it none of those."""
     @_builtins.property
     def pairing(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Everything that must be equal for KV or a sequence to pass between two workers, by the name a user
@@ -601,10 +689,11 @@ class WorkerInfo(_message.Message):
         num_replicas: _builtins.int = ...,
         key_lookahead: _builtins.int = ...,
         grammar_slots: _builtins.int = ...,
+        sampling_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "grammar_slots", b"grammar_slots", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "grammar_slots", b"grammar_slots", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids", "sampling_version", b"sampling_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,16 @@
 """Converts between the core's types and the worker protocol's messages."""
 
 from kvrelay_core.prompt import Prompt
-from kvrelay_core.request import Continuation, EndReason, Goal, Hint, Role, SamplingParams, TokenLogprobs
+from kvrelay_core.request import (
+    Continuation,
+    EndReason,
+    Goal,
+    Hint,
+    Role,
+    SamplingParams,
+    ThinkingBudget,
+    TokenLogprobs,
+)
 from kvrelay_protos import worker_pb2 as pb
 
 PROTOCOL_VERSION = 1
@@ -15,7 +24,7 @@ END_REASON_FROM_WIRE = {number: reason for reason, number in END_REASON_TO_WIRE.
 
 _PLAIN_PARAMS = (
     "max_tokens", "seed", "temperature", "top_k", "top_p", "min_p",
-    "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens",
+    "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "token_mask",
 )  # fmt: skip
 _PLAIN_FIELDS = ("request_id", "choice", "priority", "admitted_ns", "alone", "traceparent")
 
@@ -36,6 +45,8 @@ def encode_continuation(continuation: Continuation) -> pb.Continuation:
             stop_token_ids=params.stop_token_ids,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
+            bad_words=[pb.BadWord(token_ids=word) for word in params.bad_words],
+            thinking_budget=_encode_budget(params.thinking_budget) if params.thinking_budget else None,
         ),
     )
 
@@ -55,7 +66,28 @@ def decode_continuation(message: pb.Continuation, stored_grammar: str | None = N
             logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
             prompt_logprobs=sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
             grammar=stored_grammar or (sampling.grammar if sampling.HasField("grammar") else None),
+            bad_words=tuple(tuple(word.token_ids) for word in sampling.bad_words),
+            thinking_budget=_decode_budget(sampling.thinking_budget)
+            if sampling.HasField("thinking_budget")
+            else None,
         ),
+    )
+
+
+def _encode_budget(budget: ThinkingBudget) -> pb.ThinkingBudget:
+    return pb.ThinkingBudget(
+        num_tokens=budget.num_tokens,
+        start_tag=budget.start_tag,
+        end_tag=budget.end_tag,
+        end_token_ids=budget.end_token_ids,
+        spellings=dict(budget.spellings),
+    )
+
+
+def _decode_budget(message: pb.ThinkingBudget) -> ThinkingBudget:
+    spellings = tuple(sorted(message.spellings.items()))
+    return ThinkingBudget(
+        message.num_tokens, message.start_tag, message.end_tag, tuple(message.end_token_ids), spellings
     )
 
 

@@ -81,7 +81,7 @@ def test_the_models_defaults_apply_unless_overridden(tmp_path):
         ("logit_bias", '{"5": NaN}'),
         ("stop_token_ids", f"[{TOKENIZER_SIZE}]"), ("suffix", '"x"'), ("best_of", "2"),
         ("logprob_token_ids", "[5]"), ("repetition_detection", "{}"), ("max_tokens", "2.5"),
-        ("use_beam_search", "true"), ("bad_words", '["x"]'), ("truncate_prompt_tokens", "1"),
+        ("use_beam_search", "true"), ("bad_words", '"x"'), ("truncate_prompt_tokens", "-2"),
         ("structured_outputs", '{"grammar": "root ::= x"}'), ("structured_outputs", '{"regex": "("}'),
     ],
 )  # fmt: skip

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_worker.loop import StepCounts, StepLoop
+from kvrelay_worker.rule_masks import RuleMasks
 from tests.core.cores import add, make_core
 
 
@@ -30,7 +31,7 @@ def test_a_grammar_on_one_replica_does_not_hold_up_another():
         forget=lambda id: None,
     )
     config, executors = EngineConfig(data_parallel_size=2), [InstantExecutor(), InstantExecutor()]
-    loop = StepLoop(config, core, executors, constraints, StepCounts(None), wake)
+    loop = StepLoop(config, core, executors, constraints, RuleMasks(8, core), StepCounts(None), wake)
 
     def publish(events):
         if events.ended:

@@ -8,6 +8,7 @@ from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.request import Continuation, EndReason, Goal, SequenceId
 from kvrelay_core.scheduler.events import Ended, Events
 from kvrelay_rpc.logs import traceback_without_messages
+from kvrelay_worker.rule_masks import RuleMasks
 from kvrelay_worker.spans import SequenceSpans
 from kvrelay_worker.structured_output.manager import GrammarError, StructuredOutputManager
 
@@ -21,6 +22,7 @@ class Intake:
         self,
         core: EngineCore,
         structured_output: StructuredOutputManager,
+        rules: RuleMasks,
         vocab_size: int,
         wake: asyncio.Event,
         publish: Callable[[Events], None],
@@ -28,6 +30,7 @@ class Intake:
     ) -> None:
         self._core = core
         self._structured_output = structured_output
+        self._rules = rules
         self._vocab_size = vocab_size
         self._wake = wake
         self._publish = publish
@@ -45,7 +48,7 @@ class Intake:
             message = f"Token id {largest} is outside the vocabulary. Use ids below {self._vocab_size}."
             self._end_unstarted(id, EndReason.FAILED, message)
         elif continuation.params.grammar is None or continuation.goal is Goal.PREFETCH:
-            self._core.add(id, continuation)
+            self._add(id, continuation)
         else:
             self._compiling[id] = asyncio.create_task(self._start_constrained(id, continuation))
 
@@ -69,10 +72,14 @@ class Intake:
         else:
             if continues:
                 del self._compiling[id]
-                self._core.add(id, continuation)
+                self._add(id, continuation)
                 self._wake.set()
             else:
                 self._end_unstarted(id, EndReason.STOP)
+
+    def _add(self, id: SequenceId, continuation: Continuation) -> None:
+        self._rules.begin(id, continuation)
+        self._core.add(id, continuation)
 
     def _end_unstarted(self, id: SequenceId, reason: EndReason, message: str = "") -> None:
         self._compiling.pop(id, None)

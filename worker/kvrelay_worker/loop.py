@@ -14,6 +14,7 @@ from kvrelay_core.scheduler.scheduler import Step
 from kvrelay_engine.executor import Executor
 from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_engine.runner.shapes import Padding
+from kvrelay_worker.rule_masks import RuleMasks
 from kvrelay_worker.structured_output.manager import StructuredOutputManager
 
 _TIMER_RESOLUTION_S = 0.001
@@ -59,6 +60,7 @@ class StepLoop:
         core: EngineCore,
         executors: Sequence[Executor],  # one for each replica
         structured_output: StructuredOutputManager,
+        rules: RuleMasks,
         counts: StepCounts,
         wake: asyncio.Event,  # set whenever a scheduler may have something new to do
     ) -> None:
@@ -67,6 +69,7 @@ class StepLoop:
         self._outputs: list[deque[asyncio.Future[ModelRunnerOutput]]] = [deque() for _ in executors]
         self._advanced: set[int] = set()  # the replicas that have ended a step since is_stuck was called
         self._structured_output = structured_output
+        self._rules = rules
         self._counts = counts
         self._wake = wake
         self._is_pipeline = config.pipeline_parallel_size > 1
@@ -104,14 +107,14 @@ class StepLoop:
             self._executors[replica].forward(step.plan)
         for replica, step in launches:
             masks = None
-            if self._structured_output.apply_to(step):
+            if self._structured_output.apply_to(step) or self._rules.apply_to(step):
                 # The masks depend on the tokens in flight, and the device runs this step's layers meanwhile.
                 # In a pipeline a sequence is not scheduled until its last token has come.
                 self._report(publish)
                 while self._outputs[replica] and not self._is_pipeline:
                     await self._wake.wait()
                     await self._collect(publish)
-                masks = await self._structured_output.masks(step)
+                masks = self._rules.narrow(step, await self._structured_output.masks(step))
             output = self._executors[replica].sample(masks)
             output.add_done_callback(lambda _: self._wake.set())
             self._outputs[replica].append(output)
@@ -135,4 +138,5 @@ class StepLoop:
             self._structured_output.consume(events.tokens)  # which may end sequences, and so add events
             for ended in events.ended:
                 self._structured_output.forget(ended.id)
+                self._rules.forget(ended.id)
             publish(events)

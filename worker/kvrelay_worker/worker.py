@@ -12,6 +12,7 @@ from typing import cast
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import CacheKind
+from kvrelay_core.request import SAMPLING_VERSION
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.events import Events
 from kvrelay_core.scheduler.policy import SchedulingPolicy
@@ -30,6 +31,7 @@ from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepCounts, StepLoop
 from kvrelay_worker.monitor import Monitor
 from kvrelay_worker.ranks.leader import LeaderRank
+from kvrelay_worker.rule_masks import RuleMasks
 from kvrelay_worker.server.metrics import export_status
 from kvrelay_worker.server.probes import Health, Phase
 from kvrelay_worker.server.servicer import SERVICE_NAME, WorkerServicer
@@ -95,10 +97,11 @@ class Worker:
         self._sessions = Sessions(self._cache_reporter())
         num_drafts = engine.limits.speculation.num_drafts if engine.limits.speculation else 0
         structured_output = StructuredOutputManager(config.model, engine.vocab_size, num_drafts, core, wake)
-        self._intake = Intake(core, structured_output, engine.vocab_size, wake, self._publish, spans)
+        rules = RuleMasks(engine.vocab_size, core)
+        self._intake = Intake(core, structured_output, rules, engine.vocab_size, wake, self._publish, spans)
         self._counts = StepCounts(engine.padding, engine.eager_steps)
         executors = leader.executors(engine.executor) if leader else [engine.executor]
-        self._loop = StepLoop(config.engine, core, executors, structured_output, self._counts, wake)
+        self._loop = StepLoop(config.engine, core, executors, structured_output, rules, self._counts, wake)
         self._monitor = Monitor(core, self._loop, self._sessions, wake, health, self._tier_usage)
 
     async def serve(self, drain: asyncio.Event) -> None:
@@ -184,6 +187,7 @@ class Worker:
             cache_fingerprint=self._fingerprint if self._config.engine.prefix_caching else "",
             key_lookahead=self._scheduling.key_lookahead,
             grammar_slots=GRAMMAR_SLOTS,
+            sampling_version=SAMPLING_VERSION,
         )
 
     async def _listen(self, drain: asyncio.Event) -> RpcServer:

@@ -7,6 +7,7 @@ from typing import Literal
 from aiohttp import web
 from msgspec import UNSET, Struct, UnsetType
 
+from kvrelay_core.request import TokenLogprobs
 from kvrelay_router.api.delivery import generate
 from kvrelay_router.api.protocol import (
     ChunkEncoder,
@@ -14,7 +15,6 @@ from kvrelay_router.api.protocol import (
     Scored,
     TokenUsage,
     prompt_logprobs,
-    token_name,
     top_logprobs,
 )
 from kvrelay_router.api.routes import HttpRoute
@@ -25,7 +25,6 @@ from kvrelay_router.outputs.message import DeltaToolCall, MessageBuilder
 from kvrelay_router.outputs.output_processor import Delta, Finish
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
-from kvrelay_router.vocabulary import Vocabulary
 
 
 class TopLogprob(Struct):
@@ -59,8 +58,11 @@ class AssistantMessage(Struct):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType | None = UNSET
     refusal: UnsetType | None = UNSET
-    reasoning: str | UnsetType = UNSET
-    reasoning_content: str | UnsetType = UNSET  # the same, by the name that DeepSeek's clients read
+    annotations: UnsetType | None = UNSET
+    audio: UnsetType | None = UNSET
+    function_call: UnsetType | None = UNSET
+    reasoning: str | UnsetType | None = UNSET
+    reasoning_content: str | UnsetType | None = UNSET  # the same, by the name that DeepSeek's clients read
     tool_calls: list[MessageToolCall] | UnsetType = UNSET
 
 
@@ -70,7 +72,8 @@ class ChatChoice(Struct, kw_only=True):
     delta: AssistantMessage | UnsetType = UNSET
     logprobs: ChatLogprobs | None
     finish_reason: Finish | None
-    token_ids: list[int] | UnsetType = UNSET
+    stop_reason: str | int | None
+    token_ids: list[int] | None
 
 
 class ChatCompletion(Struct):
@@ -80,8 +83,11 @@ class ChatCompletion(Struct):
     model: str
     choices: list[ChatChoice]
     usage: TokenUsage | UnsetType | None = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
+    prompt_text: str | UnsetType | None = UNSET
+    service_tier: UnsetType | None = UNSET
+    kv_transfer_params: UnsetType | None = UNSET
 
 
 async def chat(request: web.Request, gateway: Gateway) -> web.StreamResponse:
@@ -96,10 +102,16 @@ ROUTES = (HttpRoute("POST", "/v1/chat/completions", chat, ChatBody, ChatCompleti
 class ChatEncoder(ChunkEncoder):
     def __init__(self, reply: Reply, model: ServedModel) -> None:
         super().__init__(reply, model)
+        assert isinstance(reply.job.body, ChatBody)
+        self._body = reply.job.body
+        # Ids and logprobs would give hidden reasoning away.
+        self._shows_tokens = not reply.job.text_options[0].hides_reasoning
         self._messages = [MessageBuilder(reply.job.id, index) for index in range(reply.num_choices)]
 
     def whole(self, choices: Sequence[Delta]) -> ChatCompletion:
-        return self._completion(choices, TokenUsage.of(self._reply.usage()), streamed=False)
+        completion = self._completion(choices, TokenUsage.of(self._reply.usage()), streamed=False)
+        completion.service_tier = completion.kv_transfer_params = None
+        return completion
 
     def _chunk(self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None) -> ChatCompletion:
         return self._completion(deltas, usage, streamed=True)
@@ -116,11 +128,13 @@ class ChatEncoder(ChunkEncoder):
             [self._choice(delta, streamed) for delta in deltas],
             usage,
         )
-        if deltas and deltas[0].is_first and job.body.return_token_ids:
-            completion.prompt_token_ids = list(request.prompt_ids)
-        if deltas and deltas[0].is_first and (num_top := job.body.prompt_logprobs) is not None:
-            vocabulary = self._model.tokenizer.vocabulary
-            completion.prompt_logprobs = prompt_logprobs(request, num_top, vocabulary)
+        if deltas and deltas[0].is_first:
+            body, tokenizer, num_top = self._body, self._model.tokenizer, request.params.prompt_logprobs
+            completion.prompt_token_ids = list(request.prompt_ids) if body.return_token_ids else None
+            completion.prompt_text = tokenizer.decode(request.prompt_ids) if body.return_prompt_text else None
+            completion.prompt_logprobs = (
+                None if num_top is None else prompt_logprobs(request, num_top, tokenizer.vocabulary)
+            )
         return completion
 
     def _choice(self, delta: Delta, streamed: bool) -> ChatChoice:
@@ -132,18 +146,44 @@ class ChatEncoder(ChunkEncoder):
             reasoning_content=part.reasoning or UNSET,
             tool_calls=[_tool_call(call, streamed) for call in part.calls] or UNSET,
         )
-        choice = ChatChoice(index=delta.index, logprobs=None, finish_reason=delta.finish)
+        choice = ChatChoice(
+            index=delta.index,
+            logprobs=None,
+            finish_reason=delta.finish,
+            stop_reason=delta.stop_reason,
+            token_ids=None,
+        )
         if streamed:
             choice.delta = message
         else:
             choice.message = message
             message.content, message.refusal = part.text or (None if part.calls else ""), None
-        if self._reply.request_of(0).params.logprobs is not None:
-            vocabulary = self._model.tokenizer.vocabulary
-            choice.logprobs = _logprobs(delta.token_ids, delta.logprobs, vocabulary)
-        if self._reply.job.body.return_token_ids:
+            message.reasoning = message.reasoning_content = part.reasoning or None
+            message.annotations = message.audio = message.function_call = None
+        if self._body.logprobs and self._shows_tokens:
+            choice.logprobs = self._logprobs(delta.token_ids, delta.logprobs)
+        if self._body.return_token_ids and self._shows_tokens:
             choice.token_ids = delta.token_ids
         return choice
+
+    def _logprobs(self, token_ids: Sequence[int], scored: Scored) -> ChatLogprobs:
+        spellings = self._model.tokenizer.vocabulary.spellings()
+
+        def fields(token_id: int, logprob: float) -> tuple[str, float, list[int]]:
+            spelling = spellings[token_id]
+            data = spelling if isinstance(spelling, bytes) else spelling.encode()
+            return self._token_name(token_id), logprob, list(data)
+
+        def alternatives(entry: TokenLogprobs) -> list[TopLogprob]:
+            return [TopLogprob(*fields(*top)) for top in top_logprobs(entry)]
+
+        return ChatLogprobs(
+            [
+                ChatLogprob(*fields(token_id, entry.logprob), alternatives(entry))
+                for token_id, entry in zip(token_ids, scored, strict=True)
+                if entry is not None
+            ]
+        )
 
 
 def _tool_call(call: DeltaToolCall, streamed: bool) -> MessageToolCall:
@@ -152,21 +192,4 @@ def _tool_call(call: DeltaToolCall, streamed: bool) -> MessageToolCall:
         index=call.index if streamed else UNSET,
         id=call.id or UNSET,
         type="function" if call.id else UNSET,
-    )
-
-
-def _logprobs(token_ids: Sequence[int], scored: Scored, vocabulary: Vocabulary) -> ChatLogprobs:
-    def fields(token_id: int, logprob: float) -> tuple[str, float, list[int]]:
-        spelling = vocabulary.spellings()[token_id]
-        data = spelling if isinstance(spelling, bytes) else spelling.encode()
-        return token_name(token_id, vocabulary), logprob, list(data)
-
-    return ChatLogprobs(
-        [
-            ChatLogprob(
-                *fields(token_id, entry.logprob), [TopLogprob(*fields(*top)) for top in top_logprobs(entry)]
-            )
-            for token_id, entry in zip(token_ids, scored, strict=True)
-            if entry is not None
-        ]
     )

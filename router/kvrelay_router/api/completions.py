@@ -1,7 +1,7 @@
 """OpenAI's Completions API."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from aiohttp import web
@@ -15,7 +15,6 @@ from kvrelay_router.api.protocol import (
     Scored,
     TokenUsage,
     prompt_logprobs,
-    token_name,
     top_logprobs,
 )
 from kvrelay_router.api.routes import HttpRoute
@@ -25,7 +24,6 @@ from kvrelay_router.inputs.decoding import decode_body
 from kvrelay_router.outputs.output_processor import Delta, Finish, TextOptions
 from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
-from kvrelay_router.vocabulary import Vocabulary
 
 
 class CompletionLogprobs(Struct):
@@ -40,9 +38,10 @@ class CompletionChoice(Struct):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Finish | None
-    token_ids: list[int] | UnsetType = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    stop_reason: str | int | None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
 
 
 class Completion(Struct):
@@ -52,6 +51,8 @@ class Completion(Struct):
     model: str
     choices: list[CompletionChoice]
     usage: TokenUsage | UnsetType | None = UNSET
+    service_tier: UnsetType | None = UNSET
+    kv_transfer_params: UnsetType | None = UNSET
 
 
 async def complete(request: web.Request, gateway: Gateway) -> web.StreamResponse:
@@ -71,7 +72,9 @@ class CompletionEncoder(ChunkEncoder):
         self._offsets: dict[int, int] = {}  # by choice: characters so far
 
     def whole(self, choices: Sequence[Delta]) -> Completion:
-        return self._chunk(choices, TokenUsage.of(self._reply.usage()))
+        completion = self._chunk(choices, TokenUsage.of(self._reply.usage()))
+        completion.service_tier = completion.kv_transfer_params = None
+        return completion
 
     def _chunk(self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None) -> Completion:
         choices = [self._choice(delta) for delta in deltas]
@@ -81,16 +84,18 @@ class CompletionEncoder(ChunkEncoder):
 
     def _choice(self, delta: Delta) -> CompletionChoice:
         body, request = self._body, self._reply.request_of(delta.index)
-        choice = CompletionChoice(delta.index, delta.text, None, delta.finish)
+        choice = CompletionChoice(delta.index, delta.text, None, delta.finish, delta.stop_reason)
         if body.logprobs is not None:
             choice.logprobs = self._logprobs(delta, body.logprobs)
         if body.return_token_ids:
             choice.token_ids = delta.token_ids
             if delta.is_first:
                 choice.prompt_token_ids = list(request.prompt_ids)
-        if body.prompt_logprobs is not None and delta.is_first:
-            vocabulary = self._model.tokenizer.vocabulary
-            choice.prompt_logprobs = prompt_logprobs(request, body.prompt_logprobs, vocabulary)
+        if delta.is_first:
+            num_top, vocabulary = body.prompt_logprobs, self._model.tokenizer.vocabulary
+            choice.prompt_logprobs = (
+                None if num_top is None else prompt_logprobs(request, num_top, vocabulary)
+            )
         return choice
 
     def _logprobs(self, delta: Delta, num_top: int) -> CompletionLogprobs:
@@ -106,8 +111,7 @@ class CompletionEncoder(ChunkEncoder):
             offsets.append(offset)
             offset += _num_chars(options.spellings[token_id])
         self._offsets[delta.index] = offset
-        vocabulary = self._model.tokenizer.vocabulary
-        return _completion_logprobs(token_ids, scored, offsets, num_top, vocabulary)
+        return _completion_logprobs(token_ids, scored, offsets, num_top, self._token_name)
 
     def _echo_offsets(self, prompt_ids: Sequence[int], options: TextOptions) -> list[int]:
         vocabulary = self._model.tokenizer.vocabulary
@@ -128,16 +132,16 @@ def _num_chars(spelling: str | bytes) -> int:
 
 
 def _completion_logprobs(
-    token_ids: Sequence[int], scored: Scored, offsets: list[int], num_top: int, vocabulary: Vocabulary
+    token_ids: Sequence[int], scored: Scored, offsets: list[int], num_top: int, name_of: Callable[[int], str]
 ) -> CompletionLogprobs:
     def alternatives(token_id: int, entry: TokenLogprobs) -> dict[str, float]:
         named: dict[str, float] = {}
         for top_id, logprob in (*top_logprobs(entry)[:num_top], (token_id, entry.logprob)):
-            named.setdefault(token_name(top_id, vocabulary), logprob)
+            named.setdefault(name_of(top_id), logprob)
         return named
 
     return CompletionLogprobs(
-        [token_name(token_id, vocabulary) for token_id in token_ids],
+        [name_of(token_id) for token_id in token_ids],
         [entry.logprob if entry else None for entry in scored],
         [
             alternatives(token_id, entry) if entry else None

@@ -1,11 +1,13 @@
 """What the HTTP APIs share of OpenAI's format: errors, usage, logprobs and stream chunks.
 
-A field that is UNSET is left out of the JSON.
+A field that is UNSET is left out of the JSON. One that vLLM gives as null is null here too, since clients
+read it as an attribute.
 """
 
+import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aiohttp import web
@@ -156,6 +158,9 @@ class ChunkEncoder(Encoder):
         self._always_has_usage = bool(options.include_usage and options.continuous_usage_stats)
         has_logprobs = reply.job.requests[0].params.logprobs is not None
         self._is_plain = not (has_logprobs or body.return_token_ids or self._always_has_usage)
+        self._token_name: Callable[[int], str] = "token_id:{}".format
+        if not body.return_tokens_as_token_ids:
+            self._token_name = functools.partial(token_name, vocabulary=model.tokenizer.vocabulary)
         self._around_text: dict[tuple[int, EventKind | None], list[bytes]] = {}  # by choice and kind
 
     def events(self, delta: Delta) -> bytes:

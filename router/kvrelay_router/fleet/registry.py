@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay_core.request import SamplingParams
+from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet.state import Choice
 from kvrelay_router.fleet.worker import Pairing, RemoteWorker, WorkerLoad
 
@@ -26,7 +28,20 @@ _FLAGS = (
     "has_own",
     "takes_replay",
 )
-_COUNTS = ("max_length", "capacity_tokens", "promised_tokens", "queue_tokens", "num_sequences", "fetch_cost")
+_COUNTS = (
+    "max_length",
+    "capacity_tokens",
+    "promised_tokens",
+    "queue_tokens",
+    "num_sequences",
+    "fetch_cost",
+    "sampling_version",
+)
+_TOO_OLD = (
+    "The ready workers run an earlier release, which lacks allowed_token_ids, bad_words, "
+    "thinking_token_budget, logprob_token_ids, --logprobs-mode and more than 20 logprobs. "
+    "Upgrade them, or do without these."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +134,7 @@ class WorkerTable:
             load.queue_tokens,
             load.num_sequences,
             worker.fetch_cost,
+            worker.info.sampling_version,
         )
 
 
@@ -185,8 +201,11 @@ class WorkerRegistry:
         return self.groups[pairing] if pairing in self.groups else self.table.subset([])
 
     def eligible(self, choice: Choice) -> Subset:
-        """The group that the choice is tied to, or else all those that take new requests."""
-        return self._serving if choice.job.pairing is None else self.group(choice.job.pairing)
+        """Its group, or else all that take new requests, less those that would ignore a setting of its."""
+        workers = self._serving if choice.job.pairing is None else self.group(choice.job.pairing)
+        if version := choice.request.params.version:
+            workers = workers & (self.table.columns["sampling_version"] >= version)
+        return workers
 
     def candidates(self, choice: Choice) -> Subset:
         """The ready workers, of either role, that could take the choice to its end."""
@@ -197,6 +216,12 @@ class WorkerRegistry:
             return workers  # one of them will refuse it, and name the limit
         return narrowed(fitting, ~columns["is_quiet"])
 
+    def refuse_if_too_old(self, params: SamplingParams) -> None:
+        """Raises RequestError if every serving worker would ignore one of these settings."""
+        version = params.version
+        if version and self.serving and all(w.info.sampling_version < version for w in self.serving):
+            raise RequestError(400, _TOO_OLD, code="unsupported_parameter")
+
     def last_of_group(self, choice: Choice) -> list[RemoteWorker]:
         """The draining workers of the choice's group, if another group has taken over from it."""
         return [
@@ -206,11 +231,14 @@ class WorkerRegistry:
             and worker.draining
             and worker.pairing == choice.job.pairing
             and worker.max_length >= choice.max_length
+            and worker.info.sampling_version >= choice.request.params.version
         ]
 
     def why_none_can_take(self, choice: Choice) -> str:
         """For a choice that has no candidates, although some workers serve."""
         pairing = choice.job.pairing
+        if (pairing is None or pairing in self.groups) and self.serving and not self.eligible(choice).any():
+            return _TOO_OLD
         if pairing is None or pairing in self.groups or not self.serving:
             return (
                 f"No ready worker has room for its {choice.max_length} tokens. "

@@ -86,6 +86,7 @@ class RequestManager:
         """Take in the requests of one job. With a pairing, it continues an answer from that group."""
         for request in requests:
             self._quarantine.check(request)
+            self._registry.refuse_if_too_old(request.params)
         job = JobState(pairing=pairing, has_output=pairing is not None)
         if self._dispatch_is_due:  # so that it sees which places are really left
             self._dispatch()
@@ -414,8 +415,9 @@ class RequestManager:
             self._release(choice)
             self._retry_non_finite(choice)
         elif ended.reason == pb.END_REASON_FAILED:
-            # A worker refuses a sequence before admitting it. Later, only its own grammar can fail it.
-            code = None if choice.request.params.grammar is None else "invalid_schema"
+            # A worker refuses a sequence before admitting it. Later, only its own constraints can fail it.
+            params = choice.request.params
+            code = "invalid_schema" if params.grammar else "invalid_value" if params.has_token_rules else None
             status = 500 if attempt.admitted and code is None else 400
             self.fail(choice.request, RequestError(status, ended.message, code=code))
         else:  # cancelled by a worker that is shutting down, or that lost the process of its grammar

@@ -8,11 +8,13 @@ from kvrelay_core.request import MAX_TOP_LOGPROBS
 from kvrelay_router import limits
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
+CountOrAll = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_STRING_CHARS)]
+BadWord = Annotated[str, Meta(min_length=1, max_length=limits.MAX_BAD_WORD_CHARS)]
 ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]+$(?!\n)", max_length=limits.MAX_LABEL_CHARS)]
 JsonObject = dict[str, Any]
 
@@ -83,12 +85,18 @@ class GenerationBody(SamplingBody, kw_only=True):
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
+    bad_words: Annotated[list[BadWord], Meta(max_length=limits.MAX_BAD_WORDS)] | None = None
+    thinking_token_budget: CountOrAll | None = None
+    truncate_prompt_tokens: CountOrAll | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    echo: bool | None = None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | Count | list[Count]]
     logprobs: TopCount | None = None
-    echo: bool | None = None
 
 
 class BatchBody(CompletionBody, kw_only=True):
@@ -163,6 +171,8 @@ class ChatBody(GenerationBody, kw_only=True):
     tools: Tools | None = None
     tool_choice: ToolMode | NamedToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
+    return_prompt_text: bool | None = None
     reasoning_effort: Label | None = None
     enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None

@@ -65,6 +65,12 @@ def render_chat(body: ChatBody, model: ServedModel) -> ChatPrompt:
     return ChatPrompt(text, reasoning, template.think_tags, template.tool_format, encode)
 
 
+def echo_of(body: ChatBody) -> str:
+    """What `echo` puts before the answer: the last message, if it is the assistant's."""
+    last = body.messages[-1]
+    return _text_and_reasoning(last, "messages")[0] if body.echo and last.role == "assistant" else ""
+
+
 def _encode(
     text: str,
     turns: list[Turn],

@@ -9,10 +9,11 @@ from kvrelay_core.request import SamplingParams
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.bodies import BatchBody, Body, ChatBody, CompletionBody, GenerationBody
-from kvrelay_router.inputs.conversation import render_chat
+from kvrelay_router.inputs.conversation import echo_of, render_chat
 from kvrelay_router.inputs.sampling import Room, check_token_ids, sampling_params
+from kvrelay_router.inputs.token_rules import bans_of, completion_budget, thinking_budget
 from kvrelay_router.inputs.tool_choice import plan_answer, plan_completion
-from kvrelay_router.outputs.answer_parser import AnswerSyntax
+from kvrelay_router.outputs.answer_parser import AnswerSyntax, Reasoning
 from kvrelay_router.outputs.output_processor import TextOptions
 from kvrelay_router.request import RequestState
 from kvrelay_router.served_model import ServedModel
@@ -87,19 +88,26 @@ def _chat_prompt(
         raise RequestError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     max_tokens = _max_tokens(body, allow_zero=False)
     prompt = render_chat(body, model)
-    prompt_ids = _encode(prompt.text, functools.partial(prompt.encode, _salt(body)), model, room, "messages")
+    encode = functools.partial(prompt.encode, _salt(body))
+    all_ids = _encode(prompt.text, encode, body, model, room, "messages")
+    prompt_ids = room.truncated(all_ids, body, max_tokens)
+    if body.truncation_side == "right" and len(prompt_ids) < len(all_ids):  # the answer's opening is gone
+        prompt = replace(prompt, reasoning=Reasoning.NONE)
     max_tokens = room.fit(len(prompt_ids), max_tokens, "messages")
     syntax, grammar = plan_answer(body, prompt, model.tokenizer.vocabulary.added_ids)
+    scores_echo = body.echo and body.prompt_logprobs is None
     params = sampling_params(
         body,
         model,
         max_tokens=max_tokens,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        prompt_logprobs=body.prompt_logprobs,
+        prompt_logprobs=body.top_logprobs if scores_echo else body.prompt_logprobs,
         is_constrained=grammar is not None,
     )
+    budget = thinking_budget(body, model, prompt_ids, prompt.reasoning, prompt.think_tags)
+    params = replace(params, thinking_budget=budget, **bans_of(body, model)._asdict())
     starts_text = not body.continue_final_message and grammar is None
-    text = _text_options(body, model, params, syntax=syntax, starts_text=starts_text)
+    text = _text_options(body, model, params, syntax=syntax, starts_text=starts_text, echo=echo_of(body))
     return _request(job_id, body, prompt_ids, params), text, grammar
 
 
@@ -117,16 +125,20 @@ def _completion_prompts(
     prompt_logprobs = body.prompt_logprobs
     if body.echo and body.logprobs is not None:
         prompt_logprobs = max(body.logprobs, prompt_logprobs or 0)
-    jobs = []
+    jobs, bans = [], bans_of(body, model)._asdict()
     for index, prompt in enumerate(prompts):
         if isinstance(prompt, str):
             adds = body.add_special_tokens is not False
             encode = functools.partial(
                 model.tokenizer.encode, prompt, add_special_tokens=adds, scope=_salt(body)
             )
-            prompt_ids = _encode(prompt, encode, model, room, "prompt")
+            prompt_ids = _encode(prompt, encode, body, model, room, "prompt")
         else:
             check_token_ids(prompt_ids := prompt, model, "prompt")
+        num_given = len(prompt_ids)
+        prompt_ids = room.truncated(
+            prompt_ids, body, _DEFAULT_COMPLETION_TOKENS if max_tokens is None else max_tokens
+        )
         limit = room.fit(len(prompt_ids), max_tokens, "prompt")
         params = sampling_params(
             body,
@@ -136,9 +148,13 @@ def _completion_prompts(
             prompt_logprobs=prompt_logprobs,
             is_constrained=is_constrained,
         )
+        params = replace(params, thinking_budget=completion_budget(body, model, prompt_ids), **bans)
         if isinstance(body, BatchBody):
             params = replace(params, seed=(params.seed + index) % 2**64)
-        echo = (prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)) if body.echo else ""
+        echo = ""
+        if body.echo:
+            is_whole = len(prompt_ids) == num_given
+            echo = prompt if isinstance(prompt, str) and is_whole else model.tokenizer.decode(prompt_ids)
         text = _text_options(body, model, params, echo=echo, discard_tokens=max_tokens == 0)
         request_id = f"{job_id}-{index}" if len(prompts) > 1 else job_id
         jobs.append((_request(request_id, body, prompt_ids, params), text))
@@ -165,9 +181,15 @@ def _max_tokens(body: GenerationBody, *, allow_zero: bool) -> int | None:
 
 
 def _encode(
-    text: str, encode: Callable[[], list[int]], model: ServedModel, room: Room, field: str
+    text: str,
+    encode: Callable[[], list[int]],
+    body: GenerationBody,
+    model: ServedModel,
+    room: Room,
+    field: str,
 ) -> list[int]:
-    if model.tokenizer.surely_exceeds(text, room.max_model_len):
+    most_tokens = room.max_model_len if body.truncate_prompt_tokens is None else limits.MAX_TOKENIZED
+    if model.tokenizer.surely_exceeds(text, most_tokens):
         raise room.overflow(f"the prompt's {len(text)} characters make more than that", field)
     token_ids = encode()
     if not token_ids:
@@ -205,11 +227,13 @@ def _text_options(
     return TextOptions(
         spellings=vocabulary.spellings(hidden),
         stop_token_ids=frozenset(params.stop_token_ids),
+        named_stop_ids=frozenset(body.stop_token_ids or ()),
         stop_strings=tuple(stop for stop in stops if stop),
         include_stop=bool(body.include_stop_str_in_output),
         min_tokens=params.min_tokens,
         drop_leading_space=starts_text and vocabulary.drops_leading_space,
         syntax=syntax,
+        hides_reasoning=bool(syntax) and isinstance(body, ChatBody) and body.include_reasoning is False,
         streams_calls=bool(body.stream),
         continues=isinstance(body, ChatBody) and bool(body.continue_final_message),
         echo=echo,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvrelay_core.request import SamplingParams
 from kvrelay_router.errors import RequestError
-from kvrelay_router.inputs.bodies import SamplingBody
+from kvrelay_router.inputs.bodies import GenerationBody, SamplingBody
 from kvrelay_router.served_model import ServedModel
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5
@@ -43,6 +43,18 @@ class Room:
         if max_tokens is None:
             return min(self.max_model_len, self.capacity_tokens + 1) - num_prompt_tokens
         return max(max_tokens, 1)
+
+    def truncated(self, prompt_ids: list[int], body: GenerationBody, max_tokens: int | None) -> list[int]:
+        """What truncate_prompt_tokens keeps. For -1, that is all that leaves room for the answer."""
+        num_kept = body.truncate_prompt_tokens
+        if num_kept is None:
+            return prompt_ids
+        if num_kept == 0:
+            message = "truncate_prompt_tokens of 0 leaves no prompt. Give at least 1, or -1."
+            raise RequestError(400, message, code="invalid_value", param="truncate_prompt_tokens")
+        if num_kept < 0:
+            num_kept = max(min(self.max_model_len, self.capacity_tokens + 1) - (max_tokens or 1), 1)
+        return prompt_ids[:num_kept] if body.truncation_side == "right" else prompt_ids[-num_kept:]
 
     def overflow(self, counts: str, prompt_field: str) -> RequestError:
         # Frameworks recognise an overflow by the words "maximum context length is".

@@ -22,11 +22,13 @@ class TextOptions:
 
     spellings: Spellings
     stop_token_ids: frozenset[int] = frozenset()
+    named_stop_ids: frozenset[int] = frozenset()  # those among them that the client gave
     stop_strings: tuple[str, ...] = ()
     include_stop: bool = False
     min_tokens: int = 0
     drop_leading_space: bool = False
     syntax: AnswerSyntax | None = None  # None: the answer is all text
+    hides_reasoning: bool = False
     streams_calls: bool = True  # False: a tool call is emitted only once it is whole
     continues: bool = False  # the prompt ends inside the answer
     echo: str = ""  # comes before the answer
@@ -40,12 +42,13 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
     token_ids: list[int]
     logprobs: Sequence[TokenLogprobs | None]  # parallel to token_ids, if they were asked for
     text: str
-    events: Sequence[ParserEvent]  # with a syntax these are the answer, and `text` is empty
+    events: Sequence[ParserEvent]  # with a syntax these are the answer, and `text` is only the echo
     finish: Finish | None
     is_first: bool
+    stop_reason: str | int | None = None  # the client's stop string or stop token that ended it
 
     def all_events(self) -> Sequence[ParserEvent]:
-        return [ParserEvent(EventKind.TEXT, self.text)] if self.text else self.events
+        return [ParserEvent(EventKind.TEXT, self.text), *self.events] if self.text else self.events
 
 
 class OutputProcessor:
@@ -108,10 +111,19 @@ class OutputProcessor:
                 finish = "tool_calls" if finish == "stop" and parser.has_only_whole_calls else finish
             else:
                 text += stops.push(rest, last=True) if stops else rest
+        if options.hides_reasoning:
+            events = [event for event in events if event.kind is not EventKind.REASONING]
         self.finish = finish
         is_first, self._is_first = self._is_first, False
         logprobs = log.logprobs[start : self.num_tokens]
-        return Delta(self._index, token_ids, logprobs, text, events, self.finish, is_first)
+        stop_reason = self._stop_reason() if finish and finish != "length" else None
+        return Delta(self._index, token_ids, logprobs, text, events, finish, is_first, stop_reason)
+
+    def _stop_reason(self) -> str | int | None:
+        if self._stops and self._stops.found:
+            return self._stops.found
+        last = self._log.token_ids[self.num_tokens - 1] if self.num_tokens else None
+        return last if last in self._options.named_stop_ids else None
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
@@ -125,4 +137,5 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         [event for delta in deltas for event in delta.events],
         deltas[-1].finish,
         first.is_first,
+        deltas[-1].stop_reason,
     )

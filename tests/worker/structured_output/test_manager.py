@@ -24,6 +24,7 @@ from kvrelay_decode.policy import DecodePolicy
 from kvrelay_prefill.policy import PrefillPolicy
 from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepLoop
+from kvrelay_worker.rule_masks import RuleMasks
 from kvrelay_worker.structured_output import manager
 from testing.bare_engine import NoConnector
 from testing.checkpoints import FIRST_PLAIN_ID, TOKENIZER_SIZE, build_tokenizer
@@ -62,8 +63,9 @@ class Rig:
         self._wake, device = asyncio.Event(), MaskDevice()
         model = ModelSource("m", folder, "")
         self.manager = manager.StructuredOutputManager(model, TOKENIZER_SIZE, 0, core, self._wake)
-        self.intake = Intake(core, self.manager, TOKENIZER_SIZE, self._wake, self._publish)
-        loop = StepLoop(EngineConfig(), core, [device], self.manager, device, self._wake)
+        rules = RuleMasks(TOKENIZER_SIZE, core)
+        self.intake = Intake(core, self.manager, rules, TOKENIZER_SIZE, self._wake, self._publish)
+        loop = StepLoop(EngineConfig(), core, [device], self.manager, rules, device, self._wake)
         self.task = asyncio.create_task(loop.run(self._publish))
 
     def start(self, grammar, emitted=(), max_tokens=30_000):

@@ -1,0 +1,100 @@
+"""allowed_token_ids, bad_words and thinking_token_budget, through real workers."""
+
+import itertools
+import json
+import os
+import signal
+
+import pytest
+
+from testing.checkpoints import random_prompt
+from testing.servers import serve
+from testing.traffic import at_once
+from tests.router.harness import AGENT_TEMPLATE, CHAT
+
+
+def encode(server, text):
+    return server.request("/tokenize", {"prompt": text, "add_special_tokens": False})[1]["tokens"]
+
+
+def assert_greedy_among(oracle, prompt, output, allowed_after):
+    """Each token is the likeliest of those that `allowed_after` gives for the tokens before it."""
+    for index, row in enumerate(oracle.logprobs([*prompt, *output[:-1]], last=len(output))):
+        allowed = allowed_after(output[:index])
+        assert output[index] in allowed
+        assert row[allowed].max() - row[output[index]] < 1e-4
+
+
+def test_the_likeliest_token_is_drawn_of_those_allowed_that_complete_no_bad_word(server, checkpoint, oracle):
+    letters, prompt = {letter: encode(server, letter)[0] for letter in "QXZ"}, random_prompt(20)
+    request = {"max_tokens": 30, "allowed_token_ids": list(letters.values())}
+    free = server.complete(prompt, **request)
+    assert_greedy_among(oracle(checkpoint()), prompt, free["token_ids"], lambda _: list(letters.values()))
+
+    words = [free["text"][:2], free["text"][10:13]]  # the first spans the hand-off
+
+    def allowed_after(token_ids):
+        text = "".join(letter for t in token_ids for letter in letters if letters[letter] == t)
+        return [t for letter, t in letters.items() if not (text + letter).endswith(tuple(words))]
+
+    banned = server.complete(prompt, bad_words=words, **request)
+    assert_greedy_among(oracle(checkpoint()), prompt, banned["token_ids"], allowed_after)
+
+
+@pytest.mark.parametrize("budget", [0, 1, 9])
+def test_a_spent_budget_ends_the_reasoning_and_nothing_else(server, checkpoint, oracle, budget):
+    prompt, end = encode(server, "Why?<think>"), encode(server, "</think>")
+    output = server.complete(prompt, max_tokens=30, ignore_eos=True, thinking_token_budget=budget)[
+        "token_ids"
+    ]
+    assert output[:budget] == oracle(checkpoint()).greedy(prompt, budget)
+    assert output[budget : budget + len(end)] == end
+    oracle(checkpoint()).assert_greedy(prompt + output[: budget + len(end)], output[budget + len(end) :])
+
+
+def test_rules_hold_beside_a_grammar_and_a_dead_end_fails_alone(server):
+    request = {"prompt": random_prompt(5), "structured_outputs": {"regex": "[QX]{12}"}, "temperature": 1}
+    assert server.complete(**request, bad_words=["QQ", "XX"])["text"] in ("QX" * 6, "XQ" * 6)
+    status, reply = server.request("/v1/completions", request | {"bad_words": ["Q", "XXX"]})
+    assert (status, reply["error"]["message"][:22]) == (400, "No token can come next")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_drafts_preemptions_and_a_kill_change_no_token(checkpoint):
+    common = ["--device=cpu", "--block-size=16", f"--chat-template={AGENT_TEMPLATE}"]
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+
+    def requests(server):
+        letters = [encode(server, letter)[0] for letter in "QXZ"]
+        common = {"messages": CHAT, "enable_thinking": True, "max_tokens": 260, "temperature": 0.3}
+        few = {"allowed_token_ids": letters, "bad_words": ["QQQ", "XXXX", "ZZZ", "XZX"]}
+        shaped = {"structured_outputs": {"json": schema | {"additionalProperties": False}}}
+        return [
+            common | rules | {"seed": seed, "thinking_token_budget": 200 + seed}
+            for seed, rules in enumerate([few, few, few, few, shaped | {"bad_words": ["false"]}, shaped])
+        ]
+
+    with serve(checkpoint(), *common, "--colocate") as server:
+        ends = (server.post("/v1/chat/completions", **body)["choices"][0] for body in requests(server))
+        expected = list(ends)
+    for seed, choice in enumerate(expected[:4]):
+        assert len(choice["message"]["reasoning"]) == 200 + seed - 1  # the prompt holds a line break of it
+    assert all(json.loads(choice["message"]["content"]).keys() == {"ok"} for choice in expected[4:])
+
+    tight = ["--prefill=1", "--decode=1", "--speculate=ngram:4", "--kv-cache-size=512KiB"]
+    with serve(checkpoint(), *common, *tight) as server:
+
+        def tokens(body, kills=False):
+            events = server.stream("/v1/chat/completions", **body)
+            seen = list(itertools.islice(events, 20))
+            if kills:
+                os.kill(server.workers("decode")[0]["pid"], signal.SIGKILL)
+            return [t for event in (*seen, *events) for t in event["choices"][0]["token_ids"]]
+
+        bodies, token_ids = requests(server), [choice["token_ids"] for choice in expected]
+        assert at_once(tokens, bodies) == token_ids
+        server.wait_idle()
+        assert min(server.total("accepted_tokens"), server.total("preemptions")) > 0
+        assert at_once(lambda body: tokens(body, kills=body is bodies[0]), bodies) == token_ids
+        assert "Lost the decode worker" in server.log
