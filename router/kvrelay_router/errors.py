@@ -1,8 +1,19 @@
 """The error with which a request fails, over HTTP or gRPC."""
 
+_CAUSES = {
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    413: "body_too_large",
+    500: "internal",
+}
+
 
 class RequestError(Exception):
-    """`message` names the cause and the remedy. `status` is the HTTP status, which gRPC maps to its own."""
+    """`message` names the cause and the remedy. `status` is the HTTP status, which gRPC maps to its own.
+
+    `cause` is a fixed word for logs and metrics, where the message cannot go since it may quote the request.
+    """
 
     def __init__(
         self,
@@ -12,6 +23,7 @@ class RequestError(Exception):
         code: str | None = None,
         param: str | None = None,
         retry_after_s: int | None = None,
+        cause: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -19,6 +31,7 @@ class RequestError(Exception):
         self.code = code
         self.param = param
         self.retry_after_s = retry_after_s
+        self.cause = cause or code or _CAUSES.get(status, "invalid_request")
 
 
 def internal_error() -> RequestError:

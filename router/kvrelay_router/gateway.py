@@ -3,28 +3,32 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_router import limits, metrics
+from kvrelay_router.accounting import Accounting
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.buffers import BufferBudget
+from kvrelay_router.call import ApiCall
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.inputs.sampling import Room
-from kvrelay_router.latencies import Latencies
+from kvrelay_router.quotas import Quota
 from kvrelay_router.reply import Reply
 from kvrelay_router.request import ChoiceLog
 from kvrelay_router.request_trace import RequestTrace, traced
 from kvrelay_router.structured_output.compiler import GrammarCompiler
-from kvrelay_router.tenants import TenantRegistry
+from kvrelay_router.tenants import Tenant, TenantRegistry
 from kvrelay_rpc.process import open_tracer
 
 T = TypeVar("T")
 
 _LARGE_BODY_BYTES = 128 << 10
+_LIMIT_POLL_S = 0.5
 _FINAL_ERROR_S = 1.0  # for the streams that a drain cuts short to send their error
 
 
@@ -34,10 +38,11 @@ class Gateway:
         self.backend = backend
         self.started_at = int(time.time())
         self.tenants = TenantRegistry(config.api_keys)
+        self.quotas: dict[str, Quota] = defaultdict(Quota)  # by tenant id
         self.receiving = BufferBudget(limits.MAX_RECEIVING_BYTES, config.slow_client_timeout_s)
         self.sending = BufferBudget(limits.MAX_SENDING_BYTES, config.slow_client_timeout_s)
         self.grammars = GrammarCompiler()
-        self.latencies = Latencies()
+        self.accounting = Accounting()
         self.tracer = open_tracer(config.otlp_traces_endpoint, "router")
         self._draining = False
         self._replies: set[Reply] = set()
@@ -70,6 +75,10 @@ class Gateway:
         finally:
             self._waiting_bytes -= size_bytes
 
+    async def _off_loop_in_turn(self, quota: Quota, work: Callable[[], T], size_bytes: int) -> T:
+        async with quota.large_intake if size_bytes > _LARGE_BODY_BYTES else quota.small_intake:
+            return await self.off_loop(work, size_bytes)
+
     async def off_loop(self, work: Callable[[], T], size_bytes: int) -> T:
         threads = self._large_work if size_bytes > _LARGE_BODY_BYTES else self._small_work
         return await asyncio.get_running_loop().run_in_executor(threads, work)
@@ -83,35 +92,62 @@ class Gateway:
     @contextlib.asynccontextmanager
     async def reply(
         self,
+        call: ApiCall,
         make_job: Callable[[Room], Job],
         size_bytes: int,
         resumed: Sequence[ChoiceLog] = (),
         *,
         trace: RequestTrace | None = None,
     ) -> AsyncIterator[Reply]:
-        """A reply that has started. Leaving the block cancels what is left of it."""
-        arrived_s = time.monotonic()
+        """A reply that has started, within its tenant's limits. Leaving the block cancels what is left."""
+        arrived_s, tenant, may_shed = time.monotonic(), call.tenant, not resumed
         if self._draining:
             raise _shutting_down()
-        room = self.backend.room()
-        with self._holding(1, may_shed=not resumed):
-            with self._waiting(size_bytes, may_shed=not resumed):
-                job = await self.off_loop(lambda: make_job(room), size_bytes)
-                if job.uncompiled is not None:
-                    job = job.with_grammar(await self.grammars.compile(job.uncompiled))
-            if self.config.max_queue_s is not None and not resumed:
-                self.backend.fleet.refuse_if_overloaded(job.requests[0].priority, self.config.max_queue_s)
-            reply = Reply(job, self.backend.fleet, self.grammars, arrived_s, resumed, trace)
-            with self._holding(reply.num_choices - 1, may_shed=not resumed):
-                self._replies.add(reply)
-                try:
-                    reply.start()
+        room, quota = self.backend.room(), self.quotas[tenant.id]
+        with call, self._holding(tenant, 1, may_shed=may_shed):
+            await self._obey(lambda: quota.refusal(tenant), may_shed=may_shed)
+            with quota.serving(tenant):
+                with self._waiting(size_bytes, may_shed=may_shed):
+                    job = await self._off_loop_in_turn(quota, lambda: make_job(room), size_bytes)
+                    call.id = job.id
+                    if job.uncompiled is not None:
+                        job = job.with_grammar(await self.grammars.compile(job.uncompiled))
+                # Its tenant's other requests may have been tokenised meanwhile.
+                await self._obey(lambda: quota.token_refusal(tenant), may_shed=may_shed)
+                if self.config.max_queue_s is not None and may_shed:
+                    priority = job.requests[0].priority
+                    self.backend.fleet.refuse_if_overloaded(priority, self.config.max_queue_s)
+                reply = Reply(job, self.backend.fleet, self.grammars, arrived_s, resumed, trace)
+                with (
+                    self._holding(tenant, reply.num_choices - 1, may_shed=may_shed),
+                    self._running(call, reply, trace),
+                ):
                     yield reply
-                finally:
-                    self._replies.remove(reply)
-                    reply.close()
-                    if reply.timing is not None:
-                        self.latencies.add(reply.timing)
+
+    @contextlib.contextmanager
+    def _running(self, call: ApiCall, reply: Reply, trace: RequestTrace | None) -> Iterator[None]:
+        tenant, requests, tokens = call.tenant, reply.job.requests, self.quotas[call.tenant.id].tokens
+        for request in requests:
+            request.tenant, request.arrived_s = tenant, reply.arrived_s
+        num_resumed = sum(len(log.token_ids) for request in requests for log in request.logs)
+        self._replies.add(reply)
+        try:
+            reply.start()
+            tokens.add(num_resumed + sum(len(each.prompt) for each in requests), tenant.tokens_per_minute)
+            yield
+        finally:
+            self._replies.remove(reply)
+            reply.close()
+            tokens.add(self.accounting.record(call, reply, num_resumed, trace), tenant.tokens_per_minute)
+
+    async def _obey(self, refusal: Callable[[], RequestError | None], *, may_shed: bool) -> None:
+        """Applies a limit. A resumed stream must not fail, but anybody can claim to have one, so it waits."""
+        while error := refusal():
+            if may_shed:
+                raise error
+            await asyncio.sleep(_LIMIT_POLL_S)
+            if self._draining:
+                raise _shutting_down()
 
     async def drain(self, cut_short: asyncio.Event) -> None:
         """Refuses new requests, and waits for the open ones. `cut_short` or the drain timeout fails them."""
@@ -125,21 +161,25 @@ class Gateway:
             wait.cancel()
 
     @contextlib.contextmanager
-    def _holding(self, num_sequences: int, *, may_shed: bool) -> Iterator[None]:
-        if may_shed and num_sequences and self._num_open + num_sequences > self.config.max_open_sequences:
-            raise RequestError(
-                429,
-                f"This router holds at most {self.config.max_open_sequences} sequences "
-                "(--max-open-sequences), and has no room for this request's. Retry shortly.",
-                code="rate_limit_exceeded",
-            )
-        self._count(num_sequences)
+    def _holding(self, tenant: Tenant, num_sequences: int, *, may_shed: bool) -> Iterator[None]:
+        quota, most = self.quotas[tenant.id], self.config.max_open_sequences
+        if may_shed and num_sequences and self._num_open + num_sequences > most:
+            # One tenant cannot shut the others out: they may pass the limit, by half of it between them.
+            reserve = 0 if tenant.is_alone else most // (2 * max(1, len(self.tenants.all)))
+            if quota.num_sequences + num_sequences > reserve:
+                message = (
+                    f"This router holds at most {most} sequences (--max-open-sequences), and has no room "
+                    "for this request's. Retry shortly."
+                )
+                raise RequestError(429, message, code="rate_limit_exceeded", cause="max_open_sequences")
+        self._count(quota, num_sequences)
         try:
             yield
         finally:
-            self._count(-num_sequences)
+            self._count(quota, -num_sequences)
 
-    def _count(self, change: int) -> None:
+    def _count(self, quota: Quota, change: int) -> None:
+        quota.num_sequences += change
         self._num_open += change
         metrics.OPEN_SEQUENCES.set(self._num_open)
         (self._idle.clear if self._num_open else self._idle.set)()

@@ -7,6 +7,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 OPEN_SEQUENCES = Gauge("kvrelay_router_open_sequences", "Choices of the requests that are being answered.")
 REQUESTS = Counter("kvrelay_router_requests", "Accepted requests, by how they ended.", ["outcome"])
 ERRORS = Counter("kvrelay_router_errors", "Error replies over HTTP and gRPC, by HTTP status.", ["status"])
+ERROR_CAUSES = Counter("kvrelay_router_error_causes", "The same, by cause too.", ["status", "cause"])
 PROMPT_TOKENS = Counter("kvrelay_router_prompt_tokens", "Prompt tokens of ended requests.")
 CACHED_TOKENS = Counter("kvrelay_router_cached_tokens", "Those of them that were found in a cache.")
 COMPLETION_TOKENS = Counter("kvrelay_router_completion_tokens", "Output tokens of ended requests.")
@@ -19,3 +20,17 @@ OUTPUT_TOKEN_SECONDS = Histogram(
 REQUEST_SECONDS = Histogram(
     "kvrelay_router_request_seconds", "From arrival to the end of a completed request.", buckets=_SECONDS
 )
+TENANT_REQUESTS = Counter("kvrelay_router_tenant_requests", "Ended calls.", ["tenant", "status"])
+TENANT_PROMPT_TOKENS = Counter("kvrelay_router_tenant_prompt_tokens", "Prompt tokens.", ["tenant"])
+TENANT_CACHED_TOKENS = Counter("kvrelay_router_tenant_cached_tokens", "Those found in a cache.", ["tenant"])
+TENANT_COMPLETION_TOKENS = Counter("kvrelay_router_tenant_completion_tokens", "Output tokens.", ["tenant"])
+
+
+def count_tokens(tenant: str, prompt: int, cached: int, completion: int) -> None:
+    for total, by_tenant, count in (
+        (PROMPT_TOKENS, TENANT_PROMPT_TOKENS, prompt),
+        (CACHED_TOKENS, TENANT_CACHED_TOKENS, cached),
+        (COMPLETION_TOKENS, TENANT_COMPLETION_TOKENS, completion),
+    ):
+        total.inc(count)
+        by_tenant.labels(tenant).inc(count)

@@ -3,13 +3,13 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from kvrelay_router import metrics
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
+from kvrelay_router.fleet.worker import system_fingerprint
 from kvrelay_router.inputs.jobs import Job
-from kvrelay_router.latencies import Timing
 from kvrelay_router.outputs.output_processor import Delta, OutputProcessor
 from kvrelay_router.request import ChoiceLog, RequestState
 from kvrelay_router.request_trace import RequestTrace
@@ -30,7 +30,7 @@ class Usage:
 
 
 class Reply:
-    """What every API reads a job's output from, and where the job's metrics are recorded."""
+    """What every API reads a job's output from."""
 
     def __init__(
         self,
@@ -49,12 +49,11 @@ class Reply:
         self.behind = False  # take() has more, and on_update will not say so again
         self.ended = False  # take() has given all that it ever will
         self.error: RequestError | None = None
-        self.timing: Timing | None = None  # once it has completed and closed
         self._trace = trace
         self._fleet = fleet
         self._check = ReplyCheck(grammars, job.checks, self._note_pass, self.fail) if job.checks else None
-        self._arrived_s = arrived_s
-        self._first_token_s: float | None = None
+        self.arrived_s = arrived_s
+        self.first_token_s: float | None = None
         self._choices: list[list[OutputProcessor]] = []  # by request
         self._updated: dict[int, None] = {}  # the numbers of requests, in order
         self._num_unfinished = self.num_choices = len(job.requests) * job.num_choices
@@ -98,15 +97,25 @@ class Reply:
                         self._num_unfinished -= bool(delta.finish)
             if budget > 0:
                 del updated[number]
-        if self._first_token_s is None and deltas:
-            self._first_token_s = time.monotonic()
-            metrics.FIRST_TOKEN_SECONDS.observe(self._first_token_s - self._arrived_s)
+        if self.first_token_s is None and deltas:
+            self.first_token_s = time.monotonic()
+            metrics.FIRST_TOKEN_SECONDS.observe(self.first_token_s - self.arrived_s)
         if not self._num_unfinished:
             self.ended, self.behind, self.error = True, False, None
         else:
             self.behind = bool(updated)
             self.ended = self.error is not None and not updated
         return deltas
+
+    @property
+    def outcome(self) -> str:
+        return "failed" if self.error else "cancelled" if self._num_unfinished else "completed"
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Names the weights that answer. None until they have."""
+        fingerprint = max(request.fingerprint for request in self.job.requests)
+        return system_fingerprint(fingerprint) if fingerprint else None
 
     def request_of(self, index: int) -> RequestState:
         return self.job.requests[index // self.job.num_choices]
@@ -137,7 +146,6 @@ class Reply:
 
     def close(self) -> None:
         self._cancel()
-        self._record_metrics()
         # Without these cycles, a reply's memory is freed now rather than at the next full collection.
         self.on_update, self._check = lambda: None, None
         for request in self.job.requests:
@@ -157,22 +165,3 @@ class Reply:
             self._check.cancel()
         for request in self.job.requests:
             self._fleet.cancel(request)
-
-    def _record_metrics(self) -> None:
-        usage, now_s = self.usage(), time.monotonic()
-        outcome = "failed" if self.error else "cancelled" if self._num_unfinished else "completed"
-        metrics.REQUESTS.labels(outcome).inc()
-        metrics.PROMPT_TOKENS.inc(usage.prompt_tokens)
-        metrics.CACHED_TOKENS.inc(usage.cached_tokens)
-        metrics.COMPLETION_TOKENS.inc(usage.completion_tokens)
-        if outcome == "completed" and self._first_token_s is not None:
-            metrics.REQUEST_SECONDS.observe(now_s - self._arrived_s)
-            per_token_s = None
-            if (longest := max(c.num_tokens for choices in self._choices for c in choices)) > 1:
-                per_token_s = (now_s - self._first_token_s) / (longest - 1)
-                metrics.OUTPUT_TOKEN_SECONDS.observe(per_token_s)
-            first_token_s = self._first_token_s - self._arrived_s
-            self.timing = Timing(now_s, first_token_s, per_token_s, now_s - self._arrived_s)
-        if self._trace is not None:
-            self._trace.error = self.error
-            self._trace.root.note(request_id=self.job.id, outcome=outcome, **asdict(usage))

@@ -8,6 +8,7 @@ from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import SamplingParams, TokenLogprobs
 from kvrelay_router.errors import RequestError
 from kvrelay_router.request_trace import RequestTrace
+from kvrelay_router.tenants import SOLE_TENANT, Tenant
 
 FinishReason = Literal["stop", "length"]
 
@@ -35,6 +36,8 @@ class RequestState:
     logs: list[ChoiceLog] = field(default_factory=list)  # one per choice; a resumed one starts with tokens
     on_update: Callable[[], None] = lambda: None  # called on the event loop; must be quick and not raise
     trace: RequestTrace | None = None
+    tenant: Tenant = SOLE_TENANT
+    arrived_s: float = 0.0
     # Of the weights and arithmetic that answer it. Its first output sets it, unless it is resumed.
     fingerprint: str = ""
 
@@ -43,6 +46,11 @@ class RequestState:
     # For prompt positions 1 and up, when asked for. Complete before the first token is committed.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     error: RequestError | None = None  # final: nothing more will be appended
+    num_recoveries: int = 0  # times that a choice went on after losing its worker or its KV
+    queued_s: float = 0.0
+    admitted_s: float | None = None  # by a worker
+    first_token_s: float | None = None
+    ended_s: float | None = None  # only if every choice finished
 
     @property
     def prompt_ids(self) -> Sequence[int]:

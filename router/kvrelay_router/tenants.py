@@ -12,30 +12,69 @@ from kvrelay_router.inputs.bodies import SamplingBody
 
 B = TypeVar("B", bound=SamplingBody)
 
+DEFAULT_NAME = "default"
+NAMED_SCOPE = "kvrelay-scope/"  # begins the scopes that are made of names, which anybody can guess
+
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
-    """Those who share a prefix cache. The default tenant has no scope, and its salts are used as sent."""
+    """The holders of some keys, who have a cache, a share of the fleet and limits in common."""
 
-    cache_scope: str = field(default="", repr=False)
+    name: str = DEFAULT_NAME  # for logs and metrics
+    id: str = field(default="", repr=False)  # the same on every router. Only the default tenant's is empty
+    cache_scope: str = field(default="", repr=False)  # begins its salts. Without one, they are used as sent
+    weight: float = 1.0
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    max_concurrent_requests: int | None = None
+    most_urgent_priority: int | None = 0  # None for a tenant that has the fleet to itself
+
+    @property
+    def is_alone(self) -> bool:
+        return self.most_urgent_priority is None
 
     def scoped(self, body: B) -> B:
-        """The body with a salt that no other tenant can send, since a cache hit reveals a prompt."""
-        if not self.cache_scope:
+        """The body with its priority capped, and a salt that no other tenant can send.
+
+        A cache hit reveals a prompt.
+        """
+        if self.most_urgent_priority is None:
             return body
-        return replace(body, cache_salt=f"{self.cache_scope}:{body.cache_salt or ''}")
+        salt = body.cache_salt or ""
+        if self.cache_scope:
+            salt = f"{self.cache_scope}:{salt}"
+        elif salt.startswith(NAMED_SCOPE):
+            salt = f"{NAMED_SCOPE}:{salt}"
+        return replace(body, cache_salt=salt, priority=max(body.priority or 0, self.most_urgent_priority))
+
+
+SOLE_TENANT = Tenant(most_urgent_priority=None)
 
 
 class TenantRegistry:
-    """Each of several keys is a tenant. A lone key, or none, is the default tenant."""
+    """The tenants of --api-key and --tenants. Each of several keys is a tenant; a lone one is the default."""
 
-    def __init__(self, api_keys: Sequence[str]) -> None:
-        digests = {key_digest(key) for key in api_keys}
-        self._by_digest = {digest: Tenant(digest if len(digests) > 1 else "") for digest in digests}
+    def __init__(self, api_keys: Sequence[str], named: Mapping[str, Tenant] | None = None) -> None:
+        """`named` has the tenants of a file, by the digests of their keys."""
+        self._key_digests = list(dict.fromkeys(map(key_digest, api_keys)))
+        self.needs_key = bool(api_keys) or named is not None
+        self.update(named)
+
+    def update(self, named: Mapping[str, Tenant] | None) -> None:
+        digests = self._key_digests
+        if len(digests) != 1:
+            # By their places, because /metrics is open, and from a digest a weak key could be guessed.
+            unnamed = [Tenant(f"key-{place}", digest, digest) for place, digest in enumerate(digests, 1)]
+        elif named is None:
+            unnamed = [SOLE_TENANT]
+        else:
+            unnamed = [next((tenant for tenant in named.values() if not tenant.id), Tenant())]
+        self._by_digest = dict(zip(digests, unnamed, strict=True)) | dict(named or {})
+        self.all = list(dict.fromkeys(self._by_digest.values())) if self.needs_key else [SOLE_TENANT]
 
     def authenticate(self, headers: Mapping[str, str]) -> Tenant:
-        if not self._by_digest:
-            return Tenant()
+        if not self.needs_key:
+            return SOLE_TENANT
         for digest in presented_keys(headers):
             if tenant := self._by_digest.get(digest):
                 return tenant

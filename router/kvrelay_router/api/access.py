@@ -1,19 +1,20 @@
-"""The middleware around every HTTP request: keys, origins and hosts, CORS, request ids and errors."""
+"""The middleware around every HTTP request: keys, origins and hosts, CORS, request ids, errors and logs."""
 
 import base64
 import ipaddress
 import logging
 import re
-import uuid
 from collections.abc import Sequence
+from urllib.parse import quote
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvrelay_router import limits, metrics
-from kvrelay_router.api.delivery import send_whole
+from kvrelay_router import limits
+from kvrelay_router.api.delivery import API_CALL, send_whole
 from kvrelay_router.api.protocol import error_response
 from kvrelay_router.api.routes import HttpRoute
+from kvrelay_router.call import ApiCall
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.tenants import key_digest, presented_keys, wrong_key
@@ -41,40 +42,30 @@ class AccessControl:
         app.on_response_prepare.append(self._add_headers)
 
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            if request.method == "OPTIONS" and self._allowed_origin(request):
-                return _preflight(request)
-            access = self._access.get(
-                request.path, "admin" if request.path.startswith("/admin") else "client"
-            )
-            if access == "admin":
-                self._check_admin(request)
-            elif access == "client":
-                self._check_client(request)
-            return await send_whole(request, await handler(request), self._gateway)
-        except RequestError as error:
-            response = error_response(error)
-        except web.HTTPException as error:
-            response = error_response(_explain(error, request))
-            if "Allow" in error.headers:
-                response.headers["Allow"] = error.headers["Allow"]
-        except (web.RequestPayloadError, ConnectionError) as error:
-            response = error_response(RequestError(400, f"The body could not be read: {error}"))
-        except Exception:
-            logger.exception("%s %s failed.", request.method, request.path)
-            response = error_response(internal_error())
-        if response.status == 408:
-            response.force_close()
-        if response.status == 401 and request.path in _STATUS_PATHS:
-            response.headers["WWW-Authenticate"] = 'Basic realm="kvrelay: any name, and the admin key"'
-        metrics.ERRORS.labels(response.status).inc()
-        return response
+        access = self._access.get(request.path, "admin" if request.path.startswith("/admin") else "client")
+        is_routine = request.method == "OPTIONS" or (access != "client" and request.method in ("GET", "HEAD"))
+        call = request[API_CALL] = ApiCall(_route(request), _client_id(request), is_routine=is_routine)
+        with call:
+            try:
+                response = await self._serve(request, handler, access)
+            except Exception as exception:
+                response = _refuse(request, exception)
+            call.status = response.status
+            return response
 
-    def _check_client(self, request: web.Request) -> None:
-        """Checks the API key. Without one, refuses foreign web pages and host names."""
-        if self._config.api_keys:
-            self._gateway.tenants.authenticate(request.headers)
-            return
+    async def _serve(self, request: web.Request, handler: Handler, access: str) -> web.StreamResponse:
+        if request.method == "OPTIONS" and self._allowed_origin(request):
+            return _preflight(request)
+        if access == "admin":
+            self._check_admin(request)
+        elif access == "client":
+            request[API_CALL].tenant = self._gateway.tenants.authenticate(request.headers)
+            if not self._gateway.tenants.needs_key:
+                self._check_keyless(request)
+        return await send_whole(request, await handler(request), self._gateway)
+
+    def _check_keyless(self, request: web.Request) -> None:
+        """Refuses foreign web pages and host names."""
         host, origin, allowed = _host(request), request.headers.get("Origin"), self._config.allowed_hosts
         is_our_host = _is_local_name(host) or host in allowed or "*" in allowed
         # A site can point its own name at this server (DNS rebinding), but not with a certificate for it.
@@ -113,16 +104,47 @@ class AccessControl:
         return origin if origin and _is_plain(origin) and ("*" in allowed or origin in allowed) else None
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        given = request.headers.get("X-Request-Id", "")
-        if given and _is_plain(given) and len(given) <= limits.MAX_LABEL_CHARS:
-            response.headers["X-Request-Id"] = given
-        else:
-            response.headers.setdefault("X-Request-Id", uuid.uuid4().hex)
+        if (call := request.get(API_CALL)) is not None:
+            response.headers["X-Request-Id"] = call.client_id or call.id
         if self._config.allowed_origins:
             response.headers["Vary"] = "Origin"
         if origin := self._allowed_origin(request):
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
+
+
+def _refuse(request: web.Request, exception: Exception) -> web.Response:
+    call = request[API_CALL]
+    if isinstance(exception, RequestError):
+        error = exception
+    elif isinstance(exception, web.HTTPException):
+        error = _explain(exception, request)
+    elif isinstance(exception, web.RequestPayloadError | ConnectionError):
+        error = RequestError(400, f"The body could not be read: {exception}", cause="unreadable_body")
+    else:
+        logger.error("Request %s failed.", call.id, exc_info=exception)
+        error = internal_error()
+    call.fail(error)
+    response = error_response(error)
+    if isinstance(exception, web.HTTPException) and "Allow" in exception.headers:
+        response.headers["Allow"] = exception.headers["Allow"]
+    if response.status == 408:
+        response.force_close()
+    if response.status == 401 and request.path in _STATUS_PATHS:
+        response.headers["WWW-Authenticate"] = 'Basic realm="kvrelay: any name, and the admin key"'
+    return response
+
+
+def _route(request: web.Request) -> str:
+    """The method and the route's pattern. Without a route, the path as it was sent, but never its query."""
+    resource = request.match_info.route.resource
+    path = resource.canonical if resource else quote(request.path[:100], errors="replace")
+    return f"{request.method} {path}"
+
+
+def _client_id(request: web.Request) -> str | None:
+    given = request.headers.get("X-Request-Id", "")
+    return given if given and _is_plain(given) and len(given) <= limits.MAX_LABEL_CHARS else None
 
 
 def _status_password(request: web.Request) -> str:

@@ -16,6 +16,7 @@ from aiohttp import HttpVersion11, web
 from kvrelay_router import limits
 from kvrelay_router.api.protocol import Encoder, json_response
 from kvrelay_router.buffers import incomplete_body
+from kvrelay_router.call import ApiCall
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import ChatBody, CompletionBody
@@ -27,6 +28,7 @@ from kvrelay_router.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
+API_CALL = web.RequestKey("call", ApiCall)
 _PROGRESS_CHECKS = 8  # of a client that is behind, in one --slow-client-timeout
 _KEEP_ALIVE = b": keep-alive\n\n"
 _STREAM_HEADERS = {
@@ -34,6 +36,10 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx would hold the events back
 }
+
+
+def api_call(request: web.Request) -> ApiCall:
+    return request[API_CALL]
 
 
 async def generate(
@@ -44,15 +50,15 @@ async def generate(
     make_encoder: Callable[[Reply, ServedModel], Encoder],
 ) -> web.StreamResponse:
     """Answers a request for tokens. An API supplies only how its body is read and its reply encoded."""
-    tenant = gateway.tenants.authenticate(request.headers)
+    call = api_call(request)
     raw, job_id = await read_body(request, gateway), id_prefix + uuid.uuid4().hex
 
     def prepare(room: Room) -> Job:
-        return make_job(job_id, tenant.scoped(read(raw)), gateway.backend.model, room)
+        return make_job(job_id, call.tenant.scoped(read(raw)), gateway.backend.model, room)
 
     async with (
         gateway.trace(f"POST {request.path}", request.headers) as trace,
-        gateway.reply(prepare, len(raw), trace=trace) as reply,
+        gateway.reply(call, prepare, len(raw), trace=trace) as reply,
     ):
         encoder = make_encoder(reply, gateway.backend.model)
         if reply.job.body.stream:
@@ -62,7 +68,6 @@ async def generate(
             response = await gateway.off_loop(lambda: json_response(encoder.whole(choices)), size_bytes)
         else:
             response = json_response(encoder.whole(choices))
-        response.headers["X-Request-Id"] = job_id
         return await send_whole(request, response, gateway)  # here, so that a drain waits for it
 
 
@@ -210,7 +215,7 @@ class _EventStream:
             await _wait(news, limits.KEEP_ALIVE_S)
         if reply.error and not reply.has_tokens():
             raise reply.error
-        response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": reply.job.id})
+        response = web.StreamResponse(headers=_STREAM_HEADERS)
         await response.prepare(self._request)
         try:
             await self._send_all()

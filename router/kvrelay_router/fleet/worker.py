@@ -32,6 +32,11 @@ _LANE_TOTALS = (
 )  # fmt: skip
 
 
+def system_fingerprint(fingerprint: str) -> str:
+    """A worker's fingerprint as replies, logs and metrics show it."""
+    return f"fp_{fingerprint[:12]}"
+
+
 class Outbox:
     """Gathers what is to be sent, so that one turn of the event loop makes at most one message."""
 
@@ -239,6 +244,7 @@ class RemoteWorker:
                 "pid": self.info.pid,
                 "ranks": list(self.info.rank_pids),
                 "state": state,
+                "fingerprint": system_fingerprint(self.fingerprint),
                 "running": lane.running if self.connected else 0,
                 "pages_in_use": self.status.pages_in_use if self.connected else 0,
                 "pages_total": self.status.pages_total,

@@ -1,23 +1,42 @@
-"""Checks a gRPC call's key before its request is read, and limits how long its messages may be in transit."""
+"""What surrounds every gRPC call: its key, the limits on its messages, its errors and its log line."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
 
 from kvrelay_router import limits
-from kvrelay_router.api.grpc.service import SERVICE_NAME, abort_call, write_message
+from kvrelay_router.api.grpc.service import SERVICE_NAME, write_message
 from kvrelay_router.buffers import incomplete_body
-from kvrelay_router.errors import RequestError
+from kvrelay_router.call import ApiCall
+from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
+
+logger = logging.getLogger(__name__)
 
 # gRPC itself refuses a larger message. One that is only somewhat too large gets our own, clearer error.
 MAX_REQUEST_BYTES = 2 * limits.MAX_BODY_BYTES
+_MAX_DETAILS_CHARS = 1000  # they travel in a header, and clients refuse large ones
+_STATUS_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
+    409: grpc.StatusCode.FAILED_PRECONDITION,
+    413: grpc.StatusCode.INVALID_ARGUMENT,
+    422: grpc.StatusCode.INVALID_ARGUMENT,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
 
 
 class CallGuard(grpc.aio.ServerInterceptor):
-    """Serves every method as a stream, since gRPC waits without limit for a unary method's messages."""
+    """Serves every method as a stream, since gRPC waits without limit for a unary method's messages.
+
+    The methods of the InferenceService are also given their ApiCall.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -27,29 +46,45 @@ class CallGuard(grpc.aio.ServerInterceptor):
     ) -> Any:
         if (method := await continuation(call)) is None:
             return None
+        is_ours, route = call.method.startswith(f"/{SERVICE_NAME}/"), f"gRPC {call.method}"
 
         async def serve(_: object, context: Any) -> None:
-            try:
-                if call.method.startswith(f"/{SERVICE_NAME}/"):
-                    self._gateway.tenants.authenticate(dict(context.invocation_metadata() or ()))
-                await self._serve(method, context)
-            except RequestError as error:
-                await abort_call(context, error)
+            with ApiCall(route, is_routine=not is_ours) as api_call:
+                try:
+                    await self._serve(method, context, api_call if is_ours else None)
+                    api_call.status = 200
+                    return
+                except RequestError as refusal:
+                    error = refusal
+                except grpc.aio.BaseError:  # the client has gone
+                    raise
+                except Exception:
+                    logger.exception("Request %s failed.", api_call.id)
+                    error = internal_error()
+                api_call.fail(error)
+            await _abort(context, error)
 
         return grpc.stream_stream_rpc_method_handler(
             serve, method.request_deserializer, method.response_serializer
         )
 
-    async def _serve(self, method: Any, context: Any) -> None:
+    async def _serve(self, method: Any, context: Any, call: ApiCall | None) -> None:
         if method.stream_stream:  # reflection
             async for response in method.stream_stream(self._read_all(context), context):
                 await write_message(response, context, self._gateway)
-        elif (request := await self._read(context)) is grpc.aio.EOF:
+            return
+        if call is not None:  # before its request is read
+            call.tenant = self._gateway.tenants.authenticate(dict(context.invocation_metadata() or ()))
+        if (request := await self._read(context)) is grpc.aio.EOF:
             raise RequestError(400, f"The call has no request of at most {limits.MAX_BODY_BYTES} bytes.")
-        elif method.unary_stream:
-            await method.unary_stream(request, context)
+        if request.ByteSize() > limits.MAX_BODY_BYTES:
+            message = f"The request is larger than {limits.MAX_BODY_BYTES} bytes. Send less at once."
+            raise RequestError(413, message)
+        arguments = (request, context) if call is None else (request, context, call)
+        if method.unary_stream:
+            await method.unary_stream(*arguments)
         else:
-            await write_message(await method.unary_unary(request, context), context, self._gateway)
+            await write_message(await method.unary_unary(*arguments), context, self._gateway)
 
     async def _read_all(self, context: Any) -> AsyncIterator[Any]:
         while (request := await self._read(context)) is not grpc.aio.EOF:
@@ -68,3 +103,16 @@ class CallGuard(grpc.aio.ServerInterceptor):
                     charge.cancel()
         except TimeoutError as cause:
             raise incomplete_body(cause) from None
+
+
+async def _abort(context: Any, error: RequestError) -> None:
+    labels = {
+        "kvrelay-code": error.code or str(error.status),
+        "kvrelay-param": error.param,
+        "retry-after": str(error.retry_after_s or limits.RETRY_AFTER_S) if error.status == 429 else None,
+    }
+    await context.abort(
+        _STATUS_CODES.get(error.status, grpc.StatusCode.INTERNAL),
+        error.message[:_MAX_DETAILS_CHARS],
+        tuple((key, value) for key, value in labels.items() if value and value.isascii()),
+    )

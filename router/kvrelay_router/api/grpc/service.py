@@ -1,18 +1,14 @@
 """The public gRPC service."""
 
 import asyncio
-import contextlib
 import functools
-import logging
-import uuid
-from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
 from kvrelay_protos import inference_pb2 as pb
 from kvrelay_protos import inference_pb2_grpc
-from kvrelay_router import limits, metrics
+from kvrelay_router import limits
 from kvrelay_router.api.grpc.requests import generate_body, tokenize_body
 from kvrelay_router.api.grpc.resume import (
     ChoiceSender,
@@ -21,7 +17,8 @@ from kvrelay_router.api.grpc.resume import (
     require_same_model,
     resumed_logs,
 )
-from kvrelay_router.errors import RequestError, internal_error
+from kvrelay_router.call import ApiCall
+from kvrelay_router.errors import RequestError
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import DetokenizeBody
 from kvrelay_router.inputs.jobs import Job, make_job
@@ -31,85 +28,65 @@ from kvrelay_router.outputs.output_processor import Delta
 from kvrelay_router.reply import Reply
 from kvrelay_router.request import ChoiceLog
 
-logger = logging.getLogger(__name__)
-
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
-_STATUS_CODES = {
-    400: grpc.StatusCode.INVALID_ARGUMENT,
-    401: grpc.StatusCode.UNAUTHENTICATED,
-    404: grpc.StatusCode.NOT_FOUND,
-    408: grpc.StatusCode.DEADLINE_EXCEEDED,
-    409: grpc.StatusCode.FAILED_PRECONDITION,
-    413: grpc.StatusCode.INVALID_ARGUMENT,
-    422: grpc.StatusCode.INVALID_ARGUMENT,
-    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    503: grpc.StatusCode.UNAVAILABLE,
-}
 _CONFIRM_AFTER_S = 0.25  # an answer that comes sooner carries the headers at no cost
-_MAX_DETAILS_CHARS = 1000  # they travel in a header, and clients refuse large ones
 
 
-class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
+class InferenceService:
+    """Its methods are called by the CallGuard."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._model = gateway.backend.model
 
     def register(self, server: grpc.aio.Server) -> None:
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, server)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, server)  # type: ignore[arg-type]
 
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
-        async with self._call(request, context) as size_bytes:
-            if len(request.request_id) > limits.MAX_LABEL_CHARS:
-                message = f"request_id is longer than {limits.MAX_LABEL_CHARS} characters."
-                raise RequestError(400, message, param="request_id")
-            logs, digest = resumed_logs(request), ""
-            # The first release's digest says nothing of the weights. Such a stream is generated again from
-            # its start, and continues only if the tokens that were delivered come again.
-            starts_over = request.model_digest == self._gateway.config.model.digest
-            kept_logs = [ChoiceLog() for _ in logs] if starts_over else logs
+    async def Generate(self, request: pb.GenerateRequest, context: Any, call: ApiCall) -> None:
+        if len(request.request_id) > limits.MAX_LABEL_CHARS:
+            message = f"request_id is longer than {limits.MAX_LABEL_CHARS} characters."
+            raise RequestError(400, message, param="request_id")
+        call.id = request.request_id or call.id
+        logs, digest = resumed_logs(request), ""
+        # The first release's digest says nothing of the weights. Such a stream is generated again from
+        # its start, and continues only if the tokens that were delivered come again.
+        starts_over = request.model_digest == self._gateway.config.model.digest
+        kept_logs = [ChoiceLog() for _ in logs] if starts_over else logs
 
-            def prepare(room: Room) -> Job:
-                nonlocal digest
-                job = make_job(
-                    request.request_id or uuid.uuid4().hex,
-                    tenant.scoped(generate_body(request)),
-                    self._model,
-                    room,
-                )
-                digest = job_digest(job, self._gateway.config.model.digest)
-                if logs and request.model_digest and not starts_over:
-                    require_same_model(job, digest, request.model_digest)
-                if logs:
-                    check_resumed(logs, job, self._model)
-                return job
+        def prepare(room: Room) -> Job:
+            nonlocal digest
+            job = make_job(call.id, call.tenant.scoped(generate_body(request)), self._model, room)
+            digest = job_digest(job, self._gateway.config.model.digest)
+            if logs and request.model_digest and not starts_over:
+                require_same_model(job, digest, request.model_digest)
+            if logs:
+                check_resumed(logs, job, self._model)
+            return job
 
-            headers = dict(context.invocation_metadata() or ())
-            tenant = self._gateway.tenants.authenticate(headers)
-            async with (
-                self._gateway.trace(f"{SERVICE_NAME}/Generate", headers) as trace,
-                self._gateway.reply(prepare, size_bytes, kept_logs, trace=trace) as reply,
-            ):
-                await self._send(reply, request, digest, context)
+        headers = dict(context.invocation_metadata() or ())
+        async with (
+            self._gateway.trace(f"{SERVICE_NAME}/Generate", headers) as trace,
+            self._gateway.reply(call, prepare, request.ByteSize(), kept_logs, trace=trace) as reply,
+        ):
+            await self._send(reply, request, digest, context)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        async with self._call(request, context) as size_bytes:
-            return await self._gateway.intake(
-                lambda: pb.TokenizeResponse(token_ids=tokenize(tokenize_body(request), self._model)),
-                size_bytes,
-            )
+    async def Tokenize(self, request: pb.TokenizeRequest, *_: object) -> pb.TokenizeResponse:
+        return await self._gateway.intake(
+            lambda: pb.TokenizeResponse(token_ids=tokenize(tokenize_body(request), self._model)),
+            request.ByteSize(),
+        )
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
-        async with self._call(request, context) as size_bytes:
-            text = await self._gateway.intake(
-                lambda: detokenize(DetokenizeBody(tokens=list(request.token_ids)), self._model), size_bytes
-            )
-            return pb.DetokenizeResponse(text=text)
+    async def Detokenize(self, request: pb.DetokenizeRequest, *_: object) -> pb.DetokenizeResponse:
+        text = await self._gateway.intake(
+            lambda: detokenize(DetokenizeBody(tokens=list(request.token_ids)), self._model),
+            request.ByteSize(),
+        )
+        return pb.DetokenizeResponse(text=text)
 
-    async def GetModel(self, request: pb.GetModelRequest, context: Any) -> pb.GetModelResponse:
-        async with self._call(request, context):
-            return pb.GetModelResponse(
-                name=self._model.name, max_model_len=self._gateway.backend.room().max_model_len
-            )
+    async def GetModel(self, *_: object) -> pb.GetModelResponse:
+        return pb.GetModelResponse(
+            name=self._model.name, max_model_len=self._gateway.backend.room().max_model_len
+        )
 
     async def _send(self, reply: Reply, request: pb.GenerateRequest, digest: str, context: Any) -> None:
         delivered = request.resume or [pb.Delivered()] * reply.num_choices
@@ -142,24 +119,6 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         if reply.error:
             raise reply.error
 
-    @contextlib.asynccontextmanager
-    async def _call(self, request: Any, context: Any) -> AsyncIterator[int]:
-        """Checks the size, which it yields, and turns errors into statuses."""
-        try:
-            if (size_bytes := request.ByteSize()) > limits.MAX_BODY_BYTES:
-                message = f"The request is larger than {limits.MAX_BODY_BYTES} bytes. Send less at once."
-                raise RequestError(413, message)
-            yield size_bytes
-            return
-        except RequestError as refusal:
-            error = refusal
-        except grpc.aio.BaseError:  # the client has gone
-            raise
-        except Exception:
-            logger.exception("A gRPC call failed.")
-            error = internal_error()
-        await abort_call(context, error)
-
 
 async def _confirm_if_slow(news: asyncio.Event, context: Any) -> bool:
     """Tells a client that has to wait that its request was admitted, and so has done this router no harm."""
@@ -180,16 +139,6 @@ async def write_message(response: Any, context: Any, gateway: Gateway) -> None:
     except TimeoutError:
         # Not a status: that would queue behind what the client is not reading.
         raise asyncio.CancelledError from None
-
-
-async def abort_call(context: Any, error: RequestError) -> None:
-    metrics.ERRORS.labels(error.status).inc()
-    labels = {"kvrelay-code": error.code or str(error.status), "kvrelay-param": error.param}
-    await context.abort(
-        _STATUS_CODES.get(error.status, grpc.StatusCode.INTERNAL),
-        error.message[:_MAX_DETAILS_CHARS],
-        tuple((key, value) for key, value in labels.items() if value and value.isascii()),
-    )
 
 
 def _add_choices(response: pb.GenerateResponse, senders: list[ChoiceSender], deltas: list[Delta]) -> None:

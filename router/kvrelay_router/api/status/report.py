@@ -48,7 +48,7 @@ class Reporter:
                 "cached_tokens": _total(metrics.CACHED_TOKENS),
             },
             "per_second": self._rates,
-            "latency_s": gateway.latencies.summary(),
+            "latency_s": gateway.accounting.latencies.summary(),
             "cache": _sum_tiers(entries),
             "recoveries": {
                 "workers_lost": _total(fleet_metrics.WORKERS_LOST),
