@@ -67,7 +67,7 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
         try:
             settings = read_settings(command, texts, os.environ, config)
             is_json = settings.get("log-format") == "json"
-            configure_logging(command, "json" if is_json else "text")
+            configure_logging(command, "json" if is_json else "text", settings.get("log-level", "info"))
             run(settings)
         except StartupError as error:
             if lifeline is not None:

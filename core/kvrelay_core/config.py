@@ -165,6 +165,7 @@ class RouterConfig:
     grpc_port: int = 50051
     max_model_len: int | None = None
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    tenants: Path | None = None
     admin_key: str | None = field(default=None, repr=False)  # None: /admin is open to loopback only
     allowed_origins: tuple[str, ...] = ()  # for CORS; "*" is any
     allowed_hosts: tuple[str, ...] = ()  # names in the Host header, besides loopback's; "*" is any

@@ -23,6 +23,7 @@ from kvrelay_router.request import ChoiceLog
 from kvrelay_router.request_trace import RequestTrace, traced
 from kvrelay_router.structured_output.compiler import GrammarCompiler
 from kvrelay_router.tenants import Tenant, TenantRegistry
+from kvrelay_router.tenants_file import TenantsFile
 from kvrelay_rpc.process import open_tracer
 
 T = TypeVar("T")
@@ -37,7 +38,8 @@ class Gateway:
         self.config = config
         self.backend = backend
         self.started_at = int(time.time())
-        self.tenants = TenantRegistry(config.api_keys)
+        self.tenants_file = file = TenantsFile(config.tenants) if config.tenants else None
+        self.tenants = TenantRegistry(config.api_keys, file.tenants if file else None)
         self.quotas: dict[str, Quota] = defaultdict(Quota)  # by tenant id
         self.receiving = BufferBudget(limits.MAX_RECEIVING_BYTES, config.slow_client_timeout_s)
         self.sending = BufferBudget(limits.MAX_SENDING_BYTES, config.slow_client_timeout_s)

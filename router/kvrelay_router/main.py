@@ -65,6 +65,8 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
         greeting = _greeting(gateway, http_port, rpc.port)
         reporter = asyncio.create_task(_report_readiness(gateway, rpc, greeting))
         stack.callback(reporter.cancel)
+        if gateway.tenants_file is not None:
+            stack.callback(asyncio.create_task(gateway.tenants_file.follow(gateway.tenants)).cancel)
         await stop.wait()
         stop.clear()  # for the second signal
         limit = "" if config.drain_timeout_s is None else f" for up to {config.drain_timeout_s:g} s"
@@ -97,7 +99,7 @@ def _greeting(gateway: Gateway, port: int, grpc_port: int) -> str:
     if gateway.backend.model.tokenizer.chat_template(with_tools=False):
         path = "/v1/chat/completions"
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
-    key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if gateway.config.api_keys else ""
+    key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if gateway.tenants.needs_key else ""
     return (
         f"\nkvrelay is ready at {url} (gRPC {join_address(host, grpc_port)}). Try:\n\n"
         f"  curl {shlex.quote(url + path)} -H 'Content-Type: application/json'{key} \\\n    -d '{body}'\n"

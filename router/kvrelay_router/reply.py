@@ -49,6 +49,7 @@ class Reply:
         self.behind = False  # take() has more, and on_update will not say so again
         self.ended = False  # take() has given all that it ever will
         self.error: RequestError | None = None
+        self._fingerprint: str | None = None
         self._trace = trace
         self._fleet = fleet
         self._check = ReplyCheck(grammars, job.checks, self._note_pass, self.fail) if job.checks else None
@@ -114,8 +115,9 @@ class Reply:
     @property
     def fingerprint(self) -> str | None:
         """Names the weights that answer. None until they have."""
-        fingerprint = max(request.fingerprint for request in self.job.requests)
-        return system_fingerprint(fingerprint) if fingerprint else None
+        if self._fingerprint is None and (known := max(each.fingerprint for each in self.job.requests)):
+            self._fingerprint = system_fingerprint(known)
+        return self._fingerprint
 
     def request_of(self, index: int) -> RequestState:
         return self.job.requests[index // self.job.num_choices]

@@ -31,7 +31,9 @@ class NotFoundError(KvrelayError):
 
 
 class RateLimitError(KvrelayError):
-    """Every router is full. Retry shortly."""
+    """Every router is full, or the key's tenant has reached a limit."""
+
+    retry_after_s = 1
 
 
 class UnavailableError(KvrelayError):
@@ -76,4 +78,7 @@ def from_rpc_error(error: Any, address: str) -> KvrelayError:
         kind = UnavailableError
     if kind is UnavailableError and code is None:
         message = f"Cannot reach the router at {address}. Is that its gRPC port? ({message})"
-    return kind(message, code, param)
+    converted = kind(message, code, param)
+    if isinstance(converted, RateLimitError) and labels.get("retry-after", "").isdecimal():
+        converted.retry_after_s = int(labels["retry-after"])
+    return converted

@@ -149,7 +149,8 @@ def _banner(config: RouterConfig, port: int, grpc_port: int) -> str:
     host = _reachable(config.host)
     url = f"http://{join_address(host, port)}/v1"
     body = {"model": config.served_model_name, "messages": [{"role": "user", "content": "Hello!"}]}
-    key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if config.api_keys else ""
+    needs_key = config.api_keys or config.tenants
+    key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if needs_key else ""
     return (
         f"\nkvrelay is serving {config.served_model_name}\n"
         f"  OpenAI API  {url}\n"

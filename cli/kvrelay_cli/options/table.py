@@ -122,14 +122,18 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
     ),
     "Observability": (
         Option("log-format", values.choice("text", "json"), "text|json", "Default: text.", ALL),
+        Option("log-level", values.choice("debug", "info", "warning", "error"), "LEVEL",
+               "debug, info, warning or error. info, the default, has a line for each request.", ALL),
         Option("otlp-traces-endpoint", values.http_url, "URL",
                "Send a trace of each request to this OTLP/HTTP collector.", ALL),
     ),
     "API": (
         Option("api-key", values.secrets, "KEY ...",
-               "Clients must send one of these, as a bearer token or in x-api-key. Each of several keys has "
-               "its own prefix cache. Default: VLLM_API_KEY, or none.", ROUTER, "api_keys", repeatable=True,
-               secret=True),
+               "Clients must send one of these, as a bearer token or in x-api-key. Each of several keys is "
+               "a tenant, with its own cache and a fair share. Default: VLLM_API_KEY, or none.", ROUTER,
+               "api_keys", repeatable=True, secret=True),
+        Option("tenants", values.path, "FILE",
+               "Tenants in YAML, with their keys, weights and limits. It is reread when it changes.", ROUTER),
         Option("admin-key", values.secret, "KEY",
                "The bearer token for /admin. Without one, /admin is open to loopback only.", ROUTER,
                secret=True),

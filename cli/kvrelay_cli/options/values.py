@@ -11,6 +11,7 @@ from typing import Any
 
 from kvrelay_core.config import DRAFT_METHODS, Speculation
 from kvrelay_rpc.addresses import split_address
+from kvrelay_rpc.user_files import PLACEHOLDER
 
 _NUMBER_AND_UNIT = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?)\s*([A-Za-z]*)", re.ASCII)
 # As in vLLM, a capital letter is a power of 1024 and a small one a power of 1000.
@@ -23,7 +24,6 @@ _BYTE_UNITS = {"b": 1} | {
     for power, letter in enumerate("kmgt", 1)
 }  # fmt: skip
 # What a shell, Kubernetes, a template or a manual leaves in place of a value.
-_PLACEHOLDER = re.compile(r"\$\{.*\}|\{\{.*\}\}|^(\$[A-Z_][A-Z\d_]*|\$\(.*\)|%\w+%|<[\w -]+>)$")
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -126,7 +126,7 @@ def word(text: str) -> str:
 
 
 def secret(text: str) -> str:
-    if _PLACEHOLDER.search(text):
+    if PLACEHOLDER.search(text):
         raise ValueError("the secret itself, not a placeholder. Only the --config file expands ${NAME}")
     return word(text if text.strip() else "")
 

@@ -83,6 +83,7 @@ class ChatCompletion(Struct):
     model: str
     choices: list[ChatChoice]
     usage: TokenUsage | UnsetType | None = UNSET
+    system_fingerprint: str | None = None
     prompt_token_ids: list[int] | UnsetType | None = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
     prompt_text: str | UnsetType | None = UNSET
@@ -127,6 +128,7 @@ class ChatEncoder(ChunkEncoder):
             self._model.name,
             [self._choice(delta, streamed) for delta in deltas],
             usage,
+            self._reply.fingerprint,
         )
         if deltas and deltas[0].is_first:
             body, tokenizer, num_top = self._body, self._model.tokenizer, request.params.prompt_logprobs

@@ -51,6 +51,7 @@ class Completion(Struct):
     model: str
     choices: list[CompletionChoice]
     usage: TokenUsage | UnsetType | None = UNSET
+    system_fingerprint: str | None = None
     service_tier: UnsetType | None = UNSET
     kv_transfer_params: UnsetType | None = UNSET
 
@@ -78,8 +79,15 @@ class CompletionEncoder(ChunkEncoder):
 
     def _chunk(self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None) -> Completion:
         choices = [self._choice(delta) for delta in deltas]
+        reply = self._reply
         return Completion(
-            self._reply.job.id, "text_completion", self._created, self._model.name, choices, usage
+            reply.job.id,
+            "text_completion",
+            self._created,
+            self._model.name,
+            choices,
+            usage,
+            reply.fingerprint,
         )
 
     def _choice(self, delta: Delta) -> CompletionChoice:

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from kvrelay_cli.options.config_file import read_text
 from kvrelay_core.errors import StartupError
+from kvrelay_rpc.user_files import read_text
 
 TRACE_PIECE_TOKENS = 512  # what one of a trace's hash ids stands for
 _TEMPLATE_TOKENS = 16  # room for a chat template's marks around one turn

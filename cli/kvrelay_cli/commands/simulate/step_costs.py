@@ -9,8 +9,8 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from kvrelay_cli.options.config_file import read_text
 from kvrelay_core.errors import StartupError
+from kvrelay_rpc.user_files import read_text
 
 BUILT_IN = Path(__file__).with_name("qwen3_8b_h200.md")
 
