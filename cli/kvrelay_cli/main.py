@@ -16,7 +16,7 @@ from kvrelay_cli.commands.bench.command import bench, refuse_second_key
 from kvrelay_cli.commands.chaos.command import chaos
 from kvrelay_cli.commands.simulate.command import simulate
 from kvrelay_cli.commands.status import status
-from kvrelay_cli.options.foreign_flags import screen
+from kvrelay_cli.options.arguments import read_command_line
 from kvrelay_cli.options.settings import Settings, read_settings
 from kvrelay_cli.options.table import ALL, SECTIONS, Option
 from kvrelay_cli.options.values import without_passwords
@@ -51,7 +51,9 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
         if command in option.commands and option.has_flag
     ]
 
-    def invoke(name: str | None, config: str | None, lifeline: int | None, **given: Any) -> None:
+    def invoke(
+        context: typer.Context, name: str | None, config: str | None, lifeline: int | None, **given: Any
+    ) -> None:
         # Reading the settings can itself log.
         is_json = (given["log_format"] or os.environ.get("KVRELAY_LOG_FORMAT")) == "json"
         configure_logging(command, "json" if is_json else "text")
@@ -65,9 +67,12 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
         if lifeline is not None:
             die_with_supervisor(lifeline)
         try:
-            settings = read_settings(command, texts, os.environ, config)
+            settings = read_settings(command, texts | (context.obj or {}), os.environ, config)
             is_json = settings.get("log-format") == "json"
             configure_logging(command, "json" if is_json else "text", settings.get("log-level", "info"))
+            for note in settings.notes:
+                logger.info("%s", note)
+            roles.warn_if_unreachable(settings)
             run(settings)
         except StartupError as error:
             if lifeline is not None:
@@ -80,6 +85,7 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
 
     model = typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.", show_default=False)
     invoke.__annotations__ = {
+        "context": typer.Context,
         "name": Annotated[str | None, model],
         "config": ConfigFlag,
         "lifeline": Annotated[int | None, typer.Option(hidden=True)],
@@ -161,6 +167,7 @@ def main() -> None:
     try:
         if arguments[:1] == ["bench"]:
             refuse_second_key(arguments)
-        app(screen(arguments) if arguments and arguments[0] in ALL else arguments, prog_name="kvrelay")
+        line = read_command_line(arguments) if arguments and arguments[0] in ALL else None
+        app(line.arguments if line else arguments, prog_name="kvrelay", obj=line and line.foreign)
     except StartupError as error:
         sys.exit(f"kvrelay: {without_passwords(str(error))}")

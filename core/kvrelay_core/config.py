@@ -13,6 +13,11 @@ RoutingName = Literal["cost", "least-loaded", "round-robin"]
 TransportName = Literal["ipc", "nccl", "tcp"]
 
 MAX_PAGE_SIZE = 256
+# The tags around a model's reasoning, by vLLM's names in --reasoning-parser.
+REASONING_TAGS = dict.fromkeys(
+    ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "mimo", "nemotron_v3", "olmo3", "qwen3"),
+    ("<think>", "</think>"),
+) | {"mistral": ("[THINK]", "[/THINK]"), "seed_oss": ("<seed:think>", "</seed:think>")}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +28,11 @@ class ModelSource:
     folder: Path
     digest: str  # of the config, its overrides and the tokenizer: what a router and a worker must share
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    other_tokenizer: Path | None = None  # the folder of --tokenizer
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.other_tokenizer or self.folder
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +165,17 @@ class WorkerConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class ClientTlsConfig:
+    """TLS between clients and a router."""
+
+    ssl_certfile: Path
+    ssl_keyfile: Path | None = None  # None: the key is in the certificate's file
+    ssl_ca_certs: Path | None = None
+    ssl_cert_reqs: int = 0  # an ssl.VerifyMode
+    ssl_ciphers: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class RouterConfig:
     model: ModelSource
     served_model_name: str
@@ -163,6 +184,10 @@ class RouterConfig:
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
+    probe_port: int | None = None  # for /health and /live, without TLS
+    root_path: str = ""  # empty, or with a slash at its start and none at its end
+    tls: ClientTlsConfig | None = None
+    model_aliases: tuple[str, ...] = ()  # the names that a request may give besides served_model_name
     max_model_len: int | None = None
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     tenants: Path | None = None
@@ -171,6 +196,8 @@ class RouterConfig:
     allowed_hosts: tuple[str, ...] = ()  # names in the Host header, besides loopback's; "*" is any
     chat_template: str | None = None  # a file or the template itself, in place of the model's
     tool_call_parser: str | None = None  # None: told from the chat template
+    reasoning_parser: str | None = None  # one of REASONING_TAGS; None: told from the chat template
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_client_text: bool = False  # a chat's text may become the tokens that delimit turns
     response_store: str = field(default="memory", repr=False)  # or "off", or a URL, which may hold a password
     response_store_password: str | None = field(default=None, repr=False)

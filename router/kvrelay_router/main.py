@@ -15,6 +15,7 @@ from kvrelay_router.api.app import make_app
 from kvrelay_router.api.grpc.guard import MAX_REQUEST_BYTES, CallGuard
 from kvrelay_router.api.grpc.service import SERVICE_NAME, InferenceService
 from kvrelay_router.api.server import HttpServer
+from kvrelay_router.api.tls import ClientTls
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.gateway import Gateway
@@ -51,8 +52,9 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
         stack.callback(gateway.grammars.close)
         await gateway.backend.fleet.start()
         stack.push_async_callback(gateway.backend.fleet.close)
+        tls = ClientTls(config.tls) if config.tls else None
         http = HttpServer(make_app(gateway), config, _CLOSE_GRACE_S)
-        http_port = await stack.enter_async_context(http.listening())
+        http_port = await stack.enter_async_context(http.listening(tls.http_context() if tls else None))
         rpc = await start_server(
             config.host,
             config.grpc_port,
@@ -60,6 +62,7 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
             [SERVICE_NAME],
             interceptors=[CallGuard(gateway)],
             max_request_bytes=MAX_REQUEST_BYTES,
+            tls=tls.grpc_credentials() if tls else None,
         )
         stack.push_async_callback(rpc.stop, _CLOSE_GRACE_S)
         greeting = _greeting(gateway, http_port, rpc.port)
@@ -94,7 +97,7 @@ async def _report_readiness(gateway: Gateway, rpc: RpcServer, greeting: str | No
 
 def _greeting(gateway: Gateway, port: int, grpc_port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.config.host, gateway.config.host)
-    url = f"http://{join_address(host, port)}"
+    url = f"{'https' if gateway.config.tls else 'http'}://{join_address(host, port)}"
     path, body = "/v1/completions", '{"prompt": "Once upon a time", "max_tokens": 64}'
     if gateway.backend.model.tokenizer.chat_template(with_tools=False):
         path = "/v1/chat/completions"

@@ -8,13 +8,14 @@ from typing import Any
 
 import msgspec
 
-from kvrelay_core.config import RouterConfig
+from kvrelay_core.config import REASONING_TAGS, RouterConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.model_files import flatten_text_config
 from kvrelay_router import limits
+from kvrelay_router.outputs.answer_parser import ThinkTags
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
-from kvrelay_router.tokenizer import Tokenizer
+from kvrelay_router.tokenizer import RESERVED_VARIABLES, Tokenizer
 
 
 class _SamplingDefaults(msgspec.Struct, omit_defaults=True):
@@ -30,11 +31,14 @@ class _SamplingDefaults(msgspec.Struct, omit_defaults=True):
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     name: str
+    aliases: tuple[str, ...]  # the other names that a request may give
     tokenizer: Tokenizer
     vocab_size: int  # of the embedding, which may differ from the tokenizer's
     end_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
     tool_format: ToolFormat | None  # None: told from the chat template
+    think_tags: ThinkTags | None  # likewise
+    template_defaults: Mapping[str, Any]  # variables of the chat template, which a request may override
     trusts_client_text: bool  # a client may write the tokens that delimit turns
 
 
@@ -45,24 +49,29 @@ def load_served_model(config: RouterConfig) -> ServedModel:
             f"There is no tool call parser named {config.tool_call_parser!r}. "
             f"Give --tool-call-parser one of: {', '.join(TOOL_FORMATS)}."
         )
+    if reserved := config.default_chat_template_kwargs.keys() & RESERVED_VARIABLES:
+        raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}. Leave it out.")
     stored, overrides = _read_json(folder / "config.json"), flatten_text_config(config.model.hf_overrides)
     outer, text_config = stored | overrides, flatten_text_config(stored) | overrides
     generation = _read_json(folder / "generation_config.json")
     vocab_size = text_config.get("vocab_size")
     if not isinstance(vocab_size, int):
         raise StartupError(f"{folder / 'config.json'} gives no vocab_size. Is this a language model?")
-    tokenizer = Tokenizer(folder, _read_chat_template(config.chat_template))
+    tokenizer = Tokenizer(config.model.tokenizer_folder, _read_chat_template(config.chat_template))
     named = [tokenizer.end_token_id, *(s.get("eos_token_id") for s in (outer, text_config, generation))]
     if overrides.get("eos_token_id") is not None:
         named = [_checked_end_ids(overrides["eos_token_id"], vocab_size)]
     end_ids = [i for ids in named for i in (ids if isinstance(ids, list) else [ids])]
     return ServedModel(
         name=config.served_model_name,
+        aliases=config.model_aliases,
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         end_token_ids=frozenset(i for i in end_ids if i is not None and 0 <= i < vocab_size),
         sampling_defaults=_sampling_defaults(generation, folder),
         tool_format=TOOL_FORMATS.get(config.tool_call_parser or ""),
+        think_tags=ThinkTags(*REASONING_TAGS[config.reasoning_parser]) if config.reasoning_parser else None,
+        template_defaults=config.default_chat_template_kwargs,
         trusts_client_text=config.trust_client_text,
     )
 

@@ -16,6 +16,12 @@ from kvrelay_router.encoder import Encoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.vocabulary import Vocabulary, decoder_steps
 
+# transformers would take these as its own arguments, and not as variables of the template.
+RESERVED_VARIABLES = frozenset({
+    "self", "conversation", "conversations", "messages", "tools", "chat_template", "tokenize", "padding",
+    "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
+    "tokenizer_kwargs",
+})  # fmt: skip
 _SLICE_CHARS = 1 << 18
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
 

@@ -69,6 +69,7 @@ async def start_server(
     *,
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     max_request_bytes: int = MAX_MESSAGE_BYTES,
+    tls: grpc.ServerCredentials | None = None,  # for a server whose clients are outside the cluster
 ) -> RpcServer:
     """Listen, as yet not serving. `register` adds the role's servicers. Port 0 takes a free port."""
     guards = [SecretGuard(credentials)] if credentials and credentials.secret else []
@@ -76,11 +77,10 @@ async def start_server(
     server = grpc.aio.server(options=list(options.items()), interceptors=[*guards, *interceptors])
     register(server)
     address = join_address(host, port)
+    if credentials and credentials.tls:
+        tls = _server_tls(credentials.tls)
     try:
-        if credentials and credentials.tls:
-            bound_port = server.add_secure_port(address, _server_tls(credentials.tls))
-        else:
-            bound_port = server.add_insecure_port(address)
+        bound_port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError as error:
         raise StartupError(
             f"Cannot listen for gRPC on {address}: the port is taken, or the host is not this machine's. "

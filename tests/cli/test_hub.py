@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from kvrelay_cli.hub import preflight
-from kvrelay_cli.hub.resolve import resolve_model
+from kvrelay_cli.hub.resolve import as_resolved, resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_core.errors import StartupError
 from testing.servers import serve
@@ -104,6 +104,20 @@ class TestFetching:
         assert resolve(revision="v1").digest != resolve().digest
         with pytest.raises(StartupError, match="no revision 'v9'"):
             resolve(revision="v9")
+
+    def test_download_dir_and_token(self, hub, tmp_path):
+        hub.token = "hf_mine"
+        source = resolve(**{"download-dir": str(tmp_path / "mine"), "hf-token": "hf_mine"})
+        assert source.folder.is_relative_to(tmp_path / "mine")
+        assert not list(tmp_path.glob("models--*"))
+
+    def test_another_tokenizer_needs_no_config_and_counts_in_the_digest(self, hub):
+        hub.commits[OLDER] = {"tokenizer.json": b"others", "tokenizer_config.json": b"{}"}
+        plain, source = resolve(), resolve(tokenizer="owner/words", **{"tokenizer-revision": "v1"})
+        assert (source.tokenizer_folder / "tokenizer.json").read_bytes() == b"others"
+        assert (source.folder, source.digest != plain.digest) == (plain.folder, True)
+        assert resolve_model(as_resolved(Settings({}), source), weights=True).digest == source.digest
+        assert resolve(tokenizer="owner/model") == plain
 
     def test_a_cached_model_starts_with_the_hub_gone(self, hub):
         first = resolve()

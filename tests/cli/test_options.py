@@ -1,46 +1,16 @@
 """From flags, variables and YAML to the typed configs, through the real command line."""
 
 import dataclasses
-import sys
 import sysconfig
-from types import SimpleNamespace
 
 import pytest
 
-from kvrelay_cli import main
 from kvrelay_cli.options import values
-from kvrelay_cli.options.foreign_flags import REFUSALS
+from kvrelay_cli.options.foreign_flags import FOREIGN_FLAGS
 from kvrelay_cli.options.table import OPTIONS, PARALLEL_FLAGS
 from kvrelay_cli.reference import REGENERATE, reference_page
-from kvrelay_core.config import EngineConfig, RouterConfig, TransferConfig, WorkerConfig
+from kvrelay_core.config import ClientTlsConfig, EngineConfig, RouterConfig, TransferConfig, WorkerConfig
 from testing import REPOSITORY
-
-
-@pytest.fixture
-def parse(tmp_path, monkeypatch):
-    """Runs `kvrelay ROLE MODEL ...` as far as the role's entry point, and gives the config that it got."""
-    (tmp_path / "config.json").write_text("{}")
-    monkeypatch.setattr(main, "configure_logging", lambda *_: None)
-    configs = []
-    for package in ("kvrelay_router", "kvrelay_decode"):
-        monkeypatch.setitem(
-            sys.modules, f"{package}.main", SimpleNamespace(run=lambda config, *_: configs.append(config))
-        )
-
-    def run(role, *flags, yaml=None, model=(str(tmp_path),), **variables):
-        if yaml is not None:
-            (tmp_path / "options.yaml").write_bytes(yaml if isinstance(yaml, bytes) else yaml.encode())
-            flags = (*flags, "--config", str(tmp_path / "options.yaml"))
-        monkeypatch.setattr(sys, "argv", ["kvrelay", role, *model, *flags])
-        for name, text in variables.items():
-            monkeypatch.setenv(name, text)
-        with pytest.raises(SystemExit) as exit_:
-            main.main()
-        if exit_.value.code:
-            raise ValueError(exit_.value.code)
-        return configs.pop()
-
-    return run
 
 
 def test_unset_options_keep_the_dataclasses_defaults(parse):
@@ -169,7 +139,7 @@ def test_kubernetes_service_links_are_not_options(parse, caplog):
         "KVRELAY_SERVICE_HOST": "127.0.0.1",
         "KVRELAY_SERVICE_PORT_HTTP": "8000",
     }
-    config = parse("router", "--workers=a:1", **links)
+    config = parse("router", "--workers=a:1", "--host=127.0.0.1", **links)
     assert (config.port, config.grpc_port, caplog.text) == (8000, 50051, "")
     parse("router", "--workers=a:1", KVRELAY_GRPCPORT="1")
     assert "Did you mean grpc-port?" in caplog.text
@@ -211,7 +181,7 @@ def test_yaml_as_people_save_it(parse, yaml):
         ("port=1", "option: value"),
         ("port: 1\nhost: [", "not valid YAML at line 2"),
         ("hf-overrides:\n  a: !!python/name:os.getcwd", "not valid YAML"),
-        ("swap_space: 4", "Use --cpu-cache-size"),
+        ("swap_space: much", "line 1, must be a number"),
         (b"host: \xff", "UTF-8"),
     ],
 )
@@ -246,9 +216,8 @@ def test_bad_yaml(parse, yaml, message):
         ("--speculate eagle:4", "such as mtp:3"),
         ("--speculate ngram:0", "1 to 7 drafts"),
         ("--speculative-config {}", "Use --speculate"),
-        ("--kv_cache_memory_bytes 16G", "Use --kv-cache-size"),
-        ("--no-enable-chunked-prefill", "always chunked"),
-        ("--trust-remote-code", "never run"),
+        ("--kv_cache_memory_bytes 16", "a size with its unit"),
+        ("--api-key a", "only for: router, serve"),
         ("--cluster-secret x", "KVRELAY_CLUSTER_SECRET"),
         ("--never-heard-of", "^2$"),
     ],
@@ -268,13 +237,14 @@ def test_sizes(text, size):
 
 def test_options_and_config_fields_match():
     """Otherwise an option would be accepted and ignored, or a field could not be set."""
-    classes = (EngineConfig, TransferConfig, WorkerConfig, RouterConfig)
+    classes = (ClientTlsConfig, EngineConfig, TransferConfig, WorkerConfig, RouterConfig)
     fields = {field.name for config in classes for field in dataclasses.fields(config)}
     targets = {option.field or option.identifier for option in OPTIONS.values()}
     targets -= {OPTIONS[f"prefill-{name}"].identifier for name in PARALLEL_FLAGS}
+    targets -= {"tokenizer", "tokenizer_revision", "download_dir", "hf_token"}  # they find the ModelSource
     assert targets - fields == {"revision", "hf_overrides", "prefill", "decode", "colocate", "metrics_key"}
-    assert fields - targets == {"engine", "transfer"}
-    assert not any(OPTIONS[name].has_flag for name in OPTIONS.keys() & REFUSALS.keys())
+    assert fields - targets == {"engine", "transfer", "tls", "model_aliases"}
+    assert not OPTIONS.keys() & FOREIGN_FLAGS.keys()
 
 
 def test_the_reference_page_is_current():

@@ -1,5 +1,6 @@
 """Runs one role in this process. Each imports only its own code, so that a router never loads torch."""
 
+import logging
 import os
 import signal
 from dataclasses import replace
@@ -9,10 +10,14 @@ from kvrelay_cli.options.parallelism import check_nodes, engine_config
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.options.table import WORKER_PORTS
 from kvrelay_cli.supervisor.hardware import check_compiler, find_hardware
-from kvrelay_core.config import RouterConfig, TransferConfig, WorkerConfig
+from kvrelay_core.config import ClientTlsConfig, ModelSource, RouterConfig, TransferConfig, WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import is_loopback
 from kvrelay_rpc.tls import ClusterTls
+
+logger = logging.getLogger(__name__)
+
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")  # Docker's and Podman's
 
 
 def router_config(settings: Settings) -> RouterConfig:
@@ -22,9 +27,15 @@ def router_config(settings: Settings) -> RouterConfig:
             "or a DNS name for them, as in --discover workers.example:50061. "
             "To run everything on this machine, use `kvrelay serve`."
         )
-    model = resolve_model(settings, weights=False)
-    name = settings.get("served-model-name", model.name)
-    return settings.build(RouterConfig, model=model, served_model_name=name)
+    return build_router_config(settings, resolve_model(settings, weights=False))
+
+
+def build_router_config(settings: Settings, model: ModelSource) -> RouterConfig:
+    name, *aliases = settings.get("served-model-name", [model.name])
+    tls = settings.build(ClientTlsConfig) if settings.get("ssl-certfile") else None
+    return settings.build(
+        RouterConfig, model=model, served_model_name=name, model_aliases=tuple(aliases), tls=tls
+    )
 
 
 def worker_config(role: str, settings: Settings) -> WorkerConfig:
@@ -35,7 +46,7 @@ def worker_config(role: str, settings: Settings) -> WorkerConfig:
     model = resolve_model(settings, weights=True)
     return settings.build(
         WorkerConfig,
-        model=replace(model, name=settings.get("served-model-name", model.name)),
+        model=replace(model, name=settings.get("served-model-name", [model.name])[0]),
         engine=engine,
         transfer=settings.build(TransferConfig),
         port=settings.get("port", WORKER_PORTS[role]),
@@ -82,6 +93,16 @@ def _let_sigterm_end_start_up() -> None:
     """Exits on SIGTERM until the drain takes over. A container's PID 1 ignores unhandled signals."""
     if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+
+def warn_if_unreachable(settings: Settings) -> None:
+    """vLLM listens on every interface, so a container that is moved over has no --host."""
+    is_contained = "KUBERNETES_SERVICE_HOST" in os.environ or any(map(os.path.exists, _CONTAINER_FILES))
+    if is_contained and settings.get("host") is None:
+        logger.warning(
+            "This is a container and there is no --host, so kvrelay listens on 127.0.0.1 only. Unless it has "
+            "the host's network, nothing outside the container can reach it. Add --host 0.0.0.0."
+        )
 
 
 def check_perimeter(settings: Settings) -> None:

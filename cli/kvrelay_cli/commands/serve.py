@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from kvrelay_cli.hub.resolve import resolve_model
+from kvrelay_cli.commands.roles import build_router_config
+from kvrelay_cli.hub.resolve import as_resolved, resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.supervisor.child import Child
 from kvrelay_cli.supervisor.drain_socket import DrainSocket
@@ -37,14 +38,11 @@ def serve(settings: Settings) -> None:
         check_compiler()
         settings = settings.replace({"device": "cuda"})
     model = resolve_model(settings, weights=True)
-    config = settings.build(
-        RouterConfig, model=model, served_model_name=settings.get("served-model-name", model.name), workers=()
-    )
+    config = build_router_config(settings, model)
     # Children get the folder, so that a restart needs no network and finds the same weights.
-    shared = Settings({name: text for name, text in settings.texts.items() if name != "revision"}).replace(
+    shared = as_resolved(settings, model).replace(
         {
-            "model": model.folder,
-            "served-model-name": config.served_model_name,
+            "served-model-name": "\n".join([config.served_model_name, *config.model_aliases]),
             "cluster-secret": config.cluster_secret or secrets.token_urlsafe(32),
         }
     )
@@ -72,9 +70,12 @@ def serve(settings: Settings) -> None:
             "grpc-port": grpc_port,
             "workers": ",".join(worker.address for worker in workers),
         }
+        # With TLS, the router may ask for a certificate that this process does not have.
+        if config.tls:
+            own["probe-port"] = reserve_port(config.host, cleanup)
         router = Child("router", shared.replace(own))
         cleanup.callback(router.kill)
-        cleanup.enter_context(watching(router, _reachable(config.host), port))
+        cleanup.enter_context(watching(router, _reachable(config.host), router.probe_port))
 
         sockets = [DrainSocket(worker, cleanup) for worker in workers]
         _supervise(router, workers, sockets, signals, _banner(config, port, grpc_port))
@@ -136,7 +137,7 @@ def _drain(
 
 def _is_healthy(router: Child) -> bool:
     try:
-        return http_status(_reachable(router.host), router.port, "/health", timeout_s=1) == 200
+        return http_status(_reachable(router.host), router.probe_port, "/health", timeout_s=1) == 200
     except (OSError, http.client.HTTPException):
         return False
 
@@ -147,7 +148,7 @@ def _reachable(host: str) -> str:
 
 def _banner(config: RouterConfig, port: int, grpc_port: int) -> str:
     host = _reachable(config.host)
-    url = f"http://{join_address(host, port)}/v1"
+    url = f"{'https' if config.tls else 'http'}://{join_address(host, port)}/v1"
     body = {"model": config.served_model_name, "messages": [{"role": "user", "content": "Hello!"}]}
     needs_key = config.api_keys or config.tenants
     key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if needs_key else ""

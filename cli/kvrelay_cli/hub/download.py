@@ -20,6 +20,7 @@ from kvrelay_cli.hub.files import (
     QUANTIZATION_FILES,
     TOKENIZER,
     TOKENIZER_SETTINGS,
+    has_tokenizer,
 )
 from kvrelay_core.errors import StartupError
 from kvrelay_core.model_files import INDEX_FILE, SINGLE_FILE, weight_files
@@ -34,23 +35,34 @@ _PARALLEL_DOWNLOADS = 4
 class Repository:
     """One commit of a model. huggingface_hub retries a Hub that is busy, or else uses the cached commit."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None,
+        *,
+        cache: Path | None = None,
+        token: str | None = None,
+        first_file: str = CONFIG,
+    ) -> None:
+        """`first_file` is one that it must have. A tokenizer's repository may lack a config."""
+        self._cache, self._token, self._first_file = cache or Path(constants.HF_HUB_CACHE), token, first_file
         self._name = name
         self._revision = revision
         self._is_offline = constants.HF_HUB_OFFLINE
-        self.folder = self._require(CONFIG).parent
+        self.folder = self._require(first_file).parent
         self._revision = self.folder.name  # the commit, in case the branch moves between two files
 
-    def fetch_metadata(self, *, for_weights: bool = False) -> None:
+    def fetch_metadata(self, *, for_weights: bool = False, needs_tokenizer: bool = True) -> None:
         # The cache cannot always tell which files a model lacks, and each would be retried for a long time.
-        is_cached = any((self.folder / file).exists() for file in (TOKENIZER, *OLDER_TOKENIZER_FILES))
+        is_cached = has_tokenizer(self.folder)
         if is_cached and (self.has_weights() or not for_weights) and not self._should_ask_hub():
             self._is_offline = True
         settings = (*TOKENIZER_SETTINGS, *QUANTIZATION_FILES, _GENERATION_CONFIG, "chat_template.jinja")
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._fetch, settings))
             # The tokenizer comes last, so that a cache that has it has the rest.
-            if not self._fetch(TOKENIZER) and not any(list(pool.map(self._fetch, OLDER_TOKENIZER_FILES))):
+            is_found = self._fetch(TOKENIZER) or any(list(pool.map(self._fetch, OLDER_TOKENIZER_FILES)))
+            if needs_tokenizer and not is_found:
                 raise self._missing(TOKENIZER)
         logger.info("Using %s%s at commit %s", "the cached " * self._is_offline, self._name, self._revision)
 
@@ -62,7 +74,7 @@ class Repository:
 
     def fetch_weights(self) -> None:
         if not self._is_offline:
-            logger.info("Downloading the weights of %s to %s", self._name, constants.HF_HUB_CACHE)
+            logger.info("Downloading the weights of %s to %s", self._name, self._cache)
         # The index comes first, so that a download that was cut short is never taken for a whole one.
         if not any([self._fetch(INDEX_FILE), self._fetch(SINGLE_FILE)]):
             if self._is_offline:
@@ -82,9 +94,9 @@ class Repository:
 
     def _should_ask_hub(self) -> bool:
         try:
-            url = hf_hub_url(self._name, CONFIG, revision=self._revision)
+            url = hf_hub_url(self._name, self._first_file, revision=self._revision)
             timeout_s = constants.HF_HUB_ETAG_TIMEOUT
-            return not self._is_offline and bool(get_hf_file_metadata(url, timeout=timeout_s))
+            return not self._is_offline and bool(get_hf_file_metadata(url, self._token, timeout=timeout_s))
         except Exception as error:  # the HTTP client, and so its errors, depend on the hub's version
             # A cache that AutoTokenizer filled lacks the end tokens, so a busy hub is worth its retries.
             is_busy = _status(error) in (429, 500, 502, 503, 504)
@@ -99,11 +111,20 @@ class Repository:
         """None if there is no such file. A failure is never taken for that: it could lose a template."""
         offline = self._is_offline
         try:
-            return Path(hf_hub_download(self._name, file, revision=self._revision, local_files_only=offline))
+            return Path(
+                hf_hub_download(
+                    self._name,
+                    file,
+                    revision=self._revision,
+                    cache_dir=self._cache,
+                    token=self._token,
+                    local_files_only=offline,
+                )
+            )
         except EntryNotFoundError as error:
             # A mirror's plain 404 arrives as the cause of a "not in the cache" error.
             cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
-            if offline or (_status(cause) == 404 and file != CONFIG):
+            if offline or (_status(cause) == 404 and file != self._first_file):
                 return None
             raise self._explain(file, cause or error) from None
         except HFValidationError as error:
@@ -114,7 +135,7 @@ class Repository:
     def _missing(self, file: str) -> StartupError:
         if constants.HF_HUB_OFFLINE:
             return StartupError(
-                f"{file} of {self._name} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set. "
+                f"{file} of {self._name} is not in {self._cache}, and HF_HUB_OFFLINE is set. "
                 "Unset it for one start, or point HF_HOME at a cache that has the model."
             )
         return StartupError(f"{self._name} has no {file}. Use a model in the transformers format.")
@@ -136,7 +157,7 @@ class Repository:
         else:
             message = (
                 f"Cannot download {file} of {name}: {error}. Check the network and the free space in "
-                f"{constants.HF_HUB_CACHE}, or give a folder that holds the model."
+                f"{self._cache}, or give a folder that holds the model."
             )
         return StartupError(message)
 

@@ -19,17 +19,24 @@ _MODELOPT_FILE = "hf_quant_config.json"
 QUANTIZATION_FILES = {_MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
-def describe_model(name: str, folder: Path, overrides: Mapping[str, Any]) -> ModelSource:
-    vocabulary = (TOKENIZER,) if (folder / TOKENIZER).exists() else OLDER_TOKENIZER_FILES
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in (TOKENIZER, *OLDER_TOKENIZER_FILES))
+
+
+def describe_model(
+    name: str, folder: Path, overrides: Mapping[str, Any], other_tokenizer: Path | None = None
+) -> ModelSource:
+    tokenizer = other_tokenizer or folder
+    vocabulary = (TOKENIZER,) if (tokenizer / TOKENIZER).exists() else OLDER_TOKENIZER_FILES
     digest = hashlib.sha256(json.dumps(overrides, sort_keys=True).encode())
-    for file in (CONFIG, *vocabulary, *TOKENIZER_SETTINGS):
+    for file in (folder / CONFIG, *(tokenizer / each for each in (*vocabulary, *TOKENIZER_SETTINGS))):
         try:
-            digest.update(file.encode() + hashlib.sha256((folder / file).read_bytes()).digest())
+            digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
         except FileNotFoundError:
             continue
         except OSError as error:
-            raise StartupError(f"Cannot read {folder / file}: {error.strerror}.") from None
-    return ModelSource(name, folder, digest.hexdigest(), overrides)
+            raise StartupError(f"Cannot read {file}: {error.strerror}.") from None
+    return ModelSource(name, folder, digest.hexdigest(), overrides, other_tokenizer)
 
 
 def refuse_undeclared_quantization(source: ModelSource) -> None:

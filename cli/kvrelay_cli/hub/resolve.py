@@ -2,13 +2,24 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvrelay_cli.hub import preflight
-from kvrelay_cli.hub.files import CONFIG, describe_model, refuse_undeclared_quantization
+from kvrelay_cli.hub.files import (
+    CONFIG,
+    TOKENIZER_SETTINGS,
+    describe_model,
+    has_tokenizer,
+    refuse_undeclared_quantization,
+)
 from kvrelay_cli.options.settings import Settings
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 
+if TYPE_CHECKING:
+    from kvrelay_cli.hub.download import Repository
+
+_HUB_OPTIONS = ("revision", "tokenizer", "tokenizer-revision", "download-dir", "hf-token")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -17,30 +28,59 @@ def resolve_model(settings: Settings, *, weights: bool) -> ModelSource:
     overrides = settings.get("hf-overrides", {})
     if name is None:
         raise StartupError("Name a model, as in `kvrelay serve HuggingFaceTB/SmolLM2-135M-Instruct`.")
-    folder = Path(name).expanduser()
+    folder, tokenizer = Path(name).expanduser(), _other_tokenizer(settings)
     if folder.is_dir():
         if revision is not None:
             raise StartupError(f"--revision is for a Hugging Face name, but {name} is a folder. Drop it.")
         if not (folder / CONFIG).is_file():
             raise StartupError(f"{name} has no {CONFIG}. Give the folder that holds the config and weights.")
         # Resolved, so that a restarted worker gets the same weights after a link such as `latest` has moved.
-        source = describe_model(name, folder.resolve(), overrides)
+        source = describe_model(name, folder.resolve(), overrides, tokenizer)
         if weights:
             refuse_undeclared_quantization(source)
         return source
     if folder.exists():
         raise StartupError(f"{name} is a file. Give the folder that holds {CONFIG} and the safetensors.")
-    if not _HUB_NAME.fullmatch(name):
-        raise StartupError(f"{name} is neither a folder nor a Hugging Face name such as Qwen/Qwen3-8B.")
-
-    from kvrelay_cli.hub.download import Repository  # slow to import
-
-    repository = Repository(name, revision)
-    repository.fetch_metadata(for_weights=weights)
-    source = describe_model(name, repository.folder, overrides)
+    repository = open_repository(name, revision, settings)
+    repository.fetch_metadata(for_weights=weights, needs_tokenizer=tokenizer is None)
+    source = describe_model(name, repository.folder, overrides, tokenizer)
     if weights:
         refuse_undeclared_quantization(source)
         if not repository.has_weights():
             preflight.refuse_unsupported(source, needs_cuda=settings.get("device") == "cuda")
             repository.fetch_weights()
     return source
+
+
+def as_resolved(settings: Settings, model: ModelSource) -> Settings:
+    """The settings with folders in place of names, so that they need no network."""
+    rest = Settings({name: text for name, text in settings.texts.items() if name not in _HUB_OPTIONS})
+    folders = {"model": model.folder, "tokenizer": model.other_tokenizer}
+    return rest.replace({name: folder for name, folder in folders.items() if folder})
+
+
+def open_repository(
+    name: str, revision: str | None, settings: Settings, first_file: str = CONFIG
+) -> "Repository":
+    if not _HUB_NAME.fullmatch(name):
+        raise StartupError(f"{name} is neither a folder nor a Hugging Face name such as Qwen/Qwen3-8B.")
+
+    from kvrelay_cli.hub.download import Repository  # slow to import
+
+    cache, token = settings.get("download-dir"), settings.get("hf-token")
+    return Repository(name, revision, cache=cache and cache.resolve(), token=token, first_file=first_file)
+
+
+def _other_tokenizer(settings: Settings) -> Path | None:
+    name, revision = settings.get("tokenizer", settings.get("model")), settings.get("tokenizer-revision")
+    if name == settings.get("model") and revision is None:
+        return None
+    if (folder := Path(name).expanduser()).is_dir():
+        if revision is not None:
+            raise StartupError(f"--tokenizer-revision is for a Hugging Face name, but {name} is a folder.")
+        if not has_tokenizer(folder):
+            raise StartupError(f"{name} has no tokenizer.json. Give --tokenizer the folder that holds it.")
+        return folder.resolve()
+    repository = open_repository(name, revision, settings, first_file=TOKENIZER_SETTINGS[0])
+    repository.fetch_metadata()
+    return repository.folder

@@ -1,152 +1,223 @@
-"""Options that people bring from vLLM, or that name a feature we lack. Each is refused with what to do."""
+"""vLLM's flags that are not options here. Each is translated, ignored with a note, or refused."""
 
-import os
-import re
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
 
-from kvrelay_cli.options.table import OPTIONS
-from kvrelay_core.errors import StartupError
+from kvrelay_cli.options import values
+
+Arity = Literal["switch", "one", "several"]
+# From a flag's text, and the texts of the options so far, to the texts of the options that it stands for.
+Translate = Callable[[str, Mapping[str, str]], Mapping[str, str]]
 
 
 @dataclass(frozen=True, slots=True)
 class ForeignFlag:
-    advice: str
-    harmless: tuple[str, ...] = ()  # values that ask for what kvrelay does anyway
+    arity: Arity
+    note: str  # why it has no effect, or what to do in its place
+    is_harmless: Callable[[str], bool]  # whether the answers are the same without this value
+    translate: Translate | None = None
 
 
-def _each(names: str, advice: str, *harmless: str) -> dict[str, ForeignFlag]:
-    return dict.fromkeys(names.split(), ForeignFlag(advice, harmless))
+def _each(
+    names: str, note: str, is_harmless: Callable[[str], bool], translate: Translate | None = None
+) -> dict[str, ForeignFlag]:
+    """In `names`, `a` is a switch, `a=` takes one value and `a=*` several."""
+    arities: dict[str, Arity] = {"": "switch", "=": "one", "=*": "several"}
+    parts = (name.partition("=") for name in names.split())
+    return {
+        name: ForeignFlag(arities[sign + star], note, is_harmless, translate) for name, sign, star in parts
+    }
+
+
+def _ignored(names: str, note: str) -> dict[str, ForeignFlag]:
+    return _each(names, note, lambda _: True)
+
+
+def _refused(names: str, note: str, unless: str = "") -> dict[str, ForeignFlag]:
+    return _each(
+        names, note, lambda text: text.lower() in ("", "false", "no", "off", "none", *unless.split())
+    )
+
+
+def _translated(names: str, translate: Translate) -> dict[str, ForeignFlag]:
+    return _each(names, "Another flag sets the same.", lambda _: True, translate)
+
+
+def _same_as(option: str) -> Translate:
+    return lambda text, texts: {} if option in texts else {option: text}
+
+
+def _swap_space(text: str, texts: Mapping[str, str], num_ranks: int = 1) -> Mapping[str, str]:
+    return _same_as("cpu-cache-size")(f"{values.number(text) * 1024 / num_ranks:.0f}MiB", texts)
+
+
+def _offloading_size(text: str, texts: Mapping[str, str]) -> Mapping[str, str]:
+    """vLLM's size is that of all the tensor ranks together."""
+    return _swap_space(text, texts, values.count(texts.get("tensor-parallel-size", "1")))
+
+
+def _field_of(option: str, key: str, parse: Callable[[str], Any]) -> Translate:
+    def translate(text: str, texts: Mapping[str, str]) -> dict[str, str]:
+        return {option: json.dumps({key: parse(text)} | values.json_object(texts.get(option, "{}")))}
+
+    return translate
+
+
+def _reasoning_parser(text: str, texts: Mapping[str, str]) -> Mapping[str, str]:
+    name = values.json_object(text).get("reasoning_parser")
+    return _same_as("reasoning-parser")(str(name), texts) if name else {}
+
+
+def _only_sets(*keys: str) -> Callable[[str], bool]:
+    return lambda text: all(key in keys or not value for key, value in values.json_object(text).items())
+
+
+def _has_usual_tags(text: str) -> bool:
+    return all(value in ("", "<think>", "</think>") for value in values.json_object(text).values())
 
 
 # fmt: off
-REFUSALS = {
-    **_each("distributed-executor-backend", "Each rank is a process, started by its node.", "mp"),
-    **_each("headless data-parallel-address data-parallel-size-local data-parallel-rank",
-            "For a worker on several machines, use --nnodes, --node-rank and --master-addr."),
-    **_each("prefill-context-parallel-size", "A prompt's tokens are not split among ranks. To split its KV, "
-            "use --prefill-decode-context-parallel-size.", "1"),
-    **_each("speculative-config", "Use --speculate mtp:3 or --speculate ngram:4."),
-    **_each("calculate-kv-scales", "FP8 KV is stored unscaled."),
-    **_each("enable-lora lora-modules max-loras max-lora-rank",
-            "Merge the adapter into the weights, and serve the result."),
-    **_each("trust-remote-code", "A checkpoint's own code is never run, and no supported model needs it."),
-    **_each("load-format", "Weights are read from safetensors only.", "auto", "safetensors"),
-    **_each("kv-cache-memory-bytes num-gpu-blocks-override", "Use --kv-cache-size, as in 16GiB."),
-    **_each("swap-space kv-offloading-size kv-offloading-backend", "Use --cpu-cache-size, as in 40GiB."),
-    **_each("cpu-offload-gb", "Weights stay on the device. For KV in host memory, use --cpu-cache-size."),
-    **_each("kv-transfer-config",
-            "KV transfer is built in. Use --prefill N and --decode N; --kv-transports chooses the link."),
-    **_each("enable-chunked-prefill", "Prefill is always chunked, by --max-num-batched-tokens.",
-            "true"),
-    **_each("long-prefill-token-threshold max-num-partial-prefills", "Use --max-num-batched-tokens."),
-    **_each("scheduling-policy", "A request's `priority` field is always honoured.", "priority"),
-    **_each("compilation-config cudagraph-capture-sizes max-cudagraph-capture-size max-seq-len-to-capture",
-            "There is no torch.compile step, and graph sizes follow --max-num-seqs. See --enforce-eager."),
-    **_each("attention-backend", "There is one set of attention kernels, and another for --deterministic."),
-    **_each("rope-scaling rope-theta", "Use --hf-overrides '{\"rope_parameters\": {...}}'."),
-    **_each("download-dir", "Set the variable HF_HOME."),
-    **_each("hf-token", "Set the variable HF_TOKEN."),
-    **_each("tokenizer tokenizer-revision", "Put the tokenizer's files in the model's folder."),
-    **_each("tokenizer-mode", "The tokenizer is the one that transformers loads.", "auto"),
-    **_each("seed", "Send `seed` with each request. For exact repeats, add --deterministic."),
-    **_each("structured-outputs-config guided-decoding-backend",
-            "Structured output is always on, through llguidance."),
-    **_each("enable-auto-tool-choice", "Automatic tool choice needs no flag.", "true"),
-    **_each("reasoning-parser", "Drop it: reasoning is split from content without a flag."),
-    **_each("allowed-methods allowed-headers allow-credentials", "CORS has one option, --allowed-origins."),
-    **_each("enable-prompt-tokens-details", "Usage always has cached_tokens.", "true"),
-    **_each("disable-log-requests disable-log-stats disable-uvicorn-access-log",
-            "Requests and statistics are not logged; see /metrics.", "true"),
-    **_each("enable-log-requests uvicorn-log-level", "Requests are not logged; see /metrics."),
-    **_each("ssl-keyfile ssl-certfile ssl-ca-certs", "End TLS in a proxy in front of the router."),
-    **_each("api-server-count", "Run several `kvrelay router` processes over the same --workers."),
-    **_each("runner task convert", "Only text generation is served.", "auto", "generate"),
-    **_each("limit-mm-per-prompt mm-processor-kwargs", "Only text is served."),
-    **_each("shutdown-timeout", "Use --drain-timeout."),
-    **_each("cluster-secret",
-            "Any user can read a command line. Set KVRELAY_CLUSTER_SECRET, or put it in the --config file."),
-    **_each("accepted-cluster-secret",
-            "Any user can read a command line. Set KVRELAY_ACCEPTED_CLUSTER_SECRET, or use --config."),
+FOREIGN_FLAGS = {
+    # Of two that set one option, the earlier in this table wins.
+    **_translated("kv-offloading-size=", _offloading_size),
+    **_translated("swap-space=", _swap_space),
+    **_translated("kv-cache-memory-bytes=", _same_as("kv-cache-size")),
+    **_translated("shutdown-timeout=", _same_as("drain-timeout")),
+    **_translated("rope-scaling=", _field_of("hf-overrides", "rope_scaling", values.json_object)),
+    **_translated("rope-theta=", _field_of("hf-overrides", "rope_theta", values.positive_number)),
+    **_each("structured-outputs-config=", "Structured output always goes through llguidance, as it is.",
+            _only_sets("backend", "reasoning_parser", "disable_fallback"), _reasoning_parser),
+    **_refused("speculative-config=", "Use --speculate mtp:3 or --speculate ngram:4."),
+    **_refused("spec-method= spec-model= spec-tokens=", "Use --speculate mtp:3 or --speculate ngram:4."),
+    **_refused("seed=", "Send `seed` with each request. For exact repeats, add --deterministic."),
+
+    **_ignored("trust-remote-code code-revision=",
+               "A checkpoint's own code is never run, and no supported model needs it."),
+    **_ignored("optimization-level= compilation-config= cudagraph-capture-sizes=* cuda-graph-sizes=* "
+               "max-cudagraph-capture-size= max-seq-len-to-capture= performance-mode=",
+               "There is no torch.compile step, and the sizes of CUDA graphs follow --max-num-seqs."),
+    **_ignored("attention-backend= attention-config= kernel-config= moe-backend= linear-backend= "
+               "mamba-backend= gdn-prefill-backend= ir-op-priority= enable-flashinfer-autotune "
+               "enable-bf16x3-router-gemm disable-cascade-attn override-attention-dtype= use-fp64-gumbel "
+               "model-impl= additional-config= allow-deprecated-quantization",
+               "kvrelay has its own models and kernels, and chooses among them itself."),
+    **_ignored("distributed-executor-backend= data-parallel-backend= data-parallel-rpc-port= "
+               "max-parallel-loading-workers= ray-workers-use-nsight cpu-distributed-timeout-seconds= "
+               "numa-bind numa-bind-nodes=* numa-bind-cpus=*",
+               "Each rank is a process, started by its node."),
+    **_ignored("all2all-backend= disable-custom-all-reduce disable-nccl-for-dp-synchronization enable-dbo "
+               "ubatch-size= dbo-decode-token-threshold= dbo-prefill-token-threshold= dcp-comm-backend= "
+               "dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size=",
+               "kvrelay chooses how its ranks communicate."),
+    **_ignored("enable-eplb eplb-config= num-redundant-experts= eplb-window-size= eplb-step-interval= "
+               "eplb-log-balancedness expert-placement-strategy= enable-elastic-ep enable-ep-weight-filter",
+               "Experts are shared evenly among the ranks, and stay there."),
+    **_ignored("enable-chunked-prefill long-prefill-token-threshold= max-num-partial-prefills= "
+               "max-long-partial-prefills= max-num-scheduled-tokens=",
+               "Prefill is always chunked, by --max-num-batched-tokens."),
+    **_ignored("scheduling-policy= scheduler-reserve-full-isl watermark= prefill-schedule-interval= "
+               "num-scheduler-steps= preemption-mode=",
+               "Requests are always scheduled by their `priority`, and then in order of arrival."),
+    **_ignored("stream-interval=", "Each token is sent as soon as the router has it."),
+    **_ignored("num-gpu-blocks-override=", "Use --kv-cache-size, as in 16GiB."),
+    **_ignored("kv-offloading-backend=", "The CPU tier is built in, and --cpu-cache-size sizes it."),
+    **_ignored("kv-transfer-config= kv-events-config=",
+               "KV transfer and routing by cache are built in. Use --prefill N and --decode N."),
+    **_ignored("prefix-caching-hash-algo= prefix-match-unit= disable-hybrid-kv-cache-manager "
+               "kv-sharing-fast-prefill mamba-cache-mode= mamba-block-size= mamba-cache-dtype= "
+               "mamba-ssm-cache-dtype= enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds= "
+               "use-v2-block-manager", "kvrelay has its own way of storing KV and recurrent state."),
+    **_ignored("calculate-kv-scales", "FP8 KV has the checkpoint's scales, or none."),
+    **_ignored("disable-sliding-window", "A context may be longer than the model's window."),
+    **_ignored("cpu-offload-gb= cpu-offload-params=* offload-backend= offload-group-size= "
+               "offload-num-in-group= offload-prefetch-step= offload-params=*",
+               "Weights stay on the device. For KV in host memory, use --cpu-cache-size."),
+    **_ignored("enable-sleep-mode enable-cumem-allocator weight-transfer-config=",
+               "A worker keeps its weights and its memory until it stops."),
+    **_ignored("safetensors-load-strategy= safetensors-prefetch-num-threads= ignore-patterns=* "
+               "safetensors-prefetch-block-size= model-loader-extra-config= use-tqdm-on-load "
+               "pt-load-map-location= config-format=",
+               "A model is read from its config.json and its safetensors."),
+    **_ignored("tokenizer-mode= skip-tokenizer-init renderer-num-workers=",
+               "The tokenizer is the one that transformers loads."),
+    **_ignored("chat-template-content-format=", "A chat template gets each message's content as one text."),
+    **_ignored("trust-request-chat-template", "A request that brings its own chat template gets a 400."),
+    **_ignored("enable-auto-tool-choice enable-reasoning", "It is always on."),
+    **_ignored("guided-decoding-backend=", "Structured output always goes through llguidance."),
+    **_ignored("language-model-only limit-mm-per-prompt= allowed-local-media-path= allowed-media-domains=* "
+               "media-io-kwargs= mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= "
+               "mm-shm-cache-max-object-size-mb= disable-mm-preprocessor-cache mm-encoder-tp-mode= "
+               "mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= "
+               "mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin= interleave-mm-strings "
+               "skip-mm-profiling video-pruning-rate= mm-tensor-ipc= mm-ipc-gpu-memory-gb= "
+               "disable-chunked-mm-input enable-mm-embeds enable-prompt-embeds ec-transfer-config= "
+               "pooler-config= enable-flash-late-interaction",
+               "Only text is served, and a request with anything else gets a 400."),
+    **_ignored("max-loras= max-lora-rank= max-cpu-loras= lora-dtype= lora-target-modules=* "
+               "fully-sharded-loras enable-tower-connector-lora specialize-active-lora "
+               "enable-mixed-moe-lora-format enable-moe-shared-loras", "No adapter is served."),
+    **_ignored("api-server-count= disable-frontend-multiprocessing",
+               "For more than one router, run several `kvrelay router` over the same --workers."),
+    **_ignored("enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking "
+               "enable-tokenizer-info-endpoint enable-ssl-refresh", "It is always on."),
+    **_ignored("fingerprint-mode= fingerprint-value=", "`system_fingerprint` always names the weights."),
+    **_ignored("allowed-methods= allowed-headers= allow-credentials",
+               "CORS has one option, --allowed-origins."),
+    **_ignored("disable-fastapi-docs enable-offline-docs h11-max-incomplete-event-size= "
+               "h11-max-header-count=", "The HTTP server is not FastAPI's."),
+    **_ignored("enable-log-requests disable-log-requests enable-log-outputs enable-log-deltas max-log-len= "
+               "log-error-stack log-config-file= uvicorn-log-level= disable-uvicorn-access-log "
+               "disable-access-log-for-endpoints= enable-logging-iteration-details",
+               "The log never has a request's text, and --log-level sets how much else it has."),
+    **_ignored("disable-log-stats aggregate-engine-logging show-hidden-metrics-for-version= kv-cache-metrics "
+               "kv-cache-metrics-sample= cudagraph-metrics enable-mfu-metrics enable-per-request-metrics",
+               "Statistics are always in /metrics."),
+    **_ignored("collect-detailed-traces=* enable-layerwise-nvtx-tracing profiler-config= jit-monitor-mode= "
+               "jit-monitor-verbose", "Tracing has one option, --otlp-traces-endpoint."),
+    **_ignored("fail-on-environ-validation", "An unknown KVRELAY_ variable gets a warning."),
+
+    **_refused("load-format=", "Weights are read from safetensors only.",
+               unless="auto hf safetensors fastsafetensors instanttensor runai_streamer mistral"),
+    **_refused("hf-config-path=", "Give the fields that differ in --hf-overrides."),
+    **_refused("quantization-config=", "A checkpoint is served as it is stored, or with --quantization fp8."),
+    **_refused("kv-cache-dtype-skip-layers=*", "--kv-cache-dtype holds for every layer."),
+    **_refused("enable-lora lora-modules=* default-mm-loras=",
+               "Merge the adapter into the weights, and serve the result."),
+    **_refused("runner= task= convert= mm-encoder-only diffusion-config=", "Only text generation is served.",
+               unless="auto generate"),
+    **_refused("logits-processors=* tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin= "
+               "model-class-overrides= worker-cls= worker-extension-cls= scheduler-cls= middleware=",
+               "vLLM's plug-ins cannot be loaded.", unless="auto"),
+    **_each("reasoning-config=", "Reasoning is marked as --reasoning-parser says.", _has_usual_tags),
+    **_refused("tool-server=", "Tools are run by the client."),
+    **_refused("response-role=", "The role of a reply is always assistant.", unless="assistant"),
+    **_refused("return-tokens-as-token-ids", "Send `return_tokens_as_token_ids` with each request."),
+    **_refused("enable-force-include-usage", "Send `stream_options` with each request."),
+    **_refused("exclude-tools-when-tool-choice-none", "Leave `tools` out of those requests."),
+    **_refused("enable-return-routed-experts", "A reply does not name its experts."),
+    **_refused("tokens-only grpc uds=", "The router serves HTTP on --port, and its own gRPC on --grpc-port."),
+    # Without these the answers would come from other GPUs, or from other machines.
+    **_refused("device-ids=", "Set the variable CUDA_VISIBLE_DEVICES."),
+    **_refused("headless data-parallel-address= data-parallel-size-local= data-parallel-rank= "
+               "data-parallel-start-rank= data-parallel-hybrid-lb data-parallel-external-lb "
+               "data-parallel-multi-port-external-lb data-parallel-supervisor-port= "
+               "dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s= "
+               "dp-supervisor-probe-failure-threshold=",
+               "For a worker on several machines, use --nnodes, --node-rank and --master-addr."),
+    **_refused("prefill-context-parallel-size=", "A prompt's tokens are not split among ranks. To split its "
+               "KV, use --prefill-decode-context-parallel-size.", unless="1"),
+}
+
+# Values that vLLM has for an option of ours, and that ask for nothing here: each option's, and why.
+IGNORED_VALUES = {
+    "quantization": (
+        {"awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16", "modelopt",
+         "compressed-tensors", "none"},
+        "A quantised checkpoint's format is read from its config.json.",
+    ),
+    "block-size": ({"1", "8"}, "A page has at least 16 tokens."),
+    "kv-cache-dtype": ({"bfloat16", "float16"}, "Unless it is fp8, KV is stored in --dtype."),
 }
 # fmt: on
-_SHORT_FLAGS = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-dcp": "--decode-context-parallel-size",
-    "-ep": "--enable-expert-parallel",
-    "-q": "--quantization",
-    "-cc": "--compilation-config",
-}
-
-
-def refuse_unless_harmless(name: str, value: str, where: str) -> None:
-    refusal = REFUSALS[name]
-    if value.lower() not in refusal.harmless:
-        raise StartupError(f"{where} is not supported. {refusal.advice}")
-
-
-def screen(arguments: Sequence[str]) -> list[str]:
-    """Rewrites vLLM's forms for the parser: underscores, short flags and several values after one flag.
-
-    Harmless foreign flags are dropped.
-    """
-    command, *rest = arguments
-    kept, has_model = [command], False
-    further: list[tuple[str, str]] = []  # each word after a secret's value, with that flag
-    while rest:
-        argument = rest.pop(0)
-        flag, equals, value = argument.partition("=")
-        flag = _SHORT_FLAGS.get(flag, flag)
-        if not flag.startswith("--"):
-            kept.append(argument)
-            has_model = has_model or not flag.startswith("-")
-            continue
-        flag = flag.replace("_", "-")
-        name = flag[2:].partition(".")[0]  # vLLM also takes --compilation-config.mode
-        if name in REFUSALS:
-            if not equals:
-                takes_value = rest and "true" not in REFUSALS[name].harmless
-                value = rest.pop(0) if takes_value else "true"
-            refuse_unless_harmless(name, value, flag)
-        elif name.startswith("no-") and name[3:] in REFUSALS:
-            refuse_unless_harmless(name[3:], "false", flag)
-        else:
-            option = OPTIONS.get(name)
-            takes_value = name in ("config", "worker") or (option is not None and not option.is_switch)
-            if takes_value and not equals and rest:
-                equals, value = "=", rest.pop(0)  # a value, even if it looks like a flag
-            kept.append(flag + equals + value)
-            has_model = has_model or name == "model"
-            if option is not None and option.secret:
-                if _is_flag(value):  # as after `--api-key $UNSET`
-                    raise StartupError(f"{flag} has no value. Give one, or drop the flag.")
-                while rest and not rest[0].startswith("-"):
-                    further.append((flag, rest.pop(0)))
-    if further and not has_model and _is_model(further[-1][1], kept):
-        kept.append(further.pop()[1])
-    for flag, word in further:
-        if not OPTIONS[flag[2:]].repeatable:
-            raise StartupError(f"{flag} takes one value. Put one that has spaces in quotes.")
-        kept.append(f"{flag}={word}")
-    return kept
-
-
-def _is_flag(word: str) -> bool:
-    name = word.partition("=")[0].replace("_", "-").removeprefix("--").removeprefix("no-")
-    return word in _SHORT_FLAGS or (word.startswith("--") and name in (*OPTIONS, *REFUSALS, "config"))
-
-
-def _is_model(word: str, arguments: Sequence[str]) -> bool:
-    """Tells `--api-key KEY MODEL` from two keys. A model must not become a key, nor a key be printed."""
-    if os.path.isdir(os.path.expanduser(word)):
-        return True
-    if not re.fullmatch(r"[\w.~/-]*/[\w.-]+", word):
-        return False
-    has_file = any(argument.startswith("--config=") for argument in arguments)
-    if has_file or os.environ.keys() & {"KVRELAY_CONFIG", "KVRELAY_MODEL"}:
-        raise StartupError(
-            "The last word after a key could be MODEL or another key. Put MODEL first, or repeat --api-key."
-        )
-    return True

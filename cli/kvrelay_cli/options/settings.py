@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kvrelay_cli.options import values
+from kvrelay_cli.options.arguments import arity
 from kvrelay_cli.options.config_file import read_config_file
-from kvrelay_cli.options.foreign_flags import REFUSALS, refuse_unless_harmless
-from kvrelay_cli.options.table import OPTIONS
+from kvrelay_cli.options.dotted import with_field
+from kvrelay_cli.options.foreign_flags import FOREIGN_FLAGS, IGNORED_VALUES
+from kvrelay_cli.options.table import NAMES, OPTIONS
 from kvrelay_core.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -23,7 +25,11 @@ _REFERENCE = re.compile(r"\$\{(\w+)\}")
 # Kubernetes describes each Service to every pod in variables, so one named kvrelay sets KVRELAY_PORT.
 _SERVICE_LINK_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _SERVICE_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://.*")
-_NAMES = {alias: option.name for option in OPTIONS.values() for alias in (option.name, *option.aliases)}
+_NEEDS = {
+    "disk-cache-size": "disk-cache",
+    "ssl-cert-reqs": "ssl-ca-certs",
+    **dict.fromkeys(("ssl-keyfile", "ssl-ca-certs", "ssl-ciphers"), "ssl-certfile"),
+}
 
 Config = TypeVar("Config")
 
@@ -33,6 +39,7 @@ class Settings:
     """Only what was given, by option name. The defaults are those of kvrelay_core.config."""
 
     texts: Mapping[str, str]  # each is known to parse
+    notes: tuple[str, ...] = ()  # for the log: what became of vLLM's flags
 
     def get(self, name: str, default: Any = None) -> Any:
         return OPTIONS[name].parse(self.texts[name]) if name in self.texts else default
@@ -61,18 +68,65 @@ def read_settings(
         *_from_environment(environment),
         *((name, text, f"--{name}") for name, text in flags.items()),
     ]
-    winners = {name: (text, where) for name, text, where in entries if command in OPTIONS[name].commands}
+    winners = {name: (text, where) for name, text, where in entries}
+    review = _Review(command)
     for name, (text, where) in winners.items():
-        try:
-            OPTIONS[name].parse(text)
-        except ValueError as error:
-            found = "" if OPTIONS[name].secret else f" is {text!r}, but it"
-            raise StartupError(f"{where}{found} must be {error}.") from None
+        if name in OPTIONS:
+            review.add_option(name, text, where, is_flag=name in flags)
+    for name in FOREIGN_FLAGS:
+        if name in winners and name not in OPTIONS:
+            review.add_foreign(name, *winners[name])
+    if review.problems:
+        raise StartupError("\n".join(review.problems))
+    for name, needed in _NEEDS.items():
+        if name in review.texts and OPTIONS[name].parse(review.texts[name]) and needed not in review.texts:
+            raise StartupError(f"{winners[name][1]} needs --{needed} {OPTIONS[needed].metavar}. Add it.")
     if command in OPTIONS["api-key"].commands and "api-key" not in winners:
         _refuse_misspelt_key(environment)
-    if "disk-cache-size" in winners and "disk-cache" not in winners:
-        raise StartupError(f"{winners['disk-cache-size'][1]} needs a folder. Add --disk-cache DIR.")
-    return Settings({name: text for name, (text, _) in winners.items()})
+    return Settings(review.texts, tuple(review.notes))
+
+
+class _Review:
+    """Goes through all that was given, so that one message can name everything that is refused."""
+
+    def __init__(self, command: str) -> None:
+        self._command = command
+        self.texts: dict[str, str] = {}
+        self.notes: list[str] = []
+        self.problems: list[str] = []
+
+    def add_option(self, name: str, text: str, where: str, *, is_flag: bool) -> None:
+        option = OPTIONS[name]
+        ignored, why = IGNORED_VALUES.get(name, ((), ""))
+        if self._command not in option.commands:
+            if is_flag:
+                self.problems.append(f"{where} is only for: {', '.join(sorted(option.commands))}.")
+        elif text.lower() in ignored:
+            self.notes.append(f"{where} is {text}, which has no effect here. {why}")
+        else:
+            try:
+                option.parse(text)
+                self.texts[name] = text
+            except ValueError as error:
+                found = "" if option.secret else f" is {text!r}, but it"
+                self.problems.append(f"{where}{found} must be {error}.")
+
+    def add_foreign(self, name: str, text: str, where: str) -> None:
+        """Its text is never quoted, since some hold passwords."""
+        flag = FOREIGN_FLAGS[name]
+        try:
+            if not flag.is_harmless(text):
+                self.problems.append(f"{where} is not supported. {flag.note}")
+                return
+            meant = flag.translate(text, self.texts) if flag.translate else {}
+        except ValueError as error:
+            self.problems.append(f"{where} must be {error}.")
+            return
+        for option, value in meant.items():
+            self.add_option(option, value, where, is_flag=False)
+            self.notes.append(f"{where} means --{option} {value}.")
+        if not meant:
+            self.notes.append(f"{where} has no effect here. {flag.note}")
 
 
 def _refuse_misspelt_key(environment: Mapping[str, str]) -> None:
@@ -86,34 +140,47 @@ def _refuse_misspelt_key(environment: Mapping[str, str]) -> None:
 
 def _from_file(path: str, command: str, environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
     seen: dict[str, int] = {}
-    for entry in read_config_file(values.path(path)):
+    objects: dict[str, str] = {}  # each option's text so far, for dotted keys to add to
+    for entry in sorted(read_config_file(values.path(path)), key=lambda entry: "." in entry.key):
         # After a slip such as `api-key=K: `, the rest of the name would be a value.
         where = f"{re.split(r'[ =:]', entry.key.strip())[0]} in {path}, line {entry.line},"
-        name, text = entry.key.strip().lower().replace("_", "-").removeprefix("--"), ",".join(entry.texts)
-        if name.startswith("no-") and name[3:] in OPTIONS and OPTIONS[name[3:]].is_switch:
+        key, _, field = entry.key.strip().partition(".")
+        name, text = key.lower().replace("_", "-").removeprefix("--"), ",".join(entry.texts)
+        if name.startswith("no-") and arity(name[3:]) == "switch":
             name = name[3:]
             text = _negated(text)
-        if name in _NAMES:
-            name = _NAMES[name]
+        if field and (name in FOREIGN_FLAGS or (name in OPTIONS and not OPTIONS[name].secret)):
+            try:
+                objects[name] = with_field(
+                    objects.get(name) or "{}", field, _expanded(text, environment, where)
+                )
+            except ValueError as error:
+                raise StartupError(f"{where} needs {error}.") from None
+            yield name, objects[name], where
+        elif name in NAMES and not field:
+            name = NAMES[name]
             if name in seen:
                 raise StartupError(f"{where} repeats line {seen[name]}. Keep one of them.")
             seen[name] = entry.line
             option = OPTIONS[name]
-            if len(entry.texts) > 1 and not option.repeatable:
+            if len(entry.texts) > 1 and not (option.repeatable or option.takes_words):
                 raise StartupError(f"{where} is a list, but it takes one value.")
             if entry.is_nested and option.secret:
                 raise StartupError(f"{where} holds more than text. Put the value in quotes.")
-            if option.repeatable:
+            if len(entry.texts) > 1:
                 text = option.separator.join(entry.texts)
             if command in option.commands and name != "chat-template":  # whose text is the model's
                 text = _expanded(text, environment, where)
             if text:
+                objects[name] = text
                 yield name, text, where
             elif option.secret or option.is_switch:
                 # A key that begins with # is a comment to YAML, and would leave the server open.
                 raise StartupError(f"{where} has no value. Give one, quoted if need be, or delete the line.")
-        elif name in REFUSALS:
-            refuse_unless_harmless(name, text, where)
+        elif name in FOREIGN_FLAGS:
+            if text:
+                objects[name] = text
+                yield name, text, where
         else:
             raise StartupError(f"{where} is not an option. {_suggestion(name)}")
 
@@ -135,10 +202,8 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, str
         if _SERVICE_LINK_NAME.fullmatch(variable) or _SERVICE_LINK_VALUE.fullmatch(text):
             continue
         name = variable.removeprefix(VARIABLE_PREFIX).lower().replace("_", "-")
-        if name in _NAMES:
-            yield _NAMES[name], text, variable
-        elif name in REFUSALS:
-            refuse_unless_harmless(name, text, variable)
+        if name in NAMES or name in FOREIGN_FLAGS:
+            yield NAMES.get(name, name), text, variable
         else:
             # Not an error, because other programs share the environment.
             logger.warning("%s is not an option, and has no effect. %s", variable, _suggestion(name))
@@ -152,5 +217,5 @@ def _negated(text: str) -> str:
 
 
 def _suggestion(name: str) -> str:
-    matches = difflib.get_close_matches(name, OPTIONS, n=1)
+    matches = difflib.get_close_matches(name, [*OPTIONS, *FOREIGN_FLAGS], n=1)
     return f"Did you mean {matches[0]}?" if matches else "`kvrelay serve --help` lists them."

@@ -7,6 +7,7 @@ from typing import Any
 import kvrelay_decode
 import kvrelay_prefill
 from kvrelay_cli.options import values
+from kvrelay_core.config import REASONING_TAGS
 
 WORKER_PORTS = {
     "prefill": kvrelay_prefill.DEFAULT_PORT,
@@ -30,6 +31,7 @@ class Option:
     field: str = ""  # in the dataclasses of kvrelay_core.config, where it differs from the name
     aliases: tuple[str, ...] = ()
     repeatable: bool = False
+    takes_words: bool = False  # several values may follow one flag
     secret: bool = False  # never printed, and passed to children in their environment
     has_flag: bool = True
 
@@ -43,8 +45,8 @@ class Option:
 
     @property
     def separator(self) -> str:
-        """Between the items of a list, in the option's text. A key may hold a comma."""
-        return "\n" if self.secret else ","
+        """Between the items of a list, in the option's text. A key or a name may hold a comma."""
+        return "\n" if self.takes_words else ","
 
     @property
     def is_switch(self) -> bool:
@@ -84,8 +86,17 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                ALL),
         Option("hf-overrides", values.json_object, "JSON",
                "Fields that replace those of config.json. Routers and workers need the same.", ALL),
-        Option("served-model-name", values.word, "NAME",
-               "The model's name in the API and in logs. Default: MODEL as typed.", ALL),
+        Option("tokenizer", values.word, "MODEL",
+               "A folder or Hugging Face name with the tokenizer and chat template, in place of the model's. "
+               "Routers and workers need the same.", ALL),
+        Option("tokenizer-revision", values.word, "REF", "--revision, for the tokenizer.", ALL),
+        Option("download-dir", values.path, "DIR",
+               "Keep downloads here. Default: the Hugging Face cache, under HF_HOME.", ALL),
+        Option("hf-token", values.secret, "TOKEN", "For gated and private models. Default: HF_TOKEN.", ALL,
+               secret=True),
+        Option("served-model-name", values.words, "NAME ...",
+               "The names that requests may give. Replies and logs have the first. Default: MODEL as typed.",
+               ALL, takes_words=True),
         Option("max-model-len", values.count_or_auto, "COUNT",
                "The most tokens in a prompt and its output. Default: the model's.", ALL),
     ),
@@ -95,6 +106,21 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "The HTTP port (8000), or a worker's gRPC port "
                f"({', '.join(f'{role} {port}' for role, port in WORKER_PORTS.items())}).", ALL),
         Option("grpc-port", values.port, "PORT", "The port for the SDK. Default: 50051.", ROUTER),
+        Option("root-path", values.url_prefix, "PATH",
+               "Also serve every route under this prefix, for a proxy that routes by path.", ROUTER),
+        Option("ssl-certfile", values.path, "FILE",
+               "Serve HTTP and gRPC over TLS, with this PEM certificate. It is reread when it changes.",
+               ROUTER),
+        Option("ssl-keyfile", values.path, "FILE", "Its key, unless that is in the same file.", ROUTER),
+        Option("ssl-ca-certs", values.path, "FILE", "The authorities of clients' certificates.", ROUTER),
+        Option("ssl-cert-reqs", values.certificate_requirement, "0|1|2",
+               "A client's certificate is ignored (0, the default), checked if it has one (1), or "
+               "required (2).", ROUTER),
+        Option("ssl-ciphers", values.word, "LIST", "OpenSSL's list of ciphers, for HTTP over TLS 1.2.",
+               ROUTER),
+        Option("probe-port", values.port, "PORT",
+               "Also serve /health and /live here without TLS, for probes that have no certificate.",
+               frozenset({"router"})),
         Option("workers", values.several(values.address), "HOST:PORT,...",
                "The gRPC addresses of the workers of both roles.", frozenset({"router"}),
                aliases=("worker",), repeatable=True),
@@ -131,7 +157,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("api-key", values.secrets, "KEY ...",
                "Clients must send one of these, as a bearer token or in x-api-key. Each of several keys is "
                "a tenant, with its own cache and a fair share. Default: VLLM_API_KEY, or none.", ROUTER,
-               "api_keys", repeatable=True, secret=True),
+               "api_keys", repeatable=True, takes_words=True, secret=True),
         Option("tenants", values.path, "FILE",
                "Tenants in YAML, with their keys, weights and limits. It is reread when it changes.", ROUTER),
         Option("admin-key", values.secret, "KEY",
@@ -147,6 +173,10 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "A Jinja file, or the template itself, in place of the model's.", ROUTER),
         Option("tool-call-parser", values.word, "NAME",
                "The format of the model's tool calls. Default: told from the chat template.", ROUTER),
+        Option("reasoning-parser", values.choice(*REASONING_TAGS), "NAME",
+               "The format of the model's reasoning. Default: told from the chat template.", ROUTER),
+        Option("default-chat-template-kwargs", values.json_object, "JSON",
+               "Variables for the chat template, which a request may override.", ROUTER),
         _switch("trust-client-text",
                 "Let text in a chat become the tokens that delimit turns, such as <|im_end|>.", ROUTER),
         Option("response-store", values.response_store, "URL",
@@ -218,7 +248,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                 "prefix_caching"),
         Option("kv-cache-size", values.positive_size, "SIZE",
                "Each rank's pool on its device. Default: from the free memory.", WORKERS, "kv_cache_bytes"),
-        Option("kv-cache-dtype", values.choice("auto", "fp8", fp8_e4m3="fp8"), "auto|fp8",
+        Option("kv-cache-dtype", values.choice("auto", "fp8", fp8_e4m3="fp8", fp8_ds_mla="fp8"), "auto|fp8",
                "auto stores KV in --dtype; fp8 stores one byte a number.", WORKERS),
         Option("cpu-cache-size", values.size, "SIZE",
                "Each rank's CPU tier; 0 turns it off. Default: from the machine's memory.", WORKERS,
@@ -257,3 +287,4 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
 # fmt: on
 
 OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}
+NAMES = {alias: option.name for option in OPTIONS.values() for alias in (option.name, *option.aliases)}

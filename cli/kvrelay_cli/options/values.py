@@ -95,6 +95,12 @@ def fraction(text: str) -> float:
     raise ValueError("a number above 0 and at most 1, such as 0.9")
 
 
+def number(text: str) -> float:
+    if 0 <= (value := _number(text)) < math.inf:
+        return value
+    raise ValueError("a number from 0 up")
+
+
 def positive_number(text: str) -> float:
     if 0 < (value := _number(text)) < math.inf:
         return value
@@ -125,6 +131,11 @@ def word(text: str) -> str:
     raise ValueError("a value that is not empty")
 
 
+def words(text: str) -> tuple[str, ...]:
+    """One on each line."""
+    return tuple(dict.fromkeys(map(word, text.split("\n"))))
+
+
 def secret(text: str) -> str:
     if PLACEHOLDER.search(text):
         raise ValueError("the secret itself, not a placeholder. Only the --config file expands ${NAME}")
@@ -138,6 +149,16 @@ def secrets(text: str) -> tuple[str, ...]:
 
 def path(text: str) -> Path:
     return Path(word(text)).expanduser()
+
+
+def url_prefix(text: str) -> str:
+    if re.fullmatch(r"[\w.~@:+/-]*", text, re.ASCII):
+        return f"/{text.strip('/')}".removesuffix("/")
+    raise ValueError("the start of a URL's path, such as /llm")
+
+
+def certificate_requirement(text: str) -> int:
+    return int(choice("0", "1", "2")(text))
 
 
 def host(text: str) -> str:

@@ -33,6 +33,7 @@ class Child:
         self._log = log  # None: this process's own output
         self.host: str = settings.get("host")
         self.port: int = settings.get("port")
+        self.probe_port: int = settings.get("probe-port", self.port)  # a router's
         self.address = join_address(self.host, self.port)
         self.name = "The router" if role == "router" else f"The {role} worker on {self.address}"
         self._arguments, self._environment = _command_line(role, settings)

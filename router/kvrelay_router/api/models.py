@@ -18,6 +18,8 @@ class ModelCard(Struct):
     created: int
     owned_by: str
     max_model_len: int | None  # None until a worker has been seen
+    root: str  # the first of the model's names
+    parent: None = None
 
 
 class ModelList(Struct):
@@ -26,19 +28,22 @@ class ModelList(Struct):
 
 
 async def list_models(request: web.Request, gateway: Gateway) -> web.Response:
-    """List the one served model."""
-    return json_response(ModelList("list", [_model_card(gateway)]))
+    """List the served model, under each of its names."""
+    model = gateway.backend.model
+    cards = [_model_card(name, gateway) for name in (model.name, *model.aliases)]
+    return json_response(ModelList("list", cards))
 
 
 async def get_model(request: web.Request, gateway: Gateway) -> web.Response:
     """Describe the served model."""
-    check_model(Body(model=request.match_info["model"]), gateway.backend.model)
-    return json_response(_model_card(gateway))
+    check_model(Body(model=(name := request.match_info["model"])), gateway.backend.model)
+    return json_response(_model_card(name, gateway))
 
 
-def _model_card(gateway: Gateway) -> ModelCard:
+def _model_card(name: str, gateway: Gateway) -> ModelCard:
+    backend = gateway.backend
     return ModelCard(
-        gateway.backend.model.name, "model", gateway.started_at, "kvrelay", gateway.backend.max_model_len()
+        name, "model", gateway.started_at, "kvrelay", backend.max_model_len(), backend.model.name
     )
 
 

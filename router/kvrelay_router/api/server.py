@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import ssl
 from collections.abc import AsyncIterator, Iterator
-from typing import cast
+from typing import Any, cast
 
 from aiohttp import StreamReader, web
+from aiohttp.http import RawRequestMessage
 from aiohttp.typedefs import Handler
 
 from kvrelay_core.config import RouterConfig
@@ -14,6 +16,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import join_address
 
 _BACKLOG = 4096
+_PROBES = ("/health", "/live")
 
 
 class HttpServer:
@@ -25,6 +28,8 @@ class HttpServer:
         async def track(request: web.Request, handler: Handler) -> web.StreamResponse:
             connection = cast(_Connection, request.protocol)
             with connection.serving(request):
+                if connection.is_for_probes and request.path not in _PROBES:
+                    return web.Response(status=404, text=f"This port has only {' and '.join(_PROBES)}.")
                 response = await handler(request)
             if self._is_draining:
                 response.force_close()
@@ -35,25 +40,44 @@ class HttpServer:
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=close_grace_s)
 
     @contextlib.asynccontextmanager
-    async def listening(self) -> AsyncIterator[int]:
+    async def listening(self, tls: ssl.SSLContext | None = None) -> AsyncIterator[int]:
         """Yields the port."""
         config = self._config
         await self._runner.setup()
-        connect = functools.partial(_Connection, self._server, config.slow_client_timeout_s)
+        if config.root_path:
+            self._strip_prefix(config.root_path)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._runner.cleanup)
+            listener = await self._listen(config.port, tls, is_for_probes=False)
+            stack.callback(listener.close)
+            if config.probe_port is not None:
+                stack.callback((await self._listen(config.probe_port, None, is_for_probes=True)).close)
+            yield listener.sockets[0].getsockname()[1]
+
+    async def _listen(self, port: int, tls: ssl.SSLContext | None, *, is_for_probes: bool) -> asyncio.Server:
+        config = self._config
+        connect = functools.partial(_Connection, self._server, config.slow_client_timeout_s, is_for_probes)
         try:
-            listener = await asyncio.get_running_loop().create_server(
-                connect, config.host.strip("[]"), config.port, backlog=_BACKLOG
+            return await asyncio.get_running_loop().create_server(
+                connect, config.host.strip("[]"), port, backlog=_BACKLOG, ssl=tls
             )
         except OSError as error:
             raise StartupError(
-                f"Cannot listen for HTTP on {join_address(config.host, config.port)}: {error.strerror}. "
+                f"Cannot listen for HTTP on {join_address(config.host, port)}: {error.strerror}. "
                 "Stop what uses the port, or choose another with --host and --port."
             ) from error
-        try:
-            yield listener.sockets[0].getsockname()[1]
-        finally:
-            listener.close()
-            await self._runner.cleanup()
+
+    def _strip_prefix(self, prefix: str) -> None:
+        """Takes it off as a request is made, so that routes and access rules see one and the same path."""
+        make_request = self._server.request_factory
+
+        def without_prefix(message: RawRequestMessage, *rest: Any) -> web.BaseRequest:
+            if (path := message.url.raw_path).startswith(f"{prefix}/"):
+                url = message.url.with_path(path.removeprefix(prefix), encoded=True, keep_query=True)
+                message = message._replace(url=url)
+            return make_request(message, *rest)
+
+        self._server.request_factory = without_prefix
 
     def begin_drain(self) -> None:
         """Sends clients back to their load balancer: the idle ones now, the others after their replies."""
@@ -74,8 +98,9 @@ class _Connection(web.RequestHandler):
     An idle one is kept for that hour: closing it before a load balancer does could lose a request.
     """
 
-    def __init__(self, server: web.Server, timeout_s: float) -> None:
+    def __init__(self, server: web.Server, timeout_s: float, is_for_probes: bool) -> None:
         super().__init__(server, loop=asyncio.get_running_loop(), access_log=None)  # type: ignore[arg-type]
+        self.is_for_probes = is_for_probes
         self.is_idle = False  # between one request and the next
         self._last_body: StreamReader | None = None
         self._headers_timeout_s = timeout_s

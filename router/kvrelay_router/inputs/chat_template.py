@@ -48,13 +48,18 @@ class ChatTemplate:
     """One of a model's templates, for requests with tools or without. Get it from `chat_template`."""
 
     def __init__(
-        self, tokenizer: Tokenizer, source: str, tool_format: ToolFormat | None, with_tools: bool
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        tool_format: ToolFormat | None,
+        with_tools: bool,
+        think_tags: ThinkTags | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.source = source
         self.caps, samples = _probe(tokenizer, source, with_tools)
-        self.think_tags = ThinkTags.of(source)
-        self.reasons = any(tag in source for tag in self.think_tags)
+        self.think_tags = think_tags or ThinkTags.of(source)
+        self.reasons = think_tags is not None or any(tag in source for tag in self.think_tags)
         tool_format = tool_format or detect_tool_format(source)
         self.written_format = tool_format or TOOL_FORMATS["hermes"]  # of the calls that polyfills write
         # None: the template writes calls in a way that no parser here reads.

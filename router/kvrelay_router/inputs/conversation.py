@@ -17,17 +17,12 @@ from kvrelay_router.outputs.answer_parser import Reasoning, ThinkTags
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.served_model import ServedModel
+from kvrelay_router.tokenizer import RESERVED_VARIABLES
 
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
 _ENDING_CHARS = 256  # more than a template writes to begin an answer
-# transformers would take these as its own arguments, and not as variables of the template.
-_RESERVED_VARIABLES = frozenset({
-    "self", "conversation", "conversations", "messages", "tools", "chat_template", "tokenize", "padding",
-    "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
-    "tokenizer_kwargs",
-})  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +44,12 @@ def render_chat(body: ChatBody, model: ServedModel) -> ChatPrompt:
             "This model has no chat template. Use /v1/completions, or start kvrelay with --chat-template.",
             param="messages",
         )
-    template = chat_template(model.tokenizer, source, model.tool_format, bool(body.tools))
+    template = chat_template(model.tokenizer, source, model.tool_format, bool(body.tools), model.think_tags)
     turns = [_turn(message, f"messages[{index}]", template) for index, message in enumerate(body.messages)]
-    tools, variables = msgspec.to_builtins(body.tools or []), _template_variables(body)
+    tools, variables = (
+        msgspec.to_builtins(body.tools or []),
+        {**model.template_defaults, **_template_variables(body)},
+    )
     if variables["continue_final_message"]:
         turns[-1] = _continued_turn(turns[-1], template)
     text = template.render(turns, tools, variables)
@@ -131,7 +129,7 @@ def _template_variables(body: ChatBody) -> dict[str, Any]:
             param="continue_final_message",
         )
     variables = body.chat_template_kwargs or {}
-    if reserved := variables.keys() & _RESERVED_VARIABLES:
+    if reserved := variables.keys() & RESERVED_VARIABLES:
         raise RequestError(
             400, f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs"
         )

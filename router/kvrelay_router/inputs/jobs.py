@@ -72,7 +72,7 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
 
 
 def check_model(body: Body, model: ServedModel) -> None:
-    if body.model and body.model != model.name:
+    if body.model and body.model != model.name and body.model not in model.aliases:
         raise RequestError(
             404,
             f"The model {body.model[:200]!r} does not exist here. This server serves {model.name!r}.",

@@ -106,6 +106,7 @@ class StructuredOutputManager:
         server = ForkServer(
             "kvrelay_worker.structured_output.matchers:MatcherService",
             *(model.folder, dict(model.hf_overrides), vocab_size, 4 * num_words, 1 + num_drafts),
+            model.tokenizer_folder,
             shared_bytes=4 * int(np.prod(self._shape)),
         )
         self._pool = HelperPool(server, _QUICK_COMPILE, _FULL_COMPILE)

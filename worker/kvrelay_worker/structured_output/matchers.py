@@ -27,16 +27,25 @@ class MatcherService(HelperService):
     """
 
     def __init__(
-        self, folder: Path, hf_overrides: Mapping[str, Any], vocab_size: int, mask_bytes: int, num_masks: int
+        self,
+        folder: Path,
+        hf_overrides: Mapping[str, Any],
+        vocab_size: int,
+        mask_bytes: int,
+        num_masks: int,
+        tokenizer_folder: Path | None = None,
     ) -> None:
+        tokenizer_folder = tokenizer_folder or folder
         self._mask_bytes, self._num_masks = mask_bytes, num_masks
         self._matchers: dict[int, _Matcher] = {}
         self._problem: str | None = None
         try:
-            definition = _read_tokenizer(folder)
+            definition = _read_tokenizer(tokenizer_folder)
             token_ids = _token_ids_by_text(definition)
             size = min(vocab_size, max(token_ids.values()) + 1)
-            self._end_ids = {t for t in _end_token_ids(folder, hf_overrides, token_ids) if 0 <= t < size}
+            self._end_ids = {
+                t for t in _end_token_ids(folder, tokenizer_folder, hf_overrides, token_ids) if 0 <= t < size
+            }
             if not self._end_ids:
                 raise ValueError("neither its configs nor its tokenizer name an end token")
             self._tokenizer = LLTokenizer(json.dumps(definition), eos_token=sorted(self._end_ids))
@@ -141,7 +150,9 @@ def _token_ids_by_text(tokenizer: dict[str, Any]) -> dict[str, int]:
     return vocab | {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
 
 
-def _end_token_ids(folder: Path, hf_overrides: Mapping[str, Any], token_ids: dict[str, int]) -> set[int]:
+def _end_token_ids(
+    folder: Path, tokenizer_folder: Path, hf_overrides: Mapping[str, Any], token_ids: dict[str, int]
+) -> set[int]:
     """The tokens at which a router ends a sequence."""
 
     def named_in(source: Mapping[str, Any]) -> set[int]:
@@ -153,7 +164,7 @@ def _end_token_ids(folder: Path, hf_overrides: Mapping[str, Any], token_ids: dic
     config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
     found = named_in(config) | named_in(flatten_text_config(config)) | named_in(generation)
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        token = _read_json(folder / name).get("eos_token")
+        token = _read_json(tokenizer_folder / name).get("eos_token")
         text = token["content"] if isinstance(token, dict) else token
         if text in token_ids:
             return found | {token_ids[text]}
