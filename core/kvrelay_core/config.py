@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from kvrelay_core.draft_budget import DraftBudget
+
 DeviceName = Literal["auto", "cpu", "cuda"]
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
 KVDTypeName = Literal["auto", "fp8"]
@@ -42,10 +44,12 @@ class DraftMethod:
     has_kv: bool = False  # its own layers keep KV in the model's pages, and write it for their drafts too
     key_lookahead: int = 0  # how many tokens after its own that KV depends on
     always_drafts: bool = False  # every decoding sequence has drafts, whatever its text
+    on_host: bool = False  # the scheduler makes the drafts, and finds room for them step by step
 
 
-# By their names in --speculate. The engine has a Drafter for each.
+# By their names in --speculate. The engine has a Drafter for each that drafts on the device.
 DRAFT_METHODS = {
+    "suffix": DraftMethod(on_host=True),
     "mtp": DraftMethod(has_kv=True, key_lookahead=1, always_drafts=True),
     "ngram": DraftMethod(),
 }
@@ -57,6 +61,7 @@ class Speculation:
 
     method: str  # one of DRAFT_METHODS
     num_drafts: int
+    budget: DraftBudget | None = None  # with one, a step verifies drafts only if that should pay
 
     @property
     def traits(self) -> DraftMethod:
@@ -70,7 +75,12 @@ class Speculation:
     @property
     def spare_tokens(self) -> int:
         """How far past the last token drawn a step may write KV: it verifies drafts, and then makes more."""
+        if self.traits.on_host:
+            return 0
         return 2 * self.num_drafts - 1 if self.traits.has_kv else self.num_drafts
+
+
+AUTO_SPECULATION = Speculation("suffix", 7, DraftBudget())
 
 
 @dataclass(frozen=True, slots=True)

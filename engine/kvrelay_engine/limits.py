@@ -6,7 +6,8 @@ import torch
 
 from kvrelay_core.config import EngineConfig, Speculation
 from kvrelay_core.errors import StartupError
-from kvrelay_core.scheduler.policy import MAX_VERIFIED_TOKENS
+from kvrelay_core.scheduler.drafts import MAX_VERIFIED_TOKENS
+from kvrelay_core.scheduler.output import StepShape
 from kvrelay_engine.hardware import EngineHardware
 
 _MAX_CHUNKS = 64
@@ -28,19 +29,35 @@ class EngineLimits:
         return self.max_model_len + (self.speculation.spare_tokens if self.speculation else 0)
 
     @property
+    def max_verified_tokens(self) -> int:
+        """In the decoding rows of a step that verifies drafts."""
+        if self.speculation is None:
+            return 0
+        num_rows = self.speculation.budget.max_rows if self.speculation.budget else self.max_num_seqs
+        return min(num_rows * (1 + self.speculation.num_drafts), MAX_VERIFIED_TOKENS, self.max_step_tokens)
+
+    @property
     def max_decode_tokens(self) -> int:
         """In a step's decoding rows, drafts included."""
-        with_drafts = self.max_num_seqs * (1 + (self.speculation.num_drafts if self.speculation else 0))
-        return max(self.max_num_seqs, min(with_drafts, MAX_VERIFIED_TOKENS, self.max_step_tokens))
+        return max(self.max_num_seqs, self.max_verified_tokens)
+
+    @property
+    def num_state_rows(self) -> int | None:
+        """If not all rows may verify drafts, those below this may."""
+        return (
+            self.speculation.budget.num_state_rows if self.speculation and self.speculation.budget else None
+        )
 
     @property
     def max_draws(self) -> int:
         """The most tokens that a step draws."""
         return self.max_decode_tokens + self.max_chunks if self.speculation else self.max_num_seqs
 
-    def decode_widths(self, num_tokens: int) -> list[int]:
-        """How many tokens each decoding row may have in a step of this size."""
-        if self.speculation is None or num_tokens <= self.speculation.num_drafts:
+    def decode_widths(self, shape: StepShape) -> list[int]:
+        """How many tokens each decoding row may have in a padded step of this shape."""
+        if self.speculation is None or shape.num_tokens <= self.speculation.num_drafts:
+            return [1]
+        if self.speculation.budget and (shape.has_chunks or shape.num_tokens > self.max_verified_tokens):
             return [1]
         return [1, 1 + self.speculation.num_drafts]
 

@@ -26,7 +26,7 @@ from kvrelay_engine.pool_memory import fit_rows, plan_layout
 from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
-from kvrelay_engine.runner.speculation import draft_model_for
+from kvrelay_engine.runner.speculation import draft_model_for, fit_budget
 from kvrelay_engine.timeline import Timeline
 
 logger = logging.getLogger(__name__)
@@ -95,6 +95,7 @@ def start_engine(
     limits = agreement.agree_on_rows(
         rank_info, fit_rows(model.cache_specs, config, limits, hardware, host_bytes)
     )
+    limits = fit_budget(model, limits, hardware, rank_info)
     has_graphs = hardware.is_gpu and not config.enforce_eager
     padding = Padding(limits, model.graph_limit) if has_graphs else None
     runner = ModelRunner(model, limits, hardware, padding, mesh)

@@ -37,3 +37,4 @@ class ForwardBatch:
     decode_tokens: int = 1
     # The sequences after the decoding ones, as the host knows them. A graph is captured with none.
     chunks: Sequence[ChunkSpan] = ()
+    num_state_rows: int | None = None  # if set, only rows below it ever have drafts

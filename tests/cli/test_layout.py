@@ -82,7 +82,6 @@ def test_prefill_inherits_only_what_still_fits(options, expected):
         ({"tensor-parallel-size": 4}, "4 ranks, and each needs a GPU of its own, but this machine has 2"),
         ({"prefill-decode-context-parallel-size": 2}, "In the prefill workers' layout"),
         ({"deterministic": True, "prefill-tensor-parallel-size": 2}, "sharded differently"),
-        ({"speculate": "ngram:2", "pipeline-layers": "1,1"}, "cannot be used with pipeline stages"),
         ({"tensor-parallel-size": 2, "nnodes": 2}, "on each node"),
     ],
 )

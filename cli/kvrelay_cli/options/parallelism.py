@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.options.table import PARALLEL_FLAGS
-from kvrelay_core.config import EngineConfig, WorkerConfig
+from kvrelay_core.config import AUTO_SPECULATION, EngineConfig, WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import is_loopback
 
@@ -26,6 +26,8 @@ def engine_config(role: str, settings: Settings) -> EngineConfig:
     engine = (_as_prefill(settings) if is_own else settings).build(EngineConfig)
     if engine.pipeline_layers and engine.pipeline_parallel_size == 1:
         engine = replace(engine, pipeline_parallel_size=len(engine.pipeline_layers))
+    if role == "prefill" and engine.speculate == AUTO_SPECULATION:  # it decodes only to stand in for others
+        engine = replace(engine, speculate=None)
     if problem := _problem(engine):
         raise StartupError(f"In the prefill workers' layout, {problem}" if is_own else problem)
     return engine
@@ -71,10 +73,5 @@ def _problem(engine: EngineConfig) -> str | None:
         return (
             f"--decode-context-parallel-size is {context}, but it shares KV among the tensor ranks. "
             f"Choose a power of two that divides --tensor-parallel-size ({tensor})."
-        )
-    if engine.speculate is not None and engine.pipeline_parallel_size > 1:
-        return (
-            "--speculate cannot be used with pipeline stages: only the last learns which drafts were "
-            "accepted, and all must undo the others. Drop it, or use --tensor-parallel-size."
         )
     return None

@@ -237,8 +237,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         _switch("enforce-eager", "Do not use CUDA graphs.", WORKERS),
         _switch("async-scheduling", "Prepare the next step while this one runs. Default: on.", WORKERS),
         _switch("deterministic", "Make tokens independent of batching, caching and recovery.", WORKERS),
-        Option("speculate", values.speculation, "mtp:N|ngram:N",
-               "Verify 1 to 7 drafts in a step, from the model's MTP layer or from earlier text.", WORKERS),
+        Option("speculate", values.speculation, "auto|off|METHOD:N",
+               "Suffix drafts where they pay, or N drafts a step by suffix, ngram or mtp.", WORKERS),
     ),
     "KV cache": (
         Option("block-size", values.page_size, "TOKENS",

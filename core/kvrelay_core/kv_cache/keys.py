@@ -66,6 +66,11 @@ class PageKeys:
             yield from keys
 
     @property
+    def root(self) -> PageKey:
+        """Equal for sequences that may share pages."""
+        return self._chain[0]
+
+    @property
     def num_keyed(self) -> int:
         """Leading tokens whose pages can be named already."""
         return len(self.token_ids) - self.lookahead

@@ -48,10 +48,19 @@ class Chunk:
     next_token_id: int | None = None  # the one after its last, unless that is to be drawn
 
 
+class KeptRun(NamedTuple):
+    """What a row kept of a step that verified drafts. Only the last pipeline stage sees that for itself."""
+
+    row: int
+    num_tokens: int
+    length: int  # its tokens with KV, those included
+
+
 @dataclass(slots=True)
 class SchedulerOutput:
     """One step. Its parts take effect in the order of these fields, and plans in the order submitted."""
 
+    kept_runs: list[KeptRun] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     table_updates: list[TableUpdate] = field(default_factory=list)
     page_copies: list[tuple[PageId, PageId]] = field(default_factory=list)  # (from, to)
@@ -60,6 +69,8 @@ class SchedulerOutput:
     # With pipeline stages only the last one draws tokens, so the plan carries them. Parallel to decode_rows.
     decode_token_ids: list[int] = field(default_factory=list)
     decode_tokens: int = 1  # for each of them: more, if it also verifies the drafts that the row holds
+    # Those drafts, if the host makes them or passes them between stages. Parallel to decode_rows.
+    drafts: list[Sequence[int]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     state_saves: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
     # Replicas that share experts run steps of one shape, even those with nothing to compute.
@@ -98,5 +109,5 @@ class ModelRunnerOutput:
     token_ids: Sequence[Sequence[int]] = ()
     logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)  # by row
     prompt_logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)  # by row
-    # With speculation, the drafts that each of the plan's decode rows now holds. A new row holds none.
+    # If the device drafts: those that each of the plan's decode rows now holds. A new row holds none.
     drafts: Sequence[Sequence[int]] = ()

@@ -60,6 +60,8 @@ def schedule_together(schedulers: Sequence[Scheduler]) -> list[Step | None]:
         return own
     steps = [step or Step() for step in own]
     decode_tokens = min((step.plan.decode_tokens for step in steps if step.decodes), default=1)
+    if any(step.chunks for step in steps) and not schedulers[0].verifies_beside_chunks:
+        decode_tokens = 1
     for scheduler, step in zip(schedulers, steps, strict=True):
         scheduler.set_decode_tokens(step, decode_tokens)
     plans = [step.plan for step in steps]

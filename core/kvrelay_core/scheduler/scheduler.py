@@ -4,6 +4,8 @@ from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from heapq import heappop, heappush
 from operator import attrgetter
 
 from kvrelay_core.kv_cache.connector import Connector
@@ -14,9 +16,10 @@ from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, Shortfall
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, Goal, PriorityKey, SequenceId, TokenLogprobs
 from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.drafts import draft_planner
 from kvrelay_core.scheduler.events import Ended, Events, LaneTotals, Progress, Stage, StageChange
 from kvrelay_core.scheduler.output import Admission, Chunk, ModelRunnerOutput, SchedulerOutput, TableUpdate
-from kvrelay_core.scheduler.policy import SchedulingPolicy, StepLoad, choose_decode_tokens
+from kvrelay_core.scheduler.policy import SchedulingPolicy, StepLoad
 from kvrelay_core.scheduler.sequence import NO_ROW, SequenceState, SequenceStatus
 
 _priority_key = attrgetter("priority_key")
@@ -63,7 +66,9 @@ class Scheduler:
             lease_s=config.lease_s,
             snapshot_interval_tokens=config.snapshot_interval_tokens,
         )
-        self._free_rows = list(reversed(range(config.max_num_seqs)))
+        self._drafts = draft_planner(config)
+        self.verifies_beside_chunks = config.speculation is not None and config.speculation.budget is None
+        self._free_rows = list(range(config.max_num_seqs))  # a heap: low rows may have room for drafts
         self._sequences: dict[SequenceId, SequenceState] = {}
         # The sequences of each status, in order. Only _set_status changes them.
         self._queues: dict[SequenceStatus, list[SequenceState]] = {status: [] for status in SequenceStatus}
@@ -131,6 +136,8 @@ class Scheduler:
         for sequence in self._sequences.values():
             self.cache.stop_publishing(sequence.kv)
         self.cache.forget(None)
+        if self._drafts is not None:
+            self._drafts.forget()
 
     def take_events(self) -> Events:
         events, self._events = self._events, Events()
@@ -177,6 +184,8 @@ class Scheduler:
             if self._config.save_ahead_pages is not None:
                 self.cache.save_ahead(self._config.save_ahead_pages, len(starved))
             if step.users or is_cut_short:  # even an empty step's output wakes the caller, to match more
+                if self._drafts is not None:
+                    step.plan.kept_runs = self._drafts.take_kept_runs()
                 return step
             if not self._has_more_to_try:
                 return None
@@ -192,6 +201,8 @@ class Scheduler:
         for sequence in step.decodes:
             sequence.num_scheduled += count - step.plan.decode_tokens
         step.plan.decode_tokens = count
+        if count == 1:
+            step.plan.drafts = []
 
     def _grow_running(self, step: Step) -> list[SequenceState]:
         """Give pages to the decoding sequences that need them. Returns those that had to wait or preempt."""
@@ -211,12 +222,21 @@ class Scheduler:
                 if not pool.num_available:
                     starved.append(sequence)
                     break
-                index = sequence.kv.num_slots // self._page_size
-                step.plan.table_updates.append(
-                    TableUpdate(sequence.row, index, [self.cache.grow(sequence.kv)])
-                )
-                _use(step, sequence)
+                self._add_page(step, sequence)
         return starved
+
+    def _add_page(self, step: Step, sequence: SequenceState) -> None:
+        index = sequence.kv.num_slots // self._page_size
+        step.plan.table_updates.append(TableUpdate(sequence.row, index, [self.cache.grow(sequence.kv)]))
+        _use(step, sequence)
+
+    def _make_room(self, step: Step, sequence: SequenceState, num_tokens: int) -> bool:
+        """Gives it pages for drafts, unless another sequence might need them."""
+        while sequence.num_scheduled + num_tokens > sequence.kv.num_slots:
+            if self.cache.pool.num_available < len(self.running):
+                return False
+            self._add_page(step, sequence)
+        return True
 
     def _add_tokens(self, step: Step) -> None:
         """A token for each decoding sequence, then chunks of prompts."""
@@ -228,8 +248,9 @@ class Scheduler:
             share = -(-len(decodes) // config.num_stages)
             decodes = [sequence for sequence in decodes if sequence.num_unscheduled > 0][:share]
             plan.decode_token_ids = [sequence.token_ids[-1] for sequence in decodes]
-        if config.speculation is not None:
-            plan.decode_tokens = choose_decode_tokens(config.speculation, decodes, limit)
+        unfinished = [sequence for sequence in sequences if not sequence.decoding]
+        if self._drafts is not None:
+            self._drafts.plan(plan, decodes, bool(unfinished), partial(self._make_room, step))
         decode_tokens = plan.decode_tokens
         for sequence in decodes:  # inline, since a call for each of hundreds of rows shows in a small step
             sequence.num_scheduled += decode_tokens
@@ -238,7 +259,7 @@ class Scheduler:
         step.decodes += decodes
         step.users += decodes
 
-        if unfinished := [sequence for sequence in sequences if not sequence.decoding]:
+        if unfinished:
             load = StepLoad(plan.num_tokens, sum(sequence.num_unscheduled for sequence in unfinished), limit)
             budget = max(1, min(self._prompt_policy.step_tokens(load), limit) - load.num_decoding)
             for sequence in self._prompt_policy.chunk_order(unfinished)[: config.max_chunks]:
@@ -364,7 +385,7 @@ class Scheduler:
         )
         if outcome is Deferral.LOADING:
             if not sequence.kv.is_prefetch:
-                sequence.row = self._free_rows.pop()
+                sequence.row = heappop(self._free_rows)
             self._set_status(sequence, SequenceStatus.LOADING)
             self._report_stage(sequence, Stage.LOAD)
         elif isinstance(outcome, Allocation) and not sequence.kv.is_prefetch:
@@ -386,7 +407,7 @@ class Scheduler:
 
     def _start(self, sequence: SequenceState, allocation: Allocation, step: Step) -> None:
         plan, continuation, num_cached = step.plan, sequence.continuation, allocation.num_cached
-        row = sequence.row = self._free_rows.pop()
+        row = sequence.row = heappop(self._free_rows)
         sequence.num_computed = sequence.num_scheduled = num_cached
         sequence.decoding = num_cached == len(sequence.token_ids) - 1
         sequence.drafts = ()
@@ -479,6 +500,8 @@ class Scheduler:
         if owing := list(filter(self._owes_snapshot, self._leaving)):
             first = min(self._sequences.values(), key=_priority_key)
             for sequence in owing:
+                if self._drafts is not None and self._config.num_stages > 1 and sequence.steps_in_flight:
+                    continue  # the earlier stages may have yet to hear which drafts it kept
                 if not self.cache.make_room_for_snapshot(first.kv):
                     break
                 self._add_snapshot(step, sequence)
@@ -504,13 +527,15 @@ class Scheduler:
 
     def _free_row(self, sequence: SequenceState) -> None:
         if sequence.row != NO_ROW:
-            self._free_rows.append(sequence.row)
+            heappush(self._free_rows, sequence.row)
             sequence.row = NO_ROW
 
     def _finish(self, sequence: SequenceState, num_held: int = 0) -> None:
         assert sequence.end_reason is not None
         self._set_status(sequence, SequenceStatus.FINISHED)
         del self._sequences[sequence.id]
+        if self._drafts is not None:
+            self._drafts.remember(sequence)
         self._events.ended.append(Ended(sequence.id, sequence.end_reason, num_held, sequence.end_message))
 
     def _set_status(self, sequence: SequenceState, status: SequenceStatus) -> None:
@@ -537,8 +562,8 @@ class Scheduler:
             if sequence.will_continue:
                 sequence.lane.prefilled_tokens += sequence.num_computed < sequence.num_prompt_tokens
                 sequence.num_computed += 1
-        if output.drafts:
-            self._record_drafts(step, output)
+        if self._drafts is not None:
+            self._drafts.record(step.plan, step.decodes, output, self.lanes[-1])
         ended = [
             sequence
             for sequence, token_ids in zip(step.sampled, output.token_ids, strict=True)
@@ -546,6 +571,8 @@ class Scheduler:
             and self._record_tokens(sequence, token_ids, output.logprobs.get(sequence.row, ()))
         ]
 
+        if self._drafts is not None:
+            self._drafts.look_ahead(step.decodes)
         for sequence, page in step.snapshots:
             if sequence.will_continue:
                 self.cache.publish_snapshot(sequence.kv, page, sequence.num_computed)
@@ -574,15 +601,6 @@ class Scheduler:
             )
         elif len(sequence.token_ids) + 1 < sequence.final_length:
             self._report_stage(sequence, Stage.DECODE)
-
-    def _record_drafts(self, step: Step, output: ModelRunnerOutput) -> None:
-        lane, decode_tokens = self.lanes[-1], step.plan.decode_tokens
-        for sequence, token_ids, drafts in zip(step.decodes, output.token_ids, output.drafts, strict=False):
-            if sequence.will_continue and token_ids and decode_tokens > 1:
-                sequence.num_scheduled -= decode_tokens - len(token_ids)
-                lane.drafted_tokens += len(sequence.drafts)
-                lane.accepted_tokens += len(token_ids) - 1
-            sequence.drafts = drafts
 
     def _record_tokens(
         self, sequence: SequenceState, token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs]

@@ -7,6 +7,7 @@ from kvrelay_core.kv_cache.keys import KeyScheme
 from kvrelay_core.kv_cache.manager import SequenceCache
 from kvrelay_core.request import Continuation, EndReason, Goal, SequenceId
 from kvrelay_core.scheduler.events import LaneTotals
+from kvrelay_core.suffix.guesser import Guesser
 
 NO_ROW = -1
 
@@ -54,7 +55,8 @@ class SequenceState:
         self.num_scored = 0 if params.prompt_logprobs is not None else self.num_prompt_tokens
         self.num_received = self.num_restored = 0  # tokens loaded since its stage was last reported
         self.decoding = False  # the device knows the next token to compute
-        self.drafts: Sequence[int] = ()  # what its row held after the last step that has ended
+        self.drafts: Sequence[int] = ()  # for its next step
+        self.guesser: Guesser | None = None  # of suffix drafts
         self.steps_in_flight = 0
         self.awaits_mask = False  # of a grammar that is too slow for a step to wait for it
 

@@ -182,7 +182,9 @@ class DeltaNetState:
         if decode_tokens == 1:
             return [(layer, None) for layer in layers]
         if self._drafts is None:  # in the first step of the warm-up, so before any graph is captured
-            self._drafts = Drafts.beside(memory, decode_tokens)
+            self._drafts = Drafts.beside(
+                DeltaMemory(*(part[: ctx.batch.num_state_rows] for part in memory)), decode_tokens
+            )
         assert self._drafts.keys.shape[-2] == decode_tokens
         drafts = zip(*(part.unbind(1) for part in self._drafts), strict=True)
         return [(layer, Drafts(*parts)) for layer, parts in zip(layers, drafts, strict=True)]

@@ -102,7 +102,7 @@ class CausalLM(Layer):
                 embedding=self.model.embed_tokens,
                 scale=config.logit_scale,
             )
-        self.draft_model = None if draft_model is None else draft_model(build, self)
+        self.draft_model = draft_model(build, self) if draft_model and build.mesh.is_last_stage else None
 
         self._sublayers = [
             layer for layer in self.modules() if isinstance(layer, Layer) and layer is not self

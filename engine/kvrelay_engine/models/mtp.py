@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
+from kvrelay_engine.layers.embedding import VocabParallelEmbedding
 from kvrelay_engine.layers.linear import RowParallelLinear
 from kvrelay_engine.models.causal_lm import CausalLM, hidden_norm
 from kvrelay_engine.weights import Projection
@@ -30,12 +31,11 @@ class MultiTokenPredictor(Layer):
                 "none. Use --speculate ngram:4, or a checkpoint that kept the layer."
             )
         super().__init__(build, names.layer)
-        assert target.model.embed_tokens is not None  # speculation is refused with pipeline stages
         assert target.lm_head is not None
-        self.embed_tokens, self.target_norm, self.lm_head = (
-            target.model.embed_tokens,
-            target.model.norm,
-            target.lm_head,
+        self.target_norm, self.lm_head = target.model.norm, target.lm_head
+        # The last of several pipeline stages needs an embedding of its own.
+        self.embed_tokens = target.model.embed_tokens or VocabParallelEmbedding(
+            build, config.vocab_size, size, tied=config.tied_embeddings, scale=config.embedding_scale
         )
         self.enorm = hidden_norm(build, names.embedding_norm, config)
         self.hnorm = hidden_norm(build, names.hidden_norm, config)

@@ -52,7 +52,9 @@ class StepInputs:
         rows = self.rows
         last_tokens = {a.row: a.token_ids[a.num_computed] for a in plan.admissions}
         last_tokens.update(zip(plan.decode_rows, plan.decode_token_ids, strict=False))
-        if self._limits.speculation is not None:  # an MTP layer reads the token after a chunk's last
+        if (
+            self._limits.speculation and self._limits.speculation.key_lookahead
+        ):  # a head reads the token after a chunk's last
             last_tokens |= {c.row: c.next_token_id for c in plan.chunks if c.next_token_id is not None}
         indices = [rows.last_token_index(row) for row in last_tokens]
         values = list(last_tokens.values())
@@ -63,9 +65,13 @@ class StepInputs:
             first = rows.page_index(update.row, update.first_index)
             indices += range(first, first + len(update.pages))
             values += update.pages
+        self.scatter(rows.words, indices, values)
+
+    def scatter(self, target: torch.Tensor, indices: list[int], values: list[int]) -> None:
+        """target[indices] = values, for a flat int32 tensor and distinct indices."""
         if indices:
             words = self.copier.upload([np.array(indices + values, np.int32)])
-            self._kernels.scatter(rows.words, words[: len(indices)], words[len(indices) :])
+            self._kernels.scatter(target, words[: len(indices)], words[len(indices) :])
 
     def send(
         self, decode_rows: Sequence[int], chunks: Sequence[Chunk], decode_tokens: int = 1
@@ -118,6 +124,7 @@ class StepInputs:
             rows=self.step_rows[:max_seqs],
             decode_tokens=decode_tokens,
             chunks=chunks,
+            num_state_rows=self._limits.num_state_rows,
         )
 
     def keep_drawn(self, token_ids: torch.Tensor) -> None:

@@ -84,14 +84,14 @@ class ModelRunner:
             target = DraftTarget(
                 model, lambda: self.memory.caches, self.inputs, self.sampler, self.graphs, limits, hardware
             )
-            self.speculator = Speculator(limits.speculation, target)
+            self.speculator = Speculator(limits.speculation, target, mesh)
 
     @torch.inference_mode()
     def forward(self, plan: SchedulerOutput) -> LaunchedStep:
+        if self.speculator is not None:
+            self.speculator.prepare(plan)
         self.inputs.update_rows(plan)
         self.sampler.admit(plan.admissions)
-        if self.speculator is not None:
-            self.speculator.admit(plan.admissions)
         self.memory.prepare(plan, self.inputs.copier)
         step = LaunchedStep(plan.sampled_rows if self.mesh.is_last_stage else [])
         if plan.num_tokens or plan.shape:
@@ -125,7 +125,7 @@ class ModelRunner:
         if speculator is not None and decode_tokens > 1:
             drawn_after = speculator.place_drafts(batch)
         passed = self._passed[: shape.num_tokens]
-        keep = speculator.drafter.hidden_states if speculator else None
+        keep = speculator.hidden_states if speculator else None
         hidden = self.model(batch, self.memory.caches, None if self.mesh.is_first_stage else passed, keep)
         if not self.mesh.is_last_stage:
             return passed.copy_(hidden)
@@ -134,9 +134,9 @@ class ModelRunner:
 
     def graphed(self, shapes: Sequence[StepShape]) -> list[Launches]:
         """What steps of these shapes run as graphs."""
-        steps = [(shape, width) for shape in shapes for width in self._limits.decode_widths(shape.num_tokens)]
+        steps = [(shape, width) for shape in shapes for width in self._limits.decode_widths(shape)]
         layers = [partial(self.run_layers, *step) for step in steps]
-        return layers + (self.speculator.drafter.graphed(steps) if self.speculator else [])
+        return layers + (self.speculator.graphed(steps) if self.speculator else [])
 
     def _compute(self, plan: SchedulerOutput, step: LaunchedStep) -> None:
         # In this order, the sequences that draw a token are the batch's first.

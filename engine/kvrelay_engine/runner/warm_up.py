@@ -55,8 +55,8 @@ def _launch_every_variant(
     """Every step here is all padding, so it touches only the dummy page."""
     inputs = runner.inputs
     counts = {min(count, limits.max_step_tokens) for count in token_counts}
-    if limits.speculation is not None:  # the smallest step that verifies drafts
-        counts.add(min(1 + limits.speculation.num_drafts, limits.max_step_tokens))
+    if limits.speculation is not None:  # the smallest and the largest step that verifies drafts
+        counts |= {min(1 + limits.speculation.num_drafts, limits.max_step_tokens), limits.max_verified_tokens}
     for count in sorted(counts | {1, limits.max_num_seqs, limits.max_decode_tokens, limits.max_step_tokens}):
         if count <= limits.max_decode_tokens:
             runner.run_layers(StepShape(count, has_chunks=False))
@@ -77,7 +77,7 @@ def _speculate(runner: ModelRunner, limits: EngineLimits, shape: StepShape) -> N
     """What speculation adds to a step of padding."""
     if (speculator := runner.speculator) is None:
         return
-    for width in limits.decode_widths(shape.num_tokens):
+    for width in limits.decode_widths(shape):
         step = ComputedStep(shape, width, num_decodes=1, in_lockstep=True)
         if width > 1:
             runner.run_layers(shape, width)

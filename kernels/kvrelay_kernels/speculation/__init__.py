@@ -14,7 +14,7 @@ __all__ = ["Draws", "Runs", "SpeculationKernels", "select"]
 
 
 class SpeculationKernels(Protocol):
-    """`drafts` is [num_rows + 1, num_drafts], by row. A row has all of its drafts, or NO_DRAFT throughout."""
+    """`drafts` is [num_rows + 1, num_drafts], by row. NO_DRAFT fills what a row's drafts leave."""
 
     def place_drafts(self, drafts: Tensor, batch: ForwardBatch, draws: Draws) -> None:
         """Complete a gathered batch with its decoding sequences' drafts, and list what it draws."""

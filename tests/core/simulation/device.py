@@ -66,6 +66,7 @@ class Device:
         self._guard = guard
         self._speculation = speculation
         self._has_mtp = speculation is not None and speculation.method == "mtp"
+        self._drafts_itself = speculation is not None and not speculation.traits.on_host
         self._reached = Counter() if reached is None else reached
         self._memory = [[GARBAGE] * layout.page_size for _ in range(layout.num_pages + layout.num_snapshots)]
         self.rows = {}
@@ -91,6 +92,8 @@ class Device:
         for row, snapshot in plan.state_restores:
             self.rows[row].state = self.read(snapshot)[0]
 
+        for row, drafts in zip(plan.decode_rows, plan.drafts, strict=False):
+            self.rows[row].drafts = drafts
         drawn_from = {row: self._decode(self.rows[row], plan.decode_tokens) for row in plan.decode_rows}
         prompt_logprobs = {}
         for chunk in plan.chunks:
@@ -112,7 +115,7 @@ class Device:
             for row in plan.sampled_rows
         ]
         logprobs = {row: [score(entry) for entry in entries] for row, entries in drawn_from.items()}
-        drafts = [self._draft(self.rows[row]) for row in plan.decode_rows if self._speculation]
+        drafts = [self._draft(self.rows[row]) for row in plan.decode_rows if self._drafts_itself]
         return ModelRunnerOutput(token_ids, logprobs, prompt_logprobs, drafts)
 
     def _decode(self, row, decode_tokens):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay_core.config import Speculation
+from kvrelay_core.draft_budget import DraftBudget
 from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.request import SamplingParams
 from tests.core.simulation.device import VOCAB_SIZE
@@ -62,8 +63,9 @@ def _pages_for_one_sequence(page_size, speculation):
 def draw_scenario(random):
     topology = random.choice(["colocated", "split", "split", "crossed"])
     page_size = random.choice([2, 4, 4, 8])
-    method = random.choice([None, None, None, "ngram", "mtp"])
-    speculation = method and Speculation(method, random.choice([1, 3]))
+    method = random.choice([None, None, "ngram", "mtp", "suffix"])
+    budget = random.choice([None, DraftBudget(max_rows=2, num_state_rows=3)]) if method == "suffix" else None
+    speculation = method and Speculation(method, random.choice([1, 3]), budget)
     one_sequence = _pages_for_one_sequence(page_size, speculation)
     sizes = [one_sequence, one_sequence, one_sequence + 1, one_sequence * 3 // 2, one_sequence * 3]
     max_num_seqs = random.choice([1, 2, 4, 8])

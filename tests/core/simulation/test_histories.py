@@ -23,7 +23,11 @@ SITUATIONS = [
     "preempted with recurrent state",
     "preempted in a pool that fits one sequence",
     "preempted with drafts",
-    *(f"{method} had {count} of 3 drafts accepted" for method in ("ngram", "mtp") for count in range(4)),
+    *(
+        f"{method} had {count} of 3 drafts accepted"
+        for method in ("ngram", "mtp", "suffix")
+        for count in range(4)
+    ),
     "drafts were undone in recurrent state",
     "drafts beside a chunk",
     "drafts past max_tokens",

@@ -5,10 +5,12 @@ from collections import Counter, deque
 
 from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
+from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Goal
 from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.suffix.search import as_text
 from tests.core.simulation.audit import Audit
-from tests.core.simulation.device import Device
+from tests.core.simulation.device import VOCAB_SIZE, Device, undisturbed
 from tests.core.simulation.scenario import MAX_LENGTH, TICK_S
 from tests.core.simulation.tiers import Tiers
 
@@ -30,6 +32,8 @@ class Worker:
         )
         (self.scheduler,) = self.core.schedulers
         self.audit.cache = self.scheduler.cache
+        if config.speculation and config.speculation.traits.on_host:
+            self._recall_answers()
         self.commands = deque()  # from the router, each a function of the core
         self.reports = deque()  # to the router
         self._submitted, self._computed = deque(), deque()
@@ -64,6 +68,15 @@ class Worker:
         if events := scheduler.take_events():
             self.reports.append(events)
         self.audit.check_books()
+
+    def _recall_answers(self):
+        """As if each request had been answered before, with one token in eight different."""
+        scenario, chance = self._world.scenario, self._world.random.random
+        for request in scenario.requests:
+            token_ids, _ = undisturbed(request.prompt, request.params, 0, scenario.num_snapshots > 0)
+            scope = self.scheduler.page_keys(request.name, Prompt(request.prompt, request.salt)).root
+            spoilt = [(token_id + (chance() < 1 / 8)) % VOCAB_SIZE for token_id in token_ids]
+            self.scheduler._drafts._answers.add(scope, as_text(spoilt))
 
     def _launch(self):
         num_copies = self.audit.num_copies

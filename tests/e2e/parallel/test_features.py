@@ -50,6 +50,8 @@ def expected(folder):
         "-dp=2 -pp=2 --prefill-pipeline-parallel-size=1",
         "-dp=2 -ep --speculate=mtp:2 --colocate",
         "-dp=2 -ep --speculate=ngram:2 --colocate",
+        "-pp=2 --speculate=suffix:3 --colocate",
+        "-pp=2 --speculate=mtp:2 --prefill-pipeline-parallel-size=1",
     ],
 )
 def test_every_kind_of_request_gets_one_ranks_answer(folder, expected, layout):

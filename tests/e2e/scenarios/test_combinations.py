@@ -36,7 +36,7 @@ FAMILIES = {
 NUM_IN_CI, NUM_DRAWS = 1, 30
 
 
-def draw_layout(rng, traits, *, speculates):
+def draw_layout(rng, traits):
     """Of up to four ranks."""
     shapes = [
         (1, 1, 1),
@@ -44,7 +44,9 @@ def draw_layout(rng, traits, *, speculates):
         (4, 1, 1),
         (1, 1, 2),
         (2, 1, 2),
-        *([] if speculates else [(1, 2, 1), (2, 2, 1), (1, 2, 2)]),
+        (1, 2, 1),
+        (2, 2, 1),
+        (1, 2, 2),
     ]
     tensor, pipeline, data = rng.choice(shapes)
     context = rng.choice([size for size in (1, 2, 2, 4) if size == 1 or size * traits.kv_heads <= tensor])
@@ -62,15 +64,15 @@ def test_any_combination_gives_transformers_logprobs(checkpoint, oracle, tmp_pat
     rng = random.Random(seed)
     family = list(FAMILIES)[(7 * seed + 4) % len(FAMILIES)]
     traits = FAMILIES[family]
-    speculation = rng.choice([None, None, "ngram:4", *(["mtp:1", "mtp:3"] if traits.has_mtp else [])])
+    speculation = rng.choice(["off", "suffix:4", "ngram:4", *(["mtp:1", "mtp:3"] if traits.has_mtp else [])])
     weights, kv_dtype = (
         rng.choice([None, None, "fp8", "gptq", "awq", "w4a16"]),
         rng.choice(["auto", "auto", "fp8"]),
     )
     flags = [f"--kv-cache-dtype={kv_dtype}", f"--max-num-batched-tokens={rng.choice([40, 67, 128, 512])}"]
-    flags += [f"--speculate={speculation}"] if speculation else []
+    flags += [f"--speculate={speculation}"]
     for tier in ("", "prefill-"):
-        layout, shares_experts = draw_layout(rng, traits, speculates=bool(speculation))
+        layout, shares_experts = draw_layout(rng, traits)
         flags += [flag.replace("--", f"--{tier}") for flag in layout]
         flags.append(f"--{'' if shares_experts else 'no-'}{tier}enable-expert-parallel")
     print(family, weights, *flags)
@@ -78,7 +80,7 @@ def test_any_combination_gives_transformers_logprobs(checkpoint, oracle, tmp_pat
     folder = twin = checkpoint(family)
     if weights:
         _, twin = quantise(folder, tmp_path / "plain", weights, size=16)
-    if speculation and speculation.startswith("mtp"):
+    if speculation.startswith("mtp"):
         folder = add_mtp(folder, tmp_path / "mtp", weight_of_layers=None)
     if weights:
         folder, _ = quantise(folder, tmp_path, weights, size=16, keep="eh_proj|mtp.fc")
@@ -96,7 +98,7 @@ def test_any_combination_gives_transformers_logprobs(checkpoint, oracle, tmp_pat
         num_drafted = server.total("drafted_tokens")
     assert growth["decode", "received_tokens"] > 0
     assert growth["decode", "prefilled_tokens"] == 0
-    assert (num_drafted > 0) == bool(speculation)
+    assert (num_drafted > 0) == (speculation != "off")
 
     if kv_dtype == "fp8":  # transformers has none
         SingleProcess(twin, tolerance=0.15, kv_cache_dtype="fp8").assert_same(replies)

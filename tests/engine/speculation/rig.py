@@ -10,6 +10,7 @@ from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
+from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import CpuExecutor
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.limits import EngineLimits
@@ -17,11 +18,11 @@ from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_engine.pool_memory import describe
 from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
-from kvrelay_engine.runner.speculation import draft_model_for
+from kvrelay_engine.runner.speculation import draft_model_for, fit_budget
 from kvrelay_kernels.mode import KernelMode
 from testing.bare_engine import BareEngine
 
-NGRAM, MTP = Speculation("ngram", 4), Speculation("mtp", 3)
+NGRAM, MTP, SUFFIX = Speculation("ngram", 4), Speculation("mtp", 3), Speculation("suffix", 5)
 LIMITS = EngineLimits(256, max_num_seqs=7, max_step_tokens=48, max_chunks=3, page_size=16)
 
 
@@ -40,7 +41,7 @@ class Rig(BareEngine):
         source, mesh = ModelSource("tiny", folder, ""), mesh or Mesh()
         model_config = read_model_config(source)
         hardware = self.hardware = EngineHardware(torch.device("cpu"), torch.float32, mode)
-        limits = self.limits = replace(LIMITS, speculation=speculation, **limits)
+        limits = replace(LIMITS, speculation=speculation, **limits)
         allocator = Allocator(hardware.device)
         model = load_model(
             source,
@@ -52,6 +53,7 @@ class Rig(BareEngine):
             mesh=mesh,
             draft_model=draft_model_for(speculation),
         )
+        limits = self.limits = fit_budget(model, limits, hardware, RankInfo())
         self.runner = ModelRunner(model, limits, hardware, Padding(limits) if padded else None, mesh)
         groups = tuple(describe(spec, limits.page_size) for spec in model.cache_specs)
         num_snapshots = 16 * any(group.recurrent for group in groups)

@@ -9,7 +9,7 @@ from kvrelay_core.config import Speculation
 from kvrelay_core.request import EndReason, SamplingParams
 from kvrelay_kernels.mode import KernelMode
 from testing.checkpoints import random_prompt
-from tests.engine.speculation.rig import MTP, NGRAM, Rig, assert_same
+from tests.engine.speculation.rig import MTP, NGRAM, SUFFIX, Rig, assert_same
 
 # With so few likely tokens a random model repeats itself, and gives n-grams something to find.
 FEW = tuple((token_id, 12.0) for token_id in (7, 8, 9))
@@ -32,7 +32,8 @@ PARAMS = [SamplingParams(max_tokens=28 + seed, seed=seed, **own) for seed, own i
     [
         ("llama", NGRAM, False),
         ("mistral", Speculation("ngram", 1), True),
-        ("qwen3_next", NGRAM, True),
+        ("qwen3_next", SUFFIX, True),
+        pytest.param("qwen3_next", NGRAM, True, marks=pytest.mark.slow),
         ("deepseek_v3", MTP, False),
         ("glm_moe_dsa", MTP, True),
         ("qwen3_5", Speculation("mtp", 2), False),
@@ -50,7 +51,7 @@ def test_every_sampling_setting_gives_the_same_output_in_a_tight_pool(
     rig = Rig(folder, speculation, padded=padded, num_pages=20)
     assert_same(rig.generate(PROMPTS, PARAMS), Rig(folder, None).generate(PROMPTS, PARAMS))
     rig.assert_some_drafts_were_accepted_and_some_rejected()
-    assert any(plan.decode_tokens > 1 and plan.chunks for plan in rig.plans) or speculation.method == "ngram"
+    assert any(plan.decode_tokens > 1 and plan.chunks for plan in rig.plans) or speculation.method != "mtp"
 
 
 def test_preempted_sequences_continue_from_what_they_emitted(with_mtp):

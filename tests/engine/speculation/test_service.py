@@ -36,7 +36,7 @@ def servers(folder):
     with Cluster(folder) as cluster:
         prefill = cluster.worker("prefill", *COMMON, "--speculate=mtp:1")
         decode = cluster.worker("decode", *COMMON, "--speculate=mtp:3", f"--kv-cache-size={14 * PAGE_BYTES}")
-        plain = cluster.router(cluster.worker("colocated", *COMMON), flags=PATIENT)
+        plain = cluster.router(cluster.worker("colocated", *COMMON, "--speculate=off"), flags=PATIENT)
         yield cluster.router(prefill, decode, flags=PATIENT).wait_ready(), plain.wait_ready()
 
 
@@ -89,6 +89,12 @@ def test_grammars_and_swaps_change_nothing(servers):
         "--speculate=mtp:3 --tensor-parallel-size=2 --decode-context-parallel-size=2",
         "--speculate=mtp:3 --data-parallel-size=2 --enable-expert-parallel",
         "--speculate=ngram:4 --data-parallel-size=2 --enable-expert-parallel",
+        "--speculate=suffix:4 --data-parallel-size=2 --enable-expert-parallel",
+        "--speculate=suffix:3 --no-async-scheduling",
+        "--speculate=auto",
+        "--speculate=auto --pipeline-parallel-size=2",
+        "--speculate=ngram:4 --pipeline-parallel-size=2",
+        "--speculate=mtp:3 --pipeline-parallel-size=2 --tensor-parallel-size=2",
     ],
 )
 def test_other_deployments_give_the_same_output(servers, folder, flags):
@@ -97,13 +103,24 @@ def test_other_deployments_give_the_same_output(servers, folder, flags):
     with serve(folder, "--colocate", *COMMON, *PATIENT, *flags.split()) as server:
         outputs = outputs_of(server, requests)
         assert outputs == outputs_of(servers[1], requests)
+        # Replicas verify only if all would, which depends on timing unless a request is alone. Of three
+        # tokens, runs soon recur and go on otherwise. The second time, the whole answer has been seen.
+        few = {"prompt": random_prompt(9), "temperature": 1, "logit_bias": dict.fromkeys("789", 100)}
+        for request in (
+            few | {"seed": 0, "max_tokens": 80},
+            few | {"seed": 0, "max_tokens": 80},
+            requests[0],
+        ):
+            outputs += outputs_of(server, [request])
+            assert outputs[-1:] == outputs_of(servers[1], [request])
         drafted, accepted = settled_totals(server, sum(len(token_ids) for token_ids, *_ in outputs))
         assert 0 < accepted < drafted
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "setting"), [("qwen3_next", "mtp:3"), ("glm_moe_dsa", "mtp:3"), ("qwen3_5", "ngram:4")]
+    ("family", "setting"),
+    [("qwen3_next", "mtp:3"), ("glm_moe_dsa", "mtp:3"), ("qwen3_5", "ngram:4"), ("qwen3_next", "suffix:4")],
 )
 def test_drafting_sequences_survive_a_swap_a_drain_and_a_crash(
     with_mtp, oracle, monkeypatch, family, setting

@@ -38,6 +38,7 @@ class MatcherService(HelperService):
         tokenizer_folder = tokenizer_folder or folder
         self._mask_bytes, self._num_masks = mask_bytes, num_masks
         self._matchers: dict[int, _Matcher] = {}
+        self._num_written: dict[int, int] = {}  # by slot: its later masks allow nothing
         self._problem: str | None = None
         try:
             definition = _read_tokenizer(tokenizer_folder)
@@ -93,7 +94,7 @@ class MatcherService(HelperService):
                 over[slot] = f"The output cannot follow its grammar: {problem}. Simplify or correct it."
             elif is_complete:
                 over[slot] = None
-            if self._num_masks > 1:
+            if drafts or slot in self._num_written:
                 self._follow_drafts(matcher, slot, mask, () if slot in over else drafts)
         return over
 
@@ -110,8 +111,11 @@ class MatcherService(HelperService):
             if parser.is_error():
                 break
             num_written += 1
-        start, end = self._offset(slot, num_written), self._offset(slot + 1, 0)
-        self.shared[start:end] = bytes(end - start)
+        num_stale = max(self._num_written.pop(slot, 1), min(num_taken + 1, self._num_masks)) - num_written
+        start, size = self._offset(slot, num_written), num_stale * self._mask_bytes
+        self.shared[start : start + size] = bytes(size)
+        if num_written > 1:
+            self._num_written[slot] = num_written
         if num_taken and not parser.rollback(num_taken):
             # A parser never leaves an error, and some grammars cannot be rolled back.
             matcher.can_roll_back, matcher.parser = False, self._start.deep_copy()

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.config import Speculation
-from kvrelay_core.scheduler.output import Admission
+from kvrelay_core.scheduler.output import SchedulerOutput, StepShape
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.models.causal_lm import DraftModelClass
+from kvrelay_engine.runner.cuda_graphs import Launches
 from kvrelay_engine.runner.speculation.drafter import ComputedStep, Drafter, DraftTarget
 from kvrelay_engine.runner.speculation.mtp import MtpDrafter
 from kvrelay_engine.runner.speculation.ngram import NgramDrafter
@@ -23,7 +25,7 @@ _DRAFTERS: dict[str, type[Drafter]] = {"mtp": MtpDrafter, "ngram": NgramDrafter}
 
 def draft_model_for(settings: Speculation | None) -> DraftModelClass | None:
     """The layers that the model must be built with, if any."""
-    return None if settings is None else _DRAFTERS[settings.method].draft_model
+    return None if settings is None or settings.traits.on_host else _DRAFTERS[settings.method].draft_model
 
 
 class Speculator:
@@ -32,24 +34,43 @@ class Speculator:
     Only a decoding row gets drafts. So the step that a hand-off ends with emits exactly one token.
     """
 
-    def __init__(self, settings: Speculation, target: DraftTarget) -> None:
+    def __init__(self, settings: Speculation, target: DraftTarget, mesh: Mesh) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=target.hardware.device)
 
         limits = target.limits
-        self.drafter = _DRAFTERS[settings.method](target, zeros(limits.max_num_seqs + 1, settings.num_drafts))
+        self._drafts = zeros(limits.max_num_seqs + 1, settings.num_drafts)
+        self._is_last_stage = mesh.is_last_stage
+        self.drafter: Drafter | None = None  # without one, each plan brings its drafts
+        if mesh.is_last_stage and not settings.traits.on_host:
+            self.drafter = _DRAFTERS[settings.method](target, self._drafts)
+        self.hidden_states = self.drafter.hidden_states if self.drafter else {}
         self._target, self._inputs = target, target.inputs
         self._kernels = speculation.select(target.hardware.mode)
         self._draws = Draws(*(zeros(limits.max_draws) for _ in Draws._fields))
         self._counts = zeros(limits.max_num_seqs)
 
-    def admit(self, admissions: Sequence[Admission]) -> None:
-        if admissions:
-            rows = self._inputs.copier.upload(
-                [np.array([admission.row for admission in admissions], np.int32)]
-            )
-            self.drafter.drafts.index_fill_(0, rows.long(), NO_DRAFT)
-            self.drafter.admit(admissions)
+    def prepare(self, plan: SchedulerOutput) -> None:
+        """It comes before all else in a plan, since a row that kept a run may be given to another."""
+        inputs, num_drafts = self._inputs, self._drafts.shape[1]
+        if plan.kept_runs and not self._is_last_stage:
+            rows, counts, lengths = map(list, zip(*plan.kept_runs, strict=True))
+            inputs.scatter(inputs.rows.lengths, rows, lengths)
+            words = inputs.copier.upload([np.array(rows + counts, np.int32)])
+            self._target.model.accept(self._target.caches(), words[: len(rows)], words[len(rows) :])
+        by_row: dict[int, Sequence[int]] = {}
+        if plan.admissions and self.drafter is not None:
+            by_row = {admission.row: () for admission in plan.admissions}
+            self.drafter.admit(plan.admissions)
+        if plan.drafts:
+            by_row.update(zip(plan.decode_rows, plan.drafts, strict=True))
+        if by_row:
+            indices = [row * num_drafts + index for row in by_row for index in range(num_drafts)]
+            padded = ([*own, *[NO_DRAFT] * (num_drafts - len(own))] for own in by_row.values())
+            inputs.scatter(self._drafts.view(-1), indices, [draft for own in padded for draft in own])
+
+    def graphed(self, steps: Sequence[tuple[StepShape, int]]) -> list[Launches]:
+        return self.drafter.graphed(steps) if self.drafter else []
 
     def draws(self, count: int) -> Draws:
         """The first of those that `place_drafts` listed."""
@@ -58,7 +79,7 @@ class Speculator:
     def place_drafts(self, batch: ForwardBatch) -> Tensor:
         """Returns the indices of the batch's tokens after which one is drawn, and then padding."""
         draws = self.draws(batch.token_ids.shape[0])
-        self._kernels.place_drafts(self.drafter.drafts, batch, draws)
+        self._kernels.place_drafts(self._drafts, batch, draws)
         return draws.indices
 
     def verify(
@@ -86,8 +107,10 @@ class Speculator:
 
     def draft(self, step: ComputedStep) -> Tensor | None:
         """Returns the decoding rows' new drafts, to be read on the host once the step has ended."""
+        if self.drafter is None:
+            return None
         self.drafter.draft(step)
         if not step.num_decodes:
             return None
-        drafts = self.drafter.drafts.index_select(0, self._inputs.step_rows[: step.num_decodes])
+        drafts = self._drafts.index_select(0, self._inputs.step_rows[: step.num_decodes])
         return self._inputs.copier.download(drafts.view(-1)).view(drafts.shape)

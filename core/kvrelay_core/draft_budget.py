@@ -1,0 +1,30 @@
+"""What `--speculate auto` may spend on a model, and what a verifying step costs there."""
+
+from dataclasses import dataclass
+
+# Beside its further tokens, a verifying step leaves the kernels that are tuned for one token a row.
+_VERIFYING_COST = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class DraftBudget:
+    """Costs are shares of the time to read the weights that one token uses. The engine fits them."""
+
+    max_rows: int = 32  # in a verifying step
+    num_state_rows: int | None = None  # only the rows below it have room to undo recurrent state
+    token_cost: float = 1 / 200  # a token's arithmetic
+    context_cost: float = 0.0  # reading one token's KV
+    pair_cost: float = 0.0  # the arithmetic of one token attending to another
+    expert_cost: float = 0.0  # reading the experts that one token chooses
+    expert_chance: float = 1.0  # that a token chooses a given expert
+
+    def break_even(self, num_rows: int, width: int, num_context_tokens: int) -> float:
+        """How many drafts a step of `width` tokens a row must have accepted, to be as fast as plain steps."""
+        plain, verifying = (self._step_cost(num_rows, each, num_context_tokens) for each in (1, width))
+        return num_rows * ((verifying + _VERIFYING_COST) / plain - 1)
+
+    def _step_cost(self, num_rows: int, width: int, num_context_tokens: int) -> float:
+        num_tokens, chance = num_rows * width, self.expert_chance
+        further_experts = (1 - (1 - chance) ** num_tokens) / chance - 1
+        attention = num_context_tokens * (self.context_cost + width * self.pair_cost)
+        return 1 + further_experts * self.expert_cost + num_tokens * self.token_cost + attention
