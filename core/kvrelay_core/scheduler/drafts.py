@@ -201,7 +201,7 @@ class SuffixPlanner(DraftPlanner):
         return list(map(ord, guess[num_skipped : max(end, 0)]))
 
     def _can_verify(self, sequence: SequenceState) -> bool:
-        num_rows = self._budget and self._budget.num_state_rows
+        num_rows = self._budget.num_state_rows if self._budget else None
         fits = sequence.num_scheduled + self._width <= self._config.max_model_len
         return fits and (num_rows is None or sequence.row < num_rows)
 

@@ -27,12 +27,12 @@ class RecentAnswers:
         return self._blocks.get(scope, ())
 
     def add(self, scope: bytes, answer: str) -> None:
-        blocks, answer = self._take(scope), answer[1 - MAX_SCOPE_TOKENS :] + END
+        blocks, answer = self._take(scope), answer[: MAX_SCOPE_TOKENS - _BLOCK_TOKENS] + END
         if blocks and len(blocks[0]) < _BLOCK_TOKENS:
             blocks[0] += answer
         else:
             blocks.insert(0, answer)
-        while len(blocks) > 1 and sum(map(len, blocks)) > MAX_SCOPE_TOKENS:
+        while sum(map(len, blocks)) > MAX_SCOPE_TOKENS:
             blocks.pop()
         self._blocks[scope] = blocks
         self.num_tokens += _size(blocks)

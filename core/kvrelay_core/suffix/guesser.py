@@ -11,7 +11,7 @@ _PROMPT_TOKENS_AT_ONCE = 1 << 15
 _MAX_PROMPT_TOKENS = 1 << 18
 # A match is taken to go on with the odds `length : doubt`. Each sequence learns its own doubt.
 _FIRST_DOUBT, _LEAST_DOUBT, _MOST_DOUBT = 4.0, 0.5, 256.0
-_LEARNING_RATE = 0.3
+_LEARNING_RATE = 0.15
 
 
 class Guesser:
