@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _HEALTH_PERIOD_S = 0.05
 _CLOSE_GRACE_S = 2.0
+_FEW_CORES = 4  # with no more, loading the grammar compiler early would delay the workers' start
 _YEAR_S = 365 * 86400.0  # gRPC's grace must be finite
 
 
@@ -50,6 +51,8 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
         if gateway.tracer is not None:
             stack.callback(gateway.tracer.close)
         stack.callback(gateway.grammars.close)
+        if len(os.sched_getaffinity(0)) > _FEW_CORES:
+            gateway.grammars.preload()
         await gateway.backend.fleet.start()
         stack.push_async_callback(gateway.backend.fleet.close)
         tls = ClientTls(config.tls) if config.tls else None

@@ -8,6 +8,8 @@ import sys
 import psutil
 import pytest
 
+from kvrelay_router.structured_output.compiler import GrammarCompiler
+from kvrelay_router.structured_output.spec import GrammarSpec, OutputFormat
 from kvrelay_rpc.helpers.owner import HelperQueue
 from testing.servers import wait_until
 
@@ -24,6 +26,20 @@ async def main():
 
 asyncio.run(main())
 """
+
+
+def test_a_preloaded_compiler_has_a_helper_before_its_first_grammar():
+    async def scenario():
+        compiler, before = GrammarCompiler(), set(psutil.Process().children(recursive=True))
+        compiler.preload()
+        async with asyncio.timeout(60):
+            while len(set(psutil.Process().children(recursive=True)) - before) < 2:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        grammar = await compiler.compile(GrammarSpec(OutputFormat("regex", '"ab+"', "regex")))
+        compiler.close()
+        return grammar.text
+
+    assert "ab+" in asyncio.run(scenario())
 
 
 def has_ended(process):

@@ -97,6 +97,8 @@ class Worker:
         self._sessions = Sessions(self._cache_reporter())
         num_drafts = engine.limits.speculation.num_drafts if engine.limits.speculation else 0
         structured_output = StructuredOutputManager(config.model, engine.vocab_size, num_drafts, core, wake)
+        if engine.hardware.device.type == "cuda":  # otherwise the model needs the cores
+            structured_output.preload()
         rules = RuleMasks(engine.vocab_size, core)
         self._intake = Intake(core, structured_output, rules, engine.vocab_size, wake, self._publish, spans)
         self._counts = StepCounts(engine.padding, engine.eager_steps)

@@ -17,10 +17,10 @@ _ENTRY_BYTES = 4 << 10  # what an entry counts for, beyond its texts
 
 
 class GrammarCompiler:
-    """Starts no process until the first grammar. Cancelling a call stops its work."""
+    """Starts no process until `preload` or the first grammar. Cancelling a call stops its work."""
 
     def __init__(self) -> None:
-        server = ForkServer("kvrelay_router.structured_output.service:GrammarService")
+        self._server = server = ForkServer("kvrelay_router.structured_output.service:GrammarService")
         # Apart, so that no finished reply waits for another request's grammar.
         self._compiling = HelperPool(server, _QUICK, _COMPILE)
         self._checking = HelperPool(server, _QUICK, _CHECK)
@@ -28,6 +28,9 @@ class GrammarCompiler:
         self._cache_bytes = 0
         self._tasks: dict[GrammarSpec, asyncio.Task[CompiledGrammar]] = {}
         self._num_waiting: Counter[GrammarSpec] = Counter()
+
+    def preload(self) -> None:
+        self._server.preload()
 
     async def compile(self, spec: GrammarSpec) -> CompiledGrammar:
         """Raises RequestError. Requests with one spec share the work, which stops when the last has left."""

@@ -147,7 +147,7 @@ class HelperProcess(asyncio.Protocol):
 
 
 class ForkServer:
-    """Makes helpers for one service. Nothing runs until the first is asked for, and nothing touches a disk.
+    """Makes helpers for one service. Nothing runs until one is asked for, and nothing touches a disk.
 
     The server ends with the thread that first used it, and its helpers end with it.
     """
@@ -158,6 +158,10 @@ class ForkServer:
         self._shared_bytes = shared_bytes
         self._process: subprocess.Popen[bytes] | None = None
         self._spare: asyncio.Task[HelperProcess | None] | None = None
+
+    def preload(self) -> None:
+        """Have a helper ready for the next caller. The first one also waits for the service to load."""
+        self._spare = self._spare or asyncio.create_task(self._fork_spare())
 
     async def new_helper(self) -> HelperProcess:
         """Raises HelperLostError if none can be started. Another is forked ahead for the next caller."""
@@ -170,7 +174,7 @@ class ForkServer:
         if helper is None:
             logger.error("Cannot start a helper process. Are processes, open files or memory used up?")
             raise HelperLostError
-        self._spare = self._spare or asyncio.create_task(self._fork_spare())
+        self.preload()
         return helper
 
     def close(self) -> None:

@@ -95,7 +95,7 @@ class _Shard:
 
 
 class StructuredOutputManager:
-    """Starts no process until the first grammar. Everything here runs on the event loop."""
+    """Starts no process until `preload` or the first grammar. Everything here runs on the event loop."""
 
     def __init__(
         self, model: ModelSource, vocab_size: int, num_drafts: int, core: EngineCore, wake: asyncio.Event
@@ -103,13 +103,13 @@ class StructuredOutputManager:
         self._core = core
         self._wake = wake
         self._shape = (_NUM_SLOTS, 1 + num_drafts, num_words := -(-vocab_size // 32))
-        server = ForkServer(
+        self._server = ForkServer(
             "kvrelay_worker.structured_output.matchers:MatcherService",
             *(model.folder, dict(model.hf_overrides), vocab_size, 4 * num_words, 1 + num_drafts),
             model.tokenizer_folder,
             shared_bytes=4 * int(np.prod(self._shape)),
         )
-        self._pool = HelperPool(server, _QUICK_COMPILE, _FULL_COMPILE)
+        self._pool = HelperPool(self._server, _QUICK_COMPILE, _FULL_COMPILE)
         self._max_shards = min(_MAX_HELPERS_PER_GRAMMAR, max(1, (os.cpu_count() or 1) // 2))
         self._shards: dict[str, list[_Shard]] = {}  # by grammar
         self._idle: OrderedDict[_Shard, None] = OrderedDict()  # the least recently used first
@@ -117,6 +117,10 @@ class StructuredOutputManager:
         self._memory_bytes = 0
         self._shard_freed = asyncio.Event()
         self._members: dict[SequenceId, _Member] = {}  # those that have joined
+
+    def preload(self) -> None:
+        """Build the vocabulary's tables in the background. That takes over a second for a large one."""
+        self._server.preload()
 
     async def begin(self, id: SequenceId, continuation: Continuation) -> bool:
         """Replay the emitted tokens. Returns whether more can follow. Raises GrammarError."""
@@ -173,7 +177,8 @@ class StructuredOutputManager:
         indices = np.concatenate([pairs[:, :1] for pairs in rows_of.values()])
         masks, start = np.empty((len(indices), width, self._shape[2]), np.int32), 0
         for shard, pairs in rows_of.items():
-            masks[start : start + len(pairs)] = shard.masks[pairs[:, 1], :width]
+            for index, slot in enumerate(pairs[:, 1].tolist(), start):  # an array of slots would copy twice
+                masks[index] = shard.masks[slot, :width]
             start += len(pairs)
             if shard.is_slow or shard.num_full_calls:
                 self._hold(shard, pairs[:, 1].tolist())

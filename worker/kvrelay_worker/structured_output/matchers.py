@@ -12,6 +12,11 @@ from kvrelay_core.grammar import compile_grammar, matcher_problem, warm_up
 from kvrelay_core.model_files import flatten_text_config
 from kvrelay_rpc.helpers.child import HelperService
 
+# llguidance allows all the tokens of a slice at once, if the grammar allows its pattern. With its own slices,
+# a string within ten characters of its maxLength has to walk the whole vocabulary.
+_STRING_LENGTHS = ("1", "2", "3", "4", "5", "6", "7", "8", "10", "13", "16", "30", "")
+_SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in _STRING_LENGTHS)]
+
 
 @dataclass(slots=True)
 class _Matcher:
@@ -49,7 +54,9 @@ class MatcherService(HelperService):
             }
             if not self._end_ids:
                 raise ValueError("neither its configs nor its tokenizer name an end token")
-            self._tokenizer = LLTokenizer(json.dumps(definition), eos_token=sorted(self._end_ids))
+            self._tokenizer = LLTokenizer(
+                json.dumps(definition), eos_token=sorted(self._end_ids), slices=_SLICES
+            )
         except (ImportError, OSError, ValueError) as error:
             self._problem = f"This model cannot give structured output: {error}"
             return
