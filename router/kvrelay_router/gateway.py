@@ -118,7 +118,7 @@ class Gateway:
                 await self._obey(lambda: quota.token_refusal(tenant), may_shed=may_shed)
                 if self.config.max_queue_s is not None and may_shed:
                     priority = job.requests[0].priority
-                    self.backend.fleet.refuse_if_overloaded(priority, self.config.max_queue_s)
+                    self.backend.fleet.refuse_if_overloaded(priority, tenant, self.config.max_queue_s)
                 reply = Reply(job, self.backend.fleet, self.grammars, arrived_s, resumed, trace)
                 with (
                     self._holding(tenant, reply.num_choices - 1, may_shed=may_shed),

@@ -46,7 +46,7 @@ class RequestState:
     # For prompt positions 1 and up, when asked for. Complete before the first token is committed.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     error: RequestError | None = None  # final: nothing more will be appended
-    num_recoveries: int = 0  # times that a choice went on after losing its worker or its KV
+    num_recoveries: int = 0  # times that a choice had to go on elsewhere, or afresh
     queued_s: float = 0.0
     admitted_s: float | None = None  # by a worker
     first_token_s: float | None = None

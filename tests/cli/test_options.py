@@ -242,6 +242,7 @@ def test_options_and_config_fields_match():
     targets = {option.field or option.identifier for option in OPTIONS.values()}
     targets -= {OPTIONS[f"prefill-{name}"].identifier for name in PARALLEL_FLAGS}
     targets -= {"tokenizer", "tokenizer_revision", "download_dir", "hf_token"}  # they find the ModelSource
+    targets.remove("log_level")  # the command sets it before there is a config
     assert targets - fields == {"revision", "hf_overrides", "prefill", "decode", "colocate", "metrics_key"}
     assert fields - targets == {"engine", "transfer", "tls", "model_aliases"}
     assert not OPTIONS.keys() & FOREIGN_FLAGS.keys()

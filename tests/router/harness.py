@@ -14,6 +14,7 @@ from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.request import TokenLogprobs
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.fleet import FleetLimits
+from kvrelay_router.fleet.traffic import Traffic
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.main import serve
 from kvrelay_router.served_model import load_served_model
@@ -76,6 +77,15 @@ class ScriptedFleet:
 
     def problem(self):
         return None if self.known_limits else "Waiting for a worker."
+
+    def known_workers(self):
+        return []
+
+    def count_sequences(self):
+        return len(self.open), 0
+
+    def traffic(self):
+        return Traffic()
 
     def workers(self):
         return [{"id": "scripted"}]

@@ -6,7 +6,7 @@ from tests.router.harness import Router
 
 
 def test_an_overloaded_fleet_is_a_429_that_says_when_to_retry(folder):
-    def refuse_if_overloaded(priority, max_queue_s):
+    def refuse_if_overloaded(priority, tenant, max_queue_s):
         if priority >= 0:
             raise RequestError(429, "Overloaded.", code="overloaded", retry_after_s=int(max_queue_s))
 

@@ -70,7 +70,7 @@ class StepLoop:
         self._advanced: set[int] = set()  # the replicas that have ended a step since is_stuck was called
         self._structured_output = structured_output
         self._rules = rules
-        self._counts = counts
+        self.counts = counts
         self._wake = wake
         self._is_pipeline = config.pipeline_parallel_size > 1
         self._timer: asyncio.TimerHandle | None = None
@@ -118,7 +118,7 @@ class StepLoop:
             output = self._executors[replica].sample(masks)
             output.add_done_callback(lambda _: self._wake.set())
             self._outputs[replica].append(output)
-        self._counts.count([step.plan for step in steps.values()])
+        self.counts.count([step.plan for step in steps.values()])
 
     async def _collect(self, publish: Callable[[Events], None]) -> None:
         self._wake.clear()

@@ -21,6 +21,7 @@ from kvrelay_core.scheduler.events import Ended, Events, LaneTotals, Progress, S
 from kvrelay_core.scheduler.output import Admission, Chunk, ModelRunnerOutput, SchedulerOutput, TableUpdate
 from kvrelay_core.scheduler.policy import SchedulingPolicy, StepLoad
 from kvrelay_core.scheduler.sequence import NO_ROW, SequenceState, SequenceStatus
+from kvrelay_core.scheduler.urgency import Urgency
 
 _priority_key = attrgetter("priority_key")
 
@@ -80,6 +81,7 @@ class Scheduler:
         self._next_step = Step()
         self._has_more_to_try = False
         self._isolated_last = False
+        self._urgency = Urgency()
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -241,7 +243,8 @@ class Scheduler:
     def _add_tokens(self, step: Step) -> None:
         """A token for each decoding sequence, then chunks of prompts."""
         config, plan, spare = self._config, step.plan, self._spare_tokens
-        sequences, limit = self._take_turn(), config.max_step_tokens
+        sequences = self._urgency.choose(self._take_turn(), self.waiting, self._leaving)
+        limit = config.max_step_tokens
         decodes = [s for s in sequences if s.can_decode and s.num_scheduled + spare < s.kv.num_slots]
         if config.num_stages > 1:
             # Each stage gets a share of the sequences, and a sequence waits for its token to come round.
@@ -261,7 +264,9 @@ class Scheduler:
 
         if unfinished:
             load = StepLoad(plan.num_tokens, sum(sequence.num_unscheduled for sequence in unfinished), limit)
-            budget = max(1, min(self._prompt_policy.step_tokens(load), limit) - load.num_decoding)
+            budget = self._prompt_policy.step_tokens(load) - load.num_decoding
+            unfinished, budget = self._urgency.share_out(unfinished, budget)
+            budget = max(1, min(budget, limit - load.num_decoding))
             for sequence in self._prompt_policy.chunk_order(unfinished)[: config.max_chunks]:
                 budget -= self._add_chunk(step, sequence, min(budget, sequence.num_unscheduled))
                 if budget == 0:

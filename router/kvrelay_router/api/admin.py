@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from kvrelay_router.api.protocol import error_response, json_response
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.errors import RequestError
+from kvrelay_router.exposition import FleetCollector
 from kvrelay_router.gateway import Gateway
 
 
@@ -34,7 +35,8 @@ async def live(request: web.Request, gateway: Gateway) -> web.Response:
 
 async def metrics(request: web.Request, gateway: Gateway) -> web.Response:
     """Prometheus metrics."""
-    return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    body = generate_latest() + generate_latest(FleetCollector(gateway.backend, gateway.accounting))
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 async def workers(request: web.Request, gateway: Gateway) -> web.Response:

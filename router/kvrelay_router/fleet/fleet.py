@@ -19,8 +19,10 @@ from kvrelay_router.fleet.discovery import Resolver, WorkerDiscovery, resolve
 from kvrelay_router.fleet.registry import FleetLimits, WorkerRegistry, describe_differences
 from kvrelay_router.fleet.request_manager import RequestManager
 from kvrelay_router.fleet.routing import Routing
+from kvrelay_router.fleet.traffic import Traffic
 from kvrelay_router.fleet.worker import Pairing, RemoteWorker
 from kvrelay_router.request import RequestState
+from kvrelay_router.tenants import Tenant
 
 logger = logging.getLogger(__name__)
 
@@ -108,9 +110,18 @@ class Fleet:
     def workers(self) -> list[dict[str, Any]]:
         return [entry for client in self._clients if client.worker for entry in client.worker.describe()]
 
-    def refuse_if_overloaded(self, priority: int, max_queue_s: float) -> None:
-        """Raises a 429 if a request that is at least this urgent has waited longer, and still does."""
-        self._requests.queue_times.check(priority, max_queue_s)
+    def refuse_if_overloaded(self, priority: int, tenant: Tenant, max_queue_s: float) -> None:
+        """Raises a 429 if a request that would go first has waited longer, and still does."""
+        self._requests.queue_times.check(priority, tenant, max_queue_s)
+
+    def count_sequences(self) -> tuple[int, int]:
+        """How many of this router's sequences run, and how many wait."""
+        return self._requests.count_sequences()
+
+    def traffic(self) -> Traffic:
+        for worker in self._registry.connected.values():
+            self._requests.traffic.catch_up(worker)
+        return self._requests.traffic
 
     def known_workers(self) -> list[RemoteWorker]:
         """The latest at each address, even if it has been lost."""
@@ -153,6 +164,7 @@ class Fleet:
     def joined(self, worker: RemoteWorker) -> None:
         logger.info("The %s has joined (pid %d).", worker, worker.info.pid)
         self._registry.add(worker)
+        self._requests.traffic.catch_up(worker)
         if self._config.routing == "cost" and len(self._registry.connected) > 1:
             self._index.watch(self._registry.connected.values())
         if worker.address in self._uncleared:  # even a new process, which may have the old one's disk
@@ -168,6 +180,8 @@ class Fleet:
                 worker.fetch_cost = report.fetch_cost
         self._requests.apply(worker, response)
         if response.HasField("status"):
+            if response.status.routers != worker.status.routers:
+                self._requests.traffic.catch_up(worker)
             was_draining = worker.draining
             worker.report(response.status)
             self._requests.wake()
@@ -189,6 +203,7 @@ class Fleet:
         self._departures[worker.address] = _Departure(worker, loss, self._clock.now_s())
         self._index.forget(worker)
         self._registry.remove(worker)
+        self._requests.traffic.catch_up(worker)
         self._requests.worker_lost(worker)
         self._workers_changed()
 
@@ -263,6 +278,7 @@ class Fleet:
         if self._registry.awaits_both_roles and self._registry.connected:
             self._patience_s -= elapsed_s
             self._workers_changed()
+        self._requests.shares.decay(elapsed_s)
         self._requests.migrate()
         self._requests.expire(self._config.recovery_timeout_s, self.problem())
         self._index.keep_in_bounds()

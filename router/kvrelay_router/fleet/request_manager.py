@@ -4,7 +4,8 @@ A choice waits in a queue, or has one attempt on a worker. When an attempt ends 
 hand-off, a drain or a crash, `_place` continues the choice from the tokens that were committed.
 
 Choices go in the order of their PriorityKey. Jobs of one priority take turns: a job has one new choice in
-the queue at a time, and that choice's age counts from when it entered.
+the queue at a time, and that choice's age counts from when it entered. Tenants take turns
+by their FairShares.
 """
 
 import itertools
@@ -24,7 +25,9 @@ from kvrelay_router.fleet.quarantine import QUARANTINE_S, Quarantine
 from kvrelay_router.fleet.queue import ChoiceQueue, QueueTimes
 from kvrelay_router.fleet.registry import Subset, WorkerRegistry
 from kvrelay_router.fleet.routing import Routing
+from kvrelay_router.fleet.shares import FairShares
 from kvrelay_router.fleet.state import DEATHS_TO_SUSPECT, Attempt, Choice, JobState, Lease
+from kvrelay_router.fleet.traffic import Traffic
 from kvrelay_router.fleet.worker import BUSY_BACKLOG_TOKENS, Pairing, RemoteWorker
 from kvrelay_router.request import FinishReason, RequestState
 from kvrelay_rpc.wire import decode_logprobs, encode_continuation
@@ -66,6 +69,8 @@ class RequestManager:
         self.open: dict[RequestState, dict[int, Choice]] = {}  # each one's unfinished choices, by index
         self.unstarted: set[RequestState] = set()
         self.queue_times = QueueTimes(clock)
+        self.shares = FairShares()
+        self.traffic = Traffic()
         self._registry = registry
         self._routing = routing
         self._clock = clock
@@ -87,11 +92,16 @@ class RequestManager:
         for request in requests:
             self._quarantine.check(request)
             self._registry.refuse_if_too_old(request.params)
-        job = JobState(pairing=pairing, has_output=pairing is not None)
+        share = self.shares.of(requests[0].tenant)
+        job = JobState(pairing=pairing, has_output=pairing is not None, share=share)
         if self._dispatch_is_due:  # so that it sees which places are really left
             self._dispatch()
+        priority = self.shares.priority(requests, self._registry.serving)
         for request in requests:
-            if choices := self._unfinished_choices(job, request):
+            if choices := self._unfinished_choices(job, request, priority):
+                request.queued_s = self._clock.now_s()
+                share.num_choices += len(choices)
+                share.waiting_tokens += len(request.prompt)
                 self.open[request] = {choice.index: choice for choice in choices}
                 self.unstarted.add(request)
                 choices[0].followers = choices[1:]
@@ -101,6 +111,17 @@ class RequestManager:
         self._admit_next(job)
         if job.queued is not None:
             self._share_places_with(job.queued)
+
+    def count_sequences(self) -> tuple[int, int]:
+        """How many choices run, and how many wait here or on a worker."""
+        running = 0
+        for worker, attempts in self._attempts.items():
+            own = [attempt for attempt in attempts.values() if attempt.goal is not Goal.PREFETCH]
+            # One whose KV is on its way counts as running. The preempted show only in the worker's total.
+            unadmitted = sum(not (attempt.admitted or attempt.choice.lease) for attempt in own)
+            own_part = len(own) / max(1, len(own) + worker.load.foreign_sequences)
+            running += len(own) - min(len(own), max(unadmitted, round(worker.status.waiting * own_part)))
+        return running, sum(map(len, self.open.values())) - running
 
     def stop_choice(self, request: RequestState, index: int) -> None:
         if choice := self.open.get(request, {}).get(index):
@@ -117,10 +138,10 @@ class RequestManager:
             request.error = error
             request.on_update()
 
-    def _unfinished_choices(self, job: JobState, request: RequestState) -> list[Choice]:
+    def _unfinished_choices(self, job: JobState, request: RequestState, priority: int) -> list[Choice]:
         stop_token_ids, choices = frozenset(request.params.stop_token_ids), []
         for index, log in enumerate(request.logs):
-            key = PriorityKey(request.priority, 0, index)
+            key = PriorityKey(priority, 0, index)
             choice = Choice(job, request, index, log, request.prompt, stop_token_ids, key)
             # A resuming client may have had the last token, but not the news that it was the last.
             log.finish_reason = log.finish_reason or choice.finish_reason()
@@ -135,12 +156,15 @@ class RequestManager:
         most_tokens = BUSY_BACKLOG_TOKENS * max(1, self._registry.num_prefill_replicas)
         while job.pending and job.queued is None and job.backlog_tokens < most_tokens:
             if (choice := job.pending.popleft()).is_open:
-                job.queued = choice
-                self._latest_admitted_ns = max(self._clock.wall_ns(), self._latest_admitted_ns + 1)
-                choice.priority_key = choice.priority_key._replace(admitted_ns=self._latest_admitted_ns)
+                job.queued, choice.awaits_turn = choice, True
+                self._stamp(choice)
                 if choice.request in self.unstarted:
                     self.queue_times.add(choice.request)
                 self._place(choice)
+
+    def _stamp(self, choice: Choice) -> None:
+        self._latest_admitted_ns = max(self._clock.wall_ns(), self._latest_admitted_ns + 1)
+        choice.priority_key = choice.priority_key._replace(admitted_ns=self._latest_admitted_ns)
 
     def _share_places_with(self, newcomer: Choice) -> None:
         """If the decoders are full, and a job of the newcomer's priority holds most of one, it yields places.
@@ -149,10 +173,10 @@ class RequestManager:
         """
         if (worker := self._routing.contested_decoder(newcomer)) is None:
             return
-        priority = newcomer.request.priority
+        priority = newcomer.priority
         by_job: dict[JobState, list[Choice]] = defaultdict(list)
         for choice in {*self._inbound[worker], *(a.choice for a in self._attempts[worker].values())}:
-            if choice.request.priority == priority and choice.target in (None, worker):
+            if choice.priority == priority and choice.target in (None, worker):
                 by_job[choice.job].append(choice)
         held: list[Choice] = max(by_job.values(), key=len, default=[])
         held.sort(key=lambda choice: choice.priority_key)
@@ -206,12 +230,17 @@ class RequestManager:
         self._withdraw(choice)
         self._release(choice)
         del self.open[request][choice.index]
+        choice.job.share.num_choices -= 1
         if followers := self._take_followers(choice):
             followers[0].followers = followers[1:]
             choice.job.pending.appendleft(followers[0])
         self._end_turn(choice)
         if not self.open[request]:
             del self.open[request]
+            if request.first_token_s is None:
+                choice.job.share.waiting_tokens -= len(request.prompt)
+            if all(log.finish_reason for log in request.logs):
+                request.ended_s = self._clock.now_s()
             self.unstarted.discard(request)
             self.queue_times.discard(request)
         self.wake()
@@ -281,7 +310,8 @@ class RequestManager:
                 return False
             self._start(choice, worker, Goal.FINISH, choice.holders, choice.length)
             return True
-        if (route := self._routing.route(choice, workers)) is None:
+        # Tenants take turns only here, so while several are active no worker is given a long queue.
+        if (route := self._routing.route(choice, workers, is_paced=self.shares.is_contended)) is None:
             return False
         if not route.prefiller.prefills:
             metrics.PREFILL_SKIPS.inc()
@@ -323,12 +353,15 @@ class RequestManager:
             request.cached_tokens = min(progress.num_cached_tokens, len(request.prompt))
         if attempt.goal is Goal.HAND_OFF:
             self._stream_ahead(choice)
+        if self.shares.is_contended:  # a paced prompt may fit now
+            self.wake()
 
     def _commit(self, worker: RemoteWorker, tokens: pb.Tokens, updated: set[RequestState]) -> None:
         """Appends tokens to their logs. The loop runs for every token, so what is rare comes after it."""
         attempts = self._attempts[worker]
         notable: dict[Attempt, None] = {}
         misplaced = None
+        now_s, previous_s = self._clock.now_s(), []
         for handle, position, token_id in zip(
             tokens.handles, tokens.positions, tokens.token_ids, strict=True
         ):
@@ -341,11 +374,16 @@ class RequestManager:
             choice = attempt.choice
             choice.log.token_ids.append(token_id)
             attempt.position = position + 1
+            choice.job.share.used_tokens += 1
+            previous_s.append(choice.last_token_s)
+            choice.last_token_s = now_s
             updated.add(choice.request)
             if position >= attempt.watch_position or token_id in choice.stop_token_ids:
                 notable[attempt] = None
                 if choice.finish_reason():
                     attempt.position = _NO_POSITION
+        if previous_s:
+            self.traffic.count_tokens(previous_s, now_s)
         for logprobs in tokens.logprobs:
             if (attempt := attempts.get(logprobs.handle)) is not None:
                 self._commit_logprobs(attempt, logprobs)
@@ -378,6 +416,10 @@ class RequestManager:
                 follower.prompt_holder, follower.holders[worker.boot_id] = worker, len(choice.prompt)
                 choice.job.pending.appendleft(follower)
             self._advance(attempt, attempt.num_tokens)
+            if choice.request.first_token_s is None:
+                choice.request.first_token_s = self._clock.now_s()
+                choice.job.share.waiting_tokens -= len(choice.prompt)
+                self.traffic.count_prompt(choice.request, choice.request.first_token_s)
             self.wake()
         self._note_headway(attempt)
         if reason := choice.finish_reason():
@@ -487,7 +529,7 @@ class RequestManager:
             prompt=replace(choice.prompt, token_ids=token_ids),
             params=SamplingParams(max_tokens=1),
             goal=Goal.PREFETCH,
-            priority=choice.priority_key.priority,
+            priority=choice.priority,
             admitted_ns=choice.priority_key.admitted_ns,
             hints=(Hint(attempt.worker.kv_address, num_tokens),),
         )
@@ -505,7 +547,10 @@ class RequestManager:
 
     def _complete_move(self, attempt: Attempt) -> None:
         if not attempt.handing_off:
-            metrics.CONTINUATIONS.labels("drain" if attempt.worker.draining else "tier_returned").inc()
+            if attempt.worker.draining:
+                _count_recovery(attempt.choice, "drain")
+            else:
+                metrics.CONTINUATIONS.labels("tier_returned").inc()
             self._hand_off(attempt)
 
     # Recovery
@@ -528,7 +573,7 @@ class RequestManager:
                 self._refuse(choice)
         for choice in interrupted:
             if choice.is_open:
-                metrics.CONTINUATIONS.labels("worker_lost").inc()
+                _count_recovery(choice, "worker_lost")
                 self._place(choice)
 
     def pardon(self, workers: list[RemoteWorker]) -> None:
@@ -591,7 +636,7 @@ class RequestManager:
             self._give_up(choice, RequestError(500, message, code="non_finite_logits"))
             return
         logger.warning("Request %s had non-finite logits. Purging its KV and computing it again.", request_id)
-        metrics.CONTINUATIONS.labels("non_finite").inc()
+        _count_recovery(choice, "non_finite")
         choice.was_non_finite = True
         # The new salt also evades the copies that are still in flight.
         choice.prompt = replace(choice.prompt, cache_salt=secrets.token_hex(16))
@@ -623,6 +668,10 @@ class RequestManager:
         `work_tokens` counts as its backlog until the worker says what it found.
         """
         assert choice.attempt is None
+        if choice.awaits_turn and not choice.request.tenant.is_alone:
+            self._stamp(choice)  # or its wait would let it preempt the tenants whose turn came first
+        choice.awaits_turn = False
+        choice.job.share.used_tokens += work_tokens
         request, params = choice.request, choice.request.params
         if params.prompt_logprobs is not None and not request.needs_prompt_logprobs:
             params = replace(params, prompt_logprobs=None)  # scoring would bypass the cache
@@ -635,7 +684,7 @@ class RequestManager:
             goal=goal,
             choice=choice.index,
             output_token_ids=choice.log.token_ids,
-            priority=choice.priority_key.priority,
+            priority=choice.priority,
             admitted_ns=choice.priority_key.admitted_ns,
             hints=self._hints(worker, holders),
             alone=choice.is_suspect,
@@ -688,7 +737,11 @@ class RequestManager:
         """Record that the attempt has been admitted, and has KV for this many tokens."""
         change = attempt.num_tokens - num_prefilled - attempt.backlog_tokens
         choice, admitted_tokens = attempt.choice, 0 if attempt.admitted else attempt.num_tokens
-        attempt.worker.add_own(choice.request.priority, 0, change, -admitted_tokens)
+        attempt.worker.add_own(choice.priority, 0, change, -admitted_tokens)
+        if not attempt.admitted:  # the start was charged by a guess of what is cached
+            choice.job.share.used_tokens = max(0, choice.job.share.used_tokens + change)
+            if choice.request.admitted_s is None:
+                choice.request.admitted_s = self._clock.now_s()
         attempt.admitted, attempt.num_prefilled = True, num_prefilled
         attempt.backlog_tokens += change
         choice.job.backlog_tokens += change
@@ -698,7 +751,7 @@ class RequestManager:
         """Add it to the load of its worker and of its job, or with a sign of -1 take it off."""
         if attempt.goal is Goal.PREFETCH:
             return
-        worker, job, priority = attempt.worker, attempt.choice.job, attempt.choice.request.priority
+        worker, job, priority = attempt.worker, attempt.choice.job, attempt.choice.priority
         if attempt.alone:
             worker.is_on_trial = sign > 0
         unadmitted_tokens = 0 if attempt.admitted else attempt.num_tokens
@@ -709,11 +762,11 @@ class RequestManager:
 
     def _set_target(self, choice: Choice, worker: RemoteWorker | None) -> None:
         if choice.target is not None:
-            choice.target.add_inbound(choice.request.priority, -1, -self._inbound[choice.target].pop(choice))
+            choice.target.add_inbound(choice.priority, -1, -self._inbound[choice.target].pop(choice))
         choice.target = worker
         if worker is not None:
             self._inbound[worker][choice] = choice.length
-            worker.add_inbound(choice.request.priority, 1, choice.length)
+            worker.add_inbound(choice.priority, 1, choice.length)
 
     def _hand_off(self, attempt: Attempt) -> None:
         if not attempt.handing_off:
@@ -749,3 +802,8 @@ class RequestManager:
         else:
             attempt.choice.attempt = None
             self._admit_next(attempt.choice.job)
+
+
+def _count_recovery(choice: Choice, cause: str) -> None:
+    choice.request.num_recoveries += 1
+    metrics.CONTINUATIONS.labels(cause).inc()

@@ -67,16 +67,19 @@ class Routing:
         self._table = registry.table
         self._index = index
 
-    def route(self, choice: Choice, workers: Subset) -> RoutingDecision | None:
-        """Choose a sequence's prefill and decode workers. None if it has to wait for room."""
+    def route(self, choice: Choice, workers: Subset, *, is_paced: bool = False) -> RoutingDecision | None:
+        """Choose a sequence's prefill and decode workers. None if it has to wait for room.
+
+        A replay, or a prompt that is paced, also waits while the workers have enough to prefill.
+        """
         columns = self._table.columns
         decoders = self._with_room(choice, self._table.decoders_among(workers))
         if not decoders.any():
             return None
         able = workers & ~columns["is_on_trial"]
-        if choice.log.token_ids:
+        if choice.log.token_ids or is_paced:
             busy = able & ~columns["takes_replay"]
-            able &= ~busy | self._table.after_preempting(busy, choice.request.priority, _takes_replay)
+            able &= ~busy | self._table.after_preempting(busy, choice.priority, _takes_replay)
         prefillers = able & columns["prefills"]
         if len(self._registry.groups) > 1:  # a decoder is of no use if its own group cannot prefill
             for group in self._registry.groups.values():
@@ -143,13 +146,13 @@ class Routing:
         decoders = decoders & ~self._table.columns["is_on_trial"]
         if not decoders.any() or (decoders & self._table.columns["has_free_place"]).any():
             return None
-        if self._table.after_preempting(decoders, choice.request.priority, _has_free_place).any():
+        if self._table.after_preempting(decoders, choice.priority, _has_free_place).any():
             return None
         return self._cheapest(decoders, self._crowding())
 
     def _with_room(self, choice: Choice, decoders: Subset) -> Subset:
         """Those on which it may be promised a place. Less urgent sequences never keep it out."""
-        table, priority = self._table, choice.request.priority
+        table, priority = self._table, choice.priority
         free: Subset = decoders & table.columns["has_free_place"]
         roomy: Subset = decoders & table.columns["has_room"]
         if choice.is_paused:

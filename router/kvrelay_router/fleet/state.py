@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Goal, PriorityKey
+from kvrelay_router.fleet.shares import Share
 from kvrelay_router.fleet.worker import Pairing, RemoteWorker
 from kvrelay_router.request import ChoiceLog, FinishReason, RequestState
 
@@ -25,6 +26,7 @@ class JobState:
     # The group of workers that it runs on. Output makes that final, so no answer comes from two models.
     pairing: Pairing | None = None
     has_output: bool = False
+    share: Share = field(default_factory=Share)  # its tenant's
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class Choice:
     stop_token_ids: frozenset[int]
     priority_key: PriorityKey  # admitted_ns is set as it enters the queue
     is_open: bool = True
+    awaits_turn: bool = False  # it has not been started since it entered the queue
     is_paused: bool = False  # it gave its place to another job, and has not been started since
     followers: list[Choice] = field(default_factory=list)  # siblings that wait for it to compute the prompt
     prompt_holder: RemoteWorker | None = None  # where the sibling that it followed did so
@@ -59,7 +62,13 @@ class Choice:
     deaths: list[RemoteWorker] = field(default_factory=list)  # those that it may have caused
     cleared_at: int = 0  # the length at which those are no longer held against it
     interrupted_s: float | None = None  # when it lost its worker, until its next token
+    last_token_s: float | None = None
     was_non_finite: bool = False
+
+    @property
+    def priority(self) -> int:
+        """On the workers. Among tenants, this is not the number that its request has."""
+        return self.priority_key.priority
 
     @property
     def length(self) -> int:

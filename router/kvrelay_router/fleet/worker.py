@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from hashlib import sha256
 from typing import Any, TypeAlias
 
@@ -71,6 +71,7 @@ class WorkerLoad:
 
     capacity_tokens: int
     max_num_seqs: int
+    num_replicas: int = field(default=1, compare=False)
     own_sequences: int = 0  # started by this router
     foreign_sequences: int = 0  # started by other routers
     inbound_sequences: int = 0  # will come once another worker hands them off
@@ -113,14 +114,14 @@ class WorkerLoad:
 
     @property
     def takes_replay(self) -> bool:
-        return self.backlog_tokens < BUSY_BACKLOG_TOKENS
+        return self.backlog_tokens < BUSY_BACKLOG_TOKENS * self.num_replicas
 
     def report(self, num_sequences: int, waiting_tokens: int, used_tokens: int) -> None:
         self.foreign_sequences = max(0, num_sequences - self.own_sequences)
         self.waiting_tokens, self.used_tokens = waiting_tokens, used_tokens
 
 
-_LOAD_COUNTS = [field.name for field in fields(WorkerLoad) if field.default == 0]
+_LOAD_COUNTS = [each.name for each in fields(WorkerLoad) if each.default == 0]
 
 
 class RemoteWorker:
@@ -136,12 +137,15 @@ class RemoteWorker:
         self.pairing: Pairing = frozenset(info.pairing.items())
         shaping = sorted(setting for setting in self.pairing if setting[0] not in _CACHE_SETTINGS)
         self.fingerprint = sha256(json.dumps(shaping).encode()).hexdigest()
+        self.system_fingerprint = system_fingerprint(self.fingerprint)
         self.kv_address = info.kv_address or join_address(split_address(address)[0], info.kv_port)
         self.roles = frozenset(ROLE_FROM_WIRE[lane.role] for lane in status.lanes)
         self.prefills, self.decodes = Role.PREFILL in self.roles, Role.DECODE in self.roles
         self.max_length = min(info.max_model_len, info.capacity_tokens) + 1  # the last token needs no KV
         self.num_replicas = num_replicas = max(1, info.num_replicas)
-        self.load = WorkerLoad(info.capacity_tokens * num_replicas, info.max_num_seqs * num_replicas)
+        self.load = WorkerLoad(
+            info.capacity_tokens * num_replicas, info.max_num_seqs * num_replicas, num_replicas
+        )
         self.least_urgent = MOST_URGENT  # the priority of the least urgent sequence here
         self._loads_by_priority: dict[int, WorkerLoad] = {}
         self.fetch_cost = _UNMEASURED_FETCH_COST  # of pulling a token's KV, over that of computing it
@@ -155,8 +159,11 @@ class RemoteWorker:
         self.report(status)
 
     def __str__(self) -> str:
-        role = "colocated" if len(self.roles) > 1 else next(iter(self.roles))
-        return f"{role} worker {self.address}"
+        return f"{self.role} worker {self.address}"
+
+    @property
+    def role(self) -> str:
+        return "colocated" if len(self.roles) > 1 else next(iter(self.roles)).value
 
     @property
     def is_ready(self) -> bool:
@@ -190,7 +197,7 @@ class RemoteWorker:
         shares = [share for theirs, share in self._loads_by_priority.items() if theirs <= priority]
         counts = {name: sum(getattr(share, name) for share in shares) for name in _LOAD_COUNTS}
         counts["used_tokens"] = min(counts["used_tokens"], self.load.used_tokens)  # some pages are shared
-        return WorkerLoad(self.load.capacity_tokens, self.load.max_num_seqs, **counts)
+        return WorkerLoad(self.load.capacity_tokens, self.load.max_num_seqs, self.num_replicas, **counts)
 
     def set_quiet(self, quiet: bool) -> None:
         if quiet != self.quiet:
@@ -244,7 +251,7 @@ class RemoteWorker:
                 "pid": self.info.pid,
                 "ranks": list(self.info.rank_pids),
                 "state": state,
-                "fingerprint": system_fingerprint(self.fingerprint),
+                "fingerprint": self.system_fingerprint,
                 "running": lane.running if self.connected else 0,
                 "pages_in_use": self.status.pages_in_use if self.connected else 0,
                 "pages_total": self.status.pages_total,

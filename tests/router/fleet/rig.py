@@ -12,6 +12,7 @@ from kvrelay_core.request import Role, SamplingParams
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.fleet.worker import WorkerLoad
 from kvrelay_router.request import ChoiceLog, RequestState
+from kvrelay_router.tenants import SOLE_TENANT
 from testing.scripted_worker import DIGEST, ScriptedWorker, expected_tokens
 
 MODEL = ModelSource("tiny", Path(), DIGEST)
@@ -92,11 +93,23 @@ class Rig:
     def submit(self, prompt_ids=range(20), **options):
         return self.submit_job([prompt_ids], **options)[0]
 
-    def submit_job(self, prompts, *, n=1, logs=None, cache_salt="", priority=0, fingerprint="", **params):
+    def submit_job(
+        self,
+        prompts,
+        *,
+        n=1,
+        logs=None,
+        cache_salt="",
+        priority=0,
+        fingerprint="",
+        tenant=SOLE_TENANT,
+        **params,
+    ):
         params, requests = SamplingParams(**{"max_tokens": 30, **params}), []
         for prompt_ids in prompts:
             prompt = Prompt(list(prompt_ids), cache_salt)
             request = RequestState(f"r{next(self._ids)}", prompt, params, priority, fingerprint=fingerprint)
+            request.tenant, request.arrived_s = tenant, time.monotonic()
             request.logs = logs or [ChoiceLog() for _ in range(n)]
             request.on_update = functools.partial(self._note_update, request)
             requests.append(request)
@@ -136,6 +149,9 @@ class Rig:
         await until(lambda: all(worker.is_idle for worker in self.workers))
         assert not self.fleet._requests.open
         assert self.fleet.num_waiting == 0
+        assert not any(
+            s.num_choices or s.waiting_tokens for s in self.fleet._requests.shares._shares.values()
+        )
         for worker in self.fleet._registry.connected.values():
             assert not self.fleet._requests._attempts[worker]
             idle = WorkerLoad(worker.load.capacity_tokens, worker.load.max_num_seqs)

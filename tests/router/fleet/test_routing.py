@@ -6,6 +6,7 @@ import pytest
 
 from kvrelay_core.request import Goal, Hint
 from kvrelay_router.errors import RequestError
+from kvrelay_router.tenants import SOLE_TENANT
 from tests.router.fleet.rig import colocated, decode, prefill, until
 
 PROMPT = [7] * 1600
@@ -97,14 +98,14 @@ async def test_overload_turns_away_only_what_would_queue_behind_it(rig):
     await until(lambda: worker.sequences)
     await asyncio.sleep(0.02)
     rig.fleet.cancel(cancelled)
-    rig.fleet.refuse_if_overloaded(4, max_queue_s=0.01)
-    rig.fleet.refuse_if_overloaded(5, max_queue_s=1000)
+    rig.fleet.refuse_if_overloaded(4, SOLE_TENANT, max_queue_s=0.01)
+    rig.fleet.refuse_if_overloaded(5, SOLE_TENANT, max_queue_s=1000)
     with pytest.raises(RequestError, match="--max-queue-time") as refusal:
-        rig.fleet.refuse_if_overloaded(5, max_queue_s=0.01)
+        rig.fleet.refuse_if_overloaded(5, SOLE_TENANT, max_queue_s=0.01)
     assert (refusal.value.status, refusal.value.retry_after_s >= 1) == (429, True)
 
     worker.length_limit = 25
     await until(lambda: waiting.logs[0].token_ids)
-    rig.fleet.refuse_if_overloaded(5, max_queue_s=0.01)
+    rig.fleet.refuse_if_overloaded(5, SOLE_TENANT, max_queue_s=0.01)
     worker.length_limit = None
     await rig.completes(waiting)

@@ -1,0 +1,62 @@
+"""Shapes steps so that an urgent prompt's first token is not much later than it would be alone.
+
+The order of sequences cannot do that by itself, because a step is not interrupted, and ends for all at once.
+With one priority, none of this has any effect.
+"""
+
+from bisect import bisect_right
+
+from kvrelay_core.scheduler.sequence import SequenceState
+
+_URGENT_CHUNK_TOKENS = 1024  # the less urgent streams wait for two of these at most
+_LEAST_CHUNK_TOKENS = 256
+_WARY_STEPS = 4096  # about a minute on a GPU
+
+
+def _priority(sequence: SequenceState) -> int:
+    return sequence.continuation.priority
+
+
+class Urgency:
+    """Knows which prompt is urgent: one that is more so than some other running sequence."""
+
+    def __init__(self) -> None:
+        self._is_present = False  # in the step that is being planned
+        self._had_own_step = False
+        self._priority = 0  # these two are the latest urgent prompt's
+        self._prompt_tokens = 0
+        self._wary_steps = 0
+
+    def choose(
+        self, running: list[SequenceState], waiting: list[SequenceState], leaving: list[SequenceState]
+    ) -> list[SequenceState]:
+        """Who computes in this step. An urgent prompt shares every other step with nothing less urgent."""
+        had_own_step, self._had_own_step, self._is_present = self._had_own_step, False, False
+        if not running:
+            return running
+        self._wary_steps = max(0, self._wary_steps - 1)
+        least_urgent = _priority(running[-1])
+        if waiting and _priority(waiting[0]) < least_urgent and any(s.steps_in_flight for s in leaving):
+            return []  # its place is free once that step ends, and another would come in between
+        if _priority(running[0]) == least_urgent:
+            return running
+        prompt = next((sequence for sequence in running if not sequence.decoding), None)
+        if prompt is None or _priority(prompt) == least_urgent:
+            return running
+        self._is_present, self._wary_steps = True, _WARY_STEPS
+        self._priority = _priority(prompt)
+        self._prompt_tokens = len(prompt.token_ids) - (prompt.num_cached or 0)
+        self._had_own_step = not had_own_step
+        return self._as_urgent(running) if self._had_own_step else running
+
+    def share_out(self, prompts: list[SequenceState], budget: int) -> tuple[list[SequenceState], int]:
+        """The prompts that get chunks, and their tokens in place of `budget`."""
+        if self._is_present:
+            return self._as_urgent(prompts), max(budget, _URGENT_CHUNK_TOKENS)
+        if self._wary_steps and _priority(prompts[0]) > self._priority:
+            # The next urgent prompt is likely to be as long, and will wait for the step that is running.
+            budget = min(budget, max(_LEAST_CHUNK_TOKENS, self._prompt_tokens // 2))
+        return prompts, budget
+
+    def _as_urgent(self, sequences: list[SequenceState]) -> list[SequenceState]:
+        return sequences[: bisect_right(sequences, self._priority, key=_priority)]

@@ -1,0 +1,76 @@
+"""Shares the fleet among tenants, by the tokens that each has lately had computed for its weight.
+
+The router's queue goes to whoever has had the least. That alone would leave a light tenant waiting for a
+flood's sequences to end, so its jobs also get a more urgent priority, for which workers preempt.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvrelay_router.fleet.worker import BUSY_BACKLOG_TOKENS, RemoteWorker
+from kvrelay_router.request import RequestState
+from kvrelay_router.tenants import Tenant
+
+# Also about how long a newcomer that floods goes first, until it has had as much as the others.
+_HALF_LIFE_S = 10.0
+_LARGEST_PRIORITY = 2**62 - 1  # doubled, it still fits the protocol
+
+
+@dataclass(eq=False, slots=True)
+class Share:
+    """What one tenant has had of the fleet, and asks of it."""
+
+    weight: float = 1.0
+    used_tokens: float = 0.0  # of prompts that were computed, and of output. It decays
+    waiting_tokens: int = 0  # of the prompts that have no first token yet
+    num_choices: int = 0  # open ones
+
+    @property
+    def usage(self) -> float:
+        return self.used_tokens / self.weight
+
+
+class FairShares:
+    def __init__(self) -> None:
+        self._shares: dict[str, Share] = {}  # by tenant id, for those that were active in the last minutes
+
+    @property
+    def is_contended(self) -> bool:
+        return len(self._shares) > 1
+
+    def of(self, tenant: Tenant) -> Share:
+        share = self._shares.setdefault(tenant.id, Share())
+        share.weight = tenant.weight
+        return share
+
+    def decay(self, elapsed_s: float) -> None:
+        for id, share in list(self._shares.items()):
+            share.used_tokens *= 0.5 ** (elapsed_s / _HALF_LIFE_S)
+            if share.used_tokens < 1 and not share.num_choices:
+                del self._shares[id]
+
+    def priority(self, requests: Sequence[RequestState], workers: Sequence[RemoteWorker]) -> int:
+        """A new job's priority on the workers: twice its own, and one more unless its tenant is light."""
+        tenant, priority = requests[0].tenant, requests[0].priority
+        if tenant.is_alone:
+            return priority
+        is_light = self._is_light(self.of(tenant), requests, workers)
+        return 2 * max(-_LARGEST_PRIORITY, min(priority, _LARGEST_PRIORITY)) + (not is_light)
+
+    def _is_light(
+        self, own: Share, requests: Sequence[RequestState], workers: Sequence[RemoteWorker]
+    ) -> bool:
+        """Whether the tenant is within its share of the tokens and, with this job, of the rows."""
+        if own.waiting_tokens + sum(len(each.prompt) for each in requests[1:]) > BUSY_BACKLOG_TOKENS:
+            return False  # or other light tenants would wait behind its prompts
+        active = [share for share in self._shares.values() if share.num_choices or share is own]
+        fraction = own.weight / sum(share.weight for share in active)
+        num_rows = sum(worker.load.max_num_seqs for worker in workers if worker.decodes)
+        if own.num_choices + sum(len(each.logs) for each in requests) > max(1, fraction * num_rows):
+            return False
+        if len(active) == 1:  # but a flood may be coming through another router
+            return not own.num_choices and any(
+                w.load.foreign_sequences for w in workers if w.status.routers > 1
+            )
+        total_tokens = sum(share.used_tokens + share.waiting_tokens for share in active)
+        return own.used_tokens + own.waiting_tokens <= fraction * total_tokens
