@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from kvrelay_router import limits
 from kvrelay_router.api.delivery import API_CALL, send_whole
+from kvrelay_router.api.messages.errors import is_anthropic, messages_error_response
 from kvrelay_router.api.protocol import error_response
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.call import ApiCall
@@ -106,11 +107,13 @@ class AccessControl:
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if (call := request.get(API_CALL)) is not None:
             response.headers["X-Request-Id"] = call.client_id or call.id
+            if is_anthropic(request):
+                response.headers["Request-Id"] = call.id
         if self._config.allowed_origins:
             response.headers["Vary"] = "Origin"
         if origin := self._allowed_origin(request):
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Request-Id, Retry-After"
 
 
 def _refuse(request: web.Request, exception: Exception) -> web.Response:
@@ -125,7 +128,7 @@ def _refuse(request: web.Request, exception: Exception) -> web.Response:
         logger.error("Request %s failed.", call.id, exc_info=exception)
         error = internal_error()
     call.fail(error)
-    response = error_response(error)
+    response = messages_error_response(error, call.id) if is_anthropic(request) else error_response(error)
     if isinstance(exception, web.HTTPException) and "Allow" in exception.headers:
         response.headers["Allow"] = exception.headers["Allow"]
     if response.status == 408:

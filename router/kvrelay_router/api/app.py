@@ -7,6 +7,7 @@ from aiohttp import web
 
 from kvrelay_router.api import admin, chat, completions, models, responses, tokenization
 from kvrelay_router.api.access import AccessControl
+from kvrelay_router.api.messages import routes as messages
 from kvrelay_router.api.protocol import json_response
 from kvrelay_router.api.routes import HttpRoute, openapi_document
 from kvrelay_router.api.status.routes import add_status_routes
@@ -22,6 +23,7 @@ ROUTES = (
     *chat.ROUTES,
     *completions.ROUTES,
     *responses.ROUTES,
+    *messages.ROUTES,
     *models.ROUTES,
     *tokenization.ROUTES,
     *admin.ROUTES,

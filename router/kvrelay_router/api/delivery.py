@@ -10,6 +10,7 @@ import logging
 import math
 import uuid
 from collections.abc import Callable
+from dataclasses import astuple
 
 from aiohttp import HttpVersion11, web
 
@@ -48,13 +49,17 @@ async def generate(
     id_prefix: str,
     read: Callable[[bytes], ChatBody | CompletionBody],
     make_encoder: Callable[[Reply, ServedModel], Encoder],
+    *,
+    room_kind: type[Room] = Room,
 ) -> web.StreamResponse:
     """Answers a request for tokens. An API supplies only how its body is read and its reply encoded."""
     call = api_call(request)
     raw, job_id = await read_body(request, gateway), id_prefix + uuid.uuid4().hex
 
     def prepare(room: Room) -> Job:
-        return make_job(job_id, call.tenant.scoped(read(raw)), gateway.backend.model, room)
+        return make_job(
+            job_id, call.tenant.scoped(read(raw)), gateway.backend.model, room_kind(*astuple(room))
+        )
 
     async with (
         gateway.trace(f"POST {request.path}", request.headers) as trace,

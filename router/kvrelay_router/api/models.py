@@ -1,5 +1,6 @@
-"""OpenAI's Models API."""
+"""The Models API. A reply has both OpenAI's fields and Anthropic's, since they share the route."""
 
+from datetime import UTC, datetime
 from typing import Literal
 
 from aiohttp import web
@@ -12,7 +13,7 @@ from kvrelay_router.inputs.bodies import Body
 from kvrelay_router.inputs.jobs import check_model
 
 
-class ModelCard(Struct):
+class ModelCard(Struct, kw_only=True):
     id: str
     object: Literal["model"]
     created: int
@@ -20,11 +21,16 @@ class ModelCard(Struct):
     max_model_len: int | None  # None until a worker has been seen
     root: str  # the first of the model's names
     parent: None = None
+    type: Literal["model"] = "model"
+    display_name: str
+    created_at: datetime
+    max_input_tokens: int | None
 
 
 class ModelList(Struct):
     object: Literal["list"]
     data: list[ModelCard]
+    has_more: bool = False
 
 
 async def list_models(request: web.Request, gateway: Gateway) -> web.Response:
@@ -41,9 +47,17 @@ async def get_model(request: web.Request, gateway: Gateway) -> web.Response:
 
 
 def _model_card(name: str, gateway: Gateway) -> ModelCard:
-    backend = gateway.backend
+    max_model_len = gateway.backend.max_model_len()
     return ModelCard(
-        name, "model", gateway.started_at, "kvrelay", backend.max_model_len(), backend.model.name
+        id=name,
+        object="model",
+        created=gateway.started_at,
+        owned_by="kvrelay",
+        max_model_len=max_model_len,
+        root=gateway.backend.model.name,
+        display_name=name,
+        created_at=datetime.fromtimestamp(gateway.started_at, UTC),
+        max_input_tokens=max_model_len,
     )
 
 

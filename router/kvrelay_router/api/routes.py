@@ -28,10 +28,11 @@ class HttpRoute:
     body: type[Body] | None
     reply: Any  # a type; None is plain text
     access: Literal["open", "client", "admin"] = "client"  # which key it needs
+    error: type = ErrorReply
 
 
 def openapi_document(routes: Sequence[HttpRoute]) -> dict[str, Any]:
-    types = list(dict.fromkeys([ErrorReply, *(t for r in routes for t in (r.body, r.reply) if t)]))
+    types = list(dict.fromkeys(t for r in routes for t in (r.error, r.body, r.reply) if t))
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     content = {
         kind: {"application/json": {"schema": schema}} for kind, schema in zip(types, schemas, strict=True)
@@ -48,7 +49,7 @@ def openapi_document(routes: Sequence[HttpRoute]) -> dict[str, Any]:
             "security": [] if route.access == "open" else [{"key": []}, {}],
             "responses": {
                 "200": {"description": "Success.", "content": success},
-                "default": {"description": "An error.", "content": content[ErrorReply]},
+                "default": {"description": "An error.", "content": content[route.error]},
             },
         }
         if route.body:

@@ -25,6 +25,17 @@ ITEMS = [
     {"type": "function_call", "call_id": "1", "name": "weather", "arguments": "{}"},
     {"type": "function_call_output", "call_id": "1", "output": "Clear"},
 ]
+BLOCKS = [
+    {"type": "thinking", "thinking": "", "signature": "kvrelay1:SG0u"},
+    {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Rome"}},
+]
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "Clear"}]}
+ANTHROPIC = {
+    "system": "Be brief.",
+    "messages": [{"role": "assistant", "content": BLOCKS}, {"role": "user", "content": [RESULT]}],
+    "tools": [{"name": "weather", "input_schema": {"type": "object"}}],
+    "thinking": {"type": "enabled", "budget_tokens": 4},
+}
 SAMPLING = {"stop": ["."], "logit_bias": {"5": 1}, "stop_token_ids": [7], "stream": True}
 BODIES = {
     "/v1/chat/completions": {
@@ -35,6 +46,8 @@ BODIES = {
     },
     "/v1/completions": {"prompt": [[5, 6], [7]], "echo": True, "logprobs": 1, **SAMPLING},
     "/v1/responses": {"input": ITEMS, "tools": [{"type": "function", **WEATHER["function"]}], "text": {}},
+    "/v1/messages": {**ANTHROPIC, "max_tokens": 9, "tool_choice": {"type": "auto"}, "stream": True},
+    "/v1/messages/count_tokens": ANTHROPIC,
     "/tokenize": {"messages": MESSAGES, "tools": [WEATHER], "return_token_strs": True},
     "/detokenize": {"tokens": [5, 6]},
 }
@@ -95,7 +108,8 @@ def post_anything(data):
     if response.status_code != 200:
         assert response.json()["error"]["message"]
     elif response.headers["Content-Type"].startswith("text/event-stream"):
-        assert "server_error" not in data_of(response.content)[-1], (path, content, response.text)
+        last = data_of(response.content)[-1]
+        assert not any(kind in last for kind in ("server_error", "api_error")), (path, content, response.text)
     running_router().fleet.requests.clear()
 
 

@@ -1,0 +1,163 @@
+"""From a Messages request to the chat that means the same."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kvrelay_router import limits
+from kvrelay_router.api.messages import bodies
+from kvrelay_router.api.messages.bodies import Block, CountTokensBody, MessagesBody, TextBlock
+from kvrelay_router.api.messages.signatures import omitted_thinking
+from kvrelay_router.errors import RequestError
+from kvrelay_router.inputs import bodies as chat
+from kvrelay_router.inputs.decoding import check_nesting
+
+# Claude Code begins its system prompt with this line, which differs in every request. Left in, it would
+# make everything after it miss the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*", re.IGNORECASE)
+# Tools that the client runs, but whose schemas only Anthropic's models know.
+_SCHEMALESS_TOOLS = ("bash_", "browser_", "computer_", "memory_", "text_editor_")
+_TOOL_MODES: dict[str, chat.ToolMode] = {"auto": "auto", "any": "required", "none": "none"}
+
+_Placed = tuple[str, Block]  # a block, after its place in the request
+
+
+def as_chat(body: MessagesBody) -> chat.ChatBody:
+    shared = {name: getattr(body, name) for name in chat.SamplingBody.__struct_fields__}
+    form = (body.output_config and body.output_config.format) or body.output_format
+    check_nesting(form and form.schema, "output_config.format.schema")
+    choice = body.tool_choice
+    return chat.ChatBody(
+        **shared | _prompt_fields(body) | {"stop": body.stop_sequences or body.stop},
+        max_tokens=body.max_tokens or 1,  # a worker always samples one
+        tool_choice=_tool_choice(choice) if choice else None,
+        parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
+        thinking_token_budget=body.thinking.budget_tokens if body.thinking else None,
+        response_format=chat.ResponseFormat("json_schema", chat.JsonSchemaFormat(form.schema))
+        if form
+        else None,
+    )
+
+
+def as_tokenize(body: CountTokensBody) -> chat.TokenizeBody:
+    return chat.TokenizeBody(model=body.model, **_prompt_fields(body))
+
+
+def _prompt_fields(body: MessagesBody | CountTokensBody) -> dict[str, Any]:
+    messages = _messages(body)
+    # An effort only goes to the template. Unlike OpenAI's, it does not turn thinking on.
+    effort = body.output_config and body.output_config.effort
+    last = messages[-1]
+    return {
+        "messages": messages,
+        "tools": list(_tools(body.tools or ())),
+        "enable_thinking": body.thinking.type != "disabled" if body.thinking else None,
+        "continue_final_message": last.role == "assistant" and not last.tool_calls and bool(last.content),
+        "chat_template_kwargs": ({"reasoning_effort": effort} if effort else {})
+        | (body.chat_template_kwargs or {}),
+    }
+
+
+def _messages(body: MessagesBody | CountTokensBody) -> list[chat.Message]:
+    messages = list(_system_turn(_placed(body.system or [], "system")))
+    # As at Anthropic, messages of one role in a row are one turn.
+    for role, group in itertools.groupby(enumerate(body.messages), lambda each: each[1].role):
+        blocks = [
+            pair for index, each in group for pair in _placed(each.content, f"messages[{index}].content")
+        ]
+        messages += {"system": _system_turn, "user": _user_turn, "assistant": _assistant_turn}[role](blocks)
+    if messages and messages[-1] == chat.Message("assistant", ""):  # a prefill of nothing
+        messages.pop()
+    if not 0 < len(messages) <= limits.MAX_MESSAGES:
+        message = f"messages must come to between 1 and {limits.MAX_MESSAGES} turns and tool results."
+        raise RequestError(400, message, code="invalid_value", param="messages")
+    return messages
+
+
+def _placed(content: str | Sequence[Block], place: str) -> list[_Placed]:
+    if isinstance(content, str):
+        return [(place, TextBlock(content))]
+    return [(f"{place}[{index}]", block) for index, block in enumerate(content)]
+
+
+def _system_turn(blocks: Sequence[_Placed]) -> Iterator[chat.Message]:
+    texts = (_BILLING_LINE.sub("", _text_of(*pair)) for pair in blocks)
+    if text := "\n".join(filter(None, texts)):
+        yield chat.Message("system", text)
+
+
+def _user_turn(blocks: Sequence[_Placed]) -> Iterator[chat.Message]:
+    """Tool results come first, since templates want them right after their calls."""
+    others = []
+    for place, block in blocks:
+        if isinstance(block, bodies.ToolResultBlock):
+            text = _joined(_placed(block.content or "", f"{place}.content"))
+            yield chat.Message(
+                "tool", f"Error: {text}" if block.is_error else text, tool_call_id=block.tool_use_id
+            )
+        else:
+            others.append((place, block))
+    if others or not blocks:
+        yield chat.Message("user", _joined(others))
+
+
+def _assistant_turn(blocks: Sequence[_Placed]) -> Iterator[chat.Message]:
+    thoughts, calls, others = [], [], []
+    for place, block in blocks:
+        if isinstance(block, bodies.ThinkingBlock):
+            thoughts.append(block.thinking or omitted_thinking(block.signature or ""))
+        elif isinstance(block, bodies.ToolUseBlock):
+            check_nesting(block.input, f"{place}.input")
+            calls.append(chat.ToolCall(chat.FunctionCall(block.name, block.input), block.id))
+        elif not isinstance(block, bodies.RedactedThinkingBlock):
+            others.append((place, block))
+    reasoning = "\n".join(filter(None, thoughts))
+    yield chat.Message("assistant", _joined(others), reasoning=reasoning or None, tool_calls=calls or None)
+
+
+def _joined(blocks: Sequence[_Placed]) -> str:
+    return "\n".join(_text_of(*pair) for pair in blocks)
+
+
+def _text_of(place: str, block: Block) -> str:
+    match block:
+        case TextBlock():
+            return block.text
+        case bodies.ToolReferenceBlock():  # the model has been given every tool, deferred or not
+            return block.tool_name
+        case bodies.SearchResultBlock():
+            return "\n".join([block.title, block.source, *(part.text for part in block.content)])
+        case bodies.DocumentBlock(source=source) if source.type in ("text", "content"):
+            text = source.data or _joined(_placed(source.content or "", f"{place}.source.content"))
+            return "\n".join(filter(None, (block.title, block.context, text)))
+        case bodies.ImageBlock() | bodies.DocumentBlock():
+            message = f"{place} is an image or a file, but only text is supported. Leave it out."
+            raise RequestError(400, message, code="unsupported_content", param=place)
+    message = f"{place} is a {block.__struct_config__.tag} block, which a message of this role cannot hold."
+    raise RequestError(400, message, code="invalid_value", param=place)
+
+
+def _tools(tools: Sequence[bodies.ToolDefinition]) -> Iterator[chat.Tool]:
+    """Without those that only Anthropic's servers run, such as web_search: an offer fails no request."""
+    for index, tool in enumerate(tools):
+        if tool.name and tool.input_schema is not None:
+            yield chat.Tool(
+                function=chat.Function(tool.name, tool.description, tool.input_schema, tool.strict)
+            )
+        elif tool.type in (None, "custom") or (tool.type or "").startswith(_SCHEMALESS_TOOLS):
+            raise RequestError(
+                400,
+                f"tools[{index}] needs a name and an input_schema. This model knows no tool by its type.",
+                code="missing_required_parameter",
+                param=f"tools[{index}]",
+            )
+
+
+def _tool_choice(choice: bodies.ToolUseChoice) -> chat.ToolMode | chat.NamedToolChoice:
+    if choice.type != "tool":
+        return _TOOL_MODES[choice.type]
+    if not choice.name:
+        name = "tool_choice.name"
+        raise RequestError(400, f"{name} is required.", code="missing_required_parameter", param=name)
+    return chat.NamedToolChoice(chat.FunctionName(choice.name))
