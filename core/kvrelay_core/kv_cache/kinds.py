@@ -28,6 +28,7 @@ class CacheHit:
     keys: list[PageKey]
     present: list[PageId]
     absent: list[PageKey]  # these must be loaded
+    shares_tail: bool = False  # it ends inside a page that somebody else has pinned
 
 
 @dataclass(slots=True)
@@ -56,7 +57,9 @@ class CacheKindManager(ABC):
         wanted = self.keys_to_resume(keys, num_tokens, num_keyed) if num_tokens else []
         pages = list(map(self.pool.lookup, wanted))
         absent = [key for key, page in zip(wanted, pages, strict=True) if page is None]
-        return CacheHit(num_tokens, wanted, [page for page in pages if page is not None], absent)
+        tail = pages[-1] if num_tokens % self._page_size else None
+        shares_tail = tail is not None and self.pool.is_pinned(tail)
+        return CacheHit(num_tokens, wanted, [page for page in pages if page is not None], absent, shares_tail)
 
     @abstractmethod
     def longest_prefix(self, keys: PageKeys, limit: int, loadable: Loadable) -> int:
@@ -71,7 +74,7 @@ class CacheKindManager(ABC):
         """How many pages a sequence of this length needs besides those that are present."""
 
     @abstractmethod
-    def num_short(self, hit: CacheHit, length: int) -> int:
+    def num_short(self, hit: CacheHit, num_new: int) -> int:
         """How many of those only a preemption, or the end of a lease, can free. Negative: spare ones."""
 
     @abstractmethod
@@ -107,12 +110,12 @@ class FullAttentionManager(CacheKindManager):
         return keys.covering(num_keyed)[: pages_for(num_tokens, self._page_size)]
 
     def num_new_pages(self, hit: CacheHit, length: int) -> int:
-        return pages_for(length, self._page_size) - len(hit.present) + self._is_tail_shared(hit)
+        return pages_for(length, self._page_size) - len(hit.present) + hit.shares_tail
 
-    def num_short(self, hit: CacheHit, length: int) -> int:
+    def num_short(self, hit: CacheHit, num_new: int) -> int:
         pool = self.pool
         num_idle_hits = sum(not pool.is_pinned(page) for page in hit.present)
-        return self.num_new_pages(hit, length) + num_idle_hits - pool.num_available - pool.num_reclaimable
+        return num_new + num_idle_hits - pool.num_available - pool.num_reclaimable
 
     def num_to_save_ahead(self, num_pages: int) -> int:
         return num_pages
@@ -121,9 +124,8 @@ class FullAttentionManager(CacheKindManager):
         pages = list(hit.present)
         if hit.num_tokens % self._page_size:
             # It will write to its last hit. A copy leaves that page cached for the request's other choices.
-            is_shared = self.pool.num_pins(pages[-1]) > 1
-            if is_shared or self.pool.num_available:
-                copy = new_pages.pop() if is_shared else self.pool.allocate()
+            if hit.shares_tail or self.pool.num_available:
+                copy = new_pages.pop() if hit.shares_tail else self.pool.allocate()
                 allocation.page_copies.append((pages[-1], copy))
                 allocation.borrowed.append(pages[-1])
                 pages[-1] = copy
@@ -143,10 +145,6 @@ class FullAttentionManager(CacheKindManager):
 
     def free(self, id: SequenceId) -> None:
         self.pool.unpin(reversed(self.tables.pop(id)))  # so that a prefix is evicted from its end
-
-    def _is_tail_shared(self, hit: CacheHit) -> bool:
-        tail = self.pool.lookup(hit.keys[-1]) if hit.num_tokens % self._page_size else None
-        return tail is not None and self.pool.is_pinned(tail)
 
 
 class RecurrentStateManager(CacheKindManager):
@@ -176,7 +174,7 @@ class RecurrentStateManager(CacheKindManager):
     def num_new_pages(self, hit: CacheHit, length: int) -> int:
         return len(hit.absent)
 
-    def num_short(self, hit: CacheHit, length: int) -> int:
+    def num_short(self, hit: CacheHit, num_new: int) -> int:
         return 0  # running sequences hold none
 
     def num_to_save_ahead(self, num_pages: int) -> int:

@@ -171,10 +171,12 @@ class KVCacheManager:
 
         length = match.num_tokens if kv.is_prefetch else len(kv.keys.token_ids)
         hits = match.hits.items()
-        num_short = max(m.num_short(hit, length) + headroom_pages * (m is self._attention) for m, hit in hits)
+        num_new = {manager: manager.num_new_pages(hit, length) for manager, hit in hits}
+        num_short = max(
+            m.num_short(hit, num_new[m]) + headroom_pages * (m is self._attention) for m, hit in hits
+        )
         if num_short > 0:
             return Shortfall(num_short)
-        num_new = {manager: manager.num_new_pages(hit, length) for manager, hit in hits}
         awaited = {m: num_new[m] + sum(map(m.pool.is_evictable, hit.present)) for m, hit in hits}
         if any(manager.pool.num_available < count for manager, count in awaited.items()):
             self._num_pages_awaited = awaited[self._attention]
