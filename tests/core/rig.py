@@ -1,7 +1,7 @@
 """One scheduler over the simulation's device, with copies that end when the test says so."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 from kvrelay_core.kv_cache.connector import CopyEnded, Source
 from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
@@ -63,7 +63,7 @@ class ManualConnector:
 
 
 class Rig:
-    def __init__(self, num_pages, *, num_snapshots=0, policy=None, **settings):
+    def __init__(self, num_pages, *, num_snapshots=0, policy=None, steps_in_flight=1, **settings):
         layout = CacheLayout((), PAGE_SIZE, num_pages + 1, num_snapshots)
         defaults = {"max_model_len": 64, "max_num_seqs": 4, "max_step_tokens": 64, "max_chunks": 4}
         config = SchedulerConfig(layout, "test", lease_s=LEASE_S, **(defaults | settings))
@@ -76,11 +76,23 @@ class Rig:
         self.now_s = 0.0
         self.tokens, self.cached, self.ended = defaultdict(list), {}, {}  # by name
         self._asked = {}
+        self._in_flight, self._steps_in_flight = deque(), steps_in_flight
 
-    def add(self, name, prompt, max_tokens=4, *, emitted=(), salt="", goal=Goal.FINISH, **fields):
+    def add(
+        self,
+        name,
+        prompt,
+        max_tokens=4,
+        *,
+        emitted=(),
+        salt="",
+        goal=Goal.FINISH,
+        stop_token_ids=(),
+        **fields,
+    ):
         """Sequences are as old as the order in which they are added, unless `admitted_ns` is given."""
         fields = {"admitted_ns": len(self._asked) + 1} | fields
-        params = SamplingParams(max_tokens)
+        params = SamplingParams(max_tokens, stop_token_ids=stop_token_ids)
         self._asked[name] = Continuation(
             name, Prompt(prompt, salt), params, goal, output_token_ids=emitted, **fields
         )
@@ -89,7 +101,9 @@ class Rig:
     def step(self):
         """Returns whether there was one."""
         self.scheduler.cache.poll(self.now_s)
-        if step := self.scheduler.schedule():
+        while len(self._in_flight) < self._steps_in_flight and (step := self.scheduler.schedule()):
+            self._in_flight.append(step)
+        if step := self._in_flight.popleft() if self._in_flight else None:
             self.scheduler.update_from_output(step, self.device.run(step.plan))
         self.audit.check_books()
         events = self.scheduler.take_events()

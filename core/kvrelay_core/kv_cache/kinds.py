@@ -106,6 +106,18 @@ class FullAttentionManager(CacheKindManager):
                 return index * size
         return limit
 
+    def longest_tail(self, keys: PageKeys, start: int, limit: int, loadable: Loadable) -> int:
+        """Where a partial page ends that follows the first `start` tokens, or `start` if none is cached."""
+        for end in range(min(start + self._page_size, limit) - 1, start, -1):
+            key = keys.last(end)
+            if (
+                self.pool.lookup(key) is not None
+                or end in loadable.hinted_lengths
+                or loadable.in_lower_tier(key)
+            ):
+                return end
+        return start
+
     def keys_to_resume(self, keys: PageKeys, num_tokens: int, num_keyed: int) -> list[PageKey]:
         return keys.covering(num_keyed)[: pages_for(num_tokens, self._page_size)]
 
@@ -193,13 +205,14 @@ class RecurrentStateManager(CacheKindManager):
         """The first length in (start, end] that is worth a snapshot, if one is free."""
         if not self.pool.num_available:
             return None
-        boundary = end - end % self._page_size  # a prefix can find a snapshot only at a page's end
+        boundary = end - end % self._page_size  # inside a page, a snapshot needs a partial page to match
         is_due = boundary - self._num_snapshotted[id] >= self._interval_tokens
         positions = [*wanted, boundary] if is_due else wanted
         return min((position for position in positions if start < position <= end), default=None)
 
-    def is_behind(self, id: SequenceId, num_tokens: int) -> bool:
-        return self._num_snapshotted[id] < num_tokens
+    def num_behind(self, id: SequenceId, num_tokens: int) -> int:
+        """How many of these tokens come after the sequence's latest snapshot."""
+        return num_tokens - self._num_snapshotted[id]
 
     def allocate(self, id: SequenceId, num_tokens: int) -> PageId:
         """A page for the state after `num_tokens`."""

@@ -213,6 +213,12 @@ class KVCacheManager:
             if num_local < num_wanted:
                 num_found = self._attention.longest_prefix(keys, num_wanted, loadable)
 
+        next_keys = keys.covering(num_wanted)[pages_for(num_found, size) :]
+        num_keyed = num_wanted
+        if self._recurrent is not None and 0 < num_found < num_wanted and not kv.is_prefetch:
+            # The last turn's reply ended inside the next page, and so does its snapshot.
+            num_found = num_keyed = self._attention.longest_tail(keys, num_found, num_wanted, loadable)
+
         num_usable = min(num_found, len(keys.token_ids) - 1)  # the last token is computed, for its logits
         kinds, num_tokens = (self._kinds[:1], num_found) if kv.is_prefetch else (self._kinds, num_usable)
         while True:  # attention can resume anywhere in its prefix, but one kind's cut may not suit another
@@ -220,12 +226,12 @@ class KVCacheManager:
             if (shortest := min(accepted, default=num_tokens)) == num_tokens:
                 break
             num_tokens = shortest
-        hits = {manager: manager.hit(keys, num_tokens, num_wanted) for manager in kinds}
+        hits = {manager: manager.hit(keys, num_tokens, num_keyed) for manager in kinds}
         return _Match(
             num_tokens=num_tokens,
             hits=hits,
             num_shared=num_usable - num_usable % size,
-            next_keys=hits[self._attention].absent or keys.covering(num_wanted)[pages_for(num_found, size) :],
+            next_keys=hits[self._attention].absent or next_keys,
             peers=[hint.kv_address for hint in hints],
         )
 
@@ -301,18 +307,19 @@ class KVCacheManager:
         self._withdraw_promises(kv)
 
         tokens: Counter[bool] = Counter()  # by whether they came from a peer
-        missed: set[CacheKind] = set()
+        missed: set[PageKey] = set()
         for key, source in zip(load.keys, load.sources, strict=True):
             if source is None:
-                missed.add(kind_of(key))
+                missed.add(key)
             elif kind_of(key) is CacheKind.FULL_ATTENTION:
                 is_tail = key == load.tail
                 tokens[source is Source.PEER] += (
                     load.num_tokens % self._page_size if is_tail else self._page_size
                 )
-        # A hint vouches for attention pages only. With no snapshot at their end, an earlier one may be had.
+        # A hint vouches for whole attention pages only. With no snapshot at its end, an earlier one may be had.
         was_hinted = any(hint.num_tokens == load.num_tokens for hint in kv.hints)
-        tries_again = was_hinted and bool(missed) and CacheKind.FULL_ATTENTION not in missed
+        missed_kinds = set(map(kind_of, missed - {load.tail}))
+        tries_again = was_hinted and missed_kinds == {CacheKind.RECURRENT_STATE}
         kv.hints = [hint for hint in kv.hints if hint.num_tokens < load.num_tokens] if tries_again else ()
         kv.may_load = tries_again or not missed
         return LoadResult(tokens[True], tokens[False], tries_again)
@@ -392,7 +399,22 @@ class KVCacheManager:
         return self._recurrent.next_position(kv.id, start, end, (last_page, kv.num_shared))
 
     def lacks_snapshot(self, kv: SequenceCache, num_tokens: int) -> bool:
-        return self._recurrent is not None and self._recurrent.is_behind(kv.id, num_tokens)
+        return self._recurrent is not None and self._recurrent.num_behind(kv.id, num_tokens) > 0
+
+    def is_worth_a_snapshot(self, kv: SequenceCache, num_tokens: int) -> bool:
+        """Whether one can be taken now of a reply that ends here, and would spare its next turn a page."""
+        return (
+            self._recurrent is not None
+            and kv.publishes
+            and self._recurrent.pool.num_available > 0
+            and self._recurrent.num_behind(kv.id, num_tokens) >= self._page_size
+        )
+
+    def promise_snapshot(self, kv: SequenceCache) -> None:
+        """Have a next turn that comes at once wait until this sequence has left."""
+        self._withdraw_promises(kv)
+        if kv.num_published:
+            self._promise(kv, [kv.keys.last(kv.num_published * self._page_size)])
 
     def make_room_for_snapshot(self, needy: SequenceCache) -> bool:
         """Revoke leases if they hold every snapshot. Returns whether one can be allocated now."""

@@ -57,6 +57,7 @@ class Scheduler:
         self._config = config
         self._page_size = config.layout.page_size
         self._spare_tokens = config.spare_tokens
+        self._is_recurrent = config.layout.num_snapshots > 0
         self._key_scheme = KeyScheme(config.fingerprint, self._page_size, config.key_lookahead)
         self._prompt_policy, self._memory_policy = policies[0], policies[-1]
         self.lanes = [LaneTotals(policy.role) for policy in policies]
@@ -123,7 +124,7 @@ class Scheduler:
         elif sequence.status is SequenceStatus.LOADING:
             self.cache.cancel_load(sequence.kv)
         else:
-            self._set_status(sequence, SequenceStatus.LEAVING)
+            self._leave(sequence)
             self._retire([sequence])
 
     def set_awaits_mask(self, id: SequenceId, awaits_mask: bool) -> None:
@@ -261,6 +262,8 @@ class Scheduler:
         plan.decode_rows += [sequence.row for sequence in decodes]
         step.decodes += decodes
         step.users += decodes
+        if self._is_recurrent and decode_tokens == 1:
+            self._snapshot_last_steps(step)
 
         if unfinished:
             load = StepLoad(plan.num_tokens, sum(sequence.num_unscheduled for sequence in unfinished), limit)
@@ -494,15 +497,32 @@ class Scheduler:
 
     # Leaving a row: after a preemption, for a hand-off, or at the end
 
+    def _leave(self, sequence: SequenceState) -> None:
+        self._set_status(sequence, SequenceStatus.LEAVING)
+        if self._is_recurrent and sequence.has_replied:
+            self.cache.promise_snapshot(sequence.kv)
+
     def _owes_snapshot(self, sequence: SequenceState) -> bool:
+        if sequence.has_replied:
+            return self.cache.is_worth_a_snapshot(sequence.kv, sequence.num_scheduled)
         return sequence.will_continue and self.cache.lacks_snapshot(sequence.kv, sequence.num_scheduled)
+
+    def _snapshot_last_steps(self, step: Step) -> None:
+        """A reply that this step takes to max_tokens gets its snapshot now, so that it leaves its row on time."""
+        for sequence in step.decodes:
+            if (
+                sequence.num_scheduled + 1 == sequence.max_length
+                and sequence.num_scheduled - sequence.num_computed <= 2  # no draft is in flight
+                and self.cache.is_worth_a_snapshot(sequence.kv, sequence.num_scheduled)
+            ):
+                self._add_snapshot(step, sequence)
 
     def _snapshot_leavers(self, step: Step) -> None:
         """Snapshot the recurrent state of leaving sequences, whose pages are of no use without it.
 
-        One that finds no snapshot free waits in its row.
+        If no snapshot is free, one that will continue waits in its row, and a finished reply goes without.
         """
-        if owing := list(filter(self._owes_snapshot, self._leaving)):
+        if owing := [s for s in self._leaving if s.will_continue and self._owes_snapshot(s)]:
             first = min(self._sequences.values(), key=_priority_key)
             for sequence in owing:
                 if self._drafts is not None and self._config.num_stages > 1 and sequence.steps_in_flight:
@@ -510,13 +530,19 @@ class Scheduler:
                 if not self.cache.make_room_for_snapshot(first.kv):
                     break
                 self._add_snapshot(step, sequence)
+        if replied := [sequence for sequence in self._leaving if sequence.has_replied]:
+            for sequence in filter(self._owes_snapshot, replied):
+                self._add_snapshot(step, sequence)
+            self._retire(replied)
 
     def _retire(self, leaving: Iterable[SequenceState]) -> bool:
         """Take back the rows and pages of those that no step uses. Returns whether there were any."""
         idle = [s for s in leaving if not s.steps_in_flight and not self._owes_snapshot(s)]
         for sequence in idle:
             kv, num_held = sequence.kv, 0
-            if sequence.will_continue or sequence.num_computed == sequence.num_prompt_tokens:
+            has_snapshot = self._is_recurrent and not self.cache.lacks_snapshot(kv, sequence.num_computed)
+            is_resumable = sequence.will_continue or (sequence.has_replied and has_snapshot)
+            if is_resumable or sequence.num_computed == sequence.num_prompt_tokens:
                 self.cache.publish_tail(kv, sequence.num_computed)
             if sequence.end_reason is EndReason.HANDED_OFF and kv.publishes:
                 num_held = sequence.num_computed
@@ -563,6 +589,12 @@ class Scheduler:
         for sequence, chunk in zip(step.chunks, step.plan.chunks, strict=True):
             if sequence.will_continue:
                 self._record_chunk(sequence, chunk, output.prompt_logprobs.get(chunk.row, ()))
+            elif sequence.has_replied:  # its state moves on uncounted
+                self.cache.stop_publishing(sequence.kv)
+        if self._is_recurrent:
+            for sequence, token_ids in zip(step.decodes, output.token_ids, strict=False):
+                if sequence.has_replied:
+                    self._record_overrun(sequence, token_ids)
         for sequence in step.decodes:
             if sequence.will_continue:
                 sequence.lane.prefilled_tokens += sequence.num_computed < sequence.num_prompt_tokens
@@ -579,14 +611,14 @@ class Scheduler:
         if self._drafts is not None:
             self._drafts.look_ahead(step.decodes)
         for sequence, page in step.snapshots:
-            if sequence.will_continue:
+            if sequence.will_continue or sequence.has_replied:
                 self.cache.publish_snapshot(sequence.kv, page, sequence.num_computed)
             self.cache.unpin([page])
         self.cache.unpin(step.borrowed)
         for sequence in step.users:
             sequence.steps_in_flight -= 1
         for sequence in ended:
-            self._set_status(sequence, SequenceStatus.LEAVING)
+            self._leave(sequence)
             if sequence.end_reason is EndReason.NON_FINITE:
                 self.cache.stop_publishing(sequence.kv)
                 self.cache.purge(sequence.kv.keys)
@@ -636,7 +668,20 @@ class Scheduler:
         sequence.num_computed = position
         if position // self._page_size > sequence.kv.num_published:
             self.cache.publish_full_pages(sequence.kv, position)
+        if is_over and self._is_recurrent and sequence.has_replied and (rest := token_ids[index + 1 :]):
+            self._record_overrun(sequence, rest)
         return is_over
+
+    def _record_overrun(self, sequence: SequenceState, token_ids: Sequence[int]) -> None:
+        """Count tokens that were drawn after a reply's end, since the state in its row cannot forget them.
+
+        Most often only the stop token has been computed, and the next turn's prompt has that too.
+        """
+        if not token_ids:
+            self.cache.stop_publishing(sequence.kv)
+        sequence.token_ids += token_ids
+        sequence.num_computed = len(sequence.token_ids) - 1
+        self.cache.publish_full_pages(sequence.kv, sequence.num_computed)
 
 
 def _use(step: Step, sequence: SequenceState) -> None:

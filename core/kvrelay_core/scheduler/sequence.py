@@ -75,6 +75,10 @@ class SequenceState:
         return self.num_scored < self.num_prompt_tokens - 1
 
     @property
+    def has_replied(self) -> bool:
+        return self.end_reason is EndReason.STOP or self.end_reason is EndReason.LENGTH
+
+    @property
     def will_continue(self) -> bool:
         """Whether tokens still in flight count, and its KV will be wanted again, here or on a peer."""
         return self.end_reason is None or self.end_reason is EndReason.HANDED_OFF

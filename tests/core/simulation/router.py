@@ -164,12 +164,12 @@ class Router:
         assert reason is (EndReason.STOP if stopped else EndReason.LENGTH)
         assert request.params.prompt_logprobs is None or choice.num_scored == len(request.prompt) - 1
         self._close(choice)
-        if len(choice.token_ids) < MAX_LENGTH - 2 and self._random.random() < 0.25:
+        if len(choice.token_ids) < MAX_LENGTH - 3 and self._random.random() < 0.5:
             self._reached["a second turn"] += 1
-            prompt = (*choice.token_ids, *draw_tokens(self._random, self._random.randrange(2)))
+            prompt = (*choice.token_ids, *draw_tokens(self._random, self._random.randrange(3)))
             name, params = f"{request.name}.{choice.index}", draw_params(self._random, prompt)
             turn = replace(request, name=name, prompt=prompt, params=params, n=1)
-            self.admit(turn, {address: len(choice.token_ids) - 1})
+            self.admit(turn, {address: len(choice.token_ids) - self._random.randrange(2)})
 
     def _close(self, choice):
         self._release(choice)

@@ -41,6 +41,8 @@ SITUATIONS = [
     "choices shared a prompt",
     "copied a shared last page",
     "restored recurrent state",
+    "resumed inside the last page of a reply",
+    "a snapshot ran past a reply's end",
     "overtook by priority",
     "a later sequence computed while the first waited",
     "ran alone beside others",

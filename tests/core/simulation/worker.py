@@ -129,6 +129,14 @@ class Worker:
         for sequence in step.chunks:
             partial = 0 if sequence.decoding else sequence.num_scheduled % scenario.page_size
             self._partial_pages[sequence.id] = partial
+        reached["resumed inside the last page of a reply"] += any(
+            sequence.num_cached % scenario.page_size and sequence.num_cached < sequence.num_prompt_tokens - 1
+            for sequence in admitted
+        )
+        reached["a snapshot ran past a reply's end"] += any(
+            sequence.has_replied and sequence.num_scheduled >= len(sequence.token_ids)
+            for sequence, _ in step.snapshots
+        )
         reached["overtook by priority"] += any(
             waiting.continuation.admitted_ns < sequence.continuation.admitted_ns
             and waiting.continuation.priority > sequence.continuation.priority
