@@ -6,6 +6,7 @@ from itertools import compress
 from typing import TypeVar
 
 from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, PullId, PullRequested, Source
+from kvrelay_core.kv_cache.eviction import Retention
 from kvrelay_core.kv_cache.keys import PageKey, kind_of
 from kvrelay_core.kv_cache.layout import CacheKind, PageId
 from kvrelay_kv_transfer import metrics
@@ -56,8 +57,10 @@ class TieredConnector:
         self._server = server
         self._copies = CopyRunner(timeout_s, clock, wake)
         self._costs = FetchCosts(compute_s_per_page, clock)
+        self._wanted: set[PageKey] = set()
         self.host_indexes = {
-            kind: HostIndex(partial(host.slots, kind) if host else lambda: range(0)) for kind in CacheKind
+            kind: HostIndex(partial(host.slots, kind) if host else lambda: range(0), self._wanted)
+            for kind in CacheKind
         }
         self._requested: dict[PullId, Sequence[PageKey]] = {}
         self._unwritten: dict[CopyId, set[PageKey]] = {}  # what each running store has yet to give the disk
@@ -93,6 +96,11 @@ class TieredConnector:
 
     def serve(self, pull: PullId, pages: Sequence[PageId | None]) -> CopyId:
         return self._copies.start(lambda _: self._serve(pull, pages))
+
+    def set_retention(self, keys: Sequence[PageKey], retention: Retention) -> None:
+        (self._wanted.update if retention is Retention.WANTED else self._wanted.difference_update)(keys)
+        for index in self.host_indexes.values():
+            index.set_retention(keys, retention)
 
     def cancel(self, copy: CopyId) -> None:
         self._copies.cancel(copy)

@@ -42,6 +42,9 @@ class ManualConnector:
     def store(self, keys, pages):
         return self._begin(lambda: self.saved.update(zip(keys, map(self._device.read, pages), strict=True)))
 
+    def set_retention(self, keys, retention):
+        pass
+
     def cancel(self, copy):
         pass
 

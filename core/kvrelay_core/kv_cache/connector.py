@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol, TypeAlias
 
+from kvrelay_core.kv_cache.eviction import Retention
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import PageId
 
@@ -59,6 +60,12 @@ class Connector(Protocol):
 
     def serve(self, pull: PullId, pages: Sequence[PageId | None]) -> CopyId:
         """Answer a pull with the pool's page for each key. For None, the lower tiers are tried."""
+
+    def set_retention(self, keys: Sequence[PageKey], retention: Retention) -> None:
+        """Say what the CPU tier's copies of these pages are worth, the pages given in prefix order.
+
+        WANTED holds until the next call for the key, and also for a page that is stored meanwhile.
+        """
 
     def cancel(self, copy: CopyId) -> None:
         """End a copy as soon as is safe."""

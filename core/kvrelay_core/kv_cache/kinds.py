@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -47,9 +47,9 @@ class CacheKindManager(ABC):
 
     kind: ClassVar[CacheKind]
 
-    def __init__(self, layout: CacheLayout, *, has_lower_tier: bool) -> None:
+    def __init__(self, layout: CacheLayout, wanted: Container[PageKey], *, has_lower_tier: bool) -> None:
         ids = layout.ids_of(self.kind)
-        self.pool = PagePool(ids[1:] if DUMMY_PAGE in ids else ids, has_lower_tier=has_lower_tier)
+        self.pool = PagePool(ids[1:] if DUMMY_PAGE in ids else ids, wanted, has_lower_tier=has_lower_tier)
         self._page_size = layout.page_size
 
     def hit(self, keys: PageKeys, num_tokens: int, num_keyed: int) -> CacheHit:
@@ -94,8 +94,8 @@ class FullAttentionManager(CacheKindManager):
 
     kind = CacheKind.FULL_ATTENTION
 
-    def __init__(self, layout: CacheLayout, *, has_lower_tier: bool) -> None:
-        super().__init__(layout, has_lower_tier=has_lower_tier)
+    def __init__(self, layout: CacheLayout, wanted: Container[PageKey], *, has_lower_tier: bool) -> None:
+        super().__init__(layout, wanted, has_lower_tier=has_lower_tier)
         self.tables: dict[SequenceId, list[PageId]] = {}
 
     def longest_prefix(self, keys: PageKeys, limit: int, loadable: Loadable) -> int:
@@ -167,8 +167,10 @@ class RecurrentStateManager(CacheKindManager):
 
     kind = CacheKind.RECURRENT_STATE
 
-    def __init__(self, layout: CacheLayout, interval_tokens: int, *, has_lower_tier: bool) -> None:
-        super().__init__(layout, has_lower_tier=has_lower_tier)
+    def __init__(
+        self, layout: CacheLayout, wanted: Container[PageKey], interval_tokens: int, *, has_lower_tier: bool
+    ) -> None:
+        super().__init__(layout, wanted, has_lower_tier=has_lower_tier)
         self._interval_tokens = interval_tokens
         self._num_snapshotted: dict[SequenceId, int] = {}  # tokens behind each one's latest snapshot
 

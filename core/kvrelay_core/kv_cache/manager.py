@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import islice, takewhile
 
 from kvrelay_core.kv_cache.connector import Connector, CopyEnded, CopyId, PullRequested, Source
+from kvrelay_core.kv_cache.eviction import Retention
 from kvrelay_core.kv_cache.keys import PageKey, PageKeys, key_of_kind, kind_of, pages_for
 from kvrelay_core.kv_cache.kinds import (
     Allocation,
@@ -94,6 +95,7 @@ class SequenceCache:
     load: _Load | None = None
     promises: list[PageKey] = field(default_factory=list)  # pages that it will soon publish
     awaited_key: PageKey | None = None  # the last of its pages that another has promised
+    wanted: list[PageKey] | None = None  # while it has no pages: those that are kept for it
 
     @property
     def is_prefetch(self) -> bool:
@@ -115,11 +117,12 @@ class KVCacheManager:
         lease_s: float,
         snapshot_interval_tokens: int,
     ) -> None:
-        self._attention = FullAttentionManager(layout, has_lower_tier=has_lower_tier)
+        self._wanted: Counter[PageKey] = Counter()  # by how many sequences
+        self._attention = FullAttentionManager(layout, self._wanted, has_lower_tier=has_lower_tier)
         self._recurrent = None
         if layout.num_snapshots:
             self._recurrent = RecurrentStateManager(
-                layout, snapshot_interval_tokens, has_lower_tier=has_lower_tier
+                layout, self._wanted, snapshot_interval_tokens, has_lower_tier=has_lower_tier
             )
         self._kinds: list[CacheKindManager] = [*filter(None, (self._attention, self._recurrent))]
         self.pools = {manager.kind: manager.pool for manager in self._kinds}
@@ -127,13 +130,14 @@ class KVCacheManager:
         self._page_size = layout.page_size
         self._connector = connector
         self._lease_s = lease_s
-        self._now_s = 0.0
+        self.now_s = 0.0  # of the last poll
         self._leases: dict[SequenceId, _Lease] = {}
         self._promised_by: dict[PageKey, SequenceCache] = {}
         self._on_copy_end: dict[CopyId, Callable[[CopyEnded], None]] = {}
         self._unpurged_tails: list[Iterator[PageKey]] = []  # of each purge that is under way
         self._loading_keys: dict[CopyId, set[PageKey]] = {}
-        self._num_pages_awaited = 0  # by the latest sequence that was told SAVING
+        self._has_lower_tier = has_lower_tier
+        self._num_pages_awaited = 0  # the most by a sequence that was told SAVING
 
     @property
     def num_pages(self) -> int:
@@ -154,11 +158,11 @@ class KVCacheManager:
     # Admission
 
     def allocate(
-        self, kv: SequenceCache, num_wanted: int, *, headroom_pages: int, may_load: bool
+        self, kv: SequenceCache, num_wanted: int, *, headroom_pages: int, may_load: bool, only_load: bool
     ) -> Allocation | Deferral | Shortfall:
         """Find up to `num_wanted` of a sequence's tokens in the cache, and give it pages for all of them.
 
-        A prefetch keeps no pages: its Allocation says only that there is nothing to load.
+        With `only_load` it keeps no pages: an Allocation says only that there is nothing to load.
         """
         # Room for a snapshot must not depend on a peer.
         may_load = may_load and kv.may_load and (kv.is_prefetch or not self._are_all_snapshots_leased())
@@ -166,10 +170,10 @@ class KVCacheManager:
         if self._await_promises(kv, match):
             return Deferral.SHARING
         needs_load = any(hit.absent for hit in match.hits.values())
-        if kv.is_prefetch and not needs_load:
+        if only_load and not needs_load:
             return Allocation(match.num_tokens)
 
-        length = match.num_tokens if kv.is_prefetch else len(kv.keys.token_ids)
+        length = match.num_tokens if only_load else len(kv.keys.token_ids)
         hits = match.hits.items()
         num_new = {manager: manager.num_new_pages(hit, length) for manager, hit in hits}
         num_short = max(
@@ -179,7 +183,7 @@ class KVCacheManager:
             return Shortfall(num_short)
         awaited = {m: num_new[m] + sum(map(m.pool.is_evictable, hit.present)) for m, hit in hits}
         if any(manager.pool.num_available < count for manager, count in awaited.items()):
-            self._num_pages_awaited = awaited[self._attention]
+            self._num_pages_awaited = max(self._num_pages_awaited, awaited[self._attention])
             return Deferral.SAVING
 
         for manager, hit in hits:
@@ -253,9 +257,51 @@ class KVCacheManager:
         kv.num_shared = match.num_shared
         kv.publishes = kv.may_load = True
         kv.hints = ()
+        self.stop_wanting(kv)
+        if self._has_lower_tier:
+            unwanted = [
+                key for key in match.hits[self._attention].keys[: kv.num_published] if key not in self._wanted
+            ]
+            self._connector.set_retention(unwanted, Retention.REDUNDANT)
         num_keyed = kv.keys.num_keyed
         self._promise(kv, kv.keys.covering(num_keyed)[pages_for(match.num_tokens, size) : num_keyed // size])
         return allocation
+
+    # Pages that a sequence without any will need next, and that every tier therefore evicts last
+
+    def want_cached(self, kv: SequenceCache, num_wanted: int) -> None:
+        """Keep what this worker has of a waiting sequence."""
+        if kv.wanted is None:
+            hits = self._match(replace(kv, hints=()), num_wanted, may_load=True).hits
+            self._want(kv, [key for hit in hits.values() for key in hit.keys])
+
+    def want_computed(self, kv: SequenceCache, num_computed: int) -> None:
+        """Keep what a leaving sequence has computed. Before it is freed, that outlasts the queue's pages."""
+        if num_computed:
+            self._want(kv, self._keys_to_resume(kv, num_computed))
+
+    def stop_wanting(self, kv: SequenceCache) -> None:
+        keys, kv.wanted = kv.wanted or [], None
+        self._wanted.subtract(keys)
+        if unwanted := [key for key in keys if not self._wanted[key]]:
+            for key in unwanted:
+                del self._wanted[key]
+            self._set_retention(unwanted, Retention.NORMAL)
+
+    def _want(self, kv: SequenceCache, keys: list[PageKey]) -> None:
+        assert kv.wanted is None
+        kv.wanted, new = keys, [key for key in keys if key not in self._wanted]
+        self._wanted.update(keys)
+        self._set_retention(new, Retention.WANTED)
+
+    def _set_retention(self, keys: list[PageKey], retention: Retention) -> None:
+        for pool in self.pools.values():
+            pool.set_retention(keys, retention)
+        if self._has_lower_tier:
+            self._connector.set_retention(keys, retention)
+
+    def _keys_to_resume(self, kv: SequenceCache, num_tokens: int) -> list[PageKey]:
+        return [key for kind in self._kinds for key in kind.keys_to_resume(kv.keys, num_tokens, num_tokens)]
 
     # Pages that one sequence will soon publish, and that others therefore need not compute or load
 
@@ -377,6 +423,9 @@ class KVCacheManager:
     def count_freed(self, kv: SequenceCache, unpins: Counter[PageId]) -> int:
         return self._attention.count_freed(kv.id, unpins)
 
+    def num_own_pages(self, kv: SequenceCache) -> int:
+        return self.count_freed(kv, Counter())
+
     def free(self, kv: SequenceCache) -> None:
         for manager in self._kinds:
             manager.free(kv.id)
@@ -416,7 +465,7 @@ class KVCacheManager:
         if kv.num_published:
             self._promise(kv, [kv.keys.last(kv.num_published * self._page_size)])
 
-    def make_room_for_snapshot(self, needy: SequenceCache) -> bool:
+    def make_room_for_snapshot(self, needy: PriorityKey) -> bool:
         """Revoke leases if they hold every snapshot. Returns whether one can be allocated now."""
         pool = self.pools[CacheKind.RECURRENT_STATE]
         if not (pool.num_available or pool.num_reclaimable):
@@ -442,27 +491,27 @@ class KVCacheManager:
 
     def lease(self, kv: SequenceCache, num_tokens: int) -> None:
         """Hold a sequence's published pages until its next worker has pulled them."""
-        keys = [key for manager in self._kinds for key in manager.hit(kv.keys, num_tokens, num_tokens).keys]
+        keys = self._keys_to_resume(kv, num_tokens) if num_tokens else []
         pages = [page for page in self._pin(keys) if page is not None]
-        self._leases[kv.id] = _Lease(pages, kv.continuation.priority_key, self._now_s)
+        self._leases[kv.id] = _Lease(pages, kv.continuation.priority_key, self.now_s)
 
     def release(self, id: SequenceId) -> None:
         if lease := self._leases.pop(id, None):
             self.unpin(lease.pages)
 
     def revoke_leases(
-        self, needy: SequenceCache, num_pages: int, kind: CacheKind = CacheKind.FULL_ATTENTION
+        self, needy: PriorityKey, num_pages: int, kind: CacheKind = CacheKind.FULL_ATTENTION
     ) -> bool:
         """Release overdue leases, last in the order first, to unpin `num_pages`. Returns whether any were.
 
         Those that precede `needy` stay. So the first sequence never waits for a peer's pool, and two pools
         cannot wait for each other.
         """
-        due_s, first_key = self._now_s - _LEASE_OVERDUE_S, needy.continuation.priority_key
+        due_s = self.now_s - _LEASE_OVERDUE_S
         revocable = [
             (lease.priority_key, id)
             for id, lease in self._leases.items()
-            if lease.granted_s <= due_s and lease.priority_key >= first_key
+            if lease.granted_s <= due_s and lease.priority_key >= needy
         ]
         pool = self.pools[kind]
         target = pool.num_pinned - num_pages
@@ -476,7 +525,7 @@ class KVCacheManager:
 
     def poll(self, now_s: float) -> None:
         """Handle the connector's ended copies and peers' pulls, and expire leases."""
-        self._now_s = now_s
+        self.now_s = now_s
         self._purge_tails()
         for event in self._connector.poll():
             if isinstance(event, PullRequested):
@@ -492,7 +541,7 @@ class KVCacheManager:
         for manager in self._kinds:
             pool, target = manager.pool, manager.num_to_save_ahead(num_pages)
             while pool.num_saving < _MAX_PAGES_SAVING:
-                shortfall = target - pool.num_available - pool.num_saving
+                shortfall = target - pool.num_spare - pool.num_saving
                 if shortfall <= 0 or not self._store(pool, min(shortfall, _PAGES_PER_STORE)):
                     break
 

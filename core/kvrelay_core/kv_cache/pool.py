@@ -1,9 +1,9 @@
 """A pool of pages: their reference counts, the prefix cache's index, and the order of eviction."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.eviction import EvictionQueue, Retention
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import PageId
 
@@ -15,15 +15,14 @@ class PagePool:
     offloaded, and how preempted sequences are swapped out.
     """
 
-    def __init__(self, pages: range, *, has_lower_tier: bool) -> None:
+    def __init__(self, pages: range, wanted: Container[PageKey], *, has_lower_tier: bool) -> None:
         self.pages = pages
+        self._wanted = wanted
         self._free = list(reversed(pages))
         self._pins: dict[PageId, int] = {}
         self._page_of: dict[PageKey, PageId] = {}
         self._key_of: dict[PageId, PageKey] = {}
-        # Idle pages, least recently used first.
-        self._unsaved: OrderedDict[PageId, None] = OrderedDict()
-        self._evictable: OrderedDict[PageId, None] = OrderedDict()
+        self._unsaved, self._evictable = EvictionQueue[PageId](), EvictionQueue[PageId]()  # the idle pages
         self._newly_idle = self._unsaved if has_lower_tier else self._evictable
         self.num_saving = 0
         self.kv_events = KVEventQueue(self._page_of.keys)
@@ -41,6 +40,11 @@ class PagePool:
     def num_available(self) -> int:
         """Pages that can be allocated now."""
         return len(self._free) + len(self._evictable)
+
+    @property
+    def num_spare(self) -> int:
+        """Those of the available pages that nobody waits for."""
+        return len(self._free) + self._evictable.num_unwanted
 
     @property
     def num_reclaimable(self) -> int:
@@ -64,7 +68,7 @@ class PagePool:
         if self._free:
             page = self._free.pop()
         else:
-            page, _ = self._evictable.popitem(last=False)
+            page = self._evictable.pop()
             self._unpublish(page)
         self._pins[page] = 1
         return page
@@ -73,7 +77,8 @@ class PagePool:
         if page in self._pins:
             self._pins[page] += 1
         else:
-            del (self._evictable if page in self._evictable else self._unsaved)[page]
+            was_idle = self._evictable.discard(page) or self._unsaved.discard(page)
+            assert was_idle
             self._pins[page] = 1
 
     def unpin(self, pages: Iterable[PageId]) -> None:
@@ -103,9 +108,15 @@ class PagePool:
                 self._unpublish(page)
                 self.unpin([page])
 
+    def set_retention(self, keys: Iterable[PageKey], retention: Retention) -> None:
+        """Reorder the idle pages of a prefix that has come to be wanted, or is so no longer."""
+        pages = [page for page in map(self._page_of.get, keys) if page is not None and page not in self._pins]
+        for idle in (self._unsaved, self._evictable):
+            idle.set_retention(pages, retention)
+
     def begin_saving(self, count: int) -> tuple[list[PageKey], list[PageId]]:
         """Pin up to `count` of the coldest unsaved pages."""
-        pages = [self._unsaved.popitem(last=False)[0] for _ in range(min(count, len(self._unsaved)))]
+        pages = [self._unsaved.pop() for _ in range(min(count, len(self._unsaved)))]
         self._pins.update(dict.fromkeys(pages, 1))
         self.num_saving += len(pages)
         return [self._key_of[page] for page in pages], pages
@@ -120,12 +131,12 @@ class PagePool:
         del self._page_of[key]
         self.kv_events.note(key, held=False)
 
-    def _unpin(self, pages: Iterable[PageId], idle: OrderedDict[PageId, None]) -> None:
+    def _unpin(self, pages: Iterable[PageId], idle: EvictionQueue[PageId]) -> None:
         for page in pages:
             pins = self._pins.pop(page) - 1
             if pins:
                 self._pins[page] = pins
             elif page in self._key_of:
-                idle[page] = None
+                idle.add(page, is_wanted=self._key_of[page] in self._wanted)
             else:
                 self._free.append(page)

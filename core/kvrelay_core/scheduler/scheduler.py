@@ -16,11 +16,12 @@ from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, Shortfall
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, Goal, PriorityKey, SequenceId, TokenLogprobs
 from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.conversations import Conversations
 from kvrelay_core.scheduler.drafts import draft_planner
 from kvrelay_core.scheduler.events import Ended, Events, LaneTotals, Progress, Stage, StageChange
 from kvrelay_core.scheduler.output import Admission, Chunk, ModelRunnerOutput, SchedulerOutput, TableUpdate
 from kvrelay_core.scheduler.policy import SchedulingPolicy, StepLoad
-from kvrelay_core.scheduler.sequence import NO_ROW, SequenceState, SequenceStatus
+from kvrelay_core.scheduler.sequence import NO_ROW, Order, SequenceState, SequenceStatus
 from kvrelay_core.scheduler.urgency import Urgency
 
 _priority_key = attrgetter("priority_key")
@@ -68,6 +69,7 @@ class Scheduler:
             lease_s=config.lease_s,
             snapshot_interval_tokens=config.snapshot_interval_tokens,
         )
+        self._conversations = Conversations(config, self.cache)
         self._drafts = draft_planner(config)
         self.verifies_beside_chunks = config.speculation is not None and config.speculation.budget is None
         self._free_rows = list(range(config.max_num_seqs))  # a heap: low rows may have room for drafts
@@ -177,6 +179,7 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, if there is anything for the device to do. Earlier steps may still be in flight."""
         step, self._next_step = self._next_step, Step()
+        self._conversations.expire()
         while True:
             self._has_more_to_try = False
             self._admit_loaded(step)
@@ -325,15 +328,18 @@ class Scheduler:
 
         None passes a sequence that lacks room, so that a long one is not starved by short ones.
         """
+        reading_ahead = (s for s in self._loading if s.row == NO_ROW and not s.kv.is_prefetch)
+        first_unserved = min(filter(None, (first_starved, *reading_ahead)), key=_priority_key, default=None)
+        self._meet_newcomers()
+        self._return_places(step, first_unserved)
         self._preempt_for_rows()
         budget, blocked = self._config.max_matched_tokens, False
         for sequence in list(self.waiting):
             is_prefetch = sequence.kv.is_prefetch
-            blocked = (
-                blocked
-                or not (self._free_rows or is_prefetch)
-                or (first_starved is not None and first_starved.priority_key < sequence.priority_key)
-            )
+            blocked = blocked or _comes_before(first_unserved, sequence)
+            if not (blocked or is_prefetch or self._free_rows):
+                blocked = True
+                self._read_ahead(sequence)
             if blocked:
                 if is_prefetch:  # it is not worth waiting for room
                     self.end(sequence.id, EndReason.PREFETCHED)
@@ -353,9 +359,51 @@ class Scheduler:
                     [(sequence, outcome.num_pages)]
                 ):
                     outcome = self._admit(sequence, step)
+                if sequence.status is SequenceStatus.WAITING:
+                    self.cache.want_cached(sequence.kv, self._num_wanted(sequence))
             elif not isinstance(outcome, Deferral):
                 self.end(sequence.id, EndReason.PREFETCHED)
         return False
+
+    def _meet_newcomers(self) -> None:
+        """Find the conversations that new sequences continue, and keep the pages of those that must queue."""
+        budget = self._config.max_matched_tokens
+        for sequence in self.waiting:
+            if sequence.is_new and budget > 0:
+                sequence.is_new = False
+                budget -= len(sequence.token_ids)
+                self._conversations.recognise(sequence)
+                if sequence is not self.waiting[0] or not self._free_rows:
+                    self.cache.want_cached(sequence.kv, self._num_wanted(sequence))
+
+    def _return_places(self, step: Step, first_unserved: SequenceState | None) -> None:
+        """Admit the turns whose places were held, ahead of the queue. One that has outgrown its place queues."""
+        for place in self._conversations.claimed_places:
+            sequence, outcome = place.turn, None
+            assert sequence is not None
+            own_key = sequence.priority_key
+            if sequence.status is SequenceStatus.WAITING and place.order[0] == own_key[0] and self._free_rows:
+                self._reorder(sequence, min(own_key, (*place.order[:2], *own_key[2:])))
+                if sequence is self.waiting[0] and not _comes_before(first_unserved, sequence):
+                    outcome = self._admit(sequence, step, keeps_headroom=False)
+                if sequence.status is SequenceStatus.WAITING:
+                    self._reorder(sequence, own_key)
+                else:
+                    sequence.slice_ends_s = place.slice_ends_s
+            if outcome is not Deferral.SAVING and outcome is not Deferral.SHARING:
+                self._conversations.vacate(place)
+
+    def _read_ahead(self, sequence: SequenceState) -> None:
+        """Restore the pages of the first sequence while it waits for a row. A peer's stay under their lease."""
+        may_preempt = self._leaving or not _comes_before(self.running[-1] if self.running else None, sequence)
+        if (
+            self._config.save_ahead_pages is None
+            or sequence.has_read_ahead
+            or sequence.kv.hints
+            or may_preempt
+        ):
+            return
+        sequence.has_read_ahead = self._admit(sequence, None) is not Deferral.SAVING
 
     def _admit_loaded(self, step: Step) -> None:
         for sequence in [sequence for sequence in self._loading if self.cache.has_loaded(sequence.kv)]:
@@ -364,39 +412,57 @@ class Scheduler:
             sequence.lane.restored_tokens += result.restored_tokens
             sequence.num_received += result.received_tokens
             sequence.num_restored += result.restored_tokens
+            had_row = sequence.row != NO_ROW
             self._free_row(sequence)
             if sequence.kv.is_prefetch and sequence.end_reason is None:
                 sequence.end_reason = EndReason.PREFETCHED
             if sequence.end_reason is None:
                 self._set_status(sequence, SequenceStatus.WAITING)
-                if not isinstance(
-                    self._admit(sequence, step, just_loaded=not result.tries_again), Allocation
-                ):
+                if had_row:
+                    self._admit(
+                        sequence, step, may_load=result.tries_again, keeps_headroom=result.tries_again
+                    )
+                if sequence.status is not SequenceStatus.RUNNING:
                     self._report_stage(sequence, Stage.QUEUE)
             else:
                 self._report_stage(sequence, None)
                 self._finish(sequence)
 
     def _admit(
-        self, sequence: SequenceState, step: Step, *, just_loaded: bool = False
+        self,
+        sequence: SequenceState,
+        step: Step | None,
+        *,
+        may_load: bool = True,
+        keeps_headroom: bool = True,
     ) -> Allocation | Deferral | Shortfall:
-        """Start a sequence, or its load, if its pages can be had. Unless it is a prefetch, a row is free."""
+        """Start a sequence, or its load, if its pages can be had.
+
+        A row is free, unless it is a prefetch or there is no step: then its pages are only loaded.
+        """
+        only_load = step is None or sequence.kv.is_prefetch
         # Headroom is there to avoid a preemption, so it must not be the cause of one.
         is_last = not self.running or self.running[-1].priority_key < sequence.priority_key
-        wants_headroom = not just_loaded and (is_last or sequence.kv.is_prefetch)
-        headroom = self._memory_policy.headroom_tokens(len(self.running)) if wants_headroom else 0
+        headroom_pages = 0
+        if keeps_headroom and self.running and (is_last or only_load):
+            headroom_pages = pages_for(
+                self._memory_policy.headroom_tokens(len(self.running)), self._page_size
+            )
+            headroom_pages += self._conversations.num_pages_held(sequence.priority_key)
         outcome = self.cache.allocate(
             sequence.kv,
             self._num_wanted(sequence),
-            headroom_pages=pages_for(headroom, self._page_size),
-            may_load=not just_loaded,
+            headroom_pages=headroom_pages,
+            may_load=may_load,
+            only_load=only_load,
         )
         if outcome is Deferral.LOADING:
-            if not sequence.kv.is_prefetch:
+            if not only_load:
                 sequence.row = heappop(self._free_rows)
             self._set_status(sequence, SequenceStatus.LOADING)
             self._report_stage(sequence, Stage.LOAD)
-        elif isinstance(outcome, Allocation) and not sequence.kv.is_prefetch:
+        elif isinstance(outcome, Allocation) and not only_load:
+            assert step is not None
             self._start(sequence, outcome, step)
         return outcome
 
@@ -420,6 +486,8 @@ class Scheduler:
         sequence.decoding = num_cached == len(sequence.token_ids) - 1
         sequence.drafts = ()
         self._set_status(sequence, SequenceStatus.RUNNING)
+        if not sequence.slice_ends_s:
+            self._conversations.begin_slice(sequence)
 
         plan.admissions.append(
             Admission(
@@ -469,8 +537,8 @@ class Scheduler:
         if unmet is None:
             return False
         sequence, num_lacking = unmet
-        first = min([sequence, *self.waiting[:1]], key=_priority_key)  # it waits for the room too
-        has_revoked = self.cache.revoke_leases(first.kv, num_lacking)
+        first = _first_key([sequence, *self.waiting[:1]])  # it waits for the room too
+        has_revoked = self.cache.revoke_leases(first, num_lacking)
         self._has_more_to_try |= has_revoked
         return has_revoked
 
@@ -501,6 +569,8 @@ class Scheduler:
         self._set_status(sequence, SequenceStatus.LEAVING)
         if self._is_recurrent and sequence.has_replied:
             self.cache.promise_snapshot(sequence.kv)
+        if sequence.has_replied or sequence.end_reason is EndReason.CANCELLED:  # as at a stop string
+            self._conversations.end_turn(sequence, others_wait=bool(self.waiting))
 
     def _owes_snapshot(self, sequence: SequenceState) -> bool:
         if sequence.has_replied:
@@ -523,11 +593,11 @@ class Scheduler:
         If no snapshot is free, one that will continue waits in its row, and a finished reply goes without.
         """
         if owing := [s for s in self._leaving if s.will_continue and self._owes_snapshot(s)]:
-            first = min(self._sequences.values(), key=_priority_key)
+            first = _first_key(self._sequences.values())
             for sequence in owing:
                 if self._drafts is not None and self._config.num_stages > 1 and sequence.steps_in_flight:
                     continue  # the earlier stages may have yet to hear which drafts it kept
-                if not self.cache.make_room_for_snapshot(first.kv):
+                if not self.cache.make_room_for_snapshot(first):
                     break
                 self._add_snapshot(step, sequence)
         if replied := [sequence for sequence in self._leaving if sequence.has_replied]:
@@ -547,6 +617,8 @@ class Scheduler:
             if sequence.end_reason is EndReason.HANDED_OFF and kv.publishes:
                 num_held = sequence.num_computed
                 self.cache.lease(kv, num_held)
+            if sequence.end_reason is None:
+                self.cache.want_computed(kv, sequence.num_computed)
             self.cache.free(kv)
             self._free_row(sequence)
             if sequence.end_reason is None:
@@ -563,6 +635,8 @@ class Scheduler:
 
     def _finish(self, sequence: SequenceState, num_held: int = 0) -> None:
         assert sequence.end_reason is not None
+        if sequence.status is not SequenceStatus.LEAVING:
+            self.cache.stop_wanting(sequence.kv)
         self._set_status(sequence, SequenceStatus.FINISHED)
         del self._sequences[sequence.id]
         if self._drafts is not None:
@@ -575,6 +649,11 @@ class Scheduler:
         sequence.status = status
         if status is not SequenceStatus.FINISHED:
             insort(self._queues[status], sequence, key=_priority_key)
+
+    def _reorder(self, sequence: SequenceState, key: Order) -> None:
+        del self.waiting[bisect_left(self.waiting, sequence.priority_key, key=_priority_key)]
+        sequence.priority_key = key
+        insort(self.waiting, sequence, key=_priority_key)
 
     def _report_stage(self, sequence: SequenceState, stage: Stage | None) -> None:
         if sequence.continuation.traceparent:
@@ -682,6 +761,14 @@ class Scheduler:
         sequence.token_ids += token_ids
         sequence.num_computed = len(sequence.token_ids) - 1
         self.cache.publish_full_pages(sequence.kv, sequence.num_computed)
+
+
+def _comes_before(other: SequenceState | None, sequence: SequenceState) -> bool:
+    return other is not None and other.priority_key < sequence.priority_key
+
+
+def _first_key(sequences: Iterable[SequenceState]) -> PriorityKey:
+    return PriorityKey(*min(map(_priority_key, sequences))[:3])
 
 
 def _use(step: Step, sequence: SequenceState) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from typing import TypeAlias
 
 from kvrelay_core.kv_cache.keys import KeyScheme
 from kvrelay_core.kv_cache.manager import SequenceCache
@@ -10,6 +11,8 @@ from kvrelay_core.scheduler.events import LaneTotals
 from kvrelay_core.suffix.guesser import Guesser
 
 NO_ROW = -1
+
+Order: TypeAlias = tuple[int, int, int, SequenceId]  # a PriorityKey, and an id to break ties
 
 
 class SequenceStatus(Enum):
@@ -29,7 +32,7 @@ class SequenceState:
         params = continuation.params
         self.id = id
         self.continuation = continuation
-        self.priority_key = (*continuation.priority_key, id)  # the id only breaks ties
+        self.priority_key: Order = (*continuation.priority_key, id)  # or that of its conversation's place
         self.lane = lane
         self.status = SequenceStatus.WAITING
         self.end_reason: EndReason | None = None
@@ -46,6 +49,11 @@ class SequenceState:
         }[continuation.goal]
         keys = scheme.page_keys(continuation.prompt, self.token_ids, scope=scope)
         self.kv = SequenceCache(id, continuation, keys, continuation.hints)
+
+        self.is_new = not self.kv.is_prefetch  # its prompt has yet to be compared with the recent turns
+        self.came_quickly = False  # after its conversation's last turn
+        self.slice_ends_s = 0.0
+        self.has_read_ahead = False
 
         self.row = NO_ROW
         self.num_cached: int | None = None  # tokens found at first admission

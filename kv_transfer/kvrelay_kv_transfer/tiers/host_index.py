@@ -1,17 +1,18 @@
 """Which page is in which slot of host memory."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.eviction import EvictionQueue, Retention
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_kv_transfer.interfaces import Slot
 
 
 class HostIndex:
-    """An LRU index of the CPU tier's slots of one size. A slot that a copy has pinned is not reused."""
+    """An index of the CPU tier's slots of one size. A slot that a copy has pinned is not reused."""
 
-    def __init__(self, usable_slots: Callable[[], range]) -> None:
+    def __init__(self, usable_slots: Callable[[], range], wanted: Container[PageKey]) -> None:
+        self._wanted = wanted
         self._usable_slots = usable_slots
         self._num_ever_used = 0
         self._free: list[Slot] = []
@@ -19,7 +20,7 @@ class HostIndex:
         self._key_of: dict[Slot, PageKey] = {}
         self._filling: set[Slot] = set()
         self._pins: dict[Slot, int] = {}
-        self._idle: OrderedDict[Slot, None] = OrderedDict()
+        self._idle = EvictionQueue[Slot]()
         self.kv_events = KVEventQueue(lambda: filter(self.holds, self._slot_of))
 
     @property
@@ -42,7 +43,7 @@ class HostIndex:
         if not self.holds(key):
             return None
         slot = self._slot_of[key]
-        self._idle.pop(slot, None)
+        self._idle.discard(slot)
         self._pins[slot] = self._pins.get(slot, 0) + 1
         return slot
 
@@ -50,13 +51,18 @@ class HostIndex:
         if pins := self._pins.pop(slot) - 1:
             self._pins[slot] = pins
         elif slot in self._key_of:
-            self._idle[slot] = None
+            self._idle.add(slot, is_wanted=self._key_of[slot] in self._wanted)
         else:
             self._free.append(slot)
 
+    def set_retention(self, keys: Iterable[PageKey], retention: Retention) -> None:
+        self._idle.set_retention(
+            [slot for slot in map(self._slot_of.get, keys) if slot is not None], retention
+        )
+
     def begin_filling(self, key: PageKey) -> Slot | None:
-        """A pinned slot for the page, unless it has one already or all are pinned."""
-        if key in self._slot_of or (slot := self._allocate()) is None:
+        """A pinned slot for the page, unless it has one already or none can make way for it."""
+        if key in self._slot_of or (slot := self._allocate(key)) is None:
             return None
         self._slot_of[key], self._key_of[slot], self._pins[slot] = slot, key, 1
         self._filling.add(slot)
@@ -72,8 +78,7 @@ class HostIndex:
         if (key := self._key_of.pop(slot, None)) is not None:
             del self._slot_of[key]
             self.kv_events.note(key, held=False)
-            if slot in self._idle:
-                del self._idle[slot]
+            if self._idle.discard(slot):
                 self._free.append(slot)
 
     def forget(self, keys: Iterable[PageKey] | None) -> None:
@@ -81,13 +86,13 @@ class HostIndex:
             if key in self._slot_of:
                 self.discard(self._slot_of[key])
 
-    def _allocate(self) -> Slot | None:
+    def _allocate(self, key: PageKey) -> Slot | None:
         if not self._free:
             usable = self._usable_slots()
             if self._num_ever_used < len(usable):
                 self._num_ever_used += 1
                 return usable[self._num_ever_used - 1]
-            if not self._idle:
+            if not (self._idle if key in self._wanted else self._idle.num_unwanted):
                 return None
             self.discard(next(iter(self._idle)))
         return self._free.pop()

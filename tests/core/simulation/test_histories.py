@@ -43,6 +43,8 @@ SITUATIONS = [
     "restored recurrent state",
     "resumed inside the last page of a reply",
     "a snapshot ran past a reply's end",
+    "a turn kept its conversation's place",
+    "read ahead while it waited for a row",
     "overtook by priority",
     "a later sequence computed while the first waited",
     "ran alone beside others",

@@ -8,6 +8,7 @@ from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Goal
 from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.sequence import NO_ROW
 from kvrelay_core.suffix.search import as_text
 from tests.core.simulation.audit import Audit
 from tests.core.simulation.device import VOCAB_SIZE, Device, undisturbed
@@ -101,7 +102,9 @@ class Worker:
             assert is_fair, "a sequence was passed over for a less urgent one's prefix"
         elif not (self.audit.num_copies or scheduler._leaving):
             self._passed_over[first.id] += 1
-            assert self._passed_over[first.id] <= _MAX_STEPS_PASSED_OVER, "a sequence was passed over"
+            # With no budget for matching, the prefetches before it take a step each.
+            most = _MAX_STEPS_PASSED_OVER * (2 if self._world.scenario.max_matched_tokens == 1 else 1)
+            assert self._passed_over[first.id] <= most, "a sequence was passed over"
 
     def _inspect(self, step):
         plan, scenario, reached = step.plan, self._world.scenario, self._reached
@@ -137,6 +140,12 @@ class Worker:
             sequence.has_replied and sequence.num_scheduled >= len(sequence.token_ids)
             for sequence, _ in step.snapshots
         )
+        reached["a turn kept its conversation's place"] += any(
+            sequence.priority_key[:3] < sequence.continuation.priority_key for sequence in admitted
+        )
+        reached["read ahead while it waited for a row"] += any(
+            sequence.row == NO_ROW and not sequence.kv.is_prefetch for sequence in self.scheduler._loading
+        )
         reached["overtook by priority"] += any(
             waiting.continuation.admitted_ns < sequence.continuation.admitted_ns
             and waiting.continuation.priority > sequence.continuation.priority
@@ -167,5 +176,7 @@ def _scheduler_config(scenario, pool_pages):
         prefix_caching=scenario.prefix_caching,
         save_ahead_pages=scenario.save_ahead_pages if scenario.has_lower_tier else None,
         snapshot_interval_tokens=2 * scenario.page_size,
+        max_pause_s=20 * TICK_S,
+        slice_s_per_token=10 * TICK_S,
         speculation=scenario.speculation,
     )

@@ -1,7 +1,6 @@
 """A worker's CPU tier and its link to peers, as the time that their copies take."""
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -9,6 +8,7 @@ from kvrelay_cli.commands.simulate.clock import VirtualClock
 from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE, Scenario
 from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, PullId, PullRequested, Source
 from kvrelay_core.kv_cache.events import KVEventQueue
+from kvrelay_core.kv_cache.eviction import EvictionQueue, Retention
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import PageId
 
@@ -54,11 +54,12 @@ class SimulatedConnector:
         self._receiving = _Channel(clock, self._sending.s_per_page)
         self._restoring = _Channel(clock, page_bytes / _RESTORE_BYTES_PER_S)
         self._num_slots = scenario.cpu_tokens // PAGE_SIZE
-        self._saved: OrderedDict[PageKey, None] = OrderedDict()  # least recently used first
+        self._saved = EvictionQueue[PageKey]()
+        self._wanted: set[PageKey] = set()
         self._ids = itertools.count()
         self._answers: dict[PullId, Sequence[PageId | None]] = {}
         self.news: list[CopyEnded | PullRequested] = []
-        self.kv_events = KVEventQueue(self._saved.keys)
+        self.kv_events = KVEventQueue(lambda: self._saved)
         self.fetch_cost = self._sending.s_per_page / (scenario.costs.s_per_token * PAGE_SIZE)
 
     def holds(self, key: PageKey) -> bool:
@@ -84,11 +85,10 @@ class SimulatedConnector:
 
     def store(self, keys: Sequence[PageKey], pages: Sequence[PageId]) -> CopyId:
         for key in keys:
-            self._saved[key] = None
-            self._saved.move_to_end(key)
+            self._touch(key)
             self.kv_events.note(key, held=True)
         while len(self._saved) > self._num_slots:
-            self.kv_events.note(self._saved.popitem(last=False)[0], held=False)
+            self.kv_events.note(self._saved.pop(), held=False)
         self.news.append(ended := CopyEnded(next(self._ids)))
         return ended.copy
 
@@ -96,12 +96,16 @@ class SimulatedConnector:
         self._answers[pull] = pages
         return pull
 
+    def set_retention(self, keys: Sequence[PageKey], retention: Retention) -> None:
+        (self._wanted.update if retention is Retention.WANTED else self._wanted.difference_update)(keys)
+        self._saved.set_retention(keys, retention)
+
     def cancel(self, copy: CopyId) -> None:
         """Does nothing: a cancelled copy still ends at its planned time."""
 
     def forget(self, keys: Sequence[PageKey] | None) -> None:
         for key in list(self._saved) if keys is None else filter(self.holds, keys):
-            del self._saved[key]
+            self._saved.discard(key)
             self.kv_events.note(key, held=False)
 
     def poll(self) -> list[CopyEnded | PullRequested]:
@@ -122,7 +126,11 @@ class SimulatedConnector:
 
     def _renew(self, keys: list[PageKey]) -> None:
         for key in reversed(keys):  # so that a prefix is evicted from its end
-            self._saved.move_to_end(key)
+            self._touch(key)
+
+    def _touch(self, key: PageKey) -> None:
+        self._saved.discard(key)
+        self._saved.add(key, is_wanted=key in self._wanted)
 
     def _end_load(self, copy: CopyId, keys: list[PageKey], origins: dict[PageKey, str | None]) -> None:
         def source(origin: str | None) -> Source | None:
