@@ -674,6 +674,8 @@ class Scheduler:
             for sequence, token_ids in zip(step.decodes, output.token_ids, strict=False):
                 if sequence.has_replied:
                     self._record_overrun(sequence, token_ids)
+                    if self._config.num_stages > 1:  # the earlier stages will not hear which drafts it kept
+                        self.cache.stop_publishing(sequence.kv)
         for sequence in step.decodes:
             if sequence.will_continue:
                 sequence.lane.prefilled_tokens += sequence.num_computed < sequence.num_prompt_tokens
