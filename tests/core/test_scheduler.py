@@ -27,10 +27,12 @@ def test_a_burst_with_a_long_shared_prefix_is_matched_a_little_at_a_time(monkeyp
     for index, name in enumerate("abcdefgh"):
         rig.add(name, [*prompt(12 * PAGE_SIZE), 100 + index])
     rig.step()
-    assert len(matched) == 2
+    assert len(matched) == 1 + 2
     rig.run()
     assert all(map(rig.is_complete, "abcdefgh"))
-    assert len(matched) == 1 + 2 * 7  # the others on arrival, and once the prefix is there
+    assert (
+        len(matched) == 1 + 3 * 7
+    )  # the others to keep their pages, to admit them, and once the prefix is there
 
 
 @pytest.mark.parametrize(("settings", "salt"), [({}, "another tenant"), ({"prefix_caching": False}, "")])

@@ -330,7 +330,7 @@ class Scheduler:
         """
         reading_ahead = (s for s in self._loading if s.row == NO_ROW and not s.kv.is_prefetch)
         first_unserved = min(filter(None, (first_starved, *reading_ahead)), key=_priority_key, default=None)
-        self._meet_newcomers()
+        has_more_to_meet = self._meet_newcomers()
         self._return_places(step, first_unserved)
         self._preempt_for_rows()
         budget, blocked = self._config.max_matched_tokens, False
@@ -363,18 +363,24 @@ class Scheduler:
                     self.cache.want_cached(sequence.kv, self._num_wanted(sequence))
             elif not isinstance(outcome, Deferral):
                 self.end(sequence.id, EndReason.PREFETCHED)
-        return False
+        return has_more_to_meet
 
-    def _meet_newcomers(self) -> None:
-        """Find the conversations that new sequences continue, and keep the pages of those that must queue."""
+    def _meet_newcomers(self) -> bool:
+        """Find the conversations that new sequences continue, and keep the pages of those that must queue.
+
+        Returns whether `max_matched_tokens` left some for a later step.
+        """
         budget = self._config.max_matched_tokens
         for sequence in self.waiting:
-            if sequence.is_new and budget > 0:
+            if sequence.is_new:
+                if budget <= 0:
+                    return True
                 sequence.is_new = False
                 budget -= len(sequence.token_ids)
                 self._conversations.recognise(sequence)
                 if sequence is not self.waiting[0] or not self._free_rows:
                     self.cache.want_cached(sequence.kv, self._num_wanted(sequence))
+        return False
 
     def _return_places(self, step: Step, first_unserved: SequenceState | None) -> None:
         """Admit the turns whose places were held, ahead of the queue. One that has outgrown its place queues."""
