@@ -362,7 +362,7 @@ class KVCacheManager:
                 tokens[source is Source.PEER] += (
                     load.num_tokens % self._page_size if is_tail else self._page_size
                 )
-        # A hint vouches for whole attention pages only. With no snapshot at its end, an earlier one may be had.
+        # A hint vouches only for whole pages. With no snapshot at its end, an earlier one may be had.
         was_hinted = any(hint.num_tokens == load.num_tokens for hint in kv.hints)
         missed_kinds = set(map(kind_of, missed - {load.tail}))
         tries_again = was_hinted and missed_kinds == {CacheKind.RECURRENT_STATE}

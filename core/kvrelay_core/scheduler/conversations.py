@@ -31,7 +31,7 @@ class Conversations:
 
     Taken strictly in order, every turn would find its pages given to the queue, and would have to load or
     compute its whole context again. So for a slice after it has left the queue, a conversation whose turns
-    follow each other quickly keeps its place. Holding one pins nothing: it only keeps later sequences waiting.
+    follow each other quickly keeps its place. Holding one pins nothing: later sequences just wait.
     """
 
     def __init__(self, config: SchedulerConfig, cache: KVCacheManager) -> None:

@@ -383,7 +383,7 @@ class Scheduler:
         return False
 
     def _return_places(self, step: Step, first_unserved: SequenceState | None) -> None:
-        """Admit the turns whose places were held, ahead of the queue. One that has outgrown its place queues."""
+        """Admit the turns whose places were held, ahead of the queue. One that no longer fits queues."""
         for place in self._conversations.claimed_places:
             sequence, outcome = place.turn, None
             assert sequence is not None
@@ -400,7 +400,7 @@ class Scheduler:
                 self._conversations.vacate(place)
 
     def _read_ahead(self, sequence: SequenceState) -> None:
-        """Restore the pages of the first sequence while it waits for a row. A peer's stay under their lease."""
+        """Restore the pages of the first sequence while it waits for a row. A peer's are not pulled."""
         may_preempt = self._leaving or not _comes_before(self.running[-1] if self.running else None, sequence)
         if (
             self._config.save_ahead_pages is None
@@ -584,7 +584,7 @@ class Scheduler:
         return sequence.will_continue and self.cache.lacks_snapshot(sequence.kv, sequence.num_scheduled)
 
     def _snapshot_last_steps(self, step: Step) -> None:
-        """A reply that this step takes to max_tokens gets its snapshot now, so that it leaves its row on time."""
+        """A reply that this step takes to max_tokens gets its snapshot now, to leave its row on time."""
         for sequence in step.decodes:
             if (
                 sequence.num_scheduled + 1 == sequence.max_length

@@ -94,7 +94,7 @@ class World:
             assert worker.scheduler.cache.num_pinned == 0, "a page leaked"
             worker.core.poll(self.now_s + 60)
             worker.scheduler.schedule()
-            assert not (worker.scheduler.cache._wanted or worker.tiers.connector._wanted), (
+            assert not [*worker.scheduler.cache._wanted, *worker.tiers.connector._wanted], (
                 "a page is kept for nobody"
             )
             assert not any(index.num_pinned for index in worker.tiers.connector.host_indexes.values()), (
