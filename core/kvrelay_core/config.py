@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kvrelay_core.draft_budget import DraftBudget
+from kvrelay_core.request import LogprobsMode
 
 DeviceName = Literal["auto", "cpu", "cuda"]
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
@@ -208,6 +209,11 @@ class RouterConfig:
     tool_call_parser: str | None = None  # None: told from the chat template
     reasoning_parser: str | None = None  # one of REASONING_TAGS; None: told from the chat template
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    generation_config: str = "auto"  # where sampling defaults come from: also "vllm" for none, or a folder
+    override_generation_config: Mapping[str, Any] = field(default_factory=dict)
+    seed: int | None = None  # of the seeds of requests that give none
+    max_logprobs: int = 20  # alternatives beside a token; -1 is the whole vocabulary
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     trust_client_text: bool = False  # a chat's text may become the tokens that delimit turns
     response_store: str = field(default="memory", repr=False)  # or "off", or a URL, which may hold a password
     response_store_password: str | None = field(default=None, repr=False)

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from kvrelay_core.prompt import Prompt
 
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 20  # that the fused kernel gives; more take a slower way
 SAMPLING_VERSION = 1  # goes up when SamplingParams gains a field
 
+# Processed values are those that a token is drawn from, after every sampling setting. A prompt's are raw.
+LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 SequenceId: TypeAlias = tuple[str, int]  # on a worker: (the router's boot id, its handle for this attempt)
 
 
@@ -53,23 +55,30 @@ class SamplingParams:
     token_mask: bytes = field(default=b"", repr=False)
     bad_words: tuple[tuple[int, ...], ...] = field(default=(), repr=False)  # each has several tokens
     thinking_budget: ThinkingBudget | None = field(default=None, repr=False)
+    logprob_token_ids: tuple[int, ...] = field(default=(), repr=False)  # the alternatives; `logprobs` is 0
+    logprobs_mode: LogprobsMode = field(default="raw_logprobs", repr=False)
 
     @property
     def has_token_rules(self) -> bool:
         return bool(self.token_mask or self.bad_words or self.thinking_budget)
 
     @property
+    def has_custom_logprobs(self) -> bool:
+        most = max(self.logprobs or 0, self.prompt_logprobs or 0)
+        return most > MAX_TOP_LOGPROBS or bool(self.logprob_token_ids) or self.logprobs_mode != "raw_logprobs"
+
+    @property
     def version(self) -> int:
         """The lowest SAMPLING_VERSION of a worker that ignores none of these."""
-        return int(self.has_token_rules)
+        return int(self.has_token_rules or self.has_custom_logprobs)
 
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprobs:
-    """Finite log-probabilities under the model's raw distribution, before any sampling setting."""
+    """Finite log-probabilities, or what the `logprobs_mode` gives in their place."""
 
     logprob: float
-    top_token_ids: tuple[int, ...] = ()  # most likely first
+    top_token_ids: tuple[int, ...] = ()  # most likely first, unless they were named
     top_logprobs: tuple[float, ...] = ()
 
 

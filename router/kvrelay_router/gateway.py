@@ -60,6 +60,10 @@ class Gateway:
         """Why a request cannot be served now."""
         return "This router is shutting down." if self._draining else self.backend.fleet.problem()
 
+    @property
+    def num_replies(self) -> int:
+        return len(self._replies)
+
     async def intake(self, work: Callable[[], T], size_bytes: int, *, may_shed: bool = True) -> T:
         """Work on a request's body. Large ones can arrive far faster than they are tokenised."""
         with self._waiting(size_bytes, may_shed=may_shed):

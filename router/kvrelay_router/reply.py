@@ -126,7 +126,8 @@ class Reply:
         """Roughly what the logprobs so far come to as JSON. Rendering many is too slow for the event loop."""
         params, usage = self.job.requests[0].params, self.usage()
         num_scored = usage.prompt_tokens * self.job.num_choices
-        counts = ((params.logprobs, usage.completion_tokens), (params.prompt_logprobs, num_scored))
+        num_top = len(params.logprob_token_ids) or params.logprobs
+        counts = ((num_top, usage.completion_tokens), (params.prompt_logprobs, num_scored))
         return _BYTES_PER_LOGPROB * sum((top + 1) * tokens for top, tokens in counts if top is not None)
 
     def has_tokens(self) -> bool:

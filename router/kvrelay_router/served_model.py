@@ -1,31 +1,21 @@
 """What the router knows about its model, read once from the model's folder."""
 
 import json
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from kvrelay_core.config import REASONING_TAGS, RouterConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.model_files import flatten_text_config
-from kvrelay_router import limits
+from kvrelay_core.request import LogprobsMode
+from kvrelay_router.generation_config import sampling_defaults
 from kvrelay_router.outputs.answer_parser import ThinkTags
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.tokenizer import RESERVED_VARIABLES, Tokenizer
-
-
-class _SamplingDefaults(msgspec.Struct, omit_defaults=True):
-    """Those of generation_config.json. Workers trust them, so they have a request's bounds."""
-
-    temperature: limits.Temperature | None = None
-    top_k: limits.TopK | None = None
-    top_p: limits.Probability | None = None
-    min_p: limits.Probability | None = None
-    repetition_penalty: limits.RepetitionPenalty | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +26,9 @@ class ServedModel:
     vocab_size: int  # of the embedding, which may differ from the tokenizer's
     end_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
+    seeds: random.Random  # for requests that give none
+    max_logprobs: int
+    logprobs_mode: LogprobsMode
     tool_format: ToolFormat | None  # None: told from the chat template
     think_tags: ThinkTags | None  # likewise
     template_defaults: Mapping[str, Any]  # variables of the chat template, which a request may override
@@ -68,7 +61,10 @@ def load_served_model(config: RouterConfig) -> ServedModel:
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         end_token_ids=frozenset(i for i in end_ids if i is not None and 0 <= i < vocab_size),
-        sampling_defaults=_sampling_defaults(generation, folder),
+        sampling_defaults=sampling_defaults(config, generation),
+        seeds=random.SystemRandom() if config.seed is None else random.Random(config.seed),
+        max_logprobs=vocab_size if config.max_logprobs < 0 else config.max_logprobs,
+        logprobs_mode=config.logprobs_mode,
         tool_format=TOOL_FORMATS.get(config.tool_call_parser or ""),
         think_tags=ThinkTags(*REASONING_TAGS[config.reasoning_parser]) if config.reasoning_parser else None,
         template_defaults=config.default_chat_template_kwargs,
@@ -84,15 +80,6 @@ def _checked_end_ids(override: Any, vocab_size: int) -> list[int]:
             f"Give a token id from 0 to {vocab_size - 1}, or a list of them."
         )
     return ids
-
-
-def _sampling_defaults(generation: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    try:  # not strictly, so that a top_k of 50.0 passes
-        return msgspec.to_builtins(msgspec.convert(generation, _SamplingDefaults, strict=False))
-    except msgspec.ValidationError as error:
-        raise StartupError(
-            f"{folder / 'generation_config.json'} has a bad sampling default: {error}. Correct or remove it."
-        ) from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -79,6 +79,17 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
 
+    def describe(self) -> dict[str, Any]:
+        """Its settings, by their names in tokenizer_config.json."""
+        loaded, added = self._tokenizer, self.vocabulary.added_ids
+        return loaded.special_tokens_map | {
+            "tokenizer_class": type(loaded).__name__,
+            "model_max_length": min(loaded.model_max_length, 2**63 - 1),
+            "add_bos_token": self.begin_token_id in self._prefix,
+            "added_tokens_decoder": {token_id: text for text, token_id in added.items()},
+            "chat_template": self.chat_template(with_tools=False),
+        }
+
     def chat_template(self, *, with_tools: bool) -> str | None:
         templates = self._tokenizer.chat_template
         if isinstance(templates, dict):

@@ -1,11 +1,14 @@
 """Converts between the core's types and the worker protocol's messages."""
 
+from typing import get_args
+
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import (
     Continuation,
     EndReason,
     Goal,
     Hint,
+    LogprobsMode,
     Role,
     SamplingParams,
     ThinkingBudget,
@@ -22,6 +25,7 @@ GOAL_FROM_WIRE = {number: goal for goal, number in GOAL_TO_WIRE.items()}
 ROLE_FROM_WIRE = {number: role for role, number in ROLE_TO_WIRE.items()}
 END_REASON_FROM_WIRE = {number: reason for reason, number in END_REASON_TO_WIRE.items()}
 
+_LOGPROBS_MODES = get_args(LogprobsMode)  # in the order of their numbers
 _PLAIN_PARAMS = (
     "max_tokens", "seed", "temperature", "top_k", "top_p", "min_p",
     "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "token_mask",
@@ -45,6 +49,8 @@ def encode_continuation(continuation: Continuation) -> pb.Continuation:
             stop_token_ids=params.stop_token_ids,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
+            logprob_token_ids=params.logprob_token_ids,
+            logprobs_mode=_LOGPROBS_MODES.index(params.logprobs_mode),  # type: ignore[arg-type]
             bad_words=[pb.BadWord(token_ids=word) for word in params.bad_words],
             thinking_budget=_encode_budget(params.thinking_budget) if params.thinking_budget else None,
         ),
@@ -66,6 +72,8 @@ def decode_continuation(message: pb.Continuation, stored_grammar: str | None = N
             logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
             prompt_logprobs=sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
             grammar=stored_grammar or (sampling.grammar if sampling.HasField("grammar") else None),
+            logprob_token_ids=tuple(sampling.logprob_token_ids),
+            logprobs_mode=_LOGPROBS_MODES[sampling.logprobs_mode],
             bad_words=tuple(tuple(word.token_ids) for word in sampling.bad_words),
             thinking_budget=_decode_budget(sampling.thinking_budget)
             if sampling.HasField("thinking_budget")

@@ -119,7 +119,7 @@ class ScriptedFleet:
             if log.finish_reason is None and not _finish(log, params) and len(log.token_ids) != self.hold_at:
                 log.token_ids.append(self.script[len(log.token_ids) % len(self.script)])
                 if params.logprobs is not None:
-                    log.logprobs.append(_scored(log.token_ids[-1], params.logprobs))
+                    log.logprobs.append(_scored(log.token_ids[-1], params.logprobs, params.logprob_token_ids))
                 changed = True
             log.finish_reason = log.finish_reason or _finish(log, params)
         if not changed:
@@ -137,9 +137,9 @@ def _finish(log, params):
     return "length" if len(log.token_ids) == params.max_tokens else None
 
 
-def _scored(token_id, num_top):
-    top_ids = (token_id, *(t for t in range(40, 70) if t != token_id))[:num_top]
-    return TokenLogprobs(-0.5, top_ids, tuple(-0.5 - rank for rank in range(num_top)))
+def _scored(token_id, num_top, named_ids=()):
+    top_ids = named_ids or (token_id, *(t for t in range(40, 70) if t != token_id))[:num_top]
+    return TokenLogprobs(-0.5, top_ids, tuple(-0.5 - rank for rank in range(len(top_ids))))
 
 
 class Router(contextlib.ExitStack):

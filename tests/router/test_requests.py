@@ -257,7 +257,7 @@ def test_a_call_that_was_cut_short_can_be_sent_back(agent):
 
 def test_a_reply_too_large_to_hold_is_refused(router):
     error = router.refusal(COMPLETE, prompt=[[5] * 2000] * 2, n=128, echo=True, logprobs=20)
-    assert str(limits.MAX_PROMPT_LOGPROBS) in error["message"]
+    assert str(limits.MAX_LOGPROBS) in error["message"]
 
 
 def test_tokenize_has_a_limit(router, monkeypatch):

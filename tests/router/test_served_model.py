@@ -36,3 +36,22 @@ def test_an_overridden_end_token_replaces_those_of_every_file(tmp_path, override
 def test_an_overridden_end_token_that_no_model_could_emit_stops_start_up(tmp_path, value):
     with pytest.raises(StartupError, match="eos_token_id"):
         with_overrides(tmp_path, {"eos_token_id": value})
+
+
+def test_flags_replace_and_override_the_models_defaults(tmp_path):
+    source = ModelSource(
+        "tiny", write_model_folder(tmp_path, top_k=20, top_p=0.5, max_new_tokens=9), digest=""
+    )
+    (other := tmp_path / "other").mkdir()
+
+    def defaults(**flags):
+        return load_served_model(RouterConfig(source, "tiny", **flags)).sampling_defaults
+
+    with pytest.raises(StartupError, match="--generation-config"):
+        defaults(generation_config=str(other))
+    (other / "generation_config.json").write_text('{"min_p": 0.1, "max_new_tokens": 5}')
+    assert defaults(generation_config=str(other)) == {"min_p": 0.1, "max_new_tokens": 5}
+    assert defaults(generation_config="vllm") == {}
+    assert defaults(override_generation_config={"top_k": None, "min_p": 0.2}) == {"top_p": 0.5, "min_p": 0.2}
+    with pytest.raises(StartupError, match=r"--override-generation-config.*top_p"):
+        defaults(override_generation_config={"top_p": 2})

@@ -1,9 +1,12 @@
 """The fields that vLLM adds to OpenAI's requests and replies."""
 
+import importlib.metadata
+
 import pytest
 
-from testing.checkpoints import TOKENIZER_SIZE
-from tests.router.harness import CHAT
+from testing.checkpoints import CHAT_TEMPLATE, EOS, TOKENIZER_SIZE
+from testing.servers import wait_until
+from tests.router.harness import CHAT, Router
 
 CHATS, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -117,3 +120,53 @@ def test_a_bad_value_is_refused_by_name(router, fields, param):
 def test_bad_words_may_not_ban_every_allowed_token(router):
     refusal = router.refusal(CHATS, messages=CHAT, allowed_token_ids=router.encode("Q"), bad_words=["Q"])
     assert refusal["param"] == "bad_words"
+
+
+def test_named_tokens_are_the_alternatives_beside_the_one_drawn(router):
+    body = {"max_tokens": 1, "logprob_token_ids": [77, 10, 66], "return_tokens_as_token_ids": True}
+    reply = router.post(CHATS, messages=CHAT, logprobs=True, top_logprobs=1, **body)
+    (entry,) = reply["choices"][0]["logprobs"]["content"]
+    assert [each["token"] for each in entry["top_logprobs"]] == ["token_id:10", "token_id:77", "token_id:66"]
+    reply = router.post(COMPLETIONS, prompt=[5, 6], logprobs=1, echo=True, **body)
+    assert [len(top or ()) for top in reply["choices"][0]["logprobs"]["top_logprobs"]] == [0, 1, 3]
+    assert router.refusal(COMPLETIONS, prompt="Hi", **body)["param"] == "logprob_token_ids"
+
+
+def test_the_flags_set_seeds_defaults_and_logprobs(folder, router):
+    overrides = {"temperature": 0.25, "max_new_tokens": 2}
+    flags = {
+        "seed": 7,
+        "max_logprobs": -1,
+        "logprobs_mode": "raw_logits",
+        "override_generation_config": overrides,
+    }
+    runs = []
+    for _ in range(2):
+        with Router(folder, **flags) as flagged:
+            assert flagged.post(CHATS, messages=CHAT, max_tokens=9)["usage"]["completion_tokens"] == 2
+            flagged.post(COMPLETIONS, prompt="Hi", logprobs=-1)
+            runs.append([request.params for request in flagged.fleet.requests])
+            too_many = flagged.refusal(COMPLETIONS, prompt=[5] * 2000, n=128, prompt_logprobs=40)
+            assert too_many["param"] == "prompt_logprobs"
+    plain, scored = runs[0]
+    assert (runs[0] == runs[1], plain.seed != scored.seed) == (True, True)
+    assert (plain.temperature, plain.version) == (0.25, 0)  # any worker can take one without logprobs
+    assert (scored.logprobs, scored.logprobs_mode, scored.version) == (TOKENIZER_SIZE, "raw_logits", 1)
+    for count in (21, -1):
+        assert "--max-logprobs" in router.refusal(COMPLETIONS, prompt="Hi", logprobs=count)["message"]
+
+
+def test_the_informational_routes(router):
+    assert router.http.get("/version").json() == {"version": importlib.metadata.version("kvrelay")}
+    assert [router.http.request(method, "/ping").status_code for method in ("GET", "POST")] == [200, 200]
+    info = router.http.get("/tokenizer_info").json()
+    assert (info["eos_token"], info["add_bos_token"], info["chat_template"]) == (EOS, True, CHAT_TEMPLATE)
+    names = router.post("/tokenize", prompt=" Q", add_special_tokens=False, return_token_strs=True)[
+        "token_strs"
+    ]
+    assert names == ["Ġ", "Q"]
+
+    router.fleet.hold_at = 1
+    with router.http.stream("POST", COMPLETIONS, json={"prompt": "Hi", "n": 2, "stream": True}):
+        assert router.http.get("/load").json() == {"server_load": 1}
+    wait_until(lambda: router.http.get("/load").json() == {"server_load": 0}, "the load to fall")

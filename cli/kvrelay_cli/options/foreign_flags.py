@@ -91,7 +91,6 @@ FOREIGN_FLAGS = {
             _only_sets("backend", "reasoning_parser", "disable_fallback"), _reasoning_parser),
     **_refused("speculative-config=", "Use --speculate mtp:3 or --speculate ngram:4."),
     **_refused("spec-method= spec-model= spec-tokens=", "Use --speculate mtp:3 or --speculate ngram:4."),
-    **_refused("seed=", "Send `seed` with each request. For exact repeats, add --deterministic."),
 
     **_ignored("trust-remote-code code-revision=",
                "A checkpoint's own code is never run, and no supported model needs it."),

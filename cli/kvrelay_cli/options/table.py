@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import kvrelay_decode
 import kvrelay_prefill
 from kvrelay_cli.options import values
 from kvrelay_core.config import REASONING_TAGS
+from kvrelay_core.request import LogprobsMode
 
 WORKER_PORTS = {
     "prefill": kvrelay_prefill.DEFAULT_PORT,
@@ -177,6 +178,19 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "The format of the model's reasoning. Default: told from the chat template.", ROUTER),
         Option("default-chat-template-kwargs", values.json_object, "JSON",
                "Variables for the chat template, which a request may override.", ROUTER),
+        Option("generation-config", values.word, "FOLDER",
+               "Where the default sampling settings come from: auto for the model's generation_config.json, "
+               "vllm for none, or a folder with such a file.", ROUTER),
+        Option("override-generation-config", values.json_object, "JSON",
+               "Default sampling settings that go before those. max_new_tokens caps every request.", ROUTER),
+        Option("seed", values.index, "N",
+               "Requests without a seed get theirs from this one, in order of arrival. Default: random.",
+               ROUTER),
+        Option("max-logprobs", values.index_or_all, "N",
+               "The most alternatives that a request may ask for beside a token. -1 is all.", ROUTER),
+        Option("logprobs-mode", values.choice(*get_args(LogprobsMode)), "MODE",
+               "What logprobs hold: raw_logprobs or raw_logits, or after every sampling setting, "
+               "processed_logprobs or processed_logits.", ROUTER),
         _switch("trust-client-text",
                 "Let text in a chat become the tokens that delimit turns, such as <|im_end|>.", ROUTER),
         Option("response-store", values.response_store, "URL",

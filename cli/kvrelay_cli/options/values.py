@@ -53,6 +53,13 @@ def index(text: str) -> int:
     raise ValueError("a whole number from 0 up")
 
 
+def index_or_all(text: str) -> int:
+    try:
+        return -1 if text == "-1" else index(text)
+    except ValueError:
+        raise ValueError("a whole number from 0 up, or -1 for all") from None
+
+
 def count_or_auto(text: str) -> int | None:
     return None if text.lower() in ("auto", "-1") else count(text)
 

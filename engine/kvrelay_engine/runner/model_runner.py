@@ -175,7 +175,7 @@ class ModelRunner:
             for first in range(0, len(chunk.score_token_ids), SCORED_TOKENS_AT_ONCE):
                 targets = chunk.score_token_ids[first : first + SCORED_TOKENS_AT_ONCE]
                 logits = self.model.logits(hidden[first : first + len(targets)])
-                part = self.sampler.score(logits, targets, chunk.num_top_logprobs)
+                part = self.sampler.score(logits, targets, chunk.num_top_logprobs, chunk.row)
                 scored.setdefault(chunk.row, []).append(part)
             hidden = hidden[len(chunk.token_ids) :]
         return scored

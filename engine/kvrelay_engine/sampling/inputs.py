@@ -39,7 +39,8 @@ def _settings_of(admission: Admission, vocab_size: int) -> dict[str, float]:
     # Hashed, so that neighbouring seeds, choices and positions share no noise.
     key = hashlib.blake2b(struct.pack("<QQ", params.seed, admission.choice), digest_size=8).digest()
     key_low, key_high = struct.unpack("<II", key)
-    greedy = params.temperature == 0 or params.top_k == 1
+    # Processed logprobs must show what top-k left out.
+    greedy = params.temperature == 0 or (params.top_k == 1 and params.logprobs_mode.startswith("raw"))
     temperature = _bounded(params.temperature)
     top_k = params.top_k if params.top_k < vocab_size else 0
     penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)

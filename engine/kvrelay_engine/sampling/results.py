@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_core.request import TokenLogprobs
+from kvrelay_engine.sampling.custom_logprobs import Reported
 from kvrelay_kernels.sampling.tables import LOGPROBS, NO_TOKEN
 
 
@@ -21,6 +22,7 @@ class Sampled:
     _rows: Sequence[int]  # of each draw
     _has_drafts: bool
     _logprob_requests: Sequence[tuple[int, int]]  # a draw's index, and num_top
+    _custom: Sequence[Reported]  # for the draws of other rows
 
     def collect(self) -> tuple[list[list[int]], dict[int, list[TokenLogprobs]]]:
         """Each sampled row's tokens, none if its logits were not finite, and their logprobs by row."""
@@ -32,20 +34,25 @@ class Sampled:
         else:
             token_ids = [[] if drawn == NO_TOKEN else [drawn] for drawn in emitted]
         logprobs: dict[int, list[TokenLogprobs]] = {}
+        scored = [pair for part in self._custom for pair in zip(part.indices, part.collect(), strict=True)]
         if requests := self._logprob_requests:
             entries = _read_logprobs(words[2 * count :], [num_top for _, num_top in requests])
-            for (index, _), entry in zip(requests, entries, strict=True):
-                if emitted[index] != NO_TOKEN:
-                    logprobs.setdefault(self._rows[index], []).append(entry)
+            scored += zip((index for index, _ in requests), entries, strict=True)
+        for index, entry in scored:
+            if emitted[index] != NO_TOKEN:
+                logprobs.setdefault(self._rows[index], []).append(entry)
         return token_ids, logprobs
 
 
 @dataclass(frozen=True, slots=True)
 class Scored:
-    _words: Tensor  # on the host: a LOGPROBS record for each target
+    _words: Tensor | None  # on the host: a LOGPROBS record for each target
     _nums_top: list[int]
+    _custom: Sequence[Reported] = ()  # in place of those
 
     def collect(self) -> list[TokenLogprobs]:
+        if self._words is None:
+            return [entry for part in self._custom for entry in part.collect()]
         return _read_logprobs(self._words.numpy(), self._nums_top)
 
 

@@ -1,6 +1,7 @@
 """Keeps each row's sampling state, and runs only the kernels that a step's rows need."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from kvrelay_core.request import MAX_TOP_LOGPROBS, SamplingParams
 from kvrelay_core.scheduler.output import Admission
 from kvrelay_engine.copier import Copier
+from kvrelay_engine.sampling.custom_logprobs import Report, Reported, report_logprobs
 from kvrelay_engine.sampling.inputs import (
     Edits,
     GrammarMasks,
@@ -35,7 +37,6 @@ class Sampler:
     ) -> None:
         """`max_draws` is the most tokens drawn in a step that verifies drafts, if any does."""
         self._num_rows = num_rows
-        self._verifies = max_draws > 0
         self._vocab_size = vocab_size
         self._device = torch.device(device)
         self._copier = Copier(self._device)
@@ -49,6 +50,8 @@ class Sampler:
         self._truncated_rows: set[int] = set()
         self._edits_by_row: dict[int, Edits] = {}
         self._num_top_by_row: dict[int, int] = {}
+        self._custom_by_row: dict[int, Report] = {}  # no row is in both
+        self._rows_scored_in_logits: set[int] = set()
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         """Replace all that the rows held. Steps already enqueued still see the old state."""
@@ -83,23 +86,29 @@ class Sampler:
         size = 2 * count + len(requests) * num_words(LOGPROBS)
         out = torch.empty(size, dtype=torch.int32, device=self._device)
         token_ids, emitted = out[:count], out[count : 2 * count]
+        custom: list[Reported] = []
         if count:
             adjusted = edited or not self._penalised_rows.isdisjoint(rows)
             truncated = not self._truncated_rows.isdisjoint(rows)
-            tables = (
-                self._no_drafts if drafts is None else drafts,
-                self._settings,
-                self._penalty_counts,
-                edits,
+            # Custom logprobs may need the penalties as they were, so the tokens are counted after them.
+            has_custom = bool(self._custom_by_row) and not self._custom_by_row.keys().isdisjoint(rows)
+            is_final = drafts is None and not has_custom
+            assumed = (
+                drafts if drafts is not None else self._no_drafts[:count] if has_custom else self._no_drafts
             )
-            draw = Draw(logits, device_rows, positions, *tables, adjusted, truncated, is_final=drafts is None)
-            self._kernels.draw_tokens(draw, out)
-            if drafts is not None:
+            tables = assumed, self._settings, self._penalty_counts, edits
+            draw = Draw(logits, device_rows, positions, *tables, adjusted, truncated, is_final)
+            scratch = self._kernels.draw_tokens(draw, out)
+            if has_custom:
+                custom = self._custom_logprobs(draw, scratch, rows, token_ids)
+            if not is_final:
                 self._kernels.verify_drafts(draw, emitted)
         if requests:
             pairs = self._copier.upload([np.array(requests, np.int32)]).view(-1, 2)
             self._kernels.compute_logprobs(logits, pairs, token_ids, out[2 * count :])
-        return Sampled(token_ids, emitted, self._copier.download(out), rows, drafts is not None, requests)
+        return Sampled(
+            token_ids, emitted, self._copier.download(out), rows, drafts is not None, requests, custom
+        )
 
     def guess(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """Draw drafts, changing no row. This can be captured in a CUDA graph.
@@ -111,11 +120,16 @@ class Sampler:
         self._kernels.draw_tokens(Draw(logits, rows, positions, *tables, True, True, is_final=False), out)
         return out[: logits.shape[0]]
 
-    def score(self, logits: Tensor, target_ids: Sequence[int], num_top: int) -> Scored:
+    def score(self, logits: Tensor, target_ids: Sequence[int], num_top: int, row: int = -1) -> Scored:
         """The logprob of one given token under each row of logits, and the likeliest alternatives."""
         count = len(target_ids)
         assert logits.shape == (count, self._vocab_size)
-        num_top = self._bounded_num_top(num_top)
+        num_top, in_logits = min(num_top, self._vocab_size), row in self._rows_scored_in_logits
+        if count and (in_logits or num_top > MAX_TOP_LOGPROBS):
+            report = Report("raw_logits" if in_logits else "raw_logprobs", num_top)
+            targets, raw = self._copier.upload([np.array(target_ids, np.int32)]), partial(_raw_logits, logits)
+            parts = report_logprobs(report, range(count), raw, targets, self._vocab_size, self._copier)
+            return Scored(None, [], list(parts))
         out = torch.empty(count * num_words(LOGPROBS), dtype=torch.int32, device=self._device)
         if count:
             pairs = np.stack([np.arange(count), np.full(count, num_top)], axis=1, dtype=np.int32)
@@ -134,12 +148,15 @@ class Sampler:
         for params, step_masks in ((costly, masks), (SamplingParams(max_tokens=1), None)):
             self.admit([Admission(row, [0], 1, 0, params, choice=0) for row in rows])
             self.sample(logits, rows, device_rows, torch.ones_like(device_rows), step_masks)
-        if self._verifies:
-            self.sample(logits, rows, device_rows, device_rows, drafts=self._no_drafts[:count])
+        self.sample(logits, rows, device_rows, device_rows, drafts=self._no_drafts[:count])
 
     def _remember(self, admission: Admission, *, penalised: bool, truncated: bool) -> None:
-        row = admission.row
-        for members, belongs in ((self._penalised_rows, penalised), (self._truncated_rows, truncated)):
+        row, params = admission.row, admission.params
+        for members, belongs in (
+            (self._penalised_rows, penalised),
+            (self._truncated_rows, truncated),
+            (self._rows_scored_in_logits, params.logprobs_mode.endswith("logits")),
+        ):
             if belongs:
                 members.add(row)
             else:
@@ -148,8 +165,13 @@ class Sampler:
         if (edits := encode_edits(admission, self._vocab_size)) is not None:
             self._edits_by_row[row] = edits
         self._num_top_by_row.pop(row, None)
-        if admission.params.logprobs is not None:
-            self._num_top_by_row[row] = self._bounded_num_top(admission.params.logprobs)
+        self._custom_by_row.pop(row, None)
+        if params.logprobs is not None:
+            num_top = min(params.logprobs, self._vocab_size)
+            if params.has_custom_logprobs:
+                self._custom_by_row[row] = Report(params.logprobs_mode, num_top, params.logprob_token_ids)
+            else:
+                self._num_top_by_row[row] = num_top
 
     def _rebuild_penalty_counts(self, admissions: list[Admission]) -> None:
         rows = np.array([admission.row for admission in admissions], np.int32)
@@ -165,6 +187,23 @@ class Sampler:
             return []
         return [(index, wanted[row]) for index, row in enumerate(rows) if row in wanted]
 
-    def _bounded_num_top(self, num_top: int) -> int:
-        assert num_top <= MAX_TOP_LOGPROBS
-        return min(num_top, self._vocab_size)
+    def _custom_logprobs(
+        self, draw: Draw, scratch: Tensor | None, rows: Sequence[int], token_ids: Tensor
+    ) -> list[Reported]:
+        indices_by_report: dict[Report, list[int]] = {}
+        for index, row in enumerate(rows):
+            if row in self._custom_by_row:
+                indices_by_report.setdefault(self._custom_by_row[row], []).append(index)
+        raw, processed = (
+            partial(_raw_logits, draw.logits),
+            partial(self._kernels.processed_logits, draw, scratch),
+        )
+        parts: list[Reported] = []
+        for report, indices in indices_by_report.items():
+            logits_at = raw if report.mode.startswith("raw") else processed
+            parts += report_logprobs(report, indices, logits_at, token_ids, self._vocab_size, self._copier)
+        return parts
+
+
+def _raw_logits(logits: Tensor, indices: Tensor) -> Tensor:
+    return logits.index_select(0, indices).float()

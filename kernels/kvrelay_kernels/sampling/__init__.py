@@ -10,11 +10,17 @@ from kvrelay_kernels.sampling.tables import Draw
 
 
 class SamplingKernels(Protocol):
-    def draw_tokens(self, draw: Draw, out: Tensor) -> None:
+    def draw_tokens(self, draw: Draw, out: Tensor) -> Tensor | None:
         """Pick n tokens. If they are final, count them in the rows that have penalties.
 
         `out` is int32. Its first n entries get valid ids; the next n get the same ids, or NO_TOKEN for a
-        row that holds NaN or +inf or has no token left.
+        row that holds NaN or +inf or has no token left. Returns what `processed_logits` needs.
+        """
+
+    def processed_logits(self, draw: Draw, scratch: Tensor | None, indices: Tensor) -> Tensor:
+        """float32 [len(indices), vocab_size]: those draws' logits after every setting, -inf if left out.
+
+        Call it after `draw_tokens` and before the tokens are counted, so the draw must not be final.
         """
 
     def verify_drafts(self, draw: Draw, emitted: Tensor) -> None:

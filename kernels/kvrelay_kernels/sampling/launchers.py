@@ -9,6 +9,7 @@ from kvrelay_kernels.dependent_launch import dependent_launch_options
 from kvrelay_kernels.launch import Relauncher
 from kvrelay_kernels.sampling.logprobs import report_logprobs
 from kvrelay_kernels.sampling.pick import pick
+from kvrelay_kernels.sampling.processed import write_processed
 from kvrelay_kernels.sampling.summaries import (
     NUM_PLANES,
     summarise_adjusted,
@@ -33,7 +34,7 @@ class TritonSampling:
     def __init__(self) -> None:
         self._variant = functools.cache(_Variant)
 
-    def draw_tokens(self, draw: Draw, out: Tensor) -> None:
+    def draw_tokens(self, draw: Draw, out: Tensor) -> Tensor:
         logits = draw.logits
         count = logits.shape[0]
         kernels, stride = self._select(logits)
@@ -45,6 +46,16 @@ class TritonSampling:
         if draw.any_truncated:
             kernels.truncate((count, 1, 1), *inputs)
         kernels.pick((count, 1, 1), out, int(draw.is_final), *inputs)
+        return source[0]
+
+    def processed_logits(self, draw: Draw, scratch: Tensor | None, indices: Tensor) -> Tensor:
+        logits, count = draw.logits, indices.shape[0]
+        kernels, stride = self._select(logits)
+        out = torch.empty(count, logits.shape[1], dtype=torch.float32, device=logits.device)
+        tables = draw.rows, draw.positions, draw.drafts, draw.settings, draw.penalty_counts, draw.edits
+        grid = (kernels.num_adjusted_tiles, count, 1)
+        kernels.write_processed(grid, out, indices, scratch, logits, stride, *tables)
+        return out
 
     def verify_drafts(self, draw: Draw, emitted: Tensor) -> None:
         kernels, _ = self._select(draw.logits)
@@ -87,6 +98,7 @@ class _Variant:
         self.summarise_requested = Relauncher(summarise_requested, **options, **_RAW_TILE)
         self.truncate = Relauncher(truncate, **options, **_TRUNCATE_TILE)
         self.pick = Relauncher(pick, **options, num_warps=_PICK_WARPS)
+        self.write_processed = Relauncher(write_processed, **options, **_ADJUSTED_TILE)
         self.verify = Relauncher(verify, VOCAB_SIZE=vocab_size, num_warps=1)
         self.report_logprobs = Relauncher(report_logprobs, **options, num_warps=_LOGPROBS_WARPS)
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -166,6 +167,24 @@ def draw_tokens(draw: Draw, out: Tensor) -> None:
         if draw.is_final and settings["penalised"] and token_id != NO_TOKEN:
             _count(draw.penalty_counts[row], token_id)
     out[: 2 * count] = out.new_tensor([max(token_id, 0) for token_id in token_ids] + token_ids)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def processed_logits(draw: Draw, scratch: Tensor | None, indices: Tensor) -> Tensor:
+    all_settings, words = draw.settings.cpu().numpy().view(SETTINGS)[:, 0], draw.edits.cpu().numpy()
+    all_spans = words[: len(draw.logits) * num_words(EDIT_SPANS)].view(EDIT_SPANS)
+    out = np.full((len(indices), draw.logits.shape[1]), -np.inf, np.float32)
+    for values, index in zip(out, indices.tolist(), strict=True):
+        settings, position = all_settings[int(draw.rows[index])], int(draw.positions[index])
+        logits, penalty_counts = (
+            draw.logits[index].float().cpu().numpy(),
+            _assumed_penalty_counts(draw, index),
+        )
+        logits = adjust(logits, settings, position, penalty_counts, all_spans[index], words)
+        if math.isfinite(logits.max()):
+            kept = truncate(logits, settings) if settings["truncated"] else slice(None)
+            values[kept] = logits[kept] * (settings["scale"] * math.log(2) or 1)
+    return draw.settings.new_tensor(out, dtype=torch.float32)
 
 
 def verify_drafts(draw: Draw, emitted: Tensor) -> None:

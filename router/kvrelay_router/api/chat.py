@@ -176,12 +176,13 @@ class ChatEncoder(ChunkEncoder):
             data = spelling if isinstance(spelling, bytes) else spelling.encode()
             return self._token_name(token_id), logprob, list(data)
 
-        def alternatives(entry: TokenLogprobs) -> list[TopLogprob]:
-            return [TopLogprob(*fields(*top)) for top in top_logprobs(entry)]
+        def alternatives(token_id: int, entry: TokenLogprobs) -> list[TopLogprob]:
+            own = {token_id: entry.logprob} if self._body.logprob_token_ids else {}
+            return [TopLogprob(*fields(*top)) for top in (own | dict(top_logprobs(entry))).items()]
 
         return ChatLogprobs(
             [
-                ChatLogprob(*fields(token_id, entry.logprob), alternatives(entry))
+                ChatLogprob(*fields(token_id, entry.logprob), alternatives(token_id, entry))
                 for token_id, entry in zip(token_ids, scored, strict=True)
                 if entry is not None
             ]

@@ -112,14 +112,14 @@ class CompletionEncoder(ChunkEncoder):
         token_ids, scored, offsets = delta.token_ids, delta.logprobs, []
         if delta.is_first and self._body.echo:
             token_ids = [*request.prompt_ids, *token_ids]
-            scored = [None, *request.prompt_logprobs, *scored]
+            scored = [None, *(_with_top(num_top, entry) for entry in request.prompt_logprobs), *scored]
             offsets = self._echo_offsets(request.prompt_ids, options)
         offset = self._offsets.get(delta.index, len(options.echo))
         for token_id in delta.token_ids:
             offsets.append(offset)
             offset += _num_chars(options.spellings[token_id])
         self._offsets[delta.index] = offset
-        return _completion_logprobs(token_ids, scored, offsets, num_top, self._token_name)
+        return _completion_logprobs(token_ids, scored, offsets, self._token_name)
 
     def _echo_offsets(self, prompt_ids: Sequence[int], options: TextOptions) -> list[int]:
         vocabulary = self._model.tokenizer.vocabulary
@@ -139,12 +139,16 @@ def _num_chars(spelling: str | bytes) -> int:
     return len(spelling) if isinstance(spelling, str) else sum(byte & 0xC0 != 0x80 for byte in spelling)
 
 
+def _with_top(num_top: int, entry: TokenLogprobs) -> TokenLogprobs:
+    return TokenLogprobs(entry.logprob, entry.top_token_ids[:num_top], entry.top_logprobs[:num_top])
+
+
 def _completion_logprobs(
-    token_ids: Sequence[int], scored: Scored, offsets: list[int], num_top: int, name_of: Callable[[int], str]
+    token_ids: Sequence[int], scored: Scored, offsets: list[int], name_of: Callable[[int], str]
 ) -> CompletionLogprobs:
     def alternatives(token_id: int, entry: TokenLogprobs) -> dict[str, float]:
         named: dict[str, float] = {}
-        for top_id, logprob in (*top_logprobs(entry)[:num_top], (token_id, entry.logprob)):
+        for top_id, logprob in (*top_logprobs(entry), (token_id, entry.logprob)):
             named.setdefault(name_of(top_id), logprob)
         return named
 

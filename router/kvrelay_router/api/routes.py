@@ -38,7 +38,7 @@ def openapi_document(routes: Sequence[HttpRoute]) -> dict[str, Any]:
         kind: {"application/json": {"schema": schema}} for kind, schema in zip(types, schemas, strict=True)
     }
     text = {"schema": {"type": "string"}}
-    paths = {}
+    paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         success = dict(content[route.reply]) if route.reply else {"text/plain": text}
         if route.body and issubclass(route.body, SamplingBody):
@@ -56,7 +56,7 @@ def openapi_document(routes: Sequence[HttpRoute]) -> dict[str, Any]:
             operation["requestBody"] = {"required": True, "content": content[route.body]}
         if "{model}" in route.path:
             operation["parameters"] = [{"name": "model", "in": "path", "required": True, **text}]
-        paths[route.path] = {route.method.lower(): operation}
+        paths.setdefault(route.path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "kvrelay", "version": "1"},

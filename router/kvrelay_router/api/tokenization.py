@@ -1,10 +1,12 @@
-"""vLLM's /tokenize and /detokenize."""
+"""vLLM's /tokenize, /detokenize and /tokenizer_info."""
+
+from typing import Any
 
 from aiohttp import web
 from msgspec import Struct
 
 from kvrelay_router.api.delivery import read_body
-from kvrelay_router.api.protocol import json_response, token_name
+from kvrelay_router.api.protocol import json_response
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs import tokenizing
@@ -33,8 +35,8 @@ async def tokenize(request: web.Request, gateway: Gateway) -> web.Response:
 
     def work() -> web.Response:
         body = decode_body(raw, TokenizeBody)
-        ids, vocabulary = tokenizing.tokenize(body, model), model.tokenizer.vocabulary
-        names = [token_name(token_id, vocabulary) for token_id in ids] if body.return_token_strs else None
+        ids = tokenizing.tokenize(body, model)
+        names = list(map(model.tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None
         return json_response(Tokenized(ids, len(ids), max_model_len, names))
 
     return await gateway.intake(work, len(raw))
@@ -49,7 +51,13 @@ async def detokenize(request: web.Request, gateway: Gateway) -> web.Response:
     return json_response(Detokenized(text))
 
 
+async def tokenizer_info(request: web.Request, gateway: Gateway) -> web.Response:
+    """The tokenizer's class, special tokens and chat template."""
+    return await gateway.off_loop(lambda: json_response(gateway.backend.model.tokenizer.describe()), 0)
+
+
 ROUTES = (
+    HttpRoute("GET", "/tokenizer_info", tokenizer_info, None, dict[str, Any]),
     HttpRoute("POST", "/tokenize", tokenize, TokenizeBody, Tokenized),
     HttpRoute("POST", "/detokenize", detokenize, DetokenizeBody, Detokenized),
 )

@@ -4,14 +4,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from kvrelay_core.request import MAX_TOP_LOGPROBS
 from kvrelay_router import limits
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 CountOrAll = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+TopCount = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is all; --max-logprobs bounds it
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_STRING_CHARS)]
 BadWord = Annotated[str, Meta(min_length=1, max_length=limits.MAX_BAD_WORD_CHARS)]
@@ -85,6 +84,7 @@ class GenerationBody(SamplingBody, kw_only=True):
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    logprob_token_ids: Annotated[list[Count], Meta(max_length=limits.MAX_LOGPROB_TOKEN_IDS)] | None = None
     return_tokens_as_token_ids: bool | None = None
     allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
     bad_words: Annotated[list[BadWord], Meta(max_length=limits.MAX_BAD_WORDS)] | None = None

@@ -10,6 +10,7 @@ from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.bodies import BatchBody, Body, ChatBody, CompletionBody, GenerationBody
 from kvrelay_router.inputs.conversation import echo_of, render_chat
+from kvrelay_router.inputs.logprobs import check_reply_size, with_checked_logprobs
 from kvrelay_router.inputs.sampling import Room, check_token_ids, sampling_params
 from kvrelay_router.inputs.token_rules import bans_of, completion_budget, thinking_budget
 from kvrelay_router.inputs.tool_choice import plan_answer, plan_completion
@@ -49,7 +50,7 @@ class Job:
 
 def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, room: Room) -> Job:
     check_model(body, model)
-    num_choices = body.n or 1
+    body, num_choices = with_checked_logprobs(body, model), body.n or 1
     if body.best_of not in (None, num_choices):
         raise RequestError(400, "best_of is supported only if it equals n.", param="best_of")
     if isinstance(body, ChatBody):
@@ -59,15 +60,7 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
         grammar = plan_completion(body)
         prompts = _completion_prompts(job_id, body, model, room, is_constrained=grammar is not None)
     requests, text_options = zip(*prompts, strict=True)
-    if (num_top := requests[0].params.prompt_logprobs) is not None:
-        num_logprobs = sum(len(request.prompt) for request in requests) * num_choices * (num_top + 1)
-        if num_logprobs > limits.MAX_PROMPT_LOGPROBS:
-            raise RequestError(
-                400,
-                f"The reply would hold {num_logprobs} prompt logprobs, and the limit is "
-                f"{limits.MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, choices or alternatives.",
-                param="prompt_logprobs",
-            )
+    check_reply_size(requests, num_choices)
     return Job(job_id, body, requests, text_options, num_choices, grammar)
 
 
@@ -84,8 +77,6 @@ def check_model(body: Body, model: ServedModel) -> None:
 def _chat_prompt(
     job_id: str, body: ChatBody, model: ServedModel, room: Room
 ) -> tuple[RequestState, TextOptions, GrammarSpec | None]:
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     max_tokens = _max_tokens(body, allow_zero=False)
     prompt = render_chat(body, model)
     encode = functools.partial(prompt.encode, _salt(body))

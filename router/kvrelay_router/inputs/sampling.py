@@ -1,12 +1,11 @@
 """A request's sampling settings, over the model's defaults, within the bounds that workers rely on."""
 
-import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvrelay_core.request import SamplingParams
 from kvrelay_router.errors import RequestError
-from kvrelay_router.inputs.bodies import GenerationBody, SamplingBody
+from kvrelay_router.inputs.bodies import GenerationBody
 from kvrelay_router.served_model import ServedModel
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5
@@ -68,7 +67,7 @@ class Room:
 
 
 def sampling_params(
-    body: SamplingBody,
+    body: GenerationBody,
     model: ServedModel,
     *,
     max_tokens: int,
@@ -80,6 +79,7 @@ def sampling_params(
         given = getattr(body, name)
         return model.sampling_defaults.get(name, fallback) if given is None else given
 
+    max_tokens = min(max_tokens, model.sampling_defaults.get("max_new_tokens", max_tokens))
     min_tokens = body.min_tokens or 0
     if min_tokens > max_tokens:
         raise RequestError(
@@ -100,7 +100,7 @@ def sampling_params(
         temperature, top_p = 0.0, 1.0
     return SamplingParams(
         max_tokens=max_tokens,
-        seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
+        seed=model.seeds.getrandbits(64) if body.seed is None else body.seed % 2**64,
         temperature=temperature,
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
         top_p=top_p,
@@ -111,8 +111,10 @@ def sampling_params(
         logit_bias=_logit_bias(body.logit_bias or {}, model),
         min_tokens=min_tokens,
         stop_token_ids=tuple(sorted(stop_token_ids)),
-        logprobs=logprobs,
+        logprobs=0 if body.logprob_token_ids else logprobs,
         prompt_logprobs=prompt_logprobs,
+        logprob_token_ids=tuple(dict.fromkeys(body.logprob_token_ids or ())),
+        logprobs_mode="raw_logprobs" if logprobs is None and prompt_logprobs is None else model.logprobs_mode,
     )
 
 

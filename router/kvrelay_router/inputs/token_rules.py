@@ -56,7 +56,7 @@ def completion_budget(
     """For a prompt that its client has rendered."""
     if body.thinking_token_budget is None:
         return None
-    tags = ThinkTags.of(model.tokenizer.chat_template(with_tools=False) or "")
+    tags = model.think_tags or ThinkTags.of(model.tokenizer.chat_template(with_tools=False) or "")
     text = model.tokenizer.decode(prompt_ids)
     reasoning = Reasoning.OPEN if text.rfind(tags.start) > text.rfind(tags.end) else Reasoning.POSSIBLE
     return thinking_budget(body, model, prompt_ids, reasoning, tags)

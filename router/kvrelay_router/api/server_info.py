@@ -1,0 +1,47 @@
+"""vLLM's /version, /load and /ping."""
+
+import importlib.metadata
+
+from aiohttp import web
+from msgspec import Struct
+
+from kvrelay_router.api.admin import StatusReply, health
+from kvrelay_router.api.protocol import json_response
+from kvrelay_router.api.routes import HttpRoute
+from kvrelay_router.gateway import Gateway
+
+
+class Version(Struct):
+    version: str
+
+
+class Load(Struct):
+    server_load: int
+
+
+async def version(request: web.Request, gateway: Gateway) -> web.Response:
+    """kvrelay's version."""
+    return json_response(Version(await gateway.off_loop(lambda: importlib.metadata.version("kvrelay"), 0)))
+
+
+async def load(request: web.Request, gateway: Gateway) -> web.Response:
+    """How many requests for tokens are waiting or running on this router."""
+    return json_response(Load(gateway.num_replies))
+
+
+async def ping(request: web.Request, gateway: Gateway) -> web.Response:
+    """The same as /health, by SageMaker's name."""
+    return await health(request, gateway)
+
+
+async def post_ping(request: web.Request, gateway: Gateway) -> web.Response:
+    """The same as /health, by SageMaker's name."""
+    return await health(request, gateway)
+
+
+ROUTES = (
+    HttpRoute("GET", "/version", version, None, Version, "open"),
+    HttpRoute("GET", "/load", load, None, Load),
+    HttpRoute("GET", "/ping", ping, None, StatusReply, "open"),
+    HttpRoute("POST", "/ping", post_ping, None, StatusReply, "open"),
+)
