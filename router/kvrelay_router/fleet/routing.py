@@ -73,7 +73,9 @@ class Routing:
         A replay, or a prompt that is paced, also waits while the workers have enough to prefill.
         """
         columns = self._table.columns
-        decoders = self._with_room(choice, self._table.decoders_among(workers))
+        decoders = self._table.decoders_among(workers)
+        if is_paced or not self._may_queue_on_lone_worker(choice):
+            decoders = self._with_room(choice, decoders)
         if not decoders.any():
             return None
         able = workers & ~columns["is_on_trial"]
@@ -149,6 +151,13 @@ class Routing:
         if self._table.after_preempting(decoders, choice.priority, _has_free_place).any():
             return None
         return self._cheapest(decoders, self._crowding())
+
+    def _may_queue_on_lone_worker(self, choice: Choice) -> bool:
+        """With nowhere else to go it waits there: a worker keeps pages only for turns that it sees."""
+        if len(self._registry.connected) != 1 or choice.is_paused:
+            return False
+        (worker,) = self._registry.connected.values()
+        return worker.prefills and worker.decodes and not worker.is_on_trial and worker.load.can_queue
 
     def _with_room(self, choice: Choice, decoders: Subset) -> Subset:
         """Those on which it may be promised a place. Less urgent sequences never keep it out."""

@@ -18,6 +18,8 @@ Pairing: TypeAlias = frozenset[tuple[str, str]]  # the settings that two workers
 
 # A worker is promised this much more than it can hold, so that it never idles while a prompt is computed.
 _RUN_AHEAD_SHARE = 1 / 8
+# A lone worker is given this many pools' worth. More would be stuck there when a second worker joins.
+_LONE_WORKER_POOLS = 4
 # Enough prefill to keep a worker busy. Replays, and a job's later prompts, wait in the router behind this
 # much, so that neither a crash nor a batch buries other requests.
 BUSY_BACKLOG_TOKENS = 8192
@@ -106,6 +108,12 @@ class WorkerLoad:
         return self.num_sequences < self.max_num_seqs * (
             1 + _RUN_AHEAD_SHARE
         ) and self.promised_tokens < self.capacity_tokens * (1 + _RUN_AHEAD_SHARE)
+
+    @property
+    def can_queue(self) -> bool:
+        """Whether one more sequence may wait here for pages, if there is no other worker."""
+        most_tokens = self.capacity_tokens * _LONE_WORKER_POOLS
+        return self.num_sequences < self.max_num_seqs and self.promised_tokens < most_tokens
 
     @property
     def has_foreign_queue(self) -> bool:

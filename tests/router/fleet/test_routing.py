@@ -109,3 +109,16 @@ async def test_overload_turns_away_only_what_would_queue_behind_it(rig):
     rig.fleet.refuse_if_overloaded(5, SOLE_TENANT, max_queue_s=0.01)
     worker.length_limit = None
     await rig.completes(waiting)
+
+
+@pytest.mark.parametrize(("num_workers", "num_sent"), [(1, 8), (2, 6)])
+async def test_only_a_lone_worker_is_given_the_queue_for_its_pool(rig, num_workers, num_sent):
+    workers = await rig.start(*(colocated(capacity_tokens=1024) for _ in range(num_workers)))
+    for worker in workers:
+        worker.length_limit = 1
+    requests = [rig.submit([number] * 512, max_tokens=2) for number in range(10)]
+    await until(lambda: sum(len(worker.starts) for worker in workers) == num_sent)
+    assert rig.fleet.num_waiting == len(requests) - num_sent
+    for worker in workers:
+        worker.length_limit = None
+    await rig.completes(*requests)
