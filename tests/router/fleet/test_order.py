@@ -14,7 +14,7 @@ from tests.router.fleet.rig import MODEL, Rig, colocated, decode, prefill, until
 @pytest.mark.parametrize("limit", [{"max_num_seqs": 4}, {"capacity_tokens": 400}], ids=["rows", "pages"])
 async def test_less_urgent_sequences_keep_no_urgent_one_out(rig, layout, limit):
     await start_holding(rig, layout, **limit)
-    slow = [rig.submit(LONG, priority=100) for _ in range(12)]
+    slow = [rig.submit(LONG, priority=100) for _ in range(20)]
     await until(lambda: num_held(*slow) >= 4)
     await rig.completes(rig.submit(priority=-100, n=2), rig.submit(priority=99))
     assert rig.fleet.num_waiting > 0

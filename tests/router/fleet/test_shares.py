@@ -14,7 +14,7 @@ from tests.router.fleet.rig import MODEL, Rig, colocated, decode, prefill, until
 HEAVY, LIGHT = Tenant("heavy", "heavy"), Tenant("light", "light")
 
 
-async def flood(rig, count=12):
+async def flood(rig, count=20):
     requests = [rig.submit(LONG, tenant=HEAVY) for _ in range(count)]
     await until(lambda: num_held(*requests) >= 4)
     return requests
