@@ -21,9 +21,16 @@ from kvrelay_router.inputs.decoding import decode_object
 from kvrelay_router.outputs.answer_parser import AnswerSyntax, Reasoning
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
-from kvrelay_router.structured_output.spec import GrammarSpec, OutputFormat, ToolSchema
+from kvrelay_router.structured_output.spec import GrammarSpec, InputGrammar, OutputFormat, ToolSchema
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class RestrictedChatBody(ChatBody, kw_only=True):
+    """A chat with limits on its calls that only the Responses API can state."""
+
+    allowed_tools: frozenset[str] | None  # the prompt still lists the others, and so stays cached
+    input_grammars: Mapping[str, InputGrammar]  # by tool
 
 
 def plan_completion(body: GenerationBody) -> GrammarSpec | None:
@@ -48,9 +55,16 @@ def plan_answer(
     form = (prompt.tool_format or TOOL_FORMATS["hermes"]) if functions else None
     parallel = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, NamedToolChoice)
     spec = None
-    if must_call or output or any(function.strict for function in functions):
+    grammars = body.input_grammars if isinstance(body, RestrictedChatBody) else {}
+    is_narrowed = 0 < len(functions) < len(body.tools or ())
+    if must_call or output or is_narrowed or any(each.strict or each.name in grammars for each in functions):
         tools = tuple(
-            ToolSchema(each.name, json.dumps(each.parameters or _NO_ARGUMENTS), bool(each.strict))
+            ToolSchema(
+                each.name,
+                json.dumps(each.parameters or _NO_ARGUMENTS),
+                bool(each.strict),
+                grammars.get(each.name),
+            )
             for each in functions
         )
         markers = (*tags, *(_parts_of(form) if form else ()))
@@ -98,6 +112,8 @@ def _output_format(body: GenerationBody) -> OutputFormat | None:
 
 def _callable_functions(body: ChatBody) -> list[Function]:
     functions = [] if body.tool_choice == "none" else [tool.function for tool in body.tools or ()]
+    if isinstance(body, RestrictedChatBody) and body.allowed_tools is not None:
+        functions = [function for function in functions if function.name in body.allowed_tools]
     if isinstance(body.tool_choice, NamedToolChoice):
         name = body.tool_choice.function.name
         functions = [function for function in functions if function.name == name]

@@ -1,5 +1,6 @@
 """Writes the Lark grammar of an answer: its reasoning, its format and its tool calls."""
 
+import functools
 import itertools
 import json
 import re
@@ -10,7 +11,9 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from kvrelay_router.outputs.answer_parser import Reasoning, ThinkTags
-from kvrelay_router.outputs.tool_parsers.format import TagLayout, ToolFormat
+from kvrelay_router.outputs.tool_parsers.format import CallLayout, TagLayout, ToolFormat
+from kvrelay_router.structured_output.input_terminal import InputTerminal
+from kvrelay_router.structured_output.lark import Grammar, regex_for
 from kvrelay_router.structured_output.schema import (
     Relaxation,
     Schema,
@@ -19,6 +22,7 @@ from kvrelay_router.structured_output.schema import (
     walk,
     with_definitions,
 )
+from kvrelay_router.structured_output.spec import INPUT_KEY
 
 # With free white space, a model that has lost its way writes nothing else until max_tokens.
 _COMPACT_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -44,7 +48,7 @@ def regex_expression(pattern: str) -> str:
 
 
 def choice_expression(texts: Sequence[str]) -> str:
-    return f"/({'|'.join(map(_regex_for, texts))})/"
+    return f"/({'|'.join(map(regex_for, texts))})/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,19 +66,19 @@ class GrammarBuilder:
         self.argument_types: dict[str, dict[str, Any]] = {}  # by tool
         self._marker_ids = marker_ids
         self._rules: list[str] = []
-        self._names: dict[str, str] = {}  # of rules, by their definitions
+        self._names: dict[tuple[str, str], str] = {}  # of rules, by their prefixes and definitions
         self._serials = itertools.count()
         self._definitions: Mapping[str, Schema] = {}  # this and the next are of the tool in hand
         self._definition_rules: dict[str, str] = {}
 
     def rule(self, expression: str, *, prefix: str = "rule", attributes: str = "") -> str:
         definition = f"{attributes}: {expression}"
-        if definition not in self._names:
-            self._names[definition] = f"{prefix}_{next(self._serials)}"
-            self._rules.append(self._names[definition] + definition)
-        return self._names[definition]
+        if (key := (prefix, definition)) not in self._names:
+            self._names[key] = f"{prefix}_{next(self._serials)}"
+            self._rules.append(self._names[key] + definition)
+        return self._names[key]
 
-    def calls(self, form: ToolFormat, tools: Mapping[str, Relaxation], *, parallel: bool) -> str:
+    def calls(self, form: ToolFormat, tools: Mapping[str, Relaxation | Grammar], *, parallel: bool) -> str:
         """One call or more, without the opener."""
         layout = form.layout
         call = self.rule(" | ".join(self._call(form, name, schema) for name, schema in tools.items()))
@@ -99,7 +103,9 @@ class GrammarBuilder:
             start = f"{thought} {start}" if reasoning is Reasoning.OPEN else f"({opening} {thought})? {start}"
         return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
 
-    def _call(self, form: ToolFormat, name: str, parameters: Relaxation) -> str:
+    def _call(self, form: ToolFormat, name: str, parameters: Relaxation | Grammar) -> str:
+        if isinstance(parameters, Grammar):
+            return self._framed(form.tags or form.layout, name, self._input(form.tags, parameters))
         definitions = self._definitions = parameters.definitions
         self._definition_rules = {}
         root = resolve(parameters.root, definitions)
@@ -114,9 +120,25 @@ class GrammarBuilder:
             arguments = self._value(schema)
         else:
             arguments = self.rule(json_expression(schema, definitions))
-        layout = form.tags if form.tags and tagged is not None else form.layout
+        return self._framed(form.tags if form.tags and tagged is not None else form.layout, name, arguments)
+
+    def _framed(self, layout: CallLayout | TagLayout, name: str, arguments: str) -> str:
         head = self._sequence([*layout.before_name, name, *layout.after_name])
         return f"{head} {arguments} {self._sequence(layout.after_arguments)}"
+
+    def _input(self, tags: TagLayout | None, grammar: Grammar) -> str:
+        """A custom tool's arguments. What ends the text is part of its terminal, unless it is a token."""
+        terminal = functools.partial(self.rule, prefix="INPUT")
+        text = InputTerminal(grammar, terminal, in_json=tags is None).write()
+        if tags is None:
+            quote = _literal('"')
+            return f'"{{" {_literal(_literal(INPUT_KEY))} {_COLON} {terminal(f"{quote} {text} {quote}")} "}}"'
+        closer = [tags.value_padding, *tags.value_closer]
+        plain = list(itertools.takewhile(lambda part: part not in self._marker_ids, closer))
+        sign = closer[len(plain)] if len(plain) < len(closer) else "".join(tags.value_closer)
+        text = terminal(f"({text} & {self._text_without(sign)}) {self._sequence(plain)}")
+        head = self._sequence([*tags.before_key, INPUT_KEY, *tags.before_text])
+        return f"{head} {text} {self._sequence([*closer[len(plain) :], *tags.after_value])}"
 
     def _tagged(self, tags: TagLayout, key: str, value: _TaggedValue, parent: Mapping[str, Any]) -> str:
         as_json = self._sequence([*tags.before_key, key, *tags.before_json])
@@ -211,8 +233,8 @@ class GrammarBuilder:
         return " ".join(f"<[{ids[part]}]>" if part in ids else _literal(part) for part in parts if part)
 
     def _text_without(self, marker: str, ending: str = "") -> str:
-        text = f"/(?s:.*){_regex_for(ending)}/"
-        return self.rule(f"{text} & ~/(?s:.*){_regex_for(marker)}(?s:.*)/", prefix="TEXT")
+        text = f"/(?s:.*){regex_for(ending)}/"
+        return self.rule(f"{text} & ~/(?s:.*){regex_for(marker)}(?s:.*)/", prefix="TEXT")
 
     def _text_through(self, parts: Sequence[str]) -> str:
         for index, part in enumerate(parts):
@@ -223,10 +245,6 @@ class GrammarBuilder:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # which Lark refuses
-
-
-def _regex_for(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
 
 
 def _has_optional_property(schema: Mapping[str, Any]) -> bool:

@@ -18,6 +18,8 @@ from kvrelay_router.structured_output.builder import (
     json_expression,
     regex_expression,
 )
+from kvrelay_router.structured_output.input_terminal import InputTerminal
+from kvrelay_router.structured_output.lark import Grammar, Pattern, read_lark
 from kvrelay_router.structured_output.schema import (
     PLACE,
     Leniency,
@@ -32,6 +34,7 @@ from kvrelay_router.structured_output.spec import (
     CompiledGrammar,
     GrammarRefusal,
     GrammarSpec,
+    InputGrammar,
     OutputFormat,
     SchemaCheck,
     Subject,
@@ -79,10 +82,12 @@ class GrammarService(HelperService):
             self._work_on(Subject(spec.output.param), spec)
             answer = builder.rule(self._format(spec.output, spec, checks))
         if spec.tool_format is not None:
-            tools = {}
+            tools: dict[str, Relaxation | Grammar] = {}
             for tool in spec.tools:
                 self._work_on(Subject("tools", tool.name), spec)
                 tools[tool.name] = self._schema(tool.source, spec, checks if tool.is_strict else None)
+                if tool.input_grammar is not None:
+                    tools[tool.name] = _read_input_grammar(tool.input_grammar)
             self._work_on(spec.subject, spec)
             calls = builder.calls(spec.tool_format, tools, parallel=spec.parallel_calls)
             if spec.must_call:
@@ -100,7 +105,7 @@ class GrammarService(HelperService):
                 self._work_on(Subject("tools", tool.name), spec)
                 self._compile(replace(spec, output=None, tools=(tool,)))
             self._work_on(spec.subject, spec)
-            raise SchemaError("", problem, "Correct or simplify the schema.")
+            raise SchemaError("", problem, "Correct or simplify it.")
         return CompiledGrammar(grammar, checks, builder.argument_types)
 
     def _work_on(self, subject: Subject, spec: GrammarSpec) -> None:
@@ -126,6 +131,15 @@ class GrammarService(HelperService):
             check_patterns(normal)
             checks[self._subject.tool] = SchemaCheck(self._subject, json.dumps(normal))
         return relaxed
+
+
+@functools.lru_cache(_CACHED_SCHEMAS)
+def _read_input_grammar(given: InputGrammar) -> Grammar:
+    """Raises SchemaError for a fault that would otherwise show only when no single tool is in hand."""
+    is_lark = given.syntax == "lark"
+    grammar = read_lark(given.definition) if is_lark else Grammar({"start": ((Pattern(given.definition),),)})
+    InputTerminal(grammar, lambda _: "UNUSED", in_json=True).write()
+    return grammar
 
 
 @functools.lru_cache(_CACHED_SCHEMAS)

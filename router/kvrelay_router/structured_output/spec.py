@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 from kvrelay_router.outputs.answer_parser import Reasoning, ThinkTags
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 
+INPUT_KEY = "input"  # the argument that holds a custom tool's text
+
 
 class Subject(NamedTuple):
     """The part of a request that an error is about."""
@@ -28,10 +30,19 @@ class OutputFormat:
 
 
 @dataclass(frozen=True, slots=True)
+class InputGrammar:
+    """What a custom tool's text must follow. To the model, the text is a function's one argument."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True, slots=True)
 class ToolSchema:
     name: str
     source: str  # its parameters, as JSON
     is_strict: bool
+    input_grammar: InputGrammar | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +61,8 @@ class GrammarSpec:
 
     @property
     def size_bytes(self) -> int:
-        return sum(len(part.source) for part in (self.output, *self.tools) if part)
+        grammars = [tool.input_grammar.definition for tool in self.tools if tool.input_grammar]
+        return sum(len(part.source) for part in (self.output, *self.tools) if part) + sum(map(len, grammars))
 
     @property
     def subject(self) -> Subject:

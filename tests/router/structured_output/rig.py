@@ -3,12 +3,15 @@
 import dataclasses
 import json
 
+from msgspec.structs import asdict
+
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.bodies import ChatBody
 from kvrelay_router.inputs.decoding import convert_body
 from kvrelay_router.inputs.jobs import make_job
 from kvrelay_router.inputs.sampling import Room
+from kvrelay_router.inputs.tool_choice import RestrictedChatBody
 from kvrelay_router.outputs.message import MessageBuilder
 from kvrelay_router.outputs.output_processor import OutputProcessor
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
@@ -43,9 +46,11 @@ class Model:
         texts = ['"', "]", "}", "@", "z", *(text for text in tokenizer.get_added_vocab() if "/" in text)]
         self._closers = {tokenizer.encode(text, add_special_tokens=False)[0] for text in texts}
 
-    def prompt(self, parser=None, **fields):
+    def prompt(self, parser=None, input_grammars=None, **fields):
         served = dataclasses.replace(self.served, tool_format=TOOL_FORMATS.get(parser))
         body = convert_body({"messages": CHAT} | fields, ChatBody)
+        if input_grammars:
+            body = RestrictedChatBody(**asdict(body), allowed_tools=None, input_grammars=input_grammars)
         job = make_job("id", body, served, Room(9999, 9999))
         if job.uncompiled is None:
             return job
