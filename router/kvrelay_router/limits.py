@@ -21,6 +21,7 @@ MAX_CHECK_CPU_S, MAX_CHECK_MEMORY_BYTES = 2.0, 256 << 20  # to check one finishe
 MAX_CHOICES = 128  # `n`
 MAX_SEQUENCES_PER_REQUEST = 2048  # prompts times `n`
 MAX_MESSAGES = 16384
+MAX_CONVERSATION_BYTES = 32 << 20  # of a request and the stored responses that it refers to
 MAX_TOOLS = 512
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024

@@ -158,7 +158,7 @@ def test_responses_does_not_ignore_what_would_change_its_answer(router):
         "max_tokens": 5,
         "n": 2,
         "response_format": {"type": "json_object"},
-        "include": ["message.output_text.logprobs"],
+        "conversation": "conv_1",
     }
     for name, value in wrong.items():
         assert router.refusal("/v1/responses", input="a", **{name: value})["param"] == name

@@ -164,7 +164,7 @@ def _status_password(request: web.Request) -> str:
 def _preflight(request: web.Request) -> web.Response:
     asked = request.headers.get("Access-Control-Request-Headers", "")
     headers = {
-        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
         "Access-Control-Allow-Headers": asked if _is_plain(asked) else "",
         "Access-Control-Max-Age": "600",
     }

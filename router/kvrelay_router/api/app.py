@@ -5,10 +5,11 @@ from typing import Any
 
 from aiohttp import web
 
-from kvrelay_router.api import admin, chat, completions, models, responses, server_info, tokenization
+from kvrelay_router.api import admin, chat, completions, models, server_info, tokenization
 from kvrelay_router.api.access import AccessControl
 from kvrelay_router.api.messages import routes as messages
 from kvrelay_router.api.protocol import json_response
+from kvrelay_router.api.responses import routes as responses
 from kvrelay_router.api.routes import HttpRoute, openapi_document
 from kvrelay_router.api.status.routes import add_status_routes
 from kvrelay_router.gateway import Gateway
@@ -38,5 +39,6 @@ def make_app(gateway: Gateway) -> web.Application:
     for route in ROUTES:
         path = route.path.replace("{model}", "{model:.+}")  # a model's name may have slashes in it
         app.router.add_route(route.method, path, functools.partial(route.handler, gateway=gateway))
+    app.cleanup_ctx.append(functools.partial(responses.keep_responses, gateway=gateway))
     add_status_routes(app, gateway)
     return app

@@ -8,8 +8,9 @@ import asyncio
 import contextlib
 import logging
 import math
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import astuple
 
 from aiohttp import HttpVersion11, web
@@ -67,8 +68,8 @@ async def generate(
     ):
         encoder = make_encoder(reply, gateway.backend.model)
         if reply.job.body.stream:
-            return await _EventStream(request, reply, encoder, gateway).run()
-        choices = await _collect(reply)
+            return await EventStream(request, reply, encoder, gateway).run()
+        choices = await collect(reply)
         if size_bytes := reply.logprob_bytes():
             response = await gateway.off_loop(lambda: json_response(encoder.whole(choices)), size_bytes)
         else:
@@ -179,7 +180,7 @@ class _Pump:
         self._attention.set()
 
 
-async def _collect(reply: Reply) -> list[Delta]:
+async def collect(reply: Reply) -> list[Delta]:
     """Each choice's whole stream."""
     by_choice: list[list[Delta]] = [[] for _ in range(reply.num_choices)]
 
@@ -197,8 +198,35 @@ async def _collect(reply: Reply) -> list[Delta]:
     return [joined(deltas) for deltas in by_choice]
 
 
-class _EventStream:
-    def __init__(self, request: web.Request, reply: Reply, encoder: Encoder, gateway: Gateway) -> None:
+async def send_events(
+    request: web.Request, events: AsyncIterator[bytes], gateway: Gateway
+) -> web.StreamResponse:
+    """Streams events that come from no reply of this request's. While there are none, `events` yields b""."""
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    await response.prepare(request)
+    sent_s = time.monotonic()
+    with contextlib.suppress(ConnectionError):
+        async for data in events:
+            if data or time.monotonic() > sent_s + limits.KEEP_ALIVE_S:
+                await request.writer.write(data or _KEEP_ALIVE, drain=False)  # type: ignore[call-arg]
+                sent_s = time.monotonic()
+            if not await _wait_for_client(request, gateway, limits.MAX_UNSENT_BYTES):
+                break
+    await _wait_for_client(request, gateway, 0)
+    return response
+
+
+class EventStream:
+    """Streams a reply. `before_end` is awaited between a complete reply's last token and its last events."""
+
+    def __init__(
+        self,
+        request: web.Request,
+        reply: Reply,
+        encoder: Encoder,
+        gateway: Gateway,
+        before_end: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         if request.transport is None:
             raise ConnectionResetError
         self._request = request
@@ -206,6 +234,7 @@ class _EventStream:
         self._reply = reply
         self._encoder = encoder
         self._gateway = gateway
+        self._before_end = before_end
         self._deferred: list[Delta] = []  # to be rendered off the loop
         self._is_chunked = request.version >= HttpVersion11
         self._was_silent = True
@@ -229,6 +258,8 @@ class _EventStream:
             return response
         except RequestError as failure:
             error = reply.error = failure
+        if self._before_end and not error:
+            await self._before_end()
         self._write(self._encoder.error_events(error) if error else self._encoder.last_events())
         await _wait_for_client(self._request, self._gateway, 0)
         return response

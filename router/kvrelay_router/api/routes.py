@@ -1,5 +1,6 @@
 """How an API declares its routes, and the OpenAPI document that is made from them."""
 
+import re
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -54,8 +55,10 @@ def openapi_document(routes: Sequence[HttpRoute]) -> dict[str, Any]:
         }
         if route.body:
             operation["requestBody"] = {"required": True, "content": content[route.body]}
-        if "{model}" in route.path:
-            operation["parameters"] = [{"name": "model", "in": "path", "required": True, **text}]
+        if names := re.findall(r"{(\w+)}", route.path):
+            operation["parameters"] = [
+                {"name": name, "in": "path", "required": True, **text} for name in names
+            ]
         paths.setdefault(route.path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",

@@ -34,7 +34,15 @@ _UNSUPPORTED_CONSTRAINTS = (
     "disable_additional_properties",
 )
 _OLD_CONSTRAINTS = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
-_FREE_FORM = ("tools", "response_format", "structured_outputs", "chat_template_kwargs", "documents", "text")
+_FREE_FORM = (
+    "tools",
+    "response_format",
+    "structured_outputs",
+    "chat_template_kwargs",
+    "documents",
+    "text",
+    "input",
+)
 _LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
 _MISSING = re.compile(r"missing required field (\w+)")
 

@@ -1,0 +1,63 @@
+"""`truncation: "auto"`: drops a conversation's oldest messages until it fits."""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from kvrelay_router.errors import RequestError
+from kvrelay_router.inputs.bodies import Message
+from kvrelay_router.inputs.jobs import Job
+from kvrelay_router.inputs.sampling import Room
+
+_ANSWER_SHARE, _MAX_ANSWER_TOKENS = 1 / 4, 8192  # the room that is made for an answer with no limit
+_STEP_BYTES_PER_TOKEN = 1 / 2  # of the context, which makes a step about an eighth of it
+
+
+def fitted_job(messages: Sequence[Message], room: Room, make_job: Callable[[list[Message]], Job]) -> Job:
+    """Keeps the instructions, the last user's message and the last turn. A call keeps its results."""
+    wanted = min(int(min(room.max_model_len, room.capacity_tokens) * _ANSWER_SHARE), _MAX_ANSWER_TOKENS)
+    roles = [message.role for message in messages]
+    last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
+
+    def job_from(cut: int) -> Job:
+        return make_job(
+            [
+                message
+                for index, message in enumerate(messages)
+                if index >= cut or index == last_user or message.role in ("system", "developer")
+            ]
+        )
+
+    def roomy_job_from(cut: int) -> Job | None:
+        try:
+            job = job_from(cut)
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return None
+        return job if job.body.max_completion_tokens or job.requests[0].params.max_tokens >= wanted else None
+
+    if best := roomy_job_from(0):
+        return best
+    cuts = _cuts(messages, last_user, room.max_model_len * _STEP_BYTES_PER_TOKEN)
+    low, high = 0, len(cuts)
+    while low < high:
+        middle = (low + high) // 2
+        if job := roomy_job_from(cuts[middle]):
+            best, high = job, middle
+        else:
+            low = middle + 1
+    return best or job_from(cuts[-1])
+
+
+def _cuts(messages: Sequence[Message], last_user: int, step_bytes: float) -> list[int]:
+    """Where the conversation may begin. These are far apart, so that the next turns find its KV cached."""
+    cuts, latest, passed_bytes = [], 0, 0
+    for index, message in enumerate(messages):
+        if message.role == "user" or (message.role == "assistant" and index > last_user):
+            latest = index
+            if passed_bytes >= step_bytes:
+                cuts.append(index)
+                passed_bytes = 0
+        passed_bytes += len(msgspec.json.encode(message))
+    return [*cuts, latest]
