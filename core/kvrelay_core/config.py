@@ -214,6 +214,8 @@ class RouterConfig:
     seed: int | None = None  # of the seeds of requests that give none
     max_logprobs: int = 20  # alternatives beside a token; -1 is the whole vocabulary
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    return_tokens_as_token_ids: bool = False
+    enable_force_include_usage: bool = False
     trust_client_text: bool = False  # a chat's text may become the tokens that delimit turns
     response_store: str = field(default="memory", repr=False)  # or "off", or a URL, which may hold a password
     response_store_password: str | None = field(default=None, repr=False)

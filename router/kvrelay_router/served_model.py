@@ -17,6 +17,9 @@ from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.tokenizer import RESERVED_VARIABLES, Tokenizer
 
+# By model type, for the checkpoints that are published without a chat template.
+_BUILT_IN_TEMPLATES = {"deepseek_v32": Path(__file__).with_name("deepseek_v32.jinja")}
+
 
 @dataclass(frozen=True, slots=True)
 class ServedModel:
@@ -29,6 +32,8 @@ class ServedModel:
     seeds: random.Random  # for requests that give none
     max_logprobs: int
     logprobs_mode: LogprobsMode
+    names_tokens_by_id: bool  # in logprobs, by default
+    forces_usage: bool  # into every chunk of a stream
     tool_format: ToolFormat | None  # None: told from the chat template
     think_tags: ThinkTags | None  # likewise
     template_defaults: Mapping[str, Any]  # variables of the chat template, which a request may override
@@ -50,7 +55,8 @@ def load_served_model(config: RouterConfig) -> ServedModel:
     vocab_size = text_config.get("vocab_size")
     if not isinstance(vocab_size, int):
         raise StartupError(f"{folder / 'config.json'} gives no vocab_size. Is this a language model?")
-    tokenizer = Tokenizer(config.model.tokenizer_folder, _read_chat_template(config.chat_template))
+    built_in = _BUILT_IN_TEMPLATES.get(text_config.get("model_type", ""))
+    tokenizer = Tokenizer(config.model.tokenizer_folder, _read_chat_template(config.chat_template), built_in)
     named = [tokenizer.end_token_id, *(s.get("eos_token_id") for s in (outer, text_config, generation))]
     if overrides.get("eos_token_id") is not None:
         named = [_checked_end_ids(overrides["eos_token_id"], vocab_size)]
@@ -65,6 +71,8 @@ def load_served_model(config: RouterConfig) -> ServedModel:
         seeds=random.SystemRandom() if config.seed is None else random.Random(config.seed),
         max_logprobs=vocab_size if config.max_logprobs < 0 else config.max_logprobs,
         logprobs_mode=config.logprobs_mode,
+        names_tokens_by_id=config.return_tokens_as_token_ids,
+        forces_usage=config.enable_force_include_usage,
         tool_format=TOOL_FORMATS.get(config.tool_call_parser or ""),
         think_tags=ThinkTags(*REASONING_TAGS[config.reasoning_parser]) if config.reasoning_parser else None,
         template_defaults=config.default_chat_template_kwargs,

@@ -29,7 +29,8 @@ _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
 class Tokenizer:
     """Turns text into ids, and messages into text. Its methods may be called from any thread."""
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None, fallback: Path | None = None) -> None:
+        """`chat_template` replaces the model's. `fallback` holds one to use if there is neither."""
         try:
             self._tokenizer = _load(folder)
             self.backend = self._tokenizer.backend_tokenizer
@@ -42,6 +43,8 @@ class Tokenizer:
         self.backend.no_padding()
         if chat_template is not None:
             self._tokenizer.chat_template = chat_template
+        elif fallback is not None and not self._tokenizer.chat_template:
+            self._tokenizer.chat_template = fallback.read_text(encoding="utf-8")
         self._encoder = Encoder(self.backend)
         self.vocabulary = Vocabulary(self.backend)
         self.begin_token_id: int | None = self._tokenizer.bos_token_id

@@ -82,7 +82,7 @@ def test_the_models_defaults_apply_unless_overridden(tmp_path):
         ("stop_token_ids", f"[{TOKENIZER_SIZE}]"), ("suffix", '"x"'), ("best_of", "2"),
         ("logprob_token_ids", "[5]"), ("repetition_detection", "{}"), ("max_tokens", "2.5"),
         ("use_beam_search", "true"), ("bad_words", '"x"'), ("truncate_prompt_tokens", "-2"),
-        ("structured_outputs", '{"grammar": "root ::= x"}'), ("structured_outputs", '{"regex": "("}'),
+        ("structured_outputs", '{"grammar": "root ::= undefined"}'), ("structured_outputs", '{"regex": "("}'),
     ],
 )  # fmt: skip
 def test_a_bad_value_gets_a_400_that_names_its_field(router, field, value):

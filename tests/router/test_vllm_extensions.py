@@ -170,3 +170,13 @@ def test_the_informational_routes(router):
     with router.http.stream("POST", COMPLETIONS, json={"prompt": "Hi", "n": 2, "stream": True}):
         assert router.http.get("/load").json() == {"server_load": 1}
     wait_until(lambda: router.http.get("/load").json() == {"server_load": 0}, "the load to fall")
+
+
+def test_flags_can_name_tokens_by_id_and_force_usage(folder):
+    with Router(folder, return_tokens_as_token_ids=True, enable_force_include_usage=True) as flagged:
+        body = {"prompt": "Hi", "logprobs": 0, "max_tokens": 1}
+        first, last = flagged.events(COMPLETIONS, **body)
+        assert first["choices"][0]["logprobs"]["tokens"] == ["token_id:10"]
+        assert first["usage"]["completion_tokens"] == last["usage"]["completion_tokens"] == 1
+        reply = flagged.post(COMPLETIONS, **body, return_tokens_as_token_ids=False)
+        assert reply["choices"][0]["logprobs"]["tokens"] != ["token_id:10"]

@@ -192,8 +192,6 @@ FOREIGN_FLAGS = {
     **_each("reasoning-config=", "Reasoning is marked as --reasoning-parser says.", _has_usual_tags),
     **_refused("tool-server=", "Tools are run by the client."),
     **_refused("response-role=", "The role of a reply is always assistant.", unless="assistant"),
-    **_refused("return-tokens-as-token-ids", "Send `return_tokens_as_token_ids` with each request."),
-    **_refused("enable-force-include-usage", "Send `stream_options` with each request."),
     **_refused("exclude-tools-when-tool-choice-none", "Leave `tools` out of those requests."),
     **_refused("enable-return-routed-experts", "A reply does not name its experts."),
     **_refused("tokens-only grpc uds=", "The router serves HTTP on --port, and its own gRPC on --grpc-port."),

@@ -191,6 +191,10 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("logprobs-mode", values.choice(*get_args(LogprobsMode)), "MODE",
                "What logprobs hold: raw_logprobs or raw_logits, or after every sampling setting, "
                "processed_logprobs or processed_logits.", ROUTER),
+        _switch("return-tokens-as-token-ids",
+                "In logprobs, name tokens token_id:N unless a request says otherwise.", ROUTER),
+        _switch("enable-force-include-usage",
+                "Put usage in every chunk of a chat's or a completion's stream.", ROUTER),
         _switch("trust-client-text",
                 "Let text in a chat become the tokens that delimit turns, such as <|im_end|>.", ROUTER),
         Option("response-store", values.response_store, "URL",

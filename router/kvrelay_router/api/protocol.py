@@ -153,13 +153,14 @@ class ChunkEncoder(Encoder):
     def __init__(self, reply: Reply, model: ServedModel) -> None:
         super().__init__(reply, model)
         body = reply.job.body
-        options = body.stream_options or StreamOptions()
+        options = StreamOptions(True, True) if model.forces_usage else body.stream_options or StreamOptions()
         self._ends_with_usage = bool(options.include_usage)
         self._always_has_usage = bool(options.include_usage and options.continuous_usage_stats)
         has_logprobs = reply.job.requests[0].params.logprobs is not None
         self._is_plain = not (has_logprobs or body.return_token_ids or self._always_has_usage)
         self._token_name: Callable[[int], str] = "token_id:{}".format
-        if not body.return_tokens_as_token_ids:
+        by_id = body.return_tokens_as_token_ids
+        if not (model.names_tokens_by_id if by_id is None else by_id):
             self._token_name = functools.partial(token_name, vocabulary=model.tokenizer.vocabulary)
         self._around_text: dict[tuple[int, EventKind | None], list[bytes]] = {}  # by choice and kind
 

@@ -31,15 +31,20 @@ class JsonSchemaFormat(Struct):
     schema: JsonObject | None = None
 
 
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
+class ResponseFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
+    format: JsonObject | None = None  # of a structural tag; or else it has the next two
+    structures: list[JsonObject] | None = None
+    triggers: list[str] | None = None
 
 
 class StructuredOutputs(Struct):
     json: JsonObject | str | None = None
     json_object: bool | None = None
     regex: str | None = None
+    grammar: str | None = None
+    structural_tag: JsonObject | str | None = None
     choice: Annotated[list[str], Meta(min_length=1)] | None = None
 
 

@@ -18,22 +18,23 @@ B = TypeVar("B", bound=Body)
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (), "audio": (), "background": (False,), "bad_words": ([],), "chat_template": (),
     "conversation": (), "echo": (False,), "function_call": ("none",), "functions": ([],),
-    "guided_grammar": (), "length_penalty": (1,), "logits_processors": ([],), "max_tool_calls": (),
+    "length_penalty": (1,), "logits_processors": ([],), "max_tool_calls": (),
     "modalities": (["text"],), "previous_response_id": (), "prompt": (), "prompt_embeds": (),
     "return_tokens_as_token_ids": (False,), "suffix": ("",), "thinking_token_budget": (), "tools": ([],),
     "truncate_prompt_tokens": (), "truncation": ("disabled",), "use_beam_search": (False,),
     "web_search_options": (), "include_reasoning": (True,), "logprob_token_ids": (),
-    "repetition_detection": (), "watermarking": (False,), "structural_tag": (),
+    "repetition_detection": (), "watermarking": (False,),
     "guided_whitespace_pattern": (), "response_format": ({"type": "text"},), "max_tokens": (),
     "max_completion_tokens": (), "n": (1,),
 }  # fmt: skip
-_UNSUPPORTED_CONSTRAINTS = (
-    "grammar",
-    "structural_tag",
-    "whitespace_pattern",
-    "disable_additional_properties",
-)
-_OLD_CONSTRAINTS = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
+_UNSUPPORTED_CONSTRAINTS = ("whitespace_pattern", "disable_additional_properties")
+_OLD_CONSTRAINTS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "structural_tag": "structural_tag",
+}
 _FREE_FORM = (
     "tools",
     "response_format",

@@ -57,7 +57,7 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
         request, text, grammar = _chat_prompt(job_id, body, model, room)
         prompts = [(request, text)]
     else:
-        grammar = plan_completion(body)
+        grammar = plan_completion(body, model.tokenizer.vocabulary.added_ids)
         prompts = _completion_prompts(job_id, body, model, room, is_constrained=grammar is not None)
     requests, text_options = zip(*prompts, strict=True)
     check_reply_size(requests, num_choices)

@@ -3,9 +3,11 @@
 import functools
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
-from typing import Any, Literal
+from typing import Any
+
+import msgspec
 
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
@@ -21,7 +23,13 @@ from kvrelay_router.inputs.decoding import decode_object
 from kvrelay_router.outputs.answer_parser import AnswerSyntax, Reasoning
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
-from kvrelay_router.structured_output.spec import GrammarSpec, InputGrammar, OutputFormat, ToolSchema
+from kvrelay_router.structured_output.spec import (
+    FormatKind,
+    GrammarSpec,
+    InputGrammar,
+    OutputFormat,
+    ToolSchema,
+)
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -33,9 +41,11 @@ class RestrictedChatBody(ChatBody, kw_only=True):
     input_grammars: Mapping[str, InputGrammar]  # by tool
 
 
-def plan_completion(body: GenerationBody) -> GrammarSpec | None:
-    output = _output_format(body)
-    return _if_supported(GrammarSpec(output, may_be_cut=_has_stops(body))) if output else None
+def plan_completion(body: GenerationBody, added_ids: Mapping[str, int]) -> GrammarSpec | None:
+    if (output := _output_format(body)) is None:
+        return None
+    marker_ids = _marker_ids((), output, added_ids)
+    return _if_supported(GrammarSpec(output, marker_ids=marker_ids, may_be_cut=_has_stops(body)))
 
 
 def plan_answer(
@@ -68,7 +78,7 @@ def plan_answer(
             for each in functions
         )
         markers = (*tags, *(_parts_of(form) if form else ()))
-        marker_ids = tuple((part, added_ids[part]) for part in markers if _is_marker(part, added_ids))
+        marker_ids = _marker_ids(markers, output, added_ids)
         spec = _if_supported(
             GrammarSpec(
                 output, tools, form, must_call, parallel, reasoning, tags, marker_ids, _has_stops(body)
@@ -82,7 +92,7 @@ def plan_answer(
 
 def _output_format(body: GenerationBody) -> OutputFormat | None:
     given = body.structured_outputs or StructuredOutputs()
-    found: list[tuple[Literal["json", "regex", "choice"], Any, str]] = []
+    found: list[tuple[FormatKind, Any, str]] = []
     if body.response_format and body.response_format.type == "json_object":
         found.append(("json", {"type": "object"}, "response_format"))
     elif body.response_format and body.response_format.type == "json_schema":
@@ -91,6 +101,13 @@ def _output_format(body: GenerationBody) -> OutputFormat | None:
             name = "response_format.json_schema.schema"
             raise RequestError(400, f"{name} is required.", param=name)
         found.append(("json", holder.schema, "response_format"))
+    elif body.response_format and body.response_format.type == "structural_tag":
+        found.append(("structural_tag", msgspec.to_builtins(body.response_format), "response_format"))
+    if (tag := given.structural_tag) is not None:
+        name = "structured_outputs.structural_tag"
+        found.append(("structural_tag", decode_object(tag, name) if isinstance(tag, str) else tag, name))
+    if given.grammar is not None:
+        found.append(("grammar", given.grammar, "structured_outputs.grammar"))
     if given.json is not None:
         name = "structured_outputs.json"
         schema = decode_object(given.json, name) if isinstance(given.json, str) else given.json
@@ -146,6 +163,15 @@ def _parts_of(form: ToolFormat) -> list[str]:
     """Every string of which the format's calls are made."""
     fields = (form.opener_parts, *astuple(form.layout), *(astuple(form.tags) if form.tags else ()))
     return sorted({part for parts in fields for part in parts})
+
+
+def _marker_ids(
+    parts: Sequence[str], output: OutputFormat | None, added_ids: Mapping[str, int]
+) -> tuple[tuple[str, int], ...]:
+    """Of the parts, and of the tokens that a structural tag spells, those that are single tokens."""
+    if output and output.kind == "structural_tag":
+        parts = [*parts, *(text for text in added_ids if json.dumps(text)[1:-1] in output.source)]
+    return tuple((part, added_ids[part]) for part in parts if _is_marker(part, added_ids))
 
 
 def _is_marker(part: str, added_ids: Mapping[str, int]) -> bool:

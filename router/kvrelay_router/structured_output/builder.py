@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from kvrelay_router.outputs.answer_parser import Reasoning, ThinkTags
 from kvrelay_router.outputs.tool_parsers.format import CallLayout, TagLayout, ToolFormat
@@ -17,6 +18,7 @@ from kvrelay_router.structured_output.lark import Grammar, regex_for
 from kvrelay_router.structured_output.schema import (
     Relaxation,
     Schema,
+    SchemaError,
     definition_name,
     resolve,
     walk,
@@ -29,6 +31,7 @@ _COMPACT_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_sep
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _ANY_TEXT = "/(?s:.*)/"
 _ANY_KEY = r'/"[^"\\\x00-\x1f\x7f]*"/'
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _PLAIN_KEY = re.compile(r"[\w.:/$-]+")
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 _ARRAY_KEYWORDS = frozenset({"type", "items", "minItems", "maxItems"})
@@ -67,6 +70,7 @@ class GrammarBuilder:
         self._marker_ids = marker_ids
         self._rules: list[str] = []
         self._names: dict[tuple[str, str], str] = {}  # of rules, by their prefixes and definitions
+        self._embedded: list[dict[str, str]] = []
         self._serials = itertools.count()
         self._definitions: Mapping[str, Schema] = {}  # this and the next are of the tool in hand
         self._definition_rules: dict[str, str] = {}
@@ -78,19 +82,29 @@ class GrammarBuilder:
             self._rules.append(self._names[key] + definition)
         return self._names[key]
 
+    def embedded(self, grammar: str) -> str:
+        """A client's grammar, in GBNF or in Lark. It keeps its own names and its own %ignore."""
+        try:
+            lark = gbnf_to_lark(grammar) if _GBNF_RULE.search(grammar) else grammar
+        except Exception as error:  # the converter has no narrower class for a missing rule
+            raise SchemaError("", str(error).partition("\n")[0][:300], "Correct it.") from None
+        self._embedded.append({"name": f"embedded_{len(self._embedded)}", "lark_grammar": lark})
+        return "@" + self._embedded[-1]["name"]
+
     def calls(self, form: ToolFormat, tools: Mapping[str, Relaxation | Grammar], *, parallel: bool) -> str:
         """One call or more, without the opener."""
         layout = form.layout
         call = self.rule(" | ".join(self._call(form, name, schema) for name, schema in tools.items()))
-        more = f"({self._sequence(layout.between_calls)} {call})*" if parallel else ""
-        return f"{self._sequence(layout.before_calls)} {call} {more} {self._sequence(layout.after_calls)}"
+        more = f"({self.sequence(layout.between_calls)} {call})*" if parallel else ""
+        return f"{self.sequence(layout.before_calls)} {call} {more} {self.sequence(layout.after_calls)}"
 
     def opened(self, form: ToolFormat, calls: str) -> str:
-        return f"{self._sequence(form.opener_parts)} {calls}"
+        return f"{self.sequence(form.opener_parts)} {calls}"
 
     def text_or_calls(self, form: ToolFormat, calls: str) -> str:
         if not form.opener:
-            return rf"/\s*[^\s{{](?s:.*)/ | {calls}"
+            first = "".join([*form.layout.before_calls, *form.layout.before_name])[0]
+            return rf"/\s*[^\s{regex_for(first)}](?s:.*)/ | {calls}"
         sign = next((part for part in form.opener_parts if part in self._marker_ids), form.opener)
         return f"{self._text_without(sign)} | {self._text_through(form.opener_parts)} {calls}"
 
@@ -99,9 +113,10 @@ class GrammarBuilder:
         start = f"({answer})"
         if reasoning is not Reasoning.NONE:
             thought = rf"{self._text_through([tags.end])} /\n{{1,2}}/?"
-            opening = self._sequence([tags.start])
+            opening = self.sequence([tags.start])
             start = f"{thought} {start}" if reasoning is Reasoning.OPEN else f"({opening} {thought})? {start}"
-        return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
+        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        return json.dumps({"grammars": [main, *self._embedded]}, ensure_ascii=False)
 
     def _call(self, form: ToolFormat, name: str, parameters: Relaxation | Grammar) -> str:
         if isinstance(parameters, Grammar):
@@ -123,8 +138,8 @@ class GrammarBuilder:
         return self._framed(form.tags if form.tags and tagged is not None else form.layout, name, arguments)
 
     def _framed(self, layout: CallLayout | TagLayout, name: str, arguments: str) -> str:
-        head = self._sequence([*layout.before_name, name, *layout.after_name])
-        return f"{head} {arguments} {self._sequence(layout.after_arguments)}"
+        head = self.sequence([*layout.before_name, name, *layout.after_name])
+        return f"{head} {arguments} {self.sequence(layout.after_arguments)}"
 
     def _input(self, tags: TagLayout | None, grammar: Grammar) -> str:
         """A custom tool's arguments. What ends the text is part of its terminal, unless it is a token."""
@@ -136,14 +151,14 @@ class GrammarBuilder:
         closer = [tags.value_padding, *tags.value_closer]
         plain = list(itertools.takewhile(lambda part: part not in self._marker_ids, closer))
         sign = closer[len(plain)] if len(plain) < len(closer) else "".join(tags.value_closer)
-        text = terminal(f"({text} & {self._text_without(sign)}) {self._sequence(plain)}")
-        head = self._sequence([*tags.before_key, INPUT_KEY, *tags.before_text])
-        return f"{head} {text} {self._sequence([*closer[len(plain) :], *tags.after_value])}"
+        text = terminal(f"({text} & {self._text_without(sign)}) {self.sequence(plain)}")
+        head = self.sequence([*tags.before_key, INPUT_KEY, *tags.before_text])
+        return f"{head} {text} {self.sequence([*closer[len(plain) :], *tags.after_value])}"
 
     def _tagged(self, tags: TagLayout, key: str, value: _TaggedValue, parent: Mapping[str, Any]) -> str:
-        as_json = self._sequence([*tags.before_key, key, *tags.before_json])
-        as_text = self._sequence([*tags.before_key, key, *tags.before_text])
-        tail = self._sequence([tags.value_padding, *tags.value_closer])
+        as_json = self.sequence([*tags.before_key, key, *tags.before_json])
+        as_text = self.sequence([*tags.before_key, key, *tags.before_text])
+        tail = self.sequence([tags.value_padding, *tags.value_closer])
         if "string" not in value.types:
             ways = [f"{as_json} {self._value(parent['properties'][key])} {tail}"]
         elif value.texts is None:
@@ -153,7 +168,7 @@ class GrammarBuilder:
         is_null_a_text = value.texts is None and as_text == as_json
         if value.types >= {"string", "null"} and not is_null_a_text:
             ways.append(f'{as_json} "null" {tail}')
-        return self.rule(f"({' | '.join(ways)}) {self._sequence(tags.after_value)}")
+        return self.rule(f"({' | '.join(ways)}) {self.sequence(tags.after_value)}")
 
     def _value(self, schema: Schema) -> str:
         """JSON in which optional properties may come in any order, which llguidance's own does not allow."""
@@ -228,7 +243,7 @@ class GrammarBuilder:
         start = self.rule(f"{one}::0x0")
         return f" {separator} ".join([*fixed, start]) if needed else f"{start}?"
 
-    def _sequence(self, parts: Sequence[str]) -> str:
+    def sequence(self, parts: Sequence[str]) -> str:
         ids = self._marker_ids
         return " ".join(f"<[{ids[part]}]>" if part in ids else _literal(part) for part in parts if part)
 
@@ -239,8 +254,8 @@ class GrammarBuilder:
     def _text_through(self, parts: Sequence[str]) -> str:
         for index, part in enumerate(parts):
             if part in self._marker_ids:
-                return f"{self._text_without(part, ''.join(parts[:index]))} {self._sequence(parts[index:])}"
-        return self.rule(f"{_ANY_TEXT} {self._sequence([''.join(parts)])}", attributes="[lazy]")
+                return f"{self._text_without(part, ''.join(parts[:index]))} {self.sequence(parts[index:])}"
+        return self.rule(f"{_ANY_TEXT} {self.sequence([''.join(parts)])}", attributes="[lazy]")
 
 
 def _literal(text: str) -> str:

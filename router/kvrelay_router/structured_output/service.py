@@ -39,6 +39,7 @@ from kvrelay_router.structured_output.spec import (
     SchemaCheck,
     Subject,
 )
+from kvrelay_router.structured_output.structural_tag import StructuralTagWriter
 from kvrelay_router.structured_output.validation import check_patterns, violation
 from kvrelay_rpc.helpers.child import HelperService
 
@@ -80,7 +81,7 @@ class GrammarService(HelperService):
         checks: dict[str | None, SchemaCheck] = {}
         if spec.output is not None:
             self._work_on(Subject(spec.output.param), spec)
-            answer = builder.rule(self._format(spec.output, spec, checks))
+            answer = builder.rule(self._format(builder, spec.output, spec, checks))
         if spec.tool_format is not None:
             tools: dict[str, Relaxation | Grammar] = {}
             for tool in spec.tools:
@@ -100,7 +101,8 @@ class GrammarService(HelperService):
         grammar = builder.finish(answer, spec.reasoning, spec.think_tags)
         if len(grammar) > _MAX_GRAMMAR_BYTES:
             raise SchemaError("", f"the grammar is over {_MAX_GRAMMAR_BYTES >> 20} MiB", "Simplify it.")
-        if spec.tools and (problem := _problem(re.sub(r"<\[\d+\]>", _BYTES_MARKER, grammar))):
+        is_checked = not spec.tools and spec.output and spec.output.kind not in ("grammar", "structural_tag")
+        if not is_checked and (problem := _problem(re.sub(r"<\[\d+\]>", _BYTES_MARKER, grammar))):
             for tool in spec.tools if len(spec.tools) > 1 else ():  # this raises for the one at fault
                 self._work_on(Subject("tools", tool.name), spec)
                 self._compile(replace(spec, output=None, tools=(tool,)))
@@ -113,11 +115,21 @@ class GrammarService(HelperService):
             self.report_progress(subject)
         self._subject = subject
 
-    def _format(self, output: OutputFormat, spec: GrammarSpec, checks: dict[str | None, SchemaCheck]) -> str:
+    def _format(
+        self,
+        builder: GrammarBuilder,
+        output: OutputFormat,
+        spec: GrammarSpec,
+        checks: dict[str | None, SchemaCheck],
+    ) -> str:
         if output.kind == "json":
             relaxed = self._schema(output.source, spec, checks)
             return json_expression(relaxed.root, relaxed.definitions)
         source = json.loads(output.source)
+        if output.kind == "grammar":
+            return builder.embedded(source)
+        if output.kind == "structural_tag":
+            return StructuralTagWriter(builder, dict(spec.marker_ids), _exact_json).write(source)
         expression = regex_expression(source) if output.kind == "regex" else choice_expression(source)
         if problem := _expression_problem(expression):
             raise SchemaError("", problem, "Write it without lookarounds and backreferences, or correct it.")
@@ -150,6 +162,14 @@ def _enforceable(source: str) -> tuple[dict[str, Any], Relaxation]:
     if problem is not None:
         raise SchemaError(_place_of(problem, normal), problem)
     return normal, relaxed
+
+
+def _exact_json(schema: Schema) -> str:
+    """For JSON inside other text, which no check of the finished reply could find."""
+    _, relaxed = _enforceable(json.dumps({} if schema is True else schema))
+    if not relaxed.is_exact:
+        raise SchemaError("", "a schema in it has keywords that a grammar cannot enforce", "Leave them out.")
+    return json_expression(relaxed.root, relaxed.definitions)
 
 
 def _relax(normal: Mapping[str, Any]) -> tuple[Relaxation, str | None]:

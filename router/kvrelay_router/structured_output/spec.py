@@ -9,6 +9,8 @@ from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 
 INPUT_KEY = "input"  # the argument that holds a custom tool's text
 
+FormatKind = Literal["json", "regex", "choice", "grammar", "structural_tag"]
+
 
 class Subject(NamedTuple):
     """The part of a request that an error is about."""
@@ -24,8 +26,8 @@ class Subject(NamedTuple):
 class OutputFormat:
     """What response_format or structured_outputs asks for."""
 
-    kind: Literal["json", "regex", "choice"]
-    source: str  # as JSON: a schema, a pattern or a list of texts
+    kind: FormatKind
+    source: str  # as JSON: a schema, a pattern, a list of texts, a grammar's text or a structural tag
     param: str
 
 

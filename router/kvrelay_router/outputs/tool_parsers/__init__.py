@@ -8,6 +8,7 @@ from kvrelay_router.outputs.tool_parsers.json_formats import (
     Llama3ToolParser,
     MistralToolParser,
 )
+from kvrelay_router.outputs.tool_parsers.pythonic import PythonicToolParser
 from kvrelay_router.outputs.tool_parsers.xml_formats import (
     DeepSeekV32ToolParser,
     Glm45ToolParser,
@@ -27,6 +28,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "deepseek_v32": DeepSeekV32ToolParser,
     "glm45": Glm45ToolParser,
     "glm47": Glm47ToolParser,
+    "pythonic": PythonicToolParser,
 }
 
 # What a chat template that writes each format contains, the most particular first.
@@ -39,6 +41,7 @@ _SIGNS = (
     ("deepseek_v31", (DeepSeekV3ToolParser.opener,)),
     ("mistral", (MistralToolParser.opener,)),
     ("hermes", (HermesToolParser.opener,)),
+    ("pythonic", ("[func_name1(",)),
     ("llama3_json", ("<|start_header_id|>", "ipython")),
 )
 

@@ -115,6 +115,10 @@ class ToolParser(ABC):
         False if it is none. What has been read by then becomes text, so stop short of a later opener.
         """
 
+    def has_next_call(self) -> Reading[bool]:
+        """Whether another call of the same run comes next."""
+        return bool((yield from self.stream.peek(self.call_start)))
+
     def read_answer(self) -> Reading[None]:
         stream = self.stream
         if not self.opener:
@@ -227,7 +231,7 @@ class ToolParser(ABC):
             if (yield from stream.ends_inside(",", *self.closers)) and (stream.exhausted or stream.cut_by):
                 stream.take()
                 return
-            if not (yield from stream.peek(self.call_start)):
+            if not (yield from self.has_next_call()):
                 stream.seek(start)
                 return
         yield from self._give_up_call(start)
