@@ -30,6 +30,11 @@ adminKeySecret: {name: "", key: admin-key}
 # An Ingress, an HTTPRoute or a LoadBalancer needs an API key, unless something in front checks clients.
 exposeWithoutKey: false
 
+# Where the Responses API keeps responses. Without a url, one router uses its memory, and several keep none.
+responseStore:
+  url: ""  # of your Redis or Valkey, such as redis://valkey:6379/0
+  passwordSecret: {name: "", key: password}
+
 # What routers and workers prove to each other. docs/guides/operations.md shows how to rotate it.
 clusterSecret:
   # Default: the chart makes a Secret, with a random value for each key below, and keeps it over upgrades.

@@ -3,6 +3,10 @@
 {{- $all := .root.Values -}}
 {{- $flags := dict "port" 8000 "grpc-port" 50051 "discover" (printf "%s-workers.%s.svc:50061" (include "kvrelay.fullname" .root) .root.Release.Namespace) -}}
 {{- with $all.model.servedName }}{{ $_ := set $flags "served-model-name" . }}{{ end -}}
+{{- /* A router would notice its peers by itself, but only while they are up. */ -}}
+{{- $store := $all.responseStore | default dict -}}
+{{- $storeUrl := $store.url | default (ternary "off" "" (or .values.autoscaling.enabled (gt (int .values.replicas) 1))) -}}
+{{- range .values.env }}{{ if eq .name "KVRELAY_RESPONSE_STORE" }}{{ $storeUrl = "" }}{{ end }}{{ end -}}
 {{- $affinity := deepCopy .values.affinity -}}
 {{- if and .values.avoidSpotNodes (not $affinity.nodeAffinity) -}}
 {{- $_ := set $affinity "nodeAffinity" (include "kvrelay.notOnSpot" . | fromYaml) -}}
@@ -31,6 +35,12 @@ spec:
         {{- include "kvrelay.env" . | nindent 8 }}
         {{- include "kvrelay.secretVariable" (list "KVRELAY_API_KEY" $all.apiKeySecret) | nindent 8 }}
         {{- include "kvrelay.secretVariable" (list "KVRELAY_ADMIN_KEY" $all.adminKeySecret) | nindent 8 }}
+        {{- with $storeUrl }}
+        - {name: KVRELAY_RESPONSE_STORE, value: {{ quote . }}}
+        {{- end }}
+        {{- with $store.passwordSecret }}
+        {{- include "kvrelay.secretVariable" (list "KVRELAY_RESPONSE_STORE_PASSWORD" .) | nindent 8 }}
+        {{- end }}
         {{- with .values.env }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

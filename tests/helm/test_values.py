@@ -182,3 +182,21 @@ def test_the_api_leaves_the_cluster_only_with_a_key_or_on_purpose(exposed):
     in_env = {"router": {"env": [{"name": "KVRELAY_API_KEY", "value": "key"}]}}
     for remedy in ({"apiKeySecret": {"name": "key"}}, in_env, {"exposeWithoutKey": True}):
         assert ("Service", "kvrelay") in render(exposed | remedy)
+
+
+def test_several_routers_keep_responses_only_in_a_shared_store():
+    def variables(values):
+        found = container(pods(render(values))["router"])["env"]
+        return [each.get("value") or each["valueFrom"] for each in found if "RESPONSE_STORE" in each["name"]]
+
+    assert (
+        variables({}) == variables({"router": {"replicas": 1, "autoscaling": {"enabled": True}}}) == ["off"]
+    )
+    assert variables({"router": {"replicas": 1}}) == []
+    assert variables({"router": {"env": [{"name": "KVRELAY_RESPONSE_STORE", "value": "own"}]}}) == ["own"]
+    store = {"url": "rediss://user@valkey:6379/0", "passwordSecret": {"name": "valkey"}}
+    secret = {"secretKeyRef": {"name": "valkey", "key": "password"}}
+    assert variables({"responseStore": store}) == [store["url"], secret]
+    for url in ("redis://:password@valkey", "sqlite:///responses.db"):
+        with pytest.raises(CommandError, match="responseStore"):
+            render({"responseStore": {"url": url}})

@@ -1,4 +1,4 @@
-"""Each mode of the Responses API gives the same answer when a real worker, or a router, is killed under it."""
+"""Each mode of the Responses API gives the same answer when a real worker or router is killed under it."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from testing.checkpoints import TURN_START_ID
-from testing.servers import wait_until
+from testing.servers import Cluster, wait_until
 from testing.valkey import PASSWORD, Valkey
+from tests.e2e.recovery.deployment import Deployment
 from tests.router.api.responses.rig import client_of, ended, text_of, until_text
 
 pytestmark = pytest.mark.slow
@@ -28,10 +28,22 @@ FORCED = {
 }
 
 
+@pytest.fixture(scope="module")
+def cluster(checkpoint):
+    with Cluster(checkpoint()) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def deployment(cluster):
+    roles = ("prefill", "decode", "decode")
+    workers = [cluster.worker(role, "--device=cpu", "--kv-cache-size=16MiB") for role in roles]
+    return Deployment(cluster.router(*workers, flags=["--failure-timeout=60"]).wait_ready(), workers)
+
+
 def create(client, router, **fields):
     request = {"model": router.model_name, "input": "Hi", "temperature": 0, "max_output_tokens": 600}
-    extra = {"ignore_eos": True, "logit_bias": {str(TURN_START_ID): -100}}
-    return client.responses.create(**request | fields, extra_body=extra)
+    return client.responses.create(**request | fields, extra_body={"ignore_eos": True})
 
 
 def answer_of(response):
@@ -81,10 +93,13 @@ def test_every_mode_survives_a_killed_worker(deployment):
 
 @pytest.mark.needs("valkey-server")
 def test_another_router_continues_a_dead_ones_response_if_they_share_a_store(deployment, cluster, tmp_path):
+    deployment.heal()
     with Valkey(tmp_path) as valkey, client_of(deployment.router) as alone:
         expected = create(alone, deployment.router, store=True)
         env = {"KVRELAY_RESPONSE_STORE": valkey.url, "KVRELAY_RESPONSE_STORE_PASSWORD": PASSWORD}
-        doomed, other = routers = [cluster.router(*deployment.workers, env=env) for _ in range(2)]
+        doomed, other = routers = [
+            cluster.router(*deployment.workers, flags=["--failure-timeout=60"], env=env) for _ in range(2)
+        ]
         for router in routers:
             router.wait_ready()
         wait_until(lambda: not create(alone, doomed, max_output_tokens=1).store, "the routers to be counted")
