@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import anthropic
 import pytest
@@ -223,6 +224,41 @@ def test_choices_and_formats_constrain_the_answer(agent, client):
     assert not agent.last_prompt.endswith("<think>\n")
 
 
+def test_the_tools_on_offer_follow_the_conversation(agent):
+    def offered(*messages, hosted=()):
+        tools = [TOOL | {"name": "first"}, TOOL | {"name": "deferred", "defer_loading": True}, *hosted]
+        agent.post("/v1/messages", messages=[*CHAT, *messages], tools=tools, max_tokens=1)
+        return re.findall(r'"name": "(\w+)"', agent.last_prompt)
+
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": kind, "tool": tool}]}
+
+    reference = {"type": "tool_reference", "tool_name": "deferred"}
+    found = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [reference]}]}
+    search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert offered() == ["first"]
+    assert offered(found) == offered(change("tool_addition", name="deferred")) == ["first", "deferred"]
+    assert offered(hosted=[search]) == ["first", "deferred"]
+    assert offered(change("tool_removal", name="first"), change("tool_addition", definition=TOOL)) == [
+        "weather"
+    ]
+
+
+def test_a_system_message_can_last_for_one_turn(agent):
+    messages = [*CHAT, {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}]
+    agent.post("/v1/messages", messages=messages, max_tokens=1)
+    assert "Hurry." in agent.last_prompt
+    agent.post("/v1/messages", messages=[*messages, *CHAT], max_tokens=1)
+    assert "Hurry." not in agent.last_prompt
+
+
+def test_a_thread_is_never_continued_without_its_history(agent):
+    assert agent.post("/v1/messages", messages=CHAT, max_tokens=1, thread={"type": "create"})
+    thread = {"type": "continue", "previous_message_id": "msg_1"}
+    error = agent.refusal("/v1/messages", 404, messages=CHAT, max_tokens=1, thread=thread)
+    assert error["details"] == {"error_code": "thread_not_found"}
+
+
 def user(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
@@ -234,6 +270,8 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
     ("fields", "message"),
     [
         ({"max_tokens": None}, "max_tokens"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content is required"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "between 1 and"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         (user({"type": "text"}), "messages[0].content[0].text is required"),

@@ -62,20 +62,32 @@ class ToolResultBlock(Struct, tag="tool_result"):
     is_error: bool | None = None
 
 
-Block = ReadBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
-
-
-class InputMessage(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
-
-
 class ToolDefinition(Struct):
     type: Label | None = None  # anything but "custom" is one of Anthropic's own tools
     name: ToolName | None = None
     description: str | None = None
     input_schema: JsonObject | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class ToolChange(Struct):
+    """A tool, by its name or by its definition."""
+
+    name: str | None = None
+    definition: ToolDefinition | None = None
+
+
+class ToolAdditionBlock(Struct, tag="tool_addition"):
+    tool: ToolChange
+
+
+class ToolRemovalBlock(Struct, tag="tool_removal"):
+    tool: ToolChange
+
+
+ToolBlock = ToolUseBlock | ToolResultBlock | ToolAdditionBlock | ToolRemovalBlock
+Block = ReadBlock | ThinkingBlock | RedactedThinkingBlock | ToolBlock
 
 
 class ToolUseChoice(Struct):
@@ -98,6 +110,21 @@ class OutputSchema(Struct):
 class OutputConfig(Struct):
     effort: Label | None = None
     format: OutputSchema | None = None
+
+
+class InputMessage(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block] | None = None  # a system message may have only its output_config
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: OutputConfig | None = None
+
+
+class Thread(Struct):
+    type: Literal["create", "continue"]
+
+
+class Resumption(Struct):
+    token: str | None = None
 
 
 InputMessages = Annotated[list[InputMessage], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
@@ -124,3 +151,7 @@ class MessagesBody(SamplingBody, kw_only=True):
     tool_choice: ToolUseChoice | None = None
     stop_sequences: Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)] | None = None
     output_format: OutputSchema | None = None  # the beta's name for output_config.format
+    # These three ask for state on the server, which there is none of.
+    thread: Thread | None = None
+    resumption: Resumption | None = None
+    compaction: JsonObject | None = None

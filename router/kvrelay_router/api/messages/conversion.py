@@ -9,6 +9,7 @@ from kvrelay_router import limits
 from kvrelay_router.api.messages import bodies
 from kvrelay_router.api.messages.bodies import Block, CountTokensBody, MessagesBody, TextBlock
 from kvrelay_router.api.messages.signatures import omitted_thinking
+from kvrelay_router.api.messages.tools import offered_tools, tool_choice
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs import bodies as chat
 from kvrelay_router.inputs.decoding import check_nesting
@@ -16,14 +17,12 @@ from kvrelay_router.inputs.decoding import check_nesting
 # Claude Code begins its system prompt with this line, which differs in every request. Left in, it would
 # make everything after it miss the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*", re.IGNORECASE)
-# Tools that the client runs, but whose schemas only Anthropic's models know.
-_SCHEMALESS_TOOLS = ("bash_", "browser_", "computer_", "memory_", "text_editor_")
-_TOOL_MODES: dict[str, chat.ToolMode] = {"auto": "auto", "any": "required", "none": "none"}
 
 _Placed = tuple[str, Block]  # a block, after its place in the request
 
 
 def as_chat(body: MessagesBody) -> chat.ChatBody:
+    _refuse_stored_state(body)
     shared = {name: getattr(body, name) for name in chat.SamplingBody.__struct_fields__}
     form = (body.output_config and body.output_config.format) or body.output_format
     check_nesting(form and form.schema, "output_config.format.schema")
@@ -31,7 +30,7 @@ def as_chat(body: MessagesBody) -> chat.ChatBody:
     return chat.ChatBody(
         **shared | _prompt_fields(body) | {"stop": body.stop_sequences or body.stop},
         max_tokens=body.max_tokens or 1,  # a worker always samples one
-        tool_choice=_tool_choice(choice) if choice else None,
+        tool_choice=tool_choice(choice) if choice else None,
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
         thinking_token_budget=body.thinking.budget_tokens if body.thinking else None,
         response_format=chat.ResponseFormat("json_schema", chat.JsonSchemaFormat(form.schema))
@@ -44,14 +43,29 @@ def as_tokenize(body: CountTokensBody) -> chat.TokenizeBody:
     return chat.TokenizeBody(model=body.model, **_prompt_fields(body))
 
 
+def _refuse_stored_state(body: MessagesBody) -> None:
+    # A thread's first request is whole, and so can be answered. This code makes the SDK send the rest whole.
+    if body.thread and body.thread.type == "continue":
+        message = "This server stores no thread. Send the whole conversation."
+        raise RequestError(404, message, code="thread_not_found", param="thread")
+    for name, value in (
+        ("compaction", body.compaction),
+        ("resumption.token", body.resumption and body.resumption.token),
+    ):
+        if value:
+            message = f"{name} is not supported here. Leave it out."
+            raise RequestError(400, message, code="unsupported_parameter", param=name)
+
+
 def _prompt_fields(body: MessagesBody | CountTokensBody) -> dict[str, Any]:
     messages = _messages(body)
     # An effort only goes to the template. Unlike OpenAI's, it does not turn thinking on.
-    effort = body.output_config and body.output_config.effort
+    configs = [body.output_config, *(message.output_config for message in body.messages)]
+    effort = next((config.effort for config in reversed(configs) if config and config.effort), None)
     last = messages[-1]
     return {
         "messages": messages,
-        "tools": list(_tools(body.tools or ())),
+        "tools": offered_tools(body.tools or (), body.messages),
         "enable_thinking": body.thinking.type != "disabled" if body.thinking else None,
         "continue_final_message": last.role == "assistant" and not last.tool_calls and bool(last.content),
         "chat_template_kwargs": ({"reasoning_effort": effort} if effort else {})
@@ -61,11 +75,15 @@ def _prompt_fields(body: MessagesBody | CountTokensBody) -> dict[str, Any]:
 
 def _messages(body: MessagesBody | CountTokensBody) -> list[chat.Message]:
     messages = list(_system_turn(_placed(body.system or [], "system")))
+    last_user = max((index for index, each in enumerate(body.messages) if each.role == "user"), default=0)
+    shown = (
+        (each.role, _content_of(each, f"messages[{index}].content"))
+        for index, each in enumerate(body.messages)
+        if each.clear_at != "next_user_message" or index >= last_user
+    )
     # As at Anthropic, messages of one role in a row are one turn.
-    for role, group in itertools.groupby(enumerate(body.messages), lambda each: each[1].role):
-        blocks = [
-            pair for index, each in group for pair in _placed(each.content, f"messages[{index}].content")
-        ]
+    for role, group in itertools.groupby(shown, lambda each: each[0]):
+        blocks = [pair for _, content in group for pair in content]
         messages += {"system": _system_turn, "user": _user_turn, "assistant": _assistant_turn}[role](blocks)
     if messages and messages[-1] == chat.Message("assistant", ""):  # a prefill of nothing
         messages.pop()
@@ -73,6 +91,12 @@ def _messages(body: MessagesBody | CountTokensBody) -> list[chat.Message]:
         message = f"messages must come to between 1 and {limits.MAX_MESSAGES} turns and tool results."
         raise RequestError(400, message, code="invalid_value", param="messages")
     return messages
+
+
+def _content_of(message: bodies.InputMessage, place: str) -> list[_Placed]:
+    if message.content is None and message.role != "system":
+        raise RequestError(400, f"{place} is required.", code="missing_required_parameter", param=place)
+    return _placed(message.content or "", place)
 
 
 def _placed(content: str | Sequence[Block], place: str) -> list[_Placed]:
@@ -124,8 +148,12 @@ def _text_of(place: str, block: Block) -> str:
     match block:
         case TextBlock():
             return block.text
-        case bodies.ToolReferenceBlock():  # the model has been given every tool, deferred or not
-            return block.tool_name
+        case bodies.ToolReferenceBlock():
+            return f"The tool {block.tool_name} is now available."
+        case bodies.ToolAdditionBlock(tool=tool) | bodies.ToolRemovalBlock(tool=tool):
+            name = tool.definition.name if tool.definition else tool.name
+            when = "now" if isinstance(block, bodies.ToolAdditionBlock) else "no longer"
+            return f"The tool {name} is {when} available." if name else ""
         case bodies.SearchResultBlock():
             return "\n".join([block.title, block.source, *(part.text for part in block.content)])
         case bodies.DocumentBlock(source=source) if source.type in ("text", "content"):
@@ -136,28 +164,3 @@ def _text_of(place: str, block: Block) -> str:
             raise RequestError(400, message, code="unsupported_content", param=place)
     message = f"{place} is a {block.__struct_config__.tag} block, which a message of this role cannot hold."
     raise RequestError(400, message, code="invalid_value", param=place)
-
-
-def _tools(tools: Sequence[bodies.ToolDefinition]) -> Iterator[chat.Tool]:
-    """Without those that only Anthropic's servers run, such as web_search: an offer fails no request."""
-    for index, tool in enumerate(tools):
-        if tool.name and tool.input_schema is not None:
-            yield chat.Tool(
-                function=chat.Function(tool.name, tool.description, tool.input_schema, tool.strict)
-            )
-        elif tool.type in (None, "custom") or (tool.type or "").startswith(_SCHEMALESS_TOOLS):
-            raise RequestError(
-                400,
-                f"tools[{index}] needs a name and an input_schema. This model knows no tool by its type.",
-                code="missing_required_parameter",
-                param=f"tools[{index}]",
-            )
-
-
-def _tool_choice(choice: bodies.ToolUseChoice) -> chat.ToolMode | chat.NamedToolChoice:
-    if choice.type != "tool":
-        return _TOOL_MODES[choice.type]
-    if not choice.name:
-        name = "tool_choice.name"
-        raise RequestError(400, f"{name} is required.", code="missing_required_parameter", param=name)
-    return chat.NamedToolChoice(chat.FunctionName(choice.name))

@@ -22,9 +22,14 @@ _TYPES = {
 }
 
 
-class MessagesError(Struct):
+class ErrorDetails(Struct):
+    error_code: str
+
+
+class MessagesError(Struct, omit_defaults=True):
     type: str
     message: str
+    details: ErrorDetails | None = None
 
 
 class MessagesErrorReply(Struct):
@@ -35,8 +40,9 @@ class MessagesErrorReply(Struct):
     @staticmethod
     def of(error: RequestError, request_id: str) -> "MessagesErrorReply":
         kind = _TYPES.get(_status(error), "api_error" if error.status >= 500 else "invalid_request_error")
+        details = ErrorDetails(error.code) if error.code else None
         return MessagesErrorReply(
-            "error", MessagesError(kind, ErrorReply.of(error).error.message), request_id
+            "error", MessagesError(kind, ErrorReply.of(error).error.message, details), request_id
         )
 
 
