@@ -85,7 +85,7 @@ def test_the_sdks_tool_runner(service, sandbox):
 def test_opencode(service, sandbox):
     provider = {
         "npm": "@ai-sdk/anthropic",
-        "options": {"baseURL": f"{service.url}/v1", "apiKey": KEY},
+        "options": {"baseURL": f"{service.url}/v1", "apiKey": "{env:KVRELAY_API_KEY}"},
         "models": {MODEL: {"limit": {"context": 200_000, "output": 8192}}},
     }
     settings = {
@@ -102,7 +102,7 @@ def test_opencode(service, sandbox):
     )
     off = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
     quiet = {f"OPENCODE_DISABLE_{name}": "1" for name in off} | {"npm_config_offline": "true"}
-    check_outcome(service, sandbox, sandbox.run(["opencode", "run", TASK], quiet))
+    check_outcome(service, sandbox, sandbox.run(["opencode", "run", TASK], quiet | {"KVRELAY_API_KEY": KEY}))
 
 
 @pytest.mark.needs("claude")
@@ -117,6 +117,7 @@ def test_claude_code(service, sandbox):
         "ANTHROPIC_BASE_URL": service.url,
         "ANTHROPIC_AUTH_TOKEN": KEY,
         "ANTHROPIC_MODEL": MODEL,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "262144",
         **{f"ANTHROPIC_DEFAULT_{size}_MODEL": MODEL for size in ("OPUS", "SONNET", "HAIKU")},
         **dict.fromkeys(
             ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"), "1"
