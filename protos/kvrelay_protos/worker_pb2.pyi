@@ -667,6 +667,7 @@ class WorkerInfo(_message.Message):
     KEY_LOOKAHEAD_FIELD_NUMBER: _builtins.int
     GRAMMAR_SLOTS_FIELD_NUMBER: _builtins.int
     SAMPLING_VERSION_FIELD_NUMBER: _builtins.int
+    HAS_SNAPSHOTS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     boot_id: _builtins.str
     model_digest: _builtins.str
@@ -690,6 +691,8 @@ class WorkerInfo(_message.Message):
     """How many grammars it keeps for each session. See Start.grammar_slot."""
     sampling_version: _builtins.int
     """Which fields of Sampling it knows. It would ignore later ones, so a router sends it none of those."""
+    has_snapshots: _builtins.bool
+    """Its model has recurrent state, so a hit must end at a snapshot. One may end inside a page."""
     @_builtins.property
     def pairing(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Everything that must be equal for KV or a sequence to pass between two workers, by the name a user
@@ -718,10 +721,11 @@ class WorkerInfo(_message.Message):
         key_lookahead: _builtins.int = ...,
         grammar_slots: _builtins.int = ...,
         sampling_version: _builtins.int = ...,
+        has_snapshots: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "grammar_slots", b"grammar_slots", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids", "sampling_version", b"sampling_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "grammar_slots", b"grammar_slots", "has_snapshots", b"has_snapshots", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids", "sampling_version", b"sampling_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -188,6 +188,7 @@ class Worker:
             num_replicas=len(self._connectors),
             cache_fingerprint=self._fingerprint if self._config.engine.prefix_caching else "",
             key_lookahead=self._scheduling.key_lookahead,
+            has_snapshots=self._engine.layout.num_snapshots > 0,
             grammar_slots=GRAMMAR_SLOTS,
             sampling_version=SAMPLING_VERSION,
         )

@@ -87,19 +87,29 @@ class CacheIndex:
             return np.zeros((len(TIERS), num_workers), np.float32)
         size, one_in = like.info.page_size, self.one_in
         scheme = KeyScheme(like.info.cache_fingerprint, size, like.info.key_lookahead)
-        device, cpu, disk = self._holders
+        keys = scheme.page_keys(prompt)
         still = (-1, -1, -1)  # who has every page so far
         reached: dict[tuple[int, int, int], int] = {}
-        for num_pages, key in enumerate(scheme.page_keys(prompt), start=1):
+        for num_pages, key in enumerate(keys, start=1):
             if (tag := tag_of(key)) % one_in:
                 continue
-            on_device = device.get(tag, 0)
-            in_memory = on_device | cpu.get(tag, 0)
-            still = (still[0] & on_device, still[1] & in_memory, still[2] & (in_memory | disk.get(tag, 0)))
-            if not still[2]:
+            if not (holders := self._also_holding(still, tag))[2]:
                 break
-            reached[still] = num_pages * size
+            reached[still := holders] = num_pages * size
+        if reached and like.info.has_snapshots:  # a reply's snapshot is found by its partial last page
+            start = reached[still]
+            for end in range(min(start + size, keys.num_keyed) - 1, start, -1):
+                if (holders := self._also_holding(still, tag_of(keys.last(end))))[2]:
+                    reached[holders] = end
+                    break
         return _lengths_by_worker(reached, num_workers)
+
+    def _also_holding(self, workers: tuple[int, int, int], tag: int) -> tuple[int, int, int]:
+        """Those that have this page too, in each tier or a nearer one."""
+        device, cpu, disk = self._holders
+        on_device = device.get(tag, 0)
+        in_memory = on_device | cpu.get(tag, 0)
+        return workers[0] & on_device, workers[1] & in_memory, workers[2] & (in_memory | disk.get(tag, 0))
 
     def _ask_for_snapshot(self, worker: RemoteWorker) -> None:
         self._feeds[worker].next_number = 0

@@ -39,11 +39,22 @@ def test_choices_share_their_prompt(hybrid):
     )
 
 
-def test_a_second_turn_goes_on_from_the_first_ones_prompt(hybrid):
-    prompt = fresh_prompt(100)
+@pytest.mark.parametrize("ends_by", ["length", "stop"])
+def test_a_second_turn_goes_on_from_the_end_of_the_first_ones_reply(hybrid, ends_by):
+    prompt, params = fresh_prompt(100), {"max_tokens": 50, "ignore_eos": True}
     with hybrid.checked():
-        reply = hybrid.server.complete(prompt, max_tokens=50, ignore_eos=True)["token_ids"]
-        assert hybrid.complete(prompt + reply + fresh_prompt(20)) == 96
+        reply = hybrid.server.complete(prompt, **params)["token_ids"]
+        if ends_by == "stop":
+            last = next(index for index in range(20, 49) if reply[index] not in reply[:index])
+            reply = reply[: last + 1]
+            hybrid.server.complete(prompt, stop_token_ids=reply[-1:], cache_salt="stop", **params)
+            hybrid.server.wait_idle()
+        turn = prompt + reply + fresh_prompt(20)
+        second = hybrid.server.complete(
+            turn, max_tokens=8, ignore_eos=True, cache_salt="stop" if ends_by == "stop" else None
+        )
+    hybrid.oracle.assert_greedy(turn, second["token_ids"])
+    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= len(prompt + reply) - 1
 
 
 def test_a_load_that_outnumbers_snapshots_and_pages_swaps_and_recomputes_nothing(hybrid):
