@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-OWNER = "owner"  # the field that a conditional write compares
+OWNER = "owner"  # the field that a conditional write compares. A record is open while this is not empty
 TIMEOUT_S = 3.0  # of one call to a database outside this process
 Fields = dict[str, bytes]
 
@@ -24,7 +24,7 @@ class Database(Protocol):
         """Those of the fields that each record has. `renew` puts the records' expiry off."""
 
     async def write(self, tenant: str, key: str, fields: Mapping[str, bytes], if_owner: bytes | None) -> bool:
-        """Sets fields and renews the record. Without `if_owner` it makes one.
+        """Sets fields and renews the record. Without `if_owner` it makes one if need be.
 
         False if the record has gone or has another owner, or if there is no room for it.
         """

@@ -23,12 +23,13 @@ BEGIN IMMEDIATE;
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {_VERSION};
 CREATE TABLE IF NOT EXISTS records (
-    id INTEGER PRIMARY KEY, tenant TEXT, key TEXT, size INTEGER, expires_at REAL, UNIQUE (tenant, key));
+    id INTEGER PRIMARY KEY, tenant TEXT, key TEXT, size INTEGER, expires_at REAL, is_open INTEGER,
+    UNIQUE (tenant, key));
 CREATE TABLE IF NOT EXISTS fields (
     record INTEGER REFERENCES records ON DELETE CASCADE, name TEXT, value BLOB, UNIQUE (record, name));
 CREATE TABLE IF NOT EXISTS tenants (tenant TEXT PRIMARY KEY, size INTEGER);
 CREATE INDEX IF NOT EXISTS by_expiry ON records (expires_at);
-CREATE INDEX IF NOT EXISTS by_tenant ON records (tenant, expires_at);
+CREATE INDEX IF NOT EXISTS by_tenant ON records (tenant, is_open, expires_at, size);
 CREATE TRIGGER IF NOT EXISTS resized AFTER UPDATE OF size ON records BEGIN
     INSERT INTO tenants VALUES (new.tenant, new.size - old.size)
         ON CONFLICT (tenant) DO UPDATE SET size = size + excluded.size;
@@ -41,7 +42,10 @@ COMMIT;
 
 
 class SqliteDatabase:
-    """When it is full, the tenant that holds the most loses the record that it used least recently."""
+    """When it is full, the tenant that holds the most loses the record that it used least recently.
+
+    Open records are work that was accepted. They go last, and a tenant may begin none past half of the limit.
+    """
 
     _db: sqlite3.Connection
 
@@ -83,11 +87,17 @@ class SqliteDatabase:
                 self._db.execute("BEGIN IMMEDIATE")
                 self._delete_expired()
                 if if_owner is None:
-                    self._db.execute("INSERT INTO records VALUES (NULL, ?, ?, 0, 9e999)", (tenant, key))
+                    if fields.get(OWNER) and self._open_bytes(tenant) > self._limit_bytes / 2:
+                        return False
+                    query = "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, 0, 9e999, FALSE)"
+                    self._db.execute(query, (tenant, key))
                 record = self._find(tenant, key)
                 if if_owner is not None and self._fields(record, [OWNER]).get(OWNER) != if_owner:
                     return False
                 self._renew(record, _size_bytes(fields) - _size_bytes(self._fields(record, list(fields))))
+                if OWNER in fields:
+                    query = "UPDATE records SET is_open = ? WHERE id = ?"
+                    self._db.execute(query, (bool(fields[OWNER]), record))
                 rows = [(record, name, value) for name, value in fields.items()]
                 self._db.executemany("INSERT OR REPLACE INTO fields VALUES (?, ?, ?)", rows)
                 self._evict()
@@ -150,8 +160,12 @@ class SqliteDatabase:
             self._db.execute(
                 """DELETE FROM records WHERE id = (
                     SELECT id FROM records WHERE tenant = (SELECT tenant FROM tenants ORDER BY size DESC)
-                    ORDER BY expires_at LIMIT 1)"""
+                    ORDER BY is_open, expires_at LIMIT 1)"""
             )
+
+    def _open_bytes(self, tenant: str) -> float:
+        query = "SELECT total(size) FROM records WHERE tenant = ? AND is_open = 1"
+        return self._db.execute(query, (tenant,)).fetchone()[0]
 
     def _find(self, tenant: str, key: str) -> int | None:
         query = "SELECT id FROM records WHERE tenant = ? AND key = ? AND expires_at > ?"

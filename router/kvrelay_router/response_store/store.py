@@ -2,7 +2,8 @@
 
 A response's record holds only its own input and output, and the ids of the few before it, so that a chain
 takes space in proportion to its length. The record of an open background response has an owner, the router
-that runs it, and only the owner's writes succeed.
+that runs it, and only the owner's writes succeed. Each router renews one short lease for all that it owns, so
+that thousands of queued responses cost few writes.
 """
 
 import asyncio
@@ -29,9 +30,12 @@ from kvrelay_router.tenants import Tenant
 
 logger = logging.getLogger(__name__)
 
-LEASE_S = 5.0  # an owner that is silent for this long is taken for dead
+ROUTER_LEASE_S = 5.0  # a router that is silent for this long is taken for dead
+RESPONSE_LEASE_S = 60.0  # for one that lives, but could not say that it gave a response up
+_ROUTERS = "routers"  # in place of a tenant
 _VERSION = b"1"
 _READ_AHEAD = 32  # the responses of a chain, or the batches of a stream, that one read fetches
+_HEARTBEAT_S = 1.0
 _PROBE_PERIOD_S = 0.25
 _WARNING_PERIOD_S = 10.0
 _ID = re.compile("resp_[0-9a-f]{32}")
@@ -73,10 +77,6 @@ class Progress:
     is_latest: bool  # no later batch had been written
 
 
-def new_owner() -> bytes:
-    return uuid.uuid4().bytes
-
-
 def open_database(config: RouterConfig) -> Database:
     url = config.response_store
     if url in ("memory", "off") or url.startswith("sqlite:"):
@@ -95,6 +95,9 @@ class ResponseStore:
         self._database = database
         self._probe: asyncio.Task[None] | None = None  # while the database is not answering
         self._warned_s = -math.inf
+        self._router = uuid.uuid4().hex
+        self._heartbeat: asyncio.Task[None] | None = None  # from the first response that it owns
+        self._live_routers: dict[str, float] = {}  # when the lease of each ends
 
     async def open(self) -> None:
         """A database that is down does not stop the router, most of whose work does not need it."""
@@ -104,9 +107,12 @@ class ResponseStore:
             self._warn(error)
 
     async def close(self) -> None:
-        if self._probe is not None:
-            self._probe.cancel()
+        for task in filter(None, (self._probe, self._heartbeat)):
+            task.cancel()
         await self._database.close()
+
+    def new_owner(self) -> bytes:
+        return f"{self._router} {uuid.uuid4().hex}".encode()
 
     async def add(self, tenant: Tenant, turn: Turn, response: bytes) -> bool:
         """Stores a response that has ended. False, here and below, if it was not written."""
@@ -114,14 +120,15 @@ class ResponseStore:
 
     async def begin(self, tenant: Tenant, turn: Turn, response: bytes, request: bytes, owner: bytes) -> bool:
         """Stores an open response, with the request from which another router can resume it."""
-        fields = _new_record(turn, response) | {"request": request, OWNER: owner} | _lease(LEASE_S)
+        await self._announce()
+        fields = _new_record(turn, response) | {"request": request, OWNER: owner} | _lease(RESPONSE_LEASE_S)
         return await self._write(tenant, turn.id, fields, None)
 
     async def extend(
         self, tenant: Tenant, key: str, owner: bytes, batches: Mapping[int, Batch], response: bytes | None
     ) -> bool:
         """Renews the owner's lease, and adds batches by their numbers. It is safe to repeat."""
-        fields = _encoded(batches) | _lease(LEASE_S) | ({"response": response} if response else {})
+        fields = _encoded(batches) | _lease(RESPONSE_LEASE_S) | ({"response": response} if response else {})
         return await self._write(tenant, key, fields, owner)
 
     async def end(
@@ -142,19 +149,20 @@ class ResponseStore:
 
     async def take_over(self, tenant: Tenant, key: str, old_owner: bytes, owner: bytes) -> bytes | None:
         """The response's request, or None if another router came first."""
-        if not await self._write(tenant, key, {OWNER: owner} | _lease(LEASE_S), old_owner):
+        await self._announce()
+        if not await self._write(tenant, key, {OWNER: owner} | _lease(RESPONSE_LEASE_S), old_owner):
             return None
         return (await self._read(tenant, [key], ["request"]))[0].get("request")
 
     async def response(self, tenant: Tenant, key: str) -> tuple[bytes, Progress] | None:
         (fields,) = await self._read(tenant, [key], ["response", OWNER, "lease"])
-        return (fields["response"], _progress(fields, [], is_latest=False)) if fields else None
+        return (fields["response"], await self._progress(fields, [], is_latest=False)) if fields else None
 
     async def progress(self, tenant: Tenant, key: str, first_batch: int) -> Progress | None:
         names = [str(number) for number in range(first_batch, first_batch + _READ_AHEAD)]
         (fields,) = await self._read(tenant, [key], [OWNER, "lease", *names])
         batches = [msgspec.msgpack.decode(fields[name], type=Batch) for name in names if name in fields]
-        return _progress(fields, batches, is_latest=len(batches) < len(names)) if fields else None
+        return await self._progress(fields, batches, is_latest=len(batches) < len(names)) if fields else None
 
     async def turns(
         self, tenant: Tenant, keys: Sequence[str], *, renew: bool
@@ -179,6 +187,36 @@ class ResponseStore:
     async def delete(self, tenant: Tenant, key: str) -> bool:
         async with self._guard():
             return bool(_ID.fullmatch(key)) and await self._database.delete(_scope(tenant), key)
+
+    async def _progress(self, fields: Fields, batches: Sequence[Batch], *, is_latest: bool) -> Progress:
+        owner = fields.get(OWNER, b"")
+        is_abandoned = bool(owner) and (
+            float(fields["lease"]) < time.time() or not await self._is_alive(owner.decode().split()[0])
+        )
+        return Progress(owner, is_abandoned, batches, is_latest)
+
+    async def _is_alive(self, router: str) -> bool:
+        if router != self._router and self._live_routers.get(router, 0) < time.time():
+            async with self._guard():
+                (fields,) = await self._database.read(_ROUTERS, [router], ["lease"])
+            leases = self._live_routers | {router: float(fields.get("lease", 0))}
+            self._live_routers = {each: end for each, end in leases.items() if end > time.time()}
+        return router == self._router or router in self._live_routers
+
+    async def _announce(self) -> None:
+        if self._heartbeat is None:
+            await self._renew_lease()
+            self._heartbeat = self._heartbeat or asyncio.create_task(self._beat())
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(_HEARTBEAT_S)
+            with contextlib.suppress(RequestError):
+                await self._renew_lease()
+
+    async def _renew_lease(self) -> None:
+        async with self._guard():
+            await self._database.write(_ROUTERS, self._router, _lease(ROUTER_LEASE_S), None)
 
     async def _write(self, tenant: Tenant, key: str, fields: Fields, if_owner: bytes | None) -> bool:
         async with self._guard():
@@ -243,11 +281,6 @@ def _encoded(batches: Mapping[int, Batch]) -> Fields:
 def _lease(duration_s: float) -> Fields:
     # Routers' clocks may differ. That only makes a take-over early or late, which is safe.
     return {"lease": repr(time.time() + duration_s).encode()}
-
-
-def _progress(fields: Fields, batches: Sequence[Batch], *, is_latest: bool) -> Progress:
-    owner = fields.get(OWNER, b"")
-    return Progress(owner, bool(owner) and float(fields["lease"]) < time.time(), batches, is_latest)
 
 
 def _unavailable() -> RequestError:

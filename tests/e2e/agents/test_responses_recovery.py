@@ -62,7 +62,7 @@ def check_stream(events, expected):
 
 def test_every_mode_survives_a_killed_worker(deployment):
     router = deployment.router
-    with client_of(router) as client, ThreadPoolExecutor() as threads:
+    with client_of(router) as client, ThreadPoolExecutor(8) as threads:
         first = create(client, router, max_output_tokens=8)
         modes = [{}, {"previous_response_id": first.id}, {"top_logprobs": 1}, FORCED]
         expected = list(threads.map(lambda mode: create(client, router, **mode), modes))
@@ -74,9 +74,10 @@ def test_every_mode_survives_a_killed_worker(deployment):
 
         whole = threads.submit(create, client, router)
         polled = create(client, router, background=True)
-        streams = [create(client, router, stream=True, **mode) for mode in modes]
+        opening = threads.map(lambda mode: create(client, router, stream=True, **mode), modes)
         with create(client, router, stream=True, background=True) as stream:
             seen = until_text(stream, 20)
+        streams = list(opening)
         victim.kill()
         deployment.restart_the_dead()
 

@@ -53,6 +53,20 @@ def test_a_long_chain_takes_linear_space_and_a_flood_evicts_only_its_own_tenant(
     run(SqliteDatabase(None, 2 << 20, 999), scenario)
 
 
+def test_open_responses_are_refused_before_they_could_be_evicted():
+    async def scenario(store):
+        begun = [
+            await store.begin(HEAVY, turn(n, size_bytes=100_000), b"{}", b"", store.new_owner())
+            for n in range(9)
+        ]
+        assert begun == [True] * 6 + [False] * 3
+        for number in range(10, 30):
+            assert await store.add(HEAVY, turn(number, size_bytes=100_000), b"{}")
+        assert [bool(await store.response(HEAVY, turn(n).id)) for n in range(9)] == begun
+
+    run(SqliteDatabase(None, 1 << 20, 999), scenario)
+
+
 def test_a_response_expires_unless_its_conversation_goes_on(monkeypatch):
     async def scenario(store):
         first, idle, start_s = turn(0), turn(1), time.time()

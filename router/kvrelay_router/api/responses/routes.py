@@ -122,6 +122,7 @@ async def delete_response(request: web.Request, gateway: Gateway) -> web.Respons
     key = request.match_info["id"]
     if not await request.app[_STORE].delete(api_call(request).tenant, key):
         raise _not_found(key, gateway)
+    request.app[_BACKGROUND].stop(key)
     return json_response({"id": key, "object": "response", "deleted": True})
 
 

@@ -209,7 +209,7 @@ def test_a_router_that_was_taken_for_dead_writes_no_more(folder, valkey, monkeyp
     ):
         slow.fleet.hold_at, other.fleet.hold_at = 3, 9
         slow.fleet.script[3:-1] = [50] * 99
-        monkeypatch.setattr(store, "LEASE_S", -1)
+        monkeypatch.setattr(store, "ROUTER_LEASE_S", -1)
         response_id = create(slow_client, background=True).id
         wait_until(lambda: slow.fleet.requests[0].logs[0].token_ids, "a token")
         stream = client.responses.retrieve(response_id, stream=True)
