@@ -14,7 +14,7 @@ import statistics
 import time
 from pathlib import Path
 
-from kvrelay_cli.options.values import speculation
+from kvrelay_cli.options.speculation import speculation
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.request import SamplingParams

@@ -45,6 +45,7 @@ class DraftMethod:
     has_kv: bool = False  # its own layers keep KV in the model's pages, and write it for their drafts too
     key_lookahead: int = 0  # how many tokens after its own that KV depends on
     always_drafts: bool = False  # every decoding sequence has drafts, whatever its text
+    has_checkpoint: bool = False  # its layers are not in the model's
     on_host: bool = False  # the scheduler makes the drafts, and finds room for them step by step
 
 
@@ -52,6 +53,7 @@ class DraftMethod:
 DRAFT_METHODS = {
     "suffix": DraftMethod(on_host=True),
     "mtp": DraftMethod(has_kv=True, key_lookahead=1, always_drafts=True),
+    "eagle3": DraftMethod(has_kv=True, key_lookahead=1, always_drafts=True, has_checkpoint=True),
     "ngram": DraftMethod(),
 }
 
@@ -63,6 +65,7 @@ class Speculation:
     method: str  # one of DRAFT_METHODS
     num_drafts: int
     budget: DraftBudget | None = None  # with one, a step verifies drafts only if that should pay
+    head: str | None = None  # the method's checkpoint: as typed, and in a worker's config its folder
 
     @property
     def traits(self) -> DraftMethod:

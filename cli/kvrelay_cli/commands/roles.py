@@ -5,7 +5,7 @@ import os
 import signal
 from dataclasses import replace
 
-from kvrelay_cli.hub.resolve import resolve_model
+from kvrelay_cli.hub.resolve import resolve_head, resolve_model
 from kvrelay_cli.options.parallelism import check_nodes, engine_config
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.options.table import WORKER_PORTS
@@ -39,7 +39,7 @@ def build_router_config(settings: Settings, model: ModelSource) -> RouterConfig:
 
 
 def worker_config(role: str, settings: Settings) -> WorkerConfig:
-    engine = engine_config(role, settings)
+    engine = engine_config(role, resolve_head(settings))
     check_nodes(settings.build(WorkerConfig, model=None, engine=engine))
     if engine.device == "cuda" or (engine.device == "auto" and find_hardware("auto").gpus):
         check_compiler()

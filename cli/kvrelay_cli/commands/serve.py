@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from kvrelay_cli.commands.roles import build_router_config
-from kvrelay_cli.hub.resolve import as_resolved, resolve_model
+from kvrelay_cli.hub.resolve import as_resolved, resolve_head, resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.supervisor.child import Child
 from kvrelay_cli.supervisor.drain_socket import DrainSocket
@@ -37,7 +37,7 @@ def serve(settings: Settings) -> None:
     if hardware.gpus:
         check_compiler()
         settings = settings.replace({"device": "cuda"})
-    model = resolve_model(settings, weights=True)
+    model, settings = resolve_model(settings, weights=True), resolve_head(settings)
     config = build_router_config(settings, model)
     # Children get the folder, so that a restart needs no network and finds the same weights.
     shared = as_resolved(settings, model).replace(

@@ -23,6 +23,29 @@ _HUB_OPTIONS = ("revision", "tokenizer", "tokenizer-revision", "download-dir", "
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
+def resolve_head(settings: Settings) -> Settings:
+    """The settings, with the folder of the drafting head in place of its name, if there is one."""
+    speculation = settings.get("speculate")
+    if speculation is None or (name := speculation.head) is None:
+        return settings
+    folder = Path(name).expanduser()
+    if not folder.exists() and _HUB_NAME.fullmatch(name):
+        from kvrelay_cli.hub.download import Repository  # slow to import
+
+        repository = Repository(name, None)
+        if not repository.has_weights():
+            repository.fetch_weights()
+        folder = repository.folder
+    if not (folder / CONFIG).is_file():
+        raise StartupError(
+            f"--speculate names the head {name}, which is neither a folder with a {CONFIG} nor a "
+            "Hugging Face name."
+        )
+    return settings.replace(
+        {"speculate": f"{speculation.method}:{folder.resolve()}:{speculation.num_drafts}"}
+    )
+
+
 def resolve_model(settings: Settings, *, weights: bool) -> ModelSource:
     name, revision = settings.get("model"), settings.get("revision")
     overrides = settings.get("hf-overrides", {})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kvrelay_cli.options import values
+from kvrelay_cli.options import speculation, values
 
 Arity = Literal["switch", "one", "several"]
 # From a flag's text, and the texts of the options so far, to the texts of the options that it stands for.
@@ -70,6 +70,10 @@ def _reasoning_parser(text: str, texts: Mapping[str, str]) -> Mapping[str, str]:
     return _same_as("reasoning-parser")(str(name), texts) if name else {}
 
 
+def _speculative_config(text: str, texts: Mapping[str, str]) -> Mapping[str, str]:
+    return _same_as("speculate")(speculation.from_vllm(text), texts)
+
+
 def _only_sets(*keys: str) -> Callable[[str], bool]:
     return lambda text: all(key in keys or not value for key, value in values.json_object(text).items())
 
@@ -89,8 +93,8 @@ FOREIGN_FLAGS = {
     **_translated("rope-theta=", _field_of("hf-overrides", "rope_theta", values.positive_number)),
     **_each("structured-outputs-config=", "Structured output always goes through llguidance, as it is.",
             _only_sets("backend", "reasoning_parser", "disable_fallback"), _reasoning_parser),
-    **_refused("speculative-config=", "Use --speculate mtp:3 or --speculate ngram:4."),
-    **_refused("spec-method= spec-model= spec-tokens=", "Use --speculate mtp:3 or --speculate ngram:4."),
+    **_translated("speculative-config=", _speculative_config),
+    **_refused("spec-method= spec-model= spec-tokens=", "Use --speculative-config, or --speculate mtp:3."),
 
     **_ignored("trust-remote-code code-revision=",
                "A checkpoint's own code is never run, and no supported model needs it."),

@@ -7,6 +7,7 @@ from typing import Any, get_args
 import kvrelay_decode
 import kvrelay_prefill
 from kvrelay_cli.options import values
+from kvrelay_cli.options.speculation import speculation
 from kvrelay_core.config import REASONING_TAGS
 from kvrelay_core.request import LogprobsMode
 
@@ -255,8 +256,9 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         _switch("enforce-eager", "Do not use CUDA graphs.", WORKERS),
         _switch("async-scheduling", "Prepare the next step while this one runs. Default: on.", WORKERS),
         _switch("deterministic", "Make tokens independent of batching, caching and recovery.", WORKERS),
-        Option("speculate", values.speculation, "auto|off|METHOD:N",
-               "Suffix drafts where they pay, or N drafts a step by suffix, ngram or mtp.", WORKERS),
+        Option("speculate", speculation, "auto|off|METHOD:N",
+               "Suffix drafts where they pay, or 1 to 7 in each step: suffix:N, ngram:N, mtp:N or "
+               "eagle3:MODEL:N.", WORKERS),
     ),
     "KV cache": (
         Option("block-size", values.page_size, "TOKENS",

@@ -9,7 +9,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from kvrelay_core.config import AUTO_SPECULATION, DRAFT_METHODS, Speculation
 from kvrelay_rpc.addresses import split_address
 from kvrelay_rpc.user_files import PLACEHOLDER
 
@@ -82,18 +81,6 @@ def positive_size(text: str) -> int:
 
 def page_size(text: str) -> int:
     return int(choice("16", "32", "64", "128", "256")(text))
-
-
-def speculation(text: str) -> Speculation | None:
-    if text.lower() == "auto":
-        return AUTO_SPECULATION
-    if text.lower() in ("off", "false"):  # Helm's YAML reads a bare off as false
-        return None
-    if (match := re.fullmatch(r"(\w+):([1-7])", text.lower())) and match[1] in DRAFT_METHODS:
-        return Speculation(match[1], int(match[2]))
-    raise ValueError(
-        f"auto, off, or {' or '.join(DRAFT_METHODS)} with 1 to 7 drafts, such as mtp:3 or suffix:4"
-    )
 
 
 def port(text: str) -> int:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.embedding import EMBEDDING, HEAD, ParallelLMHead, VocabParallelEmbedding
 from kvrelay_engine.layers.kv_scales import KVScales
@@ -23,7 +24,7 @@ from kvrelay_kernels.layers import Residual
 # Builds a layer from its prefix, its index and its family's config. Its forward takes (residual, ctx).
 DecoderLayerClass: TypeAlias = Callable[[BuildContext, str, int, Any], Layer]
 # Builds the layers that a way of drafting adds to a model. They declare their caches after the model's.
-DraftModelClass: TypeAlias = Callable[[BuildContext, "CausalLM"], Layer]
+DraftModelClass: TypeAlias = Callable[[BuildContext, "CausalLM"], "DraftModel"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,31 @@ class Family:
 def hidden_norm(build: BuildContext, prefix: str, config: ModelConfig) -> RMSNorm:
     """A norm of the hidden states, with the family's epsilon and offset."""
     return RMSNorm(build, prefix, config.hidden_size, config.norm_eps, config.norm_offset)
+
+
+class DraftModel(Layer):
+    """Layers that predict the token after the next one. Only the last pipeline stage builds any."""
+
+    observed_layers: Sequence[int]  # the model's layers whose outputs it reads, in order; -1 is the embedding
+    own_layers: Sequence[Layer] = ()  # those whose weights are not in the model's checkpoint
+
+    def forward(
+        self, batch: ForwardBatch, caches: Sequence[Tensor], hidden: Tensor, *, chained: bool
+    ) -> Tensor:
+        """Writes its own KV. `batch.token_ids` holds the successor of each position's token.
+
+        `hidden` is the observed outputs at those positions, side by side, or if `chained`, what this
+        returned for the positions before them.
+        """
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Over the model's vocabulary."""
+        raise NotImplementedError
+
+    def load_own_weights(self, world: Group) -> str:
+        """Returns the digest of its own checkpoint, if it has one. Every rank calls it."""
+        return ""
 
 
 class Decoder(Layer):
@@ -66,6 +92,8 @@ class Decoder(Layer):
         if hidden is None:
             assert self.embed_tokens is not None
             residual = self.embed_tokens(ctx.batch.token_ids)
+            if -1 in keep:
+                keep[-1][: len(residual.hidden)].copy_(self._kernels.materialize(residual))
         else:
             residual = Residual(hidden)
         for index, layer in zip(self._held, self.layers.values(), strict=True):
@@ -102,7 +130,7 @@ class CausalLM(Layer):
                 embedding=self.model.embed_tokens,
                 scale=config.logit_scale,
             )
-        self.draft_model = draft_model(build, self) if draft_model and build.mesh.is_last_stage else None
+        self.draft_model = None if draft_model is None else draft_model(build, self)
 
         self._sublayers = [
             layer for layer in self.modules() if isinstance(layer, Layer) and layer is not self
@@ -111,6 +139,7 @@ class CausalLM(Layer):
         self.graph_limit = next(filter(None, (layer.graph_limit for layer in self._sublayers)), None)
         # Of every stored byte; the same on any device, in any dtype and on every rank.
         self.weights_digest = ""
+        self.head_digest = ""  # likewise, of a draft model's own checkpoint
         self.has_kv_scales = False  # on any rank; known once the weights are loaded
         self.quantises_to_fp8, self._kv_dtype = build.quantises_to_fp8, build.kv_dtype
         self._recurrent_states = list(build.recurrent_states.values())
@@ -150,6 +179,8 @@ class CausalLM(Layer):
         """
         self.request_weights(loader)
         self.weights_digest = loader.load(self._world)
+        if self.draft_model is not None and not self.head_digest:
+            self.head_digest = self.draft_model.load_own_weights(self._world)
         if self._kv_dtype == FP8:
             own = any(isinstance(layer, KVScales) and layer.values is not None for layer in self._sublayers)
             flag = torch.tensor([own], dtype=torch.uint8, device=loader.device)
@@ -161,8 +192,21 @@ class CausalLM(Layer):
         loader.checkpoint.skip_all(*self.config.unused_modules)
         if self.lm_head is None:
             loader.checkpoint.skip_all(HEAD)
+        apart = self.draft_model.own_layers if self.draft_model else ()
         for layer in self._sublayers:
-            layer.request_weights(loader)
+            if layer not in apart:
+                layer.request_weights(loader)
+
+    def embedding_for_drafts(self, build: BuildContext) -> VocabParallelEmbedding:
+        """The model's own or, on the last of several pipeline stages, a copy."""
+        config = self.config
+        return self.model.embed_tokens or VocabParallelEmbedding(
+            build,
+            config.vocab_size,
+            config.hidden_size,
+            tied=config.tied_embeddings,
+            scale=config.embedding_scale,
+        )
 
     def variant_token_counts(self) -> list[int]:
         """Token counts that between them launch every kernel variant of `forward` and `logits`."""

@@ -37,6 +37,12 @@ class HfConfig:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "HfConfig":
         return replace(self, fields={**defaults, **self.fields})
 
+    def section(self, name: str) -> "HfConfig":
+        """A model's config that lies within this one."""
+        if not isinstance(fields := self.fields.get(name), dict):
+            raise self.invalid(name, "a JSON object")
+        return replace(self, fields=_override(fields, {}))
+
     def integer(self, name: str, *, least: int = 1) -> int:
         value = self.fields.get(name)
         if type(value) is not int or value < least:

@@ -32,6 +32,8 @@ class LlamaDecoderLayer(Layer):
 class LlamaAttention(Layer):
     """Grouped-query attention with rotary embeddings."""
 
+    qkv_linear, num_inputs = ColumnParallelLinear, 1  # inputs of the hidden size, side by side
+
     def __init__(
         self, build: BuildContext, prefix: str, index: int, config: ModelConfig, attention: "AttentionConfig"
     ) -> None:
@@ -50,12 +52,15 @@ class LlamaAttention(Layer):
         )
         heads, kv_rows = self.attn.heads, features(self.attn.kv_heads, head_dim)
         query_dim = 2 * head_dim if attention.output_gate else head_dim
-        self.qkv_proj = ColumnParallelLinear(
+        input_size = self.num_inputs * size
+        self.qkv_proj = self.qkv_linear(
             build,
             f"{prefix}.qkv_proj",
-            Projection(f"{prefix}.q_proj", num_heads * query_dim, size, rows=features(heads, query_dim)),
-            Projection(f"{prefix}.k_proj", num_kv_heads * head_dim, size, rows=kv_rows),
-            Projection(f"{prefix}.v_proj", num_kv_heads * head_dim, size, rows=kv_rows),
+            Projection(
+                f"{prefix}.q_proj", num_heads * query_dim, input_size, rows=features(heads, query_dim)
+            ),
+            Projection(f"{prefix}.k_proj", num_kv_heads * head_dim, input_size, rows=kv_rows),
+            Projection(f"{prefix}.v_proj", num_kv_heads * head_dim, input_size, rows=kv_rows),
             bias=attention.qkv_bias,
         )
         norms = None
@@ -149,7 +154,7 @@ def _llama(hf: HfConfig) -> LlamaConfig:
 
 
 def _mistral(hf: HfConfig) -> LlamaConfig:
-    windows = _windows(hf, hf.optional_integer("sliding_window"), first_windowed_layer=0)
+    windows = read_windows(hf, hf.optional_integer("sliding_window"), first_windowed_layer=0)
     return LlamaConfig(hf, read_attention(hf, bias=False), windows)
 
 
@@ -162,10 +167,10 @@ def _qwen3(hf: HfConfig) -> LlamaConfig:
 
 
 def _qwen_windows(hf: HfConfig) -> list[int | None]:
-    return _windows(hf, read_qwen_window(hf), hf.integer("max_window_layers", least=0))
+    return read_windows(hf, read_qwen_window(hf), hf.integer("max_window_layers", least=0))
 
 
-def _windows(hf: HfConfig, window: int | None, first_windowed_layer: int) -> list[int | None]:
+def read_windows(hf: HfConfig, window: int | None, first_windowed_layer: int) -> list[int | None]:
     layer_types = read_layer_types(hf, "full_attention", "sliding_attention")
     if layer_types is None:
         return [

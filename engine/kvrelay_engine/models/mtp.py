@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
-from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
-from kvrelay_engine.layers.embedding import VocabParallelEmbedding
+from kvrelay_engine.layers.base import BuildContext, ForwardContext
 from kvrelay_engine.layers.linear import RowParallelLinear
-from kvrelay_engine.models.causal_lm import CausalLM, hidden_norm
+from kvrelay_engine.models.causal_lm import CausalLM, DraftModel, hidden_norm
 from kvrelay_engine.weights import Projection
 from kvrelay_kernels import layers
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.layers import Residual
 
 
-class MultiTokenPredictor(Layer):
+class MultiTokenPredictor(DraftModel):
     """Predicts the token after the next one: layer(eh_proj([enorm(embed(next token)); hnorm(hidden)]))
 
     The published weights take the embedding first, and hidden states that have been through a final norm.
@@ -28,15 +27,14 @@ class MultiTokenPredictor(Layer):
         if names is None or (build.loader and f"{names.hidden_norm}.weight" not in build.loader.checkpoint):
             raise StartupError(
                 f"--speculate mtp needs a multi-token prediction layer, and {config.hf.model_name} has "
-                "none. Use --speculate ngram:4, or a checkpoint that kept the layer."
+                "none. Use --speculate auto, or a checkpoint that kept the layer."
             )
         super().__init__(build, names.layer)
-        assert target.lm_head is not None
+        self.observed_layers = [config.num_layers - 1]
+        if target.lm_head is None:  # an earlier pipeline stage
+            return
         self.target_norm, self.lm_head = target.model.norm, target.lm_head
-        # The last of several pipeline stages needs an embedding of its own.
-        self.embed_tokens = target.model.embed_tokens or VocabParallelEmbedding(
-            build, config.vocab_size, size, tied=config.tied_embeddings, scale=config.embedding_scale
-        )
+        self.embed_tokens = target.embedding_for_drafts(build)
         self.enorm = hidden_norm(build, names.embedding_norm, config)
         self.hnorm = hidden_norm(build, names.hidden_norm, config)
         self.eh_proj = RowParallelLinear(
@@ -49,11 +47,6 @@ class MultiTokenPredictor(Layer):
     def forward(
         self, batch: ForwardBatch, caches: Sequence[Tensor], hidden: Tensor, *, chained: bool
     ) -> Tensor:
-        """Writes its own KV. `batch.token_ids` holds the successor of each position's token.
-
-        `hidden` is what the model returned for those positions or, if `chained`, what this returned for
-        the positions before them.
-        """
         embedded = self._kernels.materialize(self.embed_tokens(batch.token_ids))
         hidden = (self.norm if chained else self.target_norm).compute(hidden)
         joined = torch.cat([self.enorm.compute(embedded), self.hnorm.compute(hidden)], dim=1)

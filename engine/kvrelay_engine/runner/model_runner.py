@@ -152,6 +152,8 @@ class ModelRunner:
         stages, passed = self.mesh.pipeline, self._passed[: shape.num_tokens]
         if not self.mesh.is_first_stage:
             stages.receive(passed, stages.rank - 1)
+            if self.speculator is not None:
+                self.speculator.receive_observed(shape.num_tokens)
         eager: EagerReason | None = EagerReason.PROMPT_LOGPROBS
         if self.mesh.is_last_stage and plan.scores_prompts:
             step.scored = self._score(self.run_layers(shape, width, chunks=spans)[spans[0].start :], chunks)
@@ -165,6 +167,8 @@ class ModelRunner:
             self.eager_steps[eager] += 1
         if not self.mesh.is_last_stage:
             stages.send(passed, stages.rank + 1)
+            if self.speculator is not None:
+                self.speculator.send_observed(shape.num_tokens)
         if step.rows:
             num_draws = len(step.rows) + len(plan.decode_rows) * (width - 1)
             step.logits = self.model.logits(self._last_hidden[:num_draws])

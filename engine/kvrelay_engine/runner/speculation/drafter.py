@@ -1,7 +1,7 @@
-"""The base class of the ways to guess tokens."""
+"""The base class of the ways to guess tokens on the device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from kvrelay_core.scheduler.output import Admission, StepShape
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.limits import EngineLimits
-from kvrelay_engine.models.causal_lm import CausalLM, DraftModelClass
+from kvrelay_engine.models.causal_lm import CausalLM
 from kvrelay_engine.runner.cuda_graphs import CudaGraphs, Launches
 from kvrelay_engine.runner.inputs import StepInputs
 from kvrelay_engine.sampling import Sampler
@@ -47,14 +47,9 @@ class Drafter(ABC):
     No method waits for a GPU.
     """
 
-    # The layers that it adds to the model, with their weights and caches.
-    draft_model: DraftModelClass | None = None
-
     def __init__(self, target: DraftTarget, drafts: Tensor) -> None:
         # int32 [num_rows + 1, num_drafts]: the tokens that each row expects after its last, or NO_DRAFT.
         self.drafts = drafts
-        # The layers whose output it wants, by index, each with the buffer that the model copies it to.
-        self.hidden_states: Mapping[int, Tensor] = {}
         self._inputs = target.inputs
 
     @abstractmethod

@@ -1,6 +1,8 @@
 """Places drafts in a step, verifies them, and has the drafter make the next ones."""
 
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,9 +12,11 @@ from kvrelay_core.config import Speculation
 from kvrelay_core.scheduler.output import SchedulerOutput, StepShape
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.models.causal_lm import DraftModelClass
+from kvrelay_engine.models.eagle3 import Eagle3Head
+from kvrelay_engine.models.mtp import MultiTokenPredictor
 from kvrelay_engine.runner.cuda_graphs import Launches
 from kvrelay_engine.runner.speculation.drafter import ComputedStep, Drafter, DraftTarget
-from kvrelay_engine.runner.speculation.mtp import MtpDrafter
+from kvrelay_engine.runner.speculation.head import HeadDrafter
 from kvrelay_engine.runner.speculation.ngram import NgramDrafter
 from kvrelay_engine.sampling import GrammarMasks, Sampled
 from kvrelay_kernels import speculation
@@ -20,12 +24,12 @@ from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.sampling.tables import NO_DRAFT
 from kvrelay_kernels.speculation import Draws, Runs
 
-_DRAFTERS: dict[str, type[Drafter]] = {"mtp": MtpDrafter, "ngram": NgramDrafter}
-
 
 def draft_model_for(settings: Speculation | None) -> DraftModelClass | None:
     """The layers that the model must be built with, if any."""
-    return None if settings is None or settings.traits.on_host else _DRAFTERS[settings.method].draft_model
+    if settings is None or not settings.traits.has_kv:
+        return None
+    return MultiTokenPredictor if settings.head is None else partial(Eagle3Head, Path(settings.head))
 
 
 class Speculator:
@@ -41,10 +45,24 @@ class Speculator:
         limits = target.limits
         self._drafts = zeros(limits.max_num_seqs + 1, settings.num_drafts)
         self._is_last_stage = mesh.is_last_stage
+        model = target.model
+        layers, size = (
+            model.draft_model.observed_layers if model.draft_model else (),
+            model.config.hidden_size,
+        )
+        # The outputs of the layers that a head reads, side by side, and where the model copies each.
+        self._observed = self._drafts.new_zeros(
+            limits.max_step_tokens, len(layers) * size, dtype=target.hardware.dtype
+        )
+        self.hidden_states = dict(zip(layers, self._observed.split(size, dim=1), strict=False))
+        held, first = mesh.layers(model.config.num_layers), min(layers, default=model.config.num_layers)
+        self._receives, self._sends = first < held.start, first < held.stop
+        self._stages = mesh.pipeline
         self.drafter: Drafter | None = None  # without one, each plan brings its drafts
-        if mesh.is_last_stage and not settings.traits.on_host:
-            self.drafter = _DRAFTERS[settings.method](target, self._drafts)
-        self.hidden_states = self.drafter.hidden_states if self.drafter else {}
+        if mesh.is_last_stage and layers:
+            self.drafter = HeadDrafter(target, self._drafts, self._observed)
+        elif mesh.is_last_stage and not settings.traits.on_host:
+            self.drafter = NgramDrafter(target, self._drafts)
         self._target, self._inputs = target, target.inputs
         self._kernels = speculation.select(target.hardware.mode)
         self._draws = Draws(*(zeros(limits.max_draws) for _ in Draws._fields))
@@ -68,6 +86,15 @@ class Speculator:
             indices = [row * num_drafts + index for row in by_row for index in range(num_drafts)]
             padded = ([*own, *[NO_DRAFT] * (num_drafts - len(own))] for own in by_row.values())
             inputs.scatter(self._drafts.view(-1), indices, [draft for own in padded for draft in own])
+
+    def receive_observed(self, num_tokens: int) -> None:
+        """From the stage before, after its hidden states."""
+        if self._receives:
+            self._stages.receive(self._observed[:num_tokens], self._stages.rank - 1)
+
+    def send_observed(self, num_tokens: int) -> None:
+        if self._sends:
+            self._stages.send(self._observed[:num_tokens], self._stages.rank + 1)
 
     def graphed(self, steps: Sequence[tuple[StepShape, int]]) -> list[Launches]:
         return self.drafter.graphed(steps) if self.drafter else []

@@ -1,4 +1,4 @@
-"""Drafts with the checkpoint's multi-token prediction layer."""
+"""Drafts with a trained head: the checkpoint's multi-token prediction layer, or an EAGLE-3 head."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,34 +8,29 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.scheduler.output import Admission, StepShape
-from kvrelay_engine.models.mtp import MultiTokenPredictor
 from kvrelay_engine.runner.cuda_graphs import Launches
 from kvrelay_engine.runner.speculation.drafter import ComputedStep, Drafter, DraftTarget
 from kvrelay_kernels.batch import ChunkSpan, ForwardBatch
 
 
-class MtpDrafter(Drafter):
-    """Drafts with the MTP layer.
+class HeadDrafter(Drafter):
+    """Drafts with the model's `DraftModel`.
 
-    The layer's KV at a position comes from the model's hidden state there, and from the next token.
+    Its KV at a position comes from the model's hidden states there, and from the next token.
 
     A first pass writes it for every token of the step, and yields the first draft. Each further draft takes a
-    pass of one token, on the layer's own output. The next step overwrites the KV of those passes.
+    pass of one token, on the head's own output. The next step overwrites the KV of those passes.
     """
 
-    draft_model = MultiTokenPredictor
-
-    def __init__(self, target: DraftTarget, drafts: Tensor) -> None:
+    def __init__(self, target: DraftTarget, drafts: Tensor, observed: Tensor) -> None:
         super().__init__(target, drafts)
         model, limits = target.model, target.limits
-        assert isinstance(model.draft_model, MultiTokenPredictor)
+        assert model.draft_model is not None
         self._layer, self._limits = model.draft_model, limits
         self._caches, self._sampler, self._graphs = target.caches, target.sampler, target.graphs
         # These keep their addresses, for the graphs.
-        size = model.config.hidden_size
-        self._observed = drafts.new_zeros(limits.max_step_tokens, size, dtype=target.hardware.dtype)
-        self._predicted = self._observed.new_zeros(limits.max_num_seqs, size)
-        self.hidden_states = {model.config.num_layers - 1: self._observed}
+        self._observed = observed
+        self._predicted = observed.new_zeros(limits.max_num_seqs, model.config.hidden_size)
         self._ramp = torch.arange(limits.max_num_seqs + 1, dtype=torch.int32, device=drafts.device)
 
     def admit(self, admissions: Sequence[Admission]) -> None:
