@@ -1,129 +1,172 @@
 """What speculation gains and costs, beside the same model without it.
 
-    python -m benchmarks.speculation tasks [MODEL] [--speculate ngram:4] [FLAGS OF SERVE, as --name=value]
-    python -m benchmarks.speculation steps MODEL_FOLDER [--speculate mtp:3]
+    python -m benchmarks.speculation tasks [MODEL] [--speculate auto] [--streams 1 8] [--requests 8]
+    python -m benchmarks.speculation cost MODEL [--streams 1 8 32 128]
+    python -m benchmarks.speculation steps MODEL [--speculate mtp:3] [--streams 1 8 32]
 
-`tasks` has two servers take turns at copying a text and at writing one, greedily, from prompt to last
-token. It reports their CPU time too, which on a CPU is the figure to trust if the machine is busy.
-`steps` times the steps of a GPU.
+`tasks` needs trained weights, since random ones repeat themselves. It times greedy requests from prompt
+to last token. `cost` samples so hot that no draft could be right. In both, the real scheduler drives an
+engine in this process, in turns with and without drafts, and each turn starts with nothing cached or
+remembered. On a CPU they count processor time. `steps` times the single steps of a GPU.
 """
 
 import argparse
 import asyncio
+import colorsys
+import fnmatch
+import inspect
+import random
+import shlex
 import statistics
 import time
-from pathlib import Path
+from dataclasses import replace
 
-from kvrelay_cli.options.speculation import speculation
-from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_cli.hub.resolve import resolve_head, resolve_model
+from kvrelay_cli.options.settings import Settings
+from kvrelay_core.config import EngineConfig
 from kvrelay_core.kv_cache.keys import pages_for
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.scheduler.output import Admission, SchedulerOutput, TableUpdate
-from testing.servers import serve
+from testing.bare_engine import BareEngine
 
-TEXT = (
-    "The lighthouse at Karn Point was built in 1864 from granite that was shipped along the coast. Its first "
-    "keeper, Edith Marlow, climbed the hundred and twelve steps twice each night to trim the wicks. In the "
-    "great storm of 1891 a schooner carrying timber struck the reef, and she rowed out alone to bring back "
-    "four sailors and a dog. The lamp was converted to electricity after the war, and the last keeper left "
-    "in 1978. Today the cottage is a small museum, open on weekends from April until the end of October."
-)
+FUNCTIONS = [colorsys.rgb_to_hls, colorsys.hsv_to_rgb, colorsys.rgb_to_hsv, colorsys.hls_to_rgb]
+FUNCTIONS += [shlex.quote, fnmatch.filter, statistics.median, statistics.multimode]
+SOURCES = [inspect.getsource(function) for function in FUNCTIONS]
+THINGS = ["orders", "users", "flights", "books", "sensors", "invoices", "films", "tickets"]
+PEOPLE = ["lighthouse keeper", "baker", "pilot", "tailor", "beekeeper", "judge", "miner", "violinist"]
 TASKS = {
-    "copying": f"Repeat the following text exactly, word for word.\n\n{TEXT}",
-    "writing": "Write a story about a lighthouse keeper who finds a map.",
+    "Repeating a file": [f"```python\n{source}```\nRepeat this code exactly." for source in SOURCES],
+    "Editing a file": [f"```python\n{source}```\nRewrite this code with type hints." for source in SOURCES],
+    "Like answers": [f"Write a Python script that reads {own}.csv and prints its rows." for own in THINGS],
+    "Writing": [f"Write a story about a {person} who finds a map." for person in PEOPLE],
 }
-MAX_TOKENS = 112
-BATCHES, CONTEXT, NUM_STEPS = (1, 8, 32, 128), 2048, 30
+MAX_TOKENS, CONTEXT, NUM_STEPS = 160, 2048, 30
 
 
-def time_task(server, task, salt):
-    """Seconds on the clock and on the server's processors, and the tokens."""
-    import psutil
+class Contest:
+    """An engine with drafts and one without. Suffix drafts leave plain steps as they are, so one serves."""
 
-    def cpu_s():
-        supervisor = psutil.Process(server.pid)
-        return sum(sum(own.cpu_times()[:2]) for own in (supervisor, *supervisor.children(recursive=True)))
+    def __init__(self, model, speculate, **config):
+        from kvrelay_engine.startup import start_engine
 
-    messages, started = [{"role": "user", "content": task}], (time.perf_counter(), cpu_s())
-    reply = server.post("/v1/chat/completions", messages=messages, max_tokens=MAX_TOKENS, cache_salt=salt)
-    return time.perf_counter() - started[0], cpu_s() - started[1], reply["choices"][0]["token_ids"]
+        settings = resolve_head(Settings({"model": str(model), "speculate": speculate}))
+        self.source, speculation = resolve_model(settings, weights=True), settings.get("speculate")
+        self.drafting = self.plain = start_engine(self.source, EngineConfig(speculate=speculation, **config))
+        if not speculation.traits.on_host:
+            self.plain = start_engine(self.source, EngineConfig(speculate=None, **config))
+        self._clock = time.perf_counter if self.plain.hardware.is_gpu else time.process_time
+        self.title = f"{model} on {self.plain.hardware.name}, --speculate {speculate}"
+
+    def compare(self, prompts, params, num_streams, num_rounds):
+        """The cells of a table's row, from its tokens on."""
+        sides = (self.plain, None), (self.drafting, self.drafting.limits.speculation)
+        rounds = [
+            [self._time(*side, prompts, params, num_streams) for side in sides] for _ in range(num_rounds)
+        ]
+        off_s, on_s = (statistics.median(pair[side][0] for pair in rounds) for side in (0, 1))
+        (_, expected, _), (_, outputs, lane) = rounds[0]
+        counts = [sum(len(own.token_ids) for own in side) for side in (expected, outputs)]
+        num_equal = sum(own == other for own, other in zip(outputs, expected, strict=True))
+        off, on = counts[0] / off_s, counts[1] / on_s
+        accepted = f"{lane.accepted_tokens} of {lane.drafted_tokens}"
+        speeds = f"{off:.1f} | {on:.1f} | {on / off:.3f}"
+        return f"| {counts[1]} | {num_equal} of {len(outputs)} | {accepted} | {speeds} |"
+
+    def _time(self, engine, speculation, prompts, params, num_streams):
+        limits = replace(engine.limits, speculation=speculation, max_num_seqs=num_streams)
+        bare = BareEngine(engine.executor, limits, engine.layout)
+        started_s = self._clock()
+        outputs = bare.generate(prompts, params)
+        return self._clock() - started_s, outputs, bare.scheduler.lanes[-1]
 
 
-def report_tasks(args, flags):
-    flags = "--colocate", "--failure-timeout=600", *flags
-    with (
-        serve(args.model, *flags) as plain,
-        serve(args.model, *flags, "--speculate", args.speculate) as drafting,
-    ):
-        print(f"{args.model} with {args.speculate}, median of {args.rounds} rounds")
-        print("| Task | Tokens | Equal | Accepted | Seconds without | With | Ratio | By CPU time |")
-        print("|---|---:|---|---:|---:|---:|---:|---:|")
-        generated = 0
-        for name, task in TASKS.items():
-            before = [drafting.total(total) for total in ("accepted_tokens", "drafted_tokens")]
-            rounds = [[time_task(own, task, str(n)) for own in (plain, drafting)] for n in range(args.rounds)]
-            generated += sum(len(tokens) for _, (_, _, tokens) in rounds)
-            drafting.wait_for(lambda n=generated: drafting.total("generated_tokens") == n, "its totals")
-            accepted = drafting.total("accepted_tokens") - before[0]
-            drafted = drafting.total("drafted_tokens") - before[1]
-            off_s, on_s = (statistics.median(pair[side][0] for pair in rounds) for side in (0, 1))
-            by_cpu = statistics.median(off[1] / on[1] for off, on in rounds)
+def print_head(contest):
+    print(contest.title)
+    print("| Task | Streams | Tokens | Equal answers | Accepted | Tokens/s without | With | Ratio |")
+    print("|---|---:|---:|---:|---:|---:|---:|---:|")
+
+
+def report_tasks(contest, streams=(1, 8), num_requests=8, num_rounds=3):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(contest.source.folder / "tokenizer.json"))
+    params = SamplingParams(MAX_TOKENS, temperature=0, stop_token_ids=(tokenizer.token_to_id("<|im_end|>"),))
+    print_head(contest)
+    for num_streams in streams:
+        for name, texts in TASKS.items():
+            chats = [f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n" for text in texts]
+            prompts = [tokenizer.encode(chat).ids for chat in chats[:num_requests]]
             print(
-                f"| {name} | {len(rounds[0][0][2])} | {all(off[2] == on[2] for off, on in rounds)} "
-                f"| {accepted} of {drafted} | {off_s:.2f} | {on_s:.2f} | {off_s / on_s:.2f} | {by_cpu:.2f} |",
+                f"| {name} | {num_streams}",
+                contest.compare(prompts, params, num_streams, num_rounds),
                 flush=True,
             )
 
 
-def step_ms(engine, batch, decode_tokens):
+def report_cost(contest, streams=(1, 8, 32, 128), num_rounds=3, context=256, max_tokens=MAX_TOKENS):
+    print_head(contest)
+    for count in streams:
+        prompts = [
+            random.Random(seed).choices(range(contest.plain.vocab_size), k=context) for seed in range(count)
+        ]
+        params = [SamplingParams(max_tokens, seed, temperature=100.0) for seed in range(count)]
+        print(
+            f"| Noise after {context} | {count}",
+            contest.compare(prompts, params, count, num_rounds),
+            flush=True,
+        )
+
+
+def step_ms(engine, batch, width):
     from benchmarks.step_time import seconds_per_step
 
-    plans = [
-        SchedulerOutput(decode_rows=list(range(batch)), decode_tokens=decode_tokens) for _ in range(NUM_STEPS)
-    ]
-    each = pages_for(CONTEXT + (NUM_STEPS + 2) * decode_tokens + 16, engine.limits.page_size)
+    rows, rng = list(range(batch)), random.Random(0)
+    plans = [SchedulerOutput(decode_rows=rows, decode_tokens=width) for _ in range(NUM_STEPS)]
+    if width > 1 and engine.limits.speculation.traits.on_host:
+        for plan in plans:
+            plan.drafts = [rng.choices(range(engine.vocab_size), k=width - 1) for _ in rows]
+    each = pages_for(CONTEXT + (NUM_STEPS + 2) * width + 16, engine.limits.page_size)
     assert batch * each < engine.layout.num_pages
     token_ids = [index * index % engine.vocab_size for index in range(CONTEXT + batch)]
-    for row in range(batch):
+    for row in rows:
         params = SamplingParams(max_tokens=1, temperature=0)
         plans[0].admissions.append(Admission(row, token_ids[row:][: CONTEXT + 1], 1, CONTEXT, params, 0))
         plans[0].table_updates.append(TableUpdate(row, 0, range(1 + row * each, 1 + (row + 1) * each)))
     return 1e3 * asyncio.run(seconds_per_step(engine, plans))
 
 
-def start_engines(folder, setting, pool_bytes):
-    from kvrelay_engine.startup import start_engine
-
-    source, settings = (
-        ModelSource(str(folder), folder, ""),
-        {"max_num_seqs": 128, "kv_cache_bytes": pool_bytes},
-    )
-    return [start_engine(source, EngineConfig("cuda", speculate=own, **settings)) for own in (None, setting)]
-
-
-def report_steps(plain, drafting, batches=BATCHES):
-    width = 1 + drafting.limits.speculation.num_drafts
-    print(f"{plain.hardware.name}, after {CONTEXT} tokens, in ms; {drafting.limits.speculation}")
-    print("| Sequences | Without | Only drafting | Verifying and drafting | Ratio |")
-    print("|---:|---:|---:|---:|---:|")
-    for batch in batches:
-        cases = (plain, batch, 1), (drafting, batch, 1), (drafting, batch, width)
-        off, idle, on = (min(step_ms(*case) for _ in range(2)) for case in cases)
-        print(f"| {batch} | {off:.2f} | {idle:.2f} | {on:.2f} | {on / off:.2f} |", flush=True)
+def report_steps(contest, streams=(1, 8, 32)):
+    speculation = contest.drafting.limits.speculation
+    width, budget = 1 + speculation.num_drafts, speculation.budget
+    print(f"{contest.title}, after {CONTEXT} tokens, in ms")
+    print("| Sequences | Without | Only drafting | Verifying and drafting | Ratio | As `auto` expects |")
+    print("|---:|---:|---:|---:|---:|---:|")
+    for batch in (count for count in streams if not budget or count <= budget.max_rows):
+        cases = (contest.plain, batch, 1), (contest.drafting, batch, 1), (contest.drafting, batch, width)
+        off, idle, on = (step_ms(*case) for case in cases)
+        expected = f"{1 + budget.break_even(batch, width, batch * CONTEXT) / batch:.2f}" if budget else ""
+        print(f"| {batch} | {off:.2f} | {idle:.2f} | {on:.2f} | {on / off:.2f} | {expected} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["tasks", "steps"])
+    parser.add_argument("what", choices=["tasks", "cost", "steps"])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--speculate", default="ngram:4")
+    parser.add_argument("--speculate", default="auto")
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--requests", type=int, default=8, help="for each task, up to 8")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--pool-gib", type=int, default=40, help="for each of the two engines of `steps`")
-    args, flags = parser.parse_known_args()
+    parser.add_argument("--pool-gib", type=int, default=16, help="for each engine")
+    parser.add_argument("--cpu-threads", type=int, default=1)
+    args = parser.parse_args()
+    config = {"kv_cache_bytes": args.pool_gib << 30, "cpu_threads": args.cpu_threads}
+    contest = Contest(args.model, args.speculate, **config)
     if args.what == "tasks":
-        report_tasks(args, flags)
+        report_tasks(contest, args.streams, args.requests, args.rounds)
+    elif args.what == "cost":
+        report_cost(contest, args.streams, args.rounds)
     else:
-        report_steps(*start_engines(Path(args.model), speculation(args.speculate), args.pool_gib << 30))
+        report_steps(contest, args.streams)
 
 
 if __name__ == "__main__":

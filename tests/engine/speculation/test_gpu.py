@@ -6,11 +6,13 @@ import random
 import pytest
 import torch
 
-from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_core.config import AUTO_SPECULATION, EngineConfig, ModelSource, Speculation
 from kvrelay_core.request import SamplingParams
+from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_engine.startup import start_engine
 from testing.bare_engine import BareEngine
 from testing.checkpoints import random_prompt, write_checkpoint
+from testing.eagle3 import PaperEagle3, write_head
 from testing.mtp import PaperMtp, add_mtp
 from testing.sampling import admission, sampler_for
 from tests.engine.speculation.rig import MTP, NGRAM
@@ -53,7 +55,9 @@ def start(folder, speculation, **settings):
     engine = start_engine(
         ModelSource("wide", folder, ""), EngineConfig("cuda", speculate=speculation, **settings)
     )
-    return BareEngine(engine.executor, engine.limits, engine.layout)
+    bare = BareEngine(engine.executor, engine.limits, engine.layout)
+    bare.eager_steps = engine.eager_steps
+    return bare
 
 
 def watch_compiler(monkeypatch):
@@ -97,6 +101,51 @@ def test_drafts_change_no_bit_of_a_deterministic_output(tmp_path, monkeypatch, f
             drafted = drafting.generate(prompts, params)
         assert drafted == plain.generate(prompts, params)
     assert_some_accepted(drafting)
+    assert compiled == []
+
+
+@pytest.mark.parametrize("family", WIDTHS)
+def test_auto_verifies_repeated_answers_in_graphs_and_within_rounding(tmp_path, monkeypatch, oracle, family):
+    with torch.device("cuda"):
+        write_checkpoint(tmp_path, family, dtype="bfloat16", **WIDTHS[family])
+    engine, compiled = start(tmp_path, AUTO_SPECULATION), watch_compiler(monkeypatch)
+    params = SamplingParams(
+        max_tokens=40, temperature=3.0, logprobs=20
+    )  # so hot, rounding seldom changes a token
+    for lengths in ([300], [33, 63, 65], [40 + 11 * index for index in range(20)], [50, 70, 90, 200]):
+        prompts = [random_prompt(length) for length in lengths]
+        with no_host_sync():
+            _, outputs = (engine.generate(prompts, params) for _ in range(2))
+    assert compiled == []
+    assert engine.eager_steps[EagerReason.NOT_CAPTURED] == 0
+    assert sum(len(plan.decode_rows) == 4 and plan.decode_tokens > 1 for plan in engine.plans) > 1
+    assert engine.scheduler.lanes[-1].accepted_tokens > 100
+    assert error_ratio(oracle, tmp_path, prompts, outputs) < 2
+
+
+def test_an_eagle3_head_drafts_as_the_paper_does_within_rounding(tmp_path, monkeypatch):
+    folder, drafted = write("qwen3", tmp_path), []
+    layer = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    head = write_head(folder, tmp_path / "head", layer=layer, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    engine = start(folder, Speculation("eagle3", 3, head=str(head)))
+    compiled, complete = watch_compiler(monkeypatch), engine.scheduler.update_from_output
+
+    def note_drafts(step, result):
+        complete(step, result)
+        drafted.extend((list(own.token_ids), own.drafts) for own in step.decodes if own.will_continue)
+
+    engine.scheduler.update_from_output = note_drafts
+    with no_host_sync():
+        engine.generate([random_prompt(length) for length in (9, 30, 65)], SamplingParams(4, temperature=0))
+    paper = PaperEagle3(folder, head)
+    for token_ids, drafts in drafted[:6]:
+        logits = paper.logits(token_ids, drafts)
+        assert (logits.amax(-1) - logits[range(3), drafts]).max() < 0.2
+    with no_host_sync():
+        engine.generate(
+            [random_prompt(length) for length in range(5, 50)], SamplingParams(20, temperature=4.0)
+        )
+    assert_some_accepted(engine)
     assert compiled == []
 
 
