@@ -64,6 +64,7 @@ def test_the_full_run(checkpoint, tmp_path):
     for kind in ("kill", "freeze", "drain", "reclaim"):
         assert all(report["disturbances"][f"{kind} {role}"] for role in ("prefill", "decode"))
     assert report["preemptions"] > 0
+    assert report["accepted_drafts"] > 0
     assert report["throttled_bytes"] > 0
     assert report["continuations"]["drain"] > 0
     assert report["ties"] <= report["streams"] / 100

@@ -18,6 +18,7 @@ def chaos(
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the workers run.")] = "auto",
     dtype: Annotated[str, typer.Option(help="Any but float32 needs --deterministic.")] = "float32",
     deterministic: Annotated[bool, typer.Option("--deterministic", help="Accept not even a tie.")] = False,
+    speculate: Annotated[str, typer.Option(help="The disturbed workers' drafts.")] = "suffix:3",
     seed: Annotated[int, typer.Option(help="Chooses the requests and the disturbances.")] = 0,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the fleet's log here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -36,7 +37,7 @@ def chaos(
 
     configure_logging("chaos")
     flags = {"model": model, "device": device, "dtype": dtype, "deterministic": str(deterministic)}
-    flags |= {"prefill": str(prefill), "decode": str(decode)}
+    flags |= {"prefill": str(prefill), "decode": str(decode), "speculate": speculate}
     settings = read_settings("serve", flags, {})
     if settings.get("dtype") != "float32" and not deterministic:
         raise StartupError(

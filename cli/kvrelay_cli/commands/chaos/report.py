@@ -58,6 +58,7 @@ class ChaosReport:
     disturbances: dict[str, int]
     continuations: dict[str, int]
     preemptions: int
+    accepted_drafts: int
     throttled_bytes: int
     pauses: Pauses
     undisturbed_pauses: Pauses
@@ -83,6 +84,7 @@ class ChaosReport:
             "Disturbances": _counts(self.disturbances),
             "Sequences continued": _counts(self.continuations),
             "Preemptions": self.preemptions,
+            "Drafts accepted": self.accepted_drafts,
             "KV over throttled links": f"{self.throttled_bytes / (1 << 20):.1f} MiB",
             "A stream's longest pause": self.pauses,
             "  undisturbed": self.undisturbed_pauses,

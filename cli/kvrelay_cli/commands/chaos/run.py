@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from kvrelay_cli.commands.chaos.client import ChaosClient, StreamResult
 from kvrelay_cli.commands.chaos.comparison import Verdict, judge
@@ -18,7 +18,7 @@ from kvrelay_cli.commands.chaos.hostile import hostile_requests
 from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, ProcessDiedError, local_fleet
 from kvrelay_cli.commands.chaos.report import ChaosReport, MemoryGrowth, Pauses
 from kvrelay_cli.commands.chaos.workload import MAX_LENGTH, Body, make_requests
-from kvrelay_cli.hub.resolve import resolve_model
+from kvrelay_cli.hub.resolve import resolve_head, resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.supervisor.hardware import find_hardware
 from kvrelay_cli.supervisor.layout import plan_workers
@@ -52,18 +52,23 @@ class _Tally:
     pauses_s: list[float] = field(default_factory=list)
     router_bytes: list[int] = field(default_factory=list)
     worker_bytes: list[int] = field(default_factory=list)
-    preemptions: dict[str, int] = field(default_factory=dict)  # by lane, dead ones included
+    lanes: dict[str, dict[str, Any]] = field(default_factory=dict)  # as last seen, dead ones included
 
 
 async def run_chaos(settings: Settings, plan: ChaosPlan, log_path: Path) -> ChaosReport:
     hardware = find_hardware(settings.get("device"))
     workers = plan_workers(settings, hardware)
     folder = resolve_model(settings, weights=True).folder
+    settings = resolve_head(settings)
     settings = settings.replace({"model": folder, "block-size": _PAGE_SIZE, "max-model-len": MAX_LENGTH})
     requests = make_requests(plan.num_requests, plan.seed)
     with _open_log(log_path) as log:
         logger.info("Running %d requests undisturbed", len(requests))
         calm_settings = settings.replace({"kv-cache-size": _CALM_POOL_BYTES, "cpu-cache-size": 0})
+        if (
+            speculation := settings.get("speculate")
+        ) and not speculation.traits.has_kv:  # its pages are alike
+            calm_settings = calm_settings.replace({"speculate": "off"})
         async with local_fleet(calm_settings, [replace(workers[0], role="colocated")], log) as calm:
             expected = await _run_undisturbed(calm.client, requests, plan.concurrency)
             page_bytes = _CALM_POOL_BYTES // (await calm.client.workers())[0]["pages_total"]
@@ -145,7 +150,8 @@ async def _run_disturbed(
         pages_in_use_after=pages_in_use,
         disturbances=dict(disturber.counts),
         continuations=continuations,
-        preemptions=sum(tally.preemptions.values()),
+        preemptions=sum(lane["preemptions"] for lane in tally.lanes.values()),
+        accepted_drafts=sum(lane["accepted_tokens"] for lane in tally.lanes.values()),
         throttled_bytes=sum(link.throttled_bytes for link in fleet.links),
         pauses=Pauses.of(tally.pauses_s),
         undisturbed_pauses=Pauses.of([stream.longest_pause_s for stream in expected]),
@@ -179,7 +185,7 @@ async def _sample(fleet: LocalFleet, disturber: Disturber, tally: _Tally) -> Non
         tally.router_bytes.append(fleet.router.resident_bytes())
         if disturber.spared is not None:
             tally.worker_bytes.append(sum(w.resident_bytes() for w in disturber.spared or fleet.workers))
-        tally.preemptions |= {lane["id"]: lane["preemptions"] for lane in await fleet.client.workers()}
+        tally.lanes |= {lane["id"]: lane for lane in await fleet.client.workers()}
         await asyncio.sleep(_SAMPLE_S)
 
 
