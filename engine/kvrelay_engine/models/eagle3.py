@@ -42,7 +42,7 @@ class Eagle3Head(DraftModel):
             return
         own = replace(build, allocator=build.allocator.under(self.prefix), loader=self._new_loader())
         self.stack = _Stack(own, config, target.config.num_layers)
-        stored = [self.stack]
+        stored: list[Layer] = [self.stack]
         if config.has_own_embedding:
             self.embed_tokens = VocabParallelEmbedding(own, config.vocab_size, config.hidden_size, tied=False)
             stored += [self.embed_tokens]

@@ -54,6 +54,8 @@ async def _is_tie(
     position = next((position for position, (a, b) in pairs if a != b), None)
     if position is None:
         return False
-    bias = {wanted.token_ids[position]: -TIE / 2, got.token_ids[position]: TIE / 2}
+    bias = dict(body.get("logit_bias", {}))
+    for token_id, nudge in ((wanted.token_ids[position], -TIE / 2), (got.token_ids[position], TIE / 2)):
+        bias[token_id] = bias.get(token_id, 0) + nudge
     nudged = await undisturbed.stream({**body, "logit_bias": bias})
     return nudged.outputs[index].token_ids[: position + 1] == got.token_ids[: position + 1]

@@ -28,7 +28,7 @@ _KINDS: tuple[Body, ...] = (
     {"temperature": 0.7, "presence_penalty": 0.6, "frequency_penalty": 0.4, "repetition_penalty": 1.2},
     {"temperature": 0, "ignore_eos": True, "priority": -100},
     {"temperature": 1.0, "n": 2, "priority": 100},
-    {"temperature": 1.0, "logit_bias": dict.fromkeys(("70", "71", "72"), 30)},  # runs recur, and are drafted
+    {"temperature": 1.0, "logit_bias": dict.fromkeys((70, 71, 72), 30)},  # runs recur, and are drafted
     {"temperature": 1.0, "stop": [" the ", "and", "s."]},
     {
         "temperature": 0.9,
