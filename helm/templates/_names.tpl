@@ -62,11 +62,11 @@ kind: Deployment
 {{- .Values.clusterSecret.existingSecret | default (printf "%s-cluster" (include "kvrelay.fullname" .)) -}}
 {{- end }}
 
-{{/* YAML that maps each tier in use to its values, merged over `workers`. */}}
-{{- define "kvrelay.tiers" -}}
-{{- $tiers := dict -}}
+{{/* YAML that maps each worker role in use to its values, merged over `workers`. */}}
+{{- define "kvrelay.workerRoles" -}}
+{{- $roles := dict -}}
 {{- range ternary (list "colocated") (list "prefill" "decode") .Values.colocated.enabled -}}
-{{- $_ := set $tiers . (mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values .))) -}}
+{{- $_ := set $roles . (mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values .))) -}}
 {{- end -}}
-{{- toYaml $tiers -}}
+{{- toYaml $roles -}}
 {{- end }}

@@ -52,7 +52,7 @@ spec:
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: {{ `There is no {{ $labels.role }} worker, so the other tier does both jobs.` }}
+            summary: {{ `There is no {{ $labels.role }} worker, so the other role does both jobs.` }}
         - alert: KvrelayWorkerNotReady
           expr: |-
             kvrelay_worker_ready{ {{- $ours -}} } == 0 or up{ {{- $ours }},component=~"prefill|decode|colocated"} == 0

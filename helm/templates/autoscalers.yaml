@@ -1,9 +1,9 @@
 {{- range $name, $target := pick .Values.workers.autoscaling "waitingTokens" "queuedRequests" "kvUsage" }}
 {{- if $target }}
-{{- fail (printf "The tiers' own targets would override workers.autoscaling.%s. Set it under prefill, decode or colocated." $name) }}
+{{- fail (printf "The roles' own targets would override workers.autoscaling.%s. Set it under prefill, decode or colocated." $name) }}
 {{- end }}
 {{- end }}
-{{- range $role, $values := set (include "kvrelay.tiers" . | fromYaml) "router" .Values.router }}
+{{- range $role, $values := set (include "kvrelay.workerRoles" . | fromYaml) "router" .Values.router }}
 {{- with $values.autoscaling }}
 {{- if .enabled }}
 {{- if not (or .cpuUtilization .waitingTokens .queuedRequests .kvUsage) }}

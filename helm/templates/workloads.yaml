@@ -1,4 +1,4 @@
-{{- range $role, $values := set (include "kvrelay.tiers" . | fromYaml) "router" .Values.router }}
+{{- range $role, $values := set (include "kvrelay.workerRoles" . | fromYaml) "router" .Values.router }}
 {{- $context := dict "root" $ "role" $role "values" $values }}
 ---
 {{ include "kvrelay.workloadKind" $values }}

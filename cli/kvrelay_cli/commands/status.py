@@ -24,7 +24,7 @@ def status(
     """Show a router's workers, cache, flows, latency and recoveries. Exits with 1 unless it is ready."""
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1").removesuffix("/status")
     report = _fetch(url)
-    if report["per_second"] is None:  # a rate takes two looks
+    if report["per_second"] is None:  # it has only just started
         time.sleep(_RATE_INTERVAL_S)
         report = _fetch(url)
     print(json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report))))
@@ -65,13 +65,19 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"{report['model']}: " + (f"not ready. {report['problem']}" if report["problem"] else "ready")
     yield from (warning for warning in report.get("warnings", ()) if warning not in (report["problem"] or ""))
     yield ""
-    headings = ["WORKER", "ROLE", "STATE", "RUNNING", "WAITING", "PINNED", *map(str.upper, _TIERS)]
+    headings = ["WORKER", "ROLE", "STATE", "RUNNING", "WAITING", "PINNED", *map(str.upper, _TIERS), "WEIGHTS"]
     yield from _table([headings, *map(_worker_row, report["workers"])])
     yield ""
     yield f"Requests    {_counts(report['requests'])}"
     yield f"Per second  {_counts(report['per_second'] or {})}"
     yield f"Recoveries  {_counts(report['recoveries'])}"
+    if errors := report.get("errors"):
+        yield "Errors      " + ", ".join("{count:,} {cause} ({status})".format(**error) for error in errors)
     yield ""
+    if tenants := report.get("tenants"):
+        columns = [name.replace("_", " ").upper() for name in tenants[0]]
+        yield from _table([["TENANT", *columns[1:]], *([*map(str, each.values())] for each in tenants)])
+        yield ""
     latencies = [
         [name.replace("_", " "), *(_milliseconds(ranks[rank]) for rank in ("p50", "p90", "p99"))]
         for name, ranks in report["latency_s"].items()
@@ -84,7 +90,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 def _worker_row(worker: dict[str, Any]) -> list[str]:
     plain = [str(worker[name]) for name in ("address", "role", "state", "running", "waiting")]
-    return [*plain, f"{worker['pinned_share']:.0%}", *(_usage(worker["cache"].get(tier)) for tier in _TIERS)]
+    tiers = [_usage(worker["cache"].get(tier)) for tier in _TIERS]
+    return [*plain, f"{worker['pinned_share']:.0%}", *tiers, worker.get("fingerprint", "-")]
 
 
 def _usage(tier: dict[str, int] | None) -> str:

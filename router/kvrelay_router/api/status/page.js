@@ -14,7 +14,6 @@ const FLOWS = {
 const TIERS = { device: "Device", cpu: "CPU", disk: "Disk" };
 const LATENCIES = { first_token: "First token", per_token: "Per token", request: "Request" };
 
-const pastRates = [];
 const byId = (id) => document.getElementById(id);
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 const count = (value) => (value == null ? NONE : compact.format(value));
@@ -70,23 +69,23 @@ function showState(text, className, problem) {
   Object.assign(byId("problem"), { textContent: problem ?? "", hidden: !problem });
 }
 
-function showFlows(rates) {
-  if (rates && pastRates.push(rates) > HISTORY) pastRates.shift();
+function showFlows(history) {
   const tiles = Object.entries(FLOWS).map(([name, label]) =>
     element("div", [
       element("small", [label]),
-      element("strong", [count(rates?.[name])]),
-      sparkline(pastRates.map((past) => past[name])),
+      element("strong", [count(history.at(-1)?.[name])]),
+      sparkline(history.map((past) => past[name])),
     ]),
   );
   byId("flows").replaceChildren(...tiles);
 }
 
 function showWorkers(workers) {
-  const headings = ["Address", "Role", "State", "Running", "Waiting", "Pinned", ...Object.values(TIERS)];
+  const headings = ["Address", "Role", "Weights", "State", "Running", "Waiting", "Pinned", ...Object.values(TIERS)];
   const rows = workers.map((worker) => [
     worker.address,
     worker.role,
+    worker.fingerprint,
     element("span", [worker.state], worker.state),
     count(worker.running),
     count(worker.waiting),
@@ -97,12 +96,30 @@ function showWorkers(workers) {
   fillTable("workers", [...headings, "Prefilled", "Generated", "Preempted"], rows);
 }
 
+function showErrors(errors) {
+  const rows = errors.map((error) =>
+    [element("span", [`${error.status} ${error.cause}`], error.status >= 500 ? "error" : ""), count(error.count)]);
+  fillTable("errors", [], rows.length ? rows : [["None"]]);
+}
+
+function showTenants(tenants) {
+  byId("tenants").parentElement.hidden = !tenants.length;
+  const rows = tenants.map((tenant) => [
+    tenant.name,
+    String(tenant.weight),
+    ...[tenant.open, tenant.requests, tenant.limited, tenant.prompt_tokens, tenant.completion_tokens].map(count),
+  ]);
+  fillTable("tenants", ["Name", "Weight", "Open", "Requests", "429s", "Prompt tokens", "Output tokens"], rows);
+}
+
 function show(report) {
-  const { model, problem, warnings, uptime_s, requests, per_second, latency_s, cache, recoveries, workers, events } = report;
+  const { model, problem, warnings, uptime_s, requests, latency_s, cache, recoveries, workers, events } = report;
   byId("model").textContent = model;
   byId("uptime").textContent = `up ${duration(uptime_s)}`;
   showState(problem ? "not ready" : "ready", problem ? "down" : "ready", problem ?? warnings.join(" "));
-  showFlows(per_second);
+  showFlows(report.per_second_history);
+  showErrors(report.errors);
+  showTenants(report.tenants);
   showWorkers(workers);
   fillTable("requests", [], [
     ["Open sequences", count(requests.open_sequences)],

@@ -1,7 +1,8 @@
-"""The body of GET /status.json. Nothing is gathered while nobody asks."""
+"""The body of GET /status.json."""
 
+import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
 
 from prometheus_client.metrics import MetricWrapperBase
@@ -15,7 +16,9 @@ from kvrelay_router.gateway import Gateway
 
 _FLOWS = ("prefilled_tokens", "received_tokens", "restored_tokens", "generated_tokens", "preemptions")
 _TIER_NAMES = {pb.TIER_DEVICE: "device", pb.TIER_CPU: "cpu", pb.TIER_DISK: "disk"}
-_MIN_RATE_S, _MAX_RATE_S = 0.9, 10.0  # the intervals over which a rate is worth giving
+_SAMPLE_S = 1.0
+_NUM_SAMPLES = 60
+_MAX_TENANTS = 50
 
 
 class Reporter:
@@ -23,21 +26,31 @@ class Reporter:
         self._gateway = gateway
         self._events = events
         self._started_s = time.monotonic()
-        self._sampled_s = float("-inf")
-        self._sample: dict[str, dict[str, int]] = {}
-        self._rates: dict[str, float] | None = None
+        self._rates: deque[dict[str, float]] = deque(maxlen=_NUM_SAMPLES)
+
+    async def sample_flows(self) -> None:
+        """Runs while nobody looks too, so that a first look has the last minute."""
+        earlier, earlier_s = self._totals(), time.monotonic()
+        while True:
+            await asyncio.sleep(_SAMPLE_S)
+            totals, now_s = self._totals(), time.monotonic()
+            growth = Counter(dict.fromkeys(_FLOWS, 0))
+            # For each process apart, so that one that comes or goes makes no spike.
+            for process in totals.keys() & earlier.keys():
+                growth.update({name: n - earlier[process][name] for name, n in totals[process].items()})
+            self._rates.append({name: count / (now_s - earlier_s) for name, count in growth.items()})
+            earlier, earlier_s = totals, now_s
 
     def report(self) -> dict[str, Any]:
         gateway = self._gateway
         workers = sorted(gateway.backend.fleet.known_workers(), key=lambda w: (not w.prefills, w.address))
         entries = [_describe(worker) for worker in workers]
         outcomes = {"completed": 0, "cancelled": 0, "failed": 0} | _by_label(metrics.REQUESTS)
-        counters = {worker.boot_id: _flows(worker) for worker in workers}
-        self._update_rates(counters | {"router": {"requests": sum(outcomes.values())}})
+        file_problem = gateway.tenants_file and gateway.tenants_file.problem
         return {
             "model": gateway.backend.model.name,
             "problem": gateway.problem(),
-            "warnings": gateway.backend.fleet.warnings(),
+            "warnings": gateway.backend.fleet.warnings() + ([file_problem] if file_problem else []),
             "uptime_s": time.monotonic() - self._started_s,
             "requests": {
                 "open_sequences": _total(metrics.OPEN_SEQUENCES),
@@ -47,7 +60,10 @@ class Reporter:
                 "prompt_tokens": _total(metrics.PROMPT_TOKENS),
                 "cached_tokens": _total(metrics.CACHED_TOKENS),
             },
-            "per_second": self._rates,
+            "errors": _errors(),
+            "tenants": self._tenants(),
+            "per_second": self._rates[-1] if self._rates else None,
+            "per_second_history": list(self._rates),
             "latency_s": gateway.accounting.latencies.summary(),
             "cache": _sum_tiers(entries),
             "recoveries": {
@@ -59,18 +75,36 @@ class Reporter:
             "events": self._events.newest_first(),
         }
 
-    def _update_rates(self, sample: dict[str, dict[str, int]]) -> None:
-        """Computes the rates for each process apart, so that one that comes or goes makes no spike."""
-        now_s = time.monotonic()
-        if (elapsed_s := now_s - self._sampled_s) < _MIN_RATE_S:
-            return
-        growth = Counter(dict.fromkeys(_FLOWS, 0))
-        for process, counters in sample.items():
-            earlier = self._sample.get(process, counters)
-            growth.update({name: count - earlier[name] for name, count in counters.items()})
-        rates = {name: count / elapsed_s for name, count in growth.items()}
-        self._rates = rates if elapsed_s <= _MAX_RATE_S else None
-        self._sampled_s, self._sample = now_s, sample
+    def _totals(self) -> dict[str, dict[str, int]]:
+        totals = {worker.boot_id: _flows(worker) for worker in self._gateway.backend.fleet.known_workers()}
+        return totals | {"router": {"requests": _total(metrics.REQUESTS)}}
+
+    def _tenants(self) -> list[dict[str, Any]]:
+        """The busiest first. None, if one has the fleet to itself."""
+        calls, limited = Counter[str](), Counter[str]()
+        for (name, status), count in _samples(metrics.TENANT_REQUESTS):
+            calls[name] += count
+            limited[name] += count * (status == "429")
+        prompt, completion = map(_by_label, (metrics.TENANT_PROMPT_TOKENS, metrics.TENANT_COMPLETION_TOKENS))
+        entries: list[dict[str, Any]] = [
+            {
+                "name": tenant.name,
+                "weight": tenant.weight,
+                "open": self._gateway.quotas[tenant.id].num_requests,
+                "requests": calls[tenant.name],
+                "limited": limited[tenant.name],
+                "prompt_tokens": prompt.get(tenant.name, 0),
+                "completion_tokens": completion.get(tenant.name, 0),
+            }
+            for tenant in self._gateway.tenants.all
+            if not tenant.is_alone
+        ]
+        return sorted(entries, key=lambda entry: -entry["prompt_tokens"])[:_MAX_TENANTS]
+
+
+def _errors() -> list[dict[str, Any]]:
+    counts = Counter(dict(_samples(metrics.ERROR_CAUSES))).most_common()
+    return [{"status": int(status), "cause": cause, "count": count} for (status, cause), count in counts]
 
 
 def _flows(worker: RemoteWorker) -> dict[str, int]:
@@ -81,7 +115,8 @@ def _describe(worker: RemoteWorker) -> dict[str, Any]:
     status, lanes = worker.status, worker.describe()
     return {
         "address": worker.address,
-        "role": "colocated" if len(lanes) > 1 else lanes[0]["role"],
+        "role": worker.role,
+        "fingerprint": worker.system_fingerprint,
         "state": lanes[0]["state"],
         "running": sum(lane["running"] for lane in lanes),
         "waiting": status.waiting if worker.connected else 0,
@@ -103,13 +138,17 @@ def _sum_tiers(entries: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
     return {name: dict(total) for name, total in totals.items() if total}
 
 
-def _by_label(metric: MetricWrapperBase) -> dict[str, int]:
-    return {
-        ",".join(sample.labels.values()): int(sample.value)
+def _samples(metric: MetricWrapperBase) -> list[tuple[tuple[str, ...], int]]:
+    return [
+        (tuple(sample.labels.values()), int(sample.value))
         for family in metric.collect()
         for sample in family.samples
         if not sample.name.endswith("_created")
-    }
+    ]
+
+
+def _by_label(metric: MetricWrapperBase) -> dict[str, int]:
+    return {",".join(labels): count for labels, count in _samples(metric)}
 
 
 def _total(metric: MetricWrapperBase) -> int:

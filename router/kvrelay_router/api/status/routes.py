@@ -1,5 +1,6 @@
 """GET /status and GET /status.json."""
 
+import asyncio
 import base64
 import hashlib
 import logging
@@ -31,13 +32,15 @@ def add_status_routes(app: web.Application, gateway: Gateway) -> None:
     async def report(_: web.Request) -> web.Response:
         return web.Response(body=encode(reporter.report()), content_type="application/json", headers=headers)
 
-    async def stop_listening(_: web.Application) -> AsyncIterator[None]:
+    async def observe(_: web.Application) -> AsyncIterator[None]:
+        sampler = asyncio.create_task(reporter.sample_flows())
         yield
+        sampler.cancel()
         log.removeHandler(events)
 
     log = logging.getLogger(fleet.__name__)
     log.addHandler(events)
-    app.cleanup_ctx.append(stop_listening)
+    app.cleanup_ctx.append(observe)
     app.router.add_get("/status", page)
     app.router.add_get("/status.json", report)
 
