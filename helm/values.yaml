@@ -24,8 +24,10 @@ model:
   tokenSecret: {name: "", key: token}
 
 # Existing Secrets. Without an API key, whoever reaches the router can use it.
-# The API key's value may have a key on each line. Each then has its own prefix cache.
+# The API key's value may have a key on each line. Each is then a tenant, with its own cache and share.
 apiKeySecret: {name: "", key: api-key}
+# A file of tenants: see docs/guides/tenants.md. Routers follow its changes with no restart.
+tenantsSecret: {name: "", key: tenants.yaml}
 adminKeySecret: {name: "", key: admin-key}
 # An Ingress, an HTTPRoute or a LoadBalancer needs an API key, unless something in front checks clients.
 exposeWithoutKey: false
@@ -51,6 +53,7 @@ clusterTls:
 
 ipFamily: IPv4  # or IPv6
 logFormat: json  # or text
+logLevel: info  # warning leaves out the line for each request
 otlpTracesEndpoint: ""  # OTLP over HTTP, usually on port 4318
 
 router:

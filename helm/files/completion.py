@@ -9,6 +9,14 @@ import urllib.request
 NUM_TOKENS = 8
 
 first_key = os.getenv("KVRELAY_API_KEY", "").strip().partition("\n")[0]
+if text := os.getenv("TENANTS"):
+    import yaml
+
+    try:
+        keys = next(each["keys"] for each in yaml.load(text, yaml.BaseLoader)["tenants"] if each.get("keys"))
+    except Exception:  # its message could quote a key
+        sys.exit("No key was found in the tenants file. The routers' logs say whether they can read it.")
+    first_key = keys if isinstance(keys, str) else keys[0]
 request = urllib.request.Request(
     f"{sys.argv[1]}/v1/completions",
     json.dumps({"prompt": "Once upon a time", "max_tokens": NUM_TOKENS, "ignore_eos": True}).encode(),

@@ -47,7 +47,7 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{/* Options are flags, not variables, so that a misspelt one stops the rollout. Also takes the role's own `flags`. */}}
 {{- define "kvrelay.command" -}}
 {{- $all := .root.Values -}}
-{{- $flags := dict "host" (ternary "::" "0.0.0.0" (eq $all.ipFamily "IPv6")) "drain-timeout" .values.drainSeconds "log-format" $all.logFormat -}}
+{{- $flags := dict "host" (ternary "::" "0.0.0.0" (eq $all.ipFamily "IPv6")) "drain-timeout" .values.drainSeconds "log-format" $all.logFormat "log-level" $all.logLevel -}}
 {{- $optional := dict "revision" $all.model.revision "max-model-len" $all.model.maxLength "hf-overrides" $all.model.hfOverrides "otlp-traces-endpoint" $all.otlpTracesEndpoint -}}
 {{- $_ := set $optional "cluster-tls" (ternary "/tls" "" (ne $all.clusterTls.existingSecret "")) -}}
 {{- range $name, $value := $optional }}{{ if $value }}{{ $_ := set $flags $name $value }}{{ end }}{{ end -}}

@@ -7,6 +7,7 @@
 {{- $store := $all.responseStore | default dict -}}
 {{- $storeUrl := $store.url | default (ternary "off" "" (or .values.autoscaling.enabled (gt (int .values.replicas) 1))) -}}
 {{- range .values.env }}{{ if eq .name "KVRELAY_RESPONSE_STORE" }}{{ $storeUrl = "" }}{{ end }}{{ end -}}
+{{- if ($all.tenantsSecret).name }}{{ $_ := set $flags "tenants" (printf "/tenants/%s" ($all.tenantsSecret.key | default "tenants.yaml")) }}{{ end -}}
 {{- $affinity := deepCopy .values.affinity -}}
 {{- if and .values.avoidSpotNodes (not $affinity.nodeAffinity) -}}
 {{- $_ := set $affinity "nodeAffinity" (include "kvrelay.notOnSpot" . | fromYaml) -}}
@@ -60,8 +61,16 @@ spec:
       terminationMessagePolicy: FallbackToLogsOnError
       volumeMounts:
         {{- include "kvrelay.mounts" . | nindent 8 }}
+        {{- if ($all.tenantsSecret).name }}
+        {{- /* The whole folder, since the kubelet never updates a subPath. */}}
+        - {name: tenants, mountPath: /tenants, readOnly: true}
+        {{- end }}
   volumes:
     {{- include "kvrelay.volumes" . | nindent 4 }}
+    {{- with ($all.tenantsSecret).name }}
+    - name: tenants
+      secret: {secretName: {{ . | quote }}}
+    {{- end }}
 {{- end }}
 
 {{- define "kvrelay.notOnSpot" -}}

@@ -67,9 +67,17 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: Workers keep going without a drain.
-        - alert: KvrelayOverloaded
+        - alert: KvrelayTenantsFileBroken
           expr: |-
-            sum by ({{ $by }}) (rate(kvrelay_router_errors_total{ {{- $ours }},status="429"}[5m])) > 0
+            max by ({{ $by }}) (kvrelay_router_tenants_file_broken{ {{- $ours -}} }) > 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: The tenants file has an error, so its changes are not in force and no new router can start.
+        - alert: KvrelayOverloaded
+          # A tenant that reaches its own limits is no sign of overload.
+          expr: |-
+            sum by ({{ $by }}) (rate(kvrelay_router_error_causes_total{ {{- $ours }},status="429",cause!~".*_per_minute|max_concurrent_requests"}[5m])) > 0
               or sum by ({{ $by }}) (min_over_time(kvrelay_router_queued_requests{ {{- $ours -}} }[2m])) > 0
           for: 10m
           labels: {severity: warning}

@@ -1,8 +1,8 @@
-{{- $hasKey := .Values.apiKeySecret.name }}
+{{- $hasKey := or .Values.apiKeySecret.name (.Values.tenantsSecret).name }}
 {{- range .Values.router.env }}{{ $hasKey = or $hasKey (has .name (list "KVRELAY_API_KEY" "VLLM_API_KEY")) }}{{ end }}
 {{- $isExposed := or .Values.ingress.enabled .Values.httpRoute.enabled (eq .Values.service.type "LoadBalancer") }}
 {{- if and $isExposed (not (or $hasKey .Values.exposeWithoutKey)) }}
-{{- fail "The API would be open outside the cluster. Set apiKeySecret.name or, if something in front checks clients, exposeWithoutKey." }}
+{{- fail "The API would be open outside the cluster. Set apiKeySecret.name or tenantsSecret.name or, if something in front checks clients, exposeWithoutKey." }}
 {{- end }}
 apiVersion: v1
 kind: Service

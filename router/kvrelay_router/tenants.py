@@ -3,17 +3,24 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from kvrelay_router.errors import RequestError
-from kvrelay_router.inputs.bodies import SamplingBody
-
-B = TypeVar("B", bound=SamplingBody)
 
 DEFAULT_NAME = "default"
 NAMED_SCOPE = "kvrelay-scope/"  # begins the scopes that are made of names, which anybody can guess
+
+
+class _Body(Protocol):
+    """A Struct with the fields that a tenant has a say in."""
+
+    cache_salt: str | None
+    priority: int | None
+
+
+B = TypeVar("B", bound=_Body)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +52,8 @@ class Tenant:
             salt = f"{self.cache_scope}:{salt}"
         elif salt.startswith(NAMED_SCOPE):
             salt = f"{NAMED_SCOPE}:{salt}"
-        return replace(body, cache_salt=salt, priority=max(body.priority or 0, self.most_urgent_priority))
+        priority = max(body.priority or 0, self.most_urgent_priority)
+        return replace(body, cache_salt=salt, priority=priority)  # type: ignore[type-var]
 
 
 SOLE_TENANT = Tenant(most_urgent_priority=None)

@@ -69,7 +69,7 @@ def test_every_pod_has_valid_options_and_time_to_drain(example):
         assert has_gpu == container(pod)["image"].endswith("-cuda") == (options.get("device") == "cuda")
 
 
-def test_options_keep_their_types_and_a_tier_overrides_the_workers():
+def test_options_keep_their_types_and_a_role_overrides_the_workers():
     values = {
         "model": {"maxLength": 1048576, "hfOverrides": {"rope_theta": 1000000}, "servedName": "a: b"},
         "workers": {
@@ -80,13 +80,13 @@ def test_options_keep_their_types_and_a_tier_overrides_the_workers():
     router, prefill, decode = (options_of(pods(render(values))[r]) for r in ("router", "prefill", "decode"))
     for options in (router, prefill, decode):
         assert (options["max-model-len"], options["hf-overrides"]) == (1048576, {"rope_theta": 1000000})
-    assert router["served-model-name"] == "a: b"
+    assert router["served-model-name"] == ("a: b",)
     assert (prefill["deterministic"], prefill["cpu-cache-size"], prefill["device"]) == (True, 8 << 30, "cuda")
     assert (decode["deterministic"], decode["cpu-cache-size"], decode["device"]) == (False, 0, "cpu")
     assert (tuple(decode["kv-transports"]), decode["kv-lease"]) == (("nccl", "tcp"), 0.5)
 
 
-def test_an_autoscaled_tier_leaves_its_replicas_to_the_autoscaler():
+def test_an_autoscaled_role_leaves_its_replicas_to_the_autoscaler():
     objects = render({"decode": {"autoscaling": {"enabled": True}}})
     assert [name for kind, name in objects if kind == "HorizontalPodAutoscaler"] == ["kvrelay-decode"]
     assert "replicas" not in objects["Deployment", "kvrelay-decode"]["spec"]
@@ -180,7 +180,12 @@ def test_the_api_leaves_the_cluster_only_with_a_key_or_on_purpose(exposed):
     with pytest.raises(CommandError, match="open outside the cluster"):
         render(exposed)
     in_env = {"router": {"env": [{"name": "KVRELAY_API_KEY", "value": "key"}]}}
-    for remedy in ({"apiKeySecret": {"name": "key"}}, in_env, {"exposeWithoutKey": True}):
+    for remedy in (
+        {"apiKeySecret": {"name": "key"}},
+        {"tenantsSecret": {"name": "t"}},
+        in_env,
+        {"exposeWithoutKey": True},
+    ):
         assert ("Service", "kvrelay") in render(exposed | remedy)
 
 
@@ -200,3 +205,14 @@ def test_several_routers_keep_responses_only_in_a_shared_store():
     for url in ("redis://:password@valkey", "sqlite:///responses.db"):
         with pytest.raises(CommandError, match="responseStore"):
             render({"responseStore": {"url": url}})
+
+
+def test_only_routers_get_the_tenants_file_and_from_a_mount_that_the_kubelet_updates():
+    objects = render({"tenantsSecret": {"name": "teams", "key": "all.yaml"}, "logLevel": "warning"})
+    router, decode = (pods(objects)[role] for role in ("router", "decode"))
+    assert str(options_of(router)["tenants"]) == "/tenants/all.yaml"
+    assert {"name": "tenants", "mountPath": "/tenants", "readOnly": True} in container(router)["volumeMounts"]
+    assert {"name": "tenants", "secret": {"secretName": "teams"}} in router["spec"]["volumes"]
+    assert "teams" not in str(decode)
+    assert options_of(decode)["log-level"] == "warning"
+    assert container(objects["Pod", "kvrelay-test"])["env"][0]["name"] == "TENANTS"

@@ -52,7 +52,7 @@ class Urgency:
     def share_out(self, prompts: list[SequenceState], budget: int) -> tuple[list[SequenceState], int]:
         """The prompts that get chunks, and their tokens in place of `budget`."""
         if self._is_present:
-            return self._as_urgent(prompts), max(budget, _URGENT_CHUNK_TOKENS)
+            return self._as_urgent(prompts), max(0 if self._had_own_step else budget, _URGENT_CHUNK_TOKENS)
         if self._wary_steps and _priority(prompts[0]) > self._priority:
             # The next urgent prompt is likely to be as long, and will wait for the step that is running.
             budget = min(budget, max(_LEAST_CHUNK_TOKENS, self._prompt_tokens // 2))

@@ -20,7 +20,8 @@ spec:
         - -c
         - | {{- .Files.Get "files/completion.py" | nindent 10 }}
       args: ["http://{{ include "kvrelay.fullname" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}"]
-      {{- with include "kvrelay.secretVariable" (list "KVRELAY_API_KEY" .Values.apiKeySecret) }}
+      {{- $tenants := include "kvrelay.secretVariable" (list "TENANTS" (.Values.tenantsSecret | default dict)) }}
+      {{- with include "kvrelay.secretVariable" (list "KVRELAY_API_KEY" .Values.apiKeySecret) | default $tenants }}
       env: {{- . | nindent 8 }}
       {{- end }}
       resources:

@@ -61,7 +61,10 @@ def test_the_report_follows_the_traffic(roles):
 
 
 def test_the_command_prints_a_table_and_no_control_character(roles):
+    assert roles.router.request("/v1/nothing")[0] == 404
     shown = status(f"{roles.router.url}/v1")
+    assert "not_found (404)" in shown.stdout
+    assert roles.router.workers()[0]["fingerprint"] in shown.stdout
     assert shown.returncode == 0
     assert shown.stdout.startswith("<img src=x onerror=alert(1)>\\x1b[31m: ready\n")
     assert [roles.decode.address, "decode", "ready"] in [
@@ -114,7 +117,12 @@ def test_the_page_is_live_and_self_contained(roles, keyed, tmp_path):
         page.on("request", lambda request: urls.append(request.url))
         page.on("console", lambda message: errors.append(message.text))
         page.on("pageerror", errors.append)
-        page.goto(f"{router.url}/status")
+        assert router.request("/v1/completions", {"model": "other", "prompt": "a"})[0] == 404
+        router.wait_for(lambda: len(router.request("/status.json")[1]["per_second_history"]) > 2, "flows")
+        with page.expect_response("**/status.json"):
+            page.goto(f"{router.url}/status")
+        assert len(page.locator("#flows polyline").first.get_attribute("points").split()) > 2
+        expect(page.locator("#errors")).to_contain_text("404 model_not_found")
 
         expect(page.locator("#state")).to_have_text("ready")
         expect(page.locator("#model")).to_have_text(router.model_name)

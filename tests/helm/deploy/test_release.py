@@ -1,4 +1,4 @@
-"""One small release: two routers, and a worker for each tier."""
+"""One small release: two routers, and a worker for each role."""
 
 import contextlib
 import re

@@ -26,7 +26,7 @@ def assert_nothing_lost_or_mixed(load, oracles, names):
         pytest.param(["colocated.enabled=true"], id="colocated"),
     ],
 )
-def test_two_workers_a_tier_roll_to_other_weights_and_back(tmp_path, models, oracles, layout):
+def test_two_workers_a_role_roll_to_other_weights_and_back(tmp_path, models, oracles, layout):
     with installed(tmp_path, models, "workers.replicas=2", *layout) as release, Load(release.node, 8) as load:
         for name in ("second", "first"):
             release.roll(f"model.name=/models/{name}")
