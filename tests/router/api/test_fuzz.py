@@ -24,7 +24,20 @@ ITEMS = [
     {"type": "reasoning", "content": "Hm."},
     {"type": "function_call", "call_id": "1", "name": "weather", "arguments": "{}"},
     {"type": "function_call_output", "call_id": "1", "output": "Clear"},
+    {"type": "custom_tool_call", "call_id": "2", "namespace": "my", "name": "note", "input": "a"},
+    {"type": "shell_call_output", "call_id": "2", "output": [{"stdout": "a"}]},
+    {"type": "tool_search_output", "tools": [{"type": "web_search"}]},
 ]
+NOTE = {"type": "custom", "name": "note", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
+NAMESPACE = {"type": "namespace", "name": "my", "tools": [NOTE]}
+RESPONSE = {
+    "input": ITEMS,
+    "tools": [{"type": "function", **WEATHER["function"]}, NAMESPACE],
+    "tool_choice": {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "my"}]},
+    "text": {},
+    "truncation": "auto",
+    "top_logprobs": 1,
+}
 BLOCKS = [
     {"type": "thinking", "thinking": "", "signature": "kvrelay1:SG0u"},
     {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Rome"}},
@@ -45,7 +58,8 @@ BODIES = {
         **SAMPLING,
     },
     "/v1/completions": {"prompt": [[5, 6], [7]], "echo": True, "logprobs": 1, **SAMPLING},
-    "/v1/responses": {"input": ITEMS, "tools": [{"type": "function", **WEATHER["function"]}], "text": {}},
+    "/v1/responses": RESPONSE,
+    "/v1/responses/input_tokens": RESPONSE,
     "/v1/messages": {**ANTHROPIC, "max_tokens": 9, "tool_choice": {"type": "auto"}, "stream": True},
     "/v1/messages/count_tokens": ANTHROPIC,
     "/tokenize": {"messages": MESSAGES, "tools": [WEATHER], "return_token_strs": True},
@@ -76,7 +90,7 @@ NAMES += [value for value in VALUES if isinstance(value, str)]
 @functools.cache
 def running_router():
     router = Router(Path(os.environ["FUZZED_MODEL"]), chat_template=AGENT_TEMPLATE)
-    router.fleet.known_limits = dataclasses.replace(router.fleet.known_limits, max_model_len=512)
+    router.fleet.known_limits = dataclasses.replace(router.fleet.known_limits, max_model_len=1024)
     return router
 
 
