@@ -1,6 +1,5 @@
 """Moves KV pages between a worker's pool, its CPU and disk tiers, and its peers."""
 
-from kvrelay_kv_transfer.memory.limits import memory_limit_bytes
 from kvrelay_kv_transfer.ranks.follower import ConnectorFollower, follow
 from kvrelay_kv_transfer.ranks.leader import FollowerChannels
 from kvrelay_kv_transfer.startup import KVConnector, open_connectors
@@ -10,6 +9,5 @@ __all__ = [
     "FollowerChannels",
     "KVConnector",
     "follow",
-    "memory_limit_bytes",
     "open_connectors",
 ]

@@ -13,7 +13,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
-from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes
+from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
 from kvrelay_kv_transfer.memory.mover import CpuMover, PageMover
 from kvrelay_kv_transfer.peers.client import PagePuller
 from kvrelay_kv_transfer.peers.handshake import PeerIdentity, RankTable
@@ -26,6 +26,7 @@ from kvrelay_kv_transfer.tiers.host import HostCopier
 from kvrelay_kv_transfer.tiers.reader import PageReader
 from kvrelay_kv_transfer.transports.selection import open_transports
 from kvrelay_rpc.credentials import ClusterCredentials
+from kvrelay_rpc.memory import memory_limit_bytes
 
 CLOSE_GRACE_S = 1.0  # for threads to leave the device alone, after their copies have been cancelled
 

@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from kvrelay_cli.commands import roles
+from kvrelay_cli.options import foreign_flags
 from kvrelay_cli.options.foreign_flags import FOREIGN_FLAGS
 from testing import REPOSITORY
 
@@ -67,11 +68,13 @@ def test_a_flag_without_its_value_does_not_take_the_next_flag(parse):
     [
         ("--swap-space 1.5", 3 << 29),
         ("--swap-space 0", 0),
+        ("--swap-space 32 -tp 2", 8 << 30),
         ("--swap-space 0 --kv-offloading-size 8 --tensor-parallel 4", 2 << 30),
         ("--cpu-cache-size 1GiB --swap-space 4", 1 << 30),
     ],
 )
-def test_swap_and_offloading_size_the_cpu_tier(parse, flags, size_bytes):
+def test_swap_and_offloading_size_the_cpu_tier(parse, monkeypatch, flags, size_bytes):
+    monkeypatch.setattr(foreign_flags, "memory_limit_bytes", lambda: 64 << 30)
     assert parse("decode", *flags.split()).transfer.cpu_cache_bytes == size_bytes
 
 
@@ -99,6 +102,12 @@ def test_dotted_keys_add_up_to_one_object(parse, flags, yaml):
     assert overrides == {"a_b": {"c": 2048, "e": False}, "d": "x.y"}
 
 
+def test_the_spec_flags_are_fields_of_the_speculative_config(parse):
+    expected = parse("decode", "--speculate=ngram:3")
+    assert parse("decode", "--spec-method", "ngram", "--spec_tokens=3") == expected
+    assert parse("decode", yaml="spec-method: ngram\nspec-tokens: 3") == expected
+
+
 def test_dotted_lists_and_mistakes(parse):
     flags = "--hf-overrides.a+", "x", "--hf-overrides.a+=y,z"
     assert parse("decode", *flags).model.hf_overrides == {"a": ["x", "y", "z"]}
@@ -108,8 +117,8 @@ def test_dotted_lists_and_mistakes(parse):
 
 def test_a_file_takes_the_same_flags(parse, notes):
     yaml = "trust_remote_code: true\nno-enable-chunked-prefill: true\nenable-lora: false\nswap-space: 2\n"
-    config = parse("decode", "--swap-space=3", yaml=yaml + "compilation-config:\n  mode: 3\n")
-    assert (config.transfer.cpu_cache_bytes, len(notes())) == (3 << 30, 5)
+    config = parse("decode", "--swap-space=0.5", yaml=yaml + "compilation-config:\n  mode: 3\n")
+    assert (config.transfer.cpu_cache_bytes, len(notes())) == (1 << 29, 5)
 
 
 @pytest.mark.parametrize(

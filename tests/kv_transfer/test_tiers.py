@@ -7,7 +7,8 @@ from kvrelay_core.kv_cache.connector import Source
 from kvrelay_core.kv_cache.layout import CacheKind
 from kvrelay_kv_transfer.memory.cuda_driver import CudaError
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
-from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes, memory_limit_bytes
+from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
+from kvrelay_rpc.memory import memory_limit_bytes
 from testing.kv_nodes import RECORD_BYTES, UNEQUAL, make_keys, make_snapshot_key, metric, wait_until
 
 CPU, DISK, PEER = Source.CPU, Source.DISK, Source.PEER

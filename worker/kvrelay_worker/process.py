@@ -15,7 +15,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.startup import start_engine
-from kvrelay_kv_transfer import memory_limit_bytes
+from kvrelay_rpc.memory import memory_limit_bytes
 from kvrelay_rpc.process import open_tracer, run_process
 from kvrelay_worker.ranks.coordinator import RankCoordinator
 from kvrelay_worker.ranks.follower import FollowerRank

@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kvrelay_cli.options.dotted import with_field
+from kvrelay_cli.options.dotted import FIELD_FLAGS, with_field
 from kvrelay_cli.options.foreign_flags import FOREIGN_FLAGS, Arity
 from kvrelay_cli.options.table import NAMES, OPTIONS
 from kvrelay_core.errors import StartupError
 
-_KNOWN = frozenset({*NAMES, *FOREIGN_FLAGS, "config"})
+_KNOWN = frozenset({*NAMES, *FOREIGN_FLAGS, *FIELD_FLAGS, "config"})
 # fmt: off
 _SHORT_FLAGS = {
     "-tp": "tensor-parallel-size", "-pp": "pipeline-parallel-size", "-dp": "data-parallel-size",
@@ -85,7 +85,7 @@ def _take_flag(argument: str, rest: list[str]) -> _Flag | None:
     words = [value if equals else rest.pop(0)]  # a value, even if it looks like a flag
     while (takes == "several" or is_secret) and rest and not rest[0].startswith("-"):
         words.append(rest.pop(0))
-    return _Flag(name, path, words)
+    return _Flag(*FIELD_FLAGS.get(name, (name, path)), words)
 
 
 def _name_of(spelling: str) -> tuple[str | None, bool]:

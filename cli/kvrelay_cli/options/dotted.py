@@ -6,6 +6,13 @@ from typing import Any
 
 from kvrelay_cli.options import values
 
+# vLLM's flags that are one field of a JSON option.
+FIELD_FLAGS = {
+    "spec-method": ("speculative-config", "method"),
+    "spec-model": ("speculative-config", "model"),
+    "spec-tokens": ("speculative-config", "num_speculative_tokens"),
+}
+
 
 def with_field(whole: str, path: str, text: str) -> str:
     """The JSON object `whole`, with one more field. Raises ValueError saying what it expected."""

@@ -1,11 +1,15 @@
 """vLLM's flags that are not options here. Each is translated, ignored with a note, or refused."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from kvrelay_cli.options import speculation, values
+from kvrelay_rpc.memory import memory_limit_bytes
+
+_MOST_SWAP = 1 / 4  # of the machine's memory, for one worker
 
 Arity = Literal["switch", "one", "several"]
 # From a flag's text, and the texts of the options so far, to the texts of the options that it stands for.
@@ -49,13 +53,23 @@ def _same_as(option: str) -> Translate:
     return lambda text, texts: {} if option in texts else {option: text}
 
 
-def _swap_space(text: str, texts: Mapping[str, str], num_ranks: int = 1) -> Mapping[str, str]:
-    return _same_as("cpu-cache-size")(f"{values.number(text) * 1024 / num_ranks:.0f}MiB", texts)
+def _swap_space(text: str, texts: Mapping[str, str]) -> Mapping[str, str]:
+    """It is a ceiling, which vLLM no longer allocates, so recipes name more than many machines have."""
+    num_ranks = math.prod(_size(kind, texts) for kind in ("tensor", "pipeline", "data"))
+    return _cpu_tier(min(values.number(text) * 2**30, _MOST_SWAP * memory_limit_bytes() / num_ranks), texts)
 
 
 def _offloading_size(text: str, texts: Mapping[str, str]) -> Mapping[str, str]:
     """vLLM's size is that of all the tensor ranks together."""
-    return _swap_space(text, texts, values.count(texts.get("tensor-parallel-size", "1")))
+    return _cpu_tier(values.number(text) * 2**30 / _size("tensor", texts), texts)
+
+
+def _size(kind: str, texts: Mapping[str, str]) -> int:
+    return values.count(texts.get(f"{kind}-parallel-size", "1"))
+
+
+def _cpu_tier(size_bytes: float, texts: Mapping[str, str]) -> Mapping[str, str]:
+    return _same_as("cpu-cache-size")(f"{size_bytes / 2**20:.0f}MiB", texts)
 
 
 def _field_of(option: str, key: str, parse: Callable[[str], Any]) -> Translate:
@@ -94,7 +108,6 @@ FOREIGN_FLAGS = {
     **_each("structured-outputs-config=", "Structured output always goes through llguidance, as it is.",
             _only_sets("backend", "reasoning_parser", "disable_fallback"), _reasoning_parser),
     **_translated("speculative-config=", _speculative_config),
-    **_refused("spec-method= spec-model= spec-tokens=", "Use --speculative-config, or --speculate mtp:3."),
 
     **_ignored("trust-remote-code code-revision=",
                "A checkpoint's own code is never run, and no supported model needs it."),

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from kvrelay_cli.options import values
 from kvrelay_cli.options.arguments import arity
 from kvrelay_cli.options.config_file import read_config_file
-from kvrelay_cli.options.dotted import with_field
+from kvrelay_cli.options.dotted import FIELD_FLAGS, with_field
 from kvrelay_cli.options.foreign_flags import FOREIGN_FLAGS, IGNORED_VALUES
 from kvrelay_cli.options.table import NAMES, OPTIONS
 from kvrelay_core.errors import StartupError
@@ -146,6 +146,7 @@ def _from_file(path: str, command: str, environment: Mapping[str, str]) -> Itera
         where = f"{re.split(r'[ =:]', entry.key.strip())[0]} in {path}, line {entry.line},"
         key, _, field = entry.key.strip().partition(".")
         name, text = key.lower().replace("_", "-").removeprefix("--"), ",".join(entry.texts)
+        name, field = FIELD_FLAGS.get(name, (name, field))
         if name.startswith("no-") and arity(name[3:]) == "switch":
             name = name[3:]
             text = _negated(text)

@@ -17,7 +17,8 @@ from kvrelay_router.gateway import Gateway
 
 async def openapi(request: web.Request, gateway: Gateway) -> web.Response:
     """This document."""
-    return json_response(await gateway.off_loop(lambda: openapi_document(ROUTES), 0))
+    document = await gateway.off_loop(lambda: openapi_document(ROUTES), 0)
+    return json_response(document | {"servers": [{"url": gateway.config.root_path or "/"}]})
 
 
 ROUTES = (

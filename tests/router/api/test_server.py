@@ -32,6 +32,7 @@ def test_routes_answer_with_and_without_the_root_path_under_the_same_rules(moved
     for prefix in ("", "/a/llm"):
         assert moved.post(f"{prefix}/v1/completions?a=b", prompt="Hi")["choices"]
         assert moved.http.get(f"{prefix}/admin/workers").status_code == 401
+    assert moved.http.get("/openapi.json").json()["servers"] == [{"url": "/a/llm"}]
     assert moved.http.get("/a/llmhealth").status_code == 404
 
 

@@ -24,11 +24,12 @@ _Placed = tuple[str, Block]  # a block, after its place in the request
 def as_chat(body: MessagesBody) -> chat.ChatBody:
     _refuse_stored_state(body)
     shared = {name: getattr(body, name) for name in chat.SamplingBody.__struct_fields__}
+    shared["stop"] = body.stop_sequences or body.stop
     form = (body.output_config and body.output_config.format) or body.output_format
     check_nesting(form and form.schema, "output_config.format.schema")
     choice = body.tool_choice
     return chat.ChatBody(
-        **shared | _prompt_fields(body) | {"stop": body.stop_sequences or body.stop},
+        **shared | _prompt_fields(body),
         max_tokens=body.max_tokens or 1,  # a worker always samples one
         tool_choice=tool_choice(choice) if choice else None,
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),

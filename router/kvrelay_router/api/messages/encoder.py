@@ -135,7 +135,8 @@ class MessageEncoder(Encoder):
 
     def _reason_for(self, delta: Delta) -> StopReason:
         if delta.finish == "length" or not self._body.max_tokens:
-            had_room = self._reply.request_of(0).params.max_tokens >= self._body.max_tokens
+            server_cap = self._model.sampling_defaults.get("max_new_tokens", self._body.max_tokens)
+            had_room = self._reply.request_of(0).params.max_tokens >= min(self._body.max_tokens, server_cap)
             return "max_tokens" if had_room else "model_context_window_exceeded"
         if delta.finish == "tool_calls":
             return "tool_use"
