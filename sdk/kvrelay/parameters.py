@@ -41,6 +41,12 @@ class _SharedParams(TypedDict, total=False):
     structured_outputs: Mapping[str, Any] | None
     cache_salt: str | None
     priority: int | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    logprob_token_ids: Sequence[int] | None
+    thinking_token_budget: int | None
+    truncate_prompt_tokens: int | None
+    truncation_side: str | None
     return_token_ids: bool | None  # they are always returned
 
 
@@ -64,6 +70,7 @@ class ChatParams(_SharedParams, TemplateParams, total=False):
     top_logprobs: int | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    include_reasoning: bool | None
 
 
 def prompt_request(prompt: Prompt, params: Mapping[str, Any]) -> pb.GenerateRequest:
@@ -130,6 +137,10 @@ def _new_request(given: dict[str, Any]) -> pb.GenerateRequest:
         given["max_tokens"] = given.pop("max_completion_tokens")
     for name, value in given.items():
         _set(request.parameters, name, value)
+    if (
+        "allowed_token_ids" in given and not request.parameters.allowed_token_ids
+    ):  # it would be sent as absent
+        raise InvalidRequestError("allowed_token_ids is empty.", "invalid_value", "allowed_token_ids")
     return request
 
 

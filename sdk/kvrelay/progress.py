@@ -1,6 +1,6 @@
 """What a stream has delivered, which is all that another router needs to continue it."""
 
-from kvrelay.errors import UnavailableError
+from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.results import Chunk, Usage, chunk_from
 from kvrelay_protos import inference_pb2 as pb
 
@@ -13,6 +13,8 @@ class Progress:
     def accept(self, response: pb.GenerateResponse) -> list[Chunk]:
         request = self.request
         if not request.resume:
+            if not response.parameters_version:
+                _refuse_if_ignored(request.parameters)
             request.model_digest = response.model_digest
             num_prompts = len(request.batch.texts) or len(request.batch.token_ids) or 1
             request.resume.extend(pb.Delivered() for _ in range(num_prompts * (request.parameters.n or 1)))
@@ -26,6 +28,13 @@ class Progress:
             usage = response.usage
             self.usage = Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
         return [chunk_from(delta) for delta in response.choices]
+
+
+def _refuse_if_ignored(parameters: pb.Parameters) -> None:
+    for field, _ in parameters.ListFields():
+        if field.number >= pb.Parameters.ALLOWED_TOKEN_IDS_FIELD_NUMBER:
+            message = f"The router runs an earlier release, which lacks {field.name}. Upgrade it."
+            raise InvalidRequestError(message, "unsupported_parameter", field.name)
 
 
 def ended_early(address: str) -> UnavailableError:

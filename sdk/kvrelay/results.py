@@ -1,7 +1,7 @@
 """What calls return."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kvrelay_protos import inference_pb2 as pb
@@ -19,7 +19,7 @@ _FINISH_REASONS: dict[int, FinishReason] = {
 class Logprob:
     token_id: int
     logprob: float
-    top: dict[int, float]  # by token id, the most likely first
+    top: dict[int, float]  # by token id, the most likely first unless they were named
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +57,7 @@ class Chunk:
     tool_calls: list[ToolCall]
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob]  # from the prompt's second token on
+    stop_reason: str | int | None = field(default=None, kw_only=True)  # the call's stop that ended the choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +93,7 @@ def chunk_from(delta: pb.ChoiceDelta) -> Chunk:
         [ToolCall(call.index, call.id, call.name, call.arguments) for call in delta.tool_calls],
         [_logprob(entry) for entry in delta.logprobs],
         [_logprob(entry) for entry in delta.prompt_logprobs],
+        stop_reason=getattr(delta, kind) if (kind := delta.WhichOneof("stop_reason")) else None,
     )
 
 
@@ -114,6 +116,7 @@ def _joined(chunks: Sequence[Chunk]) -> dict[str, Any]:
         "text": "".join(chunk.text for chunk in chunks),
         "token_ids": [token_id for chunk in chunks for token_id in chunk.token_ids],
         "finish_reason": chunks[-1].finish_reason,
+        "stop_reason": chunks[-1].stop_reason,
         "reasoning": "".join(chunk.reasoning for chunk in chunks),
         "tool_calls": [
             ToolCall(index, parts[0].id, parts[0].name, "".join(part.arguments for part in parts))

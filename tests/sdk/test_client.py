@@ -35,6 +35,8 @@ def test_it_gives_what_http_gives(router, client):
     params = {
         "max_tokens": 99, "n": 2, "seed": 3, "stop": "jump", "logit_bias": {"9": 1.5}, "logprobs": 2,
         "top_k": 4, "temperature": 0.25, "stop_token_ids": [7], "echo": True, "return_token_ids": True,
+        "allowed_token_ids": [7, 8], "bad_words": ["QX"], "thinking_token_budget": 5,
+        "truncate_prompt_tokens": 99, "truncation_side": "right", "logprob_token_ids": [9],
     }  # fmt: skip
     expected = router.post("/v1/completions", prompt="Hi there", **params)
     completion = client.generate("Hi there", **params)
@@ -45,6 +47,14 @@ def test_it_gives_what_http_gives(router, client):
         assert [None, *scored] == other["logprobs"]["token_logprobs"]
     assert (completion.text, completion.finish_reason) == ("Hi thereThe quick ☃ fox, привет 🙂 ", "stop")
     assert completion.usage.completion_tokens == expected["usage"]["completion_tokens"]
+    assert completion.stop_reason == "jump"
+
+
+def test_a_parameter_that_an_earlier_router_ignored_fails_the_call():
+    earlier = pb.GenerateResponse(model_digest="a:b", choices=[pb.ChoiceDelta(text="Hi")])
+    assert Progress(prompt_request("Hi", {"priority": 1})).accept(earlier)[0].text == "Hi"
+    with pytest.raises(kvrelay.InvalidRequestError, match="lacks bad_words"):
+        Progress(prompt_request("Hi", {"bad_words": ["Hi"]})).accept(earlier)
 
 
 @pytest.mark.parametrize("prompts", [["x", "y", "x"], [[5], [6, 7], [5]]])

@@ -48,16 +48,18 @@ def _fields(message: Message) -> dict[str, Any]:
         elif name == "logit_bias":
             fields[name] = {str(token_id): bias for token_id, bias in value.items()}
         elif field.is_repeated:
-            _check_length(value, name)
+            _check_length(
+                value, name, limits.MAX_JSON_VALUES if name == "allowed_token_ids" else limits.MAX_MESSAGES
+            )
             fields[name] = [_fields(item) if isinstance(item, Message) else item for item in value]
         else:
             fields[name] = _fields(value) if isinstance(value, Message) else value
     return fields
 
 
-def _check_length(items: Sized, name: str) -> None:
+def _check_length(items: Sized, name: str, most: int = limits.MAX_MESSAGES) -> None:
     """Refuses an overlong list: millions of empty messages would take gigabytes as Python objects."""
-    if len(items) > limits.MAX_MESSAGES:
+    if len(items) > most:
         raise RequestError(400, f"{name} has {len(items)} entries, which is too many.", param=name)
 
 

@@ -49,6 +49,9 @@ def job_digest(job: Job, model_digest: str) -> str:
     syntax = job.text_options[0].syntax
     parsing = syntax and (syntax.reasoning.name, syntax.markers, type(syntax.tool_format).__name__)
     digest = sha256(repr((model_digest, params, parsing)).encode())
+    hides_reasoning = job.text_options[0].hides_reasoning
+    if params.version or hides_reasoning:  # so that a router that would ignore these does not take over
+        digest.update(repr((params.version, params.logprobs_mode, hides_reasoning)).encode())
     for request in job.requests:
         digest.update(sha256(array("I", request.prompt_ids)).digest())
     return digest.hexdigest()
@@ -106,6 +109,10 @@ class ChoiceSender:
             out.prompt_logprobs.extend(_logprobs(self._request.prompt_ids[1:], scored))
         if delta.finish:
             out.finish_reason = _FINISH_REASONS[delta.finish]
+            if isinstance(delta.stop_reason, str):
+                out.stop_string = delta.stop_reason
+            elif delta.stop_reason is not None:
+                out.stop_token_id = delta.stop_reason
         return out if token_ids or delta.finish or out.text or out.reasoning or out.tool_calls else None
 
     def _skip(self, token_ids: list[int]) -> int:
