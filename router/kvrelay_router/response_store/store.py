@@ -31,7 +31,7 @@ from kvrelay_router.tenants import Tenant
 logger = logging.getLogger(__name__)
 
 ROUTER_LEASE_S = 5.0  # a router that is silent for this long is taken for dead
-RESPONSE_LEASE_S = 60.0  # for one that lives, but could not say that it gave a response up
+RESPONSE_LEASE_S = 300.0  # for one that lives, but could not say that it gave a response up
 _ROUTERS = "routers"  # in place of a tenant
 _VERSION = b"1"
 _READ_AHEAD = 32  # the responses of a chain, or the batches of a stream, that one read fetches

@@ -73,7 +73,7 @@ class _Reader:
     def __init__(self, source: str) -> None:
         self._tokens: list[tuple[str, str, int]] = []  # the kind, text and line of each; the next is last
         line = 1
-        for match in _TOKEN.finditer(source + "\n"):
+        for match in _TOKEN.finditer(source + "\n\n"):  # a backslash may take the first
             while match[0] == "|" and self._tokens and self._tokens[-1][0] == "newline":
                 self._tokens.pop()  # the definition goes on
             if match.lastgroup != "skipped":

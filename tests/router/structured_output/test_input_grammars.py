@@ -90,6 +90,7 @@ def test_whatever_the_grammar_allows_is_read_as_one_of_its_texts(model, parser):
         ('start: "a"\n\nb: c', "line 3: c is not defined"),
         ('rule: "a"', "start is not defined"),
         ('start: ("a"', "line 1: ')' is expected"),
+        ("start: (\\", "')' is expected"),
         ("%import .secrets.KEY", "'common' is expected"),
         ("start: <|im_end|>", "not '<'"),
         ('start: "a" start', "no text satisfies it"),

@@ -54,6 +54,7 @@ class ReplyWriter:
         self._encoder = encoder
         self._num_batches = num_batches
         self._period_s = STREAM_PERIOD_S if request.body.stream else SLOW_PERIOD_S
+        self._renewal_s = min(RESPONSE_LEASE_S, gateway.config.response_ttl_s) / 4
         self._patience_s = gateway.config.recovery_timeout_s
         self._digest = job_digest(reply.job, gateway.config.model.digest)
 
@@ -74,7 +75,7 @@ class ReplyWriter:
                 return await store.release(*self._record)
             if not reply.behind:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(news.wait(), RESPONSE_LEASE_S / 6)
+                    await asyncio.wait_for(news.wait(), self._renewal_s)
                 await pace.wait(self._period_s)
         if reply.error:
             encoder.fail(reply.error)
