@@ -50,13 +50,13 @@ def say_in_turn(service, *calls):
     service.answer = lambda prompt: [*calls, "Fixed it."][len(results(prompt))]
 
 
-def from_the_guide(language):
+def from_the_guide(beginning):
     guide = (REPOSITORY / "docs/guides/agents.md").read_text()
-    return re.search(f"```{language}\n(.*?)```", guide, re.DOTALL)[1]
+    return re.search(f"```\\w+\n({beginning}.*?)```", guide, re.DOTALL)[1]
 
 
 def run_codex(sandbox, service, settings=""):
-    config = from_the_guide("toml")
+    config = from_the_guide("model = ")
     config = re.sub(r"(?m)^model = .*", f'model = "{MODEL}"', config).replace(
         "http://127.0.0.1:8000", service.url
     )
@@ -117,6 +117,6 @@ def test_the_agents_sdk(sandbox, service, mode):
     assert results(service.prompts[-1]) == ['Helo, "world"\n', "completed", "Noted 2."]
     assert service.prompts[-1].count(TASK) == 1
     service.answer = lambda _: "Hi."
-    example = from_the_guide("py").replace("coder", MODEL)
+    example = from_the_guide("from agents").replace("coder", MODEL)
     settings["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
     assert sandbox.run(["agents-python", "-c", example], settings) == "Hi.\n"

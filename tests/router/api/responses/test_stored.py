@@ -1,6 +1,7 @@
 """Stored and background responses, on each kind of store, and when a store or a router fails."""
 
 import contextlib
+import re
 import signal
 import sqlite3
 
@@ -9,6 +10,7 @@ import pytest
 
 from kvrelay_router.errors import RequestError
 from kvrelay_router.response_store import store
+from testing import REPOSITORY
 from testing.servers import wait_until
 from testing.valkey import PASSWORD, Valkey
 from tests.router.api.responses.rig import check_whole, client_of, ended, until_text
@@ -76,6 +78,12 @@ def test_a_chain_is_the_whole_conversation_until_a_part_is_deleted(router, clien
             client.responses.retrieve(gone.id)
     with pytest.raises(openai.BadRequestError, match=f"previous_response_not_found|{first.id}"):
         create(client, previous_response_id=last.id)
+
+
+def test_the_example_in_the_docs_runs(client, capsys):
+    page = (REPOSITORY / "docs/reference/api.md").read_text()
+    exec(re.search(r"```py\n(response = .*?)```", page, re.DOTALL)[1], {"client": client, "model": MODEL})
+    assert capsys.readouterr().out.startswith("2 response.in_progress\n")
 
 
 def test_another_tenant_finds_nothing(router, client):
