@@ -7,7 +7,8 @@
 `tasks` needs trained weights, since random ones repeat themselves. It times greedy requests from prompt
 to last token. `cost` samples so hot that no draft could be right. In both, the real scheduler drives an
 engine in this process, in turns with and without drafts, and each turn starts with nothing cached or
-remembered. On a CPU they count processor time. `steps` times the single steps of a GPU.
+remembered. The best turn counts, and on a CPU its processor time.
+`steps` times the single steps of a GPU.
 """
 
 import argparse
@@ -63,7 +64,7 @@ class Contest:
         rounds = [
             [self._time(*side, prompts, params, num_streams) for side in sides] for _ in range(num_rounds)
         ]
-        off_s, on_s = (statistics.median(pair[side][0] for pair in rounds) for side in (0, 1))
+        off_s, on_s = (min(pair[side][0] for pair in rounds) for side in (0, 1))
         (_, expected, _), (_, outputs, lane) = rounds[0]
         counts = [sum(len(own.token_ids) for own in side) for side in (expected, outputs)]
         num_equal = sum(own == other for own, other in zip(outputs, expected, strict=True))

@@ -106,7 +106,7 @@ class EngineConfig:
     deterministic: bool = False
     kv_cache_dtype: KVDTypeName = "auto"
     quantization: Literal["fp8"] | None = None  # applied at load
-    speculate: Speculation | None = None
+    speculate: Speculation | None = AUTO_SPECULATION
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     pipeline_layers: tuple[int, ...] | None = None  # for each stage

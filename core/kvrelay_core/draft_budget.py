@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 # Beside its further tokens, a verifying step leaves the kernels that are tuned for one token a row.
-_VERIFYING_COST = 0.25
+_VERIFYING_COST = 0.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,7 +12,8 @@ class DraftBudget:
 
     max_rows: int = 32  # in a verifying step
     num_state_rows: int | None = None  # only the rows below it have room to undo recurrent state
-    token_cost: float = 1 / 200  # a token's arithmetic
+    search_tokens: int = 1 << 17  # how much text the host may search in a step, whatever comes of it
+    token_cost: float = 1 / 300  # a token's arithmetic
     context_cost: float = 0.0  # reading one token's KV
     pair_cost: float = 0.0  # the arithmetic of one token attending to another
     expert_cost: float = 0.0  # reading the experts that one token chooses

@@ -1,11 +1,13 @@
 """Where suffix drafts come from, and when `auto` verifies them. The model here follows a script."""
 
 import random
+from dataclasses import replace
 from itertools import count
 
 import pytest
 
 from kvrelay_core.config import AUTO_SPECULATION
+from kvrelay_core.draft_budget import DraftBudget
 from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_core.prompt import Prompt
@@ -15,6 +17,8 @@ from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_core.suffix.guesser import Guesser
 from kvrelay_decode.policy import DecodePolicy
 from tests.core.rig import ManualConnector
+
+AUTO = replace(AUTO_SPECULATION, budget=DraftBudget(search_tokens=1 << 14))  # as for a small model on a GPU
 
 
 def text(length, seed, vocab_size=100_000):
@@ -31,7 +35,7 @@ class Scripted:
             8192,
             64,
             30,
-            speculation=AUTO_SPECULATION,
+            speculation=AUTO,
             **settings,
         )
         self.core = EngineCore(config, [DecodePolicy()], [ManualConnector(None)], max_steps_in_flight=2)
@@ -126,4 +130,4 @@ def test_searches_that_find_nothing_do_not_grow_with_the_rows(monkeypatch):
     searches, search = count(), Guesser.search
     monkeypatch.setattr(Guesser, "search", lambda *own: (next(searches), search(*own))[1])
     Scripted().run(*[(text(9, seed), text(500, 99 + seed)) for seed in range(32)])
-    assert 0 < next(searches) < 3 * 500
+    assert 0 < next(searches) < 1.5 * 500

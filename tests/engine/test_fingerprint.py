@@ -39,6 +39,7 @@ def write_llama(folder, first_value=0):
     ("settings", "expected"),
     [
         ({}, "c5d44b651897160e"),
+        ({"speculate": None}, "c5d44b651897160e"),
         ({"speculate": Speculation("ngram", 4)}, "c5d44b651897160e"),
         ({"speculate": Speculation("mtp", 2)}, "a3161d255fa446b0"),
         ({"deterministic": True, "kv_cache_dtype": "fp8"}, "898708498443b1f6"),

@@ -258,7 +258,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         _switch("deterministic", "Make tokens independent of batching, caching and recovery.", WORKERS),
         Option("speculate", speculation, "auto|off|METHOD:N",
                "Suffix drafts where they pay, or 1 to 7 in each step: suffix:N, ngram:N, mtp:N or "
-               "eagle3:MODEL:N.", WORKERS),
+               "eagle3:MODEL:N. Default: auto.", WORKERS),
     ),
     "KV cache": (
         Option("block-size", values.page_size, "TOKENS",

@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import TypeAlias
 
 from kvrelay_core.config import Speculation
+from kvrelay_core.draft_budget import DraftBudget
 from kvrelay_core.request import EndReason, Goal
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.events import LaneTotals
@@ -21,9 +22,10 @@ _MAX_ROWS_PER_DRAFTING_ROW = 4
 
 # Searches are rationed, in tokens read, of which the host reads about 1,500 a microsecond. A step earns a
 # little, more for each guess that holds, and a share of the contexts that its attention reads far slower.
-_STEP_CREDIT, _CONTEXT_SHARE, _MAX_CREDIT = 1 << 14, 1 / 4, 1 << 20
-_SEARCH_OVERHEAD = 1 << 13
+_GUESS_CREDIT, _CONTEXT_SHARE, _MAX_CREDIT = 1 << 15, 1 / 4, 1 << 20
+_SEARCH_OVERHEAD = 1 << 14
 _FAILURES_PER_SKIPPED_STEP, _MAX_SKIPPED_STEPS = 4, 3
+_num_scheduled = attrgetter("num_scheduled")
 
 # Gives a sequence pages for this many more tokens, if that takes none from another.
 MakeRoom: TypeAlias = Callable[[SequenceState, int], bool]
@@ -101,16 +103,20 @@ class SuffixPlanner(DraftPlanner):
         self._budget = speculation.budget
         if self._budget is not None:
             self._max_rows = min(self._max_rows, self._budget.max_rows)
+        self._step_credit = (self._budget or DraftBudget()).search_tokens
         self._answers = RecentAnswers()
         self._num_steps, self._credit = 0, float(_MAX_CREDIT)
+        self._has_guesses = False  # in the step that was last planned
 
     def plan(
         self, plan: SchedulerOutput, decodes: Sequence[SequenceState], has_chunks: bool, make_room: MakeRoom
     ) -> None:
+        self._has_guesses = False
         if not 0 < len(decodes) <= self._max_rows or (has_chunks and self._budget is not None):
             return
-        num_context_tokens = sum(sequence.num_scheduled for sequence in decodes)
-        if not self._renew_guesses(decodes, num_context_tokens):
+        num_context_tokens = sum(map(_num_scheduled, decodes))
+        self._has_guesses = self._renew_guesses(decodes, num_context_tokens)
+        if not self._has_guesses:
             return
         drafts, gains = zip(*map(self._draft, decodes), strict=True)
         if self._budget is None:
@@ -136,7 +142,7 @@ class SuffixPlanner(DraftPlanner):
 
     def look_ahead(self, decodes: Sequence[SequenceState]) -> None:
         """A grammar's masks are made next, so without a step in flight its drafts must be chosen now."""
-        for sequence in decodes if len(decodes) <= self._max_rows else ():
+        for sequence in decodes if len(decodes) <= self._max_rows and self._has_guesses else ():
             if (guesser := sequence.guesser) and guesser.guess and _has_fixed_drafts(sequence):
                 guesser.follow()
                 sequence.drafts = self._guessed(sequence, guesser.guess, 0)
@@ -163,11 +169,10 @@ class SuffixPlanner(DraftPlanner):
                 num_guesses += 1
             elif guesser.next_search <= now:
                 due.append(sequence)
-        earned = _STEP_CREDIT * (1 + num_guesses) + _CONTEXT_SHARE * num_context_tokens
+        earned = self._step_credit + _GUESS_CREDIT * num_guesses + _CONTEXT_SHARE * num_context_tokens
         self._credit = min(self._credit + earned, _MAX_CREDIT)
-        for sequence in sorted(due, key=attrgetter("guesser.next_search")):
-            if self._credit <= 0:
-                break
+        while due and self._credit > 0:
+            due.remove(sequence := min(due, key=attrgetter("guesser.next_search")))
             guesser = _guesser_of(sequence)
             self._credit -= _SEARCH_OVERHEAD + guesser.search(self._answers.of(sequence.kv.keys.root))
             skipped = min(guesser.num_failures // _FAILURES_PER_SKIPPED_STEP, _MAX_SKIPPED_STEPS)

@@ -99,6 +99,12 @@ def test_grammars_and_swaps_change_nothing(servers):
 )
 def test_other_deployments_give_the_same_output(servers, folder, flags):
     requests = [{"max_tokens": 90, **AS_JSON}, {"max_tokens": 50}, {"max_tokens": 9}, {"max_tokens": 70}]
+    requests[3] |= {
+        "allowed_token_ids": [*range(70, 75)],
+        "bad_words": ["cd", "gg"],
+        "temperature": 1,
+        "seed": 0,
+    }
     requests = [own | {"prompt": random_prompt(30, seed)} for seed, own in enumerate(requests)]
     with serve(folder, "--colocate", *COMMON, *PATIENT, *flags.split()) as server:
         outputs = outputs_of(server, requests)
@@ -110,6 +116,7 @@ def test_other_deployments_give_the_same_output(servers, folder, flags):
             few | {"seed": 0, "max_tokens": 80},
             few | {"seed": 0, "max_tokens": 80},
             requests[0],
+            requests[3],
         ):
             outputs += outputs_of(server, [request])
             assert outputs[-1:] == outputs_of(servers[1], [request])

@@ -15,6 +15,9 @@ from kvrelay_engine.pool_memory import describe
 _CPU_BUDGET = DraftBudget(max_rows=8, token_cost=1 / 10)
 # Undoing a row's drafts takes over a fifth as much memory as its recurrent state, and that is the KV pool's.
 _ROWS_PER_STATE_ROW = 8
+# A fast card reads this many bytes of weights in a hundred times as long as the host searches a token.
+_BYTES_PER_SEARCH_TOKEN = 1 << 18
+_LEAST_SEARCH_TOKENS = 1 << 12
 # Attending to this many times hidden_size tokens takes as much arithmetic as a token's matrix products.
 _GROUPED_CONTEXT, _LATENT_CONTEXT = 6, 1
 
@@ -36,10 +39,14 @@ def fit_budget(
         return replace(limits, speculation=None)
     # A power of two, so that no verifying step is padded past the largest that has a graph.
     budget = replace(budget, max_rows=1 << num_rows.bit_length() - 1, num_state_rows=num_state_rows)
-    return replace(limits, speculation=replace(speculation, budget=_with_costs(budget, model, limits)))
+    return replace(
+        limits, speculation=replace(speculation, budget=_with_costs(budget, model, limits, hardware))
+    )
 
 
-def _with_costs(budget: DraftBudget, model: CausalLM, limits: EngineLimits) -> DraftBudget:
+def _with_costs(
+    budget: DraftBudget, model: CausalLM, limits: EngineLimits, hardware: EngineHardware
+) -> DraftBudget:
     mixtures = [layer for layer in model.modules() if isinstance(layer, FusedMoE)]
     routing = mixtures[0].gate.router.routing if mixtures else None
     chance = routing.top_k / routing.num_experts if routing else 1.0
@@ -51,6 +58,9 @@ def _with_costs(budget: DraftBudget, model: CausalLM, limits: EngineLimits) -> D
     context = model.config.hidden_size * (_LATENT_CONTEXT if is_latent else _GROUPED_CONTEXT)
     return replace(
         budget,
+        search_tokens=max(int(used_bytes / _BYTES_PER_SEARCH_TOKEN), _LEAST_SEARCH_TOKENS)
+        if hardware.is_gpu
+        else budget.search_tokens,
         context_cost=kv_bytes / used_bytes,
         pair_cost=budget.token_cost / context,
         expert_cost=chance * expert_bytes / used_bytes,
