@@ -101,7 +101,7 @@ class _Parser:
         entries = self._fields(root, ["tenants"]).get("tenants", root)
         if not isinstance(entries, yaml.SequenceNode):
             raise self._error(entries, f"is not a list of tenants. {_SHAPE}")
-        tenants = {}
+        tenants: dict[str, Tenant] = {}
         for entry in entries.value:
             fields = self._fields(entry, [*_SCALARS, "keys"])
             if missing := [name for name in ("name", "keys") if name not in fields]:
