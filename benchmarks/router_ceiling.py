@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import logging
 import multiprocessing
 import os
 import resource
@@ -27,6 +28,7 @@ from kvrelay_cli.supervisor.ports import is_listening, reserve_port
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_protos import worker_pb2_grpc
+from kvrelay_rpc.logs import configure_logging
 from kvrelay_rpc.server import start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
 
@@ -105,6 +107,8 @@ def run_router(config):
     from kvrelay_router.main import run
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    configure_logging("router")
+    logging.root.handlers[0].setStream(sys.stdout)  # each request's line is written, and thrown away
     run(config)
 
 

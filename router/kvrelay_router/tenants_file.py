@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.25
 _SHAPE = "Write `tenants:`, and under it `- name: NAME` and `keys: [KEY]` for each."
-_NAME = r"\w[\w.@-]{0,63}", str, "up to 64 letters, digits and any of . _ @ -"
+_NAME = r"\w[\w.@-]{0,63}", str, "one word of up to 64 letters, digits and `._@-`"
 _LIMIT = r"[1-9]\d{0,14}", int, "a whole number from 1 up, in digits alone. For no limit, leave it out"
 # Each field's pattern, its type, and the pattern in words.
 _SCALARS: dict[str, tuple[str, Callable[[str], Any], str]] = {

@@ -27,7 +27,7 @@ def yaml_errors(path: Path, entry: str) -> Iterator[None]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise StartupError(
             f"{path} is not valid YAML at line {line}: {problem}. "
-            f"Write `{entry}: value`, indent evenly, and quote a value that holds punctuation."
+            f"Write `{entry}: value`, indent evenly with spaces, and quote a value that holds punctuation."
         ) from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise StartupError(f"{path} is not valid YAML: {error}. Save it as plain UTF-8 text.") from None
@@ -49,7 +49,9 @@ def tidy_yaml(text: str) -> str:
         return match[0].replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
 
     text = re.sub(r"\r\n?", "\n", text)
-    text = re.sub(r"""(?m)^ *[\t\xa0]*(- |["']?[\w-]+["']?\xa0*:[ \t\xa0]*)|[ \t\xa0]+(?=#|$)""", plain, text)
+    text = re.sub(
+        r"""(?m)^ *[\t\xa0]*((- )?["']?[\w-]+["']?\xa0*:[ \t\xa0]*|- )|[ \t\xa0]+(?=#|$)""", plain, text
+    )
     return re.sub(r"(?m)^```\w*", "", text)
 
 

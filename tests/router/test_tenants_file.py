@@ -81,6 +81,11 @@ def test_a_slip_is_refused_by_its_line_without_quoting_a_key(entries, line, caus
     assert "zebra" not in str(refusal.value).lower()
 
 
+def test_a_no_break_space_from_a_web_page_is_a_space():
+    (tenant,) = parse_tenants("tenants:\n- name:\xa0a\n  keys:\xa0[b]", Path("t.yaml")).values()
+    assert tenant.name == "a"
+
+
 def test_only_an_explicit_empty_list_revokes_every_key():
     assert parse_tenants("tenants: []", Path("t.yaml")) == {}
     for truncated in ("", "tenants:\n"):
