@@ -234,5 +234,5 @@ def warm_up_then_sample_from_slices():
 def test_each_kernel_has_one_variant_which_compiles_for_every_card(capabilities):
     for kernels in compile_for_cards(warm_up_then_sample_from_slices, capabilities=capabilities).values():
         ptx = {kernel.name: kernel.ptx for kernel in kernels}
-        assert len(ptx) == len(kernels) == 7
+        assert len(ptx) == len(kernels) == 8
         assert "ld.global.v4" in ptx["summarise_raw"]

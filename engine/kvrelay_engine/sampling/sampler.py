@@ -1,6 +1,7 @@
 """Keeps each row's sampling state, and runs only the kernels that a step's rows need."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -148,7 +149,9 @@ class Sampler:
         for params, step_masks in ((costly, masks), (SamplingParams(max_tokens=1), None)):
             self.admit([Admission(row, [0], 1, 0, params, choice=0) for row in rows])
             self.sample(logits, rows, device_rows, torch.ones_like(device_rows), step_masks)
-        self.sample(logits, rows, device_rows, device_rows, drafts=self._no_drafts[:count])
+        # This one verifies too.
+        self.admit([Admission(0, [0], 1, 0, replace(costly, logprobs_mode="processed_logprobs"), choice=0)])
+        self.sample(logits[:1], [0], device_rows[:1], device_rows[:1])
 
     def _remember(self, admission: Admission, *, penalised: bool, truncated: bool) -> None:
         row, params = admission.row, admission.params
