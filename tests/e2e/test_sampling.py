@@ -70,3 +70,12 @@ def test_two_tokens_jointly(server, checkpoint, oracle):
     samples = draw(server, prompt, 2, settings)
     assert fit(samples, joint(**settings)) > 1e-3
     assert fit(samples, joint(temperature=2.0, top_k=4)) < 1e-3, "too few samples to notice a wrong one"
+
+
+def test_named_tokens_get_transformers_logprobs_from_each_tier(server, checkpoint, oracle):
+    prompt, named = random_prompt(20, seed=5), [200, 17, 99]
+    request = {"logprobs": 1, "logprob_token_ids": named, "return_tokens_as_token_ids": True}
+    reply = server.complete(prompt, max_tokens=3, ignore_eos=True, **request)
+    expected = oracle(checkpoint()).logprobs([*prompt, *reply["token_ids"][:-1]], last=3)
+    for row, top in zip(expected, reply["logprobs"]["top_logprobs"], strict=True):
+        assert [top[f"token_id:{t}"] for t in named] == pytest.approx(row[named].tolist(), abs=1e-4)

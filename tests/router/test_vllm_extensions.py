@@ -180,3 +180,26 @@ def test_flags_can_name_tokens_by_id_and_force_usage(folder):
         assert first["usage"]["completion_tokens"] == last["usage"]["completion_tokens"] == 1
         reply = flagged.post(COMPLETIONS, **body, return_tokens_as_token_ids=False)
         assert reply["choices"][0]["logprobs"]["tokens"] != ["token_id:10"]
+
+
+def test_a_batch_has_the_choices_of_each_conversation(router):
+    conversations = [CHAT, [{"role": "user", "content": "Other"}]]
+    reply = router.post(f"{CHATS}/batch", messages=conversations, n=2, bad_words=["QX"])
+    assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2, 3]
+    prompts = [router.post("/tokenize", messages=messages)["tokens"] for messages in conversations]
+    assert [list(request.prompt_ids) for request in router.fleet.requests] == prompts
+    assert all(request.params.bad_words for request in router.fleet.requests)
+    for fields in ({"stream": True}, {"prompt_logprobs": 0}):
+        assert router.refusal(f"{CHATS}/batch", messages=conversations, **fields)["param"] in fields
+    assert router.refusal(f"{CHATS}/batch", messages=CHAT)["param"] == "messages[0]"
+
+
+def test_an_invocation_is_a_chat_or_a_completion(router):
+    assert router.post("/invocations", messages=CHAT)["object"] == "chat.completion"
+    assert router.post("/invocations", prompt="Hi")["object"] == "text_completion"
+    assert router.refusal("/invocations")["param"] == "messages"
+
+
+def test_a_boolean_may_be_in_quotes(router):
+    router.post(CHATS, messages=CHAT, logprobs="true", stream="false", stop="true")
+    assert router.last_params.logprobs == 0

@@ -19,7 +19,7 @@ from kvrelay_router.api.protocol import (
 )
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
-from kvrelay_router.inputs.bodies import ChatBody
+from kvrelay_router.inputs.bodies import ChatBatchBody, ChatBody
 from kvrelay_router.inputs.decoding import decode_body
 from kvrelay_router.outputs.message import DeltaToolCall, MessageBuilder
 from kvrelay_router.outputs.output_processor import Delta, Finish
@@ -97,7 +97,16 @@ async def chat(request: web.Request, gateway: Gateway) -> web.StreamResponse:
     return await generate(request, gateway, "chatcmpl-", read, ChatEncoder)
 
 
-ROUTES = (HttpRoute("POST", "/v1/chat/completions", chat, ChatBody, ChatCompletion),)
+async def chat_batch(request: web.Request, gateway: Gateway) -> web.StreamResponse:
+    """Answer several conversations. Choice c of conversation p has the index p * n + c."""
+    read = functools.partial(decode_body, kind=ChatBatchBody)
+    return await generate(request, gateway, "chatcmpl-", read, ChatEncoder)
+
+
+ROUTES = (
+    HttpRoute("POST", "/v1/chat/completions", chat, ChatBody, ChatCompletion),
+    HttpRoute("POST", "/v1/chat/completions/batch", chat_batch, ChatBatchBody, ChatCompletion),
+)
 
 
 class ChatEncoder(ChunkEncoder):
@@ -106,7 +115,7 @@ class ChatEncoder(ChunkEncoder):
         assert isinstance(reply.job.body, ChatBody)
         self._body = reply.job.body
         # Ids and logprobs would give hidden reasoning away.
-        self._shows_tokens = not reply.job.text_options[0].hides_reasoning
+        self._shows_tokens = not any(options.hides_reasoning for options in reply.job.text_options)
         self._messages = [MessageBuilder(reply.job.id, index) for index in range(reply.num_choices)]
 
     def whole(self, choices: Sequence[Delta]) -> ChatCompletion:
@@ -130,7 +139,7 @@ class ChatEncoder(ChunkEncoder):
             usage,
             self._reply.fingerprint,
         )
-        if deltas and deltas[0].is_first:
+        if deltas and deltas[0].is_first and len(job.requests) == 1:
             body, tokenizer, num_top = self._body, self._model.tokenizer, request.params.prompt_logprobs
             completion.prompt_token_ids = list(request.prompt_ids) if body.return_token_ids else None
             completion.prompt_text = tokenizer.decode(request.prompt_ids) if body.return_prompt_text else None

@@ -148,7 +148,7 @@ def _completion_logprobs(
 ) -> CompletionLogprobs:
     def alternatives(token_id: int, entry: TokenLogprobs) -> dict[str, float]:
         named: dict[str, float] = {}
-        for top_id, logprob in (*top_logprobs(entry), (token_id, entry.logprob)):
+        for top_id, logprob in ((token_id, entry.logprob), *top_logprobs(entry)):
             named.setdefault(name_of(top_id), logprob)
         return named
 

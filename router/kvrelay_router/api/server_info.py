@@ -1,11 +1,10 @@
-"""vLLM's /version, /load and /ping."""
+"""vLLM's /version and /load."""
 
 import importlib.metadata
 
 from aiohttp import web
 from msgspec import Struct
 
-from kvrelay_router.api.admin import StatusReply, health
 from kvrelay_router.api.protocol import json_response
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
@@ -29,19 +28,7 @@ async def load(request: web.Request, gateway: Gateway) -> web.Response:
     return json_response(Load(gateway.num_replies))
 
 
-async def ping(request: web.Request, gateway: Gateway) -> web.Response:
-    """The same as /health, by SageMaker's name."""
-    return await health(request, gateway)
-
-
-async def post_ping(request: web.Request, gateway: Gateway) -> web.Response:
-    """The same as /health, by SageMaker's name."""
-    return await health(request, gateway)
-
-
 ROUTES = (
     HttpRoute("GET", "/version", version, None, Version, "open"),
     HttpRoute("GET", "/load", load, None, Load),
-    HttpRoute("GET", "/ping", ping, None, StatusReply, "open"),
-    HttpRoute("POST", "/ping", post_ping, None, StatusReply, "open"),
 )

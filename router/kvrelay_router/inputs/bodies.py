@@ -186,6 +186,12 @@ class ChatBody(GenerationBody, kw_only=True):
     documents: list[JsonObject] | None = None
 
 
+class ChatBatchBody(ChatBody, kw_only=True):
+    """Several conversations with the same settings."""
+
+    messages: Annotated[list[Messages], Meta(min_length=1)]  # type: ignore[assignment]
+
+
 class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
     messages: Messages | None = None

@@ -1,5 +1,6 @@
 """From JSON to a typed body, with errors that name the field."""
 
+import functools
 import json
 import re
 from typing import Any, NoReturn, TypeVar
@@ -49,12 +50,15 @@ _MISSING = re.compile(r"missing required field (\w+)")
 
 
 def decode_body(raw: bytes, kind: type[B]) -> B:
+    return convert_body(parse_body(raw, kind), kind)
+
+
+def parse_body(raw: bytes, kind: type[Body]) -> Any:
     try:
-        fields = parse_json(raw)
+        return parse_json(raw)
     except ValueError as error:
         _name_the_bad_number(raw, kind)
         raise RequestError(400, f"The body is not valid JSON: {error}.") from None
-    return convert_body(fields, kind)
 
 
 def convert_body(fields: Any, kind: type[B]) -> B:
@@ -65,6 +69,10 @@ def convert_body(fields: Any, kind: type[B]) -> B:
         name: int(value)
         for name in kind.__struct_fields__
         if isinstance(value := fields.get(name), float) and value.is_integer() and abs(value) < 2**53
+    }
+    # It takes a boolean in quotes too.
+    fields |= {
+        name: fields[name] == "true" for name in _switches(kind) if fields.get(name) in ("true", "false")
     }
     if issubclass(kind, SamplingBody):
         for name in fields.keys() & _UNSUPPORTED.keys():
@@ -108,6 +116,11 @@ def check_nesting(value: Any, name: str) -> None:
             return
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     raise too_deep(name)
+
+
+@functools.cache
+def _switches(kind: type[Body]) -> list[str]:
+    return [field.name for field in msgspec.structs.fields(kind) if field.type == bool | None]
 
 
 def _name_the_bad_number(raw: bytes, kind: type[Body]) -> None:

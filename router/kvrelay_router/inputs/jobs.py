@@ -4,15 +4,24 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import SamplingParams
 from kvrelay_router import limits
 from kvrelay_router.errors import RequestError
-from kvrelay_router.inputs.bodies import BatchBody, Body, ChatBody, CompletionBody, GenerationBody
+from kvrelay_router.inputs.bodies import (
+    BatchBody,
+    Body,
+    ChatBatchBody,
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+)
 from kvrelay_router.inputs.conversation import echo_of, render_chat
 from kvrelay_router.inputs.logprobs import check_reply_size, with_checked_logprobs
 from kvrelay_router.inputs.sampling import Room, check_token_ids, sampling_params
-from kvrelay_router.inputs.token_rules import bans_of, completion_budget, thinking_budget
+from kvrelay_router.inputs.token_rules import Bans, bans_of, completion_budget, thinking_budget
 from kvrelay_router.inputs.tool_choice import plan_answer, plan_completion
 from kvrelay_router.outputs.answer_parser import AnswerSyntax, Reasoning
 from kvrelay_router.outputs.output_processor import TextOptions
@@ -54,8 +63,7 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
     if body.best_of not in (None, num_choices):
         raise RequestError(400, "best_of is supported only if it equals n.", param="best_of")
     if isinstance(body, ChatBody):
-        request, text, grammar = _chat_prompt(job_id, body, model, room)
-        prompts = [(request, text)]
+        prompts, grammar = _chat_prompts(job_id, body, model, room)
     else:
         grammar = plan_completion(body, model.tokenizer.vocabulary.added_ids)
         prompts = _completion_prompts(job_id, body, model, room, is_constrained=grammar is not None)
@@ -74,8 +82,30 @@ def check_model(body: Body, model: ServedModel) -> None:
         )
 
 
-def _chat_prompt(
+def _chat_prompts(
     job_id: str, body: ChatBody, model: ServedModel, room: Room
+) -> tuple[list[tuple[RequestState, TextOptions]], GrammarSpec | None]:
+    chats = {job_id: body}
+    if isinstance(body, ChatBatchBody):
+        _check_batch_size(len(body.messages), body, "messages")
+        for name in ("stream", "tools", "prompt_logprobs", "return_prompt_text"):
+            if getattr(body, name) not in (None, []) and getattr(body, name) is not False:
+                message = f"A batch cannot have {name}. Send each conversation to /v1/chat/completions."
+                raise RequestError(400, message, code="unsupported_parameter", param=name)
+        shared = msgspec.structs.asdict(body)
+        chats = {
+            f"{job_id}-{n}": ChatBody(**shared | {"messages": each}) for n, each in enumerate(body.messages)
+        }
+    bans = bans_of(body, model)
+    made = [_chat_prompt(request_id, chat, bans, model, room) for request_id, chat in chats.items()]
+    if any(grammar != made[0][2] for _, _, grammar in made[1:]):
+        message = "Only some of the conversations end inside reasoning, so they cannot share a constraint."
+        raise RequestError(400, f"{message} Send those apart.", param="messages")
+    return [(request, text) for request, text, _ in made], made[0][2]
+
+
+def _chat_prompt(
+    job_id: str, body: ChatBody, bans: Bans, model: ServedModel, room: Room
 ) -> tuple[RequestState, TextOptions, GrammarSpec | None]:
     max_tokens = _max_tokens(body, allow_zero=False)
     prompt = render_chat(body, model)
@@ -96,7 +126,7 @@ def _chat_prompt(
         is_constrained=grammar is not None,
     )
     budget = thinking_budget(body, model, prompt_ids, prompt.reasoning, prompt.think_tags)
-    params = replace(params, thinking_budget=budget, **bans_of(body, model)._asdict())
+    params = replace(params, thinking_budget=budget, **bans._asdict())
     starts_text = not body.continue_final_message and grammar is None
     text = _text_options(body, model, params, syntax=syntax, starts_text=starts_text, echo=echo_of(body))
     return _request(job_id, body, prompt_ids, params), text, grammar
@@ -106,12 +136,7 @@ def _completion_prompts(
     job_id: str, body: CompletionBody, model: ServedModel, room: Room, *, is_constrained: bool
 ) -> list[tuple[RequestState, TextOptions]]:
     prompts = _split_prompts(body.prompt)
-    if len(prompts) * (body.n or 1) > limits.MAX_SEQUENCES_PER_REQUEST:
-        raise RequestError(
-            400,
-            f"The number of prompts times n is over {limits.MAX_SEQUENCES_PER_REQUEST}. Send fewer at once.",
-            param="prompt",
-        )
+    _check_batch_size(len(prompts), body, "prompt")
     max_tokens = _max_tokens(body, allow_zero=bool(body.echo) or body.prompt_logprobs is not None)
     prompt_logprobs = body.prompt_logprobs
     if body.echo and body.logprobs is not None:
@@ -150,6 +175,15 @@ def _completion_prompts(
         request_id = f"{job_id}-{index}" if len(prompts) > 1 else job_id
         jobs.append((_request(request_id, body, prompt_ids, params), text))
     return jobs
+
+
+def _check_batch_size(num_prompts: int, body: GenerationBody, field: str) -> None:
+    if num_prompts * (body.n or 1) > limits.MAX_SEQUENCES_PER_REQUEST:
+        raise RequestError(
+            400,
+            f"The number of prompts times n is over {limits.MAX_SEQUENCES_PER_REQUEST}. Send fewer at once.",
+            param=field,
+        )
 
 
 def _split_prompts(prompt: str | list[str | int | list[int]]) -> list[str | list[int]]:

@@ -124,17 +124,19 @@ def check_token_ids(token_ids: Iterable[int], model: ServedModel, name: str) -> 
 
 
 def _logit_bias(biases: dict[str, float], model: ServedModel) -> tuple[tuple[int, float], ...]:
-    for key in biases:
-        if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < model.vocab_size):
-            raise _outside_vocabulary(repr(key[:20]), model, "logit_bias")
+    def is_token_id(key: str) -> bool:
+        return key.isascii() and key.isdigit() and len(key) < 10 and int(key) < model.vocab_size
+
+    if wrong := [repr(key[:20]) for key in biases if not is_token_id(key)]:
+        raise _outside_vocabulary(", ".join(wrong[:5]), model, "logit_bias")
     return tuple(sorted({int(key): bias for key, bias in biases.items()}.items()))
 
 
-def _outside_vocabulary(token_id: str, model: ServedModel, name: str) -> RequestError:
+def _outside_vocabulary(token_ids: str, model: ServedModel, name: str) -> RequestError:
     return RequestError(
         400,
-        f"{name} has the token id {token_id}, but this model's vocabulary runs from 0 to "
-        f"{model.vocab_size - 1}.",
+        f"{name} has token ids that are out of vocabulary, such as {token_ids}. "
+        f"This model's {model.vocab_size} tokens run from 0 to {model.vocab_size - 1}.",
         code="invalid_value",
         param=name,
     )
