@@ -29,6 +29,7 @@ Stacks: TypeAlias = Sequence[Sequence[Projection]]
 
 # As in published FP8 checkpoints, the head and the gates stay in the serving dtype.
 _NEVER_QUANTISED = re.compile(r"(lm_head|embed_tokens|\.head|in_proj_(ba|a|b)|weights_proj|eh_proj)$")
+MIN_FP8_PRODUCT_WEIGHTS = 1 << 21
 
 
 class LinearMethod(ABC):
@@ -101,14 +102,22 @@ class QuantizedLinearMethod(LinearMethod):
 
 
 class OnlineFp8LinearMethod(LinearMethod):
-    """A 16-bit checkpoint's weights, rounded to FP8 as they load. On the CPU they are then widened again."""
+    """A 16-bit checkpoint's weights, rounded to FP8 as they load. On the CPU they are then widened again.
 
-    def __init__(self, build: BuildContext, in_features: int) -> None:
+    FP8 tensor cores need a scale for each whole channel. A small product gains little from them, so it keeps
+    its activations, and has a scale for each group of weights. That loses a third as much accuracy.
+    """
+
+    def __init__(self, build: BuildContext, stacks: Stacks) -> None:
         super().__init__(build)
+        out_features, in_features = stacked_shape(stacks[0])
+        is_small = len(stacks) == 1 and out_features * in_features < MIN_FP8_PRODUCT_WEIGHTS
         group_size = next((size for size in GROUP_SIZES if in_features % size == 0), None)
+        self._group_size = group_size if is_small else None
         self._storage: LinearMethod = UnquantizedLinearMethod(build)
         if build.mode.uses_triton and group_size is not None:
-            packing = Packing(8, in_features // group_size, group_size, False, Fp8Scaling.CHANNEL)
+            scaling = None if is_small else Fp8Scaling.CHANNEL
+            packing = Packing(8, in_features // group_size, group_size, False, scaling)
             self._storage = QuantizedLinearMethod(build, packing)
 
     def create_weights(self, layer: Layer, name: str, shape: tuple[int, ...]) -> Tensor | Quantised:
@@ -117,13 +126,15 @@ class OnlineFp8LinearMethod(LinearMethod):
     def request_weights(self, loader: WeightLoader, weight: Tensor | Quantised, stacks: Stacks) -> None:
         for index, stack in enumerate(stacks):
             matrix = weight[index] if len(weight.shape) == 3 else weight
-            loader.copy_as_fp8(matrix, *(projection.weight for projection in stack))
+            loader.copy_as_fp8(
+                matrix, *(projection.weight for projection in stack), group_size=self._group_size
+            )
 
 
 def choose_linear_method(build: BuildContext, stacks: Stacks) -> LinearMethod:
     """Weights stay quantised if the checkpoint stores them all alike, and the kernels are Triton's."""
     if build.quantises_to_fp8 and not any(_NEVER_QUANTISED.search(part.name) for part in stacks[0]):
-        return OnlineFp8LinearMethod(build, len(stacks[0][0].held_columns))
+        return OnlineFp8LinearMethod(build, stacks)
     loader = build.loader
     if loader is not None and loader.quantization is not None and build.mode.uses_triton:
         if packing := loader.packing(stacks):

@@ -15,9 +15,9 @@ from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.weights.checkpoint import Checkpoint
 from kvrelay_engine.weights.formats import StoredModule, find_module
 from kvrelay_engine.weights.quantization import QuantizationConfig
+from kvrelay_engine.weights.rounding import round_to_fp8
 from kvrelay_engine.weights.shards import Projection, WeightShard
 from kvrelay_engine.weights.streaming import Conversion, ShardCopy, stream
-from kvrelay_kernels.fp8 import FP8, FP8_MAX
 from kvrelay_kernels.quantised import FP8_BLOCK, Fp8Scaling, Quantised
 
 
@@ -98,12 +98,14 @@ class WeightLoader:
             )
             start = stop
 
-    def copy_as_fp8(self, into: Tensor | Quantised, *shards: WeightShard) -> None:
-        """Queues 16-bit shards, one under another, to be rounded to FP8 with a scale for each channel."""
+    def copy_as_fp8(
+        self, into: Tensor | Quantised, *shards: WeightShard, group_size: int | None = None
+    ) -> None:
+        """Queues 16-bit shards, one under another, to be rounded to FP8 as `round_to_fp8` does."""
         start = 0
         for shard in shards:
             channels = slice(start, start := start + shard.held_shape[0])
-            self._conversions.append(Conversion([shard], partial(_round_to_fp8, into, channels)))
+            self._conversions.append(Conversion([shard], partial(_round, into, channels, group_size)))
 
     def after_load(self, action: Callable[[], object]) -> None:
         """Actions run in order, once every copy has been made."""
@@ -163,13 +165,14 @@ def _repack(module: StoredModule, matrix: Quantised, rows: slice, *stored: Tenso
     matrix.fill(rows, codes, scales, zeros)
 
 
-def _round_to_fp8(into: Tensor | Quantised, channels: slice, stored: Tensor) -> None:
-    scales = stored.abs().amax(1, keepdim=True).float().clamp_(min=1e-12) / FP8_MAX
-    codes = (stored / scales).to(FP8)
+def _round(into: Tensor | Quantised, channels: slice, group_size: int | None, stored: Tensor) -> None:
+    codes, scales = round_to_fp8(stored, group_size)
     if isinstance(into, Tensor):
-        into[channels] = codes.float().mul_(scales)
+        into[channels] = codes.float().mul_(scales).flatten(1)
     else:
-        into.fill(channels, codes.view(torch.uint8), scales.expand(-1, len(into.scales)), None)
+        into.fill(
+            channels, codes.flatten(1).view(torch.uint8), scales[..., 0].expand(-1, len(into.scales)), None
+        )
 
 
 def _beside(tensor: Tensor, indices: NDArray[np.int32]) -> Tensor:

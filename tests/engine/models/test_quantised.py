@@ -12,6 +12,7 @@ from kvrelay_engine.layers.base import BuildContext, Layer
 from kvrelay_engine.layers.linear import choose_linear_method, stacked_shape
 from kvrelay_engine.weights import Projection, WeightLoader
 from kvrelay_engine.weights.quantization import read_quantization
+from kvrelay_engine.weights.rounding import round_to_fp8
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Fp8Scaling, Quantised
 from testing.checkpoints import FAMILIES, random_prompt
@@ -69,12 +70,28 @@ def test_the_kernels_read_what_was_loaded(checkpoint, oracle, tmp_path, family, 
         pytest.param("qwen3_moe", KernelMode.FAST, marks=pytest.mark.slow),
     ],
 )
-def test_a_checkpoint_is_quantised_as_it_loads(checkpoint, oracle, tmp_path, family, mode):
-    twin, prompt = quantise(checkpoint(family), tmp_path, "modelopt-fp8")[1], random_prompt(6)
+def test_a_checkpoint_is_quantised_as_it_loads(checkpoint, oracle, tmp_path, monkeypatch, family, mode):
+    monkeypatch.setattr("kvrelay_engine.layers.linear.MIN_FP8_PRODUCT_WEIGHTS", 0)
+    # A wider shared expert is cut into several, each with scales of its own.
+    folder = checkpoint(family, **{"shared_expert_intermediate_size": 32} if family == "qwen3_next" else {})
+    twin, prompt = quantise(folder, tmp_path, "modelopt-fp8")[1], random_prompt(6)
     device = DEVICE if mode.uses_triton else "cpu"
-    model = load(checkpoint(family), quantization="fp8", mode=mode, device=device)
+    model = load(folder, quantization="fp8", mode=mode, device=device)
     (logits,) = Steps(model, [prompt], device).run([5])
     torch.testing.assert_close(logits, oracle(twin).logits(prompt), atol=1e-3, rtol=0)
+
+
+def test_small_matrices_get_searched_scales_that_the_kernels_read_alike(checkpoint, oracle):
+    def down(model):
+        return model.model.layers["0"].mlp.down_proj.weights.weight
+
+    exact = oracle(checkpoint()).model.get_submodule(DOWN).weight
+    widened = down(load(checkpoint(), quantization="fp8")).to_dense()
+    packed = down(load(checkpoint(), quantization="fp8", mode=KernelMode.FAST))
+    assert packed.fp8_scaling is None
+    assert torch.equal(packed.dequantise(torch.float32), widened)
+    by_channel = torch.mul(*(part.float() for part in round_to_fp8(exact, None))).flatten(1)
+    assert 0 < (widened - exact).square().sum() < 0.7 * (by_channel - exact).square().sum()
 
 
 def test_stacked_experts_are_quantised_as_they_load_too(checkpoint, oracle):
