@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import cdiv, launch
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _TILE = 1024
 
 
@@ -19,7 +21,20 @@ def swiglu(gate_up: Tensor, out: Tensor) -> Tensor:
 
 @triton.jit
 def silu_times(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * up / (1 + tl.exp(-gate))
+    if cuda_capability_geq(8, 0):
+        # Half the instructions of exp and a division, which take care over subnormals that cannot matter.
+        sigmoid = tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f",
+            [gate * -_LOG2_E],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+        result = gate * up * sigmoid
+    else:
+        result = gate * up / (1 + tl.exp(-gate))
+    return result
 
 
 @triton.jit
