@@ -71,7 +71,9 @@ class FusedLayers:
             and _is_fp8(down)
             and _takes_fp8(down, self._method(num_tokens, down, Epilogue.ADD))
         )
-        if isinstance(method, ScaledGemmConfig):
+        if isinstance(method, ScaledGemmConfig) or (
+            isinstance(method, HopperGemmConfig) and method.parts == 1
+        ):
             both = hidden.new_empty(num_tokens, 2 * size)
             _norm_product(residual, norm, gate_up, both, Epilogue.STORE, method)
             return quantise(both, swiglu=True) if to_fp8 else swiglu(both, hidden.new_empty(num_tokens, size))
@@ -165,13 +167,18 @@ def _multiply(
     elif isinstance(method, TiledGemmConfig):
         tiled_product(inputs, linear, out, epilogue, method.tile)
     elif isinstance(method, TmaGemmConfig):
-        tma_product(inputs, linear, out, epilogue, method.tile)
+        tma_product(inputs, _expanded(linear), out, epilogue, method.tile)
     else:
-        _cublas_product(inputs, linear, out, epilogue)
+        _cublas_product(inputs, _expanded(linear), out, epilogue)
+
+
+def _expanded(linear: Linear) -> Linear:
+    return Linear(expand(linear.weight), linear.bias) if isinstance(linear.weight, Quantised) else linear
 
 
 def _cublas_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue) -> None:
-    weight = expand(linear.weight) if isinstance(linear.weight, Quantised) else linear.weight
+    weight = linear.weight
+    assert isinstance(weight, Tensor)
     if epilogue is Epilogue.SWIGLU:
         swiglu(functional.linear(inputs, weight, linear.bias), out)
     elif epilogue is Epilogue.ADD:

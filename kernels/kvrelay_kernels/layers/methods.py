@@ -15,7 +15,7 @@ TOKEN_CLASSES = (1, 2, 17, 33, *range(_CLASS_STEP + 1, _LAST_CLASS_END, _CLASS_S
 _MAX_VECTOR_BYTES = 64 << 10  # longer channels would spill from registers
 _WARP_BYTES = 32 * 16  # what a warp reads at once
 _MAX_THIN_TOKENS = 64
-_MAX_UNEXPANDED_TOKENS = 256  # beyond, expanding a quantised matrix for cuBLAS costs less than it saves
+_MAX_UNEXPANDED_TOKENS = 256  # beyond, expanding a quantised matrix costs less than it saves
 _MIN_FP8_TOKENS = 17  # fewer gain little, so they keep their precision
 _MIN_PORTABLE_FP8_TOKENS = 257  # it never splits a sum, so it needs many tiles
 _HOPPER_4_BIT_TOKENS = range(33, 2049)  # below, the portable kernel is faster; above, cuBLAS
@@ -126,6 +126,7 @@ HOPPER_STEPS = {
 }
 _HOPPER_TILE_STEPS = 3  # what starting and finishing a tile costs
 _ADDEND_US = 2.5e-6  # to write one partial sum of a split product, and read it again
+_SWIGLU_US = 1e-6  # likewise for a gate or an up, where a tile of one part cannot fuse SwiGLU
 
 
 @lru_cache(maxsize=4096)
@@ -185,7 +186,7 @@ def _choose_quantised(num_tokens: int, shape: GemmShape, card: Card, batch_invar
         ):
             return _hopper_config(num_tokens, shape, card)
     if num_tokens > _MAX_UNEXPANDED_TOKENS and not batch_invariant:
-        return Cublas()
+        return _choose_fastest(num_tokens, shape, card)
     if shape.itemsize > 2:
         return TiledGemmConfig(GemmTile(32, 64, 32, 4, 3))
     tile = _quantised_tile(num_tokens, shape, card)
@@ -203,6 +204,7 @@ def scaled_config(num_tokens: int, card: Card) -> ScaledGemmConfig:
 
 def _hopper_config(num_tokens: int, shape: GemmShape, card: Card) -> HopperGemmConfig:
     num_steps, steps_us = cdiv(shape.in_features, 128), HOPPER_STEPS[shape.quantised_bits or 0]
+    is_swiglu = shape.epilogue is Epilogue.SWIGLU
     splits = [
         count
         for count in (1, 2, 4)
@@ -213,18 +215,20 @@ def _hopper_config(num_tokens: int, shape: GemmShape, card: Card) -> HopperGemmC
         num_tiles = cdiv(num_tokens, config.tokens) * cdiv(shape.num_channels, config.width * config.parts)
         waves = cdiv(num_tiles * config.num_splits, card.num_sms)
         addends = 0 if config.num_splits == 1 else config.num_splits * num_tokens * shape.num_channels
+        unfused = num_tokens * shape.num_channels if is_swiglu and config.parts == 1 else 0
         return (
             waves
             * (num_steps / config.num_splits + _HOPPER_TILE_STEPS)
             * steps_us[replace(config, num_splits=1)]
             + addends * _ADDEND_US
+            + unfused * _SWIGLU_US
         )
 
     configs = [
         replace(config, num_splits=count)
         for config in steps_us
         for count in splits
-        if config.parts == 2 or shape.epilogue is not Epilogue.SWIGLU
+        if config.parts == 2 or not is_swiglu or shape.quantised_bits == 4
     ]
     return min(configs, key=microseconds)
 
