@@ -19,7 +19,8 @@ ROUTINGS = {
     "sigmoid": ExpertRouting(10, 4, sigmoid=True, scale=2.5),
     "groups": ExpertRouting(18, 4, sigmoid=True, scale=2.5, num_groups=6, top_groups=2),
     "DeepSeek-V3": ExpertRouting(256, 8, sigmoid=True, scale=2.5, num_groups=8, top_groups=4),
-    "Qwen3-Next": ExpertRouting(512, 10),
+    "Qwen3-Next": ExpertRouting(512, 10, num_shared=1, shared_gate=True),
+    "two shared": ExpertRouting(10, 4, sigmoid=True, scale=2.5, num_shared=2),
 }
 
 
@@ -35,7 +36,9 @@ def normal(*shape, device, dtype=torch.float32):
 
 def random_router(routing, size, device, dtype=torch.float32):
     bias = torch.randn(routing.num_experts, device=device) / 2 if routing.sigmoid else None
-    return Router(routing, normal(routing.num_experts, size, device=device, dtype=dtype), bias)
+    return Router(
+        routing, normal(routing.num_experts + routing.shared_gate, size, device=device, dtype=dtype), bias
+    )
 
 
 def random_experts(held, size, inner_size, device, dtype):
@@ -154,7 +157,10 @@ def test_quantised_products_match_at_real_widths_with_partly_filled_tiles(device
 def test_a_whole_published_layer_matches_the_reference(device, model, size, inner_size, bits):
     """Offsets into DeepSeek's experts pass 2**32 elements."""
     routing, dtype = ROUTINGS[model], torch.bfloat16
-    held, router = range(routing.num_experts), random_router(routing, size, device, dtype)
+    held, router = (
+        range(routing.num_experts + routing.num_shared),
+        random_router(routing, size, device, dtype),
+    )
     shapes = (len(held), 2 * inner_size, size), (len(held), size, inner_size)
     plain = [torch.empty(shape, device=device, dtype=dtype).normal_(0, shape[2] ** -0.5) for shape in shapes]
     matrices = plain

@@ -1,6 +1,8 @@
 """A mixture of experts: the router, the routed experts, and a shared expert if there is one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,6 +25,8 @@ from kvrelay_engine.weights import Projection, WeightLoader, WeightShard
 from kvrelay_kernels import experts, layers
 from kvrelay_kernels.experts import Choices, ExpertRouting, ExpertWeights, Router
 from kvrelay_kernels.layers import Residual
+
+_Expert: TypeAlias = tuple[Projection, Projection, Projection]  # gate, up and down
 
 _ROUTER_NAMES = ("gate", "router.layer", "router")
 # Tensors that hold all of a layer's experts: gate and up, and down.
@@ -47,10 +51,11 @@ class FusedMoE(Layer):
 
     def __init__(self, build: BuildContext, prefix: str, config: MoEConfig) -> None:
         super().__init__(build, prefix)
-        self.gate = MoERouter(build, prefix, config)
         self.experts = RoutedExperts(build, prefix, config)
-        self.shared_expert = SharedExpert(build, prefix, config) if config.shared_size else None
-        self._routing, self._mesh = config.routing, build.mesh
+        self._routing, self._mesh = self.experts.routing, build.mesh
+        self.gate = MoERouter(build, prefix, config.hidden_size, self._routing)
+        is_apart = config.shared_size and not self._routing.num_shared
+        self.shared_expert = SharedExpert(build, prefix, config) if is_apart else None
         self._exchanges_tokens = build.mesh.expert.size > build.mesh.tensor.size
         self._kernels, self._layer_kernels = experts.select(build.mode), layers.select(build.mode)
 
@@ -88,10 +93,13 @@ class FusedMoE(Layer):
 class MoERouter(Layer):
     """The weights that choose each token's experts."""
 
-    def __init__(self, build: BuildContext, moe_prefix: str, config: MoEConfig) -> None:
+    def __init__(
+        self, build: BuildContext, moe_prefix: str, hidden_size: int, routing: ExpertRouting
+    ) -> None:
         super().__init__(build, f"{moe_prefix}.gate")
-        routing, bias = config.routing, None
-        weight = self.new_parameter("weight", (routing.num_experts, config.hidden_size), build.dtype)
+        self._shared_gates = [_shared_gate(moe_prefix, hidden_size)] if routing.shared_gate else []
+        shape, bias = (routing.num_experts + len(self._shared_gates), hidden_size), None
+        weight = self.new_parameter("weight", shape, build.dtype)
         if routing.sigmoid:
             bias = self.new_parameter("e_score_correction_bias", (routing.num_experts,), torch.float32)
         self.router = Router(routing, weight, bias)
@@ -99,14 +107,17 @@ class MoERouter(Layer):
 
     def request_weights(self, loader: WeightLoader) -> None:
         name = next((name for name in self._names if f"{name}.weight" in loader.checkpoint), self._names[0])
-        num_experts, hidden_size = self.router.weight.shape
-        loader.copy_dequantised(self.router.weight, [Projection(name, num_experts, hidden_size)])
+        weight, num_experts = self.router.weight, self.router.routing.num_experts
+        loader.copy_dequantised(weight, [Projection(name, num_experts, weight.shape[1]), *self._shared_gates])
         if self.router.bias is not None:
             loader.copy(self.router.bias, WeightShard(f"{name}.e_score_correction_bias", (num_experts,)))
 
 
 class RoutedExperts(Layer):
-    """The experts' weights. With expert parallelism a rank holds some whole, and otherwise part of each."""
+    """The experts' weights. With expert parallelism a rank holds some whole, and otherwise part of each.
+
+    Where it can be, the shared expert is cut into further experts, which saves its own launches.
+    """
 
     def __init__(self, build: BuildContext, moe_prefix: str, config: MoEConfig) -> None:
         super().__init__(build, f"{moe_prefix}.experts")
@@ -116,7 +127,13 @@ class RoutedExperts(Layer):
         self._features = (
             range(size) if mesh.expert.size > 1 else mesh.tensor.share(size, "features in each expert")
         )
-        gate_ups, downs = self._stacks()
+        self.routing, self._shared = config.routing, self._shared_as_routed(build)
+        if self._shared:
+            held = range(held.stop + len(self._shared))
+            self.routing = replace(
+                config.routing, num_shared=len(self._shared), shared_gate=config.shared_gate
+            )
+        gate_ups, downs = _stacks(self._routed() + self._shared)
         self.gate_up_method = choose_linear_method(build, gate_ups)
         self.down_method = choose_linear_method(build, downs)
         self.weights = ExpertWeights(
@@ -128,30 +145,54 @@ class RoutedExperts(Layer):
         )
 
     def request_weights(self, loader: WeightLoader) -> None:
-        gate_up, down = self.weights.gate_up, self.weights.down
+        gate_up, down, each = self.weights.gate_up, self.weights.down, self._shared
+        if self._request_stacked(loader):
+            gate_up, down = gate_up[len(self._held) :], down[len(self._held) :]
+        else:
+            others = (expert for expert in range(self.routing.num_experts) if expert not in self._held)
+            loader.checkpoint.skip_all(*(f"{self.prefix}.{expert}" for expert in others))
+            each = self._routed() + each
+        if each:
+            gate_ups, downs = _stacks(each)
+            self.gate_up_method.request_weights(loader, gate_up, gate_ups)
+            self.down_method.request_weights(loader, down, downs)
+
+    def _routed(self) -> list[_Expert]:
+        """Those that are held, if the checkpoint stores experts one by one."""
+        sizes = self._config.hidden_size, self._config.intermediate_size
+        return [
+            swiglu_projections(f"{self.prefix}.{expert}", *sizes, self._features) for expert in self._held
+        ]
+
+    def _shared_as_routed(self, build: BuildContext) -> list[_Expert]:
+        """Empty if its size or its quantisation differs from theirs, or with expert parallelism."""
+        config, size, loader = self._config, len(self._features), build.loader
+        if build.mesh.expert.size > 1 or config.shared_size % config.intermediate_size:
+            return []
+        # The features that a `SharedExpert` would hold, since another rank may have one.
+        held = build.mesh.tensor.share(config.shared_size, "feed-forward features")
+        whole = f"{self._moe_prefix}.{config.shared_name}", config.hidden_size, config.shared_size
+        shared = [swiglu_projections(*whole, range(first, first + size)) for first in held[::size]]
+        if shared and loader is not None:
+            for routed, extra in zip(_stacks(self._routed()), _stacks(shared), strict=True):
+                if len({loader.packing(stacks) for stacks in (routed, extra, [*routed, *extra])}) > 1:
+                    return []
+        return shared
+
+    def _request_stacked(self, loader: WeightLoader) -> bool:
+        """Whether the checkpoint has all the routed experts in two tensors, which are then queued."""
+        gate_up, down, count = self.weights.gate_up, self.weights.down, len(self._held)
         for names in _STACKED_NAMES:
             gate_up_name, down_name = (f"{self._moe_prefix}.{name}" for name in names)
             if gate_up_name in loader.checkpoint and isinstance(self.down_method, OnlineFp8LinearMethod):
                 self._request_stacked_as_fp8(loader, gate_up_name, down_name)
-                return
+                return True
             if gate_up_name in loader.checkpoint and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
                 shards = self._stacked_gate_up(gate_up_name)
-                loader.copy(gate_up if len(shards) == 1 else gate_up.flatten(0, 1), *shards)
-                loader.copy(down, self._stacked_down(down_name))
-                return
-        others = (expert for expert in range(self._config.routing.num_experts) if expert not in self._held)
-        loader.checkpoint.skip_all(*(f"{self.prefix}.{expert}" for expert in others))
-        gate_ups, downs = self._stacks()
-        self.gate_up_method.request_weights(loader, gate_up, gate_ups)
-        self.down_method.request_weights(loader, down, downs)
-
-    def _stacks(self) -> tuple[Stacks, Stacks]:
-        """Each held expert's gate and up, and its down, if the checkpoint stores experts one by one."""
-        sizes = self._config.hidden_size, self._config.intermediate_size
-        each = [
-            swiglu_projections(f"{self.prefix}.{expert}", *sizes, self._features) for expert in self._held
-        ]
-        return [projections[:2] for projections in each], [projections[2:] for projections in each]
+                loader.copy(gate_up[:count] if len(shards) == 1 else gate_up[:count].flatten(0, 1), *shards)
+                loader.copy(down[:count], self._stacked_down(down_name))
+                return True
+        return False
 
     def _request_stacked_as_fp8(self, loader: WeightLoader, gate_up_name: str, down_name: str) -> None:
         down = self._stacked_down(down_name)
@@ -185,5 +226,14 @@ class SharedExpert(Layer):
         gate, up, down = swiglu_projections(self.prefix, config.hidden_size, config.shared_size, held)
         self.gate_up_proj = ColumnParallelLinear(build, f"{self.prefix}.gate_up_proj", gate, up)
         self.down_proj = RowParallelLinear(build, down, reduce_results=False)
-        logit = Projection(f"{moe_prefix}.shared_expert_gate", 1, config.hidden_size)
+        logit = _shared_gate(moe_prefix, config.hidden_size)
         self.gate = DenseWeight(build, logit) if config.shared_gate else None
+
+
+def _shared_gate(moe_prefix: str, hidden_size: int) -> Projection:
+    return Projection(f"{moe_prefix}.shared_expert_gate", 1, hidden_size)
+
+
+def _stacks(each: Sequence[_Expert]) -> tuple[Stacks, Stacks]:
+    """The experts' gates and ups, and their downs."""
+    return [projections[:2] for projections in each], [projections[2:] for projections in each]

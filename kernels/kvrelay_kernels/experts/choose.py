@@ -14,11 +14,11 @@ _EXCLUDED = tl.constexpr(-(2**31))
 
 
 def choose(logits: Tensor, router: Router, num_real: Tensor) -> tuple[Tensor, Tensor]:
-    """`logits` is float32 [num_splits, num_tokens, num_experts], and is summed over the splits."""
+    """`logits` is float32 [num_splits, num_tokens, len(router.weight)], and is summed over the splits."""
     routing = router.routing
     num_splits, num_tokens, _ = logits.shape
-    experts = logits.new_empty(num_tokens, routing.top_k, dtype=torch.int32)
-    weights = logits.new_empty(num_tokens, routing.top_k)
+    experts = logits.new_empty(num_tokens, routing.top_k + routing.num_shared, dtype=torch.int32)
+    weights = logits.new_empty(experts.shape)
     group_size = routing.num_experts // routing.num_groups
     launch(
         _choose,
@@ -29,6 +29,8 @@ def choose(logits: Tensor, router: Router, num_real: Tensor) -> tuple[Tensor, Te
         GROUP_SIZE=group_size,
         TOP_GROUPS=routing.top_groups,
         TOP_K=routing.top_k,
+        NUM_SHARED=routing.num_shared,
+        SHARED_GATE=routing.shared_gate,
         SIGMOID=routing.sigmoid,
         NORMALISE=routing.normalise,
         GROUPS=next_power_of_2(routing.num_groups),
@@ -52,6 +54,8 @@ def _choose(
     GROUP_SIZE: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
+    NUM_SHARED: tl.constexpr,
+    SHARED_GATE: tl.constexpr,
     SIGMOID: tl.constexpr,
     NORMALISE: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -68,8 +72,12 @@ def _choose(
     wait_for_inputs(DEPENDENT)
     is_real = token < tl.load(num_real)
     values = tl.zeros((GROUPS, MEMBERS), tl.float32)
+    gate = 0.0
     for split in tl.static_range(NUM_SPLITS):
-        values += tl.load(logits + (split * tl.num_programs(0) + token) * NUM_EXPERTS + ids, valid, other=0)
+        own = logits + (split * tl.num_programs(0) + token) * (NUM_EXPERTS + SHARED_GATE)
+        values += tl.load(own + ids, valid, other=0)
+        if SHARED_GATE:
+            gate += tl.load(own + NUM_EXPERTS)
 
     values = tl.where(valid, values, -float("inf"))
     if SIGMOID:
@@ -92,8 +100,13 @@ def _choose(
     chosen = places < TOP_K
     if NORMALISE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
-    tl.store(experts + token * TOP_K + places, tl.where(is_real, ids, _NO_EXPERT), chosen)
-    tl.store(weights + token * TOP_K + places, tl.where(is_real, scores * scale, 0.0), chosen)
+    first = token * (TOP_K + NUM_SHARED)
+    tl.store(experts + first + places, tl.where(is_real, ids, _NO_EXPERT), chosen)
+    tl.store(weights + first + places, tl.where(is_real, scores * scale, 0.0), chosen)
+    share = tl.sigmoid(gate) if SHARED_GATE else 1.0
+    for index in tl.static_range(NUM_SHARED):
+        tl.store(experts + first + TOP_K + index, tl.where(is_real, NUM_EXPERTS + index, _NO_EXPERT))
+        tl.store(weights + first + TOP_K + index, tl.where(is_real, share, 0.0))
 
 
 @triton.jit

@@ -24,20 +24,23 @@ class ExpertRouting:
     # Experts lie in equal groups. A token chooses within those whose two best scores have the largest sums.
     num_groups: int = 1
     top_groups: int = 1
+    # Further experts, numbered after those, which every token takes with a weight of 1.
+    num_shared: int = 0
+    shared_gate: bool = False  # or with the sigmoid of one more logit
 
 
 @dataclass(frozen=True, slots=True)
 class Router:
     routing: ExpertRouting
-    weight: Tensor  # [num_experts, hidden_size]
+    weight: Tensor  # [num_experts + shared_gate, hidden_size]
     bias: Tensor | None = None  # float32 [num_experts]; added to scores for choosing, but not for weighting
 
 
 @dataclass(frozen=True, slots=True)
 class Choices:
     inputs: Tensor  # [num_tokens, hidden_size]: the normed hidden states
-    experts: Tensor  # int32 [num_tokens, top_k]; NO_EXPERT for a padding token
-    weights: Tensor  # float32 [num_tokens, top_k]; 0 for a padding token
+    experts: Tensor  # int32 [num_tokens, top_k + num_shared]; NO_EXPERT for a padding token
+    weights: Tensor  # float32, of the same shape; 0 for a padding token
 
 
 @dataclass(frozen=True, slots=True)

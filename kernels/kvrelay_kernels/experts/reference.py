@@ -22,15 +22,22 @@ class ReferenceExperts:
 
     def route(self, residual: Residual, norm: Norm, router: Router, num_real: Tensor) -> Choices:
         routing, inputs = router.routing, rms_norm(residual.hidden, norm)
-        logits = self._product(inputs.float(), router.weight.float())
+        all_logits = self._product(inputs.float(), router.weight.float())
+        logits, gates = all_logits[:, : routing.num_experts], all_logits[:, routing.num_experts :]
         scores = self._elementwise(torch.sigmoid, logits) if routing.sigmoid else logits.softmax(-1)
         ranking = scores if router.bias is None else scores + router.bias
         experts = _within_best_groups(ranking, routing).topk(routing.top_k).indices
         weights = scores.gather(1, experts)
         if routing.normalise:
             weights /= weights.sum(-1, keepdim=True) + 1e-20
+        weights *= routing.scale
+        if routing.num_shared:
+            shared = routing.num_experts + torch.arange(routing.num_shared, device=inputs.device)
+            shares = self._elementwise(torch.sigmoid, gates) if routing.shared_gate else weights.new_ones(1)
+            experts = torch.cat([experts, shared.expand(len(inputs), -1)], 1)
+            weights = torch.cat([weights, shares.expand(len(inputs), routing.num_shared)], 1)
         is_padding = torch.arange(len(inputs), device=inputs.device)[:, None] >= num_real
-        weights.mul_(routing.scale).masked_fill_(is_padding, 0)
+        weights.masked_fill_(is_padding, 0)
         return Choices(inputs, experts.int().masked_fill_(is_padding, NO_EXPERT), weights)
 
     def add_experts(
@@ -38,7 +45,7 @@ class ReferenceExperts:
     ) -> None:
         experts, order = choices.experts.flatten().sort()
         chosen, counts = (values.tolist() for values in experts.unique_consecutive(return_counts=True))
-        tokens = (order // routing.top_k).split(counts)
+        tokens = (order // choices.experts.shape[1]).split(counts)
         shares = choices.weights.flatten()[order, None].split(counts)
         total = torch.zeros_like(residual.hidden, dtype=torch.float32)
         for expert, its_tokens, its_shares in zip(chosen, tokens, shares, strict=True):

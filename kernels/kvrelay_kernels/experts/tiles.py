@@ -28,8 +28,8 @@ class ExpertTile:
 # By the fewest tokens that an expert gets on average.
 _TILES = {
     0: ExpertTile(16, 64, 128, 4, 3),
-    6: ExpertTile(64, 64, 64, 4, 4, few_tokens=32),
-    48: ExpertTile(128, 128, 64, 8, 4, few_tokens=64),
+    6: ExpertTile(64, 64, 64, 4, 3, few_tokens=32),
+    64: ExpertTile(128, 128, 64, 8, 4, few_tokens=64),
 }
 _QUANTISED_TILES = {
     0: ExpertTile(16, 64, 128, 4, 4),
@@ -39,16 +39,17 @@ _QUANTISED_TILES = {
 _FLOAT32_TILE = ExpertTile(16, 32, 32, 4, 3)
 # A load is the tokens that an expert gets on average.
 _MIN_FP8_LOAD, _MIN_PORTABLE_FP8_LOAD = 6, 56
-# Below either of these, copying 16-bit tokens costs more than the Hopper product saves.
-_MIN_PLAIN_LOAD, _MIN_PLAIN_INNER_SIZE = 256, 1024
+# Below these loads, by the least inner size, copying 16-bit tokens costs more than the Hopper product saves.
+_MIN_PLAIN_LOADS = {512: 512, 1024: 256}
 _SORTED_TOKENS = {0: 16, 12: 32, 24: 64, 56: 128}  # in a tile, by load
 
 
 def first_token_counts(routing: ExpertRouting) -> list[int]:
     """The fewest tokens for which each tile is chosen."""
+    loads = {*_TILES, *_QUANTISED_TILES, *_SORTED_TOKENS, *_MIN_PLAIN_LOADS.values()}
     return [
         max(-(-load * routing.num_experts // routing.top_k), 1)
-        for load in {*_TILES, *_SORTED_TOKENS, _MIN_FP8_LOAD, _MIN_PORTABLE_FP8_LOAD, _MIN_PLAIN_LOAD}
+        for load in {*loads, _MIN_FP8_LOAD, _MIN_PORTABLE_FP8_LOAD}
     ]
 
 
@@ -60,7 +61,7 @@ def choose_tile(
     if itemsize > 2:
         return _FLOAT32_TILE
     table = _TILES if is_plain else _QUANTISED_TILES
-    tile = table[max(load for load in _TILES if load * routing.num_experts <= num_tokens * routing.top_k)]
+    tile = table[max(load for load in table if load * routing.num_experts <= num_tokens * routing.top_k)]
     stage_bytes = (tile.tokens + 2 * tile.channels) * tile.depth * itemsize
     return replace(tile, num_stages=min(tile.num_stages, card.shared_memory_bytes // stage_bytes))
 
@@ -90,7 +91,7 @@ def choose_sorted(
         if card.suits_portable_fp8 and load >= _MIN_PORTABLE_FP8_LOAD:
             return scaled_config(tokens, card)
     elif suits_hopper and all(isinstance(weight, Tensor) for weight in both):
-        if load >= _MIN_PLAIN_LOAD and weights.down.shape[2] >= _MIN_PLAIN_INNER_SIZE:
+        if any(weights.down.shape[2] >= size and load >= least for size, least in _MIN_PLAIN_LOADS.items()):
             return HopperGemmConfig(max(tokens, 64), 128, 2)
     elif suits_hopper and all(map(_is_plain_4_bit, both)):
         return HopperGemmConfig(tokens, 128, 2)

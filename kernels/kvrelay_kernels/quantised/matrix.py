@@ -92,7 +92,7 @@ class Quantised:
     def __len__(self) -> int:
         return self.words.shape[0]
 
-    def __getitem__(self, expert: int) -> "Quantised":
+    def __getitem__(self, expert: int | slice) -> "Quantised":
         order = None if self.order is None else self.order[expert]
         return replace(self, words=self.words[expert], scales=self.scales[expert], order=order)
 

@@ -8,8 +8,6 @@ from testing.model_steps import Steps, load
 
 MLP = "norm_swiglu add_linear"
 MOE = "route add_experts"
-SHARED_MOE = "route norm_swiglu add_linear add_experts"
-GATED_MOE = "route norm_swiglu apply_gate add_linear add_experts"
 ATTENTION = "norm_linear rotate_and_store attend add_linear"
 GATED_ATTENTION = "norm_linear rotate_and_store attend gate add_linear"
 DELTA_NET = "norm_linear mix add_linear"
@@ -25,9 +23,9 @@ ORDERS = {
     "qwen3_moe": ([ATTENTION, MOE] * 2, "plan"),
     "granitemoe": ([ATTENTION, MOE] * 2, "plan"),
     "qwen3_5_text": ([DELTA_NET, MLP] * 3 + [GATED_ATTENTION, MLP], "plan plan"),
-    "qwen3_next": ([DELTA_NET, GATED_MOE] * 3 + [GATED_ATTENTION, GATED_MOE], "plan plan"),
-    "deepseek_v3": ([MLA, MLP, MLA, SHARED_MOE], "plan_expanded plan_absorbed"),
-    "glm_moe_dsa": ([SPARSE_MLA, MLP, SPARSE_MLA, SHARED_MOE], "plan_absorbed"),
+    "qwen3_next": ([DELTA_NET, MOE] * 3 + [GATED_ATTENTION, MOE], "plan plan"),
+    "deepseek_v3": ([MLA, MLP, MLA, MOE], "plan_expanded plan_absorbed"),
+    "glm_moe_dsa": ([SPARSE_MLA, MLP, SPARSE_MLA, MOE], "plan_absorbed"),
 }
 
 
