@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 
 from kvrelay_kernels.batch import ForwardBatch
-from kvrelay_kernels.delta import DeltaMemory, DeltaWeights, Drafts, Projected
+from kvrelay_kernels.delta import DeltaMemory, DeltaWeights, Drafts, Pending, Projected
 from kvrelay_kernels.layers import Norm
 
 
@@ -84,12 +84,19 @@ class DeltaStep:
         for part in self.memory:
             part[dummy_row] = torch.nan
         self.drafts = Drafts.beside(self.memory, decode_tokens) if decode_tokens > 1 else None
+        self.pending = None
 
     def mix(self, kernels, layer=-1):
+        self.pending = self.pending or Pending.beside(self.memory, kernels.max_pending)
+        pending = Pending(*(part[:, layer] for part in self.pending))
         memory = DeltaMemory(*(part[:, layer] for part in self.memory))
         drafts = self.drafts and Drafts(*(part[:, layer] for part in self.drafts))
         plan = kernels.plan(self.batch)
-        return kernels.mix(self.projected, self.weights, memory, drafts, plan)[: self.num_tokens]
+        return kernels.mix(self.projected, self.weights, memory, pending, drafts, plan)[: self.num_tokens]
+
+    def settle(self, kernels):
+        for row in range(len(self.memory.state)):
+            kernels.settle(self.memory, self.pending, row)
 
     def accept(self, kernels, counts):
         padded = [*counts, *[0] * (len(self.batch.rows) - len(counts))]

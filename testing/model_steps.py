@@ -59,6 +59,9 @@ class Steps:
             )
             for spec in model.cache_specs
         ]
+        with torch.inference_mode():
+            for row in range(len(prompts)):
+                model.reset(self.cache, row)
         self.lengths = [0] * len(prompts)
         self._logits = [[] for _ in prompts]
 

@@ -76,9 +76,10 @@ def padded(engine):
     return BareEngine(BesideABusierReplica(engine.executor, engine.limits), engine.limits, engine.layout)
 
 
-def test_padded_and_empty_steps_with_preemption_and_hits_give_transformers_tokens(checkpoint, oracle):
-    folder = checkpoint("qwen3_next")
-    engine = start(folder, kv_cache_bytes=300_000, max_num_seqs=7, max_num_batched_tokens=80)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_padded_and_empty_steps_with_preemption_and_hits_give_transformers_tokens(checkpoint, oracle, device):
+    folder, sizes = checkpoint("qwen3_next"), {"max_num_seqs": 7, "max_num_batched_tokens": 80}
+    engine = start(folder, device, dtype="float32", kv_cache_bytes=300_000, **sizes)
     for pool in engine.pools:
         pool.fill_(torch.nan)
     bare, prompts = padded(engine), [random_prompt(length) for length in (1, 2, 16, 17, 100, 100, 33, 64, 77)]

@@ -30,6 +30,7 @@ def check(mode, *sizes, dtype=torch.float32, change=None, **options):
         if step.drafts:
             step.mix(kernels, layer=0)
             step.accept(kernels, [seq % (step.batch.decode_tokens + 1) for seq in range(sizes[1])])
+        step.settle(kernels)
     assert outs[0].isfinite().all()
     assert_near(*outs, dtype)
     assert_near(*(step.memory.state for step in steps), dtype)
@@ -53,6 +54,36 @@ def test_steps_match_the_recurrence(mode, shape, num_decodes, chunks, options):
 
 def test_the_deterministic_kernel_takes_chunks_too():
     check(KernelMode.DETERMINISTIC, ODD, 2, [5], decode_tokens=2, padding=1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "num_seqs"), [(ODD, 1), pytest.param(DeltaShape(), 70, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("then", ["decode", "drafts", "chunk"])
+def test_putting_writes_off_changes_no_bit(shape, num_seqs, then):
+    kernels, options = (
+        delta.select(KernelMode.FAST),
+        {"num_layers": 1, "dtype": torch.bfloat16, "device": DEVICE},
+    )
+    sizes = (0, [3] * num_seqs) if then == "chunk" else (num_seqs,)
+    results = []
+    for settles in (False, True):
+        step = DeltaStep(shape, num_seqs, **options)
+        outs = []
+        for _ in range(kernels.max_pending + 3 if then == "decode" else 2):
+            step.projected.key.copy_(step.projected.key.roll(1, 2))
+            outs.append(step.mix(kernels))
+            if settles:
+                step.settle(kernels)
+        assert step.pending.counts.max() == (0 if settles else 2)
+        last = DeltaStep(shape, *sizes, decode_tokens=2 if then == "drafts" else 1, **options)
+        last.memory, last.pending = step.memory, step.pending
+        outs.append(last.mix(kernels))
+        if last.drafts:
+            last.accept(kernels, [1] * num_seqs)
+        last.settle(kernels)
+        results.append([*outs, *last.memory])
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
 def repeat_one_token(step):
@@ -101,6 +132,7 @@ def launch_all(dtype):
     step = DeltaStep(DeltaShape(num_key_heads=2), 1, [5], decode_tokens=4, dtype=dtype)
     step.mix(kernels)
     step.accept(kernels, [1])
+    step.settle(kernels)
 
 
 @pytest.mark.slow

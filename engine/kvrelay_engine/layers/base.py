@@ -23,6 +23,10 @@ class RecurrentState(Protocol):
 
     def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None: ...
 
+    def settle(self, caches: Sequence[Tensor], row: int) -> None: ...
+
+    def reset(self, caches: Sequence[Tensor], row: int) -> None: ...
+
 
 @dataclass(frozen=True, slots=True)
 class BuildContext:

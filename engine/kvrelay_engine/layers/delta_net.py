@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,11 @@ from kvrelay_engine.layers.linear import ColumnParallelLinear, RowParallelLinear
 from kvrelay_engine.layers.norm import Normed, RMSNorm
 from kvrelay_engine.weights import Projection, WeightLoader, WeightShard, features
 from kvrelay_kernels import delta
-from kvrelay_kernels.delta import DeltaMemory, DeltaWeights, Drafts, Projected
+from kvrelay_kernels.delta import DeltaMemory, DeltaWeights, Drafts, Pending, Projected
 from kvrelay_kernels.layers import Residual
 
 _GPU_HEAD_DIMS = (16, 32, 64, 128)
+_Tensors = TypeVar("_Tensors", DeltaMemory, Pending, Drafts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,8 +85,12 @@ class GatedDeltaNet(Layer):
 
     def forward(self, x: Normed, ctx: ForwardContext, add_to: Residual) -> None:
         plan = ctx.shared(GatedDeltaNet, lambda: self._kernels.plan(ctx.batch))
-        memory, drafts = ctx.shared(self._state, lambda: self._state.by_layer(ctx))[self._index]
-        self.out_proj(self._kernels.mix(self.in_proj(x), self.weights, memory, drafts, plan), add_to)
+        held = ctx.shared(self._state, lambda: self._state.by_layer(ctx))[self._index]
+        self.out_proj(self._kernels.mix(self.in_proj(x), self.weights, *held, plan), add_to)
+
+    def rehearse(self, ctx: ForwardContext) -> None:
+        if self._index == 0:
+            self._state.settle(ctx.caches, row=0)
 
     def request_weights(self, loader: WeightLoader) -> None:
         config, weights = self._config, self.weights
@@ -169,6 +175,7 @@ class DeltaNetState:
         self._groups: list[int] = []
         self._kernels = delta.select(build.mode)
         self._drafts: Drafts | None = None
+        self._pending: Pending | None = None
 
     def declare(self, caches: KVCacheGroups, layer_index: int) -> int:
         """Returns the layer's place among these."""
@@ -176,24 +183,40 @@ class DeltaNetState:
         self._groups = [ref.group for ref in refs]
         return refs[0].index
 
-    def by_layer(self, ctx: ForwardContext) -> list[tuple[DeltaMemory, Drafts | None]]:
+    def by_layer(self, ctx: ForwardContext) -> list[tuple[DeltaMemory, Pending, Drafts | None]]:
         memory, decode_tokens = self._memory(ctx.caches), ctx.batch.decode_tokens
-        layers = [DeltaMemory(*parts) for parts in zip(*(part.unbind(1) for part in memory), strict=True)]
+        layers = zip(_by_layer(memory), _by_layer(self._pending_beside(memory)), strict=True)
         if decode_tokens == 1:
-            return [(layer, None) for layer in layers]
+            return [(*layer, None) for layer in layers]
         if self._drafts is None:  # in the first step of the warm-up, so before any graph is captured
             self._drafts = Drafts.beside(
                 DeltaMemory(*(part[: ctx.batch.num_state_rows] for part in memory)), decode_tokens
             )
         assert self._drafts.keys.shape[-2] == decode_tokens
-        drafts = zip(*(part.unbind(1) for part in self._drafts), strict=True)
-        return [(layer, Drafts(*parts)) for layer, parts in zip(layers, drafts, strict=True)]
+        return [(*layer, drafts) for layer, drafts in zip(layers, _by_layer(self._drafts), strict=True)]
 
     def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None:
         assert self._drafts is not None
         self._kernels.accept(self._memory(caches), self._drafts, rows, counts)
 
+    def settle(self, caches: Sequence[Tensor], row: int) -> None:
+        memory = self._memory(caches)
+        self._kernels.settle(memory, self._pending_beside(memory), row)
+
+    def reset(self, caches: Sequence[Tensor], row: int) -> None:
+        self._pending_beside(self._memory(caches)).counts[row].zero_()
+
+    def _pending_beside(self, memory: DeltaMemory) -> Pending:
+        """It is made in the first step of the warm-up, so before any graph is captured."""
+        if self._pending is None or len(self._pending.counts) != len(memory.state):
+            self._pending = Pending.beside(memory, self._kernels.max_pending)
+        return self._pending
+
     def _memory(self, caches: Sequence[Tensor]) -> DeltaMemory:
         """[num_rows, num_layers, num_value_heads, ...]"""
         held = zip((caches[group] for group in self._groups), self._shapes, strict=True)
         return DeltaMemory(*(cache.view(*cache.shape[:2], -1, *shape) for cache, shape in held))
+
+
+def _by_layer(whole: _Tensors) -> list[_Tensors]:
+    return [type(whole)(*parts) for parts in zip(*(part.unbind(1) for part in whole), strict=True)]

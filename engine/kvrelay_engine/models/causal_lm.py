@@ -172,6 +172,16 @@ class CausalLM(Layer):
         for state in self._recurrent_states:
             state.accept(caches, rows, counts)
 
+    def settle(self, caches: Sequence[Tensor], row: int) -> None:
+        """Before a row's recurrent state is copied: writes the updates that decoding has put off."""
+        for state in self._recurrent_states:
+            state.settle(caches, row)
+
+    def reset(self, caches: Sequence[Tensor], row: int) -> None:
+        """When a row's recurrent state is replaced: drops those updates."""
+        for state in self._recurrent_states:
+            state.reset(caches, row)
+
     def load_weights(self, loader: WeightLoader) -> None:
         """Fills the parameters in place, so that CUDA graphs stay valid, and renews `weights_digest`.
 

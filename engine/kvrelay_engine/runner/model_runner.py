@@ -93,9 +93,13 @@ class ModelRunner:
         self.inputs.update_rows(plan)
         self.sampler.admit(plan.admissions)
         self.memory.prepare(plan, self.inputs.copier)
+        for admission in plan.admissions:
+            self.model.reset(self.memory.caches, admission.row)
         step = LaunchedStep(plan.sampled_rows if self.mesh.is_last_stage else [])
         if plan.num_tokens or plan.shape:
             self._compute(plan, step)
+        for row, _ in plan.state_saves:
+            self.model.settle(self.memory.caches, row)
         self.memory.take_snapshots(plan, self.inputs.copier)
         return step
 

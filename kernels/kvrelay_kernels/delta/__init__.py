@@ -1,10 +1,17 @@
 """The gated delta rule (Yang et al. 2024), with the convolution before it and the gated norm after it."""
 
-from kvrelay_kernels.delta.interface import DeltaKernels, DeltaMemory, DeltaWeights, Drafts, Projected
+from kvrelay_kernels.delta.interface import (
+    DeltaKernels,
+    DeltaMemory,
+    DeltaWeights,
+    Drafts,
+    Pending,
+    Projected,
+)
 from kvrelay_kernels.delta.reference import InvariantReferenceDelta, ReferenceDelta
 from kvrelay_kernels.mode import KernelMode
 
-__all__ = ["DeltaKernels", "DeltaMemory", "DeltaWeights", "Drafts", "Projected", "select"]
+__all__ = ["DeltaKernels", "DeltaMemory", "DeltaWeights", "Drafts", "Pending", "Projected", "select"]
 
 
 def select(mode: KernelMode) -> DeltaKernels:

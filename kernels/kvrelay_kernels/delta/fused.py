@@ -6,12 +6,14 @@ from torch import Tensor
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.delta.chunked import run_chunks
 from kvrelay_kernels.delta.heads import layer_arguments
-from kvrelay_kernels.delta.interface import DeltaMemory, DeltaWeights, Drafts, Projected
-from kvrelay_kernels.delta.recurrent import accept, recur
+from kvrelay_kernels.delta.interface import DeltaMemory, DeltaWeights, Drafts, Pending, Projected
+from kvrelay_kernels.delta.recurrent import MAX_PENDING, accept, recur, settle
 
 
 class FusedDelta:
+    max_pending = MAX_PENDING
     accept = staticmethod(accept)
+    settle = staticmethod(settle)
 
     def __init__(self, batch_invariant: bool) -> None:
         self._batch_invariant = batch_invariant
@@ -24,6 +26,7 @@ class FusedDelta:
         projected: Projected,
         weights: DeltaWeights,
         memory: DeltaMemory,
+        pending: Pending,
         drafts: Drafts | None,
         plan: ForwardBatch,
     ) -> Tensor:
@@ -31,7 +34,7 @@ class FusedDelta:
         out = projected.gate.new_empty(len(projected.gate), sizes.num_heads * sizes.value_dim)
         # Tiles round to 16 bits, and differently by where they start.
         stepwise = self._batch_invariant or out.dtype == torch.float32
-        recur(projected, pointers, memory, drafts, out, plan, sizes, chunks_too=stepwise)
+        recur(projected, pointers, memory, pending, drafts, out, plan, sizes, chunks_too=stepwise)
         if plan.max_chunks and not stepwise:
             run_chunks(projected, pointers, memory, out, plan, sizes)
         return out

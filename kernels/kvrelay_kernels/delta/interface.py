@@ -52,6 +52,30 @@ class DeltaMemory(NamedTuple):
     window: Tensor  # [num_rows, num_heads, width - 1, channels]: the convolution's latest inputs
 
 
+class Pending(NamedTuple):
+    """A row's latest updates, which its state in memory still lacks.
+
+    Writing the state is half of a decoding step's work, so kernels may put it off for a few tokens, and
+    apply these again each time they read it. That gives the same bits as writing it every time.
+    """
+
+    keys: Tensor  # float32 [num_rows, num_heads, capacity, key_dim]
+    deltas: Tensor  # float32 [num_rows, num_heads, capacity, value_dim]
+    decays: Tensor  # float32 [num_rows, num_heads, capacity]
+    counts: Tensor  # int32 [num_rows, num_heads]
+
+    @staticmethod
+    def beside(memory: DeltaMemory, capacity: int) -> "Pending":
+        *leading, key_dim, value_dim = memory.state.shape
+        zeros = memory.state.new_zeros
+        return Pending(
+            zeros(*leading, capacity, key_dim),
+            zeros(*leading, capacity, value_dim),
+            zeros(*leading, capacity),
+            zeros(*leading, dtype=torch.int32),
+        )
+
+
 class Drafts(NamedTuple):
     """What each of a row's decoded tokens would do to its memory, kept until it is accepted or not."""
 
@@ -74,6 +98,8 @@ class Drafts(NamedTuple):
 
 
 class DeltaKernels(Protocol):
+    max_pending: int  # the capacity that they need
+
     def plan(self, batch: ForwardBatch) -> Any:
         """What every layer of a step shares."""
 
@@ -82,6 +108,7 @@ class DeltaKernels(Protocol):
         projected: Projected,
         weights: DeltaWeights,
         memory: DeltaMemory,
+        pending: Pending,
         drafts: Drafts | None,
         plan: Any,
     ) -> Tensor:
@@ -95,3 +122,6 @@ class DeltaKernels(Protocol):
 
         This is for every layer at once: each tensor has a dimension of layers after that of rows.
         """
+
+    def settle(self, memory: DeltaMemory, pending: Pending, row: int) -> None:
+        """Write a row's pending updates, so that its memory can be copied. It too is for every layer."""

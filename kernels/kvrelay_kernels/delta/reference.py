@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels.batch import ForwardBatch
-from kvrelay_kernels.delta.interface import UNIT_LENGTH_EPS, DeltaMemory, DeltaWeights, Drafts, Projected
+from kvrelay_kernels.delta.interface import (
+    UNIT_LENGTH_EPS,
+    DeltaMemory,
+    DeltaWeights,
+    Drafts,
+    Pending,
+    Projected,
+)
 from kvrelay_kernels.layers.reference import rms_norm
 
 _TILE_TOKENS = 64
@@ -34,6 +41,8 @@ class _Terms(NamedTuple):
 
 
 class ReferenceDelta:
+    max_pending = 0
+
     def plan(self, batch: ForwardBatch) -> list[_Run]:
         num_decodes, num_seqs = batch.counts.tolist()
         rows, starts = batch.rows[:num_seqs].tolist(), batch.query_starts[: num_seqs + 1].tolist()
@@ -48,6 +57,7 @@ class ReferenceDelta:
         projected: Projected,
         weights: DeltaWeights,
         memory: DeltaMemory,
+        pending: Pending,
         drafts: Drafts | None,
         plan: list[_Run],
     ) -> Tensor:
@@ -68,6 +78,9 @@ class ReferenceDelta:
             for key, delta, decay in zip(keys.unbind(-2), deltas.unbind(-2), decays.unbind(-2), strict=True):
                 memory.state[row].mul_(decay[..., None]).add_(key[..., None] * delta[..., None, :])
             memory.window[row] = torch.cat([memory.window[row], inputs], -2)[..., count:, :]
+
+    def settle(self, memory: DeltaMemory, pending: Pending, row: int) -> None:
+        """Nothing is ever pending."""
 
     def _advance(
         self, projected: Projected, weights: DeltaWeights, memory: DeltaMemory, *, stepwise: bool
