@@ -51,7 +51,7 @@ def write(family, folder):
 
 
 def start(folder, speculation, **settings):
-    settings |= {"max_num_seqs": 40, "max_num_batched_tokens": 256, "kv_cache_bytes": 2 << 30}
+    settings |= {"max_num_seqs": 40, "max_num_batched_tokens": 256, "kv_cache_bytes": 1 << 30}
     engine = start_engine(
         ModelSource("wide", folder, ""), EngineConfig("cuda", speculate=speculation, **settings)
     )
@@ -124,8 +124,9 @@ def test_auto_verifies_repeated_answers_in_graphs_and_within_rounding(tmp_path, 
 
 
 def test_an_eagle3_head_drafts_as_the_paper_does_within_rounding(tmp_path, monkeypatch):
-    folder, drafted = write("qwen3", tmp_path), []
-    layer = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    layer, drafted = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}, []
+    sizes = _REAL | layer | {"hidden_size": 1024, "intermediate_size": 2048}
+    folder = write_checkpoint(tmp_path / "model", "qwen3", dtype="bfloat16", **sizes)
     head = write_head(folder, tmp_path / "head", layer=layer, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
     engine = start(folder, Speculation("eagle3", 3, head=str(head)))
     compiled, complete = watch_compiler(monkeypatch), engine.scheduler.update_from_output
