@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import signal
 
@@ -59,15 +60,24 @@ def test_rules_hold_beside_a_grammar_and_a_dead_end_fails_alone(server):
     assert (status, reply["error"]["message"][:22]) == (400, "No token can come next")
 
 
+def drawn(parts):
+    """Each token's id and logprob, in turn."""
+    pairs = (zip(part["token_ids"], part["logprobs"]["content"], strict=True) for part in parts)
+    return [value for token_id, entry in itertools.chain(*pairs) for value in (token_id, entry["logprob"])]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_drafts_preemptions_and_a_kill_change_no_token(checkpoint):
+@pytest.mark.parametrize("drafts", ["ngram:4", "suffix:3"])
+def test_drafts_preemptions_and_a_kill_change_no_token(checkpoint, drafts):
     common = ["--device=cpu", "--block-size=16", f"--chat-template={AGENT_TEMPLATE}"]
+    common += ["--max-logprobs", "-1", "--logprobs-mode", "processed_logprobs"]
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 
     def requests(server):
         letters = [encode(server, letter)[0] for letter in "QXZ"]
         common = {"messages": CHAT, "enable_thinking": True, "max_tokens": 260, "temperature": 0.3}
+        common |= {"logprobs": True, "top_logprobs": 24}
         few = {"allowed_token_ids": letters, "bad_words": ["QQQ", "XXXX", "ZZZ", "XZX"]}
         shaped = {"structured_outputs": {"json": schema | {"additionalProperties": False}}}
         return [
@@ -75,14 +85,16 @@ def test_drafts_preemptions_and_a_kill_change_no_token(checkpoint):
             for seed, rules in enumerate([few, few, few, few, shaped | {"bad_words": ["false"]}, shaped])
         ]
 
-    with serve(checkpoint(), *common, "--colocate") as server:
+    with serve(checkpoint(), *common, "--colocate", "--speculate=off") as server:
         ends = (server.post("/v1/chat/completions", **body)["choices"][0] for body in requests(server))
         expected = list(ends)
     for seed, choice in enumerate(expected[:4]):
         assert len(choice["message"]["reasoning"]) == 200 + seed - 1  # the prompt holds a line break of it
+    first = expected[0]["logprobs"]["content"][0]["top_logprobs"]
+    assert sum(math.exp(each["logprob"]) for each in first[:3]) == pytest.approx(1, abs=1e-4)
     assert all(json.loads(choice["message"]["content"]).keys() == {"ok"} for choice in expected[4:])
 
-    tight = ["--prefill=1", "--decode=1", "--speculate=ngram:4", "--kv-cache-size=512KiB"]
+    tight = ["--prefill=1", "--decode=1", f"--speculate={drafts}", "--kv-cache-size=512KiB"]
     with serve(checkpoint(), *common, *tight) as server:
 
         def tokens(body, kills=False):
@@ -90,11 +102,12 @@ def test_drafts_preemptions_and_a_kill_change_no_token(checkpoint):
             seen = list(itertools.islice(events, 20))
             if kills:
                 os.kill(server.workers("decode")[0]["pid"], signal.SIGKILL)
-            return [t for event in (*seen, *events) for t in event["choices"][0]["token_ids"]]
+            return drawn([event["choices"][0] for event in (*seen, *events)])
 
-        bodies, token_ids = requests(server), [choice["token_ids"] for choice in expected]
-        assert at_once(tokens, bodies) == token_ids
+        bodies = requests(server)
+        outputs = [pytest.approx(drawn([choice]), abs=1e-3) for choice in expected]
+        assert at_once(tokens, bodies) == outputs
         server.wait_idle()
         assert min(server.total("accepted_tokens"), server.total("preemptions")) > 0
-        assert at_once(lambda body: tokens(body, kills=body is bodies[0]), bodies) == token_ids
+        assert at_once(lambda body: tokens(body, kills=body is bodies[0]), bodies) == outputs
         assert "Lost the decode worker" in server.log

@@ -1,5 +1,6 @@
 """Narrows a step's masks to what the sequences' TokenRules allow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,7 +52,7 @@ class RuleMasks:
 
     def narrow(self, step: Step, grammars: GrammarMasks | None) -> GrammarMasks | None:
         """Every earlier step's tokens must have been recorded. Fails a sequence that has no token left."""
-        if not self._members:
+        if not self.apply_to(step):
             return grammars
         masks = dict(zip(grammars.indices, grammars.bitmask.view(np.uint8), strict=True)) if grammars else {}
         width, num_decodes = step.plan.decode_tokens, len(step.decodes)
@@ -59,7 +60,9 @@ class RuleMasks:
             if not sequence.will_continue or (member := self._active_member(sequence)) is None:
                 continue
             first = index + min(index, num_decodes) * (width - 1)
-            drafts = sequence.drafts[: width - 1] if index < num_decodes else ()
+            drafts: Sequence[int] = ()
+            if index < num_decodes:  # the plan has them if they come from the host
+                drafts = (step.plan.drafts[index] if step.plan.drafts else sequence.drafts)[: width - 1]
             for draw, rule in enumerate(member.rules.upcoming(drafts), first):
                 masks[draw] = _narrowed(masks.get(draw, self._everything), member.mask, rule)
             if not masks[first].any():

@@ -93,9 +93,8 @@ def _chat_prompts(
                 message = f"A batch cannot have {name}. Send each conversation to /v1/chat/completions."
                 raise RequestError(400, message, code="unsupported_parameter", param=name)
         shared = msgspec.structs.asdict(body)
-        chats = {
-            f"{job_id}-{n}": ChatBody(**shared | {"messages": each}) for n, each in enumerate(body.messages)
-        }
+        del shared["messages"]
+        chats = {f"{job_id}-{n}": ChatBody(**shared, messages=each) for n, each in enumerate(body.messages)}
     bans = bans_of(body, model)
     made = [_chat_prompt(request_id, chat, bans, model, room) for request_id, chat in chats.items()]
     if any(grammar != made[0][2] for _, _, grammar in made[1:]):
@@ -164,7 +163,9 @@ def _completion_prompts(
             prompt_logprobs=prompt_logprobs,
             is_constrained=is_constrained,
         )
-        params = replace(params, thinking_budget=completion_budget(body, model, prompt_ids), **bans)
+        # A completion's grammar applies from its first token, and leaves no room for reasoning.
+        budget = None if is_constrained else completion_budget(body, model, prompt_ids)
+        params = replace(params, thinking_budget=budget, **bans)
         if isinstance(body, BatchBody):
             params = replace(params, seed=(params.seed + index) % 2**64)
         echo = ""
