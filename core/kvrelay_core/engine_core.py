@@ -87,6 +87,10 @@ class EngineCore:
             if in_flight:
                 scheduler.admit_early()
 
+    def takes_output(self, replica: int) -> bool:
+        """Whether a replica's oldest step in flight may end. If not, a poll will change that."""
+        return not self.in_flight[replica][0].awaits_load
+
     def update_from_output(self, replica: int, output: ModelRunnerOutput) -> None:
         """End a replica's oldest step in flight."""
         self.schedulers[replica].update_from_output(self.in_flight[replica].popleft(), output)

@@ -5,7 +5,7 @@ from functools import cache, partial
 from itertools import compress
 from typing import TypeVar
 
-from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, PullId, PullRequested, Source
+from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, LayerFence, PullId, PullRequested, Source
 from kvrelay_core.kv_cache.eviction import Retention
 from kvrelay_core.kv_cache.keys import PageKey, kind_of
 from kvrelay_core.kv_cache.layout import CacheKind, PageId
@@ -16,6 +16,7 @@ from kvrelay_kv_transfer.interfaces import (
     CopyJob,
     DiskTier,
     HostTier,
+    OnFence,
     PageLocation,
     Puller,
     PullServer,
@@ -65,6 +66,8 @@ class TieredConnector:
         self._requested: dict[PullId, Sequence[PageKey]] = {}
         self._unwritten: dict[CopyId, set[PageKey]] = {}  # what each running store has yet to give the disk
         self._disk_backlog = 0
+        self._fences: dict[CopyId, LayerFence] = {}
+        self._wake = wake
 
     @property
     def has_lower_tiers(self) -> bool:
@@ -88,8 +91,13 @@ class TieredConnector:
         """The recent time to pull a page, divided by the time to compute it."""
         return self._costs.relative_cost()
 
-    def load(self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str]) -> CopyId:
-        return self._copies.start(partial(self._load, list(keys), list(into), list(peers)))
+    def load(
+        self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str], *, by_layer: bool = False
+    ) -> CopyId:
+        return self._copies.start(partial(self._load, list(keys), list(into), list(peers), by_layer))
+
+    def fence(self, copy: CopyId) -> LayerFence | None:
+        return self._fences.get(copy)
 
     def store(self, keys: Sequence[PageKey], pages: Sequence[PageId]) -> CopyId:
         return self._copies.start(partial(self._store, dict(zip(keys, pages, strict=True))))
@@ -118,7 +126,9 @@ class TieredConnector:
         self._requested.update((request.pull, request.keys) for request in requests)
         return [*self._copies.poll(), *requests]
 
-    def _load(self, keys: list[PageKey], into: list[PageId], peers: list[str], copy: RunningCopy) -> Steps:
+    def _load(
+        self, keys: list[PageKey], into: list[PageId], peers: list[str], by_layer: bool, copy: RunningCopy
+    ) -> Steps:
         sources: list[Source | None] = [None] * len(keys)
         missing: Sequence[int] = range(len(keys))
 
@@ -142,18 +152,25 @@ class TieredConnector:
 
         if self._host is not None:
             in_host = [i for i, key in enumerate(keys) if self._index(key).holds(key)]
-            yield from load_from(Source.CPU, in_host, partial(self._restore, copy))
+            on_fence = partial(self._offer_fence, copy.id) if by_layer and len(in_host) == len(keys) else None
+            yield from load_from(Source.CPU, in_host, partial(self._restore, copy, on_fence))
+            if self._fences.pop(copy.id, None):
+                return sources  # a step may have read a damaged page, and mending it now would hide that
         for peer in peers:
             yield from load_from(Source.PEER, missing, partial(self._pull, peer))
         yield from load_from(Source.DISK, [i for i in missing if self._on_disk(keys[i])], self._read)
         return sources
 
+    def _offer_fence(self, copy: CopyId, fence: LayerFence) -> None:
+        self._fences[copy] = fence
+        self._wake()
+
     def _restore(
-        self, copy: RunningCopy, keys: Sequence[PageKey], into: Sequence[PageId]
+        self, copy: RunningCopy, on_fence: OnFence | None, keys: Sequence[PageKey], into: Sequence[PageId]
     ) -> _Step[Sequence[bool]]:
         assert self._host is not None
         slots = [slot for key in keys if (slot := self._index(key).pin(key)) is not None]
-        arrived = yield "cpu", self._host.restore(slots, into)
+        arrived = yield "cpu", self._host.restore(slots, into, on_fence)
         # In reverse, so that a prefix is evicted from its end.
         for key, slot, intact in reversed(list(zip(keys, slots, arrived, strict=True))):
             if not intact and not copy.cancelled:

@@ -1,16 +1,17 @@
 """The interfaces through which the connector uses its tiers and peers. No call here blocks or raises."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
-from kvrelay_core.kv_cache.connector import PullId, PullRequested
+from kvrelay_core.kv_cache.connector import LayerFence, PullId, PullRequested
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import CacheKind, PageId
 
 _T = TypeVar("_T")
 
 Slot: TypeAlias = int  # room for one page in host memory
+OnFence: TypeAlias = Callable[[LayerFence], None]
 
 
 class Tier(IntEnum):
@@ -59,7 +60,10 @@ class HostTier(Protocol):
 
     def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> CopyJob: ...
 
-    def restore(self, slots: Sequence[Slot], into: Sequence[PageId]) -> CopyJob: ...
+    def restore(
+        self, slots: Sequence[Slot], into: Sequence[PageId], on_fence: OnFence | None = None
+    ) -> CopyJob:
+        """With `on_fence` it may copy a few layers at a time, and then calls that, from any thread."""
 
 
 class DiskTier(Protocol):

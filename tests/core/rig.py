@@ -30,7 +30,10 @@ class ManualConnector:
     def worth_fetching(self, peer, num_pages):
         return True
 
-    def load(self, keys, into, peers):
+    def fence(self, copy):
+        return None
+
+    def load(self, keys, into, peers, by_layer):
         def work():
             for key, page in zip(keys, into, strict=True):
                 if key in self.saved:

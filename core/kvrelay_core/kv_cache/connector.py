@@ -36,6 +36,13 @@ class PullRequested:
     keys: Sequence[PageKey]
 
 
+class LayerFence(Protocol):
+    """Lets a step compute on pages whose load is still arriving, a few layers at a time."""
+
+    def wait(self, layer: int | None) -> None:
+        """Have the current stream wait for the layers up to this one, or for all. The host does not block."""
+
+
 class Connector(Protocol):
     """Copies pages between the pool and lower tiers or peers.
 
@@ -52,8 +59,20 @@ class Connector(Protocol):
     def worth_fetching(self, peer: str, num_pages: int) -> bool:
         """Whether pulling this many pages from a peer should beat computing them."""
 
-    def load(self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str]) -> CopyId:
-        """Fill pages from the cheapest source that has them: the CPU tier, each peer in turn, disk."""
+    def load(
+        self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str], *, by_layer: bool = False
+    ) -> CopyId:
+        """Fill pages from the cheapest source that has them: the CPU tier, each peer in turn, disk.
+
+        With `by_layer`, a large load that is all in the CPU tier may get a fence.
+        """
+
+    def fence(self, copy: CopyId) -> LayerFence | None:
+        """A load's fence, once the device has been given all of its copies, so that waiting for it must end.
+
+        What passes the fence has yet to be checked. The load tries no other source, so if it ends with no
+        miss, the bytes that were read are the ones that it has checked.
+        """
 
     def store(self, keys: Sequence[PageKey], pages: Sequence[PageId]) -> CopyId:
         """Save pages to the lower tiers that lack them. Earlier keys are the first to be evicted again."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import islice, takewhile
 
-from kvrelay_core.kv_cache.connector import Connector, CopyEnded, CopyId, PullRequested, Source
+from kvrelay_core.kv_cache.connector import Connector, CopyEnded, CopyId, LayerFence, PullRequested, Source
 from kvrelay_core.kv_cache.eviction import Retention
 from kvrelay_core.kv_cache.keys import PageKey, PageKeys, key_of_kind, kind_of, pages_for
 from kvrelay_core.kv_cache.kinds import (
@@ -49,6 +49,7 @@ class LoadResult:
     received_tokens: int  # from peers
     restored_tokens: int  # from lower tiers
     tries_again: bool  # another load may do better
+    is_complete: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +70,7 @@ class _Load:
     keys: list[PageKey]
     held: list[PageId]  # its hits, the pages being filled, and spares for the tokens after them
     tail: PageKey | None  # the key of a partial last page
+    early_start: tuple[_Match, list[PageId]] | None  # if it may get a fence: its match and page table
     sources: Sequence[Source | None] | None = None  # once it has ended
 
 
@@ -100,6 +102,10 @@ class SequenceCache:
     @property
     def is_prefetch(self) -> bool:
         return self.continuation.goal is Goal.PREFETCH
+
+    @property
+    def has_loaded(self) -> bool:
+        return self.load is not None and self.load.sources is not None
 
 
 class KVCacheManager:
@@ -158,7 +164,14 @@ class KVCacheManager:
     # Admission
 
     def allocate(
-        self, kv: SequenceCache, num_wanted: int, *, headroom_pages: int, may_load: bool, only_load: bool
+        self,
+        kv: SequenceCache,
+        num_wanted: int,
+        *,
+        headroom_pages: int,
+        may_load: bool,
+        only_load: bool,
+        by_layer: bool,
     ) -> Allocation | Deferral | Shortfall:
         """Find up to `num_wanted` of a sequence's tokens in the cache, and give it pages for all of them.
 
@@ -191,7 +204,9 @@ class KVCacheManager:
                 manager.pool.pin(page)
         new_pages = {m: [m.pool.allocate() for _ in range(count)] for m, count in num_new.items()}
         if needs_load:
-            self._begin_load(kv, match, new_pages)
+            # A snapshot or a partial page is copied before a step's first layer.
+            is_divisible = self._recurrent is None and match.num_tokens % self._page_size == 0
+            self._begin_load(kv, match, new_pages, by_layer=by_layer and is_divisible and not only_load)
             return Deferral.LOADING
         return self._attach(kv, match, new_pages)
 
@@ -337,9 +352,6 @@ class KVCacheManager:
 
     # Loads
 
-    def has_loaded(self, kv: SequenceCache) -> bool:
-        return kv.load is not None and kv.load.sources is not None
-
     def cancel_load(self, kv: SequenceCache) -> None:
         if kv.load is not None and kv.load.sources is None:
             self._connector.cancel(kv.load.copy)
@@ -350,7 +362,8 @@ class KVCacheManager:
         assert load is not None
         assert load.sources is not None
         self.unpin(load.held)
-        self._withdraw_promises(kv)
+        if not kv.num_slots:  # or it has started early, and its promises hold until it leaves
+            self._withdraw_promises(kv)
 
         tokens: Counter[bool] = Counter()  # by whether they came from a peer
         missed: set[PageKey] = set()
@@ -368,10 +381,30 @@ class KVCacheManager:
         tries_again = was_hinted and missed_kinds == {CacheKind.RECURRENT_STATE}
         kv.hints = [hint for hint in kv.hints if hint.num_tokens < load.num_tokens] if tries_again else ()
         kv.may_load = tries_again or not missed
-        return LoadResult(tokens[True], tokens[False], tries_again)
+        return LoadResult(tokens[True], tokens[False], tries_again, is_complete=not missed)
+
+    def fence(self, kv: SequenceCache) -> LayerFence | None:
+        return self._connector.fence(kv.load.copy) if kv.load is not None and kv.load.early_start else None
+
+    def start_early(self, kv: SequenceCache) -> Allocation:
+        """Give a sequence the pages of its load, which has a fence. It must keep them until that has ended."""
+        assert kv.load is not None
+        assert kv.load.early_start is not None
+        match, table = kv.load.early_start
+        kv.load.held = []
+        hit, promises = match.hits[self._attention], kv.promises
+        match.hits[self._attention] = replace(hit, present=table[: len(hit.keys)], absent=[])
+        allocation = self._attach(kv, match, {self._attention: table[len(hit.keys) :]})
+        kv.promises += promises
+        return allocation
 
     def _begin_load(
-        self, kv: SequenceCache, match: _Match, new_pages: dict[CacheKindManager, list[PageId]]
+        self,
+        kv: SequenceCache,
+        match: _Match,
+        new_pages: dict[CacheKindManager, list[PageId]],
+        *,
+        by_layer: bool,
     ) -> None:
         keys: list[PageKey] = []
         into: list[PageId] = []
@@ -381,9 +414,13 @@ class KVCacheManager:
             into += new_pages[manager][: len(hit.absent)]
             held += hit.present + new_pages[manager]
         tail = match.hits[self._attention].keys[-1] if match.num_tokens % self._page_size else None
-        load = kv.load = _Load(
-            self._connector.load(keys, into, match.peers), match.num_tokens, keys, held, tail
-        )
+        early_start = None
+        if by_layer:
+            new = iter(new_pages[self._attention])
+            found = map(self.pool.lookup, match.hits[self._attention].keys)
+            early_start = match, [*(next(new) if page is None else page for page in found), *new]
+        copy = self._connector.load(keys, into, match.peers, by_layer=by_layer)
+        load = kv.load = _Load(copy, match.num_tokens, keys, held, tail, early_start)
         self._loading_keys[load.copy] = set(keys)
         self._on_copy_end[load.copy] = lambda ended: self._publish_load(load, into, ended)
         self._promise(kv, keys)
@@ -394,6 +431,8 @@ class KVCacheManager:
         for key, page, source in zip(load.keys, into, load.sources, strict=True):
             if source is not None:
                 self.pools[kind_of(key)].publish(page, key)
+            if not load.held:  # it has started early, so nobody need wait for `finish_load`
+                self._promised_by.pop(key, None)
 
     # Running sequences
 

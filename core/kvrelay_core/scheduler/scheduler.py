@@ -8,11 +8,11 @@ from functools import partial
 from heapq import heappop, heappush
 from operator import attrgetter
 
-from kvrelay_core.kv_cache.connector import Connector
+from kvrelay_core.kv_cache.connector import Connector, LayerFence
 from kvrelay_core.kv_cache.keys import KeyScheme, PageKeys, pages_for
 from kvrelay_core.kv_cache.kinds import Allocation
 from kvrelay_core.kv_cache.layout import PageId
-from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, Shortfall
+from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, LoadResult, Shortfall
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, Goal, PriorityKey, SequenceId, TokenLogprobs
 from kvrelay_core.scheduler.config import SchedulerConfig
@@ -38,6 +38,14 @@ class Step:
     # Every sequence whose row or pages the plan touches, once for each time that it does.
     users: list[SequenceState] = field(default_factory=list)
     borrowed: list[PageId] = field(default_factory=list)  # pinned so that the plan can copy from them
+    # The sequence that starts while its pages are still arriving, and what the step's layers must wait for.
+    early: SequenceState | None = None
+    fence: LayerFence | None = None
+
+    @property
+    def awaits_load(self) -> bool:
+        """Whether its output must wait, until it is known that the pages that it read were intact."""
+        return self.early is not None and not self.early.kv.has_loaded
 
     @property
     def sampled(self) -> list[SequenceState]:
@@ -118,7 +126,7 @@ class Scheduler:
     def end(self, id: SequenceId, reason: EndReason, message: str = "") -> None:
         """End a sequence. Its tokens in flight are still emitted for HANDED_OFF, and otherwise dropped."""
         sequence = self._sequences.get(id)
-        if sequence is None or not sequence.will_continue:
+        if sequence is None or sequence.end_reason not in (None, EndReason.HANDED_OFF):
             return
         sequence.end_reason, sequence.end_message = reason, message
         if sequence.status is SequenceStatus.WAITING:
@@ -186,6 +194,7 @@ class Scheduler:
             self._snapshot_leavers(step)
             starved = self._grow_running(step)
             is_cut_short = self._admit_waiting(step, starved[0] if starved else None)
+            self._start_early(step)
             self._add_tokens(step)
             if self._config.save_ahead_pages is not None:
                 self.cache.save_ahead(self._config.save_ahead_pages, len(starved))
@@ -412,12 +421,8 @@ class Scheduler:
         sequence.has_read_ahead = self._admit(sequence, None) is not Deferral.SAVING
 
     def _admit_loaded(self, step: Step) -> None:
-        for sequence in [sequence for sequence in self._loading if self.cache.has_loaded(sequence.kv)]:
-            result = self.cache.finish_load(sequence.kv)
-            sequence.lane.received_tokens += result.received_tokens
-            sequence.lane.restored_tokens += result.restored_tokens
-            sequence.num_received += result.received_tokens
-            sequence.num_restored += result.restored_tokens
+        for sequence in [sequence for sequence in self._loading if sequence.kv.has_loaded]:
+            result = self._finish_load(sequence)
             had_row = sequence.row != NO_ROW
             self._free_row(sequence)
             if sequence.kv.is_prefetch and sequence.end_reason is None:
@@ -433,6 +438,36 @@ class Scheduler:
             else:
                 self._report_stage(sequence, None)
                 self._finish(sequence)
+
+    def _start_early(self, step: Step) -> None:
+        """Rather than leave the device idle, compute each layer as soon as its KV has come from the CPU tier.
+
+        Beside running sequences it would stall them, and their steps hide the load as it is.
+        """
+        if self.running or not self._loading or (sequence := self._loading[0]).end_reason is not None:
+            return
+        if not _comes_before(next(iter(self.waiting), None), sequence) and (
+            fence := self.cache.fence(sequence.kv)
+        ):
+            step.early, step.fence = sequence, fence
+            self._free_row(sequence)
+            self._start(sequence, self.cache.start_early(sequence.kv), step)
+
+    def _confirm_early_start(self, sequence: SequenceState) -> None:
+        if self._finish_load(sequence).is_complete:
+            self._report_cached(sequence)
+        else:  # it leaves as if preempted, with nothing emitted or published, and is matched again
+            sequence.is_void = True
+            self.cache.stop_publishing(sequence.kv)
+            self._set_status(sequence, SequenceStatus.LEAVING)
+
+    def _finish_load(self, sequence: SequenceState) -> LoadResult:
+        result = self.cache.finish_load(sequence.kv)
+        sequence.lane.received_tokens += result.received_tokens
+        sequence.lane.restored_tokens += result.restored_tokens
+        sequence.num_received += result.received_tokens
+        sequence.num_restored += result.restored_tokens
+        return result
 
     def _admit(
         self,
@@ -461,6 +496,7 @@ class Scheduler:
             headroom_pages=headroom_pages,
             may_load=may_load,
             only_load=only_load,
+            by_layer=not self.running,
         )
         if outcome is Deferral.LOADING:
             if not only_load:
@@ -514,8 +550,12 @@ class Scheduler:
 
         decodes = sequence.decoding and continuation.goal is Goal.FINISH
         self._report_stage(sequence, Stage.DECODE if decodes else Stage.PREFILL)
+        if sequence is not step.early:
+            self._report_cached(sequence)
+
+    def _report_cached(self, sequence: SequenceState) -> None:
         if sequence.num_cached is None:
-            sequence.num_cached = num_cached
+            sequence.num_cached = num_cached = sequence.num_computed
             self._events.progress.append(Progress(sequence.id, num_cached, num_cached))
 
     # Preemption
@@ -626,6 +666,7 @@ class Scheduler:
             if sequence.end_reason is None:
                 self.cache.want_computed(kv, sequence.num_computed)
             self.cache.free(kv)
+            sequence.is_void = False
             self._free_row(sequence)
             if sequence.end_reason is None:
                 self._set_status(sequence, SequenceStatus.WAITING)
@@ -671,6 +712,8 @@ class Scheduler:
 
     def update_from_output(self, step: Step, output: ModelRunnerOutput) -> None:
         """Apply the output of the oldest step in flight. Work for an ended sequence is dropped."""
+        if step.early is not None:
+            self._confirm_early_start(step.early)
         for sequence, chunk in zip(step.chunks, step.plan.chunks, strict=True):
             if sequence.will_continue:
                 self._record_chunk(sequence, chunk, output.prompt_logprobs.get(chunk.row, ()))

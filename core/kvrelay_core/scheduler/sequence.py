@@ -66,6 +66,7 @@ class SequenceState:
         self.drafts: Sequence[int] = ()  # for its next step
         self.guesser: Guesser | None = None  # of suffix drafts
         self.steps_in_flight = 0
+        self.is_void = False  # it started on a load that then failed, so its steps in flight do not count
         self.awaits_mask = False  # of a grammar that is too slow for a step to wait for it
 
     @property
@@ -89,4 +90,4 @@ class SequenceState:
     @property
     def will_continue(self) -> bool:
         """Whether tokens still in flight count, and its KV will be wanted again, here or on a peer."""
-        return self.end_reason is None or self.end_reason is EndReason.HANDED_OFF
+        return not self.is_void and (self.end_reason is None or self.end_reason is EndReason.HANDED_OFF)

@@ -14,7 +14,9 @@ from kvrelay_kernels.launch import build_launchers, compile_only
 from kvrelay_kernels.pages import WORD_BYTES, RemotePools
 from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.small_copy import copy_words
+from kvrelay_kv_transfer.interfaces import OnFence
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
+from kvrelay_kv_transfer.memory.layer_runs import EventFence, split_by_layer
 from kvrelay_kv_transfer.memory.mover import CHECKSUM_BASE, copy_host_rows, locate, pools_by_kind
 from kvrelay_kv_transfer.memory.object_pool import ObjectPool
 from kvrelay_kv_transfer.records import MAX_BATCH_PAGES, NO_CHECKSUM, Checksums
@@ -22,6 +24,8 @@ from kvrelay_kv_transfer.sharding import ShardLayout
 
 _NUM_READY_STREAMS = 4
 _VECTOR_BYTES = 16
+# A step that waits for a fence is not a CUDA graph. The host launches a layer in the time that this takes to come.
+_MIN_FENCED_BYTES_PER_LAYER = 32 << 20
 
 
 class _Workspace:
@@ -82,6 +86,7 @@ class CudaMover:
         self._workspaces = ObjectPool(lambda: _Workspace(driver), _NUM_READY_STREAMS)
         self._pools = kinds = pools_by_kind(layout, pools)
         self._slabs = {kind: _Slabs(own) for kind, own in kinds.items()}
+        self._layer_runs = split_by_layer(layout.groups_of(CacheKind.FULL_ATTENTION))
         with self._stream() as space:
             self._kernels = {kind: TritonPageKernels(own) for kind, own in kinds.items()}
             self._warm_up(space)
@@ -114,8 +119,10 @@ class CudaMover:
     def gather(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
         return self._move(pages, records, rows, into_pool=False)
 
-    def scatter(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
-        return self._move(pages, records, rows, into_pool=True)
+    def scatter(
+        self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int], on_fence: OnFence | None = None
+    ) -> Checksums:
+        return self._move(pages, records, rows, into_pool=True, on_fence=on_fence)
 
     def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
         if not into.is_cuda:
@@ -127,7 +134,13 @@ class CudaMover:
             _sleep_until_done(space)
 
     def _move(
-        self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int], *, into_pool: bool
+        self,
+        pages: Sequence[PageId],
+        records: Tensor,
+        rows: Sequence[int],
+        *,
+        into_pool: bool,
+        on_fence: OnFence | None = None,
     ) -> Checksums:
         kind, indices = locate(self._layout, pages)
         kernels, slabs, count = self._kernels[kind], self._slabs.get(kind), len(pages)
@@ -139,7 +152,10 @@ class CudaMover:
             table, host_work, work = space.prepare(indices, rows)
             in_pool, in_records = slabs.in_pool(indices), slabs.in_records(records, rows)
             targets, sources = (in_pool, in_records) if into_pool else (in_records, in_pool)
-            self._driver.copy(targets, sources, slabs.sizes(count), space.stream)
+            if on_fence is not None and self._pays_by_layer(count * slabs.record_bytes):
+                on_fence(self._copy_by_layer(targets.reshape(count, -1), sources.reshape(count, -1), space))
+            else:
+                self._driver.copy(targets, sources, slabs.sizes(count), space.stream)
             if needs_checksums:
                 kernels.checksum(work)
                 copy_words(host_work, work)
@@ -147,6 +163,21 @@ class CudaMover:
             return (
                 table[:, 2].astype(np.uint64) if needs_checksums else np.full(count, NO_CHECKSUM, np.uint64)
             )
+
+    def _pays_by_layer(self, size_bytes: int) -> bool:
+        num_layers = len({layer for group in self._layout.groups for layer in group.layers})
+        return len(self._layer_runs) > 1 and size_bytes >= num_layers * _MIN_FENCED_BYTES_PER_LAYER
+
+    def _copy_by_layer(
+        self, targets: NDArray[np.int64], sources: NDArray[np.int64], space: _Workspace
+    ) -> EventFence:
+        """The addresses are those of whole slabs: [pages, groups]."""
+        fence = EventFence()
+        for run in self._layer_runs:
+            to, of = ((slabs[:, run.groups] + run.offsets).ravel() for slabs in (targets, sources))
+            self._driver.copy(to, of, np.tile(run.sizes, len(targets)), space.stream)
+            fence.record(run.first_layer, space.stream)
+        return fence
 
     def _run(
         self, kernel: Callable[[Tensor], None], indices: Sequence[int], rows: Sequence[int] | int

@@ -11,6 +11,7 @@ from torch import Tensor
 from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
 from kvrelay_kernels.pages import RemotePools
 from kvrelay_kernels.pages.reference import ReferencePageKernels
+from kvrelay_kv_transfer.interfaces import OnFence
 from kvrelay_kv_transfer.records import NO_CHECKSUM, Checksums, kinds_of_pages
 from kvrelay_kv_transfer.sharding import ShardLayout
 
@@ -44,8 +45,10 @@ class PageMover(Protocol):
     def gather(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
         """Copy pages out of the pool, into these rows."""
 
-    def scatter(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
-        """Copy these rows into the pool."""
+    def scatter(
+        self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int], on_fence: OnFence | None = None
+    ) -> Checksums:
+        """Copy these rows into the pool. If going a few layers at a time pays, it calls `on_fence` midway."""
 
     def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
         """Copy some records in host memory to the first rows of `into`."""
@@ -113,7 +116,9 @@ class CpuMover:
         self._kernels[kind].gather(indices, records, rows)
         return self._checksum(kind, indices)
 
-    def scatter(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
+    def scatter(
+        self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int], on_fence: OnFence | None = None
+    ) -> Checksums:
         kind, indices = locate(self._layout, pages)
         self._kernels[kind].scatter(indices, records, rows)
         return self._checksum_on_arrival(kind, indices)

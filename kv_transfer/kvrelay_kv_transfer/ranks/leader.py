@@ -19,7 +19,7 @@ from kvrelay_core.kv_cache.layout import CacheKind, PageId
 from kvrelay_core.rank_channel import RankChannel
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S
-from kvrelay_kv_transfer.interfaces import PageLocation, Slot
+from kvrelay_kv_transfer.interfaces import OnFence, PageLocation, Slot
 from kvrelay_kv_transfer.jobs import start_thread
 from kvrelay_kv_transfer.peers.handshake import RankEntry, RankTable
 from kvrelay_kv_transfer.ranks import messages
@@ -190,7 +190,10 @@ class ReplicaWorkers:
     def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> _ReplicaJob:
         return self._fan_out(messages.SavePages, self._kinds(pages), pages, into)
 
-    def restore(self, slots: Sequence[Slot], into: Sequence[PageId]) -> _ReplicaJob:
+    def restore(
+        self, slots: Sequence[Slot], into: Sequence[PageId], on_fence: OnFence | None = None
+    ) -> _ReplicaJob:
+        """It gives no fence, since the other ranks could not be told of it."""
         return self._fan_out(messages.RestorePages, self._kinds(into), slots, into)
 
     def holds(self, key: PageKey) -> bool:

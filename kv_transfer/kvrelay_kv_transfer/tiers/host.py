@@ -3,15 +3,16 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from kvrelay_core.kv_cache.layout import CacheKind, PageId
 from kvrelay_kv_transfer import metrics
-from kvrelay_kv_transfer.interfaces import Slot
+from kvrelay_kv_transfer.interfaces import OnFence, Slot
 from kvrelay_kv_transfer.jobs import JobQueue, ThreadJob
 from kvrelay_kv_transfer.memory.host_memory import HostMemory
 from kvrelay_kv_transfer.memory.mover import PageMover
-from kvrelay_kv_transfer.records import RecordBatch, RecordSizes, batches_by_kind
+from kvrelay_kv_transfer.records import MAX_BATCH_PAGES, RecordBatch, RecordSizes, batches_by_kind
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,10 @@ class HostCopier:
     def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> ThreadJob:
         return self._saves.submit(len(pages), partial(self._save, pages, into))
 
-    def restore(self, slots: Sequence[Slot], into: Sequence[PageId]) -> ThreadJob:
-        return self._restores.submit(len(slots), partial(self._restore, slots, into))
+    def restore(
+        self, slots: Sequence[Slot], into: Sequence[PageId], on_fence: OnFence | None = None
+    ) -> ThreadJob:
+        return self._restores.submit(len(slots), partial(self._restore, slots, into, on_fence))
 
     def close(self) -> None:
         self._saves.close()
@@ -56,11 +59,18 @@ class HostCopier:
                 job.advance(batch.positions)
             metrics.record_copy("cpu", "out", batch.size_bytes, time.monotonic() - started_s)
 
-    def _restore(self, all_slots: Sequence[Slot], into: Sequence[PageId], job: ThreadJob) -> None:
-        for batch in self._batches(all_slots):
+    def _restore(
+        self, all_slots: Sequence[Slot], into: Sequence[PageId], on_fence: OnFence | None, job: ThreadJob
+    ) -> None:
+        batches = list(self._batches(all_slots))
+        if on_fence is not None and self._memory.is_for_gpu and len(all_slots) <= MAX_BATCH_PAGES:
+            batches = [replace(batches[0], positions=range(len(all_slots)))]  # a fence is for one batch
+        else:
+            on_fence = None
+        for batch in batches:
             started_s, slots = time.monotonic(), batch.pick(all_slots)
             with job.using_pages():
-                checksums = self._mover.scatter(batch.pick(into), *self._memory.locate(slots))
+                checksums = self._mover.scatter(batch.pick(into), *self._memory.locate(slots), on_fence)
                 intact = batch.intact(self._memory.checksums[slots], checksums, verify=self._mover.verifies)
                 job.advance(intact)
             metrics.record_copy("cpu", "in", batch.size_bytes, time.monotonic() - started_s)

@@ -17,11 +17,11 @@ class Audit:
     def __getattr__(self, name):
         return getattr(self.connector, name)
 
-    def load(self, keys, into, peers):
+    def load(self, keys, into, peers, by_layer):
         assert len(set(into)) == len(keys) > 0
         for page in into:
             self.before_write(page)
-        return self._begin(self.connector.load(keys, into, peers), "load", into)
+        return self._begin(self.connector.load(keys, into, peers, by_layer=by_layer), "load", into)
 
     def store(self, keys, pages):
         return self._begin(self.connector.store(keys, pages), "store", pages)

@@ -45,6 +45,8 @@ SITUATIONS = [
     "a snapshot ran past a reply's end",
     "a turn kept its conversation's place",
     "read ahead while it waited for a row",
+    "started while its pages were arriving",
+    "an early start was void",
     "overtook by priority",
     "a later sequence computed while the first waited",
     "ran alone beside others",
@@ -107,6 +109,11 @@ def _trusting_load(publish):
     return planted
 
 
+def _trusting_early_start(_):
+    """Keeps what a step computed from a load that then failed."""
+    return lambda scheduler, sequence: scheduler._finish_load(sequence)
+
+
 def _hasty_retirement(retire):
     """Frees a sequence's pages while a step still uses them."""
 
@@ -166,6 +173,7 @@ def _freeing_twice(forget):
     ("owner", "method", "plant", "symptom"),
     [
         (KVCacheManager, "_publish_load", _trusting_load, "stale KV was read"),
+        (Scheduler, "_confirm_early_start", _trusting_early_start, "stale KV was read"),
         (Scheduler, "_retire", _hasty_retirement, "while nobody held it"),
         (FullAttentionManager, "attach", _no_copy_on_write, "written while shared"),
         (KVCacheManager, "cancel_load", _forgetful_cancel, "a page leaked|never ended"),
@@ -184,6 +192,7 @@ def _freeing_twice(forget):
     ],
     ids=[
         "a failed load is trusted",
+        "an early start is trusted",
         "pages are freed under a step",
         "a shared page is not copied",
         "a cancelled load leaks",

@@ -16,6 +16,7 @@ class Job:
     """`work` is a generator that touches at most one page before it yields."""
 
     busy_s = 0.01
+    has_landed = False
 
     def __init__(self, world, num_pages, work):
         self.arrived, self.progress = [False] * num_pages, 0
@@ -27,6 +28,10 @@ class Job:
 
     def result(self):
         return self.arrived if self._ended else None
+
+    def is_open(self):
+        """As a fence."""
+        return self.has_landed or self._ended
 
     def cancel(self):
         self._cancelled = True
@@ -84,8 +89,20 @@ class Tiers:
     def save(self, pages, into):
         return self._copy(self._device.read, pages, self._slots.__setitem__, into)
 
-    def restore(self, slots, into):
-        return self._copy(self._slots.__getitem__, slots, self._device.write, into)
+    def restore(self, slots, into, on_fence=None):
+        if on_fence is None or self._world.random.random() < 0.3:
+            return self._copy(self._slots.__getitem__, slots, self._device.write, into)
+
+        def work(job):
+            on_fence(job)
+            yield
+            for position, (slot, page) in enumerate(zip(slots, into, strict=True)):
+                is_damaged = self._world.fault("a step may read a damaged page", 0.15)
+                job.deliver(position, None if is_damaged else self._slots[slot], self._device.write, page)
+            job.has_landed = True
+            yield  # while they are checked
+
+        return self._begin(len(slots), work)
 
     def holds(self, key):
         return key in self._files

@@ -57,13 +57,17 @@ class Worker:
         while self.commands and chance() < 0.8:
             self.commands.popleft()(self.core)
         while self._submitted and chance() < 0.6:
+            if (fence := self._submitted[0].fence) and not fence.is_open():
+                break
             self._computed.append(self.device.run(self._submitted.popleft().plan))
         self.tiers.advance()
 
         num_leases = scheduler.cache.num_leases
         self.core.poll(world.now_s)
         self._reached["a lease expired"] += scheduler.cache.num_leases < num_leases
-        while self._computed and chance() < 0.8:
+        while self._computed and self.core.takes_output(0) and chance() < 0.8:
+            if early := self.core.in_flight[0][0].early:
+                self._reached["an early start was void"] += None in early.kv.load.sources
             self.core.update_from_output(0, self._computed.popleft())
         self._launch()
         if events := scheduler.take_events():
@@ -146,6 +150,7 @@ class Worker:
         reached["read ahead while it waited for a row"] += any(
             sequence.row == NO_ROW and not sequence.kv.is_prefetch for sequence in self.scheduler._loading
         )
+        reached["started while its pages were arriving"] += step.fence is not None
         reached["overtook by priority"] += any(
             waiting.continuation.admitted_ns < sequence.continuation.admitted_ns
             and waiting.continuation.priority > sequence.continuation.priority

@@ -68,7 +68,9 @@ class SimulatedConnector:
     def worth_fetching(self, peer: str, num_pages: int) -> bool:
         return self.fetch_cost < _WORST_FETCH_COST
 
-    def load(self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str]) -> CopyId:
+    def load(
+        self, keys: Sequence[PageKey], into: Sequence[PageId], peers: Sequence[str], *, by_layer: bool = False
+    ) -> CopyId:
         origins: dict[PageKey, str | None] = dict.fromkeys(filter(self.holds, keys))  # None: the CPU tier
         self._renew(list(origins))
         end_s = self._restoring.reserve(len(origins)) if origins else self._clock.now_s()
@@ -82,6 +84,9 @@ class SimulatedConnector:
         copy = next(self._ids)
         self._clock.at(end_s, partial(self._end_load, copy, list(keys), origins))
         return copy
+
+    def fence(self, copy: CopyId) -> None:
+        """No load overlaps a step of its own sequence here, so a restore on an idle worker looks too slow."""
 
     def store(self, keys: Sequence[PageKey], pages: Sequence[PageId]) -> CopyId:
         for key in keys:
