@@ -18,7 +18,7 @@ class MeteredWorker:
         self.process = cluster.worker(role, "--metrics-port", self._metrics_port, *flags, env=env)
         self.address = self.process.address
 
-    def metric(self, name, **labels):
+    def metric(self, name, prefix="kvrelay_kv_", **labels):
         """The sum of the samples that have these labels."""
         with urllib.request.urlopen(f"http://127.0.0.1:{self._metrics_port}/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
@@ -26,7 +26,7 @@ class MeteredWorker:
             sample.value
             for family in families
             for sample in family.samples
-            if sample.name == f"kvrelay_kv_{name}" and labels.items() <= sample.labels.items()
+            if sample.name == prefix + name and labels.items() <= sample.labels.items()
         )
 
     def received_bytes(self, route):

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from kvrelay_core.kv_cache.connector import LayerFence
 from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from kvrelay_engine.runner.model_runner import LaunchedStep, ModelRunner
 from kvrelay_engine.sampling import GrammarMasks
@@ -22,7 +23,7 @@ class Executor(Protocol):
     After any exception the device cannot be trusted.
     """
 
-    def forward(self, plan: SchedulerOutput) -> None: ...
+    def forward(self, plan: SchedulerOutput, fence: LayerFence | None = None) -> None: ...
 
     def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[ModelRunnerOutput]":
         """Resolves once the device has finished the whole plan."""
@@ -44,8 +45,8 @@ class CpuExecutor:
         self._worked_s = 0.0
         self._forwarded: Future[LaunchedStep]
 
-    def forward(self, plan: SchedulerOutput) -> None:
-        self._forwarded = self._thread.submit(self._runner.forward, plan)
+    def forward(self, plan: SchedulerOutput, fence: LayerFence | None = None) -> None:
+        self._forwarded = self._thread.submit(self._runner.forward, plan, fence)
 
     def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[ModelRunnerOutput]":
         return asyncio.wrap_future(self._thread.submit(self._finish, self._forwarded, masks))
@@ -72,9 +73,9 @@ class GpuExecutor:
         self._waiter = ThreadPoolExecutor(1, "wait", torch.cuda.set_device, (torch.cuda.current_device(),))
         self._forwarded: LaunchedStep
 
-    def forward(self, plan: SchedulerOutput) -> None:
+    def forward(self, plan: SchedulerOutput, fence: LayerFence | None = None) -> None:
         self._timeline.launch((plan.shape or plan).num_tokens, time.monotonic())
-        self._forwarded = self._runner.forward(plan)
+        self._forwarded = self._runner.forward(plan, fence)
 
     def sample(self, masks: GrammarMasks | None) -> "asyncio.Future[ModelRunnerOutput]":
         self._runner.sample(self._forwarded, masks)

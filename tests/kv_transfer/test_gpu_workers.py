@@ -91,3 +91,19 @@ def test_swapping_under_load_gives_back_the_bytes_that_went_out(cluster):
     with ThreadPoolExecutor(3) as pool:  # three fit in the pool
         roomy = list(pool.map(lambda prompt: generate(server, prompt, num_new, cache_salt="roomy"), prompts))
     assert crowded == roomy
+
+
+def test_a_long_restore_overlaps_the_first_step_and_gives_the_same_tokens(cluster):
+    prompt = random_prompt(12_000)
+    flags = ("--kv-cache-size", 16384 * BYTES_PER_TOKEN, "--cpu-cache-size", "2GiB")
+    worker = MeteredWorker(cluster, "colocated", *FLAGS, *flags)
+    server = cluster.router(worker).wait_ready()
+    worker.process.wait_for(lambda: worker.metric("tier_capacity_bytes") > 2000 << 20, "its CPU tier")
+    generate(server, prompt)
+    for seed, num_new in enumerate((1, 100, 3000), start=1):
+        turn = prompt + random_prompt(num_new, seed)
+        expected = generate(server, turn, cache_salt=f"computed {seed}")
+        generate(server, random_prompt(16_000, seed))  # so that nothing of the prompt is left in the pool
+        assert generate(server, turn) == expected
+    assert worker.metric("eager_steps_total", "kvrelay_worker_", reason="restoring") == 3
+    assert worker.metric("failures_total") == 0

@@ -104,7 +104,7 @@ class StepLoop:
         # The first replica comes last: it launches in this process, and the others should not wait for that.
         launches = list(steps.items())[::-1]
         for replica, step in launches:
-            self._executors[replica].forward(step.plan)
+            self._executors[replica].forward(step.plan, step.fence)
         for replica, step in launches:
             masks = None
             if self._structured_output.apply_to(step) or self._rules.apply_to(step):
@@ -125,7 +125,7 @@ class StepLoop:
         self._core.poll(time.monotonic())
         has_outputs = False
         for replica, outputs in enumerate(self._outputs):
-            while outputs and outputs[0].done():
+            while outputs and outputs[0].done() and self._core.takes_output(replica):
                 self._core.update_from_output(replica, outputs.popleft().result())
                 self._advanced.add(replica)
                 has_outputs = True

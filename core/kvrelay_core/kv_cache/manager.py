@@ -387,7 +387,7 @@ class KVCacheManager:
         return self._connector.fence(kv.load.copy) if kv.load is not None and kv.load.early_start else None
 
     def start_early(self, kv: SequenceCache) -> Allocation:
-        """Give a sequence the pages of its load, which has a fence. It must keep them until that has ended."""
+        """Give a sequence the pages of its load, which has a fence. It keeps them until that has ended."""
         assert kv.load is not None
         assert kv.load.early_start is not None
         match, table = kv.load.early_start

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from kvrelay_core.kv_cache.connector import LayerFence
 from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.embedding import EMBEDDING, HEAD, ParallelLMHead, VocabParallelEmbedding
@@ -88,7 +89,9 @@ class Decoder(Layer):
         self.norm = hidden_norm(build, "model.norm", config)
         self._num_layers, self._kernels = config.num_layers, layers.select(build.mode)
 
-    def forward(self, ctx: ForwardContext, hidden: Tensor | None, keep: Mapping[int, Tensor]) -> Tensor:
+    def forward(
+        self, ctx: ForwardContext, hidden: Tensor | None, keep: Mapping[int, Tensor], fence: LayerFence | None
+    ) -> Tensor:
         if hidden is None:
             assert self.embed_tokens is not None
             residual = self.embed_tokens(ctx.batch.token_ids)
@@ -97,6 +100,8 @@ class Decoder(Layer):
         else:
             residual = Residual(hidden)
         for index, layer in zip(self._held, self.layers.values(), strict=True):
+            if fence is not None:
+                fence.wait(index)
             layer(residual, ctx)
             if index in keep:
                 keep[index][: len(residual.hidden)].copy_(self._kernels.materialize(residual))
@@ -151,13 +156,14 @@ class CausalLM(Layer):
         caches: Sequence[Tensor],
         hidden: Tensor | None = None,
         keep: Mapping[int, Tensor] | None = None,
+        fence: LayerFence | None = None,
     ) -> Tensor:
         """Writes the step's KV, and returns [num_tokens, hidden_size] before the final norm.
 
         `hidden` stands in for the embedding, and is overwritten: it is what the previous stage returned.
         The output of each layer whose index is in `keep` is copied to the first rows of that buffer.
         """
-        return self.model(ForwardContext(batch, caches), hidden, keep or {})
+        return self.model(ForwardContext(batch, caches), hidden, keep or {}, fence)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The final norm and the head: [n, hidden_size] to [n, vocab_size], in the model's dtype."""

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kvrelay_core.kv_cache.connector import LayerFence
 from kvrelay_core.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput, StepShape
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
@@ -87,7 +88,7 @@ class ModelRunner:
             self.speculator = Speculator(limits.speculation, target, mesh)
 
     @torch.inference_mode()
-    def forward(self, plan: SchedulerOutput) -> LaunchedStep:
+    def forward(self, plan: SchedulerOutput, fence: LayerFence | None = None) -> LaunchedStep:
         if self.speculator is not None:
             self.speculator.prepare(plan)
         self.inputs.update_rows(plan)
@@ -97,7 +98,9 @@ class ModelRunner:
             self.model.reset(self.memory.caches, admission.row)
         step = LaunchedStep(plan.sampled_rows if self.mesh.is_last_stage else [])
         if plan.num_tokens or plan.shape:
-            self._compute(plan, step)
+            self._compute(plan, step, fence)
+        if fence is not None:
+            fence.wait(None)
         for row, _ in plan.state_saves:
             self.model.settle(self.memory.caches, row)
         self.memory.take_snapshots(plan, self.inputs.copier)
@@ -121,7 +124,12 @@ class ModelRunner:
             step.drafts = speculator.draft(computed)
 
     def run_layers(
-        self, shape: StepShape, decode_tokens: int = 1, *, chunks: Sequence[ChunkSpan] = ()
+        self,
+        shape: StepShape,
+        decode_tokens: int = 1,
+        *,
+        chunks: Sequence[ChunkSpan] = (),
+        fence: LayerFence | None = None,
     ) -> Tensor:
         """The part of a step that a CUDA graph captures."""
         batch, speculator = self.inputs.gather(shape, decode_tokens, chunks), self.speculator
@@ -130,7 +138,9 @@ class ModelRunner:
             drawn_after = speculator.place_drafts(batch)
         passed = self._passed[: shape.num_tokens]
         keep = speculator.hidden_states if speculator else None
-        hidden = self.model(batch, self.memory.caches, None if self.mesh.is_first_stage else passed, keep)
+        hidden = self.model(
+            batch, self.memory.caches, None if self.mesh.is_first_stage else passed, keep, fence
+        )
         if not self.mesh.is_last_stage:
             return passed.copy_(hidden)
         torch.index_select(hidden, 0, drawn_after, out=self._last_hidden[: drawn_after.shape[0]])
@@ -142,7 +152,7 @@ class ModelRunner:
         layers = [partial(self.run_layers, *step) for step in steps]
         return layers + (self.speculator.graphed(steps) if self.speculator else [])
 
-    def _compute(self, plan: SchedulerOutput, step: LaunchedStep) -> None:
+    def _compute(self, plan: SchedulerOutput, step: LaunchedStep, fence: LayerFence | None) -> None:
         # In this order, the sequences that draw a token are the batch's first.
         chunks, width = sorted(plan.chunks, key=lambda chunk: not chunk.samples), plan.decode_tokens
         spans = self.inputs.send(plan.decode_rows, chunks, width)
@@ -160,7 +170,11 @@ class ModelRunner:
                 self.speculator.receive_observed(shape.num_tokens)
         eager: EagerReason | None = EagerReason.PROMPT_LOGPROBS
         if self.mesh.is_last_stage and plan.scores_prompts:
-            step.scored = self._score(self.run_layers(shape, width, chunks=spans)[spans[0].start :], chunks)
+            hidden = self.run_layers(shape, width, chunks=spans, fence=fence)
+            step.scored = self._score(hidden[spans[0].start :], chunks)
+        elif fence is not None:
+            eager = EagerReason.RESTORING
+            self.run_layers(shape, width, chunks=spans, fence=fence)
         elif plan.skips_graph:
             self.run_layers(shape, width, chunks=spans)
         else:

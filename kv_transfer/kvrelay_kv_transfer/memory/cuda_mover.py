@@ -24,7 +24,7 @@ from kvrelay_kv_transfer.sharding import ShardLayout
 
 _NUM_READY_STREAMS = 4
 _VECTOR_BYTES = 16
-# A step that waits for a fence is not a CUDA graph. The host launches a layer in the time that this takes to come.
+# A step that waits for a fence is not a CUDA graph. The host launches a layer while this much comes.
 _MIN_FENCED_BYTES_PER_LAYER = 32 << 20
 
 

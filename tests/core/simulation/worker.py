@@ -137,7 +137,8 @@ class Worker:
             partial = 0 if sequence.decoding else sequence.num_scheduled % scenario.page_size
             self._partial_pages[sequence.id] = partial
         reached["resumed inside the last page of a reply"] += any(
-            sequence.num_cached % scenario.page_size and sequence.num_cached < sequence.num_prompt_tokens - 1
+            sequence.num_computed % scenario.page_size
+            and sequence.num_computed < sequence.num_prompt_tokens - 1
             for sequence in admitted
         )
         reached["a snapshot ran past a reply's end"] += any(

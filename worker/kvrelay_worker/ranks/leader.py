@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from kvrelay_core.config import EngineConfig, WorkerConfig
+from kvrelay_core.kv_cache.connector import LayerFence
 from kvrelay_core.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import Executor
@@ -56,7 +57,8 @@ class ReplicaExecutor:
         self._followers = [rank for rank in ranks if rank]
         self._pending: dict[int, deque[_Pending]] = {rank: deque() for rank in ranks}
 
-    def forward(self, plan: SchedulerOutput) -> None:
+    def forward(self, plan: SchedulerOutput, fence: LayerFence | None = None) -> None:
+        assert fence is None, "the other ranks could not wait for it"
         self._coordinator.send(self._followers, ForwardStep(plan))
         if self._own is not None:
             self._own.forward(plan)
