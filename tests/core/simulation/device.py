@@ -48,6 +48,7 @@ class _Row:
         self.length = admission.num_computed
         self.token_ids = list(admission.token_ids)
         self.drafts = []
+        self.started_early = False
         self.state = _FIRST_STATE
 
     def draw(self, entry):
@@ -80,9 +81,10 @@ class Device:
         self._guard.before_write(page)
         self._memory[page] = list(entries)
 
-    def run(self, plan):
+    def run(self, plan, early_row=None):
         for admission in plan.admissions:
             self.rows[admission.row] = _Row(admission)
+            self.rows[admission.row].started_early = admission.row == early_row
         for update in plan.table_updates:
             table = self.rows[update.row].table
             assert update.first_index == len(table), "a page table has a gap or an overlap"
@@ -169,7 +171,10 @@ class Device:
         slots = [slot or (GARBAGE, None) for page in pages for slot in self.read(page)][: row.length]
         if self._has_mtp:
             followers = [next_token_id for _, next_token_id in slots]
-            assert followers == row.token_ids[1 : row.length + 1], "stale KV was read, or draft KV of another"
+            is_own = followers == row.token_ids[1 : row.length + 1]
+            assert is_own or row.started_early, "stale KV was read, or draft KV of another"
+            if not is_own:
+                return [GARBAGE] * row.length  # so that a token gives it away, if one is emitted
         return [entry for entry, _ in slots]
 
     def _store(self, row, position, slot):

@@ -59,7 +59,8 @@ class Worker:
         while self._submitted and chance() < 0.6:
             if (fence := self._submitted[0].fence) and not fence.is_open():
                 break
-            self._computed.append(self.device.run(self._submitted.popleft().plan))
+            step = self._submitted.popleft()
+            self._computed.append(self.device.run(step.plan, step.early and step.early.row))
         self.tiers.advance()
 
         num_leases = scheduler.cache.num_leases
