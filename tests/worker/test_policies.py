@@ -22,6 +22,7 @@ def test_a_long_prompt_takes_small_steps_only_beside_running_streams():
     size = PrefillPolicy().step_tokens
     assert size(StepLoad(num_decoding=0, backlog_tokens=16000, max_step_tokens=8192)) == 2048
     assert size(StepLoad(num_decoding=30, backlog_tokens=16000, max_step_tokens=8192)) == 512
+    assert size(StepLoad(30, backlog_tokens=16000, max_step_tokens=8192, serves_agents=True)) == 2048
     assert size(StepLoad(num_decoding=30, backlog_tokens=30000, max_step_tokens=8192)) > 2048
 
 

@@ -13,6 +13,7 @@ class StepLoad:
     num_decoding: int  # tokens already in the step: one for each row, and its drafts
     backlog_tokens: int  # admitted tokens that wait to be computed in chunks
     max_step_tokens: int
+    serves_agents: bool = False  # most decoding rows are turns that came too quickly to be a person's
 
 
 class SchedulingPolicy(Protocol):

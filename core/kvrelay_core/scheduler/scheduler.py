@@ -278,7 +278,9 @@ class Scheduler:
             self._snapshot_last_steps(step)
 
         if unfinished:
-            load = StepLoad(plan.num_tokens, sum(sequence.num_unscheduled for sequence in unfinished), limit)
+            backlog_tokens = sum(sequence.num_unscheduled for sequence in unfinished)
+            serves_agents = 2 * sum(sequence.came_quickly for sequence in decodes) > len(decodes)
+            load = StepLoad(plan.num_tokens, backlog_tokens, limit, serves_agents)
             budget = self._prompt_policy.step_tokens(load) - load.num_decoding
             unfinished, budget = self._urgency.share_out(unfinished, budget)
             budget = max(1, min(budget, limit - load.num_decoding))
