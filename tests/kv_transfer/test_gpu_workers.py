@@ -100,10 +100,10 @@ def test_a_long_restore_overlaps_the_first_step_and_gives_the_same_tokens(cluste
     server = cluster.router(worker).wait_ready()
     worker.process.wait_for(lambda: worker.metric("tier_capacity_bytes") > 2000 << 20, "its CPU tier")
     generate(server, prompt)
-    for seed, num_new in enumerate((1, 100, 3000), start=1):
+    for seed, num_new in enumerate((100, 1100, 3000), start=1):
         turn = prompt + random_prompt(num_new, seed)
         expected = generate(server, turn, cache_salt=f"computed {seed}")
         generate(server, random_prompt(16_000, seed))  # so that nothing of the prompt is left in the pool
         assert generate(server, turn) == expected
-    assert worker.metric("eager_steps_total", "kvrelay_worker_", reason="restoring") == 3
+    assert worker.metric("eager_steps_total", "kvrelay_worker_", reason="restoring") == 2
     assert worker.metric("failures_total") == 0

@@ -171,11 +171,12 @@ class KVCacheManager:
         headroom_pages: int,
         may_load: bool,
         only_load: bool,
-        by_layer: bool,
+        min_early_tokens: int | None,
     ) -> Allocation | Deferral | Shortfall:
         """Find up to `num_wanted` of a sequence's tokens in the cache, and give it pages for all of them.
 
         With `only_load` it keeps no pages: an Allocation says only that there is nothing to load.
+        If it has `min_early_tokens` to compute, its load may get a fence.
         """
         # Room for a snapshot must not depend on a peer.
         may_load = may_load and kv.may_load and (kv.is_prefetch or not self._are_all_snapshots_leased())
@@ -204,9 +205,10 @@ class KVCacheManager:
                 manager.pool.pin(page)
         new_pages = {m: [m.pool.allocate() for _ in range(count)] for m, count in num_new.items()}
         if needs_load:
+            pays = min_early_tokens is not None and length - match.num_tokens >= min_early_tokens
             # A snapshot or a partial page is copied before a step's first layer.
             is_divisible = self._recurrent is None and match.num_tokens % self._page_size == 0
-            self._begin_load(kv, match, new_pages, by_layer=by_layer and is_divisible and not only_load)
+            self._begin_load(kv, match, new_pages, by_layer=is_divisible and pays)
             return Deferral.LOADING
         return self._attach(kv, match, new_pages)
 

@@ -25,6 +25,8 @@ class SchedulerConfig:
     max_pause_s: float = 0.5
     slice_s_per_token: float = 4e-4  # of its context: 16 times what computing it again takes an 8B model
     max_slice_s: float = 10.0
+    # A step that overlaps its own load is no CUDA graph. With fewer tokens, the host would bound it.
+    early_start_tokens: int = 1024
     num_stages: int = 1  # of the pipeline
     speculation: Speculation | None = None
 

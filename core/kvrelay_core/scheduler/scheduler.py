@@ -498,7 +498,7 @@ class Scheduler:
             headroom_pages=headroom_pages,
             may_load=may_load,
             only_load=only_load,
-            by_layer=not self.running,
+            min_early_tokens=None if self.running else self._config.early_start_tokens,
         )
         if outcome is Deferral.LOADING:
             if not only_load:

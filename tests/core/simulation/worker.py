@@ -183,6 +183,7 @@ def _scheduler_config(scenario, pool_pages):
         prefix_caching=scenario.prefix_caching,
         save_ahead_pages=scenario.save_ahead_pages if scenario.has_lower_tier else None,
         snapshot_interval_tokens=2 * scenario.page_size,
+        early_start_tokens=1,
         max_pause_s=20 * TICK_S,
         slice_s_per_token=10 * TICK_S,
         speculation=scenario.speculation,
