@@ -21,7 +21,7 @@ class ManualConnector:
     """A lower tier with room for everything. No peer ever answers."""
 
     def __init__(self, device):
-        self.saved, self.pending = {}, []
+        self.saved, self.pending, self.fences = {}, [], {}
         self._device, self._ids, self._ended = device, itertools.count(), []
 
     def holds(self, key):
@@ -31,7 +31,7 @@ class ManualConnector:
         return True
 
     def fence(self, copy):
-        return None
+        return self.fences.get(copy)
 
     def load(self, keys, into, peers, by_layer):
         def work():

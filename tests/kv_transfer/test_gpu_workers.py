@@ -105,5 +105,6 @@ def test_a_long_restore_overlaps_the_first_step_and_gives_the_same_tokens(cluste
         expected = generate(server, turn, cache_salt=f"computed {seed}")
         generate(server, random_prompt(16_000, seed))  # so that nothing of the prompt is left in the pool
         assert generate(server, turn) == expected
-    assert worker.metric("eager_steps_total", "kvrelay_worker_", reason="restoring") == 2
+    # The first turn is too short, and on a busy host a restore may end before its step is planned.
+    assert worker.metric("eager_steps_total", "kvrelay_worker_", reason="restoring") in (1, 2)
     assert worker.metric("failures_total") == 0

@@ -11,7 +11,7 @@ from tests.core.cores import add, make_core
 
 
 class InstantExecutor:
-    def forward(self, plan):
+    def forward(self, plan, fence=None):
         self._result = ModelRunnerOutput([[7]] * len(plan.sampled_rows))
 
     def sample(self, masks):

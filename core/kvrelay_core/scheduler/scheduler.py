@@ -425,6 +425,8 @@ class Scheduler:
     def _admit_loaded(self, step: Step) -> None:
         for sequence in [sequence for sequence in self._loading if sequence.kv.has_loaded]:
             result = self._finish_load(sequence)
+            sequence.num_received += result.received_tokens
+            sequence.num_restored += result.restored_tokens
             had_row = sequence.row != NO_ROW
             self._free_row(sequence)
             if sequence.kv.is_prefetch and sequence.end_reason is None:
@@ -452,6 +454,8 @@ class Scheduler:
             fence := self.cache.fence(sequence.kv)
         ):
             step.early, step.fence = sequence, fence
+            assert sequence.kv.load is not None
+            sequence.num_restored += len(sequence.kv.load.keys) * self._page_size  # its span ends here
             self._free_row(sequence)
             self._start(sequence, self.cache.start_early(sequence.kv), step)
 
@@ -460,6 +464,7 @@ class Scheduler:
             self._report_cached(sequence)
         else:  # it leaves as if preempted, with nothing emitted or published, and is matched again
             sequence.is_void = True
+            sequence.awaits_mask = False  # that mask was to follow a token which is now dropped
             self.cache.stop_publishing(sequence.kv)
             self._set_status(sequence, SequenceStatus.LEAVING)
 
@@ -467,8 +472,6 @@ class Scheduler:
         result = self.cache.finish_load(sequence.kv)
         sequence.lane.received_tokens += result.received_tokens
         sequence.lane.restored_tokens += result.restored_tokens
-        sequence.num_received += result.received_tokens
-        sequence.num_restored += result.restored_tokens
         return result
 
     def _admit(

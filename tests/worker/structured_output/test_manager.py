@@ -36,7 +36,7 @@ DIGITS = "start: /[0-9]{40}/"
 class MaskDevice:
     """Draws the lowest plain token that a row's mask allows."""
 
-    def forward(self, plan):
+    def forward(self, plan, fence=None):
         self._num_rows = len(plan.sampled_rows)
 
     def sample(self, masks):
