@@ -22,4 +22,4 @@ class ModelBackend:
         known = self.fleet.limits()
         if known is None:
             raise RequestError(503, f"kvrelay is starting. {self.fleet.problem()}", code="not_ready")
-        return Room(known.max_model_len, known.capacity_tokens)
+        return Room(known.max_model_len, known.capacity_tokens, known.caches_prefixes)

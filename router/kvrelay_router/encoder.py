@@ -3,9 +3,10 @@
 import json
 import os
 import re
+import string
 import threading
 from array import array
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from hashlib import sha256
@@ -20,12 +21,16 @@ _CACHED_TOKENS = 1 << 24  # of 4 bytes each
 _BETWEEN_WORDS = r"(?<=[A-Za-z]) (?=[A-Za-z])"
 _TAG = r"<[^<>\s]{1,44}>|\[[^\[\]\s]{1,44}\]"
 _SPANS_WORDS = re.compile(r"[A-Za-z][ Ġ▁]")  # the last two are how vocabularies spell a space
+_BY_CHARACTER = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents"}  # normalisers
+_PROBE = " ".join(
+    f"{sign}a bc De{sign}f GH ijklmnopqrstuvwxyz {sign} a b{sign}" for sign in string.punctuation
+)
 
 
 @dataclass(slots=True)
 class _Part:
     text: str
-    key: Hashable = None  # None for one that is not cached
+    key: bytes | None = None  # None for one that is not cached
     token_ids: Sequence[int] = ()
 
 
@@ -41,15 +46,18 @@ class Encoder:
     def __init__(self, backend: Any) -> None:
         """`backend` is a tokenizers.Tokenizer."""
         self._backend = backend
-        self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        self._tags = _tags_to_cut_at(backend)
         self._places = re.compile(f"{_BETWEEN_WORDS}|{_TAG}" if _keeps_words_apart(backend) else _TAG)
-        self._cache: LRUCache[Hashable, Sequence[int]] = LRUCache(_CACHED_TOKENS, _size_tokens)
+        self._cache: LRUCache[bytes, Sequence[int]] = LRUCache(_CACHED_TOKENS, _size_tokens)
         self._lock = threading.Lock()
         self._num_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         self._threads = ThreadPoolExecutor(thread_name_prefix="tokenise")
 
     def encode(self, text: str, scope: str | None = None) -> list[int]:
-        """Cached parts are shared only within a scope, since a hit shows in the time. None caches nothing."""
+        """A hit shows in the time, so as with KV, only a prefix is shared, and only within a scope.
+
+        None caches nothing.
+        """
         parts = list(self._split(text, scope))
         new = [part for part in parts if not part.token_ids]  # the last one always is
         count = min(len(new), self._num_threads)
@@ -64,21 +72,22 @@ class Encoder:
 
     def _split(self, text: str, scope: str | None) -> Iterator[_Part]:
         start, earliest = 0, _PART_CHARS
+        parent = sha256((scope or "").encode()).digest()
         while (cut := self._next_place(text, earliest)) is not None:
             part = _Part(text[start:cut])
             if scope is not None:  # The key covers the text that is checked, so a hit needs no check.
-                part.key = scope, sha256(text[start : cut + _CHECKED_CHARS].encode()).digest()
+                part.key = sha256(parent + text[start : cut + _CHECKED_CHARS].encode()).digest()
                 with self._lock:
                     part.token_ids = self._cache.get(part.key, ())
             if part.token_ids or self._is_clean(text, cut):
                 yield part
-                start = cut
+                start, parent = cut, part.key or parent
             earliest = cut + max(_PART_CHARS, cut - start)  # doubling, where no cut is ever clean
         yield _Part(text[start:])
 
     def _next_place(self, text: str, earliest: int) -> int | None:
         for place in self._places.finditer(text, earliest):
-            if place[0] == " " or place[0] in self._added:
+            if place[0] == " " or place[0] in self._tags:
                 return place.start() if place.start() + _CHECKED_CHARS <= len(text) else None
         return None
 
@@ -102,12 +111,38 @@ def _size_tokens(token_ids: Sequence[int]) -> int:
     return len(token_ids) + 256
 
 
+def _tags_to_cut_at(backend: Any) -> set[str]:
+    """The added tokens for which the text that is checked around a cut decides whether it is clean."""
+    added = backend.get_added_tokens_decoder().values()
+    if any(len(token.content) > _CHECKED_CHARS and {"<", "["} & {*token.content[1:]} for token in added):
+        return set()
+    is_local = _normalises_by_character(backend)
+    return {token.content for token in added if is_local or not token.normalized}
+
+
 def _keeps_words_apart(backend: Any) -> bool:
-    """Only byte-level BPE: its pre-tokenisers split by a pattern, whatever came before the previous word."""
-    state = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
-    kinds = {step.get("type") for step in state.get("pretokenizers", [state])}
+    """Only byte-level BPE whose pattern ends a piece with each word, whatever came before that."""
+    kinds = _kinds_of_steps(backend.pre_tokenizer, "pretokenizers")
+    if type(backend.model).__name__ != "BPE" or not {"ByteLevel"} <= kinds <= {
+        "ByteLevel",
+        "Split",
+        "Digits",
+    }:
+        return False
+    ends = {end for _, (_, end) in backend.pre_tokenizer.pre_tokenize_str(_PROBE)}
     return (
-        type(backend.model).__name__ == "BPE"
-        and {"ByteLevel"} <= kinds <= {"ByteLevel", "Split", "Digits"}
+        all(place.start() in ends for place in re.finditer(_BETWEEN_WORDS, _PROBE))
+        and _normalises_by_character(backend)
         and not _SPANS_WORDS.search("\n".join(backend.get_vocab()))
     )
+
+
+def _normalises_by_character(backend: Any) -> bool:
+    return _kinds_of_steps(backend.normalizer, "normalizers") <= _BY_CHARACTER
+
+
+def _kinds_of_steps(stage: Any, name_of_steps: str) -> set[str]:
+    if stage is None:
+        return set()
+    state = json.loads(stage.__getstate__())
+    return {step["type"] for step in state.get(name_of_steps, [state])}

@@ -106,6 +106,42 @@ def test_a_next_turn_tokenises_only_its_new_end_and_only_within_its_scope(kind):
     assert tokenised(history + "the quick " * 100, "ours") < 6000
     for scope in ("theirs", None, None):
         assert tokenised(history, scope) > len(history)
+    assert tokenised("X" + history[1:], "ours") > len(history)  # or a guess could find a text inside another
+
+
+@pytest.mark.parametrize("kind", ["comments", "quotes", "long token", "stripped"])
+def test_what_reaches_further_than_the_check_around_a_cut_is_not_cut(kind):
+    backend, words = backend_of("plain"), "the quick " * 900
+    if kind == "comments":
+        backend.normalizer, text = normalizers.Replace(Regex("#[^#]*#"), ""), f"#{words}#"
+    elif kind == "quotes":
+        split = pre_tokenizers.Split(Regex(r'"[^"]*"|.'), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer, text = pre_tokenizers.Sequence([split, as_bytes]), f'"{words}"'
+    elif kind == "long token":
+        backend.add_tokens([token := "=" * 60 + "<|im_end|>"])
+        text = token * 200
+    else:
+        backend.normalizer, text = normalizers.Strip(), ("." + " " * 60 + "<tag>") * 200
+        backend.add_tokens([AddedToken("<tag>", normalized=True)])
+    assert Encoder(backend).encode(text, "") == backend.encode(text, add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize("caches_prefixes", [False, True])
+def test_tokenising_is_cached_only_if_the_workers_cache_prefixes(tmp_path, monkeypatch, caches_prefixes):
+    scopes, encode = [], Encoder.encode
+
+    def noting(encoder, text, scope):
+        scopes.append(scope)
+        return encode(encoder, text, scope)
+
+    with Router(write_model_folder(tmp_path)) as router:
+        monkeypatch.setattr(Encoder, "encode", noting)
+        known = router.fleet.known_limits
+        router.fleet.known_limits = dataclasses.replace(known, caches_prefixes=caches_prefixes)
+        router.post("/v1/completions", prompt="Hi", cache_salt="ours")
+        router.post("/v1/chat/completions", messages=CHAT, cache_salt="ours")
+    assert [scope for scope in scopes if scope is not None] == ["ours"] * 2 * caches_prefixes
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])

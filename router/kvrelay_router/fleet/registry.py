@@ -46,10 +46,11 @@ _TOO_OLD = (
 
 @dataclass(frozen=True, slots=True)
 class FleetLimits:
-    """The longest request that every serving worker can take."""
+    """What every serving worker can do."""
 
     max_model_len: int
     capacity_tokens: int  # a request's prompt and output, less the last token, must fit in this
+    caches_prefixes: bool = True
 
 
 class WorkerTable:
@@ -191,6 +192,7 @@ class WorkerRegistry:
             self.limits = FleetLimits(
                 min(max_model_len, self._max_model_len or max_model_len),
                 min(worker.info.capacity_tokens for worker in self.serving),
+                all(worker.info.cache_fingerprint for worker in self.serving),
             )
         conflict = self._describe_conflict()
         if conflict and conflict != self.conflict:

@@ -108,7 +108,7 @@ def _chat_prompt(
 ) -> tuple[RequestState, TextOptions, GrammarSpec | None]:
     max_tokens = _max_tokens(body, allow_zero=False)
     prompt = render_chat(body, model)
-    encode = functools.partial(prompt.encode, _salt(body))
+    encode = functools.partial(prompt.encode, _tokenising_scope(body, room))
     all_ids = _encode(prompt.text, encode, body, model, room, "messages")
     prompt_ids = room.truncated(all_ids, body, max_tokens)
     if body.truncation_side == "right" and len(prompt_ids) < len(all_ids):  # the answer's opening is gone
@@ -145,7 +145,7 @@ def _completion_prompts(
         if isinstance(prompt, str):
             adds = body.add_special_tokens is not False
             encode = functools.partial(
-                model.tokenizer.encode, prompt, add_special_tokens=adds, scope=_salt(body)
+                model.tokenizer.encode, prompt, add_special_tokens=adds, scope=_tokenising_scope(body, room)
             )
             prompt_ids = _encode(prompt, encode, body, model, room, "prompt")
         else:
@@ -227,12 +227,12 @@ def _encode(
 def _request(
     request_id: str, body: GenerationBody, prompt_ids: list[int], params: SamplingParams
 ) -> RequestState:
-    return RequestState(request_id, Prompt(prompt_ids, _salt(body)), params, body.priority or 0)
+    return RequestState(request_id, Prompt(prompt_ids, body.cache_salt or ""), params, body.priority or 0)
 
 
-def _salt(body: GenerationBody) -> str:
-    """Requests share cached KV, and cached tokenising, only if this is equal."""
-    return body.cache_salt or ""
+def _tokenising_scope(body: GenerationBody, room: Room) -> str | None:
+    """Requests share cached tokenising only if they could share cached KV."""
+    return (body.cache_salt or "") if room.caches_prefixes else None
 
 
 def _text_options(

@@ -14,10 +14,11 @@ _GREEDY_BELOW_TOP_P = 1e-7  # less than the likeliest token's share of any vocab
 
 @dataclass(frozen=True, slots=True)
 class Room:
-    """How long a sequence can be."""
+    """How long a sequence can be, and whether the workers keep any of it for later requests."""
 
     max_model_len: int
     capacity_tokens: int  # of the smallest KV pool; the last token is never stored
+    caches_prefixes: bool = False
 
     def fit(self, num_prompt_tokens: int, max_tokens: int | None, prompt_field: str) -> int:
         """`max_tokens`, or if that is None all the room that is left. Refuses what could never run.
