@@ -77,7 +77,11 @@ def padded(engine):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_padded_and_empty_steps_with_preemption_and_hits_give_transformers_tokens(checkpoint, oracle, device):
+def test_padded_and_empty_steps_with_preemption_and_hits_give_transformers_tokens(
+    checkpoint, oracle, monkeypatch, device
+):
+    if device == "cuda":  # so that even these few sequences put off writing their state
+        monkeypatch.setattr("kvrelay_kernels.delta.fused._MIN_DECODING_HEADS", 16)
     folder, sizes = checkpoint("qwen3_next"), {"max_num_seqs": 7, "max_num_batched_tokens": 80}
     engine = start(folder, device, dtype="float32", kv_cache_bytes=300_000, **sizes)
     for pool in engine.pools:

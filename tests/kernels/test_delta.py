@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -60,22 +62,19 @@ def test_the_deterministic_kernel_takes_chunks_too():
     ("shape", "num_seqs"), [(ODD, 1), pytest.param(DeltaShape(), 70, marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("then", ["decode", "drafts", "chunk"])
-def test_putting_writes_off_changes_no_bit(shape, num_seqs, then):
-    kernels, options = (
-        delta.select(KernelMode.FAST),
-        {"num_layers": 1, "dtype": torch.bfloat16, "device": DEVICE},
-    )
+def test_pending_updates_count_in_every_later_step(monkeypatch, shape, num_seqs, then):
+    monkeypatch.setattr("kvrelay_kernels.delta.fused._MIN_DECODING_HEADS", 1)
+    fast, options = delta.select(KernelMode.FAST), {"num_layers": 1, "dtype": torch.float16, "device": DEVICE}
     sizes = (0, [3] * num_seqs) if then == "chunk" else (num_seqs,)
     results = []
-    for settles in (False, True):
-        step = DeltaStep(shape, num_seqs, **options)
+    for kernels in (delta.select(KernelMode.REFERENCE), fast):
+        step = DeltaStep(shape, num_seqs, padding=1, **options)
+        step.batch = replace(step.batch, max_chunks=0)
         outs = []
-        for _ in range(kernels.max_pending + 3 if then == "decode" else 2):
+        for _ in range(fast.max_pending + 2 if then == "decode" else 2):
             step.projected.key.copy_(step.projected.key.roll(1, 2))
             outs.append(step.mix(kernels))
-            if settles:
-                step.settle(kernels)
-        assert step.pending.counts.max() == (0 if settles else 2)
+        assert step.pending.counts.max() == (2 if kernels is fast else 0)
         last = DeltaStep(shape, *sizes, decode_tokens=2 if then == "drafts" else 1, **options)
         last.memory, last.pending = step.memory, step.pending
         outs.append(last.mix(kernels))
@@ -83,7 +82,8 @@ def test_putting_writes_off_changes_no_bit(shape, num_seqs, then):
             last.accept(kernels, [1] * num_seqs)
         last.settle(kernels)
         results.append([*outs, *last.memory])
-    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+    for expected, ours in zip(*results, strict=True):
+        assert_near(ours, expected, torch.float16)
 
 
 def repeat_one_token(step):
@@ -133,6 +133,10 @@ def launch_all(dtype):
     step.mix(kernels)
     step.accept(kernels, [1])
     step.settle(kernels)
+    DeltaStep(DeltaShape(num_key_heads=2), 64, dtype=dtype).mix(kernels)
+    step.pending = None
+    step.mix(exact := delta.select(KernelMode.DETERMINISTIC))
+    step.settle(exact)
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ class Pending(NamedTuple):
     """A row's latest updates, which its state in memory still lacks.
 
     Writing the state is half of a decoding step's work, so kernels may put it off for a few tokens, and
-    apply these again each time they read it. That gives the same bits as writing it every time.
+    take these into account each time they read it.
     """
 
     keys: Tensor  # float32 [num_rows, num_heads, capacity, key_dim]

@@ -1,4 +1,4 @@
-"""The delta net token by token. A program holds one head's state, which it reads once."""
+"""The delta net token by token. A program holds one head's state, which it reads and writes once."""
 
 import triton
 import triton.language as tl
@@ -8,10 +8,10 @@ from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.delta import heads
 from kvrelay_kernels.delta.heads import Sizes, Weights
 from kvrelay_kernels.delta.interface import DeltaMemory, Drafts, Pending, Projected
+from kvrelay_kernels.delta.pending import write_pending, written
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
 
-MAX_PENDING = 3
 _NUM_WARPS = 4
 # A mixed step's bound on its decoding sequences is loose, and even a program with nothing to do takes time.
 _MAX_PROGRAMS = 2048
@@ -29,14 +29,16 @@ def recur(
     *,
     chunks_too: bool,
 ) -> None:
+    """It first writes the pending updates of all the step's sequences."""
+    max_seqs = len(batch.rows) if chunks_too else batch.max_decodes
     launch(
         _recur,
-        (min(len(batch.rows) * sizes.num_heads, _MAX_PROGRAMS),),
+        (sizes.num_heads, max(1, min(max_seqs, _MAX_PROGRAMS // sizes.num_heads))),
         projected,
         weights,
         memory,
         pending,
-        # One variant serves steps with drafts and without, so that they round alike.
+        # One variant serves steps with drafts and without, so that with --deterministic they round alike.
         drafts or Drafts(memory.state, memory.state, memory.state, memory.window),
         out,
         batch.counts,
@@ -70,48 +72,6 @@ def accept(memory: DeltaMemory, drafts: Drafts, rows: Tensor, counts: Tensor) ->
     )
 
 
-def settle(memory: DeltaMemory, pending: Pending, row: int) -> None:
-    _, num_layers, num_heads, key_dim, value_dim = memory.state.shape
-    launch(
-        _settle,
-        (num_layers * num_heads,),
-        *(memory.state, pending, row),
-        KEY_DIM=key_dim,
-        VALUE_DIM=value_dim,
-        CAPACITY=pending.keys.shape[-2],
-        num_warps=_NUM_WARPS,
-    )
-
-
-@triton.jit
-def _written(faded: tl.tensor, key: tl.tensor, delta: tl.tensor) -> tl.tensor:
-    keys, deltas = tl.broadcast(key[:, None], delta[None, :])
-    return tl.fma(keys, deltas, faded)
-
-
-@triton.jit
-def _load_updates(
-    pending: Pending, place: tl.tensor, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAPACITY: tl.constexpr
-) -> tl.tuple:
-    """All of a head's slots, so that the loads need not wait for its count."""
-    updates = ()  # type: tuple[tuple[tl.tensor, tl.tensor, tl.tensor], ...]
-    for index in tl.static_range(CAPACITY):
-        slot = place * CAPACITY + index
-        key = tl.load(pending.keys + slot * KEY_DIM + tl.arange(0, KEY_DIM))
-        delta = tl.load(pending.deltas + slot * VALUE_DIM + tl.arange(0, VALUE_DIM))
-        updates += ((key, delta, tl.load(pending.decays + slot)),)
-    return updates
-
-
-@triton.jit
-def _caught_up(state: tl.tensor, updates: tl.tuple, count: tl.tensor) -> tl.tensor:
-    for index in tl.static_range(len(updates)):
-        key, delta, decay = updates[index]
-        if count > index:
-            state = _written(state * decay, key, delta)
-    return state
-
-
 @triton.jit(do_not_specialize=["pending_stride", "drafts_stride"])
 def _recur(
     projected: Projected,
@@ -130,112 +90,53 @@ def _recur(
     CHUNKS_TOO: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """An item is one head of one sequence. A chunk that goes in tiles only has its updates written here."""
+    head = tl.program_id(0)
     keys, values = tl.arange(0, S.key_dim), tl.arange(0, S.value_dim)
     norm = tl.load(weights.norm + values)
     wait_for_inputs(DEPENDENT)
     num_decodes, num_seqs = tl.load(counts), tl.load(counts + 1)
-    for item in range(tl.program_id(0), num_seqs * S.num_heads, tl.num_programs(0)):
-        seq, head = item // S.num_heads, tl.cast(item % S.num_heads, tl.int32)
+    if CAPACITY:
+        for seq in range(tl.program_id(1), num_seqs, tl.num_programs(1)):
+            row = tl.load(rows + seq)
+            place = row.to(tl.int64) * pending_stride + head
+            count = tl.load(pending.counts + place)
+            if count > 0:
+                held = heads.state_of(memory, row, head, S)
+                write_pending(held, pending, place, count, S.key_dim, S.value_dim, CAPACITY, 4)
+    for seq in range(tl.program_id(1), num_seqs if CHUNKS_TOO else num_decodes, tl.num_programs(1)):
         row, start = tl.load(rows + seq), tl.load(query_starts + seq)
-        decodes = seq < num_decodes
-        num_tokens = tl.where(decodes | CHUNKS_TOO, tl.load(query_starts + seq + 1) - start, 0)
-        place = row.to(tl.int64) * pending_stride + head
-        num_pending = tl.load(pending.counts + place)
-        if num_tokens > 0:
-            is_draft = decodes & (drafts_stride > 0)
-            defers = decodes & (drafts_stride == 0) & (num_pending < CAPACITY)
-            window = heads.window_of(memory, row, head, S)
-            cells = heads.state_of(memory, row, head, S) + keys[:, None] * S.value_dim + values
-            updates = _load_updates(pending, place, S.key_dim, S.value_dim, CAPACITY)
-            state = tl.load(cells)
-            for offset in range(num_tokens):
-                token = start + tl.cast(offset, tl.int32)
-                query = heads.convolved(projected, weights, window, head, start, token - start, 0, S)
-                key = heads.convolved(projected, weights, window, head, start, token - start, 1, S)
-                value = heads.convolved(projected, weights, window, head, start, token - start, 2, S)
-                strength, log_decay = heads.strength_and_log_decay(projected, weights, head, token, S)
-                gate = heads.load_gate(projected, head, token, S)
-                query, key = heads.unit_length(query) * S.key_dim**-0.5, heads.unit_length(key)
+        num_tokens = tl.load(query_starts + seq + 1) - start
+        is_draft = (drafts_stride > 0) & (seq < num_decodes)
+        window = heads.window_of(memory, row, head, S)
+        cells = heads.state_of(memory, row, head, S) + keys[:, None] * S.value_dim + values
+        state = tl.load(cells)
+        for offset in range(num_tokens):
+            token = start + tl.cast(offset, tl.int32)
+            query = heads.convolved(projected, weights, window, head, start, token - start, 0, S)
+            key = heads.convolved(projected, weights, window, head, start, token - start, 1, S)
+            value = heads.convolved(projected, weights, window, head, start, token - start, 2, S)
+            strength, log_decay = heads.strength_and_log_decay(projected, weights, head, token, S)
+            gate = heads.load_gate(projected, head, token, S)
+            query, key = heads.unit_length(query) * S.key_dim**-0.5, heads.unit_length(key)
 
-                # Only here, so that the token's loads are under way with the state's.
-                if (token == start) & (num_pending > 0):
-                    state = _caught_up(state, updates, num_pending)
-                    if is_draft:
-                        tl.store(cells, state)
-                decay = tl.exp(log_decay)
-                state *= decay
-                delta = strength * (value - tl.sum(key[:, None] * state, 0))
-                state = _written(state, key, delta)
-                read = tl.sum(query[:, None] * state, 0)
-                result = out + (token.to(tl.int64) * S.num_heads + head) * S.value_dim + values
-                tl.store(result, heads.gated_norm(read, gate, norm, S))
+            decay = tl.exp(log_decay)
+            state *= decay
+            delta = strength * (value - tl.sum(key[:, None] * state, 0))
+            state = written(state, key[:, None], delta[None, :])
+            read = tl.sum(query[:, None] * state, 0)
+            result = out + (token.to(tl.int64) * S.num_heads + head) * S.value_dim + values
+            tl.store(result, heads.gated_norm(read, gate, norm, S))
 
-                if defers:
-                    _keep_update(pending, place * CAPACITY + num_pending, key, delta, decay)
-                if is_draft:
-                    slot = row.to(tl.int64) * drafts_stride + head * num_tokens + offset
-                    _keep_update(drafts, slot, key, delta, decay)
-                    for part in tl.static_range(3):
-                        _keep_input(projected, drafts.inputs + slot * S.channels, head, token, part, S)
-            if not (is_draft | defers):
-                tl.store(cells, state)
-            if not is_draft:
-                heads.slide_window(projected, window, head, start, num_tokens, S)
-            tl.store(pending.counts + place, tl.where(defers, num_pending + 1, 0))
-        elif num_pending > 0:
-            _write_pending(
-                heads.state_of(memory, row, head, S),
-                pending,
-                place,
-                num_pending,
-                S.key_dim,
-                S.value_dim,
-                CAPACITY,
-            )
-
-
-@triton.jit
-def _keep_update(
-    kept: Pending | Drafts, slot: tl.tensor, key: tl.tensor, delta: tl.tensor, decay: tl.tensor
-) -> None:
-    tl.store(kept.keys + slot * key.shape[0] + tl.arange(0, key.shape[0]), key)
-    tl.store(kept.deltas + slot * delta.shape[0] + tl.arange(0, delta.shape[0]), delta)
-    tl.store(kept.decays + slot, decay)
-
-
-@triton.jit
-def _write_pending(
-    state: tl.tensor,
-    pending: Pending,
-    place: tl.tensor,
-    count: tl.tensor,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CAPACITY: tl.constexpr,
-) -> None:
-    cells = state + tl.arange(0, KEY_DIM)[:, None] * VALUE_DIM + tl.arange(0, VALUE_DIM)
-    updates = _load_updates(pending, place, KEY_DIM, VALUE_DIM, CAPACITY)
-    tl.store(cells, _caught_up(tl.load(cells), updates, count))
-    tl.debug_barrier()  # every thread has read the count
-    tl.store(pending.counts + place, 0)
-
-
-@triton.jit(do_not_specialize=["row"])
-def _settle(
-    states: tl.tensor,
-    pending: Pending,
-    row: tl.int32,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CAPACITY: tl.constexpr,
-) -> None:
-    place = row.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    count = tl.load(pending.counts + place)
-    if count > 0:
-        _write_pending(
-            states + place * (KEY_DIM * VALUE_DIM), pending, place, count, KEY_DIM, VALUE_DIM, CAPACITY
-        )
+            if is_draft:
+                slot = row.to(tl.int64) * drafts_stride + head * num_tokens + offset
+                tl.store(drafts.keys + slot * S.key_dim + keys, key)
+                tl.store(drafts.deltas + slot * S.value_dim + values, delta)
+                tl.store(drafts.decays + slot, decay)
+                for part in tl.static_range(3):
+                    _keep_input(projected, drafts.inputs + slot * S.channels, head, token, part, S)
+        if not is_draft:
+            tl.store(cells, state)
+            heads.slide_window(projected, window, head, start, num_tokens, S)
 
 
 @triton.jit
@@ -273,7 +174,7 @@ def _accept(
             slot = head * DECODE_TOKENS + offset
             key = tl.load(drafts.keys + slot * KEY_DIM + keys)
             delta = tl.load(drafts.deltas + slot * VALUE_DIM + values)
-            state = _written(state * tl.load(drafts.decays + slot), key, delta)
+            state = written(state * tl.load(drafts.decays + slot), key[:, None], delta[None, :])
         tl.store(cells, state)
 
         # The new window is a run of the old one followed by the drafts' inputs.
