@@ -2,9 +2,9 @@
 
     python -m benchmarks.delta_net [--batches 1 64] [--prompts 2048]
 
-A decoding step must read and write each sequence's state, so its floor is a copy of those bytes. A step with
-drafts is timed with their acceptance, against the same floor. Each figure is a median over replays of a CUDA
-graph, whose layers have more state between them than L2 holds.
+A decoding step must read each sequence's state, so that is its floor. It is timed over enough steps to write
+the state once. A step with drafts is timed with their acceptance. Each figure is a median over replays of a
+CUDA graph, whose layers have more state between them than L2 holds.
 """
 
 import argparse
@@ -37,20 +37,21 @@ def layer_time_us(
     options = {"decode_tokens": decode_tokens, "num_layers": num_layers, "dtype": torch.bfloat16}
     step = DeltaStep(QWEN3_NEXT, num_decodes, chunks, device="cuda", **options)
     counts = torch.full_like(step.batch.rows, decode_tokens - 1)
+    layers = [*range(num_layers)] * (kernels.max_pending if num_decodes and not step.drafts else 1)
 
     def run() -> None:
-        for layer in range(num_layers):
+        for layer in layers:
             step.mix(kernels, layer)
         if step.drafts:
             kernels.accept(step.memory, step.drafts, step.batch.rows, counts)
 
     (time_us,) = median_times_us([capture(run)])
-    return time_us / num_layers
+    return time_us / len(layers)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batches", nargs="*", type=int, default=[1, 16, 64, 256])
+    parser.add_argument("--batches", nargs="*", type=int, default=[1, 16, 128, 256])
     parser.add_argument("--prompts", nargs="*", type=int, default=[512, 2048, 8192])
     options = parser.parse_args(arguments)
     if not torch.cuda.is_available():
@@ -59,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     rate = copy_bytes_per_us()
     print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s")
     for batch in options.batches:
-        floor_us = 2 * batch * STATE_BYTES / rate
+        floor_us = batch * STATE_BYTES / rate
         plain_us, drafted_us = layer_time_us(batch), layer_time_us(batch, decode_tokens=DECODE_TOKENS)
         print(
             f"decode {batch:4}: {plain_us:7.1f} us, {floor_us / plain_us:4.0%} of the roofline; "
