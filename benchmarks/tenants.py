@@ -82,7 +82,10 @@ async def measure(options, flooder):
         await first_token_s(session, options.light_key, max(options.lengths), 2)
         alone_s = {length: (await probe(session, options, length))[0] for length in options.lengths}
         flooder.start()
-        await asyncio.sleep(options.ramp)
+        await asyncio.sleep(options.ramp / 2)
+        since = await tokens_so_far(session)
+        await asyncio.sleep(options.ramp / 2)
+        print(f"The flood alone has {await tokens_per_s(session, since):,.0f} tokens/s.")
         print("prompt   alone ms   beside the flood ms   ratio   slowest ms   all tokens/s", flush=True)
         for length, before_s in alone_s.items():
             since = await tokens_so_far(session)
@@ -92,12 +95,11 @@ async def measure(options, flooder):
                 f"{slowest_s * 1e3:12.1f} {await tokens_per_s(session, since):14,.0f}",
                 flush=True,
             )
-        since, wait = await tokens_so_far(session), f"over {options.patience:g} s"
+        wait = f"over {options.patience:g} s"
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(options.patience):
                 wait = f"{await first_token_s(session, options.heavy_key, options.lengths[0], 2):.2f} s"
-        rate = await tokens_per_s(session, since)
-        print(f"Under the heavy key, the first token took {wait}. The flood alone had {rate:,.0f} tokens/s.")
+        print(f"Under the heavy key, the first token took {wait}.")
         assert flooder.is_alive(), "the flood ended early"
 
 
@@ -114,7 +116,7 @@ def main():
     parser.add_argument("--lengths", type=counts, default="128,512,2048", help="the light tenant's prompts")
     parser.add_argument("--probes", type=int, default=21, help="of each length")
     parser.add_argument("--pause", type=float, default=0.1, help="mean seconds between them")
-    parser.add_argument("--ramp", type=float, default=5, help="seconds for the flood to build up")
+    parser.add_argument("--ramp", type=float, default=10, help="seconds for the flood to build up")
     parser.add_argument("--patience", type=float, default=30, help="seconds, for the last request")
     options = parser.parse_args()
     flooder = multiprocessing.get_context("spawn").Process(target=flood, args=(options,), daemon=True)

@@ -260,6 +260,7 @@ class Continuation(_message.Message):
     HINTS_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    IS_LIGHT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     num_prompt_tokens: _builtins.int
     goal: Global___Goal.ValueType
@@ -269,6 +270,7 @@ class Continuation(_message.Message):
     admitted_ns: _builtins.int
     alone: _builtins.bool
     traceparent: _builtins.str
+    is_light: _builtins.bool
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -290,10 +292,11 @@ class Continuation(_message.Message):
         hints: _abc.Iterable[Global___Hint] | None = ...,
         alone: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
+        is_light: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted_ns", b"admitted_ns", "alone", b"alone", "cache_salt", b"cache_salt", "choice", b"choice", "goal", b"goal", "hints", b"hints", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted_ns", b"admitted_ns", "alone", b"alone", "cache_salt", b"cache_salt", "choice", b"choice", "goal", b"goal", "hints", b"hints", "is_light", b"is_light", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

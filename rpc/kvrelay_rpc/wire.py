@@ -30,7 +30,7 @@ _PLAIN_PARAMS = (
     "max_tokens", "seed", "temperature", "top_k", "top_p", "min_p",
     "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "token_mask",
 )  # fmt: skip
-_PLAIN_FIELDS = ("request_id", "choice", "priority", "admitted_ns", "alone", "traceparent")
+_PLAIN_FIELDS = ("request_id", "choice", "priority", "admitted_ns", "alone", "traceparent", "is_light")
 
 
 def encode_continuation(continuation: Continuation) -> pb.Continuation:

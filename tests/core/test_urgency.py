@@ -14,11 +14,11 @@ def computed_by_step(rig):
     return steps
 
 
-def beside_a_stream(num_tokens, priority):
+def beside_a_stream(num_tokens, priority, is_light=True):
     rig = Rig(2048, **SIZES)
     rig.add("stream", prompt(4), max_tokens=30, priority=1)
     rig.step()
-    rig.add("new", prompt(num_tokens, first=9), max_tokens=1, priority=priority)
+    rig.add("new", prompt(num_tokens, first=9), max_tokens=1, priority=priority, is_light=is_light)
     return rig
 
 
@@ -28,6 +28,12 @@ def test_an_urgent_prompt_has_large_chunks_and_every_other_step_to_itself():
 
 def test_a_prompt_of_the_same_priority_leaves_the_stream_in_every_step():
     assert all(num_decoding for _, num_decoding in computed_by_step(beside_a_stream(2500, 1)))
+
+
+def test_one_tenants_priorities_do_not_shape_steps():
+    rig = beside_a_stream(2500, 0, is_light=False)
+    assert computed_by_step(rig) == computed_by_step(beside_a_stream(2500, 1, is_light=False))
+    assert not rig.scheduler.urgency.is_wary
 
 
 def test_after_an_urgent_prompt_less_urgent_ones_go_in_chunks_of_half_its_length():
@@ -43,7 +49,7 @@ def test_no_step_comes_between_a_preemption_and_the_urgent_prompt_that_waits_for
         rig.add(name, prompt(4), max_tokens=8, salt=name, priority=1)
     rig.step()
     in_flight = rig.scheduler.schedule()
-    rig.add("urgent", prompt(8, first=9), priority=0)
+    rig.add("urgent", prompt(8, first=9), priority=0, is_light=True)
     assert rig.scheduler.schedule() is None
     rig.scheduler.update_from_output(in_flight, rig.device.run(in_flight.plan))
     rig.step()

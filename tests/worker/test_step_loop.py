@@ -3,6 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_worker.loop import StepCounts, StepLoop
@@ -45,3 +47,24 @@ def test_a_grammar_on_one_replica_does_not_hold_up_another():
         running.cancel()
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(("is_light", "most_in_flight"), [(False, 2), (True, 1)])
+def test_no_step_is_planned_ahead_after_a_light_tenants_prompt(is_light, most_in_flight):
+    core, wake, ended, in_flight = make_core(1), asyncio.Event(), asyncio.Event(), []
+    add(core, [1], max_tokens=20, priority=1)
+    add(core, [2, 3, 4], max_tokens=20, is_light=is_light)
+    constraints = SimpleNamespace(
+        apply_to=lambda _: False, consume=lambda _: None, forget=lambda _: ended.set()
+    )
+    counts = SimpleNamespace(count=lambda _: in_flight.append(len(core.in_flight[0])))
+    loop = StepLoop(EngineConfig(), core, [InstantExecutor()], constraints, RuleMasks(8, core), counts, wake)
+
+    async def run():
+        wake.set()
+        running = asyncio.create_task(loop.run(lambda events: None))
+        await asyncio.wait_for(ended.wait(), 60)
+        running.cancel()
+
+    asyncio.run(run())
+    assert max(in_flight) == most_in_flight

@@ -166,6 +166,7 @@ class Worker:
             lease_s=self._config.transfer.lease_s,
             prefix_caching=self._config.engine.prefix_caching,
             save_ahead_pages=save_ahead_pages,
+            least_chunk_tokens=256 if self._engine.hardware.is_gpu else 16,
             num_stages=self._config.engine.pipeline_parallel_size,
             speculation=limits.speculation,
         )

@@ -27,6 +27,7 @@ class SchedulerConfig:
     max_slice_s: float = 10.0
     # A step that overlaps its own load is no CUDA graph. With fewer tokens, the host would bound it.
     early_start_tokens: int = 1024
+    least_chunk_tokens: int = 256  # a smaller chunk would take about as long
     num_stages: int = 1  # of the pipeline
     speculation: Speculation | None = None
 

@@ -92,7 +92,7 @@ class Scheduler:
         self._next_step = Step()
         self._has_more_to_try = False
         self._isolated_last = False
-        self._urgency = Urgency()
+        self.urgency = Urgency(config.least_chunk_tokens)
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -256,7 +256,7 @@ class Scheduler:
     def _add_tokens(self, step: Step) -> None:
         """A token for each decoding sequence, then chunks of prompts."""
         config, plan, spare = self._config, step.plan, self._spare_tokens
-        sequences = self._urgency.choose(self._take_turn(), self.waiting, self._leaving)
+        sequences = self.urgency.choose(self._take_turn(), self.waiting, self._leaving)
         limit = config.max_step_tokens
         decodes = [s for s in sequences if s.can_decode and s.num_scheduled + spare < s.kv.num_slots]
         if config.num_stages > 1:
@@ -282,7 +282,7 @@ class Scheduler:
             serves_agents = 2 * sum(sequence.came_quickly for sequence in decodes) > len(decodes)
             load = StepLoad(plan.num_tokens, backlog_tokens, limit, serves_agents)
             budget = self._prompt_policy.step_tokens(load) - load.num_decoding
-            unfinished, budget = self._urgency.share_out(unfinished, budget)
+            unfinished, budget = self.urgency.share_out(unfinished, budget)
             budget = max(1, min(budget, limit - load.num_decoding))
             for sequence in self._prompt_policy.chunk_order(unfinished)[: config.max_chunks]:
                 budget -= self._add_chunk(step, sequence, min(budget, sequence.num_unscheduled))

@@ -1,7 +1,7 @@
-"""Shapes steps so that an urgent prompt's first token is not much later than it would be alone.
+"""Shapes steps so that a light tenant's first token is not much later than it would be alone.
 
 The order of sequences cannot do that by itself, because a step is not interrupted, and ends for all at once.
-With one priority, none of this has any effect.
+With one tenant, none of this has any effect.
 """
 
 from bisect import bisect_right
@@ -9,7 +9,6 @@ from bisect import bisect_right
 from kvrelay_core.scheduler.sequence import SequenceState
 
 _URGENT_CHUNK_TOKENS = 1024  # the less urgent streams wait for two of these at most
-_LEAST_CHUNK_TOKENS = 256
 _WARY_STEPS = 4096  # about a minute on a GPU
 
 
@@ -17,15 +16,25 @@ def _priority(sequence: SequenceState) -> int:
     return sequence.continuation.priority
 
 
-class Urgency:
-    """Knows which prompt is urgent: one that is more so than some other running sequence."""
+def _is_urgent(sequence: SequenceState, least_urgent: int) -> bool:
+    return sequence.continuation.is_light and _priority(sequence) < least_urgent
 
-    def __init__(self) -> None:
+
+class Urgency:
+    """Knows which prompt is urgent: a light tenant's, with a priority above some running sequence's."""
+
+    def __init__(self, least_chunk_tokens: int) -> None:
+        self._least_tokens = least_chunk_tokens
         self._is_present = False  # in the step that is being planned
         self._had_own_step = False
         self._priority = 0  # these two are the latest urgent prompt's
         self._prompt_tokens = 0
         self._wary_steps = 0
+
+    @property
+    def is_wary(self) -> bool:
+        """Whether there was an urgent prompt lately, so that another is likely."""
+        return self._wary_steps > 0
 
     def choose(
         self, running: list[SequenceState], waiting: list[SequenceState], leaving: list[SequenceState]
@@ -36,12 +45,12 @@ class Urgency:
             return running
         self._wary_steps = max(0, self._wary_steps - 1)
         least_urgent = _priority(running[-1])
-        if waiting and _priority(waiting[0]) < least_urgent and any(s.steps_in_flight for s in leaving):
+        if waiting and _is_urgent(waiting[0], least_urgent) and any(s.steps_in_flight for s in leaving):
             return []  # its place is free once that step ends, and another would come in between
         if _priority(running[0]) == least_urgent:
             return running
-        prompt = next((sequence for sequence in running if not sequence.decoding), None)
-        if prompt is None or _priority(prompt) == least_urgent:
+        prompt = next((s for s in running if not s.decoding and _is_urgent(s, least_urgent)), None)
+        if prompt is None:
             return running
         self._is_present, self._wary_steps = True, _WARY_STEPS
         self._priority = _priority(prompt)
@@ -53,9 +62,9 @@ class Urgency:
         """The prompts that get chunks, and their tokens in place of `budget`."""
         if self._is_present:
             return self._as_urgent(prompts), max(0 if self._had_own_step else budget, _URGENT_CHUNK_TOKENS)
-        if self._wary_steps and _priority(prompts[0]) > self._priority:
+        if self.is_wary and _priority(prompts[0]) > self._priority:
             # The next urgent prompt is likely to be as long, and will wait for the step that is running.
-            budget = min(budget, max(_LEAST_CHUNK_TOKENS, self._prompt_tokens // 2))
+            budget = min(budget, max(self._least_tokens, self._prompt_tokens // 2))
         return prompts, budget
 
     def _as_urgent(self, sequences: list[SequenceState]) -> list[SequenceState]:

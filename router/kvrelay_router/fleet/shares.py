@@ -49,18 +49,11 @@ class FairShares:
             if share.used_tokens < 1 and not share.num_choices:
                 del self._shares[id]
 
-    def priority(self, requests: Sequence[RequestState], workers: Sequence[RemoteWorker]) -> int:
-        """A new job's priority on the workers: twice its own, and one more unless its tenant is light."""
-        tenant, priority = requests[0].tenant, requests[0].priority
-        if tenant.is_alone:
-            return priority
-        is_light = self._is_light(self.of(tenant), requests, workers)
-        return 2 * max(-_LARGEST_PRIORITY, min(priority, _LARGEST_PRIORITY)) + (not is_light)
-
-    def _is_light(
-        self, own: Share, requests: Sequence[RequestState], workers: Sequence[RemoteWorker]
-    ) -> bool:
-        """Whether the tenant is within its share of the tokens and, with this job, of the rows."""
+    def is_light(self, requests: Sequence[RequestState], workers: Sequence[RemoteWorker]) -> bool:
+        """Whether a new job's tenant is within its share of the tokens and, with the job, of the rows."""
+        if requests[0].tenant.is_alone:
+            return False
+        own = self.of(requests[0].tenant)
         if own.waiting_tokens + sum(len(each.prompt) for each in requests[1:]) > BUSY_BACKLOG_TOKENS:
             return False  # or other light tenants would wait behind its prompts
         active = [share for share in self._shares.values() if share.num_choices or share is own]
@@ -74,3 +67,10 @@ class FairShares:
             )
         total_tokens = sum(share.used_tokens + share.waiting_tokens for share in active)
         return own.used_tokens + own.waiting_tokens <= fraction * total_tokens
+
+
+def worker_priority(request: RequestState, is_light: bool) -> int:
+    """Among several tenants: twice the request's own, and one more unless its tenant is light."""
+    if request.tenant.is_alone:
+        return request.priority
+    return 2 * max(-_LARGEST_PRIORITY, min(request.priority, _LARGEST_PRIORITY)) + (not is_light)

@@ -27,6 +27,7 @@ class JobState:
     pairing: Pairing | None = None
     has_output: bool = False
     share: Share = field(default_factory=Share)  # its tenant's
+    is_light: bool = False  # as its tenant was when it came
 
 
 @dataclass(frozen=True, slots=True)

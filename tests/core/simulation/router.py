@@ -237,6 +237,7 @@ class Router:
         continuation = Continuation(
             request.name,
             priority=request.priority,
+            is_light=request.priority < 0,
             admitted_ns=owner.admitted_ns,
             **fields,
         )

@@ -82,7 +82,8 @@ def prometheus(roles, tmp_path):
             json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
         )
         port = reserve_port("127.0.0.1", stack)
-        command = ["prometheus", "--config.file=config", f"--web.listen-address=127.0.0.1:{port}"]
+        command = ["prometheus", "--config.file=config", "--storage.tsdb.path=data"]
+        command.append(f"--web.listen-address=127.0.0.1:{port}")
         stack.callback(stack.enter_context(subprocess.Popen(command, cwd=tmp_path)).kill)
         client = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False))
         wait_until(

@@ -47,7 +47,7 @@ async def test_a_second_flood_takes_only_its_share_of_the_rows(rig):
     held = await flood(rig)
     second = [rig.submit(LONG, tenant=LIGHT) for _ in range(12)]
     await until(lambda: num_held(*second) == 2)
-    assert sum(start.priority == 0 for start in worker.starts) == 2
+    assert [start.priority for start in worker.starts if start.is_light] == [0, 0]
     await let_go(rig, *held, *second)
 
 
