@@ -89,6 +89,7 @@ def absorb(mode, device, query, pages, contexts, selected, latent_size, **option
         on_gpu(8, 1, (512, 64), 64, FP8, True),
         on_gpu(16, 1, (256, 64), 64, BF16, False),  # not the Hopper kernel's size
         on_gpu(128, 4, (512, 64), 16, FP8, False),
+        on_gpu(40, 1, (512, 64), 64, FP8, True),
     ],
 )
 def test_absorbed_attention(device, num_heads, run, sizes, page_size, dtype, is_sparse):
@@ -264,6 +265,7 @@ def test_the_indexer_chooses_the_best_keys_and_the_earliest_of_equals(
     monkeypatch.setattr("kvrelay_kernels.sparse.launchers._MAX_SHARED_TOKENS", 10 * shared)
     if longest < 20_000:
         monkeypatch.setattr("kvrelay_kernels.sparse.launchers._MIN_SHARED_KEYS", top_k + 1)
+        monkeypatch.setattr("kvrelay_kernels.sparse.launchers._MIN_SHARED_LIMIT", 0)
         monkeypatch.setattr("kvrelay_kernels.sparse.launchers._PICKING_PARTS", 4)
 
     def small_integers(*shape):  # so that scores are exact, and many are tied

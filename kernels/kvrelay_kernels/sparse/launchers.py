@@ -10,7 +10,7 @@ from kvrelay_kernels.latent.tiles import padded
 from kvrelay_kernels.launch import launch
 from kvrelay_kernels.sparse import store
 from kvrelay_kernels.sparse.scores import score_keys
-from kvrelay_kernels.sparse.top_k import NUM_DIGITS, pick_best, pick_in_parts
+from kvrelay_kernels.sparse.top_k import NUM_BINS, NUM_DIGITS, pick_best, pick_in_parts
 
 _MAX_SCORES = 1 << 27  # at once, which bounds a long prompt's memory
 _SCORING_PROGRAMS_PER_SM = 8
@@ -19,9 +19,11 @@ _SCORED_KEYS = 64
 _PICKING_WARPS = 16
 _PICKED_KEYS = 8192
 _MAX_SHARED_TOKENS = 4  # in a step, for a long context to be shared among programs
-_PICKING_PARTS = 32
-_PART_KEYS, _PART_WARPS = 1024, 4
-_MIN_SHARED_KEYS = 16_384  # for fewer, five launches cost more than one program
+_PICKING_PARTS = 128  # at most
+_PICKING_PROGRAMS = 512
+_PART_KEYS, _PART_WARPS = 1024, 8
+_MIN_SHARED_KEYS = 4096
+_MIN_SHARED_LIMIT = 32_768  # if no context can be longer, sharing does not repay five more launches
 
 
 class TritonIndexer:
@@ -60,29 +62,28 @@ class TritonIndexer:
                 max_len,
                 first_token,
             )
-            is_shared = num_tokens <= _MAX_SHARED_TOKENS and max_len > 2 * _MIN_SHARED_KEYS
+            is_shared = num_tokens <= _MAX_SHARED_TOKENS and max_len > _MIN_SHARED_LIMIT
             options = {"PAGE_SIZE": page_size, "TOP_K": top_k, **dependent_launch_options()}
             options["SHARED_FROM"] = max(_MIN_SHARED_KEYS, top_k + 1) if is_shared else 0
+            totals = tables.new_empty(count, NUM_DIGITS.value, NUM_BINS.value) if is_shared else None
             launch(
                 pick_best,
                 (count,),
-                scores,
-                *arguments,
+                *(scores, totals, *arguments),
                 TILE=_PICKED_KEYS,
                 num_warps=_PICKING_WARPS,
                 **options,
             )
             if not is_shared:
                 continue
-            histograms = tables.new_empty(count, NUM_DIGITS.value, _PICKING_PARTS, 256)
+            num_parts = min(_PICKING_PROGRAMS // count, _PICKING_PARTS)
+            counts = tables.new_empty(count, NUM_DIGITS.value, _PICKING_PARTS, NUM_BINS.value)
             options |= {"TILE": _PART_KEYS, "PARTS": _PICKING_PARTS, "num_warps": _PART_WARPS}
             for number in range(NUM_DIGITS.value + 1):
                 launch(
                     pick_in_parts,
-                    (count, _PICKING_PARTS),
-                    scores,
-                    histograms,
-                    *arguments,
+                    (count, num_parts),
+                    *(scores, totals, counts, *arguments),
                     PASS=number,
                     **options,
                 )

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from kvrelay_kernels.attention.keys import page_ids_at
 from kvrelay_kernels.dependent_launch import wait_for_inputs
 from kvrelay_kernels.fp8.device import from_cache
-from kvrelay_kernels.latent.absorbed import entries_at, slots_at
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
@@ -51,15 +51,19 @@ def score_keys(
             queries = queries.to(tl.float16)
         head_weights = tl.load(weights + token * NUM_HEADS + heads, heads < NUM_HEADS, 0.0).to(tl.float32)
         table = page_tables + tl.load(seqs + token).to(tl.int64) * table_stride
-        slots = slots_at(table, begin + tl.arange(0, KEYS), end, PAGE_SIZE, False)
+        page_ids = page_ids_at(table, begin, end, PAGE_SIZE, KEYS)
         for start in range(begin, end, KEYS):
             positions = start + tl.arange(0, KEYS)
-            entries, there = entries_at(pages, page_stride, slots, PAGE_SIZE, ENTRY), positions < end
-            keys = from_cache(tl.load(entries + dims, there[:, None] & (dims < HEAD_DIM), 0))
-            slots = slots_at(table, positions + KEYS, end, PAGE_SIZE, False)
+            # Triton would take the alignment of a page's first entry for that of all of them.
+            offsets = tl.multiple_of(positions % PAGE_SIZE * ENTRY, ENTRY & -ENTRY)
+            entries, there = pages + page_ids.to(tl.int64) * page_stride + offsets, positions < end
+            if QUANTISED:  # early, since only the keys' loads are pipelined
+                scales = tl.load((entries + HEAD_DIM).to(tl.pointer_type(tl.float32)), there, 0.0)
+            keys = from_cache(tl.load(entries[:, None] + dims, there[:, None] & (dims < HEAD_DIM), 0))
+            page_ids = page_ids_at(table, start + KEYS, end, PAGE_SIZE, KEYS)
             by_head = tl.maximum(tl.dot(keys, queries.T, input_precision="ieee"), 0.0)
-            total = tl.sum(by_head * head_weights[None, :], 1, keep_dims=True)
+            total = tl.sum(by_head * head_weights[None, :], 1)
             if QUANTISED:
-                total *= tl.load((entries + HEAD_DIM).to(tl.pointer_type(tl.float32)), there[:, None], 0.0)
+                total *= scales
             total = tl.where(tl.abs(total) <= _LARGEST, total, 0.0)
-            tl.store(scores + index * score_stride + positions[:, None], total, there[:, None])
+            tl.store(scores + index * score_stride + positions, total, there)

@@ -11,7 +11,7 @@ from kvrelay_kernels.dependent_launch import wait_for_inputs
 from kvrelay_kernels.latent.absorbed import slots_at
 
 NUM_DIGITS = tl.constexpr(4)  # the bytes of a score
-_BINS = tl.constexpr(256)
+NUM_BINS = tl.constexpr(256)
 
 
 @triton.jit
@@ -57,6 +57,7 @@ def _find_threshold(
 @triton.jit(do_not_specialize=["page_tables", "table_stride", "first_token"])
 def pick_best(
     scores: tl.tensor,
+    totals: tl.tensor,
     page_tables: tl.tensor,
     seqs: tl.tensor,
     lengths: tl.tensor,
@@ -72,14 +73,15 @@ def pick_best(
 ) -> None:
     """A context of at most TOP_K keys has no scores, and is kept whole.
 
-    Unless SHARED_FROM is 0, contexts of that length and more are left to `pick_in_parts`.
+    Given `totals`, it leaves contexts of SHARED_FROM keys and more to `pick_in_parts`, and clears theirs.
     """
     index = tl.program_id(0).to(tl.int64)
     token = first_token + index
     scores += index * score_stride
     wait_for_inputs(DEPENDENT)
     length = tl.load(lengths + token)
-    if SHARED_FROM > 0 and length >= SHARED_FROM:
+    if totals is not None and length >= SHARED_FROM:
+        tl.store(totals + index * (NUM_DIGITS * NUM_BINS) + tl.arange(0, NUM_DIGITS * NUM_BINS), 0)
         return
     table = page_tables + tl.load(seqs + token).to(tl.int64) * table_stride
     threshold, room = _find_threshold(scores, length, TOP_K, TILE)
@@ -98,7 +100,8 @@ def pick_best(
 @triton.jit(do_not_specialize=["page_tables", "table_stride", "first_token"])
 def pick_in_parts(
     scores: tl.tensor,
-    histograms: tl.tensor,
+    totals: tl.tensor,
+    counts: tl.tensor,
     page_tables: tl.tensor,
     seqs: tl.tensor,
     lengths: tl.tensor,
@@ -116,48 +119,65 @@ def pick_in_parts(
 ) -> None:
     """A radix select, with a launch for each byte of the threshold and then one that writes the slots.
 
-    `histograms` is [tokens, NUM_DIGITS, PARTS, 256]. In each pass, a program counts the next byte of those of
-    its scores that agree with the threshold so far.
+    In each pass a program looks at those of its scores that agree with the threshold so far, and counts for
+    each value how many have a next byte of at least that. It stores this in `counts`,
+    [tokens, NUM_DIGITS, PARTS, NUM_BINS], and adds it to `totals`, [tokens, NUM_DIGITS, NUM_BINS].
     """
     index, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = first_token + index
     scores += index * score_stride
-    histograms += index * (NUM_DIGITS * PARTS * _BINS)
+    totals += index * (NUM_DIGITS * NUM_BINS)
+    counts += index * (NUM_DIGITS * PARTS * NUM_BINS)
     wait_for_inputs(DEPENDENT)
     length = tl.load(lengths + token)
     if length < SHARED_FROM:
         return
-    span = tl.cdiv(length, PARTS * 16) * 16
+    span = tl.cdiv(length, tl.num_programs(1) * 16) * 16
     begin, end = part * span, tl.minimum((part + 1) * span, length)
-    # The threshold's bytes so far, the room for scores that match them, and what earlier parts hold.
-    prefix, room, num_above, num_tied = tl.zeros((), tl.uint32), TOP_K, 0, 0
-    bins, parts = tl.arange(0, _BINS), tl.arange(0, PARTS)[:, None]
+    # The threshold's bytes so far, and the room for scores that match them.
+    prefix, room, bins = tl.zeros((), tl.uint32), TOP_K, tl.arange(0, NUM_BINS)
+    earlier = ()  # type: tl.tuple
     for digit in tl.static_range(PASS):
-        counts = tl.load(histograms + (digit * PARTS + parts) * _BINS + bins)
-        totals = tl.sum(counts, 0)
-        byte = tl.sum((tl.sum(totals) - tl.cumsum(totals, 0) + totals >= room).to(tl.int32)) - 1
-        prefix = prefix << 8 | byte.to(tl.uint32)
-        room -= tl.sum(tl.where(bins > byte, totals, 0))
-        num_above += tl.sum(tl.where((parts < part) & (bins > byte), counts, 0))
-        num_tied = tl.sum(tl.where((parts < part) & (bins == byte), counts, 0))
+        earlier += (tl.load(totals + digit * NUM_BINS + bins),)
+    for digit in tl.static_range(PASS):
+        enough = earlier[digit] >= room
+        prefix = prefix << 8 | (tl.sum(enough.to(tl.int32)) - 1).to(tl.uint32)
+        room -= tl.max(tl.where(enough, 0, earlier[digit]))
 
-    table = page_tables + tl.load(seqs + token).to(tl.int64) * table_stride
-    own = tl.zeros((_BINS,), tl.int32)
-    for start in range(begin, end, TILE):
-        positions = start + tl.arange(0, TILE)
-        inside = positions < end
-        keys = _in_order(tl.load(scores + positions, inside, 0.0))
-        if PASS < NUM_DIGITS:
-            keys >>= 24 - 8 * PASS
-            own += tl.histogram((keys & 255).to(tl.int32), _BINS, inside & (keys >> 8 == prefix))
-        else:
+    if PASS < NUM_DIGITS:
+        own = tl.zeros((NUM_BINS,), tl.int32)
+        for start in range(begin, end, TILE):
+            positions = start + tl.arange(0, TILE)
+            keys = _in_order(tl.load(scores + positions, positions < end, 0.0)) >> 24 - 8 * PASS
+            own += tl.histogram(
+                (keys & 255).to(tl.int32), NUM_BINS, (positions < end) & (keys >> 8 == prefix)
+            )
+        at_least = tl.cumsum(own, 0, reverse=True)
+        tl.store(counts + (PASS * PARTS + part) * NUM_BINS + bins, at_least)
+        tl.atomic_add(totals + PASS * NUM_BINS + bins, at_least, at_least > 0, sem="relaxed")
+    else:
+        num_above, num_tied = _kept_before(counts, part, prefix, PARTS)
+        table = page_tables + tl.load(seqs + token).to(tl.int64) * table_stride
+        for start in range(begin, end, TILE):
+            positions = start + tl.arange(0, TILE)
+            inside = positions < end
+            keys = _in_order(tl.load(scores + positions, inside, 0.0))
             slots = slots_at(table, positions, end, PAGE_SIZE, False)
             above, tied = inside & (keys > prefix), inside & (keys == prefix)
             num_above, num_tied = _keep(
                 selected + token * TOP_K, slots, above, tied, num_above, num_tied, room
             )
-    if PASS < NUM_DIGITS:
-        tl.store(histograms + (PASS * PARTS + part) * _BINS + bins, own)
+
+
+@triton.jit
+def _kept_before(counts: tl.tensor, part: tl.tensor, threshold: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """How many scores of the earlier parts are above the threshold, and how many equal it."""
+    digits, parts = tl.arange(0, NUM_DIGITS)[:, None], tl.arange(0, PARTS)[None, :]
+    byte = (threshold >> (24 - 8 * digits).to(tl.uint32) & 255).to(tl.int32)
+    cells = counts + (digits * PARTS + parts) * NUM_BINS + byte
+    above = tl.load(cells + 1, (parts < part) & (byte < NUM_BINS - 1), 0)
+    is_last = (parts < part) & (digits == NUM_DIGITS - 1)
+    return tl.sum(above), tl.sum(tl.where(is_last, tl.load(cells, is_last, 0) - above, 0))
 
 
 @triton.jit
