@@ -6,8 +6,8 @@ The sums of 64 rows fill the registers of two groups of four warps. Triton would
 every score. Here each scores half of a step's keys, and then sums half of the latent over all of them.
 
 The tensor cores take no fewer than 64 of the left operand. So for 16 or 32 rows, one group computes the
-transposes, with the keys on the left. That leaves registers for a second group of fetching warps, so there
-FP8 entries are widened on their way to shared memory, with the two groups taking turns.
+transposes, with the keys on the left. With FP8 entries an SM then has two programs, so that one
+widens entries while the other multiplies.
 """
 
 from triton.experimental import gluon
@@ -21,7 +21,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvrelay_kernels.attention.keys import prefetch_to_l2
 from kvrelay_kernels.attention.softmax import NO_SCORE
 from kvrelay_kernels.hopper import (
     async_load,
@@ -33,6 +32,7 @@ from kvrelay_kernels.hopper import (
     reinterpret,
     release,
 )
+from kvrelay_kernels.latent import fp8_hopper
 from kvrelay_kernels.latent.absorbed import LN_2, UNSPECIALISED, entries_at, slots_at
 from kvrelay_kernels.latent.shares import conclude, load_four, part_of
 
@@ -67,40 +67,6 @@ def _fetch_rows(
 
 
 @gluon.jit
-def _fetch_widened(
-    ring: gl.tuple,
-    rotated: gl.shared_memory_descriptor,
-    turn: gl.tensor,
-    entries: gl.tensor,
-    there: gl.tensor,
-    next_entries: gl.tensor,
-    has_next: gl.tensor,
-) -> None:
-    """As `_fetch_rows`, for FP8 entries. They wait in registers until a buffer is free.
-
-    Loads in flight must fit in the little L1 that shared memory leaves, which is too few to hide the latency
-    of memory. So `next_entries` go to L2 meanwhile.
-    """
-    LATENT: gl.constexpr = ring[0].shape[2]
-    WIDTH: gl.constexpr = rotated.shape[2]
-    cells = entries + gl.arange(0, WIDTH, gl.SliceLayout(0, entries.type.layout))[None, :]
-    parts = ()  # type: gl.tuple
-    for first in gl.static_range(0, LATENT + WIDTH, WIDTH):
-        parts += (gl.load(cells + first, there[:, None], 0).to(gl.float8e4nv, bitcast=True),)
-    SPREAD: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
-    offsets = gl.arange(0, 16, gl.SliceLayout(0, SPREAD))[None, :] * ((LATENT + WIDTH - 1) // 15)
-    if has_next:
-        prefetch_to_l2(gl.convert_layout(next_entries, SPREAD) + offsets)
-    filled, latents = claim(ring, turn), ring[0].index(turn % 2)
-    for part in gl.static_range(LATENT // WIDTH):
-        latents.slice(part * WIDTH, WIDTH, dim=1).store(parts[part].to(gl.float16))
-    rotated.index(turn % 2).store(parts[LATENT // WIDTH].to(gl.float16))
-    fence_async_shared()
-    barrier()
-    mbarrier.arrive(filled)
-
-
-@gluon.jit
 def _begin(work: gl.tuple, group: gl.tensor, RUN: gl.constexpr, SPARSE: gl.constexpr) -> gl.tuple:
     tables, table_stride, seqs, lengths, groups, num_tokens, first_step, end_step, _, _ = work
     begin, stop, token, count, target = part_of(
@@ -121,10 +87,8 @@ def _fetch(
     RUN: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
     SPARSE: gl.constexpr,
-    FETCHER: gl.constexpr,
 ) -> None:
     queries, rope_queries, entries, rope_keys = buffers
-    WIDENS: gl.constexpr = rope_keys.dtype != pages.dtype.element_ty
     ROWS: gl.constexpr = rope_queries.shape[1]
     KEYS: gl.constexpr = rope_keys.shape[1]
     ENTRY: gl.constexpr = entries[0].shape[2] + rope_keys.shape[2]
@@ -133,20 +97,13 @@ def _fetch(
     for group in range(work[-2], work[-1]):
         begin, stop, _, token, count, table, end = _begin(work, group, RUN, SPARSE)
         for step in range(begin, stop):
-            if not WIDENS or turn % 2 == FETCHER:
-                slots = slots_at(table, step * KEYS + keys, end, PAGE_SIZE, SPARSE)
-                if turn == FETCHER:  # the plan and the page tables were complete before this launch began
-                    gdc_wait()
-                sources = entries_at(pages, page_stride, slots, PAGE_SIZE, ENTRY)
-                if WIDENS:
-                    ahead = slots_at(table, (step + 2) * KEYS + keys, end, PAGE_SIZE, SPARSE)
-                    next_entries = entries_at(pages, page_stride, gl.maximum(ahead, 0), PAGE_SIZE, ENTRY)
-                    has_next = (step + 2 < stop) & ((step + 3) * KEYS <= end)
-                    _fetch_widened(entries, rope_keys, turn, sources, slots >= 0, next_entries, has_next)
-                else:
-                    _fetch_rows(entries, rope_keys, turn, sources, slots >= 0)
+            slots = slots_at(table, step * KEYS + keys, end, PAGE_SIZE, SPARSE)
+            if turn == 0:  # the plan and the page tables were complete before this launch began
+                gdc_wait()
+            sources = entries_at(pages, page_stride, slots, PAGE_SIZE, ENTRY)
+            _fetch_rows(entries, rope_keys, turn, sources, slots >= 0)
             turn += 1
-            if FETCHER == 0 and step == begin:  # second, since the last group's queries are in use to its end
+            if step == begin:  # second, since the last group's queries are in use to its end
                 rows = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, _coalesced(16, 4)))
                 heads = query + (token * NUM_HEADS + rows[:, None]) * ENTRY
                 _fetch_rows(queries, rope_queries, group - work[-2], heads, rows < count * NUM_HEADS)
@@ -284,49 +241,71 @@ def _compute_transposed(
     LATENT: gl.constexpr = queries[0].shape[2]
     KEYS: gl.constexpr = rope_entries.shape[1]
     SUMS: gl.constexpr = mma_layout(ROWS, 16)
-    shared_weights = gl.allocate_shared_memory(rope_entries.dtype, [ROWS, KEYS], _SHARED).permute((1, 0))
+    FP8: gl.constexpr = rope_entries.dtype == gl.uint8
+    WEIGHT: gl.constexpr = gl.float16 if FP8 else rope_entries.dtype
+    shared_weights = gl.allocate_shared_memory(WEIGHT, [ROWS, KEYS], _SHARED).permute((1, 0))
     rows, keys = gl.arange(0, ROWS, gl.SliceLayout(0, SUMS)), gl.arange(0, KEYS, gl.SliceLayout(1, SUMS))
     blank = gl.zeros([KEYS, ROWS], gl.float32, SUMS)
     turn = 0
     for group in range(work[-2], work[-1]):
         begin, stop, target, token, count, table, end = _begin(work, group, RUN, SPARSE)
         num_rows = count * NUM_HEADS
-        row_ends = gl.load(work[3] + token + rows // NUM_HEADS, rows < num_rows, 0)[None, :]
+        first_end = gl.load(work[3] + token)
         result = receive(queries, group - work[-2])
-        latent_query, rope_query = _prepare_queries(
-            result,
-            rope_queries.index((group - work[-2]) % rope_queries.shape[0]),
-            rope_entries.dtype != rope_queries.dtype,
-        )
+        latent_query, rope_query = result, rope_queries.index((group - work[-2]) % rope_queries.shape[0])
+        if FP8:
+            converted = fp8_hopper.convert_queries(latent_query, rope_query)
+            fence_async_shared()
+            barrier()
         peak = gl.full([ROWS], NO_SCORE, gl.float32, gl.SliceLayout(0, SUMS))
         weight = blank  # by key, so that the warps add theirs up only once
-        total = gl.zeros([LATENT, ROWS], gl.float32, SUMS)
+        total = fp8_hopper.no_sums(LATENT, ROWS, SUMS) if FP8 else gl.zeros([LATENT, ROWS], gl.float32, SUMS)
         for step in range(begin, stop):
             latents, rope_keys = receive(entries, turn), rope_entries.index(turn % 2)
-            fence_async_shared()
             if SPARSE:
                 slots = slots_at(table, step * KEYS + keys, end, 1, SPARSE)
-            scores = warpgroup_mma(latents, latent_query.permute((1, 0)), blank, use_acc=False, is_async=True)
-            scores = warpgroup_mma(rope_keys, rope_query.permute((1, 0)), scores, is_async=True)
-            seen = slots[:, None] >= 0 if SPARSE else step * KEYS + keys[:, None] < row_ends
-            scores = gl.where(seen, warpgroup_mma_wait(0, [scores]), float("-inf"))
+            if FP8:
+                scores = fp8_hopper.score(latents, rope_keys, converted[0], converted[1], blank)
+            else:
+                fence_async_shared()
+                scoring = warpgroup_mma(
+                    latents, latent_query.permute((1, 0)), blank, use_acc=False, is_async=True
+                )
+                scoring = warpgroup_mma(rope_keys, rope_query.permute((1, 0)), scoring, is_async=True)
+                scores = warpgroup_mma_wait(0, [scoring])
+            if SPARSE:
+                scores = gl.where(slots[:, None] >= 0, scores, float("-inf"))
+            elif (step + 1) * KEYS > first_end:
+                row_ends = (
+                    end
+                    if RUN == 1
+                    else gl.load(work[3] + token + rows // NUM_HEADS, rows < num_rows, 0)[None, :]
+                )
+                scores = gl.where(step * KEYS + keys[:, None] < row_ends, scores, float("-inf"))
 
             new_peak = gl.maximum(peak, gl.max(scores, 0) * scale)
             weights = gl.exp2(scores * scale - new_peak[None, :])
             decay = gl.exp2(peak - new_peak)[None, :]
             shared_weights.store(weights.to(shared_weights.dtype))
             peak, weight = new_peak, weight * decay + weights
-            total *= decay
+            if not FP8:
+                total *= decay
             fence_async_shared()
             barrier()
-            summing = warpgroup_mma(latents.permute((1, 0)), shared_weights, total, is_async=True)
-            total = warpgroup_mma_wait(0, [summing])
+            if FP8:
+                total = fp8_hopper.add_values(latents, shared_weights, total, decay)
+            else:
+                summing = warpgroup_mma(latents.permute((1, 0)), shared_weights, total, is_async=True)
+                total = warpgroup_mma_wait(0, [summing])
             barrier()
             release(entries, turn)
             turn += 1
 
         inverse, log_sum = conclude(peak * LN_2, gl.sum(weight, 0))
-        result.permute((1, 0)).store((total * inverse[None, :]).to(result.dtype))
+        if FP8:
+            fp8_hopper.store_means(result, total, inverse[None, :])
+        else:
+            result.permute((1, 0)).store((total * inverse[None, :]).to(result.dtype))
         gl.store(log_sums + target * NUM_HEADS + rows, log_sum, rows < num_rows)
         _store_result(result, output + target * NUM_HEADS * LATENT, num_rows)
         release(queries, group - work[-2])
@@ -356,10 +335,10 @@ def attend_absorbed_on_hopper(
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
 ) -> None:
-    QUERIES: gl.constexpr = 1 if ROWS == 64 else 2
-    WIDENS: gl.constexpr = ROWS < 64 and pages.dtype.element_ty == gl.uint8
-    CACHED: gl.constexpr = gl.float16 if WIDENS else pages.dtype.element_ty
-    LANDED: gl.constexpr = _SHARED_BYTES if CACHED.primitive_bitwidth == 8 else _SHARED
+    CACHED: gl.constexpr = pages.dtype.element_ty
+    FP8: gl.constexpr = pages.dtype.element_ty == gl.uint8
+    LANDED: gl.constexpr = _SHARED_BYTES if FP8 else _SHARED
+    QUERIES: gl.constexpr = 1 if ROWS == 64 or (FP8 and ROWS == 32) else 2  # as many as there is room for
     buffers = (
         make_ring(
             gl.allocate_shared_memory(query.dtype.element_ty, [QUERIES, ROWS, LATENT], _SHARED), 1, QUERIES
@@ -384,67 +363,14 @@ def attend_absorbed_on_hopper(
         first_group,
         end_group,
     )
-    if WIDENS:
-        gl.warp_specialize(
-            [
-                (_compute_transposed, (buffers, work, output, log_sums, scale, NUM_HEADS, RUN, SPARSE)),
-                (
-                    _fetch,
-                    (
-                        buffers,
-                        work,
-                        query,
-                        pages,
-                        page_stride,
-                        NUM_HEADS,
-                        RUN,
-                        PAGE_SIZE,
-                        SPARSE,
-                        gl.constexpr(0),
-                    ),
-                ),
-                (
-                    _fetch,
-                    (
-                        buffers,
-                        work,
-                        query,
-                        pages,
-                        page_stride,
-                        NUM_HEADS,
-                        RUN,
-                        PAGE_SIZE,
-                        SPARSE,
-                        gl.constexpr(1),
-                    ),
-                ),
-            ],
-            worker_num_warps=[4, 4],
-            worker_num_regs=[136, 136],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (
-                    _compute if ROWS == 64 else _compute_transposed,
-                    (buffers, work, output, log_sums, scale, NUM_HEADS, RUN, SPARSE),
-                ),
-                (
-                    _fetch,
-                    (
-                        buffers,
-                        work,
-                        query,
-                        pages,
-                        page_stride,
-                        NUM_HEADS,
-                        RUN,
-                        PAGE_SIZE,
-                        SPARSE,
-                        gl.constexpr(0),
-                    ),
-                ),
-            ],
-            worker_num_warps=[4],
-            worker_num_regs=[40 if ROWS == 64 else 128],
-        )
+    gl.warp_specialize(
+        [
+            (
+                _compute if ROWS == 64 else _compute_transposed,
+                (buffers, work, output, log_sums, scale, NUM_HEADS, RUN, SPARSE),
+            ),
+            (_fetch, (buffers, work, query, pages, page_stride, NUM_HEADS, RUN, PAGE_SIZE, SPARSE)),
+        ],
+        worker_num_warps=[4],
+        worker_num_regs=[40 if ROWS == 64 else 24 if FP8 else 128],
+    )

@@ -78,6 +78,8 @@ class TritonLatent:
             from kvrelay_kernels.latent.absorbed_hopper import attend_absorbed_on_hopper
 
             kernel, options = attend_absorbed_on_hopper, {"launch_pdl": True}
+            if tile.programs_per_sm == 2:
+                options["maxnreg"] = 128  # on average, over its eight warps
         else:
             sizes = {"TILE_LATENT": padded(latent_size), "TILE_ROPE": padded(entry_size - latent_size)}
             kernel, options = (

@@ -35,9 +35,9 @@ def absorbed_tile(
     if pages.itemsize == 4:
         return LatentTile(16, 16, 8, 1)
     if card.runs_gluon and entry == _PUBLISHED_ENTRY:
-        if group_rows > (16 if pages.itemsize == 1 else 32) or batch_invariant:
+        if group_rows > 32 or batch_invariant:
             return LatentTile(MOST_ROWS, 64, 8, 2, hopper=True)
-        return LatentTile(padded(group_rows), 64, 4, 2, hopper=True)
+        return LatentTile(padded(group_rows), 64, 4, 2, programs_per_sm=2 // pages.itemsize, hopper=True)
     if card.shared_memory_bytes < _ROOMY_BYTES:
         return LatentTile(16, 32, 4, 2)
     return LatentTile(32, 32, 8, 3) if group_rows > 16 else LatentTile(16, 32, 4, 3, programs_per_sm=2)
