@@ -34,6 +34,7 @@ class Step:
     chunks: tuple[tuple[int, int], ...] = ()  # (new tokens, context length with them)
     padding: int = 0  # unused decodes and chunks that the graph has room for
     decode_tokens: int = 1
+    shared: int = 0  # tokens with which all sequences begin
 
     @property
     def spans(self) -> list[tuple[int, int]]:
@@ -56,6 +57,13 @@ DECODES = {
     "1,024 ragged, mean 300": Step(_ragged(1024, 300)),
     "64k and 63 x 200": Step((65536,) + (200,) * 63),
 }
+AGENTS = tuple(range(16_000, 29_000, 1300))
+SHARED = {
+    "10 x 22k, 4k shared": Step(AGENTS, shared=4000),
+    "8 x 32k, all shared": Step((32_200,) * 8, shared=32_000),
+    "128 x 4.3k, 4k shared": Step((4300,) * 128, shared=4000),
+    "32 x 1k, 512 shared": Step((1000,) * 32, shared=512),
+}
 PREFILLS = {
     "1 x 512": Step(chunks=((512, 512),)),
     "1 x 2k": Step(chunks=((2048, 2048),)),
@@ -73,6 +81,8 @@ MIXED = {
     "6 x 4k, 2k": Step((4200,) * 6, ((2042, 2042),)),
     "120 ragged, 2k": Step(_ragged(120, 2500), ((1928, 1928),)),
     "200 x 400, 7 x 256": Step((400,) * 200, ((256, 256),) * 7),
+    "10 x 22k, 256 after 22k": Step(AGENTS, ((256, 22_256),), shared=4000),
+    "10 x 22k, 2k after 22k": Step(AGENTS, ((2038, 24_038),), shared=4000),
 }
 
 
@@ -109,10 +119,12 @@ def make_batch(step: Step, page_size: int, device: torch.device) -> tuple[Forwar
 
     page_counts = [-(-length // page_size) for _, length in step.spans]
     page_tables = torch.zeros(len(step.spans) + step.padding, max(page_counts), dtype=torch.int32)
-    for table, page_ids in zip(
-        page_tables, torch.randperm(sum(page_counts)).split(page_counts), strict=False
-    ):
-        table[: len(page_ids)] = page_ids
+    num_shared = step.shared // page_size
+    own_counts = [count - num_shared for count in page_counts]
+    num_pages = num_shared + sum(own_counts)
+    shared_ids, *own_ids = torch.randperm(num_pages).split([num_shared, *own_counts])
+    for table, page_ids in zip(page_tables, own_ids, strict=False):
+        table[: num_shared + len(page_ids)] = torch.cat([shared_ids, page_ids])
     starts = [0, *accumulate(count for count, _ in step.spans)]
     unread = int32([0] * starts[-1])
     batch = ForwardBatch(
@@ -128,7 +140,7 @@ def make_batch(step: Step, page_size: int, device: torch.device) -> tuple[Forwar
         rows=unread,
         decode_tokens=step.decode_tokens,
     )
-    return batch, sum(page_counts)
+    return batch, num_pages
 
 
 def _num_layers(step: Step, shape: AttentionShape) -> int:
@@ -189,7 +201,8 @@ def copy_gb_per_s(memory: Tensor) -> float:
 
 
 def kv_bytes(step: Step, shape: AttentionShape) -> int:
-    return sum(step.decodes) * 2 * shape.num_kv_heads * shape.head_dim * shape.kv_itemsize
+    num_keys = sum(step.decodes) - (len(step.decodes) - 1) * step.shared
+    return num_keys * 2 * shape.num_kv_heads * shape.head_dim * shape.kv_itemsize
 
 
 def flops(step: Step, shape: AttentionShape) -> float:
@@ -209,7 +222,12 @@ def main() -> None:
     fp8_shape, fp8_memory = replace(shape, fp8=True), memory.to(FP8)
     copy = copy_gb_per_s(memory)
     print(f"{torch.cuda.get_device_name()}, copying at {copy:,.0f} GB/s; {shape}")
-    for title, steps in (("Decode", DECODES), ("Prefill", PREFILLS), ("Mixed", MIXED)):
+    for title, steps in (
+        ("Decode", DECODES),
+        ("Shared prefix", SHARED),
+        ("Prefill", PREFILLS),
+        ("Mixed", MIXED),
+    ):
         print(f"\n{title:<26}{'fast, us':>10}{'deterministic':>15}{'FP8 KV':>9}{'3 drafts':>10}")
         for name, step in steps.items():
             fast = ours_us(KernelMode.FAST, step, shape, memory)
@@ -232,6 +250,9 @@ def main() -> None:
                 halves = replace(step, chunks=(), padding=0), replace(step, decodes=(), padding=0)
                 apart = sum(ours_us(KernelMode.FAST, half, shape, memory) for half in halves)
                 line += f"{fast / apart:>8.2f}x the time of its decodes plus that of its chunks"
+            if step.shared:
+                unshared = ours_us(KernelMode.FAST, replace(step, shared=0), shape, memory)
+                line += f"; {unshared:.1f} us if nothing is shared"
             print(line, flush=True)
 
 

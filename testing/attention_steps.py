@@ -20,6 +20,7 @@ class Pool:
     page_tables: torch.Tensor
     pages: torch.Tensor
     decode_tokens: int = 1
+    kv_scales: torch.Tensor | None = None
 
     @classmethod
     def random(cls, shape, lengths, device, *, num_layers=2, first_page=1):
@@ -39,6 +40,13 @@ class Pool:
         queries = [2 * normal(length, shape.num_heads, shape.head_dim) for length in lengths]
         kv = [normal(length, 2, shape.num_kv_heads, shape.head_dim).to(kv_dtype) for length in lengths]
         return cls(shape, queries, kv, page_tables, pool[:, -1])
+
+    def share(self, seqs, num_pages, num_ranks=1):
+        """Give these sequences the first pages of the first of them."""
+        num_tokens = num_pages * self.shape.page_size * num_ranks
+        for seq in seqs[1:]:
+            self.page_tables[seq, :num_pages] = self.page_tables[seqs[0], :num_pages]
+            self.kv[seq][:num_tokens] = self.kv[seqs[0]][:num_tokens]
 
     def of_rank(self, rank, num_ranks):
         """The same sequences, for one of the ranks that interleave their tokens."""
@@ -83,7 +91,11 @@ class Pool:
         batch, query = self.step(decodes, chunks, padding)
         plan = kernels.plan(batch, self.shape)
         output = kernels.attend(
-            query, self.pages, plan, scale=self.shape.head_dim**-0.5, window=window, log_sums=log_sums
+            *(query, self.pages, plan),
+            scale=self.shape.head_dim**-0.5,
+            window=window,
+            log_sums=log_sums,
+            kv_scales=self.kv_scales,
         )
         assert output.is_contiguous()
         assert output.shape == query.shape
@@ -93,7 +105,8 @@ class Pool:
         """The definition, in float64."""
         outputs = []
         for seq, start, end in self._spans(decodes, chunks):
-            keys, values = self.kv[seq][:end].double().repeat_interleave(self.shape.group_size, 2).unbind(1)
+            kv = self.kv[seq][:end].double() * (1 if self.kv_scales is None else self.kv_scales[..., None])
+            keys, values = kv.repeat_interleave(self.shape.group_size, 2).unbind(1)
             scores = torch.einsum("qhd,khd->hqk", self.queries[seq][start:end].double(), keys)
             positions = torch.arange(end, device=scores.device)
             distances = positions[start:, None] - positions

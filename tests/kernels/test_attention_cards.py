@@ -20,7 +20,12 @@ MODES = (KernelMode.FAST, KernelMode.DETERMINISTIC)
 def launch_steps(shape, modes):
     """Steps whose counts, bounds, table widths and windows all differ, as a server's do."""
     for mode in modes:
-        for length, padding, window in [(13 * shape.page_size, 0, None), (20, 15, 1), (70, 3, 4096)]:
+        for length, padding, window in [
+            (13 * shape.page_size, 0, None),
+            (20, 15, 1),
+            (20, 2, None),
+            (70, 3, 4096),
+        ]:
             pool = Pool.random(shape, [length, length], "cpu")
             pool.attend(select(mode), [(0, 5)], [], padding=padding, window=window)
             pool.attend(select(mode), [(0, 5)], [(1, 0, 15)], padding=padding, window=window)
@@ -29,9 +34,9 @@ def launch_steps(shape, modes):
 @pytest.mark.parametrize(
     "capability", [card if card == 90 else pytest.param(card, marks=pytest.mark.slow) for card in CARDS]
 )
-def test_a_usual_model_needs_a_planner_and_a_kernel_for_each_kind_of_work(capability):
+def test_a_usual_model_needs_few_variants_of_each_kernel(capability):
     (kernels,) = compile_for_cards(launch_steps, USUAL, MODES, capabilities=(capability,)).values()
-    assert len(kernels) == 6, [kernel.name for kernel in kernels]
+    assert len(kernels) == 9, [kernel.name for kernel in kernels]
 
 
 @pytest.mark.slow

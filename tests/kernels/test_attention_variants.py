@@ -28,9 +28,22 @@ def test_drafts_see_only_what_precedes_them(kernels, shape, decode_tokens, windo
     check(kernels, pool, [(0, 0), (1, 62), (2, 254)], [(3, 9, 30)], window=window, padding=2)
 
 
-@pytest.mark.parametrize("shape", [QWEN3_NEXT, AttentionShape(4, 2, 24, 16, torch.float32)], ids=str)
-def test_fp8_kv_is_read_as_stored(kernels, shape, device):
+@pytest.mark.parametrize(
+    "shape",
+    [
+        QWEN3_NEXT,
+        AttentionShape(4, 2, 24, 16, torch.float32),
+        pytest.param(AttentionShape(8, 2, 128, 64, torch.bfloat16), marks=pytest.mark.gpu),
+        pytest.param(AttentionShape(6, 2, 64, 16, torch.float16), marks=pytest.mark.gpu),
+        pytest.param(AttentionShape(6, 2, 80, 256, torch.bfloat16), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_fp8_kv_is_read_as_stored_and_scaled(kernels, shape, device):
     pool = Pool.random(replace(shape, fp8=True), [1, 200, 70], device)
+    pool.kv_scales = torch.tensor([[0.5, 0.8], [1.5, 0.3]], device=device)[
+        :, : shape.num_kv_heads
+    ].contiguous()
     check(kernels, pool, [(0, 0), (1, 199)], [(2, 55, 70)], padding=1)
 
 

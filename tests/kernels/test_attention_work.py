@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from kvrelay_kernels.attention import AttentionShape, work
+from kvrelay_kernels.attention.work import NO_WINDOW
 from kvrelay_kernels.batch import ForwardBatch
 from testing.triton_targets import CARDS
 
 SHAPE = AttentionShape(num_heads=32, num_kv_heads=8, head_dim=128, page_size=64, dtype=torch.bfloat16)
-NO_WINDOW = 1 << 30
 Item = namedtuple("Item", "seq token num_tokens position key_start key_end piece num_pieces scratch")
 
 
@@ -20,12 +20,15 @@ Item = namedtuple("Item", "seq token num_tokens position key_start key_end piece
 def divide(monkeypatch, device):
     monkeypatch.setattr(work, "current_card", lambda: CARDS[90])
 
-    def divide(decodes, chunks, window=NO_WINDOW, batch_invariant=False):
-        """`decodes` are lengths, and `chunks` are (new tokens, length)."""
+    def divide(decodes, chunks, window=NO_WINDOW, batch_invariant=False, shared=()):
+        """`decodes` are lengths, `chunks` are (new tokens, length), and `shared` are (sequences, pages)."""
         counts, lengths = zip(*[(1, length) for length in decodes], *chunks, strict=True)
         tensors = ([len(decodes), len(counts)], [0, *accumulate(counts)], lengths, [0] * sum(counts))
         *known, unread = (torch.tensor(values, dtype=torch.int32, device=device) for values in tensors)
-        batch = ForwardBatch(unread, unread, unread, *known, unread, len(decodes), len(chunks), unread)
+        tables = torch.arange(len(counts) * 2048, dtype=torch.int32, device=device).view(len(counts), -1)
+        for seqs, num_pages in shared:
+            tables[seqs, :num_pages] = tables[seqs[0], :num_pages].clone()
+        batch = ForwardBatch(unread, unread, unread, *known, tables, len(decodes), len(chunks), unread)
         return work.divide(batch, SHAPE, window, batch_invariant)
 
     return divide
@@ -33,7 +36,7 @@ def divide(monkeypatch, device):
 
 def shares_of(work_list):
     bounds = [(0, work_list.bounds[0])] if work_list.queued else work_list.bounds.tolist()
-    return [[Item(*fields) for fields in work_list.items[start:end].tolist()] for start, end in bounds]
+    return [[Item(*fields) for fields in work_list.items[start:end].tolist()] for start, end, *_ in bounds]
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
@@ -68,6 +71,25 @@ def test_one_long_context_is_spread_over_the_card(divide):
     (work_list,) = divide(lengths, [])
     keys = [sum(item.key_end - item.key_start for item in share) for share in shares_of(work_list)]
     assert max(keys) < 1.1 * sum(lengths) / len(keys)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shared", "spared_pages"),
+    [
+        ([([0, 2, 3, 5, 6, 7], 100)], 5 * 100),
+        ([(list(range(10)), 100)], 8 * 100),  # two packs
+        ([(list(range(10)), 5), ([1, 4, 9], 120), ([0, 8], 90)], 2 * 120 + 90 + 4 * 5),
+        ([(list(range(8)), 100), ([2, 3], 101)], 7 * 100),
+        ([([0, 1], 6)], 0),
+    ],
+    ids=["scattered", "many", "nested", "nested by a page", "too little"],
+)
+def test_a_shared_prefix_is_read_once_for_each_pack(divide, shared, spared_pages):
+    (work_list,) = divide([8000] * 10, [], shared=shared)
+    keys = [sum(item.key_end - item.key_start for item in share) for share in shares_of(work_list)]
+    assert sum(keys) == 80_000 - spared_pages * SHAPE.page_size
+    assert max(keys) < 1.5 * sum(keys) / len(keys)
 
 
 @pytest.mark.parametrize(("chunk", "num_pieces"), [((128, 8192), 4), ((512, 4096), 1), ((4096, 4096), 1)])

@@ -36,8 +36,9 @@ def test_an_operand_that_the_next_turn_overwrites_is_found():
 def launch_hopper_kernels():
     launch_steps(USUAL, MODES)
     launch_steps(AttentionShape(16, 2, 256, 64, BF16, fp8=True), MODES[:1])
+    launch_steps(AttentionShape(32, 8, 128, 64, BF16, fp8=True), MODES[:1])
     for kv_dtype in (BF16, FP8):
-        launch_at_published_widths(BF16, kv_dtype, (16, 128))
+        launch_at_published_widths(BF16, kv_dtype, (16, 32, 128))
     launch_mlp_and_experts([Fp8Scaling.BLOCK, 4, 16], [8, 300])
 
 

@@ -3,6 +3,8 @@
 One warp draws tasks and fetches their pages by TMA. Two groups of four warps take 64 rows each. A group
 starts one step's scores and the step before's sums together, then leaves the tensor cores to the other
 group while it works out the softmax.
+
+FP8 pages land in buffers of their own, from which four more warps widen them to float16.
 """
 
 from torch import Tensor
@@ -32,15 +34,18 @@ from kvrelay_kernels.hopper import (
     tma_load,
 )
 
-_SWIZZLE_BYTES = gl.constexpr(128)
+_BOX_DIMS = 64
+_TILE = gl.constexpr(gl.NVMMASharedLayout(2 * _BOX_DIMS, element_bitwidth=16, rank=2))
+_LANDED = gl.constexpr(gl.NVMMASharedLayout(_BOX_DIMS, element_bitwidth=8, rank=2))
 _ROWS = gl.constexpr(64)
 _COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 def describe_pages(pages: Tensor, keys: int) -> TensorDescriptor:
     """For TMA copies of up to `keys` keys from one page, as wide as the swizzle."""
-    box = [1, 1, min(keys, pages.shape[3]), _SWIZZLE_BYTES.value // pages.itemsize]
-    return TensorDescriptor.from_tensor(pages.flatten(1, 2), box, box_layout(_SWIZZLE_BYTES.value, 16, 4))
+    box = [1, 1, min(keys, pages.shape[3]), _BOX_DIMS]
+    layout = box_layout(_BOX_DIMS * pages.itemsize, 8 * pages.itemsize, 4)
+    return TensorDescriptor.from_tensor(pages.flatten(1, 2), box, layout)
 
 
 @gluon.jit(do_not_specialize=["page_tables", "table_stride", "window"])
@@ -55,6 +60,7 @@ def attend_items_on_hopper(
     partials: gl.tensor,
     statistics: gl.tensor,
     counters: gl.tensor,
+    kv_scales: gl.tensor,
     query_stride: gl.tensor,
     table_stride: gl.tensor,
     scale: gl.tensor,
@@ -73,12 +79,22 @@ def attend_items_on_hopper(
     # An idle program frees its SM at once. The first always waits, for the sake of the next launch.
     if gl.program_id(0) >= gl.maximum(gl.minimum(end_task, num_programs), 1):
         return
-    TILE: gl.constexpr = gl.NVMMASharedLayout(_SWIZZLE_BYTES, element_bitwidth=16, rank=2)
+    FP8: gl.constexpr = descriptor.dtype == gl.uint8
+    DTYPE: gl.constexpr = gl.float16 if FP8 else descriptor.dtype
+    announced = gl.allocate_shared_memory(gl.int32, [1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     rings = (
-        make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, KEYS, DIMS], TILE), 2, STAGES),
-        make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, KEYS, DIMS], TILE), 2, STAGES),
-        make_ring(gl.allocate_shared_memory(gl.int32, [1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 2, 1),
+        make_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIMS], _TILE), 2, STAGES),
+        make_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIMS], _TILE), 2, STAGES),
+        make_ring(announced, 3 if FP8 else 2, 1),
     )
+    if FP8:
+        landed = (
+            make_ring(gl.allocate_shared_memory(gl.uint8, [1, KEYS, DIMS], _LANDED), 1, 1),
+            make_ring(gl.allocate_shared_memory(gl.uint8, [1, KEYS, DIMS], _LANDED), 1, 1),
+            rings[2],
+        )
+    else:
+        landed = rings
     fence_async_shared()
     # In this order: decode, which comes next, takes its own start as proof that its inputs are ready.
     gdc_wait()
@@ -86,18 +102,43 @@ def attend_items_on_hopper(
 
     # Warps cannot be handed None. Log-sums are written only for interleaved keys.
     results = output, log_sums if STRIDE > 1 else statistics, partials, statistics
-    shared = rings, query, results, items, counters, end_task, query_stride, scale, window
+    scales = (scale,) if kv_scales is None else (scale, kv_scales)
+    shared = rings, query, results, items, counters, end_task, query_stride, scales, window
+    fetched = landed, descriptor, page_tables, table_stride, items, counters, num_programs, end_task
     BOX_KEYS: gl.constexpr = descriptor.block_shape[2]
-    gl.warp_specialize(
-        [
-            (_compute, (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE)),
-            (_compute, (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE)),
-            (_fetch, (rings, descriptor, page_tables, table_stride, items, counters, num_programs, end_task,
-                     NUM_KV_HEADS, PAGE_SIZE, STRIDE)),
-        ],
-        worker_num_warps=[4, 1],
-        worker_num_regs=[240, 24],
-    )  # fmt: skip
+    if FP8:
+        gl.warp_specialize(
+            [
+                (
+                    _compute,
+                    (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, FP8),
+                ),
+                (
+                    _compute,
+                    (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, FP8),
+                ),
+                (_widen, (landed, rings, items, end_task, NUM_KV_HEADS)),
+                (_fetch, (fetched, NUM_KV_HEADS, PAGE_SIZE, STRIDE)),
+            ],
+            worker_num_warps=[4, 4, 1],
+            worker_num_regs=[224, 40, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (
+                    _compute,
+                    (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, FP8),
+                ),
+                (
+                    _compute,
+                    (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, FP8),
+                ),
+                (_fetch, (fetched, NUM_KV_HEADS, PAGE_SIZE, STRIDE)),
+            ],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[240, 24],
+        )
 
 
 @gluon.jit
@@ -139,18 +180,9 @@ def _fetch_step(
 
 @gluon.jit
 def _fetch(
-    rings: gl.tuple,
-    descriptor: tma.tensor_descriptor,
-    page_tables: gl.tensor,
-    table_stride: gl.tensor,
-    items: gl.tensor,
-    counters: gl.tensor,
-    num_programs: gl.tensor,
-    end_task: gl.tensor,
-    NUM_KV_HEADS: gl.constexpr,
-    PAGE_SIZE: gl.constexpr,
-    STRIDE: gl.constexpr,
+    fetched: gl.tuple, NUM_KV_HEADS: gl.constexpr, PAGE_SIZE: gl.constexpr, STRIDE: gl.constexpr
 ) -> None:
+    rings, descriptor, page_tables, table_stride, items, counters, num_programs, end_task = fetched
     keys, values, tasks = rings
     KEYS: gl.constexpr = keys[0].shape[1]
     task = gl.program_id(0)
@@ -174,6 +206,53 @@ def _fetch(
         filled = claim(tasks, task_turn)
         tasks[0].index(0).store(gl.full([1], task, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
         mbarrier.arrive(filled)
+        task_turn += 1
+
+
+@gluon.jit
+def _next_task(tasks: gl.tuple, turn: gl.tensor) -> gl.tensor:
+    task = gl.max(receive(tasks, turn).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    barrier()
+    release(tasks, turn)
+    return task
+
+
+@gluon.jit
+def _widen_step(landed: gl.tuple, ring: gl.tuple, turn: gl.tensor) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])  # has no bank conflicts
+    DIMS: gl.constexpr = ring[0].shape[2]
+    source, filled = receive(landed, turn), claim(ring, turn)
+    target = ring[0].index(turn % ring[0].shape[0])
+    # In parts, since these warps have few registers.
+    for first in gl.static_range(0, DIMS, 64):
+        part = source.slice(first, 64, dim=1).load(LAYOUT)
+        target.slice(first, 64, dim=1).store(part.to(gl.float8e4nv, bitcast=True).to(gl.float16))
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(filled)
+    release(landed, turn)
+
+
+@gluon.jit
+def _widen(
+    landed: gl.tuple, rings: gl.tuple, items: gl.tensor, end_task: gl.tensor, NUM_KV_HEADS: gl.constexpr
+) -> None:
+    """Follows `_fetch`, step by step."""
+    keys, values, tasks = rings
+    KEYS: gl.constexpr = keys[0].shape[1]
+    task = gl.program_id(0)
+    task_turn = 0
+    turn = 0
+    while task < end_task:
+        _, _, _, _, key_start, key_end, _, _, _ = load_item(items, task // NUM_KV_HEADS)
+        _widen_step(landed[0], keys, turn)
+        for _start in range(key_start + KEYS, key_end, KEYS):
+            _widen_step(landed[0], keys, turn + 1)
+            _widen_step(landed[1], values, turn)
+            turn += 1
+        _widen_step(landed[1], values, turn)
+        turn += 1
+        task = _next_task(tasks, task_turn)
         task_turn += 1
 
 
@@ -347,8 +426,9 @@ def _compute(
     BOX_KEYS: gl.constexpr,
     FIRST: gl.constexpr,
     STRIDE: gl.constexpr,
+    FP8: gl.constexpr,
 ) -> None:
-    rings, query, results, items, counters, end_task, query_stride, scale, window = shared
+    rings, query, results, items, counters, end_task, query_stride, scales, window = shared
     output, log_sums, partials, statistics = results
     keys, values, tasks = rings
     DTYPE: gl.constexpr = keys[0].dtype
@@ -359,6 +439,7 @@ def _compute(
     TOTAL_ROWS: gl.constexpr = gl.SliceLayout(1, TOTAL)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, TOTAL, 2)
     tile = gl.allocate_shared_memory(DTYPE, [_ROWS, DIMS], keys[0].layout)  # queries, and then the result
+    result = reinterpret(tile, output.dtype.element_ty, [_ROWS, DIMS], _TILE)
     blank = gl.zeros([_ROWS, KEYS], gl.float32, SCORES)
     tokens = (HALF * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, SCORES))) // GROUP
 
@@ -370,7 +451,11 @@ def _compute(
     turn = 0
     while task < end_task:
         key_start, key_end = item[4], item[5]
-        tile.store(queries)
+        scale, value_scale = scales[0], 1.0
+        if len(scales) > 1:
+            scale *= gl.load(scales[1] + task % NUM_KV_HEADS)
+            value_scale = gl.load(scales[1] + NUM_KV_HEADS + task % NUM_KV_HEADS)
+        tile.store(queries.to(DTYPE))
         fence_async_shared()
         barrier()
         scoring = warpgroup_mma(
@@ -399,9 +484,7 @@ def _compute(
         summing = warpgroup_mma(weights, receive(values, turn), total, is_async=True)
 
         # The next queries travel while this item ends.
-        next_task = gl.max(receive(tasks, task_turn).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-        barrier()
-        release(tasks, task_turn)
+        next_task = _next_task(tasks, task_turn)
         next_item, queries = _begin(
             query, query_stride, items, next_task, end_task, HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS
         )
@@ -409,10 +492,10 @@ def _compute(
         total, weights = warpgroup_mma_wait(0, [summing, weights])
         release(values, turn)
         # Under a window, a row may see none of a piece's keys.
-        inverse = gl.convert_layout(gl.where(weight > 0, 1.0 / weight, 0.0), TOTAL_ROWS)
-        tile.store((total * inverse[:, None]).to(DTYPE))
+        inverse = gl.convert_layout(gl.where(weight > 0, value_scale / weight, 0.0), TOTAL_ROWS)
+        result.store((total * inverse[:, None]).to(result.dtype))
         _finish(
-            tile.load(_COALESCED), peak, weight, item, task % NUM_KV_HEADS,
+            result.load(_COALESCED), peak, weight, item, task % NUM_KV_HEADS,
             output, log_sums, partials, statistics, counters, HALF, NUM_KV_HEADS, GROUP, HEAD_DIM, STRIDE,
         )  # fmt: skip
         task, item = next_task, next_item

@@ -19,7 +19,7 @@ ITEM_FIELDS = tl.constexpr(9)
 class WorkList:
     tiles: Tiles
     items: Tensor  # [max_items, ITEM_FIELDS]
-    # Shares: [num_shares, 2], each one's first item and its end.
+    # Shares: [num_shares, 3], each one's first item, its end, and whether they are packs' prefixes.
     # A queue: [3], its length, the programs that work on it, and the SMs that decode must do without.
     bounds: Tensor
     partials: Tensor  # [scratch_tokens, num_heads, head_dim]: a piece's weighted sums of values
@@ -28,6 +28,7 @@ class WorkList:
     num_programs: int
     queued: bool  # programs draw items as they fall idle, instead of having a share each
     beside_queue: bool  # runs at the same time as the launch before it
+    packs: Tensor | None = None  # [max_decodes, PACK_FIELDS], if any were looked for
 
 
 @triton.jit

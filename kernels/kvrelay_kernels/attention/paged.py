@@ -14,12 +14,11 @@ from kvrelay_kernels.attention.items import WorkList
 from kvrelay_kernels.attention.kernel import attend_items
 from kvrelay_kernels.attention.outputs import gate, merge
 from kvrelay_kernels.attention.tiles import padded_dims
-from kvrelay_kernels.attention.work import divide
+from kvrelay_kernels.attention.work import NO_WINDOW, divide
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.dependent_launch import dependent_launch_options
+from kvrelay_kernels.fp8 import FP8, raw
 from kvrelay_kernels.launch import launch
-
-_NO_WINDOW = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,15 +50,15 @@ class PagedAttention:
         log_sums: Tensor | None = None,
         kv_scales: Tensor | None = None,
     ) -> Tensor:
-        window = min(window or _NO_WINDOW, _NO_WINDOW)
+        window = min(window or NO_WINDOW, NO_WINDOW)
         if window not in plan.work:
             plan.work[window] = divide(plan.batch, plan.shape, window, self._batch_invariant)
         shape, output = plan.shape, query.new_empty(query.shape)
-        if shape.fp8:
-            pages = pages.view(torch.int16)
         for work in plan.work[window]:
             launch_kernel = (
-                _launch_hopper if work.tiles.hopper else partial(_launch_portable, kv_scales=kv_scales)
+                _launch_hopper
+                if work.tiles.hopper
+                else partial(_launch_portable, decode_tokens=plan.batch.decode_tokens)
             )
             launch_kernel(
                 work,
@@ -73,6 +72,7 @@ class PagedAttention:
                 partials=work.partials,
                 statistics=work.statistics,
                 counters=work.counters,
+                kv_scales=kv_scales,
                 query_stride=query.stride(0),
                 table_stride=plan.batch.page_tables.stride(0),
                 scale=scale * math.log2(math.e),
@@ -92,16 +92,20 @@ class PagedAttention:
 
 def _launch_portable(work: WorkList, pages: Tensor, **common: Any) -> None:
     tiles = work.tiles
+    if pages.dtype == FP8:
+        pages = pages.view(torch.int16)
     box = [1, 1, tiles.keys, common["DIMS"] * pages.shape[-1] // common["HEAD_DIM"]]
     launch(
         attend_items,
         (work.num_programs,),
         pages=pages,
         descriptor=TensorDescriptor.from_tensor(pages.flatten(1, 2), box) if tiles.tma else None,
+        packs=work.packs,
         page_stride=pages.stride(0),
         beside_queue=int(work.beside_queue),
         WIDTH=pages.shape[-1],
         ROWS=tiles.rows,
+        PACK_ROWS=tiles.pack_rows,
         SEGMENT=tiles.segment,
         MERGE_LANES=tiles.merge_lanes,
         MERGE_PIECES=tiles.merge_pieces,
@@ -120,7 +124,7 @@ def _launch_hopper(work: WorkList, pages: Tensor, **common: Any) -> None:
     launch(
         attend_items_on_hopper,
         (work.num_programs,),
-        descriptor=describe_pages(pages, work.tiles.keys),
+        descriptor=describe_pages(raw(pages), work.tiles.keys),
         STAGES=work.tiles.num_stages,
         launch_pdl=True,
         **common,

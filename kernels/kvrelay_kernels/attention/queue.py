@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from kvrelay_kernels.attention.items import keys_before, store_items
+from kvrelay_kernels.attention.packs import STEP_COST, load_prefixes
 
 _SEQS = tl.constexpr(64)  # looked at together
 _ITEMS = tl.constexpr(128)  # written together
@@ -116,24 +117,32 @@ def _durations(costs: tl.tuple, num_programs: tl.tensor) -> tl.tensor:
 def _sms_beside_decode(
     costs: tl.tuple,
     seq_lens: tl.tensor,
+    packs: tl.tensor,
+    with_packs: tl.tensor,
     num_decodes: tl.tensor,
     window: tl.tensor,
     num_sms: tl.tensor,
+    max_shares: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """The SMs that prefill takes while decode runs on the others, or 0 if it is faster to take turns."""
-    keys = 0.0
+    keys, saved = 0.0, 0.0
     for base in range(0, num_decodes, _MAX_SMS):
         seqs = base + tl.arange(0, _MAX_SMS)
         lengths = tl.load(seq_lens + seqs, seqs < num_decodes, -_START_KEYS // 2 * STRIDE)
         keys += (
             tl.sum((tl.minimum(lengths, window) // STRIDE + _START_KEYS // 2).to(tl.float32)) * NUM_KV_HEADS
         )
-    alone = keys * _DECODE_KEY_BY_MEMORY / num_sms
+        prefix_keys, sizes = load_prefixes(packs, seqs, seqs < num_decodes * with_packs)
+        saved += tl.sum(prefix_keys * tl.where(sizes > 0, 1 - STEP_COST, 1.0)) * NUM_KV_HEADS
+    alone = tl.minimum(keys - saved, keys) * _DECODE_KEY_BY_MEMORY / num_sms
     sms = 1 + tl.arange(0, _MAX_SMS)
+    # Decode's SMs hold whole shares, and prefixes take whole ones of those.
+    shares = tl.maximum(max_shares * (num_sms - sms) // num_sms, 1)
+    share_keys = tl.minimum(keys / shares, (keys - saved) / tl.maximum(shares - 1, 1e-6))
     decode = tl.where(
-        sms + NUM_KV_HEADS <= num_sms, keys * _DECODE_KEY_BY_SM / tl.maximum(num_sms - sms, 1), float("inf")
+        sms + NUM_KV_HEADS <= num_sms, share_keys * _DECODE_KEY_BY_SM * max_shares / num_sms, float("inf")
     )
     together = tl.maximum(tl.min(_durations(costs, sms[None, :]), 0), decode)
     worthwhile = tl.maximum(tl.min(together), alone) < tl.min(_durations(costs, num_sms)) + alone
@@ -141,16 +150,28 @@ def _sms_beside_decode(
 
 
 @triton.jit(
-    do_not_specialize=["counts", "query_starts", "seq_lens", "window", "num_programs", "scratch_tokens"]
+    do_not_specialize=[
+        "counts",
+        "query_starts",
+        "seq_lens",
+        "with_packs",
+        "window",
+        "num_programs",
+        "max_shares",
+        "scratch_tokens",
+    ]
 )
 def plan_queue(
     counts: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
+    packs: tl.tensor,
     items: tl.tensor,
     bounds: tl.tensor,
+    with_packs: tl.tensor,
     window: tl.tensor,
     num_programs: tl.tensor,
+    max_shares: tl.tensor,
     scratch_tokens: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -182,7 +203,9 @@ def plan_queue(
     )
     taken_sms = 0
     if BESIDE_DECODE:
-        taken_sms = _sms_beside_decode(costs, seq_lens, first, window, num_programs, NUM_KV_HEADS, STRIDE)
+        taken_sms = _sms_beside_decode(
+            costs, seq_lens, packs, with_packs, first, window, num_programs, max_shares, NUM_KV_HEADS, STRIDE
+        )
         num_programs = tl.where(taken_sms > 0, taken_sms, num_programs)
     best = tl.argmin(_durations(costs, num_programs).reshape(_CHOICES), 0)
     limit = tl.sum(tl.where(tl.arange(0, _CHOICES) == best, limits, 0))

@@ -26,6 +26,7 @@ class Tiles:
     tma: bool = False
     hopper: bool = False  # the kernel of that name, instead of the portable one
     segment: int = 0  # if set, keys are summed in runs that start at its multiples, and split nowhere else
+    pack_rows: int = 0  # of the tile that reads a shared prefix
 
     @property
     def max_registers(self) -> int:
@@ -69,6 +70,7 @@ def decode_tiles(shape: AttentionShape, card: Card, num_tokens: int) -> Tiles:
         merge_lanes=merge_lanes,
         merge_pieces=merge_pieces,
         tma=_has_tma(shape, card, keys),
+        pack_rows=max(rows, 32) if _key_bytes(shape) <= 256 else rows,
     )
 
 
@@ -76,7 +78,7 @@ def prefill_tiles(shape: AttentionShape, card: Card) -> Tiles:
     dims, keys = padded_dims(shape), _keys(shape, _step_bytes(card))
     if shape.dtype.itemsize == 4:
         return Tiles(_rows(shape, 16), keys, num_warps=4, num_stages=2, programs_per_sm=2)
-    if card.runs_gluon and dims >= 64 and not shape.fp8:
+    if card.runs_gluon and dims >= 64 and _rows_are_aligned(shape) and not (shape.fp8 and dims > 128):
         return Tiles(
             128, 128 if dims <= 128 else 64, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True
         )
@@ -122,5 +124,10 @@ def _step_bytes(card: Card) -> int:
 
 
 def _has_tma(shape: AttentionShape, card: Card, keys: int) -> bool:
-    aligned = shape.head_dim * shape.kv_itemsize % 16 == 0
-    return card.capability >= 90 and keys <= shape.page_size and shape.dtype.itemsize == 2 and aligned
+    fits = keys <= shape.page_size and shape.dtype.itemsize == 2
+    return card.capability >= 90 and fits and _rows_are_aligned(shape)
+
+
+def _rows_are_aligned(shape: AttentionShape) -> bool:
+    """As TMA needs them."""
+    return shape.head_dim * shape.kv_itemsize % 16 == 0

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kvrelay_kernels.attention.interface import AttentionShape
 from kvrelay_kernels.attention.items import ITEM_FIELDS, WorkList
+from kvrelay_kernels.attention.packs import Packs, find_packs
 from kvrelay_kernels.attention.queue import plan_queue
 from kvrelay_kernels.attention.shares import plan_shares
 from kvrelay_kernels.attention.tiles import (
@@ -19,25 +20,32 @@ from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.launch import launch
 
+NO_WINDOW = 1 << 30
+
 
 def divide(batch: ForwardBatch, shape: AttentionShape, window: int, batch_invariant: bool) -> list[WorkList]:
     """One list for each launch, in order."""
     card = current_card()
-    if batch_invariant:
+    if batch_invariant or not fits_decode_tile(shape, batch.decode_tokens):
         # One compiled kernel does every token, so decode and prefill cannot round differently.
-        return [_queue(batch, shape, invariant_tiles(shape, card), card.num_sms, window, with_decodes=True)]
-    if not fits_decode_tile(shape, batch.decode_tokens):
-        return [_queue(batch, shape, prefill_tiles(shape, card), card.num_sms, window, with_decodes=True)]
+        tiles = invariant_tiles(shape, card) if batch_invariant else prefill_tiles(shape, card)
+        no_packs = find_packs(batch, shape, tile_rows=0)
+        return [_queue(batch, shape, tiles, card.num_sms, window, no_packs, decode=None)]
+    tiles = decode_tiles(shape, card, batch.decode_tokens)
+    packs = find_packs(batch, shape, tiles.pack_rows if window == NO_WINDOW else 0)
     lists = []
     if batch.max_chunks:
         lists.append(
-            _queue(batch, shape, prefill_tiles(shape, card), card.num_sms, window, with_decodes=False)
+            _queue(batch, shape, prefill_tiles(shape, card), card.num_sms, window, packs, decode=tiles)
         )
     if batch.max_decodes:
         beside = lists[0] if lists and lists[0].tiles.hopper else None
-        tiles = decode_tiles(shape, card, batch.decode_tokens)
-        lists.append(_shares(batch, shape, tiles, card.num_sms, window, beside))
+        lists.append(_shares(batch, shape, tiles, card.num_sms, window, packs, beside))
     return lists
+
+
+def _num_shares(shape: AttentionShape, tiles: Tiles, num_sms: int) -> int:
+    return max(num_sms * tiles.programs_per_sm // shape.num_kv_heads, 1)
 
 
 def _shares(
@@ -46,20 +54,24 @@ def _shares(
     tiles: Tiles,
     num_sms: int,
     window: int,
+    packs: Packs,
     beside: WorkList | None,
 ) -> WorkList:
-    num_shares = max(num_sms * tiles.programs_per_sm // shape.num_kv_heads, 1)
-    max_items = batch.max_decodes + num_shares
+    num_shares = _num_shares(shape, tiles, num_sms)
+    max_items = max_pieces = batch.max_decodes + num_shares
+    if with_packs := packs.max_size > 1:
+        max_items += batch.max_decodes // 2
+        max_pieces += batch.max_decodes + (packs.max_size - 1) * num_shares
     items = batch.counts.new_empty(max_items, ITEM_FIELDS.value)
-    bounds = batch.counts.new_empty(num_shares, 2)
+    bounds = batch.counts.new_empty(num_shares, 3)
     # Tall or wide tiles are merged in several passes, so they are cut into fewer pieces.
     num_sums = batch.decode_tokens * shape.group_size * padded_dims(shape)
     num_passes = -(-num_sums // (4 * tiles.merge_lanes)) if num_sums > 1024 else 1
     launch(
         plan_shares,
         (num_shares,),
-        *(batch.counts, batch.seq_lens, beside.bounds if beside else bounds, items, bounds),
-        *(int(beside is not None), window, num_sms, tiles.merge_pieces / num_passes),
+        *(batch.counts, batch.seq_lens, beside.bounds if beside else bounds, packs.table, items, bounds),
+        *(int(beside is not None), int(with_packs), window, num_sms, tiles.merge_pieces / num_passes),
         KEYS=tiles.keys,
         TOKENS=batch.decode_tokens,
         FIRST=shape.first_token,
@@ -69,21 +81,34 @@ def _shares(
         tiles,
         items,
         bounds,
-        *_scratch(shape, tiles, max_items * batch.decode_tokens, items.device),
+        *_scratch(shape, tiles, max_pieces * batch.decode_tokens, items.device),
         num_programs=num_shares * shape.num_kv_heads,
         queued=False,
         beside_queue=beside is not None,
+        packs=packs.table if with_packs else None,
     )
 
 
 def _queue(
-    batch: ForwardBatch, shape: AttentionShape, tiles: Tiles, num_sms: int, window: int, *, with_decodes: bool
+    batch: ForwardBatch,
+    shape: AttentionShape,
+    tiles: Tiles,
+    num_sms: int,
+    window: int,
+    packs: Packs,
+    *,
+    decode: Tiles | None,
 ) -> WorkList:
+    """`decode` is for the launch that takes the decoding sequences, unless this one does."""
+    with_decodes = decode is None
+    max_shares = _num_shares(shape, decode, num_sms) if decode else 0
     num_programs = num_sms * tiles.programs_per_sm
     tile_tokens = tiles.rows // shape.group_size
     max_seqs = max(batch.max_chunks + (batch.max_decodes if with_decodes else 0), 1)
     # Room for a few full pieces for each program. Segments are short, so there are more of them.
     scratch_tokens = (8 if tiles.segment else 4) * num_programs * tile_tokens // shape.num_kv_heads + 1
+    if tiles.hopper:  # a chunk of a few waves of tiles ends in a half-empty one, unless they are cut too
+        scratch_tokens = min(max(4 * len(batch.positions), scratch_tokens), 4 * scratch_tokens)
     # Every piece takes at least one scratch token.
     max_items = len(batch.positions) // tile_tokens + max_seqs + scratch_tokens
     items = batch.counts.new_empty(max_items, ITEM_FIELDS.value)
@@ -91,8 +116,8 @@ def _queue(
     launch(
         plan_queue,
         (max_seqs,),
-        *(batch.counts, batch.query_starts, batch.seq_lens, items, bounds),
-        *(window, num_programs, scratch_tokens),
+        *(batch.counts, batch.query_starts, batch.seq_lens, packs.table, items, bounds),
+        *(int(packs.max_size > 1), window, num_programs, max_shares, scratch_tokens),
         NUM_KV_HEADS=shape.num_kv_heads,
         TOKENS=tile_tokens,
         KEYS=tiles.keys,
