@@ -128,7 +128,7 @@ class Continuation:
     hints: tuple[Hint, ...] = ()
     alone: bool = False  # suspected of breaking workers, so it shares no step with another sequence
     traceparent: str = ""  # W3C trace context; empty unless the request is traced
-    is_light: bool = False  # of a tenant that asks for less than its share, so steps are shaped around it
+    is_light: bool = False  # of a tenant that asks for far less than others, so steps are shaped around it
 
     @property
     def num_tokens(self) -> int:

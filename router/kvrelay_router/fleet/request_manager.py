@@ -25,7 +25,7 @@ from kvrelay_router.fleet.quarantine import QUARANTINE_S, Quarantine
 from kvrelay_router.fleet.queue import ChoiceQueue, QueueTimes
 from kvrelay_router.fleet.registry import Subset, WorkerRegistry
 from kvrelay_router.fleet.routing import Routing
-from kvrelay_router.fleet.shares import FairShares, worker_priority
+from kvrelay_router.fleet.shares import FairShares, Standing, worker_priority
 from kvrelay_router.fleet.state import DEATHS_TO_SUSPECT, Attempt, Choice, JobState, Lease
 from kvrelay_router.fleet.traffic import Traffic
 from kvrelay_router.fleet.worker import BUSY_BACKLOG_TOKENS, Pairing, RemoteWorker
@@ -96,8 +96,8 @@ class RequestManager:
         job = JobState(pairing=pairing, has_output=pairing is not None, share=share)
         if self._dispatch_is_due:  # so that it sees which places are really left
             self._dispatch()
-        job.is_light = self.shares.is_light(requests, self._registry.serving)
-        priority = worker_priority(requests[0], job.is_light)
+        standing = self.shares.standing(requests, self._registry.serving)
+        priority, job.is_light = worker_priority(requests[0], standing), standing is Standing.LIGHT
         for request in requests:
             if choices := self._unfinished_choices(job, request, priority):
                 request.queued_s = self._clock.now_s()

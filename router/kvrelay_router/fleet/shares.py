@@ -6,6 +6,7 @@ flood's sequences to end, so its jobs also get a more urgent priority, for which
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from kvrelay_router.fleet.worker import BUSY_BACKLOG_TOKENS, RemoteWorker
 from kvrelay_router.request import RequestState
@@ -14,6 +15,15 @@ from kvrelay_router.tenants import Tenant
 # Also about how long a newcomer that floods goes first, until it has had as much as the others.
 _HALF_LIFE_S = 10.0
 _LARGEST_PRIORITY = 2**62 - 1  # doubled, it still fits the protocol
+
+
+class Standing(Enum):
+    """What a tenant asks for, against its share of the tokens and of the rows."""
+
+    OVER = auto()
+    WITHIN = auto()
+    # Also with at most half as much open as the others. Shaping steps costs throughput, so peers go without.
+    LIGHT = auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +38,10 @@ class Share:
     @property
     def usage(self) -> float:
         return self.used_tokens / self.weight
+
+    @property
+    def demand_tokens(self) -> float:
+        return self.used_tokens + self.waiting_tokens
 
 
 class FairShares:
@@ -49,28 +63,32 @@ class FairShares:
             if share.used_tokens < 1 and not share.num_choices:
                 del self._shares[id]
 
-    def is_light(self, requests: Sequence[RequestState], workers: Sequence[RemoteWorker]) -> bool:
-        """Whether a new job's tenant is within its share of the tokens and, with the job, of the rows."""
+    def standing(self, requests: Sequence[RequestState], workers: Sequence[RemoteWorker]) -> Standing:
+        """That of a new job's tenant, with the job."""
         if requests[0].tenant.is_alone:
-            return False
+            return Standing.WITHIN
         own = self.of(requests[0].tenant)
         if own.waiting_tokens + sum(len(each.prompt) for each in requests[1:]) > BUSY_BACKLOG_TOKENS:
-            return False  # or other light tenants would wait behind its prompts
-        active = [share for share in self._shares.values() if share.num_choices or share is own]
-        fraction = own.weight / sum(share.weight for share in active)
+            return Standing.OVER  # or other tenants would wait behind its prompts
+        others = [share for share in self._shares.values() if share.num_choices and share is not own]
+        others_weight = sum(share.weight for share in others)
+        fraction = own.weight / (own.weight + others_weight)
+        num_choices = own.num_choices + sum(len(each.logs) for each in requests)
         num_rows = sum(worker.load.max_num_seqs for worker in workers if worker.decodes)
-        if own.num_choices + sum(len(each.logs) for each in requests) > max(1, fraction * num_rows):
-            return False
-        if len(active) == 1:  # but a flood may be coming through another router
-            return not own.num_choices and any(
-                w.load.foreign_sequences for w in workers if w.status.routers > 1
-            )
-        total_tokens = sum(share.used_tokens + share.waiting_tokens for share in active)
-        return own.used_tokens + own.waiting_tokens <= fraction * total_tokens
+        if num_choices > max(1, fraction * num_rows):
+            return Standing.OVER
+        if not others:  # but a flood may be coming through another router
+            is_shared = any(worker.load.foreign_sequences for worker in workers if worker.status.routers > 1)
+            return Standing.LIGHT if is_shared and not own.num_choices else Standing.OVER
+        if own.demand_tokens > fraction * sum(share.demand_tokens for share in (own, *others)):
+            return Standing.OVER
+        others_choices = sum(share.num_choices for share in others)
+        is_light = 2 * num_choices / own.weight <= others_choices / others_weight
+        return Standing.LIGHT if is_light else Standing.WITHIN
 
 
-def worker_priority(request: RequestState, is_light: bool) -> int:
-    """Among several tenants: twice the request's own, and one more unless its tenant is light."""
+def worker_priority(request: RequestState, standing: Standing) -> int:
+    """Among several tenants: twice the request's own, and one more if its tenant is over its share."""
     if request.tenant.is_alone:
         return request.priority
-    return 2 * max(-_LARGEST_PRIORITY, min(request.priority, _LARGEST_PRIORITY)) + (not is_light)
+    return 2 * max(-_LARGEST_PRIORITY, min(request.priority, _LARGEST_PRIORITY)) + (standing is Standing.OVER)

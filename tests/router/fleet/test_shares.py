@@ -51,6 +51,20 @@ async def test_a_second_flood_takes_only_its_share_of_the_rows(rig):
     await let_go(rig, *held, *second)
 
 
+async def test_steps_are_not_shaped_for_one_of_two_peers_or_for_a_lone_tenant(rig):
+    (worker,) = await start_holding(rig, [colocated], max_num_seqs=16)
+    held = [rig.submit(LONG, tenant=HEAVY) for _ in range(3)]
+    held += [rig.submit(LONG, tenant=LIGHT) for _ in range(2)]
+    await until(lambda: num_held(*held) == 5)
+    assert [(start.priority, start.is_light) for start in worker.starts if start.priority == 0] == [
+        (0, True),
+        (0, False),
+    ]
+    await let_go(rig, *held)
+    await rig.completes(rig.submit(priority=-1))
+    assert (worker.starts[-1].priority, worker.starts[-1].is_light) == (-1, False)
+
+
 async def test_a_light_tenant_goes_behind_a_more_urgent_priority(rig):
     (worker,) = await start_holding(rig, [colocated], max_num_seqs=4)
     urgent = [rig.submit(LONG, tenant=HEAVY, priority=-1) for _ in range(4)]
