@@ -11,6 +11,7 @@ from testing.triton_targets import compile_for_cards
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALL = DeltaShape(num_key_heads=2, group=2, key_dim=16, value_dim=32)
 ODD = DeltaShape(num_key_heads=1, group=3, key_dim=32, value_dim=16, width=3)
+TWO_BLOCKS = DeltaShape(num_key_heads=1, group=2, key_dim=64, value_dim=128, width=3)
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
 
@@ -59,7 +60,7 @@ def test_the_deterministic_kernel_takes_chunks_too():
 
 
 @pytest.mark.parametrize(
-    ("shape", "num_seqs"), [(ODD, 1), pytest.param(DeltaShape(), 70, marks=pytest.mark.gpu)]
+    ("shape", "num_seqs"), [(TWO_BLOCKS, 1), pytest.param(DeltaShape(), 70, marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("then", ["decode", "drafts", "chunk"])
 def test_pending_updates_count_in_every_later_step(monkeypatch, shape, num_seqs, then):
