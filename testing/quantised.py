@@ -21,6 +21,7 @@ from torch.nn import functional
 _KEPT = (
     r"\.(gate|shared_expert_gate|router(\.layer)?|in_proj_(ba|a|b)|weights_proj|eh_proj|embed_tokens|head)$"
 )
+STATIC_SCALE = 0.01
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
@@ -72,7 +73,7 @@ def _fp8(
     scales = (scales.log2().ceil().exp2() if scale_dtype == torch.float8_e8m0fnu else scales).to(scale_dtype)
     each = scales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
     codes = (weight / each).clamp(-448, 448).to(torch.float8_e4m3fn)
-    extra = {"input_scale": torch.tensor(0.01)} if static else {}
+    extra = {"input_scale": torch.tensor(STATIC_SCALE)} if static else {}
     return {
         "weight": codes,
         scale_name: scales if flat is None else scales.view(flat),

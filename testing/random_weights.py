@@ -47,8 +47,10 @@ def widen(weights):
     return weights.dequantise(torch.float32) if isinstance(weights, Quantised) else weights.float()
 
 
-def rounded_to_fp8(values):
+def rounded_to_fp8(values, static_scale=None):
     """float32, as torch rounds each block of 128 features."""
+    if static_scale is not None:
+        return (values.float() / static_scale).clamp(-448, 448).to(FP8).float() * static_scale
     size = values.shape[-1]
     blocks = torch.nn.functional.pad(values.float(), (0, -size % 128)).unflatten(-1, (-1, 128))
     scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448

@@ -9,7 +9,7 @@ import torch
 from kvrelay_core.request import SamplingParams
 from testing.checkpoints import write_checkpoint
 from testing.oracle import Oracle
-from testing.quantised import quantise
+from testing.quantised import STATIC_SCALE, quantise
 from testing.random_weights import rounded_to_fp8
 from tests.engine.test_gpu import error_ratio, start
 
@@ -78,11 +78,11 @@ def plain(tmp_path_factory):
 class RoundingOracle(Oracle):
     """In 16 bits, it also rounds the inputs of its layers' linear modules to FP8."""
 
-    def __init__(self, folder, *, dtype, device):
+    def __init__(self, folder, *, dtype, device, scale=None):
         super().__init__(folder, dtype=dtype, device=device)
         for name, module in self.model.named_modules():
             if dtype != "float32" and ".layers." in name and isinstance(module, torch.nn.Linear):
-                module.register_forward_pre_hook(lambda _, inputs: rounded_to_fp8(inputs[0]).to(inputs[0]))
+                module.register_forward_pre_hook(lambda _, x: rounded_to_fp8(x[0], scale).to(x[0]))
 
 
 @pytest.mark.parametrize(("family", "format_name", "dtype"), CASES)
@@ -107,6 +107,5 @@ def test_logprobs_are_within_twice_the_error_of_transformers(
         prompts += batch
         outputs += engine.generate(batch, SamplingParams(max_tokens=12, logprobs=20))
     assert compiled == []
-    assert (
-        error_ratio(RoundingOracle if at_load or "fp8" in format_name else Oracle, twin, prompts, outputs) < 2
-    )
+    rounding = functools.partial(RoundingOracle, scale=STATIC_SCALE if "static" in format_name else None)
+    assert error_ratio(rounding if at_load or "fp8" in format_name else Oracle, twin, prompts, outputs) < 2

@@ -170,6 +170,30 @@ def test_an_mlp_loses_only_what_rounding_its_activations_does(device, scaling, s
         assert worst_error(found, exact) < 1.5 * worst_error(emulated, exact)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "token_counts"), [((128, 128), [20]), on_gpu((4096, 4096), [40, 200, 1500])]
+)
+@pytest.mark.usefixtures("fp8_card")
+def test_static_scales_round_and_clip_the_inputs_of_mlps_and_experts(device, sizes, token_counts):
+    (size, inner_size), scales = sizes, (1 / 448, 0.2 / 448)  # so small that clipping changes the result
+    matrices = [
+        replace(random_weights(shape, CHANNEL, device), input_scale=torch.tensor([scale], device=device))
+        for shape, scale in zip(((1, 2 * inner_size, size), (1, size, inner_size)), scales, strict=True)
+    ]
+    (gate_up, down), (first, second) = (widen(matrix[0]) for matrix in matrices), scales
+    for num_tokens in token_counts:
+        hidden, ones = normal(num_tokens, size, device=device), torch.ones(num_tokens, 1, device=device)
+        norm = Norm(hidden.new_ones(size), 1e-6)
+        normed = reference.rms_norm(hidden.float(), norm)
+        expected = rounded_to_fp8(gated(rounded_to_fp8(normed, first) @ gate_up.T), second) @ down.T
+        choices = experts.Choices(normed.to(BF16), 0 * ones.int(), ones)
+        for found in (
+            run_mlp(FAST, hidden, norm, *(Linear(matrix[0]) for matrix in matrices)),
+            run_experts(FAST, choices, ExpertWeights(range(1), *matrices), ExpertRouting(1, 1)),
+        ):
+            assert worst_error(found, expected) < 2 * FP8_ERROR
+
+
 @pytest.mark.usefixtures("fp8_card")
 def test_deterministic_products_keep_their_activations(device):
     matrices = [random_weights(shape, BLOCK, device) for shape in ((256, 128), (128, 128))]

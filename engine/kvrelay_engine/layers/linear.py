@@ -88,6 +88,9 @@ class QuantizedLinearMethod(LinearMethod):
             words=parameter("packed", outline.words),
             scales=parameter("scales", outline.scales),
             order=None if outline.order is None else parameter("order", outline.order),
+            input_scale=None
+            if outline.input_scale is None
+            else parameter("input_scale", outline.input_scale),
         )
 
     def request_weights(self, loader: WeightLoader, weight: Tensor | Quantised, stacks: Stacks) -> None:
@@ -99,6 +102,8 @@ class QuantizedLinearMethod(LinearMethod):
             )
         for index, stack in enumerate(stacks):
             loader.copy_quantised(weight[index] if len(weight.shape) == 3 else weight, stack)
+        if (held := weight.input_scale) is not None and (scale := loader.input_scale(stacks)):
+            loader.after_load(lambda: held.fill_(scale))
 
 
 class OnlineFp8LinearMethod(LinearMethod):

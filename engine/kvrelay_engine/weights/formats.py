@@ -1,5 +1,6 @@
 """How each tool stores a quantised module, and how a rank's share of one is unpacked."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,7 +16,8 @@ from kvrelay_engine.weights.shards import Projection, WeightShard
 from kvrelay_kernels.quantised import FP8_BLOCK, Fp8Scaling
 
 _PER_WORD = 8
-_STATIC_SCALES = ("input_scale", "activation_scale", "input_zero_point")
+_STATIC_SCALES = ("input_scale", "activation_scale")
+_LEAST_SCALE = 1e-30  # the kernels take its reciprocal
 _MIDDLE = 8  # the zero point of a symmetric module
 
 
@@ -33,6 +35,7 @@ class StoredModule:
     shards: tuple[WeightShard, ...]
     unpack: Callable[..., Unpacked]  # takes a tensor for each shard
     fp8_scaling: Fp8Scaling | None = None
+    input_scale: float | None = None  # the static scale of its FP8 activations
 
 
 def find_module(
@@ -72,8 +75,7 @@ def _fp8(
         if is_flat
         else WeightShard(scale_name, grid, (bands, grouping.span), scale_dtype),
     )
-    # The kernels measure each block of activations as they quantise it, which no static scale improves on.
-    checkpoint.skip(*(f"{module.name}.{name}" for name in _STATIC_SCALES))
+    checkpoint.skip(*(f"{module.name}.{name}" for name in (*_STATIC_SCALES, "input_zero_point")))
     scaling = None
     if quantization.fp8_activations and len(grouping.span) == 1:
         scaling = Fp8Scaling.CHANNEL
@@ -81,7 +83,17 @@ def _fp8(
         size % FP8_BLOCK for size in (tile_rows, tile_columns, rows.start, module.held_columns.start)
     ):
         scaling = Fp8Scaling.BLOCK
-    return StoredModule(8, grouping, shards, unpack, scaling)
+    input_scale = _static_scale(checkpoint, module) if scaling and quantization.static_activations else None
+    return StoredModule(8, grouping, shards, unpack, scaling, input_scale)
+
+
+def _static_scale(checkpoint: Checkpoint, module: Projection) -> float | None:
+    """None if there is no usable one, as for an expert that calibration never reached."""
+    for name in (f"{module.name}.{suffix}" for suffix in _STATIC_SCALES):
+        if name in checkpoint and (shape := checkpoint.stored(name).shape) in ((), (1,)):
+            scale = float(checkpoint.peek(WeightShard(name, shape, ())))
+            return scale if _LEAST_SCALE < scale < math.inf else None
+    return None
 
 
 def _gptq(

@@ -30,6 +30,7 @@ class Packing:
     group_size: int
     ordered: bool
     fp8_scaling: Fp8Scaling | None = None
+    static: bool = False  # its FP8 activations have one scale
 
 
 class WeightLoader:
@@ -72,7 +73,14 @@ class WeightLoader:
             group_size=group_size,
             ordered=ordered,
             fp8_scaling=None if ordered or others else scaling,
+            static=self.input_scale(stacks) is not None,
         )
+
+    def input_scale(self, stacks: Sequence[Sequence[Projection]]) -> float | None:
+        """The largest of the projections' static scales, which clips least. None unless each has one."""
+        modules = [self.quantised_module(projection) for stack in stacks for projection in stack]
+        scales = [module.input_scale for module in modules if module and module.input_scale]
+        return max(scales) if len(scales) == len(modules) else None
 
     def copy(self, into: Tensor, *shards: WeightShard) -> None:
         """Queues the shards for a contiguous tensor, one under another."""

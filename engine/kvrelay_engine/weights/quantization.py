@@ -20,6 +20,7 @@ class QuantizationConfig:
     tiles: tuple[tuple[int, int], ...]
     bits: frozenset[int] = frozenset({4})  # of the quantised modules; none if only KV is calibrated
     fp8_activations: bool = False  # the FP8 modules were made to take FP8 activations
+    static_activations: bool = False  # and some store a scale for them
     zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus one
     needs_zeros: bool = False  # no module is symmetric, so each must store its zero points
     needs_order: bool = False  # every module has act-order, so each must store its columns' groups
@@ -85,16 +86,20 @@ def read_quantization(model_name: str, config: Mapping[str, Any]) -> Quantizatio
 
 def _fp8(settings: _Settings) -> QuantizationConfig:
     settings.require("fmt", "e4m3", default="e4m3")
-    settings.require("activation_scheme", "dynamic", "static", default="dynamic")
+    scheme = settings.require("activation_scheme", "dynamic", "static", default="dynamic")
     settings.require("scale_fmt", None, "float", "ue8m0")
     in_blocks = settings.fields.get("weight_block_size") is not None
     tiles = (settings.tile("weight_block_size"),) if in_blocks else _BY_TENSOR_OR_CHANNEL
-    return QuantizationConfig("fp8", tiles, frozenset({8}), fp8_activations=True)
+    return QuantizationConfig(
+        "fp8", tiles, frozenset({8}), fp8_activations=True, static_activations=scheme == "static"
+    )
 
 
 def _modelopt(settings: _Settings) -> QuantizationConfig:
-    settings.require("quant_algo", "fp8", "fp8_per_channel_per_token")
-    return QuantizationConfig("modelopt", _BY_TENSOR_OR_CHANNEL, frozenset({8}), fp8_activations=True)
+    static = settings.require("quant_algo", "fp8", "fp8_per_channel_per_token") == "fp8"
+    return QuantizationConfig(
+        "modelopt", _BY_TENSOR_OR_CHANNEL, frozenset({8}), fp8_activations=True, static_activations=static
+    )
 
 
 def _gptq(settings: _Settings) -> QuantizationConfig:
@@ -154,6 +159,7 @@ def _compressed_tensors(settings: _Settings) -> QuantizationConfig:
             for group, fields in zip(each, weights, strict=True)
             if fields["num_bits"] == 8
         ),
+        static_activations=any(not group.within("input_activations").fields.get("dynamic") for group in each),
         needs_zeros=all(fields.get("symmetric") is False for fields in weights),
         needs_order=all(fields.get("actorder") in ("group", "dynamic", True) for fields in weights),
     )

@@ -111,21 +111,24 @@ def _sorted_products(
     like, gate_up, down = choices.inputs, Linear(weights.gate_up), Linear(weights.down)
     fp8 = isinstance(weights.down, Quantised) and weights.down.bits == 8
     tile_tokens = config.tokens if isinstance(config, HopperGemmConfig) else config.tile.tokens
-    inputs, groups = sort_by_expert(like, list_by_expert(choices.experts, weights.held), tile_tokens, fp8=fp8)
+    lists = list_by_expert(choices.experts, weights.held)
+    inputs, groups = sort_by_expert(like, lists, tile_tokens, fp8=fp8, static_scale=gate_up.input_scale)
     count, inner_size = inputs.shape[0], weights.down.shape[2]
     inner: Tensor | Fp8Activations
     if isinstance(config, HopperGemmConfig):
         from kvrelay_kernels.layers.hopper_product import hopper_product  # needs a known Gluon
 
         inner = (
-            Fp8Activations.empty(count, inner_size, like.device) if fp8 else like.new_empty(count, inner_size)
+            Fp8Activations.empty(count, inner_size, like.device, down.input_scale)
+            if fp8
+            else like.new_empty(count, inner_size)
         )
         hopper_product(inputs, gate_up, inner, Epilogue.SWIGLU, config, groups)
     else:
         assert isinstance(inputs, Fp8Activations)
         both = like.new_empty(count, 2 * inner_size)
         scaled_product(inputs, gate_up, both, Epilogue.STORE, config, groups)
-        inner = quantise(both, swiglu=True, targets=groups.targets)
+        inner = quantise(both, down.input_scale, swiglu=True, targets=groups.targets)
     del inputs  # as large as the outputs
     outputs, groups = like.new_empty(choices.experts.numel(), like.shape[1]), replace(groups, scatters=True)
     if isinstance(config, HopperGemmConfig):

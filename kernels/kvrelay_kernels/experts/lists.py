@@ -53,18 +53,22 @@ def list_by_expert(experts: Tensor, held: range) -> Lists:
 
 
 def sort_by_expert(
-    inputs: Tensor, lists: Lists, tile_tokens: int, *, fp8: bool
+    inputs: Tensor, lists: Lists, tile_tokens: int, *, fp8: bool, static_scale: Tensor | None
 ) -> tuple[Tensor | Fp8Activations, TokenGroups]:
     """A copy of each token's inputs for each of its choices, in the order that a grouped product takes."""
     max_tiles, (num_tokens, size), new = lists.max_tiles(tile_tokens), inputs.shape, lists.counts.new_empty
     count = max_tiles * tile_tokens
     groups = TokenGroups(new(1), new(max_tiles), new(count))
-    out = Fp8Activations.empty(count, size, inputs.device) if fp8 else inputs.new_empty(count, size)
+    out = (
+        Fp8Activations.empty(count, size, inputs.device, static_scale)
+        if fp8
+        else inputs.new_empty(count, size)
+    )
     launch(
         _sort_by_expert,
         (max_tiles, tile_tokens // _TOKENS_AT_ONCE),
         *(inputs, lists.counts, lists.choices, groups.num_tiles, groups.experts, groups.targets, num_tokens),
-        *(out.pointers if isinstance(out, Fp8Activations) else (out, None, 0)),
+        *(out.pointers if isinstance(out, Fp8Activations) else (out, None, 0, None)),
         NUM_HELD=len(lists.held),
         EXPERTS=next_power_of_2(len(lists.held)),
         TOP_K=lists.experts.shape[1],
@@ -162,6 +166,7 @@ def _sort_by_expert(
     out: tl.tensor,
     scales: tl.tensor,
     scale_stride: int,
+    static_scale: tl.tensor,
     NUM_HELD: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -192,7 +197,17 @@ def _sort_by_expert(
             if scales is None:
                 tl.store(out + places[:, None] * SIZE + features, values, inside)
             else:
-                store_fp8(out, scales, scale_stride, places, blocks, present, values.to(tl.float32), SIZE)
+                store_fp8(
+                    out,
+                    scales,
+                    scale_stride,
+                    static_scale,
+                    places,
+                    blocks,
+                    present,
+                    values.to(tl.float32),
+                    SIZE,
+                )
 
 
 @triton.jit(do_not_specialize=["first_held", "end_held"])

@@ -71,12 +71,15 @@ class FusedLayers:
             and _is_fp8(down)
             and _takes_fp8(down, self._method(num_tokens, down, Epilogue.ADD))
         )
+        scale = None if down is None else down.input_scale
         if isinstance(method, ScaledGemmConfig) or (
             isinstance(method, HopperGemmConfig) and method.parts == 1
         ):
             both = hidden.new_empty(num_tokens, 2 * size)
             _norm_product(residual, norm, gate_up, both, Epilogue.STORE, method)
-            return quantise(both, swiglu=True) if to_fp8 else swiglu(both, hidden.new_empty(num_tokens, size))
+            if to_fp8:
+                return quantise(both, scale, swiglu=True)
+            return swiglu(both, hidden.new_empty(num_tokens, size))
         out: Tensor | Fp8Activations
         if (
             to_fp8
@@ -84,7 +87,7 @@ class FusedLayers:
             and isinstance(method, HopperGemmConfig)
             and method.width == FP8_BLOCK
         ):
-            out = Fp8Activations.empty(num_tokens, size, hidden.device)
+            out = Fp8Activations.empty(num_tokens, size, hidden.device, scale)
         else:
             out = hidden.new_empty(num_tokens, size)
         _norm_product(residual, norm, gate_up, out, Epilogue.SWIGLU, method)
@@ -137,9 +140,10 @@ def _norm_product(
         vector_product(materialize(residual), linear, out, epilogue, method, norm)
     elif isinstance(method, QuantisedGemvConfig) and isinstance(out, Tensor) and not _is_reordered(linear):
         quantised_vector_product(materialize(residual), linear, out, epilogue, method, norm)
+    elif _takes_fp8(linear, method):
+        _multiply(rms_norm_to_fp8(residual, norm, linear.input_scale), linear, out, epilogue, method)
     else:
-        normed = rms_norm_to_fp8(residual, norm) if _takes_fp8(linear, method) else rms_norm(residual, norm)
-        _multiply(normed, linear, out, epilogue, method)
+        _multiply(rms_norm(residual, norm), linear, out, epilogue, method)
 
 
 def _multiply(
@@ -149,8 +153,10 @@ def _multiply(
     epilogue: Epilogue,
     method: Method,
 ) -> None:
-    if isinstance(inputs, Tensor) and isinstance(linear.weight, Quantised):
-        inputs = quantise(inputs) if _takes_fp8(linear, method) else in_slot_order(inputs, linear.weight)
+    if isinstance(inputs, Tensor) and _takes_fp8(linear, method):
+        inputs = quantise(inputs, linear.input_scale)
+    elif isinstance(inputs, Tensor) and isinstance(linear.weight, Quantised):
+        inputs = in_slot_order(inputs, linear.weight)
     if isinstance(method, HopperGemmConfig):
         from kvrelay_kernels.layers.hopper_product import hopper_product  # needs a known Gluon
 

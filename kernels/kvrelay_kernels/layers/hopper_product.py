@@ -69,6 +69,7 @@ class _Form:
     swiglu: bool
     bias: bool
     quantises: bool
+    static: bool  # the scale by which it does
     grouped: bool
     scatters: bool
 
@@ -123,6 +124,7 @@ def hopper_product(
     bits, depth = (16, 64) if quantised is None else (quantised.bits, 128)
     num_groups = 0 if quantised is None else quantised.scales.shape[-2]
     by_channel = quantised is not None and quantised.fp8_scaling is Fp8Scaling.CHANNEL
+    *outputs, static_scale = out.pointers if isinstance(out, Fp8Activations) else (out, out, 0, None)
     form = _shared_form(
         bits=bits,
         tokens=config.tokens,
@@ -138,6 +140,7 @@ def hopper_product(
         swiglu=epilogue is Epilogue.SWIGLU,
         bias=linear.bias is not None,
         quantises=isinstance(out, Fp8Activations),
+        static=static_scale is not None,
         grouped=groups is not None,
         scatters=groups is not None and groups.scatters,
     )
@@ -146,7 +149,6 @@ def hopper_product(
     boxes = describe(values, config.tokens // form.input_boxes, depth)
     # Warp-specialised code cannot take None, so another tensor stands in for each that is unused.
     scales = weights.base if quantised is None else quantised.scales
-    outputs = out.pointers if isinstance(out, Fp8Activations) else (out, out, 0)
     stage_bytes = depth * (config.parts * config.width * bits // 8 + config.tokens * values.itemsize) + 1024
     num_tiles = cdiv(num_tokens, config.tokens) * form.column_tiles * config.num_splits
     launch(
@@ -160,6 +162,7 @@ def hopper_product(
         *(scales, scales if linear.bias is None else linear.bias, *outputs),
         *((scales,) * 3 if groups is None else (groups.num_tiles, groups.experts, groups.targets)),
         num_tokens,
+        scales if static_scale is None else static_scale,
         FORM=form,
         STAGES=min(_RING_BYTES // stage_bytes, _MAX_STAGES),
         num_warps=4,
@@ -199,6 +202,7 @@ def _hopper_product(
     experts: gl.tensor,
     targets: gl.tensor,
     num_tokens: gl.tensor,
+    static_scale: gl.tensor,
     FORM: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
@@ -220,7 +224,7 @@ def _hopper_product(
         num_token_tiles = gl.cdiv(num_tokens, FORM.tokens)
 
     work = ring, buffers, experts, num_token_tiles, num_token_tiles * (FORM.column_tiles * FORM.splits)
-    results = channel_scales, bias, out, out_scales, out_scale_stride, targets, num_tokens
+    results = channel_scales, bias, out, out_scales, out_scale_stride, targets, num_tokens, static_scale
     if GROUPS == 2:
         gl.warp_specialize(
             [
@@ -497,13 +501,14 @@ def _store(
     split: gl.tensor,
     FORM: gl.constexpr,
 ) -> None:
-    _, _, out, out_scales, scale_stride, _, num_tokens = results
+    _, _, out, out_scales, scale_stride, _, num_tokens, static_scale = results
     DTYPE: gl.constexpr = out.dtype.element_ty
     TOKENS: gl.constexpr = result.shape[0]
     COLUMNS: gl.constexpr = result.shape[1]
     if FORM.quantises:
-        result, scales = to_fp8(result)
-        places, present = _places(results, token, TOKENS, gl.constexpr(scales.type.layout), FORM)
+        BY_TOKEN: gl.constexpr = gl.SliceLayout(1, result.type.layout)
+        result, scales = to_fp8(result, static_scale if FORM.static else None)
+        places, present = _places(results, token, TOKENS, BY_TOKEN, FORM)
         gl.store(out_scales + column // COLUMNS * scale_stride + places, scales, present)
     if FORM.splits == 1:  # float32 already fills whole sectors as it lies
         STORED: gl.constexpr = _stored_layout(TOKENS, COLUMNS, DTYPE.primitive_bitwidth, FORM.bits == 4)

@@ -15,6 +15,10 @@ class Linear:
     weight: Tensor | Quantised
     bias: Tensor | None = None  # [out_features]
 
+    @property
+    def input_scale(self) -> Tensor | None:
+        return self.weight.input_scale if isinstance(self.weight, Quantised) else None
+
 
 @dataclass(frozen=True, slots=True)
 class Norm:

@@ -28,9 +28,9 @@ def rms_norm(residual: Residual, norm: Norm) -> Tensor:
     return normed
 
 
-def rms_norm_to_fp8(residual: Residual, norm: Norm) -> Fp8Activations:
+def rms_norm_to_fp8(residual: Residual, norm: Norm, static_scale: Tensor | None = None) -> Fp8Activations:
     num_tokens, size = residual.hidden.shape
-    normed = Fp8Activations.empty(num_tokens, size, residual.hidden.device)
+    normed = Fp8Activations.empty(num_tokens, size, residual.hidden.device, static_scale)
     _add_then_norm(residual, norm.weight, normed, norm.eps)
     return normed
 
@@ -50,7 +50,7 @@ def _add_then_norm(
         _add_norm,
         (hidden.shape[0],),
         *(hidden, addends, weight, eps),
-        *(normed.pointers if isinstance(normed, Fp8Activations) else (normed, None, 0)),
+        *(normed.pointers if isinstance(normed, Fp8Activations) else (normed, None, 0, None)),
         NUM_ADDENDS=0 if addends is None else addends.shape[0],
         **_token_options(hidden),
         **dependent_launch_options(),
@@ -84,6 +84,7 @@ def _add_norm(
     normed: tl.tensor,
     scales: tl.tensor,
     scale_stride: int,
+    static_scale: tl.tensor,
     NUM_ADDENDS: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -105,6 +106,6 @@ def _add_norm(
             tl.store(normed + token * SIZE + features, result, valid)
         else:
             blocks, result = tl.arange(0, TILE // BLOCK), result.reshape(TILE // BLOCK, BLOCK)
-            store_fp8(normed, scales, scale_stride, token, blocks, blocks >= 0, result, SIZE)
+            store_fp8(normed, scales, scale_stride, static_scale, token, blocks, blocks >= 0, result, SIZE)
     if NUM_ADDENDS:
         tl.store(hidden + token * SIZE + features, values, valid)

@@ -1,4 +1,4 @@
-"""Quantises activations to FP8, with a scale for each block of 128 features of each token."""
+"""Quantises activations to FP8, by a static scale or by one for each block of 128 features of each token."""
 
 import triton
 import triton.language as tl
@@ -17,10 +17,12 @@ _MAX = tl.constexpr(FP8_MAX)
 _BLOCKS_AT_ONCE = 8
 
 
-def quantise(inputs: Tensor, *, swiglu: bool = False, targets: Tensor | None = None) -> Fp8Activations:
+def quantise(
+    inputs: Tensor, static_scale: Tensor | None = None, *, swiglu: bool = False, targets: Tensor | None = None
+) -> Fp8Activations:
     """`inputs`, or the SwiGLU of its halves. Tokens whose entry in `targets` is negative are skipped."""
     num_tokens, size = len(inputs), inputs.shape[1] // (2 if swiglu else 1)
-    out = Fp8Activations.empty(num_tokens, size, inputs.device)
+    out = Fp8Activations.empty(num_tokens, size, inputs.device, static_scale)
     launch(
         _quantise,
         (num_tokens, cdiv(len(out.scales), _BLOCKS_AT_ONCE)),
@@ -35,10 +37,14 @@ def quantise(inputs: Tensor, *, swiglu: bool = False, targets: Tensor | None = N
 
 
 @triton.jit
-def to_fp8(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def to_fp8(blocks: tl.tensor, static_scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The codes, as bytes, and the scales of float32 [count, 128]."""
-    scales = tl.maximum(tl.max(tl.abs(blocks), 1), 1e-30) * (1 / _MAX)
-    values = blocks * (1 / scales)[:, None]
+    if static_scale is None:
+        scales = tl.maximum(tl.max(tl.abs(blocks), 1), 1e-30) * (1 / _MAX)
+        values = blocks * (1 / scales)[:, None]
+    else:
+        scales = tl.load(static_scale)
+        values = tl.clamp(blocks * (1 / scales), -_MAX, _MAX, tl.PropagateNan.ALL)
     values = values.reshape(blocks.shape[0], BLOCK // 16, 2, 8).permute(0, 1, 3, 2).reshape(blocks.shape)
     if cuda_capability_geq(8, 9):
         codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
@@ -52,6 +58,7 @@ def store_fp8(
     codes: tl.tensor,
     scales: tl.tensor,
     scale_stride: int,
+    static_scale: tl.tensor,
     tokens: tl.tensor,
     blocks: tl.tensor,
     present: tl.tensor,
@@ -59,7 +66,7 @@ def store_fp8(
     SIZE: tl.constexpr,
 ) -> None:
     """Quantise and store `values[i]`, which is block `blocks[i]` of token `tokens[i]`."""
-    own_codes, own_scales = to_fp8(values)
+    own_codes, own_scales = to_fp8(values, static_scale)
     present &= blocks * BLOCK < SIZE
     features = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     tl.store(
@@ -77,6 +84,7 @@ def _quantise(
     codes: tl.tensor,
     scales: tl.tensor,
     scale_stride: int,
+    static_scale: tl.tensor,
     SIZE: tl.constexpr,
     BLOCKS: tl.constexpr,
     SWIGLU: tl.constexpr,
@@ -93,4 +101,4 @@ def _quantise(
     values = tl.load(cells, features < SIZE, 0.0).to(tl.float32)
     if SWIGLU:
         values = silu_times(values, tl.load(cells + SIZE, features < SIZE, 0.0).to(tl.float32))
-    store_fp8(codes, scales, scale_stride, token, blocks, blocks >= 0, values, SIZE)
+    store_fp8(codes, scales, scale_stride, static_scale, token, blocks, blocks >= 0, values, SIZE)

@@ -41,6 +41,7 @@ class Quantised:
     bits: int
     dtype: torch.dtype  # of the weights that it stands for, and so of the activations
     fp8_scaling: Fp8Scaling | None = None  # None if activations are not to be quantised
+    input_scale: Tensor | None = None  # float32 [1]: the static scale of FP8 activations, for all experts
     # TMA descriptors of the words and scales, by box. They hold addresses, so new weights leave them valid.
     descriptors: dict[tuple[int, int], tuple[Any, Any]] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -58,6 +59,7 @@ class Quantised:
         device: torch.device,
         dtype: torch.dtype = torch.bfloat16,
         fp8_scaling: Fp8Scaling | None = None,
+        static: bool = False,
     ) -> "Quantised":
         *experts, out_features, in_features = shape
         num_slots = num_groups * group_size
@@ -69,6 +71,7 @@ class Quantised:
             bits,
             dtype,
             fp8_scaling,
+            torch.empty(1, dtype=torch.float32, device=device) if static else None,
         )
 
     @property
@@ -128,13 +131,17 @@ class Fp8Activations:
 
     codes: Tensor  # e4m3 [num_tokens, features]
     scales: Tensor  # float32 [num_blocks, num_tokens rounded up]
+    static_scale: Tensor | None = None  # every block gets this one, and is not measured
 
     @classmethod
-    def empty(cls, num_tokens: int, features: int, device: torch.device) -> "Fp8Activations":
+    def empty(
+        cls, num_tokens: int, features: int, device: torch.device, static_scale: Tensor | None = None
+    ) -> "Fp8Activations":
         padded = num_tokens + -num_tokens % _SCALE_ALIGNMENT
         return cls(
             torch.empty(num_tokens, features, dtype=FP8, device=device),
             torch.empty(-(-features // FP8_BLOCK), padded, dtype=torch.float32, device=device),
+            static_scale,
         )
 
     @property
@@ -142,9 +149,9 @@ class Fp8Activations:
         return self.codes.shape
 
     @property
-    def pointers(self) -> tuple[Tensor, Tensor, int]:
+    def pointers(self) -> tuple[Tensor, Tensor, int, Tensor | None]:
         """The arguments of `store_fp8`."""
-        return self.codes.view(torch.uint8), self.scales, self.scales.stride(0)
+        return self.codes.view(torch.uint8), self.scales, self.scales.stride(0), self.static_scale
 
     def dequantise(self) -> Tensor:
         """float32, with the features in their usual order."""

@@ -183,6 +183,27 @@ def test_activations_are_quantised_if_the_checkpoint_asks_and_its_scales_line_up
     )
 
 
+@pytest.mark.parametrize(
+    ("format_name", "stored", "expected"),
+    [
+        ("fp8-static", [0.25, 0.5], 0.5),
+        ("compressed-fp8-static", [[0.5], [0.25]], 0.5),
+        ("fp8-static", [0.25, 0.0], None),
+        ("fp8-static", [torch.nan, 0.25], None),
+        ("modelopt-fp8", [0.25, 0.5], None),  # its config says that scales are dynamic
+    ],
+)
+def test_experts_take_the_largest_static_scale_if_each_has_one(tmp_path, format_name, stored, expected):
+    names, file = ["first", "second"], tmp_path / "model.safetensors"
+    quantization = open_modules(tmp_path, dict.fromkeys(names, format_name), 128)[0].quantization
+    scales = {f"{name}.input_scale": torch.tensor(scale) for name, scale in zip(names, stored, strict=True)}
+    (folder := tmp_path / "calibrated").mkdir()
+    save_file(load_file(file) | scales, folder / file.name)
+    loader = WeightLoader(folder, torch.device(DEVICE), quantization)
+    held = load_stacks(loader, [[Projection(name, 44, 384)] for name in names]).input_scale
+    assert (None if held is None else held.item()) == expected
+
+
 @pytest.mark.parametrize("second", [None, "gptq-act-order"], ids=["left alone", "in another order"])
 def test_modules_that_cannot_share_a_product_are_dequantised(tmp_path, caplog, second):
     loader, twins = open_modules(
