@@ -119,7 +119,7 @@ def test_what_reaches_further_than_the_check_around_a_cut_is_not_cut(kind):
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer, text = pre_tokenizers.Sequence([split, as_bytes]), f'"{words}"'
     elif kind == "long token":
-        backend.add_tokens([token := "=" * 60 + "<|im_end|>"])
+        backend.add_special_tokens([token := "=" * 60 + "<|im_end|>"])
         text = token * 200
     else:
         backend.normalizer, text = normalizers.Strip(), ("." + " " * 60 + "<tag>") * 200
