@@ -84,6 +84,17 @@ def test_processed_logprobs_after_a_draft_count_it(device, kernels, vocab_size):
     assert_entry(logprobs[0][1], second, expected(logits[0], [*PROMPT, first], "processed_logprobs"), 3)
 
 
+@pytest.mark.parametrize(("kernels", "vocab_size"), CASES)
+def test_a_row_that_is_not_finite_harms_no_other(device, kernels, vocab_size):
+    mode = "processed_logprobs"
+    admissions = [admission(row, PROMPT, logprobs=3, logprobs_mode=mode, **SETTINGS) for row in range(2)]
+    logits = random_logits(2, vocab_size).to(device)
+    logits[0] = torch.nan
+    drawn, logprobs = step(sampler_for(admissions, vocab_size, device, kernels), logits, [0, 1], 3)
+    assert drawn[0] is None
+    assert_entry(logprobs[1], drawn[1], expected(logits[1], PROMPT, mode), 3)
+
+
 @pytest.mark.parametrize(("kernels", "vocab_size"), CASES[::2])
 @pytest.mark.parametrize(("mode", "num_top"), [("raw_logprobs", 1001), ("processed_logits", 0)])
 def test_a_prompt_is_scored_raw_in_slices(device, kernels, vocab_size, mode, num_top):
