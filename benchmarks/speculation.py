@@ -1,13 +1,14 @@
 """What speculation gains and costs, beside the same model without it.
 
     python -m benchmarks.speculation tasks [MODEL] [--speculate auto] [--streams 1 8] [--requests 8]
-    python -m benchmarks.speculation cost MODEL [--streams 1 8 32 128]
-    python -m benchmarks.speculation steps MODEL [--speculate mtp:3] [--streams 1 8 32]
+    python -m benchmarks.speculation cost MODEL [--streams 1 8 32 128] [--pool-gib 16]
+    python -m benchmarks.speculation steps MODEL [--speculate mtp:3] [--streams 1 8 32] [--pool-gib 16]
 
 `tasks` needs trained weights, since random ones repeat themselves. It times greedy requests from prompt
 to last token. `cost` samples so hot that no draft could be right. In both, the real scheduler drives an
 engine in this process, in turns with and without drafts, and each turn starts with nothing cached or
-remembered. The best turn counts, and on a CPU its processor time.
+remembered. The best turn counts, and on a CPU its processor time. Steps are counted too, since their number
+does not depend on what else the machine runs.
 `steps` times the single steps of a GPU.
 """
 
@@ -57,6 +58,8 @@ class Contest:
             self.plain = start_engine(self.source, EngineConfig(speculate=None, **config))
         self._clock = time.perf_counter if self.plain.hardware.is_gpu else time.process_time
         self.title = f"{model} on {self.plain.hardware.name}, --speculate {speculate}"
+        for engine in (self.plain, self.drafting):  # or the first turn would pay for what is set up lazily
+            self._time(engine, engine.limits.speculation, [[0] * 16], SamplingParams(8, temperature=0), 1)
 
     def compare(self, prompts, params, num_streams, num_rounds):
         """The cells of a table's row, from its tokens on."""
@@ -65,26 +68,29 @@ class Contest:
             [self._time(*side, prompts, params, num_streams) for side in sides] for _ in range(num_rounds)
         ]
         off_s, on_s = (min(pair[side][0] for pair in rounds) for side in (0, 1))
-        (_, expected, _), (_, outputs, lane) = rounds[0]
+        (_, expected, plain), (_, outputs, drafting) = rounds[0]
+        lane = drafting.scheduler.lanes[-1]
         counts = [sum(len(own.token_ids) for own in side) for side in (expected, outputs)]
         num_equal = sum(own == other for own, other in zip(outputs, expected, strict=True))
         off, on = counts[0] / off_s, counts[1] / on_s
         accepted = f"{lane.accepted_tokens} of {lane.drafted_tokens}"
+        steps = f"{len(plain.plans)} | {len(drafting.plans)}"
         speeds = f"{off:.1f} | {on:.1f} | {on / off:.3f}"
-        return f"| {counts[1]} | {num_equal} of {len(outputs)} | {accepted} | {speeds} |"
+        return f"| {counts[1]} | {num_equal} of {len(outputs)} | {accepted} | {steps} | {speeds} |"
 
     def _time(self, engine, speculation, prompts, params, num_streams):
         limits = replace(engine.limits, speculation=speculation, max_num_seqs=num_streams)
         bare = BareEngine(engine.executor, limits, engine.layout)
         started_s = self._clock()
         outputs = bare.generate(prompts, params)
-        return self._clock() - started_s, outputs, bare.scheduler.lanes[-1]
+        return self._clock() - started_s, outputs, bare
 
 
 def print_head(contest):
     print(contest.title)
-    print("| Task | Streams | Tokens | Equal answers | Accepted | Tokens/s without | With | Ratio |")
-    print("|---|---:|---:|---:|---:|---:|---:|---:|")
+    counts = "| Task | Streams | Tokens | Equal answers | Accepted | Steps without | With"
+    print(counts, "| Tokens/s without | With | Ratio |")
+    print("|---" + "|---:" * 9 + "|")
 
 
 def report_tasks(contest, streams=(1, 8), num_requests=8, num_rounds=3):
@@ -157,7 +163,7 @@ def main():
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--requests", type=int, default=8, help="for each task, up to 8")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--pool-gib", type=int, default=16, help="for each engine")
+    parser.add_argument("--pool-gib", type=int, default=1, help="for each engine")
     parser.add_argument("--cpu-threads", type=int, default=1)
     args = parser.parse_args()
     config = {"kv_cache_bytes": args.pool_gib << 30, "cpu_threads": args.cpu_threads}

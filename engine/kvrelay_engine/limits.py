@@ -55,11 +55,12 @@ class EngineLimits:
 
     def decode_widths(self, shape: StepShape) -> list[int]:
         """How many tokens each decoding row may have in a padded step of this shape."""
+        plain = [1] if shape.has_chunks or shape.num_tokens <= self.max_num_seqs else []
         if self.speculation is None or shape.num_tokens <= self.speculation.num_drafts:
-            return [1]
+            return plain
         if self.speculation.budget and (shape.has_chunks or shape.num_tokens > self.max_verified_tokens):
-            return [1]
-        return [1, 1 + self.speculation.num_drafts]
+            return plain
+        return [*plain, 1 + self.speculation.num_drafts]
 
 
 def choose_limits(config: EngineConfig, hardware: EngineHardware, model_context: int) -> EngineLimits:

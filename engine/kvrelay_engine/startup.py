@@ -115,7 +115,7 @@ def start_engine(
     if padding is not None:
         from kvrelay_engine.runner.warm_up import capture_graphs
 
-        with _stage(f"Capturing {len(padding.shapes)} CUDA graphs"):
+        with _stage(f"Capturing {len(runner.graphed(padding.shapes))} CUDA graphs"):
             capture_graphs(runner, padding.shapes)
 
     executor: Executor

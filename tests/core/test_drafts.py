@@ -1,6 +1,7 @@
 """Where suffix drafts come from, and when `auto` verifies them. The model here follows a script."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 from itertools import count
 
@@ -13,7 +14,9 @@ from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, SamplingParams
 from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.drafts import SuffixPlanner
 from kvrelay_core.scheduler.output import ModelRunnerOutput
+from kvrelay_core.suffix import guesser
 from kvrelay_core.suffix.guesser import Guesser
 from kvrelay_decode.policy import DecodePolicy
 from tests.core.rig import ManualConnector
@@ -131,3 +134,15 @@ def test_searches_that_find_nothing_do_not_grow_with_the_rows(monkeypatch):
     monkeypatch.setattr(Guesser, "search", lambda *own: (next(searches), search(*own))[1])
     Scripted().run(*[(text(9, seed), text(500, 99 + seed)) for seed in range(32)])
     assert 0 < next(searches) < 1.5 * 500
+
+
+def test_long_prompts_that_come_together_become_text_over_many_steps(monkeypatch):
+    worker, converted, steps = Scripted(), Counter(), []
+    as_text, plan = guesser.as_text, SuffixPlanner.plan
+    monkeypatch.setattr(SuffixPlanner, "plan", lambda *own: (steps.append(None), plan(*own))[1])
+    monkeypatch.setattr(
+        guesser, "as_text", lambda own: (converted.update({len(steps): len(own)}), as_text(own))[1]
+    )
+    prompt = text(40_000, 0)
+    worker.run(*[([*prompt, seed], text(60, 1 + seed)) for seed in range(16)])
+    assert converted.total() > 200_000 > 1.5 * max(converted.values())

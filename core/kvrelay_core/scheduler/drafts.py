@@ -25,6 +25,8 @@ _MAX_ROWS_PER_DRAFTING_ROW = 4
 _GUESS_CREDIT, _CONTEXT_SHARE, _MAX_CREDIT = 1 << 15, 1 / 4, 1 << 20
 _SEARCH_OVERHEAD = 1 << 14
 _FAILURES_PER_SKIPPED_STEP, _MAX_SKIPPED_STEPS = 4, 3
+_STEPS_AFTER_REFUSAL = 256  # without a guess, once a right draft has not been accepted
+_LEAST_MASKED_CONFIDENCE = 0.5
 _num_scheduled = attrgetter("num_scheduled")
 
 # Gives a sequence pages for this many more tokens, if that takes none from another.
@@ -106,17 +108,14 @@ class SuffixPlanner(DraftPlanner):
         self._step_credit = (self._budget or DraftBudget()).search_tokens
         self._answers = RecentAnswers()
         self._num_steps, self._credit = 0, float(_MAX_CREDIT)
-        self._has_guesses = False  # in the step that was last planned
 
     def plan(
         self, plan: SchedulerOutput, decodes: Sequence[SequenceState], has_chunks: bool, make_room: MakeRoom
     ) -> None:
-        self._has_guesses = False
         if not 0 < len(decodes) <= self._max_rows or (has_chunks and self._budget is not None):
             return
         num_context_tokens = sum(map(_num_scheduled, decodes))
-        self._has_guesses = self._renew_guesses(decodes, num_context_tokens)
-        if not self._has_guesses:
+        if not self._renew_guesses(decodes, num_context_tokens):
             return
         drafts, gains = zip(*map(self._draft, decodes), strict=True)
         if self._budget is None:
@@ -136,16 +135,22 @@ class SuffixPlanner(DraftPlanner):
         lane: LaneTotals,
     ) -> None:
         super().record(plan, decodes, output, lane)
-        for sequence, drafts in zip(decodes, plan.drafts, strict=False):
+        for sequence, drafts, token_ids in zip(decodes, plan.drafts, output.token_ids, strict=False):
             if sequence.drafts is drafts:  # or a later step has others
                 sequence.drafts = ()
+            # Its grammar is too slow to follow drafts, or cannot undo them. The guesser would never notice.
+            if drafts and len(token_ids) == 1 and token_ids[0] == drafts[0]:
+                guesser = _guesser_of(sequence)
+                guesser.guess, guesser.next_search = "", self._num_steps + _STEPS_AFTER_REFUSAL
 
     def look_ahead(self, decodes: Sequence[SequenceState]) -> None:
         """A grammar's masks are made next, so without a step in flight its drafts must be chosen now."""
-        for sequence in decodes if len(decodes) <= self._max_rows and self._has_guesses else ():
+        for sequence in decodes if len(decodes) <= self._max_rows else ():
             if (guesser := sequence.guesser) and guesser.guess and _has_fixed_drafts(sequence):
                 guesser.follow()
-                sequence.drafts = self._guessed(sequence, guesser.guess, 0)
+                # Each draft takes a mask, whether or not a step verifies it.
+                is_likely = self._budget is None or guesser.confidence >= _LEAST_MASKED_CONFIDENCE
+                sequence.drafts = self._guessed(sequence, guesser.guess, 0) if is_likely else ()
 
     def remember(self, sequence: SequenceState) -> None:
         num_tokens = len(sequence.token_ids) - sequence.num_prompt_tokens

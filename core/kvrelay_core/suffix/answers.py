@@ -13,9 +13,9 @@ _SCOPE_OVERHEAD_TOKENS = 128
 
 
 class RecentAnswers:
-    """A scope is the root of a request's page keys, so answers are shared exactly as far as KV is.
+    """Recent answers as text, by the root of their requests' page keys.
 
-    Accepted drafts show in a stream's timing, as cache hits do.
+    Accepted drafts show in a stream's timing, as cache hits do, so answers are shared only as far as KV is.
     """
 
     def __init__(self) -> None:

@@ -9,13 +9,17 @@ _MAX_GUESS_TOKENS = 512
 # A long prompt becomes text over several searches, from its end, so that no step waits long for it.
 _PROMPT_TOKENS_AT_ONCE = 1 << 15
 _MAX_PROMPT_TOKENS = 1 << 18
+_CONVERSION_COST = 12  # turning a token into text takes as long as searching this many
 # A match is taken to go on with the odds `length : doubt`. Each sequence learns its own doubt.
 _FIRST_DOUBT, _LEAST_DOUBT, _MOST_DOUBT = 4.0, 0.5, 256.0
 _LEARNING_RATE = 0.15
 
 
 class Guesser:
-    """It compares its guess with the tokens that come, so it learns without a step verifying anything."""
+    """Guesses one sequence's next tokens.
+
+    It compares its guess with the tokens that come, so it learns without a step verifying anything.
+    """
 
     def __init__(self, token_ids: Sequence[int], num_prompt_tokens: int, stops: Collection[int]) -> None:
         self.guess = ""  # the tokens expected next
@@ -34,15 +38,16 @@ class Guesser:
         return self._match_length / (self._match_length + self._doubt)
 
     def answer(self) -> str:
-        """It begins with the prompt's last tokens, so that a like prompt finds its first token."""
+        """The answer so far, after the prompt's last tokens so that a like prompt finds its first token."""
         self._answer += as_text(self._token_ids[self._answer_start + len(self._answer) :])
         return self._answer
 
     def search(self, answers: Sequence[str]) -> int:
-        """Guesses anew, from its own text or these. Returns how many tokens it had to read."""
-        end = self._num_prompt_tokens - len(self._prompt)
+        """Guesses anew, from its own text or these. Returns its cost, in tokens searched."""
+        end, piece = self._num_prompt_tokens - len(self._prompt), ""
         if end and len(self._prompt) < _MAX_PROMPT_TOKENS:
-            self._prompt = as_text(self._token_ids[max(end - _PROMPT_TOKENS_AT_ONCE, 0) : end]) + self._prompt
+            piece = as_text(self._token_ids[max(end - _PROMPT_TOKENS_AT_ONCE, 0) : end])
+            self._prompt = piece + self._prompt
         own = self.answer()
         texts = own, self._prompt, *answers
         if match := longest_match(own[-MAX_MATCH:], texts):
@@ -56,7 +61,7 @@ class Guesser:
         else:
             self._match_length = 0
         self.num_failures = 0 if self.guess else self.num_failures + 1
-        return sum(map(len, texts))
+        return sum(map(len, texts)) + _CONVERSION_COST * len(piece)
 
     def follow(self) -> None:
         """Takes the tokens that have come off the guess, or drops it if it was wrong."""

@@ -4,6 +4,7 @@ Text is a `str` with a character for each token. `str.rfind` scans over a billio
 nothing is indexed, and a request that never repeats itself costs next to nothing.
 """
 
+import ctypes
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -23,7 +24,9 @@ class Match(NamedTuple):
 
 
 def as_text(token_ids: Sequence[int]) -> str:
-    return array("I", token_ids).tobytes().decode("utf-32-le", "surrogatepass")
+    # Decoding UTF-32 would call an error handler for each id among the surrogates, which is 30 times slower.
+    characters = array("I", token_ids)
+    return ctypes.wstring_at(*characters.buffer_info())
 
 
 def longest_match(suffix: str, texts: Iterable[str]) -> Match | None:

@@ -15,7 +15,9 @@ class Padding:
         most_tokens = min(_MAX_PADDED_TOKENS, limits.max_step_tokens)
         if graph_limit is not None:
             most_tokens = min(most_tokens, graph_limit.num_tokens)
-        self._sizes = {False: _ladder(1, limits.max_decode_tokens), True: _ladder(16, most_tokens)}
+        # Drafts only add sizes, so a step without any is padded as it is without speculation.
+        decode_sizes = sorted({limits.max_num_seqs, *_ladder(1, limits.max_decode_tokens)})
+        self._sizes = {False: decode_sizes, True: _ladder(16, most_tokens)}
 
     @property
     def shapes(self) -> list[StepShape]:

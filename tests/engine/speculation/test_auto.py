@@ -46,14 +46,15 @@ def test_steps_too_small_for_drafts_turn_it_off(checkpoint):
     assert Rig(checkpoint(), AUTO, max_step_tokens=8).limits.speculation is None
 
 
-@pytest.mark.parametrize("max_num_seqs", [1, 5, 40, 1024])
+@pytest.mark.parametrize("max_num_seqs", [1, 5, 40, 100, 1024])
 def test_on_a_gpu_it_adds_few_graphs_and_every_verifying_step_has_one(checkpoint, max_num_seqs):
     rig = Rig(checkpoint(), None)
     plain = replace(rig.limits, max_num_seqs=max_num_seqs, max_step_tokens=8192)
     limits = fit_budget(rig.runner.model, replace(plain, speculation=AUTO), GPU, RankInfo())
     padding = Padding(limits)
     verifying = [shape for shape in padding.shapes if 8 in limits.decode_widths(shape)]
-    assert len(verifying) <= 11
+    assert len(verifying) <= 12
+    assert [shape for shape in padding.shapes if 1 in limits.decode_widths(shape)] == Padding(plain).shapes
     for num_rows in range(1, limits.speculation.budget.max_rows + 1):
         assert padding.pad(verifying[0]._replace(num_tokens=8 * num_rows)) in verifying
 

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from kvrelay_core.config import EngineConfig, ModelSource
+from kvrelay_core.config import AUTO_SPECULATION, EngineConfig, ModelSource
 from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_core.prompt import Prompt
@@ -37,13 +37,21 @@ class MaskDevice:
     """Draws the lowest plain token that a row's mask allows."""
 
     def forward(self, plan, fence=None):
-        self._num_rows = len(plan.sampled_rows)
+        self._plan = plan
 
     def sample(self, masks):
-        token_ids = [[FIRST_PLAIN_ID]] * self._num_rows
+        plan, width = self._plan, self._plan.decode_tokens
+        drawn = [FIRST_PLAIN_ID] * (len(plan.sampled_rows) + len(plan.decode_rows) * (width - 1))
         for index, mask in zip(masks.indices, masks.bitmask, strict=True) if masks else ():
             allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
-            token_ids[index] = [int(min(allowed, key=lambda t: (t < FIRST_PLAIN_ID, t), default=0))]
+            drawn[index] = int(min(allowed, key=lambda t: (t < FIRST_PLAIN_ID, t), default=0))
+        token_ids = []
+        for index, drafts in enumerate(plan.drafts):
+            own, size = drawn[index * width :], 1
+            while size <= len(drafts) and own[size - 1] == drafts[size - 1] and own[size]:
+                size += 1
+            token_ids.append(own[:size])
+        token_ids += [[token_id] for token_id in drawn[len(token_ids) * width :]]
         loop = asyncio.get_running_loop()
         loop.call_later(0.001, (output := loop.create_future()).set_result, ModelRunnerOutput(token_ids))
         return output
@@ -56,13 +64,15 @@ class MaskDevice:
 
 
 class Rig:
-    def __init__(self, folder):
-        config = SchedulerConfig(CacheLayout((), 16, 4096), "", 1 << 15, 64, 256, 8, 30)
+    def __init__(self, folder, speculation):
+        layout, num_drafts = CacheLayout((), 16, 4096), speculation.num_drafts if speculation else 0
+        config = SchedulerConfig(layout, "", 1 << 15, 64, 256, 8, 30, speculation=speculation)
         core = EngineCore(config, [PrefillPolicy(), DecodePolicy()], [NoConnector()], max_steps_in_flight=2)
+        self.lane = core.schedulers[0].lanes[-1]
         self.tokens, self.ended, self._handles = defaultdict(list), {}, itertools.count()
         self._wake, device = asyncio.Event(), MaskDevice()
         model = ModelSource("m", folder, "")
-        self.manager = manager.StructuredOutputManager(model, TOKENIZER_SIZE, 0, core, self._wake)
+        self.manager = manager.StructuredOutputManager(model, TOKENIZER_SIZE, num_drafts, core, self._wake)
         rules = RuleMasks(TOKENIZER_SIZE, core)
         self.intake = Intake(core, self.manager, rules, TOKENIZER_SIZE, self._wake, self._publish)
         loop = StepLoop(EngineConfig(), core, [device], self.manager, rules, device, self._wake)
@@ -105,8 +115,8 @@ def folder(tmp_path_factory, tokenizer):
 
 
 @contextlib.asynccontextmanager
-async def running(folder):
-    rig = Rig(folder)
+async def running(folder, speculation=None):
+    rig = Rig(folder, speculation)
     try:
         yield rig
     finally:
@@ -114,9 +124,9 @@ async def running(folder):
         rig.manager.close()
 
 
-def run(folder, scenario):
+def run(folder, scenario, speculation=None):
     async def main():
-        async with running(folder) as rig:
+        async with running(folder, speculation) as rig:
             await scenario(rig)
 
     asyncio.run(main())
@@ -174,6 +184,24 @@ def test_sequences_of_a_slow_grammar_sit_out_steps_and_still_follow_it(folder, t
         assert tokenizer.decode(rig.tokens[slow]) == "0" * 40
 
     run(folder, scenario)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_only_a_quick_grammar_follows_drafts_and_a_slow_one_soon_gets_none(
+    folder, tokenizer, monkeypatch, is_slow
+):
+    monkeypatch.setattr(manager, "_SLOW_MASK_S", 0.0 if is_slow else 9.0)
+
+    async def scenario(rig):
+        id = rig.start("start: /[0-9]{100}x/")
+        assert (await rig.end_of(id)).reason is EndReason.STOP
+        assert tokenizer.decode(rig.tokens[id]) == "0" * 100 + "x"
+        if is_slow:
+            assert rig.lane.accepted_tokens == 0 < rig.lane.drafted_tokens < 20
+        else:
+            assert rig.lane.accepted_tokens > 50
+
+    run(folder, scenario, AUTO_SPECULATION)
 
 
 @pytest.mark.slow

@@ -203,7 +203,8 @@ class StructuredOutputManager:
             assert state is not None
             if state.end_reason is not None and not state.steps_in_flight:
                 continue
-            update = member.slot, token_ids, state.drafts
+            # A slow grammar's budget is for one mask. Without masks of their own, drafts are not accepted.
+            update = member.slot, token_ids, () if member.shard.is_slow else state.drafts
             if state.awaits_mask and member.shard.is_slow:
                 self._advance(member.shard, [update], is_full=True)
             else:
