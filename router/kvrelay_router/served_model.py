@@ -42,11 +42,6 @@ class ServedModel:
 
 def load_served_model(config: RouterConfig) -> ServedModel:
     folder = config.model.folder
-    if config.tool_call_parser not in (None, *TOOL_FORMATS):
-        raise StartupError(
-            f"There is no tool call parser named {config.tool_call_parser!r}. "
-            f"Give --tool-call-parser one of: {', '.join(TOOL_FORMATS)}."
-        )
     if reserved := config.default_chat_template_kwargs.keys() & RESERVED_VARIABLES:
         raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}. Leave it out.")
     stored, overrides = _read_json(folder / "config.json"), flatten_text_config(config.model.hf_overrides)
@@ -73,7 +68,7 @@ def load_served_model(config: RouterConfig) -> ServedModel:
         logprobs_mode=config.logprobs_mode,
         names_tokens_by_id=config.return_tokens_as_token_ids,
         forces_usage=config.enable_force_include_usage,
-        tool_format=TOOL_FORMATS.get(config.tool_call_parser or ""),
+        tool_format=TOOL_FORMATS[config.tool_call_parser] if config.tool_call_parser else None,
         think_tags=ThinkTags(*REASONING_TAGS[config.reasoning_parser]) if config.reasoning_parser else None,
         template_defaults=config.default_chat_template_kwargs,
         trusts_client_text=config.trust_client_text,

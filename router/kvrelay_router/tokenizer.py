@@ -49,10 +49,10 @@ class Tokenizer:
         self.vocabulary = Vocabulary(self.backend)
         self.begin_token_id: int | None = self._tokenizer.bos_token_id
         self.end_token_id: int | None = self._tokenizer.eos_token_id
-        self._prefix, self._suffix = _added_ids(self.backend)
+        self.prefix_ids, self._suffix_ids = _added_ids(self.backend)
         # transformers ignores this setting where there is a tokenizer.json, and DeepSeek-V3's adds no BOS.
-        if self.begin_token_id is not None and not self._prefix and _asks_for_bos(folder):
-            self._prefix = [self.begin_token_id]
+        if self.begin_token_id is not None and not self.prefix_ids and _asks_for_bos(folder):
+            self.prefix_ids = [self.begin_token_id]
 
     def encode(self, text: str, *, add_special_tokens: bool, scope: str | None = None) -> list[int]:
         """`scope` is as in `Encoder.encode`."""
@@ -61,8 +61,8 @@ class Tokenizer:
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """Adds what the tokenizer puts around a text, but no second BOS."""
-        has_prefix = token_ids[: len(self._prefix)] == self._prefix
-        return ([] if has_prefix else self._prefix) + token_ids + self._suffix
+        has_prefix = token_ids[: len(self.prefix_ids)] == self.prefix_ids
+        return ([] if has_prefix else self.prefix_ids) + token_ids + self._suffix_ids
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Whether a text certainly has too many tokens.
@@ -88,7 +88,7 @@ class Tokenizer:
         return loaded.special_tokens_map | {
             "tokenizer_class": type(loaded).__name__,
             "model_max_length": min(loaded.model_max_length, 2**63 - 1),
-            "add_bos_token": self.begin_token_id in self._prefix,
+            "add_bos_token": self.begin_token_id in self.prefix_ids,
             "added_tokens_decoder": {token_id: text for text, token_id in added.items()},
             "chat_template": self.chat_template(with_tools=False),
         }

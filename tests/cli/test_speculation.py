@@ -40,8 +40,8 @@ def test_other_forms_are_refused(text):
         ({"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}, "ngram:5"),
         ({"method": "qwen3_next_mtp", "num_speculative_tokens": 2}, "mtp:2"),
         (
-            {"model": "org/head", "num_speculative_tokens": 3, "draft_tensor_parallel_size": 1},
-            "eagle3:org/head:3",
+            {"model": "org/EAGLE3-head", "num_speculative_tokens": 3, "draft_tensor_parallel_size": 1},
+            "eagle3:org/EAGLE3-head:3",
         ),
     ],
 )
@@ -52,15 +52,21 @@ def test_vllms_config_is_translated(config, text):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"method": "medusa", "num_speculative_tokens": 3}, "suffix, ngram, mtp"),
+        ({"num_speculative_tokens": 3}, 'or a "method"'),
         ({"method": "eagle3", "num_speculative_tokens": 3}, 'with a "model"'),
         ({"method": "mtp"}, "num_speculative_tokens"),
-        ({"method": "mtp", "num_speculative_tokens": 1, "revision": "v2"}, "without revision"),
     ],
 )
 def test_what_vllms_config_asks_in_vain_is_named(config, message):
     with pytest.raises(StartupError, match=message):
         settings(speculative_config=json.dumps(config))
+
+
+@pytest.mark.parametrize("config", [{"method": "eagle", "model": "org/head"}, {"model": "Qwen/Qwen3-0.6B"}])
+def test_a_method_that_is_lacking_changes_no_answer_and_so_gets_a_note(config):
+    given = settings(speculative_config=json.dumps(config | {"num_speculative_tokens": 3}))
+    assert given.texts == {}
+    assert given.notes[0].startswith("--speculative-config has no effect")
 
 
 def test_a_head_is_resolved_to_its_folder(tmp_path):

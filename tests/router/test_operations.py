@@ -286,5 +286,3 @@ def test_a_chat_template_comes_from_a_file(router, tmp_path):
         load_served_model(config)
     path.write_text("\ufeff{{ messages }}")
     assert load_served_model(config).tokenizer.chat_template(with_tools=False) == "{{ messages }}"
-    with pytest.raises(StartupError, match="hermes"):
-        load_served_model(dataclasses.replace(config, tool_call_parser="other"))

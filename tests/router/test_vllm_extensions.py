@@ -3,6 +3,7 @@
 import importlib.metadata
 
 import pytest
+from transformers import AutoTokenizer
 
 from testing.checkpoints import CHAT_TEMPLATE, EOS, TOKENIZER_SIZE
 from testing.servers import wait_until
@@ -49,12 +50,19 @@ def test_a_prompt_that_is_too_long_can_be_truncated(router, fields, kept):
     assert reply["prompt_token_ids"] == router.post("/tokenize", messages=messages)["tokens"][kept]
 
 
+@pytest.mark.parametrize("count", [2, 4, 5, 6])
+def test_truncation_keeps_the_bos_as_transformers_does(router, folder, count):
+    tokenizer = AutoTokenizer.from_pretrained(folder, truncation_side="left")
+    reply = router.post(COMPLETIONS, prompt="QXZQ", truncate_prompt_tokens=count, return_token_ids=True)
+    expected = tokenizer.encode("QXZQ", truncation=True, max_length=count)
+    assert reply["choices"][0]["prompt_token_ids"] == expected
+    assert expected[0] == tokenizer.bos_token_id
+
+
 def test_echo_gives_the_prompt_as_truncated_or_the_assistants_last_message(router):
     router.say("!")
-    assert (
-        router.post(COMPLETIONS, prompt="QXZ", echo=True, truncate_prompt_tokens=2)["choices"][0]["text"]
-        == "XZ!"
-    )
+    cut = {"truncate_prompt_tokens": 2, "truncation_side": "left"}
+    assert router.post(COMPLETIONS, prompt="QXZ", echo=True, **cut)["choices"][0]["text"] == "XZ!"
     begun = {"messages": [*CHAT, {"role": "assistant", "content": "Hello"}], "continue_final_message": True}
     reply = router.post(CHATS, **begun, echo=True, return_prompt_text=True)
     assert (reply["choices"][0]["message"]["content"], reply["prompt_text"]) == ("Hello!", router.last_prompt)

@@ -85,7 +85,8 @@ def _reasoning_parser(text: str, texts: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def _speculative_config(text: str, texts: Mapping[str, str]) -> Mapping[str, str]:
-    return _same_as("speculate")(speculation.from_vllm(text), texts)
+    setting = speculation.from_vllm(text)
+    return _same_as("speculate")(setting, texts) if setting else {}
 
 
 def _only_sets(*keys: str) -> Callable[[str], bool]:
@@ -107,7 +108,8 @@ FOREIGN_FLAGS = {
     **_translated("rope-theta=", _field_of("hf-overrides", "rope_theta", values.positive_number)),
     **_each("structured-outputs-config=", "Structured output always goes through llguidance, as it is.",
             _only_sets("backend", "reasoning_parser", "disable_fallback"), _reasoning_parser),
-    **_translated("speculative-config=", _speculative_config),
+    **_each("speculative-config=", "--speculate chooses the drafts, among suffix, ngram, mtp and eagle3.",
+            lambda _: True, _speculative_config),
 
     **_ignored("trust-remote-code code-revision=",
                "A checkpoint's own code is never run, and no supported model needs it."),

@@ -60,10 +60,8 @@ def read_settings(
     """Merges and checks a command's options. The file and variables may also hold other commands'."""
     config_path = config_path or environment.get(_CONFIG_VARIABLE)
     vllm_key = environment.get(VLLM_KEY_VARIABLE, "").strip()
-    entries = [
-        *(
-            [("api-key", vllm_key, VLLM_KEY_VARIABLE)] if vllm_key else ()
-        ),  # as in vLLM, the file overrides it
+    entries = [  # of two with one name, the later wins
+        *([("api-key", vllm_key, VLLM_KEY_VARIABLE)] if vllm_key else ()),
         *(_from_file(config_path, command, environment) if config_path else ()),
         *_from_environment(environment),
         *((name, text, f"--{name}") for name, text in flags.items()),
@@ -76,11 +74,11 @@ def read_settings(
     for name in FOREIGN_FLAGS:
         if name in winners and name not in OPTIONS:
             review.add_foreign(name, *winners[name])
+    for name, needed in _NEEDS.items():
+        if name in review.texts and OPTIONS[name].parse(review.texts[name]) and needed not in winners:
+            review.problems.append(f"{winners[name][1]} needs --{needed} {OPTIONS[needed].metavar}. Add it.")
     if review.problems:
         raise StartupError("\n".join(review.problems))
-    for name, needed in _NEEDS.items():
-        if name in review.texts and OPTIONS[name].parse(review.texts[name]) and needed not in review.texts:
-            raise StartupError(f"{winners[name][1]} needs --{needed} {OPTIONS[needed].metavar}. Add it.")
     if command in OPTIONS["api-key"].commands and "api-key" not in winners:
         _refuse_misspelt_key(environment)
     return Settings(review.texts, tuple(review.notes))

@@ -8,14 +8,6 @@ from kvrelay_core.config import AUTO_SPECULATION, DRAFT_METHODS, Speculation
 
 MAX_DRAFTS = 7
 _SETTING = re.compile(rf"(?P<method>\w+)(:(?P<head>.+))?:(?P<count>[1-{MAX_DRAFTS}])")
-# These tune how vLLM drafts, and none changes an answer.
-_TUNING_KEYS = frozenset({
-    "attention_backend", "disable_by_batch_size", "disable_padded_drafter_batch", "draft_sample_method",
-    "draft_tensor_parallel_size", "enforce_eager", "max_model_len", "moe_backend",
-    "num_speculative_tokens_per_batch_size", "prompt_lookup_max", "prompt_lookup_min",
-    "suffix_decoding_max_cached_requests", "suffix_decoding_max_spec_factor",
-    "suffix_decoding_max_tree_depth", "suffix_decoding_min_token_prob", "use_local_argmax_reduction",
-})  # fmt: skip
 
 
 def speculation(text: str) -> Speculation | None:
@@ -33,12 +25,15 @@ def speculation(text: str) -> Speculation | None:
     )
 
 
-def from_vllm(text: str) -> str:
-    """The value of --speculate for a --speculative-config. More drafts than a step takes become the most."""
-    fields = {key: value for key, value in values.json_object(text).items() if value is not None}
-    if unknown := sorted(fields.keys() - _TUNING_KEYS - {"method", "model", "num_speculative_tokens"}):
-        raise ValueError(f"without {', '.join(unknown)}, which kvrelay's drafts do not have")
+def from_vllm(text: str) -> str | None:
+    """The value of --speculate for a --speculative-config, or None for a method that kvrelay lacks.
+
+    Drafts change no answer, so neither does a key that is ignored. More than a step takes become the most.
+    """
+    fields = values.json_object(text)
     method, count = _method_of(fields), fields.get("num_speculative_tokens")
+    if method not in DRAFT_METHODS:
+        return None
     if method == "suffix" and fields.get("suffix_decoding_max_cached_requests") == 0:
         method, count = "ngram", count or MAX_DRAFTS  # it asks that no request draft from another
     if method == "suffix" and count is None:
@@ -50,9 +45,9 @@ def from_vllm(text: str) -> str:
 
 
 def _method_of(fields: dict[str, Any]) -> str:
-    model = fields.get("model")
-    method = str(fields.get("method") or ("ngram" if model in ("ngram", "[ngram]") else model and "eagle3"))
-    method = "mtp" if method.endswith("_mtp") else method.removesuffix("_gpu")
-    if method not in DRAFT_METHODS or (method == "eagle3" and not model):
-        raise ValueError('an object whose "method" is suffix, ngram, mtp, or eagle3 with a "model"')
-    return method
+    method, model = str(fields.get("method") or ""), str(fields.get("model") or "")
+    if not model and method in ("", "eagle3"):
+        raise ValueError('an object with a "model"' + ("" if method else ' or a "method"'))
+    if not method:  # vLLM tells it from the model's name
+        method = "eagle3" if "eagle3" in model.lower() else model
+    return "mtp" if method.endswith("_mtp") else method.strip("[]").removesuffix("_gpu")

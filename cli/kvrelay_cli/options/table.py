@@ -173,7 +173,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "any. Default: none on loopback, and any with another --host.", ROUTER, repeatable=True),
         Option("chat-template", values.word, "FILE",
                "A Jinja file, or the template itself, in place of the model's.", ROUTER),
-        Option("tool-call-parser", values.word, "NAME",
+        Option("tool-call-parser", values.tool_format, "NAME",
                "The format of the model's tool calls. Default: told from the chat template.", ROUTER),
         Option("reasoning-parser", values.choice(*REASONING_TAGS), "NAME",
                "The format of the model's reasoning. Default: told from the chat template.", ROUTER),

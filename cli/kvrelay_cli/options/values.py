@@ -22,7 +22,6 @@ _BYTE_UNITS = {"b": 1} | {
     letter + suffix: base**power for suffix, base in (("i", 1024), ("ib", 1024), ("b", 1000))
     for power, letter in enumerate("kmgt", 1)
 }  # fmt: skip
-# What a shell, Kubernetes, a template or a manual leaves in place of a value.
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -227,6 +226,12 @@ def quantization(text: str) -> str:
     if text.lower() != "fp8":
         raise ValueError("fp8, or left out: a quantised checkpoint's format is read from its config.json")
     return "fp8"
+
+
+def tool_format(text: str) -> str:
+    from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS  # a worker's start has no need of them
+
+    return choice(*TOOL_FORMATS)(text)
 
 
 def several(parse_one: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:

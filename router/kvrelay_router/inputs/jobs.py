@@ -110,7 +110,8 @@ def _chat_prompt(
     prompt = render_chat(body, model)
     encode = functools.partial(prompt.encode, _tokenising_scope(body, room))
     all_ids = _encode(prompt.text, encode, body, model, room, "messages")
-    prompt_ids = room.truncated(all_ids, body, max_tokens)
+    num_added = len(model.tokenizer.prefix_ids) if body.add_special_tokens else 0
+    prompt_ids = room.truncated(all_ids, body, max_tokens, num_added)
     if body.truncation_side == "right" and len(prompt_ids) < len(all_ids):  # the answer's opening is gone
         prompt = replace(prompt, reasoning=Reasoning.NONE)
     max_tokens = room.fit(len(prompt_ids), max_tokens, "messages")
@@ -142,17 +143,17 @@ def _completion_prompts(
         prompt_logprobs = max(body.logprobs, prompt_logprobs or 0)
     jobs, bans = [], bans_of(body, model)._asdict()
     for index, prompt in enumerate(prompts):
+        adds = isinstance(prompt, str) and body.add_special_tokens is not False
         if isinstance(prompt, str):
-            adds = body.add_special_tokens is not False
             encode = functools.partial(
                 model.tokenizer.encode, prompt, add_special_tokens=adds, scope=_tokenising_scope(body, room)
             )
             prompt_ids = _encode(prompt, encode, body, model, room, "prompt")
         else:
             check_token_ids(prompt_ids := prompt, model, "prompt")
-        num_given = len(prompt_ids)
+        num_given, num_added = len(prompt_ids), len(model.tokenizer.prefix_ids) if adds else 0
         prompt_ids = room.truncated(
-            prompt_ids, body, _DEFAULT_COMPLETION_TOKENS if max_tokens is None else max_tokens
+            prompt_ids, body, _DEFAULT_COMPLETION_TOKENS if max_tokens is None else max_tokens, num_added
         )
         limit = room.fit(len(prompt_ids), max_tokens, "prompt")
         params = sampling_params(

@@ -44,8 +44,13 @@ class Room:
             return min(self.max_model_len, self.capacity_tokens + 1) - num_prompt_tokens
         return max(max_tokens, 1)
 
-    def truncated(self, prompt_ids: list[int], body: GenerationBody, max_tokens: int | None) -> list[int]:
-        """What truncate_prompt_tokens keeps. For -1, that is all that leaves room for the answer."""
+    def truncated(
+        self, prompt_ids: list[int], body: GenerationBody, max_tokens: int | None, num_added: int
+    ) -> list[int]:
+        """What truncate_prompt_tokens keeps. For -1, that is all that leaves room for the answer.
+
+        The tokenizer put `num_added` tokens before the text. As in vLLM, they stay unless a side is named.
+        """
         num_kept = body.truncate_prompt_tokens
         if num_kept is None:
             return prompt_ids
@@ -54,7 +59,10 @@ class Room:
             raise RequestError(400, message, code="invalid_value", param="truncate_prompt_tokens")
         if num_kept < 0:
             num_kept = max(min(self.max_model_len, self.capacity_tokens + 1) - (max_tokens or 1), 1)
-        return prompt_ids[:num_kept] if body.truncation_side == "right" else prompt_ids[-num_kept:]
+        if body.truncation_side == "right" or len(prompt_ids) <= num_kept:
+            return prompt_ids[:num_kept]
+        num_first = 0 if body.truncation_side else min(num_added, num_kept - 1)
+        return prompt_ids[:num_first] + prompt_ids[num_first - num_kept :]
 
     def overflow(self, counts: str, prompt_field: str) -> RequestError:
         # Frameworks recognise an overflow by the words "maximum context length is".

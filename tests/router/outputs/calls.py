@@ -69,6 +69,8 @@ FORMATS = {
     "llama3": Format("llama3_json", '{"name": "NAME", "parameters": ', ("}",), between="; "),
     "mistral_list": Format("mistral", _NAMED, ("}",), before="[TOOL_CALLS][", between=", ", after="]"),
     "mistral_args": Format("mistral", "[TOOL_CALLS]NAME[ARGS]", ()),
+    "granite": Format("granite", _NAMED, ("}",), before="<|tool_call|>[", between=", ", after="]"),
+    "granite_3.1": Format("granite", _NAMED, ("}",), before="<tool_call>[", between=", ", after="]"),
     "deepseek_v3": Format(
         "deepseek_v3", f"{_BEGIN}function{_SEPARATOR}NAME\n```json\n", ("\n```", _END), between="\n", **_RUN
     ),

@@ -4,6 +4,7 @@ from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.outputs.tool_parsers.json_formats import (
     DeepSeekV3ToolParser,
     DeepSeekV31ToolParser,
+    GraniteToolParser,
     HermesToolParser,
     Llama3ToolParser,
     MistralToolParser,
@@ -23,6 +24,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "qwen3_coder": QwenXmlToolParser,
     "llama3_json": Llama3ToolParser,
     "mistral": MistralToolParser,
+    "granite": GraniteToolParser,
     "deepseek_v3": DeepSeekV3ToolParser,
     "deepseek_v31": DeepSeekV31ToolParser,
     "deepseek_v32": DeepSeekV32ToolParser,
@@ -40,6 +42,7 @@ _SIGNS = (
     ("deepseek_v3", (DeepSeekV3ToolParser.opener, "```json")),
     ("deepseek_v31", (DeepSeekV3ToolParser.opener,)),
     ("mistral", (MistralToolParser.opener,)),
+    ("granite", (GraniteToolParser.opener, "<|start_of_role|>")),
     ("hermes", (HermesToolParser.opener,)),
     ("pythonic", ("[func_name1(",)),
     ("llama3_json", ("<|start_header_id|>", "ipython")),

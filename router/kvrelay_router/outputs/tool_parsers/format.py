@@ -62,6 +62,7 @@ class ToolParser(ABC):
     tags: ClassVar[TagLayout | None] = None  # what the model prefers to `layout`
     call_start: ClassVar[str] = "{"  # what starts each call of a run
     needs_opener: ClassVar[bool] = True  # False if `call_start` alone is unmistakable
+    other_openers: ClassVar[tuple[str, ...]] = ()  # a model's slips, which `read_call` must skip
     closers: ClassVar[tuple[str, ...]] = ()  # what may follow a call's arguments, innermost first
 
     def __init__(
@@ -82,8 +83,8 @@ class ToolParser(ABC):
         self._parallel = parallel
         self._streams_calls = streams_calls
         self._openers: tuple[str, ...] = (self.opener,) if self.opener else ()
-        if not (self.needs_opener or is_constrained):
-            self._openers += (self.call_start,)
+        if not is_constrained:
+            self._openers += self.other_openers if self.needs_opener else (self.call_start,)
         self._has_whole_call = self._has_sent_broken_call = False
         self._name = ""  # of the call that is being read
         self._held = StringIO()  # its arguments, until they are sent

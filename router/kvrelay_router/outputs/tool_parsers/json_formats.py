@@ -51,6 +51,22 @@ class MistralToolParser(ToolParser):
         return bool(is_marked) and (yield from self.read_json_arguments())
 
 
+class GraniteToolParser(ToolParser):
+    """<|tool_call|>[{"name": "f", "arguments": {...}}]. Granite 3.1 may write <tool_call> instead."""
+
+    opener = "<|tool_call|>"
+    opener_parts = (opener,)
+    other_openers = ("<tool_call>",)
+    closers = ("]",)
+    markers = (opener, *other_openers)
+    layout = MistralToolParser.layout
+
+    def read_call(self) -> Reading[bool]:
+        yield from self.stream.accept(*self.other_openers)
+        yield from self.stream.accept("[")
+        return (yield from self.read_json_call())
+
+
 def _deepseek_marker(words: str) -> str:
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
