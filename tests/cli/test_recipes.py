@@ -10,7 +10,6 @@ from kvrelay_cli.hub.resolve import resolve_model
 from kvrelay_cli.options.parallelism import engine_config
 from kvrelay_cli.supervisor.hardware import Hardware
 from kvrelay_cli.supervisor.layout import plan_workers
-from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from testing.checkpoints import MAX_POSITIONS
 from testing.mtp import add_mtp
 from testing.servers import serve
@@ -54,6 +53,10 @@ RECIPES = {
         """--enable-prefix-caching --default-chat-template-kwargs '{"enable_thinking": false}'""",
         "--tensor-parallel-size 8 --max-model-len 262144 --reasoning-parser qwen3 "
         """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'""",
+        """--hf-overrides '{"text_config": {"rope_parameters": {"mrope_interleaved": true, """
+        """"mrope_section": [11, 11, 10], "rope_type": "yarn", "rope_theta": 10000000, "factor": 4.0, """
+        """"partial_rotary_factor": 0.25, "original_max_position_embeddings": 262144}}}' """
+        "--max-model-len 1010000",
     ],
     "deepseek_v3": [
         "--tensor-parallel-size 8 --enable-expert-parallel --max-model-len 32768 --max-num-seqs 1024 "
@@ -89,7 +92,7 @@ def test_a_recipe_passes_every_check_on_a_machine_with_eight_gpus(parse, line):
     plans = plan_workers(settings, Hardware(tuple("01234567"), cores=64))
     assert sum(engine_config(plan.role, settings).num_ranks for plan in plans) == 8
     config = build_router_config(settings, resolve_model(settings, weights=True))
-    assert config.tool_call_parser in (None, *TOOL_FORMATS)
+    assert (config.tool_call_parser is None) == ("--tool-call-parser" not in line)
     if drafts := re.search(r"num_speculative_tokens\D+(\d)", line):
         speculation = engine_config("decode", settings).speculate
         assert (speculation.method, speculation.num_drafts) == ("mtp", int(drafts[1]))

@@ -4,11 +4,13 @@ import itertools
 import json
 import math
 import os
+import re
 import signal
 
 import pytest
 
 from testing.checkpoints import random_prompt
+from testing.mtp import add_mtp
 from testing.servers import serve
 from testing.traffic import at_once
 from tests.router.harness import AGENT_TEMPLATE, CHAT
@@ -110,4 +112,40 @@ def test_drafts_preemptions_and_a_kill_change_no_token(checkpoint, drafts):
         server.wait_idle()
         assert min(server.total("accepted_tokens"), server.total("preemptions")) > 0
         assert at_once(lambda body: tokens(body, kills=body is bodies[0]), bodies) == outputs
+        assert "Lost the decode worker" in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("drafts", [[], ["--speculate=mtp:2"]], ids=["default", "mtp"])
+def test_vllms_other_fields_outlive_a_worker(checkpoint, tmp_path, drafts):
+    folder = add_mtp(checkpoint("deepseek_v3"), tmp_path / "mtp")
+    tag = {"type": "tag", "begin": "<a>", "content": {"type": "regex", "pattern": "[QXZ]{150}"}, "end": "END"}
+    fields = [
+        {"truncate_prompt_tokens": 9, "allowed_token_ids": list(range(40, 60)), "bad_words": ["KK", "LML"]},
+        {"prompt": "Why?<think>", "thinking_token_budget": 120},
+        {"structured_outputs": {"grammar": 'root ::= ("Q" | "XZ"){150} "!"'}, "stop": "!"},
+        {"structured_outputs": {"structural_tag": {"format": tag}}},
+    ]
+    common = {"prompt": random_prompt(40), "max_tokens": 320, "ignore_eos": True, "logprobs": 1}
+    common |= {"logprob_token_ids": [7, 50], "return_tokens_as_token_ids": True}
+
+    def answer(server, body, kills=False):
+        events = server.stream(**common | body)
+        seen = list(itertools.islice(events, 5))
+        if kills:
+            os.kill(server.workers("decode")[0]["pid"], signal.SIGKILL)
+        parts = [event["choices"][0] for event in (*seen, *events)]
+        tops = [top for part in parts for top in part["logprobs"]["top_logprobs"]]
+        scores = {(index, name): top[name] for index, top in enumerate(tops) for name in top}
+        return "".join(part["text"] for part in parts), parts[-1]["stop_reason"], scores
+
+    with serve(folder, "--device=cpu", "--colocate", "--speculate=off") as server:
+        expected = at_once(lambda body: answer(server, body), fields)
+    assert "</think>" in expected[1][0]
+    assert [reason for _, reason, _ in expected] == [None, None, "!", None]
+    assert re.fullmatch("<a>[QXZ]{150}END", expected[3][0])
+    with serve(folder, "--device=cpu", "--prefill=1", "--decode=1", *drafts) as server:
+        found = at_once(lambda body: answer(server, body, kills=body is fields[3]), fields)
+        assert found == [(text, reason, pytest.approx(scores, abs=1e-3)) for text, reason, scores in expected]
         assert "Lost the decode worker" in server.log

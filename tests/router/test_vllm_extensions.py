@@ -25,10 +25,11 @@ def test_stop_reason_names_the_clients_stop(router, path, body):
 def test_what_was_not_asked_for_is_null(router):
     chat, completion = router.post(CHATS, messages=CHAT), router.post(COMPLETIONS, prompt="Hi")
     for holder, names in [
-        (chat, ["prompt_token_ids", "prompt_logprobs", "prompt_text", "kv_transfer_params"]),
-        (chat["choices"][0], ["token_ids"]),
+        (chat, ["prompt_token_ids", "prompt_logprobs", "prompt_text", "kv_transfer_params", "metrics"]),
+        (chat["choices"][0], ["token_ids", "routed_experts"]),
         (chat["choices"][0]["message"], ["reasoning", "function_call"]),
-        (completion["choices"][0], ["token_ids", "prompt_token_ids", "prompt_logprobs"]),
+        (completion, ["kv_transfer_params", "ec_transfer_params", "metrics"]),
+        (completion["choices"][0], ["token_ids", "prompt_token_ids", "prompt_logprobs", "routed_experts"]),
     ]:
         assert [holder[name] for name in names] == [None] * len(names)
 

@@ -74,6 +74,7 @@ class ChatChoice(Struct, kw_only=True):
     finish_reason: Finish | None
     stop_reason: str | int | None
     token_ids: list[int] | None
+    routed_experts: UnsetType | None = UNSET
 
 
 class ChatCompletion(Struct):
@@ -89,6 +90,8 @@ class ChatCompletion(Struct):
     prompt_text: str | UnsetType | None = UNSET
     service_tier: UnsetType | None = UNSET
     kv_transfer_params: UnsetType | None = UNSET
+    ec_transfer_params: UnsetType | None = UNSET
+    metrics: UnsetType | None = UNSET
 
 
 async def chat(request: web.Request, gateway: Gateway) -> web.StreamResponse:
@@ -120,7 +123,10 @@ class ChatEncoder(ChunkEncoder):
 
     def whole(self, choices: Sequence[Delta]) -> ChatCompletion:
         completion = self._completion(choices, TokenUsage.of(self._reply.usage()), streamed=False)
-        completion.service_tier = completion.kv_transfer_params = None
+        completion.service_tier = completion.metrics = None
+        completion.kv_transfer_params = completion.ec_transfer_params = None
+        for choice in completion.choices:
+            choice.routed_experts = None
         return completion
 
     def _chunk(self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None) -> ChatCompletion:

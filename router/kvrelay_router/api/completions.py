@@ -42,6 +42,7 @@ class CompletionChoice(Struct):
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
+    routed_experts: UnsetType | None = UNSET
 
 
 class Completion(Struct):
@@ -54,6 +55,8 @@ class Completion(Struct):
     system_fingerprint: str | None = None
     service_tier: UnsetType | None = UNSET
     kv_transfer_params: UnsetType | None = UNSET
+    ec_transfer_params: UnsetType | None = UNSET
+    metrics: UnsetType | None = UNSET
 
 
 async def complete(request: web.Request, gateway: Gateway) -> web.StreamResponse:
@@ -74,7 +77,10 @@ class CompletionEncoder(ChunkEncoder):
 
     def whole(self, choices: Sequence[Delta]) -> Completion:
         completion = self._chunk(choices, TokenUsage.of(self._reply.usage()))
-        completion.service_tier = completion.kv_transfer_params = None
+        completion.service_tier = completion.metrics = None
+        completion.kv_transfer_params = completion.ec_transfer_params = None
+        for choice in completion.choices:
+            choice.routed_experts = None
         return completion
 
     def _chunk(self, deltas: Sequence[Delta], usage: TokenUsage | UnsetType | None) -> Completion:

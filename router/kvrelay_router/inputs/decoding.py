@@ -20,7 +20,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (), "audio": (), "background": (False,), "bad_words": ([],), "chat_template": (),
     "conversation": (), "echo": (False,), "function_call": ("none",), "functions": ([],),
     "length_penalty": (1,), "logits_processors": ([],), "max_tool_calls": (),
-    "modalities": (["text"],), "previous_response_id": (), "prompt": (), "prompt_embeds": (),
+    "modalities": (["text"],), "previous_response_id": (), "prompt": (), "prompt_embeds": ([],),
     "return_tokens_as_token_ids": (False,), "suffix": ("",), "thinking_token_budget": (), "tools": ([],),
     "truncate_prompt_tokens": (), "truncation": ("disabled",), "use_beam_search": (False,),
     "web_search_options": (), "include_reasoning": (True,), "logprob_token_ids": (),

@@ -53,6 +53,7 @@ ANSWERS = [
         f'Sure. <tool_call>{{"name": "edit", "arguments": {json.dumps(JSON)}}}</tool_call>'
         '<tool_call>{"name": "now", "arguments": null}</tool_call>\n',
     ),
+    ("granite", f'Sure.<|tool_call|>[{{"name": "edit", "arguments": {JSON}}}, {{"name": "now"}}]'),
     (
         "qwen3_xml",
         "Sure.\n\n<tool_call>\n<function=edit>\n"
@@ -201,8 +202,8 @@ def test_reasoning_is_split_from_text(reasoning, text, expected):
 
 @every_answer
 def test_the_format_is_told_from_a_template_that_writes_it(name, text):
-    template = text + ("<|start_header_id|>ipython" if name == "llama3_json" else "")
-    assert detect_tool_format(template) is TOOL_FORMATS[name]
+    headers = {"llama3_json": "<|start_header_id|>ipython", "granite": "<|start_of_role|>"}
+    assert detect_tool_format(text + headers.get(name, "")) is TOOL_FORMATS[name]
 
 
 @pytest.mark.parametrize("is_cut_short", [False, True])
