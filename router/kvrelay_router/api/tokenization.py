@@ -27,11 +27,8 @@ class Detokenized(Struct):
 
 async def tokenize(request: web.Request, gateway: Gateway) -> web.Response:
     """Turn a prompt or a conversation into token ids."""
-    raw, model, max_model_len = (
-        await read_body(request, gateway),
-        gateway.backend.model,
-        gateway.backend.max_model_len(),
-    )
+    raw = await read_body(request, gateway)
+    model, max_model_len = gateway.backend.model, gateway.backend.max_model_len()
 
     def work() -> web.Response:
         body = decode_body(raw, TokenizeBody)
