@@ -215,7 +215,7 @@ def test_bad_yaml(parse, yaml, message):
         ("--kv-cache-dtype=fp8_e5m2", "auto, fp8"),
         ("--speculate eagle:4", "such as mtp:3"),
         ("--speculate ngram:0", "1 to 7 drafts"),
-        ("--speculative-config {}", "suffix, ngram, mtp"),
+        ("--speculative-config {}", 'or a "method'),
         ("--kv_cache_memory_bytes 16", "a size with its unit"),
         ("--api-key a", "only for: router, serve"),
         ("--cluster-secret x", "KVRELAY_CLUSTER_SECRET"),
