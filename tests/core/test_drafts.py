@@ -29,7 +29,7 @@ def text(length, seed, vocab_size=100_000):
 
 
 class Scripted:
-    def __init__(self, **settings):
+    def __init__(self, speculation=AUTO, **settings):
         config = SchedulerConfig(
             CacheLayout((), 64, 4000, 0),
             "",
@@ -38,7 +38,7 @@ class Scripted:
             8192,
             64,
             30,
-            speculation=AUTO,
+            speculation=speculation,
             **settings,
         )
         self.core = EngineCore(config, [DecodePolicy()], [ManualConnector(None)], max_steps_in_flight=2)
@@ -127,6 +127,19 @@ def test_it_backs_off_by_load():
     assert run(32, 0)[0] < 50
     assert run(1, 1)[1] > 20
     assert run(1, 31) == run(33, 0) == (199, 0)
+
+
+def test_a_few_rows_drafts_do_not_undo_the_reading_of_a_shared_prefix_once():
+    def num_verifying(prefix_seeds, num_copying):
+        budget = replace(AUTO.budget, context_cost=1e-4, cascade_saving=7 / 8)
+        prompts = [text(4000, prefix) + text(200, 99 + seed) for seed, prefix in enumerate(prefix_seeds)]
+        answers = [own[-200:] for own in prompts[:num_copying]]
+        answers += [text(200, 999 + seed) for seed in range(len(prompts) - num_copying)]
+        return Scripted(replace(AUTO, budget=budget)).run(*zip(prompts, answers, strict=True))[1]
+
+    assert num_verifying(range(16), 2) > 10
+    assert num_verifying([0] * 16, 2) == 0
+    assert num_verifying([0] * 16, 16) > 10
 
 
 def test_searches_that_find_nothing_do_not_grow_with_the_rows(monkeypatch):

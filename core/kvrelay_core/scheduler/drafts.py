@@ -1,6 +1,8 @@
 """Chooses which steps verify drafts, and makes the drafts that come from the host."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -27,6 +29,7 @@ _SEARCH_OVERHEAD = 1 << 14
 _FAILURES_PER_SKIPPED_STEP, _MAX_SKIPPED_STEPS = 4, 3
 _STEPS_AFTER_REFUSAL = 256  # without a guess, once a right draft has not been accepted
 _LEAST_MASKED_CONFIDENCE = 0.5
+_PREFIX_STRIDE = 256  # tokens: shared prefixes are measured in these, a whole number of pages
 _num_scheduled = attrgetter("num_scheduled")
 
 # Gives a sequence pages for this many more tokens, if that takes none from another.
@@ -121,7 +124,10 @@ class SuffixPlanner(DraftPlanner):
         if self._budget is None:
             pays = _are_enough(drafts)
         else:
-            pays = sum(gains) > self._budget.break_even(len(decodes), self._width, num_context_tokens)
+            break_even = partial(self._budget.break_even, len(decodes), self._width, num_context_tokens)
+            pays = (gain := sum(gains)) > break_even()
+            if pays and self._budget.cascade_saving:
+                pays = gain > break_even(_num_shared_tokens(decodes))
         if pays and all(self._can_verify(own) and make_room(own, self._width) for own in decodes):
             plan.decode_tokens, plan.drafts = self._width, list(drafts)
             for sequence, own in zip(decodes, drafts, strict=True):
@@ -224,6 +230,24 @@ def draft_planner(config: SchedulerConfig) -> DraftPlanner | None:
 
 def _are_enough(drafts: Sequence[Sequence[int]]) -> bool:
     return sum(map(bool, drafts)) * _MAX_ROWS_PER_DRAFTING_ROW >= len(drafts)
+
+
+def _num_shared_tokens(decodes: Sequence[SequenceState]) -> int:
+    """The sum of each prompt's common prefix with the first one that begins like it."""
+    firsts: dict[bytes, SequenceState] = {}
+    return sum(
+        _common_prefix(own, firsts.setdefault(own.kv.keys.last(_PREFIX_STRIDE), own))
+        for own in decodes
+        if own.num_prompt_tokens >= _PREFIX_STRIDE
+    )
+
+
+def _common_prefix(sequence: SequenceState, other: SequenceState) -> int:
+    if sequence is other:
+        return 0
+    ours, theirs = sequence.kv.keys, other.kv.keys
+    ends = range(_PREFIX_STRIDE, min(sequence.num_prompt_tokens, other.num_prompt_tokens) + 1, _PREFIX_STRIDE)
+    return _PREFIX_STRIDE * bisect_left(ends, True, key=lambda end: ours.last(end) != theirs.last(end))
 
 
 def _has_fixed_drafts(sequence: SequenceState) -> bool:

@@ -10,6 +10,7 @@ from kvrelay_engine.layers.moe import FusedMoE
 from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.models import CausalLM
 from kvrelay_engine.pool_memory import describe
+from kvrelay_kernels.mode import KernelMode
 
 # A CPU is bound by arithmetic from a few tokens on.
 _CPU_BUDGET = DraftBudget(max_rows=8, token_cost=1 / 10)
@@ -20,6 +21,8 @@ _BYTES_PER_SEARCH_TOKEN = 1 << 18
 _LEAST_SEARCH_TOKENS = 1 << 12
 # Attending to this many times hidden_size tokens takes as much arithmetic as a token's matrix products.
 _GROUPED_CONTEXT, _LATENT_CONTEXT = 6, 1
+# In a plain step about 8 rows read a shared prefix together. A row with drafts fills that tile alone.
+_CASCADE_SAVING = 7 / 8
 
 
 def fit_budget(
@@ -62,6 +65,7 @@ def _with_costs(
         if hardware.is_gpu
         else budget.search_tokens,
         context_cost=kv_bytes / used_bytes,
+        cascade_saving=_CASCADE_SAVING if hardware.mode is KernelMode.FAST and not is_latent else 0.0,
         pair_cost=budget.token_cost / context,
         expert_cost=chance * expert_bytes / used_bytes,
         expert_chance=chance,
