@@ -64,10 +64,10 @@ class Gateway:
     def num_replies(self) -> int:
         return len(self._replies)
 
-    async def intake(self, work: Callable[[], T], size_bytes: int, *, may_shed: bool = True) -> T:
+    async def intake(self, call: ApiCall, work: Callable[[], T], size_bytes: int) -> T:
         """Work on a request's body. Large ones can arrive far faster than they are tokenised."""
-        with self._waiting(size_bytes, may_shed=may_shed):
-            return await self.off_loop(work, size_bytes)
+        with self._waiting(size_bytes, may_shed=True):
+            return await self._off_loop_in_turn(self.quotas[call.tenant.id], work, size_bytes)
 
     @contextlib.contextmanager
     def _waiting(self, size_bytes: int, *, may_shed: bool) -> Iterator[None]:

@@ -83,6 +83,9 @@ class TenantsFile:
 
 def parse_tenants(text: str, path: Path) -> dict[str, Tenant]:
     """The tenants, by the digests of their keys."""
+    if control := yaml.reader.Reader.NON_PRINTABLE.search(text):  # PyYAML would name no line
+        line = text.count("\n", 0, control.start()) + 1
+        raise StartupError(f"{path}, line {line}, has a control character. Save it as plain UTF-8 text.")
     with yaml_errors(path, "field"):
         loader = yaml.SafeLoader(tidy_yaml(text))
         if (root := loader.get_single_node()) is None:

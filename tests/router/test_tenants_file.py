@@ -54,6 +54,7 @@ def test_it_is_read_as_editors_save_it(tmp_path, saved):
         ("- name: a\n  zebra: 1", 3, "does not belong"),
         ("- name: a", 2, "no `keys`"),
         ("- keys: zebra", 2, "no `name`"),
+        ("- name: a\n  keys: zebra\x1b[0m", 3, "control character"),
         ("- zebra", 2, "field: value"),
         ("  a: {keys: zebra}", 2, "not a list"),
         ("- name: a\n  keys: zebra,finch", 3, "Write several"),

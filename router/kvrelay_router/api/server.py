@@ -8,11 +8,13 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, cast
 
 from aiohttp import StreamReader, web
-from aiohttp.http import RawRequestMessage
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 from aiohttp.typedefs import Handler
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_core.errors import StartupError
+from kvrelay_router.call import ApiCall
+from kvrelay_router.errors import RequestError
 from kvrelay_rpc.addresses import join_address
 
 _BACKLOG = 4096
@@ -122,6 +124,15 @@ class _Connection(web.RequestHandler):
             loop = asyncio.get_running_loop()
             self._headers_timer = loop.call_later(self._headers_timeout_s, self.force_close)
         super().data_received(data)
+
+    def log_exception(self, *args: Any, **details: Any) -> None:
+        """A client's broken HTTP is a refusal like any other, and no fault of the router's."""
+        error = details.get("exc_info")
+        if isinstance(error, HttpProcessingError):
+            with ApiCall("HTTP") as call:
+                call.fail(RequestError(400, "The request is not valid HTTP.", cause="malformed_http"))
+        elif not isinstance(error, web.RequestPayloadError):  # whose request has its line already
+            super().log_exception(*args, **details)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._headers_timer.cancel()

@@ -5,7 +5,7 @@ from typing import Any
 from aiohttp import web
 from msgspec import Struct
 
-from kvrelay_router.api.delivery import read_body
+from kvrelay_router.api.delivery import api_call, read_body
 from kvrelay_router.api.protocol import json_response
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
@@ -36,14 +36,16 @@ async def tokenize(request: web.Request, gateway: Gateway) -> web.Response:
         names = list(map(model.tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None
         return json_response(Tokenized(ids, len(ids), max_model_len, names))
 
-    return await gateway.intake(work, len(raw))
+    return await gateway.intake(api_call(request), work, len(raw))
 
 
 async def detokenize(request: web.Request, gateway: Gateway) -> web.Response:
     """Turn token ids into text."""
     raw = await read_body(request, gateway)
     text = await gateway.intake(
-        lambda: tokenizing.detokenize(decode_body(raw, DetokenizeBody), gateway.backend.model), len(raw)
+        api_call(request),
+        lambda: tokenizing.detokenize(decode_body(raw, DetokenizeBody), gateway.backend.model),
+        len(raw),
     )
     return json_response(Detokenized(text))
 

@@ -2,10 +2,14 @@
 
 import json
 import logging
+import socket
 
+import grpc
 import pytest
 
 import kvrelay
+from kvrelay_protos import inference_pb2 as pb
+from kvrelay_protos.inference_pb2_grpc import InferenceServiceStub
 from kvrelay_router.errors import RequestError
 from kvrelay_rpc.logs import _JsonFormatter, _TextFormatter
 from testing.servers import wait_until
@@ -98,3 +102,30 @@ def test_what_a_client_names_its_request_cannot_pass_for_a_field_or_a_line(route
     text = _TextFormatter("router").format(caplog.records[-1])
     assert "GET /no%0Awhere id=" in text
     assert r' client_id="a\" status=200" tenant=key-2 status=404 ' in text
+
+
+def test_nor_can_a_grpc_id_which_workers_log_too(router, lines):
+    request = pb.GenerateRequest(prompt="a", request_id="a-1\nERROR \x1b[2J")
+    with grpc.insecure_channel(router.grpc_address) as channel:
+        list(InferenceServiceStub(channel).Generate(request, metadata=list(KEY.items())))
+    assert lines(1)[0]["id"] == "a-1%0AERROR%20%1B%5B2J"
+    assert router.fleet.requests[-1].id.isprintable()
+
+
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [
+        (f"{TEXT}\r\n\r\n", "malformed_http"),
+        (f"Cookie: {TEXT * 2000}\r\n\r\n", "malformed_http"),
+        (f"Content-Encoding: gzip\r\nContent-Length: 10\r\n\r\n{TEXT}", "unreadable_body"),
+    ],
+    ids=["header", "long", "body"],
+)
+def test_broken_http_has_one_line_and_no_traceback(router, lines, caplog, rest, cause):
+    with socket.create_connection((router.http.base_url.host, router.http.base_url.port), 60) as client:
+        client.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nx-api-key: second-secret\r\n{rest}".encode()
+        )
+        assert b" 400 " in client.makefile("rb").read()
+    assert [(line["status"], line["error"]) for line in lines(1)] == [(400, cause)]
+    assert not any(record.exc_info for record in caplog.records)

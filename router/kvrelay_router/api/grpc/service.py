@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
@@ -46,7 +47,7 @@ class InferenceService:
         if len(request.request_id) > limits.MAX_LABEL_CHARS:
             message = f"request_id is longer than {limits.MAX_LABEL_CHARS} characters."
             raise RequestError(400, message, param="request_id")
-        call.id = request.request_id or call.id
+        call.id = quote(request.request_id, safe=":/@+=") or call.id  # it goes into messages, on workers too
         logs, digest = resumed_logs(request), ""
         # The first release's digest says nothing of the weights. Such a stream is generated again from
         # its start, and continues only if the tokens that were delivered come again.
@@ -70,14 +71,18 @@ class InferenceService:
         ):
             await self._send(reply, request, digest, context)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, *_: object) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: pb.TokenizeRequest, _: object, call: ApiCall) -> pb.TokenizeResponse:
         return await self._gateway.intake(
+            call,
             lambda: pb.TokenizeResponse(token_ids=tokenize(tokenize_body(request), self._model)),
             request.ByteSize(),
         )
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, *_: object) -> pb.DetokenizeResponse:
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, _: object, call: ApiCall
+    ) -> pb.DetokenizeResponse:
         text = await self._gateway.intake(
+            call,
             lambda: detokenize(DetokenizeBody(tokens=list(request.token_ids)), self._model),
             request.ByteSize(),
         )

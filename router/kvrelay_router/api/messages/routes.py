@@ -3,7 +3,7 @@
 from aiohttp import web
 from msgspec import Struct
 
-from kvrelay_router.api.delivery import generate, read_body
+from kvrelay_router.api.delivery import api_call, generate, read_body
 from kvrelay_router.api.messages.bodies import CountTokensBody, MessagesBody
 from kvrelay_router.api.messages.conversion import as_chat, as_tokenize
 from kvrelay_router.api.messages.encoder import MessageEncoder, OutputMessage
@@ -64,7 +64,7 @@ async def count_tokens(request: web.Request, gateway: Gateway) -> web.Response:
     """Count the tokens of the prompt that a Messages request would have."""
     raw, model = await read_body(request, gateway), gateway.backend.model
     ids = await gateway.intake(
-        lambda: tokenize(as_tokenize(decode_body(raw, CountTokensBody)), model), len(raw)
+        api_call(request), lambda: tokenize(as_tokenize(decode_body(raw, CountTokensBody)), model), len(raw)
     )
     return json_response(TokenCount(len(ids)))
 

@@ -86,7 +86,9 @@ async def count_input_tokens(request: web.Request, gateway: Gateway) -> web.Resp
     asked = await _read(request, gateway)
     is_truncated = asked.body.truncation == "auto"
     room = gateway.backend.room() if is_truncated else Room(limits.MAX_TOKENIZED, limits.MAX_TOKENIZED)
-    job = await gateway.intake(lambda: asked.make_job(gateway.backend.model, room), asked.size_bytes)
+    job = await gateway.intake(
+        api_call(request), lambda: asked.make_job(gateway.backend.model, room), asked.size_bytes
+    )
     return json_response({"object": "response.input_tokens", "input_tokens": len(job.requests[0].prompt)})
 
 
@@ -141,7 +143,9 @@ async def list_input_items(request: web.Request, gateway: Gateway) -> web.Respon
     if not chain:
         raise _not_found(key, gateway)
     return await gateway.intake(
-        lambda: json_response(input_page(chain, after, limit, latest_first=latest_first)), size_bytes
+        api_call(request),
+        lambda: json_response(input_page(chain, after, limit, latest_first=latest_first)),
+        size_bytes,
     )
 
 
@@ -158,6 +162,7 @@ ROUTES = (
 async def _read(request: web.Request, gateway: Gateway) -> ResponseRequest:
     raw, tenant = await read_body(request, gateway), api_call(request).tenant
     asked = await gateway.intake(
+        api_call(request),
         lambda: ResponseRequest(
             f"resp_{uuid.uuid4().hex}", tenant, decode_body(raw, ResponsesBody), len(raw)
         ),
