@@ -13,7 +13,14 @@ def alert_rules():
 def dashboard_queries():
     objects = render({"monitoring": {"dashboard": {"enabled": True}}})
     dashboard = json.loads(objects["ConfigMap", "kvrelay-dashboard"]["data"]["kvrelay.json"])
-    return [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
+    return list(queries_of(dashboard))
+
+
+def queries_of(panel):
+    """Of a Grafana dashboard, or of one of its rows or panels."""
+    yield from (target["expr"] for target in panel.get("targets", ()) if "expr" in target)
+    for inner in panel.get("panels", ()):
+        yield from queries_of(inner)
 
 
 def autoscaler_metrics():

@@ -18,6 +18,9 @@ def pytest_addoption(parser):
     parser.addoption("--gsm8k", metavar="FILE", help="test.jsonl from github.com/openai/grade-school-math")
     parser.addoption("--trained-model", metavar="FOLDER", help="a small one, such as SmolLM2-135M-Instruct")
     parser.addoption("--conversation-trace", metavar="FILE", help="from github.com/kvcache-ai/Mooncake")
+    parser.addoption(
+        "--vllm-source", metavar="FOLDER", help="its unpacked source package, for its dashboards"
+    )
     parser.addoption("--require-tools", action="store_true", help="fail, not skip, if a program is missing")
 
 

@@ -19,6 +19,12 @@ DECLINED = Counter("kvrelay_kv_fetches_declined", "Times that computing looked c
 TIER_BYTES = Gauge("kvrelay_kv_tier_bytes", "Bytes of KV in a tier.", ["tier"])
 TIER_CAPACITY = Gauge("kvrelay_kv_tier_capacity_bytes", "Bytes of KV that a tier can hold now.", ["tier"])
 
+# A series that first appears at 1 shows no increase.
+for _route in ("cpu", "disk", "tcp"):
+    FAILURES.labels(_route, "checksum")
+for _transport in ("ipc", "nccl"):
+    FALLBACKS.labels(_transport)
+
 _COUNTERS = (_BYTES, _SECONDS, HITS, MISSES, FAILURES, FALLBACKS, UNSAVED, DECLINED)
 REGISTRY_ID = uuid.uuid4().hex  # tells a rank that shares these counters from one that has its own
 

@@ -26,6 +26,12 @@ TENANT_PROMPT_TOKENS = Counter("kvrelay_router_tenant_prompt_tokens", "Prompt to
 TENANT_CACHED_TOKENS = Counter("kvrelay_router_tenant_cached_tokens", "Those found in a cache.", ["tenant"])
 TENANT_COMPLETION_TOKENS = Counter("kvrelay_router_tenant_completion_tokens", "Output tokens.", ["tenant"])
 
+# A series that first appears at 1 shows no increase.
+for _outcome in ("completed", "cancelled", "failed"):
+    REQUESTS.labels(_outcome)
+for _status in (400, 401, 429, 500, 503):
+    ERRORS.labels(_status)
+
 
 def count_tokens(tenant: str, prompt: int, cached: int, completion: int) -> None:
     for total, by_tenant, count in (

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
+from kvrelay_router import metrics
 from kvrelay_router.errors import RequestError
 
 DEFAULT_NAME = "default"
@@ -79,6 +80,8 @@ class TenantRegistry:
             unnamed = [next((tenant for tenant in named.values() if not tenant.id), Tenant())]
         self._by_digest = dict(zip(digests, unnamed, strict=True)) | dict(named or {})
         self.all = list(dict.fromkeys(self._by_digest.values())) if self.needs_key else [SOLE_TENANT]
+        for tenant in self.all:  # or increase() would miss its first request
+            metrics.count_tokens(tenant.name, 0, 0, 0)
 
     def authenticate(self, headers: Mapping[str, str]) -> Tenant:
         if not self.needs_key:

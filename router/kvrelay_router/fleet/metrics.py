@@ -18,3 +18,9 @@ RECOVERY_SECONDS = Histogram(
     "From finding a sequence's worker dead to the sequence's next token.",
     buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300),
 )
+
+# A series that first appears at 1 shows no increase.
+for _cause in ("worker_lost", "drain", "tier_returned", "non_finite", "fair_share"):
+    CONTINUATIONS.labels(_cause)
+for _cause in ("no_worker", "request_breaks_workers", "non_finite_logits"):
+    GIVEN_UP.labels(_cause)

@@ -1,10 +1,12 @@
 """--tenants at work: caches, limits and usage, over HTTP and gRPC, and as the file changes."""
 
 import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import httpx
 import pytest
 import yaml
 from prometheus_client import REGISTRY
@@ -77,6 +79,53 @@ def test_a_cache_is_shared_only_by_a_tenants_keys_or_a_group(router):
     assert len({default, a, b}) == 3
     assert salt(router, "key-of-default", cache_salt="own") == "own"
     assert not {salt(router, "key-of-default", cache_salt=guess) for guess in (a, b)} & {a, b}
+
+
+CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", CHAT),
+        ("/v1/chat/completions/batch", CHAT | {"messages": [CHAT["messages"]] * 2}),
+        ("/invocations", CHAT),
+        ("/v1/messages", CHAT),
+        ("/v1/responses", {"input": "a"}),
+        ("/v1/responses", {"input": "a", "background": True}),
+    ],
+)
+def test_every_api_keeps_to_the_tenants_cache_and_priority(router, path, body):
+    router.http.post(path, json=body, headers={"x-api-key": "key-of-c"}).raise_for_status()
+    given = {(request.prompt.cache_salt, request.priority) for request in router.fleet.requests}
+    assert given == {(salt(router, "key-of-c"), 10)}
+
+
+def test_a_tenants_usage_starts_at_zero(router):
+    assert REGISTRY.get_sample_value("kvrelay_router_tenant_cached_tokens_total", {"tenant": "single"}) == 0
+
+
+def test_a_flood_of_texts_to_tokenise_does_not_queue_before_another_tenant(router, monkeypatch):
+    tokenizer, order, released = router.gateway.backend.model.tokenizer, [], threading.Event()
+
+    def encode(text, original=tokenizer.encode, **options):
+        order.append(text)
+        released.wait(120)
+        return original(text, **options)
+
+    def tokenize(key, text):
+        return router.http.post("/tokenize", json={"prompt": text}, headers={"x-api-key": key})
+
+    monkeypatch.setattr(tokenizer, "encode", encode)
+    with ThreadPoolExecutor(31) as threads:
+        for _ in range(30):
+            threads.submit(tokenize, "key-of-a", "flood")
+        size = len(httpx.Request("POST", "/", json={"prompt": "flood"}).content)
+        wait_until(lambda: router.gateway._waiting_bytes == 30 * size, "the flood")
+        threads.submit(tokenize, "key-of-b", "light")
+        wait_until(lambda: router.gateway._waiting_bytes == 31 * size, "the other tenant")
+        released.set()
+    assert order.index("light") < 15
 
 
 def test_a_priority_is_capped(router):

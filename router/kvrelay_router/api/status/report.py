@@ -45,7 +45,6 @@ class Reporter:
         gateway = self._gateway
         workers = sorted(gateway.backend.fleet.known_workers(), key=lambda w: (not w.prefills, w.address))
         entries = [_describe(worker) for worker in workers]
-        outcomes = {"completed": 0, "cancelled": 0, "failed": 0} | _by_label(metrics.REQUESTS)
         file_problem = gateway.tenants_file and gateway.tenants_file.problem
         return {
             "model": gateway.backend.model.name,
@@ -55,7 +54,7 @@ class Reporter:
             "requests": {
                 "open_sequences": _total(metrics.OPEN_SEQUENCES),
                 "queued": gateway.backend.fleet.num_waiting,
-                **outcomes,
+                **_by_label(metrics.REQUESTS),
                 "error_replies": _total(metrics.ERRORS),
                 "prompt_tokens": _total(metrics.PROMPT_TOKENS),
                 "cached_tokens": _total(metrics.CACHED_TOKENS),
