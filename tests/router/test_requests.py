@@ -216,7 +216,7 @@ def test_parts_and_roles_become_the_plain_form(router):
     [
         ([], "messages"),
         ([{"content": "a"}], "messages[0].role"),
-        ([{"role": "wizard", "content": "a"}], "messages[0].role"),
+        ([{"role": "a wizard\n", "content": "a"}], "messages[0].role"),
         ([{"role": "user"}], "messages[0].content"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "messages[0].content[0]"),
     ],

@@ -38,6 +38,7 @@ class TemplateCapabilities:
     takes_leading_call: bool  # before any user's message
     takes_results: bool
     takes_developer: bool
+    takes_any_role: bool  # writes a role's name as plain text, as ChatML does
     takes_system: bool
     takes_lone_system: bool  # with no user's message
     takes_second_system: bool
@@ -175,6 +176,7 @@ def _probe(tokenizer: Tokenizer, source: str, with_tools: bool) -> tuple[Templat
     system = {"role": "system", "content": _PROBE}
     render(_USER, _ASSISTANT)  # for its sample, which every template gives
     leading_call = render(system | {"content": "Help."}, calling(arguments), result, _USER)
+    custom = render({"role": _PROBE, "content": "kv_text"}, _USER)
     return TemplateCapabilities(
         lists_tools=_PROBE in render(_USER, function=tool | {"name": _PROBE}),
         lists_bare_tools=_PROBE in render(_USER, function={"name": _PROBE}),
@@ -184,6 +186,8 @@ def _probe(tokenizer: Tokenizer, source: str, with_tools: bool) -> tuple[Templat
         takes_leading_call=_PROBE in leading_call,
         takes_results="kv_result" in render(_USER, calling(arguments), result),
         takes_developer="developer" in source and _PROBE in render(system | {"role": "developer"}, _USER),
+        # A name that the template closes, as in <|user|>, could spell any of the model's special tokens.
+        takes_any_role=f"{_PROBE}\nkv_text" in custom,
         takes_system=_PROBE in render(system, _USER),
         takes_lone_system=_PROBE in render(system),
         takes_second_system=render(system, system, _USER).count(_PROBE) == 2,

@@ -153,7 +153,7 @@ def _turn(message: Message, place: str, template: ChatTemplate) -> Turn:
         role = "tool"
     elif role == "developer":
         role = role if template.caps.takes_developer else "system"
-    elif role not in _STANDARD_ROLES and not _names_role(template.source, role):
+    elif role not in _STANDARD_ROLES and not _takes_role(template, role):
         raise RequestError(
             400,
             f"{place}.role is {role!r}, which neither OpenAI nor this model's chat template defines.",
@@ -183,8 +183,9 @@ def _turn(message: Message, place: str, template: ChatTemplate) -> Turn:
     return fields
 
 
-def _names_role(source: str, role: str) -> bool:
-    return role.replace("-", "_").isidentifier() and (f"'{role}'" in source or f'"{role}"' in source)
+def _takes_role(template: ChatTemplate, role: str) -> bool:
+    is_named = f"'{role}'" in template.source or f'"{role}"' in template.source
+    return role.replace("-", "_").isidentifier() and (is_named or template.caps.takes_any_role)
 
 
 def _text_and_reasoning(message: Message, place: str) -> tuple[str, str]:

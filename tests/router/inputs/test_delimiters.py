@@ -162,6 +162,18 @@ def test_a_role_cannot_be_a_delimiter_that_the_template_quotes(folder):
     assert error["param"] == "messages[0].role"
 
 
+def test_a_custom_role_is_taken_only_where_the_template_writes_it_as_text(folder):
+    with Router(folder) as router:
+        router.post("/v1/chat/completions", messages=[{"role": "dungeon-master", "content": "a"}])
+        assert "<|im_start|>dungeon-master\na<|im_end|>" in router.last_prompt
+    closed = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}"
+    dropped = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    for template in (closed, dropped):
+        with Router(folder, chat_template=template) as router:
+            error = router.refusal("/v1/chat/completions", messages=[{"role": "im_end", "content": "a"}])
+        assert error["param"] == "messages[0].role"
+
+
 def test_trusted_text_gets_the_ids_that_transformers_gives(folder):
     config = RouterConfig(ModelSource("m", folder, ""), "m", ())
     model = load_served_model(dataclasses.replace(config, trust_client_text=True))
