@@ -12,7 +12,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 
-def write_head(model: Path, folder: Path, *, layer=None, seed=0, **settings) -> Path:
+def write_head(model: Path, folder: Path, *, layer=None, seed=0, own_embedding=False, **settings) -> Path:
     """`settings` override the head's config, and `layer` that of its layers. It knows most of the tokens."""
     target = AutoModelForCausalLM.from_pretrained(model)
     size, vocab_size, scale = (
@@ -45,7 +45,7 @@ def write_head(model: Path, folder: Path, *, layer=None, seed=0, **settings) -> 
             for name, own in _build(config).state_dict().items()
         }
         known = torch.randperm(vocab_size)[: config["draft_vocab_size"]].sort().values
-    if not config.get("embed_requires_grad"):
+    if not (own_embedding or config.get("embed_requires_grad")):
         tensors["embed_tokens.weight"] = target.get_input_embeddings().weight.detach()
     if len(known) < vocab_size:
         tensors["d2t"] = known - torch.arange(len(known))

@@ -26,6 +26,7 @@ from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.layers import Residual
 
 _STORED_EMBEDDING = "embed_tokens.weight"
+_COMPARED_TOKENS = 256
 _NEVER = -3e4  # the logit of a token that the head lacks. The sampler refuses infinite ones.
 
 
@@ -40,10 +41,11 @@ class Eagle3Head(DraftModel):
         self._kernels = layers.select(build.mode)
         if not build.mesh.is_last_stage:
             return
-        own = replace(build, allocator=build.allocator.under(self.prefix), loader=self._new_loader())
+        loader = self._new_loader()
+        own = replace(build, allocator=build.allocator.under(self.prefix), loader=loader)
         self.stack = _Stack(own, config, target.config.num_layers)
         stored: list[Layer] = [self.stack]
-        if config.has_own_embedding:
+        if config.trains_embedding or _has_other_embedding(loader, build.loader, config):
             self.embed_tokens = VocabParallelEmbedding(own, config.vocab_size, config.hidden_size, tied=False)
             stored += [self.embed_tokens]
         else:
@@ -69,6 +71,8 @@ class Eagle3Head(DraftModel):
             layer.request_weights(loader)
         # Other stages and ranks read no part of some tensors, and the rest is for training.
         loader.checkpoint.skip("t2d", "d2t", f"{EMBEDDING}.weight", "verifier_norm.weight")
+        loader.checkpoint.skip_all("verifier_lm_head")
+        loader.checkpoint.is_strict = True  # any other belongs to a variant that would draft badly here
         loader.checkpoint.skip(*(() if self.own_layers else loader.checkpoint.tensors))
         identity = json.dumps([self._config.settings, loader.load(world)], sort_keys=True)
         return sha256(identity.encode()).hexdigest()[:32]
@@ -189,6 +193,11 @@ class Eagle3Config(llama.LlamaConfig):
         if (model_type := hf.fields.get("model_type", "qwen3")) not in ("llama", "qwen3"):
             raise _refusal(folder, f"has {model_type} layers, and only llama and qwen3 layers are supported")
         hf = hf.with_defaults(llama.FAMILIES[model_type].defaults)
+        if hf.rope_parameters()["partial_rotary_factor"] not in (None, 1):
+            raise StartupError(
+                f"The EAGLE-3 head {folder} has a partial_rotary_factor, which is not supported. Use a head "
+                "that rotates whole attention heads, as `speculators` trains them by default."
+            )
         attention = llama.read_attention(hf, bias=hf.flag("attention_bias"))
         windows = llama.read_windows(
             hf, hf.optional_integer("sliding_window"), hf.integer("num_hidden_layers")
@@ -208,9 +217,24 @@ class Eagle3Config(llama.LlamaConfig):
             head.flag("norm_output"),
         )
         self.norm_before_fc, self.fc_norm = head.flag("norm_before_fc"), head.flag("fc_norm")
-        self.has_own_embedding = head.flag("embed_requires_grad")  # or it is a copy of the model's
+        if self.norm_before_fc and self.fc_norm:
+            raise head.invalid("fc_norm", "false if norm_before_fc is true")
+        self.trains_embedding = head.flag("embed_requires_grad")
         self.observed_layers = _observed_layers(head, target.num_layers)
         self.settings = head.fields
+
+
+def _has_other_embedding(head: WeightLoader, model: WeightLoader | None, config: Eagle3Config) -> bool:
+    """Most heads store a copy of the model's, which is not loaded twice. A converted one may not."""
+    name, middle = f"{EMBEDDING}.weight", config.vocab_size // 2
+    if name not in head.checkpoint:
+        return False
+    if model is None or name not in model.checkpoint:
+        return True
+    rows = range(middle, min(middle + _COMPARED_TOKENS, config.vocab_size))
+    shard = WeightShard(name, (config.vocab_size, config.hidden_size), (rows,))
+    ours, theirs = (loader.checkpoint.peek(shard).float() for loader in (head, model))
+    return not torch.allclose(ours, theirs, rtol=1e-2, atol=1e-5)  # the two may be stored in different types
 
 
 def _observed_layers(head: HfConfig, num_layers: int) -> list[int]:

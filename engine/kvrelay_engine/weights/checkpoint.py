@@ -36,6 +36,7 @@ class Checkpoint:
         self.tensors = list_tensors(folder)
         if f"{_NESTED}norm.weight" in self.tensors and "model.norm.weight" not in self.tensors:
             self.tensors = {name.replace(_NESTED, "model.", 1): held for name, held in self.tensors.items()}
+        self.is_strict = False  # whether any unread tensor is refused, whatever its name
         self._skipped: set[str] = set()
         self._skipped_modules: set[str] = set()
 
@@ -65,7 +66,7 @@ class Checkpoint:
         unread = [name for name in self.tensors if name not in wanted and not self._is_skipped(name)]
         if misfits := [shard for shard in shards if not self._fits(shard)]:
             self._refuse(misfits, unread)
-        if acting := [name for name in unread if _acts_on_logits(name)]:
+        if acting := [name for name in unread if self.is_strict or _acts_on_logits(name)]:
             self._refuse([], acting)
         if unread:
             logger.warning("Ignoring tensors that are not part of the language model: %s.", _abridge(unread))

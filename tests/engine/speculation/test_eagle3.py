@@ -32,7 +32,7 @@ HEADS = {
         "deepseek_v3",
         {},
         {IDS: [1, 2], "norm_before_fc": True, "norm_before_residual": False, "draft_vocab_size": 512}
-        | {"layer": {"attention_bias": True}},
+        | {"layer": {"attention_bias": True}, "own_embedding": True},
     ),
 }
 
@@ -101,6 +101,9 @@ def test_a_head_for_another_model_or_in_another_format_is_refused(pair):
         ({"speculators_model_type": None}, {}, "speculators convert"),
         ({"transformer_layer_config": layer | {"hidden_size": 128}}, {}, "hidden size of 128"),
         ({"transformer_layer_config": layer | {"model_type": "gemma"}}, {}, "only llama and qwen3"),
+        ({"transformer_layer_config": layer | {"partial_rotary_factor": 0.5}}, {}, "head .* has a partial"),
+        ({"fc_norm": True, "norm_before_fc": True}, {}, "false if norm_before_fc"),
+        ({}, {"fc.bias": torch.zeros(4)}, "Unexpected: fc.bias"),
         ({IDS: [1, 2, 9]}, {}, "from 0 to the model's 8 layers"),
         ({IDS: [1, 2]}, {}, "Misshapen: fc.weight"),
         ({}, {"d2t": tensors["d2t"] + 100}, "outside the model's 512"),
@@ -110,6 +113,15 @@ def test_a_head_for_another_model_or_in_another_format_is_refused(pair):
         (head / "new").replace(head / "model.safetensors")
         with pytest.raises(StartupError, match=message):
             Rig(model, eagle3(head))
+
+
+def test_a_heads_copy_of_the_models_embedding_takes_no_memory(pair):
+    model, head = pair
+    tensors = {name: own.clone() for name, own in load_file(head / "model.safetensors").items()}
+    save_file(tensors | {"embed_tokens.weight": tensors["embed_tokens.weight"].bfloat16()}, head / "new")
+    (head / "new").replace(head / "model.safetensors")
+    loaded = Rig(model, eagle3(head)).runner.model
+    assert loaded.draft_model.embed_tokens is loaded.model.embed_tokens
 
 
 def test_workers_share_kv_only_if_their_heads_are_the_same(pair, tmp_path):

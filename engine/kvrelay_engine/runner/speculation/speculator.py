@@ -69,7 +69,7 @@ class Speculator:
         self._counts = zeros(limits.max_num_seqs)
 
     def prepare(self, plan: SchedulerOutput) -> None:
-        """It comes before all else in a plan, since a row that kept a run may be given to another."""
+        """Applies a plan's kept runs and drafts. Call it first: a row that kept a run may be reassigned."""
         inputs, num_drafts = self._inputs, self._drafts.shape[1]
         if plan.kept_runs and not self._is_last_stage:
             rows, counts, lengths = map(list, zip(*plan.kept_runs, strict=True))
