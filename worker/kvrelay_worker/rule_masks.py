@@ -28,7 +28,7 @@ class _Member:
 
 
 class RuleMasks:
-    """Everything here runs on the event loop. A worker whose sequences have no rules does no work in it."""
+    """Masks tokens by allowed_token_ids, bad_words and thinking budgets. It runs on the event loop."""
 
     def __init__(self, vocab_size: int, core: EngineCore) -> None:
         self._core = core

@@ -97,7 +97,7 @@ class DraftPlanner:
 
 
 class SuffixPlanner(DraftPlanner):
-    """Plans suffix drafts, which it makes itself. A step without any is just what it would be without it.
+    """Makes and plans suffix drafts. A step without any is the same as with speculation off.
 
     A step is planned before the last one's tokens have come. Its drafts are those that follow if these
     tokens are as guessed. If they are not, the drafts are merely wrong.

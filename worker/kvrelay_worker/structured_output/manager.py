@@ -95,7 +95,10 @@ class _Shard:
 
 
 class StructuredOutputManager:
-    """Starts no process until `preload` or the first grammar. Everything here runs on the event loop."""
+    """Runs the sequences' grammars in helper processes, and gives each step their masks.
+
+    It starts no process until `preload` or the first grammar. Everything here runs on the event loop.
+    """
 
     def __init__(
         self, model: ModelSource, vocab_size: int, num_drafts: int, core: EngineCore, wake: asyncio.Event

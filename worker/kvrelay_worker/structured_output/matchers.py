@@ -26,8 +26,9 @@ class _Matcher:
 
 
 class MatcherService(HelperService):
-    """Slot `s` of the shared memory has `num_masks` masks: the next token's, then one after each draft.
+    """Advances one grammar's matchers, and writes their masks to shared memory.
 
+    Each slot there has `num_masks` masks: the next token's, then one after each draft.
     In a mask, bit t % 8 of byte t // 8 is set if token t is allowed.
     """
 
