@@ -205,7 +205,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("response-store-password", values.secret, "PASSWORD", "Of the Redis or Valkey.", ROUTER,
                secret=True),
         Option("response-store-size", values.positive_size, "SIZE",
-               "The most that stored responses take, in memory or in SQLite. Default: 256MiB.", ROUTER,
+               "The most that stored responses take, in memory or in SQLite. With any store, half of it "
+               "bounds a tenant's open background responses. Default: 256MiB.", ROUTER,
                "response_store_bytes"),
         Option("response-ttl", values.positive_seconds, "SECONDS",
                "A stored response expires this long after its conversation was last continued. "

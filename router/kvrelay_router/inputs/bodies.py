@@ -1,6 +1,6 @@
 """The requests that clients send. Every optional field may be null, which means the same as absent."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -80,6 +80,8 @@ class SamplingBody(Body, kw_only=True):
 
 class GenerationBody(SamplingBody, kw_only=True):
     """What chat and completions share."""
+
+    format_param: ClassVar[str] = "response_format"  # its name in the API that the client spoke
 
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -36,6 +36,8 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 class RestrictedChatBody(ChatBody, kw_only=True):
     """A chat with limits on its calls that only the Responses API can state."""
+
+    format_param: ClassVar[str] = "text.format"
 
     allowed_tools: frozenset[str] | None  # the prompt still lists the others, and so stays cached
     input_grammars: Mapping[str, InputGrammar]  # by tool
@@ -94,13 +96,13 @@ def _output_format(body: GenerationBody) -> OutputFormat | None:
     given = body.structured_outputs or StructuredOutputs()
     found: list[tuple[FormatKind, Any, str]] = []
     if body.response_format and body.response_format.type == "json_object":
-        found.append(("json", {"type": "object"}, "response_format"))
+        found.append(("json", {"type": "object"}, body.format_param))
     elif body.response_format and body.response_format.type == "json_schema":
         holder = body.response_format.json_schema
         if holder is None or holder.schema is None:
             name = "response_format.json_schema.schema"
             raise RequestError(400, f"{name} is required.", param=name)
-        found.append(("json", holder.schema, "response_format"))
+        found.append(("json", holder.schema, body.format_param))
     elif body.response_format and body.response_format.type == "structural_tag":
         found.append(("structural_tag", msgspec.to_builtins(body.response_format), "response_format"))
     if (tag := given.structural_tag) is not None:
@@ -121,7 +123,7 @@ def _output_format(body: GenerationBody) -> OutputFormat | None:
     if len(found) > 1:
         raise RequestError(
             400,
-            "Give only one of response_format and the constraints in structured_outputs.",
+            f"Give only one of {body.format_param} and the constraints in structured_outputs.",
             param="structured_outputs",
         )
     return next((OutputFormat(kind, json.dumps(source), param) for kind, source, param in found), None)

@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 ROUTER_LEASE_S = 5.0  # a router that is silent for this long is taken for dead
 RESPONSE_LEASE_S = 300.0  # for one that lives, but could not say that it gave a response up
+WHY_MISSING = "It was not stored, has expired, was deleted or made room in a full store."
 _ROUTERS = "routers"  # in place of a tenant
 _VERSION = b"1"
 _READ_AHEAD = 32  # the responses of a chain, or the batches of a stream, that one read fetches
@@ -67,6 +68,10 @@ class Batch(msgspec.Struct, frozen=True):
     token_ids: list[int]
     logprobs: list[TokenLogprobs | None]
     model_digest: str
+
+    @property
+    def size_bytes(self) -> int:
+        return len(msgspec.msgpack.encode(self))
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,9 +165,16 @@ class ResponseStore:
 
     async def progress(self, tenant: Tenant, key: str, first_batch: int) -> Progress | None:
         names = [str(number) for number in range(first_batch, first_batch + _READ_AHEAD)]
-        (fields,) = await self._read(tenant, [key], [OWNER, "lease", *names])
-        batches = [msgspec.msgpack.decode(fields[name], type=Batch) for name in names if name in fields]
-        return await self._progress(fields, batches, is_latest=len(batches) < len(names)) if fields else None
+        (fields,) = await self._read(tenant, [key], [OWNER, "lease", "num_batches", *names])
+        if not fields:
+            return None
+        num_left = int(fields.get("num_batches", 0)) - first_batch
+        if num_left < 0 or not all(name in fields for name in names[:num_left]):
+            # A Redis that restarts from a snapshot, or fails over, forgets its last writes.
+            message = "The store has lost a part of this response's stream. Poll it, or send it anew."
+            raise RequestError(500, message, code="stream_lost")
+        batches = [msgspec.msgpack.decode(fields[name], type=Batch) for name in names[:num_left]]
+        return await self._progress(fields, batches, is_latest=num_left <= len(names))
 
     async def turns(
         self, tenant: Tenant, keys: Sequence[str], *, renew: bool
@@ -275,7 +287,8 @@ def _new_record(turn: Turn, response: bytes) -> Fields:
 
 
 def _encoded(batches: Mapping[int, Batch]) -> Fields:
-    return {str(number): msgspec.msgpack.encode(batch) for number, batch in batches.items()}
+    fields = {str(number): msgspec.msgpack.encode(batch) for number, batch in batches.items()}
+    return fields | {"num_batches": b"%d" % (max(batches) + 1)} if batches else {}
 
 
 def _lease(duration_s: float) -> Fields:

@@ -224,6 +224,11 @@ def test_choices_and_formats_constrain_the_answer(agent, client):
     assert not agent.last_prompt.endswith("<think>\n")
 
 
+def test_a_tools_examples_reach_the_model(agent, ask):
+    ask(tools=[TOOL | {"input_examples": [{"city": "Timbuktu"}]}])
+    assert "Timbuktu" in agent.last_prompt
+
+
 def test_the_tools_on_offer_follow_the_conversation(agent):
     def offered(*messages, hosted=()):
         tools = [TOOL | {"name": "first"}, TOOL | {"name": "deferred", "defer_loading": True}, *hosted]
@@ -263,6 +268,7 @@ def user(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
 
+WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 
 
@@ -285,6 +291,11 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ({"tools": [TOOL, {"type": "bash_20250124", "name": "bash"}]}, "tools[1] needs"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool"}}, "tool_choice.name is required"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "other"}}, "not in tools"),
+        ({"tools": [WEB_SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "cannot run"),
+        (
+            {"output_config": {"format": {"type": "json_schema", "schema": {"type": 1}}}},
+            "output_config.format",
+        ),
     ],
 )
 def test_a_bad_request_names_its_place(agent, fields, message):

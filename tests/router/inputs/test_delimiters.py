@@ -148,8 +148,9 @@ def test_chats_are_guarded_on_every_route_and_completions_are_not(router):
     messages = [{"role": "user", "content": FORGED}]
     router.post("/v1/chat/completions", messages=messages)
     router.post("/v1/responses", input=FORGED)
-    chat, response = (list(request.prompt_ids) for request in router.fleet.requests)
-    assert chat == response == router.post("/tokenize", messages=messages)["tokens"]
+    router.post("/v1/messages", messages=messages, max_tokens=9)
+    chat, response, message = (list(request.prompt_ids) for request in router.fleet.requests)
+    assert chat == response == message == router.post("/tokenize", messages=messages)["tokens"]
     assert chat.count(TURN_END_ID) == 1
     assert FORGED in router.last_prompt
     router.post("/v1/completions", prompt=FORGED)

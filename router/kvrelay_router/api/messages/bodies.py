@@ -67,6 +67,7 @@ class ToolDefinition(Struct):
     name: ToolName | None = None
     description: str | None = None
     input_schema: JsonObject | None = None
+    input_examples: list[JsonObject] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from kvrelay_router import limits
 from kvrelay_router.api.messages import bodies
@@ -21,6 +21,10 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*", re.IGNORECASE)
 _Placed = tuple[str, Block]  # a block, after its place in the request
 
 
+class _MessagesChat(chat.ChatBody):
+    format_param: ClassVar[str] = "output_config.format"
+
+
 def as_chat(body: MessagesBody) -> chat.ChatBody:
     _refuse_stored_state(body)
     shared = {name: getattr(body, name) for name in chat.SamplingBody.__struct_fields__}
@@ -28,10 +32,10 @@ def as_chat(body: MessagesBody) -> chat.ChatBody:
     form = (body.output_config and body.output_config.format) or body.output_format
     check_nesting(form and form.schema, "output_config.format.schema")
     choice = body.tool_choice
-    return chat.ChatBody(
+    return _MessagesChat(
         **shared | _prompt_fields(body),
         max_tokens=body.max_tokens or 1,  # a worker always samples one
-        tool_choice=tool_choice(choice) if choice else None,
+        tool_choice=tool_choice(choice, body.tools or ()) if choice else None,
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
         thinking_token_budget=body.thinking.budget_tokens if body.thinking else None,
         response_format=chat.ResponseFormat("json_schema", chat.JsonSchemaFormat(form.schema))

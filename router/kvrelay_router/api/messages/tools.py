@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.json import encode
+
 from kvrelay_router import limits
 from kvrelay_router.api.messages import bodies
 from kvrelay_router.errors import RequestError
@@ -24,7 +26,7 @@ def offered_tools(
     for place, block in _blocks(messages):
         match block:
             case bodies.ToolAdditionBlock(tool=bodies.ToolChange(definition=bodies.ToolDefinition() as tool)):
-                check_nesting(tool.input_schema, f"{place}.tool.definition")
+                check_nesting([tool.input_schema, tool.input_examples], f"{place}.tool.definition")
                 if _is_callable(tool, f"{place}.tool.definition"):
                     known[tool.name] = tool
                     offered.add(tool.name)
@@ -40,19 +42,31 @@ def offered_tools(
         message = f"tools and messages define more than {limits.MAX_TOOLS} tools. Offer fewer."
         raise RequestError(400, message, code="invalid_value", param="tools")
     return [
-        chat.Tool(function=chat.Function(name, tool.description, tool.input_schema, tool.strict))
+        chat.Tool(function=chat.Function(name, _description(tool), tool.input_schema, tool.strict))
         for name, tool in known.items()
         if name and name in offered
     ]
 
 
-def tool_choice(choice: bodies.ToolUseChoice) -> chat.ToolMode | chat.NamedToolChoice:
+def tool_choice(
+    choice: bodies.ToolUseChoice, declared: Sequence[bodies.ToolDefinition]
+) -> chat.ToolMode | chat.NamedToolChoice:
     if choice.type != "tool":
         return _MODES[choice.type]
     if not choice.name:
         name = "tool_choice.name"
         raise RequestError(400, f"{name} is required.", code="missing_required_parameter", param=name)
+    if any(tool.name == choice.name and tool.input_schema is None and _is_hosted(tool) for tool in declared):
+        message = f"tool_choice asks for {choice.name}, which this server cannot run. Choose another tool."
+        raise RequestError(400, message, code="unsupported_parameter", param="tool_choice")
     return chat.NamedToolChoice(chat.FunctionName(choice.name))
+
+
+def _description(tool: bodies.ToolDefinition) -> str | None:
+    if not tool.input_examples:
+        return tool.description
+    examples = "\n".join(encode(example).decode() for example in tool.input_examples)
+    return f"{tool.description or ''}\n\nExamples of its input:\n{examples}".lstrip()
 
 
 def _blocks(messages: Sequence[bodies.InputMessage]) -> Iterator[tuple[str, bodies.Block]]:
@@ -62,10 +76,15 @@ def _blocks(messages: Sequence[bodies.InputMessage]) -> Iterator[tuple[str, bodi
 
 
 def _is_callable(tool: bodies.ToolDefinition, place: str) -> bool:
-    """False for one that only Anthropic's servers run, such as web_search: an offer fails no request."""
+    """False for a hosted tool, since an offer fails no request."""
     if tool.name and tool.input_schema is not None:
         return True
-    if tool.type is None or tool.type.startswith(("custom", *_SCHEMALESS)):
+    if not _is_hosted(tool):
         message = f"{place} needs a name and an input_schema. This model knows no tool by its type."
         raise RequestError(400, message, code="missing_required_parameter", param=place)
     return False
+
+
+def _is_hosted(tool: bodies.ToolDefinition) -> bool:
+    """Whether only Anthropic's servers run it, as they do web_search."""
+    return tool.type is not None and not tool.type.startswith(("custom", *_SCHEMALESS))

@@ -9,6 +9,7 @@ import functools
 import logging
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.request import ChoiceLog
-from kvrelay_router.response_store.store import Batch, Progress, ResponseStore
+from kvrelay_router.response_store.store import WHY_MISSING, Batch, Progress, ResponseStore
 from kvrelay_router.tenants import Tenant
 
 logger = logging.getLogger(__name__)
@@ -47,13 +48,20 @@ class BackgroundResponses:
         self._store = store
         self._pace = Pace()
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by response
+        self._held_bytes: Counter[str] = Counter()  # the conversations of open responses, by tenant
 
     async def start(self, call: ApiCall, request: ResponseRequest, headers: Mapping[str, str]) -> bytes:
         """The queued response, once it has been admitted and stored."""
+        # A tiny request can continue a long conversation, which then stays in memory with no connection.
+        tenant_id = call.tenant.id
+        if self._held_bytes[tenant_id] > self._gateway.config.response_store_bytes // 2:
+            raise _no_room()
         if request.body.seed is None:
             request.body.seed = secrets.randbits(63)
         owner, stored = self._store.new_owner(), asyncio.get_running_loop().create_future()
         task = self._spawn(request.id, self._run(call, request, headers, owner, stored))
+        self._held_bytes[tenant_id] += request.size_bytes
+        task.add_done_callback(lambda _: self._held_bytes.subtract({tenant_id: request.size_bytes}))
         try:
             return await stored
         except asyncio.CancelledError:  # the client has gone, and never learns the id
@@ -93,11 +101,11 @@ class BackgroundResponses:
                 has_ended = progress is not None and progress.is_latest and not progress.owner
                 found = await self._store.response(tenant, key) if has_ended else None
                 if progress is None or (has_ended and found is None):
-                    raise RequestError(404, "The response was deleted, or has expired.", code="not_found")
+                    raise RequestError(404, f"The response has gone. {WHY_MISSING}", code="not_found")
             except RequestError as error:
                 if error.status == 503 and time.monotonic() < read_s + patience_s:
                     yield b""
-                    await self._pace.wait(SLOW_PERIOD_S)
+                    await self._pace.wait(tenant, SLOW_PERIOD_S)
                     continue
                 details = {"code": error.code, "message": error.message, "param": None}
                 yield event_of("error", num_events, details | {"error": details})  # where clients look
@@ -111,7 +119,7 @@ class BackgroundResponses:
                 return
             num_batches, num_events = num_batches + len(progress.batches), num_events + len(events)
             self.revive(tenant, key, progress)
-            await (self._pace.wait(STREAM_PERIOD_S) if progress.is_latest else asyncio.sleep(0))
+            await (self._pace.wait(tenant, STREAM_PERIOD_S) if progress.is_latest else asyncio.sleep(0))
 
     async def close(self) -> None:
         """Call it after the drain, which has ended every reply. Their last writes may be under way."""
@@ -144,14 +152,10 @@ class BackgroundResponses:
                 encoder = ResponseEncoder(reply, model, request)
                 response, body = encode(encoder.response()), encode(request.body)
                 if not await self._store.begin(request.tenant, request.turn(None), response, body, owner):
-                    message = (
-                        "The store has no room for another open response. Retry once some have ended, or "
-                        "raise --response-store-size."
-                    )
-                    raise RequestError(429, message, code="rate_limit_exceeded", param="background")
+                    raise _no_room()
                 if not stored.cancelled():
                     stored.set_result(response)
-                await ReplyWriter(gateway, self._store, request, owner, reply, encoder, 0).run(self._pace)
+                await ReplyWriter(gateway, self._store, request, owner, reply, encoder).run(self._pace)
         except Exception as error:
             if stored.done():
                 await self._give_up(request.tenant, request.id, owner, error)
@@ -200,7 +204,7 @@ class BackgroundResponses:
             if batches:
                 encoder.take_events()
                 encoder.num_events = sum(len(batch.events) for batch in batches)
-            await ReplyWriter(gateway, store, request, owner, reply, encoder, len(batches)).run(self._pace)
+            await ReplyWriter(gateway, store, request, owner, reply, encoder, batches).run(self._pace)
 
     async def _give_up(self, tenant: Tenant, key: str, owner: bytes, cause: Exception) -> None:
         """Fails the response, unless a later try may succeed."""
@@ -213,3 +217,11 @@ class BackgroundResponses:
             elif found := await self._store.response(tenant, key):
                 response = amended(found[0], status="failed", error=failure(cause))
                 await self._store.end(tenant, key, owner, {}, response)
+
+
+def _no_room() -> RequestError:
+    message = (
+        "There is no room for another open response. Retry once some have ended, or raise "
+        "--response-store-size."
+    )
+    return RequestError(429, message, code="rate_limit_exceeded", param="background")

@@ -18,7 +18,7 @@ class InputFormat(Struct, omit_defaults=True):
 
 
 class Tool(Struct, omit_defaults=True):
-    type: Label
+    type: Label = ""  # the tools that an MCP server lists have none
     name: bodies.ToolName | None = None
     description: str | None = None
     parameters: JsonObject | None = None
@@ -26,7 +26,7 @@ class Tool(Struct, omit_defaults=True):
     format: InputFormat | None = None  # of a custom tool
     tools: "Tools | None" = None  # of a namespace
     execution: Label | None = None  # of tool_search
-    environment: JsonObject | None = None  # of shell
+    environment: JsonObject | Label | None = None  # of shell; computer_use_preview has a word
 
 
 Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
@@ -42,7 +42,7 @@ class ToolChoice(Struct, omit_defaults=True):
 
 class Item(Struct, omit_defaults=True):
     type: Label | None = None
-    id: Label | None = None
+    id: str | None = None
     status: Label | None = None
     role: str | None = None
     content: str | list[ContentPart] | None = None

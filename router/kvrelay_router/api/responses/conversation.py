@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from kvrelay_router import limits
 from kvrelay_router.api.responses.bodies import Item, Json, ResponsesBody, TextFormat
 from kvrelay_router.api.responses.tools import CALL_TYPES, Callee, Toolset
 from kvrelay_router.errors import RequestError
@@ -15,6 +16,7 @@ from kvrelay_router.structured_output.spec import INPUT_KEY
 
 # Another server's calls of hosted tools. What they found is not in them, and the next message tells it.
 _SKIPPED_TYPES = ("web_search_call", "file_search_call", "mcp_list_tools")
+_REASONING = "reasoning_text"
 
 
 class Conversation:
@@ -23,6 +25,7 @@ class Conversation:
         self.messages: list[Message] = []
         self._body = body
         self._places: dict[int, str] = {}  # in the request, by each message's identity
+        self._turn_parts: list[ContentPart] = []  # the content of the assistant's latest turn
         self.tools.add(body.tools or (), "tools")
         if body.instructions:
             self._append(Message("system", body.instructions), "instructions")
@@ -31,13 +34,21 @@ class Conversation:
         for index, item in enumerate(items):
             self._add(item, f"input[{index}]")
         if not self.messages:
-            raise RequestError(400, "input is required.", code="missing_required_parameter", param="input")
+            raise _missing("input")
 
     def as_chat(self, messages: list[Message]) -> RestrictedChatBody:
+        if len(messages) > limits.MAX_MESSAGES + 1:  # and the instructions
+            message = (
+                f"The conversation has over {limits.MAX_MESSAGES} messages. Begin a new one, or set "
+                'truncation to "auto".'
+            )
+            raise RequestError(400, message, code="context_length_exceeded", param="input")
         body = self._body
         shared: Json = {name: getattr(body, name) for name in bodies.SamplingBody.__struct_fields__}
         shared["stream"] = body.stream or body.background
         form = (body.text and body.text.format) or TextFormat("text")
+        if form.type == "json_schema" and form.schema is None:
+            raise _missing("text.format.schema")
         choice, allowed = self.tools.choose(body.tool_choice)
         return RestrictedChatBody(
             **shared,
@@ -64,19 +75,22 @@ class Conversation:
         if error.param and error.param.startswith("messages"):
             pattern = re.compile(r"^messages(?:\[(\d+)\])?")
             error.param, error.message = pattern.sub(place, error.param), pattern.sub(place, error.message)
+        if error.code == "context_length_exceeded" or error.param == "min_tokens":
             error.message = error.message.replace("max_tokens", "max_output_tokens")
 
     def _add(self, item: Item, place: str) -> None:
         kind = item.type or "message"
-        if kind == "message":
-            if item.role == "assistant" and self._assistant_turn(place).content is None:
-                self.messages[-1].content = item.content
-            else:
-                self._append(Message(_required(item.role, place, "role"), item.content), place)
+        if kind == "message" and item.role == "assistant":
+            self._assistant_turn(place, for_text=True)
+            parts = item.content or []
+            self._turn_parts += [ContentPart("text", parts)] if isinstance(parts, str) else parts
+        elif kind == "message":
+            self._append(Message(_required(item.role, place, "role"), item.content), place)
         elif kind == "reasoning":
             parts = item.content or item.summary or []
             if text := parts if isinstance(parts, str) else "".join(part.text or "" for part in parts):
-                self._assistant_turn(place).reasoning = text
+                self._assistant_turn(place)
+                self._turn_parts.append(ContentPart(_REASONING, text))
         elif kind == "additional_tools":
             self.tools.add(item.tools or (), f"{place}.tools")
         elif kind == "tool_search_output":
@@ -99,10 +113,16 @@ class Conversation:
         self.messages.append(message)
         self._places[id(message)] = place
 
-    def _assistant_turn(self, place: str) -> Message:
-        """One turn's reasoning, text and calls are separate items here, and one message in a chat."""
-        if not self.messages or self.messages[-1].role != "assistant":
-            self._append(Message("assistant"), place)
+    def _assistant_turn(self, place: str, *, for_text: bool = False) -> Message:
+        """One turn's reasoning, text and calls are separate items here, and one message in a chat.
+
+        A second text begins another, unless that would come between calls and their results.
+        """
+        last, parts = self.messages[-1] if self.messages else None, self._turn_parts
+        repeats_text = for_text and parts and parts[-1].type != _REASONING
+        if last is None or last.role != "assistant" or (repeats_text and not last.tool_calls):
+            self._turn_parts = []
+            self._append(Message("assistant", self._turn_parts), place)
         return self.messages[-1]
 
 
@@ -129,5 +149,9 @@ def _result(item: Item, place: str) -> str | list[ContentPart] | None:
 
 def _required(value: str | None, place: str, name: str) -> str:
     if not value:
-        raise RequestError(400, f"{place}.{name} is required.", param=f"{place}.{name}")
+        raise _missing(f"{place}.{name}")
     return value
+
+
+def _missing(param: str) -> RequestError:
+    return RequestError(400, f"{param} is required.", code="missing_required_parameter", param=param)

@@ -13,7 +13,7 @@ from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.bodies import Message
 from kvrelay_router.inputs.jobs import Job, make_job
 from kvrelay_router.inputs.sampling import Room
-from kvrelay_router.response_store.store import ResponseStore, Turn
+from kvrelay_router.response_store.store import WHY_MISSING, ResponseStore, Turn
 from kvrelay_router.served_model import ServedModel
 from kvrelay_router.tenants import Tenant
 
@@ -110,8 +110,8 @@ class ResponseRequest:
         for index, item_id in self._references.items():
             if item_id not in known:
                 message = (
-                    f"input[{index}] refers to the item {item_id!r}, which is not stored or was already "
-                    "referred to. Send the item itself."
+                    f"input[{index}] refers to the item {item_id[:100]!r}, which is not stored or was "
+                    "already referred to. Send the item itself."
                 )
                 raise RequestError(400, message, code="item_not_found", param=f"input[{index}].id")
             items[index] = known.pop(item_id)
@@ -128,10 +128,7 @@ def _cannot_continue(previous: str, key: str, *, is_open: bool) -> RequestError:
         message = f"The response {key!r} has not ended. Wait for it, or cancel it."
         return RequestError(400, message, code="previous_response_in_progress", param=param)
     subject = f"The response {key!r}" + ("" if key == previous else f", which {previous!r} continues,")
-    message = (
-        f"{subject} was not found. It was not stored, has expired or was deleted. "
-        f"Send the whole conversation in input, without {param}."
-    )
+    message = f"{subject} was not found. {WHY_MISSING} Send the whole conversation in input, without {param}."
     return RequestError(400, message, code="previous_response_not_found", param=param)
 
 

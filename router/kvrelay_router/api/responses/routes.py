@@ -22,7 +22,7 @@ from kvrelay_router.errors import RequestError
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.decoding import decode_body
 from kvrelay_router.inputs.sampling import Room
-from kvrelay_router.response_store.store import ResponseStore, open_database
+from kvrelay_router.response_store.store import WHY_MISSING, ResponseStore, open_database
 
 _STORE = web.AppKey("response_store", ResponseStore)
 _BACKGROUND = web.AppKey("background_responses", BackgroundResponses)
@@ -189,7 +189,7 @@ def _why_not_stored(gateway: Gateway) -> str | None:
 
 
 def _not_found(key: str, gateway: Gateway) -> RequestError:
-    reason = _why_not_stored(gateway) or "It was not stored, has expired or was deleted."
+    reason = _why_not_stored(gateway) or WHY_MISSING
     return RequestError(404, f"The response {key[:100]!r} was not found. {reason}", code="not_found")
 
 

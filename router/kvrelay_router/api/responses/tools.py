@@ -165,10 +165,11 @@ class Toolset:
 def is_hosted(tool: Tool) -> bool:
     """Whether the server is meant to run it. OpenAI keeps adding such types, and none has a name."""
     if tool.type == "shell":
-        return (tool.environment or {}).get("type", "local") != "local"
+        place = tool.environment.get("type") if isinstance(tool.environment, dict) else tool.environment
+        return place not in (None, "local")
     if tool.type == "tool_search":
         return tool.execution != "client"
-    return tool.name is None and tool.type not in ("function", "custom", "namespace", "apply_patch")
+    return tool.name is None and tool.type not in ("", "function", "custom", "namespace", "apply_patch")
 
 
 def _name(tool: Tool, place: str) -> str:

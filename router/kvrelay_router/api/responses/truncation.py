@@ -11,6 +11,7 @@ from kvrelay_router.inputs.sampling import Room
 
 _ANSWER_SHARE, _MAX_ANSWER_TOKENS = 1 / 4, 8192  # the room that is made for an answer with no limit
 _STEP_BYTES_PER_TOKEN = 1 / 2  # of the context, which makes a step about an eighth of it
+_FIRST_REACH = 16  # in steps. Most conversations that fit are shorter, and are rendered once
 
 
 def fitted_job(messages: Sequence[Message], room: Room, make_job: Callable[[list[Message]], Job]) -> Job:
@@ -37,12 +38,11 @@ def fitted_job(messages: Sequence[Message], room: Room, make_job: Callable[[list
             return None
         return job if job.body.max_completion_tokens or job.requests[0].params.max_tokens >= wanted else None
 
-    if best := roomy_job_from(0):
-        return best
     cuts = _cuts(messages, last_user, room.max_model_len * _STEP_BYTES_PER_TOKEN)
-    low, high = 0, len(cuts)
+    best, low, high, reach = None, 0, len(cuts), _FIRST_REACH
     while low < high:
-        middle = (low + high) // 2
+        # Back from the end until a try overflows, so that what is long gone is never rendered.
+        middle, reach = (low + high) // 2 if low else max(0, high - reach), 2 * reach
         if job := roomy_job_from(cuts[middle]):
             best, high = job, middle
         else:
@@ -52,7 +52,7 @@ def fitted_job(messages: Sequence[Message], room: Room, make_job: Callable[[list
 
 def _cuts(messages: Sequence[Message], last_user: int, step_bytes: float) -> list[int]:
     """Where the conversation may begin. These are far apart, so that the next turns find its KV cached."""
-    cuts, latest, passed_bytes = [], 0, 0
+    cuts, latest, passed_bytes = [0], 0, 0
     for index, message in enumerate(messages):
         if message.role == "user" or (message.role == "assistant" and index > last_user):
             latest = index
@@ -60,4 +60,4 @@ def _cuts(messages: Sequence[Message], last_user: int, step_bytes: float) -> lis
                 cuts.append(index)
                 passed_bytes = 0
         passed_bytes += len(msgspec.json.encode(message))
-    return [*cuts, latest]
+    return cuts if cuts[-1] == latest else [*cuts, latest]

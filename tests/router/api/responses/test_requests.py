@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kvrelay_router.api.responses import request
 from testing.agents import call
 from tests.router.api.responses.rig import client_of, text_of
 from tests.router.harness import MODEL
@@ -16,6 +17,7 @@ HOSTED = [
     {"type": "web_search"},
     {"type": "mcp", "server_label": "x", "authorization": "SECRET"},
     {"type": "shell", "environment": {"type": "container_auto"}},
+    {"type": "computer_use_preview", "environment": "browser", "display_width": 9, "display_height": 9},
 ]
 
 
@@ -33,10 +35,29 @@ def test_a_namespaces_call_goes_round_beside_hosted_tools(agent, create):
     assert "web_search" not in agent.last_prompt
     assert "SECRET" not in response.to_json()
     result = {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_text", "text": "7"}]}
-    create(input=[{"type": "web_search_call"}, response.output[0], result], tools=[CRM])
+    listed = {"type": "mcp_list_tools", "id": "x" * 400, "tools": [{"name": "find", "input_schema": {}}]}
+    create(input=[{"type": "web_search_call"}, listed, response.output[0], result], tools=[CRM])
     assert (
         '{"name": "crm.add", "arguments": {}}</tool_call><|im_end|>\n<|im_start|>tool\n7' in agent.last_prompt
     )
+
+
+def test_a_turn_keeps_all_its_texts_and_thoughts_before_its_results(agent, create):
+    def thought(text):
+        return {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+
+    agent.say(f"Before.{call('add')}After.")
+    output = create(tools=[ADD]).output
+    result = {"type": "function_call_output", "call_id": "c", "output": "7"}
+    texts = [{"role": "assistant", "content": text} for text in "XY"]
+    create(input=[thought("A"), thought("B"), *output, result, *texts])
+    written = '<tool_call>{"name": "add", "arguments": {}}</tool_call>'
+    assert agent.last_prompt.replace("<|im_end|>\n", "").split("<|im_start|>")[1:-1] == [
+        f"assistant\n<think>A\nB</think>Before.\nAfter.{written}",
+        "tool\n7",
+        "assistant\nX",
+        "assistant\nY",
+    ]
 
 
 def test_a_custom_tools_text_is_streamed_without_its_json(agent, create):
@@ -100,6 +121,10 @@ def test_the_built_in_tools_that_a_client_runs_have_their_own_items(agent, creat
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id"),
         ({"tools": [ADD | {"type": "functoin"}]}, "tools[0].type"),
         ({"tools": [{"type": "function", "function": ADD}]}, "tools[0].name"),
+        ({"tools": [{"function": ADD}]}, "tools[0].type"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"type": "tree"}}}}, "text.format"),
+        ({"moderation": {"model": "omni-moderation-latest"}}, "moderation"),
         ({"tools": [CRM, ADD | {"name": "crm.add"}]}, "tools[1]"),
         ({"tools": [CRM | {"tools": [CRM]}]}, "tools[0].tools[0].type"),
         ({"tools": [NOTE | {"format": {"type": "grammar"}}]}, "tools[0].format"),
@@ -133,14 +158,28 @@ def test_truncation_keeps_the_task_and_whole_calls_and_moves_seldom(agent, creat
     assert create(input="a " * 900, truncation="auto").status == "completed"
 
 
+def test_truncation_never_renders_what_is_long_gone(agent, create, monkeypatch):
+    rendered, make_job = [], request.make_job
+    monkeypatch.setattr(
+        request, "make_job", lambda *args: rendered.append(args[1].messages) or make_job(*args)
+    )
+    items = [{"role": "user", "content": f"<{number}>"} for number in range(9000)]
+    first = create(input=items, truncation="auto")
+    second = create(input=items, truncation="auto", previous_response_id=first.id)
+    assert agent.last_prompt.count("<|im_start|>user") > 80
+    assert "<8999>" in agent.last_prompt
+    assert max(map(len, rendered)) < 500
+    assert "over 16384 messages" in agent.refusal(PATH, previous_response_id=second.id)["message"]
+
+
 @pytest.mark.parametrize("tokens_per_step", [1, 50])
 def test_logprobs_are_those_of_the_texts_tokens(agent, create, tokens_per_step):
     text = "think <to \N{SNOWMAN} so"
     agent.say(f"<think>Hm.</think>\n\n{text}\n{call('add')}")
     agent.fleet.tokens_per_step = tokens_per_step
-    request = {"tools": [ADD], "include": ["message.output_text.logprobs"], "top_logprobs": 2}
-    events = list(create(**request, stream=True))
-    scored = create(**request).output[1].content[0].logprobs
+    fields = {"tools": [ADD], "include": ["message.output_text.logprobs"], "top_logprobs": 2}
+    events = list(create(**fields, stream=True))
+    scored = create(**fields).output[1].content[0].logprobs
     assert bytes(byte for entry in scored for byte in entry.bytes).decode() == text
     assert {(entry.logprob, len(entry.top_logprobs)) for entry in scored} == {(-0.5, 2)}
     deltas = [event for event in events if event.type == "response.output_text.delta"]

@@ -1,19 +1,24 @@
 """Stored and background responses, on each kind of store, and when a store or a router fails."""
 
+import asyncio
 import contextlib
 import re
 import signal
 import sqlite3
+from types import SimpleNamespace
 
 import openai
 import pytest
+import redis
 
+from kvrelay_router.api.responses import writer
 from kvrelay_router.errors import RequestError
 from kvrelay_router.response_store import store
+from kvrelay_router.tenants import Tenant
 from testing import REPOSITORY
 from testing.servers import wait_until
 from testing.valkey import PASSWORD, Valkey
-from tests.router.api.responses.rig import check_whole, client_of, ended, until_text
+from tests.router.api.responses.rig import check_whole, client_of, ended, text_of, until_text
 from tests.router.harness import MODEL, Router
 
 TEXT = "A request outlives every worker that serves it, and its router too."
@@ -137,6 +142,43 @@ def test_a_background_response_that_is_cancelled_deleted_or_failed_says_so_and_s
     assert ended(client, create(client, background=True).id).error.message == "No worker came."
 
 
+def test_background_responses_stay_within_the_stores_size(folder):
+    with started(folder, response_store_bytes=200_000, api_keys=("unused", "theirs")) as (router, client):
+        earlier = create(client, [{"role": "user", "content": "Hi", "id": "x" * 30_000}])
+        for top_logprobs in (2, 20):  # which outgrow it with the last events, and before them
+            router.say(TEXT * 6)
+            last = list(create(client, background=True, stream=True, top_logprobs=top_logprobs))[-1]
+            assert (last.type, last.response) == (
+                "response.failed",
+                client.responses.retrieve(last.response.id),
+            )
+            assert "--response-store-size" in last.response.error.message
+            client.responses.delete(last.response.id)
+        router.say(TEXT)
+        router.fleet.hold_at = 1
+        held = [create(client, previous_response_id=earlier.id, background=True) for _ in range(4)]
+        with pytest.raises(openai.RateLimitError, match="no room"):
+            create(client, background=True)
+        with client_of(router, "theirs") as other:
+            assert create(other, background=True).status == "queued"
+        router.fleet.hold_at = None
+        assert {ended(client, each.id).output_text for each in held} == {TEXT}
+        assert create(client, background=True).status == "queued"
+
+
+def test_one_tenants_many_streams_do_not_slow_anothers(monkeypatch):
+    delays_s = []
+    clock = SimpleNamespace(sleep=lambda delay_s: delays_s.append(delay_s) or asyncio.sleep(0))
+    monkeypatch.setattr(writer, "asyncio", clock)
+
+    async def wait_together(*ids):
+        pace = writer.Pace()
+        await asyncio.gather(*(pace.wait(Tenant(id=each), 0.05) for each in ids))
+
+    asyncio.run(wait_together(*["heavy"] * 3000, "light"))
+    assert delays_s[-2:] == [3, 0.05]
+
+
 def test_without_a_shared_store_several_routers_refuse_only_what_needs_one(folder):
     with started(folder) as (router, client):
         earlier = create(client)
@@ -207,6 +249,27 @@ def test_a_store_that_hangs_or_dies_loses_no_answer(folder, valkey, monkeypatch)
             mend_it()
             check_whole([*events, *stream], TEXT)
             assert create(client).store
+
+
+@needs_valkey
+def test_a_stream_has_no_silent_gap_where_the_store_forgot_some_writes(folder, valkey):
+    with (
+        started(folder, **on(valkey)) as (router, client),
+        redis.Redis.from_url(valkey.url, password=PASSWORD) as database,
+    ):
+        router.fleet.hold_at = 3
+        with create(client, background=True, stream=True) as stream:
+            events = until_text(stream)
+            (key,) = database.keys(f"*{(response_id := events[0].response.id)}")
+            snapshot = database.dump(key)
+            router.fleet.hold_at = 9
+            held = router.gateway.backend.model.tokenizer.decode(router.fleet.script[:9])
+            until_text(stream, len(held) - len(text_of(events)))
+        database.restore(key, 60_000, snapshot, replace=True)
+        router.fleet.hold_at = None
+        assert ended(client, response_id).output_text == TEXT
+        with pytest.raises(openai.APIError, match="has lost a part"):
+            list(client.responses.retrieve(response_id, stream=True))
 
 
 @needs_valkey
