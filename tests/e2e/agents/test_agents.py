@@ -33,6 +33,7 @@ def sandbox(tmp_path):
     with Sandbox(tmp_path) as sandbox:
         sandbox.environment["KVRELAY_API_KEY"] = KEY
         (sandbox.project / "hello.txt").write_text(BEFORE)
+        (sandbox.home / ".codex").mkdir()
         yield sandbox
         assert (sandbox.project / "hello.txt").read_text() == AFTER
         assert not sandbox.refused
@@ -143,14 +144,14 @@ def test_claude_code(sandbox, service):
 
 
 def run_codex(sandbox, service, settings=""):
-    (config,) = from_the_guide(service, "Codex")
+    config, _ = from_the_guide(service, "Codex")
     quiet = "analytics.enabled = false\nfeedback.enabled = false\nfeatures.plugins = false\n"
-    (sandbox.home / ".codex").mkdir(exist_ok=True)
     (sandbox.home / ".codex/config.toml").write_text(
         f"check_for_update_on_startup = false\n{quiet}{settings}\n{config}"
     )
     command = ["codex", "exec", "--skip-git-repo-check", "--sandbox=workspace-write", TASK]
     assert sandbox.run(command).strip() == "Fixed it."
+    assert '"name": "view_image"' not in service.prompts[-1]
 
 
 @pytest.mark.needs("codex")
@@ -167,19 +168,17 @@ def test_codex(sandbox, service):
     assert "<think>First the goal.</think>" in service.prompts[-1]
 
 
-@pytest.mark.needs("codex")
+@pytest.mark.needs("codex", "jq")
 def test_codex_with_its_patch_grammar_and_tool_search(sandbox, service):
     """Codex offers these only to a model that its catalogue says has them."""
-    models = json.loads(sandbox.run(["codex", "debug", "models", "--bundled"]))["models"]
-    entry = next(each for each in models if each.get("apply_patch_tool_type") and not each.get("tool_mode"))
-    (catalogue := sandbox.home / "models.json").write_text(json.dumps({"models": [entry | {"slug": MODEL}]}))
+    sandbox.run(after(from_the_guide(service, "Codex")[1], "true"))
     say_in_turn(
         service,
         call("apply_patch", input=PATCH),
         call("tool_search", query="get goal"),
         call("goals.get_goal"),
     )
-    run_codex(sandbox, service, f'model_catalog_json = "{catalogue}"')
+    run_codex(sandbox, service, 'model_catalog_json = "models.json"')
     assert "goal" in json.loads(results(service.prompts[-1])[2])
     assert all(start.params.grammar for worker in service.workers for start in worker.starts)
 

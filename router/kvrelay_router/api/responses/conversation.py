@@ -70,10 +70,14 @@ class Conversation:
         """Makes an error about the chat with these messages name the request's own fields."""
 
         def place(match: re.Match[str]) -> str:
-            return self._places[id(messages[int(match[1])])] if match[1] else "input"
+            if not match[1]:
+                return "input"
+            message = messages[int(match[1])]
+            field = ".output" if match[2] and message.tool_call_id else match[2] or ""
+            return self._places[id(message)] + field
 
         if error.param and error.param.startswith("messages"):
-            pattern = re.compile(r"^messages(?:\[(\d+)\])?")
+            pattern = re.compile(r"^messages(?:\[(\d+)\](\.content)?)?")
             error.param, error.message = pattern.sub(place, error.param), pattern.sub(place, error.message)
         if error.code == "context_length_exceeded" or error.param == "min_tokens":
             error.message = error.message.replace("max_tokens", "max_output_tokens")

@@ -118,6 +118,14 @@ def test_the_built_in_tools_that_a_client_runs_have_their_own_items(agent, creat
         ({"input": "a " * 3000}, "input"),
         ({"input": [{"type": "compaction"}]}, "input[0].type"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
+        (
+            {
+                "input": [
+                    {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_image"}]}
+                ]
+            },
+            "input[0].output[0]",
+        ),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id"),
         ({"tools": [ADD | {"type": "functoin"}]}, "tools[0].type"),
         ({"tools": [{"type": "function", "function": ADD}]}, "tools[0].name"),
