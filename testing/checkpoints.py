@@ -204,7 +204,8 @@ def write_checkpoint(
             if name.endswith("bias"):
                 parameter.normal_(0.0, 0.2)
             elif name.endswith("A_log"):  # most heads must remember for long, or a lost state would go unseen
-                parameter.copy_(torch.linspace(-8.0, -1.0, len(parameter))[torch.randperm(len(parameter))])
+                rates = torch.linspace(-8.0, -1.0, len(parameter), device=parameter.device)
+                parameter.copy_(rates[torch.randperm(len(parameter))])
             elif "norm" in name and not parameter.any():  # it is added to 1
                 parameter.uniform_(-0.4, 0.4)
             elif "norm" in name:
