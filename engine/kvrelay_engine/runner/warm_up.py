@@ -55,12 +55,20 @@ def _launch_every_variant(
     """Every step here is all padding, so it touches only the dummy page."""
     inputs = runner.inputs
     counts = {min(count, limits.max_step_tokens) for count in token_counts}
-    if limits.speculation is not None:  # the smallest and the largest step that verifies drafts
-        counts |= {min(1 + limits.speculation.num_drafts, limits.max_step_tokens), limits.max_verified_tokens}
-    for count in sorted(counts | {1, limits.max_num_seqs, limits.max_decode_tokens, limits.max_step_tokens}):
-        if count <= limits.max_decode_tokens:
+    counts |= {1, limits.max_num_seqs, limits.max_decode_tokens, limits.max_step_tokens}
+    verifying: set[int] = set()
+    if (speculation := limits.speculation) is not None:
+        # The smallest and the largest step that verifies drafts. Those between have a plain step's products.
+        verifying = {min(1 + speculation.num_drafts, limits.max_step_tokens), limits.max_verified_tokens}
+        if speculation.budget is None:  # it may have layers of its own, or verify beside chunks
+            counts = verifying = counts | verifying
+    for count in sorted(counts | verifying):
+        if count in counts and count <= limits.max_decode_tokens:
             runner.run_layers(StepShape(count, has_chunks=False))
+        if count in verifying and count <= limits.max_decode_tokens:
             _speculate(runner, limits, StepShape(count, has_chunks=False))
+        if count not in counts:
+            continue
         _speculate(runner, limits, StepShape(count, has_chunks=True))
         hidden = runner.run_layers(StepShape(count, has_chunks=True))
         batch = inputs.gather(StepShape(count, has_chunks=True))

@@ -11,6 +11,7 @@ from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.runner.speculation import fit_budget
+from kvrelay_engine.runner.warm_up import _launch_every_variant
 from kvrelay_kernels.mode import KernelMode
 from testing.checkpoints import random_prompt
 from tests.engine.speculation.rig import Rig, assert_same
@@ -72,3 +73,15 @@ def test_drafts_must_be_likelier_where_they_bring_in_more_experts(checkpoint):
         return limits.speculation.budget.break_even(1, 8, 0)
 
     assert break_even("qwen3_moe") > 1.5 * break_even("qwen3")
+
+
+def test_it_adds_two_steps_to_the_warm_up(checkpoint):
+    def warm_up(speculation):
+        rig, steps = Rig(checkpoint(), speculation, max_num_seqs=40), set()
+        run_layers = rig.runner.run_layers
+        rig.runner.run_layers = lambda *step: (steps.add(step), run_layers(*step))[1]
+        with torch.inference_mode():
+            _launch_every_variant(rig.runner, rig.limits, rig.hardware, [2, 9, 17, 33])
+        return steps
+
+    assert warm_up(AUTO) == warm_up(None) | {((8, False), 8), ((32, False), 8)}
