@@ -19,6 +19,7 @@ from kvrelay_engine.distributed.backends import open_mesh
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
 from kvrelay_engine.hardware import EngineHardware, choose_hardware
+from kvrelay_engine.layers.moe import RoutedExperts
 from kvrelay_engine.limits import EngineLimits, choose_limits
 from kvrelay_engine.models import CausalLM, ModelConfig, load_model, read_model_config
 from kvrelay_engine.parallel_checks import check_layout
@@ -51,6 +52,10 @@ class Engine:
     @property
     def vocab_size(self) -> int:
         return self.model.config.vocab_size
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer, RoutedExperts) for layer in self.model.modules())
 
     @property
     def weights_digest(self) -> str:

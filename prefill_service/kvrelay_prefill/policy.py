@@ -37,8 +37,8 @@ class PrefillPolicy:
         least = _TILE_TOKENS if load.num_decoding else _EFFICIENT_TOKENS
         chunks = max(least, _CHUNK_TOKENS_PER_STREAM * load.num_decoding, excess // _STEPS_TO_CLEAR_EXCESS)
         size = -(-(load.num_decoding + chunks) // _TILE_TOKENS) * _TILE_TOKENS
-        # Small chunks keep a stream smooth for its reader. An agent only waits for the whole reply.
-        return max(size, _EFFICIENT_TOKENS) if load.serves_agents else size
+        # Even a small chunk reads nearly all experts, for a smoothness that is of no use to an agent.
+        return max(size, _EFFICIENT_TOKENS) if load.serves_agents and load.has_experts else size
 
     def headroom_tokens(self, num_running: int) -> int:
         return 0  # a prompt gets all of its pages at admission

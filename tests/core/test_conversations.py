@@ -128,6 +128,24 @@ def test_no_place_is_held_while_the_device_would_idle(crowd):
     assert crowd.rig.is_complete("waiter")
 
 
+def test_when_all_turns_end_together_only_one_place_goes_to_the_queue():
+    rig = Rig(17, save_ahead_pages=17, slice_s_per_token=1.0)
+    agents, waiters = {"a": prompt(25), "b": prompt(25, 100)}, {"c": prompt(25, 200), "d": prompt(25, 300)}
+    for name, context in (waiters | agents).items():
+        rig.add(f"earlier {name}", context, max_tokens=1)
+        rig.run()
+    for name, context in agents.items():
+        rig.add(name, context, max_tokens=3)
+    step_until(rig, lambda: rig.cached.keys() >= agents.keys())
+    for name, context in waiters.items():
+        rig.add(name, context)
+    step_until(rig, lambda: rig.ended.keys() >= agents.keys())
+    step_until(rig, lambda: len(rig.scheduler.waiting) < 2)
+    assert [sequence.id[0] for sequence in rig.scheduler.waiting] == ["d"]
+    rig.run()
+    assert all(map(rig.is_complete, waiters))
+
+
 def test_no_place_is_held_for_a_request_that_continues_no_turn():
     rig = Rig(17, slice_s_per_token=1.0)
     rig.add("stream", prompt(2, first=100), max_tokens=30)

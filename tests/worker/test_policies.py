@@ -22,7 +22,8 @@ def test_a_long_prompt_takes_small_steps_only_beside_running_streams():
     size = PrefillPolicy().step_tokens
     assert size(StepLoad(num_decoding=0, backlog_tokens=16000, max_step_tokens=8192)) == 2048
     assert size(StepLoad(num_decoding=30, backlog_tokens=16000, max_step_tokens=8192)) == 512
-    assert size(StepLoad(30, backlog_tokens=16000, max_step_tokens=8192, serves_agents=True)) == 2048
+    for serves_agents, has_experts, expected in [(True, False, 512), (False, True, 512), (True, True, 2048)]:
+        assert size(StepLoad(30, 16000, 8192, serves_agents, has_experts)) == expected
     assert size(StepLoad(num_decoding=30, backlog_tokens=30000, max_step_tokens=8192)) > 2048
 
 

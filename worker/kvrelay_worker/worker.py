@@ -169,6 +169,7 @@ class Worker:
             least_chunk_tokens=256 if self._engine.hardware.is_gpu else 16,
             num_stages=self._config.engine.pipeline_parallel_size,
             speculation=limits.speculation,
+            has_experts=self._engine.has_experts,
         )
 
     def _info(self) -> pb.WorkerInfo:

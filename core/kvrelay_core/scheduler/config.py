@@ -30,6 +30,7 @@ class SchedulerConfig:
     least_chunk_tokens: int = 256  # a smaller chunk would take about as long
     num_stages: int = 1  # of the pipeline
     speculation: Speculation | None = None
+    has_experts: bool = False
 
     @property
     def key_lookahead(self) -> int:

@@ -14,6 +14,7 @@ class StepLoad:
     backlog_tokens: int  # admitted tokens that wait to be computed in chunks
     max_step_tokens: int
     serves_agents: bool = False  # most decoding rows are turns that came too quickly to be a person's
+    has_experts: bool = False
 
 
 class SchedulingPolicy(Protocol):

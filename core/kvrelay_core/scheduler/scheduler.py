@@ -280,7 +280,7 @@ class Scheduler:
         if unfinished:
             backlog_tokens = sum(sequence.num_unscheduled for sequence in unfinished)
             serves_agents = 2 * sum(sequence.came_quickly for sequence in decodes) > len(decodes)
-            load = StepLoad(plan.num_tokens, backlog_tokens, limit, serves_agents)
+            load = StepLoad(plan.num_tokens, backlog_tokens, limit, serves_agents, config.has_experts)
             budget = self._prompt_policy.step_tokens(load) - load.num_decoding
             unfinished, budget = self.urgency.share_out(unfinished, budget)
             budget = max(1, min(budget, limit - load.num_decoding))
@@ -490,7 +490,8 @@ class Scheduler:
         # Headroom is there to avoid a preemption, so it must not be the cause of one.
         is_last = not self.running or self.running[-1].priority_key < sequence.priority_key
         headroom_pages = 0
-        if keeps_headroom and self.running and (is_last or only_load):
+        # Where turns end together, nothing runs for a moment. Their places must not all go to the queue.
+        if keeps_headroom and (self.running or self._loading) and (is_last or only_load):
             headroom_pages = pages_for(
                 self._memory_policy.headroom_tokens(len(self.running)), self._page_size
             )
