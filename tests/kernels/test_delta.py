@@ -11,7 +11,7 @@ from testing.triton_targets import compile_for_cards
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALL = DeltaShape(num_key_heads=2, group=2, key_dim=16, value_dim=32)
 ODD = DeltaShape(num_key_heads=1, group=3, key_dim=32, value_dim=16, width=3)
-TWO_BLOCKS = DeltaShape(num_key_heads=1, group=2, key_dim=64, value_dim=128, width=3)
+TWO_BLOCKS = DeltaShape(num_key_heads=1, group=2, key_dim=128, value_dim=128, width=3)
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
 
@@ -62,11 +62,11 @@ def test_the_deterministic_kernel_takes_chunks_too():
 @pytest.mark.parametrize(
     ("shape", "num_seqs"), [(TWO_BLOCKS, 1), pytest.param(DeltaShape(), 70, marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize("then", ["decode", "drafts", "chunk"])
+@pytest.mark.parametrize("then", ["decode", "drafts", "chunk", "chunk beside drafts"])
 def test_pending_updates_count_in_every_later_step(monkeypatch, shape, num_seqs, then):
     monkeypatch.setattr("kvrelay_kernels.delta.fused._MIN_DECODING_HEADS", 1)
     fast, options = delta.select(KernelMode.FAST), {"num_layers": 1, "dtype": torch.float16, "device": DEVICE}
-    sizes = (0, [3] * num_seqs) if then == "chunk" else (num_seqs,)
+    sizes = (0, [3] * num_seqs) if "chunk" in then else (num_seqs,)
     results = []
     for kernels in (delta.select(KernelMode.REFERENCE), fast):
         step = DeltaStep(shape, num_seqs, padding=1, **options)
@@ -76,10 +76,10 @@ def test_pending_updates_count_in_every_later_step(monkeypatch, shape, num_seqs,
             step.projected.key.copy_(step.projected.key.roll(1, 2))
             outs.append(step.mix(kernels))
         assert step.pending.counts.max() == (2 if kernels is fast else 0)
-        last = DeltaStep(shape, *sizes, decode_tokens=2 if then == "drafts" else 1, **options)
+        last = DeltaStep(shape, *sizes, decode_tokens=2 if "drafts" in then else 1, **options)
         last.memory, last.pending = step.memory, step.pending
         outs.append(last.mix(kernels))
-        if last.drafts:
+        if then == "drafts":
             last.accept(kernels, [1] * num_seqs)
         last.settle(kernels)
         results.append([*outs, *last.memory])
@@ -134,7 +134,7 @@ def launch_all(dtype):
     step.mix(kernels)
     step.accept(kernels, [1])
     step.settle(kernels)
-    DeltaStep(DeltaShape(num_key_heads=2), 64, dtype=dtype).mix(kernels)
+    DeltaStep(DeltaShape(num_key_heads=2), 96, dtype=dtype).mix(kernels)
     step.pending = None
     step.mix(exact := delta.select(KernelMode.DETERMINISTIC))
     step.settle(exact)

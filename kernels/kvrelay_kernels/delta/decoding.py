@@ -7,7 +7,7 @@ The rule needs only `key @ state` and `query @ state`, from before the token:
 
 Both are linear in the state, so each pending update adds a multiple of its delta to them. The token's own
 update then joins the pending ones. Only when those fill their buffer do they go into the state as it passes.
-No program holds a whole state, so many fit on an SM, and some always have loads under way.
+No program holds a whole state, so more fit on an SM, and some always have loads under way.
 """
 
 import triton
@@ -18,13 +18,11 @@ from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.delta import heads
 from kvrelay_kernels.delta.heads import Sizes, Weights
 from kvrelay_kernels.delta.interface import DeltaMemory, Pending, Projected
-from kvrelay_kernels.delta.pending import block_shape, load_block, update_block, write_pending
+from kvrelay_kernels.delta.pending import NUM_WARPS, block_shape, load_block, update_block, write_pending
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
 
 MAX_PENDING = 4
-_NUM_WARPS = 4
-_BANDS = 8
 # A mixed step's bound on its sequences is loose, and even a program with nothing to do takes time.
 _MAX_PROGRAMS = 4096
 
@@ -47,9 +45,7 @@ def decode(
         *(batch.counts, batch.rows, pending.counts.stride(0)),
         S=sizes,
         CAPACITY=pending.keys.shape[-2],
-        NUM_WARPS=_NUM_WARPS,
-        MOST_BANDS=_BANDS,
-        num_warps=_NUM_WARPS,
+        num_warps=NUM_WARPS,
         num_stages=1,
         **dependent_launch_options(),
     )
@@ -68,8 +64,6 @@ def _decode(
     pending_stride: tl.int32,  # heads between rows
     S: tl.constexpr,
     CAPACITY: tl.constexpr,
-    NUM_WARPS: tl.constexpr,
-    MOST_BANDS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     head, keys, values = tl.program_id(0), tl.arange(0, S.key_dim), tl.arange(0, S.value_dim)
@@ -95,9 +89,7 @@ def _decode(
             tl.store(probe + S.key_dim + keys, query)
             tl.debug_barrier()
             is_full = count == CAPACITY
-            by_key, by_query = _read_state(
-                state, probe, pending, place, is_full, S, CAPACITY, NUM_WARPS, MOST_BANDS
-            )
+            by_key, by_query = _read_state(state, probe, pending, place, is_full, S, CAPACITY)
             count = tl.where(is_full, 0, count)
             by_key, by_query = _add_pending(by_key, by_query, key, query, pending, place, count, CAPACITY)
 
@@ -113,7 +105,7 @@ def _decode(
             tl.store(pending.decays + slot, decay)
             tl.store(pending.counts + place, count + 1)
         elif count > 0:
-            write_pending(state, pending, place, count, S.key_dim, S.value_dim, CAPACITY, NUM_WARPS)
+            write_pending(state, pending, place, count, S.key_dim, S.value_dim, CAPACITY)
 
 
 @triton.jit
@@ -125,12 +117,10 @@ def _read_state(
     writes: tl.tensor,
     S: tl.constexpr,
     CAPACITY: tl.constexpr,
-    NUM_WARPS: tl.constexpr,
-    MOST_BANDS: tl.constexpr,
 ) -> tl.tuple:
     """key @ state and query @ state. If it `writes`, a full buffer of updates goes into the state first."""
-    BAND: tl.constexpr = block_shape(S.key_dim, S.value_dim, NUM_WARPS, MOST_BANDS)[0]
-    BANDS: tl.constexpr = block_shape(S.key_dim, S.value_dim, NUM_WARPS, MOST_BANDS)[1]
+    BAND: tl.constexpr = block_shape(S.key_dim, S.value_dim)[0]
+    BANDS: tl.constexpr = block_shape(S.key_dim, S.value_dim)[1]
     by_key = tl.zeros((BAND, tl.constexpr(S.value_dim)), tl.float32)
     by_query = by_key
     for first in range(0, S.key_dim, BAND * BANDS):

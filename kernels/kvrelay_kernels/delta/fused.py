@@ -12,7 +12,7 @@ from kvrelay_kernels.delta.pending import settle
 from kvrelay_kernels.delta.recurrent import accept, recur
 
 # With fewer, the card is far from full, and a program that loads its whole state at once ends sooner.
-_MIN_DECODING_HEADS = 256
+_MIN_DECODING_HEADS = 384
 
 
 class FusedDelta:

@@ -1,4 +1,4 @@
-"""Writes a head's pending updates into its state, a few rows at a time so that it takes few registers.
+"""Writes a head's pending updates into its state, a block at a time so that it takes few registers.
 
 A band is as many rows of a state as a program's threads load at once. A block is a tuple of bands.
 """
@@ -9,13 +9,14 @@ import triton.language as tl
 from kvrelay_kernels.delta.interface import DeltaMemory, Pending
 from kvrelay_kernels.launch import launch
 
-_BLOCK_BANDS = 8
+NUM_WARPS = 4  # of every kernel that uses these functions
+_BLOCK_BANDS = 16
 
 
 def settle(memory: DeltaMemory, pending: Pending, row: int) -> None:
     _, num_layers, num_heads, key_dim, value_dim = memory.state.shape
     shape = key_dim, value_dim, pending.keys.shape[-2]
-    launch(_settle, (num_layers * num_heads,), memory.state, pending, row, *shape, num_warps=4)
+    launch(_settle, (num_layers * num_heads,), memory.state, pending, row, *shape, num_warps=NUM_WARPS)
 
 
 @triton.jit
@@ -62,12 +63,10 @@ def update_block(
 
 
 @triton.constexpr_function
-def block_shape(
-    key_dim: int, value_dim: int, num_warps: int, most_bands: int = _BLOCK_BANDS
-) -> tuple[int, int]:
+def block_shape(key_dim: int, value_dim: int) -> tuple[int, int]:
     """The rows in a band, and the bands in a block."""
-    band = min(num_warps * 128 // value_dim, key_dim)
-    return band, min(most_bands, key_dim // band)
+    band = min(NUM_WARPS * 128 // value_dim, key_dim)
+    return band, min(_BLOCK_BANDS, key_dim // band)
 
 
 @triton.jit
@@ -79,11 +78,10 @@ def write_pending(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CAPACITY: tl.constexpr,
-    NUM_WARPS: tl.constexpr,
 ) -> None:
     """`place` is the head's among all of `pending`'s. Any thread may read the state afterwards."""
-    BAND: tl.constexpr = block_shape(KEY_DIM, VALUE_DIM, NUM_WARPS)[0]
-    BANDS: tl.constexpr = block_shape(KEY_DIM, VALUE_DIM, NUM_WARPS)[1]
+    BAND: tl.constexpr = block_shape(KEY_DIM, VALUE_DIM)[0]
+    BANDS: tl.constexpr = block_shape(KEY_DIM, VALUE_DIM)[1]
     for first in range(0, KEY_DIM, BAND * BANDS):
         rows = first + tl.arange(0, BAND)[:, None]
         block = load_block(state, rows, VALUE_DIM, BANDS)
@@ -105,4 +103,4 @@ def _settle(
     count = tl.load(pending.counts + place)
     if count > 0:
         state = states + place * (KEY_DIM * VALUE_DIM)
-        write_pending(state, pending, place, count, KEY_DIM, VALUE_DIM, CAPACITY, 4)
+        write_pending(state, pending, place, count, KEY_DIM, VALUE_DIM, CAPACITY)

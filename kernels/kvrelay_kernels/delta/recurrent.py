@@ -8,11 +8,10 @@ from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.delta import heads
 from kvrelay_kernels.delta.heads import Sizes, Weights
 from kvrelay_kernels.delta.interface import DeltaMemory, Drafts, Pending, Projected
-from kvrelay_kernels.delta.pending import write_pending, written
+from kvrelay_kernels.delta.pending import NUM_WARPS, write_pending, written
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
 
-_NUM_WARPS = 4
 # A mixed step's bound on its decoding sequences is loose, and even a program with nothing to do takes time.
 _MAX_PROGRAMS = 2048
 
@@ -49,7 +48,7 @@ def recur(
         S=sizes,
         CAPACITY=pending.keys.shape[-2],
         CHUNKS_TOO=chunks_too,
-        num_warps=_NUM_WARPS,
+        num_warps=NUM_WARPS,
         num_stages=1,
         **dependent_launch_options(),
     )
@@ -68,7 +67,7 @@ def accept(memory: DeltaMemory, drafts: Drafts, rows: Tensor, counts: Tensor) ->
         KEY_DIM=key_dim,
         VALUE_DIM=value_dim,
         WINDOW=memory.window.shape[-2],
-        num_warps=_NUM_WARPS,
+        num_warps=NUM_WARPS,
     )
 
 
@@ -95,20 +94,22 @@ def _recur(
     norm = tl.load(weights.norm + values)
     wait_for_inputs(DEPENDENT)
     num_decodes, num_seqs = tl.load(counts), tl.load(counts + 1)
-    if CAPACITY:
-        for seq in range(tl.program_id(1), num_seqs, tl.num_programs(1)):
+    if CAPACITY and not CHUNKS_TOO:
+        for seq in range(num_decodes + tl.program_id(1), num_seqs, tl.num_programs(1)):
             row = tl.load(rows + seq)
             place = row.to(tl.int64) * pending_stride + head
             count = tl.load(pending.counts + place)
             if count > 0:
                 held = heads.state_of(memory, row, head, S)
-                write_pending(held, pending, place, count, S.key_dim, S.value_dim, CAPACITY, 4)
+                write_pending(held, pending, place, count, S.key_dim, S.value_dim, CAPACITY)
     for seq in range(tl.program_id(1), num_seqs if CHUNKS_TOO else num_decodes, tl.num_programs(1)):
         row, start = tl.load(rows + seq), tl.load(query_starts + seq)
         num_tokens = tl.load(query_starts + seq + 1) - start
         is_draft = (drafts_stride > 0) & (seq < num_decodes)
         window = heads.window_of(memory, row, head, S)
-        cells = heads.state_of(memory, row, head, S) + keys[:, None] * S.value_dim + values
+        held, place = heads.state_of(memory, row, head, S), row.to(tl.int64) * pending_stride + head
+        cells = held + keys[:, None] * S.value_dim + values
+        count = tl.load(pending.counts + place) if CAPACITY else 0
         state = tl.load(cells)
         for offset in range(num_tokens):
             token = start + tl.cast(offset, tl.int32)
@@ -119,6 +120,10 @@ def _recur(
             gate = heads.load_gate(projected, head, token, S)
             query, key = heads.unit_length(query) * S.key_dim**-0.5, heads.unit_length(key)
 
+            # Only here, so that the loads above need not wait for the count, which is nearly always 0.
+            if CAPACITY and (token == start) & (count > 0):
+                write_pending(held, pending, place, count, S.key_dim, S.value_dim, CAPACITY)
+                state = tl.load(cells)
             decay = tl.exp(log_decay)
             state *= decay
             delta = strength * (value - tl.sum(key[:, None] * state, 0))
