@@ -138,12 +138,13 @@ def _sms_beside_decode(
         saved += tl.sum(prefix_keys * tl.where(sizes > 0, 1 - STEP_COST, 1.0)) * NUM_KV_HEADS
     alone = tl.minimum(keys - saved, keys) * _DECODE_KEY_BY_MEMORY / num_sms
     sms = 1 + tl.arange(0, _MAX_SMS)
-    # Decode's SMs hold whole shares, and prefixes take whole ones of those.
-    shares = tl.maximum(max_shares * (num_sms - sms) // num_sms, 1)
-    share_keys = tl.minimum(keys / shares, (keys - saved) / tl.maximum(shares - 1, 1e-6))
-    decode = tl.where(
-        sms + NUM_KV_HEADS <= num_sms, share_keys * _DECODE_KEY_BY_SM * max_shares / num_sms, float("inf")
+    # Prefixes take whole shares, which may waste one of those that decode's SMs hold.
+    used_shares = max_shares * (num_sms - sms) // num_sms - 1
+    packed = tl.where(
+        used_shares > 0, (keys - saved) * max_shares / (tl.maximum(used_shares, 1) * num_sms), float("inf")
     )
+    sm_keys = tl.minimum(keys / tl.maximum(num_sms - sms, 1), packed)
+    decode = tl.where(sms + NUM_KV_HEADS <= num_sms, sm_keys * _DECODE_KEY_BY_SM, float("inf"))
     together = tl.maximum(tl.min(_durations(costs, sms[None, :]), 0), decode)
     worthwhile = tl.maximum(tl.min(together), alone) < tl.min(_durations(costs, num_sms)) + alone
     return tl.where(worthwhile & (num_decodes > 0), 1 + tl.argmin(together, 0), 0)

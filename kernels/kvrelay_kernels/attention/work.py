@@ -107,8 +107,6 @@ def _queue(
     max_seqs = max(batch.max_chunks + (batch.max_decodes if with_decodes else 0), 1)
     # Room for a few full pieces for each program. Segments are short, so there are more of them.
     scratch_tokens = (8 if tiles.segment else 4) * num_programs * tile_tokens // shape.num_kv_heads + 1
-    if tiles.hopper:  # a chunk of a few waves of tiles ends in a half-empty one, unless they are cut too
-        scratch_tokens = min(max(4 * len(batch.positions), scratch_tokens), 4 * scratch_tokens)
     # Every piece takes at least one scratch token.
     max_items = len(batch.positions) // tile_tokens + max_seqs + scratch_tokens
     items = batch.counts.new_empty(max_items, ITEM_FIELDS.value)
