@@ -21,6 +21,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.attention.items import draw_task, keys_before, load_item
+from kvrelay_kernels.attention.keys import heads_flattened
 from kvrelay_kernels.attention.softmax import NO_SCORE, add_state, store_log_sums
 from kvrelay_kernels.hopper import (
     barrier,
@@ -45,7 +46,7 @@ def describe_pages(pages: Tensor, keys: int) -> TensorDescriptor:
     """For TMA copies of up to `keys` keys from one page, as wide as the swizzle."""
     box = [1, 1, min(keys, pages.shape[3]), _BOX_DIMS]
     layout = box_layout(_BOX_DIMS * pages.itemsize, 8 * pages.itemsize, 4)
-    return TensorDescriptor.from_tensor(pages.flatten(1, 2), box, layout)
+    return TensorDescriptor(pages, *heads_flattened(pages), box, layout)
 
 
 @gluon.jit(do_not_specialize=["page_tables", "table_stride", "window"])

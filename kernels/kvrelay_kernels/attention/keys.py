@@ -6,10 +6,17 @@ tensor cores. The even features and the odd ones then have a product each.
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from kvrelay_kernels.attention.items import keys_before
 from kvrelay_kernels.attention.softmax import empty_state, weigh
 from kvrelay_kernels.fp8.device import from_cache
+
+
+def heads_flattened(pages: Tensor) -> tuple[list[int], list[int]]:
+    """The shape and strides of `pages.flatten(1, 2)`, for TMA. That view would cost microseconds a launch."""
+    num_pages, _, num_heads, page_size, width = pages.shape
+    return [num_pages, 2 * num_heads, page_size, width], [pages.stride(0), page_size * width, width, 1]
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay_kernels.attention.interface import AttentionShape
 from kvrelay_kernels.attention.items import WorkList
 from kvrelay_kernels.attention.kernel import attend_items
+from kvrelay_kernels.attention.keys import heads_flattened
 from kvrelay_kernels.attention.outputs import gate, merge
 from kvrelay_kernels.attention.tiles import padded_dims
 from kvrelay_kernels.attention.work import NO_WINDOW, divide
@@ -99,7 +100,7 @@ def _launch_portable(work: WorkList, pages: Tensor, **common: Any) -> None:
         attend_items,
         (work.num_programs,),
         pages=pages,
-        descriptor=TensorDescriptor.from_tensor(pages.flatten(1, 2), box) if tiles.tma else None,
+        descriptor=TensorDescriptor(pages, *heads_flattened(pages), box) if tiles.tma else None,
         packs=work.packs,
         page_stride=pages.stride(0),
         beside_queue=int(work.beside_queue),
