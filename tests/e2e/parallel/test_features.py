@@ -56,7 +56,7 @@ def expected(folder):
 )
 def test_every_kind_of_request_gets_one_ranks_answer(folder, expected, layout):
     with serve(folder, *FLAGS, "--kv-cache-size=320KiB", *layout.split()) as server, undisturbed(server):
-        abandoned = [Stream(server, fresh_prompt(20), 200).read(2) for _ in range(2)]
+        abandoned = [Stream(server, fresh_prompt(20), 180).read(2) for _ in range(2)]
         for stream in abandoned:
             stream.hang_up()
         for choices, references in zip(answers(server), expected, strict=True):

@@ -57,6 +57,8 @@ BODIES = {
         "chat_template_kwargs": {},
         **SAMPLING,
     },
+    "/v1/chat/completions/batch": {"messages": [MESSAGES, MESSAGES[:1]], "stop": ["."]},
+    "/invocations": {"messages": MESSAGES, **SAMPLING},
     "/v1/completions": {"prompt": [[5, 6], [7]], "echo": True, "logprobs": 1, **SAMPLING},
     "/v1/responses": RESPONSE,
     "/v1/responses/input_tokens": RESPONSE,
