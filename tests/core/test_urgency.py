@@ -33,7 +33,7 @@ def test_a_prompt_of_the_same_priority_leaves_the_stream_in_every_step():
 def test_one_tenants_priorities_do_not_shape_steps():
     rig = beside_a_stream(2500, 0, is_light=False)
     assert computed_by_step(rig) == computed_by_step(beside_a_stream(2500, 1, is_light=False))
-    assert not rig.scheduler.urgency.is_wary
+    assert not rig.scheduler.urgency.expects_urgent
 
 
 def test_after_an_urgent_prompt_less_urgent_ones_go_in_chunks_of_half_its_length():

@@ -93,7 +93,7 @@ class StepLoop:
 
     def _is_due(self, replica: int) -> bool:
         """Whether to schedule now: as late as is possible without leaving the device idle."""
-        if self._core.schedulers[replica].urgency.is_wary and not self._is_pipeline:
+        if self._core.schedulers[replica].urgency.expects_urgent and not self._is_pipeline:
             return False  # a light tenant's prompt would wait for two steps, which is worse than a short gap
         if (slack_s := self._executors[replica].slack_s()) <= _TIMER_RESOLUTION_S:
             return True

@@ -111,7 +111,8 @@ class SequenceCache:
 class KVCacheManager:
     """Matches a replica's sequences against the prefix cache, and gives them pages.
 
-    A load only fills the cache. Its sequence is then matched again, so a failed load is just a miss.
+    A load only fills the cache. Its sequence is then matched again, so a failed load is a miss. The exception
+    is `start_early`, whose sequence computes during the load: if that fails, the Scheduler drops its steps.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ class SchedulerConfig:
     snapshot_interval_tokens: int = 4096
     # Matching a sequence takes host time by its length, cached or not, so a burst is spread over steps.
     max_matched_tokens: int = 1 << 17
-    # In a full pool, a conversation whose turns pause for less than this keeps its place for a time slice.
+    # In a full pool, a conversation whose turns pause for less than this has a reservation for a time slice.
     max_pause_s: float = 0.5
     slice_s_per_token: float = 4e-4  # of its context: 16 times what computing it again takes an 8B model
     max_slice_s: float = 10.0

@@ -206,7 +206,7 @@ class Scheduler:
                 return None
 
     def admit_early(self) -> None:
-        """Start a newcomer's load now, rather than when the device is ready for the next step."""
+        """Start a new sequence's load now, rather than when the device is ready for the next step."""
         has_room = self.cache.pool.num_available > len(self.running)  # or those might need it to grow
         if has_room and len(self.waiting) == 1 and self.waiting[0].num_cached is None:
             self._admit_waiting(self._next_step, None)
@@ -282,7 +282,7 @@ class Scheduler:
             serves_agents = 2 * sum(sequence.came_quickly for sequence in decodes) > len(decodes)
             load = StepLoad(plan.num_tokens, backlog_tokens, limit, serves_agents, config.has_experts)
             budget = self._prompt_policy.step_tokens(load) - load.num_decoding
-            unfinished, budget = self.urgency.share_out(unfinished, budget)
+            unfinished, budget = self.urgency.limit_chunks(unfinished, budget)
             budget = max(1, min(budget, limit - load.num_decoding))
             for sequence in self._prompt_policy.chunk_order(unfinished)[: config.max_chunks]:
                 budget -= self._add_chunk(step, sequence, min(budget, sequence.num_unscheduled))
@@ -341,8 +341,8 @@ class Scheduler:
         """
         reading_ahead = (s for s in self._loading if s.row == NO_ROW and not s.kv.is_prefetch)
         first_unserved = min(filter(None, (first_starved, *reading_ahead)), key=_priority_key, default=None)
-        has_more_to_meet = self._meet_newcomers()
-        self._return_places(step, first_unserved)
+        has_more_to_match = self._match_new_sequences()
+        self._admit_reserved(step, first_unserved)
         self._preempt_for_rows()
         budget, blocked = self._config.max_matched_tokens, False
         for sequence in list(self.waiting):
@@ -374,9 +374,9 @@ class Scheduler:
                     self.cache.want_cached(sequence.kv, self._num_wanted(sequence))
             elif not isinstance(outcome, Deferral):
                 self.end(sequence.id, EndReason.PREFETCHED)
-        return has_more_to_meet
+        return has_more_to_match
 
-    def _meet_newcomers(self) -> bool:
+    def _match_new_sequences(self) -> bool:
         """Find the conversations that new sequences continue, and keep the pages of those that must queue.
 
         Returns whether `max_matched_tokens` left some for a later step.
@@ -386,29 +386,29 @@ class Scheduler:
             if sequence.is_new:
                 if budget <= 0:
                     return True
-                sequence.is_new = False
                 budget -= len(sequence.token_ids)
                 self._conversations.recognise(sequence)
                 if sequence is not self.waiting[0] or not self._free_rows:
                     self.cache.want_cached(sequence.kv, self._num_wanted(sequence))
         return False
 
-    def _return_places(self, step: Step, first_unserved: SequenceState | None) -> None:
-        """Admit the turns whose places were held, ahead of the queue. One that no longer fits queues."""
-        for place in self._conversations.claimed_places:
-            sequence, outcome = place.turn, None
+    def _admit_reserved(self, step: Step, first_unserved: SequenceState | None) -> None:
+        """Admit the turns that have reservations, ahead of the queue. One that no longer fits queues."""
+        for reservation in self._conversations.claimed_reservations:
+            sequence, outcome = reservation.turn, None
             assert sequence is not None
             own_key = sequence.priority_key
-            if sequence.status is SequenceStatus.WAITING and place.order[0] == own_key[0] and self._free_rows:
-                self._reorder(sequence, min(own_key, (*place.order[:2], *own_key[2:])))
+            has_same_priority = reservation.order[0] == own_key[0]
+            if sequence.status is SequenceStatus.WAITING and has_same_priority and self._free_rows:
+                self._reorder(sequence, min(own_key, (*reservation.order[:2], *own_key[2:])))
                 if sequence is self.waiting[0] and not _comes_before(first_unserved, sequence):
                     outcome = self._admit(sequence, step, keeps_headroom=False)
                 if sequence.status is SequenceStatus.WAITING:
                     self._reorder(sequence, own_key)
                 else:
-                    sequence.slice_ends_s = place.slice_ends_s
+                    self._conversations.continue_slice(sequence, reservation)
             if outcome is not Deferral.SAVING and outcome is not Deferral.SHARING:
-                self._conversations.vacate(place)
+                self._conversations.release(reservation)
 
     def _read_ahead(self, sequence: SequenceState) -> None:
         """Restore the pages of the first sequence while it waits for a row. A peer's are not pulled."""
@@ -463,7 +463,7 @@ class Scheduler:
         if self._finish_load(sequence).is_complete:
             self._report_cached(sequence)
         else:  # it leaves as if preempted, with nothing emitted or published, and is matched again
-            sequence.is_void = True
+            sequence.early_start_failed = True
             sequence.awaits_mask = False  # that mask was to follow a token which is now dropped
             self.cache.stop_publishing(sequence.kv)
             self._set_status(sequence, SequenceStatus.LEAVING)
@@ -490,7 +490,7 @@ class Scheduler:
         # Headroom is there to avoid a preemption, so it must not be the cause of one.
         is_last = not self.running or self.running[-1].priority_key < sequence.priority_key
         headroom_pages = 0
-        # Where turns end together, nothing runs for a moment. Their places must not all go to the queue.
+        # Where turns end together, nothing runs for a moment. Their pages must not all go to the queue.
         if keeps_headroom and (self.running or self._loading) and (is_last or only_load):
             headroom_pages = pages_for(
                 self._memory_policy.headroom_tokens(len(self.running)), self._page_size
@@ -534,8 +534,7 @@ class Scheduler:
         sequence.decoding = num_cached == len(sequence.token_ids) - 1
         sequence.drafts = ()
         self._set_status(sequence, SequenceStatus.RUNNING)
-        if not sequence.slice_ends_s:
-            self._conversations.begin_slice(sequence)
+        self._conversations.begin_slice(sequence)
 
         plan.admissions.append(
             Admission(
@@ -672,7 +671,7 @@ class Scheduler:
             if sequence.end_reason is None:
                 self.cache.want_computed(kv, sequence.num_computed)
             self.cache.free(kv)
-            sequence.is_void = False
+            sequence.early_start_failed = False
             self._free_row(sequence)
             if sequence.end_reason is None:
                 self._set_status(sequence, SequenceStatus.WAITING)

@@ -24,7 +24,10 @@ class SequenceStatus(Enum):
 
 
 class SequenceState:
-    """A sequence's tokens and progress on this worker. Only the Scheduler writes these fields."""
+    """A sequence's tokens and progress on this worker.
+
+    The Scheduler writes these fields, except where a comment names another owner.
+    """
 
     def __init__(
         self, id: SequenceId, continuation: Continuation, scheme: KeyScheme, scope: str, lane: LaneTotals
@@ -32,7 +35,7 @@ class SequenceState:
         params = continuation.params
         self.id = id
         self.continuation = continuation
-        self.priority_key: Order = (*continuation.priority_key, id)  # or that of its conversation's place
+        self.priority_key: Order = (*continuation.priority_key, id)  # or that of its reservation
         self.lane = lane
         self.status = SequenceStatus.WAITING
         self.end_reason: EndReason | None = None
@@ -48,25 +51,29 @@ class SequenceState:
             Goal.PREFETCH: len(self.token_ids),
         }[continuation.goal]
         keys = scheme.page_keys(continuation.prompt, self.token_ids, scope=scope)
-        self.kv = SequenceCache(id, continuation, keys, continuation.hints)
+        self.kv = SequenceCache(id, continuation, keys, continuation.hints)  # the KVCacheManager's
 
+        # Conversations owns these three.
         self.is_new = not self.kv.is_prefetch  # its prompt has yet to be compared with the recent turns
         self.came_quickly = False  # after its conversation's last turn
         self.slice_ends_s = 0.0
-        self.has_read_ahead = False
+
+        # The DraftPlanner owns these two, though admission clears the drafts.
+        self.drafts: Sequence[int] = ()  # for its next step
+        self.guesser: Guesser | None = None  # of suffix drafts
 
         self.row = NO_ROW
+        self.has_read_ahead = False
         self.num_cached: int | None = None  # tokens found at first admission
         self.num_computed = 0  # tokens with KV on the device
-        self.num_scheduled = 0  # the same once the steps in flight have ended, if they reject no draft
+        # The same once the steps in flight have ended. The DraftPlanner subtracts rejected drafts.
+        self.num_scheduled = 0
         # Leading prompt tokens whose successor's logprob was reported, or is not wanted.
         self.num_scored = 0 if params.prompt_logprobs is not None else self.num_prompt_tokens
         self.num_received = self.num_restored = 0  # tokens loaded since its stage was last reported
         self.decoding = False  # the device knows the next token to compute
-        self.drafts: Sequence[int] = ()  # for its next step
-        self.guesser: Guesser | None = None  # of suffix drafts
         self.steps_in_flight = 0
-        self.is_void = False  # it started on a load that then failed, so its steps in flight do not count
+        self.early_start_failed = False  # so its steps in flight read bad KV, and do not count
         self.awaits_mask = False  # of a grammar that is too slow for a step to wait for it
 
     @property
@@ -90,4 +97,5 @@ class SequenceState:
     @property
     def will_continue(self) -> bool:
         """Whether tokens still in flight count, and its KV will be wanted again, here or on a peer."""
-        return not self.is_void and (self.end_reason is None or self.end_reason is EndReason.HANDED_OFF)
+        reason = self.end_reason
+        return not self.early_start_failed and (reason is None or reason is EndReason.HANDED_OFF)

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from kvrelay_core.scheduler.sequence import SequenceState
 
 _URGENT_CHUNK_TOKENS = 1024  # the less urgent streams wait for two of these at most
-_WARY_STEPS = 4096  # about a minute on a GPU
+_EXPECT_URGENT_STEPS = 4096  # about a minute on a GPU
 
 
 def _priority(sequence: SequenceState) -> int:
@@ -25,44 +25,44 @@ class Urgency:
 
     def __init__(self, least_chunk_tokens: int) -> None:
         self._least_tokens = least_chunk_tokens
-        self._is_present = False  # in the step that is being planned
+        self._has_urgent = False  # in the step that is being planned
         self._had_own_step = False
         self._priority = 0  # these two are the latest urgent prompt's
         self._prompt_tokens = 0
-        self._wary_steps = 0
+        self._expect_steps = 0  # for which another urgent prompt is still expected
 
     @property
-    def is_wary(self) -> bool:
+    def expects_urgent(self) -> bool:
         """Whether there was an urgent prompt lately, so that another is likely."""
-        return self._wary_steps > 0
+        return self._expect_steps > 0
 
     def choose(
         self, running: list[SequenceState], waiting: list[SequenceState], leaving: list[SequenceState]
     ) -> list[SequenceState]:
         """Who computes in this step. An urgent prompt shares every other step with nothing less urgent."""
-        had_own_step, self._had_own_step, self._is_present = self._had_own_step, False, False
+        had_own_step, self._had_own_step, self._has_urgent = self._had_own_step, False, False
         if not running:
             return running
-        self._wary_steps = max(0, self._wary_steps - 1)
+        self._expect_steps = max(0, self._expect_steps - 1)
         least_urgent = _priority(running[-1])
         if waiting and _is_urgent(waiting[0], least_urgent) and any(s.steps_in_flight for s in leaving):
-            return []  # its place is free once that step ends, and another would come in between
+            return []  # its row is free once that step ends, and another would come in between
         if _priority(running[0]) == least_urgent:
             return running
         prompt = next((s for s in running if not s.decoding and _is_urgent(s, least_urgent)), None)
         if prompt is None:
             return running
-        self._is_present, self._wary_steps = True, _WARY_STEPS
+        self._has_urgent, self._expect_steps = True, _EXPECT_URGENT_STEPS
         self._priority = _priority(prompt)
         self._prompt_tokens = len(prompt.token_ids) - (prompt.num_cached or 0)
         self._had_own_step = not had_own_step
         return self._as_urgent(running) if self._had_own_step else running
 
-    def share_out(self, prompts: list[SequenceState], budget: int) -> tuple[list[SequenceState], int]:
+    def limit_chunks(self, prompts: list[SequenceState], budget: int) -> tuple[list[SequenceState], int]:
         """The prompts that get chunks, and their tokens in place of `budget`."""
-        if self._is_present:
+        if self._has_urgent:
             return self._as_urgent(prompts), max(0 if self._had_own_step else budget, _URGENT_CHUNK_TOKENS)
-        if self.is_wary and _priority(prompts[0]) > self._priority:
+        if self.expects_urgent and _priority(prompts[0]) > self._priority:
             # The next urgent prompt is likely to be as long, and will wait for the step that is running.
             budget = min(budget, max(self._least_tokens, self._prompt_tokens // 2))
         return prompts, budget

@@ -43,7 +43,7 @@ SITUATIONS = [
     "restored recurrent state",
     "resumed inside the last page of a reply",
     "a snapshot ran past a reply's end",
-    "a turn kept its conversation's place",
+    "a turn used its reservation",
     "read ahead while it waited for a row",
     "started while its pages were arriving",
     "an early start was void",

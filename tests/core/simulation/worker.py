@@ -146,7 +146,7 @@ class Worker:
             sequence.has_replied and sequence.num_scheduled >= len(sequence.token_ids)
             for sequence, _ in step.snapshots
         )
-        reached["a turn kept its conversation's place"] += any(
+        reached["a turn used its reservation"] += any(
             sequence.priority_key[:3] < sequence.continuation.priority_key for sequence in admitted
         )
         reached["read ahead while it waited for a row"] += any(
