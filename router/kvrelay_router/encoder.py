@@ -34,7 +34,7 @@ class _Part:
     token_ids: Sequence[int] = ()
 
 
-class Encoder:
+class TextEncoder:
     """Turns text into the ids that its backend would give. Any thread may call it.
 
     A text is cut before an added token such as <|im_start|>, or between two words if no token can span a

@@ -12,7 +12,7 @@ from tokenizers import Regex, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from kvrelay_core.errors import StartupError
-from kvrelay_router.encoder import Encoder
+from kvrelay_router.encoder import TextEncoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.vocabulary import Vocabulary, decoder_steps
 
@@ -45,7 +45,7 @@ class Tokenizer:
             self._tokenizer.chat_template = chat_template
         elif fallback is not None and not self._tokenizer.chat_template:
             self._tokenizer.chat_template = fallback.read_text(encoding="utf-8")
-        self._encoder = Encoder(self.backend)
+        self._encoder = TextEncoder(self.backend)
         self.vocabulary = Vocabulary(self.backend)
         self.begin_token_id: int | None = self._tokenizer.bos_token_id
         self.end_token_id: int | None = self._tokenizer.eos_token_id
@@ -55,7 +55,7 @@ class Tokenizer:
             self.prefix_ids = [self.begin_token_id]
 
     def encode(self, text: str, *, add_special_tokens: bool, scope: str | None = None) -> list[int]:
-        """`scope` is as in `Encoder.encode`."""
+        """`scope` is as in `TextEncoder.encode`."""
         token_ids = self._encoder.encode(text, scope)
         return self.with_special_tokens(token_ids) if add_special_tokens else token_ids
 

@@ -23,7 +23,6 @@ ROLE_TO_WIRE = {role: getattr(pb, f"ROLE_{role.name}") for role in Role}
 END_REASON_TO_WIRE = {reason: getattr(pb, f"END_REASON_{reason.name}") for reason in EndReason}
 GOAL_FROM_WIRE = {number: goal for goal, number in GOAL_TO_WIRE.items()}
 ROLE_FROM_WIRE = {number: role for role, number in ROLE_TO_WIRE.items()}
-END_REASON_FROM_WIRE = {number: reason for reason, number in END_REASON_TO_WIRE.items()}
 
 _LOGPROBS_MODES = get_args(LogprobsMode)  # in the order of their numbers
 _PLAIN_PARAMS = (

@@ -6,7 +6,7 @@ import random
 import pytest
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
-from kvrelay_router.encoder import Encoder
+from kvrelay_router.encoder import TextEncoder
 from kvrelay_router.tokenizer import Tokenizer
 from testing.checkpoints import BOS_ID, CHAT_TEMPLATE, EOS_ID, build_tokenizer
 from tests.router.harness import CHAT, Router, write_model_folder
@@ -86,7 +86,7 @@ def backend_of(kind):
 @pytest.mark.parametrize("kind", ["plain", "spanning", "marking", "stripping", "swallowing"])
 def test_a_conversation_that_grows_or_is_edited_gets_the_ids_of_the_whole_text(kind):
     backend = backend_of(kind)
-    encoder, text, rng = Encoder(backend), "", random.Random(0)
+    encoder, text, rng = TextEncoder(backend), "", random.Random(0)
     for turn in range(12):
         text = text[: len(text) - rng.choice([0, 0, 30, 5000])] + long_text(turn)[:7000]
         assert encoder.encode(text, "") == backend.encode(text, add_special_tokens=False).ids
@@ -95,7 +95,7 @@ def test_a_conversation_that_grows_or_is_edited_gets_the_ids_of_the_whole_text(k
 @pytest.mark.parametrize("kind", ["plain", "marking"])
 def test_a_next_turn_tokenises_only_its_new_end_and_only_within_its_scope(kind):
     backend = Recording(backend_of(kind))
-    encoder, history = Encoder(backend), "".join(map(long_text, range(8)))
+    encoder, history = TextEncoder(backend), "".join(map(long_text, range(8)))
 
     def tokenised(text, scope):
         backend.lengths.clear()
@@ -124,19 +124,19 @@ def test_what_reaches_further_than_the_check_around_a_cut_is_not_cut(kind):
     else:
         backend.normalizer, text = normalizers.Strip(), ("." + " " * 60 + "<tag>") * 200
         backend.add_tokens([AddedToken("<tag>", normalized=True)])
-    assert Encoder(backend).encode(text, "") == backend.encode(text, add_special_tokens=False).ids
+    assert TextEncoder(backend).encode(text, "") == backend.encode(text, add_special_tokens=False).ids
 
 
 @pytest.mark.parametrize("caches_prefixes", [False, True])
 def test_tokenising_is_cached_only_if_the_workers_cache_prefixes(tmp_path, monkeypatch, caches_prefixes):
-    scopes, encode = [], Encoder.encode
+    scopes, encode = [], TextEncoder.encode
 
     def noting(encoder, text, scope):
         scopes.append(scope)
         return encode(encoder, text, scope)
 
     with Router(write_model_folder(tmp_path)) as router:
-        monkeypatch.setattr(Encoder, "encode", noting)
+        monkeypatch.setattr(TextEncoder, "encode", noting)
         known = router.fleet.known_limits
         router.fleet.known_limits = dataclasses.replace(known, caches_prefixes=caches_prefixes)
         router.post("/v1/completions", prompt="Hi", cache_salt="ours")

@@ -16,7 +16,7 @@ from dataclasses import astuple
 from aiohttp import HttpVersion11, web
 
 from kvrelay_router import limits
-from kvrelay_router.api.protocol import Encoder, json_response
+from kvrelay_router.api.protocol import ReplyEncoder, json_response
 from kvrelay_router.buffers import incomplete_body
 from kvrelay_router.call import ApiCall
 from kvrelay_router.errors import RequestError, internal_error
@@ -49,7 +49,7 @@ async def generate(
     gateway: Gateway,
     id_prefix: str,
     read: Callable[[bytes], ChatBody | CompletionBody],
-    make_encoder: Callable[[Reply, ServedModel], Encoder],
+    make_encoder: Callable[[Reply, ServedModel], ReplyEncoder],
     *,
     room_kind: type[Room] = Room,
 ) -> web.StreamResponse:
@@ -223,7 +223,7 @@ class EventStream:
         self,
         request: web.Request,
         reply: Reply,
-        encoder: Encoder,
+        encoder: ReplyEncoder,
         gateway: Gateway,
         before_end: Callable[[], Awaitable[None]] | None = None,
     ) -> None:

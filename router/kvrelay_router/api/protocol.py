@@ -124,7 +124,7 @@ def prompt_logprobs(request: RequestState, num_top: int, vocabulary: Vocabulary)
     return positions
 
 
-class Encoder(ABC):
+class ReplyEncoder(ABC):
     """Renders a reply in one API's format, whole or as server-sent events."""
 
     def __init__(self, reply: Reply, model: ServedModel) -> None:
@@ -147,7 +147,7 @@ class Encoder(ABC):
         """The unstreamed reply, from each choice's deltas joined."""
 
 
-class ChunkEncoder(Encoder):
+class ChunkEncoder(ReplyEncoder):
     """For chat and completions, whose chunks have the shape of their whole replies."""
 
     def __init__(self, reply: Reply, model: ServedModel) -> None:

@@ -14,7 +14,7 @@ from kvrelay_router.inputs.bodies import Body, SamplingBody
 
 
 class RouteHandler(Protocol):
-    """Its name and docstring are the operation's id and summary in the OpenAPI document."""
+    """A function that answers a route. Its name and docstring are the OpenAPI operation's id and summary."""
 
     __name__: str
 

@@ -6,7 +6,7 @@ from kvrelay_router.api.admin import StatusReply, health
 from kvrelay_router.api.chat import ChatCompletion, ChatEncoder
 from kvrelay_router.api.completions import CompletionEncoder
 from kvrelay_router.api.delivery import generate
-from kvrelay_router.api.protocol import Encoder
+from kvrelay_router.api.protocol import ReplyEncoder
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import ChatBody, CompletionBody
@@ -37,7 +37,7 @@ def _read(raw: bytes) -> ChatBody | CompletionBody:
     return convert_body(fields, ChatBody)
 
 
-def _encoder(reply: Reply, model: ServedModel) -> Encoder:
+def _encoder(reply: Reply, model: ServedModel) -> ReplyEncoder:
     return (ChatEncoder if isinstance(reply.job.body, ChatBody) else CompletionEncoder)(reply, model)
 
 

@@ -25,26 +25,26 @@ class ChoiceQueue:
 
     def __init__(self) -> None:
         self._lines: dict[_Line, list[Choice]] = {}
-        self._places: dict[Choice, _Line] = {}
+        self._line_of: dict[Choice, _Line] = {}
         self._keys: dict[Choice, PriorityKey] = {}  # as they were added, since a start may renew one
 
     def __bool__(self) -> bool:
         return bool(self._lines)
 
     def add(self, choice: Choice) -> None:
-        place = self._places[choice] = choice.job.pairing, choice.job.share
+        line_key = self._line_of[choice] = choice.job.pairing, choice.job.share
         self._keys[choice] = choice.priority_key
-        insort(self._lines.setdefault(place, []), choice, key=self._keys.__getitem__)
+        insort(self._lines.setdefault(line_key, []), choice, key=self._keys.__getitem__)
 
     def remove(self, choice: Choice) -> bool:
         """Returns whether it was here."""
-        if (place := self._places.pop(choice, None)) is None:
+        if (line_key := self._line_of.pop(choice, None)) is None:
             return False
-        line = self._lines[place]
+        line = self._lines[line_key]
         del line[line.index(choice, bisect_left(line, self._keys[choice], key=self._keys.__getitem__))]
         del self._keys[choice]
         if not line:
-            del self._lines[place]
+            del self._lines[line_key]
         return True
 
     def serve(self, start: Callable[[Choice], bool]) -> None:

@@ -1,7 +1,7 @@
 """Takes each choice from admission to its end: dispatch, tokens, hand-off, migration and recovery.
 
 A choice waits in a queue, or has one attempt on a worker. When an attempt ends before the choice does, by a
-hand-off, a drain or a crash, `_place` continues the choice from the tokens that were committed.
+hand-off, a drain or a crash, `_continue` resumes the choice from the tokens that were committed.
 
 Choices go in the order of their PriorityKey. Jobs of one priority take turns: a job has one new choice in
 the queue at a time, and that choice's age counts from when it entered. Tenants take turns
@@ -44,7 +44,7 @@ _MAX_PREFETCHES = 8
 _LAST_CALL_S = 2.0
 # One death while it runs alone could still be a preempted pod.
 _DEATHS_TO_REFUSE = DEATHS_TO_SUSPECT + 2
-# A request that breaks workers does so again at the same place. One that gets this far past it did not.
+# A request that breaks workers does so again at the same token. One that gets this far past it did not.
 _TOKENS_TO_CLEAR = 8
 # Bad KV that outlasts these costs the next request that finds it one retry, and is purged then.
 _PURGES_REMEMBERED = 8
@@ -105,7 +105,7 @@ class RequestManager:
                 share.waiting_tokens += len(request.prompt)
                 self.open[request] = {choice.index: choice for choice in choices}
                 self.unstarted.add(request)
-                choices[0].followers = choices[1:]
+                choices[0].siblings = choices[1:]
                 job.pending.append(choices[0])
             if len(choices) < len(request.logs):
                 request.on_update()
@@ -129,7 +129,7 @@ class RequestManager:
             self._finish(choice, "stop")
 
     def cancel(self, request: RequestState) -> None:
-        # Followers come later, and close first, so that none is started in its leader's place.
+        # Waiting siblings come later, and close first, so that none is started when the first closes.
         for choice in reversed(list(self.open.get(request, {}).values())):
             self._close(choice)
 
@@ -161,7 +161,7 @@ class RequestManager:
                 self._stamp(choice)
                 if choice.request in self.unstarted:
                     self.queue_times.add(choice.request)
-                self._place(choice)
+                self._continue(choice)
 
     def _stamp(self, choice: Choice) -> None:
         self._latest_admitted_ns = max(self._clock.wall_ns(), self._latest_admitted_ns + 1)
@@ -217,9 +217,9 @@ class RequestManager:
             choice.job.queued = None
         self._admit_next(choice.job)
 
-    def _take_followers(self, choice: Choice) -> list[Choice]:
-        followers, choice.followers = choice.followers, []
-        return [follower for follower in followers if follower.is_open]
+    def _take_siblings(self, choice: Choice) -> list[Choice]:
+        siblings, choice.siblings = choice.siblings, []
+        return [sibling for sibling in siblings if sibling.is_open]
 
     def _finish(self, choice: Choice, reason: FinishReason) -> None:
         choice.log.finish_reason = reason
@@ -232,9 +232,9 @@ class RequestManager:
         self._release(choice)
         del self.open[request][choice.index]
         choice.job.share.num_choices -= 1
-        if followers := self._take_followers(choice):
-            followers[0].followers = followers[1:]
-            choice.job.pending.appendleft(followers[0])
+        if siblings := self._take_siblings(choice):
+            siblings[0].siblings = siblings[1:]
+            choice.job.pending.appendleft(siblings[0])
         self._end_turn(choice)
         if not self.open[request]:
             del self.open[request]
@@ -259,10 +259,10 @@ class RequestManager:
         for choice in list(self._stranded):
             if self._registry.candidates(choice).any() or self._registry.last_of_group(choice):
                 del self._stranded[choice]
-                self._place(choice)
+                self._continue(choice)
         self.wake()
 
-    def _place(self, choice: Choice) -> None:
+    def _continue(self, choice: Choice) -> None:
         """Continue a choice that has no attempt. One whose KV is held for it skips the queue."""
         if choice.lease is not None and not choice.is_suspect and self._collect(choice, choice.lease):
             return
@@ -316,8 +316,8 @@ class RequestManager:
             return False
         if not route.prefiller.prefills:
             metrics.PREFILL_SKIPS.inc()
-        # Handing off publishes the prompt's last, partial page, which the followers then share.
-        hands_off = route.prefiller is not route.decoder or choice.followers
+        # Handing off publishes the prompt's last, partial page, which the siblings then share.
+        hands_off = route.prefiller is not route.decoder or choice.siblings
         if hands_off:
             self._set_target(choice, route.decoder)
         goal = Goal.HAND_OFF if hands_off else Goal.FINISH
@@ -413,9 +413,9 @@ class RequestManager:
             attempt.emitted = True
             self._note_output(attempt)
             self.queue_times.discard(choice.request)
-            for follower in reversed(self._take_followers(choice)):
-                follower.prompt_holder, follower.holders[worker.boot_id] = worker, len(choice.prompt)
-                choice.job.pending.appendleft(follower)
+            for sibling in reversed(self._take_siblings(choice)):
+                sibling.prompt_holder, sibling.holders[worker.boot_id] = worker, len(choice.prompt)
+                choice.job.pending.appendleft(sibling)
             self._advance(attempt, attempt.num_tokens)
             if choice.request.first_token_s is None:
                 choice.request.first_token_s = self._clock.now_s()
@@ -453,7 +453,7 @@ class RequestManager:
             self._release(choice)
             choice.lease = Lease(worker, attempt.handle, ended.num_held_tokens)
             choice.holders[worker.boot_id] = ended.num_held_tokens
-            self._place(choice)
+            self._continue(choice)
         elif ended.reason == pb.END_REASON_NON_FINITE:
             self._release(choice)
             self._retry_non_finite(choice)
@@ -464,7 +464,7 @@ class RequestManager:
             status = 500 if attempt.admitted and code is None else 400
             self.fail(choice.request, RequestError(status, ended.message, code=code))
         else:  # cancelled by a worker that is shutting down, or that lost the process of its grammar
-            self._place(choice)
+            self._continue(choice)
 
     # Hand-off and migration. A move is a prefetch while the sequence still runs, and then a hand-off.
 
@@ -506,7 +506,7 @@ class RequestManager:
             return  # it may yet finish where it is
         if not attempt.admitted:
             self._withdraw(choice)
-            self._place(choice)
+            self._continue(choice)
             return
         if choice.target is None or not choice.target.is_ready:
             self._abort(choice.prefetch)
@@ -575,7 +575,7 @@ class RequestManager:
         for choice in interrupted:
             if choice.is_open:
                 _count_recovery(choice, "worker_lost")
-                self._place(choice)
+                self._continue(choice)
 
     def pardon(self, workers: list[RemoteWorker]) -> None:
         """Stop holding the loss of these workers against the choices that were on them."""
@@ -585,7 +585,7 @@ class RequestManager:
                     was_suspect = choice.is_suspect
                     choice.deaths = [worker for worker in choice.deaths if worker not in workers]
                     if was_suspect and not choice.is_suspect and self._dequeue(choice):
-                        self._place(choice)
+                        self._continue(choice)
 
     def repeat_purges(self, worker: RemoteWorker, since_s: float) -> None:
         worker.outbox.message().purges.extend(purge for time_s, purge in self._purges if time_s >= since_s)
@@ -642,7 +642,7 @@ class RequestManager:
         # The new salt also evades the copies that are still in flight.
         choice.prompt = replace(choice.prompt, cache_salt=secrets.token_hex(16))
         choice.holders.clear()
-        self._place(choice)
+        self._continue(choice)
 
     def _refuse(self, choice: Choice) -> None:
         message = (

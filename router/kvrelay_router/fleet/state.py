@@ -53,8 +53,8 @@ class Choice:
     is_open: bool = True
     awaits_turn: bool = False  # it has not been started since it entered the queue
     is_paused: bool = False  # it gave its place to another job, and has not been started since
-    followers: list[Choice] = field(default_factory=list)  # siblings that wait for it to compute the prompt
-    prompt_holder: RemoteWorker | None = None  # where the sibling that it followed did so
+    siblings: list[Choice] = field(default_factory=list)  # those that wait for it to compute the prompt
+    prompt_holder: RemoteWorker | None = None  # where the sibling that it waited for did so
     attempt: Attempt | None = None  # the only one whose tokens count
     target: RemoteWorker | None = None  # keeps a place for it, for when the attempt hands it off
     prefetch: Attempt | None = None  # on the target

@@ -32,7 +32,7 @@ class ChatPrompt:
     think_tags: ThinkTags
     tool_format: ToolFormat | None  # None: the template writes calls in a way that no parser here reads
     # The ids, in which the client's text is only text. Call it once `text` is known not to be too long.
-    # Its argument is the scope of `Encoder.encode`.
+    # Its argument is the scope of `TextEncoder.encode`.
     encode: Callable[[str | None], list[int]]
 
 

@@ -16,7 +16,7 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from kvrelay_router import limits
-from kvrelay_router.encoder import Encoder
+from kvrelay_router.encoder import TextEncoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.chat_template import ChatTemplate
 
@@ -62,7 +62,7 @@ class DelimiterGuard:
         self._think_tags = template.think_tags
         self._aliases = {text: f"<{secrets.token_hex(16)}>" for text in delimiters}
         backend, self._real_ids = self._aliased_backend()
-        self._encoder = Encoder(backend)
+        self._encoder = TextEncoder(backend)
         # A normaliser such as NFKC makes delimiters of other characters, where no mark would be.
         normalizer = backend.normalizer
         self._is_normalized = bool(normalizer) and "\uff21" not in normalizer.normalize_str("\uff21")

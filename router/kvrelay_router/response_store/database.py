@@ -13,7 +13,10 @@ class DatabaseError(Exception):
 
 
 class Database(Protocol):
-    """Each call is atomic for each record. A record is found only under the tenant that wrote it."""
+    """A key-value store of expiring records, each with named fields.
+
+    Each call is atomic for each record. A record is found only under the tenant that wrote it.
+    """
 
     async def open(self) -> None:
         """Raises StartupError if the settings are wrong, and DatabaseError if it may work later."""

@@ -43,7 +43,7 @@ _ID = re.compile("resp_[0-9a-f]{32}")
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class StoredTurn:
     """What one response adds to its conversation. The items are JSON lists."""
 
     id: str
@@ -75,7 +75,7 @@ class Batch(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class ResponseProgress:
     owner: bytes  # empty once the response has ended
     is_abandoned: bool
     batches: Sequence[Batch]
@@ -93,7 +93,10 @@ def open_database(config: RouterConfig) -> Database:
 
 
 class ResponseStore:
-    """Its methods raise a 503 if the database fails. Once it has timed out, they do so without waiting."""
+    """Saves and reads the Responses API's responses in a Database.
+
+    Its methods raise a 503 if the database fails. Once it has timed out, they do so without waiting.
+    """
 
     def __init__(self, database: Database, *, is_durable: bool) -> None:
         self.is_durable = is_durable  # it outlives this router
@@ -119,11 +122,13 @@ class ResponseStore:
     def new_owner(self) -> bytes:
         return f"{self._router} {uuid.uuid4().hex}".encode()
 
-    async def add(self, tenant: Tenant, turn: Turn, response: bytes) -> bool:
+    async def add(self, tenant: Tenant, turn: StoredTurn, response: bytes) -> bool:
         """Stores a response that has ended. False, here and below, if it was not written."""
         return await self._write(tenant, turn.id, _new_record(turn, response), None)
 
-    async def begin(self, tenant: Tenant, turn: Turn, response: bytes, request: bytes, owner: bytes) -> bool:
+    async def begin(
+        self, tenant: Tenant, turn: StoredTurn, response: bytes, request: bytes, owner: bytes
+    ) -> bool:
         """Stores an open response, with the request from which another router can resume it."""
         await self._announce()
         fields = _new_record(turn, response) | {"request": request, OWNER: owner} | _lease(RESPONSE_LEASE_S)
@@ -159,11 +164,11 @@ class ResponseStore:
             return None
         return (await self._read(tenant, [key], ["request"]))[0].get("request")
 
-    async def response(self, tenant: Tenant, key: str) -> tuple[bytes, Progress] | None:
+    async def response(self, tenant: Tenant, key: str) -> tuple[bytes, ResponseProgress] | None:
         (fields,) = await self._read(tenant, [key], ["response", OWNER, "lease"])
         return (fields["response"], await self._progress(fields, [], is_latest=False)) if fields else None
 
-    async def progress(self, tenant: Tenant, key: str, first_batch: int) -> Progress | None:
+    async def progress(self, tenant: Tenant, key: str, first_batch: int) -> ResponseProgress | None:
         names = [str(number) for number in range(first_batch, first_batch + _READ_AHEAD)]
         (fields,) = await self._read(tenant, [key], [OWNER, "lease", "num_batches", *names])
         if not fields:
@@ -178,15 +183,17 @@ class ResponseStore:
 
     async def turns(
         self, tenant: Tenant, keys: Sequence[str], *, renew: bool
-    ) -> AsyncIterator[tuple[str, Turn | None]]:
+    ) -> AsyncIterator[tuple[str, StoredTurn | None]]:
         for start in range(0, len(keys), _READ_AHEAD):
             some = keys[start : start + _READ_AHEAD]
             records = await self._read(tenant, some, ["earlier", "input", "output"], renew=renew)
             for key, fields in zip(some, records, strict=True):
                 earlier = fields.get("earlier", b"").decode().split()
-                yield key, Turn(key, earlier, fields["input"], fields.get("output")) if fields else None
+                yield key, StoredTurn(key, earlier, fields["input"], fields.get("output")) if fields else None
 
-    async def chain(self, tenant: Tenant, key: str, *, renew: bool) -> AsyncIterator[tuple[str, Turn | None]]:
+    async def chain(
+        self, tenant: Tenant, key: str, *, renew: bool
+    ) -> AsyncIterator[tuple[str, StoredTurn | None]]:
         """A response and those before it, latest first. It ends early with None for one that has gone."""
         keys: Sequence[str] = [key]
         while keys:
@@ -200,12 +207,14 @@ class ResponseStore:
         async with self._guard():
             return bool(_ID.fullmatch(key)) and await self._database.delete(_scope(tenant), key)
 
-    async def _progress(self, fields: Fields, batches: Sequence[Batch], *, is_latest: bool) -> Progress:
+    async def _progress(
+        self, fields: Fields, batches: Sequence[Batch], *, is_latest: bool
+    ) -> ResponseProgress:
         owner = fields.get(OWNER, b"")
         is_abandoned = bool(owner) and (
             float(fields["lease"]) < time.time() or not await self._is_alive(owner.decode().split()[0])
         )
-        return Progress(owner, is_abandoned, batches, is_latest)
+        return ResponseProgress(owner, is_abandoned, batches, is_latest)
 
     async def _is_alive(self, router: str) -> bool:
         if router != self._router and self._live_routers.get(router, 0) < time.time():
@@ -280,7 +289,7 @@ def _scope(tenant: Tenant) -> str:
     return hashlib.sha256(f"kvrelay responses:{tenant.id}".encode()).hexdigest()[:32]
 
 
-def _new_record(turn: Turn, response: bytes) -> Fields:
+def _new_record(turn: StoredTurn, response: bytes) -> Fields:
     earlier = " ".join(turn.earlier).encode()
     fields = {"version": _VERSION, "response": response, "earlier": earlier, "input": turn.input}
     return fields if turn.output is None else fields | {"output": turn.output}

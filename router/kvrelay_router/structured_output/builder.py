@@ -63,7 +63,7 @@ class _TaggedValue:
 
 
 class GrammarBuilder:
-    """Its methods give Lark expressions, and `finish` makes a grammar of one."""
+    """Builds one answer's Lark grammar. Its methods give expressions, and `finish` makes a grammar of one."""
 
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self.argument_types: dict[str, dict[str, Any]] = {}  # by tool

@@ -17,7 +17,10 @@ _ENTRY_BYTES = 4 << 10  # what an entry counts for, beyond its texts
 
 
 class GrammarCompiler:
-    """Starts no process until `preload` or the first grammar. Cancelling a call stops its work."""
+    """Compiles grammars, and checks finished replies, in helper processes.
+
+    It starts none until `preload` or the first grammar. Cancelling a call stops its work.
+    """
 
     def __init__(self) -> None:
         self._server = server = ForkServer("kvrelay_router.structured_output.service:GrammarService")

@@ -35,7 +35,7 @@ class Regex(_Format, tag="regex"):
     pattern: str
 
 
-class Grammar(_Format, tag="grammar"):
+class GrammarFormat(_Format, tag="grammar"):
     grammar: str
 
 
@@ -69,7 +69,16 @@ class SeparatedTags(_Format, tag="tags_with_separator"):
 
 
 Format = (
-    ConstString | JsonSchema | AnyText | Regex | Grammar | Series | Or | Tag | TriggeredTags | SeparatedTags
+    ConstString
+    | JsonSchema
+    | AnyText
+    | Regex
+    | GrammarFormat
+    | Series
+    | Or
+    | Tag
+    | TriggeredTags
+    | SeparatedTags
 )
 
 
@@ -120,7 +129,7 @@ class StructuralTagWriter:
                 plain, *rest = self._marker.split(ending or "", maxsplit=1)
                 text = rule(f"{regex_expression(form.pattern)} {self._text(plain)}", prefix="TEXT")
                 return f"{text} {self._text(''.join(rest))}"
-            case Grammar():
+            case GrammarFormat():
                 return f"{self._builder.embedded(form.grammar)} {tail}"
             case AnyText():
                 return self._free_text(ending, form.excludes)

@@ -10,7 +10,7 @@ import pytest
 from kvrelay_core.errors import StartupError
 from kvrelay_router.response_store.redis import RedisDatabase
 from kvrelay_router.response_store.sqlite import SqliteDatabase
-from kvrelay_router.response_store.store import ResponseStore, Turn
+from kvrelay_router.response_store.store import ResponseStore, StoredTurn
 from kvrelay_router.tenants import Tenant
 from testing.valkey import PASSWORD, Valkey
 
@@ -29,7 +29,7 @@ def run(database, scenario=None):
 
 
 def turn(number, previous=None, size_bytes=1000):
-    return Turn(f"resp_{number:032x}", previous.lineage if previous else [], b"x" * size_bytes, b"[]")
+    return StoredTurn(f"resp_{number:032x}", previous.lineage if previous else [], b"x" * size_bytes, b"[]")
 
 
 async def chain(store, tenant, last, renew=False):

@@ -36,7 +36,7 @@ class PromptSegment:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class BenchTurn:
     pieces: tuple[PromptSegment, ...]  # what is added to the conversation so far
     output_tokens: int
 
@@ -48,7 +48,7 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    turns: tuple[Turn, ...]
+    turns: tuple[BenchTurn, ...]
     due_s: float | None = None  # None: as soon as there is a free slot
 
 
@@ -58,11 +58,11 @@ class TurnLengths:
     output_tokens: int
     prefix_tokens: int  # further tokens, with which every conversation starts
 
-    def turn(self, seed: int, conversation: int, index: int) -> Turn:
+    def turn(self, seed: int, conversation: int, index: int) -> BenchTurn:
         prefix = (
             [PromptSegment(f"{seed}/prefix", self.prefix_tokens)] if self.prefix_tokens and index == 0 else []
         )
-        return Turn(
+        return BenchTurn(
             (*prefix, PromptSegment(f"{seed}/{conversation}/{index}", self.input_tokens)), self.output_tokens
         )
 
@@ -119,7 +119,7 @@ def trace(path: Path, speed: float, seed: int) -> list[Conversation]:
     return [Conversation((turn,), (time_ms - requests[0][0]) / 1000 / speed) for time_ms, turn in requests]
 
 
-def _trace_request(line: str, number: int, seed: int) -> tuple[float, Turn]:
+def _trace_request(line: str, number: int, seed: int) -> tuple[float, BenchTurn]:
     fields = msgspec.convert(json.loads(line, object_pairs_hook=_trace_fields), _TraceLine, strict=False)
     input_tokens = fields.input_length
     keys = itertools.chain(fields.hash_ids or (), (f"{number}/{n}" for n in itertools.count()))
@@ -127,7 +127,7 @@ def _trace_request(line: str, number: int, seed: int) -> tuple[float, Turn]:
         PromptSegment(f"{seed}/{key}", min(TRACE_PIECE_TOKENS, input_tokens - start))
         for start, key in zip(range(0, input_tokens, TRACE_PIECE_TOKENS), keys, strict=False)
     ]
-    return fields.timestamp, Turn(tuple(pieces), max(1, fields.output_length))
+    return fields.timestamp, BenchTurn(tuple(pieces), max(1, fields.output_length))
 
 
 def _trace_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

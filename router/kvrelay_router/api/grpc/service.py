@@ -34,7 +34,7 @@ _CONFIRM_AFTER_S = 0.25  # an answer that comes sooner carries the headers at no
 
 
 class InferenceService:
-    """Its methods are called by the CallGuard."""
+    """The handlers of the public gRPC methods. The CallGuard calls them."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway

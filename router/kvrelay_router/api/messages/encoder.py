@@ -10,7 +10,7 @@ from msgspec.json import encode
 from kvrelay_router.api.messages.bodies import MessagesBody
 from kvrelay_router.api.messages.errors import MessagesErrorReply
 from kvrelay_router.api.messages.signatures import signature_of
-from kvrelay_router.api.protocol import Encoder
+from kvrelay_router.api.protocol import ReplyEncoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.outputs.message import EventKind, ParserEvent, is_whole_call
 from kvrelay_router.outputs.output_processor import Delta
@@ -70,7 +70,7 @@ class _Block:
         return self.start | {"text": text}
 
 
-class MessageEncoder(Encoder):
+class MessageEncoder(ReplyEncoder):
     def __init__(self, reply: Reply, model: ServedModel, body: MessagesBody) -> None:
         super().__init__(reply, model)
         self._body = body

@@ -34,7 +34,7 @@ from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.request import ChoiceLog
-from kvrelay_router.response_store.store import WHY_MISSING, Batch, Progress, ResponseStore
+from kvrelay_router.response_store.store import WHY_MISSING, Batch, ResponseProgress, ResponseStore
 from kvrelay_router.tenants import Tenant
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class BackgroundResponses:
             task.cancel()
             raise
 
-    def revive(self, tenant: Tenant, key: str, progress: Progress) -> None:
+    def revive(self, tenant: Tenant, key: str, progress: ResponseProgress) -> None:
         """Continues the response here, if no router is running it."""
         if progress.is_abandoned and key not in self._tasks and self._gateway.problem() is None:
             self._spawn(key, self._take_over(tenant, key, progress.owner))

@@ -17,7 +17,7 @@ class InputFormat(Struct, omit_defaults=True):
     definition: str | None = None
 
 
-class Tool(Struct, omit_defaults=True):
+class ResponsesTool(Struct, omit_defaults=True):
     type: Label = ""  # the tools that an MCP server lists have none
     name: bodies.ToolName | None = None
     description: str | None = None
@@ -29,7 +29,7 @@ class Tool(Struct, omit_defaults=True):
     environment: JsonObject | Label | None = None  # of shell; computer_use_preview has a word
 
 
-Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
+Tools = Annotated[list[ResponsesTool], Meta(max_length=limits.MAX_TOOLS)]
 
 
 class ToolChoice(Struct, omit_defaults=True):

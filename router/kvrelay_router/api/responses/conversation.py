@@ -19,7 +19,7 @@ _SKIPPED_TYPES = ("web_search_call", "file_search_call", "mcp_list_tools")
 _REASONING = "reasoning_text"
 
 
-class Conversation:
+class ConversationBuilder:
     def __init__(self, body: ResponsesBody, earlier: Iterable[Item], items: Iterable[Item]) -> None:
         self.tools = Toolset()
         self.messages: list[Message] = []

@@ -7,10 +7,17 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import decode, encode
 
-from kvrelay_router.api.protocol import Encoder
+from kvrelay_router.api.protocol import ReplyEncoder
 from kvrelay_router.api.responses.bodies import Json
 from kvrelay_router.api.responses.logprobs import TextScorer
-from kvrelay_router.api.responses.output_items import Call, Events, OutputItem, Reasoning, Text, call_item
+from kvrelay_router.api.responses.output_items import (
+    CallItem,
+    Events,
+    OutputItem,
+    ReasoningItem,
+    TextItem,
+    call_item,
+)
 from kvrelay_router.api.responses.request import ResponseRequest, items_of
 from kvrelay_router.api.responses.tools import is_hosted
 from kvrelay_router.errors import RequestError
@@ -20,13 +27,13 @@ from kvrelay_router.reply import Reply
 from kvrelay_router.served_model import ServedModel
 
 _ITEM_TYPES: dict[EventKind, type] = {
-    EventKind.TEXT: Text,
-    EventKind.REASONING: Reasoning,
-    EventKind.ARGUMENTS: Call,
+    EventKind.TEXT: TextItem,
+    EventKind.REASONING: ReasoningItem,
+    EventKind.ARGUMENTS: CallItem,
 }
 
 
-class ResponseEncoder(Encoder):
+class ResponseEncoder(ReplyEncoder):
     def __init__(
         self, reply: Reply, model: ServedModel, request: ResponseRequest, created_at: int | None = None
     ) -> None:

@@ -7,10 +7,10 @@ import msgspec
 from kvrelay_router.api.responses.bodies import Item, Json
 from kvrelay_router.api.responses.request import items_of
 from kvrelay_router.errors import RequestError
-from kvrelay_router.response_store.store import Turn
+from kvrelay_router.response_store.store import StoredTurn
 
 
-def input_page(chain: Sequence[Turn], after: str | None, limit: int, *, latest_first: bool) -> Json:
+def input_page(chain: Sequence[StoredTurn], after: str | None, limit: int, *, latest_first: bool) -> Json:
     """`chain` is the response and those before it. All that came before its own output is its input."""
     items = []
     for turn in reversed(chain):

@@ -46,7 +46,7 @@ class OutputItem(ABC):
     def as_json(self) -> Json: ...
 
 
-class Reasoning(OutputItem):
+class ReasoningItem(OutputItem):
     prefix = "rs"
 
     def open(self) -> Events:
@@ -69,7 +69,7 @@ class Reasoning(OutputItem):
         return {"type": "reasoning_text", "text": self.text}
 
 
-class Text(OutputItem):
+class TextItem(OutputItem):
     prefix = "msg"
 
     def __init__(self, suffix: str) -> None:
@@ -103,7 +103,7 @@ class Text(OutputItem):
         return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": self._logprobs}
 
 
-class Call(OutputItem):
+class CallItem(OutputItem):
     """A call of a built-in tool, whose arguments are an object and so are not streamed."""
 
     prefix = "call"
@@ -139,7 +139,7 @@ class Call(OutputItem):
         return json.loads(_well_formed(json.dumps(json.loads(self.text), ensure_ascii=False)))
 
 
-class FunctionCall(Call):
+class FunctionCallItem(CallItem):
     prefix = "fc"
 
     def grow(self, text: str, logprobs: Sequence[Raw]) -> Events:
@@ -154,7 +154,7 @@ class FunctionCall(Call):
         return self.text
 
 
-class CustomCall(Call):
+class CustomCallItem(CallItem):
     """The model writes {"input": "..."}, and the client gets the string."""
 
     prefix = "ctc"
@@ -201,8 +201,10 @@ class CustomCall(Call):
         return "".join(self._input)
 
 
-def call_item(suffix: str, callee: Callee, call_id: str) -> Call:
-    return {"function": FunctionCall, "custom": CustomCall}.get(callee.type, Call)(suffix, callee, call_id)
+def call_item(suffix: str, callee: Callee, call_id: str) -> CallItem:
+    return {"function": FunctionCallItem, "custom": CustomCallItem}.get(callee.type, CallItem)(
+        suffix, callee, call_id
+    )
 
 
 def _well_formed(text: str) -> str:

@@ -6,14 +6,14 @@ import msgspec
 
 from kvrelay_router import limits
 from kvrelay_router.api.responses.bodies import Item, ResponsesBody
-from kvrelay_router.api.responses.conversation import Conversation
+from kvrelay_router.api.responses.conversation import ConversationBuilder
 from kvrelay_router.api.responses.tools import Callee
 from kvrelay_router.api.responses.truncation import fitted_job
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.bodies import Message
 from kvrelay_router.inputs.jobs import Job, make_job
 from kvrelay_router.inputs.sampling import Room
-from kvrelay_router.response_store.store import WHY_MISSING, ResponseStore, Turn
+from kvrelay_router.response_store.store import WHY_MISSING, ResponseStore, StoredTurn
 from kvrelay_router.served_model import ServedModel
 from kvrelay_router.tenants import Tenant
 
@@ -30,8 +30,8 @@ class ResponseRequest:
         self.callees: dict[str, Callee] = {}  # once it has a job
         self._earlier_ids: list[str] = []
         self._stored_input = b""
-        self._chain: list[Turn] = []  # latest first
-        self._referred: dict[str, Turn] = {}
+        self._chain: list[StoredTurn] = []  # latest first
+        self._referred: dict[str, StoredTurn] = {}
         self._references = {
             index: item.id or ""
             for index, item in enumerate(body.items)
@@ -69,7 +69,7 @@ class ResponseRequest:
         keys = list(dict.fromkeys(f"resp_{match[1]}" for match in matches))
         async for key, turn in store.turns(self.tenant, keys, renew=True):
             if turn is not None:
-                self._referred[key] = turn = Turn(key, (), b"", turn.output)
+                self._referred[key] = turn = StoredTurn(key, (), b"", turn.output)
                 if self._is_too_large(turn):
                     raise _too_large("input")
 
@@ -78,7 +78,7 @@ class ResponseRequest:
         chain, self._chain = self._chain, []
         earlier = [item for turn in reversed(chain) for item in items_of(turn.input) + items_of(turn.output)]
         items = self._resolved_items()
-        conversation = Conversation(self.body, earlier, items)
+        conversation = ConversationBuilder(self.body, earlier, items)
         self.callees = conversation.tools.callees
 
         def job_of(messages: list[Message]) -> Job:
@@ -96,10 +96,10 @@ class ResponseRequest:
             self._stored_input = msgspec.json.encode(items)
         return job
 
-    def turn(self, output: bytes | None) -> Turn:
-        return Turn(self.id, self._earlier_ids, self._stored_input, output)
+    def turn(self, output: bytes | None) -> StoredTurn:
+        return StoredTurn(self.id, self._earlier_ids, self._stored_input, output)
 
-    def _is_too_large(self, turn: Turn) -> bool:
+    def _is_too_large(self, turn: StoredTurn) -> bool:
         self.size_bytes += turn.size_bytes
         return self.size_bytes > limits.MAX_CONVERSATION_BYTES or len(self._chain) >= limits.MAX_MESSAGES
 

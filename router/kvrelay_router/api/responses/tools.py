@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from kvrelay_router import limits
-from kvrelay_router.api.responses.bodies import Json, Tool, ToolChoice
+from kvrelay_router.api.responses.bodies import Json, ResponsesTool, ToolChoice
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs import bodies
 from kvrelay_router.inputs.bodies import Function
@@ -74,7 +74,9 @@ class Toolset:
         self.functions: dict[str, Function] = {}
         self.grammars: dict[str, InputGrammar] = {}
 
-    def add(self, tools: Iterable[Tool], place: str, namespace: Tool | None = None) -> list[str]:
+    def add(
+        self, tools: Iterable[ResponsesTool], place: str, namespace: ResponsesTool | None = None
+    ) -> list[str]:
         """The names of their functions. A tool that is added again replaces the first."""
         names = []
         for index, tool in enumerate(tools):
@@ -130,7 +132,7 @@ class Toolset:
             )
         return names
 
-    def _add(self, tool: Tool, place: str, namespace: str | None) -> str:
+    def _add(self, tool: ResponsesTool, place: str, namespace: str | None) -> str:
         if tool.type not in ("function", "custom", *_BUILT_IN):
             message = f"{place}.type is {tool.type!r}. Use function or custom, or a namespace of those."
             raise RequestError(400, message, code="invalid_value", param=f"{place}.type")
@@ -162,7 +164,7 @@ class Toolset:
         return name
 
 
-def is_hosted(tool: Tool) -> bool:
+def is_hosted(tool: ResponsesTool) -> bool:
     """Whether the server is meant to run it. OpenAI keeps adding such types, and none has a name."""
     if tool.type == "shell":
         place = tool.environment.get("type") if isinstance(tool.environment, dict) else tool.environment
@@ -172,7 +174,7 @@ def is_hosted(tool: Tool) -> bool:
     return tool.name is None and tool.type not in ("", "function", "custom", "namespace", "apply_patch")
 
 
-def _name(tool: Tool, place: str) -> str:
+def _name(tool: ResponsesTool, place: str) -> str:
     if tool.name is None:
         message = f"{place}.name is required. Unlike a chat's tool, this one has no `function` around it."
         raise RequestError(400, message, code="missing_required_parameter", param=f"{place}.name")

@@ -44,7 +44,7 @@ class Pace:
 
 
 class ReplyWriter:
-    """It runs until the reply ends, or until the record is no longer this router's."""
+    """Writes a background reply to the store, until it ends or the record is no longer this router's."""
 
     def __init__(
         self,
