@@ -99,6 +99,8 @@ class Sampler:
             )
             tables = assumed, self._settings, self._penalty_counts, edits
             draw = Draw(logits, device_rows, positions, *tables, adjusted, truncated, is_final)
+            if has_custom:
+                token_ids.zero_()  # torch indexes by them below, even in a dry run, which draws none
             scratch = self._kernels.draw_tokens(draw, out)
             if has_custom:
                 custom = self._custom_logprobs(draw, scratch, rows, token_ids)
