@@ -4,12 +4,13 @@
 
 The floor counts the weights and KV that a step must read, and the arithmetic that it must do, as if
 attention and the matrix products ran one after the other, each at the card's best rate. The host's time
-is what it spends to launch a step. With --eager, each case also runs without its CUDA graph.
+is the least that it spends to launch a step, since whatever disturbs it only adds time. Do not pin the
+process to one core: the thread that waits for the card spins. With --eager, each case also runs without its
+CUDA graph.
 """
 
 import argparse
 import asyncio
-import statistics
 import time
 from collections import deque
 from collections.abc import Callable
@@ -76,7 +77,7 @@ def plans_for(case: Case, engine: Engine) -> list[SchedulerOutput] | None:
 
 
 async def time_steps(engine: Engine, plans: list[SchedulerOutput]) -> tuple[float, float]:
-    """The seconds from one step's end to the next's, and those that the host takes to launch one."""
+    """The seconds from one step's end to the next's, and the fewest that the host takes to launch one."""
     in_flight, ended_s, host_s = deque(), [], []
     for plan in [*plans, *[SchedulerOutput()] * (MAX_STEPS_IN_FLIGHT - 1)]:
         started_s = time.perf_counter()
@@ -87,7 +88,7 @@ async def time_steps(engine: Engine, plans: list[SchedulerOutput]) -> tuple[floa
             await in_flight.popleft()
             ended_s.append(time.perf_counter())
     await asyncio.gather(*in_flight)
-    return (ended_s[-1] - ended_s[0]) / (len(ended_s) - 1), statistics.median(host_s[1 : len(plans)])
+    return (ended_s[-1] - ended_s[0]) / (len(ended_s) - 1), min(host_s[1 : len(plans)])
 
 
 async def seconds_per_step(engine: Engine, plans: list[SchedulerOutput]) -> float:
