@@ -49,16 +49,7 @@ def compile_for_cards(function, *args, capabilities=tuple(CARDS)):
 
     Returns each capability's distinct kernels, with their `name`, `shared_memory_bytes` and `ptx`.
     """
-    with tempfile.NamedTemporaryFile() as result:
-        child = subprocess.run(
-            [sys.executable, "-m", "testing.triton_targets", result.name],
-            input=pickle.dumps((inspect.getfile(function), function.__name__, args, capabilities)),
-            cwd=REPOSITORY,
-            env={**os.environ, "TRITON_INTERPRET": "0"},
-            capture_output=True,
-        )
-        assert child.returncode == 0, child.stderr.decode()[-6000:]
-        compiled = pickle.load(result)
+    compiled = _in_child(function, args, capabilities, compiles=True)
     for capability, kernels in compiled.items():
         assert kernels, f"{function.__name__} launched nothing on sm_{capability}"
         for kernel in kernels:
@@ -66,6 +57,24 @@ def compile_for_cards(function, *args, capabilities=tuple(CARDS)):
             assert kernel.shared_memory_bytes <= CARDS[capability].shared_memory_bytes, where
             assert kernel.tensor_memory_columns <= _TENSOR_MEMORY_COLUMNS, where
     return compiled
+
+
+def call_for_card(function, *args, capability=90):
+    """What `function(*args)` returns in a process where that card seems to be present."""
+    return _in_child(function, args, [capability], compiles=False)[capability]
+
+
+def _in_child(function, args, capabilities, *, compiles):
+    with tempfile.NamedTemporaryFile() as result:
+        child = subprocess.run(
+            [sys.executable, "-m", "testing.triton_targets", result.name],
+            input=pickle.dumps((inspect.getfile(function), function.__name__, args, capabilities, compiles)),
+            cwd=REPOSITORY,
+            env={**os.environ, "TRITON_INTERPRET": "0"},
+            capture_output=True,
+        )
+        assert child.returncode == 0, child.stderr.decode()[-6000:]
+        return pickle.load(result)
 
 
 class AbsentCard:
@@ -86,8 +95,7 @@ class AbsentCard:
         return 0
 
 
-def _compile(function, args, card):
-    triton.runtime.driver.set_active(AbsentCard(card))
+def _compile(function, args):
     with compile_only() as kernels:
         function(*args)
     return [
@@ -102,10 +110,13 @@ def _compile(function, args, card):
 
 
 def _main():
-    path, name, args, capabilities = pickle.load(sys.stdin.buffer)
+    path, name, args, capabilities, compiles = pickle.load(sys.stdin.buffer)
     function = runpy.run_path(path)[name]
-    compiled = {capability: _compile(function, args, CARDS[capability]) for capability in capabilities}
-    Path(sys.argv[1]).write_bytes(pickle.dumps(compiled))
+    results = {}
+    for capability in capabilities:
+        triton.runtime.driver.set_active(AbsentCard(CARDS[capability]))
+        results[capability] = _compile(function, args) if compiles else function(*args)
+    Path(sys.argv[1]).write_bytes(pickle.dumps(results))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -83,7 +84,10 @@ def start_engine(
     if config.cpu_threads is not None:
         torch.set_num_threads(config.cpu_threads)
     allocator = Allocator(hardware.device)
-    with _stage(f"Loading {source.name} as {hardware.dtype_name} on {hardware.name}"):
+    with (
+        _stage(f"Loading {source.name} as {hardware.dtype_name} on {hardware.name}"),
+        _starting_triton(hardware),
+    ):
         model = load_model(
             source,
             model_config,
@@ -145,16 +149,31 @@ def start_engine(
     )
 
 
+@contextmanager
+def _starting_triton(hardware: EngineHardware) -> Iterator[None]:
+    """Starts Triton on another thread, if the kernels need it. That seldom holds the GIL."""
+    if not hardware.is_gpu:
+        yield
+        return
+    from kvrelay_kernels.launch import start_triton
+
+    with ThreadPoolExecutor(1, "triton") as thread:
+        started = thread.submit(start_triton)
+        yield
+    started.result()
+
+
 def _warm_up(
     runner: ModelRunner, limits: EngineLimits, hardware: EngineHardware, rank_info: RankInfo
 ) -> float:
     """Returns the seconds that a token takes in a full step."""
     from kvrelay_engine.runner.warm_up import compile_kernels, run_largest_step  # these need Triton
 
-    token_counts = agreement.agree_on_token_counts(rank_info, runner.model.variant_token_counts())
+    token_counts = agreement.union(rank_info, "token counts", runner.model.variant_token_counts())
+    layers = agreement.union(rank_info, "representative layers", runner.model.representative_layers())
     try:
         with _stage("Compiling kernels"):
-            compile_kernels(runner, limits, hardware, token_counts)
+            compile_kernels(runner, limits, hardware, token_counts, layers)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         return run_largest_step(runner, limits, hardware) / limits.max_step_tokens

@@ -8,8 +8,16 @@ from contextvars import ContextVar
 from typing import Any
 
 import triton
+from triton.runtime.cache import triton_key
 
 _dry_run: ContextVar[list[Any] | None] = ContextVar("dry_run", default=None)
+_NO_HOOKS = None, None, None  # the metadata and the two callbacks of Triton's own profiler
+
+
+def start_triton() -> None:
+    """Does what a first launch would do on the host: hashes Triton's own 400 MB, and loads its driver."""
+    triton_key()
+    _ = triton.runtime.driver.active
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:
@@ -46,10 +54,14 @@ class Relauncher:
         self._compiled: Any = None
 
     def __call__(self, grid: tuple[int, int, int], *args: Any) -> None:
-        if self._compiled is None:
+        if (compiled := self._compiled) is None:
             self._compiled = launch(self._kernel, grid, *args, **self._options)
-        else:
-            self._compiled[grid](*args, *self._constants)
+            return
+        driver = triton.runtime.driver.active
+        stream = driver.get_current_stream(driver.get_current_device())
+        compiled.run(
+            *grid, stream, compiled.function, compiled.packed_metadata, *_NO_HOOKS, *args, *self._constants
+        )
 
 
 @contextmanager

@@ -34,10 +34,9 @@ def agree_on_rows(rank_info: RankInfo, own: EngineLimits) -> EngineLimits:
     return replace(own, max_num_seqs=num_rows, max_chunks=min(own.max_chunks, num_rows))
 
 
-def agree_on_token_counts(rank_info: RankInfo, own: Iterable[int]) -> list[int]:
-    return sorted(
-        {count for counts in rank_info.gather("token counts", list(own), list[int]) for count in counts}
-    )
+def union(rank_info: RankInfo, topic: str, own: Iterable[int]) -> list[int]:
+    """What any rank lists, in order."""
+    return sorted({value for values in rank_info.gather(topic, list(own), list[int]) for value in values})
 
 
 def agree_on_layout(rank_info: RankInfo, own: CacheLayout) -> CacheLayout:

@@ -1,7 +1,9 @@
 """What every family shares: an embedding, decoder layers that add to a residual, a norm and a head."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from kvrelay_core.kv_cache.connector import LayerFence
 from kvrelay_engine.distributed.group import Group
+from kvrelay_engine.layers.attention import Attention
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.embedding import EMBEDDING, HEAD, ParallelLMHead, VocabParallelEmbedding
 from kvrelay_engine.layers.kv_scales import KVScales
@@ -86,6 +89,7 @@ class Decoder(Layer):
         self.layers = nn.ModuleDict(
             {str(index): decoder_layer(build, f"model.layers.{index}", index, config) for index in self._held}
         )
+        self._running = {int(index): layer for index, layer in self.layers.items()}
         self.norm = hidden_norm(build, "model.norm", config)
         self._num_layers, self._kernels = config.num_layers, layers.select(build.mode)
 
@@ -99,7 +103,7 @@ class Decoder(Layer):
                 keep[-1][: len(residual.hidden)].copy_(self._kernels.materialize(residual))
         else:
             residual = Residual(hidden)
-        for index, layer in zip(self._held, self.layers.values(), strict=True):
+        for index, layer in self._running.items():
             if fence is not None:
                 fence.wait(index)
             layer(residual, ctx)
@@ -107,9 +111,37 @@ class Decoder(Layer):
                 keep[index][: len(residual.hidden)].copy_(self._kernels.materialize(residual))
         return self._kernels.materialize(residual)
 
+    def representative_layers(self, observed: Collection[int]) -> list[int]:
+        """The indices of a few layers that launch the same kernel variants as all of them.
+
+        A layer's first kernel finishes the sum that the layer before it left, unless that one is `observed`.
+        So each distinct pair of neighbours is there, as are the first layer and the last.
+        """
+        kinds = {index: _kind(layer) for index, layer in self._running.items()}
+        first_pairs: dict[Hashable, tuple[int, int]] = {}
+        for before, index in pairwise(kinds):
+            first_pairs.setdefault((kinds[before], before in observed, kinds[index]), (before, index))
+        return sorted({self._held[0], self._held[-1], *chain(*first_pairs.values())})
+
+    @contextmanager
+    def only_layers(self, indices: Collection[int]) -> Iterator[None]:
+        """For a dry run: `forward` skips the others."""
+        every = self._running
+        self._running = {index: layer for index, layer in every.items() if index in indices}
+        try:
+            yield
+        finally:
+            self._running = every
+
     def request_weights(self, loader: WeightLoader) -> None:
         others = (index for index in range(self._num_layers) if index not in self._held)
         loader.checkpoint.skip_all(*(f"model.layers.{index}" for index in others))
+
+
+def _kind(layer: nn.Module) -> Hashable:
+    """What a decoder layer's choice of kernels depends on, and may differ within a model."""
+    weights = [(name, weight.shape, weight.dtype) for name, weight in layer.named_parameters()]
+    return *weights, *(part.window for part in layer.modules() if isinstance(part, Attention))
 
 
 class CausalLM(Layer):
@@ -229,6 +261,9 @@ class CausalLM(Layer):
         linears = [layer.weights for layer in self._sublayers if isinstance(layer, LinearBase)]
         others = (count for layer in self._sublayers for count in layer.variant_token_counts())
         return sorted({*self._kernels.variant_token_counts(linears), *others})
+
+    def representative_layers(self) -> list[int]:
+        return self.model.representative_layers(self.draft_model.observed_layers if self.draft_model else ())
 
     def rehearse(self, ctx: ForwardContext) -> None:
         for layer in self._sublayers:

@@ -1,7 +1,7 @@
 """Readies a runner on a GPU, so that nothing compiles and no memory runs out once it serves."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -16,13 +16,21 @@ from kvrelay_kernels.launch import build_launchers, compile_only
 
 @torch.inference_mode()
 def compile_kernels(
-    runner: ModelRunner, limits: EngineLimits, hardware: EngineHardware, token_counts: Sequence[int]
+    runner: ModelRunner,
+    limits: EngineLimits,
+    hardware: EngineHardware,
+    token_counts: Sequence[int],
+    layers: Collection[int],
 ) -> None:
-    """Ranks meet in collectives here, so all are given the same `token_counts`."""
-    with compile_only() as kernels:
-        _launch_every_variant(runner, limits, hardware, token_counts)
+    """Compiles what `layers` launch, in parallel, and then runs the whole model to load the kernels.
+
+    Ranks meet in collectives here, so all are given the same `token_counts` and `layers`.
+    """
+    with compile_only() as kernels, runner.model.model.only_layers(layers):
+        launch_every_variant(runner, limits, hardware, token_counts)
     build_launchers(kernels)
-    _launch_every_variant(runner, limits, hardware, token_counts)  # loads them
+    # A variant that only another layer launches compiles here, so none is left for serving.
+    launch_every_variant(runner, limits, hardware, token_counts)
 
 
 @torch.inference_mode()
@@ -49,7 +57,7 @@ def capture_graphs(runner: ModelRunner, shapes: list[StepShape]) -> None:
     runner.graphs.capture(runner.graphed(shapes))
 
 
-def _launch_every_variant(
+def launch_every_variant(
     runner: ModelRunner, limits: EngineLimits, hardware: EngineHardware, token_counts: Sequence[int]
 ) -> None:
     """Every step here is all padding, so it touches only the dummy page."""
