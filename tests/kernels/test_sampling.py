@@ -2,7 +2,6 @@
 
 import math
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -219,8 +218,7 @@ def test_nothing_compiles_after_warm_up(device, monkeypatch, vocab_size, dtype):
 
 def warm_up_then_sample_from_slices():
     sampler = Sampler(3, 151936, torch.device("cpu"), KernelMode.FAST)
-    with mock.patch("torch.empty", torch.zeros):  # no kernel runs, yet torch indexes by the drawn tokens
-        sampler.warm_up(torch.bfloat16)
+    sampler.warm_up(torch.bfloat16)
     sampler.admit(
         [admission(row, top_k=2, min_tokens=1, stop_token_ids=(0,), logprobs=2) for row in range(3)]
     )
