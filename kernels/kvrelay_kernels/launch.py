@@ -10,6 +10,10 @@ from typing import Any
 import triton
 from triton.runtime.cache import triton_key
 
+from kvrelay_kernels.ptxas import split_packed_integers
+
+triton.knobs.runtime.add_stages_inspection_hook = split_packed_integers
+
 _dry_run: ContextVar[list[Any] | None] = ContextVar("dry_run", default=None)
 _NO_HOOKS = None, None, None  # the metadata and the two callbacks of Triton's own profiler
 

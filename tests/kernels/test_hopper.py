@@ -16,6 +16,7 @@ from testing.triton_targets import CARDS, compile_for_cards
 from tests.kernels.test_attention_cards import MODES, USUAL, launch_steps
 from tests.kernels.test_fp8_activations import launch_mlp_and_experts
 from tests.kernels.test_latent import launch_at_published_widths
+from tests.kernels.test_ptxas import MISCOMPILED
 
 BF16 = torch.bfloat16
 LOOP = """
@@ -35,6 +36,7 @@ def test_an_operand_that_the_next_turn_overwrites_is_found():
 
 def launch_hopper_kernels():
     launch_steps(USUAL, MODES)
+    launch_steps(MISCOMPILED, MODES[1:])
     launch_steps(AttentionShape(16, 2, 256, 64, BF16, fp8=True), MODES[:1])
     launch_steps(AttentionShape(32, 8, 128, 64, BF16, fp8=True), MODES[:1])
     for kv_dtype in (BF16, FP8):
@@ -58,6 +60,7 @@ def test_each_known_triton_compiles_them_with_no_operand_overwritten(tmp_path, m
         "_hopper_product",
     } <= {k.name for k in kernels}
     assert {kernel.name: found for kernel in kernels if (found := overwritten_operands(kernel.ptx))} == {}
+    assert not [kernel.name for kernel in kernels if "s16x2" in kernel.ptx]
 
 
 def test_an_unknown_triton_turns_them_off_and_says_what_to_install(monkeypatch, caplog):
