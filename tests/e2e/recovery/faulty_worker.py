@@ -27,9 +27,9 @@ if __name__ == "__main__":
 
     forward = ModelRunner.forward
 
-    def faulty_forward(self, plan):
+    def faulty_forward(self, plan, fence=None):
         misbehave({admission.params.seed for admission in plan.admissions})
-        return forward(self, plan)
+        return forward(self, plan, fence)
 
     ModelRunner.forward = faulty_forward
     main()
