@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from itertools import chain
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from kvrelay_core.config import Speculation
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, StepShape, TableUpdate
+from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.runner.inputs import StepInputs
@@ -32,13 +34,16 @@ MODES = [KernelMode.REFERENCE, KernelMode.FAST]
 def admitted(histories, device, mode):
     hardware = EngineHardware(device, torch.float32, mode)
     inputs = StepInputs(LIMITS, hardware)
-    speculator = Speculator(LIMITS.speculation, DraftTarget(None, None, inputs, None, None, LIMITS, hardware))
+    model = SimpleNamespace(draft_model=None, config=SimpleNamespace(hidden_size=8, num_layers=1))
+    target = DraftTarget(model, None, inputs, None, None, LIMITS, hardware)
+    speculator = Speculator(LIMITS.speculation, target, Mesh())
     admissions = [
         Admission(row, ids, 1, len(ids) - 1, SamplingParams(1), 0) for row, ids in histories.items()
     ]
     tables = [TableUpdate(row, 0, range(1, 560)) for row in histories]
-    inputs.update_rows(SchedulerOutput(admissions=admissions, table_updates=tables))
-    speculator.admit(admissions)
+    plan = SchedulerOutput(admissions=admissions, table_updates=tables)
+    speculator.prepare(plan)
+    inputs.update_rows(plan)
     return inputs, speculator
 
 

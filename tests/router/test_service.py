@@ -123,7 +123,7 @@ def test_the_flags_and_metrics_that_the_docs_name_exist(cluster, server):
     page = (DOCS / "guides/coming-from-vllm.md").read_text()
     ours = re.sub(r"(?m)^\|[^|]*", "", page)  # without vLLM's column
     ours += (DOCS / "reference/api.md").read_text()
-    assert set(re.findall(r"`--([a-z-]+)`", ours)) <= {*OPTIONS, *FOREIGN_FLAGS, "config"}
+    assert set(re.findall(r"`--([a-z][a-z-]*[a-z])`", ours)) <= {*OPTIONS, *FOREIGN_FLAGS, "config"}
     server.complete(PROMPT, max_tokens=2)
     exported = (
         server.request("/metrics")[1] + httpx.get(f"http://127.0.0.1:{cluster.metrics_port}/metrics").text

@@ -787,6 +787,7 @@ class Scheduler:
             position = len(sequence.token_ids)
             sequence.token_ids.append(token_id)
             lane.generated_tokens += 1
+            lane = sequence.lane  # only a sequence's first token is the prefill lane's
             events.tokens.append((sequence.id, position, token_id))
             if logprobs:
                 events.logprobs.append((sequence.id, position, logprobs[index]))

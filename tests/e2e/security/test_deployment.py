@@ -113,7 +113,7 @@ def test_logs_are_json_and_hold_nothing_that_a_user_wrote(roles):
         head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
         client.sendall(f'{head}{{"prompt": "{private}"}}\r\n'.encode())
         assert b" 400 " in client.recv(100)
-    router.wait_for(lambda: '"exception"' in router.log, "the parser's error", 60)
+    router.wait_for(lambda: '"message": "HTTP"' in router.log, "the broken request's line", 60)
 
     for role, process in vars(roles).items():
         entries = [json.loads(line) for line in process.log.splitlines()]

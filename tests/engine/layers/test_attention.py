@@ -19,7 +19,8 @@ def test_attention_needs_no_model_or_checkpoint():
     attention = Attention(build, "attn", 0, num_heads=4, num_kv_heads=2, head_dim=8)
     unturned = Rotary(build.rope_table(Rope(frequencies=(0.0,) * 4, magnitude=1.0, max_positions=64)))
     qkv = torch.randn(41, 8, 8, generator=torch.Generator().manual_seed(0))
-    steps, outputs = Steps(SimpleNamespace(cache_specs=build.caches.specs), [[0] * len(qkv)]), []
+    model = SimpleNamespace(cache_specs=build.caches.specs, reset=lambda *_: None)
+    steps, outputs = Steps(model, [[0] * len(qkv)]), []
     for chunk in qkv.clone().split(20):
         batch, _ = steps.next_batch([len(chunk)])
         outputs.append(attention(chunk.flatten(1), unturned, ForwardContext(batch, steps.cache)))

@@ -105,11 +105,11 @@ def test_an_idle_replica_keeps_step_with_one_that_drafts(with_mtp):
                 runner.sample(forward(SchedulerOutput(shape=shape)), None)
             return None
 
-        def forward_together(plan):
+        def forward_together(plan, fence=None):
             if plan.num_tokens:
                 plan.shape = plan.own_shape
                 shapes.put(plan.shape)
-            return forward(plan)
+            return forward(plan, fence)
 
         runner.forward = forward_together
         try:
@@ -122,5 +122,5 @@ def test_an_idle_replica_keeps_step_with_one_that_drafts(with_mtp):
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_what_cannot_draft_is_refused_at_start(checkpoint, family):
-    with pytest.raises(StartupError, match=r"has none\. Use --speculate ngram"):
+    with pytest.raises(StartupError, match=r"has none\. Use --speculate auto"):
         start_engine(ModelSource("tiny", checkpoint(family), ""), EngineConfig("cpu", speculate=MTP))
