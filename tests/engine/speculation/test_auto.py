@@ -11,7 +11,7 @@ from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.runner.speculation import fit_budget
-from kvrelay_engine.runner.warm_up import _launch_every_variant
+from kvrelay_engine.runner.warm_up import launch_every_variant
 from kvrelay_kernels.mode import KernelMode
 from testing.checkpoints import random_prompt
 from tests.engine.speculation.rig import Rig, assert_same
@@ -81,7 +81,7 @@ def test_it_adds_two_steps_to_the_warm_up(checkpoint):
         run_layers = rig.runner.run_layers
         rig.runner.run_layers = lambda *step: (steps.add(step), run_layers(*step))[1]
         with torch.inference_mode():
-            _launch_every_variant(rig.runner, rig.limits, rig.hardware, [2, 9, 17, 33])
+            launch_every_variant(rig.runner, rig.limits, rig.hardware, [2, 9, 17, 33])
         return steps
 
     assert warm_up(AUTO) == warm_up(None) | {((8, False), 8), ((32, False), 8)}
