@@ -22,6 +22,7 @@ from kvrelay_router.gateway import Gateway
 from kvrelay_router.served_model import load_served_model
 from kvrelay_router.tokenizer import torch_hidden
 from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.memory import return_freed_memory
 from kvrelay_rpc.process import run_process
 from kvrelay_rpc.server import RpcServer, start_server
 
@@ -71,6 +72,7 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
         greeting = _greeting(gateway, http_port, rpc.port)
         reporter = asyncio.create_task(_report_readiness(gateway, rpc, greeting))
         stack.callback(reporter.cancel)
+        stack.callback(asyncio.create_task(return_freed_memory()).cancel)
         if gateway.tenants_file is not None:
             stack.callback(asyncio.create_task(gateway.tenants_file.follow(gateway.tenants)).cancel)
         await stop.wait()

@@ -1,7 +1,11 @@
-"""How much host memory this process may use, and how much it does."""
+"""How much host memory this process may use and does use, and returning what it has freed."""
 
+import asyncio
+import ctypes
 import os
 from pathlib import Path
+
+_TRIM_AFTER_BYTES = 8 << 20
 
 
 def memory_limit_bytes(root: Path = Path("/")) -> int:
@@ -22,6 +26,17 @@ def resident_bytes() -> int:
     """This process's resident memory, without mapped files such as weights, which can be dropped."""
     fields = _read(Path("/proc/self/statm")).split()
     return (int(fields[1]) - int(fields[2])) * os.sysconf("SC_PAGE_SIZE") if fields else 0
+
+
+async def return_freed_memory(period_s: float = 5.0) -> None:
+    """Trims the heap whenever the process has grown. glibc would keep what a burst of large bodies freed."""
+    trim, trimmed_bytes = ctypes.CDLL(None).malloc_trim, resident_bytes()
+    while True:
+        await asyncio.sleep(period_s)
+        if resident_bytes() > trimmed_bytes + _TRIM_AFTER_BYTES:
+            await asyncio.to_thread(trim, 0)
+            # It rises slowly, so that a trim in the midst of a burst is followed by one after it.
+            trimmed_bytes = min(resident_bytes(), trimmed_bytes + _TRIM_AFTER_BYTES // 8)
 
 
 def _read(path: Path) -> str:
