@@ -62,11 +62,12 @@ def test_thousands_of_sequences_outgrow_a_full_pool_together(checkpoint, oracle)
     flags = "--colocate", "--max-num-seqs=4096", "--block-size=256", f"--kv-cache-size={size_bytes}"
     prompts = [random_prompt(236, seed=seed) for seed in range(24)]
     with serve(checkpoint(), "--device=cpu", *flags) as server, undisturbed(server):
-        request = {"n": 128, "max_tokens": 24, "ignore_eos": True, "temperature": 1, "top_k": 1}
+        # All need a second page after 20 tokens, and the first must not end before the last has asked.
+        request = {"n": 128, "max_tokens": 40, "ignore_eos": True, "temperature": 1, "top_k": 1}
         replies = at_once(lambda prompt: server.post("/v1/completions", prompt=prompt, **request), prompts)
         server.wait_idle()
         assert server.total("preemptions") > 1000
     for prompt, reply in zip(prompts, replies, strict=True):
-        assert [len(choice["token_ids"]) for choice in reply["choices"]] == [24] * 128
+        assert [len(choice["token_ids"]) for choice in reply["choices"]] == [40] * 128
         for token_ids in {tuple(choice["token_ids"]) for choice in reply["choices"]}:
             oracle(checkpoint()).assert_greedy(prompt, list(token_ids))
