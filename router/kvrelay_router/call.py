@@ -28,7 +28,8 @@ class ApiCall:
         self.details: dict[str, str | float | None] = {}  # of its reply
         self._is_routine = is_routine  # probes and scrapes would drown the rest
         self._tenant: Tenant | None = None
-        self._error: RequestError | None = None
+        # Its status and cause. The exception would keep the request's body in a cycle, through its frames.
+        self._error: tuple[int, str] | None = None
         self._was_abandoned = False
         self._arrived_s = time.monotonic()
         self._depth = 0
@@ -45,7 +46,7 @@ class ApiCall:
     def fail(self, error: RequestError) -> None:
         """Its status is the error's, even if a stream had begun with a 200."""
         if self._error is None:
-            self._error = error
+            self._error = error.status, error.cause
             metrics.ERRORS.labels(error.status).inc()
             metrics.ERROR_CAUSES.labels(error.status, error.cause).inc()
 
@@ -62,7 +63,7 @@ class ApiCall:
         if self._depth:
             return
         error, tenant = self._error, self._tenant
-        status = error.status if error else CLIENT_GONE if self._was_abandoned else self.status
+        status = error[0] if error else CLIENT_GONE if self._was_abandoned else self.status
         if tenant is not None:
             metrics.TENANT_REQUESTS.labels(tenant.name, status).inc()
         level = logging.DEBUG if self._is_routine and error is None else logging.INFO
@@ -72,7 +73,7 @@ class ApiCall:
                 "client_id": self.client_id,
                 "tenant": tenant and tenant.name,
                 "status": status,
-                "error": error and error.cause,
+                "error": error and error[1],
                 **self.details,
                 "total_ms": milliseconds(time.monotonic() - self._arrived_s),
             }

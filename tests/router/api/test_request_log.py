@@ -3,6 +3,7 @@
 import json
 import logging
 import socket
+import weakref
 
 import grpc
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import kvrelay
 from kvrelay_protos import inference_pb2 as pb
 from kvrelay_protos.inference_pb2_grpc import InferenceServiceStub
+from kvrelay_router.call import ApiCall
 from kvrelay_router.errors import RequestError
 from kvrelay_rpc.logs import _JsonFormatter, _TextFormatter
 from testing.servers import wait_until
@@ -129,3 +131,11 @@ def test_broken_http_has_one_line_and_no_traceback(router, lines, caplog, rest, 
         assert b" 400 " in client.makefile("rb").read()
     assert [(line["status"], line["error"]) for line in lines(1)] == [(400, cause)]
     assert not any(record.exc_info for record in caplog.records)
+
+
+def test_a_refused_calls_record_keeps_nothing_of_the_request():
+    call, error = ApiCall("POST /v1/completions"), RequestError(400, "Too long.")
+    call.fail(error)
+    kept = weakref.ref(error)
+    del error
+    assert kept() is None
