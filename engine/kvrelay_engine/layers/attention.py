@@ -46,12 +46,10 @@ class Attention(Layer):
 
     def forward(self, qkv: Tensor, rotary: Rotary, ctx: ForwardContext) -> Tensor:
         """`qkv` holds this rank's query, key and value heads. Returns [num_tokens, heads, head_dim]."""
-        batch, pages, peers = ctx.batch, ctx.cache(self._cache), self._peers
-        slots = (
-            batch.slots
-            if peers.size == 1
-            else ctx.shared(local_slots, lambda: local_slots(batch.slots, peers))
-        )
+        batch, pages, peers = ctx.batch_of(self._cache), ctx.cache(self._cache), self._peers
+        slots = batch.slots
+        if peers.size > 1:
+            slots = ctx.shared((local_slots, self._cache.group), lambda: local_slots(batch.slots, peers))
         query = self._layer_kernels.rotate_and_store(
             qkv, rotary, batch.positions, slots, pages, self.kv_scales.values
         )
@@ -64,7 +62,8 @@ class Attention(Layer):
     def _attend(
         self, query: Tensor, pages: Tensor, ctx: ForwardContext, log_sums: Tensor | None = None
     ) -> Tensor:
-        plan = ctx.shared(self._plan_key, lambda: self.kernels.plan(ctx.batch, self._shape(query, pages)))
+        batch = ctx.batch_of(self._cache)
+        plan = ctx.shared(self._plan_key, lambda: self.kernels.plan(batch, self._shape(query, pages)))
         return self.kernels.attend(
             query,
             pages,

@@ -63,6 +63,10 @@ class ForwardContext:
         """One layer's view: [pages or rows, planes, heads, tokens, size]. Only the first stride is free."""
         return self.shared(ref.group, lambda: self.caches[ref.group].unbind(1))[ref.index]
 
+    def batch_of(self, ref: CacheRef) -> ForwardBatch:
+        """The batch, with the slots and page tables that address this layer's cache."""
+        return self.batch
+
     def token_entries(self, ref: CacheRef) -> Tensor:
         """The view of a layer that has one plane and one head: [pages, tokens, size]."""
         return self.shared(("entries", ref.group), lambda: self.caches[ref.group][:, :, 0, 0].unbind(1))[

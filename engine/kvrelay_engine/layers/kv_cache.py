@@ -18,6 +18,7 @@ class KVCacheSpec:
     # This rank holds every `token_stride`th token, from `first_token` on.
     first_token: int = 0
     token_stride: int = 1
+    windowed: bool = False  # a token reads only the entries in its layer's window, so older pages are freed
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """The sizes and settings that every family has. Each family's config class adds its own."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +43,9 @@ class ModelConfig:
         self.vocab_size = hf.integer("vocab_size")
         self.hidden_size = hf.integer("hidden_size")
         self.num_layers = hf.integer("num_hidden_layers")
+        # By layer: how many tokens a token sees, and the relative size of what is cached for it (0 for none).
+        self.windows: Sequence[int | None] = [None] * self.num_layers
+        self.kv_widths: Sequence[int] = [1] * self.num_layers
         self.dtype = hf.dtype()  # of the checkpoint
         self.norm_eps = hf.number("rms_norm_eps")
         self.tied_embeddings = hf.flag("tie_word_embeddings")

@@ -124,7 +124,7 @@ class LlamaConfig(ModelConfig):
     ) -> None:
         super().__init__(hf, rotary_dim=attention.head_dim)
         self.attention = attention
-        self.windows = windows or [None] * self.num_layers
+        self.windows = windows or self.windows
         self.intermediate_size = hf.integer("intermediate_size")
         self.mlp_bias = mlp_bias
 
