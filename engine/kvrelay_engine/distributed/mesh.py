@@ -1,8 +1,8 @@
 """A rank's place among the ranks of its worker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -39,8 +39,11 @@ class Mesh:
     def is_last_stage(self) -> bool:
         return self.pipeline.rank == self.pipeline.size - 1
 
-    def layers(self, num_layers: int) -> range:
-        """This stage's layers. By default the last stage gets the fewest, since it has the head."""
+    def layers(self, num_layers: int, joined: Collection[int] = ()) -> range:
+        """This stage's layers. No stage starts at one of `joined`.
+
+        By default the last stage gets the fewest, since it has the head.
+        """
         stages = self.pipeline.size
         counts = self.stage_layers or [(num_layers + stages - 1 - stage) // stages for stage in range(stages)]
         if len(counts) != stages or sum(counts) != num_layers or min(counts) < 1:
@@ -48,8 +51,32 @@ class Mesh:
                 f"The model's {num_layers} layers cannot be split as {','.join(map(str, counts))} over "
                 f"{stages} stages. Each needs a layer: correct --pipeline-layers or --pipeline-parallel-size."
             )
-        starts = [0, *accumulate(counts)]
+        wanted = [0, *accumulate(counts)]
+        starts = _nearest_starts(wanted, joined)
+        if self.stage_layers and starts != wanted:
+            raise StartupError(
+                f"--pipeline-layers starts a stage at layer {min(set(wanted) & set(joined))}, which uses an "
+                "earlier layer's results and must stay with it. Leave the flag out, or use "
+                f"--pipeline-layers {','.join(str(stop - start) for start, stop in pairwise(starts))}."
+            )
         return range(starts[self.pipeline.rank], starts[self.pipeline.rank + 1])
+
+
+def _nearest_starts(wanted: Sequence[int], joined: Collection[int]) -> list[int]:
+    """Moves each stage's start off the `joined` layers. Both lists end with the number of layers."""
+    *stages, num_layers = wanted
+    allowed = [index for index in range(1, num_layers) if index not in joined]
+    if len(allowed) + 1 < len(stages):
+        raise StartupError(
+            "Some of the model's layers use an earlier layer's results and must stay with it, so it splits "
+            f"into at most {len(allowed) + 1} stages. Lower --pipeline-parallel-size."
+        )
+    starts = [0]
+    for stage, start in enumerate(stages[1:], 1):
+        num_later = len(stages) - 1 - stage
+        choices = [index for index in allowed[: len(allowed) - num_later] if index > starts[-1]]
+        starts.append(min((abs(index - start), -index, index) for index in choices)[-1])
+    return [*starts, num_layers]
 
 
 def connect_mesh(config: EngineConfig, rank: int, connect: Connect) -> Mesh:

@@ -26,6 +26,18 @@ class IndexerConfig:
     interleaved_rope: bool
 
 
+@dataclass(slots=True)
+class _Picks:
+    slots: Tensor | None = None
+
+
+def latest_picks(ctx: ForwardContext) -> Tensor:
+    """What the last indexer of this forward pass returned."""
+    slots = ctx.shared(_Picks, _Picks).slots
+    assert slots is not None, "a pipeline stage starts with a layer that has an indexer"
+    return slots
+
+
 class Indexer(Layer):
     """Keeps the tokens s with the highest sum over heads h of weights[h] * relu(query[h] . key[s]).
 
@@ -62,7 +74,10 @@ class Indexer(Layer):
             query, keys, self.k_norm, self.rotation, batch.positions, batch.slots, pages
         )
         contexts = ctx.shared("indexed contexts", lambda: Contexts.of(batch, len(query)))
-        return self.kernels.choose(query, weights, pages, contexts, self.config.top_k)
+        picks = ctx.shared(_Picks, _Picks)
+        picks.slots = None  # the last layer's are freed first
+        picks.slots = self.kernels.choose(query, weights, pages, contexts, self.config.top_k)
+        return picks.slots
 
     def request_weights(self, loader: WeightLoader) -> None:
         for kind, tensor in (("weight", self.k_norm.weight), ("bias", self.k_norm.bias)):

@@ -39,6 +39,7 @@ class Family:
     defaults: Mapping[str, Any]  # what transformers assumes where config.json is silent
     read_config: Callable[[HfConfig], ModelConfig]
     decoder_layer: DecoderLayerClass
+    aliases: tuple[str, ...] = ()  # other names of that class
 
 
 def hidden_norm(build: BuildContext, prefix: str, config: ModelConfig) -> RMSNorm:
@@ -85,7 +86,7 @@ class Decoder(Layer):
                 tied=config.tied_embeddings,
                 scale=config.embedding_scale,
             )
-        self._held = build.mesh.layers(config.num_layers)
+        self._held = build.mesh.layers(config.num_layers, config.joined_layers)
         self.layers = nn.ModuleDict(
             {str(index): decoder_layer(build, f"model.layers.{index}", index, config) for index in self._held}
         )

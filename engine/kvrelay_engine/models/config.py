@@ -1,6 +1,6 @@
 """The sizes and settings that every family has. Each family's config class adds its own."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +31,8 @@ class ModelConfig:
     logit_scale = 1.0
     unused_modules: tuple[str, ...] = ()  # stored modules that serving may do without
     mtp: MtpNames | None = None
+    # Layers that use an earlier one's results, and so must be in the pipeline stage of the layer before them.
+    joined_layers: Collection[int] = ()
     overflows_float16 = False  # whether its residual can exceed 65,504
 
     def __init__(self, hf: HfConfig, *, rotary_dim: int, partial_rope: bool = False) -> None:

@@ -1,6 +1,7 @@
 """DeepSeek-V3 and R1 (arXiv 2412.19437): latent attention and a mixture of experts.
 
-DeepSeek-V3.2 and GLM-5 add an indexer, which makes the attention sparse.
+GLM-4.7-Flash has the same layers. DeepSeek-V3.2 and GLM-5 add an indexer, which makes the attention sparse.
+From GLM-5.2 on, most layers have none, and reuse the picks of the last layer that has (arXiv 2603.12201).
 """
 
 import math
@@ -8,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
-from kvrelay_engine.layers.indexer import Indexer, IndexerConfig
+from kvrelay_engine.layers.indexer import Indexer, IndexerConfig, latest_picks
 from kvrelay_engine.layers.linear import DenseWeight, MergedIfAlikeLinear, RowParallelLinear, unmerged_linear
 from kvrelay_engine.layers.mla import MLAAttention, MLAConfig
 from kvrelay_engine.layers.moe import FusedMoE, MoEConfig
@@ -16,9 +17,7 @@ from kvrelay_engine.layers.norm import Normed, RMSNorm
 from kvrelay_engine.models.causal_lm import Family, hidden_norm
 from kvrelay_engine.models.config import ModelConfig, MtpNames, read_routing
 from kvrelay_engine.models.config_file import HfConfig
-from kvrelay_engine.models.llama import (
-    LlamaMLP,
-)
+from kvrelay_engine.models.llama import LlamaMLP
 from kvrelay_engine.weights import Projection, features
 from kvrelay_kernels.latent import Rotation
 from kvrelay_kernels.layers import Residual
@@ -67,8 +66,8 @@ class DeepseekAttention(Layer):
         if rank is not None:
             self.q_a_layernorm = RMSNorm(build, f"{prefix}.q_a_layernorm", rank, _LATENT_NORM_EPS)
             self.q_b_proj = unmerged_linear(build, to_heads("q_b_proj", query_dim, rank))
-        self.indexer = None
-        if config.indexer is not None:
+        self.indexer, self.reuses_picks = None, index in config.joined_layers
+        if config.indexer is not None and not self.reuses_picks:
             self.indexer = Indexer(build, f"{prefix}.indexer", index, config.indexer, config.rope)
         self.kv_a_layernorm = RMSNorm(build, f"{prefix}.kv_a_layernorm", mla.latent_size, _LATENT_NORM_EPS)
         self.kv_b_proj = DenseWeight(
@@ -86,6 +85,8 @@ class DeepseekAttention(Layer):
             compressed_query = self.q_a_layernorm(Residual(query.contiguous()))
             if self.indexer is not None:
                 selected = self.indexer(x, compressed_query, ctx)
+            elif self.reuses_picks:
+                selected = latest_picks(ctx)
             query = self.q_b_proj(compressed_query)
         out = self.attn(query, compressed, self.rotary_emb, ctx, selected)
         self.o_proj(out.flatten(1), add_to)
@@ -101,15 +102,21 @@ class DeepseekConfig(ModelConfig):
         self.query_rank = hf.optional_integer("q_lora_rank")  # None: queries are not compressed
         self.interleaved_rope = hf.flag("rope_interleave")
         self.attention_bias = hf.flag("attention_bias")
-        self.moe, self.dense_layers = _read_moe(hf), _read_dense_layers(hf)
+        self.moe, self.dense_layers = read_deepseek_moe(hf), read_dense_layers(hf)
         self.intermediate_size = hf.integer("intermediate_size")
-        # The layers that predict further tokens are numbered on from the model's own.
-        num_extra = max(hf.integer("num_nextn_predict_layers", least=0), 1)
-        self.unused_modules = tuple(f"model.layers.{self.num_layers + index}" for index in range(num_extra))
-        first = self.unused_modules[0]
-        self.mtp = MtpNames(
-            first, *(f"{first}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
-        )
+        self.mtp, self.unused_modules = read_mtp_layers(hf)
+        if sparse:
+            self.joined_layers = _read_layers_without_indexer(hf)
+            # A model that was trained with an indexer in every layer may be told to do without some.
+            self.unused_modules += tuple(f"model.layers.{i}.self_attn.indexer" for i in self.joined_layers)
+
+
+def read_mtp_layers(hf: HfConfig) -> tuple[MtpNames, tuple[str, ...]]:
+    """The first of the layers that predict further tokens, and all of them. They follow the model's own."""
+    start, count = hf.integer("num_hidden_layers"), max(hf.integer("num_nextn_predict_layers", least=0), 1)
+    layers = tuple(f"model.layers.{start + index}" for index in range(count))
+    modules = (f"{layers[0]}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+    return MtpNames(layers[0], *modules), layers
 
 
 def _read_mla(hf: HfConfig, indexer: IndexerConfig | None) -> MLAConfig:
@@ -137,11 +144,6 @@ def _sharpening(hf: HfConfig) -> float:
 
 
 def _read_indexer(hf: HfConfig) -> IndexerConfig:
-    for field, supported in (("indexer_types", "full"), ("index_topk_pattern", "F")):
-        if any(kind not in (supported, "full") for kind in hf.fields.get(field) or ()):
-            raise hf.invalid(field, f"all {supported!r}: layers that share an indexer are not supported")
-    if hf.optional_integer("index_topk_freq") not in (None, 1):
-        raise hf.invalid("index_topk_freq", "1: layers that share an indexer are not supported")
     return IndexerConfig(
         hidden_size=hf.integer("hidden_size"),
         query_rank=hf.integer("q_lora_rank"),
@@ -152,7 +154,25 @@ def _read_indexer(hf: HfConfig) -> IndexerConfig:
     )
 
 
-def _read_dense_layers(hf: HfConfig) -> list[int]:
+def _read_layers_without_indexer(hf: HfConfig) -> tuple[int, ...]:
+    """From a list, or else a pattern such as FSSF, or else a period after the first few layers."""
+    num_layers = hf.integer("num_hidden_layers")
+    field = "index_topk_pattern" if hf.fields.get("indexer_types") is None else "indexer_types"
+    if (kinds := hf.fields.get(field)) is None:
+        period, offset = hf.optional_integer("index_topk_freq") or 1, 2
+        if hf.fields.get("index_skip_topk_offset") is not None and period > 1:
+            offset = hf.integer("index_skip_topk_offset")
+        return tuple(index for index in range(offset, num_layers) if (index - offset + 1) % period)
+    full, shared = ("F", "S") if isinstance(kinds, str) else ("full", "shared")
+    is_complete = isinstance(kinds, str | list) and len(kinds) == num_layers
+    if not is_complete or kinds[0] != full or any(kind not in (full, shared) for kind in kinds):
+        raise hf.invalid(
+            field, f"{full} or {shared} for each of {num_layers} layers, and {full} for the first"
+        )
+    return tuple(index for index, kind in enumerate(kinds) if kind == shared)
+
+
+def read_dense_layers(hf: HfConfig) -> list[int]:
     num_layers, kinds = hf.integer("num_hidden_layers"), hf.fields.get("mlp_layer_types")
     if hf.optional_integer("moe_layer_freq") not in (None, 1):
         raise hf.invalid("moe_layer_freq", "1")
@@ -163,7 +183,7 @@ def _read_dense_layers(hf: HfConfig) -> list[int]:
     return [layer for layer, kind in enumerate(kinds) if kind == "dense"]
 
 
-def _read_moe(hf: HfConfig) -> MoEConfig:
+def read_deepseek_moe(hf: HfConfig) -> MoEConfig:
     for field, supported in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
         if hf.fields.get(field, supported) != supported:
             raise hf.invalid(field, supported)
@@ -208,11 +228,13 @@ _GLM = _V3 | {
     "n_group": 1,
     "topk_group": 1,
 }
+_GLM_FLASH = _GLM | {"q_lora_rank": 768, "first_k_dense_replace": 1, "routed_scaling_factor": 1.8}
 
 _dense, _sparse = partial(DeepseekConfig, sparse=False), partial(DeepseekConfig, sparse=True)
 
 FAMILIES = {
     "deepseek_v3": Family("DeepseekV3ForCausalLM", _V3, _dense, DeepseekDecoderLayer),
     "deepseek_v32": Family("DeepseekV32ForCausalLM", _V32, _sparse, DeepseekDecoderLayer),
+    "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", _GLM_FLASH, _dense, DeepseekDecoderLayer),
     "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", _GLM, _sparse, DeepseekDecoderLayer),
 }

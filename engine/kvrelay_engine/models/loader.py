@@ -7,7 +7,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.layers.base import BuildContext
-from kvrelay_engine.models import deepseek, granite, llama, qwen3_moe, qwen3_next
+from kvrelay_engine.models import deepseek, glm4_moe, granite, kimi, llama, qwen3_moe, qwen3_next
 from kvrelay_engine.models.causal_lm import CausalLM, DraftModelClass, Family
 from kvrelay_engine.models.config import ModelConfig
 from kvrelay_engine.models.config_file import read_config
@@ -20,6 +20,8 @@ FAMILIES: dict[str, Family] = {  # by model_type
     **qwen3_next.FAMILIES,
     **granite.FAMILIES,
     **deepseek.FAMILIES,
+    **glm4_moe.FAMILIES,
+    **kimi.FAMILIES,
 }
 
 
@@ -27,8 +29,10 @@ def read_model_config(source: ModelSource) -> ModelConfig:
     hf = read_config(source)
     model_type, classes = hf.fields.get("model_type"), hf.fields.get("architectures")
     family = FAMILIES.get(str(model_type))
-    if family is None or (classes and classes != [family.architecture]):
-        supported = ", ".join(known.architecture for known in FAMILIES.values())
+    if family is None or (
+        classes and classes not in [[name] for name in (family.architecture, *family.aliases)]
+    ):
+        supported = ", ".join(dict.fromkeys(known.architecture for known in FAMILIES.values()))
         raise StartupError(
             f"{hf.model_name} has the architecture {classes or '(unnamed)'} and model_type "
             f"{model_type!r}, which is not supported. Use one of {supported}."

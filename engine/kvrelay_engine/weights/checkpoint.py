@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +15,14 @@ from kvrelay_engine.weights.shards import WeightShard
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+
 # Multimodal checkpoints nest the language model, and so do some text models that were made from them.
-_NESTED = "model.language_model."
+# Each way renames these prefixes, of which the first is the decoder's.
+_NESTINGS = (
+    {"model.language_model.": "model."},
+    {"language_model.model.": "model.", "language_model.lm_head.": "lm_head."},
+)
 # Older checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
 # An unread tensor here was meant to act on the logits: it is in the decoder or its head, or is an adapter.
@@ -33,9 +40,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.tensors = list_tensors(folder)
-        if f"{_NESTED}norm.weight" in self.tensors and "model.norm.weight" not in self.tensors:
-            self.tensors = {name.replace(_NESTED, "model.", 1): held for name, held in self.tensors.items()}
+        self.tensors = text_only_names(list_tensors(folder))
         self.is_strict = False  # whether any unread tensor is refused, whatever its name
         self._skipped: set[str] = set()
         self._skipped_modules: set[str] = set()
@@ -105,6 +110,15 @@ class Checkpoint:
             f"The weights in {self.folder} do not match the model's config. {listing} "
             "Check --hf-overrides, and that config.json and the weights are of one revision."
         )
+
+
+def text_only_names(tensors: dict[str, _T]) -> dict[str, _T]:
+    """Under the names that they would have if the language model were not nested."""
+    for prefixes in _NESTINGS:
+        if f"{next(iter(prefixes))}norm.weight" in tensors and "model.norm.weight" not in tensors:
+            for nested, plain in prefixes.items():
+                tensors = {name.replace(nested, plain, 1): held for name, held in tensors.items()}
+    return tensors
 
 
 def _acts_on_logits(name: str) -> bool:

@@ -55,7 +55,8 @@ class Speculator:
             limits.max_step_tokens, len(layers) * size, dtype=target.hardware.dtype
         )
         self.hidden_states = dict(zip(layers, self._observed.split(size, dim=1), strict=False))
-        held, first = mesh.layers(model.config.num_layers), min(layers, default=model.config.num_layers)
+        held = mesh.layers(model.config.num_layers, model.config.joined_layers)
+        first = min(layers, default=model.config.num_layers)
         self._receives, self._sends = first < held.start, first < held.stop
         self._stages = mesh.pipeline
         self.drafter: Drafter | None = None  # without one, each plan brings its drafts
