@@ -21,6 +21,8 @@ class Pool:
     pages: torch.Tensor
     decode_tokens: int = 1
     kv_scales: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+    soft_cap: float | None = None
 
     @classmethod
     def random(cls, shape, lengths, device, *, num_layers=2, first_page=1):
@@ -96,6 +98,8 @@ class Pool:
             window=window,
             log_sums=log_sums,
             kv_scales=self.kv_scales,
+            sinks=self.sinks,
+            soft_cap=self.soft_cap,
         )
         assert output.is_contiguous()
         assert output.shape == query.shape
@@ -108,10 +112,15 @@ class Pool:
             kv = self.kv[seq][:end].double() * (1 if self.kv_scales is None else self.kv_scales[..., None])
             keys, values = kv.repeat_interleave(self.shape.group_size, 2).unbind(1)
             scores = torch.einsum("qhd,khd->hqk", self.queries[seq][start:end].double(), keys)
+            scores *= self.shape.head_dim**-0.5
+            if self.soft_cap:
+                scores = (scores / self.soft_cap).tanh() * self.soft_cap
             positions = torch.arange(end, device=scores.device)
             distances = positions[start:, None] - positions
             scores.masked_fill_((distances < 0) | (distances >= (window or end)), -torch.inf)
-            weights = (scores * self.shape.head_dim**-0.5).softmax(-1)
+            if self.sinks is not None:
+                scores = torch.cat([scores, self.sinks[:, None, None].expand(-1, end - start, 1)], -1)
+            weights = scores.softmax(-1)[..., :end]
             outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
         return torch.cat(outputs)
 

@@ -78,6 +78,16 @@ def test_a_mixed_launch_may_have_no_chunks(kernels, decodes, device):
     torch.testing.assert_close(output[: len(decodes)].double(), exact, atol=3e-3, rtol=3e-3)
 
 
+def test_a_plan_like_another_reads_its_own_page_tables(kernels, device):
+    pool, step = Pool.random(SMALL, [200, 70], device), ([(0, 199)], [(1, 60, 70)])
+    batch, query = pool.step(*step)
+    first = kernels.plan(batch, SMALL)
+    expected = kernels.attend(query, pool.pages, first, scale=0.1, window=100)
+    moved = replace(batch, page_tables=len(pool.pages) - 1 - batch.page_tables)
+    second = kernels.plan(moved, SMALL, first)
+    assert torch.equal(kernels.attend(query, pool.pages.flip(0), second, scale=0.1, window=100), expected)
+
+
 def test_layers_with_different_windows_share_a_plan(kernels, device):
     pool = Pool.random(SMALL, [700, 700, 200], device)
     decodes, chunks = [(0, 699)], [(1, 690, 700), (2, 0, 200)]

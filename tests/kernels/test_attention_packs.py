@@ -13,7 +13,7 @@ from kvrelay_kernels.mode import KernelMode
 from testing.attention_steps import Pool
 from tests.kernels.test_attention import SMALL, check
 from tests.kernels.test_attention_gpu import assert_close, refill
-from tests.kernels.test_attention_variants import attend_on_ranks
+from tests.kernels.test_attention_variants import attend_on_ranks, with_sinks
 
 BF16 = torch.bfloat16
 KERNELS = select(KernelMode.FAST)
@@ -34,6 +34,7 @@ def test_packs_beside_other_sequences_and_a_chunk(decode_tokens, device):
     pool = replace(
         Pool.random(shape, [420, 70, 400, 290, 460, 330, 410], device), decode_tokens=decode_tokens
     )
+    pool = with_sinks(pool)
     pool.share([0, 2, 4, 6], 23)
     pool.share([3, 5], 17)
     decodes = [(0, 410), (1, 60), (2, 368), (3, 280), (4, 450), (5, 300)]

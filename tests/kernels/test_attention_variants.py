@@ -1,4 +1,4 @@
-"""Drafts, FP8 KV, interleaved keys and the output gate, in every set of kernels."""
+"""Drafts, FP8 KV, interleaved keys, sinks, soft caps and the output gate, in every set of kernels."""
 
 from dataclasses import replace
 
@@ -77,6 +77,44 @@ def test_a_draft_has_the_same_bits_as_a_prompt_token(mode, device):
     drafted = attend_on_ranks(kernels, pool, 2, 3, [(0, 1023)], [], window=None)
     for part, expected in zip(drafted, whole, strict=True):
         assert torch.equal(part, expected[:, 8:11])
+
+
+def with_sinks(pool):
+    """From scores that hardly count to those that outweigh all the keys."""
+    return replace(pool, sinks=torch.linspace(-1, 9, pool.shape.num_heads, device=pool.pages.device))
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "soft_cap"),
+    [
+        (replace(SMALL, num_kv_heads=2), 600, 3.0),
+        pytest.param(AttentionShape(64, 8, 64, 64, torch.bfloat16), 128, None, marks=pytest.mark.gpu),
+        pytest.param(AttentionShape(16, 8, 256, 64, torch.bfloat16), None, 3.0, marks=pytest.mark.gpu),
+    ],
+    ids=["small", "gpt-oss", "wide heads"],
+)
+def test_a_sink_counts_once_and_scores_are_capped(kernels, shape, window, soft_cap, device):
+    pool = replace(with_sinks(Pool.random(shape, [3, 700, 9, 1100], device)), soft_cap=soft_cap)
+    pool.decode_tokens = 2
+    check(kernels, pool, [(0, 0), (1, 698)], [(2, 0, 9), (3, 1090, 1100)], window=window, padding=1)
+
+
+def test_ranks_that_interleave_keys_count_a_sink_once(kernels, device):
+    pool = with_sinks(Pool.random(SMALL, [2, 90, 9], device))
+    step = [(0, 1), (1, 89)], [(2, 0, 9)]
+    exact = pool.exact(*step, window=2)
+    merged = kernels.merge(*attend_on_ranks(kernels, pool, 3, len(exact), *step, window=2)).double()
+    torch.testing.assert_close(merged, exact, atol=TOLERANCES[SMALL.dtype], rtol=TOLERANCES[SMALL.dtype])
+
+
+@pytest.mark.parametrize("mode", [mode for mode in KernelMode if mode.batch_invariant])
+def test_sinks_and_caps_give_a_token_the_same_bits_in_any_step(mode, device):
+    pool = replace(with_sinks(Pool.random(replace(SMALL, dtype=torch.float32), [620], device)), soft_cap=3.0)
+    whole = pool.attend(select(mode), [], [(0, 605, 620)], window=100)
+    for position in (606, 619):
+        assert torch.equal(
+            pool.attend(select(mode), [(0, position)], [], window=100)[0], whole[position - 605]
+        )
 
 
 def test_the_gate_scales_each_feature(kernels, device):

@@ -7,8 +7,9 @@ from kvrelay_core.errors import StartupError
 from kvrelay_engine.distributed.context import gather_heads, local_slots, merge_heads
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
-from kvrelay_engine.layers.kv_cache import KVCacheSpec
+from kvrelay_engine.layers.kv_cache import CacheRef, KVCacheSpec
 from kvrelay_engine.layers.kv_scales import KVScales
+from kvrelay_engine.weights import WeightLoader, WeightShard
 from kvrelay_kernels import attention, layers
 from kvrelay_kernels.attention import AttentionShape
 from kvrelay_kernels.fp8 import FP8
@@ -29,26 +30,45 @@ class Attention(Layer):
         head_dim: int,
         scale: float | None = None,  # of the scores, if not 1 / sqrt(head_dim)
         window: int | None = None,  # how many tokens a token sees
+        sinks: str | None = None,  # the checkpoint's name for each head's extra score, whose value is 0
+        soft_cap: float | None = None,  # scores s become soft_cap * tanh(s / soft_cap)
+        kv_source: "Attention | None" = None,  # an earlier layer, whose KV it reads instead of storing any
     ) -> None:
         super().__init__(build, prefix)
         self.heads = build.mesh.tensor.share(num_heads, "attention heads")
         self.kv_heads = build.mesh.tensor.share_or_repeat(num_kv_heads, "KV heads")
         _check_context_size(build.mesh, num_kv_heads)
-        self.scale, self.window = scale or head_dim**-0.5, window
+        self.scale, self.window, self.soft_cap = scale or head_dim**-0.5, window, soft_cap
         self.kernels, self._layer_kernels = attention.select(build.mode), layers.select(build.mode)
         self._peers = peers = build.mesh.context
         spec = KVCacheSpec(
             "kv", self.kv_heads, head_dim, build.kv_dtype, 2, first_token=peers.rank, token_stride=peers.size
         )
-        self._cache = build.caches.declare(layer_index, spec)
-        self.kv_scales = KVScales(build, prefix, num_kv_heads, self.kv_heads)
-        self._plan_key = "attention plan", self._cache.group, num_heads
+        self._stores = kv_source is None
+        self._cache: CacheRef = kv_source._cache if kv_source else build.caches.declare(layer_index, spec)
+        self.kv_scales: KVScales = (
+            kv_source.kv_scales if kv_source else KVScales(build, prefix, num_kv_heads, self.kv_heads)
+        )
+        self._plan_key = "attention plan", num_heads, num_kv_heads, head_dim
+        self._sinks: tuple[Tensor, WeightShard] | None = None
+        if sinks is not None:
+            # Context peers each attend with the heads of them all.
+            first = self.heads.start - peers.rank * len(self.heads)
+            shard = WeightShard(sinks, (num_heads,), (range(first, first + peers.size * len(self.heads)),))
+            self._sinks = self.new_parameter("sinks", shard.held_shape, torch.float32), shard
+
+    def request_weights(self, loader: WeightLoader) -> None:
+        if self._sinks is not None:
+            loader.copy(*self._sinks)
 
     def forward(self, qkv: Tensor, rotary: Rotary, ctx: ForwardContext) -> Tensor:
-        """`qkv` holds this rank's query, key and value heads. Returns [num_tokens, heads, head_dim]."""
+        """`qkv` holds this rank's query, key and value heads, or with a `kv_source` only the first.
+
+        `Rotary()` leaves them as they are. Returns [num_tokens, heads, head_dim].
+        """
         batch, pages, peers = ctx.batch_of(self._cache), ctx.cache(self._cache), self._peers
-        slots = batch.slots
-        if peers.size > 1:
+        slots = batch.slots if self._stores else None
+        if self._stores and peers.size > 1:
             slots = ctx.shared((local_slots, self._cache.group), lambda: local_slots(batch.slots, peers))
         query = self._layer_kernels.rotate_and_store(
             qkv, rotary, batch.positions, slots, pages, self.kv_scales.values
@@ -62,8 +82,7 @@ class Attention(Layer):
     def _attend(
         self, query: Tensor, pages: Tensor, ctx: ForwardContext, log_sums: Tensor | None = None
     ) -> Tensor:
-        batch = ctx.batch_of(self._cache)
-        plan = ctx.shared(self._plan_key, lambda: self.kernels.plan(batch, self._shape(query, pages)))
+        plan = ctx.shared((self._plan_key, self._cache.group), lambda: self._plan(query, pages, ctx))
         return self.kernels.attend(
             query,
             pages,
@@ -72,7 +91,15 @@ class Attention(Layer):
             window=self.window,
             log_sums=log_sums,
             kv_scales=self.kv_scales.values,
+            sinks=self._sinks[0] if self._sinks else None,
+            soft_cap=self.soft_cap,
         )
+
+    def _plan(self, query: Tensor, pages: Tensor, ctx: ForwardContext) -> object:
+        """For this layer's page table. Tables of one shape share their work lists."""
+        plans: list[object] = ctx.shared(self._plan_key, list)
+        plans.append(self.kernels.plan(ctx.batch_of(self._cache), self._shape(query, pages), *plans[:1]))
+        return plans[-1]
 
     def _shape(self, query: Tensor, pages: Tensor) -> AttentionShape:
         _, _, num_kv_heads, page_size, head_dim = pages.shape

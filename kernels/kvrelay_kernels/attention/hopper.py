@@ -22,7 +22,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.attention.items import draw_task, keys_before, load_item
 from kvrelay_kernels.attention.keys import heads_flattened
-from kvrelay_kernels.attention.softmax import NO_SCORE, add_state, store_log_sums
+from kvrelay_kernels.attention.softmax import NO_SCORE, add_state, load_sinks, soft_cap, store_log_sums
 from kvrelay_kernels.hopper import (
     barrier,
     box_layout,
@@ -62,6 +62,7 @@ def attend_items_on_hopper(
     statistics: gl.tensor,
     counters: gl.tensor,
     kv_scales: gl.tensor,
+    sinks: gl.tensor,
     query_stride: gl.tensor,
     table_stride: gl.tensor,
     scale: gl.tensor,
@@ -74,6 +75,7 @@ def attend_items_on_hopper(
     FIRST: gl.constexpr,
     STRIDE: gl.constexpr,
     KEYS: gl.constexpr,
+    CAP: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     end_task, num_programs = gl.load(bounds) * NUM_KV_HEADS, gl.load(bounds + 1)
@@ -104,7 +106,8 @@ def attend_items_on_hopper(
     # Warps cannot be handed None. Log-sums are written only for interleaved keys.
     results = output, log_sums if STRIDE > 1 else statistics, partials, statistics
     scales = (scale,) if kv_scales is None else (scale, kv_scales)
-    shared = rings, query, results, items, counters, end_task, query_stride, scales, window
+    queried = (query,) if sinks is None else (query, sinks)
+    shared = rings, queried, results, items, counters, end_task, query_stride, scales, window
     fetched = landed, descriptor, page_tables, table_stride, items, counters, num_programs, end_task
     BOX_KEYS: gl.constexpr = descriptor.block_shape[2]
     if FP8:
@@ -112,11 +115,11 @@ def attend_items_on_hopper(
             [
                 (
                     _compute,
-                    (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, FP8),
+                    (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, CAP),
                 ),
                 (
                     _compute,
-                    (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, FP8),
+                    (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, CAP),
                 ),
                 (_widen, (landed, rings, items, end_task, NUM_KV_HEADS)),
                 (_fetch, (fetched, NUM_KV_HEADS, PAGE_SIZE, STRIDE)),
@@ -129,11 +132,11 @@ def attend_items_on_hopper(
             [
                 (
                     _compute,
-                    (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, FP8),
+                    (shared, gl.constexpr(0), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, CAP),
                 ),
                 (
                     _compute,
-                    (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, FP8),
+                    (shared, gl.constexpr(1), NUM_KV_HEADS, GROUP, HEAD_DIM, BOX_KEYS, FIRST, STRIDE, CAP),
                 ),
                 (_fetch, (fetched, NUM_KV_HEADS, PAGE_SIZE, STRIDE)),
             ],
@@ -427,9 +430,10 @@ def _compute(
     BOX_KEYS: gl.constexpr,
     FIRST: gl.constexpr,
     STRIDE: gl.constexpr,
-    FP8: gl.constexpr,
+    CAP: gl.constexpr,
 ) -> None:
-    rings, query, results, items, counters, end_task, query_stride, scales, window = shared
+    rings, queried, results, items, counters, end_task, query_stride, scales, window = shared
+    query = queried[0]
     output, log_sums, partials, statistics = results
     keys, values, tasks = rings
     DTYPE: gl.constexpr = keys[0].dtype
@@ -456,6 +460,12 @@ def _compute(
         if len(scales) > 1:
             scale *= gl.load(scales[1] + task % NUM_KV_HEADS)
             value_scale = gl.load(scales[1] + NUM_KV_HEADS + task % NUM_KV_HEADS)
+        peak = gl.full([_ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
+        weight = gl.zeros_like(peak)
+        if len(queried) > 1:  # the first piece starts with the sink
+            heads = _rows(task % NUM_KV_HEADS, item[2], HALF * _ROWS, GROUP, SCORES)[1]
+            peak = gl.where(item[6] == 0, load_sinks(queried[1], heads), peak)
+            weight += (item[6] == 0).to(gl.float32)
         tile.store(queries.to(DTYPE))
         fence_async_shared()
         barrier()
@@ -464,9 +474,10 @@ def _compute(
         )
         scores = warpgroup_mma_wait(0, [scoring])
         release(keys, turn)
-        peak = gl.full([_ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
+        if CAP > 0:
+            scores = soft_cap(scores, scale, CAP)
         scores = _mask(scores, item, key_start, tokens, window, BOX_KEYS, FIRST, STRIDE)
-        scores, peak, weight, decay = _weigh(scores, peak, gl.zeros_like(peak), scale)
+        scores, peak, weight, decay = _weigh(scores, peak, weight, CAP if CAP > 0 else scale)
         weights = gl.convert_layout(scores.to(DTYPE), WEIGHTS)
         total = gl.zeros([_ROWS, DIMS], gl.float32, TOTAL)
         for start in range(key_start + KEYS, key_end, KEYS):
@@ -475,8 +486,10 @@ def _compute(
             summing = warpgroup_mma(weights, receive(values, turn), total, is_async=True)
             scores = warpgroup_mma_wait(1, [scoring])
             release(keys, turn + 1)
+            if CAP > 0:
+                scores = soft_cap(scores, scale, CAP)
             scores = _mask(scores, item, start, tokens, window, BOX_KEYS, FIRST, STRIDE)
-            scores, peak, weight, decay = _weigh(scores, peak, weight, scale)
+            scores, peak, weight, decay = _weigh(scores, peak, weight, CAP if CAP > 0 else scale)
             total, weights = warpgroup_mma_wait(0, [summing, weights])
             release(values, turn)
             total *= gl.convert_layout(decay, TOTAL_ROWS)[:, None]

@@ -35,8 +35,11 @@ class AttentionShape:
 
 
 class AttentionKernels(Protocol):
-    def plan(self, batch: ForwardBatch, shape: AttentionShape) -> Any:
-        """The work that a step's layers share. Only this object's `attend` can read the result."""
+    def plan(self, batch: ForwardBatch, shape: AttentionShape, like: Any = None) -> Any:
+        """The work that a step's layers share. Only this object's `attend` can read the result.
+
+        `like` is a plan for the same step and shape, but other page tables. The two share what they can.
+        """
 
     def attend(
         self,
@@ -48,6 +51,8 @@ class AttentionKernels(Protocol):
         window: int | None,
         log_sums: Tensor | None = None,
         kv_scales: Tensor | None = None,
+        sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         """Causal attention over KV that is already written, this step's included.
 
@@ -60,6 +65,10 @@ class AttentionKernels(Protocol):
         each head's scores, or -inf where it saw no key.
 
         FP8 keys and values are multiplied by `kv_scales` (float32, [2, num_kv_heads]) as they are read.
+
+        With a `soft_cap`, a scaled score s counts as soft_cap * tanh(s / soft_cap). `sinks` (float32,
+        [num_heads]) is one more score for each head, whose value is 0. Of ranks that interleave the keys,
+        only the first counts it.
         """
 
     def merge(self, partials: Tensor, log_sums: Tensor) -> Tensor:

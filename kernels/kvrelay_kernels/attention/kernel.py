@@ -12,8 +12,10 @@ from kvrelay_kernels.attention.items import draw_task, load_item
 from kvrelay_kernels.attention.keys import attend_keys, page_ids_at, prefetch_step
 from kvrelay_kernels.attention.packs import MEMBERS, NUM_PIECES, PACK_FIELDS, SCRATCH
 from kvrelay_kernels.attention.softmax import (
+    add_sink,
     add_state,
     empty_state,
+    load_sinks,
     merge_states,
     store_log_sums,
     store_state,
@@ -50,6 +52,7 @@ def _merge(
     log_sums: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
+    sinks: tl.tensor,
     head: tl.tensor,
     token: tl.tensor,
     num_tokens: tl.tensor,
@@ -69,10 +72,14 @@ def _merge(
         tokens, heads, real = _locate(lanes // ROW_LANES, head, num_tokens, GROUP)
         first_dims = lanes % ROW_LANES * _VECTOR
         dims, inside = first_dims[:, None] + tl.arange(0, _VECTOR), real & (first_dims < HEAD_DIM)
+        if sinks is not None:
+            sink = load_sinks(sinks, heads)
         peak, weight, total = merge_states(
             partials, statistics, (scratch + tokens) * NUM_HEADS + heads, dims, inside,
             num_pieces, num_tokens * NUM_HEADS, HEAD_DIM, AT_ONCE,
         )  # fmt: skip
+        if sinks is not None:
+            peak, weight, total = add_sink(peak, weight, total, sink)
         rows = (token + tokens) * NUM_HEADS + heads
         _store_output(output, rows, dims, inside[:, None], weight, total, value_scale, HEAD_DIM)
         store_log_sums(log_sums, rows, real & (first_dims == 0), peak, weight)
@@ -151,6 +158,7 @@ def _attend_prefixes(
     counters: tl.tensor,
     packs: tl.tensor,
     kv_scales: tl.tensor,
+    sinks: tl.tensor,
     first_task: tl.tensor,
     end_task: tl.tensor,
     query_stride: tl.tensor,
@@ -165,6 +173,7 @@ def _attend_prefixes(
     PAGE_SIZE: tl.constexpr,
     FIRST: tl.constexpr,
     STRIDE: tl.constexpr,
+    CAP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     MERGE_LANES: tl.constexpr,
@@ -191,7 +200,7 @@ def _attend_prefixes(
         context = (pages, descriptor, page_stride, table, head, key_end)
         peak, weight, total, page_ids = attend_keys(
             tile, context, page_ids, key_start, key_end,
-            score_scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE,
+            score_scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE, CAP,
         )  # fmt: skip
 
         scratches = tl.load(packs + seqs * PACK_FIELDS + SCRATCH, real, 0)
@@ -203,8 +212,8 @@ def _attend_prefixes(
                 member = tl.load(members + place)
                 row = packs + member * PACK_FIELDS
                 _merge(
-                    output, log_sums, partials, statistics, head, member * decode_tokens, decode_tokens,
-                    tl.load(row + NUM_PIECES), tl.load(row + SCRATCH),
+                    output, log_sums, partials, statistics, sinks, head, member * decode_tokens,
+                    decode_tokens, tl.load(row + NUM_PIECES), tl.load(row + SCRATCH),
                     value_scale, NUM_HEADS, GROUP, HEAD_DIM, DIMS, MERGE_LANES, MERGE_PIECES,
                 )  # fmt: skip
 
@@ -224,6 +233,7 @@ def attend_items(
     counters: tl.tensor,
     packs: tl.tensor,
     kv_scales: tl.tensor,
+    sinks: tl.tensor,
     query_stride: tl.tensor,
     page_stride: tl.tensor,
     table_stride: tl.tensor,
@@ -239,6 +249,7 @@ def attend_items(
     PAGE_SIZE: tl.constexpr,
     FIRST: tl.constexpr,
     STRIDE: tl.constexpr,
+    CAP: tl.constexpr,
     ROWS: tl.constexpr,
     PACK_ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -267,8 +278,8 @@ def attend_items(
     if packs is not None and tl.load(share + 2):
         _attend_prefixes(
             inputs, query, descriptor, output, log_sums, partials, statistics, counters, packs, kv_scales,
-            task, end_task, query_stride, window, beside_queue, decode_tokens,
-            NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS, WIDTH, PAGE_SIZE, FIRST, STRIDE, PACK_ROWS, KEYS,
+            sinks, task, end_task, query_stride, window, beside_queue, decode_tokens,
+            NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS, WIDTH, PAGE_SIZE, FIRST, STRIDE, CAP, PACK_ROWS, KEYS,
             MERGE_LANES, MERGE_PIECES, DEPENDENT,
         )  # fmt: skip
         if DEPENDENT and program == 0:
@@ -289,22 +300,27 @@ def attend_items(
         queries = _load_queries(query, query_stride, token + tokens, heads, real, HEAD_DIM, DIMS)
         tile = (queries, position + tokens, position, position + num_tokens - 1)
         context = (pages, descriptor, page_stride, table, head, key_end)
+        if sinks is not None:
+            sink = load_sinks(sinks, heads)
         if SEGMENT:
             # The same sums, in the same order, as if each segment were a piece.
             peak, weight, total = empty_state(ROWS, DIMS)
             for cut in range(key_start // SEGMENT * SEGMENT, key_end, SEGMENT):
                 part_peak, part_weight, part_total, page_ids = attend_keys(
                     tile, context, page_ids, tl.maximum(cut, key_start), tl.minimum(cut + SEGMENT, key_end),
-                    score_scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE,
+                    score_scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE, CAP,
                 )  # fmt: skip
                 peak, weight, total = add_state(peak, weight, total, part_peak, part_weight, part_total)
         else:
             peak, weight, total, page_ids = attend_keys(
                 tile, context, page_ids, key_start, key_end,
-                score_scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE,
+                score_scale, window, NUM_KV_HEADS, WIDTH, PAGE_SIZE, KEYS, FIRST, STRIDE, CAP,
             )  # fmt: skip
 
         if num_pieces == 1:
+            # Last, as in a merge: so it counts once, and rounds alike wherever the keys were cut.
+            if sinks is not None:
+                peak, weight, total = add_sink(peak, weight, total, sink)
             rows = (token + tokens) * NUM_HEADS + heads
             _store_output(output, rows, dims, inside, weight, total, value_scale, HEAD_DIM)
             store_log_sums(log_sums, rows, real, peak, weight)
@@ -316,8 +332,8 @@ def attend_items(
             if tl.atomic_add(finished, 1, sem="acq_rel") == num_pieces - 1:
                 tl.store(finished, 0)
                 _merge(
-                    output, log_sums, partials, statistics, head, token, num_tokens, num_pieces, scratch,
-                    value_scale, NUM_HEADS, GROUP, HEAD_DIM, DIMS, MERGE_LANES, MERGE_PIECES,
+                    output, log_sums, partials, statistics, sinks, head, token, num_tokens, num_pieces,
+                    scratch, value_scale, NUM_HEADS, GROUP, HEAD_DIM, DIMS, MERGE_LANES, MERGE_PIECES,
                 )  # fmt: skip
         task = draw_task(counters, tl.num_programs(0), end_task) if QUEUED else task + NUM_KV_HEADS
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.attention.items import keys_before
-from kvrelay_kernels.attention.softmax import empty_state, weigh
+from kvrelay_kernels.attention.softmax import empty_state, soft_cap, weigh
 from kvrelay_kernels.fp8.device import from_cache
 
 
@@ -91,6 +91,7 @@ def attend_keys(
     KEYS: tl.constexpr,
     FIRST: tl.constexpr,
     STRIDE: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> tl.tuple:
     """The softmax state over keys `begin` to `stop`. `page_ids` is for the first step, and then the next.
 
@@ -133,12 +134,14 @@ def attend_keys(
             scores = tl.dot(odd_queries, odd_keys, scores, input_precision="ieee")
         else:
             scores = tl.dot(queries, keys.T, input_precision="ieee")
+        if CAP > 0:
+            scores = soft_cap(scores, scale, CAP)
         if (start + KEYS > earliest_end) | (start < latest_first):
             columns = tl.arange(0, KEYS)[None, :]
             firsts = tl.maximum(keys_before(positions + 1 - window, FIRST, STRIDE), start) - (start + shift)
             ends = keys_before(positions + 1, FIRST, STRIDE) - (start + shift)
             scores = tl.where((columns >= firsts[:, None]) & (columns < ends[:, None]), scores, float("-inf"))
-        peak, weight, weights, decay = weigh(peak, weight, scores, scale)
+        peak, weight, weights, decay = weigh(peak, weight, scores, CAP if CAP > 0 else scale)
         weights = weights.to(queries.dtype)
         if PAIRED:
             values, odd_values = _unpair(values, queries.dtype)

@@ -26,7 +26,9 @@ from kvrelay_kernels.launch import launch
 class PagedPlan:
     batch: ForwardBatch
     shape: AttentionShape
-    # By window. The first layer that has a window builds its lists, and the others share them.
+    # Both are by window. The first layer that has a window builds its lists, and the others share them.
+    # Only lists with no window depend on the page tables, in which they find their packs.
+    windowed_work: dict[int, list[WorkList]]
     work: dict[int, list[WorkList]] = field(default_factory=dict)
 
 
@@ -37,8 +39,8 @@ class PagedAttention:
     def __init__(self, batch_invariant: bool) -> None:
         self._batch_invariant = batch_invariant
 
-    def plan(self, batch: ForwardBatch, shape: AttentionShape) -> PagedPlan:
-        return PagedPlan(batch, shape)
+    def plan(self, batch: ForwardBatch, shape: AttentionShape, like: PagedPlan | None = None) -> PagedPlan:
+        return PagedPlan(batch, shape, {} if like is None else like.windowed_work)
 
     def attend(
         self,
@@ -50,12 +52,15 @@ class PagedAttention:
         window: int | None,
         log_sums: Tensor | None = None,
         kv_scales: Tensor | None = None,
+        sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         window = min(window or NO_WINDOW, NO_WINDOW)
-        if window not in plan.work:
-            plan.work[window] = divide(plan.batch, plan.shape, window, self._batch_invariant)
+        lists = plan.work if window == NO_WINDOW else plan.windowed_work
+        if window not in lists:
+            lists[window] = divide(plan.batch, plan.shape, window, self._batch_invariant)
         shape, output = plan.shape, query.new_empty(query.shape)
-        for work in plan.work[window]:
+        for work in lists[window]:
             launch_kernel = (
                 _launch_hopper
                 if work.tiles.hopper
@@ -74,6 +79,7 @@ class PagedAttention:
                 statistics=work.statistics,
                 counters=work.counters,
                 kv_scales=kv_scales,
+                sinks=None if shape.first_token else sinks,
                 query_stride=query.stride(0),
                 table_stride=plan.batch.page_tables.stride(0),
                 scale=scale * math.log2(math.e),
@@ -86,6 +92,7 @@ class PagedAttention:
                 FIRST=shape.first_token,
                 STRIDE=shape.token_stride,
                 KEYS=work.tiles.keys,
+                CAP=(soft_cap or 0.0) * math.log2(math.e),
                 num_warps=work.tiles.num_warps,
             )
         return output

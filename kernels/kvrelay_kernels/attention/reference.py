@@ -71,11 +71,34 @@ class ReferencePlan:
     chunks: list[_Chunk]
 
 
+@dataclass(frozen=True, slots=True)
+class _Softmax:
+    scale: float
+    cap: float | None
+    sinks: Tensor | None  # [num_kv_heads, group_size, 1]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether SDPA can compute it."""
+        return self.cap is None and self.sinks is None
+
+    def scores(self, products: Tensor) -> Tensor:
+        scores = products * self.scale
+        return scores if self.cap is None else (scores / self.cap).tanh_().mul_(self.cap)
+
+    def weights(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """For [..., num_kv_heads, group_size, length]. Also returns the scores with the sinks among them."""
+        length = scores.shape[-1]
+        if self.sinks is not None:
+            scores = torch.cat([scores, self.sinks.expand(*scores.shape[:-1], 1)], -1)
+        return scores.softmax(-1)[..., :length], scores
+
+
 class ReferenceAttention:
     def __init__(self, batch_invariant: bool) -> None:
         self._batch_invariant = batch_invariant
 
-    def plan(self, batch: ForwardBatch, shape: AttentionShape) -> ReferencePlan:
+    def plan(self, batch: ForwardBatch, shape: AttentionShape, like: object = None) -> ReferencePlan:
         num_decodes, num_seqs = batch.counts.tolist()
         starts, seq_lens = batch.query_starts.tolist(), batch.seq_lens.tolist()
         num_grouped = 0 if self._batch_invariant or shape.token_stride > 1 else num_decodes
@@ -112,24 +135,29 @@ class ReferenceAttention:
         window: int | None,
         log_sums: Tensor | None = None,
         kv_scales: Tensor | None = None,
+        sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         output = query.new_zeros(query.shape)
         if log_sums is not None:
             log_sums.fill_(-torch.inf)
+        if sinks is not None:
+            sinks = None if plan.shape.first_token else sinks.view(plan.shape.num_kv_heads, -1, 1)
+        softmax = _Softmax(scale, soft_cap, sinks)
         for group in plan.decode_groups:
             mask = group.causal_mask if window is None else _mask(group.distances, window, query.dtype)
             keys, values = group.context.gather(pages, query.dtype, kv_scales)
-            attended = _attend_decodes(query.index_select(0, group.tokens), keys, values, mask, scale)
+            attended = _attend_decodes(query.index_select(0, group.tokens), keys, values, mask, softmax)
             output.index_copy_(0, group.tokens, attended)
         for chunk in plan.chunks:
             keys, values = chunk.context.gather(pages, query.dtype, kv_scales)
             tokens = chunk.tokens
-            if not self._batch_invariant and log_sums is None:
+            if not self._batch_invariant and log_sums is None and softmax.is_plain:
                 _attend_in_tiles(query[tokens], keys, values, output[tokens], scale, window)
                 continue
-            attend = _attend_token_by_token if self._batch_invariant else _attend_interleaved
+            attend = _attend_token_by_token if self._batch_invariant else _attend_with_scores
             for rows, attended, scores in attend(
-                query[tokens], keys, values, chunk, plan.shape, scale, window
+                query[tokens], keys, values, chunk, plan.shape, softmax, window
             ):
                 output[tokens][rows] = attended
                 if log_sums is not None:
@@ -171,11 +199,20 @@ def _mask(distances: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(distances, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
-def _attend_decodes(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+def _attend_decodes(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, softmax: _Softmax
+) -> Tensor:
     # A KV head's query heads stand in for tokens, so that its KV is read once.
     num_seqs, num_kv_heads, _, head_dim = keys.shape
     grouped = query.view(num_seqs, len(query) // num_seqs, num_kv_heads, -1, head_dim).transpose(1, 2)
-    attended = scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=scale)
+    rows = grouped.flatten(2, 3)
+    if softmax.is_plain:
+        attended = scaled_dot_product_attention(rows, keys, values, mask, scale=softmax.scale)
+    else:
+        scores = softmax.scores(rows.float() @ keys.float().mT)
+        scores = scores if mask is None else scores.add_(mask)
+        weights, _ = softmax.weights(scores.unflatten(2, grouped.shape[2:4]).transpose(1, 2))
+        attended = (weights.transpose(1, 2).flatten(2, 3) @ values.float()).to(query.dtype)
     return attended.view(grouped.shape).transpose(1, 2).reshape(query.shape)
 
 
@@ -185,7 +222,7 @@ def _attend_token_by_token(
     values: Tensor,
     chunk: _Chunk,
     shape: AttentionShape,
-    scale: float,
+    softmax: _Softmax,
     window: int | None,
 ) -> Iterator[tuple[int | slice, Tensor, Tensor]]:
     """A token's sums have the same shapes and contents in any step, and so the same rounding.
@@ -197,30 +234,31 @@ def _attend_token_by_token(
     for token, heads in enumerate(grouped):
         end = chunk.position + token + 1
         seen = slice(shape.keys_before(end - (window or end)), shape.keys_before(end))
-        scores = (heads * keys[:, :, seen]).sum(-1) * scale
-        attended = (scores.softmax(-1)[..., None] * values[:, :, seen]).sum(2)
+        weights, scores = softmax.weights(softmax.scores((heads * keys[:, :, seen]).sum(-1)))
+        attended = (weights[..., None] * values[:, :, seen]).sum(2)
         yield token, attended.flatten(0, 1), scores.flatten(0, 1)
 
 
-def _attend_interleaved(
+def _attend_with_scores(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
     chunk: _Chunk,
     shape: AttentionShape,
-    scale: float,
+    softmax: _Softmax,
     window: int | None,
 ) -> Iterator[tuple[int | slice, Tensor, Tensor]]:
     """In tiles, but without SDPA, which keeps its scores to itself."""
-    grouped = query.float().unflatten(1, (keys.shape[1], -1)) * scale
+    grouped = query.float().unflatten(1, (keys.shape[1], -1))
     keys, values = keys[0].float(), values[0].float()
     positions = chunk.position + torch.arange(len(query), device=query.device)
     key_positions = shape.first_token + shape.token_stride * torch.arange(keys.shape[1], device=query.device)
     for start in range(0, len(query), _TILE_TOKENS):
         tile = slice(start, start + _TILE_TOKENS)
         mask = _mask(positions[tile, None] - key_positions, window, torch.float32)
-        scores = torch.einsum("thgd,hkd->thgk", grouped[tile], keys).add_(mask[:, None, None])
-        attended = torch.einsum("thgk,hkd->thgd", scores.softmax(-1), values)
+        scores = softmax.scores(torch.einsum("thgd,hkd->thgk", grouped[tile], keys))
+        weights, scores = softmax.weights(scores.add_(mask[:, None, None]))
+        attended = torch.einsum("thgk,hkd->thgd", weights, values)
         yield tile, attended.flatten(1, 2), scores.flatten(1, 2)
 
 

@@ -13,12 +13,33 @@ import triton.language as tl
 # Finite, so that a row which has seen no key yet gives weights of 0, not NaN.
 NO_SCORE = tl.constexpr(-1e30)
 _LN_2 = tl.constexpr(math.log(2))
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def empty_state(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
     peak = tl.full((ROWS,), NO_SCORE, tl.float32)
     return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIMS), tl.float32)
+
+
+@triton.jit
+def soft_cap(scores: tl.tensor, scale: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """tanh(scores * scale / CAP), whose own scale is CAP. The card's tanh has only 11 good bits."""
+    growth = tl.exp2(tl.minimum(scores * (scale * (2 * _LOG2_E / CAP)), 64.0))
+    return 1.0 - 2.0 / (growth + 1.0)
+
+
+@triton.jit
+def load_sinks(sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    return tl.fma(tl.load(sinks + heads), _LOG2_E, 0.0)
+
+
+@triton.jit
+def add_sink(peak: tl.tensor, weight: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """Takes in a score whose value is 0."""
+    new_peak = tl.maximum(peak, sink)
+    decay = tl.exp2(peak - new_peak)
+    return new_peak, tl.fma(weight, decay, tl.exp2(sink - new_peak)), total * decay[:, None]
 
 
 @triton.jit

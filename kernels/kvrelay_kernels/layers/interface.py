@@ -30,12 +30,15 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
-    """What happens to query and key heads before attention: a norm, if any, then the rotation."""
+    """What happens to heads before attention: a norm, if any, then the rotation, if any."""
 
     # float32 [max_model_len, rotary_dim]: a position's cosines, then its sines. Later features do not turn.
-    table: Tensor
+    table: Tensor | None = None
     norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
     gated: bool = False  # each query head is followed by its output's gate, which is left as it is
+    across_halves: bool = False  # feature i turns with i + head_dim / 2, and not with i + rotary_dim / 2
+    norms_values: bool = False  # with the keys' epsilon, and no weight
+    keys_are_values: bool = False  # there are no value heads; values are keys before their norm and rotation
 
 
 @dataclass(slots=True)
@@ -90,7 +93,7 @@ class LayerKernels(Protocol):
         qkv: Tensor,
         rotary: Rotary,
         positions: Tensor,
-        slots: Tensor,
+        slots: Tensor | None,
         pages: Tensor,
         kv_scales: Tensor | None = None,
     ) -> Tensor:
@@ -100,4 +103,5 @@ class LayerKernels(Protocol):
         `pages` is one layer's view of the pool, [num_pages, 2, num_kv_heads, page_size, head_dim]. The
         result is [num_tokens, num_heads, head_dim]. Only the first stride of either is free.
         Keys and values are divided by `kv_scales` (float32, [2, num_kv_heads]) as they are stored.
+        Without `slots`, a row holds only query heads, and nothing is stored.
         """

@@ -19,10 +19,13 @@ def rms_norm(hidden: Tensor, norm: Norm) -> Tensor:
     return (wide * scale).mul_(norm.weight).to(hidden.dtype)
 
 
-def rotate(heads: Tensor, cos_sin: Tensor) -> None:
+def rotate(heads: Tensor, cos_sin: Tensor, across_halves: bool = False) -> None:
     """Turn each pair (i, i + rotary_dim / 2) of [num_tokens, num_heads, head_dim] in place."""
     cos, sin = cos_sin.unsqueeze(1).chunk(2, -1)
-    first, second = heads[..., : cos_sin.shape[1]].chunk(2, -1)
+    if across_halves:
+        first, second = (half[..., : cos.shape[2]] for half in heads.chunk(2, -1))
+    else:
+        first, second = heads[..., : cos_sin.shape[1]].chunk(2, -1)
     # Not addcmul, whose vector body and scalar tail may round differently.
     turned = (first * cos).sub_(second * sin)
     second.copy_((second * cos).add_(first * sin))
@@ -73,14 +76,19 @@ class ReferenceLayers:
         qkv: Tensor,
         rotary: Rotary,
         positions: Tensor,
-        slots: Tensor,
+        slots: Tensor | None,
         pages: Tensor,
         kv_scales: Tensor | None = None,
     ) -> Tensor:
         _, _, num_kv_heads, page_size, head_dim = pages.shape
         heads = qkv.unflatten(1, (-1, head_dim))
+        if slots is None:
+            num_kv_heads = 0
+        elif rotary.keys_are_values:
+            heads = torch.cat([heads, heads[:, -num_kv_heads:]], 1)
         if rotary.gated:
-            heads = torch.cat([heads[:, : -2 * num_kv_heads : 2], heads[:, -2 * num_kv_heads :]], 1)
+            first_key = heads.shape[1] - 2 * num_kv_heads
+            heads = torch.cat([heads[:, :first_key:2], heads[:, first_key:]], 1)
         num_heads = heads.shape[1] - 2 * num_kv_heads
         query = heads[:, :num_heads]
         key_value = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
@@ -88,7 +96,13 @@ class ReferenceLayers:
             query_norm, key_norm = rotary.norms
             query.copy_(rms_norm(query, query_norm))
             key_value[:, 0] = rms_norm(key_value[:, 0], key_norm)
-        rotate(heads[:, : num_heads + num_kv_heads], rotary.table.index_select(0, positions))
+            if rotary.norms_values:
+                key_value[:, 1] = rms_norm(key_value[:, 1], Norm(qkv.new_ones(()), key_norm.eps))
+        if rotary.table is not None:
+            cos_sin = rotary.table.index_select(0, positions)
+            rotate(heads[:, : num_heads + num_kv_heads], cos_sin, rotary.across_halves)
+        if slots is None:
+            return query
         if kv_scales is not None:
             key_value = key_value / kv_scales[:, :, None]
         raw(pages)[slots // page_size, :, :, slots % page_size] = to_raw(key_value, pages)

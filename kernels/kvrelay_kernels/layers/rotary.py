@@ -1,4 +1,4 @@
-"""One kernel that norms query and key heads, applies rope and writes KV."""
+"""One kernel that norms heads, applies rope and writes KV."""
 
 import triton
 import triton.language as tl
@@ -18,14 +18,18 @@ def rotate_and_store(
     qkv: Tensor,
     rotary: Rotary,
     positions: Tensor,
-    slots: Tensor,
+    slots: Tensor | None,
     pages: Tensor,
     kv_scales: Tensor | None = None,
 ) -> Tensor:
     _, _, num_kv_heads, page_size, head_dim = pages.shape
     heads = qkv.unflatten(1, (-1, head_dim))
     num_tokens = len(heads)
-    num_heads = (heads.shape[1] - 2 * num_kv_heads) // (2 if rotary.gated else 1)
+    if slots is None:
+        num_kv_heads = 0
+    num_heads = (heads.shape[1] - (1 if rotary.keys_are_values else 2) * num_kv_heads) // (
+        2 if rotary.gated else 1
+    )
     # Attention wants a token's queries side by side, so those that lie between gates move out.
     query = qkv.new_empty(num_tokens, num_heads, head_dim) if rotary.gated else heads[:, :num_heads]
     query_norm, key_norm = rotary.norms or (None, None)
@@ -40,14 +44,17 @@ def rotate_and_store(
         positions,
         slots,
         raw(pages),
-        kv_scales,
+        None if slots is None else kv_scales,
         pages.stride(0),
         query_norm.eps if query_norm else 0.0,
         key_norm.eps if key_norm else 0.0,
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
-        ROTARY_DIM=rotary.table.shape[1],
+        ROTARY_DIM=0 if rotary.table is None else rotary.table.shape[1],
+        ACROSS_HALVES=rotary.across_halves,
+        NORMS_VALUES=rotary.norms_values,
+        KEYS_ARE_VALUES=rotary.keys_are_values,
         PAGE_SIZE=page_size,
         TILE_HEADS=_TILE_HEADS,
         TILE_PAIRS=next_power_of_2(head_dim // 2),
@@ -75,6 +82,9 @@ def _rotate_and_store(
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
+    ACROSS_HALVES: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
+    KEYS_ARE_VALUES: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
@@ -91,9 +101,10 @@ def _rotate_and_store(
     # Each pair's two features. Those that do not turn are paired up too.
     firsts, seconds, turns = pairs, pairs + HALF, valid
     if TURNING < HALF:
-        firsts = pairs + tl.where(pairs < TURNING, 0, TURNING)
-        seconds = pairs + tl.where(pairs < TURNING, TURNING, HALF)
         turns = valid & (pairs < TURNING)
+        if TURNING > 0 and not ACROSS_HALVES:
+            firsts = pairs + tl.where(pairs < TURNING, 0, TURNING)
+            seconds = pairs + tl.where(pairs < TURNING, TURNING, HALF)
     is_query = heads < NUM_HEADS
     is_value = heads >= NUM_HEADS + NUM_KV_HEADS
     if query_gains is not None:
@@ -103,8 +114,15 @@ def _rotate_and_store(
 
     wait_for_inputs(DEPENDENT)
     position = tl.load(positions + token).to(tl.int64)
-    slot = tl.load(slots + token).to(tl.int64)
-    if moved_queries is None:
+    if slots is not None:
+        slot = tl.load(slots + token).to(tl.int64)
+    if KEYS_ARE_VALUES:
+        source = (
+            qkv
+            + (token * (NUM_HEADS + NUM_KV_HEADS) + heads - tl.where(is_value, NUM_KV_HEADS, 0)) * HEAD_DIM
+        )
+        query = source
+    elif moved_queries is None:
         source = qkv + (token * NUM_ALL_HEADS + heads) * HEAD_DIM
         query = source
     else:
@@ -112,27 +130,32 @@ def _rotate_and_store(
         query = moved_queries + (token * NUM_HEADS + heads) * HEAD_DIM
     first = tl.load(source + firsts, valid, other=0).to(tl.float32)
     second = tl.load(source + seconds, valid, other=0).to(tl.float32)
-    angles = tl.broadcast_to(table + position * ROTARY_DIM + pairs, (TILE_HEADS, TILE_PAIRS))
-    cos, sin = tl.load(angles, turns, other=1), tl.load(angles + TURNING, turns, other=0)
+    if table is not None:
+        angles = tl.broadcast_to(table + position * ROTARY_DIM + pairs, (TILE_HEADS, TILE_PAIRS))
+        cos, sin = tl.load(angles, turns, other=1), tl.load(angles + TURNING, turns, other=0)
 
     x, y = first, second
     if query_gains is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / HEAD_DIM + eps)
         x *= scale * first_gains
         y *= scale * second_gains
-    first = tl.where(is_value, first, x * cos - y * sin)
-    second = tl.where(is_value, second, y * cos + x * sin)
+        if NORMS_VALUES:
+            first, second = first * scale, second * scale
+    if table is not None:
+        x, y = x * cos - y * sin, y * cos + x * sin
+    first, second = tl.where(is_value, first, x), tl.where(is_value, second, y)
 
-    # A page holds its key heads and then its value heads, in the same order as a row of qkv.
-    page = pages + slot // PAGE_SIZE * page_stride
-    cached = page + ((heads - NUM_HEADS) * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM
     tl.store(query + firsts, first, valid & is_query)
     tl.store(query + seconds, second, valid & is_query)
     if kv_scales is not None:
         divisors = tl.load(kv_scales + heads - NUM_HEADS, (heads < NUM_ALL_HEADS) & ~is_query, 1.0)
         first, second = first / divisors, second / divisors
-    tl.store(cached + firsts, to_cache(first, pages), valid & ~is_query)
-    tl.store(cached + seconds, to_cache(second, pages), valid & ~is_query)
+    if slots is not None:
+        # A page holds its key heads and then its value heads, in the same order as a row of qkv.
+        page = pages + slot // PAGE_SIZE * page_stride
+        cached = page + ((heads - NUM_HEADS) * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM
+        tl.store(cached + firsts, to_cache(first, pages), valid & ~is_query)
+        tl.store(cached + seconds, to_cache(second, pages), valid & ~is_query)
 
 
 @triton.jit
