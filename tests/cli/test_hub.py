@@ -82,7 +82,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def any_architecture(monkeypatch):
-    monkeypatch.setattr(preflight, "refuse_unsupported", lambda source, needs_cuda: None)
+    monkeypatch.setattr(preflight, "refuse_unsupported", lambda *_: None)
 
 
 def resolve(model="owner/model", *, weights=True, **options):
@@ -217,6 +217,30 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     with pytest.raises(StartupError, match="GPT2LMHeadModel"):
         resolve()
     assert not any("safetensors" in file for file in hub.asked)
+
+
+def test_settings_that_do_not_suit_the_model_are_refused_before_any_weights_are_fetched(hub, checkpoint):
+    hub.files |= {file.name: file.read_bytes() for file in checkpoint("deepseek_v3").glob("*.json")}
+    with pytest.raises(StartupError, match=r"multi-token prediction layer, and owner/model has none"):
+        resolve(device="cpu", speculate="mtp:2")
+    assert not any(file.endswith(".safetensors") for file in hub.asked)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"prefill-tensor-parallel-size": "3"}, "--tensor-parallel-size that divides 4"),
+        ({"chat-template": "absent.jinja"}, "Cannot read the chat template"),
+        ({"speculate": "eagle3:owner/head:2"}, "not an EAGLE-3 head"),
+    ],
+)
+def test_every_role_is_asked_before_any_weights_are_fetched(hub, checkpoint, options, named):
+    hub.files |= {file.name: file.read_bytes() for file in checkpoint().glob("*.json")}
+    settings = Settings({"model": "owner/model", "device": "cpu", **options})
+    with pytest.raises(StartupError, match=named):
+        resolve_model(settings, weights=True, roles=["router", "prefill", "decode"])
+    assert not any(file.endswith(".safetensors") for file in hub.asked)
 
 
 @pytest.mark.slow

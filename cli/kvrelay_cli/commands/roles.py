@@ -39,15 +39,15 @@ def build_router_config(settings: Settings, model: ModelSource) -> RouterConfig:
 
 
 def worker_config(role: str, settings: Settings) -> WorkerConfig:
-    engine = engine_config(role, resolve_head(settings))
+    engine = engine_config(role, settings)
     check_nodes(settings.build(WorkerConfig, model=None, engine=engine))
     if engine.device == "cuda" or (engine.device == "auto" and find_hardware("auto").gpus):
         check_compiler()
-    model = resolve_model(settings, weights=True)
+    model = resolve_model(settings, weights=True, roles=[role])
     return settings.build(
         WorkerConfig,
         model=replace(model, name=settings.get("served-model-name", [model.name])[0]),
-        engine=engine,
+        engine=engine_config(role, resolve_head(settings)),
         transfer=settings.build(TransferConfig),
         port=settings.get("port", WORKER_PORTS[role]),
     )

@@ -37,7 +37,8 @@ def serve(settings: Settings) -> None:
     if hardware.gpus:
         check_compiler()
         settings = settings.replace({"device": "cuda"})
-    model, settings = resolve_model(settings, weights=True), resolve_head(settings)
+    model = resolve_model(settings, weights=True, roles=["router", *(plan.role for plan in plans)])
+    settings = resolve_head(settings)
     config = build_router_config(settings, model)
     # Children get the folder, so that a restart needs no network and finds the same weights.
     shared = as_resolved(settings, model).replace(

@@ -72,6 +72,10 @@ class Repository:
             _SHARD_NAME.fullmatch(file) and (self.folder / file).exists() for file in files
         )
 
+    def fetch_index(self) -> None:
+        """The list of the shards' tensors, if the weights are in shards."""
+        self._fetch(INDEX_FILE)
+
     def fetch_weights(self) -> None:
         if not self._is_offline:
             logger.info("Downloading the weights of %s to %s", self._name, self._cache)

@@ -1,37 +1,42 @@
-"""Refuses a model that cannot run here before its weights are downloaded, in a process with torch."""
+"""Refuses a model and settings that cannot be served here, before the weights are downloaded.
 
-import json
+The checks need torch, which the supervisor must not load, so they run in a process of their own.
+"""
+
+import pickle
 import subprocess
 import sys
-from pathlib import Path
+from collections.abc import Sequence
 
-from kvrelay_core.config import ModelSource
+from kvrelay_core.config import EngineConfig, ModelSource, RouterConfig
 from kvrelay_core.errors import StartupError
 
 _REFUSED = 3
 
 
-def refuse_unsupported(source: ModelSource, *, needs_cuda: bool) -> None:
-    arguments = [source.name, str(source.folder), json.dumps(source.hf_overrides), "cuda" * needs_cuda]
-    check = subprocess.run([sys.executable, "-P", "-m", __name__, *arguments], capture_output=True, text=True)
+def refuse_unsupported(
+    source: ModelSource, engines: Sequence[EngineConfig], router: RouterConfig | None
+) -> None:
+    request = pickle.dumps((source, engines, router))
+    check = subprocess.run([sys.executable, "-P", "-m", __name__], input=request, capture_output=True)
     if check.returncode == _REFUSED:  # any other failure is the worker's to report
-        raise StartupError(check.stdout.strip())
+        raise StartupError(check.stdout.decode().strip())
+
+
+def _check(source: ModelSource, engines: Sequence[EngineConfig], router: RouterConfig | None) -> None:
+    from kvrelay_engine.preflight import check_without_weights
+
+    for engine in engines:
+        check_without_weights(source, engine)
+    if router is not None:
+        from kvrelay_router.served_model import load_served_model
+
+        load_served_model(router)
 
 
 if __name__ == "__main__":
-    import torch
-
-    from kvrelay_engine.models import read_model_config
-
-    name, folder, overrides, needs_cuda = sys.argv[1:]
     try:
-        read_model_config(ModelSource(name, Path(folder), "", json.loads(overrides)))
-        if needs_cuda and not torch.cuda.is_available():
-            built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
-            raise StartupError(
-                f"torch {torch.__version__} is built for {built_for}, and finds no GPU that it can use. "
-                "Install a newer driver or a torch for the CUDA that `nvidia-smi` shows, or use --device cpu."
-            )
+        _check(*pickle.load(sys.stdin.buffer))
     except StartupError as error:
-        print(error)
+        sys.stdout.buffer.write(str(error).encode())
         sys.exit(_REFUSED)

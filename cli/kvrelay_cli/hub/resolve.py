@@ -1,6 +1,7 @@
 """Turns MODEL, a folder or a Hugging Face name, into files on this machine."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,9 @@ from kvrelay_cli.hub.files import (
     has_tokenizer,
     refuse_undeclared_quantization,
 )
+from kvrelay_cli.options.parallelism import engine_config
 from kvrelay_cli.options.settings import Settings
-from kvrelay_core.config import ModelSource
+from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.errors import StartupError
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ _HUB_OPTIONS = ("revision", "tokenizer", "tokenizer-revision", "download-dir", "
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def resolve_head(settings: Settings) -> Settings:
+def resolve_head(settings: Settings, *, weights: bool = True) -> Settings:
     """The settings, with the folder of the drafting head in place of its name, if there is one."""
     speculation = settings.get("speculate")
     if speculation is None or (name := speculation.head) is None:
@@ -33,7 +35,7 @@ def resolve_head(settings: Settings) -> Settings:
         from kvrelay_cli.hub.download import Repository  # slow to import
 
         repository = Repository(name, None)
-        if not repository.has_weights():
+        if weights and not repository.has_weights():
             repository.fetch_weights()
         folder = repository.folder
     if not (folder / CONFIG).is_file():
@@ -46,7 +48,10 @@ def resolve_head(settings: Settings) -> Settings:
     )
 
 
-def resolve_model(settings: Settings, *, weights: bool) -> ModelSource:
+def resolve_model(
+    settings: Settings, *, weights: bool, roles: Collection[str] = ("colocated",)
+) -> ModelSource:
+    """Weights are downloaded only if each of the `roles` could start with these settings."""
     name, revision = settings.get("model"), settings.get("revision")
     overrides = settings.get("hf-overrides", {})
     if name is None:
@@ -70,9 +75,22 @@ def resolve_model(settings: Settings, *, weights: bool) -> ModelSource:
     if weights:
         refuse_undeclared_quantization(source)
         if not repository.has_weights():
-            preflight.refuse_unsupported(source, needs_cuda=settings.get("device") == "cuda")
+            _refuse_unsupported(source, repository, settings, roles)
             repository.fetch_weights()
     return source
+
+
+def _refuse_unsupported(
+    source: ModelSource, repository: "Repository", settings: Settings, roles: Collection[str]
+) -> None:
+    settings = resolve_head(settings, weights=False)
+    engines = list(dict.fromkeys(engine_config(role, settings) for role in roles if role != "router"))
+    if any(engine.speculate and engine.speculate.method == "mtp" for engine in engines):
+        repository.fetch_index()  # which shows whether the checkpoint kept that layer
+    router = None
+    if "router" in roles:
+        router = settings.build(RouterConfig, model=source, served_model_name=source.name)
+    preflight.refuse_unsupported(source, engines, router)
 
 
 def as_resolved(settings: Settings, model: ModelSource) -> Settings:

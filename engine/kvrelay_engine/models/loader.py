@@ -52,8 +52,9 @@ def load_model(
     quantization: str | None = None,
     mesh: Mesh | None = None,
     draft_model: DraftModelClass | None = None,
+    with_weights: bool = True,
 ) -> CausalLM:
-    """Builds this rank's part of the model, and loads its weights."""
+    """Builds this rank's part of the model and, `with_weights`, opens the checkpoint and loads them."""
     stored = config.quantization
     if quantization is not None and stored is not None and stored.bits - {8}:
         raise StartupError(
@@ -62,20 +63,23 @@ def load_model(
         )
     to_fp8 = quantization is not None and (stored is None or not stored.bits)
 
-    def build(allocator: Allocator) -> tuple[CausalLM, WeightLoader]:
-        loader = WeightLoader(source.folder, allocator.device, config.quantization)
+    def build(allocator: Allocator, loader: WeightLoader | None) -> CausalLM:
         context = BuildContext(
             allocator, mode, dtype, kv_dtype or dtype, max_positions, mesh or Mesh(), loader, to_fp8
         )
         decoder_layer = FAMILIES[config.hf.fields["model_type"]].decoder_layer
-        return CausalLM(context, config, decoder_layer, draft_model), loader
+        return CausalLM(context, config, decoder_layer, draft_model)
 
+    if not with_weights:
+        return build(allocator, None)
     try:
-        model, loader = build(allocator)
+        loader = WeightLoader(source.folder, allocator.device, config.quantization)
+        model = build(allocator, loader)
         model.load_weights(loader)
     except torch.OutOfMemoryError as error:
         # Sizes that are wrong in the config can cause this too, and are then the better thing to report.
-        model, loader = build(Allocator(torch.device("meta")))
+        loader = WeightLoader(source.folder, torch.device("meta"), config.quantization)
+        model = build(Allocator(loader.device), loader)
         model.request_weights(loader)
         loader.check()
         raise StartupError(

@@ -1,6 +1,6 @@
 """Multi-token prediction, as in section 2.2 of the DeepSeek-V3 report. It shares the embedding and head."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
@@ -9,10 +9,22 @@ from kvrelay_core.errors import StartupError
 from kvrelay_engine.layers.base import BuildContext, ForwardContext
 from kvrelay_engine.layers.linear import RowParallelLinear
 from kvrelay_engine.models.causal_lm import CausalLM, DraftModel, hidden_norm
+from kvrelay_engine.models.config import ModelConfig, MtpNames
 from kvrelay_engine.weights import Projection
 from kvrelay_kernels import layers
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.layers import Residual
+
+
+def find_mtp_layer(config: ModelConfig, tensors: Container[str] | None) -> MtpNames:
+    """`tensors` are the checkpoint's, if they are known. Quantisation tools often drop the layer."""
+    names = config.mtp
+    if names is None or (tensors is not None and f"{names.hidden_norm}.weight" not in tensors):
+        raise StartupError(
+            f"--speculate mtp needs a multi-token prediction layer, and {config.hf.model_name} has "
+            "none. Use --speculate auto, or a checkpoint that kept the layer."
+        )
+    return names
 
 
 class MultiTokenPredictor(DraftModel):
@@ -23,12 +35,8 @@ class MultiTokenPredictor(DraftModel):
 
     def __init__(self, build: BuildContext, target: CausalLM) -> None:
         config = target.config
-        names, size = config.mtp, config.hidden_size
-        if names is None or (build.loader and f"{names.hidden_norm}.weight" not in build.loader.checkpoint):
-            raise StartupError(
-                f"--speculate mtp needs a multi-token prediction layer, and {config.hf.model_name} has "
-                "none. Use --speculate auto, or a checkpoint that kept the layer."
-            )
+        names = find_mtp_layer(config, build.loader.checkpoint.tensors if build.loader else None)
+        size = config.hidden_size
         super().__init__(build, names.layer)
         self.observed_layers = [config.num_layers - 1]
         if target.lm_head is None:  # an earlier pipeline stage

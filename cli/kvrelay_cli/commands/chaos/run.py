@@ -58,7 +58,7 @@ class _Tally:
 async def run_chaos(settings: Settings, plan: ChaosPlan, log_path: Path) -> ChaosReport:
     hardware = find_hardware(settings.get("device"))
     workers = plan_workers(settings, hardware)
-    folder = resolve_model(settings, weights=True).folder
+    folder = resolve_model(settings, weights=True, roles=[worker.role for worker in workers]).folder
     settings = resolve_head(settings)
     settings = settings.replace({"model": folder, "block-size": _PAGE_SIZE, "max-model-len": MAX_LENGTH})
     requests = make_requests(plan.num_requests, plan.seed)
