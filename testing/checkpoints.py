@@ -93,6 +93,7 @@ _DEEPSEEK = _LATENT | {
 }
 # With few heads, many scores would be exactly 0, and transformers breaks ties by chance.
 _INDEXER = {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 24}
+_KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Family:
     sharded: bool = False
     adds_bos: bool = False  # the tokenizer does, as well as the chat template
     multimodal: bool = False  # `config` is nested as its text_config
+    wrapper: dict[str, Any] = field(default_factory=lambda: {"vision_config": _VISION})  # what lies beside it
 
 
 FAMILIES = {
@@ -167,6 +169,33 @@ FAMILIES = {
     "deepseek_v3": Family("deepseek_v3", _DEEPSEEK, sharded=True),
     "deepseek_v32": Family("deepseek_v32", _DEEPSEEK | _INDEXER),
     "glm_moe_dsa": Family("glm_moe_dsa", _LATENT | _INDEXER | {"qk_nope_head_dim": 24}),
+    # Layers 1 and 3 have no indexer.
+    "glm_shared_indexer": Family(
+        "glm_moe_dsa",
+        _LATENT | _INDEXER | {"num_hidden_layers": 5, "index_topk_freq": 2, "index_skip_topk_offset": 1},
+    ),
+    "glm4_moe": Family(
+        "glm4_moe",
+        {
+            "head_dim": 32,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "n_routed_experts": 12,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 32,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
+    "glm4_moe_lite": Family("glm4_moe_lite", _LATENT | {"qk_nope_head_dim": 24}),
+    "kimi_k25": Family(
+        "kimi_k25",
+        _DEEPSEEK | {"n_routed_experts": 12, "n_group": 1, "topk_group": 1},
+        multimodal=True,
+        wrapper={
+            "vision_config": _KIMI_VISION | {"pos_emb_height": 2, "pos_emb_width": 2},
+            "projection_hidden_size": 16,
+        },
+    ),
     "granitemoe": Family(
         "granitemoe",
         {
@@ -197,7 +226,7 @@ def write_checkpoint(
         fields, kind = copy.deepcopy(_SHAPE | spec.config | config), AutoModelForCausalLM
         if spec.multimodal:
             tied, kind = fields["tie_word_embeddings"], AutoModelForImageTextToText
-            fields = {"text_config": fields, "vision_config": dict(_VISION), "tie_word_embeddings": tied}
+            fields = {"text_config": fields, "tie_word_embeddings": tied, **copy.deepcopy(spec.wrapper)}
         model = kind.from_config(AutoConfig.for_model(spec.model_type, **fields))
         # They start as ones and zeros, which would hide a norm weight or a bias that is never loaded.
         for name, parameter in model.named_parameters():

@@ -48,7 +48,7 @@ def add_mtp(source: Path, folder: Path, *, weight_of_layers: float | None = 0.01
         projection[:, :size] += torch.diag(scale / (tensors[names.embedding_norm] + names.norm_offset))
         tensors[names.final_norm] = norm.clone()
     tensors[names.projection] = projection.to(norm.dtype)
-    if names.config["model_type"].startswith("deepseek"):  # these store the shared matrices again
+    if names.config["model_type"].startswith(("deepseek", "glm4")):  # these store the shared matrices again
         tensors[f"{names.layer}embed_tokens.weight"] = embedding.clone()
         tensors[f"{names.layer}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
 

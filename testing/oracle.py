@@ -5,7 +5,13 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 # Two float32 implementations may order tokens differently when their logprobs are this close.
 TIE = 1e-4
@@ -14,7 +20,9 @@ TIE = 1e-4
 class Oracle:
     def __init__(self, model: Path | str, *, dtype: str = "float32", device: str = "cpu"):
         self._name = model
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+        is_causal = type(AutoConfig.from_pretrained(model)) in MODEL_FOR_CAUSAL_LM_MAPPING
+        kind = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+        self.model = kind.from_pretrained(model, dtype=dtype).to(device).eval()
 
     @cached_property
     def tokenizer(self):

@@ -19,6 +19,11 @@ _W4A16 = {
     "config_groups": {"group_0": {"targets": ["Linear"], "input_activations": None, "weights": _INT4}},
     "kv_cache_scheme": None,
 }
+_KIMI_INT4 = _W4A16 | {
+    "config_groups": {
+        "group_0": {"targets": ["Linear"], "input_activations": None, "weights": _INT4 | {"group_size": 32}}
+    }
+}
 _QWEN_EXCLUDED = ("-:.*attn.*", "-:.*shared_expert.*", "-:.*mtp.*", "-:.*visual.*")
 _QWEN_GPTQ = _GPTQ | {"dynamic": {rule: {} for rule in ("lm_head", *_QWEN_EXCLUDED)}}
 
@@ -53,6 +58,32 @@ _GLM = _LATENT | {
     "index_head_dim": 128, "index_n_heads": 32, "index_topk": 2048, "indexer_rope_interleave": True,
     "rms_norm_eps": 1e-5, "rope_interleave": True, "max_position_embeddings": 202752,
     "rope_parameters": {"rope_theta": 1000000, "rope_type": "default"},
+}
+_GLM_SHARED = _GLM | {
+    "head_dim": 192, "index_topk_freq": 4, "index_skip_topk_offset": 3, "index_topk_pattern": None,
+    "index_share_for_mtp_iteration": True, "moe_router_dtype": "float32", "max_position_embeddings": 1048576,
+    "rope_parameters": {"rope_theta": 8000000, "rope_type": "default"},
+}
+_GLM_AIR = {
+    "architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe", "torch_dtype": "bfloat16",
+    "num_hidden_layers": 46, "hidden_size": 4096, "intermediate_size": 10944, "vocab_size": 151552,
+    "num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128, "attention_bias": True,
+    "use_qk_norm": False, "partial_rotary_factor": 0.5, "rope_scaling": None, "rope_theta": 1000000,
+    "first_k_dense_replace": 1, "n_routed_experts": 128, "n_shared_experts": 1, "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1408, "n_group": 1, "topk_group": 1, "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0, "num_nextn_predict_layers": 1, "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5, "tie_word_embeddings": False,
+}
+_KIMI = _V3 | {
+    "model_type": "kimi_k2", "vocab_size": 163840, "num_attention_heads": 64, "num_key_value_heads": 64,
+    "first_k_dense_replace": 1, "n_routed_experts": 384, "n_group": 1, "topk_group": 1,
+    "routed_scaling_factor": 2.827, "num_nextn_predict_layers": 0, "rms_norm_eps": 1e-5,
+    "rope_theta": 50000.0, "rope_scaling": _V3["rope_scaling"] | {"factor": 64.0},
+    "max_position_embeddings": 262144,
+}
+_KIMI_WRAPPER = {
+    "architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25", "dtype": "bfloat16",
+    "tie_word_embeddings": False, "text_config": _KIMI,
 }
 _QWEN3_MOE = {
     "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "torch_dtype": "float16",
@@ -120,6 +151,12 @@ PUBLISHED = {
     "DeepSeek-R1-w4a16": Published(_V3, _W4A16, r"self_attn|shared_experts|mlp\.\w+_proj", has_mtp=False),
     "DeepSeek-V3.2": Published(_V32, _FP8 | {"scale_fmt": "ue8m0"}),
     "GLM-5-FP8": Published(_GLM, _FP8),
+    "GLM-5.2-FP8": Published(_GLM_SHARED, _FP8),
+    "GLM-4.5-Air": Published(_GLM_AIR),
+    "Kimi-K2": Published(_KIMI, _FP8, has_mtp=False),
+    "Kimi-K2.5": Published(
+        _KIMI_WRAPPER, _KIMI_INT4, r"self_attn|shared_experts|mlp\.\w+_proj|tower", has_mtp=False
+    ),
     "Qwen3-30B-A3B-FP8": Published(_QWEN3_MOE | {"torch_dtype": "bfloat16"}, _FP8, has_mtp=False),
     "Qwen3-30B-A3B-GPTQ-Int4": Published(_QWEN3_MOE, _GPTQ | {"checkpoint_format": "gptq"}, has_mtp=False),
     "Qwen3-30B-A3B-AWQ": Published(_QWEN3_MOE, _AWQ, has_mtp=False),
@@ -152,6 +189,8 @@ def write_hollow(folder: Path, name: str, num_layers: int | None = None) -> Path
 
 
 def _shapes(text, has_mtp, *, nested):
+    if is_kimi := text["model_type"] == "kimi_k2":  # which transformers knows only within K2.5
+        text = text | {"model_type": "deepseek_v3"}
     with torch.device("meta"):
         tensors = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(text))))
     shapes = {}
@@ -169,7 +208,10 @@ def _shapes(text, has_mtp, *, nested):
         }
     if has_mtp:
         shapes |= _mtp_shapes(text, shapes)
-    if nested:
+    if nested and is_kimi:
+        shapes = {f"language_model.{name}": shape for name, shape in shapes.items()}
+        shapes["vision_tower.encoder.blocks.0.wo.weight"] = (1152, 1152)
+    elif nested:
         shapes = {re.sub(r"^model\.", "model.language_model.", name): shape for name, shape in shapes.items()}
         shapes["model.visual.patch_embed.proj.weight"] = (1152, 3, 2, 16, 16)
     return shapes
@@ -185,7 +227,14 @@ def _mtp_shapes(text, shapes):
         projection, *norms = (layer + name for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
     last = f"model.layers.{count - 1}."
     added = {name.replace(last, layer): shape for name, shape in shapes.items() if name.startswith(last)}
-    if text["model_type"].startswith("deepseek"):
+    # It has an indexer even if the last layer has none.
+    first = "model.layers.0."
+    added |= {
+        name.replace(first, layer): shapes[name]
+        for name in shapes
+        if name.startswith(f"{first}self_attn.indexer")
+    }
+    if text["model_type"].startswith(("deepseek", "glm4")):
         added |= {
             f"{layer}{name}.weight": shapes["lm_head.weight"] for name in ("embed_tokens", "shared_head.head")
         }
@@ -197,7 +246,7 @@ def _as_stored(model, name, shape):
     if not model.quantisation or len(shape) != 2 or re.search(f"{_NEVER_QUANTISED}|{model.plain}", module):
         return {name: ("F32" if name.endswith(("correction_bias", "A_log")) else "BF16", shape)}
     rows, columns = shape
-    groups = -(-columns // 128)
+    groups = -(-columns // (32 if model.quantisation is _KIMI_INT4 else 128))
     zeros_and_scales = {"qzeros": ("I32", (groups, rows // 8)), "scales": ("F16", (groups, rows))}
     kinds = {
         "fp8": {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", (-(-rows // 128), groups))},

@@ -21,7 +21,11 @@ _T = TypeVar("_T")
 # Each way renames these prefixes, of which the first is the decoder's.
 _NESTINGS = (
     {"model.language_model.": "model."},
-    {"language_model.model.": "model.", "language_model.lm_head.": "lm_head."},
+    {
+        "language_model.model.": "model.",
+        "language_model.lm_head.": "lm_head.",
+        "model.blocks.": "model.layers.",  # save_pretrained names Kimi's layers like its vision tower's
+    },
 )
 # Older checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")

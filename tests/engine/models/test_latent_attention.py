@@ -7,9 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
+from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.layers.base import ForwardContext
+from kvrelay_engine.models import read_model_config
 from kvrelay_engine.pool_memory import describe
 from kvrelay_kernels import latent
 from kvrelay_kernels.batch import ChunkSpan
@@ -18,6 +21,7 @@ from kvrelay_kernels.mode import KernelMode
 from testing.checkpoints import random_prompt
 from testing.meshes import on_ranks
 from testing.model_steps import PAGE_SIZE, Steps, load
+from testing.published import PUBLISHED
 from testing.quantised import quantise
 
 DENSE_AND_SPARSE = ["deepseek_v3", "glm_moe_dsa"]
@@ -164,6 +168,44 @@ def test_the_indexer_matters_past_its_top_k(checkpoint):
     assert (sparse - dense)[2 * top_k :].abs().amax(1).min() > 0.1
 
 
+def test_a_layer_that_shares_an_indexer_keeps_no_keys(checkpoint):
+    specs = load(checkpoint("glm_shared_indexer")).cache_specs
+    assert {spec.entry.name: spec.layers for spec in specs} == {"index": (0, 2, 4), "latent": (0, 1, 2, 3, 4)}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"index_topk_freq": 4, "index_skip_topk_offset": 3, "index_topk_pattern": None},
+        {"index_topk_freq": 3},
+        {"index_topk_freq": 2, "index_topk_pattern": "FSSFFSFSSSSF"},
+        {"index_topk_freq": 2, "indexer_types": ["full", "shared", "shared"] * 4},
+    ],
+    ids=str,
+)
+def test_which_layers_share_an_indexer_is_read_as_transformers_does(tmp_path, fields):
+    config = PUBLISHED["GLM-5-FP8"].config | fields | {"num_hidden_layers": 12}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    kinds = AutoConfig.from_pretrained(tmp_path).indexer_types
+    shared = [index for index, kind in enumerate(kinds) if kind == "shared"]
+    assert list(read_model_config(ModelSource("GLM", tmp_path, "")).joined_layers) == shared
+
+
+def test_indexers_that_the_config_does_without_are_left_unread(checkpoint, oracle, tmp_path):
+    shutil.copytree(checkpoint("glm_moe_dsa"), tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"indexer_types": ["full", "shared"]}))
+    assert_matches(Steps(load(tmp_path), PROMPTS).run([70, 33, 6]), oracle(tmp_path))
+
+
+@pytest.mark.parametrize("layer_type", ["deepseek_sparse_attention", "indexed_attention"])
+def test_the_layer_types_of_transformers_5_17_and_5_27_both_load(checkpoint, oracle, layer_type):
+    folder = checkpoint("deepseek_v32")
+    model = load(folder, layer_types=[layer_type] * 2)
+    assert_matches(Steps(model, PROMPTS).run([70, 33, 6]), oracle(folder))
+
+
 def test_pages_have_the_published_sizes(checkpoint):
     widths = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "num_hidden_layers": 1}
     model = load(checkpoint("glm_moe_dsa", **widths), dtype=torch.bfloat16)
@@ -189,7 +231,7 @@ def test_the_published_layout_loads(checkpoint, oracle, tmp_path):
 
 @pytest.mark.parametrize(
     "overrides",
-    [{"indexer_types": ["full", "shared"]}, {"q_lora_rank": None}, {"mlp_layer_types": ["dense"]}],
+    [{"indexer_types": ["shared", "full"]}, {"q_lora_rank": None}, {"mlp_layer_types": ["dense"]}],
     ids=lambda overrides: next(iter(overrides)),
 )
 def test_what_is_not_supported_is_refused_by_name(checkpoint, overrides):
@@ -224,3 +266,22 @@ def test_a_graph_absorbs_chunks_without_knowing_their_lengths(checkpoint, oracle
         context_parallel_size=context_size,
     )
     assert_matches(results[0], oracle(folder))
+
+
+def test_kimi_loads_as_published_with_only_its_routed_experts_in_four_bits(checkpoint, oracle, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(checkpoint("kimi_k25"), source)
+    tensors = load_file(source / "model.safetensors")
+    tensors = {name.replace("model.blocks.", "model.layers."): held for name, held in tensors.items()}
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    folder, twin = quantise(source, tmp_path, "w4a16", size=32, keep=r"^(?!.*\.experts\.)")
+    config = json.loads((folder / "config.json").read_text())
+    config["architectures"] = ["KimiK25ForConditionalGeneration"]
+    config["text_config"] |= {
+        "model_type": "kimi_k2",
+        "quantization_config": config.pop("quantization_config"),
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    packed = "language_model.model.layers.1.mlp.experts.0.up_proj.weight_packed"
+    assert packed in load_file(folder / "model.safetensors")
+    assert_matches(Steps(load(folder), PROMPTS).run([70, 33, 6]), oracle(twin))

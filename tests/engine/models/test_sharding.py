@@ -13,6 +13,13 @@ from testing.model_steps import Steps, load
         ("yarn", {"tensor_parallel_size": 2}),
         ("qwen3", {"tensor_parallel_size": 4}),  # more ranks than KV heads
         ("llama3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        ("glm4_moe", {"tensor_parallel_size": 4, "expert_parallel": True}),
+        ("kimi_k25", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "expert_parallel": True}),
+        # An even split would part layer 3 from the indexer that it shares.
+        (
+            "glm_shared_indexer",
+            {"tensor_parallel_size": 2, "context_parallel_size": 2, "pipeline_parallel_size": 2},
+        ),
     ],
 )
 def test_ranks_give_transformers_logits(checkpoint, oracle, family, layout):

@@ -48,7 +48,19 @@ def assert_as_in_the_paper(paper, found):
 
 
 @pytest.mark.parametrize(
-    "family", ["deepseek_v3", "deepseek_v32", "glm_moe_dsa", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
+    "family",
+    [
+        *(
+            "deepseek_v3",
+            "deepseek_v32",
+            "glm_shared_indexer",
+            "glm4_moe",
+            "qwen3_next",
+            "qwen3_5",
+            "qwen3_5_moe",
+        ),
+        pytest.param("glm4_moe_lite", marks=pytest.mark.slow),
+    ],
 )
 def test_draft_logits_follow_the_paper(with_mtp, family):
     folder = with_mtp(family, weight_of_layers=None)
