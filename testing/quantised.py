@@ -22,6 +22,7 @@ _KEPT = (
     r"\.(gate|shared_expert_gate|router(\.layer)?|in_proj_(ba|a|b)|weights_proj|eh_proj|embed_tokens|head)$"
 )
 STATIC_SCALE = 0.01
+E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
@@ -46,6 +47,7 @@ def round_to_four_bits(weight, groups, *, symmetric):
 
 @dataclass(frozen=True)
 class _Module:
+    name: str
     weight: torch.Tensor
     size: int  # of a group, or of a tile's side
     seed: int  # the same for modules that share an input
@@ -107,6 +109,67 @@ def _w4a16(module, symmetric=True, act_order=False):
     return tensors, twin
 
 
+def round_to_fp4(weight, group_size):
+    """MXFP4 with groups of 32, or NVFP4 with 16. Returns bytes, scales, a global scale and the twin."""
+    groups = weight.unflatten(1, (-1, group_size))
+    wanted = groups.abs().amax(2).clamp(min=1e-8) / 6
+    whole = wanted.max() / 448 if group_size == 16 else wanted.new_ones(())
+    if group_size == 16:
+        scales = (wanted / whole).clamp(2**-9, 448).to(torch.float8_e4m3fn)
+    else:
+        scales = wanted.log2().ceil().exp2().to(torch.float8_e8m0fnu)
+    each, values = scales.float()[..., None], torch.tensor(E2M1, device=weight.device)
+    sizes = torch.bucketize((groups / each / whole).abs(), (values[1:] + values[:-1]) / 2, out_int32=True)
+    codes = (sizes + 8 * (groups < 0)).flatten(1).byte()
+    twin = (values[sizes] * groups.sign() * each).flatten(1)
+    return codes[:, 0::2] | codes[:, 1::2] << 4, scales, whole, twin
+
+
+def _modelopt_nvfp4(module):
+    codes, scales, whole, twin = round_to_fp4(module.weight, 16)
+    tensors = {"weight": codes, "weight_scale": scales, "weight_scale_2": whole}
+    return tensors | {"input_scale": torch.tensor(STATIC_SCALE)}, twin * whole
+
+
+def _modelopt_mixed(module):
+    if "attn" in module.name:
+        return _fp8(module, scale_name="weight_scale", flat=(), static=True)
+    return _modelopt_nvfp4(module)
+
+
+def _compressed_nvfp4(module):
+    codes, scales, whole, twin = round_to_fp4(module.weight, 16)
+    divisor = 1 / whole[None]
+    tensors = {"weight_packed": codes, "weight_scale": scales, "weight_global_scale": divisor}
+    return tensors | {"input_global_scale": torch.tensor([1 / STATIC_SCALE])}, twin * (1 / divisor)
+
+
+def _compressed_mxfp4(module):
+    codes, scales, _, twin = round_to_fp4(module.weight, 32)
+    return {"weight_packed": codes, "weight_scale": scales.view(torch.uint8)}, twin
+
+
+def _fp8_with_fp4_experts(module):
+    """DeepSeek-V4's."""
+    if not re.search(r"expert(s\.)?\d", module.name):
+        return _fp8(module, scale_dtype=torch.float8_e8m0fnu)
+    codes, scales, _, twin = round_to_fp4(module.weight, 32)
+    return {"weight": codes.view(torch.int8), "weight_scale_inv": scales}, twin
+
+
+def _stacked_mxfp4(name, tensor, device):
+    """gpt-oss's, from [experts, in, out], which is rounded in place. Its other modules are left alone."""
+    if tensor.ndim != 3:
+        return {name: tensor}
+    blocks, exponents = [], []
+    for weight in tensor.mT:
+        codes, scales, _, twin = round_to_fp4(weight.to(device).float().contiguous(), 32)
+        blocks.append(codes.unflatten(1, (-1, 16)).cpu())
+        exponents.append(scales.view(torch.uint8).cpu())
+        weight.copy_(twin)
+    return {f"{name}_blocks": torch.stack(blocks), f"{name}_scales": torch.stack(exponents)}
+
+
 def _fp8_config(size, kept, **fields):
     return {
         "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
@@ -114,8 +177,8 @@ def _fp8_config(size, kept, **fields):
     }  # fmt: skip
 
 
-def _modelopt_config(size, kept):
-    return {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": kept}
+def _modelopt_config(size, kept, **fields):
+    return {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": kept, **fields}
 
 
 def _gptq_config(size, kept, **fields):
@@ -135,15 +198,18 @@ def _awq_config(size, kept):
 
 def _compressed_config(size, kept, inputs=None, **fields):
     weights = {"type": "int", "num_bits": 4, "strategy": "group", "symmetric": True, **fields}
+    kind = "pack" if weights["type"] == "int" else "float"
     if weights["strategy"] == "block":
         weights["block_structure"] = [size, size]
+    elif "group_size" in weights:
+        kind = "nvfp4-pack" if weights["group_size"] == 16 else "mxfp4-pack"
     elif size < 0 and weights["strategy"] == "group":
         weights["strategy"] = "channel"
     elif weights["strategy"] == "group":
         weights["group_size"] = size
     return {
         "quant_method": "compressed-tensors", "quantization_status": "compressed", "ignore": kept,
-        "format": "pack-quantized" if weights["type"] == "int" else "float-quantized",
+        "format": f"{kind}-quantized",
         "config_groups": {"all": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
     }  # fmt: skip
 
@@ -157,6 +223,11 @@ class Format:
 
 _compressed_fp8 = partial(_fp8, scale_name="weight_scale", scale_dtype=torch.bfloat16)
 _FLOAT8 = {"type": "float", "num_bits": 8}
+_NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+_MIXED_LAYERS = {
+    "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"},
+    "model.layers.0.mlp.up_proj": {"quant_algo": "NVFP4", "group_size": 16},
+}
 FORMATS = {
     "fp8": Format(_fp8, _fp8_config),
     "fp8-ue8m0": Format(partial(_fp8, scale_dtype=torch.float8_e8m0fnu), _fp8_config, {"scale_fmt": "ue8m0"}),
@@ -194,6 +265,17 @@ FORMATS = {
     "compressed-fp8-rows": Format(
         partial(_compressed_fp8, by_row=True), _compressed_config, _FLOAT8 | {"strategy": "channel"}
     ),
+    "modelopt-nvfp4": Format(_modelopt_nvfp4, _modelopt_config, {"quant_algo": "NVFP4", "group_size": 16}),
+    "modelopt-mixed": Format(
+        _modelopt_mixed,
+        _modelopt_config,
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": _MIXED_LAYERS},
+    ),
+    "compressed-nvfp4": Format(_compressed_nvfp4, _compressed_config, _NVFP4 | {"inputs": _NVFP4}),
+    "compressed-mxfp4": Format(_compressed_mxfp4, _compressed_config, {"type": "float", "group_size": 32}),
+    "fp8-fp4-experts": Format(
+        _fp8_with_fp4_experts, _fp8_config, {"scale_fmt": "ue8m0", "expert_dtype": "fp4"}
+    ),
 }
 
 
@@ -201,20 +283,28 @@ def quantise_module(name, weight, format_name, size):
     """The tensors that stand for `name.weight`, and the float32 weight that they decode to."""
     parent, _, leaf = name.rpartition(".")
     seed = zlib.crc32(f"{parent} {leaf in ('o_proj', 'out_proj', 'down_proj')}".encode())
-    tensors, twin = FORMATS[format_name].write(_Module(weight.float(), size, seed))
+    tensors, twin = FORMATS[format_name].write(_Module(name, weight.float(), size, seed))
     return {f"{name}.{suffix}": tensor.contiguous().cpu() for suffix, tensor in tensors.items()}, twin
 
 
 def quantisation_config(format_name, size, kept=("lm_head",)):
+    if format_name == "mxfp4":
+        return {"quant_method": "mxfp4", "modules_to_not_convert": list(kept)}
     return FORMATS[format_name].describe(size, list(kept), **FORMATS[format_name].fields)
 
 
 def quantise(source: Path, folder: Path, format_name: str, *, size=32, keep=None, device="cpu"):
-    """Returns the quantised checkpoint's folder and its twin's. `keep` matches modules to leave alone."""
+    """Returns the quantised checkpoint's folder and its twin's. `keep` matches modules to leave alone.
+
+    `format_name` is one of FORMATS, or "mxfp4" for gpt-oss.
+    """
     stored, twin, kept = {}, {}, ["lm_head"]
     for shard in sorted(source.glob("*.safetensors")):
         twin |= load_file(shard)
     for name, tensor in twin.items():
+        if format_name == "mxfp4":
+            stored |= _stacked_mxfp4(name, tensor, device)
+            continue
         modules = _linear_modules(name, tensor)
         if not modules:
             stored[name] = tensor

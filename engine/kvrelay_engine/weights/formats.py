@@ -14,18 +14,24 @@ from kvrelay_engine.weights.grouping import Grouping, regular_grouping
 from kvrelay_engine.weights.quantization import WHOLE, QuantizationConfig
 from kvrelay_engine.weights.shards import Projection, WeightShard
 from kvrelay_kernels.quantised import FP8_BLOCK, Fp8Scaling
+from kvrelay_kernels.quantised.fp4 import MXFP4_GROUP, NVFP4_GROUP
 
 _PER_WORD = 8
 _STATIC_SCALES = ("input_scale", "activation_scale")
 _LEAST_SCALE = 1e-30  # the kernels take its reciprocal
 _MIDDLE = 8  # the zero point of a symmetric module
+_BYTES = torch.uint8, torch.int8  # tools store pairs of 4-bit floats as either
+_EXPONENTS = torch.uint8, torch.float8_e8m0fnu  # and e8m0 scales
+# Of NVFP4. ModelOpt multiplies by its global scale, and compressed-tensors divides by its own.
+_GLOBAL_FACTOR, _GLOBAL_DIVISOR = "weight_scale_2", "weight_global_scale"
 
 
 @dataclass(frozen=True, slots=True)
 class Unpacked:
     codes: Tensor  # uint8 [rows, columns]: e4m3 bytes, or 0 to 15
     scales: Tensor  # float32 [rows, groups]
-    zeros: Tensor | None = None  # uint8 [rows, groups]; None for FP8
+    zeros: Tensor | None = None  # uint8 [rows, groups]; None for floats
+    global_scale: Tensor | float = 1.0  # a further factor, of 4-bit floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +42,7 @@ class StoredModule:
     unpack: Callable[..., Unpacked]  # takes a tensor for each shard
     fp8_scaling: Fp8Scaling | None = None
     input_scale: float | None = None  # the static scale of its FP8 activations
+    fp4_group_size: int = 0  # 0 unless its codes are 4-bit floats
 
 
 def find_module(
@@ -45,9 +52,91 @@ def find_module(
     if not quantization.bits:
         return None
     for marker, describe in _FORMATS[quantization.method].items():
-        if f"{projection.name}.{marker}" in checkpoint:
-            return describe(checkpoint, quantization, projection, f"{projection.name}.{marker}")
+        if projection.name + marker in checkpoint:
+            return describe(checkpoint, quantization, projection, projection.name + marker)
     return None
+
+
+def _floats(
+    checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection, scale_name: str
+) -> StoredModule:
+    """FP8 and 4-bit floats have the same names, and one checkpoint may have both."""
+    name = module.weight.name
+    if 8 not in quantization.bits or _dtype(checkpoint, name) in _BYTES:
+        return _fp4(checkpoint, module, name, scale_name, _GLOBAL_FACTOR)
+    return _fp8(checkpoint, quantization, module, scale_name)
+
+
+def _packed(
+    checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection, codes_name: str
+) -> StoredModule:
+    """compressed-tensors packs floats in bytes, and integers in words."""
+    if checkpoint.stored(codes_name).dtype in _BYTES:
+        return _fp4(checkpoint, module, codes_name, f"{module.name}.weight_scale", _GLOBAL_DIVISOR)
+    return _pack_quantized(checkpoint, quantization, module, codes_name)
+
+
+def _fp4(
+    checkpoint: Checkpoint, module: Projection, codes_name: str, scale_name: str, global_suffix: str
+) -> StoredModule:
+    """A byte holds two columns' codes. NVFP4 has e4m3 scales and a global one, and MXFP4 e8m0 scales."""
+    rows, columns = module.held_rows, module.held_columns
+    stored_dtype = _dtype(checkpoint, scale_name)
+    global_name = f"{module.name}.{global_suffix}"
+    is_nvfp4 = global_name in checkpoint or stored_dtype == torch.float8_e4m3fn
+    group_size, scale_dtype = (
+        (NVFP4_GROUP, torch.float8_e4m3fn) if is_nvfp4 else (MXFP4_GROUP, torch.float8_e8m0fnu)
+    )
+    grouping = regular_grouping(columns, group_size, (group_size,))
+    shards = [
+        WeightShard(
+            codes_name,
+            (module.out_features, -(-module.in_features // 2)),
+            (rows, _covering(columns, 2)),
+            torch.int8 if _dtype(checkpoint, codes_name) == torch.int8 else torch.uint8,
+        ),
+        WeightShard(
+            scale_name,
+            (module.out_features, -(-module.in_features // group_size)),
+            (rows, grouping.span),
+            stored_dtype if stored_dtype in _EXPONENTS and not is_nvfp4 else scale_dtype,
+        ),
+    ]
+    if is_nvfp4:
+        is_listed = global_name in checkpoint and checkpoint.stored(global_name).shape == (1,)
+        shards.append(WeightShard(global_name, (1,) if is_listed else ()))
+    # Activations stay in 16 bits, whatever the checkpoint was calibrated for.
+    checkpoint.skip(*(f"{module.name}.{name}" for name in (*_STATIC_SCALES, "input_global_scale")))
+
+    def unpack(codes: Tensor, scales: Tensor, whole: Tensor | None = None) -> Unpacked:
+        factor = 1.0 if whole is None else whole.float() ** (-1 if global_suffix == _GLOBAL_DIVISOR else 1)
+        codes = _nibbles(codes, columns, per_word=2)
+        return Unpacked(codes, scales.view(scale_dtype).float(), global_scale=factor)
+
+    return StoredModule(4, grouping, tuple(shards), unpack, fp4_group_size=group_size)
+
+
+def _stacked_mxfp4(
+    checkpoint: Checkpoint, quantization: QuantizationConfig, module: Projection, codes_name: str
+) -> StoredModule:
+    """gpt-oss's: two tensors hold all of a layer's experts, and a group's 16 bytes are a dimension."""
+    rows, columns = module.held_rows, module.held_columns
+    grouping = regular_grouping(columns, MXFP4_GROUP, (MXFP4_GROUP,))
+    # Gate and up rows alternate, so each reads the other's too.
+    index: tuple[int | range, ...] = range(rows.start, rows[-1] + 1), grouping.span
+    shape: tuple[int, ...] = module.out_features, -(-module.in_features // MXFP4_GROUP)
+    if module.expert is not None:
+        index, shape = (module.expert[0], *index), (module.expert[1], *shape)
+
+    def unpack(codes: Tensor, scales: Tensor) -> Unpacked:
+        codes = _nibbles(codes[:: rows.step], columns, per_word=MXFP4_GROUP)
+        return Unpacked(codes, scales[:: rows.step].contiguous().view(torch.float8_e8m0fnu).float())
+
+    shards = (
+        WeightShard(codes_name, (*shape, MXFP4_GROUP // 2), index, torch.uint8),
+        WeightShard(f"{module.name}_scales", shape, index, torch.uint8),
+    )
+    return StoredModule(4, grouping, shards, unpack, fp4_group_size=MXFP4_GROUP)
 
 
 def _fp8(
@@ -55,16 +144,17 @@ def _fp8(
 ) -> StoredModule:
     rows, stored = module.held_rows, checkpoint.stored(scale_name)
     # A tensor's scale may have no dimensions, and a channel's only one. Those are read whole.
-    stored_grid = (*stored.shape, 1, 1)[: max(len(stored.shape), 2)]
+    # So are ModelOpt's for blocks, which have a dimension of 1 after each of their own.
+    stored_grid = stored.shape[::2] if stored.shape[1::2] == (1, 1) else (*stored.shape, 1, 1)[:2]
     tile_rows, tile_columns, grid = _find_tile(quantization, module, stored_grid)
-    is_flat = stored_grid == grid != stored.shape
+    is_flat = stored_grid == grid != stored.shape and math.prod(grid) == math.prod(stored.shape)
     grouping, bands = regular_grouping(module.held_columns, tile_columns), _covering(rows, tile_rows)
-    is_exponent = stored.dtype in (torch.uint8, torch.float8_e8m0fnu)
+    is_exponent = stored.dtype in _EXPONENTS
 
     def unpack(codes: Tensor, scales: Tensor) -> Unpacked:
         scales = (scales.view(torch.float8_e8m0fnu) if is_exponent else scales).float()
         if is_flat:
-            scales = scales.view(grid)[bands.start : bands.stop]
+            scales = scales.view(grid)[bands.start : bands.stop, grouping.span.start : grouping.span.stop]
         each_row = scales.repeat_interleave(tile_rows, 0)[rows.start % tile_rows :][: len(rows)]
         return Unpacked(codes.view(torch.uint8), each_row)
 
@@ -221,13 +311,17 @@ def _skip_blank_bias(checkpoint: Checkpoint, module: Projection) -> None:
         checkpoint.skip(module.bias.name)
 
 
-def _nibbles(words: Tensor, wanted: range, *, evens_first: bool = False) -> Tensor:
+def _nibbles(words: Tensor, wanted: range, *, per_word: int = _PER_WORD, evens_first: bool = False) -> Tensor:
     """Unpack the last dimension, which holds the words that cover `wanted`."""
     pairs = words.reshape(-1).contiguous()[:, None].view(torch.uint8)
     nibbles = torch.stack([pairs & 15, pairs >> 4], -1)
     if evens_first:
         nibbles = nibbles.view(-1, 2, 4).transpose(1, 2)
-    return nibbles.reshape(len(words), -1)[:, wanted.start % _PER_WORD :][:, : len(wanted)]
+    return nibbles.reshape(len(words), -1)[:, wanted.start % per_word :][:, : len(wanted)]
+
+
+def _dtype(checkpoint: Checkpoint, name: str) -> torch.dtype | None:
+    return checkpoint.stored(name).dtype if name in checkpoint else None
 
 
 def _num_words(count: int) -> int:
@@ -239,11 +333,12 @@ def _covering(items: range, size: int) -> range:
     return range(items.start // size, -(-items.stop // size))
 
 
-# By method, then by the tensor whose presence marks a module.
+# By method, then by the end of the name of the tensor whose presence marks a module.
 _FORMATS: dict[str, dict[str, Callable[[Checkpoint, QuantizationConfig, Projection, str], StoredModule]]] = {
-    "fp8": {"weight_scale_inv": _fp8, "weight_scale": _fp8},
-    "modelopt": {"weight_scale": _fp8},
-    "gptq": {"qweight": _gptq},
-    "awq": {"qweight": _awq},
-    "compressed-tensors": {"weight_packed": _pack_quantized, "weight_scale": _fp8},
+    "fp8": {".weight_scale_inv": _floats, ".weight_scale": _floats},
+    "mxfp4": {"_blocks": _stacked_mxfp4},
+    "modelopt": {".weight_scale": _floats, ".weight_scale_inv": _floats},
+    "gptq": {".qweight": _gptq},
+    "awq": {".qweight": _awq},
+    "compressed-tensors": {".weight_packed": _packed, ".weight_scale": _fp8},
 }

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_kernels.quantised import GROUP_SIZES
+from kvrelay_kernels.quantised import GROUP_SIZES, RUN_SLOTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +16,9 @@ class Slots:
 
 
 class Grouping:
-    def __init__(self, stored_groups: NDArray[np.int32]) -> None:
-        """Takes the stored group of each column."""
+    def __init__(self, stored_groups: NDArray[np.int32], sizes: tuple[int, ...] = GROUP_SIZES) -> None:
+        """Takes the stored group of each column, and the sizes that a group of slots may have."""
+        self._sizes = sizes
         self.span = range(int(stored_groups.min()), int(stored_groups.max()) + 1)
         self.groups = stored_groups - self.span.start
         self._counts = np.bincount(self.groups)
@@ -29,15 +30,18 @@ class Grouping:
     @cached_property
     def group_size(self) -> int:
         """The largest that needs no padding, or else the one that needs least."""
-        return next((size for size in GROUP_SIZES if not (self._counts % size).any()), GROUP_SIZES[-1])
+        return next((size for size in self._sizes if not (self._counts % size).any()), self._sizes[-1])
 
     @cached_property
     def is_in_order(self) -> bool:
         """Whether the columns can be the slots as they stand."""
-        return not (self._counts % self.group_size).any() and bool((np.diff(self.groups) >= 0).all())
+        is_full = self.num_groups(self.group_size) * self.group_size == len(self.groups)
+        return is_full and bool((np.diff(self.groups) >= 0).all())
 
     def num_groups(self, group_size: int) -> int:
-        return int((-(-self._counts // group_size)).sum())
+        """Enough to fill whole runs of words."""
+        count = int((-(-self._counts // group_size)).sum())
+        return count + -count % max(RUN_SLOTS // group_size, 1)
 
     def slots(self, group_size: int, num_groups: int) -> Slots:
         """Columns are sorted by group. Act-order and shards leave groups uneven, and those are padded."""
@@ -54,5 +58,5 @@ class Grouping:
 
 
 @lru_cache(maxsize=256)
-def regular_grouping(columns: range, group_size: int) -> Grouping:
-    return Grouping(np.arange(columns.start, columns.stop, dtype=np.int32) // group_size)
+def regular_grouping(columns: range, group_size: int, sizes: tuple[int, ...] = GROUP_SIZES) -> Grouping:
+    return Grouping(np.arange(columns.start, columns.stop, dtype=np.int32) // group_size, sizes)

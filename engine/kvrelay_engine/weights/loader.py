@@ -19,6 +19,7 @@ from kvrelay_engine.weights.rounding import round_to_fp8
 from kvrelay_engine.weights.shards import Projection, WeightShard
 from kvrelay_engine.weights.streaming import Conversion, ShardCopy, stream
 from kvrelay_kernels.quantised import FP8_BLOCK, Fp8Scaling, Quantised
+from kvrelay_kernels.quantised.fp4 import e2m1_values
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Packing:
     ordered: bool
     fp8_scaling: Fp8Scaling | None = None
     static: bool = False  # its FP8 activations have one scale
+    fp4: bool = False  # the codes are 4-bit floats
 
 
 class WeightLoader:
@@ -74,6 +76,7 @@ class WeightLoader:
             ordered=ordered,
             fp8_scaling=None if ordered or others else scaling,
             static=self.input_scale(stacks) is not None,
+            fp4=bool(modules[0][0].fp4_group_size),
         )
 
     def input_scale(self, stacks: Sequence[Sequence[Projection]]) -> float | None:
@@ -139,9 +142,10 @@ class WeightLoader:
 
 def _can_share(stacks: Sequence[Sequence[StoredModule]]) -> bool:
     """A stack reads its input in one order. Act-order depends on the input alone, so it agrees."""
-    bits = stacks[0][0].bits
+    first = stacks[0][0]
     return all(
-        module.bits == bits and module.grouping.matches(stack[0].grouping)
+        (module.bits, module.fp4_group_size) == (first.bits, first.fp4_group_size)
+        and module.grouping.matches(stack[0].grouping)
         for stack in stacks
         for module in stack
     )
@@ -149,6 +153,10 @@ def _can_share(stacks: Sequence[Sequence[StoredModule]]) -> bool:
 
 def _dequantise(module: StoredModule, into: Tensor, *stored: Tensor) -> None:
     unpacked, groups = module.unpack(*stored), _beside(into, module.grouping.groups)
+    if module.fp4_group_size:
+        values = e2m1_values(unpacked.codes).mul_(unpacked.scales.index_select(1, groups))
+        into.copy_(values.mul_(unpacked.global_scale))
+        return
     if unpacked.zeros is None:
         values = unpacked.codes.view(torch.float8_e4m3fn).float()
     else:
@@ -159,7 +167,7 @@ def _dequantise(module: StoredModule, into: Tensor, *stored: Tensor) -> None:
 def _repack(module: StoredModule, matrix: Quantised, rows: slice, *stored: Tensor) -> None:
     unpacked = module.unpack(*stored)
     codes, scales, zeros = unpacked.codes, unpacked.scales, unpacked.zeros
-    slots = module.grouping.slots(matrix.group_size, len(matrix.scales))
+    slots = module.grouping.slots(matrix.group_size, matrix.num_groups)
     if matrix.order is not None:
         order = _beside(codes, slots.order)
         matrix.order.copy_(order)
@@ -170,7 +178,10 @@ def _repack(module: StoredModule, matrix: Quantised, rows: slice, *stored: Tenso
             scales.index_select(1, groups),
             None if zeros is None else zeros.index_select(1, groups),
         )
-    matrix.fill(rows, codes, scales, zeros)
+    if module.fp4_group_size:
+        matrix.fill_fp4(rows, codes, scales, unpacked.global_scale)
+    else:
+        matrix.fill(rows, codes, scales, zeros)
 
 
 def _round(into: Tensor | Quantised, channels: slice, group_size: int | None, stored: Tensor) -> None:

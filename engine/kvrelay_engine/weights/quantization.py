@@ -8,14 +8,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay_core.errors import StartupError
+from kvrelay_kernels.quantised.fp4 import MXFP4_GROUP, NVFP4_GROUP
 
 WHOLE = -1  # as a size: all of that dimension shares a scale
 _BY_TENSOR_OR_CHANNEL = (WHOLE, WHOLE), (1, WHOLE)
+# ModelOpt's quant_algo. For FP8, the rows and columns that share a scale; for 4-bit floats, the group's size.
+_MODELOPT_FP8 = {
+    "fp8": _BY_TENSOR_OR_CHANNEL,
+    "fp8_per_channel_per_token": _BY_TENSOR_OR_CHANNEL,
+    "fp8_pb_wo": ((128, 128),),
+    "mxfp8": ((1, 32),),
+}
+_MODELOPT_FP4 = {
+    "nvfp4": NVFP4_GROUP,
+    "w4a16_nvfp4": NVFP4_GROUP,
+    "mxfp4": MXFP4_GROUP,
+    "w4a16_mxfp4": MXFP4_GROUP,
+}
+_COMPRESSED_FORMATS = (
+    "pack-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized",
+    "mixed-precision",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
 class QuantizationConfig:
-    method: str  # fp8, modelopt, gptq, awq or compressed-tensors
+    method: str  # fp8, mxfp4, modelopt, gptq, awq or compressed-tensors
     # The rows and columns that share a scale. Modules may differ, and the shape of their scales tells.
     tiles: tuple[tuple[int, int], ...]
     bits: frozenset[int] = frozenset({4})  # of the quantised modules; none if only KV is calibrated
@@ -25,6 +43,7 @@ class QuantizationConfig:
     needs_zeros: bool = False  # no module is symmetric, so each must store its zero points
     needs_order: bool = False  # every module has act-order, so each must store its columns' groups
     symmetric: bool = False  # GPTQ says so of every module, and stores zero points all the same
+    fp8_kv: bool = False  # it was calibrated for an FP8 KV cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,13 +94,27 @@ def read_quantization(model_name: str, config: Mapping[str, Any]) -> Quantizatio
     fields = config.get("quantization_config") or config.get("quantization")
     if not fields:
         return None
-    method = str(fields.get("quant_method", fields) if isinstance(fields, dict) else fields)
+    method = _method(fields) if isinstance(fields, dict) else str(fields)
     if not isinstance(fields, dict) or method not in _READERS:
         raise StartupError(
             f"{model_name} is quantised ({method}), which is not supported. Use an unquantised checkpoint, "
             f"or one whose quantization_config has one of these as its quant_method: {', '.join(_READERS)}."
         )
+    # DeepSeek-V4 says beside its quantization_config what its experts are.
+    fields = {"expert_dtype": config.get("expert_dtype"), **fields}
     return _READERS[method](_Settings(model_name, method, fields))
+
+
+def is_modelopt(fields: Mapping[str, Any]) -> bool:
+    return _method(fields) == "modelopt"
+
+
+def _method(fields: Mapping[str, Any]) -> str:
+    """ModelOpt's older releases name no method, and serving engines have suffixed its name."""
+    named = fields.get("quant_method")
+    if named is None and fields.keys() & {"quant_algo", "kv_cache_quant_algo", "quantization"}:
+        return "modelopt"
+    return "modelopt" if str(named).startswith("modelopt") else str(named or fields)
 
 
 def _fp8(settings: _Settings) -> QuantizationConfig:
@@ -90,16 +123,57 @@ def _fp8(settings: _Settings) -> QuantizationConfig:
     settings.require("scale_fmt", None, "float", "ue8m0")
     in_blocks = settings.fields.get("weight_block_size") is not None
     tiles = (settings.tile("weight_block_size"),) if in_blocks else _BY_TENSOR_OR_CHANNEL
-    return QuantizationConfig(
-        "fp8", tiles, frozenset({8}), fp8_activations=True, static_activations=scheme == "static"
-    )
+    bits = frozenset({4, 8} if settings.require("expert_dtype", None, "fp8", "fp4") == "fp4" else {8})
+    if "quantized_layers" in settings.fields:  # ModelOpt has requantised some modules
+        bits |= _modelopt(settings).bits
+    return QuantizationConfig("fp8", tiles, bits, fp8_activations=True, static_activations=scheme == "static")
+
+
+def _mxfp4(settings: _Settings) -> QuantizationConfig:
+    return QuantizationConfig("mxfp4", ())
 
 
 def _modelopt(settings: _Settings) -> QuantizationConfig:
-    static = settings.require("quant_algo", "fp8", "fp8_per_channel_per_token") == "fp8"
+    if "quantization" in settings.fields:  # as hf_quant_config.json nests it
+        settings = settings.within("quantization")
+    fp8_kv = settings.require("kv_cache_quant_algo", None, "fp8") == "fp8" or _has_fp8_kv(settings)
+    each = [settings]
+    if fp8_kv and settings.fields.get("quant_algo") is None:
+        each = []
+    elif (
+        settings.require("quant_algo", *_MODELOPT_FP8, *_MODELOPT_FP4, "mixed_precision") == "mixed_precision"
+    ):
+        layers = settings.within("quantized_layers")
+        if not (each := [layers.within(name) for name in layers.fields]):
+            raise settings.refusal("quantized_layers", "the quant_algo of each quantised module")
+    algorithms = set(map(_modelopt_algorithm, each))
     return QuantizationConfig(
-        "modelopt", _BY_TENSOR_OR_CHANNEL, frozenset({8}), fp8_activations=True, static_activations=static
+        "modelopt",
+        tuple(tile for name, tiles in _MODELOPT_FP8.items() if name in algorithms for tile in tiles),
+        frozenset(4 if name in _MODELOPT_FP4 else 8 for name in algorithms),
+        fp8_activations=bool(algorithms & {"fp8", "fp8_per_channel_per_token"}),
+        static_activations="fp8" in algorithms,
+        fp8_kv=fp8_kv,
     )
+
+
+def _modelopt_algorithm(module: _Settings) -> str:
+    algorithm: str = module.require("quant_algo", *_MODELOPT_FP8, *_MODELOPT_FP4)
+    module.forbid("has_zero_point", "pre_quant_scale")
+    size = _MODELOPT_FP4.get(algorithm) or _MODELOPT_FP8[algorithm][0][1]
+    if size != WHOLE and module.fields.get("group_size") is not None:
+        module.require("group_size", size)
+    return algorithm
+
+
+def _has_fp8_kv(settings: _Settings) -> bool:
+    if isinstance(settings.fields.get("kv_cache_scheme"), str):  # ModelOpt's name for it
+        settings.require("kv_cache_scheme", "fp8")
+        return True
+    if (cache := settings.within("kv_cache_scheme")).fields:
+        cache.require("type", "float", default="int")
+        cache.require("num_bits", 8, default=8)
+    return bool(cache.fields)
 
 
 def _gptq(settings: _Settings) -> QuantizationConfig:
@@ -138,14 +212,12 @@ def _awq(settings: _Settings) -> QuantizationConfig:
 
 def _compressed_tensors(settings: _Settings) -> QuantizationConfig:
     settings.forbid("transform_config")
-    if (cache := settings.within("kv_cache_scheme")).fields:
-        cache.require("type", "float", default="int")
-        cache.require("num_bits", 8, default=8)
+    fp8_kv = _has_fp8_kv(settings)
     settings.within("sparsity_config").require("format", "dense", default="dense")
     groups = settings.within("config_groups")
-    if cache.fields and not groups.fields:
-        return QuantizationConfig("compressed-tensors", (), frozenset())
-    settings.require("format", "pack-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+    if fp8_kv and not groups.fields:
+        return QuantizationConfig("compressed-tensors", (), frozenset(), fp8_kv=True)
+    settings.require("format", *_COMPRESSED_FORMATS)
     if not groups.fields:
         raise settings.refusal("config_groups", "at least one group")
     each = [groups.within(name) for name in groups.fields]
@@ -162,6 +234,7 @@ def _compressed_tensors(settings: _Settings) -> QuantizationConfig:
         static_activations=any(not group.within("input_activations").fields.get("dynamic") for group in each),
         needs_zeros=all(fields.get("symmetric") is False for fields in weights),
         needs_order=all(fields.get("actorder") in ("group", "dynamic", True) for fields in weights),
+        fp8_kv=fp8_kv,
     )
 
 
@@ -172,8 +245,13 @@ def _compressed_tile(group: _Settings) -> tuple[int, int]:
         weights.require("num_bits", 4)
         group.forbid("input_activations")
         strategy = weights.require("strategy", "group", "channel")
+    elif weights.require("num_bits", 8, 4) == 4:
+        group.within("input_activations").require("type", "float", default="float")
+        weights.require("symmetric", True, default=True)
+        weights.require("actorder", None, False, "weight", "static")  # which leave the groups in order
+        is_nvfp4 = weights.require("strategy", "tensor_group", "group") == "tensor_group"
+        return 1, weights.require("group_size", NVFP4_GROUP if is_nvfp4 else MXFP4_GROUP)
     else:
-        weights.require("num_bits", 8)
         if (activations := group.within("input_activations")).fields:
             activations.require("type", "float", default="int")
             activations.require("num_bits", 8, default=8)
@@ -187,6 +265,7 @@ def _compressed_tile(group: _Settings) -> tuple[int, int]:
 
 _READERS = {
     "fp8": _fp8,
+    "mxfp4": _mxfp4,
     "modelopt": _modelopt,
     "gptq": _gptq,
     "awq": _awq,

@@ -26,6 +26,8 @@ class Projection:
     in_features: int
     rows: range | None = None  # output features; None is all
     columns: range | None = None  # input features
+    # Its index and their number, if one tensor holds all the experts. Rows may then have a step.
+    expert: tuple[int, int] | None = None
 
     @property
     def held_rows(self) -> range:

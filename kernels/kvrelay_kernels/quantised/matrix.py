@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels.fp8 import FP8
+from kvrelay_kernels.quantised.fp4 import e2m1_values, pack_codes, recode_scales, scale_values, unpack_codes
 
 GROUP_SIZES = (128, 64, 32)
 FP8_BLOCK = 128  # features that share a scale in FP8 activations
 _SCALE_ALIGNMENT = 16  # tokens
+RUN_SLOTS = 32  # of 4 bits, in a run of words
 
 
 class Fp8Scaling(Enum):
@@ -29,6 +31,10 @@ class Quantised:
     With 8 bits a weight is e4m3(code) * scale. With 4 it is (code - zero) * scale, and the zero point is
     kept in the lowest four bits of the scale, which a checkpoint's 16-bit scales leave empty.
 
+    With 4-bit floats it is e2m1(code) * scale * the channel's scale, as `fp4` describes. The first row of
+    `scales` is then the channels', and an entry of the others holds the bytes of four groups, lowest first.
+    Those rows are padded with zeros to cover a multiple of 128 slots.
+
     Words go in runs of eight, and the i-th holds slots i, 8 + i and so on, lowest first. That is how tensor
     cores deal a row out to threads, so unpacking moves nothing between them.
     """
@@ -42,6 +48,7 @@ class Quantised:
     dtype: torch.dtype  # of the weights that it stands for, and so of the activations
     fp8_scaling: Fp8Scaling | None = None  # None if activations are not to be quantised
     input_scale: Tensor | None = None  # float32 [1]: the static scale of FP8 activations, for all experts
+    fp4_group_size: int = 0  # 0 unless the codes are 4-bit floats
     # TMA descriptors of the words and scales, by box. They hold addresses, so new weights leave them valid.
     descriptors: dict[tuple[int, int], tuple[Any, Any]] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -60,18 +67,21 @@ class Quantised:
         dtype: torch.dtype = torch.bfloat16,
         fp8_scaling: Fp8Scaling | None = None,
         static: bool = False,
+        fp4: bool = False,
     ) -> "Quantised":
         *experts, out_features, in_features = shape
         num_slots = num_groups * group_size
+        num_rows = 1 + -(-num_slots // 128) * (32 // group_size) if fp4 else num_groups
         return cls(
             torch.empty(*experts, out_features, num_slots * bits // 16, dtype=torch.int16, device=device),
-            torch.empty(*experts, num_groups, out_features, dtype=torch.float32, device=device),
+            torch.empty(*experts, num_rows, out_features, dtype=torch.float32, device=device),
             torch.empty(*experts, num_slots, dtype=torch.int32, device=device) if ordered else None,
             in_features,
             bits,
             dtype,
             fp8_scaling,
             torch.empty(1, dtype=torch.float32, device=device) if static else None,
+            group_size if fp4 else 0,
         )
 
     @property
@@ -85,12 +95,22 @@ class Quantised:
 
     @property
     def group_size(self) -> int:
-        return self.num_slots // self.scales.shape[-2]
+        return self.fp4_group_size or self.num_slots // self.scales.shape[-2]
+
+    @property
+    def num_groups(self) -> int:
+        return self.num_slots // self.group_size
+
+    @property
+    def entry_slots(self) -> int:
+        """How many slots an entry of `scales` serves."""
+        return 4 * self.fp4_group_size or self.group_size
 
     @property
     def constants(self) -> dict[str, int]:
         """What the functions in `tiles` need to know at compile time."""
-        return {"BITS": self.bits, "SLOTS": self.num_slots, "GROUP": self.group_size}
+        fp4 = {"FP4": True} if self.fp4_group_size else {}
+        return {"BITS": self.bits, "SLOTS": self.num_slots, "GROUP": self.entry_slots, **fp4}
 
     def __len__(self) -> int:
         return self.words.shape[0]
@@ -108,21 +128,40 @@ class Quantised:
         self.words[rows].view(torch.uint8).unflatten(1, (-1, 8, 2)).copy_(planes.transpose(2, 3))
         self.scales[:, rows] = scales.T
 
+    def fill_fp4(self, rows: slice, codes: Tensor, scales: Tensor, global_scale: Tensor | float) -> None:
+        """Takes uint8 codes [rows, num_slots], and e8m0 or e4m3 scales as float32 [rows, num_groups]."""
+        codes, scale_bytes, units = recode_scales(codes.unflatten(1, (-1, self.group_size)), scales)
+        self.words[rows] = pack_codes(codes.view(len(codes), -1, 4, 8)).flatten(1)
+        padded = scale_bytes.new_zeros(len(codes), 4 * (len(self.scales) - 1))
+        padded[:, : self.num_groups] = scale_bytes
+        self.scales[0, rows] = units * global_scale
+        self.scales.view(torch.int32)[1:, rows] = padded.view(torch.int32).T
+
     def dequantise(self, dtype: torch.dtype) -> Tensor:
         """The reference for every kernel that reads this form."""
-        runs, scales = self.words.unflatten(-1, (-1, 8)), self.scales.transpose(-1, -2)[..., None]
-        planes = [runs >> shift & (1 << self.bits) - 1 for shift in range(0, 16, self.bits)]
-        codes = torch.stack(planes, -2).flatten(-3).unflatten(-1, (-1, self.group_size))
-        if self.bits == 4:
-            fields = scales.view(torch.int32)
-            weights = (codes - (fields & 15)) * (fields & ~15).view(torch.float32)
-        else:
-            weights = codes.to(torch.uint8).view(torch.float8_e4m3fn).float() * scales
-        slots = weights.flatten(-2).to(dtype)
+        groups = self._fp4_groups() if self.fp4_group_size else self._groups()
+        slots = groups.flatten(-2).to(dtype)
         if self.order is None:
             return slots
         columns = (self.order.long() + 1)[..., None, :].expand_as(slots)  # padding goes to an extra first one
         return functional.pad(slots.new_empty(self.shape), (1, 0)).scatter_(-1, columns, slots)[..., 1:]
+
+    def _groups(self) -> Tensor:
+        runs, scales = self.words.unflatten(-1, (-1, 8)), self.scales.transpose(-1, -2)[..., None]
+        planes = [runs >> shift & (1 << self.bits) - 1 for shift in range(0, 16, self.bits)]
+        codes = torch.stack(planes, -2).flatten(-3).unflatten(-1, (-1, self.group_size))
+        if self.bits == 8:
+            return codes.to(torch.uint8).view(torch.float8_e4m3fn).float() * scales
+        fields = scales.view(torch.int32)
+        return (codes - (fields & 15)) * (fields & ~15).view(torch.float32)
+
+    def _fp4_groups(self) -> Tensor:
+        codes = unpack_codes(self.words.unflatten(-1, (-1, 8))).flatten(-3)
+        entries = self.scales.view(torch.int32)[..., 1:, :].transpose(-1, -2)
+        scale_bytes = entries.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        scales = scale_values(scale_bytes[..., : self.num_groups, None])
+        weights = e2m1_values(codes).unflatten(-1, (-1, self.group_size)) * scales
+        return weights * self.scales[..., 0, :, None, None]
 
 
 @dataclass(frozen=True, slots=True)

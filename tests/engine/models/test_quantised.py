@@ -23,6 +23,7 @@ from testing.quantised import FORMATS, quantisation_config, quantise, quantise_m
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DOWN = "model.layers.0.mlp.down_proj"
 FLOAT8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
+FLOAT4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}
 
 
 def assert_like_twin(quantised, twin, tensor_parallel_size=1):
@@ -162,6 +163,25 @@ def test_a_shard_of_experts_stays_quantised(tmp_path, format_name, rows, columns
         assert (held.order is not None) == ("act-order" in format_name)
 
 
+@pytest.mark.parametrize("columns", [range(96), range(32, 96), range(45, 90)])
+def test_stacked_experts_with_alternating_rows_stay_quantised(tmp_path, columns):
+    (source := tmp_path / "source").mkdir()
+    (source / "config.json").write_text("{}")
+    save_file({"gate_up_proj": torch.randn(3, 96, 20)}, source / "model.safetensors")
+    quantised, twin = quantise(source, tmp_path, "mxfp4")
+    quantization = read_quantization("test", json.loads((quantised / "config.json").read_text()))
+    loader, halves = (
+        WeightLoader(quantised, torch.device(DEVICE), quantization),
+        (range(4, 20, 2), range(5, 20, 2)),
+    )
+    stacks = [
+        [Projection("gate_up_proj", 20, 96, rows, columns, (expert, 3)) for rows in halves]
+        for expert in (1, 2)
+    ]
+    expected = load_file(twin / "model.safetensors")["gate_up_proj"].mT[1:, [*halves[0], *halves[1]]]
+    assert torch.equal(load_stacks(loader, stacks).dequantise(torch.float32).cpu(), expected[..., columns])
+
+
 @pytest.mark.parametrize(
     ("format_name", "names", "columns", "expected"),
     [
@@ -249,6 +269,9 @@ def test_zero_points_that_vary_are_used_though_the_config_says_symmetric(checkpo
         ("w4a16-act-order", lambda tensors: tensors.pop(f"{DOWN}.weight_zero_point"), "Missing"),
         ("w4a16-act-order", lambda tensors: tensors.pop(f"{DOWN}.weight_g_idx"), "Missing: .*g_idx"),
         ("gptq-act-order", lambda tensors: tensors.pop(f"{DOWN}.g_idx"), "Missing: .*g_idx"),
+        ("modelopt-nvfp4", lambda tensors: tensors.pop(f"{DOWN}.weight_scale_2"), "Missing: .*scale_2"),
+        ("compressed-nvfp4", lambda tensors: tensors.pop(f"{DOWN}.weight_global_scale"), "Missing: .*global"),
+        ("compressed-mxfp4", lambda tensors: tensors.pop(f"{DOWN}.weight_scale"), "Missing: .*weight_scale"),
     ],
 )
 def test_a_module_that_is_not_whole_is_named(checkpoint, tmp_path, format_name, edit, named):
@@ -267,16 +290,26 @@ def compressed(**group):
 @pytest.mark.parametrize(
     ("format_name", "fields", "named"),
     [
-        ("fp8", {"quant_method": "mxfp4"}, "mxfp4"),
+        ("fp8", {"quant_method": "quark"}, "quark"),
+        ("fp8", {"expert_dtype": "int4"}, "expert_dtype is 'int4'"),
         ("fp8", {"weight_block_size": [0, 128]}, "weight_block_size is"),
-        ("fp8", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo is 'NVFP4_AWQ'"),
+        ("modelopt-nvfp4", {"quant_algo": None}, "quant_algo is None"),
+        ("modelopt-nvfp4", {"group_size": 32}, "group_size is 32"),
+        ("modelopt-nvfp4", {"kv_cache_quant_algo": "NVFP4"}, "kv_cache_quant_algo is 'NVFP4'"),
+        ("modelopt-nvfp4", {"kv_cache_scheme": "INT8"}, "kv_cache_scheme is 'INT8'"),
+        ("modelopt-mixed", {"quantized_layers": {}}, "quantized_layers is"),
+        ("modelopt-mixed", {"quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
         ("gptq", {"bits": 8}, "bits is 8"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
         ("gptq", {"dynamic": {"+:.*mlp.*": {"bits": 3}}}, "bits is 3"),
         ("gptq", {"group_size": 0}, "group_size is 0"),
         ("awq", {"version": "GEMV"}, "GEMV"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
-        ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("w4a16", {"format": "mxfp6-pack-quantized"}, "mxfp6"),
+        ("w4a16", compressed(weights=FLOAT4 | {"group_size": 16}), "group_size is 16"),
+        ("w4a16", compressed(weights=FLOAT4 | {"actorder": "group"}), "actorder is 'group'"),
+        ("w4a16", compressed(weights=FLOAT4 | {"symmetric": False}), "symmetric is False"),
         ("w4a16", {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, "type is 'int'"),
         ("w4a16", compressed(weights={"num_bits": 8}), "num_bits is 8"),
         ("w4a16", compressed(input_activations={"num_bits": 8}), "input_activations"),
