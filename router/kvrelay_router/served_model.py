@@ -47,7 +47,7 @@ def load_served_model(config: RouterConfig) -> ServedModel:
     stored, overrides = _read_json(folder / "config.json"), flatten_text_config(config.model.hf_overrides)
     outer, text_config = stored | overrides, flatten_text_config(stored) | overrides
     generation = _read_json(folder / "generation_config.json")
-    vocab_size = text_config.get("vocab_size")
+    vocab_size = text_config.get("vocab_size") or _default_vocab_size(folder)
     if not isinstance(vocab_size, int):
         raise StartupError(f"{folder / 'config.json'} gives no vocab_size. Is this a language model?")
     built_in = _BUILT_IN_TEMPLATES.get(text_config.get("model_type", ""))
@@ -73,6 +73,17 @@ def load_served_model(config: RouterConfig) -> ServedModel:
         template_defaults=config.default_chat_template_kwargs,
         trusts_client_text=config.trust_client_text,
     )
+
+
+def _default_vocab_size(folder: Path) -> int | None:
+    """Gemma 3's configs, like others that wrap a text model, leave out whatever has its default value."""
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        return config.get_text_config().vocab_size
+    except Exception:  # each config class fails in its own way
+        return None
 
 
 def _checked_end_ids(override: Any, vocab_size: int) -> list[int]:

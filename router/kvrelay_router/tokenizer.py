@@ -12,6 +12,7 @@ from tokenizers import Regex, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from kvrelay_core.errors import StartupError
+from kvrelay_core.tiktoken_file import has_only_tiktoken, read_tiktoken
 from kvrelay_router.encoder import TextEncoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.vocabulary import Vocabulary, decoder_steps
@@ -22,6 +23,7 @@ RESERVED_VARIABLES = frozenset({
     "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
     "tokenizer_kwargs",
 })  # fmt: skip
+_SETTINGS = "tokenizer_config.json"
 _SLICE_CHARS = 1 << 18
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
 
@@ -34,6 +36,8 @@ class Tokenizer:
         try:
             self._tokenizer = _load(folder)
             self.backend = self._tokenizer.backend_tokenizer
+            if not self._tokenizer.chat_template:  # a multimodal model may keep it with its processor
+                self._tokenizer.chat_template = _read(folder / "chat_template.json").get("chat_template")
         except Exception as error:  # each file format fails in its own way
             raise StartupError(
                 f"Cannot load the tokenizer in {folder}: {error}. The model needs a tokenizer.json, "
@@ -51,7 +55,8 @@ class Tokenizer:
         self.end_token_id: int | None = self._tokenizer.eos_token_id
         self.prefix_ids, self._suffix_ids = _added_ids(self.backend)
         # transformers ignores this setting where there is a tokenizer.json, and DeepSeek-V3's adds no BOS.
-        if self.begin_token_id is not None and not self.prefix_ids and _asks_for_bos(folder):
+        asks_for_bos = _read(folder / _SETTINGS).get("add_bos_token") is True
+        if self.begin_token_id is not None and not self.prefix_ids and asks_for_bos:
             self.prefix_ids = [self.begin_token_id]
 
     def encode(self, text: str, *, add_special_tokens: bool, scope: str | None = None) -> list[int]:
@@ -117,18 +122,23 @@ def _added_ids(backend: Any) -> tuple[list[int], list[int]]:
     return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
-def _asks_for_bos(folder: Path) -> bool:
-    settings = folder / "tokenizer_config.json"
-    return settings.exists() and json.loads(settings.read_bytes()).get("add_bos_token") is True
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast, Qwen2Tokenizer
 
+    if has_only_tiktoken(folder):
+        return _load_tiktoken(folder)
     # Where mistral-common is installed, transformers would otherwise prefer it, and it has no backend.
-    tokenizer = AutoTokenizer.from_pretrained(
-        folder, local_files_only=True, trust_remote_code=False, mistral_format=False
-    )
+    options: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False, "mistral_format": False}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+    except StrictDataclassError:  # in a config that is newer than transformers, of which it needs one field
+        config = PreTrainedConfig(model_type=_read(folder / "config.json").get("model_type"))
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, **options)
     # Some byte-level tokenizers, such as those of DeepSeek's Llama and Qwen3 models, name LlamaTokenizer as
     # their class. That class reads them as SentencePiece, and silently drops spaces and non-ASCII text.
     stored = folder / "tokenizer.json"
@@ -139,6 +149,19 @@ def _load(folder: Path) -> Any:
     if (pattern := tokenizer.init_kwargs.get("pretokenize_regex")) and isinstance(tokenizer, Qwen2Tokenizer):
         tokenizer.backend_tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(pattern), "isolated")
     return tokenizer
+
+
+def _load_tiktoken(folder: Path) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    settings, template = _read(folder / _SETTINGS), folder / "chat_template.jinja"
+    if template.exists():
+        settings["chat_template"] = template.read_text(encoding="utf-8")
+    kept = ("bos_token", "eos_token", "pad_token", "unk_token", "model_max_length", "chat_template")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Backend.from_str(json.dumps(read_tiktoken(folder))),
+        **{name: settings[name] for name in kept if name in settings},
+    )
 
 
 @contextmanager

@@ -5,14 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from kvrelay_core.tiktoken_file import byte_level_alphabet
+
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable Latin-1 as itself, and the other bytes from U+0100 up."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
 
 
 def decoder_steps(backend: Any) -> set[str]:
@@ -49,7 +44,7 @@ class Vocabulary:
         self.added_ids = {text: token_id for token_id, text in self._added_text.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         steps = decoder_steps(backend)
-        self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
+        self._alphabet = byte_level_alphabet() if "ByteLevel" in steps else None
         self._has_byte_fallback = "ByteFallback" in steps
         # SentencePiece puts a space before a text's first word, and takes it off again when decoding.
         self.drops_leading_space = self._alphabet is None and self._join(["▁a"]) == "a"
@@ -62,8 +57,9 @@ class Vocabulary:
         return self._spellings[hidden]
 
     def token_bytes(self, token_id: int) -> bytes:
-        if token_id in self._added_text:
-            return self._added_text[token_id].encode()
+        # Gemma has added tokens for runs of spaces, which it spells as SentencePiece does.
+        if (added := self._added_text.get(token_id)) and (added.strip("▁") or self._alphabet is not None):
+            return added.encode()
         token: str | None = self._backend.id_to_token(token_id)
         if token is None:  # many models have more embedding rows than tokens
             return b""

@@ -99,6 +99,16 @@ class TestFetching:
         assert {file.name for file in worker.folder.iterdir()} == set(hub.files) - {"pytorch_model.bin"}
         assert router.digest == worker.digest == resolve(worker.folder).digest
 
+    def test_a_tiktoken_file_and_a_processors_template_are_fetched_and_code_is_not(self, hub):
+        del hub.files["tokenizer.json"]
+        hub.files |= {
+            "tiktoken.model": b"ranks",
+            "chat_template.json": b"{}",
+            "tokenization_kimi.py": b"code",
+        }
+        fetched = {file.name for file in resolve(weights=False).folder.iterdir()}
+        assert fetched == {"config.json", "tiktoken.model", "chat_template.jinja", "chat_template.json"}
+
     def test_revision(self, hub):
         assert resolve(revision="v1").folder.name == OLDER
         assert resolve(revision="v1").digest != resolve().digest

@@ -15,6 +15,7 @@ from huggingface_hub.errors import (
 )
 
 from kvrelay_cli.hub.files import (
+    CHAT_TEMPLATES,
     CONFIG,
     OLDER_TOKENIZER_FILES,
     QUANTIZATION_FILES,
@@ -57,7 +58,7 @@ class Repository:
         is_cached = has_tokenizer(self.folder)
         if is_cached and (self.has_weights() or not for_weights) and not self._should_ask_hub():
             self._is_offline = True
-        settings = (*TOKENIZER_SETTINGS, *QUANTIZATION_FILES, _GENERATION_CONFIG, "chat_template.jinja")
+        settings = (*TOKENIZER_SETTINGS, *QUANTIZATION_FILES, _GENERATION_CONFIG, *CHAT_TEMPLATES)
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._fetch, settings))
             # The tokenizer comes last, so that a cache that has it has the rest.

@@ -9,10 +9,12 @@ from typing import Any
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.model_files import flatten_text_config
+from kvrelay_core.tiktoken_file import TIKTOKEN_FILE
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
-OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", TIKTOKEN_FILE)
+CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _MODELOPT_FILE = "hf_quant_config.json"
 # Where some tools describe a quantised checkpoint, in place of config.json's quantization_config.

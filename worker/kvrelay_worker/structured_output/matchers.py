@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay_core.grammar import compile_grammar, matcher_problem, warm_up
 from kvrelay_core.model_files import flatten_text_config
+from kvrelay_core.tiktoken_file import has_only_tiktoken, read_tiktoken
 from kvrelay_rpc.helpers.child import HelperService
 
 # llguidance allows all the tokens of a slice at once, if the grammar allows its pattern. With its own slices,
@@ -144,7 +145,7 @@ class MatcherService(HelperService):
 
 
 def _read_tokenizer(folder: Path) -> dict[str, Any]:
-    definition = _read_json(folder / "tokenizer.json")
+    definition = read_tiktoken(folder) if has_only_tiktoken(folder) else _read_json(folder / "tokenizer.json")
     if not definition:
         from transformers import AutoTokenizer  # takes seconds to import, but converts the older formats
 
@@ -152,6 +153,10 @@ def _read_tokenizer(folder: Path) -> dict[str, Any]:
             folder, local_files_only=True, trust_remote_code=False, mistral_format=False
         )
         definition = json.loads(converted.backend_tokenizer.to_str())
+    if definition["model"].get("byte_fallback"):
+        # Gemma lists HTML's tags among its added tokens, which llguidance would never allow in a text.
+        vocab, added = definition["model"]["vocab"], definition["added_tokens"]
+        definition["added_tokens"] = [t for t in added if t["special"] or t["content"] not in vocab]
     return definition | {"truncation": None, "padding": None}
 
 
