@@ -29,8 +29,8 @@ _NESTINGS = (
 )
 # Older checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
-# An unread tensor here was meant to act on the logits: it is in the decoder or its head, or is an adapter.
-_ACTS_ON_LOGITS = re.compile(r"^(model|lm_head)\.|logit|lora_|ia3_|adapter|prompt_embeddings")
+# Like one in the decoder or its head, an unread tensor with such a name was meant to act on the logits.
+_ACTS_ON_LOGITS = re.compile(r"logit|lora_|ia3_|adapter|prompt_embeddings")
 # Unless it is in another head or another modality, or is the training state that Transformer Engine saves.
 _BESIDE_DECODER = re.compile(
     r"(model\.)?((?!lm_)\w+_head|score|classifier|vision\w*|visual|audio\w*|\w*projector)\.|.*\._extra_state$"
@@ -46,6 +46,7 @@ class Checkpoint:
         self.folder = folder
         self.tensors = text_only_names(list_tensors(folder))
         self.is_strict = False  # whether any unread tensor is refused, whatever its name
+        self.model_roots = {"model", "lm_head"}  # how the names in the decoder and its head begin
         self._skipped: set[str] = set()
         self._skipped_modules: set[str] = set()
 
@@ -75,10 +76,14 @@ class Checkpoint:
         unread = [name for name in self.tensors if name not in wanted and not self._is_skipped(name)]
         if misfits := [shard for shard in shards if not self._fits(shard)]:
             self._refuse(misfits, unread)
-        if acting := [name for name in unread if self.is_strict or _acts_on_logits(name)]:
+        if acting := [name for name in unread if self.is_strict or self._acts_on_logits(name)]:
             self._refuse([], acting)
         if unread:
             logger.warning("Ignoring tensors that are not part of the language model: %s.", _abridge(unread))
+
+    def _acts_on_logits(self, name: str) -> bool:
+        is_within = name.partition(".")[0] in self.model_roots
+        return bool(is_within or _ACTS_ON_LOGITS.search(name)) and not _BESIDE_DECODER.match(name)
 
     def _fits(self, shard: WeightShard) -> bool:
         stored = self.tensors.get(shard.name)
@@ -123,10 +128,6 @@ def text_only_names(tensors: dict[str, _T]) -> dict[str, _T]:
             for nested, plain in prefixes.items():
                 tensors = {name.replace(nested, plain, 1): held for name, held in tensors.items()}
     return tensors
-
-
-def _acts_on_logits(name: str) -> bool:
-    return bool(_ACTS_ON_LOGITS.search(name)) and not _BESIDE_DECODER.match(name)
 
 
 def _dtypes_of(shard: WeightShard) -> Sequence[torch.dtype]:

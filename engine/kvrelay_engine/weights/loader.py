@@ -89,6 +89,14 @@ class WeightLoader:
         """Queues the shards for a contiguous tensor, one under another."""
         self._copies += map(ShardCopy, shards, into.split([shard.held_shape[0] for shard in shards]))
 
+    def copy_whole(self, into: Tensor, shard: WeightShard) -> None:
+        """Queues one shard for a contiguous tensor of any number of dimensions."""
+        self._copies.append(ShardCopy(shard, into))
+
+    def convert(self, shards: Sequence[WeightShard], action: Callable[..., None]) -> None:
+        """Queues an action that is given the shards on the device, as they are stored."""
+        self._conversions.append(Conversion(shards, action))
+
     def copy_dequantised(self, into: Tensor, projections: Sequence[Projection]) -> None:
         """Queues the projections for a plain matrix, one under another, however they are stored."""
         parts = into.split([len(projection.held_rows) for projection in projections])
