@@ -17,10 +17,17 @@ TransportName = Literal["ipc", "nccl", "tcp"]
 
 MAX_PAGE_SIZE = 256
 # The tags around a model's reasoning, by vLLM's names in --reasoning-parser.
-REASONING_TAGS = dict.fromkeys(
-    ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "mimo", "nemotron_v3", "olmo3", "qwen3"),
-    ("<think>", "</think>"),
-) | {"mistral": ("[THINK]", "[/THINK]"), "seed_oss": ("<seed:think>", "</seed:think>")}
+REASONING_TAGS = {
+    **dict.fromkeys(
+        ("deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "glm45", "glm47", "kimi_k2", "mimo",
+         "minimax_m2", "nano_v3", "nemotron_v3", "olmo3", "qwen3", "super_v3"),
+        ("<think>", "</think>"),
+    ),
+    "gemma4": ("<|channel>thought", "<channel|>"),
+    "mistral": ("[THINK]", "[/THINK]"),
+    "openai_gptoss": ("<|channel|>analysis<|message|>", "<|end|>"),
+    "seed_oss": ("<seed:think>", "</seed:think>"),
+}  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
