@@ -124,6 +124,26 @@ def test_a_graph_replays_drafts_fp8_and_interleaved_keys(shape, decode_tokens, n
     torch.cuda.synchronize()
 
 
+@pytest.mark.parametrize(
+    ("shape", "mode", "window"),
+    [
+        (AttentionShape(32, 4, 512, 64, torch.bfloat16), KernelMode.FAST, None),
+        (AttentionShape(16, 1, 512, 16, torch.bfloat16), KernelMode.FAST, 777),
+        (AttentionShape(8, 2, 512, 64, torch.bfloat16, fp8=True), KernelMode.FAST, None),
+        (AttentionShape(8, 2, 512, 64, torch.bfloat16), KernelMode.DETERMINISTIC, None),
+    ],
+    ids=["Gemma 4 31B", "small pages", "fp8", "deterministic"],
+)
+def test_heads_of_512(shape, mode, window, device):
+    generator, lengths = random.Random(0), [5000, 3000] + [300, 70] * 3
+    pool = Pool.random(shape, lengths, device)
+    cut_into_pieces = [(2, 299)], [(0, 4990, 5000)]
+    for step in [cut_into_pieces, *(random_step(generator, lengths) for _ in range(12))]:
+        assert_close(
+            pool.attend(select(mode), *step, window=window, padding=2), pool.exact(*step, window=window)
+        )
+
+
 def test_prefill_and_decode_on_their_own_sms(device):
     pool = Pool.random(replace(SHAPE, num_heads=32, num_kv_heads=8), [3000] * 13, device)
     decodes, chunks = [(seq, 2900 + seq) for seq in range(12)], [(12, 2000, 2500)]

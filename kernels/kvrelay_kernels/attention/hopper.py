@@ -5,6 +5,8 @@ starts one step's scores and the step before's sums together, then leaves the te
 group while it works out the softmax.
 
 FP8 pages land in buffers of their own, from which four more warps widen them to float16.
+
+The sums of a head of 512 would not fit in registers. Its values are cut into parts, with a task for each.
 """
 
 from torch import Tensor
@@ -77,8 +79,9 @@ def attend_items_on_hopper(
     KEYS: gl.constexpr,
     CAP: gl.constexpr,
     STAGES: gl.constexpr,
+    PARTS: gl.constexpr,
 ) -> None:
-    end_task, num_programs = gl.load(bounds) * NUM_KV_HEADS, gl.load(bounds + 1)
+    end_task, num_programs = gl.load(bounds) * (NUM_KV_HEADS * PARTS), gl.load(bounds + 1)
     # An idle program frees its SM at once. The first always waits, for the sake of the next launch.
     if gl.program_id(0) >= gl.maximum(gl.minimum(end_task, num_programs), 1):
         return
@@ -87,7 +90,7 @@ def attend_items_on_hopper(
     announced = gl.allocate_shared_memory(gl.int32, [1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     rings = (
         make_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIMS], _TILE), 2, STAGES),
-        make_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIMS], _TILE), 2, STAGES),
+        make_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIMS // PARTS], _TILE), 2, STAGES),
         make_ring(announced, 3 if FP8 else 2, 1),
     )
     if FP8:
@@ -154,6 +157,7 @@ def _fetch_step(
     head: gl.tensor,
     start: gl.tensor,
     end: gl.tensor,
+    first_dim: gl.tensor,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
     buffers = ring[0]
@@ -179,7 +183,7 @@ def _fetch_step(
         slot = gl.where(first < end, first % PAGE_SIZE + gl.minimum(end - first - BOX_KEYS, 0), -BOX_KEYS)
         for across in gl.static_range(ACROSS):
             box = boxes.index((turn % STAGES * ACROSS + across) * DOWN + down)
-            tma_load(descriptor, [page_ids[down], head, slot, across * BOX_DIMS], filled, box)
+            tma_load(descriptor, [page_ids[down], head, slot, first_dim + across * BOX_DIMS], filled, box)
 
 
 @gluon.jit
@@ -189,21 +193,25 @@ def _fetch(
     rings, descriptor, page_tables, table_stride, items, counters, num_programs, end_task = fetched
     keys, values, tasks = rings
     KEYS: gl.constexpr = keys[0].shape[1]
+    PART_DIMS: gl.constexpr = values[0].shape[2]
+    PARTS: gl.constexpr = keys[0].shape[2] // PART_DIMS
     task = gl.program_id(0)
     task_turn = 0
     turn = 0
     while task < end_task:
-        head = task % NUM_KV_HEADS
-        seq, _, _, _, key_start, key_end, _, _, _ = load_item(items, task // NUM_KV_HEADS)
+        head, first_dim = task // PARTS % NUM_KV_HEADS, task % PARTS * PART_DIMS
+        seq, _, _, _, key_start, key_end, _, _, _ = load_item(items, task // (NUM_KV_HEADS * PARTS))
         table = page_tables + seq.to(gl.int64) * table_stride
         # Keys run a step ahead of values, as they are used.
-        _fetch_step(descriptor, keys, turn, table, head, key_start, key_end, PAGE_SIZE)
+        _fetch_step(descriptor, keys, turn, table, head, key_start, key_end, 0, PAGE_SIZE)
         # An item takes at least one step, even if this rank holds none of its keys.
         stop = gl.maximum(key_end, key_start + 1) if STRIDE > 1 else key_end
         for start in range(key_start, stop, KEYS):
             if start + KEYS < key_end:
-                _fetch_step(descriptor, keys, turn + 1, table, head, start + KEYS, key_end, PAGE_SIZE)
-            _fetch_step(descriptor, values, turn, table, NUM_KV_HEADS + head, start, key_end, PAGE_SIZE)
+                _fetch_step(descriptor, keys, turn + 1, table, head, start + KEYS, key_end, 0, PAGE_SIZE)
+            _fetch_step(
+                descriptor, values, turn, table, NUM_KV_HEADS + head, start, key_end, first_dim, PAGE_SIZE
+            )
             turn += 1
 
         task = draw_task(counters, num_programs, end_task)
@@ -287,8 +295,10 @@ def _begin(
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     DIMS: gl.constexpr,
+    PARTS: gl.constexpr,
 ) -> gl.tuple:
     """A task's item and queries. Past the last task, they mean nothing."""
+    task, end_task = task // PARTS, end_task // PARTS
     item = load_item(items, gl.where(task < end_task, task // NUM_KV_HEADS, 0))
     token, num_tokens = item[1], gl.where(task < end_task, item[2], 0)
     tokens, heads, real = _rows(task % NUM_KV_HEADS, num_tokens, first_row, GROUP, _COALESCED)
@@ -372,6 +382,7 @@ def _finish(
     weight: gl.tensor,
     item: gl.tuple,
     head: gl.tensor,
+    part: gl.tensor,
     output: gl.tensor,
     log_sums: gl.tensor,
     partials: gl.tensor,
@@ -382,6 +393,7 @@ def _finish(
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     STRIDE: gl.constexpr,
+    PARTS: gl.constexpr,
 ) -> None:
     """Store an item's result. A piece leaves its weighted mean, which is half the bytes of float32 sums."""
     NUM_HEADS: gl.constexpr = NUM_KV_HEADS * GROUP
@@ -390,6 +402,8 @@ def _finish(
     _, token, num_tokens, _, _, _, piece, num_pieces, scratch = item
     tokens, heads, real = _rows(head, num_tokens, HALF * _ROWS, GROUP, _COALESCED)
     whole = num_pieces == 1
+    # A head's parts write the same statistics.
+    output, partials = output + part * DIMS, partials + part * DIMS
     if STRIDE > 1:
         own_tokens, own_heads, own_real = _rows(head, num_tokens, HALF * _ROWS, GROUP, SCORES)
         store_log_sums(log_sums, (token + own_tokens) * NUM_HEADS + own_heads, own_real & whole, peak, weight)
@@ -403,7 +417,7 @@ def _finish(
         gl.store(pairs + 1, weight, peak_real)
         barrier()  # one thread counts for all, so all must have stored
         # Pieces take at least two scratch tokens, so each half has a counter.
-        finished = counters + 1 + (scratch + HALF) * NUM_KV_HEADS + head
+        finished = counters + 1 + ((scratch + HALF) * NUM_KV_HEADS + head) * PARTS + part
         whole = gl.atomic_add(finished, 1, sem="acq_rel") == num_pieces - 1
         if whole:
             gl.store(finished, 0)
@@ -439,31 +453,33 @@ def _compute(
     DTYPE: gl.constexpr = keys[0].dtype
     KEYS: gl.constexpr = keys[0].shape[1]
     DIMS: gl.constexpr = keys[0].shape[2]
+    PART_DIMS: gl.constexpr = values[0].shape[2]
+    PARTS: gl.constexpr = DIMS // PART_DIMS
     SCORES: gl.constexpr = mma_layout(KEYS, 16)
-    TOTAL: gl.constexpr = mma_layout(DIMS, 16)
+    TOTAL: gl.constexpr = mma_layout(PART_DIMS, 16)
     TOTAL_ROWS: gl.constexpr = gl.SliceLayout(1, TOTAL)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, TOTAL, 2)
     tile = gl.allocate_shared_memory(DTYPE, [_ROWS, DIMS], keys[0].layout)  # queries, and then the result
-    result = reinterpret(tile, output.dtype.element_ty, [_ROWS, DIMS], _TILE)
+    result = reinterpret(tile, output.dtype.element_ty, [PARTS, _ROWS, PART_DIMS], _TILE).index(0)
     blank = gl.zeros([_ROWS, KEYS], gl.float32, SCORES)
     tokens = (HALF * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, SCORES))) // GROUP
 
     task = gl.program_id(0)
     item, queries = _begin(
-        query, query_stride, items, task, end_task, HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS
+        query, query_stride, items, task, end_task, HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS, PARTS
     )
     task_turn = 0
     turn = 0
     while task < end_task:
-        key_start, key_end = item[4], item[5]
+        head, key_start, key_end = task // PARTS % NUM_KV_HEADS, item[4], item[5]
         scale, value_scale = scales[0], 1.0
         if len(scales) > 1:
-            scale *= gl.load(scales[1] + task % NUM_KV_HEADS)
-            value_scale = gl.load(scales[1] + NUM_KV_HEADS + task % NUM_KV_HEADS)
+            scale *= gl.load(scales[1] + head)
+            value_scale = gl.load(scales[1] + NUM_KV_HEADS + head)
         peak = gl.full([_ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
         weight = gl.zeros_like(peak)
         if len(queried) > 1:  # the first piece starts with the sink
-            heads = _rows(task % NUM_KV_HEADS, item[2], HALF * _ROWS, GROUP, SCORES)[1]
+            heads = _rows(head, item[2], HALF * _ROWS, GROUP, SCORES)[1]
             peak = gl.where(item[6] == 0, load_sinks(queried[1], heads), peak)
             weight += (item[6] == 0).to(gl.float32)
         tile.store(queries.to(DTYPE))
@@ -479,7 +495,7 @@ def _compute(
         scores = _mask(scores, item, key_start, tokens, window, BOX_KEYS, FIRST, STRIDE)
         scores, peak, weight, decay = _weigh(scores, peak, weight, CAP if CAP > 0 else scale)
         weights = gl.convert_layout(scores.to(DTYPE), WEIGHTS)
-        total = gl.zeros([_ROWS, DIMS], gl.float32, TOTAL)
+        total = gl.zeros([_ROWS, PART_DIMS], gl.float32, TOTAL)
         for start in range(key_start + KEYS, key_end, KEYS):
             step_keys = receive(keys, turn + 1).permute((1, 0))
             scoring = warpgroup_mma(tile, step_keys, blank, use_acc=False, is_async=True)
@@ -497,11 +513,13 @@ def _compute(
             turn += 1
         summing = warpgroup_mma(weights, receive(values, turn), total, is_async=True)
 
-        # The next queries travel while this item ends.
+        # The next queries travel while this item ends, if there are registers for them.
         next_task = _next_task(tasks, task_turn)
-        next_item, queries = _begin(
-            query, query_stride, items, next_task, end_task, HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS
-        )
+        if PARTS == 1:
+            next_item, queries = _begin(
+                query, query_stride, items, next_task, end_task,
+                HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS, PARTS,
+            )  # fmt: skip
 
         total, weights = warpgroup_mma_wait(0, [summing, weights])
         release(values, turn)
@@ -509,9 +527,14 @@ def _compute(
         inverse = gl.convert_layout(gl.where(weight > 0, value_scale / weight, 0.0), TOTAL_ROWS)
         result.store((total * inverse[:, None]).to(result.dtype))
         _finish(
-            result.load(_COALESCED), peak, weight, item, task % NUM_KV_HEADS,
-            output, log_sums, partials, statistics, counters, HALF, NUM_KV_HEADS, GROUP, HEAD_DIM, STRIDE,
+            result.load(_COALESCED), peak, weight, item, head, task % PARTS, output, log_sums,
+            partials, statistics, counters, HALF, NUM_KV_HEADS, GROUP, HEAD_DIM, STRIDE, PARTS,
         )  # fmt: skip
+        if PARTS > 1:
+            next_item, queries = _begin(
+                query, query_stride, items, next_task, end_task,
+                HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS, PARTS,
+            )  # fmt: skip
         task, item = next_task, next_item
         task_turn += 1
         turn += 1

@@ -134,6 +134,7 @@ def _launch_hopper(work: WorkList, pages: Tensor, **common: Any) -> None:
         (work.num_programs,),
         descriptor=describe_pages(raw(pages), work.tiles.keys),
         STAGES=work.tiles.num_stages,
+        PARTS=work.tiles.parts,
         launch_pdl=True,
         **common,
     )

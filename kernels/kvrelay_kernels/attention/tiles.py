@@ -27,6 +27,7 @@ class Tiles:
     hopper: bool = False  # the kernel of that name, instead of the portable one
     segment: int = 0  # if set, keys are summed in runs that start at its multiples, and split nowhere else
     pack_rows: int = 0  # of the tile that reads a shared prefix
+    parts: int = 1  # of a head's values, each of which is a task of the Hopper kernel
 
     @property
     def max_registers(self) -> int:
@@ -78,11 +79,15 @@ def prefill_tiles(shape: AttentionShape, card: Card) -> Tiles:
     dims, keys = padded_dims(shape), _keys(shape, _step_bytes(card))
     if shape.dtype.itemsize == 4:
         return Tiles(_rows(shape, 16), keys, num_warps=4, num_stages=2, programs_per_sm=2)
-    if card.runs_gluon and dims >= 64 and _rows_are_aligned(shape) and not (shape.fp8 and dims > 128):
+    if card.runs_gluon and shape.head_dim == 512 and not shape.fp8:
+        return Tiles(128, 32, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True, parts=2)
+    if card.runs_gluon and 64 <= dims <= 256 and _rows_are_aligned(shape) and not (shape.fp8 and dims > 128):
         return Tiles(
             128, 128 if dims <= 128 else 64, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True
         )
     tma = _has_tma(shape, card, keys)
+    if dims > 256:
+        return Tiles(_rows(shape, 32), keys, num_warps=8, num_stages=2, programs_per_sm=1, tma=tma)
     if card.capability == 90 or dims > 128:
         programs_per_sm = 2 if dims <= 128 else 1
         return Tiles(

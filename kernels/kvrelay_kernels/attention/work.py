@@ -116,7 +116,7 @@ def _queue(
         (max_seqs,),
         *(batch.counts, batch.query_starts, batch.seq_lens, packs.table, items, bounds),
         *(int(packs.max_size > 1), window, num_programs, max_shares, scratch_tokens),
-        NUM_KV_HEADS=shape.num_kv_heads,
+        NUM_KV_HEADS=shape.num_kv_heads * tiles.parts,
         TOKENS=tile_tokens,
         KEYS=tiles.keys,
         SEGMENT=tiles.segment,
@@ -141,5 +141,5 @@ def _scratch(
         ),
         torch.empty(*rows, 2, dtype=torch.float32, device=device),
         # This is an ordinary launch, after the planner's. So even a kernel that starts early sees the list.
-        torch.zeros(1 + num_tokens * shape.num_kv_heads, dtype=torch.int32, device=device),
+        torch.zeros(1 + num_tokens * shape.num_kv_heads * tiles.parts, dtype=torch.int32, device=device),
     )
