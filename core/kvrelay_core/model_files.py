@@ -7,6 +7,7 @@ from typing import Any
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+MODELOPT_FILE = "hf_quant_config.json"  # NVIDIA ModelOpt's description of a checkpoint
 # These describe the checkpoint as a whole.
 _OUTER_FIELDS = ("architectures", "model_type", "tie_word_embeddings")
 

@@ -162,8 +162,6 @@ class TestFetching:
     @pytest.mark.parametrize(
         ("file", "fields", "named"),
         [
-            ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, '"quant_method": "modelopt"'),
-            ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, r"ModelOpt \(NVFP4"),
             ("quantize_config.json", {"bits": 4}, "gptq.*only in quantize_config.json"),
             ("quant_config.json", {"w_bit": 4}, "awq.*only in quant_config.json"),
         ],
@@ -175,6 +173,11 @@ class TestFetching:
                 resolve(model)
         assert not any("safetensors" in file for file in hub.asked)
         assert resolve(**{"hf-overrides": '{"quantization_config": {"quant_method": "gptq"}}'})
+
+    def test_modelopts_own_description_comes_with_the_config(self, hub):
+        hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "NVFP4"}}'
+        assert (resolve(weights=False).folder / "hf_quant_config.json").exists()
+        assert (resolve().folder / "1.safetensors").exists()
 
     def test_offline_mode_asks_nothing(self, hub, monkeypatch):
         first = resolve(weights=False)

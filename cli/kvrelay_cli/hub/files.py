@@ -8,7 +8,7 @@ from typing import Any
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_core.model_files import flatten_text_config
+from kvrelay_core.model_files import MODELOPT_FILE, flatten_text_config
 from kvrelay_core.tiktoken_file import TIKTOKEN_FILE
 
 CONFIG = "config.json"
@@ -16,9 +16,9 @@ TOKENIZER = "tokenizer.json"
 OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", TIKTOKEN_FILE)
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_MODELOPT_FILE = "hf_quant_config.json"
 # Where some tools describe a quantised checkpoint, in place of config.json's quantization_config.
-QUANTIZATION_FILES = {_MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_UNREAD_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+QUANTIZATION_FILES = MODELOPT_FILE, *_UNREAD_FILES
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -51,26 +51,9 @@ def refuse_undeclared_quantization(source: ModelSource) -> None:
         or "quantization_config" in source.hf_overrides
     ):
         return
-    for file, method in QUANTIZATION_FILES.items():
+    for file, method in _UNREAD_FILES.items():
         fields = _read_object(source.folder / file)
-        if file == _MODELOPT_FILE:
-            settings = fields.get("quantization", fields)
-            if isinstance(settings, dict) and settings.get("quant_algo") == "FP8":
-                raise StartupError(
-                    f"{source.name} is in NVIDIA ModelOpt's FP8, but says so only in {file}. Add "
-                    """--hf-overrides '{"quantization_config": {"quant_method": "modelopt", """
-                    """"quant_algo": "FP8"}}'."""
-                )
-            if isinstance(settings, dict) and (
-                algorithm := settings.get("quant_algo")
-            ):  # else only its KV is
-                raise StartupError(
-                    f"{source.name} is quantised with NVIDIA ModelOpt ({algorithm}, says {file}). Of its "
-                    "formats only FP8 is supported, and only as config.json's quantization_config. Use such "
-                    "a checkpoint, or one that is unquantised or in block FP8, GPTQ, AWQ or "
-                    "compressed-tensors."
-                )
-        elif fields.keys() & {"bits", "w_bit"}:
+        if fields.keys() & {"bits", "w_bit"}:
             raise StartupError(
                 f"{source.name} is quantised ({fields.get('quant_method', method)}), but says so only in "
                 f"{file}. Give its settings as the quantization_config of config.json or of --hf-overrides."

@@ -8,13 +8,15 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
-from kvrelay_core.model_files import flatten_text_config
+from kvrelay_core.model_files import MODELOPT_FILE, flatten_text_config
+from kvrelay_engine.weights.quantization import is_modelopt
 
 _DEFAULT_ROPE_THETA = 10_000.0
 # What is read, and that config.json may leave out.
@@ -93,7 +95,30 @@ class HfConfig:
 
 
 def read_config(source: ModelSource) -> HfConfig:
-    path = source.folder / "config.json"
+    stored = flatten_text_config(_read_object(source.folder / "config.json"))
+    overrides = flatten_text_config(source.hf_overrides)
+    if unknown := sorted(overrides.keys() - stored.keys() - _OPTIONAL_FIELDS):
+        raise StartupError(
+            f"--hf-overrides sets {', '.join(unknown)}, which the config of {source.name} does not have and "
+            "which would change nothing. Check the spelling against config.json."
+        )
+    return HfConfig(source.name, _override(stored | _modelopt_fields(source.folder, stored), overrides))
+
+
+def _modelopt_fields(folder: Path, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """ModelOpt describes a checkpoint in a file of its own, and in config.json less fully or not at all."""
+    declared = stored.get("quantization_config") or stored.get("quantization") or {}
+    if not (folder / MODELOPT_FILE).exists() or (declared and not is_modelopt(declared)):
+        return {}
+    fields = _read_object(folder / MODELOPT_FILE)
+    if isinstance(nested := fields.get("quantization"), dict):
+        fields = nested
+    if not (fields.get("quant_algo") or fields.get("kv_cache_quant_algo")):
+        return {}
+    return {"quantization_config": {**declared, **fields, "quant_method": "modelopt"}}
+
+
+def _read_object(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -102,13 +127,7 @@ def read_config(source: ModelSource) -> HfConfig:
         ) from error
     if not isinstance(stored, dict):
         raise StartupError(f"{path} is not a JSON object. Download it again.")
-    stored, overrides = flatten_text_config(stored), flatten_text_config(source.hf_overrides)
-    if unknown := sorted(overrides.keys() - stored.keys() - _OPTIONAL_FIELDS):
-        raise StartupError(
-            f"--hf-overrides sets {', '.join(unknown)}, which the config of {source.name} does not have and "
-            "which would change nothing. Check the spelling against config.json."
-        )
-    return HfConfig(source.name, _override(stored, overrides))
+    return stored
 
 
 def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

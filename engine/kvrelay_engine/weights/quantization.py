@@ -105,8 +105,8 @@ def read_quantization(model_name: str, config: Mapping[str, Any]) -> Quantizatio
     return _READERS[method](_Settings(model_name, method, fields))
 
 
-def is_modelopt(fields: Mapping[str, Any]) -> bool:
-    return _method(fields) == "modelopt"
+def is_modelopt(fields: object) -> bool:
+    return isinstance(fields, dict) and _method(fields) == "modelopt"
 
 
 def _method(fields: Mapping[str, Any]) -> str:

@@ -246,6 +246,25 @@ def test_gptq_modules_may_have_their_own_group_size_and_a_blank_bias(checkpoint,
     assert_like_twin(quantised, oracle(twin))
 
 
+@pytest.mark.parametrize(
+    "declared", [None, {"quant_algo": "W4A16_NVFP4"}], ids=["only in its own file", "partly in config.json"]
+)
+def test_modelopt_is_read_from_its_own_file(checkpoint, oracle, tmp_path, declared):
+    quantised, twin = quantise(checkpoint("llama"), tmp_path, "modelopt-mixed", keep=DOWN)
+    config = json.loads((quantised / "config.json").read_text())
+    layers = config["quantization_config"]["quantized_layers"]
+    (quantised / "config.json").write_text(json.dumps(config | {"quantization_config": declared}))
+    fields = {
+        "quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8", "quantized_layers": layers,
+        "exclude_modules": ["lm_head", "model.layers.0.mlp.down*"],
+    }  # fmt: skip
+    (file := quantised / "hf_quant_config.json").write_text(json.dumps({"quantization": fields}))
+    assert_like_twin(quantised, oracle(twin))
+    file.write_text(json.dumps({"quantization": {"quant_algo": "W4A16_AWQ"}}))
+    with pytest.raises(StartupError, match="quant_algo is 'W4A16_AWQ'"):
+        load(quantised)
+
+
 def test_zero_points_that_vary_are_used_though_the_config_says_symmetric(checkpoint, oracle, tmp_path):
     quantised, twin = quantise(checkpoint("llama"), tmp_path, "gptq-act-order")
     config = json.loads((quantised / "config.json").read_text())
