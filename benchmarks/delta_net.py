@@ -43,7 +43,7 @@ def layer_time_us(
         for layer in layers:
             step.mix(kernels, layer)
         if step.drafts:
-            kernels.accept(step.memory, step.drafts, step.batch.rows, counts)
+            kernels.accept(step.memory, step.pending, step.drafts, step.batch.rows, counts)
 
     (time_us,) = median_times_us([capture(run)])
     return time_us / len(layers)

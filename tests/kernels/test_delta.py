@@ -6,19 +6,13 @@ import torch
 from kvrelay_kernels import delta
 from kvrelay_kernels.mode import KernelMode
 from testing.delta_steps import DeltaShape, DeltaStep
+from testing.recurrent_steps import TOLERANCES, assert_near
 from testing.triton_targets import compile_for_cards
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALL = DeltaShape(num_key_heads=2, group=2, key_dim=16, value_dim=32)
 ODD = DeltaShape(num_key_heads=1, group=3, key_dim=32, value_dim=16, width=3)
 TWO_BLOCKS = DeltaShape(num_key_heads=1, group=2, key_dim=128, value_dim=128, width=3)
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
-
-
-def assert_near(ours, expected, dtype):
-    assert torch.equal(ours.isnan(), expected.isnan())
-    ours, expected = ours.float().nan_to_num(), expected.float().nan_to_num()
-    assert (ours - expected).norm() <= TOLERANCES[dtype] * expected.norm()
 
 
 def check(mode, *sizes, dtype=torch.float32, change=None, **options):

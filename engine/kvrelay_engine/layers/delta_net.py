@@ -1,24 +1,24 @@
 """The gated delta net: linear attention, whose memory of a sequence has a fixed size."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
-from kvrelay_engine.layers.kv_cache import KVCacheGroups, KVCacheSpec
+from kvrelay_engine.layers.kv_cache import KVCacheSpec
 from kvrelay_engine.layers.linear import ColumnParallelLinear, RowParallelLinear
 from kvrelay_engine.layers.norm import Normed, RMSNorm
+from kvrelay_engine.layers.recurrent import RecurrentMemory
 from kvrelay_engine.weights import Projection, WeightLoader, WeightShard, features
 from kvrelay_kernels import delta
 from kvrelay_kernels.delta import DeltaMemory, DeltaWeights, Drafts, Pending, Projected
 from kvrelay_kernels.layers import Residual
 
 _GPU_HEAD_DIMS = (16, 32, 64, 128)
-_Tensors = TypeVar("_Tensors", DeltaMemory, Pending, Drafts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,19 +78,18 @@ class GatedDeltaNet(Layer):
         self.out_proj = RowParallelLinear(
             build, Projection(f"{prefix}.out_proj", config.hidden_size, config.value_size, columns=values)
         )
-        state = build.recurrent_states.setdefault(config, DeltaNetState(build, config, heads))
-        assert isinstance(state, DeltaNetState)
-        self._state, self._index = state, state.declare(build.caches, layer_index)
+        self._memory = RecurrentMemory.shared(build, config, lambda: _memory(build, config, heads))
+        self._index = self._memory.declare(build.caches, layer_index)
         self._config, self._heads, self._kernels = config, heads, delta.select(build.mode)
 
     def forward(self, x: Normed, ctx: ForwardContext, add_to: Residual) -> None:
         plan = ctx.shared(GatedDeltaNet, lambda: self._kernels.plan(ctx.batch))
-        held = ctx.shared(self._state, lambda: self._state.by_layer(ctx))[self._index]
+        held = self._memory.of_layer(ctx, self._index)
         self.out_proj(self._kernels.mix(self.in_proj(x), self.weights, *held, plan), add_to)
 
     def rehearse(self, ctx: ForwardContext) -> None:
         if self._index == 0:
-            self._state.settle(ctx.caches, row=0)
+            self._memory.settle(ctx.caches, row=0)
 
     def request_weights(self, loader: WeightLoader) -> None:
         config, weights = self._config, self.weights
@@ -162,61 +161,10 @@ class DeltaNetProjections(Layer):
         return Projected(*views)
 
 
-class DeltaNetState:
-    """The memory of all of a rank's delta net layers, which accept drafts together."""
-
-    def __init__(self, build: BuildContext, config: DeltaNetConfig, heads: range) -> None:
-        self._shapes = (config.key_dim, config.value_dim), (config.width - 1, config.channels)
-        kinds = ("state", torch.float32), ("window", build.dtype)
-        self._specs = [
-            KVCacheSpec(name, heads, config.group * rows * columns, dtype, recurrent=True)
-            for (name, dtype), (rows, columns) in zip(kinds, self._shapes, strict=True)
-        ]
-        self._groups: list[int] = []
-        self._kernels = delta.select(build.mode)
-        self._drafts: Drafts | None = None
-        self._pending: Pending | None = None
-
-    def declare(self, caches: KVCacheGroups, layer_index: int) -> int:
-        """Returns the layer's place among these."""
-        refs = [caches.declare(layer_index, spec) for spec in self._specs]
-        self._groups = [ref.group for ref in refs]
-        return refs[0].index
-
-    def by_layer(self, ctx: ForwardContext) -> list[tuple[DeltaMemory, Pending, Drafts | None]]:
-        memory, decode_tokens = self._memory(ctx.caches), ctx.batch.decode_tokens
-        layers = zip(_by_layer(memory), _by_layer(self._pending_beside(memory)), strict=True)
-        if decode_tokens == 1:
-            return [(*layer, None) for layer in layers]
-        if self._drafts is None:  # in the first step of the warm-up, so before any graph is captured
-            self._drafts = Drafts.beside(
-                DeltaMemory(*(part[: ctx.batch.num_state_rows] for part in memory)), decode_tokens
-            )
-        assert self._drafts.keys.shape[-2] == decode_tokens
-        return [(*layer, drafts) for layer, drafts in zip(layers, _by_layer(self._drafts), strict=True)]
-
-    def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None:
-        assert self._drafts is not None
-        self._kernels.accept(self._memory(caches), self._drafts, rows, counts)
-
-    def settle(self, caches: Sequence[Tensor], row: int) -> None:
-        memory = self._memory(caches)
-        self._kernels.settle(memory, self._pending_beside(memory), row)
-
-    def reset(self, caches: Sequence[Tensor], row: int) -> None:
-        self._pending_beside(self._memory(caches)).counts[row].zero_()
-
-    def _pending_beside(self, memory: DeltaMemory) -> Pending:
-        """It is made in the first step of the warm-up, so before any graph is captured."""
-        if self._pending is None or len(self._pending.counts) != len(memory.state):
-            self._pending = Pending.beside(memory, self._kernels.max_pending)
-        return self._pending
-
-    def _memory(self, caches: Sequence[Tensor]) -> DeltaMemory:
-        """[num_rows, num_layers, num_value_heads, ...]"""
-        held = zip((caches[group] for group in self._groups), self._shapes, strict=True)
-        return DeltaMemory(*(cache.view(*cache.shape[:2], -1, *shape) for cache, shape in held))
-
-
-def _by_layer(whole: _Tensors) -> list[_Tensors]:
-    return [type(whole)(*parts) for parts in zip(*(part.unbind(1) for part in whole), strict=True)]
+def _memory(build: BuildContext, config: DeltaNetConfig, heads: range) -> RecurrentMemory:
+    state, window = (config.key_dim, config.value_dim), (config.width - 1, config.channels)
+    shapes = {
+        KVCacheSpec(name, heads, config.group * math.prod(shape), dtype, recurrent=True): (-1, *shape)
+        for name, shape, dtype in (("state", state, torch.float32), ("window", window, build.dtype))
+    }
+    return RecurrentMemory(shapes, delta.select(build.mode), DeltaMemory, Pending.beside, Drafts.beside)

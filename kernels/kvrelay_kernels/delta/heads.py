@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.delta.interface import UNIT_LENGTH_EPS, DeltaMemory, DeltaWeights, Projected
+from kvrelay_kernels.recurrent.device import convolve, recall, softplus, window_after
 
 _UNIT_LENGTH_EPS = tl.constexpr(UNIT_LENGTH_EPS)
 
@@ -92,15 +93,6 @@ def locate(projected: Projected, head: tl.tensor, PART: tl.constexpr, S: tl.cons
 
 
 @triton.jit
-def _recall(
-    source: tl.tensor, window: tl.tensor, start: tl.tensor, offset: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    """A token from before this step is in the window."""
-    in_step = source + (start + offset).to(tl.int64) * S.wide_stride
-    return tl.load(tl.where(offset >= 0, in_step, window + (offset + S.width - 1) * S.channels))
-
-
-@triton.jit
 def convolved(
     projected: Projected,
     weights: Weights,
@@ -113,11 +105,7 @@ def convolved(
 ) -> tl.tensor:
     source, channels = locate(projected, head, PART, S)
     taps = weights.taps + head * (S.width * S.channels) + channels
-    total = 0.0
-    for tap in tl.static_range(tl.constexpr(S.width)):
-        inputs = _recall(source, window + channels, start, offset + tap - (S.width - 1), S)
-        total += inputs.to(tl.float32) * tl.load(taps + tap * S.channels).to(tl.float32)
-    return silu_times(total, 1.0)
+    return convolve(source, window + channels, taps, 0.0, start, offset, S.wide_stride, S)
 
 
 @triton.jit
@@ -131,13 +119,9 @@ def strength_and_log_decay(
 ) -> tl.tensor:
     at = token.to(tl.int64) * S.narrow_stride + head // S.group * S.group_stride + head % S.group
     decay = tl.load(projected.decay + at).to(tl.float32) + tl.load(weights.decay_bias + head)
-    small = tl.exp(-tl.abs(decay))
-    # log(1 + x) would lose the slowest decays to rounding.
-    softplus = tl.maximum(decay, 0) + tl.where(
-        small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
-    )
+    softened = softplus(decay)
     strength = tl.sigmoid(tl.load(projected.strength + at).to(tl.float32))
-    return strength, -tl.load(weights.decay_rate + head) * softplus
+    return strength, -tl.load(weights.decay_rate + head) * softened
 
 
 @triton.jit
@@ -161,14 +145,13 @@ def slide_window(
     S: tl.constexpr,
 ) -> None:
     """Nothing may read the old window afterwards."""
-    places = tl.arange(0, triton.next_power_of_2(S.width - 1))[:, None]
-    offsets = num_tokens - (S.width - 1) + tl.minimum(places, S.width - 2)
+    places, offsets = window_after(num_tokens, S)
     queries, query_channels = locate(projected, head, 0, S)
     keys, key_channels = locate(projected, head, 1, S)
     values, value_channels = locate(projected, head, 2, S)
-    query = _recall(queries, window + query_channels, start, offsets, S)
-    key = _recall(keys, window + key_channels, start, offsets, S)
-    value = _recall(values, window + value_channels, start, offsets, S)
+    query = tl.load(recall(queries, window + query_channels, start, offsets, S.wide_stride, S))
+    key = tl.load(recall(keys, window + key_channels, start, offsets, S.wide_stride, S))
+    value = tl.load(recall(values, window + value_channels, start, offsets, S.wide_stride, S))
     tl.debug_barrier()
     tl.store(window + places * S.channels + query_channels, query, places < S.width - 1)
     tl.store(window + places * S.channels + key_channels, key, places < S.width - 1)

@@ -117,7 +117,9 @@ class DeltaKernels(Protocol):
         With `drafts`, the decoding sequences write there instead. Padding touches no memory.
         """
 
-    def accept(self, memory: DeltaMemory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
+    def accept(
+        self, memory: DeltaMemory, pending: Pending, drafts: Drafts, rows: Tensor, counts: Tensor
+    ) -> None:
         """Advance each row by the first `counts` of its drafts, which may be none.
 
         This is for every layer at once: each tensor has a dimension of layers after that of rows.

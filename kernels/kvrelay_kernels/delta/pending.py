@@ -8,6 +8,7 @@ import triton.language as tl
 
 from kvrelay_kernels.delta.interface import DeltaMemory, Pending
 from kvrelay_kernels.launch import launch
+from kvrelay_kernels.recurrent.device import written
 
 NUM_WARPS = 4  # of every kernel that uses these functions
 _BLOCK_BANDS = 16
@@ -17,13 +18,6 @@ def settle(memory: DeltaMemory, pending: Pending, row: int) -> None:
     _, num_layers, num_heads, key_dim, value_dim = memory.state.shape
     shape = key_dim, value_dim, pending.keys.shape[-2]
     launch(_settle, (num_layers * num_heads,), memory.state, pending, row, *shape, num_warps=NUM_WARPS)
-
-
-@triton.jit
-def written(faded: tl.tensor, key: tl.tensor, delta: tl.tensor) -> tl.tensor:
-    """`key` is a column and `delta` a row."""
-    keys, deltas = tl.broadcast(key, delta)
-    return tl.fma(keys, deltas, faded)
 
 
 @triton.jit

@@ -8,9 +8,10 @@ from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.delta import heads
 from kvrelay_kernels.delta.heads import Sizes, Weights
 from kvrelay_kernels.delta.interface import DeltaMemory, Drafts, Pending, Projected
-from kvrelay_kernels.delta.pending import NUM_WARPS, write_pending, written
+from kvrelay_kernels.delta.pending import NUM_WARPS, write_pending
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import launch
+from kvrelay_kernels.recurrent.device import written
 
 # A mixed step's bound on its decoding sequences is loose, and even a program with nothing to do takes time.
 _MAX_PROGRAMS = 2048
@@ -54,7 +55,8 @@ def recur(
     )
 
 
-def accept(memory: DeltaMemory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
+def accept(memory: DeltaMemory, pending: Pending, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
+    """A step with drafts has left nothing pending."""
     _, num_layers, num_heads, key_dim, value_dim = memory.state.shape
     launch(
         _accept,

@@ -17,6 +17,7 @@ from kvrelay_kernels.delta.interface import (
     Projected,
 )
 from kvrelay_kernels.layers.reference import rms_norm
+from kvrelay_kernels.recurrent.reference import convolve
 
 _TILE_TOKENS = 64
 
@@ -72,7 +73,9 @@ class ReferenceDelta:
                 target[run.rows] = change
         return out
 
-    def accept(self, memory: DeltaMemory, drafts: Drafts, rows: Tensor, counts: Tensor) -> None:
+    def accept(
+        self, memory: DeltaMemory, pending: Pending, drafts: Drafts, rows: Tensor, counts: Tensor
+    ) -> None:
         for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
             keys, deltas, decays, inputs = (part[row, ..., :count, :] for part in drafts)
             for key, delta, decay in zip(keys.unbind(-2), deltas.unbind(-2), decays.unbind(-2), strict=True):
@@ -94,7 +97,7 @@ class ReferenceDelta:
 
         shared = torch.cat([projected.query, projected.key], -1).repeat_interleave(group, 1)
         inputs = torch.cat([by_head(shared), by_head(projected.value)], -1)
-        mixed = _convolve(inputs, weights.taps, memory.window)
+        mixed = convolve(inputs, weights.taps, memory.window)
         softened = functional.softplus(by_head(projected.decay) + weights.decay_bias[:, None, None])
         terms = _Terms(
             query=_unit_length(mixed[..., :key_dim]) * key_dim**-0.5,
@@ -131,17 +134,6 @@ class InvariantReferenceDelta(ReferenceDelta):
             updates.append(update)
         joined = (torch.cat(parts).unflatten(0, (num_seqs, -1)) for parts in zip(*updates, strict=True))
         return torch.cat(outs), Drafts(*(part.squeeze(3).transpose(1, 2) for part in joined))
-
-
-def _convolve(inputs: Tensor, taps: Tensor, window: Tensor) -> Tensor:
-    num_tokens = inputs.shape[2]
-    history = torch.cat([window, inputs], 2)
-    window.copy_(history[:, :, num_tokens:])
-    history = history.float()
-    total = history[:, :, :num_tokens] * taps[:, :1]
-    for tap in range(1, taps.shape[1]):
-        total += history[:, :, tap : tap + num_tokens] * taps[:, tap, None]
-    return functional.silu(total)
 
 
 def _unit_length(vectors: Tensor) -> Tensor:
