@@ -26,7 +26,7 @@ from dataclasses import replace
 from kvrelay_cli.hub.resolve import resolve_head, resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_core.config import EngineConfig
-from kvrelay_core.kv_cache.keys import pages_for
+from kvrelay_core.kv_cache.layout import pages_for
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.scheduler.output import Admission, SchedulerOutput, TableUpdate
 from testing.bare_engine import BareEngine

@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
-from kvrelay_core.kv_cache.keys import pages_for
+from kvrelay_core.kv_cache.layout import pages_for
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, TableUpdate
 from kvrelay_engine.models import ModelConfig, read_model_config
@@ -58,14 +58,16 @@ def plans_for(case: Case, engine: Engine) -> list[SchedulerOutput] | None:
     """Every step recomputes the same chunk, so that all do the same work. None if the case does not fit."""
     page_size, params = engine.limits.page_size, SamplingParams(max_tokens=1, temperature=0)
     lengths = [case.context + NUM_STEPS + 1] * case.num_decoding + [case.chunk_context + case.chunk_tokens]
-    if sum(pages_for(length, page_size) for length in lengths) >= engine.layout.num_pages:
+    num_tables = engine.layout.num_tables
+    if num_tables * sum(pages_for(length, page_size) for length in lengths) >= engine.layout.num_pages:
         return None
     pages = iter((torch.randperm(engine.layout.num_pages - 1) + 1).tolist())
     token_ids = torch.randint(engine.vocab_size, (max(lengths) + 1,)).tolist()
     plans = [SchedulerOutput(decode_rows=list(range(case.num_decoding))) for _ in range(NUM_STEPS + 1)]
     for row, length in enumerate(lengths):
-        table = [next(pages) for _ in range(pages_for(length, page_size))]
-        plans[0].table_updates.append(TableUpdate(row, 0, table))
+        for table in range(num_tables):
+            own = [next(pages) for _ in range(pages_for(length, page_size))]
+            plans[0].table_updates.append(TableUpdate(row, 0, own, table))
     for row in range(case.num_decoding):
         plans[0].admissions.append(Admission(row, token_ids[row:] + token_ids, 1, case.context, params, 0))
     for plan in plans if case.chunk_tokens else ():

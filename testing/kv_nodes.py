@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.kv_cache.connector import PullRequested
 from kvrelay_core.kv_cache.keys import KeyScheme, key_of_kind
-from kvrelay_core.kv_cache.layout import CacheGroup, CacheKind, CacheLayout
+from kvrelay_core.kv_cache.layout import RECURRENT_STATE, CacheGroup, CacheLayout
 from kvrelay_core.prompt import Prompt
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_rpc.addresses import join_address
@@ -53,7 +53,7 @@ def make_keys(count, start=0):
 
 
 def make_snapshot_key(number=0):
-    return key_of_kind(CacheKind.RECURRENT_STATE, *make_keys(1, number))
+    return key_of_kind(RECURRENT_STATE, *make_keys(1, number))
 
 
 def wait_until(condition, timeout_s=PATIENCE_S):

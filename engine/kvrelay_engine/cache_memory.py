@@ -11,6 +11,7 @@ from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.copier import Copier
 from kvrelay_engine.layers.kv_cache import KVCacheGroupSpec
 from kvrelay_engine.limits import EngineLimits
+from kvrelay_engine.pool_memory import outline
 
 
 class CacheMemory:
@@ -31,12 +32,22 @@ class CacheMemory:
         self._first_snapshot = num_pages
         self._pages: list[Tensor] = []
         self._states: list[tuple[Tensor, Tensor]] = []  # live, and snapshots
+        layout = outline(specs, limits)
         try:
+            if any(map(layout.overlays, layout.groups)):
+                self._pages.append(
+                    allocator.zeros("cache.pages", (num_pages, layout.page_bytes), torch.uint8)
+                )
             for group, spec in enumerate(specs):
                 if spec.entry.recurrent:
                     cache = zeros(group, "live", limits.max_num_seqs + 1)
                     pool = zeros(group, "snapshots", num_snapshots)
                     self._states.append((cache, pool))
+                elif layout.overlays(own := layout.groups[group]):
+                    slabs = self._pages[0].narrow(1, layout.offset_bytes(own), own.page_bytes)
+                    cache = pool = slabs.view(spec.entry.dtype).unflatten(
+                        1, spec.page_shape(limits.page_size)
+                    )
                 else:
                     cache = pool = zeros(group, "pages", num_pages)
                     self._pages.append(pool)

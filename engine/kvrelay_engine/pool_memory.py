@@ -10,8 +10,10 @@ import torch
 
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_core.kv_cache.keys import pages_for
-from kvrelay_core.kv_cache.layout import CacheGroup, CacheKind, CacheLayout
+from kvrelay_core.kv_cache.layout import (
+    CacheGroup,
+    CacheLayout,
+)
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.layers.kv_cache import KVCacheGroupSpec
 from kvrelay_engine.limits import EngineLimits
@@ -76,14 +78,13 @@ def plan_layout(
     On a GPU, the largest step has run already with the live state, and torch has recorded its peak memory. If
     a pipeline stage lacks a kind of group, its count of that kind means nothing.
     """
-    groups = tuple(describe(spec, limits.page_size) for spec in specs)
-    page_bytes = sum(group.page_bytes for group in groups if group.kind is CacheKind.FULL_ATTENTION)
-    snapshot_bytes = sum(group.page_bytes for group in groups if group.kind is CacheKind.RECURRENT_STATE)
+    layout = outline(specs, limits)
+    page_bytes, snapshot_bytes = layout.page_bytes, layout.snapshot_bytes
     if hardware.is_gpu:
         size_bytes = _gpu_pool_bytes(config, limits)
     else:
-        size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, page_bytes, snapshot_bytes, host_bytes)
-    least_bytes = page_bytes + _MIN_SNAPSHOTS * snapshot_bytes
+        size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, layout, host_bytes)
+    least_bytes = layout.num_tables * page_bytes + _MIN_SNAPSHOTS * snapshot_bytes
     if size_bytes < least_bytes:
         least = f"one page and {_MIN_SNAPSHOTS} snapshots take" if snapshot_bytes else "one page takes"
         raise StartupError(
@@ -92,14 +93,20 @@ def plan_layout(
         )
     num_snapshots = 0
     if snapshot_bytes:
-        share = min(int(size_bytes * _SNAPSHOT_SHARE_OF_POOL), size_bytes - page_bytes)
+        share = min(int(size_bytes * _SNAPSHOT_SHARE_OF_POOL), size_bytes - layout.num_tables * page_bytes)
         num_snapshots = (share if page_bytes else size_bytes) // snapshot_bytes
         num_snapshots = min(max(num_snapshots, _MIN_SNAPSHOTS), _MAX_SNAPSHOTS)
     size_bytes -= num_snapshots * snapshot_bytes
     num_pages = size_bytes // page_bytes if page_bytes else _MAX_DEFAULT_PAGES
     if config.kv_cache_bytes is None:
-        num_pages = min(num_pages, _MAX_DEFAULT_PAGES)
-    return CacheLayout(groups, limits.page_size, num_pages + 1, num_snapshots)  # and the dummy page
+        num_pages = min(num_pages, layout.num_tables * _MAX_DEFAULT_PAGES)
+    return replace(layout, num_pages=num_pages + 1, num_snapshots=num_snapshots)  # and the dummy page
+
+
+def outline(specs: Sequence[KVCacheGroupSpec], limits: EngineLimits) -> CacheLayout:
+    """A layout with no pages yet."""
+    groups = tuple(describe(spec, limits.page_size) for spec in specs)
+    return CacheLayout(groups, limits.page_size, num_pages=0, window=limits.window)
 
 
 def describe(spec: KVCacheGroupSpec, page_size: int) -> CacheGroup:
@@ -114,6 +121,7 @@ def describe(spec: KVCacheGroupSpec, page_size: int) -> CacheGroup:
         planes=entry.planes,
         first_token=entry.first_token,
         token_stride=entry.token_stride,
+        table=entry.table,
     )
 
 
@@ -121,11 +129,9 @@ def _host_bytes(limit: int | None) -> int:
     return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _cpu_pool_bytes(
-    limits: EngineLimits, page_bytes: int, snapshot_bytes: int, host_bytes: int | None
-) -> int:
-    one_context = pages_for(limits.max_model_len, limits.page_size) * page_bytes
-    if snapshot_bytes:
+def _cpu_pool_bytes(limits: EngineLimits, layout: CacheLayout, host_bytes: int | None) -> int:
+    one_context = layout.pages_held(limits.max_positions) * layout.page_bytes
+    if layout.snapshot_bytes:
         one_context = math.ceil(one_context / (1 - _SNAPSHOT_SHARE_OF_POOL))
     return min(max(_CPU_POOL_BYTES, one_context), _host_bytes(host_bytes) // 4)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -101,6 +101,7 @@ def start_engine(
             draft_model=draft_model_for(config.speculate),
         )
     agreement.require_same_weights(rank_info, model.weights_digest)
+    limits = replace(limits, window=model.window)
     limits = agreement.agree_on_rows(
         rank_info, fit_rows(model.cache_specs, config, limits, hardware, host_bytes)
     )
@@ -118,8 +119,12 @@ def start_engine(
     if hardware.is_gpu:
         del runner.memory  # two sets of live state might not fit
     runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, allocator)
-    size_bytes = sum(pool.nbytes for pool in runner.memory.pools)
-    logger.info("The KV cache holds %s tokens (%.2f GiB)", f"{layout.capacity_tokens:,}", size_bytes / 2**30)
+    logger.info(
+        "The KV cache holds %s tokens%s (%.2f GiB)",
+        f"{layout.capacity_tokens(limits.max_model_len):,}",
+        f" in sequences of {limits.max_model_len:,}, with sliding windows" if layout.window else "",
+        layout.size_bytes / 2**30,
+    )
     rank_info.wait_for_all("pools")
     if padding is not None:
         from kvrelay_engine.runner.warm_up import capture_graphs

@@ -1,7 +1,7 @@
 """The tensors that describe one step to the kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -38,3 +38,12 @@ class ForwardBatch:
     # The sequences after the decoding ones, as the host knows them. A graph is captured with none.
     chunks: Sequence[ChunkSpan] = ()
     num_state_rows: int | None = None  # if set, only rows below it ever have drafts
+    # The slots and page tables of the further tables, with a first dimension of those. Where a table slides,
+    # the entries before a sequence's window repeat the window's first page. None: one table serves all.
+    further_slots: Tensor | None = None
+    further_tables: Tensor | None = None
+
+    def of_table(self, table: int) -> "ForwardBatch":
+        if not table or self.further_slots is None or self.further_tables is None:
+            return self
+        return replace(self, slots=self.further_slots[table - 1], page_tables=self.further_tables[table - 1])

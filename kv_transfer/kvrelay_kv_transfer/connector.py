@@ -8,7 +8,7 @@ from typing import TypeVar
 from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, LayerFence, PullId, PullRequested, Source
 from kvrelay_core.kv_cache.eviction import Retention
 from kvrelay_core.kv_cache.keys import PageKey, kind_of
-from kvrelay_core.kv_cache.layout import CacheKind, PageId
+from kvrelay_core.kv_cache.layout import MAIN_TABLE, POOLS, PageId, pool_of
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.copies import CopyRunner, RunningCopy, Steps
 from kvrelay_kv_transfer.costs import FetchCosts
@@ -61,7 +61,7 @@ class TieredConnector:
         self._wanted: set[PageKey] = set()
         self.host_indexes = {
             kind: HostIndex(partial(host.slots, kind) if host else lambda: range(0), self._wanted)
-            for kind in CacheKind
+            for kind in POOLS
         }
         self._requested: dict[PullId, Sequence[PageKey]] = {}
         self._unwritten: dict[CopyId, set[PageKey]] = {}  # what each running store has yet to give the disk
@@ -223,7 +223,7 @@ class TieredConnector:
 
     def _write_behind(self, disk: DiskTier, keys: list[PageKey], copy: RunningCopy) -> Steps:
         # A slow disk loses pages rather than tying up the CPU tier, and with it the pool.
-        num_slots = self.host_indexes[CacheKind.FULL_ATTENTION].num_slots
+        num_slots = self.host_indexes[MAIN_TABLE].num_slots
         if self._disk_backlog >= max(_MIN_DISK_BACKLOG, num_slots // 2):
             metrics.UNSAVED.labels("disk").inc(len(keys))
             return ()
@@ -249,7 +249,7 @@ class TieredConnector:
         return ()
 
     def _index(self, key: PageKey) -> HostIndex:
-        return self.host_indexes[kind_of(key)]
+        return self.host_indexes[pool_of(kind_of(key))]
 
     def _on_disk(self, key: PageKey) -> bool:
         return self._disk is not None and self._disk.holds(key)

@@ -64,7 +64,7 @@ class ConnectorWorker:
         transports = open_transports(config.transports, reader, pools, driver)
         settings = {"--block-size": str(layout.page_size), "the model's fingerprint": shared.fingerprint}
         identity, timeout_s = PeerIdentity({**shared.pairing, **settings}, credentials), config.timeout_s
-        self.host = HostCopier(memory, mover, sizes, wake) if memory else None
+        self.host = HostCopier(memory, mover, layout, wake) if memory else None
         self.disk = DiskCopier(folder, reader, timeout_s, wake) if folder else None
         self.puller = PagePuller(PullSettings(identity, transports, mover, layout, earlier, timeout_s), wake)
         self.server = PageServer(
@@ -93,8 +93,8 @@ class ConnectorWorker:
 def fit_slots(
     config: TransferConfig, layout: CacheLayout, pools: Sequence[Tensor], num_ranks_here: int = 1
 ) -> dict[CacheKind, int]:
-    """How many pages of each kind this rank's CPU tier has room for."""
-    pool_bytes = 0 if pools[0].is_cuda else sum(pool.nbytes for pool in pools)
+    """How many pages of each pool this rank's CPU tier has room for."""
+    pool_bytes = 0 if pools[0].is_cuda else layout.size_bytes
     size_bytes = cpu_tier_bytes(
         config.cpu_cache_bytes, memory_limit_bytes(), pool_bytes_on_host=pool_bytes, num_ranks=num_ranks_here
     )

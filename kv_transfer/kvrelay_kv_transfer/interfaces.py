@@ -56,7 +56,7 @@ class HostTier(Protocol):
     """Copies between the pool and slots of host memory. The connector decides what each slot holds."""
 
     def slots(self, kind: CacheKind) -> range:
-        """The slots for pages of this kind that can be used by now. The range only grows."""
+        """The slots for the pages of this pool that can be used by now. The range only grows."""
 
     def save(self, pages: Sequence[PageId], into: Sequence[Slot]) -> CopyJob: ...
 

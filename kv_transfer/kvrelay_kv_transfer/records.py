@@ -1,6 +1,7 @@
 """Records: a page outside the pool, as its slab from each group, end to end."""
 
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_core.kv_cache.keys import KEY_BYTES, PageKey, kind_of
-from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
+from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId, pool_of
 from kvrelay_kv_transfer.interfaces import PageLocation, Tier
 
 _T = TypeVar("_T")
@@ -54,7 +55,7 @@ def split_batches(
     positions: Sequence[int], kind: CacheKind, sizes: RecordSizes, max_bytes: int
 ) -> Iterator[RecordBatch]:
     """Split pages of one kind. A batch has at least one page, however large."""
-    if size_bytes := sizes[kind]:
+    if size_bytes := sizes.get(kind):
         count = min(max(1, max_bytes // size_bytes), MAX_BATCH_PAGES)
         for start in range(0, len(positions), count):
             yield RecordBatch(positions[start : start + count], kind, size_bytes)
@@ -62,12 +63,12 @@ def split_batches(
 
 def batches_by_kind(kinds: Sequence[CacheKind], sizes: RecordSizes, max_bytes: int) -> Iterator[RecordBatch]:
     """Split all of a copy's pages, given the kind of each."""
-    for kind in CacheKind:
-        yield from split_batches([i for i, own in enumerate(kinds) if own is kind], kind, sizes, max_bytes)
+    for kind, positions in _sort_by_kind(range(len(kinds)), kinds).items():
+        yield from split_batches(positions, kind, sizes, max_bytes)
 
 
 def kinds_of_pages(layout: CacheLayout, pages: Iterable[PageId]) -> list[CacheKind]:
-    kinds = list(CacheKind)
+    kinds = layout.kinds
     ends = [layout.ids_of(kind).stop for kind in kinds]
     return [kinds[bisect(ends, page)] for page in pages]
 
@@ -79,12 +80,18 @@ def sort_locations(
     # A key's first byte tells its kind, so most lists need no look at each key.
     present = {kind_of(bytes([first])) for first in set(b"".join(keys)[::KEY_BYTES])}
     for tier, positions in _sort_by_tier(locations).items():
-        for kind in sorted(present):
-            yield (
-                tier,
-                kind,
-                [i for i in positions if kind_of(keys[i]) is kind] if len(present) > 1 else positions,
-            )
+        if len(present) == 1:
+            yield tier, min(present), positions
+            continue
+        for kind, own in _sort_by_kind(positions, [kind_of(keys[i]) for i in positions]).items():
+            yield tier, kind, own
+
+
+def _sort_by_kind(positions: Iterable[int], kinds: Iterable[CacheKind]) -> Mapping[CacheKind, Sequence[int]]:
+    by_kind = defaultdict(list)
+    for position, kind in zip(positions, kinds, strict=True):
+        by_kind[kind].append(position)
+    return by_kind
 
 
 def _sort_by_tier(locations: Sequence[PageLocation | None]) -> Mapping[Tier, Sequence[int]]:
@@ -95,7 +102,12 @@ def _sort_by_tier(locations: Sequence[PageLocation | None]) -> Mapping[Tier, Seq
 
 
 def record_sizes(layout: CacheLayout) -> RecordSizes:
-    return {kind: sum(group.page_bytes for group in layout.groups_of(kind)) for kind in CacheKind}
+    return {kind: sum(group.page_bytes for group in layout.groups_of(kind)) for kind in layout.kinds}
+
+
+def slot_bytes(sizes: RecordSizes, pool: CacheKind) -> int:
+    """The room that any record from this pool fits in."""
+    return max(size for kind, size in sizes.items() if pool_of(kind) == pool)
 
 
 def describe_records(layout: CacheLayout) -> dict[str, str]:

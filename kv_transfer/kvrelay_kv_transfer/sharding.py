@@ -105,9 +105,9 @@ def locate_shard(shard: KVShard, layout: CacheLayout, holder: CacheLayout) -> Sh
         raise LayoutMismatchError(
             f"KV layout: a rank was asked for nothing, or for more than a page. {_SAME_MODEL}"
         )
-    sizes, runs = dict.fromkeys(CacheKind, 0), {}
-    for kind in CacheKind:
-        slices = [kv_slice for kv_slice in shard if _group_of(kv_slice, holder).kind is kind]
+    sizes, runs = dict.fromkeys(layout.kinds, 0), {}
+    for kind in layout.kinds:
+        slices = [kv_slice for kv_slice in shard if _group_of(kv_slice, holder).kind == kind]
         if not slices:
             continue
         pools, offsets, _ = _entries(slices, holder).T
@@ -127,7 +127,7 @@ def locate_shard(shard: KVShard, layout: CacheLayout, holder: CacheLayout) -> Sh
 
 def _check_entries(own: CacheGroup, other: CacheGroup, page_size: int) -> None:
     def describe(group: CacheGroup) -> str:
-        each = "sequence" if group.kind is CacheKind.RECURRENT_STATE else "token"
+        each = "sequence" if group.recurrent else f"token{f' in table {group.table}' if group.table else ''}"
         return f"{group.planes} x {group.entry_bytes(page_size)} bytes of {group.name} a head and {each}"
 
     for name, value in (("KV type", lambda group: group.dtype), ("KV layout", describe)):

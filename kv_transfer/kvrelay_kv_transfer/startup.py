@@ -20,6 +20,7 @@ from kvrelay_kv_transfer.peers.server import listen_for_peers
 from kvrelay_kv_transfer.ranks.follower import follow
 from kvrelay_kv_transfer.ranks.leader import FollowerChannels, ReplicaWorkers, lead
 from kvrelay_kv_transfer.ranks.messages import LeaderSettings
+from kvrelay_kv_transfer.records import slot_bytes
 from kvrelay_rpc.credentials import ClusterCredentials
 
 _CLOSE_POLL_S = 0.005
@@ -73,8 +74,8 @@ class KVConnector(TieredConnector):
 
     def _cpu_usage(self) -> tuple[int, int]:
         indexes, sizes = self.host_indexes.items(), self._ranks.sizes
-        used_bytes = sum(index.num_pages * sizes[kind] for kind, index in indexes)
-        return used_bytes, sum(index.num_slots * sizes[kind] for kind, index in indexes)
+        used_bytes = sum(index.num_pages * slot_bytes(sizes, kind) for kind, index in indexes)
+        return used_bytes, sum(index.num_slots * slot_bytes(sizes, kind) for kind, index in indexes)
 
 
 def open_connectors(
@@ -93,7 +94,7 @@ def open_connectors(
 ) -> list[KVConnector]:
     """Start serving pages on `host` and `port`. With followers, block until each has called `follow`.
 
-    `pools` has a contiguous tensor for each of the layout's groups. A peer must have the same `pairing`
+    `pools` has a tensor of slabs for each of the layout's groups. A peer must have the same `pairing`
     settings and fingerprint. `wake` is called, from any thread, whenever a connector's `poll` has news.
     """
     replicas: Sequence[ConnectorWorker | ReplicaWorkers]

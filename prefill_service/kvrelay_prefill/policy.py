@@ -41,4 +41,4 @@ class PrefillPolicy:
         return max(size, _EFFICIENT_TOKENS) if load.serves_agents and load.has_experts else size
 
     def headroom_tokens(self, num_running: int) -> int:
-        return 0  # a prompt gets all of its pages at admission
+        return 0  # a prompt gets all the pages that it keeps at admission

@@ -671,6 +671,7 @@ class WorkerInfo(_message.Message):
     GRAMMAR_SLOTS_FIELD_NUMBER: _builtins.int
     SAMPLING_VERSION_FIELD_NUMBER: _builtins.int
     HAS_SNAPSHOTS_FIELD_NUMBER: _builtins.int
+    HAS_ONLY_WINDOWS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     boot_id: _builtins.str
     model_digest: _builtins.str
@@ -696,6 +697,8 @@ class WorkerInfo(_message.Message):
     """Which fields of Sampling it knows. It would ignore later ones, so a router sends it none of those."""
     has_snapshots: _builtins.bool
     """Its model has recurrent state, so a hit must end at a snapshot. One may end inside a page."""
+    has_only_windows: _builtins.bool
+    """Every layer of its model has a sliding window, so it may have a prefix's last pages without the first."""
     @_builtins.property
     def pairing(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Everything that must be equal for KV or a sequence to pass between two workers, by the name a user
@@ -725,10 +728,11 @@ class WorkerInfo(_message.Message):
         grammar_slots: _builtins.int = ...,
         sampling_version: _builtins.int = ...,
         has_snapshots: _builtins.bool = ...,
+        has_only_windows: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "grammar_slots", b"grammar_slots", "has_snapshots", b"has_snapshots", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids", "sampling_version", b"sampling_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "grammar_slots", b"grammar_slots", "has_only_windows", b"has_only_windows", "has_snapshots", b"has_snapshots", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids", "sampling_version", b"sampling_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter, defaultdict, deque
 
 from kvrelay_core.kv_cache.connector import CopyEnded, Source
-from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
+from kvrelay_core.kv_cache.layout import RECURRENT_STATE, CacheLayout
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, Goal, SamplingParams
 from kvrelay_core.scheduler.config import SchedulerConfig
@@ -69,11 +69,13 @@ class ManualConnector:
 
 
 class Rig:
-    def __init__(self, num_pages, *, num_snapshots=0, policy=None, steps_in_flight=1, **settings):
-        layout = CacheLayout((), PAGE_SIZE, num_pages + 1, num_snapshots)
+    def __init__(
+        self, num_pages, *, num_snapshots=0, window=None, policy=None, steps_in_flight=1, **settings
+    ):
+        layout = CacheLayout((), PAGE_SIZE, num_pages + 1, num_snapshots, window)
         defaults = {"max_model_len": 64, "max_num_seqs": 4, "max_step_tokens": 64, "max_chunks": 4}
         config = SchedulerConfig(layout, "test", lease_s=LEASE_S, **(defaults | settings))
-        self.audit = Audit(Counter())
+        self.audit = Audit(Counter(), layout)
         self.device = Device(layout, self.audit)
         self.connector = self.audit.connector = ManualConnector(self.device)
         self.scheduler = Scheduler(config, [policy or PrefillPolicy()], self.audit)
@@ -125,7 +127,7 @@ class Rig:
             self.connector.finish_copies()
 
     def is_complete(self, name):
-        asked, recurrent = self._asked[name], CacheKind.RECURRENT_STATE in self.cache.pools
+        asked, recurrent = self._asked[name], RECURRENT_STATE in self.cache.pools
         prompt = asked.prompt.token_ids
         expected, _ = undisturbed(prompt, asked.params, asked.choice, recurrent)
         return [*asked.token_ids, *self.tokens[name]] == expected

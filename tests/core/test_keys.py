@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay_core.kv_cache.keys import KEY_BYTES, KeyScheme, key_of_kind, kind_of, tag_of
-from kvrelay_core.kv_cache.layout import CacheKind
+from kvrelay_core.kv_cache.layout import MAX_TABLES, RECURRENT_STATE
 from kvrelay_core.prompt import ImageSpan, Prompt
 
 
@@ -27,7 +27,7 @@ def shared_pages(first, second):
 def test_keys_are_those_of_disk_cache_version_1(salt, scope, lookahead, tail, snapshot, tag):
     chain = KeyScheme("model", 4, lookahead).page_keys(Prompt(list(range(100, 111)), salt), scope=scope)
     assert chain.last(10)[:16].hex() == tail
-    assert key_of_kind(CacheKind.RECURRENT_STATE, chain.last(8))[:8].hex() == snapshot
+    assert key_of_kind(RECURRENT_STATE, chain.last(8))[:8].hex() == snapshot
     assert tag_of(chain.last(4)) == tag
     assert list(chain) == chain.covering(8)
 
@@ -69,7 +69,7 @@ def test_an_image_changes_the_keys_from_its_first_page_on():
     assert shared_pages(text, cat) == shared_pages(cat, dog) == [True, False, False]
 
 
-@pytest.mark.parametrize("kind", CacheKind)
+@pytest.mark.parametrize("kind", [RECURRENT_STATE, *range(MAX_TABLES)])
 def test_a_key_tells_its_kind(kind):
     key = key_of_kind(kind, *keys([1]))
     assert (kind_of(key), len(key)) == (kind, KEY_BYTES)

@@ -3,14 +3,18 @@
 import time
 
 DAWDLE_SEED = 9000  # every step from then on is slow, so that a short stream can be caught running
-FORGET_SEED = 9100  # plus a cache group's number: the sequence's first page there, or its state, is zeroed
+FORGET_SEED = 9100  # plus a cache group's number: the sequence's page there, or its state, is zeroed
 _DAWDLE_S = 0.3
 
 if __name__ == "__main__":
     from kvrelay_cli.main import main
     from kvrelay_engine.cache_memory import CacheMemory
 
-    prepare, seeds = CacheMemory.prepare, set()
+    init, prepare, seeds, tables = CacheMemory.__init__, CacheMemory.prepare, set(), []
+
+    def noting_init(self, specs, *others):
+        init(self, specs, *others)
+        tables[:] = [spec.entry.table for spec in specs]
 
     def faulty_prepare(self, plan, copier):
         prepare(self, plan, copier)
@@ -18,11 +22,12 @@ if __name__ == "__main__":
             if len(admission.token_ids) == admission.num_prompt_tokens + 1:
                 seeds.add(admission.params.seed)
             if (group := admission.params.seed - FORGET_SEED) in range(len(self.caches)):
-                page = next(update.pages[0] for update in plan.table_updates if update.row == admission.row)
+                updates = [update for update in plan.table_updates if update.row == admission.row]
+                pages = [page for update in updates if update.table == tables[group] for page in update.pages]
                 recurrent = self.caches[group] is not self.pools[group]
-                self.caches[group][admission.row if recurrent else page].zero_()
+                self.caches[group][admission.row if recurrent else pages[tables[group] > 0]].zero_()
         if DAWDLE_SEED in seeds:
             time.sleep(_DAWDLE_S)
 
-    CacheMemory.prepare = faulty_prepare
+    CacheMemory.__init__, CacheMemory.prepare = noting_init, faulty_prepare
     main()

@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_engine.pool_memory import describe
-from testing.checkpoints import random_prompt
+from testing.checkpoints import SLIDING_WINDOW, random_prompt
 from testing.model_steps import load
 from testing.oracle import TIE
 from testing.servers import PATIENCE_S, Cluster, Process
@@ -21,6 +22,7 @@ from tests.e2e.recovery.deployment import Deployment, gather
 
 IN_CI = ["qwen3_next"]
 OTHERS = [
+    "mistral",
     "qwen3_moe",
     "granitemoe",
     "deepseek_v3",
@@ -35,6 +37,7 @@ OTHERS = [
     "qwen3_5_moe",
 ]
 DECODE_POOL_TOKENS = 24 * PAGE_SIZE
+SWAPPED_TOKENS = 10 * PAGE_SIZE
 
 
 class Stream:
@@ -65,9 +68,12 @@ class Stream:
 
 
 def worker_flags(folder, pool_tokens):
-    groups = [describe(spec, PAGE_SIZE) for spec in load(folder).cache_specs]
-    size_bytes = pool_tokens // PAGE_SIZE * sum(group.page_bytes for group in groups if not group.recurrent)
-    if snapshot_bytes := sum(group.page_bytes for group in groups if group.recurrent):
+    """Room for as many of the swapped sequences as have `pool_tokens` between them."""
+    model = load(folder)
+    groups = tuple(describe(spec, PAGE_SIZE) for spec in model.cache_specs)
+    layout = CacheLayout(groups, PAGE_SIZE, num_pages=0, window=model.window)
+    size_bytes = layout.pages_held(SWAPPED_TOKENS) * pool_tokens // SWAPPED_TOKENS * layout.page_bytes
+    if snapshot_bytes := layout.snapshot_bytes:
         size_bytes += max(size_bytes // 2, 2 * snapshot_bytes)  # a third of the pool, and at least two
     sizes = f"--block-size={PAGE_SIZE}", f"--kv-cache-size={size_bytes}", "--cpu-cache-size=32MiB"
     return "--device=cpu", "--max-num-batched-tokens=64", f"--drain-timeout={PATIENCE_S}", *sizes
@@ -79,11 +85,12 @@ def decode_worker(cluster):
     return cluster.enter_context(Process("decode", cluster.model, flags, command=command, env=env)).start()
 
 
-def hit_a_prefix(server, oracle):
+def hit_a_prefix(server, oracle, has_only_windows):
     prompt = random_prompt(5 * PAGE_SIZE + 3)
     with counting(server) as growth:
         assert Stream(server, prompt, 8).check(oracle) == 0
-    assert growth["decode", "received_tokens"] == len(prompt)
+    # With windows alone, the first three pages have left them.
+    assert growth["decode", "received_tokens"] == len(prompt) - 3 * PAGE_SIZE * has_only_windows
     assert Stream(server, prompt + random_prompt(30), 8).check(oracle) >= 4 * PAGE_SIZE
 
 
@@ -101,7 +108,7 @@ def swap(server, decode, oracle):
     assert growth["decode", "prefilled_tokens"] == 0
 
 
-def drain(deployment, leaver, heir, oracle):
+def drain(deployment, leaver, heir, oracle, has_only_windows):
     """`heir` has been frozen from its start, so `leaver` has the stream."""
     router = deployment.router
     stream = Stream(router, random_prompt(70, seed=2), 80, seed=faulty_decode.DAWDLE_SEED).read(3)
@@ -114,7 +121,7 @@ def drain(deployment, leaver, heir, oracle):
     assert leaver.wait_exit() == 0
     router.wait_for(lambda: deployment.lane(heir)["generated_tokens"], "the heir's report")
     lane = deployment.lane(heir)
-    assert lane["received_tokens"] > len(stream.prompt)
+    assert lane["received_tokens"] > (SLIDING_WINDOW if has_only_windows else len(stream.prompt))
     assert lane["prefilled_tokens"] == 0
 
 
@@ -127,7 +134,7 @@ def crash(deployment, victim, oracle):
 
 @pytest.mark.parametrize("family", IN_CI + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS])
 def test_a_family_survives_every_move_of_its_cache(family, checkpoint, oracle):
-    folder = checkpoint(family)
+    folder, has_only_windows = checkpoint(family), family == "mistral"
     with Cluster(folder) as cluster:
         prefill = cluster.worker("prefill", *worker_flags(folder, 4 * DECODE_POOL_TOKENS))
         first, second = decode_worker(cluster), decode_worker(cluster)
@@ -140,9 +147,10 @@ def test_a_family_survives_every_move_of_its_cache(family, checkpoint, oracle):
                 lambda w=worker: deployment.lane(w).get("state") == "ready", "the router to take it"
             )
 
-        hit_a_prefix(router, oracle(folder))
-        swap(router, first, oracle(folder))
-        drain(deployment, first, second, oracle(folder))
+        hit_a_prefix(router, oracle(folder), has_only_windows)
+        if not has_only_windows:  # or no sequence would grow
+            swap(router, first, oracle(folder))
+        drain(deployment, first, second, oracle(folder), has_only_windows)
         crash(deployment, second, oracle(folder))
         router.wait_idle()
         assert deployment.lane(prefill)["state"] == "ready"

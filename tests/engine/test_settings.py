@@ -37,7 +37,7 @@ def test_one_batch_limit_bends_the_default_of_the_other(checkpoint):
 
 def test_the_pool_has_the_size_that_was_asked_for(checkpoint):
     engine = start(checkpoint(), kv_cache_bytes=1 << 20, page_size=32)
-    assert engine.layout.capacity_tokens == (1 << 20) // (2 * 2 * 2 * 16 * 4)
+    assert engine.layout.capacity_tokens(engine.limits.max_model_len) == (1 << 20) // (2 * 2 * 2 * 16 * 4)
     assert engine.pools[0][1:].nbytes == 1 << 20
 
 

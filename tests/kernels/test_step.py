@@ -1,8 +1,10 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
+from kvrelay_core.kv_cache.layout import SlidingWindow
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.scheduler.output import Admission, Chunk, SchedulerOutput, StepShape, TableUpdate
 from kvrelay_engine.hardware import EngineHardware
@@ -64,6 +66,29 @@ def test_batches_follow_the_rows_from_step_to_step(device, mode):
         for table, (row, _) in zip(batch.page_tables.tolist(), runs, strict=False):
             num_pages = -(-rows[row][0] // PAGE_SIZE)
             assert table[:num_pages] == rows[row][2][:num_pages]
+
+
+@pytest.mark.parametrize("tables", [range(1), range(1, 3)], ids=["alone", "beside full attention"])
+@pytest.mark.parametrize("mode", [KernelMode.REFERENCE, KernelMode.FAST])
+def test_entries_before_a_window_repeat_its_first_page(device, mode, tables):
+    limits = replace(LIMITS, window=SlidingWindow(20, tables))
+    inputs = StepInputs(limits, EngineHardware(device, torch.float32, mode))
+    plan = SchedulerOutput()
+    for row, length in enumerate([70, 3]):
+        plan.admissions.append(Admission(row, [1] * 99, 1, length, SamplingParams(max_tokens=1), 0))
+        for table in range(tables.stop):
+            first = 100 * table + 10 * row
+            plan.table_updates.append(TableUpdate(row, 0, range(first, first + 6), table))
+    inputs.update_rows(plan)
+    inputs.send([1], [Chunk(0, 70, [1] * 12, True)])
+    batch = inputs.gather(StepShape(16, has_chunks=True))
+    for table in range(tables.stop):
+        own, first = batch.of_table(table), 100 * table
+        pages = [2, 2, 2, 3, 4, 5] if table in tables else range(6)
+        assert own.page_tables[1, :6].tolist() == [first + page for page in pages]
+        assert own.page_tables[0, 0] == first + 10
+        slots = [(first + 10) * PAGE_SIZE + 3, *(first * PAGE_SIZE + at for at in range(70, 82)), 0, 0, 0]
+        assert own.slots.tolist() == slots
 
 
 def launch_a_step():

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from kvrelay_core.kv_cache.connector import Source
-from kvrelay_core.kv_cache.layout import CacheKind
+from kvrelay_core.kv_cache.layout import MAIN_TABLE
 from kvrelay_kv_transfer.sharding import locate_shard, plan_shards
 from testing.kv_nodes import make_keys, make_snapshot_key, metric, wait_until
 from testing.namespaces import two_hosts
@@ -115,8 +115,8 @@ def test_damage_in_a_lower_tier_is_not_hidden_by_cutting_the_page(team, tmp_path
     holder[0].store(KEYS, PAGES)
     holder[0].wipe()
     if tier == "cpu":
-        slot = holder[0].connector.host_indexes[CacheKind.FULL_ATTENTION]._slot_of[KEYS[1]]
-        holder[0].connector._host._memory.locate([slot])[0][slot, -1] ^= 1
+        slot = holder[0].connector.host_indexes[MAIN_TABLE]._slot_of[KEYS[1]]
+        holder[0].connector._host._memory.locate([slot], MAIN_TABLE)[0][slot, -1] ^= 1
     else:
         (file,) = tmp_path.glob(f"*{KEYS[1].hex()}.kv")
         data = bytearray(file.read_bytes())

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
-from kvrelay_core.kv_cache.layout import CacheKind
+from kvrelay_core.kv_cache.layout import MAIN_TABLE, POOLS, RECURRENT_STATE
 from kvrelay_kv_transfer.memory.cuda_driver import CudaError
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
@@ -33,7 +33,7 @@ def test_pages_of_unequal_sizes_and_a_snapshot_come_back_to_other_places(node):
 
 def test_a_full_tier_evicts_the_earliest_stored_unless_it_has_been_used_since(node):
     worker = node(cpu_cache_bytes=4 * 90_000)
-    assert worker.connector.host_indexes[CacheKind.FULL_ATTENTION].num_slots == 4
+    assert worker.connector.host_indexes[MAIN_TABLE].num_slots == 4
     keys, pages = make_keys(6), range(1, 7)
     worker.publish(keys, pages)
 
@@ -52,7 +52,7 @@ def test_damage_in_host_memory_is_a_miss_and_the_disk_steps_in(node, tmp_path):
     worker.store(keys, [1, 2, 3])
     worker.wait_idle()
 
-    records, _ = worker.connector._host._memory.locate([0])
+    records, _ = worker.connector._host._memory.locate([0], MAIN_TABLE)
     records[1, -1] ^= 1
 
     assert worker.load(keys, [4, 5, 6]) == [CPU, DISK, CPU]
@@ -84,11 +84,11 @@ def test_a_peer_is_served_from_every_tier_in_one_pull(node, tmp_path):
     holder.wipe()
     holder.publish(keys[5:], pages[5:])
 
-    assert holder.connector.host_indexes[CacheKind.FULL_ATTENTION].num_pages == 2
+    assert holder.connector.host_indexes[MAIN_TABLE].num_pages == 2
     assert puller.load(keys, range(11, 18), holder.address) == [PEER] * 4 + [None] + [PEER] * 2
     assert puller.has(keys, range(11, 18)) == [True] * 4 + [False] + [True] * 2
     holder.wait_idle()
-    assert holder.connector.host_indexes[CacheKind.FULL_ATTENTION].num_pinned == 0
+    assert holder.connector.host_indexes[MAIN_TABLE].num_pinned == 0
 
 
 def test_with_checksums_off_pages_still_move(node, tmp_path):
@@ -161,15 +161,14 @@ def test_a_slot_is_usable_only_once_it_lies_within_one_pinned_range(caplog, limi
     memory = HostMemory(UNEQUAL, count_slots(UNEQUAL, 256 << 20), pinner)
     wait_until(
         lambda: (
-            "The CPU tier stays at" in caplog.text
-            or memory.slots(CacheKind.RECURRENT_STATE).stop == memory.num_slots
+            "The CPU tier stays at" in caplog.text or memory.slots(RECURRENT_STATE).stop == memory.num_slots
         )
     )
     memory.stop_pinning()
 
     assert 0 < memory.usable_bytes <= limit_bytes
-    for kind in CacheKind:
-        records, rows = memory.locate(memory.slots(kind))
+    for kind in POOLS:
+        records, rows = memory.locate(memory.slots(kind), kind)
         for start in (records[row].data_ptr() for row in rows):
             assert any(
                 start in pinned and start + records.shape[1] <= pinned.stop for pinned in pinner.ranges

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvrelay_core.kv_cache.events import KVEventQueue, MergedKVEventQueue
-from kvrelay_core.kv_cache.keys import PageKey, tag_of
+from kvrelay_core.kv_cache.keys import PageKey, kind_of, tag_of
+from kvrelay_core.kv_cache.layout import MAIN_TABLE
 from kvrelay_protos import worker_pb2 as pb
 
 # A router that has not taken this many reports loses them, sees the gap, and asks for a snapshot.
@@ -42,7 +43,9 @@ class CacheReporter:
         report = self._begin_report(watch)
         for tier, queue in self._event_queues.items():
             queue.is_on = True
-            report.tiers.add(tier=tier, added=_sample(map(tag_of, queue.held()), one_in))
+            report.tiers.add(
+                tier=tier, added=_sample(_tags(dict.fromkeys(queue.held(), True), held=True), one_in)
+            )
 
     def unwatch(self, router: str) -> None:
         self._watches.pop(router, None)
@@ -76,7 +79,8 @@ class CacheReporter:
 
 
 def _tags(changes: Mapping[PageKey, bool], *, held: bool) -> list[int]:
-    return [tag_of(key) for key, is_held in changes.items() if is_held == held]
+    """A page's tag is the same in every table, so only the main one's are reported."""
+    return [tag_of(key) for key, is_held in changes.items() if is_held == held and kind_of(key) == MAIN_TABLE]
 
 
 def _sample(tags: Iterable[int], one_in: int) -> Iterable[int]:

@@ -11,7 +11,7 @@ from typing import cast
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.engine_core import EngineCore
-from kvrelay_core.kv_cache.layout import CacheKind
+from kvrelay_core.kv_cache.layout import MAIN_TABLE
 from kvrelay_core.request import SAMPLING_VERSION
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.events import Events
@@ -122,7 +122,7 @@ class Worker:
             self._spans.observe(events)
 
     def _cache_reporter(self) -> CacheReporter:
-        connectors, kind = self._connectors, CacheKind.FULL_ATTENTION
+        connectors, kind = self._connectors, MAIN_TABLE
         event_queues = {
             pb.TIER_DEVICE: [scheduler.cache.pool.kv_events for scheduler in self._core.schedulers],
             pb.TIER_CPU: [connector.host_indexes[kind].kv_events for connector in connectors],
@@ -155,7 +155,8 @@ class Worker:
         elif self._config.transfer.disk_cache is not None:
             save_ahead_pages = layout.num_pages  # all of them, so that the disk is warm even after a crash
         else:
-            save_ahead_pages = min(layout.num_pages // 8, 2 * limits.max_step_tokens // limits.page_size)
+            step_pages = layout.num_tables * limits.max_step_tokens // limits.page_size
+            save_ahead_pages = min(layout.num_pages // 8, 2 * step_pages)
         return SchedulerConfig(
             layout=layout,
             fingerprint=fingerprint,
@@ -173,7 +174,7 @@ class Worker:
         )
 
     def _info(self) -> pb.WorkerInfo:
-        limits = self._engine.limits
+        limits, window = self._engine.limits, self._engine.layout.window
         return pb.WorkerInfo(
             protocol_version=PROTOCOL_VERSION,
             boot_id=uuid.uuid4().hex,
@@ -191,6 +192,7 @@ class Worker:
             cache_fingerprint=self._fingerprint if self._config.engine.prefix_caching else "",
             key_lookahead=self._scheduling.key_lookahead,
             has_snapshots=self._engine.layout.num_snapshots > 0,
+            has_only_windows=window is not None and MAIN_TABLE in window.tables,
             grammar_slots=GRAMMAR_SLOTS,
             sampling_version=SAMPLING_VERSION,
         )

@@ -18,43 +18,47 @@ class Retention(Enum):
 
 
 class EvictionQueue(Generic[_T]):
-    """Idle pages or slots: the redundant, then the least recently used, and last the wanted.
+    """Idle pages or slots: the stale, the redundant, then the least recently used, and last the wanted.
 
     Of the wanted, those that were asked for last go first. Their turn is furthest off, and by recency alone a
     queue of conversations would lose each one's pages just before it needs them.
     """
 
     def __init__(self) -> None:
+        self._stale: OrderedDict[_T, None] = OrderedDict()
         self._unwanted: OrderedDict[_T, None] = OrderedDict()
         self._wanted: OrderedDict[_T, None] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._unwanted) + len(self._wanted)
+        return self.num_unwanted + len(self._wanted)
 
     def __contains__(self, item: _T) -> bool:
-        return item in self._unwanted or item in self._wanted
+        return item in self._unwanted or item in self._wanted or item in self._stale
 
     def __iter__(self) -> Iterator[_T]:
-        return chain(self._unwanted, self._wanted)
+        return chain(self._stale, self._unwanted, self._wanted)
 
     @property
     def num_unwanted(self) -> int:
-        return len(self._unwanted)
+        return len(self._stale) + len(self._unwanted)
 
     def add(self, item: _T, *, is_wanted: bool) -> None:
         """It goes last among its like."""
         (self._wanted if is_wanted else self._unwanted)[item] = None
 
+    def add_stale(self, item: _T) -> None:
+        self._stale[item] = None
+
     def discard(self, item: _T) -> bool:
         """Returns whether it was here."""
-        for items in (self._unwanted, self._wanted):
+        for items in (self._unwanted, self._wanted, self._stale):
             if item in items:
                 del items[item]
                 return True
         return False
 
     def pop(self) -> _T:
-        return (self._unwanted or self._wanted).popitem(last=False)[0]
+        return (self._stale or self._unwanted or self._wanted).popitem(last=False)[0]
 
     def set_retention(self, prefix: Sequence[_T], retention: Retention) -> None:
         """Move those of a prefix's pages that are here, so that it is evicted from its end."""

@@ -7,16 +7,16 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import TypeAlias
 
-from kvrelay_core.kv_cache.layout import CacheKind
+from kvrelay_core.kv_cache.layout import MAIN_TABLE, MAX_TABLES, RECURRENT_STATE, CacheKind, pages_for
 from kvrelay_core.prompt import Prompt
 
 PageKey: TypeAlias = bytes
 
 KEY_BYTES = 32
 # A key's first byte is the kind of its page, which gives the page's size.
-_PREFIXES = {CacheKind.FULL_ATTENTION: b"T", CacheKind.RECURRENT_STATE: b"S"}
+_PREFIXES = {MAIN_TABLE: b"T", RECURRENT_STATE: b"S"} | {t: bytes([t]) for t in range(1, MAX_TABLES)}
 _KINDS = {prefix[0]: kind for kind, prefix in _PREFIXES.items()}
-_TOKENS = _PREFIXES[CacheKind.FULL_ATTENTION]
+_TOKENS = _PREFIXES[MAIN_TABLE]
 # Precedes what is hashed besides token ids. No token has this id, so no text can pose as an image.
 _NOT_A_TOKEN = b"\xff" * 4
 _SPAN_TOKENS = 4096
@@ -129,7 +129,7 @@ def _hash_span(key: PageKey, content: bytes, page_size: int, lookahead: int) -> 
 
 def kind_of(key: PageKey) -> CacheKind:
     """The kind of a key's page. Bytes that are no key count as an attention page, which no pool has."""
-    return _KINDS.get(key[0], CacheKind.FULL_ATTENTION)
+    return _KINDS.get(key[0], MAIN_TABLE)
 
 
 def key_of_kind(kind: CacheKind, key: PageKey) -> PageKey:
@@ -140,7 +140,3 @@ def key_of_kind(kind: CacheKind, key: PageKey) -> PageKey:
 def tag_of(key: PageKey) -> int:
     """A short name for routing by. A collision would misplace a request, and never give it the wrong KV."""
     return int.from_bytes(key[1:9])
-
-
-def pages_for(num_tokens: int, page_size: int) -> int:
-    return -(-num_tokens // page_size)

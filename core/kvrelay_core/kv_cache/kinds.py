@@ -1,13 +1,20 @@
-"""One manager for each kind of cache. It has that kind's pool, and matches, allocates and frees its pages."""
+"""One manager for each page table, and one for snapshots. Each matches, allocates and frees its own pages."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import NamedTuple
 
-from kvrelay_core.kv_cache.keys import PageKey, PageKeys, key_of_kind, pages_for
-from kvrelay_core.kv_cache.layout import DUMMY_PAGE, CacheKind, CacheLayout, PageId
+from kvrelay_core.kv_cache.keys import PageKey, PageKeys, key_of_kind
+from kvrelay_core.kv_cache.layout import (
+    DUMMY_PAGE,
+    RECURRENT_STATE,
+    CacheKind,
+    PageId,
+    SlidingWindow,
+    pages_for,
+)
 from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.request import SequenceId
 
@@ -31,12 +38,20 @@ class CacheHit:
     shares_tail: bool = False  # it ends inside a page that somebody else has pinned
 
 
+class TableGrowth(NamedTuple):
+    """Pages for one of a sequence's page tables."""
+
+    table: int
+    first_index: int
+    pages: list[PageId]
+
+
 @dataclass(slots=True)
 class Allocation:
     """What the device must do to start a sequence from its hit."""
 
     num_cached: int  # tokens
-    page_table: list[PageId] = field(default_factory=list)
+    page_tables: list[TableGrowth] = field(default_factory=list)
     page_copies: list[tuple[PageId, PageId]] = field(default_factory=list)  # (from, to)
     snapshot: PageId | None = None  # to restore into its row
     borrowed: list[PageId] = field(default_factory=list)  # pinned until the device has copied from them
@@ -45,12 +60,10 @@ class Allocation:
 class CacheKindManager(ABC):
     """Matches, allocates and frees the pages of one CacheKind."""
 
-    kind: ClassVar[CacheKind]
-
-    def __init__(self, layout: CacheLayout, wanted: Container[PageKey], *, has_lower_tier: bool) -> None:
-        ids = layout.ids_of(self.kind)
-        self.pool = PagePool(ids[1:] if DUMMY_PAGE in ids else ids, wanted, has_lower_tier=has_lower_tier)
-        self._page_size = layout.page_size
+    def __init__(self, kind: CacheKind, pool: PagePool, page_size: int) -> None:
+        self.kind = kind
+        self.pool = pool
+        self._page_size = page_size
 
     def hit(self, keys: PageKeys, num_tokens: int, num_keyed: int) -> CacheHit:
         """`num_keyed` is the length that was looked up, whose last page may hold more than is used."""
@@ -62,7 +75,7 @@ class CacheKindManager(ABC):
         return CacheHit(num_tokens, wanted, [page for page in pages if page is not None], absent, shares_tail)
 
     @abstractmethod
-    def longest_prefix(self, keys: PageKeys, limit: int, loadable: Loadable) -> int:
+    def longest_prefix(self, keys: PageKeys, limit: int, num_keyed: int, loadable: Loadable) -> int:
         """The most tokens, up to `limit`, after which this kind can resume."""
 
     @abstractmethod
@@ -74,14 +87,6 @@ class CacheKindManager(ABC):
         """How many pages a sequence of this length needs besides those that are present."""
 
     @abstractmethod
-    def num_short(self, hit: CacheHit, num_new: int) -> int:
-        """How many of those only a preemption, or the end of a lease, can free. Negative: spare ones."""
-
-    @abstractmethod
-    def num_to_save_ahead(self, num_pages: int) -> int:
-        """How many of its pages to keep ready for allocation, when the attention pool keeps `num_pages`."""
-
-    @abstractmethod
     def attach(self, id: SequenceId, hit: CacheHit, new_pages: list[PageId], allocation: Allocation) -> None:
         """Give a sequence its hit and its new pages, all pinned, and note what the device must do."""
 
@@ -90,15 +95,13 @@ class CacheKindManager(ABC):
 
 
 class FullAttentionManager(CacheKindManager):
-    """Manages pages of tokens. A sequence's page table covers all of its tokens."""
+    """Manages a page table that covers all of a sequence's tokens."""
 
-    kind = CacheKind.FULL_ATTENTION
-
-    def __init__(self, layout: CacheLayout, wanted: Container[PageKey], *, has_lower_tier: bool) -> None:
-        super().__init__(layout, wanted, has_lower_tier=has_lower_tier)
+    def __init__(self, kind: CacheKind, pool: PagePool, page_size: int) -> None:
+        super().__init__(kind, pool, page_size)
         self.tables: dict[SequenceId, list[PageId]] = {}
 
-    def longest_prefix(self, keys: PageKeys, limit: int, loadable: Loadable) -> int:
+    def longest_prefix(self, keys: PageKeys, limit: int, num_keyed: int, loadable: Loadable) -> int:
         num_hinted, size = max(loadable.hinted_lengths, default=0), self._page_size
         for index, key in enumerate(keys.covering(limit)):
             is_here = self.pool.lookup(key) is not None
@@ -124,14 +127,6 @@ class FullAttentionManager(CacheKindManager):
     def num_new_pages(self, hit: CacheHit, length: int) -> int:
         return pages_for(length, self._page_size) - len(hit.present) + hit.shares_tail
 
-    def num_short(self, hit: CacheHit, num_new: int) -> int:
-        pool = self.pool
-        num_idle_hits = sum(not pool.is_pinned(page) for page in hit.present)
-        return num_new + num_idle_hits - pool.num_available - pool.num_reclaimable
-
-    def num_to_save_ahead(self, num_pages: int) -> int:
-        return num_pages
-
     def attach(self, id: SequenceId, hit: CacheHit, new_pages: list[PageId], allocation: Allocation) -> None:
         pages = list(hit.present)
         if hit.num_tokens % self._page_size:
@@ -143,20 +138,94 @@ class FullAttentionManager(CacheKindManager):
                 pages[-1] = copy
             else:
                 self.pool.take_over(pages[-1])
-        self.tables[id] = pages + new_pages
-        allocation.page_table = list(self.tables[id])
+        first = pages_for(hit.num_tokens, self._page_size) - len(pages)
+        self.tables[id] = [DUMMY_PAGE] * first + pages + new_pages
+        allocation.page_tables.append(TableGrowth(self.kind, first, pages + new_pages))
 
-    def grow(self, id: SequenceId) -> PageId:
-        self.tables[id].append(page := self.pool.allocate())
-        return page
+    def grow(self, id: SequenceId, num_pages: int) -> TableGrowth:
+        """Lengthen a sequence's table to `num_pages`, if it is shorter."""
+        table = self.tables[id]
+        pages = [self.pool.allocate() for _ in range(num_pages - len(table))]
+        table += pages
+        return TableGrowth(self.kind, len(table) - len(pages), pages)
+
+    def publish(self, id: SequenceId, index: int, key: PageKey) -> None:
+        key = key_of_kind(self.kind, key)
+        # Pages are computed again for want of a window or a snapshot. The old ones may be evicted any time.
+        if (twin := self.pool.lookup(key)) is not None and not self.pool.is_pinned(twin):
+            self.pool.forget([key])
+        self.pool.publish(self.tables[id][index], key)
+
+    def held(self, id: SequenceId) -> list[PageId]:
+        return self.tables[id]
 
     def count_freed(self, id: SequenceId, unpins: Counter[PageId]) -> int:
         """The pages that would fall idle if this sequence left too. `unpins` tallies the leavers' pins."""
-        unpins.update(table := self.tables[id])
-        return sum(unpins[page] == self.pool.num_pins(page) for page in table)
+        unpins.update(pages := self.held(id))
+        return sum(unpins[page] == self.pool.num_pins(page) for page in pages)
 
     def free(self, id: SequenceId) -> None:
-        self.pool.unpin(reversed(self.tables.pop(id)))  # so that a prefix is evicted from its end
+        self.pool.unpin(reversed(self.held(id)))  # so that a prefix is evicted from its end
+        del self.tables[id]
+
+
+class SlidingWindowManager(FullAttentionManager):
+    """Manages a page table of which a sequence holds only the end. A hit needs the window before it.
+
+    A prompt gets these pages as its chunks reach them.
+    """
+
+    def __init__(self, kind: CacheKind, pool: PagePool, page_size: int, window: SlidingWindow) -> None:
+        super().__init__(kind, pool, page_size)
+        self._window = window
+        self._first_held: dict[SequenceId, int] = {}
+
+    def longest_prefix(self, keys: PageKeys, limit: int, num_keyed: int, loadable: Loadable) -> int:
+        hinted, covering = list(map(self._indices, loadable.hinted_lengths)), keys.covering(num_keyed)
+        needed = self._indices(limit)
+        for index in reversed(range(needed.stop)):
+            if index < needed.start:
+                break
+            key = key_of_kind(self.kind, covering[index])
+            is_here = self.pool.lookup(key) is not None
+            if not (is_here or any(index in indices for indices in hinted) or loadable.in_lower_tier(key)):
+                needed = self._indices(limit := index * self._page_size)
+        return limit
+
+    def keys_to_resume(self, keys: PageKeys, num_tokens: int, num_keyed: int) -> list[PageKey]:
+        needed = self._indices(num_tokens)
+        return [key_of_kind(self.kind, key) for key in keys.covering(num_keyed)[needed.start : needed.stop]]
+
+    def num_new_pages(self, hit: CacheHit, length: int) -> int:
+        first = self._indices(hit.num_tokens).start
+        num_pages = min(pages_for(length, self._page_size) - first, self._window.most_pages(self._page_size))
+        return num_pages - len(hit.present) + hit.shares_tail
+
+    def attach(self, id: SequenceId, hit: CacheHit, new_pages: list[PageId], allocation: Allocation) -> None:
+        super().attach(id, hit, new_pages, allocation)
+        self._first_held[id] = self._indices(hit.num_tokens).start
+
+    def held(self, id: SequenceId) -> list[PageId]:
+        return self.tables[id][self._first_held[id] :]
+
+    def slide(self, id: SequenceId, num_computed: int, checkpoints: Collection[int]) -> None:
+        """Let go of the pages that have left the window. Those of a checkpoint's stay worth caching."""
+        table, kept = self.tables[id], list(map(self._indices, checkpoints))
+        for index in range(self._first_held[id], self._indices(num_computed).start):
+            if any(index in indices for indices in kept):
+                self.pool.unpin([table[index]])
+            else:
+                self.pool.unpin_stale(table[index])
+            self._first_held[id] = index + 1
+
+    def free(self, id: SequenceId) -> None:
+        super().free(id)
+        del self._first_held[id]
+
+    def _indices(self, num_tokens: int) -> range:
+        """The pages that resuming after `num_tokens` needs."""
+        size = self._page_size
+        return range(self._window.first_page(num_tokens, size), pages_for(num_tokens, size))
 
 
 class RecurrentStateManager(CacheKindManager):
@@ -165,16 +234,12 @@ class RecurrentStateManager(CacheKindManager):
     The state cannot be cut short, so a hit must end at a snapshot.
     """
 
-    kind = CacheKind.RECURRENT_STATE
-
-    def __init__(
-        self, layout: CacheLayout, wanted: Container[PageKey], interval_tokens: int, *, has_lower_tier: bool
-    ) -> None:
-        super().__init__(layout, wanted, has_lower_tier=has_lower_tier)
+    def __init__(self, pool: PagePool, page_size: int, interval_tokens: int) -> None:
+        super().__init__(RECURRENT_STATE, pool, page_size)
         self._interval_tokens = interval_tokens
         self._num_snapshotted: dict[SequenceId, int] = {}  # tokens behind each one's latest snapshot
 
-    def longest_prefix(self, keys: PageKeys, limit: int, loadable: Loadable) -> int:
+    def longest_prefix(self, keys: PageKeys, limit: int, num_keyed: int, loadable: Loadable) -> int:
         while limit and limit not in loadable.hinted_lengths:
             key = key_of_kind(self.kind, keys.last(limit))
             if self.pool.lookup(key) is not None or loadable.in_lower_tier(key):
@@ -187,12 +252,6 @@ class RecurrentStateManager(CacheKindManager):
 
     def num_new_pages(self, hit: CacheHit, length: int) -> int:
         return len(hit.absent)
-
-    def num_short(self, hit: CacheHit, num_new: int) -> int:
-        return 0  # running sequences hold none
-
-    def num_to_save_ahead(self, num_pages: int) -> int:
-        return len(self.pool.pages)  # a sequence that finds none free has to wait in its row
 
     def attach(self, id: SequenceId, hit: CacheHit, new_pages: list[PageId], allocation: Allocation) -> None:
         self._num_snapshotted[id] = hit.num_tokens

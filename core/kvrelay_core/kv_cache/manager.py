@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import islice, takewhile
+from typing import TypeVar, cast
 
 from kvrelay_core.kv_cache.connector import Connector, CopyEnded, CopyId, LayerFence, PullRequested, Source
 from kvrelay_core.kv_cache.eviction import Retention
-from kvrelay_core.kv_cache.keys import PageKey, PageKeys, key_of_kind, kind_of, pages_for
+from kvrelay_core.kv_cache.keys import PageKey, PageKeys, key_of_kind, kind_of
 from kvrelay_core.kv_cache.kinds import (
     Allocation,
     CacheHit,
@@ -16,10 +17,23 @@ from kvrelay_core.kv_cache.kinds import (
     FullAttentionManager,
     Loadable,
     RecurrentStateManager,
+    SlidingWindowManager,
+    TableGrowth,
 )
-from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
+from kvrelay_core.kv_cache.layout import (
+    DUMMY_PAGE,
+    MAIN_TABLE,
+    RECURRENT_STATE,
+    CacheKind,
+    CacheLayout,
+    PageId,
+    pages_for,
+    pool_of,
+)
 from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.request import Continuation, Goal, Hint, PriorityKey, SequenceId
+
+_Page = TypeVar("_Page", PageId, PageId | None)
 
 # Small stores give their pages back sooner, and a bound on them keeps most of the pool unpinned.
 _PAGES_PER_STORE = 32
@@ -89,7 +103,8 @@ class SequenceCache:
     continuation: Continuation
     keys: PageKeys
     hints: Sequence[Hint]
-    num_slots: int = 0  # tokens that its pages have room for
+    num_slots: int = 0  # tokens that its pages have room for, in every table
+    num_hit: int = 0  # tokens that were cached when it last started
     num_published: int = 0  # pages
     num_shared: int = 0  # leading tokens whose attention pages were cached, be there a snapshot or not
     publishes: bool = True  # false once its pages may derive from KV that was dropped
@@ -125,15 +140,27 @@ class KVCacheManager:
         snapshot_interval_tokens: int,
     ) -> None:
         self._wanted: Counter[PageKey] = Counter()  # by how many sequences
-        self._attention = FullAttentionManager(layout, self._wanted, has_lower_tier=has_lower_tier)
+        size, window = layout.page_size, layout.window
+        # The one that running sequences grow into.
+        self.pool = PagePool(
+            range(DUMMY_PAGE + 1, layout.num_pages), self._wanted, has_lower_tier=has_lower_tier
+        )
+        self.pools = {MAIN_TABLE: self.pool}
+        self._windows = (
+            [SlidingWindowManager(t, self.pool, size, window) for t in window.tables] if window else []
+        )
+        has_full = window is None or MAIN_TABLE not in window.tables
+        self._full = [FullAttentionManager(MAIN_TABLE, self.pool, size)] if has_full else []
+        self._tables = [*self._full, *self._windows]
+        self._attention = self._tables[MAIN_TABLE]
+        self._kinds: list[CacheKindManager] = [*self._tables]
         self._recurrent = None
         if layout.num_snapshots:
-            self._recurrent = RecurrentStateManager(
-                layout, self._wanted, snapshot_interval_tokens, has_lower_tier=has_lower_tier
-            )
-        self._kinds: list[CacheKindManager] = [*filter(None, (self._attention, self._recurrent))]
-        self.pools = {manager.kind: manager.pool for manager in self._kinds}
-        self.pool = self._attention.pool  # the one that running sequences grow into
+            pool = PagePool(layout.ids_of(RECURRENT_STATE), self._wanted, has_lower_tier=has_lower_tier)
+            self._recurrent = RecurrentStateManager(pool, size, snapshot_interval_tokens)
+            self.pools[RECURRENT_STATE] = pool
+            self._kinds.append(self._recurrent)
+        self._first_ids = {table: layout.ids_of(table).start for table in range(layout.num_tables)}
         self._page_size = layout.page_size
         self._connector = connector
         self._lease_s = lease_s
@@ -191,14 +218,18 @@ class KVCacheManager:
         length = match.num_tokens if only_load else len(kv.keys.token_ids)
         hits = match.hits.items()
         num_new = {manager: manager.num_new_pages(hit, length) for manager, hit in hits}
-        num_short = max(
-            m.num_short(hit, num_new[m]) + headroom_pages * (m is self._attention) for m, hit in hits
+        # Running sequences hold no snapshots, so only token pages can be short.
+        pool, tables = self.pool, [(m, hit) for m, hit in hits if m is not self._recurrent]
+        num_needed = sum(
+            num_new[m] + sum(not pool.is_pinned(page) for page in hit.present) for m, hit in tables
         )
-        if num_short > 0:
+        if (num_short := num_needed + headroom_pages - pool.num_available - pool.num_reclaimable) > 0:
             return Shortfall(num_short)
-        awaited = {m: num_new[m] + sum(map(m.pool.is_evictable, hit.present)) for m, hit in hits}
-        if any(manager.pool.num_available < count for manager, count in awaited.items()):
-            self._num_pages_awaited = max(self._num_pages_awaited, awaited[self._attention])
+        awaited: Counter[PagePool] = Counter()
+        for manager, hit in hits:
+            awaited[manager.pool] += num_new[manager] + sum(map(manager.pool.is_evictable, hit.present))
+        if any(own.num_available < count for own, count in awaited.items()):
+            self._num_pages_awaited = max(self._num_pages_awaited, awaited[pool])
             return Deferral.SAVING
 
         for manager, hit in hits:
@@ -208,7 +239,7 @@ class KVCacheManager:
         if needs_load:
             pays = min_early_tokens is not None and length - match.num_tokens >= min_early_tokens
             # A snapshot or a partial page is copied before a step's first layer.
-            is_divisible = self._recurrent is None and match.num_tokens % self._page_size == 0
+            is_divisible = self._kinds == self._full and match.num_tokens % self._page_size == 0
             self._begin_load(kv, match, new_pages, by_layer=is_divisible and pays)
             return Deferral.LOADING
         return self._attach(kv, match, new_pages)
@@ -227,13 +258,15 @@ class KVCacheManager:
 
     def _match(self, kv: SequenceCache, num_wanted: int, *, may_load: bool) -> _Match:
         keys, size = kv.keys, self._page_size
-        num_found = num_local = self._attention.longest_prefix(keys, num_wanted, Loadable())
+        if kv.is_prefetch and not self._full:  # a window's pages will be of no use by the prompt's end
+            num_wanted = 0
+        num_found = num_local = self._attention.longest_prefix(keys, num_wanted, num_wanted, Loadable())
         hints, loadable = [], Loadable()
         if may_load:
             hints = [hint for hint in kv.hints if self._is_worth_asking(hint, num_local, num_wanted)]
             loadable = Loadable({hint.num_tokens for hint in hints}, self._connector.holds)
             if num_local < num_wanted:
-                num_found = self._attention.longest_prefix(keys, num_wanted, loadable)
+                num_found = self._attention.longest_prefix(keys, num_wanted, num_wanted, loadable)
 
         next_keys = keys.covering(num_wanted)[pages_for(num_found, size) :]
         num_keyed = num_wanted
@@ -243,11 +276,11 @@ class KVCacheManager:
 
         num_usable = min(num_found, len(keys.token_ids) - 1)  # the last token is computed, for its logits
         kinds, num_tokens = (self._kinds[:1], num_found) if kv.is_prefetch else (self._kinds, num_usable)
-        while True:  # attention can resume anywhere in its prefix, but one kind's cut may not suit another
-            accepted = (manager.longest_prefix(keys, num_tokens, loadable) for manager in kinds[1:])
-            if (shortest := min(accepted, default=num_tokens)) == num_tokens:
-                break
-            num_tokens = shortest
+        num_accepted = None
+        while num_accepted != num_tokens:  # one kind's cut may not suit another
+            num_accepted = num_tokens
+            for manager in kinds[len(self._full) :]:  # full attention can resume anywhere in its prefix
+                num_tokens = manager.longest_prefix(keys, num_tokens, num_keyed, loadable)
         hits = {manager: manager.hit(keys, num_tokens, num_keyed) for manager in kinds}
         return _Match(
             num_tokens=num_tokens,
@@ -270,13 +303,14 @@ class KVCacheManager:
         allocation, size = Allocation(match.num_tokens), self._page_size
         for manager, hit in match.hits.items():
             manager.attach(kv.id, hit, new_pages[manager], allocation)
-        kv.num_slots = len(allocation.page_table) * size
+        kv.num_slots = min(len(manager.tables[kv.id]) for manager in self._tables) * size
+        kv.num_hit = match.num_tokens
         kv.num_published = match.num_tokens // size
         kv.num_shared = match.num_shared
         kv.publishes = kv.may_load = True
         kv.hints = ()
         self.stop_wanting(kv)
-        if self._has_lower_tier:
+        if self._has_lower_tier and self._full:
             unwanted = [
                 key for key in match.hits[self._attention].keys[: kv.num_published] if key not in self._wanted
             ]
@@ -373,15 +407,15 @@ class KVCacheManager:
         for key, source in zip(load.keys, load.sources, strict=True):
             if source is None:
                 missed.add(key)
-            elif kind_of(key) is CacheKind.FULL_ATTENTION:
+            elif kind_of(key) == MAIN_TABLE:
                 is_tail = key == load.tail
                 tokens[source is Source.PEER] += (
                     load.num_tokens % self._page_size if is_tail else self._page_size
                 )
-        # A hint vouches only for whole pages. With no snapshot at its end, an earlier one may be had.
+        # A hint vouches only for whole pages. With no snapshot or window at its end, an earlier one may do.
         was_hinted = any(hint.num_tokens == load.num_tokens for hint in kv.hints)
         missed_kinds = set(map(kind_of, missed - {load.tail}))
-        tries_again = was_hinted and missed_kinds == {CacheKind.RECURRENT_STATE}
+        tries_again = was_hinted and bool(missed_kinds) and MAIN_TABLE not in missed_kinds
         kv.hints = [hint for hint in kv.hints if hint.num_tokens < load.num_tokens] if tries_again else ()
         kv.may_load = tries_again or not missed
         return LoadResult(tokens[True], tokens[False], tries_again, is_complete=not missed)
@@ -422,7 +456,7 @@ class KVCacheManager:
             new = iter(new_pages[self._attention])
             found = map(self.pool.lookup, match.hits[self._attention].keys)
             early_start = match, [*(next(new) if page is None else page for page in found), *new]
-        copy = self._connector.load(keys, into, match.peers, by_layer=by_layer)
+        copy = self._connector.load(keys, self._connector_ids(keys, into), match.peers, by_layer=by_layer)
         load = kv.load = _Load(copy, match.num_tokens, keys, held, tail, early_start)
         self._loading_keys[load.copy] = set(keys)
         self._on_copy_end[load.copy] = lambda ended: self._publish_load(load, into, ended)
@@ -433,37 +467,56 @@ class KVCacheManager:
         load.sources = [s if key in wanted else None for key, s in zip(load.keys, ended.sources, strict=True)]
         for key, page, source in zip(load.keys, into, load.sources, strict=True):
             if source is not None:
-                self.pools[kind_of(key)].publish(page, key)
+                self.pools[pool_of(kind_of(key))].publish(page, key)
             if not load.held:  # it has started early, so nobody need wait for `finish_load`
                 self._promised_by.pop(key, None)
 
     # Running sequences
 
-    def grow(self, kv: SequenceCache) -> PageId:
-        """Add a page to a sequence's table. The pool must have one available."""
-        kv.num_slots += self._page_size
-        return self._attention.grow(kv.id)
+    def num_to_grow(self, kv: SequenceCache) -> int:
+        """The pages that give a sequence room for another page of tokens."""
+        return sum(len(table.tables[kv.id]) * self._page_size == kv.num_slots for table in self._tables)
+
+    def grow(self, kv: SequenceCache, num_pages: int = 1) -> list[TableGrowth]:
+        """Give a sequence room for more pages of tokens. The pool must have enough available."""
+        kv.num_slots += num_pages * self._page_size
+        grown = (table.grow(kv.id, kv.num_slots // self._page_size) for table in self._tables)
+        return [growth for growth in grown if growth.pages]
 
     def publish_full_pages(self, kv: SequenceCache, num_computed: int) -> None:
-        table, num_full = self._attention.tables[kv.id], num_computed // self._page_size
+        """Also frees the pages that have left the window: the steps in flight read only later ones."""
+        num_full = num_computed // self._page_size
         for index in range(kv.num_published, num_full):
             key = kv.keys.last((index + 1) * self._page_size)
             if kv.publishes:
-                self.pool.publish(table[index], key)
+                self._publish(kv, index, key)
             self._promised_by.pop(key, None)
         kv.num_published = num_full
+        for window in self._windows:
+            window.slide(kv.id, num_computed, (kv.num_hit, *self._checkpoints(kv)))
 
     def publish_tail(self, kv: SequenceCache, num_computed: int) -> None:
         """Cache a leaving sequence's partial last page. A running one would still write to it."""
         index, rest = divmod(num_computed, self._page_size)
         if rest and kv.publishes:
-            self.pool.publish(self._attention.tables[kv.id][index], kv.keys.last(num_computed))
+            self._publish(kv, index, kv.keys.last(num_computed))
+
+    def _publish(self, kv: SequenceCache, index: int, key: PageKey) -> None:
+        for table in self._tables:
+            table.publish(kv.id, index, key)
+
+    def _checkpoints(self, kv: SequenceCache) -> tuple[int, int]:
+        """Lengths at which other sequences are likely to resume, and so need a snapshot or a window.
+
+        The same prompt again, its other choices and its next turn can all go on from its last whole page.
+        """
+        return (len(kv.continuation.prompt) - 1) // self._page_size * self._page_size, kv.num_shared
 
     def stop_publishing(self, kv: SequenceCache) -> None:
         kv.publishes = False
 
     def count_freed(self, kv: SequenceCache, unpins: Counter[PageId]) -> int:
-        return self._attention.count_freed(kv.id, unpins)
+        return sum(table.count_freed(kv.id, unpins) for table in self._tables)
 
     def num_own_pages(self, kv: SequenceCache) -> int:
         return self.count_freed(kv, Counter())
@@ -485,9 +538,7 @@ class KVCacheManager:
         """Where a chunk of the tokens from `start` to `end` should stop, for a snapshot to be taken."""
         if self._recurrent is None:
             return None
-        # The same prompt again, its other choices and its next turn can all go on from its last whole page.
-        last_page = (len(kv.continuation.prompt) - 1) // self._page_size * self._page_size
-        return self._recurrent.next_position(kv.id, start, end, (last_page, kv.num_shared))
+        return self._recurrent.next_position(kv.id, start, end, self._checkpoints(kv))
 
     def lacks_snapshot(self, kv: SequenceCache, num_tokens: int) -> bool:
         return self._recurrent is not None and self._recurrent.num_behind(kv.id, num_tokens) > 0
@@ -509,9 +560,9 @@ class KVCacheManager:
 
     def make_room_for_snapshot(self, needy: PriorityKey) -> bool:
         """Revoke leases if they hold every snapshot. Returns whether one can be allocated now."""
-        pool = self.pools[CacheKind.RECURRENT_STATE]
+        pool = self.pools[RECURRENT_STATE]
         if not (pool.num_available or pool.num_reclaimable):
-            self.revoke_leases(needy, 1, CacheKind.RECURRENT_STATE)
+            self.revoke_leases(needy, 1, RECURRENT_STATE)
         return pool.num_available > 0
 
     def allocate_snapshot(self, kv: SequenceCache, num_tokens: int) -> PageId:
@@ -520,7 +571,7 @@ class KVCacheManager:
 
     def publish_snapshot(self, kv: SequenceCache, page: PageId, num_tokens: int) -> None:
         if kv.publishes:
-            kind = CacheKind.RECURRENT_STATE
+            kind = RECURRENT_STATE
             self.pools[kind].publish(page, key_of_kind(kind, kv.keys.last(num_tokens)))
 
     def _are_all_snapshots_leased(self) -> bool:
@@ -541,9 +592,7 @@ class KVCacheManager:
         if lease := self._leases.pop(id, None):
             self.unpin(lease.pages)
 
-    def revoke_leases(
-        self, needy: PriorityKey, num_pages: int, kind: CacheKind = CacheKind.FULL_ATTENTION
-    ) -> bool:
+    def revoke_leases(self, needy: PriorityKey, num_pages: int, kind: CacheKind = MAIN_TABLE) -> bool:
         """Release overdue leases, last in the order first, to unpin `num_pages`. Returns whether any were.
 
         Those that precede `needy` stay. So the first sequence never waits for a peer's pool, and two pools
@@ -580,8 +629,9 @@ class KVCacheManager:
     def save_ahead(self, num_spare: int, num_awaited: int) -> None:
         """Start saving cold pages, so that the awaited and the spare ones can be allocated afterwards."""
         num_pages, self._num_pages_awaited = num_spare + max(num_awaited, self._num_pages_awaited), 0
-        for manager in self._kinds:
-            pool, target = manager.pool, manager.num_to_save_ahead(num_pages)
+        for pool in self.pools.values():
+            # A sequence that finds no snapshot free has to wait in its row.
+            target = num_pages if pool is self.pool else len(pool.pages)
             while pool.num_saving < _MAX_PAGES_SAVING:
                 shortfall = target - pool.num_spare - pool.num_saving
                 if shortfall <= 0 or not self._store(pool, min(shortfall, _PAGES_PER_STORE)):
@@ -605,7 +655,7 @@ class KVCacheManager:
                 self._unpurged_tails.pop()
 
     def _forget_every_kind(self, keys: Sequence[PageKey]) -> None:
-        self.forget([key_of_kind(kind, key) for kind in self.pools for key in keys])
+        self.forget([key_of_kind(manager.kind, key) for manager in self._kinds for key in keys])
 
     def forget(self, keys: Sequence[PageKey] | None) -> None:
         """Drop these keys, or all, from every tier and from the loads under way."""
@@ -618,7 +668,7 @@ class KVCacheManager:
     def _pin(self, keys: Iterable[PageKey]) -> list[PageId | None]:
         pages = []
         for key in keys:
-            pool = self.pools.get(kind_of(key), self.pool)
+            pool = self.pools.get(pool_of(kind_of(key)), self.pool)
             if (page := pool.lookup(key)) is not None:
                 pool.pin(page)
             pages.append(page)
@@ -627,10 +677,19 @@ class KVCacheManager:
     def _serve(self, request: PullRequested) -> None:
         pages = self._pin(request.keys)
         pinned = [page for page in pages if page is not None]
-        self._on_copy_end[self._connector.serve(request.pull, pages)] = lambda _: self.unpin(pinned)
+        copy = self._connector.serve(request.pull, self._connector_ids(request.keys, pages))
+        self._on_copy_end[copy] = lambda _: self.unpin(pinned)
 
     def _store(self, pool: PagePool, count: int) -> bool:
         keys, pages = pool.begin_saving(count)
         if pages:
-            self._on_copy_end[self._connector.store(keys, pages)] = lambda _: pool.end_saving(pages)
+            copy = self._connector.store(keys, self._connector_ids(keys, pages))
+            self._on_copy_end[copy] = lambda _: pool.end_saving(pages)
         return bool(pages)
+
+    def _connector_ids(self, keys: Sequence[PageKey], pages: Sequence[_Page]) -> Sequence[_Page]:
+        """The ids that also say which table's layers a page holds."""
+        if len(self._tables) == 1:
+            return pages
+        firsts = (self._first_ids.get(kind_of(key), 0) for key in keys)
+        return cast(list[_Page], [page and page + first for page, first in zip(pages, firsts, strict=True)])

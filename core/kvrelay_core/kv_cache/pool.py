@@ -9,7 +9,7 @@ from kvrelay_core.kv_cache.layout import PageId
 
 
 class PagePool:
-    """Pages of one kind, each free, pinned or idle. A published page is immutable, and cached while idle.
+    """Pages of one size, each free, pinned or idle. A published page is immutable, and cached while idle.
 
     With a lower tier, an idle page is saved there before it may be evicted. That is how cold prefixes are
     offloaded, and how preempted sequences are swapped out.
@@ -84,6 +84,15 @@ class PagePool:
     def unpin(self, pages: Iterable[PageId]) -> None:
         """Drop a pin on each. Of the pages that fall idle, the first given is the first to be evicted."""
         self._unpin(pages, self._newly_idle)
+
+    def unpin_stale(self, page: PageId) -> None:
+        """Drop a pin on a page that is unlikely to be hit. It is not saved, and is evicted first."""
+        key = self._key_of.get(page)
+        if key is None or key in self._wanted or self._pins[page] > 1:
+            self.unpin([page])
+        else:
+            del self._pins[page]
+            self._evictable.add_stale(page)
 
     def publish(self, page: PageId, key: PageKey) -> None:
         """Name a pinned page. If another page has the name already, this one stays private."""

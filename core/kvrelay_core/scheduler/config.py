@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay_core.config import Speculation
-from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import CacheLayout, pages_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,5 +42,16 @@ class SchedulerConfig:
 
     @property
     def capacity_tokens(self) -> int:
-        """The most KV that one sequence can have, with room left for its drafts."""
-        return max(self.layout.capacity_tokens - self.spare_tokens, 0)
+        """The KV that the pool holds, with room left for drafts. No sequence can have more."""
+        return self.layout.capacity_tokens(self.max_model_len, self.spare_tokens)
+
+    @property
+    def num_windows(self) -> int:
+        """The page tables that slide."""
+        return len(self.layout.window.tables) if self.layout.window else 0
+
+    @property
+    def chunk_headroom_pages(self) -> int:
+        """Left free at admission, since a chunk needs pages in every window's table until its step ends."""
+        num_pages = self.num_windows * pages_for(self.max_step_tokens, self.layout.page_size)
+        return min(num_pages, self.layout.num_pages // 16)

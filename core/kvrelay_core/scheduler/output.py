@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.layout import MAIN_TABLE, PageId
 from kvrelay_core.request import SamplingParams, TokenLogprobs
 
 
@@ -32,6 +32,7 @@ class TableUpdate:
     row: int
     first_index: int
     pages: Sequence[PageId]
+    table: int = MAIN_TABLE
 
 
 @dataclass(frozen=True, slots=True)

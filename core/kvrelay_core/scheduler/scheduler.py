@@ -9,9 +9,9 @@ from heapq import heappop, heappush
 from operator import attrgetter
 
 from kvrelay_core.kv_cache.connector import Connector, LayerFence
-from kvrelay_core.kv_cache.keys import KeyScheme, PageKeys, pages_for
-from kvrelay_core.kv_cache.kinds import Allocation
-from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.keys import KeyScheme, PageKeys
+from kvrelay_core.kv_cache.kinds import Allocation, TableGrowth
+from kvrelay_core.kv_cache.layout import PageId, pages_for
 from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, LoadResult, Shortfall
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, Goal, PriorityKey, SequenceId, TokenLogprobs
@@ -197,7 +197,7 @@ class Scheduler:
             self._start_early(step)
             self._add_tokens(step)
             if self._config.save_ahead_pages is not None:
-                self.cache.save_ahead(self._config.save_ahead_pages, len(starved))
+                self.cache.save_ahead(self._config.save_ahead_pages, self._num_to_grow(starved))
             if step.users or is_cut_short:  # even an empty step's output wakes the caller, to match more
                 if self._drafts is not None:
                     step.plan.kept_runs = self._drafts.take_kept_runs()
@@ -207,7 +207,7 @@ class Scheduler:
 
     def admit_early(self) -> None:
         """Start a new sequence's load now, rather than when the device is ready for the next step."""
-        has_room = self.cache.pool.num_available > len(self.running)  # or those might need it to grow
+        has_room = self.cache.pool.num_available > self._num_kept_for_growth()
         if has_room and len(self.waiting) == 1 and self.waiting[0].num_cached is None:
             self._admit_waiting(self._next_step, None)
 
@@ -220,38 +220,52 @@ class Scheduler:
             step.plan.drafts = []
 
     def _grow_running(self, step: Step) -> list[SequenceState]:
-        """Give pages to the decoding sequences that need them. Returns those that had to wait or preempt."""
+        """Give pages to the sequences that need them to go on. Returns those that had to wait or preempt."""
         starved = still_starved = self._add_pages(step, self.running)
-        pool = self.cache.pool
-        while len(still_starved) > pool.num_reclaimable:
-            if not self._preempt_for_pages([(s, 1) for s in still_starved], pool.num_reclaimable):
+        cache, pool = self.cache, self.cache.pool
+        while still_starved and self._num_to_grow(still_starved) > pool.num_available + pool.num_reclaimable:
+            needy = [(sequence, cache.num_to_grow(sequence.kv)) for sequence in still_starved]
+            if not self._preempt_for_pages(needy, pool.num_available + pool.num_reclaimable):
                 break
             running = [s for s in still_starved if s.status is SequenceStatus.RUNNING]
             still_starved = self._add_pages(step, running)
         return starved
 
     def _add_pages(self, step: Step, sequences: list[SequenceState]) -> list[SequenceState]:
-        pool, spare, starved = self.cache.pool, self._spare_tokens, []
+        cache, spare = self.cache, self._spare_tokens
+        starved: list[SequenceState] = []
         for sequence in sequences:
-            while sequence.num_scheduled + spare >= sequence.kv.num_slots and sequence.can_decode:
-                if not pool.num_available:
+            while sequence.num_scheduled + spare >= sequence.kv.num_slots and sequence.needs_slots:
+                if starved or cache.pool.num_available < cache.num_to_grow(sequence.kv):
                     starved.append(sequence)
                     break
-                self._add_page(step, sequence)
+                _update_tables(step, sequence, cache.grow(sequence.kv))
         return starved
 
-    def _add_page(self, step: Step, sequence: SequenceState) -> None:
-        index = sequence.kv.num_slots // self._page_size
-        step.plan.table_updates.append(TableUpdate(sequence.row, index, [self.cache.grow(sequence.kv)]))
-        _use(step, sequence)
+    def _num_to_grow(self, sequences: Iterable[SequenceState]) -> int:
+        return sum(self.cache.num_to_grow(s.kv) for s in sequences if s.status is SequenceStatus.RUNNING)
+
+    def _num_kept_for_growth(self) -> int:
+        """A page for each running sequence. One that takes a page for a window soon frees another."""
+        return len(self.running) + self._config.num_windows
 
     def _make_room(self, step: Step, sequence: SequenceState, num_tokens: int) -> bool:
         """Gives it pages for drafts, unless another sequence might need them."""
         while sequence.num_scheduled + num_tokens > sequence.kv.num_slots:
-            if self.cache.pool.num_available < len(self.running):
+            if self.cache.pool.num_available < self._num_kept_for_growth():
                 return False
-            self._add_page(step, sequence)
+            _update_tables(step, sequence, self.cache.grow(sequence.kv))
         return True
+
+    def _fit_chunk(self, step: Step, sequence: SequenceState, num_tokens: int) -> int:
+        """Gives a chunk the window pages that can be spared. Returns how many of its tokens have room."""
+        kv = sequence.kv
+        if (num_lacking := sequence.num_scheduled + num_tokens - kv.num_slots) > 0:
+            num_spare = self.cache.pool.num_available - self._num_kept_for_growth()
+            num_pages = min(pages_for(num_lacking, self._page_size), num_spare // self._config.num_windows)
+            if num_pages > 0:
+                _update_tables(step, sequence, self.cache.grow(kv, num_pages))
+        return min(num_tokens, kv.num_slots - sequence.num_scheduled)
 
     def _add_tokens(self, step: Step) -> None:
         """A token for each decoding sequence, then chunks of prompts."""
@@ -285,7 +299,8 @@ class Scheduler:
             unfinished, budget = self.urgency.limit_chunks(unfinished, budget)
             budget = max(1, min(budget, limit - load.num_decoding))
             for sequence in self._prompt_policy.chunk_order(unfinished)[: config.max_chunks]:
-                budget -= self._add_chunk(step, sequence, min(budget, sequence.num_unscheduled))
+                if num_tokens := self._fit_chunk(step, sequence, min(budget, sequence.num_unscheduled)):
+                    budget -= self._add_chunk(step, sequence, num_tokens)
                 if budget == 0:
                     break
 
@@ -296,8 +311,10 @@ class Scheduler:
             return self.running
 
         def has_work(sequence: SequenceState) -> bool:
-            has_room = sequence.num_scheduled + self._spare_tokens < sequence.kv.num_slots
-            return not sequence.decoding or (sequence.can_decode and has_room)
+            num_free_slots = sequence.kv.num_slots - sequence.num_scheduled
+            if not sequence.decoding:
+                return num_free_slots > 0
+            return sequence.can_decode and num_free_slots > self._spare_tokens
 
         others = [sequence for sequence in self.running if not sequence.continuation.alone]
         suspects = list(filter(has_work, suspects))
@@ -492,9 +509,8 @@ class Scheduler:
         headroom_pages = 0
         # Where turns end together, nothing runs for a moment. Their pages must not all go to the queue.
         if keeps_headroom and (self.running or self._loading) and (is_last or only_load):
-            headroom_pages = pages_for(
-                self._memory_policy.headroom_tokens(len(self.running)), self._page_size
-            )
+            headroom_tokens = self._memory_policy.headroom_tokens(len(self.running))
+            headroom_pages = pages_for(headroom_tokens, self._page_size) + self._config.chunk_headroom_pages
             headroom_pages += self._conversations.num_pages_held(sequence.priority_key)
         outcome = self.cache.allocate(
             sequence.kv,
@@ -546,12 +562,11 @@ class Scheduler:
                 choice=continuation.choice,
             )
         )
-        plan.table_updates.append(TableUpdate(row, 0, allocation.page_table))
+        _update_tables(step, sequence, allocation.page_tables)
         plan.page_copies += allocation.page_copies
         if allocation.snapshot is not None:
             plan.state_restores.append((row, allocation.snapshot))
         step.borrowed += allocation.borrowed
-        _use(step, sequence)
 
         decodes = sequence.decoding and continuation.goal is Goal.FINISH
         self._report_stage(sequence, Stage.DECODE if decodes else Stage.PREFILL)
@@ -826,6 +841,13 @@ def _comes_before(other: SequenceState | None, sequence: SequenceState) -> bool:
 
 def _first_key(sequences: Iterable[SequenceState]) -> PriorityKey:
     return PriorityKey(*min(map(_priority_key, sequences))[:3])
+
+
+def _update_tables(step: Step, sequence: SequenceState, growths: Iterable[TableGrowth]) -> None:
+    step.plan.table_updates += [
+        TableUpdate(sequence.row, first, pages, table) for table, first, pages in growths
+    ]
+    _use(step, sequence)
 
 
 def _use(step: Step, sequence: SequenceState) -> None:

@@ -87,6 +87,14 @@ class SequenceState:
         return self.decoding and self.num_scheduled + 1 < self.final_length and not self.awaits_mask
 
     @property
+    def needs_slots(self) -> bool:
+        """Whether it cannot go on without more pages, given that it has nearly used up those that it has."""
+        if self.decoding:
+            return self.can_decode
+        # A prompt's steps in flight will free the pages that leave its window.
+        return self.num_scheduled == self.kv.num_slots and not self.steps_in_flight
+
+    @property
     def is_scoring(self) -> bool:
         return self.num_scored < self.num_prompt_tokens - 1
 

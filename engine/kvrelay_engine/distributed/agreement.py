@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
+from kvrelay_core.kv_cache.layout import MAIN_TABLE, RECURRENT_STATE, CacheKind, CacheLayout, pool_of
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.hardware import EngineHardware
 from kvrelay_engine.limits import EngineLimits
@@ -47,19 +47,19 @@ def agree_on_layout(rank_info: RankInfo, own: CacheLayout) -> CacheLayout:
 
     def least(topic: str, kind: CacheKind) -> int:
         count = len(own.ids_of(kind))
-        offers = rank_info.gather(topic, [count] if own.groups_of(kind) else [], list[int])
+        has_any = any(pool_of(group.kind) == kind for group in own.groups)
+        offers = rank_info.gather(topic, [count] if has_any else [], list[int])
         return min((count for offer in offers for count in offer), default=count)
 
     return replace(
         own,
-        num_pages=least("pages", CacheKind.FULL_ATTENTION),
-        num_snapshots=least("snapshots", CacheKind.RECURRENT_STATE),
+        num_pages=least("pages", MAIN_TABLE),
+        num_snapshots=least("snapshots", RECURRENT_STATE),
     )
 
 
 def total_page_bytes(rank_info: RankInfo, layout: CacheLayout) -> int:
-    own = sum(group.page_bytes for group in layout.groups_of(CacheKind.FULL_ATTENTION))
-    return sum(rank_info.gather("page bytes", own, int))
+    return sum(rank_info.gather("page bytes", layout.page_bytes, int))
 
 
 def _require_same(rank_info: RankInfo, topic: str, facts: Mapping[str, object], remedy: str) -> None:

@@ -1,5 +1,7 @@
 """Causal attention with grouped KV heads, over the paged cache."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -44,6 +46,8 @@ class Attention(Layer):
         spec = KVCacheSpec(
             "kv", self.kv_heads, head_dim, build.kv_dtype, 2, first_token=peers.rank, token_stride=peers.size
         )
+        if build.window_tables is not None and kv_source is None:
+            spec = replace(spec, table=build.window_tables.table_of(layer_index, window))
         self._stores = kv_source is None
         self._cache: CacheRef = kv_source._cache if kv_source else build.caches.declare(layer_index, spec)
         self.kv_scales: KVScales = (

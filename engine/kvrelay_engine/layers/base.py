@@ -11,6 +11,7 @@ from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.layers.kv_cache import CacheRef, KVCacheGroups
 from kvrelay_engine.layers.rotary import Rope
+from kvrelay_engine.layers.window_tables import WindowTables
 from kvrelay_engine.weights import WeightLoader
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.mode import KernelMode
@@ -42,6 +43,7 @@ class BuildContext:
     loader: WeightLoader | None = None
     quantises_to_fp8: bool = False  # the linear layers, as they load
     caches: KVCacheGroups = field(default_factory=KVCacheGroups)
+    window_tables: WindowTables | None = None
     recurrent_states: dict[Hashable, RecurrentState] = field(default_factory=dict)
     _rope_tables: dict[Rope, Tensor] = field(default_factory=dict)
 
@@ -65,7 +67,7 @@ class ForwardContext:
 
     def batch_of(self, ref: CacheRef) -> ForwardBatch:
         """The batch, with the slots and page tables that address this layer's cache."""
-        return self.batch
+        return self.shared(("table", ref.table), lambda: self.batch.of_table(ref.table))
 
     def token_entries(self, ref: CacheRef) -> Tensor:
         """The view of a layer that has one plane and one head: [pages, tokens, size]."""

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from kvrelay_core.kv_cache.layout import MAIN_TABLE
+
 
 @dataclass(frozen=True, slots=True)
 class KVCacheSpec:
@@ -18,7 +20,7 @@ class KVCacheSpec:
     # This rank holds every `token_stride`th token, from `first_token` on.
     first_token: int = 0
     token_stride: int = 1
-    windowed: bool = False  # a token reads only the entries in its layer's window, so older pages are freed
+    table: int = MAIN_TABLE  # the page table that addresses it
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class CacheRef:
 
     group: int
     index: int  # among the group's layers
+    table: int
 
 
 class KVCacheGroups:
@@ -63,4 +66,4 @@ class KVCacheGroups:
     def declare(self, layer_index: int, entry: KVCacheSpec) -> CacheRef:
         layers = self._layers.setdefault(entry, [])
         layers.append(layer_index)
-        return CacheRef(list(self._layers).index(entry), len(layers) - 1)
+        return CacheRef(list(self._layers).index(entry), len(layers) - 1, entry.table)

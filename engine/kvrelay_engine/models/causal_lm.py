@@ -174,6 +174,7 @@ class CausalLM(Layer):
             layer for layer in self.modules() if isinstance(layer, Layer) and layer is not self
         ]
         self.cache_specs = build.caches.specs
+        self.window = build.window_tables.window if build.window_tables else None
         self.graph_limit = next(filter(None, (layer.graph_limit for layer in self._sublayers)), None)
         # Of every stored byte; the same on any device, in any dtype and on every rank.
         self.weights_digest = ""

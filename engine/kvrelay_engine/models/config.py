@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay_core.errors import StartupError
+from kvrelay_core.kv_cache.layout import MAIN_TABLE
 from kvrelay_engine.layers.rotary import read_rope
+from kvrelay_engine.layers.window_tables import WindowTables, assign_tables
 from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.weights.quantization import read_quantization
 from kvrelay_kernels.experts import ExpertRouting
@@ -33,6 +35,7 @@ class ModelConfig:
     mtp: MtpNames | None = None
     # Layers that use an earlier one's results, and so must be in the pipeline stage of the layer before them.
     joined_layers: Collection[int] = ()
+    frees_windows = True  # the pages that have left a sliding window
     overflows_float16 = False  # whether its residual can exceed 65,504
 
     def __init__(self, hf: HfConfig, *, rotary_dim: int, partial_rope: bool = False) -> None:
@@ -57,6 +60,13 @@ class ModelConfig:
     def half_dtype(self) -> torch.dtype:
         """The 16-bit type to compute in: the checkpoint's, unless that could overflow."""
         return torch.float16 if self.dtype == torch.float16 and not self.overflows_float16 else torch.bfloat16
+
+    def window_tables(self, *, has_draft_layers: bool) -> WindowTables | None:
+        tables = (
+            assign_tables(self.windows, self.kv_widths, self.max_model_len) if self.frees_windows else None
+        )
+        # A draft layer may attend to every token, and is in the main table.
+        return None if tables and has_draft_layers and MAIN_TABLE in tables.window.tables else tables
 
     def differences(self, other: "ModelConfig") -> list[str]:
         """The settings in which the two models differ, apart from how their weights are stored."""

@@ -125,6 +125,8 @@ class LlamaConfig(ModelConfig):
         super().__init__(hf, rotary_dim=attention.head_dim)
         self.attention = attention
         self.windows = windows or self.windows
+        # Version 1 of the disk cache has all of these families' layers in one page.
+        self.frees_windows = None not in self.windows
         self.intermediate_size = hf.integer("intermediate_size")
         self.mlp_bias = mlp_bias
 

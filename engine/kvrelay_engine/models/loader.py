@@ -65,7 +65,8 @@ def load_model(
 
     def build(allocator: Allocator, loader: WeightLoader | None) -> CausalLM:
         context = BuildContext(
-            allocator, mode, dtype, kv_dtype or dtype, max_positions, mesh or Mesh(), loader, to_fp8
+            *(allocator, mode, dtype, kv_dtype or dtype, max_positions, mesh or Mesh(), loader, to_fp8),
+            window_tables=config.window_tables(has_draft_layers=draft_model is not None),
         )
         decoder_layer = FAMILIES[config.hf.fields["model_type"]].decoder_layer
         return CausalLM(context, config, decoder_layer, draft_model)

@@ -6,7 +6,7 @@ from itertools import accumulate, cycle
 import numpy as np
 import torch
 
-from kvrelay_core.kv_cache.keys import pages_for
+from kvrelay_core.kv_cache.layout import pages_for
 from kvrelay_core.scheduler.output import Chunk, SchedulerOutput, StepShape
 from kvrelay_engine.copier import Copier
 from kvrelay_engine.hardware import EngineHardware
@@ -29,7 +29,7 @@ class StepInputs:
         self.copier = Copier(hardware.device)
         self._limits = limits
         self._kernels = step.select(hardware.mode)
-        self.rows = step.Rows(num_seqs, max_pages, limits.page_size, hardware.device)
+        self.rows = step.Rows(num_seqs, max_pages, limits.page_size, limits.window, hardware.device)
 
         # What the host sends, in one copy: counts, rows, query starts and token ids, each 16-byte aligned.
         column = (num_seqs // 4 + 1) * 4
@@ -46,6 +46,9 @@ class StepInputs:
         self.seq_lens, self.last_indices = zeros(num_seqs), zeros(num_seqs)
         self._positions, self._slots = zeros(num_tokens), zeros(num_tokens)
         self._page_tables = zeros(num_seqs, max_pages)
+        self._further: tuple[torch.Tensor, torch.Tensor] | None = None
+        if count := self.rows.num_tables - 1:  # each table's tensors are 16-byte aligned too
+            self._further = zeros(count, (num_tokens // 4 + 1) * 4), zeros(count, column, max_pages)
         self.step_rows.fill_(num_seqs)
 
     def update_rows(self, plan: SchedulerOutput) -> None:
@@ -62,7 +65,7 @@ class StepInputs:
             indices.append(rows.length_index(admission.row))
             values.append(admission.num_computed)
         for update in plan.table_updates:
-            first = rows.page_index(update.row, update.first_index)
+            first = rows.page_index(update.row, update.first_index, update.table)
             indices += range(first, first + len(update.pages))
             values += update.pages
         self.scatter(rows.words, indices, values)
@@ -125,6 +128,8 @@ class StepInputs:
             decode_tokens=decode_tokens,
             chunks=chunks,
             num_state_rows=self._limits.num_state_rows,
+            further_slots=self._further[0][:, :num_tokens] if self._further else None,
+            further_tables=self._further[1][:, :max_seqs] if self._further else None,
         )
 
     def keep_drawn(self, token_ids: torch.Tensor) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvrelay_core.kv_cache.keys import pages_for
+from kvrelay_core.kv_cache.layout import pages_for
 from kvrelay_kernels.batch import ChunkSpan
 
 

@@ -26,5 +26,10 @@ class RemotePools(NamedTuple):
     runs: Runs | None = None
 
 
+def stride_bytes(pool: Tensor) -> int:
+    """From one page's slab to the next. Other slabs may lie between them."""
+    return pool.stride(0) * pool.itemsize
+
+
 def whole_slabs(pools: Sequence[Tensor]) -> Runs:
     return np.array([(i, 0, pool[0].nbytes // WORD_BYTES) for i, pool in enumerate(pools)], np.int64)

@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_kernels.launch import Relauncher
-from kvrelay_kernels.pages import WEIGHT_MULTIPLIER, WEIGHT_SHIFT, WORD_BYTES, RemotePools, Runs, whole_slabs
+from kvrelay_kernels.pages import (
+    WEIGHT_MULTIPLIER,
+    WEIGHT_SHIFT,
+    WORD_BYTES,
+    RemotePools,
+    Runs,
+    stride_bytes,
+    whole_slabs,
+)
 
 _CHECKSUM, _GATHER, _SCATTER, _TAKE = (tl.constexpr(action) for action in range(4))
 _MULTIPLIER, _SHIFT = tl.constexpr(WEIGHT_MULTIPLIER), tl.constexpr(WEIGHT_SHIFT)
@@ -80,7 +88,7 @@ class _Side:
         self.starts = np.cumsum(sizes) - sizes
         self.num_words = int(sizes.sum())
         self._addresses = np.array([pool.data_ptr() // WORD_BYTES for pool in pools])[numbers] + firsts
-        self._strides = whole_slabs(pools)[numbers, 2]
+        self._strides = np.array([stride_bytes(pool) // WORD_BYTES for pool in pools])[numbers]
 
     def locate(self, words: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The address of each of these words in page 0, and how far it is to the next page."""

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_core.kv_cache.layout import DUMMY_PAGE, CacheKind, CacheLayout, PageId
+from kvrelay_core.kv_cache.layout import DUMMY_PAGE, MAIN_TABLE, CacheKind, CacheLayout, PageId
 from kvrelay_kernels.launch import build_launchers, compile_only
-from kvrelay_kernels.pages import WORD_BYTES, RemotePools
+from kvrelay_kernels.pages import WORD_BYTES, RemotePools, stride_bytes
 from kvrelay_kernels.pages.kernels import TritonPageKernels
 from kvrelay_kernels.small_copy import copy_words
 from kvrelay_kv_transfer.interfaces import OnFence
@@ -56,11 +56,12 @@ class _Slabs:
     def __init__(self, pools: Sequence[Tensor]) -> None:
         self._bases = np.array([pool.data_ptr() for pool in pools], np.int64)
         self._sizes = np.array([pool[0].nbytes for pool in pools], np.int64)
+        self._strides = np.array(list(map(stride_bytes, pools)), np.int64)
         self._offsets = np.cumsum(self._sizes) - self._sizes
         self.record_bytes = int(self._sizes.sum())
 
     def in_pool(self, indices: Sequence[int]) -> NDArray[np.int64]:
-        return (np.array(indices, np.int64)[:, None] * self._sizes + self._bases).ravel()
+        return (np.array(indices, np.int64)[:, None] * self._strides + self._bases).ravel()
 
     def in_records(self, records: Tensor, rows: Sequence[int]) -> NDArray[np.int64]:
         return (_row_addresses(records, rows)[:, None] + self._offsets).ravel()
@@ -86,7 +87,7 @@ class CudaMover:
         self._workspaces = ObjectPool(lambda: _Workspace(driver), _NUM_READY_STREAMS)
         self._pools = kinds = pools_by_kind(layout, pools)
         self._slabs = {kind: _Slabs(own) for kind, own in kinds.items()}
-        self._layer_runs = split_by_layer(layout.groups_of(CacheKind.FULL_ATTENTION))
+        self._layer_runs = split_by_layer(layout.groups_of(MAIN_TABLE))
         with self._stream() as space:
             self._kernels = {kind: TritonPageKernels(own) for kind, own in kinds.items()}
             self._warm_up(space)

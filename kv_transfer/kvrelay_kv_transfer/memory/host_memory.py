@@ -8,7 +8,6 @@ import math
 import mmap
 import threading
 import time
-from bisect import bisect
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +18,11 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
+from kvrelay_core.kv_cache.layout import POOLS, CacheKind, CacheLayout, pool_of
 from kvrelay_kv_transfer.interfaces import Slot
 from kvrelay_kv_transfer.jobs import JobQueue, start_thread
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
-from kvrelay_kv_transfer.records import record_sizes
+from kvrelay_kv_transfer.records import record_sizes, slot_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -36,17 +35,17 @@ _HUGE_PAGE_BYTES = 2 << 20
 
 @dataclass(slots=True)
 class _Region:
-    """The slots for one kind of page. Each starts on a page of memory, so any run of them can be pinned."""
+    """The slots for one pool's pages. Each starts on a page of memory, so any run of them can be pinned."""
 
     first_slot: Slot
     padded: Tensor  # uint8 [num_slots, stride]
-    records: Tensor  # uint8 [num_slots, record_bytes]
+    slot_bytes: int
     num_usable: int
 
 
 def count_slots(layout: CacheLayout, size_bytes: int) -> dict[CacheKind, int]:
-    """How many pages of each kind fit. Each kind gets the same share as it has of the pool."""
-    counts = {kind: len(layout.ids_of(kind)) for kind in CacheKind}
+    """How many pages of each pool fit. Each gets the same share as it has on the device."""
+    counts = {kind: len(layout.ids_of(kind)) for kind in POOLS}
     pool_bytes = max(1, sum(_stride(layout, kind) * count for kind, count in counts.items()))
     return {kind: size_bytes * count // pool_bytes for kind, count in counts.items()}
 
@@ -60,14 +59,15 @@ class HostMemory:
     def __init__(
         self, layout: CacheLayout, counts: Mapping[CacheKind, int], driver: CudaDriver | None
     ) -> None:
-        """`counts` has the slots for each kind. A kind that this rank lacks takes no room."""
+        """`counts` has the slots for each pool. One that this rank lacks takes no room."""
         self._regions: dict[CacheKind, _Region] = {}
         self.num_slots = 0
-        for kind, size_bytes in record_sizes(layout).items():
+        self._sizes = record_sizes(layout)
+        for kind in POOLS:
             stride, count = _stride(layout, kind), counts[kind]
             padded = _reserve(count * stride).view(count, stride)
             num_usable = 0 if driver and stride else count
-            self._regions[kind] = _Region(self.num_slots, padded, padded[:, :size_bytes], num_usable)
+            self._regions[kind] = _Region(self.num_slots, padded, slot_bytes(self._sizes, kind), num_usable)
             self.num_slots += count
         self.checksums = np.zeros(self.num_slots, np.uint64)
         self.is_for_gpu = driver is not None
@@ -78,20 +78,16 @@ class HostMemory:
 
     @property
     def usable_bytes(self) -> int:
-        return sum(region.num_usable * region.records.shape[1] for region in self._regions.values())
+        return sum(region.num_usable * region.slot_bytes for region in self._regions.values())
 
     def slots(self, kind: CacheKind) -> range:
         region = self._regions[kind]
         return range(region.first_slot, region.first_slot + region.num_usable)
 
-    def kinds_of(self, slots: Sequence[Slot]) -> list[CacheKind]:
-        kinds, firsts = list(self._regions), [region.first_slot for region in self._regions.values()]
-        return [kinds[bisect(firsts, slot) - 1] for slot in slots]
-
-    def locate(self, slots: Sequence[Slot]) -> tuple[Tensor, list[int]]:
-        """The records that hold these slots, which are of one kind, and their rows."""
-        region = self._regions[self.kinds_of(slots[:1])[0]]
-        return region.records, [slot - region.first_slot for slot in slots]
+    def locate(self, slots: Sequence[Slot], kind: CacheKind) -> tuple[Tensor, list[int]]:
+        """The records that hold these slots, whose pages are of that kind, and their rows."""
+        region = self._regions[pool_of(kind)]
+        return region.padded[:, : self._sizes[kind]], [slot - region.first_slot for slot in slots]
 
     def stop_pinning(self) -> None:
         self._closed.set()
@@ -136,7 +132,7 @@ class HostMemory:
 
 
 def _stride(layout: CacheLayout, kind: CacheKind) -> int:
-    return -(-record_sizes(layout)[kind] // mmap.PAGESIZE) * mmap.PAGESIZE
+    return -(-slot_bytes(record_sizes(layout), kind) // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def _slots_per_segment(stride: int) -> int:

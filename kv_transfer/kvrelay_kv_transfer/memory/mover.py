@@ -59,7 +59,7 @@ def pools_by_kind(layout: CacheLayout, pools: Sequence[Tensor]) -> dict[CacheKin
     kinds: dict[CacheKind, list[Tensor]] = {}
     for group, pool in zip(layout.groups, pools, strict=True):
         if len(pool):
-            assert pool.is_contiguous()
+            assert pool[0].is_contiguous()
             assert pool[0].nbytes == group.page_bytes
             kinds.setdefault(group.kind, []).append(pool)
     return kinds

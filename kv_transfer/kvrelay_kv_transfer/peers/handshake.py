@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from kvrelay_core.config import MAX_PAGE_SIZE
-from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.kv_cache.layout import MAX_TABLES, CacheLayout
 from kvrelay_kv_transfer.sharding import KVShard
 from kvrelay_kv_transfer.transports.channel import PeerChannel
 from kvrelay_kv_transfer.transports.frames import TOKEN_BYTES, AuthProof, Hello, KVProtocolError, RefusedError
@@ -154,7 +154,11 @@ def decode_range(_: type, ends: Any) -> range:
 def _check_layout(layout: CacheLayout) -> None:
     if not 0 < layout.page_size <= MAX_PAGE_SIZE or min(layout.num_pages, layout.num_snapshots) < 0:
         raise ValueError("a layout's sizes are out of range")
+    if not 0 < layout.num_tables <= MAX_TABLES:
+        raise ValueError("a layout's page tables are out of range")
     for group in layout.groups:
+        if not 0 <= group.table < layout.num_tables:
+            raise ValueError("a group's page table is out of range")
         if not (0 < group.planes <= _MAX_PLANES and 0 < group.page_bytes < _MAX_PAGE_BYTES):
             raise ValueError("a group's sizes are out of range")
         for axis in (group.layers, group.heads, group.tokens(layout.page_size)):

@@ -209,7 +209,7 @@ class PullConnection:
             raise KVProtocolError("a page came twice, or unasked") from None
         pages = [into[position] for position in positions]
         kind, last_kind = kinds_of_pages(self._layout, [min(pages), max(pages)])
-        if kind is not last_kind or len(pages) > MAX_BATCH_PAGES:
+        if kind != last_kind or len(pages) > MAX_BATCH_PAGES:
             raise KVProtocolError("a batch has too many pages, or pages of two kinds")
         return RecordBatch(positions, kind, self._sizes[kind]), pages
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.keys import PageKey
-from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
+from kvrelay_core.kv_cache.layout import POOLS, CacheLayout
 from kvrelay_core.rank_channel import RankChannel
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
@@ -126,7 +126,7 @@ class ConnectorFollower:
             self._counters, self._counters_due_s = metrics.totals(), now_s + _COUNTERS_EVERY_S
         status = RankStatus(
             progress={id: job.progress for id, job in self._jobs.items()},
-            slots={kind: host.slots(kind) for kind in CacheKind} if host else {},
+            slots={kind: host.slots(kind) for kind in POOLS} if host else {},
             disk_bytes=self._worker.disk_bytes,
             disk_is_hung=disk is not None and disk.is_hung(),
             num_forgets=self._num_forgets,

@@ -15,7 +15,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import PullId, PullRequested
 from kvrelay_core.kv_cache.events import KVEventQueue
 from kvrelay_core.kv_cache.keys import PageKey, kind_of
-from kvrelay_core.kv_cache.layout import CacheKind, PageId
+from kvrelay_core.kv_cache.layout import POOLS, CacheKind, PageId
 from kvrelay_core.rank_channel import RankChannel
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S
@@ -171,10 +171,10 @@ class ReplicaWorkers:
         self.host = self if ranks[0].status.slots else None
         self.disk = self if ranks[0].description.has_disk else None
         self.puller = self.server = self
-        self.sizes = {kind: sum(rank.sizes[kind] for rank in ranks) for kind in CacheKind}
+        self.sizes = {kind: sum(rank.sizes[kind] for rank in ranks) for kind in ranks[0].sizes}
         self.kv_events = KVEventQueue(self._files)
         self._ranks = ranks
-        self._holders = {kind: [rank for rank in ranks if rank.sizes[kind]] for kind in CacheKind}
+        self._holders = {kind: [rank for rank in ranks if rank.sizes[kind]] for kind in self.sizes}
         self._kinds = partial(kinds_of_pages, ranks[0].description.layout)
         self._pull_ids = itertools.count()
         self._unanswered: dict[PullId, tuple[_RemoteRank, PullId]] = {}
@@ -261,7 +261,7 @@ class ReplicaWorkers:
         return _ReplicaJob(len(kinds), shares)
 
     def _has_files(self, key: PageKey) -> bool:
-        holders = self._holders[kind_of(key)]
+        holders = self._holders.get(kind_of(key), [])
         return bool(holders) and all(key in rank.files for rank in holders)
 
     def _files(self) -> list[PageKey]:
@@ -315,7 +315,7 @@ def _assign(
     for ranks in table.replicas:
         _check_alike(ranks, descriptions)
         # A slot has the same number on every rank, so the rank with the largest pages sets the count.
-        num_slots = {kind: min(resources[number].num_slots[kind] for number in ranks) for kind in CacheKind}
+        num_slots = {kind: min(resources[number].num_slots[kind] for number in ranks) for kind in POOLS}
         for number in ranks:
             messages.send(channels[number], messages.RankAssignment(table, num_slots))
     return table

@@ -75,7 +75,7 @@ class PageReader:
             if own[0].tier is Tier.POOL:
                 return batch, self.mover.gather(numbers, batch.records(into), range(len(numbers)))
             assert self._memory is not None
-            self.mover.copy_rows(*self._memory.locate(numbers), batch.records(into))
+            self.mover.copy_rows(*self._memory.locate(numbers, batch.kind), batch.records(into))
             return batch, self._memory.checksums[numbers]
 
     def read_files(

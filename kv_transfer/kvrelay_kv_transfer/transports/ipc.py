@@ -132,10 +132,11 @@ class IpcTransport:
                 except CudaError as error:
                     logger.info("A peer's pool cannot be mapped, so IPC goes through its ring: %s.", error)
                     return []
-            end = offset + count * group.page_bytes
+            stride = layout.stride_bytes(group)
+            end = offset + (count - 1) * stride + group.page_bytes
             if offset % _VECTOR_BYTES or end > len(allocations[handle]):
                 raise KVProtocolError("an exported pool is not within its allocation")
-            pools.append(allocations[handle][offset:end].view(count, group.page_bytes))
+            pools.append(allocations[handle][offset:end].unfold(0, group.page_bytes, stride))
         return pools
 
     @contextmanager

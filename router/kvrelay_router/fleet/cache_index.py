@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_core.kv_cache.keys import KeyScheme, tag_of
+from kvrelay_core.kv_cache.keys import KeyScheme, PageKeys, tag_of
 from kvrelay_core.prompt import Prompt
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import metrics
@@ -88,6 +88,8 @@ class CacheIndex:
         size, one_in = like.info.page_size, self.one_in
         scheme = KeyScheme(like.info.cache_fingerprint, size, like.info.key_lookahead)
         keys = scheme.page_keys(prompt)
+        if like.info.has_only_windows:
+            return _lengths_by_worker(self._last_pages(keys, size), num_workers)
         still = (-1, -1, -1)  # who has every page so far
         reached: dict[tuple[int, int, int], int] = {}
         for num_pages, key in enumerate(keys, start=1):
@@ -103,6 +105,16 @@ class CacheIndex:
                     reached[holders] = end
                     break
         return _lengths_by_worker(reached, num_workers)
+
+    def _last_pages(self, keys: PageKeys, page_size: int) -> dict[tuple[int, int, int], int]:
+        """How far each set of workers gets, where one that has a page needs none of the earlier ones."""
+        workers, reached = (0, 0, 0), dict[tuple[int, int, int], int]()
+        for num_pages, key in reversed(list(enumerate(keys, start=1))):
+            device, in_memory, anywhere = self._also_holding((-1, -1, -1), tag_of(key))
+            if anywhere:
+                workers = workers[0] | device, workers[1] | in_memory, workers[2] | anywhere
+                reached.setdefault(workers, num_pages * page_size)
+        return dict(reversed(reached.items()))
 
     def _also_holding(self, workers: tuple[int, int, int], tag: int) -> tuple[int, int, int]:
         """Those that have this page too, in each tier or a nearer one."""

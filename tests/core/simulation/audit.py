@@ -3,12 +3,15 @@
 from collections import Counter
 
 from kvrelay_core.kv_cache.connector import CopyEnded
+from kvrelay_core.kv_cache.keys import kind_of
+from tests.core.simulation.device import page_of
 
 
 class Audit:
     """Stands between a scheduler and its connector, and hears of every access to the device's pages."""
 
-    def __init__(self, reached):
+    def __init__(self, reached, layout):
+        self._layout = layout
         self.connector = self.cache = None
         self._reached = reached
         self._copies = {}  # those under way: (kind, pages)
@@ -19,15 +22,17 @@ class Audit:
 
     def load(self, keys, into, peers, by_layer):
         assert len(set(into)) == len(keys) > 0
-        for page in into:
+        for page in self._pages(keys, into):
             self.before_write(page)
-        return self._begin(self.connector.load(keys, into, peers, by_layer=by_layer), "load", into)
+        return self._begin(
+            self.connector.load(keys, into, peers, by_layer=by_layer), "load", self._pages(keys, into)
+        )
 
     def store(self, keys, pages):
-        return self._begin(self.connector.store(keys, pages), "store", pages)
+        return self._begin(self.connector.store(keys, pages), "store", self._pages(keys, pages))
 
     def serve(self, pull, pages):
-        held = [page for page in pages if page is not None]
+        held = [page_of(self._layout, page) for page in pages if page is not None]
         return self._begin(self.connector.serve(pull, pages), "serve", held)
 
     def cancel(self, copy):
@@ -72,6 +77,11 @@ class Audit:
         for kind, pages in self._copies.values():
             for page in pages:
                 assert self._pool_of(page).is_pinned(page), f"page {page} was freed during a {kind}"
+
+    def _pages(self, keys, ids):
+        for key, id in zip(keys, ids, strict=True):
+            assert id in self._layout.ids_of(kind_of(key)), "an id is of another kind than its key"
+        return [page_of(self._layout, id) for id in ids]
 
     def _begin(self, copy, kind, pages):
         assert copy not in self._copies

@@ -1,7 +1,8 @@
 """A device whose tokens depend on every KV entry that it really reads, and what it should produce."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
+from kvrelay_core.kv_cache.layout import MAIN_TABLE, pages_for
 from kvrelay_core.request import TokenLogprobs
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 
@@ -21,6 +22,12 @@ def _next_state(state, entry):
 
 def _draw(entry, seed, choice):
     return hash((entry, seed, choice)) % VOCAB_SIZE
+
+
+def page_of(layout, id):
+    """The memory that one of the connector's ids names."""
+    num_ids = layout.num_pages + layout.num_snapshots
+    return id if id < num_ids else (id - num_ids) % layout.num_pages
 
 
 def score(entry):
@@ -44,7 +51,7 @@ def undisturbed(prompt, params, choice, recurrent):
 class _Row:
     def __init__(self, admission):
         self.admission = admission
-        self.table = []
+        self.tables = defaultdict(dict)
         self.length = admission.num_computed
         self.token_ids = list(admission.token_ids)
         self.drafts = []
@@ -58,13 +65,17 @@ class _Row:
 class Device:
     """`guard` is told of each access to a page, before it happens.
 
-    A slot holds a token's KV entry and, standing for an MTP layer's KV, the token that came next.
+    A slot holds a token's KV entry and, standing for an MTP layer's KV, the token that came next. In a table
+    that slides it holds the table's number and all the entries so far.
     """
 
     def __init__(self, layout, guard, speculation=None, reached=None):
         self._page_size = layout.page_size
+        self._window = layout.window
+        self._windows = layout.window.tables if layout.window else ()
         self._recurrent = layout.num_snapshots > 0
         self._guard = guard
+        self._layout = layout
         self._speculation = speculation
         self._has_mtp = speculation is not None and speculation.method == "mtp"
         self._drafts_itself = speculation is not None and not speculation.traits.on_host
@@ -74,11 +85,11 @@ class Device:
         self.overflows_next = False  # a passing fault: the next entry that it computes is not finite
 
     def read(self, page):
-        self._guard.before_read(page)
+        self._guard.before_read(page := page_of(self._layout, page))
         return list(self._memory[page])
 
     def write(self, page, entries):
-        self._guard.before_write(page)
+        self._guard.before_write(page := page_of(self._layout, page))
         self._memory[page] = list(entries)
 
     def run(self, plan, early_row=None):
@@ -86,9 +97,10 @@ class Device:
             self.rows[admission.row] = _Row(admission)
             self.rows[admission.row].started_early = admission.row == early_row
         for update in plan.table_updates:
-            table = self.rows[update.row].table
-            assert update.first_index == len(table), "a page table has a gap or an overlap"
-            table += update.pages
+            table = self.rows[update.row].tables[update.table]
+            expected = max(table) + 1 if table else update.first_index * (update.table in self._windows)
+            assert update.first_index == expected, "a page table has a gap or an overlap"
+            table.update(enumerate(update.pages, update.first_index))
         for source, target in plan.page_copies:
             self.write(target, self.read(source))
         for row, snapshot in plan.state_restores:
@@ -141,7 +153,10 @@ class Device:
         for token_id in token_ids:
             context.append(NAN if self.overflows_next else _entry(context, state, token_id))
             self.overflows_next = False
-            self._store(row, len(context) - 1, (context[-1], None))
+            for table in self._windows:
+                self._store(row, len(context) - 1, (table, tuple(context)), table)
+            if MAIN_TABLE not in self._windows:
+                self._store(row, len(context) - 1, (context[-1], None))
             state = _next_state(state, context[-1]) if self._recurrent else state
         return context[row.length :]
 
@@ -167,7 +182,24 @@ class Device:
         return row.drafts
 
     def _context(self, row):
-        pages = row.table[: -(-row.length // self._page_size)]
+        if not row.length:
+            return []
+        context = None if MAIN_TABLE in self._windows else self._whole_context(row)
+        for table in self._windows:
+            size, first = self._page_size, self._window.first_page(row.length, self._page_size)
+            pages = [row.tables[table][index] for index in range(first, pages_for(row.length, size))]
+            slots = [slot for page in pages for slot in self.read(page)][: row.length - first * size]
+            context = context or list((slots[-1] or (table, [GARBAGE] * row.length))[1])
+            expected = [(table, tuple(context[: at + 1])) for at in range(first * size, row.length)]
+            # A page that overflowed once may lie beside others of the same tokens that did not.
+            if any(slot and NAN in slot[1] for slot in slots) or NAN in context:
+                return [NAN] * row.length
+            assert slots == expected, "stale KV was read in a window"
+            self._reached["a window slid"] += first > 0
+        return context
+
+    def _whole_context(self, row):
+        pages = [row.tables[MAIN_TABLE][index] for index in range(pages_for(row.length, self._page_size))]
         slots = [slot or (GARBAGE, None) for page in pages for slot in self.read(page)][: row.length]
         if self._has_mtp:
             followers = [next_token_id for _, next_token_id in slots]
@@ -177,8 +209,8 @@ class Device:
                 return [GARBAGE] * row.length  # so that a token gives it away, if one is emitted
         return [entry for entry, _ in slots]
 
-    def _store(self, row, position, slot):
+    def _store(self, row, position, slot, table=MAIN_TABLE):
         index, offset = divmod(position, self._page_size)
-        assert index < len(row.table), "a sequence wrote past its pages"
-        self._guard.before_write(row.table[index])
-        self._memory[row.table[index]][offset] = slot
+        assert index in row.tables[table], "a sequence wrote past its pages"
+        self._guard.before_write(page := row.tables[table][index])
+        self._memory[page][offset] = slot

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay_core.config import Speculation
 from kvrelay_core.draft_budget import DraftBudget
-from kvrelay_core.kv_cache.keys import pages_for
+from kvrelay_core.kv_cache.layout import CacheLayout, SlidingWindow
 from kvrelay_core.request import SamplingParams
 from tests.core.simulation.device import VOCAB_SIZE
 
@@ -32,6 +32,7 @@ class Scenario:
     page_size: int
     pool_pages: tuple  # for each worker
     num_snapshots: int
+    window: SlidingWindow | None
     cpu_pages: int
     disk_pages: int
     max_num_seqs: int
@@ -53,11 +54,12 @@ class Scenario:
 
     @property
     def fits_one_sequence(self):
-        return min(self.pool_pages) == _pages_for_one_sequence(self.page_size, self.speculation)
+        return min(self.pool_pages) == _pages_for_one_sequence(self.page_size, self.speculation, self.window)
 
 
-def _pages_for_one_sequence(page_size, speculation):
-    return pages_for(MAX_LENGTH - 1 + (speculation.spare_tokens if speculation else 0), page_size)
+def _pages_for_one_sequence(page_size, speculation, window):
+    layout = CacheLayout((), page_size, num_pages=0, window=window)
+    return layout.pages_held(MAX_LENGTH - 1, speculation.spare_tokens if speculation else 0)
 
 
 def draw_scenario(random):
@@ -66,7 +68,9 @@ def draw_scenario(random):
     method = random.choice([None, None, "ngram", "mtp", "suffix"])
     budget = random.choice([None, DraftBudget(max_rows=2, num_state_rows=3)]) if method == "suffix" else None
     speculation = method and Speculation(method, random.choice([1, 3]), budget)
-    one_sequence = _pages_for_one_sequence(page_size, speculation)
+    tables = random.choice([*[None] * 5, range(1, 2), range(1, 4), None if method == "mtp" else range(1)])
+    window = tables and SlidingWindow(random.choice([2, 5, 9]), tables)
+    one_sequence = _pages_for_one_sequence(page_size, speculation, window)
     sizes = [one_sequence, one_sequence, one_sequence + 1, one_sequence * 3 // 2, one_sequence * 3]
     max_num_seqs = random.choice([1, 2, 4, 8])
     calm = random.random() < 0.25
@@ -75,6 +79,7 @@ def draw_scenario(random):
         page_size=page_size,
         pool_pages=tuple(random.choice(sizes) for _ in range(1 if topology == "colocated" else 2)),
         num_snapshots=random.choice([0, 0, 0, 0, 1, 3, 8]),
+        window=window,
         cpu_pages=random.choice([0, 0, one_sequence // 2, one_sequence * 2, AMPLE_PAGES, AMPLE_PAGES]),
         disk_pages=random.choice([0, 0, 0, 0, one_sequence, AMPLE_PAGES]),
         max_num_seqs=max_num_seqs,

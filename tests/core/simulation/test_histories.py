@@ -7,7 +7,8 @@ import pytest
 
 from kvrelay_core.config import Speculation
 from kvrelay_core.kv_cache.keys import kind_of
-from kvrelay_core.kv_cache.kinds import FullAttentionManager
+from kvrelay_core.kv_cache.kinds import FullAttentionManager, SlidingWindowManager
+from kvrelay_core.kv_cache.layout import pool_of
 from kvrelay_core.kv_cache.manager import KVCacheManager
 from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.scheduler.scheduler import Scheduler
@@ -23,6 +24,9 @@ SITUATIONS = [
     "preempted with recurrent state",
     "preempted in a pool that fits one sequence",
     "preempted with drafts",
+    "preempted with sliding windows",
+    "a window slid",
+    "resumed past a window's length",
     *(
         f"{method} had {count} of 3 drafts accepted"
         for method in ("ngram", "mtp", "suffix")
@@ -104,7 +108,7 @@ def _trusting_load(publish):
     def planted(cache, load, into, ended):
         publish(cache, load, into, ended)
         for key, page in zip(load.keys, into, strict=True):
-            cache.pools[kind_of(key)].publish(page, key)
+            cache.pools[pool_of(kind_of(key))].publish(page, key)
 
     return planted
 
@@ -120,9 +124,10 @@ def _hasty_retirement(retire):
     def planted(scheduler, leaving):
         for sequence in leaving:
             if not sequence.will_continue:
-                table = scheduler.cache._attention.tables[sequence.id]
-                scheduler.cache.unpin(table)
-                table.clear()
+                manager = scheduler.cache._attention
+                scheduler.cache.stop_publishing(sequence.kv)
+                scheduler.cache.unpin(manager.held(sequence.id))
+                manager.tables[sequence.id].clear()
         return retire(scheduler, leaving)
 
     return planted
@@ -133,9 +138,14 @@ def _no_copy_on_write(attach):
 
     def planted(manager, id, hit, new_pages, allocation):
         attach(manager, id, hit, new_pages, allocation)
-        allocation.page_table[: len(hit.present)] = hit.present
+        allocation.page_tables[-1].pages[: len(hit.present)] = hit.present
 
     return planted
+
+
+def _hasty_slide(slide):
+    """Frees a page that is still in the window."""
+    return lambda manager, id, num_computed, kept: slide(manager, id, num_computed + manager._page_size, kept)
 
 
 def _forgetful_cancel(cancel_load):
@@ -176,6 +186,7 @@ def _freeing_twice(forget):
         (Scheduler, "_confirm_early_start", _trusting_early_start, "stale KV was read"),
         (Scheduler, "_retire", _hasty_retirement, "while nobody held it"),
         (FullAttentionManager, "attach", _no_copy_on_write, "written while shared"),
+        (SlidingWindowManager, "slide", _hasty_slide, "while nobody held it|stale KV was read"),
         (KVCacheManager, "cancel_load", _forgetful_cancel, "a page leaked|never ended"),
         (PagePool, "forget", _freeing_twice, "freed twice"),
         (KVCacheManager, "revoke_leases", lambda _: lambda *_: False, "never ended"),
@@ -195,6 +206,7 @@ def _freeing_twice(forget):
         "an early start is trusted",
         "pages are freed under a step",
         "a shared page is not copied",
+        "a window slides too far",
         "a cancelled load leaks",
         "a clear frees twice",
         "pools wait for each other",

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 
 from kvrelay_core.kv_cache.connector import PullRequested
-from kvrelay_core.kv_cache.layout import CacheKind
+from kvrelay_core.kv_cache.layout import RECURRENT_STATE
 from kvrelay_kv_transfer.connector import TieredConnector
 from kvrelay_kv_transfer.interfaces import Tier
 from tests.core.simulation.device import GARBAGE
@@ -83,7 +83,7 @@ class Tiers:
         self._jobs = [job for job in self._jobs if job.advance()]
 
     def slots(self, kind):
-        first = self._world.scenario.cpu_pages if kind is CacheKind.RECURRENT_STATE else 0
+        first = self._world.scenario.cpu_pages if kind == RECURRENT_STATE else 0
         return range(first, first + self._num_usable_slots)
 
     def save(self, pages, into):
@@ -97,7 +97,7 @@ class Tiers:
             on_fence(job)
             yield
             for position, (slot, page) in enumerate(zip(slots, into, strict=True)):
-                is_damaged = self._world.fault("a step may read a damaged page", 0.15)
+                is_damaged = self._world.fault("a step may read a damaged page", 0.3)
                 job.deliver(position, None if is_damaged else self._slots[slot], self._device.write, page)
             job.has_landed = True
             yield  # while they are checked

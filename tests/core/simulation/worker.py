@@ -24,7 +24,7 @@ class Worker:
         self.address, self._lanes, self._pool_pages, self._files = address, lanes, pool_pages, files
         self._world, self._reached = world, world.reached
         config = _scheduler_config(world.scenario, pool_pages)
-        self.audit = Audit(world.reached)
+        self.audit = Audit(world.reached, config.layout)
         self.device = Device(config.layout, self.audit, config.speculation, world.reached)
         self.tiers = Tiers(world, self.device, files)
         self.audit.connector = self.tiers.connector
@@ -149,6 +149,10 @@ class Worker:
         reached["a turn used its reservation"] += any(
             sequence.priority_key[:3] < sequence.continuation.priority_key for sequence in admitted
         )
+        reached["resumed past a window's length"] += any(
+            update.first_index and update.row in new_rows and update.table
+            for update in plan.table_updates[:2]
+        )
         reached["read ahead while it waited for a row"] += any(
             sequence.row == NO_ROW and not sequence.kv.is_prefetch for sequence in self.scheduler._loading
         )
@@ -172,7 +176,9 @@ def _scheduler_config(scenario, pool_pages):
     if scenario.num_snapshots:
         groups.append(CacheGroup("recurrent", (1,), range(1), "int64", page_bytes, recurrent=True))
     return SchedulerConfig(
-        layout=CacheLayout(tuple(groups), scenario.page_size, pool_pages + 1, scenario.num_snapshots),
+        layout=CacheLayout(
+            tuple(groups), scenario.page_size, pool_pages + 1, scenario.num_snapshots, scenario.window
+        ),
         fingerprint="simulated",
         max_model_len=MAX_LENGTH,
         max_num_seqs=scenario.max_num_seqs,

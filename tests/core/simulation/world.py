@@ -105,6 +105,7 @@ class World:
             tier = "a" if scenario.has_lower_tier else "no"
             self.reached[f"preempted, {scenario.topology}, with {tier} lower tier"] += 1
             self.reached["preempted with recurrent state"] += scenario.num_snapshots > 0
+            self.reached["preempted with sliding windows"] += scenario.window is not None
             self.reached["preempted with drafts"] += scenario.speculation is not None
             self.reached["preempted in a pool that fits one sequence"] += scenario.fits_one_sequence
             if scenario.calm and scenario.cpu_pages == AMPLE_PAGES and not scenario.num_snapshots:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kvrelay_core.kv_cache.events import KVEventQueue
-from kvrelay_core.kv_cache.keys import KeyScheme
+from kvrelay_core.kv_cache.keys import KeyScheme, key_of_kind
 from kvrelay_core.prompt import Prompt
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet.cache_index import TIERS, CacheIndex
@@ -128,3 +128,20 @@ def test_the_index_follows_keys_that_cover_the_next_token():
     worker.exchange()
     prompts = (token_ids, token_ids[:-1], [*token_ids[:-1], 0])
     assert [worker.believed(prompt)[0] for prompt in prompts] == [2 * PAGE_SIZE, PAGE_SIZE, PAGE_SIZE]
+
+
+def test_a_model_with_windows_alone_is_found_by_a_prefixs_last_pages():
+    index, token_ids = CacheIndex(max_entries=1000), list(range(10 * PAGE_SIZE))
+    workers = [Reporting(index, number) for number in range(3)]
+    keys = keys_of(token_ids)
+    for worker in workers:
+        worker.worker.info.has_only_windows = True
+        worker.exchange()
+    workers[0].change(0, keys[2:4])
+    workers[0].change(1, keys[7:9])
+    workers[1].change(0, keys[5:7])
+    workers[2].change(0, [key_of_kind(1, key) for key in keys])
+    for worker in workers:
+        worker.exchange()
+    lengths = index.lookup(workers[0].worker, Prompt(token_ids), 3) // PAGE_SIZE
+    assert lengths.tolist() == [[4, 7, 0], [9, 7, 0], [9, 7, 0]]

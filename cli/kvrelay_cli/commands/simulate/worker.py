@@ -73,7 +73,7 @@ class SimulatedWorker:
             boot_id=name,
             kv_address=name,
             max_model_len=config.max_model_len,
-            capacity_tokens=config.layout.capacity_tokens,
+            capacity_tokens=config.capacity_tokens,
             page_size=PAGE_SIZE,
             max_num_seqs=config.max_num_seqs,
             cache_fingerprint=config.fingerprint,
@@ -165,7 +165,7 @@ def _scheduler_config(scenario: Scenario) -> SchedulerConfig:
     return SchedulerConfig(
         layout=layout,
         fingerprint="simulated",
-        max_model_len=layout.capacity_tokens,
+        max_model_len=(layout.num_pages - 1) * layout.page_size,
         max_num_seqs=_MAX_NUM_SEQS,
         max_step_tokens=_MAX_STEP_TOKENS,
         max_chunks=_MAX_CHUNKS,
