@@ -33,7 +33,7 @@ class Shape:
     num_held: int
 
 
-DEEPSEEK_ROUTING = ExpertRouting(256, 8, sigmoid=True, scale=2.5, num_groups=8, top_groups=4)
+DEEPSEEK_ROUTING = ExpertRouting(256, 8, scoring="sigmoid", scale=2.5, num_groups=8, top_groups=4)
 SHAPES = {
     "qwen3-30b-a3b": Shape(2048, 768, ExpertRouting(128, 8), 128),
     "qwen3-next": Shape(2048, 512, ExpertRouting(512, 10), 512),
@@ -48,7 +48,11 @@ KERNELS = select(KernelMode.FAST)
 class Layer:
     def __init__(self, shape: Shape, weights: str) -> None:
         self.routing, size, inner_size = shape.routing, shape.hidden_size, shape.inner_size
-        bias = torch.zeros(self.routing.num_experts, device="cuda") if self.routing.sigmoid else None
+        bias = (
+            torch.zeros(self.routing.num_experts, device="cuda")
+            if self.routing.scoring != "softmax"
+            else None
+        )
         self.norm = Norm(normal(size).fill_(1), EPS)
         self.router = Router(self.routing, normal(self.routing.num_experts, size, std=0.02), bias)
         form, weight_bytes = WEIGHTS[weights]

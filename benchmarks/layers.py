@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels.launch import compile_only
-from kvrelay_kernels.layers import LayerKernels, Linear, Norm, Residual, Rotary, select
+from kvrelay_kernels.layers import SWIGLU, LayerKernels, Linear, Norm, Residual, Rotary, select
 from kvrelay_kernels.mode import KernelMode
 
 HEAD_DIM, NUM_KV_HEADS, PAGE_SIZE, EPS = 128, 8, 64, 1e-6
@@ -68,7 +68,7 @@ def run_kernels(kernels: LayerKernels, layers: Sequence[Layer], step: Step) -> N
         qkv = kernels.norm_linear(residual, layer.norm, layer.qkv)
         kernels.rotate_and_store(qkv, rotary, step.positions, step.positions, step.pages)
         kernels.add_linear(residual, step.context, layer.output)
-        gated = kernels.norm_swiglu(residual, layer.norm, layer.gate_up)
+        gated = kernels.norm_activate(residual, layer.norm, layer.gate_up, SWIGLU)
         kernels.add_linear(residual, gated, layer.down)
 
 

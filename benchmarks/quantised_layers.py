@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.layers import EPS, capture, measure_card, median_times_us, normal
-from kvrelay_kernels.layers import Linear, Norm, Residual, select
+from kvrelay_kernels.layers import SWIGLU, Linear, Norm, Residual, select
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Fp8Scaling
 from testing.random_weights import random_weights
@@ -43,7 +43,9 @@ class Layers:
         for qkv, output, gate_up, down in self.linears:
             KERNELS.norm_linear(residual, self.norm, qkv)
             KERNELS.add_linear(residual, context, output)
-            KERNELS.add_linear(residual, KERNELS.norm_swiglu(residual, self.norm, gate_up, down), down)
+            KERNELS.add_linear(
+                residual, KERNELS.norm_activate(residual, self.norm, gate_up, SWIGLU, down), down
+            )
 
     def floor_us(self, num_tokens: int, bytes_per_us: float, operations_per_us: float) -> float:
         read_us = NUM_WEIGHTS * self._bits / 8 / bytes_per_us

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -16,11 +18,12 @@ REFERENCE, FAST, DETERMINISTIC = map(
 ROUTINGS = {
     "softmax": ExpertRouting(12, 3),
     "not normalised": ExpertRouting(8, 2, normalise=False),
-    "sigmoid": ExpertRouting(10, 4, sigmoid=True, scale=2.5),
-    "groups": ExpertRouting(18, 4, sigmoid=True, scale=2.5, num_groups=6, top_groups=2),
-    "DeepSeek-V3": ExpertRouting(256, 8, sigmoid=True, scale=2.5, num_groups=8, top_groups=4),
+    "sigmoid": ExpertRouting(10, 4, scoring="sigmoid", scale=2.5),
+    "groups": ExpertRouting(18, 4, scoring="sigmoid", scale=2.5, num_groups=6, top_groups=2),
+    "DeepSeek-V3": ExpertRouting(256, 8, scoring="sigmoid", scale=2.5, num_groups=8, top_groups=4),
     "Qwen3-Next": ExpertRouting(512, 10, num_shared=1, shared_gate=True),
-    "two shared": ExpertRouting(10, 4, sigmoid=True, scale=2.5, num_shared=2),
+    "DeepSeek-V4": ExpertRouting(24, 6, scoring="sqrtsoftplus", scale=1.5),
+    "two shared": ExpertRouting(10, 4, scoring="sigmoid", scale=2.5, num_shared=2),
 }
 
 
@@ -35,7 +38,7 @@ def normal(*shape, device, dtype=torch.float32):
 
 
 def random_router(routing, size, device, dtype=torch.float32):
-    bias = torch.randn(routing.num_experts, device=device) / 2 if routing.sigmoid else None
+    bias = torch.randn(routing.num_experts, device=device) / 2 if routing.scoring != "softmax" else None
     return Router(
         routing, normal(routing.num_experts + routing.shared_gate, size, device=device, dtype=dtype), bias
     )
@@ -46,10 +49,10 @@ def random_experts(held, size, inner_size, device, dtype):
     return ExpertWeights(held, *(normal(len(held), *shape, device=device, dtype=dtype) for shape in shapes))
 
 
-def route(kernels, hidden, router, num_real):
+def route(kernels, hidden, router, num_real, token_ids=None):
     norm = Norm(torch.linspace(0.5, 1.5, hidden.shape[1]).to(hidden), 1e-6)
     count = torch.tensor([0, num_real], dtype=torch.int32, device=hidden.device)[1:]
-    return kernels.route(Residual(hidden), norm, router, count)
+    return kernels.route(Residual(hidden), norm, router, count, token_ids)
 
 
 def added(kernels, choices, weights, routing):
@@ -68,6 +71,24 @@ def test_routing_matches_the_reference(device, routing, num_tokens, num_real, si
     assert (ours.experts[num_real:] == NO_EXPERT).all()
     torch.testing.assert_close(ours.weights, expected.weights)
     torch.testing.assert_close(ours.inputs[:num_real], expected.inputs[:num_real])
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+def test_a_logit_bias_expert_scales_and_a_table_with_repeats_match_the_reference(device, hashed):
+    router = replace(
+        random_router(ExpertRouting(6, 3, scoring="sqrtsoftplus"), 72, device),
+        logit_bias=torch.linspace(-16, 1, 6, device=device),
+        expert_scales=torch.rand(6, device=device),
+        table=torch.tensor([[0, 1, 0], [5, 2, 3], [4, 4, 4]], device=device).int() if hashed else None,
+    )
+    hidden, token_ids = torch.randn(4, 72, device=device), torch.tensor([2, 0, 1, -7], device=device)
+    ours, expected = (route(kernels, hidden, router, 3, token_ids) for kernels in (FAST, REFERENCE))
+
+    def by_expert(choices):
+        return torch.zeros(4, 7, device=device).scatter_add(1, choices.experts.long() + 1, choices.weights)
+
+    torch.testing.assert_close(by_expert(ours), by_expert(expected))
+    assert (ours.experts != NO_EXPERT).sum(1).tolist() == ([1, 2, 3, 0] if hashed else [3, 3, 3, 0])
 
 
 @pytest.mark.parametrize("value", [0.0, torch.nan])
@@ -225,7 +246,7 @@ def test_the_shared_gate_matches_the_reference(device):
 
 
 def launch_every_variant():
-    routing, dtype = ExpertRouting(16, 4, sigmoid=True, num_groups=4, top_groups=2), torch.bfloat16
+    routing, dtype = ExpertRouting(16, 4, scoring="sigmoid", num_groups=4, top_groups=2), torch.bfloat16
     router, weights = (
         random_router(routing, 512, "cpu", dtype),
         random_experts(range(16), 512, 256, "cpu", dtype),

@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 
 from kvrelay_kernels import card, experts, layers
 from kvrelay_kernels.experts import ExpertRouting, ExpertWeights, Router
-from kvrelay_kernels.layers import Linear, Norm, Residual, reference
+from kvrelay_kernels.layers import SWIGLU, Linear, Norm, Residual, reference
 from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.layers.methods import HOPPER_STEPS, scaled_config
 from kvrelay_kernels.layers.residual import rms_norm_to_fp8
@@ -67,7 +67,7 @@ def test_each_block_is_rounded_by_its_own_largest_number(device):
     for found, exact in (
         (quantise(inputs), inputs),
         (
-            quantise(torch.cat([inputs.flip(1), inputs], 1) / 9, swiglu=True),
+            quantise(torch.cat([inputs.flip(1), inputs], 1) / 9, activation=SWIGLU),
             gated(torch.cat([inputs.flip(1), inputs], 1) / 9),
         ),
         (rms_norm_to_fp8(Residual(inputs), norm), reference.rms_norm(inputs.float(), norm)),
@@ -129,17 +129,17 @@ def test_every_hopper_tile_is_exact_for_its_operands_every_time(device, form, co
     )
     if config.parts == 2:
         assert (
-            worst_error(run(before.new_empty(num_tokens, channels // 2), Epilogue.SWIGLU), gated(exact))
+            worst_error(run(before.new_empty(num_tokens, channels // 2), Epilogue(SWIGLU)), gated(exact))
             < 8e-3
         )
     if (config.parts, config.width) == (2, 128) and form != 4:
-        out = run(Fp8Activations.empty(num_tokens, channels // 2, device), Epilogue.SWIGLU)
+        out = run(Fp8Activations.empty(num_tokens, channels // 2, device), Epilogue(SWIGLU))
         assert worst_error(out.dequantise(), gated(exact)) < 1.4 * FP8_ERROR
 
 
 def run_mlp(mode, hidden, norm, gate_up, down):
     kernels, added = layers.select(mode), Residual(torch.zeros_like(hidden))
-    kernels.add_linear(added, kernels.norm_swiglu(Residual(hidden), norm, gate_up, down), down)
+    kernels.add_linear(added, kernels.norm_activate(Residual(hidden), norm, gate_up, SWIGLU, down), down)
     return kernels.materialize(added)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvrelay_kernels.layers import Linear, Norm, Residual, Rotary, select
+from kvrelay_kernels.layers import RELU2, SWIGLU, Linear, Norm, Residual, Rotary, select
 from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.layers.methods import GemmTile
 from kvrelay_kernels.layers.tma_product import tma_product
@@ -40,7 +40,7 @@ def run_products(kernels, hidden, norm, linear, residual):
     added = Residual(residual.clone())
     kernels.add_linear(added, hidden, linear)
     stored = kernels.norm_linear(Residual(hidden), norm, linear)
-    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), kernels.materialize(added)
+    return stored, kernels.norm_activate(Residual(hidden), norm, linear, SWIGLU), kernels.materialize(added)
 
 
 def random_operands(normal, num_tokens, in_features, num_rows, dtype, bias):
@@ -99,14 +99,16 @@ def test_a_norm_adds_what_a_split_product_left(normal, num_tokens):
     assert_rows_close(kernels.materialize(residual), REFERENCE.materialize(exact))
 
 
-@pytest.mark.parametrize("epilogue", Epilogue)
+@pytest.mark.parametrize("epilogue", [Epilogue.STORE, Epilogue.ADD, Epilogue(SWIGLU), Epilogue(RELU2)])
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_copy_engine_product_covers_ragged_edges_and_a_last_short_band(normal, epilogue, bias):
     inputs, _, linear, out = random_operands(normal, 600, 72, 144, torch.bfloat16, bias)
     exact = torch.nn.functional.linear(inputs.float(), linear.weight.float(), widen(linear).bias)
     if epilogue is Epilogue.ADD:
         exact += out
-    if epilogue is Epilogue.SWIGLU:
+    if epilogue == Epilogue(RELU2):
+        exact = exact.relu() ** 2
+    if epilogue.gated:
         gate, up = exact.chunk(2, -1)
         exact, out = torch.nn.functional.silu(gate) * up, out[:, :72].contiguous()
     tma_product(inputs, linear, out, epilogue, GemmTile(64, 64, 64, 4, 3))

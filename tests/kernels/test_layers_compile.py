@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvrelay_kernels.layers import Linear, Norm, Residual, Rotary, select
+from kvrelay_kernels.layers import SWIGLU, Linear, Norm, Residual, Rotary, select
 from kvrelay_kernels.mode import KernelMode
 from testing.triton_targets import compile_for_cards, two_cards_then_the_rest
 
@@ -24,7 +24,7 @@ class Layer:
 
     def expand(self, num_tokens):
         residual = Residual(self.empty(num_tokens, self.hidden_size))
-        return residual, self.kernels.norm_swiglu(residual, self.norm, self.gate_up)
+        return residual, self.kernels.norm_activate(residual, self.norm, self.gate_up, SWIGLU)
 
     def rotate(self, qkv):
         # The runner's inputs are views of one buffer, so their alignment varies.

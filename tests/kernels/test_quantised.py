@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from kvrelay_kernels.layers import Linear, Norm, Residual, select
+from kvrelay_kernels.layers import SWIGLU, Linear, Norm, Residual, select
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.expansion import expand
@@ -47,7 +47,7 @@ def run_products(kernels, hidden, norm, linear, residual):
     added = Residual(residual.clone())
     kernels.add_linear(added, hidden, linear)
     stored = kernels.norm_linear(Residual(hidden), norm, linear)
-    return stored, kernels.norm_swiglu(Residual(hidden), norm, linear), kernels.materialize(added)
+    return stored, kernels.norm_activate(Residual(hidden), norm, linear, SWIGLU), kernels.materialize(added)
 
 
 def random_operands(matrix, num_tokens, *, bias):
@@ -172,7 +172,7 @@ def launch_products(cases):
         )
         for num_tokens in token_counts or kernels.variant_token_counts([Linear(matrix)]):
             hidden, norm, linear, _ = random_operands(matrix, num_tokens, bias=False)
-            kernels.norm_swiglu(Residual(hidden), norm, linear)
+            kernels.norm_activate(Residual(hidden), norm, linear, SWIGLU)
 
 
 def test_both_forms_compile_for_ampere_and_hopper():

@@ -19,7 +19,7 @@ from kvrelay_engine.layers.norm import Normed
 from kvrelay_engine.weights import Projection, WeightLoader
 from kvrelay_engine.weights.loader import Packing
 from kvrelay_kernels import layers
-from kvrelay_kernels.layers import LayerKernels, Linear, Residual
+from kvrelay_kernels.layers import Activation, LayerKernels, Linear, Residual
 from kvrelay_kernels.quantised import GROUP_SIZES, Fp8Activations, Fp8Scaling, Quantised
 
 logger = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ Stacks: TypeAlias = Sequence[Sequence[Projection]]
 # As in published FP8 checkpoints, the head and the gates stay in the serving dtype.
 _NEVER_QUANTISED = re.compile(r"(lm_head|embed_tokens|\.head|in_proj_(ba|a|b)|weights_proj|eh_proj)$")
 MIN_FP8_PRODUCT_WEIGHTS = 1 << 21
+MLP_NAMES = "gate_proj", "up_proj", "down_proj"
 
 
 class LinearMethod(ABC):
@@ -50,8 +51,10 @@ class LinearMethod(ABC):
     def apply(self, x: Normed, weights: Linear) -> Tensor:
         return self.kernels.norm_linear(x.residual, x.norm, weights)
 
-    def apply_swiglu(self, x: Normed, weights: Linear, down: Linear | None) -> Tensor | Fp8Activations:
-        return self.kernels.norm_swiglu(x.residual, x.norm, weights, down)
+    def apply_activated(
+        self, x: Normed, weights: Linear, activation: Activation, down: Linear | None
+    ) -> Tensor | Fp8Activations:
+        return self.kernels.norm_activate(x.residual, x.norm, weights, activation, down)
 
     def apply_and_add(self, x: Tensor | Fp8Activations, weights: Linear, add_to: Residual) -> None:
         self.kernels.add_linear(add_to, x, weights)
@@ -206,9 +209,12 @@ class ColumnParallelLinear(LinearBase):
     def forward(self, x: Normed) -> Tensor:
         return self.quant_method.apply(x, self.weights)
 
-    def swiglu(self, x: Normed, only_for: LinearBase | None = None) -> Tensor | Fp8Activations:
-        """silu(the first half of the result) * the second half. It may come quantised for its only reader."""
-        return self.quant_method.apply_swiglu(x, self.weights, None if only_for is None else only_for.weights)
+    def activated(
+        self, x: Normed, activation: Activation, only_for: LinearBase | None = None
+    ) -> Tensor | Fp8Activations:
+        """The activation of the result. It may come quantised for its only reader."""
+        down = None if only_for is None else only_for.weights
+        return self.quant_method.apply_activated(x, self.weights, activation, down)
 
 
 def unmerged_linear(
@@ -281,12 +287,17 @@ class DenseWeight(Layer):
         loader.copy_dequantised(self.matrix, [self.projection])
 
 
-def swiglu_projections(
-    prefix: str, hidden_size: int, intermediate_size: int, held: range
-) -> tuple[Projection, Projection, Projection]:
-    """An MLP's gate, up and down, for a rank that holds some of its intermediate features."""
+def mlp_projections(
+    prefix: str,
+    hidden_size: int,
+    intermediate_size: int,
+    held: range,
+    activation: Activation,
+    names: tuple[str, str, str] = MLP_NAMES,
+) -> tuple[Projection, ...]:
+    """An MLP's gate (if it has one), up and down, for a rank that holds some of its intermediate features."""
+    *gate_up, down = (f"{prefix}.{name}" for name in names[-1 - activation.parts :])
     return (
-        Projection(f"{prefix}.gate_proj", intermediate_size, hidden_size, rows=held),
-        Projection(f"{prefix}.up_proj", intermediate_size, hidden_size, rows=held),
-        Projection(f"{prefix}.down_proj", hidden_size, intermediate_size, columns=held),
+        *(Projection(name, intermediate_size, hidden_size, rows=held) for name in gate_up),
+        Projection(down, hidden_size, intermediate_size, columns=held),
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from kvrelay_engine.distributed.experts import combine, dispatch
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.linear import (
+    MLP_NAMES,
     ColumnParallelLinear,
     DenseWeight,
     OnlineFp8LinearMethod,
@@ -17,21 +18,22 @@ from kvrelay_engine.layers.linear import (
     Stacks,
     all_reduced,
     choose_linear_method,
+    mlp_projections,
     stacked_shape,
-    swiglu_projections,
 )
 from kvrelay_engine.layers.norm import Normed
 from kvrelay_engine.weights import Projection, WeightLoader, WeightShard
 from kvrelay_kernels import experts, layers
 from kvrelay_kernels.experts import Choices, ExpertRouting, ExpertWeights, Router
-from kvrelay_kernels.layers import Residual
+from kvrelay_kernels.layers import SWIGLU, Activation, Residual
 
-_Expert: TypeAlias = tuple[Projection, Projection, Projection]  # gate, up and down
+_Expert: TypeAlias = tuple[Projection, ...]  # gate if any, up and down
 
-_ROUTER_NAMES = ("gate", "router.layer", "router")
+_ROUTER_NAMES = ("gate", "router.layer", "router.proj", "router")
 # Tensors that hold all of a layer's experts: gate and up, and down.
 _STACKED_NAMES = (
     ("experts.gate_up_proj", "experts.down_proj"),
+    ("experts.up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
 )
 
@@ -44,6 +46,10 @@ class MoEConfig:
     shared_size: int = 0  # of the shared experts together
     shared_gate: bool = False  # a sigmoid weights the shared expert
     shared_name: str = "shared_expert"
+    activation: Activation = SWIGLU
+    projection_names: tuple[str, str, str] = MLP_NAMES  # of an expert's gate, up and down
+    expert_scales: bool = False  # the router has a learned factor for each expert's weight
+    hashed_ids: int = 0  # if a table gives the experts of each token id, how many ids there are
 
 
 class FusedMoE(Layer):
@@ -52,65 +58,76 @@ class FusedMoE(Layer):
     def __init__(self, build: BuildContext, prefix: str, config: MoEConfig) -> None:
         super().__init__(build, prefix)
         self.experts = RoutedExperts(build, prefix, config)
-        self._routing, self._mesh = self.experts.routing, build.mesh
-        self.gate = MoERouter(build, prefix, config.hidden_size, self._routing)
-        is_apart = config.shared_size and not self._routing.num_shared
+        self.gate = MoERouter(build, prefix, replace(config, routing=self.experts.routing))
+        is_apart = config.shared_size and not self.experts.routing.num_shared
         self.shared_expert = SharedExpert(build, prefix, config) if is_apart else None
-        self._exchanges_tokens = build.mesh.expert.size > build.mesh.tensor.size
+        self._activation, self._ranks = config.activation, build.mesh.tensor
         self._kernels, self._layer_kernels = experts.select(build.mode), layers.select(build.mode)
 
     def forward(self, x: Normed, ctx: ForwardContext, add_to: Residual) -> None:
-        shared, num_real = self.shared_expert, ctx.shared("real tokens", lambda: ctx.batch.query_starts[-1:])
-        choices = self._kernels.route(x.residual, x.norm, self.gate.router, num_real)
-        if shared is not None:
-            hidden = shared.gate_up_proj.swiglu(x, only_for=shared.down_proj if shared.gate is None else None)
-            if shared.gate is not None:
-                assert isinstance(hidden, Tensor)
-                self._kernels.apply_gate(hidden, choices.inputs, shared.gate.matrix)
-        if self._exchanges_tokens:
-            self._layer_kernels.materialize(add_to).add_(self._run_across_replicas(choices))
-            if shared is None:
-                return
-        with all_reduced(add_to, self._mesh.tensor, self._layer_kernels) as partial:
-            if shared is not None:
-                shared.down_proj(hidden, partial)
-            if not self._exchanges_tokens:
-                self._kernels.add_experts(partial, choices, self.experts.weights, self._routing)
-
-    def variant_token_counts(self) -> list[int]:
-        counts = list(self._kernels.variant_token_counts(self._routing))
-        if self._exchanges_tokens:  # the experts then see the tokens of every replica
-            counts += [-(-count // self._mesh.data.size) for count in counts]
-        return counts
-
-    def _run_across_replicas(self, choices: Choices) -> Tensor:
-        arrived = dispatch(choices, self._mesh)
-        outputs = Residual(torch.zeros_like(arrived.inputs))
-        self._kernels.add_experts(outputs, arrived, self.experts.weights, self._routing)
-        return combine(self._layer_kernels.materialize(outputs), len(choices.inputs), self._mesh)
+        shared, choices = self.shared_expert, self.gate(x, ctx)
+        if shared is None:
+            self.experts(choices, add_to)
+            return
+        only_for = shared.down_proj if shared.gate is None else None
+        hidden = shared.gate_up_proj.activated(x, self._activation, only_for)
+        if shared.gate is not None:
+            assert isinstance(hidden, Tensor)
+            self._kernels.apply_gate(hidden, choices.inputs, shared.gate.matrix)
+        if self.experts.exchanges_tokens:
+            self.experts(choices, add_to)
+        with all_reduced(add_to, self._ranks, self._layer_kernels) as partial:
+            shared.down_proj(hidden, partial)
+            if not self.experts.exchanges_tokens:
+                self.experts.add_held(choices, partial)
 
 
 class MoERouter(Layer):
-    """The weights that choose each token's experts."""
+    """Chooses each token's experts, and weights them."""
 
-    def __init__(
-        self, build: BuildContext, moe_prefix: str, hidden_size: int, routing: ExpertRouting
-    ) -> None:
+    def __init__(self, build: BuildContext, moe_prefix: str, config: MoEConfig) -> None:
         super().__init__(build, f"{moe_prefix}.gate")
-        self._shared_gates = [_shared_gate(moe_prefix, hidden_size)] if routing.shared_gate else []
-        shape, bias = (routing.num_experts + len(self._shared_gates), hidden_size), None
-        weight = self.new_parameter("weight", shape, build.dtype)
-        if routing.sigmoid:
-            bias = self.new_parameter("e_score_correction_bias", (routing.num_experts,), torch.float32)
-        self.router = Router(routing, weight, bias)
-        self._names = [f"{moe_prefix}.{name}" for name in _ROUTER_NAMES]
+        routing, size, hashed_ids = config.routing, config.hidden_size, config.hashed_ids
+        self._shared_gates = [_shared_gate(moe_prefix, size)] if routing.shared_gate else []
+
+        def for_each_expert(name: str, is_present: bool) -> Tensor | None:
+            return self.new_parameter(name, (routing.num_experts,), torch.float32) if is_present else None
+
+        self.router = Router(
+            routing,
+            self.new_parameter("weight", (routing.num_experts + len(self._shared_gates), size), build.dtype),
+            for_each_expert("e_score_correction_bias", routing.scoring != "softmax" and not hashed_ids),
+            expert_scales=for_each_expert("per_expert_scale", config.expert_scales),
+            table=self.new_parameter("tid2eid", (hashed_ids, routing.top_k), torch.int32)
+            if hashed_ids
+            else None,
+        )
+        self._moe_prefix, self._kernels = moe_prefix, experts.select(build.mode)
+
+    def forward(self, x: Normed, ctx: ForwardContext) -> Choices:
+        num_real = ctx.shared("real tokens", lambda: ctx.batch.query_starts[-1:])
+        return self._kernels.route(x.residual, x.norm, self.router, num_real, ctx.batch.token_ids)
 
     def request_weights(self, loader: WeightLoader) -> None:
-        name = next((name for name in self._names if f"{name}.weight" in loader.checkpoint), self._names[0])
-        weight, num_experts = self.router.weight, self.router.routing.num_experts
-        loader.copy_dequantised(weight, [Projection(name, num_experts, weight.shape[1]), *self._shared_gates])
-        if self.router.bias is not None:
-            loader.copy(self.router.bias, WeightShard(f"{name}.e_score_correction_bias", (num_experts,)))
+        router, moe, checkpoint = self.router, self._moe_prefix, loader.checkpoint
+
+        def stored(*names: str) -> str:
+            return next((name for name in names if name in checkpoint), names[0])
+
+        name = stored(*(f"{moe}.{name}.weight" for name in _ROUTER_NAMES)).removesuffix(".weight")
+        shape = (router.routing.num_experts,)
+        logits = Projection(name, *shape, router.weight.shape[1])
+        loader.copy_dequantised(router.weight, [logits, *self._shared_gates])
+        if router.bias is not None:
+            corrections = (f"{owner}.e_score_correction_bias" for owner in (name, moe))
+            loader.copy(router.bias, WeightShard(stored(*corrections, f"{name}.bias"), shape))
+        if router.expert_scales is not None:
+            loader.copy(router.expert_scales, WeightShard(f"{moe}.router.per_expert_scale", shape))
+        if router.table is not None:
+            table = f"{name}.tid2eid"
+            is_narrow = table in checkpoint and checkpoint.stored(table).dtype == torch.int32
+            dtype = torch.int32 if is_narrow else torch.int64
+            loader.copy(router.table, WeightShard(table, tuple(router.table.shape), dtype=dtype))
 
 
 class RoutedExperts(Layer):
@@ -142,7 +159,32 @@ class RoutedExperts(Layer):
                 self, "gate_up_proj", (len(held), *stacked_shape(gate_ups[0]))
             ),
             self.down_method.create_weights(self, "down_proj", (len(held), *stacked_shape(downs[0]))),
+            config.activation,
         )
+        self.exchanges_tokens, self._mesh = mesh.expert.size > mesh.tensor.size, mesh
+        self._kernels, self._layer_kernels = experts.select(build.mode), layers.select(build.mode)
+
+    def forward(self, choices: Choices, add_to: Residual) -> None:
+        """add_to += the weighted sum of the chosen experts(choices.inputs), whichever ranks hold them"""
+        if self.exchanges_tokens:
+            arrived = dispatch(choices, self._mesh)
+            outputs = Residual(torch.zeros_like(arrived.inputs))
+            self.add_held(arrived, outputs)
+            total = combine(self._layer_kernels.materialize(outputs), len(choices.inputs), self._mesh)
+            self._layer_kernels.materialize(add_to).add_(total)
+        else:
+            with all_reduced(add_to, self._mesh.tensor, self._layer_kernels) as partial:
+                self.add_held(choices, partial)
+
+    def add_held(self, choices: Choices, add_to: Residual) -> None:
+        """Only this rank's part of that sum."""
+        self._kernels.add_experts(add_to, choices, self.weights, self.routing)
+
+    def variant_token_counts(self) -> list[int]:
+        counts = list(self._kernels.variant_token_counts(self.routing))
+        if self.exchanges_tokens:  # the experts then see the tokens of every replica
+            counts += [-(-count // self._mesh.data.size) for count in counts]
+        return counts
 
     def request_weights(self, loader: WeightLoader) -> None:
         gate_up, down, each = self.weights.gate_up, self.weights.down, self._shared
@@ -159,9 +201,10 @@ class RoutedExperts(Layer):
 
     def _routed(self) -> list[_Expert]:
         """Those that are held, if the checkpoint stores experts one by one."""
-        sizes = self._config.hidden_size, self._config.intermediate_size
+        config = self._config
         return [
-            swiglu_projections(f"{self.prefix}.{expert}", *sizes, self._features) for expert in self._held
+            _projections(f"{self.prefix}.{expert}", config, config.intermediate_size, self._features)
+            for expert in self._held
         ]
 
     def _shared_as_routed(self, build: BuildContext) -> list[_Expert]:
@@ -171,8 +214,8 @@ class RoutedExperts(Layer):
             return []
         # The features that a `SharedExpert` would hold, since another rank may have one.
         held = build.mesh.tensor.share(config.shared_size, "feed-forward features")
-        whole = f"{self._moe_prefix}.{config.shared_name}", config.hidden_size, config.shared_size
-        shared = [swiglu_projections(*whole, range(first, first + size)) for first in held[::size]]
+        whole = f"{self._moe_prefix}.{config.shared_name}", config, config.shared_size
+        shared = [_projections(*whole, range(first, first + size)) for first in held[::size]]
         if shared and loader is not None:
             for routed, extra in zip(_stacks(self._routed()), _stacks(shared), strict=True):
                 if len({loader.packing(stacks) for stacks in (routed, extra, [*routed, *extra])}) > 1:
@@ -189,7 +232,10 @@ class RoutedExperts(Layer):
                 return True
             if gate_up_name in loader.checkpoint and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
                 shards = self._stacked_gate_up(gate_up_name)
-                loader.copy(gate_up[:count] if len(shards) == 1 else gate_up[:count].flatten(0, 1), *shards)
+                loader.copy(
+                    gate_up[:count] if len(shards[0].held_shape) == 3 else gate_up[:count].flatten(0, 1),
+                    *shards,
+                )
                 loader.copy(down[:count], self._stacked_down(down_name))
                 return True
         return False
@@ -201,10 +247,10 @@ class RoutedExperts(Layer):
             loader.copy_as_fp8(self.weights.down[index], replace(down, index=(expert, *down.index[1:])))
 
     def _gate_and_up(self, name: str, expert: int) -> list[WeightShard]:
-        gates, size = self._features, self._config.intermediate_size
-        shape = self._config.routing.num_experts, 2 * size, self._config.hidden_size
-        ups = range(size + gates.start, size + gates.stop)
-        return [WeightShard(name, shape, (expert, rows)) for rows in (gates, ups)]
+        held, size, parts = self._features, self._config.intermediate_size, self._config.activation.parts
+        shape = self._config.routing.num_experts, parts * size, self._config.hidden_size
+        each = (range(part * size + held.start, part * size + held.stop) for part in range(parts))
+        return [WeightShard(name, shape, (expert, rows)) for rows in each]
 
     def _stacked_gate_up(self, name: str) -> list[WeightShard]:
         shards = [shard for expert in self._held for shard in self._gate_and_up(name, expert)]
@@ -223,11 +269,15 @@ class SharedExpert(Layer):
     def __init__(self, build: BuildContext, moe_prefix: str, config: MoEConfig) -> None:
         super().__init__(build, f"{moe_prefix}.{config.shared_name}")
         held = build.mesh.tensor.share(config.shared_size, "feed-forward features")
-        gate, up, down = swiglu_projections(self.prefix, config.hidden_size, config.shared_size, held)
-        self.gate_up_proj = ColumnParallelLinear(build, f"{self.prefix}.gate_up_proj", gate, up)
+        *gate_up, down = _projections(self.prefix, config, config.shared_size, held)
+        self.gate_up_proj = ColumnParallelLinear(build, f"{self.prefix}.gate_up_proj", *gate_up)
         self.down_proj = RowParallelLinear(build, down, reduce_results=False)
         logit = _shared_gate(moe_prefix, config.hidden_size)
         self.gate = DenseWeight(build, logit) if config.shared_gate else None
+
+
+def _projections(prefix: str, config: MoEConfig, size: int, held: range) -> _Expert:
+    return mlp_projections(prefix, config.hidden_size, size, held, config.activation, config.projection_names)
 
 
 def _shared_gate(moe_prefix: str, hidden_size: int) -> Projection:
@@ -236,4 +286,4 @@ def _shared_gate(moe_prefix: str, hidden_size: int) -> Projection:
 
 def _stacks(each: Sequence[_Expert]) -> tuple[Stacks, Stacks]:
     """The experts' gates and ups, and their downs."""
-    return [projections[:2] for projections in each], [projections[2:] for projections in each]
+    return [projections[:-1] for projections in each], [projections[-1:] for projections in each]

@@ -1,7 +1,8 @@
 """The sizes and settings that every family has. Each family's config class adds its own."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 
@@ -12,6 +13,7 @@ from kvrelay_engine.layers.window_tables import WindowTables, assign_tables
 from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.weights.quantization import read_quantization
 from kvrelay_kernels.experts import ExpertRouting
+from kvrelay_kernels.layers import SWIGLU, Activation
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,11 +39,14 @@ class ModelConfig:
     joined_layers: Collection[int] = ()
     frees_windows = True  # the pages that have left a sliding window
     overflows_float16 = False  # whether its residual can exceed 65,504
+    activation_field = "hidden_act"  # it must hold one of the names below
+    activations: Mapping[str, Activation] = MappingProxyType({"silu": SWIGLU, "swish": SWIGLU})
 
     def __init__(self, hf: HfConfig, *, rotary_dim: int, partial_rope: bool = False) -> None:
         """With `partial_rope`, the config's partial_rotary_factor says how much of `rotary_dim` turns."""
         _refuse_unsupported(hf)
         self.hf = hf
+        self.activation = _read_activation(hf, self.activation_field, self.activations)
         max_positions = hf.integer("max_position_embeddings")
         self.rope = rope = read_rope(hf.rope_parameters(), rotary_dim, max_positions, partial=partial_rope)
         self.max_model_len = min(rope.max_positions, _plain_attention_len(hf) or rope.max_positions)
@@ -108,9 +113,15 @@ def _plain_attention_len(hf: HfConfig) -> int | None:
     return HfConfig(hf.model_name, scheme).integer("original_max_position_embeddings")
 
 
+def _read_activation(hf: HfConfig, field: str, accepted: Mapping[str, Activation]) -> Activation:
+    if not isinstance(name := hf.fields.get(field), str) or name not in accepted:
+        raise StartupError(
+            f"{hf.model_name} has the activation {name!r}; only {' or '.join(accepted)} is supported."
+        )
+    return accepted[name]
+
+
 def _refuse_unsupported(hf: HfConfig) -> None:
     name, fields = hf.model_name, hf.fields
     if fields.get("is_causal") is False:
         raise StartupError(f"{name} sets is_causal to false; only causal models are supported.")
-    if fields["hidden_act"] not in ("silu", "swish"):
-        raise StartupError(f"{name} has the activation {fields['hidden_act']!r}; only silu is supported.")

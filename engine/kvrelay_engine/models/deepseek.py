@@ -189,7 +189,7 @@ def read_deepseek_moe(hf: HfConfig) -> MoEConfig:
             raise hf.invalid(field, supported)
     routing = replace(
         read_routing(hf, "n_routed_experts"),
-        sigmoid=True,
+        scoring="sigmoid",
         normalise=hf.flag("norm_topk_prob"),
         scale=hf.number("routed_scaling_factor"),
         num_groups=hf.optional_integer("n_group") or 1,

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 from kvrelay_engine.layers.attention import Attention
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
-from kvrelay_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, swiglu_projections
+from kvrelay_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, mlp_projections
 from kvrelay_engine.layers.norm import Normed, RMSNorm
 from kvrelay_engine.models.causal_lm import Family, hidden_norm
 from kvrelay_engine.models.config import ModelConfig, read_layer_types
 from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.weights import Projection, features
-from kvrelay_kernels.layers import Residual, Rotary
+from kvrelay_kernels.layers import SWIGLU, Activation, Residual, Rotary
 
 
 class LlamaDecoderLayer(Layer):
@@ -79,7 +79,7 @@ class LlamaAttention(Layer):
 
 
 class LlamaMLP(Layer):
-    """down(silu(gate(x)) * up(x)). It is called like a mixture of experts, which needs `ctx`."""
+    """down(activation(gate(x), up(x))). It is called like a mixture of experts, which needs `ctx`."""
 
     def __init__(
         self,
@@ -89,15 +89,17 @@ class LlamaMLP(Layer):
         intermediate_size: int,
         *,
         bias: bool = False,
+        activation: Activation = SWIGLU,
     ) -> None:
         super().__init__(build, prefix)
         held = build.mesh.tensor.share(intermediate_size, "feed-forward features")
-        gate, up, down = swiglu_projections(prefix, hidden_size, intermediate_size, held)
-        self.gate_up_proj = ColumnParallelLinear(build, f"{prefix}.gate_up_proj", gate, up, bias=bias)
+        *gate_up, down = mlp_projections(prefix, hidden_size, intermediate_size, held, activation)
+        self.activation = activation
+        self.gate_up_proj = ColumnParallelLinear(build, f"{prefix}.gate_up_proj", *gate_up, bias=bias)
         self.down_proj = RowParallelLinear(build, down, bias=bias)
 
     def forward(self, x: Normed, ctx: ForwardContext, add_to: Residual) -> None:
-        hidden = self.gate_up_proj.swiglu(x, only_for=self.down_proj)
+        hidden = self.gate_up_proj.activated(x, self.activation, only_for=self.down_proj)
         self.down_proj(hidden, add_to)
 
 

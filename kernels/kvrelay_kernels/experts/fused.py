@@ -48,13 +48,20 @@ class FusedExperts:
             *tiles.first_token_counts(routing),
         ]
 
-    def route(self, residual: Residual, norm: Norm, router: Router, num_real: Tensor) -> Choices:
+    def route(
+        self,
+        residual: Residual,
+        norm: Norm,
+        router: Router,
+        num_real: Tensor,
+        token_ids: Tensor | None = None,
+    ) -> Choices:
         if len(residual.hidden) <= self._max_vector_tokens:
             inputs, logits = vector_products.norm_and_logits(materialize(residual), norm, router.weight)
         else:
             inputs = rms_norm(residual, norm)
             logits = self._logits(inputs, router.weight)
-        return Choices(inputs, *choose(logits, router, num_real))
+        return Choices(inputs, *choose(logits, router, num_real, token_ids))
 
     def add_experts(
         self, residual: Residual, choices: Choices, weights: ExpertWeights, routing: ExpertRouting
@@ -65,10 +72,10 @@ class FusedExperts:
             vectors = tiles.choose_vectors(*weights.down.shape[1:])
             vector_products.add_experts(hidden, choices, weights, *vectors)
             return
-        card = current_card()
+        card, (gate_up, down), activated = current_card(), weights.linears, Epilogue(weights.activation)
         if not self._batch_invariant and tiles.suits_quantised_vectors(len(hidden), routing, weights):
-            inner = _vector_product(choices.inputs, weights.gate_up, choices, weights.held, Epilogue.SWIGLU)
-            outputs = _vector_product(inner, weights.down, choices, weights.held, Epilogue.STORE)
+            inner = _vector_product(choices.inputs, gate_up, choices, weights.held, activated)
+            outputs = _vector_product(inner, down, choices, weights.held, Epilogue.STORE)
         elif not self._batch_invariant and (
             config := tiles.choose_sorted(len(hidden), routing, weights, card)
         ):
@@ -76,8 +83,8 @@ class FusedExperts:
         else:
             tile = tiles.choose_tile(len(hidden), routing, hidden.itemsize, is_plain, card)
             lists = list_by_expert(choices.experts, weights.held)
-            inner = grouped_product(choices.inputs, weights.gate_up, lists, tile, swiglu=True)
-            outputs = grouped_product(inner, weights.down, lists, tile, swiglu=False)
+            inner = grouped_product(choices.inputs, gate_up, lists, tile, activated)
+            outputs = grouped_product(inner, down, lists, tile, Epilogue.STORE)
         add_weighted(hidden, outputs, choices, weights.held)
 
     def _logits(self, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -91,16 +98,17 @@ class FusedExperts:
 
 
 def _vector_product(
-    inputs: Tensor, weight: Tensor | Quantised, choices: Choices, held: range, epilogue: Epilogue
+    inputs: Tensor, linear: Linear, choices: Choices, held: range, epilogue: Epilogue
 ) -> Tensor:
+    weight = linear.weight
     assert isinstance(weight, Quantised)
     num_choices, num_channels = choices.experts.numel(), weight.shape[1]
-    out = inputs.new_empty(num_choices, num_channels // (2 if epilogue is Epilogue.SWIGLU else 1))
+    out = inputs.new_empty(num_choices, num_channels // (2 if epilogue.gated else 1))
     shape = GemmShape(
         choices.experts.shape[1] * num_channels, weight.num_slots, inputs.itemsize, epilogue, weight.bits
     )
     config = quantised_vector_config(shape, current_card())
-    quantised_vector_product(inputs, Linear(weight), out, epilogue, config, None, choices.experts, held.start)
+    quantised_vector_product(inputs, linear, out, epilogue, config, None, choices.experts, held.start)
     return out
 
 
@@ -108,7 +116,7 @@ def _sorted_products(
     choices: Choices, weights: ExpertWeights, config: HopperGemmConfig | ScaledGemmConfig
 ) -> Tensor:
     """Each choice's output, by way of a copy of the tokens that is sorted by expert."""
-    like, gate_up, down = choices.inputs, Linear(weights.gate_up), Linear(weights.down)
+    like, (gate_up, down), activation = choices.inputs, weights.linears, weights.activation
     fp8 = isinstance(weights.down, Quantised) and weights.down.bits == 8
     tile_tokens = config.tokens if isinstance(config, HopperGemmConfig) else config.tile.tokens
     lists = list_by_expert(choices.experts, weights.held)
@@ -123,12 +131,12 @@ def _sorted_products(
             if fp8
             else like.new_empty(count, inner_size)
         )
-        hopper_product(inputs, gate_up, inner, Epilogue.SWIGLU, config, groups)
+        hopper_product(inputs, gate_up, inner, Epilogue(activation), config, groups)
     else:
         assert isinstance(inputs, Fp8Activations)
-        both = like.new_empty(count, 2 * inner_size)
+        both = like.new_empty(count, activation.parts * inner_size)
         scaled_product(inputs, gate_up, both, Epilogue.STORE, config, groups)
-        inner = quantise(both, down.input_scale, swiglu=True, targets=groups.targets)
+        inner = quantise(both, down.input_scale, activation=activation, targets=groups.targets)
     del inputs  # as large as the outputs
     outputs, groups = like.new_empty(choices.experts.numel(), like.shape[1]), replace(groups, scatters=True)
     if isinstance(config, HopperGemmConfig):

@@ -8,22 +8,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.activation import silu_times
+from kvrelay_kernels.activation import activate
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.lists import Lists, find_tile, in_slot_order
 from kvrelay_kernels.experts.tiles import ExpertTile
 from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
+from kvrelay_kernels.layers import Linear
+from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.tiles import completed, input_tile, weight_tile
 
 
 def grouped_product(
-    inputs: Tensor, weight: Tensor | Quantised, lists: Lists, tile: ExpertTile, *, swiglu: bool
+    inputs: Tensor, linear: Linear, lists: Lists, tile: ExpertTile, epilogue: Epilogue
 ) -> Tensor:
     """Returns a row for each choice. `inputs` has one for each choice, or one for each token."""
+    weight = linear.weight
     num_held, num_channels, in_features = weight.shape
     num_tokens, num_choices = len(lists.experts), lists.experts.numel()
-    out = inputs.new_empty(num_choices, num_channels // 2 if swiglu else num_channels)
+    out = inputs.new_empty(num_choices, num_channels // 2 if epilogue.gated else num_channels)
     if isinstance(weight, Quantised):
         matrices, scales, form = weight.words, weight.scales, weight.constants
         if weight.order is not None:
@@ -33,12 +36,13 @@ def grouped_product(
     launch(
         _grouped_product,
         (lists.max_tiles(tile.tokens) * cdiv(num_channels, 2 * tile.channels),),
-        *(inputs, matrices, scales, out, lists.counts, lists.choices, num_tokens),
+        *(inputs, matrices, scales, linear.bias, out, lists.counts, lists.choices, num_tokens),
         NUM_HELD=num_held,
         EXPERTS=next_power_of_2(num_held),
         CHOICES_PER_INPUT=num_choices // len(inputs),
         OUT_FEATURES=out.shape[1],
-        SWIGLU=swiglu,
+        GATED=epilogue.gated,
+        ACTIVATION=epilogue.activation,
         TOKENS=tile.tokens,
         FEW_TOKENS=tile.few_tokens or tile.tokens,
         CHANNELS=tile.channels,
@@ -56,6 +60,7 @@ def _grouped_product(
     inputs: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
@@ -67,14 +72,15 @@ def _grouped_product(
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TOKENS: tl.constexpr,
     FEW_TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    COLUMNS: tl.constexpr = CHANNELS if SWIGLU else 2 * CHANNELS
+    COLUMNS: tl.constexpr = CHANNELS if GATED else 2 * CHANNELS
     COLUMN_TILES: tl.constexpr = (OUT_FEATURES + COLUMNS - 1) // COLUMNS
     column = tl.program_id(0) % COLUMN_TILES * COLUMNS
     wait_for_inputs(DEPENDENT)
@@ -84,13 +90,13 @@ def _grouped_product(
     listed = lists + expert.to(tl.int64) * num_tokens + first
     if FEW_TOKENS < TOKENS and num_left <= FEW_TOKENS:
         _multiply(
-            inputs, weight, scales, out, listed, num_left, expert, column,
-            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, FEW_TOKENS, CHANNELS, DEPTH,
+            inputs, weight, scales, bias, out, listed, num_left, expert, column, CHOICES_PER_INPUT,
+            BITS, SLOTS, GROUP, OUT_FEATURES, GATED, ACTIVATION, FEW_TOKENS, CHANNELS, DEPTH,
         )  # fmt: skip
     else:
         _multiply(
-            inputs, weight, scales, out, listed, num_left, expert, column,
-            CHOICES_PER_INPUT, BITS, SLOTS, GROUP, OUT_FEATURES, SWIGLU, TOKENS, CHANNELS, DEPTH,
+            inputs, weight, scales, bias, out, listed, num_left, expert, column, CHOICES_PER_INPUT,
+            BITS, SLOTS, GROUP, OUT_FEATURES, GATED, ACTIVATION, TOKENS, CHANNELS, DEPTH,
         )  # fmt: skip
 
 
@@ -99,6 +105,7 @@ def _multiply(
     inputs: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     listed: tl.tensor,
     num_left: tl.tensor,
@@ -109,13 +116,14 @@ def _multiply(
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    NUM_CHANNELS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
-    APART: tl.constexpr = OUT_FEATURES if SWIGLU else CHANNELS
+    NUM_CHANNELS: tl.constexpr = 2 * OUT_FEATURES if GATED else OUT_FEATURES
+    APART: tl.constexpr = OUT_FEATURES if GATED else CHANNELS
     present = tl.arange(0, TOKENS)[:, None] < num_left
     choices = tl.load(listed + tl.arange(0, TOKENS)[:, None], present, other=0)
     channel_starts = inputs + (choices // CHOICES_PER_INPUT).to(tl.int64) * SLOTS
@@ -148,9 +156,16 @@ def _multiply(
 
     columns = column + tl.arange(0, CHANNELS)[None, :]
     out_at = out + choices.to(tl.int64) * OUT_FEATURES + columns
-    if SWIGLU:
-        tl.store(out_at, silu_times(first, second).to(dtype).T, present & (columns < OUT_FEATURES))
+    if bias is not None:
+        channels = column + tl.arange(0, CHANNELS)[:, None]
+        bias_at = bias + expert * NUM_CHANNELS + channels
+        first += tl.load(bias_at, channels < NUM_CHANNELS).to(tl.float32)
+        second += tl.load(bias_at + APART, channels < NUM_CHANNELS - APART).to(tl.float32)
+    if GATED:
+        tl.store(out_at, activate(first, second, ACTIVATION).to(dtype).T, present & (columns < OUT_FEATURES))
     else:
+        if ACTIVATION is not None:
+            first, second = activate(first, first, ACTIVATION), activate(second, second, ACTIVATION)
         tl.store(out_at, first.to(dtype).T, present & (columns < OUT_FEATURES))
         tl.store(out_at + CHANNELS, second.to(dtype).T, present & (columns < OUT_FEATURES - CHANNELS))
 

@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.experts.interface import Choices, ExpertWeights
 from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.layers import Norm
+from kvrelay_kernels.layers.epilogue import activate_channels, tile_channels
 from kvrelay_kernels.layers.methods import GemvConfig
 
 
@@ -46,8 +46,9 @@ def add_experts(
     launch(
         _gate_up,
         (cdiv(inner_size, up.channels), len(inner)),
-        *(choices.inputs, choices.experts, weights.gate_up, inner, *held),
-        CHANNELS=up.channels,
+        *(choices.inputs, choices.experts, weights.gate_up, weights.gate_up_bias, inner, *held),
+        ACTIVATION=weights.activation,
+        CHANNELS=weights.activation.parts * up.channels,
         DEPTH=next_power_of_2(size),
         num_warps=up.num_warps,
         **shapes,
@@ -55,7 +56,7 @@ def add_experts(
     launch(
         _add_down,
         (cdiv(size, down.channels), num_tokens),
-        *(inner, choices.experts, choices.weights, weights.down, hidden, *held),
+        *(inner, choices.experts, choices.weights, weights.down, weights.down_bias, hidden, *held),
         CHANNELS=down.channels,
         DEPTH=next_power_of_2(inner_size),
         num_warps=down.num_warps,
@@ -122,9 +123,11 @@ def _gate_up(
     inputs: tl.tensor,
     experts: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     inner: tl.tensor,
     first_held: int,
     num_held: int,
+    ACTIVATION: tl.constexpr,
     TOP_K: tl.constexpr,
     SIZE: tl.constexpr,
     INNER_SIZE: tl.constexpr,
@@ -133,9 +136,7 @@ def _gate_up(
     DEPENDENT: tl.constexpr,
 ) -> None:
     choice = tl.program_id(1).to(tl.int64)
-    columns = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
-    lanes = tl.arange(0, 2 * CHANNELS)[:, None]  # gate and up channels alternate
-    channels = tl.minimum(tl.program_id(0) * CHANNELS + lanes // 2, INNER_SIZE - 1) + lanes % 2 * INNER_SIZE
+    channels, columns = tile_channels(tl.program_id(0), INNER_SIZE, CHANNELS, ACTIVATION.gated)
     features = tl.arange(0, DEPTH)[None, :]
     if DEPENDENT:
         gdc_wait()
@@ -143,10 +144,17 @@ def _gate_up(
     index = tl.load(experts + choice).to(tl.int64) - first_held
     values = tl.load(inputs + choice // TOP_K * SIZE + features, features < SIZE, other=0)
     if (index >= 0) & (index < num_held):
-        at = weight + (index * 2 * INNER_SIZE + channels) * SIZE + features
+        rows = index * ACTIVATION.parts * INNER_SIZE + channels
+        at = weight + rows[:, None] * SIZE + features
         weights = tl.load(at, features < SIZE, other=0, eviction_policy="evict_first")
-        gate, up = tl.sum(weights.to(tl.float32) * values.to(tl.float32), 1).reshape(CHANNELS, 2).split()
-        tl.store(inner + choice * INNER_SIZE + columns, silu_times(gate, up), columns < INNER_SIZE)
+        if bias is not None:
+            biases = tl.load(bias + rows)
+        result = tl.sum(weights.to(tl.float32) * values.to(tl.float32), 1)
+        if bias is not None:
+            result += biases.to(tl.float32)
+        tl.store(
+            inner + choice * INNER_SIZE + columns, activate_channels(result, ACTIVATION), columns < INNER_SIZE
+        )
 
 
 @triton.jit(do_not_specialize=["first_held", "num_held"])
@@ -155,6 +163,7 @@ def _add_down(
     experts: tl.tensor,
     shares: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     hidden: tl.tensor,
     first_held: int,
     num_held: int,
@@ -172,15 +181,22 @@ def _add_down(
     columns = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     channels, features = tl.minimum(columns, SIZE - 1)[:, None], tl.arange(0, DEPTH)[None, :]
     fetched = ()  # type: tuple[tuple[tl.tensor, tl.tensor], ...]
+    biases = tl.zeros((CHANNELS,), tl.float32)
     for place in tl.static_range(TOP_K):
         index = tl.load(experts + token * TOP_K + place, cache_modifier=".cg").to(tl.int64) - first_held
-        valid = features < tl.where((index >= 0) & (index < num_held), INNER_SIZE, 0)
+        is_held = (index >= 0) & (index < num_held)
+        valid = features < tl.where(is_held, INNER_SIZE, 0)
         at = weight + (index * SIZE + channels) * INNER_SIZE + features
         fetched += ((tl.load(at, valid, other=0, eviction_policy="evict_first"), valid),)
+        if bias is not None:
+            own = tl.load(bias + index * SIZE + columns, columns < tl.where(is_held, SIZE, 0), other=0)
+            biases += own.to(tl.float32) * tl.load(shares + token * TOP_K + place, cache_modifier=".cg")
 
     if DEPENDENT:
         gdc_wait()
     before = tl.load(hidden + token * SIZE + columns, columns < SIZE).to(tl.float32)
+    if bias is not None:
+        before += biases
     sums = tl.zeros((CHANNELS, DEPTH), tl.float32)
     for place in tl.static_range(TOP_K):
         weights, valid = fetched[place]

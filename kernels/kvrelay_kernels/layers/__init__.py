@@ -1,10 +1,31 @@
 """The kernels of a decoder layer other than attention: linear layers, norms and rope."""
 
-from kvrelay_kernels.layers.interface import LayerKernels, Linear, Norm, Residual, Rotary
+from kvrelay_kernels.layers.interface import (
+    GEGLU,
+    RELU2,
+    SWIGLU,
+    Activation,
+    LayerKernels,
+    Linear,
+    Norm,
+    Residual,
+    Rotary,
+)
 from kvrelay_kernels.layers.reference import InvariantReferenceLayers, ReferenceLayers
 from kvrelay_kernels.mode import KernelMode
 
-__all__ = ["LayerKernels", "Linear", "Norm", "Residual", "Rotary", "select"]
+__all__ = [
+    "GEGLU",
+    "RELU2",
+    "SWIGLU",
+    "Activation",
+    "LayerKernels",
+    "Linear",
+    "Norm",
+    "Residual",
+    "Rotary",
+    "select",
+]
 
 
 def select(mode: KernelMode) -> LayerKernels:

@@ -1,35 +1,64 @@
-"""The epilogues of a product (store, add and SwiGLU), and the order of its tiles."""
+"""The epilogues of a product (store, add or an activation), and the order of its tiles."""
 
-from enum import Enum, auto
+from dataclasses import dataclass
+from typing import ClassVar
 
 import triton
 import triton.language as tl
 
+from kvrelay_kernels.activation import activate
+from kvrelay_kernels.layers.interface import Activation
+
 _BAND_TILES = tl.constexpr(8)
 
 
-class Epilogue(Enum):
-    """Each starts from `result = inputs @ weight.T + bias`."""
+@dataclass(frozen=True, slots=True)
+class Epilogue:
+    """What becomes of `result = inputs @ weight.T + bias`."""
 
-    STORE = auto()  # out = result
-    ADD = auto()  # out += result
-    SWIGLU = auto()  # out = silu(the first half of result) * the second half
+    STORE: ClassVar["Epilogue"]  # out = result
+    ADD: ClassVar["Epilogue"]  # out += result
+
+    activation: Activation | None = None  # out = activation(result)
+    add: bool = False
 
     @property
-    def flags(self) -> dict[str, bool]:
-        return {"ADD": self is Epilogue.ADD, "SWIGLU": self is Epilogue.SWIGLU}
+    def gated(self) -> bool:
+        """Whether the weight has two channels, a gate and an up, for each column of the output."""
+        return self.activation is not None and self.activation.gated
+
+    @property
+    def flags(self) -> dict[str, object]:
+        return {"ADD": self.add, "GATED": self.gated, "ACTIVATION": self.activation}
+
+
+Epilogue.STORE, Epilogue.ADD = Epilogue(), Epilogue(add=True)
+
+
+@triton.jit
+def activate_channels(result: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """From the channels of `tile_channels`, in the last of one or two dimensions, to its columns."""
+    if ACTIVATION is not None:
+        if not ACTIVATION.gated:
+            first, second = result, result
+        elif len(result.shape) == 1:
+            first, second = result.reshape(result.shape[0] // 2, 2).split()
+        else:
+            first, second = result.reshape(result.shape[0], result.shape[1] // 2, 2).split()
+        result = activate(first, second, ACTIVATION)
+    return result
 
 
 @triton.jit
 def tile_channels(
-    tile: tl.tensor, out_features: int, CHANNELS: tl.constexpr, SWIGLU: tl.constexpr
+    tile: tl.tensor, out_features: int, CHANNELS: tl.constexpr, GATED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The weight channels that a tile reads, and the output columns that it writes.
 
-    With SWIGLU, gate and up channels alternate. Those past the end repeat the last, so loads need no mask.
+    If GATED, gate and up channels alternate. Those past the end repeat the last, so loads need no mask.
     """
     lanes = tl.arange(0, CHANNELS)
-    if SWIGLU:
+    if GATED:
         columns = tile * (CHANNELS // 2) + tl.arange(0, CHANNELS // 2)
         channels = (
             tl.minimum(tile * (CHANNELS // 2) + lanes // 2, out_features - 1) + lanes % 2 * out_features

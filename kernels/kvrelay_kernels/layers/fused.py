@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.activation import swiglu
+from kvrelay_kernels.activation import apply_activation
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.layers.epilogue import Epilogue
-from kvrelay_kernels.layers.interface import Linear, Norm, Residual
+from kvrelay_kernels.layers.interface import SWIGLU, Activation, Linear, Norm, Residual
 from kvrelay_kernels.layers.methods import (
     TOKEN_CLASSES,
     GemmShape,
@@ -44,7 +44,12 @@ class FusedLayers:
 
     def variant_token_counts(self, linears: Iterable[Linear]) -> list[int]:
         first_counts: dict[tuple[GemmShape, Method], int] = {}
-        for shape in {_shape(linear, epilogue) for linear in linears for epilogue in Epilogue}:
+        epilogues = (
+            Epilogue.STORE,
+            Epilogue.ADD,
+            Epilogue(SWIGLU),
+        )  # any other has the methods of one of these
+        for shape in {_shape(linear, epilogue) for linear in linears for epilogue in epilogues}:
             for num_tokens in TOKEN_CLASSES:
                 method = choose_method(num_tokens, shape, current_card(), self._batch_invariant)
                 first_counts.setdefault((shape, method), num_tokens)
@@ -60,12 +65,17 @@ class FusedLayers:
         _norm_product(residual, norm, linear, out, Epilogue.STORE, method)
         return out
 
-    def norm_swiglu(
-        self, residual: Residual, norm: Norm, gate_up: Linear, down: Linear | None = None
+    def norm_activate(
+        self,
+        residual: Residual,
+        norm: Norm,
+        gate_up: Linear,
+        activation: Activation,
+        down: Linear | None = None,
     ) -> Tensor | Fp8Activations:
-        hidden = residual.hidden
-        num_tokens, size = hidden.shape[0], gate_up.weight.shape[0] // 2
-        method = self._method(num_tokens, gate_up, Epilogue.SWIGLU)
+        hidden, epilogue = residual.hidden, Epilogue(activation)
+        num_tokens, size = hidden.shape[0], gate_up.weight.shape[0] // activation.parts
+        method = self._method(num_tokens, gate_up, epilogue)
         to_fp8 = (
             down is not None
             and _is_fp8(down)
@@ -73,13 +83,13 @@ class FusedLayers:
         )
         scale = None if down is None else down.input_scale
         if isinstance(method, ScaledGemmConfig) or (
-            isinstance(method, HopperGemmConfig) and method.parts == 1
+            isinstance(method, HopperGemmConfig) and method.parts < activation.parts
         ):
-            both = hidden.new_empty(num_tokens, 2 * size)
+            both = hidden.new_empty(num_tokens, activation.parts * size)
             _norm_product(residual, norm, gate_up, both, Epilogue.STORE, method)
             if to_fp8:
-                return quantise(both, scale, swiglu=True)
-            return swiglu(both, hidden.new_empty(num_tokens, size))
+                return quantise(both, scale, activation=activation)
+            return apply_activation(both, hidden.new_empty(num_tokens, size), activation)
         out: Tensor | Fp8Activations
         if (
             to_fp8
@@ -90,7 +100,7 @@ class FusedLayers:
             out = Fp8Activations.empty(num_tokens, size, hidden.device, scale)
         else:
             out = hidden.new_empty(num_tokens, size)
-        _norm_product(residual, norm, gate_up, out, Epilogue.SWIGLU, method)
+        _norm_product(residual, norm, gate_up, out, epilogue, method)
         return out
 
     def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
@@ -185,9 +195,9 @@ def _expanded(linear: Linear) -> Linear:
 def _cublas_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue) -> None:
     weight = linear.weight
     assert isinstance(weight, Tensor)
-    if epilogue is Epilogue.SWIGLU:
-        swiglu(functional.linear(inputs, weight, linear.bias), out)
-    elif epilogue is Epilogue.ADD:
+    if epilogue.activation is not None:
+        apply_activation(functional.linear(inputs, weight, linear.bias), out, epilogue.activation)
+    elif epilogue.add:
         out.addmm_(inputs, weight.T)
         if linear.bias is not None:
             out.add_(linear.bias)

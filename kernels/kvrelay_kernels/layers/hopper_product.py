@@ -2,7 +2,7 @@
 
 One warp fetches weights by TMA and another fetches inputs, so a dense product's weights start to arrive while
 the kernel before it still runs. One or two groups of four warps multiply. While one group scales or unpacks,
-the other has the tensor cores. A tile has one or two parts, which with SwiGLU are its gate and up channels.
+the other has the tensor cores. A tile has one or two parts, which if gated are its gate and up channels.
 
 FP8 and 16-bit weights are the right operand, and each group takes 64 tokens. 4-bit weights are unpacked in
 registers, which only the left operand may be, so there each group takes 64 channels of each part.
@@ -24,7 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvrelay_kernels.activation import silu_times
+from kvrelay_kernels.activation import activate
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.fp8 import FP8
 from kvrelay_kernels.hopper import (
@@ -39,7 +39,7 @@ from kvrelay_kernels.hopper import (
 )
 from kvrelay_kernels.launch import cdiv, launch
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_corner
-from kvrelay_kernels.layers.interface import Linear, TokenGroups
+from kvrelay_kernels.layers.interface import Activation, Linear, TokenGroups
 from kvrelay_kernels.layers.methods import HopperGemmConfig
 from kvrelay_kernels.quantised import Fp8Activations, Fp8Scaling, Quantised
 from kvrelay_kernels.quantised.activations import to_fp8
@@ -66,7 +66,7 @@ class _Form:
     groups_per_step: int
     channel_groups: int  # likewise, for scales that the epilogue applies
     add: bool
-    swiglu: bool
+    activation: Activation | None
     bias: bool
     quantises: bool
     static: bool  # the scale by which it does
@@ -74,16 +74,21 @@ class _Form:
     scatters: bool
 
     def __str__(self) -> str:  # Triton puts this in the names of functions
-        return "_".join(str(int(getattr(self, name))) for name in self.__slots__)
+        values = (getattr(self, name) for name in self.__slots__)
+        return "_".join(str(int(value) if isinstance(value, bool) else value) for value in values)
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None and self.activation.gated
 
     @property
     def num_channels(self) -> int:
-        return self.out_features * (2 if self.swiglu else 1)
+        return self.out_features * (2 if self.gated else 1)
 
     @property
     def columns(self) -> int:
         """Of the output, in a tile."""
-        return self.width * (1 if self.swiglu else self.parts)
+        return self.width * (1 if self.gated else self.parts)
 
     @property
     def column_tiles(self) -> int:
@@ -92,7 +97,7 @@ class _Form:
     @property
     def apart(self) -> int:
         """Channels from one part to the next."""
-        return self.out_features if self.swiglu else self.width
+        return self.out_features if self.gated else self.width
 
     @property
     def input_boxes(self) -> int:
@@ -136,8 +141,8 @@ def hopper_product(
         scale_groups=0 if by_channel else num_groups,
         groups_per_step=depth * num_groups // in_features,
         channel_groups=num_groups if by_channel else 0,
-        add=epilogue is Epilogue.ADD,
-        swiglu=epilogue is Epilogue.SWIGLU,
+        add=epilogue.add,
+        activation=epilogue.activation,
         bias=linear.bias is not None,
         quantises=isinstance(out, Fp8Activations),
         static=static_scale is not None,
@@ -353,10 +358,11 @@ def _multiply(work: gl.tuple, results: gl.tuple, GROUP: gl.constexpr, FORM: gl.c
         else:
             token += GROUP * _HEIGHT
         result = _conclude(first, results, column, 0, split, expert, FORM)
-        if FORM.swiglu:
-            result = silu_times(result, _conclude(second, results, column, FORM.apart, split, expert, FORM))
+        if FORM.gated:
+            up = _conclude(second, results, column, FORM.apart, split, expert, FORM)
+            result = activate(result, up, gl.constexpr(FORM.activation))
         _store(result, results, token, column, split, FORM)
-        if FORM.parts == 2 and not FORM.swiglu:
+        if FORM.parts == 2 and not FORM.gated:
             result = _conclude(second, results, column + FORM.apart, 0, split, expert, FORM)
             _store(result, results, token, column + FORM.apart, split, FORM)
 
@@ -464,7 +470,7 @@ def _conclude(
     expert: gl.tensor,
     FORM: gl.constexpr,
 ) -> gl.tensor:
-    """A part's result, [tokens, channels]. It is zero past the last column."""
+    """A part's result, [tokens, channels], activated if there is no gate. It is zero past the last column."""
     result = sums.permute(1, 0) if FORM.bits == 4 else sums
     columns = column + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
     inside = columns < FORM.out_features
@@ -472,7 +478,10 @@ def _conclude(
         scales = results[0] + expert * (FORM.channel_groups * FORM.num_channels) + OFFSET
         result *= gl.load(scales + columns, inside, 0.0)[None, :]
     if FORM.bias:
-        result += gl.load(results[1] + OFFSET + columns, inside & (split == 0), 0.0).to(gl.float32)[None, :]
+        bias = results[1] + expert * FORM.num_channels + OFFSET
+        result += gl.load(bias + columns, inside & (split == 0), 0.0).to(gl.float32)[None, :]
+    if FORM.activation is not None and not FORM.gated:
+        result = activate(result, result, gl.constexpr(FORM.activation))
     if FORM.quantises and FORM.out_features % FORM.width != 0:
         result = gl.where(inside[None, :], result, 0.0)
     return result

@@ -50,7 +50,7 @@ class QuantisedGemvConfig:
 @dataclass(frozen=True, slots=True)
 class GemmTile:
     tokens: int
-    channels: int  # output channels of the weight; with SWIGLU, half of them are the gate's
+    channels: int  # output channels of the weight; if gated, half of them are the gate's
     depth: int  # input features in each turn of the loop
     num_warps: int
     num_stages: int
@@ -126,7 +126,7 @@ HOPPER_STEPS = {
 }
 _HOPPER_TILE_STEPS = 3  # what starting and finishing a tile costs
 _ADDEND_US = 2.5e-6  # to write one partial sum of a split product, and read it again
-_SWIGLU_US = 1e-6  # likewise for a gate or an up, where a tile of one part cannot fuse SwiGLU
+_UNFUSED_US = 1e-6  # likewise for a gate or an up, where a tile of one part cannot fuse their activation
 
 
 @lru_cache(maxsize=4096)
@@ -149,7 +149,7 @@ def _choose_fastest(num_tokens: int, shape: GemmShape, card: Card) -> Method:
     if num_tokens <= _MAX_THIN_TOKENS and shape.itemsize == 2:
         tile = _thin_tile(num_tokens, shape, card)
         return TiledGemmConfig(tile, _num_splits(tile, shape, card.num_sms))
-    if shape.epilogue is Epilogue.SWIGLU and _suits_tma(shape, card):
+    if shape.epilogue.gated and _suits_tma(shape, card):
         tile = _LARGEST_TMA_TILE
         capacity = _num_waves(num_tokens, tile, shape, card) * card.num_sms * tile.tokens * tile.channels
         if num_tokens * shape.num_channels >= _MIN_TMA_OCCUPANCY * capacity:
@@ -204,31 +204,27 @@ def scaled_config(num_tokens: int, card: Card) -> ScaledGemmConfig:
 
 def _hopper_config(num_tokens: int, shape: GemmShape, card: Card) -> HopperGemmConfig:
     num_steps, steps_us = cdiv(shape.in_features, 128), HOPPER_STEPS[shape.quantised_bits or 0]
-    is_swiglu = shape.epilogue is Epilogue.SWIGLU
-    splits = [
-        count
-        for count in (1, 2, 4)
-        if count == 1 or (shape.epilogue is Epilogue.ADD and num_steps % count == 0)
-    ]
+    is_gated = shape.epilogue.gated
+    splits = [count for count in (1, 2, 4) if count == 1 or (shape.epilogue.add and num_steps % count == 0)]
 
     def microseconds(config: HopperGemmConfig) -> float:
         num_tiles = cdiv(num_tokens, config.tokens) * cdiv(shape.num_channels, config.width * config.parts)
         waves = cdiv(num_tiles * config.num_splits, card.num_sms)
         addends = 0 if config.num_splits == 1 else config.num_splits * num_tokens * shape.num_channels
-        unfused = num_tokens * shape.num_channels if is_swiglu and config.parts == 1 else 0
+        unfused = num_tokens * shape.num_channels if is_gated and config.parts == 1 else 0
         return (
             waves
             * (num_steps / config.num_splits + _HOPPER_TILE_STEPS)
             * steps_us[replace(config, num_splits=1)]
             + addends * _ADDEND_US
-            + unfused * _SWIGLU_US
+            + unfused * _UNFUSED_US
         )
 
     configs = [
         replace(config, num_splits=count)
         for config in steps_us
         for count in splits
-        if config.parts == 2 or not is_swiglu or shape.quantised_bits == 4
+        if config.parts == 2 or not is_gated or shape.quantised_bits == 4
     ]
     return min(configs, key=microseconds)
 
@@ -254,7 +250,7 @@ def quantised_vector_config(shape: GemmShape, card: Card) -> QuantisedGemvConfig
 def _quantised_tile(num_tokens: int, shape: GemmShape, card: Card) -> GemmTile:
     tokens, four_bit = max(num_tokens, 16), shape.quantised_bits == 4
     few_channels = cdiv(shape.num_channels, 64) <= card.num_sms
-    if few_channels and shape.epilogue is not Epilogue.ADD and tokens in (64, 128):
+    if few_channels and not shape.epilogue.add and tokens in (64, 128):
         tokens //= 2  # its sums cannot be split, so its tokens are
     if tokens > _MAX_THIN_TOKENS:
         return GemmTile(128, 128, 64, 8, 3)
@@ -289,7 +285,7 @@ def _thin_tile(num_tokens: int, shape: GemmShape, card: Card) -> GemmTile:
 
 def _num_splits(tile: GemmTile, shape: GemmShape, num_programs: int) -> int:
     """Only what is added to the residual is split, because the next norm can sum the parts as it reads."""
-    if shape.epilogue is not Epilogue.ADD:
+    if not shape.epilogue.add:
         return 1
     most = min(max(num_programs // cdiv(shape.num_channels, tile.channels), 1), _MAX_SPLITS)
     return max(
@@ -298,7 +294,7 @@ def _num_splits(tile: GemmTile, shape: GemmShape, num_programs: int) -> int:
 
 
 def _suits_tma(shape: GemmShape, card: Card) -> bool:
-    # The copy engine needs channels of a multiple of 16 bytes, in each half of a SWIGLU too.
+    # The copy engine needs channels of a multiple of 16 bytes, in each half of a gated product too.
     aligned = shape.in_features % 8 == 0 and shape.num_channels % 16 == 0
     return card.capability == 90 and shape.itemsize == 2 and aligned
 

@@ -9,10 +9,9 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import cdiv, launch
-from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
+from kvrelay_kernels.layers.epilogue import Epilogue, activate_channels, tile_channels
 from kvrelay_kernels.layers.interface import Linear, Norm
 from kvrelay_kernels.layers.methods import QuantisedGemvConfig
 from kvrelay_kernels.quantised import Quantised
@@ -32,7 +31,7 @@ def quantised_vector_product(
     """The inputs must be in the order of the slots.
 
     With `experts`, the weight is a stack, and `out[i]` gets the product with expert `experts[i]`, if that is
-    held. The product without SwiGLU must follow the one with it, which has then waited for the choices.
+    held. The product without an activation must follow the one with it, which has waited for the choices.
     """
     weight = linear.weight
     assert isinstance(weight, Quantised)
@@ -75,14 +74,15 @@ def _quantised_vector_product(
     RUNS: tl.constexpr,
     AHEAD: tl.constexpr,
     ADD: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     DEPTH: tl.constexpr = RUNS * 128 // BITS
     TURNS: tl.constexpr = (SLOTS + DEPTH - 1) // DEPTH
-    NUM_CHANNELS: tl.constexpr = 2 * OUT_FEATURES if SWIGLU else OUT_FEATURES
+    NUM_CHANNELS: tl.constexpr = 2 * OUT_FEATURES if GATED else OUT_FEATURES
     if DEPENDENT:
-        if experts is not None and SWIGLU:
+        if experts is not None and ACTIVATION is not None:
             gdc_wait()
         gdc_launch_dependents()
     if experts is not None:
@@ -95,7 +95,9 @@ def _quantised_vector_product(
         scales += index * (NUM_CHANNELS * SLOTS // GROUP)
         inputs += choice // OUTPUTS_PER_INPUT * SLOTS
         out += choice * OUT_FEATURES
-    channels, columns = tile_channels(tl.program_id(0), OUT_FEATURES, CHANNELS, SWIGLU)
+        if bias is not None:
+            bias += index * NUM_CHANNELS
+    channels, columns = tile_channels(tl.program_id(0), OUT_FEATURES, CHANNELS, GATED)
     channel_starts = words + channels.to(tl.int64) * (SLOTS * BITS // 16)
     fetched = ()  # type: tl.tuple
     for turn in tl.static_range(min(AHEAD, TURNS)):
@@ -145,9 +147,7 @@ def _quantised_vector_product(
         result *= tl.rsqrt(tl.sum(tl.sum(squares, 2)) / SLOTS + eps)
     if bias is not None:
         result += biases.to(tl.float32)
-    if SWIGLU:
-        gate, up = result.reshape(CHANNELS // 2, 2).split()
-        result = silu_times(gate, up)
+    result = activate_channels(result, ACTIVATION)
     if ADD:
         result += residual.to(tl.float32)
     tl.store(out + columns, result, columns < OUT_FEATURES)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels.fp8 import raw, to_raw
-from kvrelay_kernels.layers.interface import Linear, Norm, Residual, Rotary
+from kvrelay_kernels.layers.interface import Activation, Linear, Norm, Residual, Rotary
 from kvrelay_kernels.quantised import Fp8Activations
 
 _TILE_TOKENS = 16
@@ -17,6 +17,21 @@ def rms_norm(hidden: Tensor, norm: Norm) -> Tensor:
     wide = hidden.float()
     scale = (wide * wide).mean(-1, keepdim=True).add_(norm.eps).rsqrt_()
     return (wide * scale).mul_(norm.weight).to(hidden.dtype)
+
+
+def activate(gate_up: Tensor, activation: Activation) -> Tensor:
+    if not activation.gated:
+        return gate_up.relu().square_()
+    gate, up = gate_up.chunk(2, -1)
+    if (limit := activation.limit) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation.up_offset:
+        up = up + activation.up_offset
+    if activation.function == "gelu_tanh":
+        return functional.gelu(gate, approximate="tanh").mul_(up)
+    if activation.alpha != 1:
+        return (gate * activation.alpha).sigmoid_().mul_(gate).mul_(up)
+    return functional.silu(gate).mul_(up)
 
 
 def rotate(heads: Tensor, cos_sin: Tensor, across_halves: bool = False) -> None:
@@ -61,11 +76,15 @@ class ReferenceLayers:
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
         return self._product(rms_norm(residual.hidden, norm), linear)
 
-    def norm_swiglu(
-        self, residual: Residual, norm: Norm, gate_up: Linear, down: Linear | None = None
+    def norm_activate(
+        self,
+        residual: Residual,
+        norm: Norm,
+        gate_up: Linear,
+        activation: Activation,
+        down: Linear | None = None,
     ) -> Tensor:
-        gate, up = self.norm_linear(residual, norm, gate_up).chunk(2, -1)
-        return self._silu(gate).mul_(up)
+        return self._activate(self.norm_linear(residual, norm, gate_up), activation)
 
     def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
         assert isinstance(inputs, Tensor)
@@ -120,8 +139,8 @@ class ReferenceLayers:
         )
         return product[:num_tokens] if num_padding else product
 
-    def _silu(self, gate: Tensor) -> Tensor:
-        return functional.silu(gate)
+    def _activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return activate(gate_up, activation)
 
 
 class InvariantReferenceLayers(ReferenceLayers):
@@ -134,6 +153,6 @@ class InvariantReferenceLayers(ReferenceLayers):
         product = super()._product
         return torch.cat([product(tile, linear) for tile in padded.split(_TILE_TOKENS)])[:num_tokens]
 
-    def _silu(self, gate: Tensor) -> Tensor:
+    def _activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         # Vector and scalar exp differ, and which elements get which depends on how threads share the rows.
-        return torch.stack([functional.silu(row) for row in gate])
+        return torch.stack([activate(row, activation) for row in gate_up])

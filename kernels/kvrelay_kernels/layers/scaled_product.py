@@ -27,7 +27,7 @@ def scaled_product(
 ) -> None:
     weight, tile = linear.weight, config.tile
     assert isinstance(weight, Quantised)
-    assert epilogue is not Epilogue.SWIGLU
+    assert epilogue.activation is None
     (num_tokens, in_features), out_features = inputs.shape, out.shape[1]
     tables = (None,) * 3 if groups is None else (groups.num_tiles, groups.experts, groups.targets)
     launch(
@@ -41,7 +41,7 @@ def scaled_product(
         TOKENS=tile.tokens,
         CHANNELS=tile.channels,
         RAGGED=in_features % BLOCK.value != 0,
-        ADD=epilogue is Epilogue.ADD,
+        ADD=epilogue.add,
         SCATTER=groups is not None and groups.scatters,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
@@ -84,6 +84,8 @@ def _scaled_product(
         channels_before = tl.load(experts + token // TOKENS).to(tl.int64) * OUT_FEATURES
         weight += channels_before * IN_FEATURES
         scales += channels_before * (IN_FEATURES // GROUP)
+        if bias is not None:
+            bias += channels_before
         own_targets = tl.load(targets + tokens)
         places, present = own_targets if SCATTER else tokens, own_targets >= 0
 

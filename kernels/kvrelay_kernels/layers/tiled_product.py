@@ -8,10 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options
 from kvrelay_kernels.launch import cdiv, launch
-from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
+from kvrelay_kernels.layers.epilogue import Epilogue, activate_channels, tile_channels
 from kvrelay_kernels.layers.interface import Linear
 from kvrelay_kernels.layers.methods import GemmTile
 from kvrelay_kernels.quantised import Quantised
@@ -75,12 +74,13 @@ def _tiled_product(
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
     ADD: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     num_token_tiles, split = tl.cdiv(num_tokens, TOKENS), tl.program_id(1)
     tokens = (tl.program_id(0) % num_token_tiles * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-    channels, columns = tile_channels(tl.program_id(0) // num_token_tiles, out_features, CHANNELS, SWIGLU)
+    channels, columns = tile_channels(tl.program_id(0) // num_token_tiles, out_features, CHANNELS, GATED)
     features = tl.arange(0, DEPTH)[None, :]
     present = tokens < num_tokens
     values_at = inputs + tokens * in_features + split * span + features
@@ -88,7 +88,7 @@ def _tiled_product(
     weights_at = channel_starts + features
     if scales is not None:
         channel_starts = weight + (channels[:, None].to(tl.int64) * SLOTS + split * span) * BITS // 16
-        num_channels = 2 * out_features if SWIGLU else out_features
+        num_channels = 2 * out_features if GATED else out_features
 
     if DEPENDENT:
         if piece_bytes > 0:
@@ -117,9 +117,7 @@ def _tiled_product(
     result = sums.T
     if bias is not None:
         result += tl.where(split == 0, tl.load(bias + channels).to(tl.float32), 0.0)[None, :]
-    if SWIGLU:
-        gate, up = result.reshape(TOKENS, CHANNELS // 2, 2).split()
-        result = silu_times(gate, up)
+    result = activate_channels(result, ACTIVATION)
     out_at = out + (split * num_tokens + tokens) * out_features + columns[None, :]
     inside = present & (columns[None, :] < out_features)
     if ADD:

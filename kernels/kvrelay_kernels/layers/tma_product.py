@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kvrelay_kernels.activation import silu_times
+from kvrelay_kernels.activation import activate
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import cdiv, launch
@@ -21,7 +21,7 @@ def tma_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogue,
     """Rows of `inputs` and `out` must be multiples of 16 bytes long."""
     num_tokens, in_features = inputs.shape
     out_features = out.shape[1]
-    halves = 2 if epilogue is Epilogue.SWIGLU else 1
+    halves = 2 if epilogue.gated else 1
     num_tiles = cdiv(num_tokens, tile.tokens) * cdiv(len(linear.weight), tile.channels)
     assert isinstance(linear.weight, Tensor)
     weight = linear.weight.view(halves, out_features, in_features)
@@ -58,11 +58,12 @@ def _tma_product(
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     ADD: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = CHANNELS // 2
-    COLUMNS: tl.constexpr = HALF if SWIGLU else CHANNELS
+    COLUMNS: tl.constexpr = HALF if GATED else CHANNELS
     num_token_tiles, num_column_tiles = tl.cdiv(num_tokens, TOKENS), tl.cdiv(out_features, COLUMNS)
     num_turns = tl.cdiv(in_features, DEPTH)
     wait_for_inputs(DEPENDENT)
@@ -85,11 +86,13 @@ def _tma_product(
         if bias is not None:
             columns = column + tl.arange(0, HALF)[None, :]
             left += tl.load(bias + columns, columns < out_features).to(tl.float32)
-            columns += out_features if SWIGLU else HALF
+            columns += out_features if GATED else HALF
             right += tl.load(bias + columns, columns < out_features * (CHANNELS // COLUMNS)).to(tl.float32)
-        if SWIGLU:
-            _write(out, token, column, silu_times(left, right), ADD)
+        if GATED:
+            _write(out, token, column, activate(left, right, ACTIVATION), ADD)
         else:
+            if ACTIVATION is not None:
+                left, right = activate(left, left, ACTIVATION), activate(right, right, ACTIVATION)
             _write(out, token, column, left, ADD)
             _write(out, token, column + HALF, right, ADD)
 

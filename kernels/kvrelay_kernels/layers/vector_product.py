@@ -9,10 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvrelay_kernels.activation import silu_times
 from kvrelay_kernels.dependent_launch import dependent_launch_options
 from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
-from kvrelay_kernels.layers.epilogue import Epilogue, tile_channels
+from kvrelay_kernels.layers.epilogue import Epilogue, activate_channels, tile_channels
 from kvrelay_kernels.layers.interface import Linear, Norm
 from kvrelay_kernels.layers.methods import GemvConfig
 
@@ -58,13 +57,14 @@ def _vector_product(
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     ADD: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     # Next to the wait, this made ptxas unpack the weights before it, which took 100 registers for 64.
     if DEPENDENT:
         gdc_launch_dependents()
-    channels, columns = tile_channels(tl.program_id(0), out_features, CHANNELS, SWIGLU)
+    channels, columns = tile_channels(tl.program_id(0), out_features, CHANNELS, GATED)
     features = tl.arange(0, DEPTH)[None, :]
     valid = features < IN_FEATURES
     matrix = weight + channels[:, None].to(tl.int64) * IN_FEATURES + features
@@ -87,9 +87,7 @@ def _vector_product(
         result = tl.sum(weights.to(tl.float32) * values, 1)
     if bias is not None:
         result += biases.to(tl.float32)
-    if SWIGLU:
-        gate, up = result.reshape(CHANNELS // 2, 2).split()
-        result = silu_times(gate, up)
+    result = activate_channels(result, ACTIVATION)
     if ADD:
         result += residual.to(tl.float32)
     tl.store(out + columns, result, columns < out_features)

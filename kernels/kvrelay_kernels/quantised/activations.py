@@ -5,11 +5,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from kvrelay_kernels.activation import silu_times
+from kvrelay_kernels.activation import load_activated
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.fp8 import FP8_MAX
 from kvrelay_kernels.fp8.device import to_e4m3
 from kvrelay_kernels.launch import cdiv, launch
+from kvrelay_kernels.layers.interface import Activation
 from kvrelay_kernels.quantised.matrix import FP8_BLOCK, Fp8Activations
 
 BLOCK = tl.constexpr(FP8_BLOCK)
@@ -18,10 +19,14 @@ _BLOCKS_AT_ONCE = 8
 
 
 def quantise(
-    inputs: Tensor, static_scale: Tensor | None = None, *, swiglu: bool = False, targets: Tensor | None = None
+    inputs: Tensor,
+    static_scale: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    targets: Tensor | None = None,
 ) -> Fp8Activations:
-    """`inputs`, or the SwiGLU of its halves. Tokens whose entry in `targets` is negative are skipped."""
-    num_tokens, size = len(inputs), inputs.shape[1] // (2 if swiglu else 1)
+    """`inputs`, or their activation. Tokens whose entry in `targets` is negative are skipped."""
+    num_tokens, size = len(inputs), inputs.shape[1] // (1 if activation is None else activation.parts)
     out = Fp8Activations.empty(num_tokens, size, inputs.device, static_scale)
     launch(
         _quantise,
@@ -29,7 +34,7 @@ def quantise(
         *(inputs, targets, *out.pointers),
         SIZE=size,
         BLOCKS=_BLOCKS_AT_ONCE,
-        SWIGLU=swiglu,
+        ACTIVATION=activation,
         num_warps=2,
         **dependent_launch_options(),
     )
@@ -87,7 +92,7 @@ def _quantise(
     static_scale: tl.tensor,
     SIZE: tl.constexpr,
     BLOCKS: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
@@ -97,8 +102,9 @@ def _quantise(
     if targets is not None:  # noqa: SIM102
         if tl.load(targets + token) < 0:
             return
-    cells = inputs + token * (2 * SIZE if SWIGLU else SIZE) + features
-    values = tl.load(cells, features < SIZE, 0.0).to(tl.float32)
-    if SWIGLU:
-        values = silu_times(values, tl.load(cells + SIZE, features < SIZE, 0.0).to(tl.float32))
+    if ACTIVATION is None:
+        values = tl.load(inputs + token * SIZE + features, features < SIZE, 0.0).to(tl.float32)
+    else:
+        cells = inputs + token * (ACTIVATION.parts * SIZE) + features
+        values = load_activated(cells, features < SIZE, SIZE, ACTIVATION)
     store_fp8(codes, scales, scale_stride, static_scale, token, blocks, blocks >= 0, values, SIZE)

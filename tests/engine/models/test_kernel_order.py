@@ -6,7 +6,7 @@ from kvrelay_kernels import attention, delta, experts, latent, layers, sparse
 from testing.checkpoints import random_prompt
 from testing.model_steps import Steps, load
 
-MLP = "norm_swiglu add_linear"
+MLP = "norm_activate add_linear"
 MOE = "route add_experts"
 ATTENTION = "norm_linear rotate_and_store attend add_linear"
 GATED_ATTENTION = "norm_linear rotate_and_store attend gate add_linear"
