@@ -95,6 +95,24 @@ _DEEPSEEK = _LATENT | {
 _INDEXER = {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 24}
 _KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 
+_GEMMA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": SLIDING_WINDOW,
+    "head_dim": 32,
+    "tie_word_embeddings": True,
+}
+_GEMMA3 = _GEMMA | {
+    "query_pre_attn_scalar": 24,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 5e4, "factor": 8.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    },
+}
+_GEMMA4 = _GEMMA | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
+_GEMMA4_LARGE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_SIGLIP = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+
 
 @dataclass(frozen=True)
 class Family:
@@ -196,6 +214,40 @@ FAMILIES = {
             "projection_hidden_size": 16,
         },
     ),
+    "gemma2": Family(
+        "gemma2",
+        _GEMMA | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    ),
+    "gemma3_text": Family("gemma3_text", _GEMMA3),
+    "gemma3": Family("gemma3", _GEMMA3, multimodal=True, wrapper={"vision_config": _SIGLIP}),
+    # Like E2B. The last two layers read the KV of layers 1 and 2.
+    "gemma4": Family(
+        "gemma4",
+        _GEMMA4
+        | {
+            "num_hidden_layers": 5,
+            "layer_types": [*_GEMMA["layer_types"], "sliding_attention", "full_attention"],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": TOKENIZER_SIZE,
+            "pad_token_id": BOS_ID,  # the wrapper needs one
+        },
+        multimodal=True,
+        wrapper={},
+    ),
+    "gemma4_unified_text": Family("gemma4_unified_text", _GEMMA4_LARGE),
+    "gemma4_moe": Family(
+        "gemma4_text",
+        _GEMMA4_LARGE
+        | {
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 32,
+        },
+    ),
     "granitemoe": Family(
         "granitemoe",
         {
@@ -235,11 +287,17 @@ def write_checkpoint(
             elif name.endswith("A_log"):  # most heads must remember for long, or a lost state would go unseen
                 rates = torch.linspace(-8.0, -1.0, len(parameter), device=parameter.device)
                 parameter.copy_(rates[torch.randperm(len(parameter))])
+            elif name.endswith(("router.scale", "per_expert_scale")):
+                parameter.uniform_(0.5, 4.0)
+            elif "k_norm" in name and spec.model_type.startswith("gemma4"):  # its scores have no other scale
+                parameter.uniform_(0.2, 0.5)
             elif "norm" in name and not parameter.any():  # it is added to 1
                 parameter.uniform_(-0.4, 0.4)
             elif "norm" in name:
                 parameter.uniform_(0.6, 1.4)
         for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2)
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.1)
     model.to(getattr(torch, dtype))

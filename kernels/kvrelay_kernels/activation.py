@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
-from kvrelay_kernels.launch import cdiv, launch
+from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.layers.interface import Activation
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -29,6 +29,21 @@ def apply_activation(gate_up: Tensor, out: Tensor, activation: Activation) -> Te
         **dependent_launch_options(),
     )
     return out
+
+
+def activate_apart(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """The result replaces `gate`."""
+    num_tokens, size = gate.shape
+    launch(
+        _activate_apart,
+        (num_tokens,),
+        *(gate, up, up.stride(0)),
+        ACTIVATION=activation,
+        SIZE=size,
+        TILE=next_power_of_2(size),
+        **dependent_launch_options(),
+    )
+    return gate
 
 
 @triton.jit
@@ -98,3 +113,21 @@ def _apply_activation(
     wait_for_inputs(DEPENDENT)
     result = load_activated(gate_up + ACTIVATION.parts * row + features, valid, SIZE, ACTIVATION)
     tl.store(out + row + features, result, valid)
+
+
+@triton.jit(do_not_specialize=["up", "up_stride"])
+def _activate_apart(
+    gate: tl.tensor,
+    up: tl.tensor,
+    up_stride: int,
+    ACTIVATION: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    token, features = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    valid = features < SIZE
+    wait_for_inputs(DEPENDENT)
+    first = tl.load(gate + token * SIZE + features, valid, other=0).to(tl.float32)
+    second = tl.load(up + token * up_stride + features, valid, other=0).to(tl.float32)
+    tl.store(gate + token * SIZE + features, activate(first, second, ACTIVATION), valid)

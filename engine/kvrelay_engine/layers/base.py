@@ -45,12 +45,16 @@ class BuildContext:
     caches: KVCacheGroups = field(default_factory=KVCacheGroups)
     window_tables: WindowTables | None = None
     recurrent_states: dict[Hashable, RecurrentState] = field(default_factory=dict)
-    _rope_tables: dict[Rope, Tensor] = field(default_factory=dict)
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def rope_table(self, rope: Rope) -> Tensor:
-        if rope not in self._rope_tables:
-            self._rope_tables[rope] = rope.table(self.max_positions, self.allocator.device)
-        return self._rope_tables[rope]
+        return self.shared(rope, lambda: rope.table(self.max_positions, self.allocator.device))
+
+    def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """What the first layer that asks makes, and later ones reuse."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,12 +26,19 @@ class VocabParallelEmbedding(Layer):
     """Looks up each token's hidden state, times `scale`. The ranks' results are summed."""
 
     def __init__(
-        self, build: BuildContext, vocab_size: int, hidden_size: int, *, tied: bool, scale: float = 1.0
+        self,
+        build: BuildContext,
+        vocab_size: int,
+        hidden_size: int,
+        *,
+        tied: bool,
+        scale: float = 1.0,
+        name: str = EMBEDDING,
     ) -> None:
-        super().__init__(build, EMBEDDING)
+        super().__init__(build, name)
         self._ranks, self._kernels = build.mesh.tensor, layers.select(build.mode)
         self._ids = _held_ids(vocab_size, self._ranks)
-        self._projection = Projection(EMBEDDING, vocab_size, hidden_size, self._ids)
+        self._projection = Projection(name, vocab_size, hidden_size, self._ids)
         self._tied, self._scale = tied, scale
         self.table = self.new_parameter("weight", (len(self._ids), hidden_size), build.dtype)
 
@@ -48,7 +55,8 @@ class VocabParallelEmbedding(Layer):
         return residual
 
     def request_weights(self, loader: WeightLoader) -> None:
-        loader.copy(self.table, replace(self._projection, name=_stored_names(loader, self._tied)[0]).weight)
+        name = _stored_names(loader, tied=True)[0] if self._tied else self.prefix
+        loader.copy(self.table, replace(self._projection, name=name).weight)
 
 
 class ParallelLMHead(LinearBase):
@@ -63,13 +71,14 @@ class ParallelLMHead(LinearBase):
         tied: bool,
         embedding: VocabParallelEmbedding | None,  # None if another pipeline stage has it
         scale: float = 1.0,
+        soft_cap: float | None = None,  # logits become soft_cap * tanh(logits / soft_cap)
     ) -> None:
         names = _stored_names(build.loader, tied)
         table = embedding.table if tied and embedding is not None else None
         projection = Projection(names[-1], vocab_size, hidden_size, _held_ids(vocab_size, build.mesh.tensor))
         shared = table if len(names) == 1 else None
         super().__init__(build, HEAD, [projection], tied_weight=shared)
-        self._ranks, self._tied, self._scale = build.mesh.tensor, tied, scale
+        self._ranks, self._tied, self._scale, self._soft_cap = build.mesh.tensor, tied, scale, soft_cap
         self._shared_table = shared
         self._maybe_equal_table = table if shared is None else None  # until the first load has compared them
 
@@ -80,7 +89,11 @@ class ParallelLMHead(LinearBase):
             num_missing = -(-vocab_size // self._ranks.size) - logits.shape[1]
             runs = self._ranks.all_gather(functional.pad(logits, (0, num_missing)))
             logits = runs.transpose(0, 1).flatten(1)[:, :vocab_size].contiguous()
-        return logits if self._scale == 1 else logits.mul_(self._scale)
+        if self._scale != 1:
+            logits.mul_(self._scale)
+        if self._soft_cap is not None:
+            self.quant_method.kernels.soft_cap(logits, self._soft_cap)
+        return logits
 
     def request_weights(self, loader: WeightLoader) -> None:
         stored = [replace(self.projections[0], name=name) for name in _stored_names(loader, self._tied)]

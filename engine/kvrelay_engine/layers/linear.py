@@ -263,11 +263,28 @@ class RowParallelLinear(LinearBase):
             self.quant_method.apply_and_add(x, self.weights, partial)
 
 
+class ReplicatedLinear(RowParallelLinear):
+    """A small projection, which every rank computes whole. No norm comes before it."""
+
+    def __init__(self, build: BuildContext, projection: Projection) -> None:
+        super().__init__(build, projection, reduce_results=False)
+
+    def product(self, x: Tensor) -> Tensor:
+        kernels = self.quant_method.kernels
+        result = kernels.zeros(x.new_empty(len(x), self.projections[0].out_features))
+        self(x, result)
+        return kernels.materialize(result)
+
+
 @contextmanager
 def all_reduced(residual: Residual, ranks: Group, kernels: LayerKernels) -> Iterator[Residual]:
     """What each rank adds to the yielded residual is added to `residual` on all of them."""
     if ranks.size == 1:
         yield residual
+        return
+    if residual.blank and residual.addends is None:  # it can hold this rank's part itself
+        yield residual
+        residual.hidden = ranks.all_reduce(kernels.materialize(residual))
         return
     hidden = kernels.materialize(residual)
     partial = Residual(torch.zeros_like(hidden))

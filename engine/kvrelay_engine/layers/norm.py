@@ -1,5 +1,7 @@
 """RMSNorm, which is fused into the kernel that reads its result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +10,7 @@ from torch.nn import functional
 
 from kvrelay_engine.layers.base import BuildContext, Layer
 from kvrelay_engine.weights import WeightLoader, WeightShard
+from kvrelay_kernels import layers
 from kvrelay_kernels.layers import Norm, Residual
 
 
@@ -26,10 +29,17 @@ class RMSNorm(Layer):
         super().__init__(build, prefix)
         # bfloat16 would lose most of 1 + weight.
         self.norm = Norm(self.new_parameter("weight", (size,), torch.float32 if offset else build.dtype), eps)
-        self._offset = offset
+        self._offset, self._kernels = offset, layers.select(build.mode)
 
     def forward(self, residual: Residual) -> Normed:
         return Normed(residual, self.norm)
+
+    @contextmanager
+    def branch(self, residual: Residual, scale: Tensor | None = None) -> Iterator[Residual]:
+        """residual = (residual + norm(what is added to the yielded branch)) * scale"""
+        branch = self._kernels.zeros(torch.empty_like(residual.hidden))
+        yield branch
+        self._kernels.add_normed(residual, branch, self.norm, scale)
 
     def compute(self, hidden: Tensor) -> Tensor:
         """The norm at once, where no kernel can fuse it."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ class Rope:
     frequencies: tuple[float, ...]  # radians a position, for each of rotary_dim / 2 pairs
     magnitude: float  # scales both queries and keys
     max_positions: int
+    across_halves: bool = False  # the pairs are the first of those that a whole head would have
 
     def table(self, num_positions: int, device: torch.device) -> Tensor:
         """float32 [num_positions, rotary_dim]: cosines, then sines. Angles are float32, as in training."""
@@ -109,11 +110,26 @@ def _rotary_dim(factor: Any, head_dim: int, partial: bool) -> int:
     return rotary_dim
 
 
+def _read_proportional(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+    """p-RoPE (arXiv 2410.06205): of a whole head's pairs, only the fastest turn."""
+    whole = {"factor": 1.0, **parameters, "rope_type": "linear", "partial_rotary_factor": None}
+    rope = read_rope(whole, head_dim, max_positions)
+    num_pairs = _rotary_dim(parameters.get("partial_rotary_factor"), head_dim, partial=True) // 2
+    return replace(rope, frequencies=rope.frequencies[:num_pairs], across_halves=True)
+
+
 def read_rope(
-    parameters: Mapping[str, Any], head_dim: int, max_positions: int, *, partial: bool = False
+    parameters: Mapping[str, Any],
+    head_dim: int,
+    max_positions: int,
+    *,
+    partial: bool = False,
+    proportional: bool = False,
 ) -> Rope:
-    """`partial` says that the family honours partial_rotary_factor."""
+    """`partial` says that the family honours partial_rotary_factor, and `proportional`, `across_halves`."""
     rope_type = parameters["rope_type"]
+    if proportional and rope_type == "proportional":
+        return _read_proportional(parameters, head_dim, max_positions)
     if str(rope_type) not in _SCHEMES:
         raise StartupError(f"The rope type {rope_type!r} is not supported. Use one of {', '.join(_SCHEMES)}.")
     if any(isinstance(value, Mapping) for value in parameters.values()):

@@ -167,6 +167,7 @@ class CausalLM(Layer):
                 tied=config.tied_embeddings,
                 embedding=self.model.embed_tokens,
                 scale=config.logit_scale,
+                soft_cap=config.logit_soft_cap,
             )
         self.draft_model = None if draft_model is None else draft_model(build, self)
 

@@ -33,6 +33,7 @@ class ModelConfig:
     norm_offset = 0.0  # added to the stored weight of a norm
     embedding_scale = 1.0
     logit_scale = 1.0
+    logit_soft_cap: float | None = None
     unused_modules: tuple[str, ...] = ()  # stored modules that serving may do without
     mtp: MtpNames | None = None
     # Layers that use an earlier one's results, and so must be in the pipeline stage of the layer before them.

@@ -134,7 +134,8 @@ def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     """Apply --hf-overrides.
 
     Rope has an old spelling (rope_scaling, rope_theta) and a new one (rope_parameters). They are merged into
-    the new one, so that an override in either keeps the stored theta and rotary share.
+    the new one, so that an override in either keeps the stored theta and rotary share, and any parameters
+    by layer type.
     """
     fields = {**stored, **overrides}
     scaling: Any = {}
@@ -145,6 +146,8 @@ def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
             own = scaling = layer.get("rope_scaling") or layer.get("rope_parameters") or {}
             if not isinstance(scaling, Mapping):
                 raise StartupError(f"Rope parameters must be a JSON object, not {scaling!r}.")
+        if isinstance(by_type := layer.get("rope_parameters"), Mapping):
+            kept |= {name: value for name, value in by_type.items() if isinstance(value, Mapping)}
         for name in ("rope_theta", "partial_rotary_factor"):
             kept[name] = own.get(name, layer.get(name, kept.get(name)))
     fields.pop("rope_scaling", None)

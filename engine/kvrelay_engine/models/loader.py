@@ -7,7 +7,17 @@ from kvrelay_core.errors import StartupError
 from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.layers.base import BuildContext
-from kvrelay_engine.models import deepseek, glm4_moe, granite, kimi, llama, qwen3_moe, qwen3_next
+from kvrelay_engine.models import (
+    deepseek,
+    gemma,
+    gemma4,
+    glm4_moe,
+    granite,
+    kimi,
+    llama,
+    qwen3_moe,
+    qwen3_next,
+)
 from kvrelay_engine.models.causal_lm import CausalLM, DraftModelClass, Family
 from kvrelay_engine.models.config import ModelConfig
 from kvrelay_engine.models.config_file import read_config
@@ -22,6 +32,8 @@ FAMILIES: dict[str, Family] = {  # by model_type
     **deepseek.FAMILIES,
     **glm4_moe.FAMILIES,
     **kimi.FAMILIES,
+    **gemma.FAMILIES,
+    **gemma4.FAMILIES,
 }
 
 

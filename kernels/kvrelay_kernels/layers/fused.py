@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.activation import apply_activation
+from kvrelay_kernels.activation import activate_apart, apply_activation
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.layers.interface import SWIGLU, Activation, Linear, Norm, Residual
@@ -23,9 +23,10 @@ from kvrelay_kernels.layers.methods import (
     choose_method,
 )
 from kvrelay_kernels.layers.quantised_vector import quantised_vector_product
-from kvrelay_kernels.layers.residual import embed, materialize, rms_norm, rms_norm_to_fp8
+from kvrelay_kernels.layers.residual import add_normed, embed, materialize, rms_norm, rms_norm_to_fp8, zeros
 from kvrelay_kernels.layers.rotary import rotate_and_store
 from kvrelay_kernels.layers.scaled_product import scaled_product
+from kvrelay_kernels.layers.soft_cap import soft_cap
 from kvrelay_kernels.layers.tiled_product import tiled_product
 from kvrelay_kernels.layers.tma_product import tma_product
 from kvrelay_kernels.layers.vector_product import vector_product
@@ -36,7 +37,12 @@ from kvrelay_kernels.quantised.expansion import expand, in_slot_order
 
 class FusedLayers:
     embed = staticmethod(embed)
+    zeros = staticmethod(zeros)
     materialize = staticmethod(materialize)
+    norm = staticmethod(rms_norm)
+    add_normed = staticmethod(add_normed)
+    activate = staticmethod(activate_apart)
+    soft_cap = staticmethod(soft_cap)
     rotate_and_store = staticmethod(rotate_and_store)
 
     def __init__(self, batch_invariant: bool) -> None:
@@ -104,13 +110,14 @@ class FusedLayers:
         return out
 
     def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
-        hidden = materialize(residual)
+        hidden = residual.hidden if residual.addends is None else materialize(residual)
         method = self._method(hidden.shape[0], linear, Epilogue.ADD)
         if isinstance(method, TiledGemmConfig | HopperGemmConfig) and method.num_splits > 1:
             residual.addends = hidden.new_empty(method.num_splits, *hidden.shape, dtype=torch.float32)
             _multiply(inputs, linear, residual.addends, Epilogue.STORE, method)
         else:
-            _multiply(inputs, linear, hidden, Epilogue.ADD, method)
+            _multiply(inputs, linear, hidden, Epilogue.STORE if residual.blank else Epilogue.ADD, method)
+            residual.blank = False
 
     def _method(self, num_tokens: int, linear: Linear, epilogue: Epilogue) -> Method:
         return choose_method(num_tokens, _shape(linear, epilogue), current_card(), self._batch_invariant)
@@ -146,9 +153,16 @@ def _norm_product(
     epilogue: Epilogue,
     method: Method,
 ) -> None:
-    if isinstance(method, GemvConfig) and isinstance(out, Tensor):
+    # A waiting post-norm needs a launch of its own, which then takes in this norm too.
+    fuses = residual.post_norm is None
+    if fuses and isinstance(method, GemvConfig) and isinstance(out, Tensor):
         vector_product(materialize(residual), linear, out, epilogue, method, norm)
-    elif isinstance(method, QuantisedGemvConfig) and isinstance(out, Tensor) and not _is_reordered(linear):
+    elif (
+        fuses
+        and isinstance(method, QuantisedGemvConfig)
+        and isinstance(out, Tensor)
+        and not _is_reordered(linear)
+    ):
         quantised_vector_product(materialize(residual), linear, out, epilogue, method, norm)
     elif _takes_fp8(linear, method):
         _multiply(rms_norm_to_fp8(residual, norm, linear.input_scale), linear, out, epilogue, method)

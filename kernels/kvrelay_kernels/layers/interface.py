@@ -73,6 +73,10 @@ class Residual:
 
     hidden: Tensor  # [num_tokens, hidden_size]
     addends: Tensor | None = None  # float32 [count, num_tokens, hidden_size], not yet added
+    # If set, it is the norm of the addends' sum that is added, and they may have any dtype.
+    post_norm: Norm | None = None
+    scale: Tensor | None = None  # float32 [1]: with a `post_norm`, multiplies the states after the addition
+    blank: bool = False  # `hidden` is not yet written, and counts as zeros
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,8 +101,14 @@ class LayerKernels(Protocol):
     def embed(self, token_ids: Tensor, table: Tensor) -> Residual:
         """table[token_ids]"""
 
+    def zeros(self, memory: Tensor) -> Residual:
+        """A residual that starts from 0, whatever `memory` holds."""
+
     def materialize(self, residual: Residual) -> Tensor:
         """The hidden states, with everything added."""
+
+    def norm(self, residual: Residual, norm: Norm) -> Tensor:
+        """norm(residual), where no product can take it in."""
 
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
         """linear(norm(residual))"""
@@ -118,6 +128,17 @@ class LayerKernels(Protocol):
 
     def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
         """residual += linear(inputs)"""
+
+    def add_normed(
+        self, residual: Residual, branch: Residual, norm: Norm, scale: Tensor | None = None
+    ) -> None:
+        """residual = (residual + norm(branch)) * scale, which is float32 [1]. `branch` is used up."""
+
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        """For a gate and an up that lie apart. The first stride of `up` is free."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """logits = cap * tanh(logits / cap)"""
 
     def rotate_and_store(
         self,

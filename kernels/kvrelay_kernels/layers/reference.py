@@ -70,8 +70,14 @@ class ReferenceLayers:
     def embed(self, token_ids: Tensor, table: Tensor) -> Residual:
         return Residual(table.index_select(0, token_ids))
 
+    def zeros(self, memory: Tensor) -> Residual:
+        return Residual(memory.zero_())
+
     def materialize(self, residual: Residual) -> Tensor:
         return residual.hidden  # no addition is ever deferred here
+
+    def norm(self, residual: Residual, norm: Norm) -> Tensor:
+        return rms_norm(residual.hidden, norm)
 
     def norm_linear(self, residual: Residual, norm: Norm, linear: Linear) -> Tensor:
         return self._product(rms_norm(residual.hidden, norm), linear)
@@ -89,6 +95,20 @@ class ReferenceLayers:
     def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
         assert isinstance(inputs, Tensor)
         residual.hidden.add_(self._product(inputs, linear))
+
+    def add_normed(
+        self, residual: Residual, branch: Residual, norm: Norm, scale: Tensor | None = None
+    ) -> None:
+        residual.hidden.add_(rms_norm(branch.hidden, norm))
+        if scale is not None:
+            residual.hidden.mul_(scale)
+
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return self._activate(torch.cat([gate, up], 1), activation)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        for row in logits:  # each rounds alike in any batch, and stays in the CPU's cache
+            row.copy_(row.float().div(cap).tanh_().mul_(cap))
 
     def rotate_and_store(
         self,

@@ -22,6 +22,19 @@ def embed(token_ids: Tensor, table: Tensor) -> Residual:
     return Residual(hidden)
 
 
+def zeros(memory: Tensor) -> Residual:
+    return Residual(memory, blank=True)
+
+
+def add_normed(residual: Residual, branch: Residual, norm: Norm, scale: Tensor | None = None) -> None:
+    """Launches nothing, as a rule: the next norm's kernel does it, and also sums a split product."""
+    if residual.addends is not None:
+        materialize(residual)
+    is_split = branch.blank and branch.addends is not None and branch.post_norm is None
+    residual.addends = branch.addends if is_split else materialize(branch)[None]
+    residual.post_norm, residual.scale = norm, scale
+
+
 def rms_norm(residual: Residual, norm: Norm) -> Tensor:
     normed = torch.empty_like(residual.hidden)
     _add_then_norm(residual, norm.weight, normed, norm.eps)
@@ -36,7 +49,7 @@ def rms_norm_to_fp8(residual: Residual, norm: Norm, static_scale: Tensor | None 
 
 
 def materialize(residual: Residual) -> Tensor:
-    if residual.addends is not None:
+    if residual.addends is not None or residual.blank:
         _add_then_norm(residual, weight=None, normed=None, eps=0.0)
     return residual.hidden
 
@@ -44,17 +57,20 @@ def materialize(residual: Residual) -> Tensor:
 def _add_then_norm(
     residual: Residual, weight: Tensor | None, normed: Tensor | Fp8Activations | None, eps: float
 ) -> None:
-    hidden, addends = residual.hidden, residual.addends
-    residual.addends = None
+    hidden, addends, post_norm = residual.hidden, residual.addends, residual.post_norm
     launch(
         _add_norm,
         (hidden.shape[0],),
         *(hidden, addends, weight, eps),
+        *((None, 0.0, None) if post_norm is None else (post_norm.weight, post_norm.eps, residual.scale)),
         *(normed.pointers if isinstance(normed, Fp8Activations) else (normed, None, 0, None)),
         NUM_ADDENDS=0 if addends is None else addends.shape[0],
+        BLANK=residual.blank,
         **_token_options(hidden),
         **dependent_launch_options(),
     )
+    residual.addends = residual.post_norm = residual.scale = None
+    residual.blank = False
 
 
 def _token_options(hidden: Tensor) -> dict[str, int]:
@@ -81,11 +97,15 @@ def _add_norm(
     addends: tl.tensor,
     weight: tl.tensor,
     eps: float,
+    post_weight: tl.tensor,
+    post_eps: float,
+    post_scale: tl.tensor,
     normed: tl.tensor,
     scales: tl.tensor,
     scale_stride: int,
     static_scale: tl.tensor,
     NUM_ADDENDS: tl.constexpr,
+    BLANK: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -95,10 +115,23 @@ def _add_norm(
     valid = features < SIZE
     if weight is not None:
         gains = tl.load(weight + features, valid, other=0)
+    if post_weight is not None:
+        post_gains = tl.load(post_weight + features, valid, other=0)
+        factor = 1.0 if post_scale is None else tl.load(post_scale)
     wait_for_inputs(DEPENDENT)
-    values = tl.load(hidden + token * SIZE + features, valid, other=0).to(tl.float32)
+    values = tl.zeros((TILE,), tl.float32)
+    if not BLANK:
+        values = tl.load(hidden + token * SIZE + features, valid, other=0).to(tl.float32)
+    sums = values if post_weight is None else tl.zeros_like(values)
     for index in tl.static_range(NUM_ADDENDS):
-        values += tl.load(addends + (index * tl.num_programs(0) + token) * SIZE + features, valid, other=0)
+        sums += tl.load(addends + (index * tl.num_programs(0) + token) * SIZE + features, valid, other=0)
+    if post_weight is None:
+        values = sums
+    else:
+        sums *= tl.rsqrt(tl.sum(sums * sums) / SIZE + post_eps)
+        values = tl.fma(sums, post_gains.to(tl.float32), values) * factor
+        # As stored, so that the norm has the same bits whether or not it shares this launch.
+        values = values.to(hidden.dtype.element_ty).to(tl.float32)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
         result = values * scale * gains.to(tl.float32)
@@ -107,5 +140,5 @@ def _add_norm(
         else:
             blocks, result = tl.arange(0, TILE // BLOCK), result.reshape(TILE // BLOCK, BLOCK)
             store_fp8(normed, scales, scale_stride, static_scale, token, blocks, blocks >= 0, result, SIZE)
-    if NUM_ADDENDS:
+    if NUM_ADDENDS > 0 or BLANK:
         tl.store(hidden + token * SIZE + features, values, valid)
