@@ -23,10 +23,11 @@ def load(
     kv_dtype=None,
     quantization=None,
     mesh=None,
+    engine=None,
     **overrides,
 ):
     source = ModelSource(str(folder), folder, digest="", hf_overrides=overrides)
-    model_config = read_model_config(source)
+    model_config = read_model_config(source, engine)
     return load_model(
         source,
         model_config,

@@ -12,6 +12,7 @@ DeviceName = Literal["auto", "cpu", "cuda"]
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
 KVDTypeName = Literal["auto", "fp8"]
 LogFormat = Literal["text", "json"]
+ModelImplName = Literal["auto", "kvrelay", "transformers"]
 RoutingName = Literal["cost", "least-loaded", "round-robin"]
 TransportName = Literal["ipc", "nccl", "tcp"]
 
@@ -100,6 +101,7 @@ class EngineConfig:
 
     device: DeviceName = "auto"
     dtype: DTypeName = "auto"
+    model_impl: ModelImplName = "auto"  # auto: transformers' modules if there is no native family
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

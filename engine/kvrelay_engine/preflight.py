@@ -21,7 +21,7 @@ from kvrelay_engine.weights.checkpoint import text_only_names
 
 def check_without_weights(source: ModelSource, config: EngineConfig) -> None:
     """Builds a rank of each pipeline stage with no memory behind it, so that its layers have their say."""
-    model_config = read_model_config(source)
+    model_config = read_model_config(source, config)
     hardware = choose_hardware(config, model_config.half_dtype)
     check_layout(config, model_config, on_gpu=hardware.is_gpu)
     limits = choose_limits(config, hardware, model_config.max_model_len)

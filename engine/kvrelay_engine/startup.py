@@ -29,6 +29,7 @@ from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
 from kvrelay_engine.runner.speculation import draft_model_for, fit_budget
+from kvrelay_engine.runner.trial import try_steps
 from kvrelay_engine.timeline import Timeline
 
 logger = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ def start_engine(
 ) -> Engine:
     """Start one rank's engine. `host_bytes` is the memory that it may use, as a container limits it."""
     rank_info = rank_info or RankInfo()
-    model_config = read_model_config(source)
+    model_config = read_model_config(source, config)
     hardware = choose_hardware(config, model_config.half_dtype)
     if hardware.dtype == torch.float16 and model_config.overflows_float16:
         logger.warning("%s can overflow in float16, and such requests fail. Use --dtype auto.", source.name)
@@ -126,6 +127,8 @@ def start_engine(
         layout.size_bytes / 2**30,
     )
     rank_info.wait_for_all("pools")
+    if not model_config.is_native and not try_steps(runner, source.name, for_graphs=padding is not None):
+        padding = runner.graphs.padding = None
     if padding is not None:
         from kvrelay_engine.runner.warm_up import capture_graphs
 

@@ -226,8 +226,8 @@ class TestFetching:
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
-    hub.files["config.json"] = b'{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}'
-    with pytest.raises(StartupError, match="GPT2LMHeadModel"):
+    hub.files["config.json"] = b'{"model_type": "bloom", "architectures": ["BloomForCausalLM"]}'
+    with pytest.raises(StartupError, match="BloomForCausalLM"):
         resolve()
     assert not any("safetensors" in file for file in hub.asked)
 

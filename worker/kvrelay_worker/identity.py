@@ -29,7 +29,7 @@ def pairing_settings(engine: Engine, config: EngineConfig) -> dict[str, str]:
         settings["--quantization"] = "fp8"
     if engine.model.has_kv_scales:
         settings["the KV scales"] = "the checkpoint's"  # earlier releases stored its KV unscaled
-    return settings
+    return settings | engine.model.config.pairing_settings()
 
 
 def fingerprint_of(model: ModelSource, pairing: Mapping[str, str]) -> str:

@@ -119,7 +119,7 @@ FOREIGN_FLAGS = {
     **_ignored("attention-backend= attention-config= kernel-config= moe-backend= linear-backend= "
                "mamba-backend= gdn-prefill-backend= ir-op-priority= enable-flashinfer-autotune "
                "enable-bf16x3-router-gemm disable-cascade-attn override-attention-dtype= use-fp64-gumbel "
-               "model-impl= additional-config= allow-deprecated-quantization",
+               "additional-config= allow-deprecated-quantization",
                "kvrelay has its own models and kernels, and chooses among them itself."),
     **_ignored("distributed-executor-backend= data-parallel-backend= data-parallel-rpc-port= "
                "max-parallel-loading-workers= ray-workers-use-nsight cpu-distributed-timeout-seconds= "

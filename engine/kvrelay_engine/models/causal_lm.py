@@ -1,7 +1,7 @@
 """What every family shares: an embedding, decoder layers that add to a residual, a norm and a head."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, TypeAlias
@@ -170,7 +170,10 @@ class CausalLM(Layer):
                 soft_cap=config.logit_soft_cap,
             )
         self.draft_model = None if draft_model is None else draft_model(build, self)
+        self.finish_building(build)
 
+    def finish_building(self, build: BuildContext) -> None:
+        """Once every layer has been built, and has declared its cache."""
         self._sublayers = [
             layer for layer in self.modules() if isinstance(layer, Layer) and layer is not self
         ]
@@ -267,6 +270,9 @@ class CausalLM(Layer):
 
     def representative_layers(self) -> list[int]:
         return self.model.representative_layers(self.draft_model.observed_layers if self.draft_model else ())
+
+    def only_layers(self, indices: Collection[int]) -> AbstractContextManager[None]:
+        return self.model.only_layers(indices)
 
     def rehearse(self, ctx: ForwardContext) -> None:
         for layer in self._sublayers:

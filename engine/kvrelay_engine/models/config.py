@@ -6,6 +6,7 @@ from types import MappingProxyType
 
 import torch
 
+from kvrelay_core.config import EngineConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import MAIN_TABLE
 from kvrelay_engine.layers.rotary import read_rope
@@ -38,6 +39,8 @@ class ModelConfig:
     mtp: MtpNames | None = None
     # Layers that use an earlier one's results, and so must be in the pipeline stage of the layer before them.
     joined_layers: Collection[int] = ()
+    is_native = True  # otherwise transformers' modules run it
+    engine: EngineConfig | None = None  # the settings that it was read under, if it depends on them
     frees_windows = True  # the pages that have left a sliding window
     overflows_float16 = False  # whether its residual can exceed 65,504
     activation_field = "hidden_act"  # it must hold one of the names below
@@ -73,6 +76,10 @@ class ModelConfig:
         )
         # A draft layer may attend to every token, and is in the main table.
         return None if tables and has_draft_layers and MAIN_TABLE in tables.window.tables else tables
+
+    def pairing_settings(self) -> dict[str, str]:
+        """What else than the checkpoint decides its pages, by the names that a user knows."""
+        return {}
 
     def differences(self, other: "ModelConfig") -> list[str]:
         """The settings in which the two models differ, apart from how their weights are stored."""

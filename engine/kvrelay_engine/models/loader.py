@@ -2,7 +2,7 @@
 
 import torch
 
-from kvrelay_core.config import ModelSource
+from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.distributed.mesh import Mesh
@@ -37,17 +37,22 @@ FAMILIES: dict[str, Family] = {  # by model_type
 }
 
 
-def read_model_config(source: ModelSource) -> ModelConfig:
-    hf = read_config(source)
+def read_model_config(source: ModelSource, engine: EngineConfig | None = None) -> ModelConfig:
+    hf, engine = read_config(source), engine or EngineConfig()
     model_type, classes = hf.fields.get("model_type"), hf.fields.get("architectures")
     family = FAMILIES.get(str(model_type))
+    if engine.model_impl == "transformers" or (family is None and engine.model_impl == "auto"):
+        from kvrelay_engine.models.fallback.config import FallbackConfig  # slow to import
+
+        return FallbackConfig(source, hf, engine)
     if family is None or (
         classes and classes not in [[name] for name in (family.architecture, *family.aliases)]
     ):
         supported = ", ".join(dict.fromkeys(known.architecture for known in FAMILIES.values()))
         raise StartupError(
             f"{hf.model_name} has the architecture {classes or '(unnamed)'} and model_type "
-            f"{model_type!r}, which is not supported. Use one of {supported}."
+            f"{model_type!r}, which is not supported natively. Use one of {supported}"
+            f"{'' if family else ', or --model-impl auto'}."
         )
     return family.read_config(hf.with_defaults(family.defaults))
 
@@ -80,6 +85,10 @@ def load_model(
             *(allocator, mode, dtype, kv_dtype or dtype, max_positions, mesh or Mesh(), loader, to_fp8),
             window_tables=config.window_tables(has_draft_layers=draft_model is not None),
         )
+        if not config.is_native:
+            from kvrelay_engine.models.fallback.model import FallbackLM
+
+            return FallbackLM(context, config)
         decoder_layer = FAMILIES[config.hf.fields["model_type"]].decoder_layer
         return CausalLM(context, config, decoder_layer, draft_model)
 
@@ -104,7 +113,7 @@ def load_model(
 
 def load_weights(model: CausalLM, source: ModelSource) -> None:
     """Replaces a model's weights with those of another checkpoint of the same config."""
-    config = read_model_config(source)
+    config = read_model_config(source, model.config.engine)
     if differences := model.config.differences(config):
         raise StartupError(
             f"The config of {source.name} differs from the loaded model's in {', '.join(differences)}. "

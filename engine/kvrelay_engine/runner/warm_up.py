@@ -26,7 +26,7 @@ def compile_kernels(
 
     Ranks meet in collectives here, so all are given the same `token_counts` and `layers`.
     """
-    with compile_only() as kernels, runner.model.model.only_layers(layers):
+    with compile_only() as kernels, runner.model.only_layers(layers):
         launch_every_variant(runner, limits, hardware, token_counts)
     build_launchers(kernels)
     # A variant that only another layer launches compiles here, so none is left for serving.

@@ -74,7 +74,7 @@ class FusedLayers:
     def norm_activate(
         self,
         residual: Residual,
-        norm: Norm,
+        norm: Norm | None,
         gate_up: Linear,
         activation: Activation,
         down: Linear | None = None,
@@ -147,12 +147,15 @@ def _is_reordered(linear: Linear) -> bool:
 
 def _norm_product(
     residual: Residual,
-    norm: Norm,
+    norm: Norm | None,
     linear: Linear,
     out: Tensor | Fp8Activations,
     epilogue: Epilogue,
     method: Method,
 ) -> None:
+    if norm is None:
+        _multiply(materialize(residual), linear, out, epilogue, method)
+        return
     # A waiting post-norm needs a launch of its own, which then takes in this norm too.
     fuses = residual.post_norm is None
     if fuses and isinstance(method, GemvConfig) and isinstance(out, Tensor):

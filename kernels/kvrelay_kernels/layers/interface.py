@@ -116,12 +116,12 @@ class LayerKernels(Protocol):
     def norm_activate(
         self,
         residual: Residual,
-        norm: Norm,
+        norm: Norm | None,
         gate_up: Linear,
         activation: Activation,
         down: Linear | None = None,
     ) -> Tensor | Fp8Activations:
-        """activation(gate_up(norm(residual)))
+        """activation(gate_up(norm(residual))), where the norm may be left out.
 
         If the result is only for `add_linear` with `down`, it may come quantised. Otherwise it is a tensor.
         """

@@ -85,12 +85,13 @@ class ReferenceLayers:
     def norm_activate(
         self,
         residual: Residual,
-        norm: Norm,
+        norm: Norm | None,
         gate_up: Linear,
         activation: Activation,
         down: Linear | None = None,
     ) -> Tensor:
-        return self._activate(self.norm_linear(residual, norm, gate_up), activation)
+        inputs = residual.hidden if norm is None else rms_norm(residual.hidden, norm)
+        return self._activate(self._product(inputs, gate_up), activation)
 
     def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
         assert isinstance(inputs, Tensor)

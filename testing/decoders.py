@@ -1,0 +1,134 @@
+"""A tiny random checkpoint of any of transformers' decoders, made by shrinking its default config."""
+
+import copy
+import json
+from itertools import cycle, islice
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+from testing.checkpoints import BOS_ID, EOS_ID, SLIDING_WINDOW, TOKENIZER_SIZE, build_tokenizer
+
+CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+NUM_LAYERS = 4
+_MAX_PARAMETERS = 60_000_000
+
+# Each replaces the default of those fields that a config has.
+_SIZES = {
+    "vocab_size vocab_size_per_layer_input unpadded_vocab_size": TOKENIZER_SIZE,
+    "hidden_size d_model n_embd embedding_size word_embed_proj_dim emb_dim embed_dim out_hidden_size": 64,
+    "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size": 96,
+    "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size": 96,
+    "num_hidden_layers n_layer n_layers num_layers decoder_layers": NUM_LAYERS,
+    "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads": 4,
+    "num_key_value_heads kv_n_heads num_global_key_value_heads": 2,
+    "head_dim kv_channels qk_nope_head_dim hidden_size_per_layer_input": 16,
+    "max_position_embeddings n_positions max_seq_len max_target_positions": 512,
+    "sliding_window attention_chunk_size local_attention": SLIDING_WINDOW,
+    "num_experts num_local_experts n_routed_experts moe_num_experts": 8,
+    "num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts n_group num_kv_shared_layers": 2,
+    "topk_group first_k_dense_replace encoder_layers depth num_dense_layers n_shared_experts": 1,
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size": 32,
+    "expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank global_head_dim": 32,
+    "qk_rope_head_dim rotary_dim zero_expert_num laurel_rank": 8,
+    "v_head_dim": 12,
+    # At the default of 0.02 a wrong context hardly moves the logits.
+    "initializer_range init_std": 0.15,
+    "attn_logit_softcapping final_logit_softcapping": 3.0,
+    "clip_qkv": 2.0,
+}
+_SIZE_OF = {name: size for names, size in _SIZES.items() for name in names.split()}
+_FILLED_IF_UNSET = (
+    "num_key_value_heads", "head_dim", "num_experts", "n_routed_experts", "num_local_experts", "n_group",
+    "num_experts_per_tok", "topk_group", "moe_intermediate_size", "clip_qkv", "n_shared_experts",
+)  # fmt: skip
+# What a model needs besides.
+_FIELDS = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "xmod": {"default_language": "en_XX"},
+}
+
+
+def tiny_config(model_type, **fields):
+    default = CONFIG_MAPPING[model_type]()
+    shrunk = _shrunk(default, is_text=default.get_text_config() is default)
+    return type(default)(**copy.deepcopy(shrunk | _FIELDS.get(model_type, {}) | fields))
+
+
+def _shrunk(config, is_text):
+    fields, num_layers = config.to_dict(), getattr(config, "num_hidden_layers", None)
+    for name in ("transformers_version", "per_layer_config", "qk_head_dim"):
+        fields.pop(name, None)
+    for name, value in fields.items():
+        if isinstance(inner := vars(config).get(name), transformers.PreTrainedConfig):
+            fields[name] = _shrunk(inner, inner is config.get_text_config())
+        elif isinstance(value, list) and len(value) == num_layers and is_text:
+            kinds = [kind for index, kind in enumerate(value) if kind not in value[:index]]
+            fields[name] = [_SIZE_OF.get(name, kind) for kind in islice(cycle(kinds), NUM_LAYERS)]
+        elif name in _SIZE_OF and ((type(value) in (int, float) and value) or name in _FILLED_IF_UNSET):
+            fields[name] = _SIZE_OF[name]
+        elif name.endswith(("token_id", "token_index")) and value is not None:
+            fields[name] = {"bos_token_id": BOS_ID, "eos_token_id": EOS_ID}.get(name, 2)
+        elif name == "is_decoder":
+            fields[name] = True
+    if "kv_lora_rank" in fields:
+        fields |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in fields else {})
+    for rope in (own := fields.get("rope_parameters") or {}, *own.values()):
+        if isinstance(rope, dict) and "original_max_position_embeddings" in rope:
+            rope["original_max_position_embeddings"] = 32
+            rope["factor"] = 16.0
+        if isinstance(rope, dict) and "mrope_section" in rope:
+            rope["mrope_section"] = [2, 3, 3]
+    return fields
+
+
+def model_class(model_type):
+    return getattr(transformers, CAUSAL.get(model_type) or MULTIMODAL[model_type])
+
+
+def write_decoder(folder, model_type, *, dtype="float32", tokenizer=False, **fields):
+    config, kind = tiny_config(model_type, **fields), model_class(model_type)
+    if type(config.get_text_config()) is kind.config_class:
+        config = config.get_text_config()
+    with torch.device("meta"):
+        if (count := kind._from_config(copy.deepcopy(config)).num_parameters()) > _MAX_PARAMETERS:
+            raise ValueError(f"it still has {count} parameters")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = kind._from_config(config)
+        # Whatever starts constant would hide a weight that is never loaded or used.
+        for tensor in model.state_dict().values():
+            if tensor.is_floating_point() and tensor.numel() and (tensor == tensor.flatten()[0]).all():
+                tensor.add_(0.2 * torch.randn_like(tensor))
+            elif tensor.is_floating_point() and tensor.dim() > 1 and not 0.05 < tensor.std() < 2:
+                tensor.normal_(0, 0.15)
+    transformers.utils.logging.disable_progress_bar()
+    model.generation_config = transformers.GenerationConfig(bos_token_id=BOS_ID, eos_token_id=EOS_ID)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    if tokenizer:
+        build_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_default_config(folder, model_type):
+    """Of the size that was published, and without weights."""
+    fields = json.loads(CONFIG_MAPPING[model_type]().to_json_string(use_diff=False))
+    (folder / "config.json").write_text(json.dumps(fields))
+    return folder
+
+
+@torch.inference_mode()
+def eager_logits(folder, model_type, prompts):
+    model = model_class(model_type).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    return [model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0].float() for prompt in prompts]
