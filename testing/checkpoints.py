@@ -113,6 +113,23 @@ _GEMMA4 = _GEMMA | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapp
 _GEMMA4_LARGE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _SIGLIP = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 
+_NEMOTRON = {
+    "layers_block_type": ["linear_attention", "moe", "linear_attention", "full_attention", "mlp"],
+    "head_dim": 16,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 32,
+    "n_groups": 2,
+    "chunk_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 64,
+    "routed_scaling_factor": 1.5,
+    "rescale_prenorm_residual": False,
+    "time_step_min": 1e-9,  # it is for initialising, but transformers 5.17 also clamps a prompt's steps to it
+}
+
 
 @dataclass(frozen=True)
 class Family:
@@ -248,6 +265,19 @@ FAMILIES = {
             "moe_intermediate_size": 32,
         },
     ),
+    "nemotron_h": Family("nemotron_h", _NEMOTRON),
+    "nemotron_latent": Family(
+        "nemotron_h",
+        _NEMOTRON
+        | {
+            "layers_block_type": ["linear_attention", "linear_attention", "full_attention", "moe"],
+            "mamba_num_heads": 4,
+            "n_groups": 4,
+            "moe_latent_size": 32,
+            "n_group": 2,
+        },
+        sharded=True,
+    ),
     "granitemoe": Family(
         "granitemoe",
         {
@@ -287,6 +317,8 @@ def write_checkpoint(
             elif name.endswith("A_log"):  # most heads must remember for long, or a lost state would go unseen
                 rates = torch.linspace(-8.0, -1.0, len(parameter), device=parameter.device)
                 parameter.copy_(rates[torch.randperm(len(parameter))])
+            elif name.endswith("mixer.D"):
+                parameter.uniform_(-1.0, 1.0)
             elif name.endswith(("router.scale", "per_expert_scale")):
                 parameter.uniform_(0.5, 4.0)
             elif "k_norm" in name and spec.model_type.startswith("gemma4"):  # its scores have no other scale

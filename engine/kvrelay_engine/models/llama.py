@@ -68,7 +68,8 @@ class LlamaAttention(Layer):
             self.q_norm = RMSNorm(build, f"{prefix}.q_norm", head_dim, config.norm_eps, config.norm_offset)
             self.k_norm = RMSNorm(build, f"{prefix}.k_norm", head_dim, config.norm_eps, config.norm_offset)
             norms = self.q_norm.norm, self.k_norm.norm
-        self.rotary_emb = Rotary(build.rope_table(config.rope), norms, gated=attention.output_gate)
+        table = build.rope_table(config.rope) if attention.rotates else None
+        self.rotary_emb = Rotary(table, norms, gated=attention.output_gate)
         output = Projection(f"{prefix}.o_proj", size, num_heads * head_dim, columns=features(heads, head_dim))
         self.o_proj = RowParallelLinear(build, output, bias=attention.output_bias)
 
@@ -111,6 +112,7 @@ class AttentionConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    rotates: bool = True  # false if it has no position embedding
     output_gate: bool = False  # q_proj gives each head a query and then a gate
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
     window: int | None = None  # how many tokens a token sees

@@ -15,6 +15,7 @@ from kvrelay_engine.models import (
     granite,
     kimi,
     llama,
+    nemotron_h,
     qwen3_moe,
     qwen3_next,
 )
@@ -32,6 +33,7 @@ FAMILIES: dict[str, Family] = {  # by model_type
     **deepseek.FAMILIES,
     **glm4_moe.FAMILIES,
     **kimi.FAMILIES,
+    **nemotron_h.FAMILIES,
     **gemma.FAMILIES,
     **gemma4.FAMILIES,
 }

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 # Multimodal checkpoints nest the language model, and so do some text models that were made from them.
-# Each way renames these prefixes, of which the first is the decoder's.
+# Each way renames these prefixes, in order. It is the checkpoint's if that reveals the final norm.
 _NESTINGS = (
     {"model.language_model.": "model."},
     {
@@ -26,6 +26,7 @@ _NESTINGS = (
         "language_model.lm_head.": "lm_head.",
         "model.blocks.": "model.layers.",  # save_pretrained names Kimi's layers like its vision tower's
     },
+    {"backbone.": "model.", "model.embeddings.": "model.embed_tokens.", "model.norm_f.": "model.norm."},
 )
 # Older checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
@@ -123,10 +124,12 @@ class Checkpoint:
 
 def text_only_names(tensors: dict[str, _T]) -> dict[str, _T]:
     """Under the names that they would have if the language model were not nested."""
-    for prefixes in _NESTINGS:
-        if f"{next(iter(prefixes))}norm.weight" in tensors and "model.norm.weight" not in tensors:
-            for nested, plain in prefixes.items():
-                tensors = {name.replace(nested, plain, 1): held for name, held in tensors.items()}
+    for prefixes in ({}, *_NESTINGS):
+        renamed = tensors
+        for nested, plain in prefixes.items():
+            renamed = {name.replace(nested, plain, 1): held for name, held in renamed.items()}
+        if "model.norm.weight" in renamed:
+            return renamed
     return tensors
 
 

@@ -6,7 +6,7 @@ from kvrelay_core.draft_budget import DraftBudget
 from kvrelay_core.suffix.search import MAX_VOCAB_SIZE
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.hardware import EngineHardware
-from kvrelay_engine.layers.moe import FusedMoE
+from kvrelay_engine.layers.moe import RoutedExperts
 from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.models import CausalLM
 from kvrelay_engine.pool_memory import describe
@@ -50,10 +50,10 @@ def fit_budget(
 def _with_costs(
     budget: DraftBudget, model: CausalLM, limits: EngineLimits, hardware: EngineHardware
 ) -> DraftBudget:
-    mixtures = [layer for layer in model.modules() if isinstance(layer, FusedMoE)]
-    routing = mixtures[0].gate.router.routing if mixtures else None
+    mixtures = [layer for layer in model.modules() if isinstance(layer, RoutedExperts)]
+    routing = mixtures[0].routing if mixtures else None
     chance = routing.top_k / routing.num_experts if routing else 1.0
-    expert_bytes = sum(weight.nbytes for layer in mixtures for weight in layer.experts.parameters())
+    expert_bytes = sum(weight.nbytes for layer in mixtures for weight in layer.parameters())
     used_bytes = sum(weight.nbytes for weight in model.parameters()) - (1 - chance) * expert_bytes
     paged = [spec for spec in model.cache_specs if not spec.entry.recurrent]
     kv_bytes = sum(describe(spec, limits.page_size).page_bytes for spec in paged) / limits.page_size

@@ -1,0 +1,147 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvrelay_core.config import ModelSource
+from kvrelay_core.errors import StartupError
+from kvrelay_engine.models import read_model_config
+from kvrelay_kernels.mode import KernelMode
+from testing.checkpoints import random_prompt
+from testing.meshes import on_ranks
+from testing.model_steps import Steps, load
+
+PROMPTS = [random_prompt(length) for length in (90, 9)]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+slow = pytest.mark.slow
+
+
+def assert_matches(results, oracle):
+    for prompt, logits in zip(PROMPTS, results, strict=True):
+        torch.testing.assert_close(logits, oracle.logits(prompt), atol=3e-4, rtol=0)
+
+
+def with_config(source, folder, *dropped, **fields):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = json.loads((source / "config.json").read_text()) | fields
+    kept = {name: value for name, value in config.items() if name not in dropped}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("nemotron_h", {"tensor_parallel_size": 2}),
+        ("nemotron_latent", {"tensor_parallel_size": 4, "expert_parallel": True}),
+        # The first stage has no attention, the second caches nothing, and the last has no recurrent layer.
+        ("nemotron_h", {"pipeline_parallel_size": 4, "pipeline_layers": (1, 1, 1, 2)}),
+        pytest.param("nemotron_latent", {"tensor_parallel_size": 2}, marks=slow),
+        pytest.param("nemotron_latent", {"data_parallel_size": 2, "expert_parallel": True}, marks=slow),
+        pytest.param(
+            "nemotron_latent",
+            {"data_parallel_size": 2, "tensor_parallel_size": 2, "expert_parallel": True},
+            marks=slow,
+        ),
+    ],
+    ids=str,
+)
+def test_ranks_give_transformers_logits(checkpoint, oracle, family, layout):
+    folder = checkpoint(family)
+    results = on_ranks(
+        lambda mesh: Steps(load(folder, mesh=mesh), PROMPTS, mesh=mesh).run([70, 1], 3), **layout
+    )
+    assert_matches(results[-1], oracle(folder))
+
+
+def test_more_ranks_than_groups_are_refused(checkpoint):
+    folder = checkpoint("nemotron_h")
+    with pytest.raises(StartupError, match=r"2 groups of Mamba heads.*--tensor-parallel-size that divides 2"):
+        on_ranks(lambda mesh: load(folder, mesh=mesh), tensor_parallel_size=4)
+
+
+def test_a_dense_model_may_have_other_biases(checkpoint, oracle):
+    options = {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "conv_kernel": 2}
+    kinds = ["linear_attention", "mlp", "full_attention", "linear_attention"]
+    folder = checkpoint("nemotron_h", layers_block_type=kinds, **options)
+    results = on_ranks(
+        lambda mesh: Steps(load(folder, mesh=mesh), PROMPTS, mesh=mesh).run([70, 1]), tensor_parallel_size=2
+    )
+    assert_matches(results[-1], oracle(folder))
+
+
+@pytest.mark.parametrize("trunk", ["backbone", "model"])
+def test_the_published_config_and_both_names_of_the_decoder_load(checkpoint, oracle, tmp_path, trunk):
+    source = checkpoint("nemotron_h")
+    published = {
+        "hybrid_override_pattern": "MEM*-",
+        "num_hidden_layers": 5,
+        "time_step_limit": [0.0, torch.inf],
+    }
+    folder = with_config(source, tmp_path, "layers_block_type", **published)
+    stored = load_file(source / "model.safetensors")
+    assert {"backbone.embeddings.weight", "backbone.layers.1.mixer.experts.7.up_proj.weight"} <= stored.keys()
+    tensors = {name.replace("backbone", trunk): tensor for name, tensor in stored.items()}
+    save_file(tensors | {"mtp.layers.0.enorm.weight": torch.ones(64)}, folder / "model.safetensors")
+    assert_matches(Steps(load(folder), PROMPTS).run([90, 9]), oracle(source))
+
+
+def test_the_tiny_checkpoint_remembers_its_state(checkpoint, oracle):
+    """Otherwise no test would notice a snapshot that was lost."""
+    folder, prompt = checkpoint("nemotron_h"), random_prompt(200)
+    steps = Steps(model := load(folder), [prompt])
+    with torch.inference_mode():
+        model.forward(steps.next_batch([100])[0], steps.cache)
+        steps.cache[[spec.entry.name for spec in model.cache_specs].index("ssm state")].zero_()
+    (logits,) = steps.run([100])
+    assert (logits[-1] - oracle(folder).logits(prompt)[-1]).abs().max() > 0.3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)])
+def test_deterministic_logits_ignore_batch_and_chunks(checkpoint, dtype):
+    model = load(checkpoint("nemotron_latent"), mode=KernelMode.REFERENCE_DETERMINISTIC, dtype=dtype)
+    prompts = [random_prompt(length) for length in (20, 9)]
+    (alone,) = Steps(model, prompts[:1]).run([1])
+    for num_tokens in ([20, 9], [7, 1]):
+        assert torch.equal(Steps(model, prompts).run(num_tokens, padding=3)[0], alone)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "mode"), [("nemotron_h", KernelMode.FAST), ("nemotron_latent", KernelMode.DETERMINISTIC)]
+)
+def test_the_triton_kernels_give_transformers_logits(checkpoint, oracle, family, mode):
+    folder, prompts = checkpoint(family), [random_prompt(11), random_prompt(2)]
+    model = load(folder, mode=mode, dtype=torch.float16, device=DEVICE)
+    for prompt, logits in zip(prompts, Steps(model, prompts, DEVICE).run([9, 1], padding=1), strict=True):
+        exact = oracle(folder).logits(prompt)
+        assert (logits - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"layers_block_type": ["mamba", "conv"]}, "layers_block_type is"),
+        ({"layers_block_type": None, "hybrid_override_pattern": "MG"}, "hybrid_override_pattern is 'MG'"),
+        ({"num_hidden_layers": 3}, r"the length of layers_block_type \(5\)"),
+        ({"mamba_num_heads": 5}, "mamba_num_heads is 5"),
+        ({"mamba_n_groups": 5}, r"n_groups \(5\)"),
+        ({"mamba_hidden_act": "gelu"}, "mamba_hidden_act is 'gelu'"),
+        ({"mlp_hidden_act": "silu"}, "only relu2"),
+        ({"time_step_limit": [0.0, 1.0]}, "time_step_limit is"),
+        ({"sliding_window": 64}, "sliding_window is 64"),
+        ({"mlp_bias": True}, "mlp_bias is True"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused_by_name(checkpoint, tmp_path, fields, named):
+    folder = with_config(checkpoint("nemotron_h"), tmp_path, **fields)
+    with pytest.raises(StartupError, match=named):
+        read_model_config(ModelSource("tiny", folder, ""))
+
+
+@pytest.mark.parametrize("fields", [{"mamba_head_dim": 24}, {"ssm_state_size": 48}])
+def test_sizes_that_the_gpu_kernels_lack_are_refused(checkpoint, fields):
+    with pytest.raises(StartupError, match="--device cpu"):
+        load(checkpoint("nemotron_h"), mode=KernelMode.FAST, **fields)
