@@ -92,6 +92,7 @@ class Steps:
             max_decodes=num_decodes,
             max_chunks=len(spans) - num_decodes,
             rows=int32(seq for seq, _ in spans),
+            page_size=size,
             chunks=[
                 ChunkSpan(i, starts[i], count, self.lengths[seq]) for i, (seq, count) in enumerate(spans)
             ][len(spans) if self.as_graph else num_decodes :],
@@ -116,6 +117,6 @@ class Steps:
     def _through_stage(self, batch):
         if self.stages.rank == 0:
             return self.model(batch, self.cache)
-        passed = self.model.model.norm.weight.new_empty(len(batch.token_ids), self.model.config.hidden_size)
+        passed = self.model.model.norm.weight.new_empty(len(batch.token_ids), self.model.config.residual_size)
         self.stages.receive(passed, self.stages.rank - 1)
         return self.model(batch, self.cache, passed)

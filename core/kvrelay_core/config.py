@@ -17,6 +17,7 @@ RoutingName = Literal["cost", "least-loaded", "round-robin"]
 TransportName = Literal["ipc", "nccl", "tcp"]
 
 MAX_PAGE_SIZE = 256
+MAX_DRAFTS = 7  # of a sequence, in one step
 # The tags around a model's reasoning, by vLLM's names in --reasoning-parser.
 REASONING_TAGS = {
     **dict.fromkeys(

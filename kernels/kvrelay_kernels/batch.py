@@ -38,6 +38,7 @@ class ForwardBatch:
     # The sequences after the decoding ones, as the host knows them. A graph is captured with none.
     chunks: Sequence[ChunkSpan] = ()
     num_state_rows: int | None = None  # if set, only rows below it ever have drafts
+    page_size: int | None = None  # in tokens, for layers whose pages have fewer entries than that
     # The slots and page tables of the further tables, with a first dimension of those. Where a table slides,
     # the entries before a sequence's window repeat the window's first page. None: one table serves all.
     further_slots: Tensor | None = None

@@ -4,9 +4,8 @@ import re
 from typing import Any
 
 from kvrelay_cli.options import values
-from kvrelay_core.config import AUTO_SPECULATION, DRAFT_METHODS, Speculation
+from kvrelay_core.config import AUTO_SPECULATION, DRAFT_METHODS, MAX_DRAFTS, Speculation
 
-MAX_DRAFTS = 7
 _SETTING = re.compile(rf"(?P<method>\w+)(:(?P<head>.+))?:(?P<count>[1-{MAX_DRAFTS}])")
 
 

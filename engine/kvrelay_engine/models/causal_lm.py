@@ -14,6 +14,7 @@ from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.layers.attention import Attention
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.embedding import EMBEDDING, HEAD, ParallelLMHead, VocabParallelEmbedding
+from kvrelay_engine.layers.hyper_connection import HyperHead
 from kvrelay_engine.layers.kv_scales import KVScales
 from kvrelay_engine.layers.linear import LinearBase
 from kvrelay_engine.layers.norm import RMSNorm
@@ -40,6 +41,7 @@ class Family:
     read_config: Callable[[HfConfig], ModelConfig]
     decoder_layer: DecoderLayerClass
     aliases: tuple[str, ...] = ()  # other names of that class
+    predictor: DraftModelClass | None = None  # its multi-token prediction layer, if unlike DeepSeek-V3's
 
 
 def hidden_norm(build: BuildContext, prefix: str, config: ModelConfig) -> RMSNorm:
@@ -91,6 +93,8 @@ class Decoder(Layer):
             {str(index): decoder_layer(build, f"model.layers.{index}", index, config) for index in self._held}
         )
         self._running = {int(index): layer for index, layer in self.layers.items()}
+        streams = config.hyper_connections
+        self.hc_head = None if streams is None else HyperHead(build, "model.hc_head", streams)
         self.norm = hidden_norm(build, "model.norm", config)
         self._num_layers, self._kernels = config.num_layers, layers.select(build.mode)
 
@@ -100,6 +104,8 @@ class Decoder(Layer):
         if hidden is None:
             assert self.embed_tokens is not None
             residual = self.embed_tokens(ctx.batch.token_ids)
+            if self.hc_head is not None:
+                residual = self.hc_head.expand(residual)
             if -1 in keep:
                 keep[-1][: len(residual.hidden)].copy_(self._kernels.materialize(residual))
         else:
@@ -196,7 +202,7 @@ class CausalLM(Layer):
         keep: Mapping[int, Tensor] | None = None,
         fence: LayerFence | None = None,
     ) -> Tensor:
-        """Writes the step's KV, and returns [num_tokens, hidden_size] before the final norm.
+        """Writes the step's KV, and returns [num_tokens, residual_size] before the final norm.
 
         `hidden` stands in for the embedding, and is overwritten: it is what the previous stage returned.
         The output of each layer whose index is in `keep` is copied to the first rows of that buffer.
@@ -204,9 +210,12 @@ class CausalLM(Layer):
         return self.model(ForwardContext(batch, caches), hidden, keep or {}, fence)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The final norm and the head: [n, hidden_size] to [n, vocab_size], in the model's dtype."""
+        """The final norm and the head: [n, residual_size] to [n, vocab_size], in the model's dtype."""
         assert self.lm_head is not None
-        return self.lm_head(self.model.norm(Residual(hidden.contiguous())))
+        hidden = hidden.contiguous()
+        if self.model.hc_head is not None:
+            hidden = self.model.hc_head(hidden)
+        return self.lm_head(self.model.norm(Residual(hidden)))
 
     def accept(self, caches: Sequence[Tensor], rows: Tensor, counts: Tensor) -> None:
         """After a step with drafts: advances each row's recurrent state by its first `counts` decoded tokens.

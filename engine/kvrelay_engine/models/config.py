@@ -14,6 +14,7 @@ from kvrelay_engine.layers.window_tables import WindowTables, assign_tables
 from kvrelay_engine.models.config_file import HfConfig
 from kvrelay_engine.weights.quantization import read_quantization
 from kvrelay_kernels.experts import ExpertRouting
+from kvrelay_kernels.hyper import HyperConfig
 from kvrelay_kernels.layers import SWIGLU, Activation
 
 
@@ -42,6 +43,7 @@ class ModelConfig:
     is_native = True  # otherwise transformers' modules run it
     engine: EngineConfig | None = None  # the settings that it was read under, if it depends on them
     frees_windows = True  # the pages that have left a sliding window
+    hyper_connections: HyperConfig | None = None  # with them, the residual is several streams
     overflows_float16 = False  # whether its residual can exceed 65,504
     activation_field = "hidden_act"  # it must hold one of the names below
     activations: Mapping[str, Activation] = MappingProxyType({"silu": SWIGLU, "swish": SWIGLU})
@@ -64,6 +66,11 @@ class ModelConfig:
         self.norm_eps = hf.number("rms_norm_eps")
         self.tied_embeddings = hf.flag("tie_word_embeddings")
         self.quantization = read_quantization(hf.model_name, hf.fields)
+
+    @property
+    def residual_size(self) -> int:
+        """The features of a token that one layer passes to the next."""
+        return self.hidden_size * (self.hyper_connections.num_streams if self.hyper_connections else 1)
 
     @property
     def half_dtype(self) -> torch.dtype:

@@ -183,6 +183,11 @@ class Eagle3Config(llama.LlamaConfig):
     """The head's own layers are numbered after the model's, as their caches are."""
 
     def __init__(self, folder: Path, target: ModelConfig) -> None:
+        if target.hyper_connections is not None:
+            raise StartupError(
+                f"An EAGLE-3 head cannot read the residual of {target.hf.model_name}, which is several "
+                "streams. Use --speculate mtp or auto."
+            )
         head = read_config(ModelSource(f"the EAGLE-3 head {folder}", folder, ""))
         if head.fields.get("speculators_model_type") != "eagle3":
             raise StartupError(

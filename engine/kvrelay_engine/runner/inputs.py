@@ -128,6 +128,7 @@ class StepInputs:
             decode_tokens=decode_tokens,
             chunks=chunks,
             num_state_rows=self._limits.num_state_rows,
+            page_size=self._limits.page_size,
             further_slots=self._further[0][:, :num_tokens] if self._further else None,
             further_tables=self._further[1][:, :max_seqs] if self._further else None,
         )

@@ -74,11 +74,11 @@ class ModelRunner:
         self.graphs = CudaGraphs(padding)
         self.eager_steps = dict.fromkeys(EagerReason, 0)
         self._last_hidden = torch.zeros(
-            limits.max_draws, model.config.hidden_size, dtype=hardware.dtype, device=hardware.device
+            limits.max_draws, model.config.residual_size, dtype=hardware.dtype, device=hardware.device
         )
         # What one pipeline stage passes to the next. It keeps its address, for the graphs.
         num_passed = limits.max_step_tokens if mesh.pipeline.size > 1 else 0
-        self._passed = self._last_hidden.new_zeros(num_passed, model.config.hidden_size)
+        self._passed = self._last_hidden.new_zeros(num_passed, model.config.residual_size)
         self._limits = limits
         self.speculator: Speculator | None = None
         if limits.speculation is not None:

@@ -30,7 +30,7 @@ class HeadDrafter(Drafter):
         self._caches, self._sampler, self._graphs = target.caches, target.sampler, target.graphs
         # These keep their addresses, for the graphs.
         self._observed = observed
-        self._predicted = observed.new_zeros(limits.max_num_seqs, model.config.hidden_size)
+        self._predicted = observed.new_zeros(limits.max_num_seqs, model.config.residual_size)
         self._ramp = torch.arange(limits.max_num_seqs + 1, dtype=torch.int32, device=drafts.device)
 
     def admit(self, admissions: Sequence[Admission]) -> None:
@@ -95,6 +95,7 @@ class HeadDrafter(Drafter):
                 max_decodes=max_seqs,
                 max_chunks=0,
                 rows=rows,
+                page_size=limits.page_size,
             )
             hidden = self._layer(batch, self._caches(), hidden, chained=True)
             drafts.append(self._sampler.guess(self._layer.logits(hidden), rows, positions + 2))

@@ -48,7 +48,7 @@ class Speculator:
         model = target.model
         layers, size = (
             model.draft_model.observed_layers if model.draft_model else (),
-            model.config.hidden_size,
+            model.config.residual_size,
         )
         # The outputs of the layers that a head reads, side by side, and where the model copies each.
         self._observed = self._drafts.new_zeros(
