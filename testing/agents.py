@@ -19,7 +19,7 @@ import subprocess
 import threading
 
 from kvrelay_cli.hub.files import describe_model
-from testing.checkpoints import TOKENIZER_SIZE, TURN_END_ID, build_tokenizer
+from testing.checkpoints import TURN_END_ID, build_tokenizer
 from testing.grammars import LocalMatchers
 from testing.scripted_worker import ScriptedWorker
 from testing.servers import PATIENCE_S, Cluster
@@ -48,19 +48,22 @@ class ScriptedService(contextlib.ExitStack):
     """A `kvrelay router` process, and two workers whose answer to a prompt's text is `answer(prompt)`.
 
     If the prompt opens a reasoning section, a thought comes first. An answer that its request's grammar does
-    not allow fails the test, since no real model could have given it.
+    not allow fails the test, since no real model could have given it. With a `tokenizer`, which brings its
+    own template, `answer` writes the thought too.
     """
 
-    def __init__(self, folder, answer, *flags):
+    def __init__(self, folder, answer, *flags, tokenizer=None):
         super().__init__()
         self.answer = answer
         self.prompts = []  # the text of each, in order
         self.num_kills = 0
         self._kill_after = None
-        self._folder, self._tokenizer = folder, build_tokenizer()
-        self._tokenizer.chat_template = AGENT_TEMPLATE
+        self._folder, self._tokenizer = folder, tokenizer or build_tokenizer()
+        self._thought = "" if tokenizer else "Let me see.</think>"
+        if tokenizer is None:
+            self._tokenizer.chat_template = AGENT_TEMPLATE
         self._tokenizer.save_pretrained(folder)
-        config = {"vocab_size": TOKENIZER_SIZE, "eos_token_id": TURN_END_ID, "model_type": "llama"}
+        config = {"vocab_size": len(self._tokenizer), "eos_token_id": TURN_END_ID, "model_type": "llama"}
         (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": MAX_MODEL_LEN}))
         self._flags = ["--served-model-name", MODEL, "--failure-timeout=60", *flags]
         self._scripts, self._mistakes = {}, []
@@ -119,7 +122,7 @@ class ScriptedService(contextlib.ExitStack):
 
     def _script(self, prompt_ids, grammar):
         self.prompts.append(prompt := self._tokenizer.decode(prompt_ids))
-        text = "Let me see.</think>" * prompt.endswith("<think>\n") + self.answer(prompt)
+        text = self._thought * prompt.endswith("<think>\n") + self.answer(prompt)
         token_ids = self._tokenizer.encode(text, add_special_tokens=False)
         if grammar:
             assert TURN_END_ID in self._matchers.start(grammar, token_ids).allowed(), f"unfinished: {text}"
@@ -127,7 +130,7 @@ class ScriptedService(contextlib.ExitStack):
 
     @functools.cached_property
     def _matchers(self):
-        return LocalMatchers(self._folder, TOKENIZER_SIZE)
+        return LocalMatchers(self._folder, len(self._tokenizer))
 
     def _check_mistakes(self):
         if self._mistakes:

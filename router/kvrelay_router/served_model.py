@@ -12,13 +12,15 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.model_files import flatten_text_config
 from kvrelay_core.request import LogprobsMode
 from kvrelay_router.generation_config import sampling_defaults
-from kvrelay_router.outputs.answer_parser import ThinkTags
-from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
+from kvrelay_router.outputs.answer_parser import HARMONY_TAGS, ThinkTags
+from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS, detect_tool_format
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.tokenizer import RESERVED_VARIABLES, Tokenizer
 
 # By model type, for the checkpoints that are published without a chat template.
-_BUILT_IN_TEMPLATES = {"deepseek_v32": Path(__file__).with_name("deepseek_v32.jinja")}
+_BUILT_IN_TEMPLATES = {
+    name: Path(__file__).with_name(f"{name}.jinja") for name in ("deepseek_v32", "deepseek_v4")
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,12 @@ def load_served_model(config: RouterConfig) -> ServedModel:
     built_in = _BUILT_IN_TEMPLATES.get(text_config.get("model_type", ""))
     tokenizer = Tokenizer(config.model.tokenizer_folder, _read_chat_template(config.chat_template), built_in)
     named = [tokenizer.end_token_id, *(s.get("eos_token_id") for s in (outer, text_config, generation))]
+    tool_format = TOOL_FORMATS[config.tool_call_parser] if config.tool_call_parser else None
+    think_tags = ThinkTags(*REASONING_TAGS[config.reasoning_parser]) if config.reasoning_parser else None
+    detected = detect_tool_format(tokenizer.chat_template(with_tools=True) or "")
+    _refuse_half_of_harmony(tool_format, think_tags, detected)
+    if form := tool_format or detected:
+        named += map(tokenizer.vocabulary.added_ids.get, form.end_markers)
     if overrides.get("eos_token_id") is not None:
         named = [_checked_end_ids(overrides["eos_token_id"], vocab_size)]
     end_ids = [i for ids in named for i in (ids if isinstance(ids, list) else [ids])]
@@ -68,11 +76,24 @@ def load_served_model(config: RouterConfig) -> ServedModel:
         logprobs_mode=config.logprobs_mode,
         names_tokens_by_id=config.return_tokens_as_token_ids,
         forces_usage=config.enable_force_include_usage,
-        tool_format=TOOL_FORMATS[config.tool_call_parser] if config.tool_call_parser else None,
-        think_tags=ThinkTags(*REASONING_TAGS[config.reasoning_parser]) if config.reasoning_parser else None,
+        tool_format=tool_format,
+        think_tags=think_tags,
         template_defaults=config.default_chat_template_kwargs,
         trusts_client_text=config.trust_client_text,
     )
+
+
+def _refuse_half_of_harmony(
+    tool_format: ToolFormat | None, think_tags: ThinkTags | None, detected: ToolFormat | None
+) -> None:
+    harmony = TOOL_FORMATS["openai"]
+    if (harmony in (tool_format, detected) or think_tags == HARMONY_TAGS) and not (
+        tool_format in (None, harmony) and think_tags in (None, HARMONY_TAGS)
+    ):
+        raise StartupError(
+            "Harmony, the format of gpt-oss, covers both calls and reasoning. Use --tool-call-parser openai "
+            "and --reasoning-parser openai_gptoss, or leave both out."
+        )
 
 
 def _default_vocab_size(folder: Path) -> int | None:

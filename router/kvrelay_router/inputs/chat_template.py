@@ -10,12 +10,11 @@ from typing import Any
 import msgspec
 
 from kvrelay_router.errors import RequestError
-from kvrelay_router.outputs.answer_parser import ThinkTags
+from kvrelay_router.inputs.adapters import Chat, Turn, adapters_for, mended
+from kvrelay_router.outputs.answer_parser import HARMONY_TAGS, ThinkTags
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS, detect_tool_format
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.tokenizer import Tokenizer
-
-Turn = dict[str, Any]  # a message, as a template gets it
 
 _BARE_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _RESULT = "<tool_response>\n{}\n</tool_response>"
@@ -57,10 +56,14 @@ class ChatTemplate:
         think_tags: ThinkTags | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        self.source = source
+        self.source = source = mended(source)
+        self._adapters = adapters_for(source)
         self.caps, samples = _probe(tokenizer, source, with_tools)
+        think_tags = HARMONY_TAGS if tool_format is TOOL_FORMATS["openai"] else think_tags
         self.think_tags = think_tags or ThinkTags.of(source)
         self.reasons = think_tags is not None or any(tag in source for tag in self.think_tags)
+        if self.think_tags == HARMONY_TAGS:
+            tool_format = TOOL_FORMATS["openai"]
         tool_format = tool_format or detect_tool_format(source)
         self.written_format = tool_format or TOOL_FORMATS["hermes"]  # of the calls that polyfills write
         # None: the template writes calls in a way that no parser here reads.
@@ -69,6 +72,8 @@ class ChatTemplate:
         self.own_text = "\n".join([source, *samples, "" if self.caps.takes_results else _RESULT])
 
     def render(self, turns: list[Turn], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        for adapt in self._adapters:
+            turns, tools, variables = adapt(Chat(turns, tools, variables))
         if tools and self.caps.lists_tools:
             variables = variables | {"tools": [self._listed(tool) for tool in tools]}
         elif tools:

@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 
 from kvrelay_router.errors import RequestError
+from kvrelay_router.inputs.adapters import Turn
 from kvrelay_router.inputs.bodies import ChatBody, ContentPart, FunctionCall, Message, ToolCall
-from kvrelay_router.inputs.chat_template import ChatTemplate, Turn, chat_template
+from kvrelay_router.inputs.chat_template import ChatTemplate, chat_template
 from kvrelay_router.inputs.decoding import check_nesting, decode_object
 from kvrelay_router.inputs.delimiters import Mark, delimiter_guard
-from kvrelay_router.outputs.answer_parser import Reasoning, ThinkTags
+from kvrelay_router.outputs.answer_parser import HARMONY_TAGS, Reasoning, ThinkTags
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.served_model import ServedModel
@@ -106,6 +107,8 @@ def _continued_turn(turn: Turn, template: ChatTemplate) -> Turn:
 def _reasoning_after(text: str, last: Turn, template: ChatTemplate, variables: dict[str, Any]) -> Reasoning:
     """Where the prompt leaves off. Only the turn that the model is to write counts."""
     start, end = template.think_tags
+    if template.think_tags == HARMONY_TAGS:
+        return Reasoning.NONE if variables["continue_final_message"] else Reasoning.POSSIBLE
     if variables["continue_final_message"] and (written := last["content"].strip()):
         is_open = written.startswith(start) or text.rstrip().removesuffix(written).rstrip().endswith(start)
         return Reasoning.OPEN if is_open and end not in written else Reasoning.NONE

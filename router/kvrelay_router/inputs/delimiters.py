@@ -19,6 +19,7 @@ from kvrelay_router import limits
 from kvrelay_router.encoder import TextEncoder
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.chat_template import ChatTemplate
+from kvrelay_router.outputs.answer_parser import GEMMA_TAGS, HARMONY_TAGS
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class DelimiterGuard:
         self._name = re.compile(rf"\s*+(?=\W{{0,3}}(?:{_any_of(names)})(?!\w))\S")
         self._removed = _removed_strings(template.source)
         self._openers = {text[0] for text in delimiters}
-        self._think_tags = template.think_tags
+        self._think_tags = _unguarded_tags(template)
         self._aliases = {text: f"<{secrets.token_hex(16)}>" for text in delimiters}
         backend, self._real_ids = self._aliased_backend()
         self._encoder = TextEncoder(backend)
@@ -127,18 +128,24 @@ delimiter_guard = functools.cache(DelimiterGuard)
 def _delimiters(template: ChatTemplate, end_token_ids: frozenset[int]) -> frozenset[str]:
     """The added tokens that the template writes, or that begin or end a text.
 
-    Think tags and the markers of a call are left out: they are part of an answer, which clients send back.
+    Think tags and some formats' markers of a call are left out: clients send them back as part of an answer.
     """
     vocabulary = template.tokenizer.vocabulary
+    form = template.written_format
+    reserved, unguarded = (form.markers, ()) if form.reserves_markers else ((), form.markers)
     boundaries = {*end_token_ids, template.tokenizer.begin_token_id}
     return frozenset(
         text
         for text, token_id in vocabulary.added_ids.items()
-        if (text in template.own_text or token_id in boundaries)
+        if (text in template.own_text or text in reserved or token_id in boundaries)
         and (token_id in vocabulary.special_ids or not _WORDS.fullmatch(text))
         and len(text.strip()) > 1
         and not _SWITCH.fullmatch(text)
-    ) - {*template.think_tags, *template.written_format.markers}
+    ) - {*_unguarded_tags(template), *unguarded}
+
+
+def _unguarded_tags(template: ChatTemplate) -> tuple[str, ...]:
+    return () if template.think_tags in (GEMMA_TAGS, HARMONY_TAGS) else template.think_tags
 
 
 def _removed_strings(source: str) -> set[str]:

@@ -20,7 +20,7 @@ from kvrelay_router.inputs.bodies import (
 )
 from kvrelay_router.inputs.conversation import ChatPrompt
 from kvrelay_router.inputs.decoding import decode_object
-from kvrelay_router.outputs.answer_parser import AnswerSyntax, Reasoning
+from kvrelay_router.outputs.answer_parser import GEMMA_TAGS, AnswerSyntax, Reasoning
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.structured_output.spec import (
@@ -79,17 +79,20 @@ def plan_answer(
             )
             for each in functions
         )
-        markers = (*tags, *(_parts_of(form) if form else ()))
+        markers = (*tags.markers, *(_parts_of(form) if form else ()))
         marker_ids = _marker_ids(markers, output, added_ids)
         spec = _if_supported(
             GrammarSpec(
                 output, tools, form, must_call, parallel, reasoning, tags, marker_ids, _has_stops(body)
             )
         )
-    if form is None:
-        return None if reasoning is Reasoning.NONE else AnswerSyntax(reasoning, think_tags=tags), spec
+    if tags == GEMMA_TAGS and reasoning is Reasoning.NONE and not (spec or body.continue_final_message):
+        reasoning = Reasoning.POSSIBLE  # it often repeats the empty thought that its prompt ends with
+    if form is None and reasoning is Reasoning.NONE:
+        return None, spec
     schemas = {function.name: function.parameters or {} for function in functions}
-    return AnswerSyntax(reasoning, form, schemas, parallel, tags, is_constrained=spec is not None), spec
+    has_tokens = all(marker in added_ids for marker in tags.markers)
+    return AnswerSyntax(reasoning, form, schemas, parallel, tags, spec is not None, has_tokens), spec
 
 
 def _output_format(body: GenerationBody) -> OutputFormat | None:
@@ -163,7 +166,12 @@ def _if_supported(spec: GrammarSpec) -> GrammarSpec:
 @functools.cache
 def _parts_of(form: ToolFormat) -> list[str]:
     """Every string of which the format's calls are made."""
-    fields = (form.opener_parts, *astuple(form.layout), *(astuple(form.tags) if form.tags else ()))
+    fields = (
+        form.opener_parts,
+        [form.string_quote],
+        *astuple(form.layout),
+        *(astuple(form.tags) if form.tags else ()),
+    )
     return sorted({part for parts in fields for part in parts})
 
 

@@ -1,14 +1,17 @@
 """Splits a chat answer into reasoning, text and tool calls."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from kvrelay_core.config import REASONING_TAGS
 from kvrelay_router.outputs.detokenizer import StopStrings
 from kvrelay_router.outputs.message import EventBuffer, ParserEvent
 from kvrelay_router.outputs.text_stream import Reading, TextStream
 from kvrelay_router.outputs.tool_parsers.format import EnoughCalls, ToolFormat, ToolParser
+from kvrelay_router.outputs.tool_parsers.harmony import HarmonyToolParser
 
 
 class ThinkTags(NamedTuple):
@@ -17,7 +20,22 @@ class ThinkTags(NamedTuple):
 
     @staticmethod
     def of(template: str) -> "ThinkTags":
-        return ThinkTags("[THINK]", "[/THINK]") if "[/THINK]" in template else ThinkTags()
+        signs = {"[/THINK]": "mistral", "<|channel|>analysis": "openai_gptoss", "<channel|>": "gemma4"}
+        name = next((name for sign, name in signs.items() if sign in template), "qwen3")
+        return ThinkTags(*REASONING_TAGS[name])
+
+    @property
+    def start_parts(self) -> list[str]:
+        """The start tag, as markers and plain text."""
+        return [part for part in re.split(r"(<[^<>]*>)", self.start) if part]
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The strings that a tokenizer may have special tokens for."""
+        return HarmonyToolParser.markers if self == HARMONY_TAGS else (self.start_parts[0], self.end)
+
+
+GEMMA_TAGS, HARMONY_TAGS = (ThinkTags(*REASONING_TAGS[name]) for name in ("gemma4", "openai_gptoss"))
 
 
 class Reasoning(Enum):
@@ -38,11 +56,12 @@ class AnswerSyntax:
     parallel_calls: bool = True
     think_tags: ThinkTags = field(default_factory=ThinkTags)
     is_constrained: bool = False  # by a grammar, so that the model can make none of its usual slips
+    has_marker_tokens: bool = False  # the tokenizer has one for each of `think_tags.markers`
 
     @property
     def markers(self) -> tuple[str, ...]:
         """Special tokens that the parser must see."""
-        thinking = () if self.reasoning is Reasoning.NONE else tuple(self.think_tags)
+        thinking = () if self.reasoning is Reasoning.NONE else self.think_tags.markers
         return thinking + (self.tool_format.markers if self.tool_format else ())
 
 
@@ -59,6 +78,7 @@ class AnswerParser:
         *,
         streams_calls: bool = True,
         continues: bool = False,
+        out: EventBuffer | None = None,
     ) -> None:
         """`continues`: the prompt ends inside the answer, so white space at the start belongs to it."""
         self.finished = False  # the answer holds all that it may
@@ -68,7 +88,7 @@ class AnswerParser:
         self._stops = stops
         self._active_stops = stops if stops and stops.mention(syntax.think_tags.end) else None
         self._stream = TextStream()
-        self._out = EventBuffer()
+        self._out = out or EventBuffer()
         self._tool_parser: ToolParser | None = None
         if syntax.tool_format:
             self._tool_parser = syntax.tool_format(

@@ -7,8 +7,9 @@ from typing import Literal
 import msgspec
 
 from kvrelay_core.request import TokenLogprobs
-from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax
+from kvrelay_router.outputs.answer_parser import HARMONY_TAGS, AnswerParser, AnswerSyntax
 from kvrelay_router.outputs.detokenizer import Detokenizer, StopStrings
+from kvrelay_router.outputs.harmony import HarmonyParser
 from kvrelay_router.outputs.message import EventKind, ParserEvent
 from kvrelay_router.request import ChoiceLog
 from kvrelay_router.vocabulary import Spellings
@@ -70,7 +71,8 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(options.spellings, drop_leading_space=options.drop_leading_space)
         stops = options.stop_strings
         self._stops = StopStrings(stops, include=options.include_stop) if stops else None
-        self._parser = options.syntax and AnswerParser(
+        is_harmony = options.syntax and options.syntax.think_tags == HARMONY_TAGS
+        self._parser = options.syntax and (HarmonyParser if is_harmony else AnswerParser)(
             options.syntax, self._stops, streams_calls=options.streams_calls, continues=options.continues
         )
 

@@ -1,4 +1,4 @@
-"""Writes the Lark grammar of an answer: its reasoning, its format and its tool calls."""
+"""Writes the Lark grammars of an answer's parts: its format and its tool calls."""
 
 import functools
 import itertools
@@ -11,8 +11,7 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from kvrelay_router.outputs.answer_parser import Reasoning, ThinkTags
-from kvrelay_router.outputs.tool_parsers.format import CallLayout, TagLayout, ToolFormat
+from kvrelay_router.outputs.tool_parsers.format import CALL_NUMBER, CallLayout, TagLayout, ToolFormat
 from kvrelay_router.structured_output.input_terminal import InputTerminal
 from kvrelay_router.structured_output.lark import Grammar, regex_for
 from kvrelay_router.structured_output.schema import (
@@ -33,6 +32,7 @@ _ANY_TEXT = "/(?s:.*)/"
 _ANY_KEY = r'/"[^"\\\x00-\x1f\x7f]*"/'
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _PLAIN_KEY = re.compile(r"[\w.:/$-]+")
+_BARE_KEY = re.compile(r"[\w./$-]+")
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 _ARRAY_KEYWORDS = frozenset({"type", "items", "minItems", "maxItems"})
 _PARAMETER_BITS = 64  # of a parametric rule in llguidance
@@ -74,6 +74,7 @@ class GrammarBuilder:
         self._serials = itertools.count()
         self._definitions: Mapping[str, Schema] = {}  # this and the next are of the tool in hand
         self._definition_rules: dict[str, str] = {}
+        self._quote = ""  # the `string_quote` of the calls' format
 
     def rule(self, expression: str, *, prefix: str = "rule", attributes: str = "") -> str:
         definition = f"{attributes}: {expression}"
@@ -93,7 +94,7 @@ class GrammarBuilder:
 
     def calls(self, form: ToolFormat, tools: Mapping[str, Relaxation | Grammar], *, parallel: bool) -> str:
         """One call or more, without the opener."""
-        layout = form.layout
+        layout, self._quote = form.layout, form.string_quote
         call = self.rule(" | ".join(self._call(form, name, schema) for name, schema in tools.items()))
         more = f"({self.sequence(layout.between_calls)} {call})*" if parallel else ""
         return f"{self.sequence(layout.before_calls)} {call} {more} {self.sequence(layout.after_calls)}"
@@ -106,15 +107,9 @@ class GrammarBuilder:
             first = "".join([*form.layout.before_calls, *form.layout.before_name])[0]
             return rf"/\s*[^\s{regex_for(first)}](?s:.*)/ | {calls}"
         sign = next((part for part in form.opener_parts if part in self._marker_ids), form.opener)
-        return f"{self._text_without(sign)} | {self._text_through(form.opener_parts)} {calls}"
+        return f"{self.text_without(sign)} | {self.text_through(form.opener_parts)} {calls}"
 
-    def finish(self, answer: str, reasoning: Reasoning, tags: ThinkTags) -> str:
-        """The constraint starts where reasoning ends."""
-        start = f"({answer})"
-        if reasoning is not Reasoning.NONE:
-            thought = rf"{self._text_through([tags.end])} /\n{{1,2}}/?"
-            opening = self.sequence([tags.start])
-            start = f"{thought} {start}" if reasoning is Reasoning.OPEN else f"({opening} {thought})? {start}"
+    def finish(self, start: str) -> str:
         main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
         return json.dumps({"grammars": [main, *self._embedded]}, ensure_ascii=False)
 
@@ -131,7 +126,7 @@ class GrammarBuilder:
             arguments = self._members(members, schema.get("required", ()), "")
             types = {key: {"type": sorted(value.types)} for key, value in tagged.items()}
             self.argument_types[name] = {"properties": types}
-        elif any(map(_has_optional_property, walk(schema, *definitions.values()))):
+        elif self._quote or any(map(_has_optional_property, walk(schema, *definitions.values()))):
             arguments = self._value(schema)
         else:
             arguments = self.rule(json_expression(schema, definitions))
@@ -151,7 +146,7 @@ class GrammarBuilder:
         closer = [tags.value_padding, *tags.value_closer]
         plain = list(itertools.takewhile(lambda part: part not in self._marker_ids, closer))
         sign = closer[len(plain)] if len(plain) < len(closer) else "".join(tags.value_closer)
-        text = terminal(f"({text} & {self._text_without(sign)}) {self.sequence(plain)}")
+        text = terminal(f"({text} & {self.text_without(sign)}) {self.sequence(plain)}")
         head = self.sequence([*tags.before_key, INPUT_KEY, *tags.before_text])
         return f"{head} {text} {self.sequence([*closer[len(plain) :], *tags.after_value])}"
 
@@ -162,7 +157,7 @@ class GrammarBuilder:
         if "string" not in value.types:
             ways = [f"{as_json} {self._value(parent['properties'][key])} {tail}"]
         elif value.texts is None:
-            ways = [f"{as_text} {self._text_through(tags.value_closer)}"]
+            ways = [f"{as_text} {self.text_through(tags.value_closer)}"]
         else:
             ways = [f"{as_text} {self.rule(choice_expression(value.texts))} {tail}"]
         is_null_a_text = value.texts is None and as_text == as_json
@@ -171,8 +166,16 @@ class GrammarBuilder:
         return self.rule(f"({' | '.join(ways)}) {self.sequence(tags.after_value)}")
 
     def _value(self, schema: Schema) -> str:
-        """JSON in which optional properties may come in any order, which llguidance's own does not allow."""
-        if isinstance(schema, dict) and any("$ref" in s or _has_optional_property(s) for s in walk(schema)):
+        """JSON in which optional properties may come in any order, which llguidance's own does not allow.
+
+        It is in the format's own notation, except for each value whose schema that could not enforce.
+        """
+        if self._quote and (text := _tagged_value(schema, self._definitions)) and "string" in text.types:
+            return self._raw_string(text)
+        if isinstance(schema, dict) and (
+            (self._quote and schema.keys() & {"properties", "items", "anyOf"})
+            or any("$ref" in s or _has_optional_property(s) for s in walk(schema))
+        ):
             if schema.keys() == {"$ref"}:
                 return self._definition(definition_name(schema))
             if alternatives := _alternatives(schema, self._definitions):
@@ -187,6 +190,13 @@ class GrammarBuilder:
                 return self._array(schema)
         return self.rule(json_expression(schema, self._definitions))
 
+    def _raw_string(self, value: _TaggedValue) -> str:
+        quote = self.sequence([self._quote])
+        rest = self.text_through([self._quote])
+        if value.texts is not None:
+            rest = f"{self.rule(choice_expression(value.texts))} {quote}"
+        return self.rule(f"{quote} {rest}" + ' | "null"' * ("null" in value.types))
+
     def _definition(self, name: str) -> str:
         if name not in self._definition_rules:
             rule = self._definition_rules[name] = f"rule_{next(self._serials)}"  # first, since it may recur
@@ -196,8 +206,12 @@ class GrammarBuilder:
     def _object(self, schema: Mapping[str, Any]) -> str:
         properties = schema.get("properties", {})
         keys = {key: _literal(_literal(key)) for key in properties}
+        written = keys
+        if self._quote:  # Gemma's template sorts the keys
+            properties = {key: properties[key] for key in sorted(properties, key=str.lower)}
+            written = {key: _literal(key) if _BARE_KEY.fullmatch(key) else keys[key] for key in keys}
         members = {
-            key: self.rule(f"{keys[key]} {_COLON} {self._value(value)}")
+            key: self.rule(f"{written[key]} {_COLON} {self._value(value)}")
             for key, value in properties.items()
             if resolve(value, self._definitions) is not False
         }
@@ -245,16 +259,20 @@ class GrammarBuilder:
 
     def sequence(self, parts: Sequence[str]) -> str:
         ids = self._marker_ids
-        return " ".join(f"<[{ids[part]}]>" if part in ids else _literal(part) for part in parts if part)
+        return " ".join(
+            f"<[{ids[part]}]>" if part in ids else "/[0-9]{1,6}/" if part == CALL_NUMBER else _literal(part)
+            for part in parts
+            if part
+        )
 
-    def _text_without(self, marker: str, ending: str = "") -> str:
+    def text_without(self, marker: str, ending: str = "") -> str:
         text = f"/(?s:.*){regex_for(ending)}/"
         return self.rule(f"{text} & ~/(?s:.*){regex_for(marker)}(?s:.*)/", prefix="TEXT")
 
-    def _text_through(self, parts: Sequence[str]) -> str:
+    def text_through(self, parts: Sequence[str]) -> str:
         for index, part in enumerate(parts):
             if part in self._marker_ids:
-                return f"{self._text_without(part, ''.join(parts[:index]))} {self.sequence(parts[index:])}"
+                return f"{self.text_without(part, ''.join(parts[:index]))} {self.sequence(parts[index:])}"
         return self.rule(f"{_ANY_TEXT} {self.sequence([''.join(parts)])}", attributes="[lazy]")
 
 

@@ -12,6 +12,8 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay_core.grammar import UNSATISFIABLE, compile_grammar, matcher_problem, warm_up
+from kvrelay_router.outputs.answer_parser import HARMONY_TAGS
+from kvrelay_router.structured_output.answers import harmony_answer, plain_answer
 from kvrelay_router.structured_output.builder import (
     GrammarBuilder,
     choice_expression,
@@ -77,7 +79,8 @@ class GrammarService(HelperService):
         return None
 
     def _compile(self, spec: GrammarSpec) -> CompiledGrammar:
-        builder, answer = GrammarBuilder(dict(spec.marker_ids)), None
+        builder, answer, calls = GrammarBuilder(dict(spec.marker_ids)), None, None
+        is_harmony = spec.think_tags == HARMONY_TAGS
         checks: dict[str | None, SchemaCheck] = {}
         if spec.output is not None:
             self._work_on(Subject(spec.output.param), spec)
@@ -90,15 +93,11 @@ class GrammarService(HelperService):
                 if tool.input_grammar is not None:
                     tools[tool.name] = _read_input_grammar(tool.input_grammar)
             self._work_on(spec.subject, spec)
-            calls = builder.calls(spec.tool_format, tools, parallel=spec.parallel_calls)
-            if spec.must_call:
-                answer = builder.opened(spec.tool_format, calls)
-            elif answer:
-                answer += " | " + builder.opened(spec.tool_format, calls)
-            else:
-                answer = builder.text_or_calls(spec.tool_format, calls)
-        assert answer is not None
-        grammar = builder.finish(answer, spec.reasoning, spec.think_tags)
+            # In Harmony a call ends the answer.
+            calls = builder.calls(spec.tool_format, tools, parallel=spec.parallel_calls and not is_harmony)
+        grammar = builder.finish(
+            (harmony_answer if is_harmony else plain_answer)(builder, spec, answer, calls)
+        )
         if len(grammar) > _MAX_GRAMMAR_BYTES:
             raise SchemaError("", f"the grammar is over {_MAX_GRAMMAR_BYTES >> 20} MiB", "Simplify it.")
         is_checked = not spec.tools and spec.output and spec.output.kind not in ("grammar", "structural_tag")

@@ -72,7 +72,8 @@ def everywhere(text):
     }
 
 
-def check_every_place(model, delimiters):
+def check_every_place(model, delimiters, stripped=()):
+    """The template cuts an answer at the `stripped` ones, but sees none of them when the ids are made."""
     expected = delimiters_in(model, delimiters, prompt(model, **everywhere("a")).encode(""))
     assert expected
     for delimiter in delimiters:
@@ -82,7 +83,7 @@ def check_every_place(model, delimiters):
             made = prompt(model, **everywhere(text))
             token_ids = made.encode("")
             assert delimiters_in(model, delimiters, token_ids) == expected, text
-            assert model.tokenizer.decode(token_ids) == made.text
+            assert delimiter in stripped or model.tokenizer.decode(token_ids) == made.text
 
 
 def check_other_text(model):

@@ -1,10 +1,8 @@
 """Models' own chat templates. The trl package has copies: pip install --no-deps trl"""
 
 import dataclasses
-import importlib.util
 import json
 import os
-from pathlib import Path
 
 import pytest
 
@@ -14,6 +12,7 @@ from kvrelay_router.inputs.decoding import convert_body
 from kvrelay_router.outputs.answer_parser import AnswerParser, AnswerSyntax, Reasoning
 from kvrelay_router.outputs.message import MessageBuilder
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
+from tests.router.families import published_template
 from tests.router.harness import CHAT
 
 FORMATS = {
@@ -22,8 +21,10 @@ FORMATS = {
     "glm4_7": "glm47", "glm5_1": "glm47", "llama3_1": "llama3_json", "llama3_2": "llama3_json",
     "mistral_medium_3_5": "mistral", "deepseekv3": "deepseek_v3", "deepseekv3_v3": "deepseek_v3",
     "deepseek_r1_distill": "deepseek_v3", "deepseekv3_v5": "deepseek_v31", "deepseekv3_v6": "deepseek_v31",
+    "glm5_2": "glm47", "glm5_3": "glm47", "nemotron_3_nano": "qwen3_xml", "nemotron_3_ultra": "qwen3_xml",
+    "gemma4_v2": "gemma4", "gemma4_v5": "gemma4", "gemma4_v8": "gemma4", "deepseekv4_1_flash": "deepseek_v41",
     # These know nothing of tools.
-    "smollm2": "hermes", "mistral": "hermes", "gemma3": "hermes", "phi4_mini": "hermes",
+    "smollm2": "hermes", "mistral": "hermes", "gemma3": "hermes", "phi4_mini": "hermes", "phi3_5": "hermes",
 }  # fmt: skip
 PROPERTIES = {
     "code": {"type": "string"}, "line": {"type": "integer"}, "dry": {"type": "boolean"},
@@ -46,9 +47,7 @@ every_template = pytest.mark.parametrize("name", FORMATS)
 
 @pytest.fixture
 def render(shared_router, monkeypatch, name):
-    if not (trl := importlib.util.find_spec("trl")):
-        pytest.skip("needs: pip install --no-deps trl")
-    template = (Path(trl.origin).parent / f"chat_templates/{name}.jinja").read_text()
+    template = published_template(name)
     model = shared_router.gateway.backend.model
     monkeypatch.setattr(model.tokenizer, "chat_template", lambda with_tools: template)
     return lambda messages, **fields: render_chat(
@@ -79,8 +78,9 @@ def test_the_calls_that_a_template_writes_are_read_back(render, name, num_calls)
     assert "tell_time" in asked.text
     whole = render(after_calls(*[json.dumps(ARGUMENTS)] * num_calls), tools=TOOLS).text
     assert whole.count("OUTCOME") == num_calls
-    # R1's template opens reasoning for a new turn, but not for a past one.
-    shared = os.path.commonprefix([asked.text.removesuffix("<think>\n"), whole])  # noqa: RUF071
+    # R1's and Gemma's templates begin a new turn with a think tag, but not a past one.
+    begun = asked.text.removesuffix("<think>\n").removesuffix("<|channel>thought\n<channel|>")
+    shared = os.path.commonprefix([begun, whole])  # noqa: RUF071
     message = parse(dataclasses.replace(asked, reasoning=Reasoning.NONE), whole[len(shared) :])
     assert [(call.name, json.loads(call.arguments)) for call in message.calls] == [
         ("edit_file", ARGUMENTS)

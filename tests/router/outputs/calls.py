@@ -34,15 +34,24 @@ class Format(NamedTuple):
     before: str = ""  # a run of calls
     between: str = ""
     after: str = ""
+    quote: str = ""  # around a string, in place of JSON's quotes and escapes
 
     def argument(self, key, value):
         is_text = isinstance(value, str)
         head = self.key.replace("KEY", key).replace("IS_TEXT", json.dumps(is_text))
         return head + (value if is_text else json.dumps(value)) + self.value_end
 
+    def value(self, value):
+        if self.quote and isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{self.value(item)}" for key, item in value.items()) + "}"
+        if self.quote and isinstance(value, list):
+            return f"[{','.join(map(self.value, value))}]"
+        is_raw = self.quote and isinstance(value, str)
+        return self.quote + value + self.quote if is_raw else json.dumps(value, ensure_ascii=False)
+
     def call(self, name, arguments):
         tagged = "".join(self.argument(*item) for item in arguments.items())
-        body = tagged if self.key else json.dumps(arguments, ensure_ascii=False)
+        body = tagged if self.key else self.value(arguments)
         return self.head.replace("NAME", name) + body + "".join(self.closers)
 
     def write(self, *calls):
@@ -86,11 +95,21 @@ FORMATS = {
     "glm47": Format(
         "glm47", "<tool_call>NAME", ("</tool_call>",), "<arg_key>KEY</arg_key><arg_value>", "</arg_value>"
     ),
+    # V4's differs from V3.2's only in the name of the block.
     "deepseek_v32": Format(
         "deepseek_v32", f'<{_D}invoke name="NAME">\n', (f"</{_D}invoke>\n",),
         f'<{_D}parameter name="KEY" string="IS_TEXT">', f"</{_D}parameter>\n",
         before=f"<{_D}function_calls>\n", after=f"</{_D}function_calls>",
     ),
+    "minimax_m2": Format(
+        "minimax_m2", '<invoke name="NAME">\n', ("</invoke>\n",), '<parameter name="KEY">', "</parameter>\n",
+        before="<minimax:tool_call>\n", after="</minimax:tool_call>",
+    ),
+    "kimi_k2": Format(
+        "kimi_k2", "<|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>", ("<|tool_call_end|>",),
+        before="<|tool_calls_section_begin|>", after="<|tool_calls_section_end|>",
+    ),
+    "gemma4": Format("gemma4", "<|tool_call>call:NAME", ("<tool_call|>",), quote='<|"|>'),
 }  # fmt: skip
 TAGGED = {name: form for name, form in FORMATS.items() if form.key}
 

@@ -12,6 +12,7 @@ from tests.router.outputs.calls import FORMATS, STRING, TAGGED, TOOLS, Answer, r
 every_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 every_tagged_format = pytest.mark.parametrize("form", TAGGED.values(), ids=TAGGED)
 QWEN, HERMES, GLM = FORMATS["qwen3_xml"], FORMATS["hermes"], FORMATS["glm47"]
+GEMMA, KIMI = FORMATS["gemma4"], FORMATS["kimi_k2"]
 SAVE = ("save", {"text": "hi", "path": "a.py"})
 NOW = ("now", {})
 PLAIN = [
@@ -122,7 +123,7 @@ def slips(form, calls):
         for index in range(1, len(pieces)):
             for slip in (form.value_end.endswith("\n") * "\n" * (closer == form.value_end), closer * 2):
                 yield closer.join(pieces[:index]) + slip + closer.join(pieces[index:])
-    if form.parser.startswith("deepseek"):
+    if form.parser.startswith(("deepseek", "kimi", "minimax")):
         yield text.removeprefix(form.before).removesuffix(form.after)
     if form is QWEN:
         yield text.replace("<tool_call>\n", "").replace("</tool_call>", "")
@@ -231,6 +232,11 @@ def test_a_value_may_end_with_a_quoted_closer_or_pair(form):
         (GLM, GLM.write(SAVE).replace("<arg_value>a.py", "a.py")),
         (GLM, GLM.write(SAVE).replace("</arg_key>", "")),
         (GLM, '<tool_call>save{"text": "hi", "path": "a.py"}</tool_call>'),
+        (GEMMA, GEMMA.write(SAVE).replace("call:", ":")),
+        (GEMMA, GEMMA.write(SAVE).replace('<|"|>', '"')),
+        (GEMMA, GEMMA.write(SAVE).replace('<|"|>', "")),
+        (GEMMA, GEMMA.write(SAVE).replace(",path:", ', <|"|>path<|"|>: ').replace("}", "")),
+        (KIMI, KIMI.write(SAVE).replace("functions.save:0", " save ")),
         (HERMES, HERMES.write(SAVE).replace("}}", "")),
         (HERMES, HERMES.write(SAVE).replace("}}", ",},}")),
     ],
@@ -256,6 +262,8 @@ def test_json_is_mended_where_it_has_one_meaning():
         (QWEN, QWEN.write(SAVE).replace("<parameter=path>", "and\n<parameter=path>")),
         (QWEN, QWEN.write(SAVE).replace("<parameter=text>", "text:")),
         (QWEN, QWEN.write(SAVE).partition(".py")[0]),
+        (GEMMA, GEMMA.write(SAVE).replace('hi<|"|>', "hi")),
+        (GEMMA, GEMMA.write(SAVE).replace(",", " ")),
         (HERMES, HERMES.write(SAVE).replace("hi", 'say "hi" now')),
         (HERMES, HERMES.write(SAVE).replace("hi", 'a "}} b')),
         (HERMES, HERMES.write(SAVE).replace('"hi"', '"hi"}')),

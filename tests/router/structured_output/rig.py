@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 from msgspec.structs import asdict
 
@@ -12,6 +13,7 @@ from kvrelay_router.inputs.decoding import convert_body
 from kvrelay_router.inputs.jobs import make_job
 from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.inputs.tool_choice import RestrictedChatBody
+from kvrelay_router.outputs.answer_parser import HARMONY_TAGS
 from kvrelay_router.outputs.message import MessageBuilder
 from kvrelay_router.outputs.output_processor import OutputProcessor
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
@@ -29,21 +31,26 @@ class LocalService(GrammarService):
         pass
 
 
+def _write_agent(folder, markers_are):
+    write_model_folder(folder)
+    tokenizer = build_tokenizer()
+    tokenizer.chat_template = AGENT_TEMPLATE
+    if markers_are != "text":
+        markers = sorted({"<think>", "</think>", *(m for f in TOOL_FORMATS.values() for m in f.markers)})
+        tokenizer.add_tokens(markers, special_tokens=markers_are == "special")
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"vocab_size": len(tokenizer), "eos_token_id": EOS_ID}))
+
+
 class Model:
-    def __init__(self, folder, markers_are):
-        write_model_folder(folder)
-        tokenizer = build_tokenizer()
-        if markers_are != "text":
-            markers = sorted({"<think>", "</think>", *(m for f in TOOL_FORMATS.values() for m in f.markers)})
-            tokenizer.add_tokens(markers, special_tokens=markers_are == "special")
-        tokenizer.save_pretrained(folder)
-        (folder / "config.json").write_text(
-            json.dumps({"vocab_size": len(tokenizer), "eos_token_id": EOS_ID})
-        )
-        source = ModelSource("m", folder, "")
-        self.served = load_served_model(RouterConfig(source, "m", (), chat_template=AGENT_TEMPLATE))
-        self.grammars = LocalMatchers(folder, len(tokenizer))
-        texts = ['"', "]", "}", "@", "z", *(text for text in tokenizer.get_added_vocab() if "/" in text)]
+    def __init__(self, folder, markers_are=None):
+        """Without `markers_are`, the folder already holds a model."""
+        if markers_are:
+            _write_agent(folder, markers_are)
+        self.served = load_served_model(RouterConfig(ModelSource("m", folder, ""), "m", ()))
+        self.grammars, tokenizer = LocalMatchers(folder, self.served.vocab_size), self.served.tokenizer
+        closing = (text for text in tokenizer.vocabulary.added_ids if re.search(r'/|"|end|\w\|>$', text))
+        texts = ['"', "]", "}", "@", "z", *closing]
         self._closers = {tokenizer.encode(text, add_special_tokens=False)[0] for text in texts}
 
     def prompt(self, parser=None, input_grammars=None, **fields):
@@ -73,7 +80,9 @@ class Model:
     def random_answer(self, prompt, rng, phrases=("</parameter>",)):
         """Tokens that close something are favoured, so that it soon ends. `phrases` are tried often."""
         matcher, log = self.grammars.start(prompt.requests[0].params.grammar, []), ChoiceLog()
-        planned = []
+        planned, syntax = [], prompt.text_options[0].syntax
+        if syntax and syntax.think_tags == HARMONY_TAGS:  # in which reasoning cannot be turned off
+            phrases = [*phrases, HARMONY_TAGS.end]
         while not log.finish_reason:
             allowed = matcher.allowed()
             closers = sorted(self._closers.intersection(allowed))

@@ -14,6 +14,7 @@ from kvrelay_router.outputs.output_processor import OutputProcessor
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.request import ChoiceLog
 from tests.router.harness import WEATHER
+from tests.router.outputs.calls import FORMATS
 from tests.router.structured_output.rig import Model, as_tool
 
 PICK = {
@@ -74,6 +75,7 @@ EDIT = {
 def test_a_forced_call_whose_strings_quote_its_own_markup_is_read_as_a_valid_call(model, parser):
     form, rng = TOOL_FORMATS[parser], random.Random(parser)
     phrases = [*form.markers, *form.closers, form.call_start, "\n", " ", '"', "}", "null", "</think>", "```"]
+    phrases += [form.string_quote, ":"] * 2 * bool(form.string_quote)
     if form.tags:
         phrases += [form.value_end, form.value_end, form.key_start + "note>\n"]
     for schema in (EDIT, {"additionalProperties": {"type": "string"}}):
@@ -131,6 +133,22 @@ def test_a_constrained_call_keeps_the_models_own_tags(model, parser, choice):
         assert json.loads(call.arguments) == arguments
     for wrong in ({"code": "a"}, least | {"unit": "2"}, least | {"line": 0}, least | {"more": [1]}):
         assert not model.accepts(tagged_call(parser, **wrong), **fields)
+
+
+def test_gemmas_notation_is_kept_for_every_value_that_it_can_constrain(model):
+    gemma = FORMATS["gemma4"]
+    schema = EDIT | {"properties": EDIT["properties"] | {"id": {"type": "string", "pattern": "^a+$"}}}
+    fields = as_tool(schema) | {"parser": "gemma4", "reasoning_effort": "none"}
+    least = {"code": ' if a < b:\n  "}\\"\n', "unit": "1"}
+    for arguments in (
+        least,
+        least | {"unit": None, "note": "", "line": 3, "more": ["12"], "tags": ["a:", ""]},
+    ):
+        assert model.accepts(text := gemma.write(("edit", arguments)), **fields)
+        assert json.loads(model.read(text, **fields).calls[0].arguments) == arguments
+    for wrong in ({"code": "a"}, least | {"unit": "2"}, least | {"line": 0}, least | {"id": "b"}):
+        assert not model.accepts(gemma.write(("edit", wrong)), **fields)
+    assert model.accepts(gemma.write(("edit", least)).replace("unit:", 'id:"aa",unit:'), **fields)
 
 
 def test_what_tags_cannot_enforce_is_written_as_json(model):

@@ -15,6 +15,7 @@ from kvrelay_router.outputs.text_stream import Reading, TextStream
 from kvrelay_router.outputs.tool_parsers.json_reader import copy_container, copy_scalar, read_string
 
 TOOL_NAME = re.compile(r"[\w.:/-]*")
+CALL_NUMBER = "{number}"  # in a layout, stands for the call's place in the conversation
 _REST_OF_STRING = re.compile(r'^"|"\s*}')
 # A delta cannot be taken back if its call then breaks. So only a call that is long enough to be worth
 # watching is streamed before it is whole.
@@ -64,6 +65,9 @@ class ToolParser(ABC):
     needs_opener: ClassVar[bool] = True  # False if `call_start` alone is unmistakable
     other_openers: ClassVar[tuple[str, ...]] = ()  # a model's slips, which `read_call` must skip
     closers: ClassVar[tuple[str, ...]] = ()  # what may follow a call's arguments, innermost first
+    string_quote: ClassVar[str] = ""  # if it has one, strings have no escapes and keys no quotes
+    reserves_markers: ClassVar[bool] = False  # in a client's text they stay text
+    end_markers: ClassVar[tuple[str, ...]] = ()  # tokens that end an answer, which some configs leave out
 
     def __init__(
         self,
@@ -103,9 +107,11 @@ class ToolParser(ABC):
     def write_calls(cls, calls: Sequence[tuple[str, str]]) -> str:
         """The text of calls, from each one's name and JSON arguments."""
         form = cls.layout
+        after_name = "".join(form.after_name)
         written = "".join(form.between_calls).join(
-            "".join((*form.before_name, name, *form.after_name, arguments, *form.after_arguments))
-            for name, arguments in calls
+            "".join((*form.before_name, name, after_name.replace(CALL_NUMBER, str(number))))
+            + "".join((arguments, *form.after_arguments))
+            for number, (name, arguments) in enumerate(calls)
         )
         return "".join((cls.opener, *form.before_calls, written, *form.after_calls))
 
@@ -156,6 +162,12 @@ class ToolParser(ABC):
         self._is_call = True
         self._send_if_due()
 
+    def finish_call(self) -> None:
+        self.confirm_call()
+        self._send()
+        self._out.arguments("}")
+        self._has_whole_call, self._is_call, self._is_sent = True, False, False
+
     def read_json_call(self) -> Reading[bool]:
         """{"name": ..., "arguments": ...}, with its keys in any order."""
         stream = self.stream
@@ -194,7 +206,8 @@ class ToolParser(ABC):
         """An object, a string that holds one, or null."""
         stream = self.stream
         if (yield from stream.peek("{")):
-            return bool((yield from copy_container(stream, self.write, self.closers, on_value)))
+            reading = copy_container(stream, self.write, self.closers, on_value, self.string_quote)
+            return bool((yield from reading))
         source = "" if (yield from stream.literal("null")) else (yield from read_string(stream))
         if source is None:
             return False
@@ -220,10 +233,7 @@ class ToolParser(ABC):
     def _read_calls(self, start: int) -> Reading[None]:
         stream = self.stream
         while (yield from self.read_call()):
-            self.confirm_call()
-            self._send()
-            self._out.arguments("}")
-            self._has_whole_call, self._is_call, self._is_sent = True, False, False
+            self.finish_call()
             while (yield from stream.accept(*self.closers)):
                 pass
             start = stream.offset
@@ -235,9 +245,9 @@ class ToolParser(ABC):
             if not (yield from self.has_next_call()):
                 stream.seek(start)
                 return
-        yield from self._give_up_call(start)
+        yield from self.give_up_call(start)
 
-    def _give_up_call(self, start: int) -> Reading[None]:
+    def give_up_call(self, start: int) -> Reading[None]:
         """Abandons a call that cannot be finished.
 
         A call that max_tokens cuts keeps its incomplete JSON. Any other becomes text.

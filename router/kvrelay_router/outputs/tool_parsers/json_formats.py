@@ -1,7 +1,9 @@
 """Formats in which a call's arguments are a JSON object."""
 
+import re
+
 from kvrelay_router.outputs.text_stream import Reading
-from kvrelay_router.outputs.tool_parsers.format import TOOL_NAME, CallLayout, ToolParser
+from kvrelay_router.outputs.tool_parsers.format import CALL_NUMBER, TOOL_NAME, CallLayout, ToolParser
 
 
 class HermesToolParser(ToolParser):
@@ -65,6 +67,32 @@ class GraniteToolParser(ToolParser):
         yield from self.stream.accept(*self.other_openers)
         yield from self.stream.accept("[")
         return (yield from self.read_json_call())
+
+
+class KimiK2ToolParser(ToolParser):
+    """In a section: <|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{...}<|tool_call_end|>"""
+
+    opener = "<|tool_calls_section_begin|>"
+    opener_parts = (opener,)
+    call_start = "<|tool_call_begin|>"
+    needs_opener = False
+    arguments_start = "<|tool_call_argument_begin|>"
+    closers = ("<|tool_call_end|>", "<|tool_calls_section_end|>")
+    markers = (opener, call_start, arguments_start, *closers)
+    reserves_markers = True
+    layout = CallLayout(
+        [call_start, "functions."], [":", CALL_NUMBER, arguments_start], closers[:1], [], closers[1:]
+    )
+
+    def read_call(self) -> Reading[bool]:
+        stream = self.stream
+        yield from stream.accept(self.call_start)
+        yield from stream.space()
+        call_id = yield from stream.read_run(TOOL_NAME)
+        if not self.begin_call(re.sub(r"^functions\.|:\d+$", "", call_id)):
+            return False
+        is_marked = (yield from stream.accept(self.arguments_start)) or (yield from stream.peek("{"))
+        return bool(is_marked) and (yield from self.read_json_arguments())
 
 
 def _deepseek_marker(words: str) -> str:

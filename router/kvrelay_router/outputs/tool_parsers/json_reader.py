@@ -1,7 +1,7 @@
 """Copies JSON from a model's text as it arrives. What it writes is valid JSON, or the beginning of some.
 
 It mends the slips that have one meaning: a line break inside a string, an unescaped backslash, a trailing
-comma, Python's constants, and brackets left open before a closing tag.
+comma, Python's constants, and brackets left open before a closing tag. It also reads Gemma's notation.
 """
 
 import json
@@ -18,6 +18,7 @@ _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _UNICODE_ESCAPE = re.compile(r"u[0-9A-Fa-f]{4}")
 # A regular expression's \. or \d. Not a Windows path, in which \n and \t would be misread too.
 _BARE_BACKSLASH = re.compile(r"\W|[dswDSW](?![A-Za-z])")
+_BARE_KEY = re.compile(r'[^:,{}\[\]<"\n]*')
 _CLOSING = {"{": "}", "[": "]"}
 
 
@@ -26,10 +27,12 @@ def copy_container(
     write: Sink,
     closers: tuple[str, ...] = (),
     on_value: Callable[[], None] = lambda: None,
+    quote: str = "",
 ) -> Reading[str | None]:
     """Copy the object or array that comes next, without its last bracket, which is returned.
 
     None if it is broken or cut short. `on_value` is called as each value inside it begins.
+    With a `quote`, a string may also be between two of those, without escapes, and a key may be bare.
     """
     open_brackets: list[str] = []  # what closes each, innermost last
     expected, comma = "value", ""
@@ -58,18 +61,56 @@ def copy_container(
         else:
             write(comma + space)
             is_key, comma = expected == "member" and open_brackets[-1] == "}", ""
-            if open_brackets and not is_key and character in ('"', *_CLOSING):
+            if open_brackets and not is_key and character in ('"', *quote[:1], *_CLOSING):
                 on_value()
             if character in _CLOSING and not is_key:
                 write(stream.take(1))
                 open_brackets.append(_CLOSING[character])
                 expected = "member"
-            elif (yield from copy_string(stream, write) if is_key else copy_scalar(stream, write)):
+            elif (yield from _copy_leaf(stream, write, quote, closers, is_key=is_key)):
                 expected = "colon" if is_key else "comma"
                 if not is_key:
                     on_value()
             else:
                 return None
+
+
+def _copy_leaf(
+    stream: TextStream, write: Sink, quote: str, closers: tuple[str, ...], *, is_key: bool
+) -> Reading[bool]:
+    if not quote or (yield from stream.peek('"')):
+        return (yield from copy_string(stream, write) if is_key else copy_scalar(stream, write))
+    if (yield from stream.literal(quote)):
+        return (yield from _copy_raw_string(stream, write, quote, closers))
+    start = stream.offset
+    if not is_key and (yield from copy_scalar(stream, write)):
+        return True
+    stream.seek(start)
+    word = (yield from stream.read_run(_BARE_KEY if is_key else _WORD)).strip()
+    if is_valid := bool(word) and (is_key or word[0].isalpha()):  # a word that lacks its quotes
+        write(json.dumps(word, ensure_ascii=False))
+    return is_valid
+
+
+def _copy_raw_string(stream: TextStream, write: Sink, quote: str, closers: tuple[str, ...]) -> Reading[bool]:
+    """Copy what follows an opening `quote`. It may hold whole strings, as it does if it quotes a call."""
+    last = ""
+
+    def add(text: str) -> None:
+        nonlocal last
+        last = text[-1:] or last
+        write(json.dumps(text, ensure_ascii=False)[1:-1])
+
+    write('"')
+    while (yield from stream.copy_until((quote,), add)):
+        may_open = last in (":", ",", "[") and (yield from stream.ahead(1)).strip()
+        if not may_open or (yield from stream.peek(*",:]}", *closers)):
+            write('"')
+            return True
+        add(quote)
+        if (yield from stream.copy_until((quote,), add)):
+            add(quote)
+    return False
 
 
 def copy_scalar(stream: TextStream, write: Sink) -> Reading[bool]:

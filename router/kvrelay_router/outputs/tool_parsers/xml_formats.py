@@ -1,6 +1,7 @@
 """Formats in which each argument is written between tags. Each reads a call with JSON arguments too."""
 
 import re
+from collections.abc import Sequence
 from typing import ClassVar
 
 from kvrelay_router.outputs.text_stream import Reading
@@ -102,36 +103,36 @@ class Glm47ToolParser(Glm45ToolParser):
 _DSML = "\uff5cDSML\uff5c"  # one token, which begins the name of each tag
 
 
-class DeepSeekV32ToolParser(TaggedToolParser):
-    """<function_calls><invoke name="f"><parameter name="key" string="true">value</parameter></invoke>..."""
+class _InvokeToolParser(TaggedToolParser):
+    """<BLOCK><invoke name="f"><parameter name="key">value</parameter></invoke></BLOCK>
 
-    opener = f"<{_DSML}function_calls>"
-    opener_parts = ("<", _DSML, "function_calls>")
-    markers = (_DSML,)
-    call_start = name_start = f'<{_DSML}invoke name="'
+    A subclass gives the parts of its BLOCK's tags, and those that come before the name of each other tag.
+    With `is_typed`, a parameter's tag also says whether its value is a string.
+    """
+
     needs_opener = False
-    closers = (f"</{_DSML}invoke>", f"</{_DSML}function_calls>")
-    key_start = f'<{_DSML}parameter name="'
-    key_lookalikes = (f"<{_DSML}parameter", "<parameter")
-    value_end = f"</{_DSML}parameter>"
-    layout = CallLayout(
-        before_name=["<", _DSML, 'invoke name="'],
-        after_name=['">\n'],
-        after_arguments=["\n</", _DSML, "invoke>\n"],
-        between_calls=[],
-        after_calls=["</", _DSML, "function_calls>"],
-        before_calls=["\n"],
-    )
-    tags = TagLayout(
-        before_name=layout.before_name,
-        after_name=layout.after_name,
-        before_key=["<", _DSML, 'parameter name="'],
-        before_text=['" string="true">'],
-        before_json=['" string="false">'],
-        value_closer=["</", _DSML, "parameter>"],
-        after_value=["\n"],
-        after_arguments=["</", _DSML, "invoke>\n"],
-    )
+
+    def __init_subclass__(cls, block: Sequence[Sequence[str]], prefix: Sequence[str], is_typed: bool) -> None:
+        super().__init_subclass__()
+        cls.opener_parts, block_end = block
+        invoke, invoke_end = ["<", *prefix, 'invoke name="'], ["</", *prefix, "invoke>"]
+        key, value_end = ["<", *prefix, 'parameter name="'], ["</", *prefix, "parameter>"]
+        cls.opener = "".join(cls.opener_parts)
+        cls.call_start = cls.name_start = "".join(invoke)
+        cls.closers = ("".join(invoke_end), "".join(block_end))
+        cls.key_start, cls.value_end = "".join(key), "".join(value_end)
+        cls.key_lookalikes = (f"<{''.join(prefix)}parameter", "<parameter")
+        cls.layout = CallLayout(invoke, ['">\n'], ["\n", *invoke_end, "\n"], [], block_end, ["\n"])
+        cls.tags = TagLayout(
+            before_name=invoke,
+            after_name=['">\n'],
+            before_key=key,
+            before_text=['" string="true">' if is_typed else '">'],
+            before_json=['" string="false">' if is_typed else '">'],
+            value_closer=value_end,
+            after_value=["\n"],
+            after_arguments=[*invoke_end, "\n"],
+        )
 
     def read_name(self) -> Reading[str | None]:
         stream = self.stream
@@ -149,3 +150,33 @@ class DeepSeekV32ToolParser(TaggedToolParser):
         if '"true"' in attributes:
             return ArgumentKey(name, frozenset({"string"}))
         return ArgumentKey(name, frozenset() if '"false"' in attributes else None)
+
+
+def _dsml_block(name: str) -> list[list[str]]:
+    return [[bracket, _DSML, f"{name}>"] for bracket in ("<", "</")]
+
+
+class DeepSeekV32ToolParser(
+    _InvokeToolParser, block=_dsml_block("function_calls"), prefix=[_DSML], is_typed=True
+):
+    markers = (_DSML,)
+
+
+class DeepSeekV4ToolParser(_InvokeToolParser, block=_dsml_block("tool_calls"), prefix=[_DSML], is_typed=True):
+    markers = (_DSML,)
+    reserves_markers = True
+
+
+class DeepSeekV41ToolParser(
+    _InvokeToolParser, block=_dsml_block(" calls"), prefix=[_DSML, " "], is_typed=True
+):
+    markers = (_DSML,)
+    reserves_markers = True
+
+
+_MINIMAX = ("<minimax:tool_call>", "</minimax:tool_call>")
+
+
+class MiniMaxM2ToolParser(_InvokeToolParser, block=[_MINIMAX[:1], _MINIMAX[1:]], prefix=[], is_typed=False):
+    markers = _MINIMAX
+    reserves_markers = True
