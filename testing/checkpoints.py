@@ -129,6 +129,26 @@ _NEMOTRON = {
     "rescale_prenorm_residual": False,
     "time_step_min": 1e-9,  # it is for initialising, but transformers 5.17 also clamps a prompt's steps to it
 }
+_DEEPSEEK_V4 = _INDEXER | {
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128] * 4,  # for as many layers as a test asks for
+    "compress_rate_hca": 32,  # two pages, and short enough for any test's prompts to have some
+    "index_topk": 6,
+    "num_hash_layers": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 64,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": SLIDING_WINDOW,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 64,  # transformers takes it for the experts'
+    "moe_intermediate_size": 64,
+    "swiglu_limit": 1.5,
+    "rope_parameters": {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128},
+}
 
 
 @dataclass(frozen=True)
@@ -203,6 +223,7 @@ FAMILIES = {
     "qwen3_5_moe_text": Family("qwen3_5_moe_text", _HYBRID_EXPERTS | {"rope_parameters": _MROPE}),
     "deepseek_v3": Family("deepseek_v3", _DEEPSEEK, sharded=True),
     "deepseek_v32": Family("deepseek_v32", _DEEPSEEK | _INDEXER),
+    "deepseek_v4": Family("deepseek_v4", _DEEPSEEK_V4),
     "glm_moe_dsa": Family("glm_moe_dsa", _LATENT | _INDEXER | {"qk_nope_head_dim": 24}),
     # Layers 1 and 3 have no indexer.
     "glm_shared_indexer": Family(
@@ -314,6 +335,8 @@ def write_checkpoint(
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
                 parameter.normal_(0.0, 0.2)
+            elif name.endswith(("sinks", "_hc.base", "_hc.scale", "hc_base", "hc_scale")):
+                parameter.normal_(0.0, 1.0)
             elif name.endswith("A_log"):  # most heads must remember for long, or a lost state would go unseen
                 rates = torch.linspace(-8.0, -1.0, len(parameter), device=parameter.device)
                 parameter.copy_(rates[torch.randperm(len(parameter))])
@@ -332,6 +355,9 @@ def write_checkpoint(
                 buffer.uniform_(0.5, 1.2)
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.1)
+            elif name.endswith("tid2eid"):
+                scores = torch.rand(len(buffer), model.config.n_routed_experts, device=buffer.device)
+                buffer.copy_(scores.topk(buffer.shape[1]).indices)
     model.to(getattr(torch, dtype))
     model.generation_config = GenerationConfig(bos_token_id=BOS_ID, eos_token_id=[EOS_ID, TURN_END_ID])
     size_bytes = sum(parameter.nbytes for parameter in model.parameters())

@@ -9,6 +9,7 @@ from kvrelay_engine.distributed.mesh import Mesh
 from kvrelay_engine.layers.base import BuildContext
 from kvrelay_engine.models import (
     deepseek,
+    deepseek_v4,
     gemma,
     gemma4,
     glm4_moe,
@@ -22,6 +23,7 @@ from kvrelay_engine.models import (
 from kvrelay_engine.models.causal_lm import CausalLM, DraftModelClass, Family
 from kvrelay_engine.models.config import ModelConfig
 from kvrelay_engine.models.config_file import read_config
+from kvrelay_engine.models.mtp import MultiTokenPredictor
 from kvrelay_engine.weights import WeightLoader
 from kvrelay_kernels.mode import KernelMode
 
@@ -31,6 +33,7 @@ FAMILIES: dict[str, Family] = {  # by model_type
     **qwen3_next.FAMILIES,
     **granite.FAMILIES,
     **deepseek.FAMILIES,
+    **deepseek_v4.FAMILIES,
     **glm4_moe.FAMILIES,
     **kimi.FAMILIES,
     **nemotron_h.FAMILIES,
@@ -91,8 +94,9 @@ def load_model(
             from kvrelay_engine.models.fallback.model import FallbackLM
 
             return FallbackLM(context, config)
-        decoder_layer = FAMILIES[config.hf.fields["model_type"]].decoder_layer
-        return CausalLM(context, config, decoder_layer, draft_model)
+        family = FAMILIES[config.hf.fields["model_type"]]
+        own = family.predictor if draft_model is MultiTokenPredictor else None
+        return CausalLM(context, config, family.decoder_layer, own or draft_model)
 
     if not with_weights:
         return build(allocator, None)

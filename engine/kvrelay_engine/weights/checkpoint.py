@@ -28,6 +28,17 @@ _NESTINGS = (
     },
     {"backbone.": "model.", "model.embeddings.": "model.embed_tokens.", "model.norm_f.": "model.norm."},
 )
+# DeepSeek-V4 is known by its hyper-connections. As published, its names lack "model.".
+_DEEPSEEK_V4_HEADS = ("hc_head_fn", "model.hc_head.hc_fn")
+_DEEPSEEK_V4_NAMES = {
+    r"^(?=layers\.|norm\.|hc_head_)": "model.",
+    r"^embed\.": "model.embed_tokens.",
+    r"^head\.": "lm_head.",
+    r"\.scale$": ".weight_scale_inv",
+    # Where save_pretrained departs from them.
+    r"\.hc_head\.hc_": ".hc_head_",
+    r"\.attn\.norm\.": ".attn.kv_norm.",
+}
 # Older checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
 # Like one in the decoder or its head, an unread tensor with such a name was meant to act on the logits.
@@ -124,6 +135,9 @@ class Checkpoint:
 
 def text_only_names(tensors: dict[str, _T]) -> dict[str, _T]:
     """Under the names that they would have if the language model were not nested."""
+    if any(name in tensors for name in _DEEPSEEK_V4_HEADS):
+        for pattern, plain in _DEEPSEEK_V4_NAMES.items():
+            tensors = {re.sub(pattern, plain, name): held for name, held in tensors.items()}
     for prefixes in ({}, *_NESTINGS):
         renamed = tensors
         for nested, plain in prefixes.items():
