@@ -36,12 +36,19 @@ class Shape:
 DEEPSEEK_ROUTING = ExpertRouting(256, 8, scoring="sigmoid", scale=2.5, num_groups=8, top_groups=4)
 SHAPES = {
     "qwen3-30b-a3b": Shape(2048, 768, ExpertRouting(128, 8), 128),
+    "gpt-oss-20b": Shape(2880, 2880, ExpertRouting(32, 4), 32),
     "qwen3-next": Shape(2048, 512, ExpertRouting(512, 10), 512),
     "deepseek-v3-tp8": Shape(7168, 256, DEEPSEEK_ROUTING, 256),  # one of 8 ranks, with a slice of each expert
     "deepseek-v3-ep8": Shape(7168, 2048, DEEPSEEK_ROUTING, 32),  # one of 8 ranks, with whole experts
 }
 TOKENS = (1, 4, 16, 64, 256, 512, 2048, 8192)
-WEIGHTS = {"bfloat16": (16, 2.0), "fp8": (Fp8Scaling.BLOCK, 1.0), "4-bit": (4, 0.5)}  # form, and bytes each
+WEIGHTS = {  # form, and bytes each
+    "bfloat16": (16, 2.0),
+    "fp8": (Fp8Scaling.BLOCK, 1.0),
+    "4-bit": (4, 0.5),
+    "mxfp4": ("mxfp4", 17 / 32),
+    "nvfp4": ("nvfp4", 9 / 16),
+}
 KERNELS = select(KernelMode.FAST)
 
 

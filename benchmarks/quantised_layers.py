@@ -24,8 +24,13 @@ HIDDEN, INNER, QKV, NUM_LAYERS = 4096, 12288, 6144, 2
 MATRICES = (QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)
 NUM_WEIGHTS = sum(rows * columns for rows, columns in MATRICES)
 # Their form, their bits with scales, and the speed of their products.
-WEIGHTS = {"bfloat16": (16, 16, 1), "FP8": (Fp8Scaling.BLOCK, 8.25, 2), "4-bit": (4, 4.25, 1)}
-TOKENS = (32, 128, 256, 512, 2048, 8192)
+WEIGHTS = {
+    "bfloat16": (16, 16, 1),
+    "FP8": (Fp8Scaling.BLOCK, 8.25, 2),
+    "4-bit": (4, 4.25, 1),
+    "NVFP4": ("nvfp4", 4.5, 1),
+}
+TOKENS = (1, 32, 128, 192, 256, 512, 2048, 8192)
 KERNELS = select(KernelMode.FAST)
 
 

@@ -53,6 +53,10 @@ CASES = [
         for format_name in ("fp8", "gptq", "awq", "w4a16", "gptq-act-order")
     ),
     ("qwen3", "fp8-static", "float16"),
+    ("qwen3", "modelopt-nvfp4", "bfloat16"),
+    ("qwen3", "compressed-nvfp4", "float16"),
+    ("qwen3_moe", "compressed-nvfp4", "bfloat16"),
+    ("qwen3_moe", "compressed-mxfp4", "bfloat16"),
     ("qwen3_moe", "at load", "bfloat16"),
     # As they are published.
     ("qwen3_moe", "gptq", "float16"),

@@ -5,9 +5,10 @@ import torch
 
 from kvrelay_kernels.experts import Choices, ExpertRouting, ExpertWeights, Router, select
 from kvrelay_kernels.experts.interface import NO_EXPERT
-from kvrelay_kernels.layers import Norm, Residual
+from kvrelay_kernels.layers import RELU2, SWIGLU, Activation, Norm, Residual
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Quantised
+from testing.random_weights import random_weights
 from testing.triton_targets import compile_for_cards
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
@@ -151,6 +152,62 @@ def test_quantised_products_match_the_dequantised(device, bits, group_size, orde
     plain = ExpertWeights(held, *(matrix.dequantise(dtype) for matrix in matrices))
     expected = added(REFERENCE, choices, plain, routing).float()
     torch.testing.assert_close(ours, expected, atol=0.03, rtol=0.01)
+
+
+def check_fp4_experts(device, form, routing, held, size, inner_size, activation, dtype, token_counts):
+    shapes = (len(held), activation.parts * inner_size, size), (len(held), size, inner_size)
+    matrices = [random_weights(shape, form, device, dtype) for shape in shapes]
+    biases = [torch.randn(shape[:2], device=device).to(dtype) / 4 for shape in shapes]
+    weights = ExpertWeights(held, *matrices, activation, *biases)
+    wide = (
+        torch.stack([matrix[index].dequantise(dtype) for index in range(len(held))]) for matrix in matrices
+    )
+    plain, router = (
+        ExpertWeights(held, *wide, activation, *biases),
+        random_router(routing, size, device, dtype),
+    )
+    for num_tokens in token_counts:
+        hidden, num_real = (
+            torch.randn(num_tokens, size, device=device).to(dtype),
+            num_tokens - num_tokens // 9,
+        )
+        hidden[num_real:] = torch.nan
+        choices = route(REFERENCE, hidden, router, num_real)
+        ours, expected = added(FAST, choices, weights, routing), added(REFERENCE, choices, plain, routing)
+        assert ((ours - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)).max() < 0.01, (
+            num_tokens
+        )
+        if ours.is_cuda:  # a race may be too small an error for the tolerance
+            assert torch.equal(ours, added(FAST, choices, weights, routing))
+
+
+@pytest.mark.parametrize(("form", "activation"), [("mxfp4", SWIGLU), ("nvfp4", RELU2)])
+def test_4_bit_floats_match_the_dequantised(device, form, activation):
+    check_fp4_experts(
+        device, form, ExpertRouting(3, 2), range(1, 3), 160, 32, activation, torch.bfloat16, [1, 10]
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        (
+            "mxfp4",
+            ExpertRouting(32, 4),
+            range(32),
+            2880,
+            2880,
+            Activation("silu", 7.0, 1.702, 1.0),
+            torch.bfloat16,
+        ),
+        ("mxfp4", ExpertRouting(8, 4), range(8), 2880, 736, SWIGLU, torch.float16),
+        ("nvfp4", ExpertRouting(32, 6), range(16, 32), 2688, 1856, RELU2, torch.bfloat16),
+    ],
+    ids=["gpt-oss-20b", "a quarter of gpt-oss", "half of Nemotron 3 Nano"],
+)
+def test_4_bit_floats_match_at_published_widths(device, case):
+    check_fp4_experts(device, *case, [1, 3, 20, 128, 900])
 
 
 @pytest.mark.gpu

@@ -9,6 +9,9 @@ from kvrelay_kernels.layers import SWIGLU, Linear, Norm, Residual, select
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.expansion import expand
+from testing.ptx import overwritten_operands
+from testing.quantised import E2M1
+from testing.random_weights import FP4_GROUPS, fill_with_fp4, random_weights
 from testing.triton_targets import compile_for_cards
 
 FAST, DETERMINISTIC = KernelMode.FAST, KernelMode.DETERMINISTIC
@@ -16,7 +19,9 @@ RELATIVE_ERROR = {torch.float32: 5e-6, torch.float16: 1.5e-3, torch.bfloat16: 1.
 
 
 def random_matrix(num_rows, num_groups, group_size, bits, dtype, device, *, ordered=False):
-    """An ordered one has padding in a tenth of its slots."""
+    """An ordered one has padding in a tenth of its slots. `bits` may also name a format of 4-bit floats."""
+    if fp4 := bits in FP4_GROUPS:
+        num_groups, group_size, bits = num_groups * group_size // FP4_GROUPS[bits], FP4_GROUPS[bits], 4
     num_slots = num_groups * group_size
     in_features = num_slots * 9 // 10 if ordered else num_slots
     matrix = Quantised.empty(
@@ -27,9 +32,12 @@ def random_matrix(num_rows, num_groups, group_size, bits, dtype, device, *, orde
         ordered=ordered,
         dtype=dtype,
         device=device,
+        fp4=fp4,
     )
     scales = (0.5 + torch.rand(num_rows, num_groups, device=device)) * in_features**-0.5
-    if bits == 4:
+    if fp4:
+        fill_with_fp4(matrix)
+    elif bits == 4:
         codes = torch.randint(16, (num_rows, num_slots), dtype=torch.uint8, device=device)
         matrix.fill(
             slice(None), codes, (scales / 6).half().float(), torch.randint_like(codes[:, :num_groups], 16)
@@ -87,7 +95,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 8, *(pytest.param(form, marks=pytest.mark.slow) for form in FP4_GROUPS)])
 @pytest.mark.parametrize(
     ("mode", "num_tokens", "num_rows", "groups", "dtype", "ordered"),
     [
@@ -105,7 +113,7 @@ def test_products_match_the_reference(device, bits, mode, num_tokens, num_rows, 
     check_products(mode, *random_operands(matrix, num_tokens, bias=ordered or dtype == torch.float32))
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 8, "mxfp4"])
 def test_many_tokens_go_through_an_expanded_matrix(device, bits):
     matrix = random_matrix(70, 3, 64, bits, torch.float16, device)
     hidden, _, linear, residual = random_operands(matrix, 2000, bias=True)
@@ -128,6 +136,46 @@ def test_every_code_expands_exactly(device, bits, dtype):
     assert torch.equal(matrix.dequantise(dtype), exact)
 
 
+@pytest.mark.parametrize("dtype", RELATIVE_ERROR)
+@pytest.mark.parametrize("group_size", FP4_GROUPS.values())
+def test_every_4_bit_float_expands_exactly_with_every_scale(device, group_size, dtype):
+    shape = 16, 256 * group_size
+    matrix = Quantised.empty(
+        shape, 256, group_size, bits=4, ordered=False, dtype=dtype, device=device, fp4=True
+    )
+    codes = (torch.arange(16, device=device)[:, None] + torch.arange(shape[1], device=device)) % 16
+    numbers = torch.arange(256, device=device).expand(16, 256)
+    e4m3 = numbers.where(numbers & 0x7F != 0x7F, 0).byte().view(torch.float8_e4m3fn).float()
+    scales = e4m3 if group_size == 16 else (numbers % 22 - 12.0).exp2().round(decimals=12)
+    matrix.fill_fp4(slice(None), codes.byte(), scales, 0.5)
+    values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=device)
+    exact = (values[codes] * scales.repeat_interleave(group_size, 1) / 2).to(dtype)
+    assert torch.equal(expand(matrix), exact)
+    assert torch.equal(matrix.dequantise(dtype), exact)
+
+
+def test_the_scale_of_an_empty_group_costs_the_others_no_range(device):
+    matrix = Quantised.empty((2, 64), 2, 32, bits=4, ordered=False, device=device, fp4=True)
+    codes = torch.tensor([[8, 3], [0, 0]], dtype=torch.uint8, device=device).repeat_interleave(32, 1)
+    matrix.fill_fp4(slice(None), codes, torch.tensor([[2.0**100, 0.25], [2.0**-127, 0]], device=device), 1.0)
+    assert expand(matrix)[:, ::32].tolist() == [[0, 0.375], [0, 0]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "shape", "dtype"),
+    [
+        ("mxfp4", (5760, 2880), torch.bfloat16),
+        ("nvfp4", (6144, 4096), torch.bfloat16),
+        ("nvfp4", (2688, 1856), torch.float16),
+    ],
+)
+def test_4_bit_floats_match_at_real_widths(device, form, shape, dtype):
+    matrix = random_weights(shape, form, device, dtype)
+    for num_tokens in (1, 3, 40, 200, 2100):
+        check_products(FAST, *random_operands(matrix, num_tokens, bias=True))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("bits", "ordered"), [(8, False), (4, False), (4, True)])
 def test_products_match_at_real_widths_with_partly_filled_tiles(device, bits, ordered):
@@ -137,7 +185,7 @@ def test_products_match_at_real_widths_with_partly_filled_tiles(device, bits, or
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 8, "nvfp4"])
 def test_deterministic_products_do_not_depend_on_the_batch(device, bits):
     matrix = random_matrix(1024, 32, 128, bits, torch.bfloat16, device)
     hidden, norm, linear, residual = random_operands(matrix, 700, bias=False)
@@ -148,7 +196,7 @@ def test_deterministic_products_do_not_depend_on_the_batch(device, bits):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 8, "mxfp4"])
 @pytest.mark.parametrize("num_tokens", [1, 16, 128])
 def test_a_product_gives_the_same_bits_every_time(device, bits, num_tokens):
     operands = random_operands(
@@ -161,11 +209,13 @@ def test_a_product_gives_the_same_bits_every_time(device, bits, num_tokens):
 def launch_products(cases):
     for mode, bits, dtype, group_size, token_counts in cases:
         kernels, ordered = select(mode), group_size == 32
+        group_size = FP4_GROUPS.get(bits, group_size)
         matrix = Quantised.empty(
             (6144, 4096),
             4096 // group_size,
             group_size,
-            bits=bits,
+            bits=4 if bits in FP4_GROUPS else bits,
+            fp4=bits in FP4_GROUPS,
             ordered=ordered,
             dtype=dtype,
             device="meta",
@@ -183,9 +233,26 @@ def test_both_forms_compile_for_ampere_and_hopper():
     assert set(waits) == {"0"}
 
 
+def test_each_thread_keeps_its_own_run_of_4_bit_floats_for_the_tensor_cores():
+    """Their sums are right only if Triton leaves neighbouring runs with neighbouring threads."""
+    cases = [(FAST, "nvfp4", torch.bfloat16, 128, [1])]
+    (kernel,) = compile_for_cards(launch_products, cases, capabilities=[86])[86]
+    before, _, _ = kernel.ptx.rpartition("mma.sync")
+    assert "ld.global.L1::evict_first.L2::cache_hint.v4" in before
+    assert not re.search(r"st\.shared|stmatrix|shfl", before)
+
+
+@pytest.mark.slow
+def test_hopper_never_unpacks_into_registers_that_a_product_reads():
+    cases = [(FAST, bits, torch.bfloat16, 128, [64, 256, 2048]) for bits in (4, *FP4_GROUPS)]
+    kernels = compile_for_cards(launch_products, cases, capabilities=[90])[90]
+    assert any("wgmma.wait_group.sync.aligned 1" in kernel.ptx for kernel in kernels)
+    assert not any(overwritten_operands(kernel.ptx) for kernel in kernels)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 8, "mxfp4"])
 def test_every_variant_fits_every_card(bits):
     forms = [(FAST, torch.bfloat16, 128), (DETERMINISTIC, torch.float16, 32), (FAST, torch.float32, 64)]
     compile_for_cards(launch_products, [(mode, bits, dtype, size, None) for mode, dtype, size in forms])

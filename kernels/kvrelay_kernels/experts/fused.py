@@ -105,7 +105,12 @@ def _vector_product(
     num_choices, num_channels = choices.experts.numel(), weight.shape[1]
     out = inputs.new_empty(num_choices, num_channels // (2 if epilogue.gated else 1))
     shape = GemmShape(
-        choices.experts.shape[1] * num_channels, weight.num_slots, inputs.itemsize, epilogue, weight.bits
+        choices.experts.shape[1] * num_channels,
+        weight.num_slots,
+        inputs.itemsize,
+        epilogue,
+        weight.bits,
+        fp4=weight.fp4_group_size > 0,
     )
     config = quantised_vector_config(shape, current_card())
     quantised_vector_product(inputs, linear, out, epilogue, config, None, choices.experts, held.start)

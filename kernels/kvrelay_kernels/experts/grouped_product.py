@@ -16,7 +16,7 @@ from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.layers import Linear
 from kvrelay_kernels.layers.epilogue import Epilogue
 from kvrelay_kernels.quantised import Quantised
-from kvrelay_kernels.quantised.tiles import completed, input_tile, weight_tile
+from kvrelay_kernels.quantised.tiles import completed, input_tile, scale_rows, weight_tile
 
 
 def grouped_product(
@@ -32,7 +32,7 @@ def grouped_product(
         if weight.order is not None:
             inputs = in_slot_order(inputs, weight.order, lists)
     else:
-        matrices, scales, form = weight, None, {"BITS": 16, "SLOTS": in_features, "GROUP": 1}
+        matrices, scales, form = weight, None, {"BITS": 16, "SLOTS": in_features, "GROUP": 1, "FP4": False}
     launch(
         _grouped_product,
         (lists.max_tiles(tile.tokens) * cdiv(num_channels, 2 * tile.channels),),
@@ -71,6 +71,7 @@ def _grouped_product(
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FP4: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -91,12 +92,12 @@ def _grouped_product(
     if FEW_TOKENS < TOKENS and num_left <= FEW_TOKENS:
         _multiply(
             inputs, weight, scales, bias, out, listed, num_left, expert, column, CHOICES_PER_INPUT,
-            BITS, SLOTS, GROUP, OUT_FEATURES, GATED, ACTIVATION, FEW_TOKENS, CHANNELS, DEPTH,
+            BITS, SLOTS, GROUP, FP4, OUT_FEATURES, GATED, ACTIVATION, FEW_TOKENS, CHANNELS, DEPTH,
         )  # fmt: skip
     else:
         _multiply(
             inputs, weight, scales, bias, out, listed, num_left, expert, column, CHOICES_PER_INPUT,
-            BITS, SLOTS, GROUP, OUT_FEATURES, GATED, ACTIVATION, TOKENS, CHANNELS, DEPTH,
+            BITS, SLOTS, GROUP, FP4, OUT_FEATURES, GATED, ACTIVATION, TOKENS, CHANNELS, DEPTH,
         )  # fmt: skip
 
 
@@ -115,6 +116,7 @@ def _multiply(
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FP4: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -133,7 +135,19 @@ def _multiply(
     for start in range(0, SLOTS, DEPTH):
         values = input_tile(channel_starts, present, None, start, SLOTS, DEPTH)
         upper = _expert_tile(
-            weight, scales, expert, column, start, NUM_CHANNELS, BITS, SLOTS, GROUP, CHANNELS, DEPTH, dtype
+            weight,
+            scales,
+            expert,
+            column,
+            start,
+            NUM_CHANNELS,
+            BITS,
+            SLOTS,
+            GROUP,
+            FP4,
+            CHANNELS,
+            DEPTH,
+            dtype,
         )
         lower = _expert_tile(
             weight,
@@ -145,6 +159,7 @@ def _multiply(
             BITS,
             SLOTS,
             GROUP,
+            FP4,
             CHANNELS,
             DEPTH,
             dtype,
@@ -156,8 +171,12 @@ def _multiply(
 
     columns = column + tl.arange(0, CHANNELS)[None, :]
     out_at = out + choices.to(tl.int64) * OUT_FEATURES + columns
+    channels = column + tl.arange(0, CHANNELS)[:, None]
+    if FP4:
+        scales_at = scales + expert.to(tl.int64) * (NUM_CHANNELS * scale_rows(SLOTS, GROUP, FP4)) + channels
+        first *= tl.load(scales_at, channels < NUM_CHANNELS)
+        second *= tl.load(scales_at + APART, channels < NUM_CHANNELS - APART)
     if bias is not None:
-        channels = column + tl.arange(0, CHANNELS)[:, None]
         bias_at = bias + expert * NUM_CHANNELS + channels
         first += tl.load(bias_at, channels < NUM_CHANNELS).to(tl.float32)
         second += tl.load(bias_at + APART, channels < NUM_CHANNELS - APART).to(tl.float32)
@@ -181,6 +200,7 @@ def _expert_tile(
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FP4: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -191,9 +211,11 @@ def _expert_tile(
     if scales is not None:
         words, own_scales = (
             weight + rows_before * (SLOTS * BITS // 16),
-            scales + rows_before * (SLOTS // GROUP),
+            scales + rows_before * scale_rows(SLOTS, GROUP, FP4),
         )
-        tile = weight_tile(words, own_scales, channels, NUM_CHANNELS, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
+        tile = weight_tile(
+            words, own_scales, channels, NUM_CHANNELS, start, BITS, SLOTS, GROUP, FP4, DEPTH, DTYPE
+        )
     else:
         features = tl.arange(0, DEPTH)[None, :]
         at = weight + (rows_before + channels[:, None]) * SLOTS + features + start

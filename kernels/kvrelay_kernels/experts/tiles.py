@@ -101,7 +101,7 @@ def choose_sorted(
 def _is_plain_4_bit(weight: Tensor | Quantised) -> bool:
     return (
         isinstance(weight, Quantised)
-        and (weight.bits, weight.group_size) == (4, 128)
+        and (weight.fp4_group_size > 0 or (weight.bits, weight.group_size) == (4, 128))
         and weight.order is None
     )
 

@@ -128,7 +128,9 @@ def _shape(linear: Linear, epilogue: Epilogue) -> GemmShape:
     if isinstance(weight, Quantised):
         num_slots = weight.num_slots
         form = weight.bits, weight.group_size, weight.fp8_scaling is not None and num_slots >= FP8_BLOCK
-        return GemmShape(len(weight), num_slots, weight.dtype.itemsize, epilogue, *form)
+        return GemmShape(
+            len(weight), num_slots, weight.dtype.itemsize, epilogue, *form, weight.fp4_group_size > 0
+        )
     num_channels, in_features = weight.shape
     return GemmShape(num_channels, in_features, weight.itemsize, epilogue)
 
@@ -141,8 +143,11 @@ def _takes_fp8(linear: Linear, method: Method) -> bool:
     return _is_fp8(linear) and isinstance(method, ScaledGemmConfig | HopperGemmConfig)
 
 
-def _is_reordered(linear: Linear) -> bool:
-    return isinstance(linear.weight, Quantised) and linear.weight.order is not None
+def _needs_normed_inputs(linear: Linear) -> bool:
+    """To reorder them, or because it rounds them before it scales them, which could overflow float16."""
+    weight = linear.weight
+    assert isinstance(weight, Quantised)
+    return weight.order is not None or (weight.fp4_group_size > 0 and weight.dtype == torch.float16)
 
 
 def _norm_product(
@@ -164,7 +169,7 @@ def _norm_product(
         fuses
         and isinstance(method, QuantisedGemvConfig)
         and isinstance(out, Tensor)
-        and not _is_reordered(linear)
+        and not _needs_normed_inputs(linear)
     ):
         quantised_vector_product(materialize(residual), linear, out, epilogue, method, norm)
     elif _takes_fp8(linear, method):

@@ -1,11 +1,12 @@
 """A persistent, warp-specialised product for sm_90, in Gluon, dense or grouped by expert.
 
 One warp fetches weights by TMA and another fetches inputs, so a dense product's weights start to arrive while
-the kernel before it still runs. One or two groups of four warps multiply. While one group scales or unpacks,
-the other has the tensor cores. A tile has one or two parts, which if gated are its gate and up channels.
+the kernel before it still runs. One or two groups of four warps multiply. While one group scales, the
+other has the tensor cores. A tile has one or two parts, which if gated are its gate and up channels.
 
 FP8 and 16-bit weights are the right operand, and each group takes 64 tokens. 4-bit weights are unpacked in
-registers, which only the left operand may be, so there each group takes 64 channels of each part.
+registers, which only the left operand may be, so there each group takes 64 channels of each part. It unpacks
+the next weights while the tensor cores read the last.
 """
 
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ from kvrelay_kernels.layers.methods import HopperGemmConfig
 from kvrelay_kernels.quantised import Fp8Activations, Fp8Scaling, Quantised
 from kvrelay_kernels.quantised.activations import to_fp8
 from kvrelay_kernels.quantised.tiles import unpack_tile
+from kvrelay_kernels.quantised.unpacking import run_scales
 
 _MMA_HEIGHT = 64
 _HEIGHT = gl.constexpr(_MMA_HEIGHT)
@@ -56,6 +58,7 @@ class _Form:
     """All that the kernel knows at compile time."""
 
     bits: int  # of a weight
+    fp4: bool
     tokens: int  # in a tile
     width: int  # channels in a part
     parts: int
@@ -108,6 +111,11 @@ class _Form:
         return self.width // _MMA_HEIGHT if self.bits == 4 else 1
 
     @property
+    def scale_boxes(self) -> int:
+        """For each box of weights."""
+        return self.groups_per_step if self.bits == 4 else 1
+
+    @property
     def weight_boxes(self) -> int:
         return self.parts * self.boxes_per_part
 
@@ -129,9 +137,11 @@ def hopper_product(
     bits, depth = (16, 64) if quantised is None else (quantised.bits, 128)
     num_groups = 0 if quantised is None else quantised.scales.shape[-2]
     by_channel = quantised is not None and quantised.fp8_scaling is Fp8Scaling.CHANNEL
+    fp4 = quantised is not None and quantised.fp4_group_size > 0
     *outputs, static_scale = out.pointers if isinstance(out, Fp8Activations) else (out, out, 0, None)
     form = _shared_form(
         bits=bits,
+        fp4=fp4,
         tokens=config.tokens,
         width=config.width,
         parts=config.parts,
@@ -139,8 +149,8 @@ def hopper_product(
         steps=cdiv(in_features, depth) // config.num_splits,
         out_features=out.shape[-1],
         scale_groups=0 if by_channel else num_groups,
-        groups_per_step=depth * num_groups // in_features,
-        channel_groups=num_groups if by_channel else 0,
+        groups_per_step=0 if quantised is None else depth // quantised.entry_slots,
+        channel_groups=num_groups if by_channel or fp4 else 0,
         add=epilogue.add,
         activation=epilogue.activation,
         bias=linear.bias is not None,
@@ -154,7 +164,8 @@ def hopper_product(
     boxes = describe(values, config.tokens // form.input_boxes, depth)
     # Warp-specialised code cannot take None, so another tensor stands in for each that is unused.
     scales = weights.base if quantised is None else quantised.scales
-    stage_bytes = depth * (config.parts * config.width * bits // 8 + config.tokens * values.itemsize) + 1024
+    stage_bytes = depth * (config.parts * config.width * bits // 8 + config.tokens * values.itemsize)
+    stage_bytes += 1024 * form.scale_boxes
     num_tiles = cdiv(num_tokens, config.tokens) * form.column_tiles * config.num_splits
     launch(
         _hopper_product,
@@ -215,7 +226,9 @@ def _hopper_product(
     SCALES: gl.constexpr = gl.NVMMASharedLayout(0, element_bitwidth=32, rank=1)
     buffers = (
         allocate_boxes(weights, STAGES * FORM.weight_boxes),
-        gl.allocate_shared_memory(gl.float32, [STAGES * FORM.weight_boxes, _HEIGHT], SCALES),
+        gl.allocate_shared_memory(
+            gl.float32, [STAGES * FORM.weight_boxes * FORM.scale_boxes, _HEIGHT], SCALES
+        ),
         allocate_boxes(inputs, STAGES * FORM.input_boxes),
         gl.allocate_shared_memory(gl.float32, [STAGES * FORM.input_boxes, _HEIGHT], SCALES),
     )
@@ -267,25 +280,28 @@ def _fetch_weights(
 ) -> None:
     ring, buffers, _, _, num_tiles = work
     BOXES: gl.constexpr = FORM.weight_boxes
+    ROWS: gl.constexpr = FORM.scale_boxes if FORM.scale_groups else 0
     turn = 0
     for tile in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
         _, column, split, expert = _locate(work, tile, FORM)
         for step in range(split * FORM.steps, (split + 1) * FORM.steps):
             filled, first = claim(ring, turn), turn % ring[1].shape[0] * BOXES
-            mbarrier.expect(
-                filled, BOXES * (weights.block_type.nbytes + (4 * _HEIGHT if FORM.scale_groups else 0))
-            )
+            mbarrier.expect(filled, BOXES * (weights.block_type.nbytes + 4 * _HEIGHT * ROWS))
             for box in gl.static_range(BOXES):
                 channel = column + (
                     box // FORM.boxes_per_part * FORM.apart + box % FORM.boxes_per_part * _HEIGHT
                 )
                 corner = [expert * FORM.num_channels + channel, step * weights.block_shape[1]]
                 tma_load(weights, corner, filled, buffers[0].index(first + box))
-                if FORM.scale_groups:
-                    group = expert * FORM.scale_groups + step * FORM.groups_per_step
-                    tma_load(
-                        scales, [group * FORM.num_channels + channel], filled, buffers[1].index(first + box)
+                for row in gl.static_range(ROWS):
+                    group = (
+                        expert * FORM.scale_groups
+                        + step * FORM.groups_per_step
+                        + row
+                        + (1 if FORM.fp4 else 0)
                     )
+                    into = buffers[1].index((first + box) * ROWS + row)
+                    tma_load(scales, [group * FORM.num_channels + channel], filled, into)
             turn += 1
 
 
@@ -338,16 +354,24 @@ def _multiply(work: gl.tuple, results: gl.tuple, GROUP: gl.constexpr, FORM: gl.c
     COLUMNS: gl.constexpr = FORM.tokens if FORM.bits == 4 else FORM.width
     gdc_wait()
     turn = 0
+    if FORM.bits == 4:
+        last_turn = gl.cdiv(num_tiles - gl.program_id(0), gl.num_programs(0)) * FORM.steps - 1
+        if last_turn >= 0:
+            wait_until_filled(ring, turn)
+        upper = _unpack(buffers, GROUP, FORM)
     for tile in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
         first = gl.zeros([_HEIGHT, COLUMNS], gl.float32, mma_layout(COLUMNS, FORM.bits))
         second = first
         for _ in range(FORM.steps):
-            stage = wait_until_filled(ring, turn)
             if FORM.bits == 4:
-                first, second = _step_4_bit(buffers, stage, first, second, GROUP, FORM)
+                first, second, upper = _step_4_bit(
+                    ring, turn, last_turn, buffers, first, second, upper, GROUP, FORM
+                )
             elif FORM.bits == 8:
+                stage = wait_until_filled(ring, turn)
                 first, second = _step_fp8(ring, turn, buffers, stage, first, second, GROUP, FORM)
             else:
+                stage = wait_until_filled(ring, turn)
                 first, second = _step_16_bit(buffers, stage, first, second, GROUP, FORM)
             release(ring, turn)
             turn += 1
@@ -430,33 +454,53 @@ def _add_scaled(
 
 @gluon.jit
 def _step_4_bit(
+    ring: gl.tuple,
+    turn: gl.tensor,
+    last_turn: gl.tensor,
     buffers: gl.tuple,
-    stage: gl.tensor,
     first: gl.tensor,
     second: gl.tensor,
+    upper: gl.tensor,
     GROUP: gl.constexpr,
     FORM: gl.constexpr,
 ) -> gl.tuple:
-    values, box = buffers[2].index(stage).permute((1, 0)), stage * FORM.weight_boxes + GROUP
+    """Takes this turn's first part unpacked, and returns the next turn's, which may be of the next tile."""
+    stage = turn % ring[1].shape[0]
+    values = buffers[2].index(stage).permute((1, 0))
     # The waits name the unpacked weights, whose registers must stay untouched until then.
-    upper = _unpack(buffers, box, FORM)
     first = warpgroup_mma(upper, values, first, is_async=True)
     if FORM.parts == 2:
-        lower = _unpack(buffers, box + FORM.boxes_per_part, FORM)
+        lower = _unpack(buffers, stage * FORM.weight_boxes + FORM.boxes_per_part + GROUP, FORM)
         second = warpgroup_mma(lower, values, second, is_async=True)
-        first, second, upper, lower = warpgroup_mma_wait(0, [first, second, upper, lower])
+        first, upper = warpgroup_mma_wait(1, [first, upper])
+    next_turn = gl.minimum(turn + 1, last_turn)
+    following = _unpack(buffers, wait_until_filled(ring, next_turn) * FORM.weight_boxes + GROUP, FORM)
+    # This returns at once, but its branch stops ptxas from waiting for the product before it unpacks.
+    wait_until_filled(ring, next_turn)
+    if FORM.parts == 2:
+        second, lower, following = warpgroup_mma_wait(0, [second, lower, following])
     else:
-        first, upper = warpgroup_mma_wait(0, [first, upper])
-    return first, second
+        first, upper, following = warpgroup_mma_wait(0, [first, upper, following])
+    return first, second, following
 
 
 @gluon.jit
 def _unpack(buffers: gl.tuple, box: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
     LEFT: gl.constexpr = gl.DotOperandLayout(0, mma_layout(FORM.tokens, 4), 2)
-    words, scales = buffers[0].index(box).load(LEFT), buffers[1].index(box).load(gl.SliceLayout(1, LEFT))
-    words, scales = gl.broadcast(words, scales[:, None])
+    ROWS: gl.constexpr = FORM.scale_boxes
+    words = buffers[0].index(box).load(LEFT)
+    run = gl.arange(0, words.shape[1], gl.SliceLayout(0, LEFT))[None, :] // 8
+    scales = buffers[1].index(box * ROWS).load(gl.SliceLayout(1, LEFT))[:, None]
+    for row in gl.static_range(1, ROWS):
+        later = buffers[1].index(box * ROWS + row).load(gl.SliceLayout(1, LEFT))[:, None]
+        scales = gl.where(run >= row * 4 // ROWS, later, scales)
+    if FORM.fp4:
+        scales = run_scales(scales, run, 128 // ROWS)
+    words, scales = gl.broadcast(words, scales)
     runs: gl.constexpr = [_HEIGHT, 1, words.shape[1] // 8, 8]
-    weights = unpack_tile(words.reshape(runs), scales.reshape(runs), 4, buffers[2].dtype)
+    weights = unpack_tile(
+        words.reshape(runs), scales.reshape(runs), 4, 128 // ROWS, FORM.fp4, buffers[2].dtype
+    )
     return gl.convert_layout(weights, LEFT, assert_trivial=True)
 
 

@@ -32,6 +32,7 @@ class GemmShape(NamedTuple):  # made and hashed for every product, which a tuple
     quantised_bits: int | None = None
     group_size: int | None = None  # slots that share a scale
     takes_fp8: bool = False  # activations may be quantised
+    fp4: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,11 +180,8 @@ def _choose_quantised(num_tokens: int, shape: GemmShape, card: Card, batch_invar
             return _hopper_config(num_tokens, shape, card)
         if shape.takes_fp8 and card.suits_portable_fp8 and num_tokens >= _MIN_PORTABLE_FP8_TOKENS:
             return scaled_config(num_tokens, card)
-        if (
-            suits_hopper
-            and (shape.quantised_bits, shape.group_size) == (4, 128)
-            and num_tokens in _HOPPER_4_BIT_TOKENS
-        ):
+        is_known = shape.fp4 or (shape.quantised_bits, shape.group_size) == (4, 128)
+        if suits_hopper and is_known and num_tokens in _HOPPER_4_BIT_TOKENS:
             return _hopper_config(num_tokens, shape, card)
     if num_tokens > _MAX_UNEXPANDED_TOKENS and not batch_invariant:
         return _choose_fastest(num_tokens, shape, card)
@@ -244,6 +242,8 @@ def quantised_vector_config(shape: GemmShape, card: Card) -> QuantisedGemvConfig
     while channels > 4 and shape.num_channels < channels * card.num_sms:
         channels //= 2
     num_warps = next_power_of_2(cdiv(shape.in_features * bits // 8, _WARP_BYTES))
+    if shape.fp4:  # a thread without a run works as hard as the others, so there should be few
+        most_warps = min((4, 2, 1), key=lambda count: -(shape.in_features // 2) % (count * _WARP_BYTES))
     return QuantisedGemvConfig(channels, min(num_warps, most_warps), ahead)
 
 

@@ -15,7 +15,16 @@ from kvrelay_kernels.layers.epilogue import Epilogue, activate_channels, tile_ch
 from kvrelay_kernels.layers.interface import Linear, Norm
 from kvrelay_kernels.layers.methods import QuantisedGemvConfig
 from kvrelay_kernels.quantised import Quantised
-from kvrelay_kernels.quantised.run_sums import sum_bytes, sum_channels, sum_nibbles, sum_nibbles_as_integers
+from kvrelay_kernels.quantised.run_sums import (
+    sum_bytes,
+    sum_channels,
+    sum_fp4,
+    sum_fp4_on_tensor_cores,
+    sum_nibbles,
+    sum_nibbles_as_integers,
+)
+from kvrelay_kernels.quantised.tiles import scale_rows
+from kvrelay_kernels.quantised.unpacking import run_scales
 
 
 def quantised_vector_product(
@@ -70,6 +79,7 @@ def _quantised_vector_product(
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FP4: tl.constexpr,
     CHANNELS: tl.constexpr,
     RUNS: tl.constexpr,
     AHEAD: tl.constexpr,
@@ -81,6 +91,7 @@ def _quantised_vector_product(
     DEPTH: tl.constexpr = RUNS * 128 // BITS
     TURNS: tl.constexpr = (SLOTS + DEPTH - 1) // DEPTH
     NUM_CHANNELS: tl.constexpr = 2 * OUT_FEATURES if GATED else OUT_FEATURES
+    HALVES: tl.constexpr = not inputs.dtype.element_ty.is_fp32() and cuda_capability_geq(8, 0)
     if DEPENDENT:
         if experts is not None and ACTIVATION is not None:
             gdc_wait()
@@ -92,7 +103,7 @@ def _quantised_vector_product(
             wait_for_inputs(DEPENDENT)
             return
         words += index * (NUM_CHANNELS * SLOTS * BITS // 16)
-        scales += index * (NUM_CHANNELS * SLOTS // GROUP)
+        scales += index * (NUM_CHANNELS * scale_rows(SLOTS, GROUP, FP4))
         inputs += choice // OUTPUTS_PER_INPUT * SLOTS
         out += choice * OUT_FEATURES
         if bias is not None:
@@ -102,8 +113,10 @@ def _quantised_vector_product(
     fetched = ()  # type: tl.tuple
     for turn in tl.static_range(min(AHEAD, TURNS)):
         fetched += (
-            _fetch(channel_starts, scales + channels, turn * DEPTH, NUM_CHANNELS, BITS, SLOTS, GROUP, RUNS),
+            _fetch(channel_starts, scales, turn * DEPTH, OUT_FEATURES, GATED, BITS, SLOTS, GROUP, FP4, RUNS),
         )
+    if FP4:
+        channel_scales = tl.load(scales + channels)
     if bias is not None:
         biases = tl.load(bias + channels)
 
@@ -124,7 +137,11 @@ def _quantised_vector_product(
         codes, factors = fetched[turn]
         if BITS == 8:
             sums += sum_bytes(codes, factors, planes)
-        elif not inputs.dtype.element_ty.is_fp32() and cuda_capability_geq(8, 0):
+        elif FP4 and HALVES:
+            sums += sum_fp4_on_tensor_cores(codes, factors, planes, GROUP, inputs.dtype.element_ty)
+        elif FP4:
+            sums += sum_fp4(codes, factors, planes, GROUP)
+        elif HALVES:
             sums += sum_nibbles_as_integers(codes, factors, planes)
         else:
             sums += sum_nibbles(codes, factors, planes)
@@ -132,17 +149,21 @@ def _quantised_vector_product(
             fetched += (
                 _fetch(
                     channel_starts,
-                    scales + channels,
+                    scales,
                     (turn + AHEAD) * DEPTH,
-                    NUM_CHANNELS,
+                    OUT_FEATURES,
+                    GATED,
                     BITS,
                     SLOTS,
                     GROUP,
+                    FP4,
                     RUNS,
                 ),
             )
 
     result = sum_channels(sums)
+    if FP4:
+        result *= channel_scales
     if norm_weight is not None:
         result *= tl.rsqrt(tl.sum(tl.sum(squares, 2)) / SLOTS + eps)
     if bias is not None:
@@ -156,12 +177,14 @@ def _quantised_vector_product(
 @triton.jit
 def _fetch(
     channel_starts: tl.tensor,
-    first_scales: tl.tensor,
+    scales: tl.tensor,
     START: tl.constexpr,
-    NUM_CHANNELS: tl.constexpr,
+    OUT_FEATURES: tl.constexpr,
+    GATED: tl.constexpr,
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FP4: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Codes [channels, RUNS, 16 bytes] and their scales [channels, RUNS]."""
@@ -173,10 +196,26 @@ def _fetch(
     codes = tl.load(
         typed[:, None] + offsets, offsets < SLOTS // RUN * WIDTH, other=0, eviction_policy="evict_first"
     )
-    groups = tl.minimum(START + tl.arange(0, RUNS) * RUN, SLOTS - 1) // GROUP
-    # Loaded flat, so that threads go along the runs here too.
-    factors = tl.load((first_scales[:, None] + groups[None, :] * NUM_CHANNELS).reshape(CHANNELS * RUNS))
-    return codes.reshape(CHANNELS, RUNS, WIDTH), factors.reshape(CHANNELS, RUNS)
+    # Scales are loaded flat, so that threads go along the runs here too, for a few columns at once.
+    PARTS: tl.constexpr = 2 if GATED else 1
+    COLUMNS: tl.constexpr = CHANNELS // PARTS
+    AT_ONCE: tl.constexpr = min(COLUMNS, 4) if OUT_FEATURES % 4 == 0 else 1
+    flat = tl.arange(0, CHANNELS * RUNS)
+    run, part, block = (
+        flat // AT_ONCE % RUNS,
+        flat // (AT_ONCE * RUNS) % PARTS,
+        flat // (AT_ONCE * RUNS * PARTS),
+    )
+    row = tl.minimum(START + run * RUN, SLOTS - 1) // GROUP + (1 if FP4 else 0)
+    column = tl.minimum(tl.program_id(0) * COLUMNS + block * AT_ONCE, OUT_FEATURES - AT_ONCE)
+    places = (row * PARTS + part) * OUT_FEATURES + column + flat % AT_ONCE
+    factors = tl.load(scales + tl.max_contiguous(tl.multiple_of(places, AT_ONCE), AT_ONCE))
+    factors = (
+        factors.reshape(COLUMNS // AT_ONCE, PARTS, RUNS, AT_ONCE).permute(0, 3, 1, 2).reshape(CHANNELS, RUNS)
+    )
+    if FP4:
+        factors = run_scales(factors, tl.arange(0, RUNS)[None, :], GROUP)
+    return codes.reshape(CHANNELS, RUNS, WIDTH), factors
 
 
 @triton.jit

@@ -28,7 +28,7 @@ def tiled_product(inputs: Tensor, linear: Linear, out: Tensor, epilogue: Epilogu
     if isinstance(weight, Quantised):
         stored, scales, form = weight.words, weight.scales, weight.constants
     else:
-        stored, scales, form = weight, None, dict.fromkeys(("BITS", "SLOTS", "GROUP"), 0)
+        stored, scales, form = weight, None, dict.fromkeys(("BITS", "SLOTS", "GROUP", "FP4"), 0)
     num_tokens, in_features = inputs.shape
     num_splits = len(out) if out.ndim == 3 else 1
     span = in_features // num_splits
@@ -69,6 +69,7 @@ def _tiled_product(
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FP4: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -101,7 +102,7 @@ def _tiled_product(
         if scales is not None:
             slot = split * span + start
             weights = weight_tile(
-                weight, scales, channels, num_channels, slot, BITS, SLOTS, GROUP, DEPTH, values.dtype
+                weight, scales, channels, num_channels, slot, BITS, SLOTS, GROUP, FP4, DEPTH, values.dtype
             )
         elif RAGGED:
             weights = tl.load(weights_at + start, valid, other=0)
@@ -115,6 +116,8 @@ def _tiled_product(
         gdc_launch_dependents()
 
     result = sums.T
+    if FP4:
+        result *= tl.load(scales + channels)[None, :]
     if bias is not None:
         result += tl.where(split == 0, tl.load(bias + channels).to(tl.float32), 0.0)[None, :]
     result = activate_channels(result, ACTIVATION)

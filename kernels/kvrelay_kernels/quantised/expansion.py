@@ -52,6 +52,7 @@ def _expand(
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FP4: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -59,8 +60,10 @@ def _expand(
     channels = tl.minimum(tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), num_channels - 1)
     start = tl.program_id(1) * DEPTH
     weights = weight_tile(
-        words, scales, channels, num_channels, start, BITS, SLOTS, GROUP, DEPTH, out.dtype.element_ty
+        words, scales, channels, num_channels, start, BITS, SLOTS, GROUP, FP4, DEPTH, out.dtype.element_ty
     )
+    if FP4:
+        weights = weights.to(tl.float32) * tl.load(scales + channels)[:, None]
     slots = start + tl.arange(0, DEPTH)[None, :]
     wait_for_inputs(DEPENDENT)
     tl.store(out + channels[:, None].to(tl.int64) * SLOTS + slots, weights, slots < SLOTS)

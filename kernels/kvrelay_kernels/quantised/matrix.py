@@ -109,8 +109,8 @@ class Quantised:
     @property
     def constants(self) -> dict[str, int]:
         """What the functions in `tiles` need to know at compile time."""
-        fp4 = {"FP4": True} if self.fp4_group_size else {}
-        return {"BITS": self.bits, "SLOTS": self.num_slots, "GROUP": self.entry_slots, **fp4}
+        fp4 = bool(self.fp4_group_size)
+        return {"BITS": self.bits, "SLOTS": self.num_slots, "GROUP": self.entry_slots, "FP4": fp4}
 
     def __len__(self) -> int:
         return self.words.shape[0]

@@ -1,18 +1,19 @@
 """Loads the weight and input tiles for one turn of a product with a `Quantised` matrix.
 
     for start in range(0, SLOTS, DEPTH):
-        weights = weight_tile(words, scales, channels, num_channels, start, BITS, SLOTS, GROUP, DEPTH, DTYPE)
+        weights = weight_tile(words, scales, channels, num_channels, start, BITS, SLOTS, GROUP, FP4, ...)
         values = input_tile(inputs + tokens[:, None] * in_features, present, order, start, SLOTS, DEPTH)
         sums = completed(tl.dot(weights, values.T, sums))
 
-DEPTH is a power of two from 32 on, and need not divide SLOTS. Pointers are those of one matrix.
+DEPTH is a power of two from 32 on, and need not divide SLOTS. Pointers are those of one matrix. With FP4,
+each channel's sums are then multiplied by its own scale, which is `scales[channel]`.
 """
 
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from kvrelay_kernels.quantised.unpacking import unpack
+from kvrelay_kernels.quantised.unpacking import run_scales, unpack, unpack_fp4
 
 
 @triton.jit
@@ -25,6 +26,7 @@ def weight_tile(
     BITS: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FP4: tl.constexpr,
     DEPTH: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
@@ -34,27 +36,61 @@ def weight_tile(
     offsets = tl.arange(0, DEPTH * BITS // 16)[None, :]
     words_at = words + channels[:, None].to(tl.int64) * (SLOTS * BITS // 16) + offsets
     words_at += tl.multiple_of(start // (16 // BITS), 8)
-    scales_at = scales + firsts // GROUP * num_channels + channels[:, None]
+    scales_at = scales + (firsts // GROUP + (1 if FP4 else 0)) * num_channels + channels[:, None]
     if SLOTS % DEPTH == 0:
         packed, factors = tl.load(words_at), tl.load(scales_at)
     else:
         packed = tl.load(words_at, offsets < (SLOTS - start) // 32 * (2 * BITS), other=0)
         factors = tl.load(scales_at, firsts < SLOTS, other=0)
     runs = packed.reshape(channels.shape[0], DEPTH // SPAN, SPAN * BITS // 128, 8)
-    return unpack_tile(runs, factors[:, :, None, None], BITS, DTYPE)
+    if FP4:
+        factors = _each_run(factors, start // 32 if DEPTH < GROUP else 0, SPAN // 32, GROUP)
+    else:
+        factors = factors[:, :, None]
+    return unpack_tile(runs, factors[:, :, :, None], BITS, GROUP, FP4, DTYPE)
 
 
 @triton.jit
-def unpack_tile(runs: tl.tensor, factors: tl.tensor, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """[channels, slots], from words that are [channels, groups, runs, 8] and their scales."""
-    first = unpack(runs, factors, 0, BITS, DTYPE, SCALED=True)
-    second = unpack(runs, factors, 1, BITS, DTYPE, SCALED=True)
-    if BITS == 4:
-        third = unpack(runs, factors, 2, BITS, DTYPE, SCALED=True)
-        fourth = unpack(runs, factors, 3, BITS, DTYPE, SCALED=True)
-        planes = tl.join(tl.join(first, third), tl.join(second, fourth)).permute(0, 1, 2, 4, 5, 3)
+def _each_run(entries: tl.tensor, first: int, RUNS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """[channels, groups, RUNS]. With an `arange` here, Triton would send the tile through shared memory."""
+    each = ()  # type: tl.tuple
+    for run in tl.static_range(RUNS):
+        each += (run_scales(entries, first + run, GROUP),)
+    if RUNS == 1:
+        joined = each[0][:, :, None]
+    elif RUNS == 2:
+        joined = tl.join(each[0], each[1])
     else:
-        planes = tl.join(first, second).permute(0, 1, 2, 4, 3)
+        joined = tl.join(tl.join(each[0], each[2]), tl.join(each[1], each[3]))
+    return joined.reshape(entries.shape[0], entries.shape[1], RUNS)
+
+
+@triton.constexpr_function
+def scale_rows(slots: int, group: int, fp4: bool) -> int:
+    """Of one matrix."""
+    return 1 + -(-slots // 128) * (128 // group) if fp4 else slots // group
+
+
+@triton.jit
+def unpack_tile(
+    runs: tl.tensor,
+    factors: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    FP4: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[channels, slots], from words that are [channels, groups, runs, 8] and their scales."""
+    each = ()  # type: tl.tuple
+    for plane in tl.static_range(16 // BITS):
+        if FP4:
+            each += (unpack_fp4(runs, factors, plane, GROUP, DTYPE),)
+        else:
+            each += (unpack(runs, factors, plane, BITS, DTYPE, SCALED=True),)
+    if BITS == 4:
+        planes = tl.join(tl.join(each[0], each[2]), tl.join(each[1], each[3])).permute(0, 1, 2, 4, 5, 3)
+    else:
+        planes = tl.join(each[0], each[1]).permute(0, 1, 2, 4, 3)
     return planes.reshape(runs.shape[0], runs.shape[1] * runs.shape[2] * 128 // BITS)
 
 

@@ -4,6 +4,15 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from kvrelay_kernels.quantised.fp4 import PLACES, SCALE_BIAS, moves
+
+_SCALE_BIAS, _PLACES = tl.constexpr(SCALE_BIAS), tl.constexpr(PLACES)
+# By plane, how a 4-bit float becomes that float times 2**-126 in bfloat16, or times 2**-14 in float16.
+_TO_BFLOAT16, _TO_FLOAT16 = (
+    tl.constexpr(tuple(tuple(moves(plane, targets).items()) for plane in range(4)))
+    for targets in ((6, 7, 8, 15), (9, 10, 11, 15))
+)
+
 
 @triton.jit
 def unpack(
@@ -50,6 +59,54 @@ def unpack(
 
 
 @triton.jit
+def unpack_fp4(
+    words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr, GROUP: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The 4-bit float in place PLANE of each word, exactly, without its channel's scale."""
+    scale_bytes = plane_scales(scales, PLANE, GROUP)
+    if DTYPE.is_fp32() or not cuda_capability_geq(8, 0):
+        wide, halves = words.to(tl.int32), tl.zeros(words.shape, tl.int32)
+        for bit in tl.static_range(4):
+            halves |= (wide >> _place(PLANE, bit) & 1) << (9 + bit if bit < 3 else 15)
+        factors = (scale_bytes + (127 + 14 - _SCALE_BIAS << 3) << 20).to(tl.float32, bitcast=True)
+        weights = (halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * factors).to(DTYPE)
+    else:
+        factors = fp4_factors(scale_bytes, DTYPE, 1).to(tl.int16).to(DTYPE, bitcast=True)
+        weights = tl.inline_asm_elementwise(
+            fp4_code("$0", "$1", "$2", PLANE, DTYPE),
+            "=r,r,r",
+            [words, factors],
+            factors.dtype,
+            is_pure=True,
+            pack=2,
+        )
+    return weights
+
+
+@triton.jit
+def run_scales(entries: tl.tensor, runs: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """Entries of 4-bit floats' scales, as int32, shifted so that these runs' own bytes come first."""
+    return entries.to(tl.int32, bitcast=True) >> runs % (GROUP // 32) * (1024 // GROUP)
+
+
+@triton.jit
+def plane_scales(scales: tl.tensor, PLANE: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """The byte for a plane, from `run_scales`."""
+    return scales >> 32 * PLANE // GROUP * 8 & 255
+
+
+@triton.jit
+def fp4_factors(scale_bytes: tl.tensor, DTYPE: tl.constexpr, COPIES: tl.constexpr) -> tl.tensor:
+    """The bits of what `fp4_code` multiplies by, once or twice in an int32."""
+    EACH: tl.constexpr = 1 if COPIES == 1 else 0x10001
+    if DTYPE.is_bf16():
+        factors = scale_bytes * (EACH << 4) + (127 + 126 - _SCALE_BIAS << 7) * EACH
+    else:
+        factors = scale_bytes * (EACH << 7)
+    return factors
+
+
+@triton.jit
 def scale_of(scales: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     if BITS == 4:
         scales = (scales.to(tl.int32, bitcast=True) & -16).to(tl.float32, bitcast=True)
@@ -59,6 +116,29 @@ def scale_of(scales: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def zero_of(scales: tl.tensor) -> tl.tensor:
     return scales.to(tl.int32, bitcast=True) & 15
+
+
+@triton.constexpr_function
+def _place(plane: int, bit: int) -> int:
+    return _PLACES.value[plane][bit]
+
+
+@triton.constexpr_function
+def fp4_code(result: str, words: str, factors: str, plane: int, dtype: tl.dtype) -> str:
+    """result = a code of each of two words, with its bits moved into place, * factors."""
+    pair, shifts = ("bf16x2", _TO_BFLOAT16) if dtype == tl.bfloat16 else ("f16x2", _TO_FLOAT16)
+    steps = "".join(
+        f"{'shl' if shift >= 0 else 'shr'}.b32 moved, {words}, {abs(shift)};"
+        f"and.b32 moved, moved, {mask * 0x10001}; or.b32 pair, pair, moved;"
+        for shift, mask in shifts.value[plane]
+    )
+    return f"""{{
+        .reg .b32 zero, pair, moved;
+        mov.b32 zero, 0x80008000;
+        mov.b32 pair, 0;
+        {steps}
+        fma.rn.{pair} {result}, pair, {factors}, zero;
+    }}"""
 
 
 @triton.constexpr_function
