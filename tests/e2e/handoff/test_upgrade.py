@@ -19,7 +19,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("git")]
 PAGE_SIZE, NUM_PROMPT_PAGES = 16, 5
 
 
-@pytest.mark.parametrize(("family", "layout"), [("llama", "-tp=1"), ("qwen3_5", "-tp=1"), ("llama", "-tp=2")])
+@pytest.mark.parametrize(
+    ("family", "layout"), [("llama", "-tp=1"), ("mistral", "-tp=1"), ("qwen3_5", "-tp=1"), ("llama", "-tp=2")]
+)
 def test_a_disk_cache_of_the_release_is_read_whole(released, checkpoint, oracle, tmp_path, family, layout):
     model, stored = checkpoint(family), tmp_path / "stored"
     flags = "--device=cpu", "--colocate", layout, f"--block-size={PAGE_SIZE}", "--kv-cache-size=16MiB"
@@ -49,6 +51,8 @@ def test_a_disk_cache_of_the_release_is_read_whole(released, checkpoint, oracle,
     assert min(cached) >= NUM_PROMPT_PAGES * PAGE_SIZE
     if family == "llama":
         assert read == files.keys()
+    elif family == "mistral":  # a repeat needs only the last window
+        assert 0 < len(read) < len(files)
     else:  # a repeat has no use for the pages after the last snapshot
         assert (cached, read) == repeat_the_prompts("released", released)
 
