@@ -6,6 +6,7 @@ In a test, use the `checkpoint` fixture: `checkpoint("qwen3")`, `checkpoint("lla
 import copy
 import random
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -296,6 +297,7 @@ FAMILIES = {
             "n_groups": 4,
             "moe_latent_size": 32,
             "n_group": 2,
+            "num_nextn_predict_layers": 1,
         },
         sharded=True,
     ),
@@ -327,6 +329,9 @@ def write_checkpoint(
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         fields, kind = copy.deepcopy(_SHAPE | spec.config | config), AutoModelForCausalLM
+        if "layers_block_type" in fields and "num_hidden_layers" in config:  # its length is what counts
+            kinds = fields["layers_block_type"]
+            fields["layers_block_type"] = list(islice(cycle(kinds), config["num_hidden_layers"]))
         if spec.multimodal:
             tied, kind = fields["tie_word_embeddings"], AutoModelForImageTextToText
             fields = {"text_config": fields, "tie_word_embeddings": tied, **copy.deepcopy(spec.wrapper)}

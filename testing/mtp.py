@@ -2,7 +2,8 @@
 
     folder = add_mtp(checkpoint("glm_moe_dsa"), tmp_path / "mtp")
 
-It works for the DeepSeek, GLM and Qwen hybrid families. To quantise one, add the layer first.
+It works for the DeepSeek, GLM and Qwen hybrid families, and for a Nemotron that ends in attention and
+experts. To quantise one, add the layer first.
 """
 
 import json
@@ -31,10 +32,11 @@ def add_mtp(source: Path, folder: Path, *, weight_of_layers: float | None = 0.01
             tensor.flatten().roll(int(torch.randint(tensor.numel(), (), generator=random))).view(tensor.shape)
         )
 
-    for name, tensor in list(tensors.items()):
-        if name.startswith(names.last_layer):
-            tensors[names.layer + name.removeprefix(names.last_layer)] = rotated(tensor)
-    norm, embedding = tensors[f"{names.trunk}.norm.weight"], tensors[f"{names.trunk}.embed_tokens.weight"]
+    for source_layer, layer in zip(names.last_layers, names.layers, strict=True):
+        for name, tensor in list(tensors.items()):
+            if name.startswith(source_layer):
+                tensors[layer + name.removeprefix(source_layer)] = rotated(tensor)
+    norm, embedding = tensors[names.norm], tensors[names.embedding]
     for name in (names.embedding_norm, names.hidden_norm, names.final_norm):
         tensors[name] = rotated(norm)
     size, scale = len(norm), float(embedding.float().std())
@@ -49,8 +51,8 @@ def add_mtp(source: Path, folder: Path, *, weight_of_layers: float | None = 0.01
         tensors[names.final_norm] = norm.clone()
     tensors[names.projection] = projection.to(norm.dtype)
     if names.config["model_type"].startswith(("deepseek", "glm4")):  # these store the shared matrices again
-        tensors[f"{names.layer}embed_tokens.weight"] = embedding.clone()
-        tensors[f"{names.layer}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+        tensors[f"{names.layers[0]}embed_tokens.weight"] = embedding.clone()
+        tensors[f"{names.layers[0]}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
 
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -68,14 +70,15 @@ class PaperMtp:
         self._names = names = _Names(folder)
         self._tensors = tensors = _read(folder)
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32").to(device).eval()
-        block = {name: tensors[name] for name in (f"{names.trunk}.embed_tokens.weight", "lm_head.weight")}
-        block[f"{names.trunk}.norm.weight"] = tensors[names.final_norm].clone()
-        for name, tensor in tensors.items():
-            if name.startswith(names.layer):
-                block[f"{names.trunk}.layers.0.{name.removeprefix(names.layer)}"] = tensor
+        block = {name: tensors[name] for name in (names.embedding, "lm_head.weight")}
+        block[names.norm] = tensors[names.final_norm].clone()
+        for index, layer in enumerate(names.layers):
+            for name, tensor in tensors.items():
+                if name.startswith(layer):
+                    block[f"{names.trunk}.layers.{index}.{name.removeprefix(layer)}"] = tensor
         with tempfile.TemporaryDirectory() as alone:
             save_file(block, f"{alone}/model.safetensors", {"format": "pt"})
-            Path(alone, "config.json").write_text(json.dumps(names.config_of_last_layer()))
+            Path(alone, "config.json").write_text(json.dumps(names.config_of_last_layers()))
             self._block, report = AutoModelForCausalLM.from_pretrained(
                 alone, dtype="float32", output_loading_info=True
             )
@@ -111,7 +114,7 @@ class PaperMtp:
         return self._tensors[name].to(self.model.device, torch.float32)
 
     def _norm(self, values, name):
-        mean_square = values.square().mean(-1, keepdim=True) + self._names.text["rms_norm_eps"]
+        mean_square = values.square().mean(-1, keepdim=True) + self._names.norm_eps
         return values / mean_square.sqrt() * (self._weight(name) + self._names.norm_offset)
 
 
@@ -119,21 +122,34 @@ class _Names:
     def __init__(self, folder):
         self.config = json.loads((folder / "config.json").read_text())
         self.text = self.config.get("text_config", self.config)
+        self.norm_eps = self.text.get("rms_norm_eps") or self.text["layer_norm_epsilon"]
         self.trunk = "model.language_model" if "text_config" in self.config else "model"
-        num_layers = self.text["num_hidden_layers"]
-        self.last_layer = f"{self.trunk}.layers.{num_layers - 1}."
+        self.norm_offset, norm, embedding = 0, "norm", "embed_tokens"
+        num_layers = self.text.get("num_hidden_layers") or len(self.text["layers_block_type"])
         if self.config["model_type"].startswith("qwen"):
-            self.layer, self.norm_offset = "mtp.layers.0.", 1
+            self.layers, self.norm_offset = ["mtp.layers.0."], 1
             modules = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"]
+        elif self.config["model_type"] == "nemotron_h":
+            self.layers = ["mtp.layers.0.", "mtp.layers.1."]
+            self.trunk, norm, embedding = "backbone", "norm_f", "embeddings"
+            modules = [
+                f"mtp.layers.{name}" for name in ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")
+            ]
         else:
-            self.layer, self.norm_offset = f"model.layers.{num_layers}.", 0
-            modules = [self.layer + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+            self.layers = [f"model.layers.{num_layers}."]
+            modules = [self.layers[0] + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+        self.last_layers = [
+            f"{self.trunk}.layers.{index}." for index in range(num_layers)[-len(self.layers) :]
+        ]
+        self.norm, self.embedding = f"{self.trunk}.{norm}.weight", f"{self.trunk}.{embedding}.weight"
         weights = [f"{module}.weight" for module in modules]
         self.embedding_norm, self.hidden_norm, self.projection, self.final_norm = weights
 
-    def config_of_last_layer(self):
-        text = self.text | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
-        text |= {name: kinds[-1:] for name, kinds in text.items() if name.endswith("_types") and kinds}
+    def config_of_last_layers(self):
+        count = len(self.layers)
+        text = self.text | {"num_hidden_layers": count, "first_k_dense_replace": 0}
+        by_layer = (name for name in text if name.endswith(("_types", "block_type")))
+        text |= {name: text[name][-count:] for name in by_layer if text[name]}
         return self.config | {"text_config": text} if "text_config" in self.config else text
 
 

@@ -132,6 +132,28 @@ _122B = {
         "num_experts_per_tok": 8, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024,
     },
 }
+_NEMOTRON = {
+    "architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h", "torch_dtype": "bfloat16",
+    "vocab_size": 131072, "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128,
+    "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8, "conv_kernel": 4, "use_conv_bias": True,
+    "mamba_hidden_act": "silu", "mlp_hidden_act": "relu2", "layer_norm_epsilon": 1e-5, "n_group": 1,
+    "topk_group": 1, "norm_topk_prob": True, "n_shared_experts": 1, "max_position_embeddings": 262144,
+    "rope_theta": 10000, "partial_rotary_factor": 1.0, "sliding_window": None, "tie_word_embeddings": False,
+}
+_NEMOTRON_NANO = _NEMOTRON | {
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "num_hidden_layers": 52, "hidden_size": 2688, "mamba_num_heads": 64, "n_routed_experts": 128,
+    "num_experts_per_tok": 6, "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+}
+_NEMOTRON_SUPER = _NEMOTRON | {
+    "hybrid_override_pattern":
+        "MEMEMEM*EMEMEMEM*EMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEM*EMEMEMEME",
+    "num_hidden_layers": 88, "hidden_size": 4096, "mamba_num_heads": 128, "n_routed_experts": 512,
+    "num_experts_per_tok": 22, "moe_intermediate_size": 2688, "moe_latent_size": 1024,
+    "moe_shared_expert_intermediate_size": 5376, "routed_scaling_factor": 5.0, "num_nextn_predict_layers": 1,
+    "mtp_hybrid_override_pattern": "*E",
+}
 # fmt: on
 
 _NEVER_QUANTISED = r"embed_tokens|head$|gate$|eh_proj|mtp\.fc|weights_proj|in_proj_(a|b|ba)$|visual"
@@ -157,6 +179,8 @@ PUBLISHED = {
     "Kimi-K2.5": Published(
         _KIMI_WRAPPER, _KIMI_INT4, r"self_attn|shared_experts|mlp\.\w+_proj|tower", has_mtp=False
     ),
+    "Nemotron-3-Nano": Published(_NEMOTRON_NANO, has_mtp=False),
+    "Nemotron-3-Super": Published(_NEMOTRON_SUPER),
     "Qwen3-30B-A3B-FP8": Published(_QWEN3_MOE | {"torch_dtype": "bfloat16"}, _FP8, has_mtp=False),
     "Qwen3-30B-A3B-GPTQ-Int4": Published(_QWEN3_MOE, _GPTQ | {"checkpoint_format": "gptq"}, has_mtp=False),
     "Qwen3-30B-A3B-AWQ": Published(_QWEN3_MOE, _AWQ, has_mtp=False),
@@ -174,6 +198,10 @@ def write_hollow(folder: Path, name: str, num_layers: int | None = None) -> Path
     config = json.loads(json.dumps(model.config))
     text = config.get("text_config", config)
     text["num_hidden_layers"] = num_layers or text["num_hidden_layers"]
+    if pattern := text.get("hybrid_override_pattern"):  # from its first attention layer on
+        text["hybrid_override_pattern"] = (
+            pattern[pattern.index("*") :][:num_layers] if num_layers else pattern
+        )
     header, end = {}, 0
     for tensor, shape in _shapes(text, model.has_mtp, nested=text is not config).items():
         for stored, (dtype, stored_shape) in _as_stored(model, tensor, shape).items():
@@ -208,6 +236,8 @@ def _shapes(text, has_mtp, *, nested):
         }
     if has_mtp:
         shapes |= _mtp_shapes(text, shapes)
+    if text["model_type"] == "nemotron_h":
+        shapes = {re.sub(r"^model\.", "backbone.", name): shape for name, shape in shapes.items()}
     if nested and is_kimi:
         shapes = {f"language_model.{name}": shape for name, shape in shapes.items()}
         shapes["vision_tower.encoder.blocks.0.wo.weight"] = (1152, 1152)
@@ -219,6 +249,16 @@ def _shapes(text, has_mtp, *, nested):
 
 def _mtp_shapes(text, shapes):
     size, count = text["hidden_size"], text["num_hidden_layers"]
+    if text["model_type"] == "nemotron_h":
+        added = {"mtp.layers.0.eh_proj.weight": (size, 2 * size)}
+        added |= {
+            f"mtp.layers.{name}.weight": (size,) for name in ("0.enorm", "0.hnorm", "1.final_layernorm")
+        }
+        for index, kind in enumerate(text["mtp_hybrid_override_pattern"]):
+            like = f"model.layers.{text['hybrid_override_pattern'].index(kind)}."
+            own = (name for name in shapes if name.startswith(like))
+            added |= {name.replace(like, f"mtp.layers.{index}."): shapes[name] for name in own}
+        return added
     if text["model_type"].startswith("qwen"):
         layer, projection = "mtp.layers.0.", "mtp.fc"
         norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"

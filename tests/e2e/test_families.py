@@ -32,6 +32,8 @@ OTHERS = [
     "glm4_moe",
     "glm4_moe_lite",
     "kimi_k25",
+    "nemotron_h",
+    "nemotron_latent",
     "qwen3_5_text",
     "qwen3_5",
     "qwen3_5_moe",

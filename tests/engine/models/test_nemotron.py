@@ -7,11 +7,14 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay_core.config import ModelSource
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.layers.mamba import MambaMixer
 from kvrelay_engine.models import read_model_config
 from kvrelay_kernels.mode import KernelMode
+from kvrelay_kernels.quantised import Quantised
 from testing.checkpoints import random_prompt
 from testing.meshes import on_ranks
 from testing.model_steps import Steps, load
+from testing.quantised import quantise
 
 PROMPTS = [random_prompt(length) for length in (90, 9)]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -86,6 +89,35 @@ def test_the_published_config_and_both_names_of_the_decoder_load(checkpoint, ora
     tensors = {name.replace("backbone", trunk): tensor for name, tensor in stored.items()}
     save_file(tensors | {"mtp.layers.0.enorm.weight": torch.ones(64)}, folder / "model.safetensors")
     assert_matches(Steps(load(folder), PROMPTS).run([90, 9]), oracle(source))
+
+
+# As published, whole modules are left in 16 bits: here a Mamba layer, and a half of the shared expert.
+KEPT = r"layers\.0\.mixer\.|shared_experts\.up_proj|fc2"
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [("nemotron_latent", "modelopt-nvfp4"), pytest.param("nemotron_h", "fp8-static", marks=slow)],
+)
+def test_quantised_ranks_give_the_dequantised_logits(checkpoint, oracle, tmp_path, family, scheme):
+    folder, twin = quantise(checkpoint(family), tmp_path, scheme, keep=KEPT)
+    results = on_ranks(
+        lambda mesh: Steps(load(folder, mesh=mesh), PROMPTS, mesh=mesh).run([70, 9]), tensor_parallel_size=2
+    )
+    assert_matches(results[-1], oracle(twin))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("nemotron_h", "modelopt-nvfp4"), ("nemotron_latent", "fp8-static")]
+)
+def test_the_triton_kernels_keep_each_module_in_its_format(checkpoint, oracle, tmp_path, family, scheme):
+    folder, twin = quantise(checkpoint(family), tmp_path, scheme, keep=KEPT)
+    model, prompt = load(folder, mode=KernelMode.FAST, device=DEVICE), random_prompt(4)
+    mixers = [layer for layer in model.modules() if isinstance(layer, MambaMixer)]
+    assert [isinstance(mixer.in_proj.weights.weight, Quantised) for mixer in mixers] == [False, True]
+    (logits,) = Steps(model, [prompt], DEVICE).run([3])
+    torch.testing.assert_close(logits, oracle(twin).logits(prompt), atol=2e-3, rtol=0)
 
 
 def test_the_tiny_checkpoint_remembers_its_state(checkpoint, oracle):

@@ -55,6 +55,7 @@ def assert_as_in_the_paper(paper, found):
             "deepseek_v32",
             "glm_shared_indexer",
             "glm4_moe",
+            "nemotron_latent",
             "qwen3_next",
             "qwen3_5",
             "qwen3_5_moe",

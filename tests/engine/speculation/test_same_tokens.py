@@ -35,6 +35,8 @@ PARAMS = [SamplingParams(max_tokens=28 + seed, seed=seed, **own) for seed, own i
         ("qwen3_next", SUFFIX, True),
         pytest.param("qwen3_next", NGRAM, True, marks=pytest.mark.slow),
         ("deepseek_v3", MTP, False),
+        ("nemotron_latent", MTP, True),
+        pytest.param("nemotron_h", SUFFIX, True, marks=pytest.mark.slow),
         ("glm_moe_dsa", MTP, True),
         ("qwen3_5", Speculation("mtp", 2), False),
         pytest.param("qwen3_next", MTP, True, marks=pytest.mark.slow),
