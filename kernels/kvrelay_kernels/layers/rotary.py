@@ -33,9 +33,10 @@ def rotate_and_store(
     # Attention wants a token's queries side by side, so those that lie between gates move out.
     query = qkv.new_empty(num_tokens, num_heads, head_dim) if rotary.gated else heads[:, :num_heads]
     query_norm, key_norm = rotary.norms or (None, None)
+    tile_heads = _TILE_HEADS if head_dim <= 256 else _TILE_HEADS // 4  # more would spill
     launch(
         _rotate_and_store,
-        (num_tokens * cdiv(num_heads + 2 * num_kv_heads, _TILE_HEADS),),
+        (num_tokens * cdiv(num_heads + 2 * num_kv_heads, tile_heads),),
         qkv,
         query if rotary.gated else None,
         rotary.table,
@@ -56,7 +57,7 @@ def rotate_and_store(
         NORMS_VALUES=rotary.norms_values,
         KEYS_ARE_VALUES=rotary.keys_are_values,
         PAGE_SIZE=page_size,
-        TILE_HEADS=_TILE_HEADS,
+        TILE_HEADS=tile_heads,
         TILE_PAIRS=next_power_of_2(head_dim // 2),
         num_warps=_NUM_WARPS,
         **dependent_launch_options(),
