@@ -113,3 +113,76 @@ def _run(model, token_ids, streams=None):
 
 def _read(folder):
     return {name: held for file in folder.glob("*.safetensors") for name, held in load_file(file).items()}
+
+
+def published_tensors(config):
+    """The type and shape of each tensor in a published checkpoint."""
+    size, rank, head_dim = config["hidden_size"], config["q_lora_rank"], config["head_dim"]
+    heads, groups, inner = config["num_attention_heads"], config["o_groups"], config["moe_intermediate_size"]
+    num_experts, streams, stored = config["n_routed_experts"], config["hc_mult"], {}
+
+    def plain(name, *shape):
+        stored[f"{name}.weight"] = "BF16", shape
+
+    def fp8(name, rows, columns):
+        stored[f"{name}.weight"] = "F8_E4M3", (rows, columns)
+        stored[f"{name}.scale"] = "F8_E8M0", (rows // 128, columns // 128)
+
+    def fp4(name, rows, columns):
+        stored[f"{name}.weight"] = "I8", (rows, columns // 2)
+        stored[f"{name}.scale"] = "F8_E8M0", (rows, columns // 32)
+
+    def gates(name, count, kinds):
+        shapes = {"fn": (count, streams * size), "base": (count,), "scale": (kinds,)}
+        stored.update({f"{name}_{kind}": ("F32", shape) for kind, shape in shapes.items()})
+
+    def compressor(name, ratio, entry_size):
+        width = entry_size * (2 if ratio == 4 else 1)
+        stored[f"{name}.ape"] = "F32", (ratio, width)
+        plain(f"{name}.wkv", width, size)
+        plain(f"{name}.wgate", width, size)
+        plain(f"{name}.norm", entry_size)
+
+    def mlp(name, form):
+        for part, shape in {"w1": (inner, size), "w3": (inner, size), "w2": (size, inner)}.items():
+            form(f"{name}.{part}", *shape)
+
+    def layer(name, ratio, is_hashed):
+        for sublayer in ("attn", "ffn"):
+            gates(f"{name}.hc_{sublayer}", streams * (2 + streams), 3)
+            plain(f"{name}.{sublayer}_norm", size)
+        stored[f"{name}.attn.attn_sink"] = "F32", (heads,)
+        plain(f"{name}.attn.q_norm", rank)
+        plain(f"{name}.attn.kv_norm", head_dim)
+        fp8(f"{name}.attn.wq_a", rank, size)
+        fp8(f"{name}.attn.wq_b", heads * head_dim, rank)
+        fp8(f"{name}.attn.wkv", head_dim, size)
+        fp8(f"{name}.attn.wo_a", groups * config["o_lora_rank"], heads * head_dim // groups)
+        fp8(f"{name}.attn.wo_b", size, groups * config["o_lora_rank"])
+        if ratio:
+            compressor(f"{name}.attn.compressor", ratio, head_dim)
+        if ratio == 4:
+            compressor(f"{name}.attn.indexer.compressor", ratio, config["index_head_dim"])
+            plain(f"{name}.attn.indexer.weights_proj", config["index_n_heads"], size)
+            fp8(f"{name}.attn.indexer.wq_b", config["index_n_heads"] * config["index_head_dim"], rank)
+        plain(f"{name}.ffn.gate", num_experts, size)
+        if is_hashed:
+            stored[f"{name}.ffn.gate.tid2eid"] = "I64", (config["vocab_size"], config["num_experts_per_tok"])
+        else:
+            stored[f"{name}.ffn.gate.bias"] = "F32", (num_experts,)
+        mlp(f"{name}.ffn.shared_experts", fp8)
+        for expert in range(num_experts):
+            mlp(f"{name}.ffn.experts.{expert}", fp4)
+
+    for index in range(config["num_hidden_layers"]):
+        layer(f"layers.{index}", config["compress_ratios"][index], index < config["num_hash_layers"])
+    layer("mtp.0", 0, is_hashed=False)
+    for name in ("embed", "head"):
+        plain(name, config["vocab_size"], size)
+    for name in ("norm", "mtp.0.norm", "mtp.0.enorm", "mtp.0.hnorm"):
+        plain(name, size)
+    for name in ("mtp.0.e_proj", "mtp.0.h_proj"):
+        fp8(name, size, size)
+    for name in ("hc_head", "mtp.0.hc_head"):
+        gates(name, streams, 1)
+    return stored
