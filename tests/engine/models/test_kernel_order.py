@@ -22,6 +22,8 @@ ORDERS = {
     "qwen3": ([ATTENTION, MLP] * 2, "plan"),
     "qwen3_moe": ([ATTENTION, MOE] * 2, "plan"),
     "granitemoe": ([ATTENTION, MOE] * 2, "plan"),
+    # Of these, `zeros` and `add_normed` launch nothing on a GPU.
+    "gemma3_text": ([f"zeros {block} add_normed" for block in (ATTENTION, MLP)] * 3, "plan plan plan"),
     "qwen3_5_text": ([DELTA_NET, MLP] * 3 + [GATED_ATTENTION, MLP], "plan plan"),
     "qwen3_next": ([DELTA_NET, MOE] * 3 + [GATED_ATTENTION, MOE], "plan plan"),
     "deepseek_v3": ([MLA, MLP, MLA, MOE], "plan_expanded plan_absorbed"),
