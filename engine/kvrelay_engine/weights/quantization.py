@@ -118,7 +118,7 @@ def _method(fields: Mapping[str, Any]) -> str:
 
 
 def _fp8(settings: _Settings) -> QuantizationConfig:
-    settings.require("fmt", "e4m3", default="e4m3")
+    settings.require("fmt", "e4m3", "float8_e4m3fn", default="e4m3")
     scheme = settings.require("activation_scheme", "dynamic", "static", default="dynamic")
     settings.require("scale_fmt", None, "float", "ue8m0")
     in_blocks = settings.fields.get("weight_block_size") is not None
