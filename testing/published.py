@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from testing import deepseek_v4
+
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
@@ -49,6 +51,27 @@ _V3 = _LATENT | {
 _V32 = {name: value for name, value in _V3.items() if name != "auto_map"} | {
     "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32",
     "index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048,
+}
+_V4_FLASH = {
+    "architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "torch_dtype": "bfloat16",
+    "num_hidden_layers": 43, "hidden_size": 4096, "vocab_size": 129280, "num_attention_heads": 64,
+    "num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 1024, "o_groups": 8,
+    "o_lora_rank": 1024, "sliding_window": 128, "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "index_head_dim": 128, "index_n_heads": 64, "index_topk": 512, "hc_mult": 4, "hc_eps": 1e-6,
+    "hc_sinkhorn_iters": 20, "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 6,
+    "moe_intermediate_size": 2048, "num_hash_layers": 3, "norm_topk_prob": True, "topk_method": "noaux_tc",
+    "routed_scaling_factor": 1.5, "scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0, "expert_dtype": "fp4",
+    "num_nextn_predict_layers": 1, "tie_word_embeddings": False, "max_position_embeddings": 1048576,
+    "rope_theta": 10000, "compress_rope_theta": 160000,
+    "rope_scaling": {
+        "type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1,
+        "original_max_position_embeddings": 65536,
+    },
+}
+_V4_PRO = _V4_FLASH | {
+    "num_hidden_layers": 61, "hidden_size": 7168, "num_attention_heads": 128, "q_lora_rank": 1536,
+    "o_groups": 16, "compress_ratios": [128, 128, *[4, 128] * 29, 4, 0], "index_topk": 1024,
+    "n_routed_experts": 384, "moe_intermediate_size": 3072, "routed_scaling_factor": 2.5,
 }
 _GLM = _LATENT | {
     "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "dtype": "bfloat16",
@@ -157,7 +180,7 @@ _NEMOTRON_SUPER = _NEMOTRON | {
 # fmt: on
 
 _NEVER_QUANTISED = r"embed_tokens|head$|gate$|eh_proj|mtp\.fc|weights_proj|in_proj_(a|b|ba)$|visual"
-_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "I32": 4, "I64": 8}
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "I32": 4, "I64": 8}
 
 
 @dataclass(frozen=True)
@@ -172,6 +195,8 @@ PUBLISHED = {
     "DeepSeek-V3": Published(_V3, _FP8),
     "DeepSeek-R1-w4a16": Published(_V3, _W4A16, r"self_attn|shared_experts|mlp\.\w+_proj", has_mtp=False),
     "DeepSeek-V3.2": Published(_V32, _FP8 | {"scale_fmt": "ue8m0"}),
+    "DeepSeek-V4-Flash": Published(_V4_FLASH, _FP8 | {"scale_fmt": "ue8m0"}),
+    "DeepSeek-V4-Pro": Published(_V4_PRO, _FP8 | {"scale_fmt": "ue8m0"}),
     "GLM-5-FP8": Published(_GLM, _FP8),
     "GLM-5.2-FP8": Published(_GLM_SHARED, _FP8),
     "GLM-4.5-Air": Published(_GLM_AIR),
@@ -203,10 +228,9 @@ def write_hollow(folder: Path, name: str, num_layers: int | None = None) -> Path
             pattern[pattern.index("*") :][:num_layers] if num_layers else pattern
         )
     header, end = {}, 0
-    for tensor, shape in _shapes(text, model.has_mtp, nested=text is not config).items():
-        for stored, (dtype, stored_shape) in _as_stored(model, tensor, shape).items():
-            start, end = end, end + math.prod(stored_shape) * _ITEM_BYTES[dtype]
-            header[stored] = {"dtype": dtype, "shape": stored_shape, "data_offsets": [start, end]}
+    for stored, (dtype, shape) in _stored_tensors(model, text, nested=text is not config).items():
+        start, end = end, end + math.prod(shape) * _ITEM_BYTES[dtype]
+        header[stored] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
@@ -214,6 +238,16 @@ def write_hollow(folder: Path, name: str, num_layers: int | None = None) -> Path
     quantisation = {"quantization_config": model.quantisation} if model.quantisation else {}
     (folder / "config.json").write_text(json.dumps(config | quantisation))
     return folder
+
+
+def _stored_tensors(model, text, *, nested):
+    if text["model_type"] == "deepseek_v4":  # whose names are not transformers'
+        return deepseek_v4.published_tensors(text)
+    return {
+        stored: form
+        for tensor, shape in _shapes(text, model.has_mtp, nested=nested).items()
+        for stored, form in _as_stored(model, tensor, shape).items()
+    }
 
 
 def _shapes(text, has_mtp, *, nested):

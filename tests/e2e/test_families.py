@@ -30,6 +30,7 @@ OTHERS = [
     "gemma4_moe",
     "deepseek_v3",
     "deepseek_v32",
+    "deepseek_v4",
     "glm_moe_dsa",
     "glm_shared_indexer",
     "glm4_moe",
