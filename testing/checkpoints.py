@@ -301,6 +301,24 @@ FAMILIES = {
         },
         sharded=True,
     ),
+    "gpt_oss": Family(
+        "gpt_oss",
+        {
+            "head_dim": 32,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "sliding_window": SLIDING_WINDOW,
+            "swiglu_limit": 1.5,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 10000.0,
+                "factor": 16.0,
+                "truncate": False,
+                "original_max_position_embeddings": 128,
+            },
+        },
+        sharded=True,
+    ),
     "granitemoe": Family(
         "granitemoe",
         {

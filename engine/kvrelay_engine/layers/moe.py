@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_engine.distributed.experts import combine, dispatch
+from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.layers.base import BuildContext, ForwardContext, Layer
 from kvrelay_engine.layers.linear import (
     MLP_NAMES,
@@ -48,6 +49,7 @@ class MoEConfig:
     shared_name: str = "shared_expert"
     activation: Activation = SWIGLU
     projection_names: tuple[str, str, str] = MLP_NAMES  # of an expert's gate, up and down
+    logit_bias: bool = False  # the router has a bias
     expert_scales: bool = False  # the router has a learned factor for each expert's weight
     hashed_ids: int = 0  # if a table gives the experts of each token id, how many ids there are
 
@@ -55,9 +57,15 @@ class MoEConfig:
 class FusedMoE(Layer):
     """add_to += shared_expert(x) + the weighted sum of the chosen experts(x)"""
 
-    def __init__(self, build: BuildContext, prefix: str, config: MoEConfig) -> None:
+    def __init__(
+        self,
+        build: BuildContext,
+        prefix: str,
+        config: MoEConfig,
+        experts_class: "type[RoutedExperts] | None" = None,
+    ) -> None:
         super().__init__(build, prefix)
-        self.experts = RoutedExperts(build, prefix, config)
+        self.experts = (experts_class or RoutedExperts)(build, prefix, config)
         self.gate = MoERouter(build, prefix, replace(config, routing=self.experts.routing))
         is_apart = config.shared_size and not self.experts.routing.num_shared
         self.shared_expert = SharedExpert(build, prefix, config) if is_apart else None
@@ -97,6 +105,7 @@ class MoERouter(Layer):
             routing,
             self.new_parameter("weight", (routing.num_experts + len(self._shared_gates), size), build.dtype),
             for_each_expert("e_score_correction_bias", routing.scoring != "softmax" and not hashed_ids),
+            logit_bias=for_each_expert("bias", config.logit_bias),
             expert_scales=for_each_expert("per_expert_scale", config.expert_scales),
             table=self.new_parameter("tid2eid", (hashed_ids, routing.top_k), torch.int32)
             if hashed_ids
@@ -121,6 +130,8 @@ class MoERouter(Layer):
         if router.bias is not None:
             corrections = (f"{owner}.e_score_correction_bias" for owner in (name, moe))
             loader.copy(router.bias, WeightShard(stored(*corrections, f"{name}.bias"), shape))
+        if router.logit_bias is not None:
+            loader.copy(router.logit_bias, logits.bias)
         if router.expert_scales is not None:
             loader.copy(router.expert_scales, WeightShard(f"{moe}.router.per_expert_scale", shape))
         if router.table is not None:
@@ -141,16 +152,14 @@ class RoutedExperts(Layer):
         mesh, size = build.mesh, config.intermediate_size
         self._moe_prefix, self._config = moe_prefix, config
         self._held = held = mesh.expert.share(config.routing.num_experts, "experts")
-        self._features = (
-            range(size) if mesh.expert.size > 1 else mesh.tensor.share(size, "features in each expert")
-        )
+        self._features = range(size) if mesh.expert.size > 1 else self._share_features(mesh.tensor)
         self.routing, self._shared = config.routing, self._shared_as_routed(build)
         if self._shared:
             held = range(held.stop + len(self._shared))
             self.routing = replace(
                 config.routing, num_shared=len(self._shared), shared_gate=config.shared_gate
             )
-        gate_ups, downs = _stacks(self._routed() + self._shared)
+        gate_ups, downs = gate_ups_and_downs(self._routed() + self._shared)
         self.gate_up_method = choose_linear_method(build, gate_ups)
         self.down_method = choose_linear_method(build, downs)
         self.weights = ExpertWeights(
@@ -195,9 +204,12 @@ class RoutedExperts(Layer):
             loader.checkpoint.skip_all(*(f"{self.prefix}.{expert}" for expert in others))
             each = self._routed() + each
         if each:
-            gate_ups, downs = _stacks(each)
+            gate_ups, downs = gate_ups_and_downs(each)
             self.gate_up_method.request_weights(loader, gate_up, gate_ups)
             self.down_method.request_weights(loader, down, downs)
+
+    def _share_features(self, ranks: Group) -> range:
+        return ranks.share(self._config.intermediate_size, "features in each expert")
 
     def _routed(self) -> list[_Expert]:
         """Those that are held, if the checkpoint stores experts one by one."""
@@ -217,7 +229,9 @@ class RoutedExperts(Layer):
         whole = f"{self._moe_prefix}.{config.shared_name}", config, config.shared_size
         shared = [_projections(*whole, range(first, first + size)) for first in held[::size]]
         if shared and loader is not None:
-            for routed, extra in zip(_stacks(self._routed()), _stacks(shared), strict=True):
+            for routed, extra in zip(
+                gate_ups_and_downs(self._routed()), gate_ups_and_downs(shared), strict=True
+            ):
                 if len({loader.packing(stacks) for stacks in (routed, extra, [*routed, *extra])}) > 1:
                     return []
         return shared
@@ -284,6 +298,5 @@ def _shared_gate(moe_prefix: str, hidden_size: int) -> Projection:
     return Projection(f"{moe_prefix}.shared_expert_gate", 1, hidden_size)
 
 
-def _stacks(each: Sequence[_Expert]) -> tuple[Stacks, Stacks]:
-    """The experts' gates and ups, and their downs."""
+def gate_ups_and_downs(each: Sequence[_Expert]) -> tuple[Stacks, Stacks]:
     return [projections[:-1] for projections in each], [projections[-1:] for projections in each]

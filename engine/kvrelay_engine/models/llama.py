@@ -49,6 +49,7 @@ class LlamaAttention(Layer):
             head_dim=head_dim,
             scale=attention.scale,
             window=attention.window,
+            sinks=f"{prefix}.sinks" if attention.sinks else None,
         )
         heads, kv_rows = self.attn.heads, features(self.attn.kv_heads, head_dim)
         query_dim = 2 * head_dim if attention.output_gate else head_dim
@@ -116,6 +117,7 @@ class AttentionConfig:
     output_gate: bool = False  # q_proj gives each head a query and then a gate
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
     window: int | None = None  # how many tokens a token sees
+    sinks: bool = False  # each head has a learned score, which takes a share of its softmax
 
 
 class LlamaConfig(ModelConfig):

@@ -13,6 +13,7 @@ from kvrelay_engine.models import (
     gemma,
     gemma4,
     glm4_moe,
+    gpt_oss,
     granite,
     kimi,
     llama,
@@ -41,6 +42,7 @@ FAMILIES: dict[str, Family] = {  # by model_type
     **nemotron_h.FAMILIES,
     **gemma.FAMILIES,
     **gemma4.FAMILIES,
+    **gpt_oss.FAMILIES,
 }
 
 

@@ -15,7 +15,7 @@ from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.weights.checkpoint import Checkpoint
 from kvrelay_engine.weights.formats import StoredModule, find_module
 from kvrelay_engine.weights.quantization import QuantizationConfig
-from kvrelay_engine.weights.rounding import round_to_fp8
+from kvrelay_engine.weights.rounding import fill_with_fp8
 from kvrelay_engine.weights.shards import Projection, WeightShard
 from kvrelay_engine.weights.streaming import Conversion, ShardCopy, stream
 from kvrelay_kernels.quantised import FP8_BLOCK, Fp8Scaling, Quantised
@@ -124,7 +124,7 @@ class WeightLoader:
         start = 0
         for shard in shards:
             channels = slice(start, start := start + shard.held_shape[0])
-            self._conversions.append(Conversion([shard], partial(_round, into, channels, group_size)))
+            self._conversions.append(Conversion([shard], partial(fill_with_fp8, into, channels, group_size)))
 
     def after_load(self, action: Callable[[], object]) -> None:
         """Actions run in order, once every copy has been made."""
@@ -190,16 +190,6 @@ def _repack(module: StoredModule, matrix: Quantised, rows: slice, *stored: Tenso
         matrix.fill_fp4(rows, codes, scales, unpacked.global_scale)
     else:
         matrix.fill(rows, codes, scales, zeros)
-
-
-def _round(into: Tensor | Quantised, channels: slice, group_size: int | None, stored: Tensor) -> None:
-    codes, scales = round_to_fp8(stored, group_size)
-    if isinstance(into, Tensor):
-        into[channels] = codes.float().mul_(scales).flatten(1)
-    else:
-        into.fill(
-            channels, codes.flatten(1).view(torch.uint8), scales[..., 0].expand(-1, len(into.scales)), None
-        )
 
 
 def _beside(tensor: Tensor, indices: NDArray[np.int32]) -> Tensor:

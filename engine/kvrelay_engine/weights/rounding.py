@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_kernels.fp8 import FP8, FP8_MAX
+from kvrelay_kernels.quantised import Quantised
 
 _NUM_CANDIDATES = 32
 _DROPPED_BITS = 20  # of float32's mantissa, to leave e4m3's three
@@ -16,6 +17,17 @@ def round_to_fp8(weight: Tensor, group_size: int | None) -> tuple[Tensor, Tensor
     if group_size is not None:
         scales = _best_scales(groups.float(), scales)
     return (groups / scales).to(FP8), scales
+
+
+def fill_with_fp8(into: Tensor | Quantised, channels: slice, group_size: int | None, stored: Tensor) -> None:
+    """Rounds `stored` into some channels of a matrix. A plain one gets the values of the codes."""
+    codes, scales = round_to_fp8(stored, group_size)
+    if isinstance(into, Tensor):
+        into[channels] = codes.float().mul_(scales).flatten(1)
+    else:
+        into.fill(
+            channels, codes.flatten(1).view(torch.uint8), scales[..., 0].expand(-1, len(into.scales)), None
+        )
 
 
 def _best_scales(groups: Tensor, least: Tensor) -> Tensor:

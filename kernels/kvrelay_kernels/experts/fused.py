@@ -29,7 +29,7 @@ from kvrelay_kernels.quantised.activations import quantise
 
 # The router is so small that few tokens keep the card busy only if programs share each sum.
 _MAX_SPLIT_TOKENS = 512
-_ROUTER_SPLITS = 8
+_MAX_ROUTER_SPLITS = 8
 _ROUTER_TILE = GemmTile(tokens=32, channels=64, depth=64, num_warps=4, num_stages=4)
 
 
@@ -89,10 +89,9 @@ class FusedExperts:
 
     def _logits(self, inputs: Tensor, weight: Tensor) -> Tensor:
         num_tokens, size = inputs.shape
-        splits = num_tokens <= self._max_split_tokens and size % (_ROUTER_SPLITS * _ROUTER_TILE.depth) == 0
-        logits = inputs.new_empty(
-            _ROUTER_SPLITS if splits else 1, num_tokens, len(weight), dtype=torch.float32
-        )
+        most = _MAX_ROUTER_SPLITS if num_tokens <= self._max_split_tokens else 1
+        splits = next((count for count in range(most, 1, -1) if size % (count * _ROUTER_TILE.depth) == 0), 1)
+        logits = inputs.new_empty(splits, num_tokens, len(weight), dtype=torch.float32)
         tiled_product(inputs, Linear(weight), logits, Epilogue.STORE, _ROUTER_TILE)
         return logits
 
