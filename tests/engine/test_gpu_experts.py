@@ -5,6 +5,7 @@ import torch
 
 from kvrelay_core.request import SamplingParams
 from testing.checkpoints import random_prompt
+from testing.quantised import quantise
 from tests.engine.test_gpu import start
 
 pytestmark = pytest.mark.gpu
@@ -31,29 +32,37 @@ WIDTHS = {
         "logits_scaling": 6.0,
         "initializer_range": 0.1,
     },
+    "gpt_oss": {"num_local_experts": 12, "num_experts_per_tok": 4},  # otherwise the defaults are published
 }
 LIMITS = {"kv_cache_bytes": 1 << 28, "max_num_seqs": 16, "max_num_batched_tokens": 1024}
 
 
-@pytest.fixture(scope="module", params=WIDTHS)
-def folder(request, tmp_path_factory):
+@pytest.fixture(scope="module", params=[*WIDTHS, "gpt_oss-mxfp4"])
+def folders(request, tmp_path_factory):
+    """The checkpoint, and one of the same weights for transformers."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = {"vocab_size": 4096, "num_hidden_layers": 2, "num_experts_per_tok": 8}
-    config = AutoConfig.for_model(request.param, **sizes, **WIDTHS[request.param])
+    family, _, format_name = request.param.partition("-")
+    config = AutoConfig.for_model(family, **sizes | WIDTHS[family])
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("bias", "sinks")):
+            tensor.normal_(0, 0.5)
     model.save_pretrained(folder := tmp_path_factory.mktemp(request.param))
-    return folder
+    if format_name:
+        return quantise(folder, tmp_path_factory.mktemp("quantised"), format_name, device="cuda")
+    return folder, folder
 
 
-def test_logprobs_are_as_close_as_transformers_own(folder, monkeypatch):
+def test_logprobs_are_as_close_as_transformers_own(folders, monkeypatch):
     import triton
 
     from testing.oracle import Oracle
 
-    engine, compiled = start(folder, **LIMITS), []
+    engine, compiled = start(folders[0], **LIMITS), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiled.append(hook["repr"]))
     steps = [[random_prompt(length) for length in lengths] for lengths in ([900], [1, 63], range(5, 60, 5))]
     params = SamplingParams(max_tokens=12, logprobs=20)
@@ -67,7 +76,7 @@ def test_logprobs_are_as_close_as_transformers_own(folder, monkeypatch):
     token_ids = torch.tensor([entry.top_token_ids for entry in entries])
 
     def logprobs(dtype):
-        oracle = Oracle(folder, dtype=dtype, device="cuda")
+        oracle = Oracle(folders[1], dtype=dtype, device="cuda")
         return torch.cat([oracle.logprobs(context, last=12) for context in contexts]).gather(1, token_ids)
 
     # Rounding now and then changes a token's experts, so the worst errors say nothing.
@@ -78,8 +87,8 @@ def test_logprobs_are_as_close_as_transformers_own(folder, monkeypatch):
     assert ours < 1.5 * theirs
 
 
-def test_deterministic_logprobs_do_not_depend_on_the_batch(folder):
-    engine = start(folder, deterministic=True, **LIMITS)
+def test_deterministic_logprobs_do_not_depend_on_the_batch(folders):
+    engine = start(folders[0], deterministic=True, **LIMITS)
     prompts = [random_prompt(length) for length in (3, 100, 1500, *range(40, 50))]
     params = SamplingParams(max_tokens=6, seed=3, logprobs=5)
     together = engine.generate(prompts, params)[:3]
