@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from kvrelay_kernels.activation_spec import Activation
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
-from kvrelay_kernels.layers.interface import Activation
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _GELU_SCALE = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)

@@ -1,16 +1,7 @@
 """The kernels of a decoder layer other than attention: linear layers, norms and rope."""
 
-from kvrelay_kernels.layers.interface import (
-    GEGLU,
-    RELU2,
-    SWIGLU,
-    Activation,
-    LayerKernels,
-    Linear,
-    Norm,
-    Residual,
-    Rotary,
-)
+from kvrelay_kernels.activation_spec import GEGLU, RELU2, SWIGLU, Activation
+from kvrelay_kernels.layers.interface import LayerKernels, Linear, Norm, Residual, Rotary
 from kvrelay_kernels.layers.reference import InvariantReferenceLayers, ReferenceLayers
 from kvrelay_kernels.mode import KernelMode
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kvrelay_kernels.activation import activate
-from kvrelay_kernels.layers.interface import Activation
+from kvrelay_kernels.activation_spec import Activation
 
 _BAND_TILES = tl.constexpr(8)
 

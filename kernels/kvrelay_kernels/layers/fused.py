@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels.activation import activate_apart, apply_activation
+from kvrelay_kernels.activation_spec import SWIGLU, Activation
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.layers.epilogue import Epilogue
-from kvrelay_kernels.layers.interface import SWIGLU, Activation, Linear, Norm, Residual
+from kvrelay_kernels.layers.interface import Linear, Norm, Residual
 from kvrelay_kernels.layers.methods import (
     TOKEN_CLASSES,
     GemmShape,

@@ -26,6 +26,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kvrelay_kernels.activation import activate
+from kvrelay_kernels.activation_spec import Activation
 from kvrelay_kernels.card import current_card
 from kvrelay_kernels.fp8 import FP8
 from kvrelay_kernels.hopper import (
@@ -40,7 +41,7 @@ from kvrelay_kernels.hopper import (
 )
 from kvrelay_kernels.launch import cdiv, launch
 from kvrelay_kernels.layers.epilogue import Epilogue, tile_corner
-from kvrelay_kernels.layers.interface import Activation, Linear, TokenGroups
+from kvrelay_kernels.layers.interface import Linear, TokenGroups
 from kvrelay_kernels.layers.methods import HopperGemmConfig
 from kvrelay_kernels.quantised import Fp8Activations, Fp8Scaling, Quantised
 from kvrelay_kernels.quantised.activations import to_fp8

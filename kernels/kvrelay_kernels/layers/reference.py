@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay_kernels.activation_spec import Activation
 from kvrelay_kernels.fp8 import raw, to_raw
-from kvrelay_kernels.layers.interface import Activation, Linear, Norm, Residual, Rotary
+from kvrelay_kernels.layers.interface import Linear, Norm, Residual, Rotary
 from kvrelay_kernels.quantised import Fp8Activations
 
 _TILE_TOKENS = 16

@@ -6,11 +6,11 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from kvrelay_kernels.activation import load_activated
+from kvrelay_kernels.activation_spec import Activation
 from kvrelay_kernels.dependent_launch import dependent_launch_options, wait_for_inputs
 from kvrelay_kernels.fp8 import FP8_MAX
 from kvrelay_kernels.fp8.device import to_e4m3
 from kvrelay_kernels.launch import cdiv, launch
-from kvrelay_kernels.layers.interface import Activation
 from kvrelay_kernels.quantised.matrix import FP8_BLOCK, Fp8Activations
 
 BLOCK = tl.constexpr(FP8_BLOCK)
