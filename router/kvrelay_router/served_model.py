@@ -131,5 +131,6 @@ def _read_chat_template(file_or_text: str | None) -> str | None:
         return Path(file_or_text).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise StartupError(
-            f"Cannot read the chat template: {error}. Give --chat-template a Jinja file, or the template."
+            f"Cannot read the chat template: {error}. Give --chat-template a Jinja file or the template, "
+            "or leave it out for the model's own."
         ) from error

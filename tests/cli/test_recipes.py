@@ -77,6 +77,38 @@ RECIPES = {
         "--speculative-config.num_speculative_tokens 3 --tool-call-parser glm47 --reasoning-parser glm45 "
         "--enable-auto-tool-choice --served-model-name glm-5-fp8",
     ],
+    "glm4_moe": ["-tp 8 --tool-call-parser glm45 --reasoning-parser glm45 --enable-auto-tool-choice"],
+    "gpt_oss": [
+        "--tool-call-parser openai --enable-auto-tool-choice --reasoning-parser openai_gptoss",
+        "--tensor_parallel_size 8 --max-model-len 131072 --max-num-batched-tokens 10240 --max-num-seqs 128 "
+        "--gpu-memory-utilization 0.85 --no-enable-prefix-caching --quantization mxfp4",
+    ],
+    "gemma4": [
+        "--tensor-parallel-size 2 --max-model-len 16384 --gpu-memory-utilization 0.90 "
+        "--enable-auto-tool-choice --reasoning-parser gemma4 --tool-call-parser gemma4 "
+        "--limit-mm-per-prompt image=4,audio=1 --async-scheduling",
+    ],
+    "deepseek_v4": [
+        "--trust-remote-code --block-size 256 --data-parallel-size 4 --enable-expert-parallel "
+        "--tokenizer-mode deepseek_v4 --tool-call-parser deepseek_v4 --enable-auto-tool-choice "
+        "--reasoning-parser deepseek_v4 --no-disable-hybrid-kv-cache-manager --kv-cache-dtype fp8",
+        "-tp 8 --attention_config.use_fp4_indexer_cache=True --no-enable-flashinfer-autotune "
+        """--max-model-len auto --speculative_config '{"method":"mtp","num_speculative_tokens":2}'""",
+    ],
+    "nemotron_h": [
+        "--trust-remote-code --async-scheduling --mamba-ssm-cache-dtype float32 --enable-auto-tool-choice "
+        "--tool-call-parser qwen3_coder --reasoning-parser-plugin nano_v3_reasoning_parser.py "
+        "--reasoning-parser nano_v3",
+    ],
+    "kimi_k25": [
+        "--trust-remote-code --tensor-parallel-size 8 --tool-call-parser kimi_k2 --enable-auto-tool-choice "
+        "--reasoning-parser kimi_k2 --mm-encoder-tp-mode data",
+    ],
+    "minimax_m2": [
+        "--tensor-parallel-size 4 --enable-expert-parallel --tool-call-parser minimax_m2 "
+        "--reasoning-parser minimax_m2 --enable-auto-tool-choice --trust-remote-code --moe-backend triton "
+        """--compilation-config '{"mode":3,"pass_config":{"fuse_minimax_qk_norm":true}}'""",
+    ],
 }
 
 

@@ -13,7 +13,7 @@ from testing.agents import ScriptedService
 from testing.checkpoints import EOS_ID
 from tests.router.families import FAMILIES
 from tests.router.harness import CHAT, MODEL, WEATHER, Router
-from tests.router.inputs.test_delimiters import check_every_place
+from tests.router.inputs.test_delimiters import check_every_place, prompt, serve
 from tests.router.structured_output.rig import Model, as_format
 
 ARGUMENTS = {"city": "Oslo", "days": 2}
@@ -132,6 +132,11 @@ def test_a_forced_call_follows_the_reasoning_in_the_models_own_format(family, mo
     assert {tuple(json.loads(call.arguments)) for call in message.calls} == {("city", "days")}
 
 
+@pytest.mark.parametrize("family", [FAMILIES["gemma4"]], ids=["gemma4"], indirect=True)
+def test_gemma_may_repeat_the_empty_thought_of_its_prompt(family, model):
+    assert model.read("<|channel>thought\n<channel|>Hello").text == "Hello"
+
+
 def test_a_strict_tool_leaves_the_choice_to_the_model(family, model):
     fields = {"tools": [{"function": FUNCTION | {"strict": True}}], **THINKING}
     assert model.accepts(family.thought + family.call, **fields)
@@ -149,6 +154,18 @@ def test_a_response_format_follows_the_reasoning(family, model):
 
 def test_no_place_in_a_request_makes_a_control_token(family, model):
     check_every_place(model.served, family.reserved.split(), stripped=("<|channel>", "<channel|>"))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "kimi_k25", "minimax_m2"])
+def test_a_think_tag_is_a_token_in_an_answer_and_text_from_a_user_or_a_tool(tmp_path, name):
+    served = serve(FAMILIES[name].write(tmp_path))
+
+    def num_tags(role, text):
+        token_ids = prompt(served, [*CHAT, {"role": role, "content": text}]).encode("")
+        return token_ids.count(served.tokenizer.vocabulary.added_ids["</think>"])
+
+    added = [num_tags(role, "a</think>b") - num_tags(role, "a") for role in ("assistant", "user", "tool")]
+    assert added == [1, 0, 0]
 
 
 @pytest.mark.parametrize(

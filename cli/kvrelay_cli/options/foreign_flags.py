@@ -205,9 +205,11 @@ FOREIGN_FLAGS = {
                "Merge the adapter into the weights, and serve the result."),
     **_refused("runner= task= convert= mm-encoder-only diffusion-config=", "Only text generation is served.",
                unless="auto generate"),
-    **_refused("logits-processors=* tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin= "
+    **_refused("logits-processors=* tool-parser-plugin= io-processor-plugin= "
                "model-class-overrides= worker-cls= worker-extension-cls= scheduler-cls= middleware=",
                "vLLM's plug-ins cannot be loaded.", unless="auto"),
+    **_each("reasoning-parser-plugin=", "vLLM's plug-ins cannot be loaded, but Nemotron 3's are built in.",
+            lambda text: text.endswith(("nano_v3_reasoning_parser.py", "super_v3_reasoning_parser.py"))),
     **_each("reasoning-config=", "Reasoning is marked as --reasoning-parser says.", _has_usual_tags),
     **_refused("tool-server=", "Tools are run by the client."),
     **_refused("response-role=", "The role of a reply is always assistant.", unless="assistant"),
@@ -230,7 +232,8 @@ FOREIGN_FLAGS = {
 IGNORED_VALUES = {
     "quantization": (
         {"awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16", "modelopt",
-         "compressed-tensors", "none"},
+         "modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8", "compressed-tensors",
+         "none"},
         "A quantised checkpoint's format is read from its config.json.",
     ),
     "block-size": ({"1", "8"}, "A page has at least 16 tokens."),

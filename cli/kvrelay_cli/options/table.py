@@ -8,7 +8,6 @@ import kvrelay_decode
 import kvrelay_prefill
 from kvrelay_cli.options import values
 from kvrelay_cli.options.speculation import speculation
-from kvrelay_core.config import REASONING_TAGS
 from kvrelay_core.request import LogprobsMode
 
 WORKER_PORTS = {
@@ -175,7 +174,7 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "A Jinja file, or the template itself, in place of the model's.", ROUTER),
         Option("tool-call-parser", values.tool_format, "NAME",
                "The format of the model's tool calls. Default: told from the chat template.", ROUTER),
-        Option("reasoning-parser", values.choice(*REASONING_TAGS), "NAME",
+        Option("reasoning-parser", values.reasoning_format, "NAME",
                "The format of the model's reasoning. Default: told from the chat template.", ROUTER),
         Option("default-chat-template-kwargs", values.json_object, "JSON",
                "Variables for the chat template, which a request may override.", ROUTER),

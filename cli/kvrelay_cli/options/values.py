@@ -9,6 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from kvrelay_core.config import REASONING_TAGS
 from kvrelay_rpc.addresses import split_address
 from kvrelay_rpc.user_files import PLACEHOLDER
 
@@ -232,6 +233,14 @@ def tool_format(text: str) -> str:
     from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS  # a worker's start has no need of them
 
     return choice(*TOOL_FORMATS)(text)
+
+
+def reasoning_format(text: str) -> str:
+    if text == "minimax_m2_append_think":
+        raise ValueError(
+            "minimax_m2: reasoning always has a field of its own here, and is never in `content`"
+        )
+    return choice(*REASONING_TAGS)(text)
 
 
 def several(parse_one: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:

@@ -83,7 +83,11 @@ def _encode(
         return model.tokenizer.encode(text, add_special_tokens=False, scope=scope)
     guard, mark = delimiter_guard(template, model.end_token_ids), Mark(text)
     marked = (
-        [guard.marked(turn, mark) | {"role": turn["role"]} for turn in turns],
+        [
+            guard.marked(turn, mark, may_think=turn["role"] in ("assistant", "system"))
+            | {"role": turn["role"]}
+            for turn in turns
+        ],
         [tool | {"function": guard.marked(tool["function"], mark)} for tool in tools],
         {name: guard.marked(value, mark) for name, value in variables.items()},
     )

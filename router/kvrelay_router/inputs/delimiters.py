@@ -60,7 +60,8 @@ class DelimiterGuard:
         self._name = re.compile(rf"\s*+(?=\W{{0,3}}(?:{_any_of(names)})(?!\w))\S")
         self._removed = _removed_strings(template.source)
         self._openers = {text[0] for text in delimiters}
-        self._think_tags = _unguarded_tags(template)
+        # Templates look for these in an answer. Gemma's and Harmony's are never sent back inside one.
+        self._think_tags = () if template.think_tags in (GEMMA_TAGS, HARMONY_TAGS) else template.think_tags
         self._aliases = {text: f"<{secrets.token_hex(16)}>" for text in delimiters}
         backend, self._real_ids = self._aliased_backend()
         self._encoder = TextEncoder(backend)
@@ -68,8 +69,11 @@ class DelimiterGuard:
         normalizer = backend.normalizer
         self._is_normalized = bool(normalizer) and "\uff21" not in normalizer.normalize_str("\uff21")
 
-    def marked(self, value: T, mark: Mark) -> T:
-        """A copy of a JSON value, marked wherever one of its strings could be part of a delimiter."""
+    def marked(self, value: T, mark: Mark, *, may_think: bool = False) -> T:
+        """A copy of a JSON value, marked wherever one of its strings could be part of a delimiter.
+
+        With `may_think` it is a message whose content keeps its think tags.
+        """
         result: Any = value
         if isinstance(value, str):
             if (
@@ -78,12 +82,16 @@ class DelimiterGuard:
                 or any(text in value for text in self._removed)  # what is on its two sides may be joined
             ):
                 result = mark.after_each(self._openers, value)
-                for tag in self._think_tags:  # templates look for these
-                    result = result.replace(tag[0] + mark.text + tag[1:], tag)
+                for tag in self._think_tags:
+                    if may_think or tag not in self.delimiters:
+                        result = result.replace(tag[0] + mark.text + tag[1:], tag)
             if name := self._name.match(value):
                 result = result[: name.end()] + mark.text + result[name.end() :]
         elif isinstance(value, dict):
-            result = {self.marked(key, mark): self.marked(item, mark) for key, item in value.items()}
+            result = {
+                self.marked(key, mark): self.marked(item, mark, may_think=may_think and key == "content")
+                for key, item in value.items()
+            }
         elif isinstance(value, list):
             result = [self.marked(item, mark) for item in value]
         return result
@@ -128,11 +136,12 @@ delimiter_guard = functools.cache(DelimiterGuard)
 def _delimiters(template: ChatTemplate, end_token_ids: frozenset[int]) -> frozenset[str]:
     """The added tokens that the template writes, or that begin or end a text.
 
-    Think tags and some formats' markers of a call are left out: clients send them back as part of an answer.
+    Think tags and the markers of a call are left out, unless the format reserves them: they are part of an
+    answer, which clients send back.
     """
     vocabulary = template.tokenizer.vocabulary
-    form = template.written_format
-    reserved, unguarded = (form.markers, ()) if form.reserves_markers else ((), form.markers)
+    markers = {*template.think_tags.markers, *template.written_format.markers}
+    reserved = markers if template.written_format.reserves_markers else set()
     boundaries = {*end_token_ids, template.tokenizer.begin_token_id}
     return frozenset(
         text
@@ -141,11 +150,7 @@ def _delimiters(template: ChatTemplate, end_token_ids: frozenset[int]) -> frozen
         and (token_id in vocabulary.special_ids or not _WORDS.fullmatch(text))
         and len(text.strip()) > 1
         and not _SWITCH.fullmatch(text)
-    ) - {*_unguarded_tags(template), *unguarded}
-
-
-def _unguarded_tags(template: ChatTemplate) -> tuple[str, ...]:
-    return () if template.think_tags in (GEMMA_TAGS, HARMONY_TAGS) else template.think_tags
+    ) - (markers - reserved)
 
 
 def _removed_strings(source: str) -> set[str]:

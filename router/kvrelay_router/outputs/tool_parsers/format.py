@@ -66,7 +66,7 @@ class ToolParser(ABC):
     other_openers: ClassVar[tuple[str, ...]] = ()  # a model's slips, which `read_call` must skip
     closers: ClassVar[tuple[str, ...]] = ()  # what may follow a call's arguments, innermost first
     string_quote: ClassVar[str] = ""  # if it has one, strings have no escapes and keys no quotes
-    reserves_markers: ClassVar[bool] = False  # in a client's text they stay text
+    reserves_markers: ClassVar[bool] = False  # in a client's text they stay text, and so do think tags
     end_markers: ClassVar[tuple[str, ...]] = ()  # tokens that end an answer, which some configs leave out
 
     def __init__(
