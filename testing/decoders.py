@@ -35,8 +35,6 @@ _SIZES = {
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank global_head_dim": 32,
     "qk_rope_head_dim rotary_dim zero_expert_num laurel_rank": 8,
     "v_head_dim": 12,
-    # At the default of 0.02 a wrong context hardly moves the logits.
-    "initializer_range init_std": 0.15,
     "attn_logit_softcapping final_logit_softcapping": 3.0,
     "clip_qkv": 2.0,
 }
@@ -56,6 +54,13 @@ _FIELDS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "xmod": {"default_language": "en_XX"},
 }
+
+
+def longrope(switch_len, head_dim=16):
+    """Phi-3's fields for a rope whose frequencies change once a sequence is longer than `switch_len`."""
+    short, long = ([1 + step * pair for pair in range(head_dim // 2)] for step in (0.1, 2.0))
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": short, "long_factor": long}
+    return {"rope_parameters": rope, "original_max_position_embeddings": switch_len}
 
 
 def tiny_config(model_type, **fields):
@@ -104,13 +109,14 @@ def write_decoder(folder, model_type, *, dtype="float32", tokenizer=False, **fie
             raise ValueError(f"it still has {count} parameters")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = kind._from_config(config)
+        # At the default of 0.02 a wrong context hardly moves the logits.
+        model, spread = kind._from_config(config), 1.2 / config.get_text_config().hidden_size ** 0.5
         # Whatever starts constant would hide a weight that is never loaded or used.
         for tensor in model.state_dict().values():
             if tensor.is_floating_point() and tensor.numel() and (tensor == tensor.flatten()[0]).all():
                 tensor.add_(0.2 * torch.randn_like(tensor))
-            elif tensor.is_floating_point() and tensor.dim() > 1 and not 0.05 < tensor.std() < 2:
-                tensor.normal_(0, 0.15)
+            elif tensor.is_floating_point() and tensor.dim() > 1:
+                tensor.normal_(0, spread)
     transformers.utils.logging.disable_progress_bar()
     model.generation_config = transformers.GenerationConfig(bos_token_id=BOS_ID, eos_token_id=EOS_ID)
     model.to(getattr(torch, dtype)).save_pretrained(folder)

@@ -93,7 +93,9 @@ def parse_config(fields: dict[str, Any]) -> Any:
     # Only as it reads a file does transformers bring older configs up to date.
     with tempfile.TemporaryDirectory() as folder, refusing_errors("to read its config"):
         Path(folder, "config.json").write_text(json.dumps(fields))
-        return AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        config.get_text_config()  # there may be several
+    return config
 
 
 def build_outline(fields: dict[str, Any], dtype: torch.dtype) -> Any:
@@ -126,10 +128,14 @@ def _model_class(config: Any, fields: dict[str, Any]) -> Any:
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     )
     names = [table[config.model_type] for table in tables if config.model_type in table]
-    is_half = config.model_type in tables[0] and fields.get("architectures") == names[:1]
-    if not names or (getattr(config, "is_encoder_decoder", False) and not is_half):
-        raise Unsupported("it is not a decoder-only language model")
     stored = fields.get("architectures") or names[:1]
+    # The decoder of a larger model may have been saved alone.
+    if stored and stored[0] in tables[0].values():
+        decoder = getattr(transformers, stored[0])
+        if decoder.config_class is type(config):
+            return decoder
+    if not names or getattr(config, "is_encoder_decoder", False):
+        raise Unsupported("it is not a decoder-only language model")
     # Checkpoints that older code wrote spell the class otherwise: LLaMAForCausalLM, ExaoneForCausalLM.
     spellings = {name.lower(): name for name in names}
     for model_type in (config.model_type, fields["model_type"]):
@@ -146,10 +152,10 @@ def _refuse_own_attention(model: nn.Module) -> None:
 
 
 def choose_implementations(model: nn.Module, *, attention: str, experts: str) -> None:
-    configs = {id(part.config): part.config for part in model.modules() if hasattr(part, "config")}
-    for config in configs.values():
-        config._attn_implementation_internal = attention
-        config._experts_implementation_internal = experts
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), transformers.PreTrainedConfig):
+            config._attn_implementation_internal = attention
+            config._experts_implementation_internal = experts
 
 
 def context_length(config: Any) -> int:

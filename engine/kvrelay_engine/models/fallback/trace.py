@@ -84,7 +84,7 @@ class _Tracer:
         self._model, self._stand_ins, self._context_len = model, stand_ins, context_len
         self._names = {module: name for name, module in model.named_modules()}
         self._num_tokens = min(_NUM_TOKENS, context_len)
-        self._token_ids = _plain_ids(model.config, self._num_tokens)
+        self._token_ids = _sample_ids(model.config, self._num_tokens)
         self._recorder = Recorder(self._names, stand_ins, self._num_tokens, context_len)
         self._ropes = {name: PinnedRope(name, module) for name, module in rope.rotary_modules(model)}
 
@@ -271,10 +271,19 @@ def _lone_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return value.repeat_interleave(query.shape[1] // key.shape[1], 1).transpose(1, 2)
 
 
-def _plain_ids(config: Any, count: int) -> Tensor:
-    """Ids that stand for no image, padding or the like."""
+def _sample_ids(config: Any, count: int) -> Tensor:
+    """None stands for an image or the like. A model might treat a text's start, end or padding apart."""
     text = config.get_text_config()
-    special = [value for own in (config, text) for name, value in vars(own).items() if "token_i" in name]
-    ids = range(text.vocab_size // 4, text.vocab_size)
-    plain = [index for index in ids[: 8 * count] if index not in special]
-    return torch.tensor([plain[5 * index % len(plain)] for index in range(count)])
+    named = [item for own in (config, text) for item in vars(own).items() if "token_i" in item[0]]
+    marks = [value for name, value in named if name.startswith(("bos_", "eos_", "pad_"))]
+    media = [value for name, value in named if not name.startswith(("bos_", "eos_", "pad_"))]
+    plain = [
+        index for index in range(text.vocab_size // 4, text.vocab_size)[: 8 * count] if index not in media
+    ]
+    ids = [plain[5 * index % len(plain)] for index in range(count)]
+    usable = {
+        mark for mark in marks if type(mark) is int and 0 <= mark < text.vocab_size and mark not in media
+    }
+    for place, mark in zip(range(2, count, 3), sorted(usable), strict=False):
+        ids[place] = mark
+    return torch.tensor(ids)
