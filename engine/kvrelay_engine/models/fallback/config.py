@@ -57,7 +57,6 @@ class FallbackConfig(ModelConfig):
         ]
         widths = [call.num_kv_heads * call.head_dim for call in self.trace.calls]
         self.kv_widths = widths * len(self.rope_lengths)
-        self.residual_size = self.hidden_size
 
     @property
     def rope_lengths(self) -> tuple[int, ...]:
