@@ -319,6 +319,16 @@ FAMILIES = {
         },
         sharded=True,
     ),
+    "minimax_m2": Family(
+        "minimax_m2",
+        {
+            "head_dim": 32,
+            "partial_rotary_factor": 0.5,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "intermediate_size": 32,
+        },
+    ),
     "granitemoe": Family(
         "granitemoe",
         {

@@ -108,6 +108,15 @@ _KIMI_WRAPPER = {
     "architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25", "dtype": "bfloat16",
     "tie_word_embeddings": False, "text_config": _KIMI,
 }
+_MINIMAX = {
+    "architectures": ["MiniMaxM2ForCausalLM"], "model_type": "minimax_m2", "dtype": "bfloat16",
+    "num_hidden_layers": 62, "hidden_size": 3072, "intermediate_size": 1536, "vocab_size": 200064,
+    "num_attention_heads": 48, "num_key_value_heads": 8, "head_dim": 128, "rotary_dim": 64,
+    "rope_theta": 5000000, "max_position_embeddings": 196608, "use_qk_norm": True,
+    "qk_norm_type": "per_layer", "num_local_experts": 256, "num_experts_per_tok": 8,
+    "scoring_func": "sigmoid", "use_routing_bias": True, "shared_intermediate_size": 0, "use_mtp": True,
+    "num_mtp_modules": 3, "mtp_transformer_layers": 1, "rms_norm_eps": 1e-6, "tie_word_embeddings": False,
+}
 _QWEN3_MOE = {
     "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "torch_dtype": "float16",
     "num_hidden_layers": 48, "hidden_size": 2048, "intermediate_size": 6144, "vocab_size": 151936,
@@ -206,6 +215,7 @@ PUBLISHED = {
     ),
     "Nemotron-3-Nano": Published(_NEMOTRON_NANO, has_mtp=False),
     "Nemotron-3-Super": Published(_NEMOTRON_SUPER),
+    "MiniMax-M2": Published(_MINIMAX, _FP8 | {"fmt": "float8_e4m3fn"}, has_mtp=False),
     "Qwen3-30B-A3B-FP8": Published(_QWEN3_MOE | {"torch_dtype": "bfloat16"}, _FP8, has_mtp=False),
     "Qwen3-30B-A3B-GPTQ-Int4": Published(_QWEN3_MOE, _GPTQ | {"checkpoint_format": "gptq"}, has_mtp=False),
     "Qwen3-30B-A3B-AWQ": Published(_QWEN3_MOE, _AWQ, has_mtp=False),
@@ -272,6 +282,14 @@ def _shapes(text, has_mtp, *, nested):
         shapes |= _mtp_shapes(text, shapes)
     if text["model_type"] == "nemotron_h":
         shapes = {re.sub(r"^model\.", "backbone.", name): shape for name, shape in shapes.items()}
+    if text["model_type"] == "minimax_m2":
+        for ours, theirs in (
+            ("mlp", "block_sparse_moe"),
+            ("gate_proj", "w1"),
+            ("down_proj", "w2"),
+            ("up_proj", "w3"),
+        ):
+            shapes = {name.replace(ours, theirs): shape for name, shape in shapes.items()}
     if nested and is_kimi:
         shapes = {f"language_model.{name}": shape for name, shape in shapes.items()}
         shapes["vision_tower.encoder.blocks.0.wo.weight"] = (1152, 1152)

@@ -36,6 +36,7 @@ OTHERS = [
     "glm4_moe",
     "glm4_moe_lite",
     "kimi_k25",
+    "minimax_m2",
     "nemotron_h",
     "nemotron_latent",
     "qwen3_5_text",

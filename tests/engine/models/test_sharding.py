@@ -15,6 +15,8 @@ from testing.model_steps import Steps, load
         ("llama3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("gpt_oss", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),  # shares of 64 and 96 features
         ("gpt_oss", {"tensor_parallel_size": 4, "context_parallel_size": 2, "expert_parallel": True}),
+        ("minimax_m2", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        ("minimax_m2", {"tensor_parallel_size": 4, "expert_parallel": True}),  # two ranks hold each key head
         ("glm4_moe", {"tensor_parallel_size": 4, "expert_parallel": True}),
         ("kimi_k25", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "expert_parallel": True}),
         # An even split would part layer 3 from the indexer that it shares.
