@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import LayerFence
 from kvrelay_engine.distributed.group import Group
 from kvrelay_engine.layers.attention import Attention
@@ -184,6 +185,11 @@ class CausalLM(Layer):
             layer for layer in self.modules() if isinstance(layer, Layer) and layer is not self
         ]
         self.cache_specs = build.caches.specs
+        if not self.cache_specs:
+            raise StartupError(
+                f"Pipeline stage {build.mesh.pipeline.rank} would have only feed-forward layers, but each "
+                "stage needs one with attention or recurrent state. Choose other --pipeline-layers."
+            )
         self.window = build.window_tables.window if build.window_tables else None
         self.graph_limit = next(filter(None, (layer.graph_limit for layer in self._sublayers)), None)
         # Of every stored byte; the same on any device, in any dtype and on every rank.

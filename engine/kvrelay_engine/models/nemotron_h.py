@@ -120,6 +120,8 @@ class NemotronHConfig(ModelConfig):
 
     def __init__(self, hf: HfConfig) -> None:
         self.pattern = _read_pattern(hf)
+        if ATTENTION not in self.pattern:
+            raise hf.invalid(_pattern_field(hf, ""), "a pattern with at least one attention layer")
         self.mtp_pattern = (
             _read_pattern(hf, "mtp_") if hf.integer("num_nextn_predict_layers", least=0) else ""
         )

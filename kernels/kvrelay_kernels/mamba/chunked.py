@@ -23,7 +23,7 @@ _TILE = 64
 _CHUNKS_AT_ONCE = 4  # sizes the grids; their programs loop over any more
 _SCAN_FEATURES = 32  # a program's share of a head
 _SCAN_STAGES = 3
-_SCAN_WARPS = 4
+_SCAN_SCRATCH_BYTES = 32 << 10  # of shared memory, beside the stages
 
 
 class _Tiles(NamedTuple):
@@ -75,8 +75,10 @@ def scan_chunks(
         (cdiv(sizes.head_dim, features), sizes.num_heads, num_chunks),
         *(convolved, memory, seqs, tiles, out, num_tokens),
         FEATURES=features,
-        STAGES=max(1, min(_SCAN_STAGES, current_card().shared_memory_bytes // stage_bytes - 1)),
-        num_warps=_SCAN_WARPS,
+        STAGES=max(
+            1, min(_SCAN_STAGES, (current_card().shared_memory_bytes - _SCAN_SCRATCH_BYTES) // stage_bytes)
+        ),
+        num_warps=max(4, sizes.state_size // 32),
         **options,
     )
 

@@ -103,11 +103,14 @@ def test_replicas_share_experts(checkpoint, oracle):
         ("llama", "-dp=3 --prefill-data-parallel-size=2"),
         ("qwen3_moe", "-dp=2 -ep -pp=2 -tp=2 --no-async-scheduling --prefill-data-parallel-size=1"),
         ("qwen3_next", "--pipeline-layers=2,1,1 -dp=2 -ep"),  # two stages have no attention
+        # From two tensor ranks to two stages, of which the first has no attention.
+        ("nemotron_h", "--prefill-tensor-parallel-size=2 -pp=2 --prefill-pipeline-parallel-size=1"),
         ("llama", "-tp=2 -dp=2 --speculate=ngram:3"),
     ],
 )
 def test_layouts_under_memory_pressure(checkpoint, oracle, family, layout):
-    folder, pool = checkpoint(family), {"llama": 128, "qwen3_moe": 64, "qwen3_next": 320}[family]
+    folder = checkpoint(family)
+    pool = {"llama": 128, "qwen3_moe": 64, "qwen3_next": 320, "nemotron_h": 160}[family]
     with serve(folder, *SMALL_STEPS, f"--kv-cache-size={pool}KiB", *layout.split()) as server:
         with undisturbed(server), counting(server) as growth:
             assert_greedy_at_once(server, oracle(folder), [fresh_prompt(20 + n) for n in range(16)], 100)

@@ -5,8 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvrelay_core.config import ModelSource
+from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
+from kvrelay_engine.distributed.mesh import connect_mesh
 from kvrelay_engine.layers.mamba import MambaMixer
 from kvrelay_engine.models import read_model_config
 from kvrelay_kernels.mode import KernelMode
@@ -39,8 +40,8 @@ def with_config(source, folder, *dropped, **fields):
     [
         ("nemotron_h", {"tensor_parallel_size": 2}),
         ("nemotron_latent", {"tensor_parallel_size": 4, "expert_parallel": True}),
-        # The first stage has no attention, the second caches nothing, and the last has no recurrent layer.
-        ("nemotron_h", {"pipeline_parallel_size": 4, "pipeline_layers": (1, 1, 1, 2)}),
+        # The first stage has no attention, and the last no recurrent layer.
+        ("nemotron_h", {"pipeline_parallel_size": 2}),
         pytest.param("nemotron_latent", {"tensor_parallel_size": 2}, marks=slow),
         pytest.param("nemotron_latent", {"data_parallel_size": 2, "expert_parallel": True}, marks=slow),
         pytest.param(
@@ -59,10 +60,18 @@ def test_ranks_give_transformers_logits(checkpoint, oracle, family, layout):
     assert_matches(results[-1], oracle(folder))
 
 
-def test_more_ranks_than_groups_are_refused(checkpoint):
-    folder = checkpoint("nemotron_h")
-    with pytest.raises(StartupError, match=r"2 groups of Mamba heads.*--tensor-parallel-size that divides 2"):
-        on_ranks(lambda mesh: load(folder, mesh=mesh), tensor_parallel_size=4)
+@pytest.mark.parametrize(
+    ("layout", "named"),
+    [
+        ({"tensor_parallel_size": 4}, "2 groups of Mamba heads.*--tensor-parallel-size that divides 2"),
+        ({"pipeline_parallel_size": 2, "pipeline_layers": (4, 1)}, "stage 1 would have only feed-forward"),
+    ],
+)
+def test_a_layout_that_does_not_fit_is_refused(checkpoint, layout, named):
+    config = EngineConfig(**layout)
+    mesh = connect_mesh(config, config.num_ranks - 1, connect=lambda *_: None)
+    with pytest.raises(StartupError, match=named):
+        load(checkpoint("nemotron_h"), mesh=mesh)
 
 
 def test_a_dense_model_may_have_other_biases(checkpoint, oracle):
@@ -157,6 +166,7 @@ def test_the_triton_kernels_give_transformers_logits(checkpoint, oracle, family,
     [
         ({"layers_block_type": ["mamba", "conv"]}, "layers_block_type is"),
         ({"layers_block_type": None, "hybrid_override_pattern": "MG"}, "hybrid_override_pattern is 'MG'"),
+        ({"layers_block_type": ["mamba", "mlp"]}, "at least one attention layer"),
         ({"num_hidden_layers": 3}, r"the length of layers_block_type \(5\)"),
         ({"mamba_num_heads": 5}, "mamba_num_heads is 5"),
         ({"mamba_n_groups": 5}, r"n_groups \(5\)"),
