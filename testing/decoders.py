@@ -43,15 +43,23 @@ _FILLED_IF_UNSET = (
     "num_key_value_heads", "head_dim", "num_experts", "n_routed_experts", "num_local_experts", "n_group",
     "num_experts_per_tok", "topk_group", "moe_intermediate_size", "clip_qkv", "n_shared_experts",
 )  # fmt: skip
-# What a model needs besides.
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_MROPE = {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}, "head_dim": 16}
+# What a config, or one within it, needs besides.
 _FIELDS = {
+    **dict.fromkeys(("glm4v_text", "glm_ocr_text", "paddleocr_vl_text", "hunyuan_vl_text"), _MROPE),
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text"), _MROPE),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), {"layer_types": ["conv", "full_attention"] * 2}),
+    "chameleon": {"vocabulary_map": {"<image>": 2}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
     },
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None},
+    "glm4v_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
+    "hrm_text": {"num_layers_per_stack": 1},
+    "mistral4": {"head_dim": 24, "rope_parameters": _ROPE | {"llama_4_scaling_beta": 0.1}},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -65,18 +73,17 @@ def longrope(switch_len, head_dim=16):
 
 def tiny_config(model_type, **fields):
     default = CONFIG_MAPPING[model_type]()
-    shrunk = _shrunk(default, is_text=default.get_text_config() is default)
-    return type(default)(**copy.deepcopy(shrunk | _FIELDS.get(model_type, {}) | fields))
+    return type(default)(**copy.deepcopy(_shrunk(default) | fields))
 
 
-def _shrunk(config, is_text):
+def _shrunk(config):
     fields, num_layers = config.to_dict(), getattr(config, "num_hidden_layers", None)
     for name in ("transformers_version", "per_layer_config", "qk_head_dim"):
         fields.pop(name, None)
     for name, value in fields.items():
         if isinstance(inner := vars(config).get(name), transformers.PreTrainedConfig):
-            fields[name] = _shrunk(inner, inner is config.get_text_config())
-        elif isinstance(value, list) and len(value) == num_layers and is_text:
+            fields[name] = _shrunk(inner)
+        elif isinstance(value, list) and len(value) == num_layers and "feature" not in name:
             kinds = [kind for index, kind in enumerate(value) if kind not in value[:index]]
             fields[name] = [_SIZE_OF.get(name, kind) for kind in islice(cycle(kinds), NUM_LAYERS)]
         elif name in _SIZE_OF and ((type(value) in (int, float) and value) or name in _FILLED_IF_UNSET):
@@ -93,11 +100,12 @@ def _shrunk(config, is_text):
             rope["factor"] = 16.0
         if isinstance(rope, dict) and "mrope_section" in rope:
             rope["mrope_section"] = [2, 3, 3]
-    return fields
+    return fields | _FIELDS.get(config.model_type, {})
 
 
 def model_class(model_type):
-    return getattr(transformers, CAUSAL.get(model_type) or MULTIMODAL[model_type])
+    """As it is published: with its other modalities, if it has any."""
+    return getattr(transformers, MULTIMODAL.get(model_type) or CAUSAL[model_type])
 
 
 def write_decoder(folder, model_type, *, dtype="float32", tokenizer=False, **fields):
@@ -134,7 +142,9 @@ def write_default_config(folder, model_type):
 
 @torch.inference_mode()
 def eager_logits(folder, model_type, prompts):
-    model = model_class(model_type).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model, loaded = model_class(model_type).from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **eager
     )
+    assert not loaded["missing_keys"], "transformers cannot read what it wrote"
     return [model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0].float() for prompt in prompts]

@@ -7,6 +7,7 @@ With model types as arguments, it tries only those. It fails if a model is serve
 
 import sys
 import tempfile
+import textwrap
 import warnings
 from pathlib import Path
 
@@ -29,11 +30,24 @@ PROMPTS = [random_prompt(length) for length in (61, 45, 30)]
 PIECES = [23, 7, 1]
 TOLERANCE = 2e-4  # of the largest logit
 
+_INTRODUCTION = """# transformers' models
 
-def compare(folder, model_type):
+What kvrelay does with each causal and each image-to-text `model_type` of transformers {version}.
+`python -m testing.sweep` generates this page, from each one's default config at a tiny size, with random weights.
+A checkpoint's own config decides: Falcon is refused with ALiBi, for example, and BERT unless it is a decoder.
+"""
+_MATCHING = """On a CPU in float32, each gave the logits of transformers' eager attention, to within 2e-4 of the largest,
+for prompts in chunks, in a mixed batch and while decoding past the window. With `--deterministic`, its bits did not
+depend on the batch. Only text is served. [Models](models.md#any-other-decoder) gives the limits."""
+_REFUSED = "Each is refused before its weights are downloaded."
+_UNTRIED = """transformers could not run the sweep's tiny form of these. A checkpoint of one gets the same checks at
+start-up as any other, and is served if it passes them."""
+
+
+def compare(folder, model_type, expected=None):
     """Raises AssertionError unless the fall-back has transformers' logits for every token."""
     model = load(folder, engine=ON_TRANSFORMERS)
-    expected = decoders.eager_logits(folder, model_type, PROMPTS)
+    expected = expected or decoders.eager_logits(folder, model_type, PROMPTS)
     for found, own in zip(Steps(model, PROMPTS).run(PIECES, padding=3), expected, strict=True):
         width = min(found.shape[1], own.shape[1])
         torch.testing.assert_close(found[:, :width], own[:, :width], rtol=0, atol=TOLERANCE * own.abs().max())
@@ -48,40 +62,78 @@ def compare_batches(folder):
 
 
 def verdict(model_type, folder):
+    """One of the three names above, or why it is refused."""
     if model_type in FAMILIES:
         return NATIVE
     try:
-        try:
-            decoders.write_decoder(folder, model_type)
-        except Exception as error:  # a refusal needs no weights, so the default size will do
-            print(f"{model_type} has no tiny form: {error!r:.200}", file=sys.stderr)
-            decoders.write_default_config(folder, model_type)
-            read_model_config(ModelSource(model_type, folder, ""))
-            return UNTRIED
-        compare(folder, model_type)
-        compare_batches(folder)
+        decoders.write_decoder(folder, model_type)
+        expected = decoders.eager_logits(folder, model_type, PROMPTS)
+    except Exception as error:
+        print(f"transformers cannot run a tiny {model_type}: {error!r:.200}", file=sys.stderr)
+        return verdict_without_weights(model_type, folder)
+    try:
+        compare(folder, model_type, expected)
     except StartupError as error:
-        return str(error.__cause__ or error)
+        return reason(error)
+    compare_batches(folder)
     return MATCHES
+
+
+def verdict_without_weights(model_type, folder):
+    """A refusal needs none, so the default config will do, unless it is itself incomplete."""
+    try:
+        decoders.write_default_config(folder, model_type)
+    except Exception:
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    try:
+        read_model_config(ModelSource(model_type, folder, ""))
+    except StartupError as error:
+        is_incomplete = reason(error).startswith("transformers fails") and model_type not in decoders.CAUSAL
+        return UNTRIED if is_incomplete else reason(error)
+    return UNTRIED
+
+
+def reason(error):
+    """Without its details, so that models share it."""
+    text = str(error.__cause__ or error)
+    if "pixel_values" in text:
+        return "it cannot run without an image"
+    if "timm" in text:
+        return "transformers cannot build it without timm, which kvrelay does not install"
+    return re.sub(r", before .*| \(\w+Error: .*", "", text)
+
+
+def page(verdicts):
+    groups = defaultdict(list)
+    for model_type, found in verdicts.items():
+        groups[found].append(f"`{model_type}`")
+    native, matching, untried = (groups.pop(name, []) for name in (NATIVE, MATCHES, UNTRIED))
+
+    def section(title, text, names):
+        return f"## {title} ({len(names)})\n\n{text}\n\n{textwrap.fill(', '.join(names), 128, break_on_hyphens=False)}\n"
+
+    rows = [f"| {why[0].upper()}{why[1:]} | {', '.join(names)} |" for why, names in sorted(groups.items())]
+    return "\n".join([
+        _INTRODUCTION.format(version=transformers.__version__),
+        section("Native", "[Models](models.md) describes these.", native),
+        section("Served on transformers' modules", _MATCHING, matching),
+        f"## Refused ({sum(map(len, groups.values()))})\n\n{_REFUSED}\n\n| Reason | `model_type` |\n|---|---|",
+        *rows,
+        "",
+        section("Not compared", _UNTRIED, untried),
+    ])  # fmt: skip
 
 
 def main(model_types):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
+    verdicts = {}
     for model_type in model_types or sorted({*decoders.CAUSAL, *decoders.MULTIMODAL}):
         with tempfile.TemporaryDirectory() as folder:
-            try:
-                found = verdict(model_type, Path(folder))
-            except Exception as error:
-                import traceback
-
-                found = (
-                    "FAILED "
-                    + " ".join(repr(error).split())[:300]
-                    + str(traceback.extract_tb(error.__traceback__)[-3:])
-                )
-        print(model_type, found, flush=True)
+            verdicts[model_type] = verdict(model_type, Path(folder))
+        print(f"{model_type}: {verdicts[model_type]}", file=sys.stderr)
+    print(page(verdicts), end="")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class StandIns(TorchDispatchMode):
     """While it is entered, an operation on a weight gets random values that depend on the weight's name.
 
     They take no memory, and a product costs as little as one of rank 16, so a model of any size runs in
-    about a second. Unlike a trace of shapes, that shows what each result depends on.
+    seconds. Unlike a trace of shapes, that shows what each result depends on.
     """
 
     def __init__(self, model: nn.Module) -> None:

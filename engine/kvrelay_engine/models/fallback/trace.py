@@ -34,6 +34,7 @@ from kvrelay_engine.models.fallback.stand_ins import StandIns, agree
 _NUM_TOKENS = 13
 _TOLERANCE = 1e-3
 _INDEX_SHIFT = 100_003
+_MIXES = "it mixes tokens outside attention or numbers them in its own way"
 _SKIPPED_EXPERTS = "kvrelay_skipped"
 # Weights within a layer that a text may leave unused.
 _OTHER_INPUTS = re.compile(r"cross_?att|encoder_attn|vision|image|audio|speech")
@@ -139,7 +140,7 @@ class _Tracer:
                 if call.module != self._names[module] or not agree(
                     found[:count].flatten(1), recorded, _TOLERANCE
                 ):
-                    raise Unsupported(f"it mixes tokens outside attention, before {call.module}")
+                    raise Unsupported(f"{_MIXES}, before {call.module}")
             return torch.cat([output, output[: len(far)]])[:, None]
 
         def turn(pinned: PinnedRope, *args: Any, **kwargs: Any) -> rope.Angles:
@@ -159,7 +160,7 @@ class _Tracer:
         finally:
             self._stand_ins.index_shift = 0
         if next(replay, None) or not agree(logits[:count], expected, _TOLERANCE):
-            raise Unsupported("it mixes tokens outside attention, after the last call of that")
+            raise Unsupported(f"{_MIXES}, after its last attention")
         return hidden
 
     def _diagnose(self, halves: Halves, expected: Tensor, last: int, far: list[int]) -> Unsupported | None:
@@ -175,7 +176,7 @@ class _Tracer:
         plain = failure([], 0)
         if str(plain) != str(failure([], _INDEX_SHIFT)) or (plain and self._first_token_differs(halves)):
             return Unsupported("it does not take its tokens' positions from position_ids, counted from 0")
-        if plain is None and "mixes" in str(failure(far, 0)):
+        if plain is None and _MIXES in str(failure(far, 0)):
             return Unsupported("a token's result depends on the other sequences in its batch")
         return plain
 
