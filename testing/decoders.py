@@ -49,7 +49,7 @@ _MROPE = {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}, "head_dim": 1
 _FIELDS = {
     **dict.fromkeys(("glm4v_text", "glm_ocr_text", "paddleocr_vl_text", "hunyuan_vl_text"), _MROPE),
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text"), _MROPE),
-    **dict.fromkeys(("lfm2", "lfm2_moe"), {"layer_types": ["conv", "full_attention"] * 2}),
+    **{name: {"layer_types": ["conv", "full_attention"] * 2} for name in ("lfm2", "lfm2_moe")},
     "chameleon": {"vocabulary_map": {"<image>": 2}},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
     "dbrx": {

@@ -5,10 +5,13 @@
 With model types as arguments, it tries only those. It fails if a model is served and differs.
 """
 
+import json
+import re
 import sys
 import tempfile
 import textwrap
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -30,18 +33,35 @@ PROMPTS = [random_prompt(length) for length in (61, 45, 30)]
 PIECES = [23, 7, 1]
 TOLERANCE = 2e-4  # of the largest logit
 
-_INTRODUCTION = """# transformers' models
+_PAGE = """# transformers' models
 
 What kvrelay does with each causal and each image-to-text `model_type` of transformers {version}.
-`python -m testing.sweep` generates this page, from each one's default config at a tiny size, with random weights.
-A checkpoint's own config decides: Falcon is refused with ALiBi, for example, and BERT unless it is a decoder.
+`python -m testing.sweep` generates this page from their default configs, at a tiny size and with random
+weights. A checkpoint's own config decides: Falcon is refused with ALiBi, and BERT unless it is a decoder.
+
+## Native
+
+[Models](models.md) describes these {native}
+
+## Served on transformers' modules
+
+On a CPU in float32, each gave the logits of transformers' eager attention, to within 2e-4 of the largest,
+for prompts in chunks, in a mixed batch and while decoding past the window. With `--deterministic`, its bits
+did not depend on the batch. [Models](models.md#any-other-decoder) gives the limits of these {matches}
+
+## Refused
+
+These {num_refused} are refused before their weights are downloaded.
+
+| Reason | `model_type` |
+|---|---|
+{refused}
+
+## Not compared
+
+A checkpoint of one of these gets the same checks at start-up as any other, and is served if it passes them.
+The sweep has no tiny form that transformers can run of these {untried}
 """
-_MATCHING = """On a CPU in float32, each gave the logits of transformers' eager attention, to within 2e-4 of the largest,
-for prompts in chunks, in a mixed batch and while decoding past the window. With `--deterministic`, its bits did not
-depend on the batch. Only text is served. [Models](models.md#any-other-decoder) gives the limits."""
-_REFUSED = "Each is refused before its weights are downloaded."
-_UNTRIED = """transformers could not run the sweep's tiny form of these. A checkpoint of one gets the same checks at
-start-up as any other, and is served if it passes them."""
 
 
 def compare(folder, model_type, expected=None):
@@ -107,21 +127,13 @@ def page(verdicts):
     groups = defaultdict(list)
     for model_type, found in verdicts.items():
         groups[found].append(f"`{model_type}`")
-    native, matching, untried = (groups.pop(name, []) for name in (NATIVE, MATCHES, UNTRIED))
-
-    def section(title, text, names):
-        return f"## {title} ({len(names)})\n\n{text}\n\n{textwrap.fill(', '.join(names), 128, break_on_hyphens=False)}\n"
-
+    lists = {}
+    for name in (NATIVE, MATCHES, UNTRIED):
+        names = groups.pop(name, [])
+        lists[name] = f"{len(names)}:\n\n{textwrap.fill(', '.join(names), 128, break_on_hyphens=False)}"
     rows = [f"| {why[0].upper()}{why[1:]} | {', '.join(names)} |" for why, names in sorted(groups.items())]
-    return "\n".join([
-        _INTRODUCTION.format(version=transformers.__version__),
-        section("Native", "[Models](models.md) describes these.", native),
-        section("Served on transformers' modules", _MATCHING, matching),
-        f"## Refused ({sum(map(len, groups.values()))})\n\n{_REFUSED}\n\n| Reason | `model_type` |\n|---|---|",
-        *rows,
-        "",
-        section("Not compared", _UNTRIED, untried),
-    ])  # fmt: skip
+    count = sum(map(len, groups.values()))
+    return _PAGE.format(version=transformers.__version__, num_refused=count, refused="\n".join(rows), **lists)
 
 
 def main(model_types):
