@@ -20,7 +20,7 @@ from kvrelay_engine.distributed.backends import open_mesh
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
 from kvrelay_engine.hardware import EngineHardware, choose_hardware
-from kvrelay_engine.layers.moe import RoutedExperts
+from kvrelay_engine.layers.moe import ExpertsBase
 from kvrelay_engine.limits import EngineLimits, choose_limits
 from kvrelay_engine.models import CausalLM, ModelConfig, load_model, read_model_config
 from kvrelay_engine.parallel_checks import check_layout
@@ -57,7 +57,7 @@ class Engine:
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(layer, RoutedExperts) for layer in self.model.modules())
+        return any(isinstance(layer, ExpertsBase) for layer in self.model.modules())
 
     @property
     def weights_digest(self) -> str:

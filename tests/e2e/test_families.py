@@ -43,6 +43,8 @@ OTHERS = [
     "qwen3_5",
     "qwen3_5_moe",
 ]
+ON_TRANSFORMERS = ["olmo3", "gpt2", "mixtral"]  # windows, learned positions and experts
+OTHERS += ON_TRANSFORMERS
 DECODE_POOL_TOKENS = 24 * PAGE_SIZE
 SWAPPED_TOKENS = 10 * PAGE_SIZE
 
@@ -72,6 +74,15 @@ class Stream:
         assert output["logprobs"] == pytest.approx(drawn, abs=1e-3), "transformers has other logprobs"
         assert drawn == pytest.approx(expected.amax(1).tolist(), abs=TIE), "transformers has other tokens"
         return last["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.fixture
+def folder(family, checkpoint, tmp_path):
+    if family not in ON_TRANSFORMERS:
+        return checkpoint(family)
+    from testing.decoders import write_decoder
+
+    return write_decoder(tmp_path, family, tokenizer=True)
 
 
 def worker_flags(folder, pool_tokens):
@@ -140,8 +151,8 @@ def crash(deployment, victim, oracle):
 
 
 @pytest.mark.parametrize("family", IN_CI + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS])
-def test_a_family_survives_every_move_of_its_cache(family, checkpoint, oracle):
-    folder, has_only_windows = checkpoint(family), family == "mistral"
+def test_a_family_survives_every_move_of_its_cache(family, folder, oracle):
+    has_only_windows = family == "mistral"
     with Cluster(folder) as cluster:
         prefill = cluster.worker("prefill", *worker_flags(folder, 4 * DECODE_POOL_TOKENS))
         first, second = decode_worker(cluster), decode_worker(cluster)
@@ -165,8 +176,7 @@ def test_a_family_survives_every_move_of_its_cache(family, checkpoint, oracle):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", IN_CI + OTHERS)
-def test_a_lost_page_or_state_of_any_group_would_be_noticed(family, checkpoint, oracle):
-    folder = checkpoint(family)
+def test_a_lost_page_or_state_of_any_group_would_be_noticed(family, folder, oracle):
     flags = worker_flags(folder, DECODE_POOL_TOKENS)
     with Cluster(folder) as cluster:
         decode = decode_worker(cluster)

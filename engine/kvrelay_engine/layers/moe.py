@@ -141,7 +141,13 @@ class MoERouter(Layer):
             loader.copy(router.table, WeightShard(table, tuple(router.table.shape), dtype=dtype))
 
 
-class RoutedExperts(Layer):
+class ExpertsBase(Layer):
+    """Weights of which a token uses only a few."""
+
+    routing: ExpertRouting
+
+
+class RoutedExperts(ExpertsBase):
     """The experts' weights. With expert parallelism a rank holds some whole, and otherwise part of each.
 
     Where it can be, the shared expert is cut into further experts, which saves its own launches.

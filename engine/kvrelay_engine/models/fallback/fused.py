@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from kvrelay_engine.layers.base import BuildContext, Layer
 from kvrelay_engine.layers.linear import LinearBase, UnquantizedLinearMethod, choose_linear_method
+from kvrelay_engine.layers.moe import ExpertsBase
 from kvrelay_engine.layers.norm import RMSNorm
 from kvrelay_engine.models.fallback.paging import Paging
 from kvrelay_engine.models.fallback.patterns import (
@@ -113,7 +114,7 @@ class SelfAttention(Layer):
         return self.o_proj(context.flatten(1)[:, None]), None
 
 
-class Experts(Layer):
+class Experts(ExpertsBase):
     """The experts that the model's own router has chosen. Unlike transformers' loop, it never waits."""
 
     def __init__(

@@ -6,7 +6,7 @@ from kvrelay_core.draft_budget import DraftBudget
 from kvrelay_core.suffix.search import MAX_VOCAB_SIZE
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.hardware import EngineHardware
-from kvrelay_engine.layers.moe import RoutedExperts
+from kvrelay_engine.layers.moe import ExpertsBase
 from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.models import CausalLM
 from kvrelay_engine.pool_memory import describe
@@ -50,7 +50,7 @@ def fit_budget(
 def _with_costs(
     budget: DraftBudget, model: CausalLM, limits: EngineLimits, hardware: EngineHardware
 ) -> DraftBudget:
-    mixtures = [layer for layer in model.modules() if isinstance(layer, RoutedExperts)]
+    mixtures = [layer for layer in model.modules() if isinstance(layer, ExpertsBase)]
     routing = mixtures[0].routing if mixtures else None
     chance = routing.top_k / routing.num_experts if routing else 1.0
     expert_bytes = sum(weight.nbytes for layer in mixtures for weight in layer.parameters())
