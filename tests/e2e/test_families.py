@@ -25,6 +25,7 @@ OTHERS = [
     "mistral",
     "qwen3_moe",
     "granitemoe",
+    "gpt_oss",
     "gemma3",
     "gemma4",
     "gemma4_moe",

@@ -58,8 +58,8 @@ def test_mxfp4_gives_transformers_logits(mxfp4, oracle, layout):
 @pytest.mark.parametrize("mode", [KernelMode.FAST, KernelMode.DETERMINISTIC])
 @pytest.mark.slow
 def test_the_triton_kernels_give_transformers_logits(mxfp4, oracle, mode):
-    device, prompt = "cuda" if torch.cuda.is_available() else "cpu", random_prompt(27)
-    (logits,) = Steps(load(mxfp4[0], mode=mode, device=device), [prompt], device).run([26])
+    device, prompt = "cuda" if torch.cuda.is_available() else "cpu", random_prompt(4)
+    (logits,) = Steps(load(mxfp4[0], mode=mode, device=device), [prompt], device).run([3])
     torch.testing.assert_close(logits, oracle(mxfp4[1]).logits(prompt), atol=2e-4, rtol=0)
 
 

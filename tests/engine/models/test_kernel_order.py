@@ -21,6 +21,7 @@ ORDERS = {
     "llama": ([ATTENTION, MLP] * 2, "plan"),
     "qwen3": ([ATTENTION, MLP] * 2, "plan"),
     "qwen3_moe": ([ATTENTION, MOE] * 2, "plan"),
+    "gpt_oss": ([ATTENTION, MOE] * 2, "plan plan"),
     "granitemoe": ([ATTENTION, MOE] * 2, "plan"),
     # Of these, `zeros` and `add_normed` launch nothing on a GPU.
     "gemma3_text": ([f"zeros {block} add_normed" for block in (ATTENTION, MLP)] * 3, "plan plan plan"),
