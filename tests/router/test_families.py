@@ -21,9 +21,14 @@ FUNCTION = WEATHER["function"]
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
-@pytest.fixture(scope="module", params=FAMILIES.values(), ids=FAMILIES)
+@pytest.fixture(
+    scope="module",  # the slow ones have formats that other tests cover
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("nemotron_3", "glm5_3"))) for name in FAMILIES
+    ],
+)
 def family(request):
-    return request.param
+    return FAMILIES[request.param]
 
 
 @pytest.fixture(scope="module")
@@ -102,8 +107,16 @@ def grpc(server, stream):
         client.chat([*CHAT, said, result], tools=[WEATHER], **THINKING)
 
 
-@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.slow), True])
-@pytest.mark.parametrize("api", [chat, responses, messages, grpc])
+@pytest.mark.parametrize(
+    ("api", "stream"),
+    [
+        pytest.param(
+            api, stream, marks=[] if (api, stream) in ((chat, True), (grpc, False)) else pytest.mark.slow
+        )
+        for api in (chat, responses, messages, grpc)
+        for stream in (False, True)
+    ],
+)
 def test_a_thought_and_a_call_are_read_and_written_back_as_the_model_gave_them(family, server, api, stream):
     server.fleet.known_limits = type(server.fleet.known_limits)(max_model_len=9999, capacity_tokens=9999)
     server.say(family.thought + family.call)
@@ -132,7 +145,7 @@ def test_a_forced_call_follows_the_reasoning_in_the_models_own_format(family, mo
     assert {tuple(json.loads(call.arguments)) for call in message.calls} == {("city", "days")}
 
 
-@pytest.mark.parametrize("family", [FAMILIES["gemma4"]], ids=["gemma4"], indirect=True)
+@pytest.mark.parametrize("family", ["gemma4"], indirect=True)
 def test_gemma_may_repeat_the_empty_thought_of_its_prompt(family, model):
     assert model.read("<|channel>thought\n<channel|>Hello").text == "Hello"
 
