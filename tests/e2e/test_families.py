@@ -187,4 +187,5 @@ def test_a_lost_page_or_state_of_any_group_would_be_noticed(family, folder, orac
             for group in range(len(load(folder).cache_specs)):
                 seed = faulty_decode.FORGET_SEED + group
                 with pytest.raises(AssertionError, match="transformers has other"):
-                    Stream(router, random_prompt(70, seed), 8, seed=seed).check(oracle(folder))
+                    # Long enough to finish a group of compressed attention, and to choose it.
+                    Stream(router, random_prompt(70, seed), 40, seed=seed).check(oracle(folder))

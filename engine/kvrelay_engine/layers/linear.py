@@ -29,7 +29,7 @@ Stacks: TypeAlias = Sequence[Sequence[Projection]]
 
 # As in published FP8 checkpoints, the head and the gates stay in the serving dtype.
 _NEVER_QUANTISED = re.compile(
-    r"(lm_head|embed_tokens|\.head|in_proj_(ba|a|b)|weights_proj|eh_proj|per_layer_\w+)$"
+    r"(lm_head|embed_tokens|\.head|in_proj_(ba|a|b)|weights_proj|eh_proj|compressor\.\w+|per_layer_\w+)$"
 )
 MIN_FP8_PRODUCT_WEIGHTS = 1 << 21
 MLP_NAMES = "gate_proj", "up_proj", "down_proj"

@@ -198,6 +198,7 @@ class CausalLM(Layer):
         self.has_kv_scales = False  # on any rank; known once the weights are loaded
         self.quantises_to_fp8, self._kv_dtype = build.quantises_to_fp8, build.kv_dtype
         self._recurrent_states = list(build.recurrent_states.values())
+        self.undoes_drafts = bool(self._recurrent_states)  # other caches just overwrite rejected ones
         self._world, self._kernels = build.mesh.world, layers.select(build.mode)
 
     def forward(

@@ -34,8 +34,7 @@ def fit_budget(
         return limits
     budget = speculation.budget if hardware.is_gpu else _CPU_BUDGET
     num_rows, num_state_rows = min(budget.max_rows, limits.max_num_seqs), None
-    is_recurrent = any(spec.entry.recurrent for spec in model.cache_specs)
-    if any(rank_info.gather("recurrent", is_recurrent, bool)) and hardware.is_gpu:
+    if any(rank_info.gather("recurrent", model.undoes_drafts, bool)) and hardware.is_gpu:
         num_rows = num_state_rows = min(num_rows, -(-limits.max_num_seqs // _ROWS_PER_STATE_ROW))
     num_rows = min(num_rows, (limits.max_step_tokens - 1) // (1 + speculation.num_drafts))
     if not num_rows or model.config.vocab_size > MAX_VOCAB_SIZE:
