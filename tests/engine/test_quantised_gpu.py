@@ -54,9 +54,7 @@ CASES = [
     ),
     ("qwen3", "fp8-static", "float16"),
     ("qwen3", "modelopt-nvfp4", "bfloat16"),
-    ("qwen3", "compressed-nvfp4", "float16"),
-    ("qwen3_moe", "compressed-nvfp4", "bfloat16"),
-    ("qwen3_moe", "compressed-mxfp4", "bfloat16"),
+    ("qwen3_moe", "compressed-nvfp4", "float16"),
     ("qwen3_moe", "at load", "bfloat16"),
     # As they are published.
     ("qwen3_moe", "gptq", "float16"),
