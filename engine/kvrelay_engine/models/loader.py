@@ -1,5 +1,7 @@
 """Finds a checkpoint's family, builds its model on a device, and loads its weights."""
 
+import logging
+
 import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource
@@ -28,6 +30,8 @@ from kvrelay_engine.models.config_file import read_config
 from kvrelay_engine.models.mtp import MultiTokenPredictor
 from kvrelay_engine.weights import WeightLoader
 from kvrelay_kernels.mode import KernelMode
+
+logger = logging.getLogger(__name__)
 
 FAMILIES: dict[str, Family] = {  # by model_type
     **llama.FAMILIES,
@@ -88,6 +92,11 @@ def load_model(
             "Leave the flag out, or use a 16-bit checkpoint of the model."
         )
     to_fp8 = quantization is not None and (stored is None or not stored.bits)
+    if stored is not None and stored.fp8_kv and kv_dtype is None:
+        logger.info(
+            "%s was calibrated for FP8 KV, but KV is stored as %s. Add --kv-cache-dtype fp8 to use that.",
+            *(source.name, dtype),
+        )
 
     def build(allocator: Allocator, loader: WeightLoader | None) -> CausalLM:
         context = BuildContext(

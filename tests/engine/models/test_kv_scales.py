@@ -153,7 +153,7 @@ def test_new_weights_bring_their_own_scales(checkpoint, tmp_path):
         load_weights(model, ModelSource("plain", plain, ""))
 
 
-def test_a_checkpoint_may_calibrate_only_its_cache(checkpoint, tmp_path):
+def test_a_checkpoint_may_calibrate_only_its_cache(checkpoint, tmp_path, caplog):
     plain = checkpoint("llama")
     scaled = rewrite(plain, tmp_path / "scaled", {"kv_scale": KEY}, magnified([KEY], [KEY]))
     config = json.loads((scaled / "config.json").read_text())
@@ -164,7 +164,11 @@ def test_a_checkpoint_may_calibrate_only_its_cache(checkpoint, tmp_path):
         "kv_cache_scheme": scheme,
     }
     (scaled / "config.json").write_text(json.dumps(config))
-    torch.testing.assert_close(logits_of(scaled), logits_of(plain))
+    with caplog.at_level("INFO"):
+        torch.testing.assert_close(logits_of(scaled), logits_of(plain))
+        assert "--kv-cache-dtype" not in caplog.text
+        load(scaled)
+    assert "Add --kv-cache-dtype fp8" in caplog.text
 
 
 def test_context_parallel_ranks_use_each_heads_scales(checkpoint, tmp_path):
