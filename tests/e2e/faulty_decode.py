@@ -25,7 +25,8 @@ if __name__ == "__main__":
                 updates = [update for update in plan.table_updates if update.row == admission.row]
                 pages = [page for update in updates if update.table == tables[group] for page in update.pages]
                 recurrent = self.caches[group] is not self.pools[group]
-                self.caches[group][admission.row if recurrent else pages[tables[group] > 0]].zero_()
+                # The first page may have left a window, or be too short for a compressed entry.
+                self.caches[group][admission.row if recurrent else pages[1]].zero_()
         if DAWDLE_SEED in seeds:
             time.sleep(_DAWDLE_S)
 

@@ -183,7 +183,7 @@ def test_a_lost_page_or_state_of_any_group_would_be_noticed(family, folder, orac
         decode = decode_worker(cluster)
         router = cluster.router(cluster.worker("prefill", *flags), decode, flags=PATIENT_ROUTER).wait_ready()
         with undisturbed(router):
-            Stream(router, random_prompt(70), 8).check(oracle(folder))
+            Stream(router, random_prompt(70), 40).check(oracle(folder))
             for group in range(len(load(folder).cache_specs)):
                 seed = faulty_decode.FORGET_SEED + group
                 with pytest.raises(AssertionError, match="transformers has other"):
