@@ -245,12 +245,16 @@ def test_what_is_not_supported_is_refused_by_name(checkpoint, overrides):
         ("deepseek_v3", KernelMode.FAST),
         pytest.param("deepseek_v3", KernelMode.DETERMINISTIC, marks=pytest.mark.slow),
         pytest.param("glm_moe_dsa", KernelMode.FAST, marks=pytest.mark.slow),
+        pytest.param("glm_shared_indexer", KernelMode.DETERMINISTIC, marks=pytest.mark.slow),
+        pytest.param("glm4_moe", KernelMode.FAST, marks=pytest.mark.slow),
+        pytest.param("minimax_m2", KernelMode.FAST, marks=pytest.mark.slow),
+        pytest.param("minimax_m2", KernelMode.DETERMINISTIC, marks=pytest.mark.slow),
     ],
 )
 def test_the_triton_kernels_give_transformers_logits(checkpoint, oracle, family, mode):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    folder = checkpoint(family, num_hidden_layers=1)
-    prompts = [random_prompt(12 if family == "deepseek_v3" else 36), random_prompt(3)]
+    folder = checkpoint(family, num_hidden_layers=2 if family in ("glm_shared_indexer", "glm4_moe") else 1)
+    prompts = [random_prompt(36 if family.startswith("glm_") else 12), random_prompt(3)]
     steps = poisoned(Steps(load(folder, mode=mode, device=device), prompts, device))
     assert_matches(steps.run([len(prompts[0]) - 2, 1], padding=1), oracle(folder), prompts)
 
