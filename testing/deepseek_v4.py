@@ -31,16 +31,16 @@ def as_published(source: Path, folder: Path) -> Path:
         tensors = {re.sub(pattern, published, name): tensor for name, tensor in tensors.items()}
     random, last = torch.Generator().manual_seed(0), f"layers.{config['num_hidden_layers'] - 1}."
 
-    def shuffled(tensor):
+    def rotated(tensor):
         values = tensor.flatten().view(torch.uint8) if tensor.itemsize == 1 else tensor.flatten()
-        return values[torch.randperm(len(values), generator=random)].view(tensor.dtype).view(tensor.shape)
+        return values.roll(len(values) // 3 + 1).view(tensor.dtype).view(tensor.shape)
 
     for name, tensor in list(tensors.items()):
         if name.startswith((last, "hc_head_")) and not re.search("compressor|indexer", name):
-            tensors[f"mtp.0.{name.removeprefix(last)}"] = shuffled(tensor)
+            tensors[f"mtp.0.{name.removeprefix(last)}"] = rotated(tensor)
     norm, size = tensors["norm.weight"], config["hidden_size"]
     for name in ("enorm", "hnorm", "norm"):
-        tensors[f"mtp.0.{name}.weight"] = shuffled(norm)
+        tensors[f"mtp.0.{name}.weight"] = rotated(norm)
     for name in ("e_proj", "h_proj"):
         tensors[f"mtp.0.{name}.weight"] = (torch.randn(size, size, generator=random) / size**0.5).to(
             norm.dtype

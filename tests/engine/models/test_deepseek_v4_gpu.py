@@ -66,6 +66,8 @@ def errors_beside_transformers_own(folder, twin, monkeypatch, **settings):
     def transformers(dtype):
         free_memory()
         oracle = Oracle(twin, dtype=dtype, device="cuda")
+        for weight in oracle.model.parameters():  # it keeps norms in float32, whose results no product takes
+            weight.data = weight.data.to(getattr(torch, dtype))
         return torch.stack([oracle.logprobs(own, last=NUM_TOKENS) for own in contexts]).gather(2, token_ids)
 
     exact, rounded = transformers("float32"), transformers("bfloat16")

@@ -7,6 +7,8 @@ from kvrelay_core.config import AUTO_SPECULATION
 from kvrelay_core.request import SamplingParams
 from testing.checkpoints import random_prompt, write_checkpoint
 from testing.mtp import add_mtp
+from testing.oracle import Oracle
+from tests.engine.models.test_latent_attention_gpu import free_memory
 from tests.engine.speculation.rig import MTP
 from tests.engine.speculation.test_gpu import assert_some_accepted, no_host_sync, start, watch_compiler
 
@@ -31,12 +33,13 @@ WIDTHS = {
 
 
 def write(name, folder):
+    free_memory()
     with torch.device("cuda"):
         return write_checkpoint(folder, "nemotron_h", dtype="bfloat16", **WIDTHS[name])
 
 
 @pytest.mark.parametrize("name", WIDTHS)
-def test_logprobs_are_as_close_as_transformers_own(tmp_path, monkeypatch, oracle, name):
+def test_logprobs_are_as_close_as_transformers_own(tmp_path, monkeypatch, name):
     """The second time, prompts hit their snapshots, and the first answers serve as drafts."""
     folder = write(name, tmp_path)
     engine, compiled = start(folder, AUTO_SPECULATION), watch_compiler(monkeypatch)
@@ -54,7 +57,7 @@ def test_logprobs_are_as_close_as_transformers_own(tmp_path, monkeypatch, oracle
     token_ids = torch.tensor([entry.top_token_ids for entry in entries])
 
     def logprobs(dtype):
-        model = oracle(folder, dtype=dtype, device="cuda")
+        model = Oracle(folder, dtype=dtype, device="cuda")
         each = (model.logprobs(prompt + output.token_ids[:-1], last=24) for prompt, output in checked)
         return torch.cat(list(each)).gather(1, token_ids)
 
