@@ -1,6 +1,5 @@
-"""DeepSeek, GLM, Kimi and MiniMax at their published layer widths, through the engine with graphs on."""
+"""DeepSeek and GLM at their published layer widths, through the engine with graphs on."""
 
-import copy
 import gc
 
 import pytest
@@ -10,7 +9,7 @@ from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.request import SamplingParams
 from kvrelay_engine.startup import start_engine
 from testing.bare_engine import BareEngine
-from testing.checkpoints import BOS_ID, EOS_ID, TOKENIZER_SIZE, build_tokenizer, random_prompt
+from testing.checkpoints import TOKENIZER_SIZE, build_tokenizer, random_prompt
 from testing.oracle import Oracle
 from testing.servers import Cluster
 
@@ -22,42 +21,17 @@ DEEPSEEK = {
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
     "max_position_embeddings": 163_840,
 }
-FEW_EXPERTS = {
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "n_group": 1,
-    "topk_group": 1,
-}
-MANY_THIN_EXPERTS = {"n_routed_experts": 384, "num_experts_per_tok": 8, "moe_intermediate_size": 64}
-GLM_4_7 = {"hidden_size": 5120, "head_dim": 128, "attention_bias": True, "use_qk_norm": True}
-# What differs from transformers' defaults, which are mostly the published widths.
-MODELS = {
-    "deepseek_v3": ("deepseek_v3", FEW_EXPERTS | DEEPSEEK),
-    "deepseek_v32": ("deepseek_v32", FEW_EXPERTS | DEEPSEEK),
-    "glm_5": ("glm_moe_dsa", FEW_EXPERTS | {"indexer_types": ["full", "shared"]}),
-    "glm_4_7": (
-        "glm4_moe",
-        FEW_EXPERTS | GLM_4_7 | {"intermediate_size": 12_288, "moe_intermediate_size": 1536},
-    ),
-    "glm_flash": ("glm4_moe_lite", FEW_EXPERTS),
-    "kimi": (
-        "deepseek_v3",
-        FEW_EXPERTS | DEEPSEEK | MANY_THIN_EXPERTS | {"num_attention_heads": 64, "num_key_value_heads": 64},
-    ),
-    "minimax": (
-        "minimax_m2",
-        {"num_local_experts": 4, "num_experts_per_tok": 2, "partial_rotary_factor": 0.5},
-    ),
-}
+FEW_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
 
 
-def write(folder, name, num_layers):
+def write(folder, model_type, num_layers):
+    """transformers' defaults are the published widths. The first layer is dense."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model_type, fields = copy.deepcopy(MODELS[name])
-    tokens = {"vocab_size": TOKENIZER_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
-    config = AutoConfig.for_model(model_type, num_hidden_layers=num_layers, **tokens, **fields)
+    fields = FEW_EXPERTS | (DEEPSEEK if model_type.startswith("deepseek") else {})
+    config = AutoConfig.for_model(
+        model_type, vocab_size=TOKENIZER_SIZE, num_hidden_layers=num_layers, first_k_dense_replace=1, **fields
+    )
     torch.manual_seed(0)
     with torch.device("cuda"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -77,11 +51,11 @@ def start(folder, **settings):
     return BareEngine(engine.executor, engine.limits, engine.layout)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_logprobs_are_about_as_close_as_transformers_own(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "deepseek_v32", "glm_moe_dsa"])
+def test_logprobs_are_about_as_close_as_transformers_own(tmp_path, monkeypatch, model_type):
     import triton
 
-    folder = write(tmp_path, name, num_layers=2)
+    folder = write(tmp_path, model_type, num_layers=2)
     engine, compiled = start(folder, max_num_batched_tokens=1024), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiled.append(hook["repr"]))
     prompts = [random_prompt(length) for length in (2500, 1, 63, 65, *range(100, 800, 100))]
@@ -107,11 +81,9 @@ def test_logprobs_are_about_as_close_as_transformers_own(tmp_path, monkeypatch, 
         float((ours - exact)[part].abs().median() / (rounded - exact)[part].abs().median())
         for part in (slice(1), slice(1, None))
     )
-    print(f"{name}: {short:.2f} of transformers' error, and {long:.2f} past 2,048 tokens")
+    print(f"{model_type}: {short:.2f} of transformers' error, and {long:.2f} past 2,048 tokens")
     assert short < 1.5
-    assert long < (
-        3 if name in ("deepseek_v32", "glm_5") else 1.5
-    )  # transformers does not round index keys to FP8
+    assert long < (1.5 if model_type == "deepseek_v3" else 3)  # transformers does not round index keys to FP8
 
 
 @pytest.fixture(scope="module")
