@@ -177,7 +177,7 @@ def published_tensors(config):
     for index in range(config["num_hidden_layers"]):
         layer(f"layers.{index}", config["compress_ratios"][index], index < config["num_hash_layers"])
     layer("mtp.0", 0, is_hashed=False)
-    for name in ("embed", "head"):
+    for name in ("embed", "head", "mtp.0.emb.tok_emb", "mtp.0.head"):
         plain(name, config["vocab_size"], size)
     for name in ("norm", "mtp.0.norm", "mtp.0.enorm", "mtp.0.hnorm"):
         plain(name, size)

@@ -26,6 +26,8 @@ _KIMI_INT4 = _W4A16 | {
         "group_0": {"targets": ["Linear"], "input_activations": None, "weights": _INT4 | {"group_size": 32}}
     }
 }
+_MODELOPT_FP8 = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+_MODELOPT_NVFP4 = _MODELOPT_FP8 | {"quant_algo": "NVFP4", "group_size": 16}
 _QWEN_EXCLUDED = ("-:.*attn.*", "-:.*shared_expert.*", "-:.*mtp.*", "-:.*visual.*")
 _QWEN_GPTQ = _GPTQ | {"dynamic": {rule: {} for rule in ("lm_head", *_QWEN_EXCLUDED)}}
 
@@ -189,7 +191,9 @@ _NEMOTRON_SUPER = _NEMOTRON | {
 # fmt: on
 
 _NEVER_QUANTISED = r"embed_tokens|head$|gate$|eh_proj|mtp\.fc|weights_proj|in_proj_(a|b|ba)$|visual"
-_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "I32": 4, "I64": 8}
+_NEMOTRON_PLAIN = r"embeddings|[qkvo]_proj|^mtp"
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
+_ITEM_BYTES |= dict.fromkeys(("F8_E4M3", "F8_E8M0", "I8", "U8"), 1)
 
 
 @dataclass(frozen=True)
@@ -214,7 +218,10 @@ PUBLISHED = {
         _KIMI_WRAPPER, _KIMI_INT4, r"self_attn|shared_experts|mlp\.\w+_proj|tower", has_mtp=False
     ),
     "Nemotron-3-Nano": Published(_NEMOTRON_NANO, has_mtp=False),
+    "Nemotron-3-Nano-FP8": Published(_NEMOTRON_NANO, _MODELOPT_FP8, _NEMOTRON_PLAIN, has_mtp=False),
+    "Nemotron-3-Nano-NVFP4": Published(_NEMOTRON_NANO, _MODELOPT_NVFP4, _NEMOTRON_PLAIN, has_mtp=False),
     "Nemotron-3-Super": Published(_NEMOTRON_SUPER),
+    "Nemotron-3-Super-FP8": Published(_NEMOTRON_SUPER, _MODELOPT_FP8, _NEMOTRON_PLAIN),
     "MiniMax-M2": Published(_MINIMAX, _FP8 | {"fmt": "float8_e4m3fn"}, has_mtp=False),
     "Qwen3-30B-A3B-FP8": Published(_QWEN3_MOE | {"torch_dtype": "bfloat16"}, _FP8, has_mtp=False),
     "Qwen3-30B-A3B-GPTQ-Int4": Published(_QWEN3_MOE, _GPTQ | {"checkpoint_format": "gptq"}, has_mtp=False),
@@ -340,7 +347,15 @@ def _as_stored(model, name, shape):
     rows, columns = shape
     groups = -(-columns // (32 if model.quantisation is _KIMI_INT4 else 128))
     zeros_and_scales = {"qzeros": ("I32", (groups, rows // 8)), "scales": ("F16", (groups, rows))}
+    by_tensor = {"input_scale": ("F32", ()), "weight_scale": ("F32", ())}
+    nvfp4 = {
+        "weight": ("U8", (rows, columns // 2)),
+        "weight_scale": ("F8_E4M3", (rows, columns // 16)),
+        "weight_scale_2": ("F32", ()),
+    }
     kinds = {
+        "modelopt": by_tensor
+        | (nvfp4 if model.quantisation is _MODELOPT_NVFP4 else {"weight": ("F8_E4M3", shape)}),
         "fp8": {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", (-(-rows // 128), groups))},
         # Without g_idx, which would have to hold values.
         "gptq": {"qweight": ("I32", (columns // 8, rows))} | zeros_and_scales,
