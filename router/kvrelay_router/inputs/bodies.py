@@ -171,6 +171,12 @@ Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
 ToolMode = Literal["none", "auto", "required"]
 
 
+class ThinkingSwitch(Struct):
+    """As the APIs of DeepSeek, GLM and Kimi have it."""
+
+    type: Label | None = None
+
+
 class ChatBody(GenerationBody, kw_only=True):
     messages: Messages
     logprobs: bool | None = None
@@ -182,6 +188,7 @@ class ChatBody(GenerationBody, kw_only=True):
     return_prompt_text: bool | None = None
     reasoning_effort: Label | None = None
     enable_thinking: bool | None = None
+    thinking: ThinkingSwitch | bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: JsonObject | None = None
@@ -205,6 +212,7 @@ class TokenizeBody(Body, kw_only=True):
     documents: list[JsonObject] | None = None
     reasoning_effort: Label | None = None
     enable_thinking: bool | None = None
+    thinking: ThinkingSwitch | bool | None = None
     return_token_strs: bool | None = None
 
 

@@ -16,6 +16,7 @@ from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS, detect_tool_format
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.tokenizer import Tokenizer
 
+_STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
 _BARE_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _RESULT = "<tool_response>\n{}\n</tool_response>"
 _PROBE = "kv_probe"
@@ -70,6 +71,18 @@ class ChatTemplate:
         self.tool_format = self.written_format if with_tools and not self.caps.lists_tools else tool_format
         # Has every token that the template or a polyfill can write, even one that it builds from parts.
         self.own_text = "\n".join([source, *samples, "" if self.caps.takes_results else _RESULT])
+        self._treats_apart = functools.cache(functools.partial(_treats_apart, tokenizer, source))
+
+    def takes_role(self, role: str) -> bool:
+        is_known = role in _STANDARD_ROLES or self._quotes(role)
+        return role.replace("-", "_").isidentifier() and (is_known or self.caps.takes_any_role)
+
+    def defines_role(self, role: str) -> bool:
+        """Otherwise the template only copies the name, which is then a client's text like any other."""
+        return role in _STANDARD_ROLES or (self._quotes(role) and self._treats_apart(role))
+
+    def _quotes(self, word: str) -> bool:
+        return f"'{word}'" in self.source or f'"{word}"' in self.source
 
     def render(self, turns: list[Turn], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         for adapt in self._adapters:
@@ -198,6 +211,20 @@ def _probe(tokenizer: Tokenizer, source: str, with_tools: bool) -> tuple[Templat
         takes_second_system=render(system, system, _USER).count(_PROBE) == 2,
         takes_late_system=render(system, _USER, _ASSISTANT, system, _USER).count(_PROBE) == 2,
     ), samples
+
+
+def _treats_apart(tokenizer: Tokenizer, source: str, role: str) -> bool:
+    """Whether the template writes a message of that role otherwise than one of an unknown role."""
+
+    def render(name: str) -> str:
+        message = {"role": name, "content": "kv_text"}
+        texts = []
+        for messages in ([message, _USER], [_USER, message], [_USER, _ASSISTANT, message]):
+            with contextlib.suppress(RequestError):
+                texts.append(tokenizer.render_chat(source, messages, {}))
+        return "\n".join(texts).replace(_PROBE, role)
+
+    return render(role) != render(_PROBE)
 
 
 def _as_text(arguments: dict[str, Any] | str) -> str:

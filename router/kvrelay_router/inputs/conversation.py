@@ -13,14 +13,13 @@ from kvrelay_router.inputs.adapters import Turn
 from kvrelay_router.inputs.bodies import ChatBody, ContentPart, FunctionCall, Message, ToolCall
 from kvrelay_router.inputs.chat_template import ChatTemplate, chat_template
 from kvrelay_router.inputs.decoding import check_nesting, decode_object
-from kvrelay_router.inputs.delimiters import Mark, delimiter_guard
+from kvrelay_router.inputs.delimiters import DelimiterGuard, Mark, delimiter_guard
 from kvrelay_router.outputs.answer_parser import HARMONY_TAGS, Reasoning, ThinkTags
 from kvrelay_router.outputs.tool_parsers import TOOL_FORMATS
 from kvrelay_router.outputs.tool_parsers.format import ToolFormat
 from kvrelay_router.served_model import ServedModel
 from kvrelay_router.tokenizer import RESERVED_VARIABLES
 
-_STANDARD_ROLES = ("system", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
 _ENDING_CHARS = 256  # more than a template writes to begin an answer
@@ -83,16 +82,23 @@ def _encode(
         return model.tokenizer.encode(text, add_special_tokens=False, scope=scope)
     guard, mark = delimiter_guard(template, model.end_token_ids), Mark(text)
     marked = (
-        [
-            guard.marked(turn, mark, may_think=turn["role"] in ("assistant", "system"))
-            | {"role": turn["role"]}
-            for turn in turns
-        ],
-        [tool | {"function": guard.marked(tool["function"], mark)} for tool in tools],
+        [_marked_turn(turn, template, guard, mark) for turn in turns],
+        [tool | {"function": guard.marked_values(tool["function"], mark)} for tool in tools],
         {name: guard.marked(value, mark) for name, value in variables.items()},
     )
     marked_text = text if marked == (turns, tools, variables) else template.render(*marked)
     return guard.encode(text, marked_text, mark.text, scope)
+
+
+def _marked_turn(turn: Turn, template: ChatTemplate, guard: DelimiterGuard, mark: Mark) -> Turn:
+    role, marked = turn["role"], guard.marked_values(turn | {"content": "", "tool_calls": []}, mark)
+    marked["role"] = role if template.defines_role(role) else marked["role"]
+    marked["content"] = guard.marked(turn["content"], mark, may_think=role in ("assistant", "system"))
+    marked["tool_calls"] = [
+        call | {"id": guard.marked(call["id"], mark), "function": guard.marked_values(call["function"], mark)}
+        for call in turn.get("tool_calls", ())
+    ]
+    return {key: marked[key] for key in turn}
 
 
 def _continued_turn(turn: Turn, template: ChatTemplate) -> Turn:
@@ -146,6 +152,8 @@ def _template_variables(body: ChatBody) -> dict[str, Any]:
         "documents": body.documents,
     }
     thinks = body.enable_thinking
+    if thinks is None and (switch := body.thinking) is not None:
+        thinks = switch if isinstance(switch, bool) else switch.type != "disabled"
     if body.reasoning_effort:
         options["reasoning_effort"] = body.reasoning_effort
         thinks = body.reasoning_effort != "none" if thinks is None else thinks
@@ -160,7 +168,7 @@ def _turn(message: Message, place: str, template: ChatTemplate) -> Turn:
         role = "tool"
     elif role == "developer":
         role = role if template.caps.takes_developer else "system"
-    elif role not in _STANDARD_ROLES and not _takes_role(template, role):
+    elif not template.takes_role(role):
         raise RequestError(
             400,
             f"{place}.role is {role!r}, which neither OpenAI nor this model's chat template defines.",
@@ -188,11 +196,6 @@ def _turn(message: Message, place: str, template: ChatTemplate) -> Turn:
             for index, call in enumerate(calls)
         ]
     return fields
-
-
-def _takes_role(template: ChatTemplate, role: str) -> bool:
-    is_named = f"'{role}'" in template.source or f'"{role}"' in template.source
-    return role.replace("-", "_").isidentifier() and (is_named or template.caps.takes_any_role)
 
 
 def _text_and_reasoning(message: Message, place: str) -> tuple[str, str]:

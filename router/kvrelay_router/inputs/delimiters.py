@@ -72,7 +72,7 @@ class DelimiterGuard:
     def marked(self, value: T, mark: Mark, *, may_think: bool = False) -> T:
         """A copy of a JSON value, marked wherever one of its strings could be part of a delimiter.
 
-        With `may_think` it is a message whose content keeps its think tags.
+        With `may_think` it is a message's content, which keeps its think tags.
         """
         result: Any = value
         if isinstance(value, str):
@@ -88,13 +88,14 @@ class DelimiterGuard:
             if name := self._name.match(value):
                 result = result[: name.end()] + mark.text + result[name.end() :]
         elif isinstance(value, dict):
-            result = {
-                self.marked(key, mark): self.marked(item, mark, may_think=may_think and key == "content")
-                for key, item in value.items()
-            }
+            result = {self.marked(key, mark): self.marked(item, mark) for key, item in value.items()}
         elif isinstance(value, list):
             result = [self.marked(item, mark) for item in value]
         return result
+
+    def marked_values(self, fields: dict[str, Any], mark: Mark) -> dict[str, Any]:
+        """For keys that are the API's. Templates look them up, though a delimiter may have the same name."""
+        return {key: self.marked(value, mark) for key, value in fields.items()}
 
     def encode(self, text: str, marked_text: str, mark: str, scope: str | None) -> list[int]:
         """The ids of a prompt that was rendered without marks and with them."""

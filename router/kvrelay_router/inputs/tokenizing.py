@@ -27,6 +27,7 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> list[int]:
         documents=body.documents,
         reasoning_effort=body.reasoning_effort,
         enable_thinking=body.enable_thinking,
+        thinking=body.thinking,
     )
     prompt = render_chat(chat, model)
     _check_length(prompt.text, model)

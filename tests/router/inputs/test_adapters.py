@@ -3,8 +3,8 @@
 import datetime
 import json
 import re
+from pathlib import Path
 
-import openai_harmony as library
 import pytest
 
 from kvrelay_core.config import ModelSource, RouterConfig
@@ -76,35 +76,9 @@ def test_gpt_oss_gets_the_prompt_that_openais_library_writes(render):
         tools=[{"function": each} for each in functions],
         reasoning_effort="high",
     )
-
-    say, role, developer = library.Message.from_role_and_content, library.Role, library.DeveloperContent.new
-    system = library.SystemContent.new().with_reasoning_effort(library.ReasoningEffort.HIGH)
-    expected = [
-        say(role.SYSTEM, system.with_conversation_start_date(str(datetime.date.today()))),
-        say(
-            role.DEVELOPER,
-            developer()
-            .with_instructions("Help.")
-            .with_function_tools([library.ToolDescription(**each) for each in functions]),
-        ),
-        say(role.USER, "Hi"),
-        say(role.ASSISTANT, "Hello").with_channel("final"),
-        say(role.DEVELOPER, developer().with_instructions("More.")),
-        say(role.USER, "Hi"),
-        say(role.ASSISTANT, "Hm.").with_channel("analysis"),
-        say(role.ASSISTANT, "Wait.").with_channel("commentary"),
-    ]
-    for name, arguments, outcome in [("f", '{"a": 1}', "F"), ("g", "{}", 'say "g"\n')]:
-        tool = library.Author.new(role.TOOL, f"functions.{name}")
-        asked = say(role.ASSISTANT, arguments).with_recipient(tool.name).with_content_type("json")
-        answered = library.Message.from_author_and_content(tool, outcome).with_recipient("assistant")
-        expected += [asked.with_channel("commentary"), answered.with_channel("commentary")]
-    encoding = library.load_harmony_encoding("HarmonyGptOss")
-    conversation = library.Conversation.from_messages(expected)
-    written = encoding.decode(encoding.render_conversation_for_completion(conversation, role.ASSISTANT))
-    # A header may have its recipient on either side of its channel. This build of the library has the other.
-    written = re.sub(r"(<\|channel\|>commentary)( to=[\w.]+)", r"\2\1", written).replace("<|constrain|>", "")
-    assert text == written
+    # openai-harmony 0.0.8 wrote this. It downloads its vocabulary, so the tests cannot run it.
+    written = Path(__file__).with_name("harmony_prompt.txt").read_text()
+    assert text == written.replace("TODAY", str(datetime.date.today()))
 
 
 def test_gpt_oss_is_shown_each_result_after_its_own_call(render):
@@ -174,7 +148,7 @@ def test_deepseek_v4_has_a_built_in_template_which_keeps_old_reasoning_only_besi
     (FAMILIES["deepseek_v4"].write(tmp_path) / "chat_template.jinja").unlink()
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v4", "vocab_size": 999}))
     model = serve(tmp_path)
-    assert prompt(model, [*EARLIER, *CHAT], enable_thinking=True).text == deepseek(
+    assert prompt(model, [*EARLIER, *CHAT]).text == deepseek(
         "<|begin~of~sentence|><|User|>Hi<|Assistant|></think>Hello<|end~of~sentence|>"
         "<|User|>Hi<|Assistant|><think>"
     )
@@ -183,6 +157,22 @@ def test_deepseek_v4_has_a_built_in_template_which_keeps_old_reasoning_only_besi
     assert "<think>Old.</think>Hello" in text
     results = '<tool_result>F</tool_result>\n\n<tool_result>say "g"\n</tool_result>'
     assert text.endswith(deepseek(f"<|User|>{results}\n\nHi<|Assistant|><think>"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({}, "<think>"),
+        ({"thinking": {"type": "enabled"}}, "<think>"),
+        ({"thinking": {"type": "disabled"}, "reasoning_effort": "high"}, "</think>"),
+        ({"reasoning_effort": "none"}, "</think>"),
+        ({"enable_thinking": False}, "</think>"),
+        ({"chat_template_kwargs": {"thinking": False}}, "</think>"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "</think>"),
+    ],
+)
+def test_deepseek_v4_thinks_unless_it_is_told_not_to(render, fields, ending):
+    assert render("deepseek_v4", CHAT, **fields).endswith(deepseek(f"|><|User|>Hi<|Assistant|>{ending}"))
 
 
 def test_nemotron_3_super_takes_a_low_effort(render):

@@ -176,6 +176,38 @@ def test_a_custom_role_is_taken_only_where_the_template_writes_it_as_text(folder
         assert error["param"] == "messages[0].role"
 
 
+@pytest.mark.parametrize(
+    ("opening", "role", "expected"),
+    [
+        ("<|{{ m['role'] }}|>", "role", []),  # a word that the template quotes, but not as a role
+        ("<|{{ m.role }}|>{{ ':' if m.role == 'observation' }}", "observation", ["<|observation|>"]),
+        ("{{ m.role }}\n", "END_OF_TURN", []),
+    ],
+)
+def test_a_custom_role_is_a_delimiter_only_if_the_template_defines_it(tmp_path, opening, role, expected):
+    tokenizer, delimiters = build_tokenizer(), ["<|role|>", "<|observation|>", "END_OF_TURN"]
+    tokenizer.add_tokens(delimiters, special_tokens=True)
+    template = f"{{# {delimiters} #}}{{% for m in messages %}}{opening}{{{{ m.content }}}}{{% endfor %}}"
+    model = serve(tmp_path, tokenizer, template)
+    made = prompt(model, [{"role": role, "content": "a"}])
+    assert delimiters_in(model, delimiters, made.encode("")) == expected
+    assert model.tokenizer.decode(made.encode("")) == made.text
+
+
+def test_a_delimiter_may_be_named_like_a_field(tmp_path):
+    fields = "role", "content", "tool_calls", "function", "name", "arguments", "parameters"
+    tokenizer, delimiters = build_tokenizer(), [f"<|{field}|>" for field in fields]
+    tokenizer.add_tokens(delimiters, special_tokens=True)
+    template = (
+        "{% for t in tools %}<|function|>{{ t.function.name }}<|parameters|>"
+        "{{ t.function.parameters | tojson }}{% endfor %}"
+        "{% for m in messages %}<|role|>{{ m.role }}<|content|>{{ m.content }}"
+        "{% for c in m.tool_calls %}<|tool_calls|><|name|>{{ c.function.name }}"
+        "<|arguments|>{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+    check_every_place(serve(tmp_path, tokenizer, template), delimiters)
+
+
 def test_trusted_text_gets_the_ids_that_transformers_gives(folder):
     config = RouterConfig(ModelSource("m", folder, ""), "m", ())
     model = load_served_model(dataclasses.replace(config, trust_client_text=True))

@@ -3,7 +3,6 @@
 import json
 import random
 
-import openai_harmony as library
 import pytest
 
 from kvrelay_core.token_rules import TokenRules
@@ -19,7 +18,7 @@ TOOLS = [WEATHER, {"function": {"name": "now"}}]
 THOUGHT, FINAL = "[channel]analysis[message]Hm.[end][start]assistant", "[channel]final[message]"
 CALL = "[channel]commentary to=functions.weather [constrain]json[message]"
 JSON, OSLO = '{"city": "Oslo"}', [("weather", {"city": "Oslo"})]
-WELL_FORMED = {
+WELL_FORMED = {  # as openai-harmony 0.0.8 reads them
     f"{THOUGHT}{FINAL}Hello.[return]": ("Hm.", "Hello.", []),
     f"{FINAL} a <b>\n[return]": ("", " a <b>\n", []),
     f"{THOUGHT}{THOUGHT}[channel]final [constrain]json[message]1[return]": ("Hm.\nHm.", "1", []),
@@ -89,18 +88,6 @@ def test_answers(model, stream):
     job = model.prompt(tools=TOOLS, stream=stream)
     for text, expected in (WELL_FORMED | SLIPS).items():
         assert read(job, ids(model, text)) == expected, text
-
-
-def test_the_well_formed_answers_mean_the_same_to_openais_parser():
-    encoding = library.load_harmony_encoding("HarmonyGptOss")
-    for text, expected in WELL_FORMED.items():
-        token_ids = encoding.encode(harmony(text), allowed_special="all")
-        messages = encoding.parse_messages_from_completion_tokens(token_ids, library.Role.ASSISTANT)
-        sent = [m for m in messages if "functions." in (m.recipient or "")]
-        said = [(m.channel == "analysis", m.content[0].text) for m in messages if m not in sent]
-        texts = ["\n".join(text for kind, text in said if kind == wanted) for wanted in (True, False)]
-        calls = [(m.recipient.split(".")[1], json.loads(m.content[0].text)) for m in sent]
-        assert (*texts, calls) == expected
 
 
 def test_markers_that_the_model_spells_out_are_text(model):
