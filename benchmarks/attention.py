@@ -1,6 +1,6 @@
 """Paged attention on a GPU, beside the card's copy bandwidth and cuDNN on contiguous KV.
 
-    python benchmarks/attention.py [--heads 32 --kv-heads 8 --head-dim 128 --page-size 64]
+    python benchmarks/attention.py [--heads 32 --kv-heads 8 --head-dim 128 --page-size 64] [--window TOKENS]
 
 Each figure is one layer's share of a CUDA graph that plans a step and runs several layers on scattered
 pages, starting from a cold L2. Columns that end in x are times, relative to the first.
@@ -35,6 +35,7 @@ class Step:
     padding: int = 0  # unused decodes and chunks that the graph has room for
     decode_tokens: int = 1
     shared: int = 0  # tokens with which all sequences begin
+    window: int | None = None
 
     @property
     def spans(self) -> list[tuple[int, int]]:
@@ -48,10 +49,12 @@ def _ragged(count: int, mean: int) -> tuple[int, ...]:
 
 DECODES = {
     "1 x 512": Step((512,)),
+    "1 x 700": Step((700,)),
     "1 x 4k": Step((4096,)),
     "1 x 32k": Step((32768,)),
     "8 x 1k": Step((1000,) * 8),
     "32 x 4k": Step((4200,) * 32),
+    "128 x 400": Step((400,) * 128),
     "256 x 400": Step((400,) * 256),
     "160 ragged, mean 2.5k": Step(_ragged(160, 2500)),
     "1,024 ragged, mean 300": Step(_ragged(1024, 300)),
@@ -80,6 +83,7 @@ MIXED = {
     "24 x 4k, 1,000 after 3k": Step((4200,) * 24, ((1000, 4096),)),
     "6 x 4k, 2k": Step((4200,) * 6, ((2042, 2042),)),
     "120 ragged, 2k": Step(_ragged(120, 2500), ((1928, 1928),)),
+    "100 x 400, 300": Step((400,) * 100, ((300, 300),)),
     "200 x 400, 7 x 256": Step((400,) * 200, ((256, 256),) * 7),
     "10 x 22k, 256 after 22k": Step(AGENTS, ((256, 22_256),), shared=4000),
     "10 x 22k, 2k after 22k": Step(AGENTS, ((2038, 24_038),), shared=4000),
@@ -163,7 +167,7 @@ def layers_of(
     def run() -> None:
         plan = kernels.plan(batch, shape)
         for pages in pool.unbind(1):
-            kernels.attend(query, pages, plan, scale=shape.head_dim**-0.5, window=None)
+            kernels.attend(query, pages, plan, scale=shape.head_dim**-0.5, window=step.window)
 
     return run, num_layers
 
@@ -176,7 +180,7 @@ def ours_us(mode: KernelMode, step: Step, shape: AttentionShape, memory: Tensor)
 def cudnn_us(step: Step, shape: AttentionShape) -> float | None:
     """None unless the step is whole prompts of one length, which is all that SDPA's causal mask covers."""
     (count, length), *others = set(step.spans)
-    if others or count != length:
+    if others or count != length or step.window:
         return None
     query, keys, values = (
         torch.randn(
@@ -202,11 +206,14 @@ def copy_gb_per_s(memory: Tensor) -> float:
 
 def kv_bytes(step: Step, shape: AttentionShape) -> int:
     num_keys = sum(step.decodes) - (len(step.decodes) - 1) * step.shared
+    if step.window:
+        num_keys = sum(min(length, step.window) for length in step.decodes)
     return num_keys * 2 * shape.num_kv_heads * shape.head_dim * shape.kv_itemsize
 
 
 def flops(step: Step, shape: AttentionShape) -> float:
-    pairs = sum(count * (length - (count - 1) / 2) for count, length in step.spans)
+    lengths = (length - back for count, length in step.spans for back in range(count))
+    pairs = sum(min(length, step.window or length) for length in lengths)
     return 4 * pairs * shape.num_heads * shape.head_dim
 
 
@@ -214,6 +221,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for flag, default in (("--heads", 32), ("--kv-heads", 8), ("--head-dim", 128), ("--page-size", 64)):
         parser.add_argument(flag, type=int, default=default)
+    parser.add_argument("--window", type=int)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
@@ -229,7 +237,8 @@ def main() -> None:
         ("Mixed", MIXED),
     ):
         print(f"\n{title:<26}{'fast, us':>10}{'deterministic':>15}{'FP8 KV':>9}{'3 drafts':>10}")
-        for name, step in steps.items():
+        for name, whole in steps.items():
+            step = replace(whole, window=args.window)
             fast = ours_us(KernelMode.FAST, step, shape, memory)
             deterministic = ours_us(KernelMode.DETERMINISTIC, step, shape, memory)
             line = f"{name:<26}{fast:>10.1f}{deterministic / fast:>14.2f}x"

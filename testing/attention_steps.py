@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 
+from kvrelay_core.kv_cache.layout import SlidingWindow
 from kvrelay_kernels.attention import AttentionShape
 from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.fp8 import FP8, raw
@@ -23,6 +24,7 @@ class Pool:
     kv_scales: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
     soft_cap: float | None = None
+    freeing: SlidingWindow | None = None  # the pages that have left it hold NaN too
 
     @classmethod
     def random(cls, shape, lengths, device, *, num_layers=2, first_page=1):
@@ -59,10 +61,13 @@ class Pool:
         spans = self._spans(decodes, chunks)
         device, page_size = self.pages.device, self.shape.page_size
         self.pages.fill_(torch.nan)
-        for seq, _, end in spans:
-            held = self.kv[seq][self.shape.first_token : end : self.shape.token_stride]
-            keys = torch.arange(len(held), device=device)
-            raw(self.pages)[self.page_tables[seq, keys // page_size], :, :, keys % page_size] = raw(held)
+        tables = self.page_tables[[seq for seq, *_ in spans] + [0] * 2 * padding]
+        for table, (seq, start, end) in zip(tables, spans, strict=False):
+            first = self.freeing.first_page(start, page_size * self.shape.token_stride) if self.freeing else 0
+            table[:first] = table[first]  # as `gather_batch` leaves it
+            held = self.kv[seq][self.shape.first_token : end : self.shape.token_stride][first * page_size :]
+            keys = first * page_size + torch.arange(len(held), device=device)
+            raw(self.pages)[table[keys // page_size], :, :, keys % page_size] = raw(held)
 
         def int32(values):
             return torch.tensor(values, dtype=torch.int32, device=device)
@@ -76,7 +81,7 @@ class Pool:
             counts=int32([len(decodes), len(spans)]),
             query_starts=int32(starts + starts[-1:] * 2 * padding),
             seq_lens=int32([end for *_, end in spans] + [0] * 2 * padding),
-            page_tables=self.page_tables[[seq for seq, *_ in spans] + [0] * 2 * padding],
+            page_tables=tables,
             max_decodes=len(decodes) + padding,
             max_chunks=len(chunks) + padding if chunks else 0,
             rows=unread,

@@ -1,5 +1,7 @@
 """Divides a step into work lists, on the device. Their sizes depend only on the batch's bounds."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -32,6 +34,9 @@ def divide(batch: ForwardBatch, shape: AttentionShape, window: int, batch_invari
         no_packs = find_packs(batch, shape, tile_rows=0)
         return [_queue(batch, shape, tiles, card.num_sms, window, no_packs, decode=None)]
     tiles = decode_tiles(shape, card, batch.decode_tokens)
+    if batch.max_chunks:
+        # A taller tile makes the kernel spill and take more shared memory, even where nothing is shared.
+        tiles = replace(tiles, pack_rows=tiles.rows)
     packs = find_packs(batch, shape, tiles.pack_rows if window == NO_WINDOW else 0)
     lists = []
     if batch.max_chunks:
