@@ -300,7 +300,10 @@ def quantise(source: Path, folder: Path, format_name: str, *, size=32, keep=None
     """
     stored, twin, kept = {}, {}, ["lm_head"]
     for shard in sorted(source.glob("*.safetensors")):
-        twin |= load_file(shard)
+        # save_pretrained calls Kimi's layers blocks, which no quantised checkpoint does.
+        twin |= {
+            name.replace("model.blocks.", "model.layers."): held for name, held in load_file(shard).items()
+        }
     for name, tensor in twin.items():
         if format_name == "mxfp4":
             stored |= _stacked_mxfp4(name, tensor, device)
@@ -316,6 +319,7 @@ def quantise(source: Path, folder: Path, format_name: str, *, size=32, keep=None
                 tensors, decoded = quantise_module(module, weight.to(device), format_name, size)
                 stored |= tensors
                 weight.copy_(decoded)
+    assert stored.keys() != twin.keys(), "nothing was quantised"
 
     config = json.loads((source / "config.json").read_text())
     scheme = {"quantization_config": quantisation_config(format_name, size, kept)}

@@ -1,6 +1,6 @@
 """MiniMax-M2 and its successors: grouped attention with partial rope, and experts in every layer.
 
-Their configs describe MTP layers, but none were published.
+Their configs describe MTP layers, which MiniMax did not publish. Any that a checkpoint has are not read.
 """
 
 from dataclasses import replace
@@ -62,6 +62,8 @@ class MiniMaxM2Config(ModelConfig):
         self.moe = MoEConfig(
             routing, self.hidden_size, hf.integer("intermediate_size"), projection_names=("w1", "w3", "w2")
         )
+        further = range(self.num_layers, self.num_layers + hf.integer("num_mtp_modules", least=0))
+        self.unused_modules = tuple(f"model.layers.{index}" for index in further)
 
 
 # transformers reads none of these, but the publisher's code does.
@@ -79,6 +81,7 @@ _DEFAULTS = {
     "max_position_embeddings": 196_608,
     "num_key_value_heads": 8,
     "head_dim": 128,
+    "num_mtp_modules": 0,
 }
 
 FAMILIES = {"minimax_m2": Family("MiniMaxM2ForCausalLM", _DEFAULTS, MiniMaxM2Config, MiniMaxM2DecoderLayer)}

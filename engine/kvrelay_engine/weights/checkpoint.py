@@ -24,6 +24,7 @@ _NESTINGS = (
     {
         "language_model.model.": "model.",
         "language_model.lm_head.": "lm_head.",
+        "language_model.layers.": "model.layers.",  # as in NVIDIA's first Kimi K2.5 in NVFP4
         "model.blocks.": "model.layers.",  # save_pretrained names Kimi's layers like its vision tower's
     },
     {"backbone.": "model.", "model.embeddings.": "model.embed_tokens.", "model.norm_f.": "model.norm."},

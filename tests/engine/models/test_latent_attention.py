@@ -270,22 +270,3 @@ def test_a_graph_absorbs_chunks_without_knowing_their_lengths(checkpoint, oracle
         context_parallel_size=context_size,
     )
     assert_matches(results[0], oracle(folder))
-
-
-def test_kimi_loads_as_published_with_only_its_routed_experts_in_four_bits(checkpoint, oracle, tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(checkpoint("kimi_k25"), source)
-    tensors = load_file(source / "model.safetensors")
-    tensors = {name.replace("model.blocks.", "model.layers."): held for name, held in tensors.items()}
-    save_file(tensors, source / "model.safetensors", {"format": "pt"})
-    folder, twin = quantise(source, tmp_path, "w4a16", size=32, keep=r"^(?!.*\.experts\.)")
-    config = json.loads((folder / "config.json").read_text())
-    config["architectures"] = ["KimiK25ForConditionalGeneration"]
-    config["text_config"] |= {
-        "model_type": "kimi_k2",
-        "quantization_config": config.pop("quantization_config"),
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    packed = "language_model.model.layers.1.mlp.experts.0.up_proj.weight_packed"
-    assert packed in load_file(folder / "model.safetensors")
-    assert_matches(Steps(load(folder), PROMPTS).run([70, 33, 6]), oracle(twin))

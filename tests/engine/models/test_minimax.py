@@ -1,9 +1,11 @@
 """MiniMax-M2 as it is published. test_families.py holds what save_pretrained writes to transformers."""
 
 import json
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from kvrelay_core.errors import StartupError
 from testing.checkpoints import random_prompt
@@ -22,6 +24,15 @@ def test_the_published_spelling_of_rope_and_fp8_loads(checkpoint, oracle, tmp_pa
     prompt = random_prompt(30)
     (logits,) = Steps(load(folder), [prompt]).run([29])
     torch.testing.assert_close(logits, oracle(twin).logits(prompt), atol=2e-4, rtol=0)
+
+
+def test_only_the_mtp_layers_that_the_config_counts_go_unread(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("minimax_m2", num_mtp_modules=2), tmp_path, dirs_exist_ok=True)
+    further = {f"model.layers.{index}.enorm.weight": torch.ones(64) for index in (2, 3)}
+    save_file(load_file(tmp_path / "model.safetensors") | further, tmp_path / "model.safetensors")
+    load(tmp_path)
+    with pytest.raises(StartupError, match=r"Unexpected: model\.layers\.3\.enorm\.weight\. "):
+        load(tmp_path, num_mtp_modules=1)
 
 
 @pytest.mark.parametrize(
