@@ -44,6 +44,7 @@ def test_the_published_spellings_and_ratios_with_any_page_size(checkpoint, oracl
         {"tensor_parallel_size": 2},
         {"tensor_parallel_size": 2, "expert_parallel": True},
         {"pipeline_parallel_size": 3},
+        {"data_parallel_size": 2, "expert_parallel": True},
     ],
     ids=str,
 )
@@ -55,10 +56,15 @@ def test_ranks_give_transformers_logits(checkpoint, oracle, layout):
     assert_like(oracle(folder), PROMPTS, results[-1])
 
 
-def test_fp4_experts_beside_fp8_blocks(checkpoint, oracle, tmp_path):
+@pytest.mark.parametrize("num_ranks", [1, 2])
+def test_fp4_experts_beside_fp8_blocks(checkpoint, oracle, tmp_path, num_ranks):
     quantised, twin = quantise(checkpoint("deepseek_v4"), tmp_path, "fp8-fp4-experts", keep=UNQUANTISED)
-    model = load(as_published(quantised, tmp_path / "published"))
-    assert_like(oracle(twin), PROMPTS, Steps(model, PROMPTS).run([33, 1]), atol=5e-4)
+    folder = as_published(quantised, tmp_path / "published")
+    results = on_ranks(
+        lambda mesh: Steps(load(folder, mesh=mesh), PROMPTS, mesh=mesh).run([33, 1]),
+        tensor_parallel_size=num_ranks,
+    )
+    assert_like(oracle(twin), PROMPTS, results[-1], atol=5e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -102,6 +108,14 @@ def test_draft_logits_are_as_published_after_accepted_drafts_and_a_prefix_hit(pu
     computed = rig.total("prefilled_tokens")
     assert_as_in_the_paper(expected, draft_logits(rig, [prompt[:51]], 3))
     assert rig.total("prefilled_tokens") - computed == 3
+
+
+def test_ranks_draft_together(published):
+    def work(mesh):
+        return draft_logits(Rig(published, MTP, padded=True, mesh=mesh), [random_prompt(30)], 3)
+
+    results = on_ranks(work, tensor_parallel_size=2, expert_parallel=True)
+    assert_as_in_the_paper(PublishedMtp(published), results[-1])
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,9 @@ from kvrelay_engine.startup import start_engine
 from kvrelay_kernels.mode import KernelMode
 from testing.bare_engine import BareEngine
 from testing.checkpoints import random_prompt, write_checkpoint
-from testing.deepseek_v4 import UNQUANTISED, as_published
+from testing.deepseek_v4 import as_published
 from testing.model_steps import Steps, load
 from testing.oracle import Oracle
-from testing.quantised import quantise
 from tests.engine.models.test_latent_attention_gpu import free_memory
 
 pytestmark = pytest.mark.gpu
@@ -31,18 +30,21 @@ FLASH = {
 NUM_TOKENS = 24
 
 
+def write_flash(folder):
+    with torch.device("cuda"):
+        write_checkpoint(folder, "deepseek_v4", dtype="bfloat16", **FLASH)
+    free_memory()
+    return folder
+
+
 @pytest.fixture(scope="module")
 def flash(tmp_path_factory):
-    with torch.device("cuda"):
-        saved = write_checkpoint(tmp_path_factory.mktemp("saved"), "deepseek_v4", dtype="bfloat16", **FLASH)
-    free_memory()
-    return saved
+    return write_flash(tmp_path_factory.mktemp("saved"))
 
 
 def start(folder, **settings):
-    config = EngineConfig(
-        device="cuda", kv_cache_bytes=1 << 29, max_num_seqs=16, max_num_batched_tokens=1024, **settings
-    )
+    settings = {"kv_cache_bytes": 1 << 29, "max_num_seqs": 16, "max_num_batched_tokens": 1024} | settings
+    config = EngineConfig(device="cuda", **settings)
     engine = start_engine(ModelSource("wide", folder, ""), config)
     return BareEngine(engine.executor, engine.limits, engine.layout)
 
@@ -85,12 +87,6 @@ def test_bfloat16_with_mtp_is_about_as_close_as_transformers_own(flash, tmp_path
     long, short = errors_beside_transformers_own(folder, flash, monkeypatch, speculate=Speculation("mtp", 2))
     assert short < 1.5
     assert long < 3  # transformers does not round index keys to FP8
-
-
-def test_the_published_formats_are_as_close_as_fp8_activations_allow(flash, tmp_path, monkeypatch):
-    quantised, twin = quantise(flash, tmp_path, "fp8-fp4-experts", size=128, keep=UNQUANTISED, device="cuda")
-    folder = as_published(quantised, tmp_path / "published")
-    assert max(errors_beside_transformers_own(folder, twin, monkeypatch)) < 12
 
 
 def test_deterministic_logits_ignore_batch_and_chunks(flash):

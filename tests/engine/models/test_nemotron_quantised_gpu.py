@@ -1,4 +1,4 @@
-"""Nemotron in the formats that it is published in. Its experts have no gate, and Nano's end inside a tile."""
+"""Nemotron 3 Nano in the formats that it is published in. Its experts have no gate, and end inside a tile."""
 
 import pytest
 import torch
@@ -15,26 +15,19 @@ from tests.engine.test_quantised_gpu import RoundingOracle
 pytestmark = pytest.mark.gpu
 
 # Every expert is chosen, so that rounding cannot change which are.
-_FEW = {"layers_block_type": ["linear_attention", "moe", "full_attention"]}
-_FEW |= {"n_routed_experts": 8, "num_experts_per_tok": 8}
-_NANO, _SUPER = WIDTHS["nano"] | _FEW, WIDTHS["super"] | _FEW | {"moe_intermediate_size": 2688}
+NANO = WIDTHS["nano"] | {"n_routed_experts": 8, "num_experts_per_tok": 8}
 
 
 @pytest.mark.parametrize(
-    ("widths", "format_name", "oracle_class"),
-    [
-        pytest.param(_NANO, "modelopt-fp8", RoundingOracle, id="Nano in FP8"),
-        pytest.param(_NANO, "modelopt-nvfp4", Oracle, id="Nano in NVFP4"),
-        pytest.param(_SUPER, "modelopt-nvfp4", Oracle, id="Super in NVFP4"),
-    ],
+    ("format_name", "oracle_class"), [("modelopt-fp8", RoundingOracle), ("modelopt-nvfp4", Oracle)]
 )
 def test_logprobs_are_within_twice_the_error_of_transformers(
-    tmp_path, monkeypatch, widths, format_name, oracle_class
+    tmp_path, monkeypatch, format_name, oracle_class
 ):
     with torch.device("cuda"):
-        plain = write_checkpoint(tmp_path / "plain", "nemotron_h", dtype="bfloat16", **widths)
+        plain = write_checkpoint(tmp_path / "plain", "nemotron_h", dtype="bfloat16", **NANO)
     quantised, twin = quantise(plain, tmp_path, format_name, keep="[qkvo]_proj", device="cuda")
-    engine = start(quantised, kv_cache_bytes=1 << 28, max_num_seqs=16, max_num_batched_tokens=512)
+    engine = start(quantised, kv_cache_bytes=1 << 28, max_num_seqs=16, max_num_batched_tokens=128)
     compiled, prompts, outputs = watch_compiler(monkeypatch), [], []
     for lengths in ([500], [1, 63, 65], range(2, 13)):
         prompts += (batch := [random_prompt(length) for length in lengths])

@@ -46,7 +46,10 @@ def edited(folder, copy, edit):
     return copy
 
 
-@pytest.mark.parametrize("family", ["llama3", "yarn", "granitemoe", "qwen3_next", "qwen3_5", "glm_moe_dsa"])
+@pytest.mark.parametrize(
+    "family",
+    ["llama3", "yarn", "granitemoe", "qwen3_next", "qwen3_5", "glm_moe_dsa", "deepseek_v4", "nemotron_h"],
+)
 def test_new_weights_give_transformers_logits_and_their_own_digest(checkpoint, oracle, family):
     model, update = load(checkpoint(family, seed=1)), checkpoint(family)
     old_digest = model.weights_digest

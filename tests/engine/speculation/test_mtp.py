@@ -93,6 +93,7 @@ def test_a_quantised_layer_is_read_like_the_others(with_mtp, tmp_path):
     ("family", "layout"),
     [
         ("glm_moe_dsa", {"tensor_parallel_size": 2, "expert_parallel": True}),
+        ("nemotron_latent", {"tensor_parallel_size": 2}),
         ("deepseek_v3", {"tensor_parallel_size": 2, "context_parallel_size": 2}),
         ("qwen3_next", {"tensor_parallel_size": 4, "context_parallel_size": 2}),
     ],
