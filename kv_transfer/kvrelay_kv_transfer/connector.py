@@ -181,7 +181,8 @@ class TieredConnector:
     def _pull(self, peer: str, keys: Sequence[PageKey], into: Sequence[PageId]) -> _Step[Sequence[bool]]:
         job = self._puller.pull(peer, keys, into)
         arrived = yield "peer", job
-        if num_arrived := arrived.count(True):
+        # Costs are for a page of tokens, which the further tables' pages only make dearer.
+        if num_arrived := sum(kind_of(key) in POOLS for key in compress(keys, arrived)):
             self._costs.record(peer, num_arrived, job.busy_s)
         return arrived
 

@@ -887,6 +887,7 @@ class WorkerStatus(_message.Message):
     PRIORITIES_FIELD_NUMBER: _builtins.int
     ROUTERS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    CAPACITY_TOKENS_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """A draining worker exits once it has no sequence and no lease, or when `drain_left_s` has passed."""
     drain_left_s: _builtins.float
@@ -903,6 +904,8 @@ class WorkerStatus(_message.Message):
     """The routers that have a session with this worker."""
     steps: _builtins.int
     """Steps that its replicas have run."""
+    capacity_tokens: _builtins.int
+    """With sliding windows, the tokens that its pools hold in sequences as long as those that it has. Else 0."""
     @_builtins.property
     def lanes(self) -> _containers.RepeatedCompositeFieldContainer[Global___LaneStatus]:
         """A colocated worker has two lanes, and passes a sequence from prefill to decode by itself."""
@@ -931,10 +934,11 @@ class WorkerStatus(_message.Message):
         priorities: _abc.Iterable[Global___PriorityLoad] | None = ...,
         routers: _builtins.int = ...,
         steps: _builtins.int = ...,
+        capacity_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "priorities", b"priorities", "routers", b"routers", "stalled_s", b"stalled_s", "steps", b"steps", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "capacity_tokens", b"capacity_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "priorities", b"priorities", "routers", b"routers", "stalled_s", b"stalled_s", "steps", b"steps", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,9 @@ import pytest
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
-from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.keys import key_of_kind, kind_of
+from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout, SlidingWindow
+from kvrelay_kv_transfer.costs import FetchCosts
 from kvrelay_kv_transfer.peers.handshake import authenticate_as_server
 from kvrelay_kv_transfer.transports.channel import PeerChannel
 from kvrelay_kv_transfer.transports.frames import (
@@ -66,6 +68,19 @@ def test_token_pages_and_a_snapshot_cross_and_an_unknown_key_is_a_miss(node, hos
     assert puller.load(keys, into, holder.address) == [PEER] * 5 + [None]
     assert all(puller.has(keys[:5], into[:5]))
     wait_until(lambda: not holder.serving)
+
+
+def test_the_cost_of_fetching_a_page_includes_its_windows(node, monkeypatch):
+    groups = tuple(CacheGroup("kv", (table,), range(1), "uint8", 128, table=table) for table in range(3))
+    layout = CacheLayout(groups, 16, 8, window=SlidingWindow(32, range(1, 3)))
+    holder, puller, counts = node(layout), node(layout), []
+    keys = [key_of_kind(table, key) for table in range(3) for key in KEYS[:2]]
+    pages = [layout.ids_of(kind_of(key))[index] for index, key in enumerate(keys, start=1)]
+    holder.published.update(zip(keys, pages, strict=True))
+    monkeypatch.setattr(FetchCosts, "record", lambda self, peer, count, elapsed_s: counts.append(count))
+
+    assert puller.load(keys, pages, holder.address) == [PEER] * 6
+    assert counts == [2]
 
 
 def test_a_pull_may_have_more_keys_than_fit_in_a_frame(node):

@@ -18,6 +18,10 @@ def status_of(schedulers: Sequence[Scheduler], drain_left_s: float | None) -> pb
     running = [sequence for scheduler in schedulers for sequence in list(scheduler.running)]
     roles = [sequence.lane.role for sequence in running]
     waiting = [sequence for scheduler in schedulers for sequence in list(scheduler.waiting)]
+    layout, capacity_tokens = schedulers[0].layout, 0
+    if layout.window is not None:
+        lengths = [len(sequence.token_ids) for sequence in running + waiting]
+        capacity_tokens = len(schedulers) * layout.mixed_capacity_tokens(lengths)
     return pb.WorkerStatus(
         draining=drain_left_s is not None,
         drain_left_s=max(drain_left_s or 0.0, 0.0),
@@ -35,6 +39,7 @@ def status_of(schedulers: Sequence[Scheduler], drain_left_s: float | None) -> pb
         waiting_tokens=sum(len(sequence.token_ids) for sequence in waiting),
         backlog_tokens=sum(scheduler.backlog_tokens for scheduler in schedulers),
         priorities=priority_loads(waiting, running),
+        capacity_tokens=capacity_tokens,
     )
 
 

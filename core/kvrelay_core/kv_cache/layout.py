@@ -1,6 +1,7 @@
 """What a worker's pool stores, in terms that need no knowledge of the model."""
 
 from bisect import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -153,6 +154,12 @@ class CacheLayout:
             return num_usable * pages_for(max_length + spare_tokens, size) * size // each - spare_tokens
         lengths = range(max_length)
         return max(bisect(lengths, num_usable, key=lambda n: self.pages_held(n, spare_tokens)) - 1, 0)
+
+    def mixed_capacity_tokens(self, lengths: Sequence[int]) -> int:
+        """The tokens that fit in sequences of this mix of lengths or, if there are none, in short ones."""
+        num_spanned = sum(pages_for(length, self.page_size) for length in lengths) or 1
+        num_held = sum(map(self.pages_held, lengths)) or self.num_tables
+        return (self.num_pages - 1) * self.page_size * num_spanned // num_held
 
     def _padded_bytes(self, group: CacheGroup) -> int:
         alignment = _SLAB_ALIGNMENT if self.overlays(group) else 1

@@ -64,6 +64,7 @@ class Scheduler:
         self, config: SchedulerConfig, policies: Sequence[SchedulingPolicy], connector: Connector
     ) -> None:
         self._config = config
+        self.layout = config.layout
         self._page_size = config.layout.page_size
         self._spare_tokens = config.spare_tokens
         self._is_recurrent = config.layout.num_snapshots > 0

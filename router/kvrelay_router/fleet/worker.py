@@ -185,6 +185,7 @@ class RemoteWorker:
     def report(self, status: pb.WorkerStatus) -> None:
         self.status, self.draining, load = status, status.draining, self.load
         num_sequences = status.waiting + sum(lane.running for lane in status.lanes)
+        load.capacity_tokens = status.capacity_tokens or load.capacity_tokens
         used_tokens = load.capacity_tokens * status.pages_in_use // max(1, status.pages_total)
         load.report(num_sequences, status.waiting_tokens, used_tokens)
         load.foreign_backlog_tokens = max(0, status.backlog_tokens - load.backlog_tokens)
