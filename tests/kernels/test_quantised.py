@@ -172,7 +172,7 @@ def test_the_scale_of_an_empty_group_costs_the_others_no_range(device):
 )
 def test_4_bit_floats_match_at_real_widths(device, form, shape, dtype):
     matrix = random_weights(shape, form, device, dtype)
-    for num_tokens in (1, 3, 40, 200, 2100):
+    for num_tokens in (1, 3, 20, 40, 200, 2100):
         check_products(FAST, *random_operands(matrix, num_tokens, bias=True))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 MXFP4_GROUP, NVFP4_GROUP = 32, 16
 # For each of a word's four codes, where its bits are: the mantissa, the exponent's two, and the sign.
-PLACES = (6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14)
+PLACES = (6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11)
 SCALE_BIAS = 29  # of a byte's exponent. That of a channel's largest scale is 30, float16's largest
 
 _MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0

@@ -115,7 +115,7 @@ def sum_fp4_on_tensor_cores(
     operands = _quarters(channels[0]) + _quarters(channels[1])
     for channel in tl.static_range(2):
         for plane in tl.static_range(0, 4, 2):
-            operands += (fp4_factors(plane_scales(own_scales[channel], plane, GROUP), DTYPE, 2),)
+            operands += (fp4_factors(plane_scales(own_scales[channel], plane, GROUP), DTYPE),)
     for plane in tl.static_range(4):
         low, high = planes[plane].to(DTYPE).reshape(1, RUNS, 4, 2).split()
         operands += _quarters(

@@ -79,12 +79,13 @@ def unpack_tile(
     GROUP: tl.constexpr,
     FP4: tl.constexpr,
     DTYPE: tl.constexpr,
+    PAIRED: tl.constexpr = False,
 ) -> tl.tensor:
     """[channels, slots], from words that are [channels, groups, runs, 8] and their scales."""
     each = ()  # type: tl.tuple
     for plane in tl.static_range(16 // BITS):
         if FP4:
-            each += (unpack_fp4(runs, factors, plane, GROUP, DTYPE),)
+            each += (unpack_fp4(runs, factors, plane, GROUP, DTYPE, PAIRED),)
         else:
             each += (unpack(runs, factors, plane, BITS, DTYPE, SCALED=True),)
     if BITS == 4:

@@ -60,9 +60,17 @@ def unpack(
 
 @triton.jit
 def unpack_fp4(
-    words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr, GROUP: tl.constexpr, DTYPE: tl.constexpr
+    words: tl.tensor,
+    scales: tl.tensor,
+    PLANE: tl.constexpr,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PAIRED: tl.constexpr = False,
 ) -> tl.tensor:
-    """The 4-bit float in place PLANE of each word, exactly, without its channel's scale."""
+    """The 4-bit float in place PLANE of each word, exactly, without its channel's scale.
+
+    If PAIRED, the layout is known to put two words of one run in each register, which saves an instruction.
+    """
     scale_bytes = plane_scales(scales, PLANE, GROUP)
     if DTYPE.is_fp32() or not cuda_capability_geq(8, 0):
         wide, halves = words.to(tl.int32), tl.zeros(words.shape, tl.int32)
@@ -71,15 +79,15 @@ def unpack_fp4(
         factors = (scale_bytes + (127 + 14 - _SCALE_BIAS << 3) << 20).to(tl.float32, bitcast=True)
         weights = (halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * factors).to(DTYPE)
     else:
-        factors = fp4_factors(scale_bytes, DTYPE, 1).to(tl.int16).to(DTYPE, bitcast=True)
+        factors = fp4_factors(scale_bytes, DTYPE)
         weights = tl.inline_asm_elementwise(
             fp4_code("$0", "$1", "$2", PLANE, DTYPE),
-            "=r,r,r",
-            [words, factors],
-            factors.dtype,
+            "=r,r,r,r" if PAIRED else "=r,r,r",
+            [words, factors if PAIRED else factors.to(tl.int16)],
+            tl.int16,
             is_pure=True,
             pack=2,
-        )
+        ).to(DTYPE, bitcast=True)
     return weights
 
 
@@ -96,11 +104,15 @@ def plane_scales(scales: tl.tensor, PLANE: tl.constexpr, GROUP: tl.constexpr) ->
 
 
 @triton.jit
-def fp4_factors(scale_bytes: tl.tensor, DTYPE: tl.constexpr, COPIES: tl.constexpr) -> tl.tensor:
-    """The bits of what `fp4_code` multiplies by, once or twice in an int32."""
-    EACH: tl.constexpr = 1 if COPIES == 1 else 0x10001
+def fp4_factors(scale_bytes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The bits of what `fp4_code` multiplies by, twice in an int32."""
+    EACH: tl.constexpr = 0x10001
     if DTYPE.is_bf16():
-        factors = scale_bytes * (EACH << 4) + (127 + 126 - _SCALE_BIAS << 7) * EACH
+        # Left to itself, LLVM spends three bitwise instructions on each, and those are what limit unpacking.
+        operands = scale_bytes, EACH << 4, (127 + 126 - _SCALE_BIAS << 7) * EACH
+        factors = tl.inline_asm_elementwise(
+            "mad.lo.u32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.int32, True, 1
+        )
     else:
         factors = scale_bytes * (EACH << 7)
     return factors
@@ -132,6 +144,12 @@ def fp4_code(result: str, words: str, factors: str, plane: int, dtype: tl.dtype)
         f"and.b32 moved, moved, {mask * 0x10001}; or.b32 pair, pair, moved;"
         for shift, mask in shifts.value[plane]
     )
+    if dtype == tl.bfloat16 and plane == 3:
+        # Its bits need three shifts, which one multiplication makes, since no two of the copies overlap.
+        steps = (
+            f"shr.b32 moved, {words}, 10; and.b32 moved, moved, 0x001B001B;"
+            f"mul.lo.u32 moved, moved, {1 << 3 | 1 << 8 | 1 << 14}; and.b32 pair, moved, 0x81C081C0;"
+        )
     return f"""{{
         .reg .b32 zero, pair, moved;
         mov.b32 zero, 0x80008000;
