@@ -45,21 +45,25 @@ _FILLED_IF_UNSET = (
 )  # fmt: skip
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _MROPE = {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}, "head_dim": 16}
+_LLAMA_4_SCALING = {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 32, "factor": 16.0}
+_LLAMA_4_SCALING |= {"rope_type": "yarn", "partial_rotary_factor": 8 / 24}
 # What a config, or one within it, needs besides.
 _FIELDS = {
     **dict.fromkeys(("glm4v_text", "glm_ocr_text", "paddleocr_vl_text", "hunyuan_vl_text"), _MROPE),
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text"), _MROPE),
     **{name: {"layer_types": ["conv", "full_attention"] * 2} for name in ("lfm2", "lfm2_moe")},
     "chameleon": {"vocabulary_map": {"<image>": 2}},
+    "emu3": {"vocabulary_map": {"<image>": 2, "<|extra_200|>": 3}},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
     },
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None}
+    | {"initializer_range": 1.0},  # its scales are divided by this
     "glm4v_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
     "hrm_text": {"num_layers_per_stack": 1},
-    "mistral4": {"head_dim": 24, "rope_parameters": _ROPE | {"llama_4_scaling_beta": 0.1}},
+    "mistral4": {"head_dim": 24, "rope_parameters": _ROPE | _LLAMA_4_SCALING},
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -17,12 +17,12 @@ pytestmark = pytest.mark.gpu
 WIDE = {"hidden_size": 512, "intermediate_size": 512, "head_dim": 128}
 MODELS = {
     "qwen3": WIDE,  # every module is replaced
-    "olmo2": WIDE,  # its attention module is not
+    "olmo3": WIDE,  # its attention module is not, and some layers have windows
     "olmoe": WIDE,
-    "gemma2": WIDE,
+    "gpt_oss": WIDE | {"head_dim": 64},  # sinks, and experts for which we have no pattern
     "gpt2": {"n_embd": 320},  # heads of 80
     "phi3": WIDE | longrope(160, head_dim=128),
-    "jetmoe": {"hidden_size": 512, "intermediate_size": 512, "kv_channels": 128},
+    "jetmoe": {"hidden_size": 512, "intermediate_size": 512, "kv_channels": 128, "num_local_experts": 2},
 }
 WAITS = {"jetmoe"}  # its experts are not behind transformers' interface
 PROMPTS = [random_prompt(length) for length in (300, 1, 63, 65, 130, 17, 40)]
@@ -52,8 +52,6 @@ def test_logprobs_are_as_close_as_transformers_own(model_type, tmp_path, monkeyp
         assert not any(engine.eager_steps.values()), caplog.text
 
     exact, rounded = (Oracle(folder, dtype=dtype, device="cuda") for dtype in ("float32", "bfloat16"))
-    for oracle in (exact, rounded):
-        oracle.model.set_attn_implementation("eager")  # the others leave out a soft cap
     ours, theirs = [], []
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         entries, context = list(output.logprobs.values()), [*prompt, *output.token_ids[:-1]]

@@ -31,6 +31,7 @@ def config_only(folder, model_type, **fields):
         ("lfm2", {}, "layers of the type conv"),
         ("llama4_text", {}, "chunked_attention"),
         ("bert", {"is_decoder": False}, "not causal"),
+        ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "generates by other rules"),
         ("roberta", {}, "positions from position_ids"),
         ("olmo2", {"architectures": ["Olmo2ForSequenceClassification"]}, "saved from Olmo2ForSequence"),
     ],
@@ -67,6 +68,8 @@ def test_a_checkpoint_chooses_no_code(tmp_path):
     source, path = config_only(tmp_path, "olmoe"), tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | code))
     check_without_weights(source, CPU)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"inner": code}))
+    assert read_model_config(source).fields["inner"] == {}
     path.write_text(json.dumps({"model_type": "own", **code}))
     with pytest.raises(StartupError, match="own code is never run"):
         check_without_weights(source, CPU)

@@ -109,7 +109,8 @@ class SelfAttention(Layer):
         self._rope, self._paging = pattern.rope, paging
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        rotary = layers.Rotary(self._rope and self._paging.rotary_table(self._rope), self._norms)
+        table = self._paging.rotary_table(self._rope) if self._rope else None
+        rotary = layers.Rotary(table, self._norms)
         context = self._paging.attend_merged(self.qkv_proj(hidden_states[:, 0]), rotary)
         return self.o_proj(context.flatten(1)[:, None]), None
 

@@ -53,7 +53,7 @@ def _keeps_rows(name: str, x: Tensor, args: Any, kwargs: dict[str, Any]) -> bool
     dims = kwargs.get("dim", args[place] if len(args) > place else None)
     if isinstance(dims, int):
         dims = [dims]
-    return bool(dims) and all(dim % x.dim() for dim in dims)
+    return all(dim % x.dim() for dim in dims or [0])
 
 
 def _in_tiles(apply: Any, x: Tensor) -> Tensor:

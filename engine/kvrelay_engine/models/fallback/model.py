@@ -36,9 +36,12 @@ class FallbackLM(CausalLM):
         Layer.__init__(self, build, "")  # it has none of a native family's parts
         self.config, self.draft_model = config, None
         self.inner = inner = build_outline(config.fields, build.dtype)
-        choose_implementations(inner, attention=PAGED, experts="eager")
+        # For experts that have no pattern. Unlike the eager loop, torch's grouped product can be captured.
+        groups = (build.allocator.device.type, build.dtype) == ("cuda", torch.bfloat16)
+        experts = "grouped_mm" if groups and not build.mode.batch_invariant else "eager"
+        choose_implementations(inner, attention=PAGED, experts=experts)
         self._naming = Naming(inner, config.trace.unused)
-        names = StoredNames(self._naming, build.loader and build.loader.checkpoint)
+        names = StoredNames(self._naming, build.loader.checkpoint if build.loader else None)
         self._paging = Paging(build, config, inner, names)
         self.attention = nn.ModuleList(self._paging.layers)
         # transformers keeps some weights wider than the rest, and so their modules stay its own.
@@ -116,7 +119,8 @@ class FallbackLM(CausalLM):
                 positions = batch.positions.long().clamp_(max=self.config.max_model_len - 1)
                 outputs.append(halves.decode(self.inner, token_ids, positions))
         if len(outputs) == 2:
-            outputs = [torch.where(batch.positions[:, None] < self.config.rope_lengths[0], *outputs)]
+            short, long = outputs
+            outputs = [torch.where(batch.positions[:, None] < self.config.rope_lengths[0], short, long)]
         return outputs[0].to(self._dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -77,8 +77,9 @@ def read_fields(source: ModelSource, hf: HfConfig) -> dict[str, Any]:
 
 
 def _model_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """A config within a config may have any name, such as `decoder`."""
     return {
-        name: _model_fields(value) if name.endswith("_config") and isinstance(value, dict) else value
+        name: _model_fields(value) if isinstance(value, dict) else value
         for name, value in fields.items()
         if name not in _NOT_THE_MODEL
     }

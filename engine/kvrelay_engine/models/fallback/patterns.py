@@ -78,6 +78,7 @@ class _Matcher:
     def match_all(self) -> dict[str, Pattern]:
         verdicts: dict[Hashable, Pattern | None] = {}
         attending = {call.module for call in self._trace.calls}
+        pattern: Pattern | None
         for name in reversed(self._usage.arguments):  # attention needs its norms' patterns
             module = self._model.get_submodule(name)
             if name in attending:
@@ -191,8 +192,10 @@ def _kind(module: nn.Module) -> Hashable:
 
 def _activations(module: Any) -> list[Activation]:
     limit = getattr(module, "swiglu_limit", getattr(module, "limit", None))
-    clamped = [Activation("silu", float(limit))] if isinstance(limit, int | float) and limit > 0 else []
-    return [*clamped, SWIGLU, GEGLU, RELU2]
+    if not isinstance(limit, int | float) or limit <= 0:
+        return [SWIGLU, GEGLU, RELU2]
+    as_gpt_oss = Activation("silu", float(limit), getattr(module, "swiglu_alpha", 1.0), up_offset=1.0)
+    return [Activation("silu", float(limit)), as_gpt_oss, SWIGLU]
 
 
 def _norm(module: Any, pattern: NormPattern, x: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class StandIns(TorchDispatchMode):
     """
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         tensors = model.state_dict(keep_vars=True)
         self._names = {_storage(tensor): name for name, tensor in reversed(tensors.items())}
         self._vectors = {name for name, tensor in tensors.items() if tensor.squeeze().dim() < 2}

@@ -5,6 +5,7 @@ served, with each token apart and the results of attention replayed. Any other p
 position that it does not take from `position_ids`, and any dependence on the batch makes the two differ.
 """
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -94,6 +95,8 @@ class _Tracer:
         calls = tuple(self._recorder.calls)
         halves = self._find_halves(whole)
         unused = self._find_unused(whole, halves)
+        generates_otherwise = self._generates_otherwise(expected)  # while its ropes are still its own
+        choose_implementations(self._model, attention=PAGED, experts=_SKIPPED_EXPERTS)
         switch_len = rope.switch_length(self._model.config)
         if switch_len is not None and switch_len >= self._context_len:
             switch_len = None
@@ -104,6 +107,8 @@ class _Tracer:
                 hidden = self._run_apart(halves, expected, usage, last, far, _INDEX_SHIFT)
         except Unsupported as refusal:
             raise self._diagnose(halves, expected, last, far) or refusal from None
+        if generates_otherwise:
+            raise Unsupported("it generates by other rules than it reads a text by")
         if switch_len and not self._switches(usage, switch_len):
             switch_len = None
         return Trace(halves, calls, hidden.shape[1], unused, switch_len), usage
@@ -124,8 +129,26 @@ class _Tracer:
             raise Unsupported("it does not give one row of logits for each token")
         if not agree(recorded, expected, _TOLERANCE):
             raise Unsupported("its eager attention does more than it asks of AttentionInterface")
-        choose_implementations(self._model, attention=PAGED, experts=_SKIPPED_EXPERTS)
         return expected[0], usage
+
+    def _generates_otherwise(self, expected: Tensor) -> bool:
+        """Whether the model computes something else with its own cache than it does over a whole text."""
+        choose_implementations(self._model, attention="eager", experts=_SKIPPED_EXPERTS)
+        run = partial(self._model, use_cache=True)
+        name = "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
+
+        def differs(token_ids: Tensor, expected: Tensor) -> bool:
+            cache = run(input_ids=token_ids[:, :-1])[name]
+            return not agree(
+                run(input_ids=token_ids[:, -1:], **{name: cache}).logits[0], expected, _TOLERANCE
+            )
+
+        try:
+            # Twice, since a cache rounds otherwise, which could tip a choice of experts once.
+            lengths = self._num_tokens // 2 + 1, self._num_tokens
+            return all(differs(self._token_ids[None, :n], expected[n - 1 : n]) for n in lengths)
+        except Exception:  # then the whole text is all that defines it
+            return False
 
     def _run_apart(
         self, halves: Halves, expected: Tensor, usage: Usage, last: int, far: list[int], index_shift: int
