@@ -55,6 +55,8 @@ class _Settings:
     def require(self, name: str, *allowed: object, default: object = None) -> Any:
         value = self.fields.get(name, default)
         value = value.lower() if isinstance(value, str) else value
+        if value == "none" and None in allowed:  # as some of ModelOpt's files spell null
+            return None
         if value not in allowed:
             raise self.refusal(name, " or ".join("none" if one is None else str(one) for one in allowed))
         return value
@@ -168,8 +170,7 @@ def _modelopt_algorithm(module: _Settings) -> str:
 
 def _has_fp8_kv(settings: _Settings) -> bool:
     if isinstance(settings.fields.get("kv_cache_scheme"), str):  # ModelOpt's name for it
-        settings.require("kv_cache_scheme", "fp8")
-        return True
+        return settings.require("kv_cache_scheme", None, "fp8") is not None
     if (cache := settings.within("kv_cache_scheme")).fields:
         cache.require("type", "float", default="int")
         cache.require("num_bits", 8, default=8)

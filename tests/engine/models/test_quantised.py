@@ -265,6 +265,13 @@ def test_modelopt_is_read_from_its_own_file(checkpoint, oracle, tmp_path, declar
         load(quantised)
 
 
+@pytest.mark.parametrize("name", ["kv_cache_quant_algo", "kv_cache_scheme"])
+@pytest.mark.parametrize(("value", "fp8_kv"), [("FP8", True), (None, False), ("none", False)])
+def test_modelopt_may_spell_out_that_kv_is_not_quantised(name, value, fp8_kv):
+    stored = read_quantization("test", {"quantization": {"quant_algo": "NVFP4", name: value}})
+    assert (stored.bits, stored.fp8_kv) == ({4}, fp8_kv)
+
+
 def test_zero_points_that_vary_are_used_though_the_config_says_symmetric(checkpoint, oracle, tmp_path):
     quantised, twin = quantise(checkpoint("llama"), tmp_path, "gptq-act-order")
     config = json.loads((quantised / "config.json").read_text())
