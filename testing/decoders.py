@@ -45,6 +45,8 @@ _FILLED_IF_UNSET = (
 )  # fmt: skip
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _MROPE = {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}, "head_dim": 16}
+_MROPE_ERNIE = {"rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}, "head_dim": 16}
+_IMAGE_CODEC = {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 64, "num_embeddings": 64}
 _LLAMA_4_SCALING = {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 32, "factor": 16.0}
 _LLAMA_4_SCALING |= {"rope_type": "yarn", "partial_rotary_factor": 8 / 24}
 # What a config, or one within it, needs besides.
@@ -64,6 +66,22 @@ _FIELDS = {
     "glm4v_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
     "hrm_text": {"num_layers_per_stack": 1},
     "mistral4": {"head_dim": 24, "rope_parameters": _ROPE | _LLAMA_4_SCALING},
+    **dict.fromkeys(("apertus1p5_vision_tokenizer", "emu3_vqgan", "janus_vqgan"), _IMAGE_CODEC),
+    **{f"molmo{n}_adapter": {"vision_feature_layer": [1, 2], "text_hidden_size": 64} for n in (2, 3)},
+    "wavtokenizer_encoder": {"codebook_dim": 64, "codebook_size": 64},
+    "apertus1p5": {"image_token_offset": 384, "audio_token_offset": 448},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "deepseek_ocr2_sam_vision_model": {"mlp_dim": 96},
+    "diffusion_gemma_text": {"top_k_experts": 2},
+    "ernie4_5_vl_moe_text": _MROPE_ERNIE | {"moe_intermediate_size": [32, 32]},
+    "granite4_vision": {
+        "deepstack_layer_map": [[-1, 0]],
+        "downsample_rate": "4/8",
+        "spatial_target_layers": [1],
+    },
+    "muse_spark_text": {"moe_hidden_size": 64},
+    "muse_spark_audio": {"hidden_sizes": [64] * 4},
+    "step3p5": {"sliding_window": SLIDING_WINDOW, "share_expert_dim": 32},
     "xmod": {"default_language": "en_XX"},
 }
 

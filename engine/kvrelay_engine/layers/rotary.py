@@ -100,7 +100,10 @@ def _rotary_dim(factor: Any, head_dim: int, partial: bool) -> int:
     if factor in (None, 1):
         return head_dim
     if not partial:
-        raise StartupError("A partial_rotary_factor other than 1 is not supported for this architecture.")
+        raise StartupError(
+            "A partial_rotary_factor other than 1 is not supported for this architecture. Try --model-impl "
+            "transformers."
+        )
     rotary_dim = int(head_dim * factor) if isinstance(factor, float) and 0 < factor < 1 else 0
     if not rotary_dim or rotary_dim % 2:
         raise StartupError(
@@ -131,7 +134,10 @@ def read_rope(
     if proportional and rope_type == "proportional":
         return _read_proportional(parameters, head_dim, max_positions)
     if str(rope_type) not in _SCHEMES:
-        raise StartupError(f"The rope type {rope_type!r} is not supported. Use one of {', '.join(_SCHEMES)}.")
+        raise StartupError(
+            f"The rope type {rope_type!r} is not supported. Use one of {', '.join(_SCHEMES)}, or try "
+            "--model-impl transformers."
+        )
     if any(isinstance(value, Mapping) for value in parameters.values()):
         raise StartupError("Rope parameters that differ by layer type are not supported.")
     rotary_dim = _rotary_dim(parameters.get("partial_rotary_factor"), head_dim, partial)

@@ -131,7 +131,8 @@ def _plain_attention_len(hf: HfConfig) -> int | None:
 def _read_activation(hf: HfConfig, field: str, accepted: Mapping[str, Activation]) -> Activation:
     if not isinstance(name := hf.fields.get(field), str) or name not in accepted:
         raise StartupError(
-            f"{hf.model_name} has the activation {name!r}; only {' or '.join(accepted)} is supported."
+            f"{hf.model_name} has the activation {name!r}; only {' or '.join(accepted)} is supported. "
+            "Try --model-impl transformers."
         )
     return accepted[name]
 
