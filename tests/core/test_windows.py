@@ -80,3 +80,16 @@ def test_a_shared_prefix_whose_window_has_gone_is_computed_once_more_and_then_ke
         rig.run()
     assert [rig.cached[turn] for turn in range(3)] == [0, 0, 20]
     assert all(map(rig.is_complete, range(3)))
+
+
+def test_streams_go_on_while_an_urgent_prompt_waits_for_a_window_to_be_saved():
+    rig = Rig(21, window=MIXED, save_ahead_pages=100)
+    rig.add("earlier", prompt(5, first=1), 1)
+    rig.add("stream", prompt(1), 20)
+    rig.step()
+    rig.add("urgent", prompt(13, first=1), 1, priority=-1, is_light=True)
+    assert [rig.step() for _ in range(4)] == [True] * 4
+    assert not rig.tokens["urgent"]
+    rig.run()
+    assert rig.is_complete("urgent")
+    assert rig.is_complete("stream")

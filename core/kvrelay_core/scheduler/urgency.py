@@ -49,7 +49,9 @@ class Urgency:
             return []  # its row is free once that step ends, and another would come in between
         if _priority(running[0]) == least_urgent:
             return running
-        prompt = next((s for s in running if not s.decoding and _is_urgent(s, least_urgent)), None)
+        # One that waits for a window's pages would have an empty step, and hold up the others for nothing.
+        prompts = (s for s in running if not s.decoding and s.num_scheduled < s.kv.num_slots)
+        prompt = next((s for s in prompts if _is_urgent(s, least_urgent)), None)
         if prompt is None:
             return running
         self._has_urgent, self._expect_steps = True, _EXPECT_URGENT_STEPS
