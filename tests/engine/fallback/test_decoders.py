@@ -37,7 +37,7 @@ def slow(*values):
         slow("gpt_oss"),  # sinks, and experts for which we have no pattern
         slow("deepseek_v2"),  # keys that are wider than values, and a complex rope
         slow("cohere"),  # a logit scale
-        slow("hrm_text"),  # layers that run more than once
+        slow("dory"),  # layers that run more than once
         slow("bart"),  # it counts positions itself
         slow("llava"),
     ],

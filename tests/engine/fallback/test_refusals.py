@@ -31,6 +31,7 @@ def config_only(folder, model_type, **fields):
         ("lfm2", {}, "layers of the type conv"),
         ("llama4_text", {}, "chunked_attention"),
         ("bert", {"is_decoder": False}, "not causal"),
+        ("hrm_text", {}, "prefix_lm"),
         ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "generates by other rules"),
         ("roberta", {}, "positions from position_ids"),
         ("olmo2", {"architectures": ["Olmo2ForSequenceClassification"]}, "saved from Olmo2ForSequence"),
@@ -59,6 +60,20 @@ def test_a_setting_is_refused_by_name(tmp_path, settings, flag):
 @pytest.mark.slow
 def test_a_model_of_published_size_is_checked_without_its_weights(tmp_path):
     check_without_weights(ModelSource("8x7B", write_default_config(tmp_path, "mixtral"), ""), CPU)
+
+
+def test_phi_3_is_read_in_its_published_spelling(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    fields = {
+        "model_type": "phi3", "architectures": ["Phi3ForCausalLM"], "torch_dtype": "bfloat16",
+        "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}, "vocab_size": 32064,
+        "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 1,
+        "max_position_embeddings": 131072, "original_max_position_embeddings": 4096, "sliding_window": 262144,
+        "rope_scaling": {"type": "longrope", **factors}, "rope_theta": 10000.0,
+    }  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    config = read_model_config(ModelSource("phi", tmp_path, ""))
+    assert (config.rope_lengths, config.windows) == ((4096, 131072), [4096, None])
 
 
 def test_a_checkpoint_chooses_no_code(tmp_path):

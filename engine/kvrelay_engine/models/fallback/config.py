@@ -36,7 +36,7 @@ class FallbackConfig(ModelConfig):
         self.fields = read_fields(source, hf)
         try:
             config = parse_config(self.fields)
-            _refuse_layer_types(config)
+            _refuse_other_attention(config)
             model = build_outline(self.fields, torch.float32)
             self.max_model_len, stand_ins = context_length(config), StandIns(model)
             self.trace, usage = trace_model(model, stand_ins, self.max_model_len)
@@ -91,9 +91,11 @@ def _refuse_settings(name: str, engine: EngineConfig) -> None:
         )
 
 
-def _refuse_layer_types(config: Any) -> None:
-    """A short text would not show all that these do."""
+def _refuse_other_attention(config: Any) -> None:
+    """What the trace of a short text would not show."""
     text = config.get_text_config()
+    if getattr(text, "prefix_lm", False):
+        raise Unsupported("its prompts attend in both directions (prefix_lm)")
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     if others := sorted({str(kind) for kind in kinds} - {*_ATTENTION_TYPES, "mlp", "moe"}):
         raise Unsupported(f"it has layers of the type {' and '.join(others)}")
