@@ -150,6 +150,7 @@ def test_a_model_that_follows_its_one_name_need_not_be_a_folder(parse):
         ("--root-path /a?b", "such as /llm"),
         ("--reasoning-parser minimax_m2_append_think", "minimax_m2: reasoning"),
         ("--reasoning-parser-plugin mine.py", "cannot be loaded"),
+        ("--tool-parser-plugin mine.py", "cannot be loaded"),
         ("--reasoning-parser qwen", "one of deepseek_r1"),
     ],
 )

@@ -45,6 +45,11 @@ def _refused(names: str, note: str, unless: str = "") -> dict[str, ForeignFlag]:
     )
 
 
+def _plugin(name: str, *built_in: str) -> dict[str, ForeignFlag]:
+    note = "vLLM's plug-ins cannot be loaded, but Nemotron's parsers are built in."
+    return _each(name, note, lambda text: text.lower() in ("", "none") or any(n in text for n in built_in))
+
+
 def _translated(names: str, translate: Translate) -> dict[str, ForeignFlag]:
     return _each(names, "Another flag sets the same.", lambda _: True, translate)
 
@@ -205,11 +210,11 @@ FOREIGN_FLAGS = {
                "Merge the adapter into the weights, and serve the result."),
     **_refused("runner= task= convert= mm-encoder-only diffusion-config=", "Only text generation is served.",
                unless="auto generate"),
-    **_refused("logits-processors=* tool-parser-plugin= io-processor-plugin= "
+    **_refused("logits-processors=* io-processor-plugin= "
                "model-class-overrides= worker-cls= worker-extension-cls= scheduler-cls= middleware=",
                "vLLM's plug-ins cannot be loaded.", unless="auto"),
-    **_each("reasoning-parser-plugin=", "vLLM's plug-ins cannot be loaded, but Nemotron 3's are built in.",
-            lambda text: text.endswith(("nano_v3_reasoning_parser.py", "super_v3_reasoning_parser.py"))),
+    **_plugin("tool-parser-plugin=", "nemotron_toolcall_parser"),
+    **_plugin("reasoning-parser-plugin=", "nano_v3_reasoning_parser.py", "super_v3_reasoning_parser.py"),
     **_each("reasoning-config=", "Reasoning is marked as --reasoning-parser says.", _has_usual_tags),
     **_refused("tool-server=", "Tools are run by the client."),
     **_refused("response-role=", "The role of a reply is always assistant.", unless="assistant"),

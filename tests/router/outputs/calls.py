@@ -80,6 +80,9 @@ FORMATS = {
     "mistral_args": Format("mistral", "[TOOL_CALLS]NAME[ARGS]", ()),
     "granite": Format("granite", _NAMED, ("}",), before="<|tool_call|>[", between=", ", after="]"),
     "granite_3.1": Format("granite", _NAMED, ("}",), before="<tool_call>[", between=", ", after="]"),
+    "nemotron": Format(
+        "nemotron_json", _NAMED, ("}",), before="<TOOLCALL>[", between=", ", after="]</TOOLCALL>"
+    ),
     "deepseek_v3": Format(
         "deepseek_v3", f"{_BEGIN}function{_SEPARATOR}NAME\n```json\n", ("\n```", _END), between="\n", **_RUN
     ),

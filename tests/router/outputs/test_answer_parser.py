@@ -55,6 +55,10 @@ ANSWERS = [
     ),
     ("granite", f'Sure.<|tool_call|>[{{"name": "edit", "arguments": {JSON}}}, {{"name": "now"}}]'),
     (
+        "nemotron_json",
+        f'Sure.\n\n<TOOLCALL>[{{"name": "edit", "arguments": {JSON}}}, {{"name": "now"}}]</TOOLCALL>',
+    ),
+    (
         "qwen3_xml",
         "Sure.\n\n<tool_call>\n<function=edit>\n"
         + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in TAGGED.items())

@@ -11,6 +11,7 @@ from kvrelay_router.outputs.tool_parsers.json_formats import (
     KimiK2ToolParser,
     Llama3ToolParser,
     MistralToolParser,
+    NemotronToolParser,
 )
 from kvrelay_router.outputs.tool_parsers.pythonic import PythonicToolParser
 from kvrelay_router.outputs.tool_parsers.xml_formats import (
@@ -31,6 +32,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "llama3_json": Llama3ToolParser,
     "mistral": MistralToolParser,
     "granite": GraniteToolParser,
+    "nemotron_json": NemotronToolParser,
     "deepseek_v3": DeepSeekV3ToolParser,
     "deepseek_v31": DeepSeekV31ToolParser,
     "deepseek_v32": DeepSeekV32ToolParser,
@@ -61,6 +63,7 @@ _SIGNS = (
     ("deepseek_v31", (DeepSeekV3ToolParser.opener,)),
     ("mistral", (MistralToolParser.opener,)),
     ("granite", (GraniteToolParser.opener, "<|start_of_role|>")),
+    ("nemotron_json", (NemotronToolParser.opener,)),
     ("hermes", (HermesToolParser.opener,)),
     ("pythonic", ("[func_name1(",)),
     ("llama3_json", ("<|start_header_id|>", "ipython")),

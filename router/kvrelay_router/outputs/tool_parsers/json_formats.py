@@ -1,6 +1,7 @@
 """Formats in which a call's arguments are a JSON object."""
 
 import re
+from dataclasses import replace
 
 from kvrelay_router.outputs.text_stream import Reading
 from kvrelay_router.outputs.tool_parsers.format import CALL_NUMBER, TOOL_NAME, CallLayout, ToolParser
@@ -65,6 +66,20 @@ class GraniteToolParser(ToolParser):
 
     def read_call(self) -> Reading[bool]:
         yield from self.stream.accept(*self.other_openers)
+        yield from self.stream.accept("[")
+        return (yield from self.read_json_call())
+
+
+class NemotronToolParser(ToolParser):
+    """<TOOLCALL>[{"name": "f", "arguments": {...}}]</TOOLCALL>, from before Nemotron 3."""
+
+    opener = "<TOOLCALL>"
+    opener_parts = (opener,)
+    closers = ("]", "</TOOLCALL>")
+    markers = (opener, closers[1])
+    layout = replace(MistralToolParser.layout, after_calls=closers)
+
+    def read_call(self) -> Reading[bool]:
         yield from self.stream.accept("[")
         return (yield from self.read_json_call())
 
