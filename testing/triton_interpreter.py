@@ -21,6 +21,7 @@ def interpret_kernels_without_a_gpu():
     triton.knobs.runtime.interpret = True  # outlives the variable
     del os.environ["TRITON_INTERPRET"]
     _teach_arithmetic()
+    _check_numbers()
 
 
 def _has_gpu():
@@ -29,6 +30,24 @@ def _has_gpu():
     import torch
 
     return torch.cuda.is_available()
+
+
+def _check_numbers():
+    """On a card, a parameter that is declared a number cannot be None. The interpreter would let it."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpretedFunction
+
+    plain_run = InterpretedFunction.run
+
+    def run(kernel, *args, **options):
+        declared = kernel.fn.__annotations__
+        for name, value in (dict(zip(kernel.arg_names, args, strict=False)) | options).items():
+            is_number = declared.get(name) in (int, float) or isinstance(declared.get(name), tl.dtype)
+            if value is None and is_number:
+                raise TypeError(f"{kernel.fn.__name__} takes a number for {name}, not None")
+        return plain_run(kernel, *args, **options)
+
+    InterpretedFunction.run = run
 
 
 def _teach_arithmetic():

@@ -150,6 +150,7 @@ class Step:
         on_gpu(top_k=512),
         on_gpu(top_k=512, spans=((4095, 4),), kv_dtype=FP8),
         on_gpu(top_k=1024, num_heads=128, kv_dtype=FP8),
+        on_gpu(top_k=512, num_heads=16),
         on_gpu(ratio=128, num_heads=32),
         on_gpu(ratio=128, num_heads=8, spans=((300_000, 1), (5, 1))),
         on_gpu(ratio=0, is_ring=False),

@@ -30,6 +30,11 @@ def _sum_of_products(matrices, output, count):
     tl.store(output + cells, total)
 
 
+@triton.jit
+def _fill(output, value: float):
+    tl.store(output, 0.0 if value is None else value)
+
+
 def launch_squares():
     matrix = torch.empty(32, 32, dtype=torch.bfloat16)
     for size in (16, 16, 32 if current_card().capability == 90 else 16):
@@ -51,6 +56,11 @@ def test_a_dry_run_launches_nothing_and_a_real_one_does(device):
     assert not output.any()
     launch(_square, (1,), matrix, output, size=16)
     assert torch.equal(output, (matrix.float() @ matrix.float()).bfloat16())
+
+
+def test_none_for_a_number_fails_in_the_interpreter_as_on_a_card(device):
+    with pytest.raises(TypeError, match="number"):
+        launch(_fill, (1,), torch.empty(1, device=device), None)
 
 
 def test_each_card_gets_its_own_distinct_variants():

@@ -27,9 +27,11 @@ def attention_tile(num_heads: int, itemsize: int, *, thin: bool) -> LatentTile:
     card = current_card()
     if itemsize == 4:
         return LatentTile(_THIN_HEADS, 16, 8, 1)
-    if thin or num_heads <= _THIN_HEADS or card.shared_memory_bytes < _ROOMY_BYTES:
+    if thin or card.shared_memory_bytes < _ROOMY_BYTES:
         return LatentTile(_THIN_HEADS, 32, 4, 2, programs_per_sm=2)
-    return LatentTile(64, 64, 8, 2) if num_heads > 32 and card.capability == 90 else LatentTile(32, 32, 8, 3)
+    if num_heads <= _THIN_HEADS:
+        return LatentTile(_THIN_HEADS, 64, 4, 2)
+    return LatentTile(64, 64, 8, 2) if num_heads > 32 and card.capability == 90 else LatentTile(32, 32, 4, 2)
 
 
 class TritonCompressed:
@@ -45,7 +47,8 @@ class TritonCompressed:
         launch(
             store.norm_and_rotate,
             (num_tokens, cdiv(num_heads, tile_heads)),
-            *(heads, gains, rope_table, step.lengths, heads.stride(0), eps),
+            *(heads, gains, rope_table, step.lengths, heads.stride(0)),
+            EPS=eps,
             NUM_HEADS=num_heads,
             SIZE=size,
             ROPE=rope_table.shape[1],

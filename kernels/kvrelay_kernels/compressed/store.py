@@ -56,7 +56,7 @@ def norm_and_rotate(
     rope_table: tl.tensor,
     lengths: tl.tensor,
     token_stride: int,
-    eps: float,
+    EPS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     ROPE: tl.constexpr,
@@ -70,8 +70,8 @@ def norm_and_rotate(
     wait_for_inputs(DEPENDENT)
     position = tl.maximum(tl.load(lengths + token) - 1, 0).to(tl.int64)
     values = tl.load(cells, inside, 0.0).to(tl.float32)
-    if eps is not None:
-        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
+    if EPS is not None:
+        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + EPS)
     if gains is not None:
         values *= tl.load(gains + dims, dims < SIZE, 0.0).to(tl.float32)
     values = rotate_end(values, 0, rope_table + position * ROPE, SIZE, ROPE, 1.0)

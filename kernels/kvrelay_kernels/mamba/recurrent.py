@@ -24,7 +24,7 @@ from kvrelay_kernels.recurrent.device import recall, softplus, window_after, wri
 
 MAX_PENDING = 4
 _CELLS_PER_WARP = 2048
-_MAX_REGISTERS = 128  # left alone, ptxas takes twice as many, and half as many programs fit on an SM
+_MAX_REGISTERS = 168  # with 128 it spills, and left alone ptxas takes so many that few programs fit on an SM
 # A mixed step's bound on its sequences is loose, and even a program with nothing to do takes time.
 _MAX_PROGRAMS = 16384
 
