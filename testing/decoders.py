@@ -18,7 +18,7 @@ _MAX_PARAMETERS = 60_000_000
 
 # Each replaces the default of those fields that a config has.
 _SIZES = {
-    "vocab_size vocab_size_per_layer_input unpadded_vocab_size": TOKENIZER_SIZE,
+    "vocab_size vocab_size_per_layer_input unpadded_vocab_size decoder_vocab_size": TOKENIZER_SIZE,
     "hidden_size d_model n_embd embedding_size word_embed_proj_dim emb_dim embed_dim out_hidden_size": 64,
     "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size": 96,
     "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size": 96,

@@ -69,8 +69,7 @@ def compare(folder, model_type, expected=None):
     model = load(folder, engine=ON_TRANSFORMERS)
     expected = expected or decoders.eager_logits(folder, model_type, PROMPTS)
     for found, own in zip(Steps(model, PROMPTS).run(PIECES, padding=3), expected, strict=True):
-        width = min(found.shape[1], own.shape[1])
-        torch.testing.assert_close(found[:, :width], own[:, :width], rtol=0, atol=TOLERANCE * own.abs().max())
+        torch.testing.assert_close(found[:, : own.shape[1]], own, rtol=0, atol=TOLERANCE * own.abs().max())
 
 
 def compare_batches(folder):

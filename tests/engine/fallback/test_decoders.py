@@ -7,6 +7,8 @@ import torch
 
 from kvrelay_core.config import ModelSource, Speculation
 from kvrelay_core.request import SamplingParams
+from kvrelay_engine.allocator import Allocator
+from kvrelay_engine.models import load_model, read_model_config
 from kvrelay_engine.models.fallback import fused
 from kvrelay_engine.startup import start_engine
 from kvrelay_kernels.mode import KernelMode
@@ -49,6 +51,13 @@ def test_logits_in_chunks_and_mixed_batches(decoder, model_type):
 @pytest.mark.parametrize("model_type", ["gpt2", slow("olmoe")])
 def test_deterministic_bits_do_not_depend_on_the_batch(decoder, model_type):
     compare_batches(decoder(model_type))
+
+
+def test_rotary_modules_stay_on_the_cpu_where_they_fill_their_tables(decoder):
+    source, elsewhere = ModelSource("tiny", decoder("cohere"), ""), Allocator(torch.device("meta"))
+    options = {"dtype": torch.float32, "mode": KernelMode.REFERENCE, "max_positions": 8}
+    model = load_model(source, read_model_config(source), elsewhere, with_weights=False, **options)
+    assert model.inner.model.rotary_emb.inv_freq.is_cpu
 
 
 def test_heads_of_an_odd_size(decoder):

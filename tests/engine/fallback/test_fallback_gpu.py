@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 WIDE = {"hidden_size": 512, "intermediate_size": 512, "head_dim": 128}
 MODELS = {
     "qwen3": WIDE,  # every module is replaced
-    "olmo3": WIDE,  # its attention module is not, and some layers have windows
+    "cohere2": WIDE,  # its attention module is not, some layers have windows, and its rope moves no tensor
     "olmoe": WIDE,
     "gpt_oss": WIDE | {"head_dim": 64},  # sinks, and experts for which we have no pattern
     "gpt2": {"n_embd": 320},  # heads of 80

@@ -32,6 +32,7 @@ def config_only(folder, model_type, **fields):
         ("llama4_text", {}, "chunked_attention"),
         ("bert", {"is_decoder": False}, "not causal"),
         ("hrm_text", {}, "prefix_lm"),
+        ("marian", {"decoder_vocab_size": 600}, "more tokens than its vocab_size"),
         ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "generates by other rules"),
         ("roberta", {}, "positions from position_ids"),
         ("olmo2", {"architectures": ["Olmo2ForSequenceClassification"]}, "saved from Olmo2ForSequence"),

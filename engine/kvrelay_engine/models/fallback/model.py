@@ -42,6 +42,8 @@ class FallbackLM(CausalLM):
         choose_implementations(inner, attention=PAGED, experts=experts)
         self._naming = Naming(inner, config.trace.unused)
         names = StoredNames(self._naming, build.loader.checkpoint if build.loader else None)
+        # Found before Paging takes over their forward. They stay on the CPU, where they fill its tables.
+        self._ropes = {module for _, module in rope.rotary_modules(inner)}
         self._paging = Paging(build, config, inner, names)
         self.attention = nn.ModuleList(self._paging.layers)
         # transformers keeps some weights wider than the rest, and so their modules stay its own.
@@ -77,11 +79,10 @@ class FallbackLM(CausalLM):
 
     def _allocate_weights(self, build: BuildContext, names: StoredNames) -> None:
         """Gives memory to those of the modules that are still transformers' own."""
-        ropes = {module for _, module in rope.rotary_modules(self.inner)}  # they fill their tables on the CPU
         holders: dict[Tensor, list[tuple[str, nn.Module, str]]] = defaultdict(list)
         for prefix, module in _own_modules(self.inner, ""):
             for leaf, tensor in (module._parameters | module._buffers).items():
-                if tensor is None or module in ropes:
+                if tensor is None or module in self._ropes:
                     continue
                 if prefix + leaf in self.config.trace.unused:
                     setattr(module, leaf, None)
@@ -126,7 +127,7 @@ class FallbackLM(CausalLM):
     def logits(self, hidden: Tensor) -> Tensor:
         with self._invariance():
             logits = self.config.trace.halves.logits(self.inner, hidden).to(self._dtype)
-        if spare := self.config.vocab_size - logits.shape[1]:  # a head may be padded, or leave ids out
+        if spare := self.config.vocab_size - logits.shape[1]:  # a head may leave out ids, as of images
             logits = functional.pad(logits, (0, spare), value=torch.finfo(logits.dtype).min)
         return logits.contiguous()
 

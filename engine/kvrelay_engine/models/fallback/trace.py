@@ -127,6 +127,8 @@ class _Tracer:
             raise Unsupported(NO_INTERFACE)
         if expected.shape[:-1] != (1, self._num_tokens):
             raise Unsupported("it does not give one row of logits for each token")
+        if expected.shape[-1] > self._model.config.get_text_config().vocab_size:
+            raise Unsupported("its head has more tokens than its vocab_size")
         if not agree(recorded, expected, _TOLERANCE):
             raise Unsupported("its eager attention does more than it asks of AttentionInterface")
         return expected[0], usage
