@@ -5,6 +5,7 @@ import torch
 
 from kvrelay_kernels.experts import Choices, ExpertRouting, ExpertWeights, Router, select
 from kvrelay_kernels.experts.interface import NO_EXPERT
+from kvrelay_kernels.experts.lists import list_by_expert, sort_by_expert
 from kvrelay_kernels.layers import RELU2, SWIGLU, Activation, Norm, Residual
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Quantised
@@ -154,6 +155,21 @@ def test_quantised_products_match_the_dequantised(device, bits, group_size, orde
     torch.testing.assert_close(ours, expected, atol=0.03, rtol=0.01)
 
 
+def test_narrow_tiles_are_sorted_after_the_wide(device):
+    counts = torch.tensor([3, 0, 8, 21, 12, 4], device=device)
+    experts = torch.arange(6, device=device).repeat_interleave(counts)[torch.randperm(48), None].int()
+    inputs = torch.randn(48, 16, device=device)
+    ordered, groups = sort_by_expert(inputs, list_by_expert(experts, range(6)), 8, few_tokens=4)
+    targets = groups.targets[: 8 * 8]
+    present = targets >= 0
+    assert groups.num_tiles.tolist() == [8, 5]
+    assert groups.experts[:8].tolist() == [2, 3, 3, 3, 4, 0, 4, 5]
+    assert present.view(8, 8).sum(1).tolist() == [8, 8, 8, 5, 8, 3, 4, 4]
+    assert sorted(targets[present].tolist()) == list(range(48))
+    assert torch.equal(experts[targets[present], 0], groups.experts[:8].repeat_interleave(8)[present])
+    assert torch.equal(ordered[: 8 * 8][present], inputs[targets[present]])
+
+
 def check_fp4_experts(device, form, routing, held, size, inner_size, activation, dtype, token_counts):
     shapes = (len(held), activation.parts * inner_size, size), (len(held), size, inner_size)
     matrices = [random_weights(shape, form, device, dtype) for shape in shapes]
@@ -207,7 +223,7 @@ def test_4_bit_floats_match_the_dequantised(device, form, activation):
     ids=["gpt-oss-20b", "a quarter of gpt-oss", "half of Nemotron 3 Nano"],
 )
 def test_4_bit_floats_match_at_published_widths(device, case):
-    check_fp4_experts(device, *case, [1, 3, 20, 128, 900])
+    check_fp4_experts(device, *case, [1, 3, 20, 128, 300, 900])
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""FP8 activations, and the Hopper product that also takes 4-bit and 16-bit weights."""
+"""FP8 activations, and the Hopper product that also takes 16-bit weights."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from kvrelay_kernels import card, experts, layers
 from kvrelay_kernels.experts import ExpertRouting, ExpertWeights, Router
 from kvrelay_kernels.layers import SWIGLU, Linear, Norm, Residual, reference
 from kvrelay_kernels.layers.epilogue import Epilogue
-from kvrelay_kernels.layers.methods import HOPPER_STEPS, scaled_config
+from kvrelay_kernels.layers.methods import FP8_STEPS, scaled_config
 from kvrelay_kernels.layers.residual import rms_norm_to_fp8
 from kvrelay_kernels.layers.scaled_product import scaled_product
 from kvrelay_kernels.mode import KernelMode
@@ -95,11 +95,8 @@ def test_the_portable_product_is_exact_for_its_operands(device, scaling, num_tok
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("form", "config"),
-    [(form, config) for form, bits in ((BLOCK, 8), (CHANNEL, 8), (4, 4)) for config in HOPPER_STEPS[bits]],
-    ids=str,
-)
+@pytest.mark.parametrize("config", FP8_STEPS, ids=str)
+@pytest.mark.parametrize("form", [BLOCK, CHANNEL], ids=str)
 def test_every_hopper_tile_is_exact_for_its_operands_every_time(device, form, config):
     from kvrelay_kernels.layers.hopper_product import hopper_product
 
@@ -107,14 +104,13 @@ def test_every_hopper_tile_is_exact_for_its_operands_every_time(device, form, co
         pytest.skip("needs sm_90")
     # Tiles are ragged on every side, and each program takes several.
     dtype, num_tokens = torch.float16 if form is CHANNEL else BF16, 1301
-    channels, features = {BLOCK: (4352, 960), CHANNEL: (4224, 992), 4: (4224, 1024)}[form]
+    channels, features = {BLOCK: (4352, 960), CHANNEL: (4224, 992)}[form]
     linear = Linear(
         random_weights((channels, features), form, device, dtype),
         normal(channels, device=device, dtype=dtype),
     )
-    inputs = normal(num_tokens, features, device=device, dtype=dtype)
-    inputs = inputs if form == 4 else quantise(inputs)
-    exact = (inputs.float() if form == 4 else inputs.dequantise()) @ widen(linear.weight).T + linear.bias
+    inputs = quantise(normal(num_tokens, features, device=device, dtype=dtype))
+    exact = inputs.dequantise() @ widen(linear.weight).T + linear.bias
 
     def run(out, epilogue, num_splits=1):
         hopper_product(inputs, linear, out, epilogue, replace(config, num_splits=num_splits))
@@ -132,7 +128,7 @@ def test_every_hopper_tile_is_exact_for_its_operands_every_time(device, form, co
             worst_error(run(before.new_empty(num_tokens, channels // 2), Epilogue(SWIGLU)), gated(exact))
             < 8e-3
         )
-    if (config.parts, config.width) == (2, 128) and form != 4:
+    if (config.parts, config.width) == (2, 128):
         out = run(Fp8Activations.empty(num_tokens, channels // 2, device), Epilogue(SWIGLU))
         assert worst_error(out.dequantise(), gated(exact)) < 1.4 * FP8_ERROR
 

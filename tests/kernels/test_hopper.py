@@ -41,7 +41,7 @@ def launch_hopper_kernels():
     launch_steps(AttentionShape(32, 8, 128, 64, BF16, fp8=True), MODES[:1])
     for kv_dtype in (BF16, FP8):
         launch_at_published_widths(BF16, kv_dtype, (16, 32, 128))
-    launch_mlp_and_experts([Fp8Scaling.BLOCK, 4, 16], [8, 300])
+    launch_mlp_and_experts([Fp8Scaling.BLOCK, 4, "nvfp4", 16], [8, 300])
 
 
 @pytest.mark.slow
@@ -58,6 +58,7 @@ def test_each_known_triton_compiles_them_with_no_operand_overwritten(tmp_path, m
         "attend_absorbed_on_hopper",
         "_attend_expanded_on_hopper",
         "_hopper_product",
+        "_unpacking_product",
     } <= {k.name for k in kernels}
     assert {kernel.name: found for kernel in kernels if (found := overwritten_operands(kernel.ptx))} == {}
     assert not [kernel.name for kernel in kernels if "s16x2" in kernel.ptx]

@@ -1,11 +1,16 @@
 """The products of quantised matrices, against the reference's on the dequantised ones."""
 
 import re
+from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
 
+from kvrelay_kernels.card import current_card
 from kvrelay_kernels.layers import SWIGLU, Linear, Norm, Residual, select
+from kvrelay_kernels.layers.epilogue import Epilogue
+from kvrelay_kernels.layers.methods import UNPACKING_STEPS
 from kvrelay_kernels.mode import KernelMode
 from kvrelay_kernels.quantised import Quantised
 from kvrelay_kernels.quantised.expansion import expand
@@ -176,6 +181,43 @@ def test_4_bit_floats_match_at_real_widths(device, form, shape, dtype):
         check_products(FAST, *random_operands(matrix, num_tokens, bias=True))
 
 
+TILE_FORMS = [
+    (4, 128, torch.bfloat16),
+    ("mxfp4", 32, torch.bfloat16),
+    (4, 32, torch.float16),
+    ("nvfp4", 32, torch.float16),
+    (4, 64, torch.bfloat16),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("config", "form"), zip(UNPACKING_STEPS, cycle(TILE_FORMS)), ids=str)
+def test_every_hopper_tile_is_exact_for_its_operands_every_time(device, config, form):
+    if not current_card().runs_gluon:
+        pytest.skip("needs sm_90")
+    from kvrelay_kernels.layers.unpacking_product import unpacking_product
+
+    # Tiles are ragged on every side, and each program takes several.
+    bits, group_size, dtype = form
+    matrix = random_matrix(4288, -(-928 // group_size), group_size, bits, dtype, device)
+    inputs, _, linear, before = random_operands(matrix, 1301, bias=True)
+    exact = inputs.float() @ matrix.dequantise(torch.float32).T + linear.bias
+
+    def run(out, epilogue, num_splits=1):
+        unpacking_product(inputs, linear, out, epilogue, replace(config, num_splits=num_splits))
+        return out
+
+    first, *later = (run(before.clone(), Epilogue.ADD) for _ in range(30))
+    assert all(torch.equal(first, result) for result in later)
+    gate, up = exact.chunk(2, -1)
+    for found, expected in (
+        (first, before + exact),
+        (run(exact.new_full((4, *exact.shape), torch.nan), Epilogue.STORE, 4).sum(0), exact),
+        (run(before.new_full(gate.shape, torch.nan), Epilogue(SWIGLU)), gate * gate.sigmoid() * up),
+    ):
+        assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < RELATIVE_ERROR[dtype]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("bits", "ordered"), [(8, False), (4, False), (4, True)])
 def test_products_match_at_real_widths_with_partly_filled_tiles(device, bits, ordered):
@@ -246,7 +288,7 @@ def test_each_thread_keeps_its_own_run_of_4_bit_floats_for_the_tensor_cores():
 def test_hopper_never_unpacks_into_registers_that_a_product_reads():
     cases = [(FAST, bits, torch.bfloat16, 128, [64, 256, 2048]) for bits in (4, *FP4_GROUPS)]
     kernels = compile_for_cards(launch_products, cases, capabilities=[90])[90]
-    assert any("wgmma.wait_group.sync.aligned 1" in kernel.ptx for kernel in kernels)
+    assert any(kernel.name == "_unpacking_product" for kernel in kernels)
     assert not any(overwritten_operands(kernel.ptx) for kernel in kernels)
 
 

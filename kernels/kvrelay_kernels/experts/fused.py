@@ -18,6 +18,7 @@ from kvrelay_kernels.layers.methods import (
     GemmTile,
     HopperGemmConfig,
     ScaledGemmConfig,
+    UnpackingGemmConfig,
     quantised_vector_config,
 )
 from kvrelay_kernels.layers.quantised_vector import quantised_vector_product
@@ -79,7 +80,11 @@ class FusedExperts:
         elif not self._batch_invariant and (
             config := tiles.choose_sorted(len(hidden), routing, weights, card)
         ):
-            outputs = _sorted_products(choices, weights, config)
+            outputs = (
+                _unpacking_products(choices, weights, config)
+                if isinstance(config, UnpackingGemmConfig)
+                else _sorted_products(choices, weights, config)
+            )
         else:
             tile = tiles.choose_tile(len(hidden), routing, hidden.itemsize, is_plain, card)
             lists = list_by_expert(choices.experts, weights.held)
@@ -116,12 +121,28 @@ def _vector_product(
     return out
 
 
+def _unpacking_products(choices: Choices, weights: ExpertWeights, config: UnpackingGemmConfig) -> Tensor:
+    """As `_sorted_products`, for 4-bit weights."""
+    from kvrelay_kernels.layers.unpacking_product import unpacking_product  # needs a known Gluon
+
+    like, (gate_up, down) = choices.inputs, weights.linears
+    lists = list_by_expert(choices.experts, weights.held)
+    inputs, groups = sort_by_expert(like, lists, config.tokens, few_tokens=config.few_tokens)
+    assert isinstance(inputs, Tensor)
+    inner = like.new_empty(len(inputs), weights.down.shape[2])
+    unpacking_product(inputs, gate_up, inner, Epilogue(weights.activation), config, groups)
+    del inputs  # as large as the outputs
+    outputs = like.new_empty(choices.experts.numel(), like.shape[1])
+    unpacking_product(inner, down, outputs, Epilogue.STORE, config, replace(groups, scatters=True))
+    return outputs
+
+
 def _sorted_products(
     choices: Choices, weights: ExpertWeights, config: HopperGemmConfig | ScaledGemmConfig
 ) -> Tensor:
     """Each choice's output, by way of a copy of the tokens that is sorted by expert."""
     like, (gate_up, down), activation = choices.inputs, weights.linears, weights.activation
-    fp8 = isinstance(weights.down, Quantised) and weights.down.bits == 8
+    fp8 = isinstance(weights.down, Quantised)
     tile_tokens = config.tokens if isinstance(config, HopperGemmConfig) else config.tile.tokens
     lists = list_by_expert(choices.experts, weights.held)
     inputs, groups = sort_by_expert(like, lists, tile_tokens, fp8=fp8, static_scale=gate_up.input_scale)

@@ -53,12 +53,21 @@ def list_by_expert(experts: Tensor, held: range) -> Lists:
 
 
 def sort_by_expert(
-    inputs: Tensor, lists: Lists, tile_tokens: int, *, fp8: bool, static_scale: Tensor | None
+    inputs: Tensor,
+    lists: Lists,
+    tile_tokens: int,
+    *,
+    few_tokens: int = 0,
+    fp8: bool = False,
+    static_scale: Tensor | None = None,
 ) -> tuple[Tensor | Fp8Activations, TokenGroups]:
-    """A copy of each token's inputs for each of its choices, in the order that a grouped product takes."""
+    """A copy of each token's inputs for each of its choices, in the order that a grouped product takes.
+
+    Tiles of at most `few_tokens` cost less, and come last so that every program gets as many of each kind.
+    """
     max_tiles, (num_tokens, size), new = lists.max_tiles(tile_tokens), inputs.shape, lists.counts.new_empty
     count = max_tiles * tile_tokens
-    groups = TokenGroups(new(1), new(max_tiles), new(count))
+    groups = TokenGroups(new(2), new(max_tiles), new(count))
     out = (
         Fp8Activations.empty(count, size, inputs.device, static_scale)
         if fp8
@@ -74,6 +83,7 @@ def sort_by_expert(
         TOP_K=lists.experts.shape[1],
         SIZE=size,
         TOKENS=tile_tokens,
+        FEW_TOKENS=few_tokens,
         AT_ONCE=_TOKENS_AT_ONCE,
         BLOCKS=_FEATURES_AT_ONCE // BLOCK.value,
         num_warps=2,
@@ -144,12 +154,19 @@ def find_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The tile's expert, where in that expert's list it starts, and how many choices follow from there."""
     experts = tl.arange(0, EXPERTS)
-    sizes = tl.load(counts + experts, experts < NUM_HELD, other=0)
-    num_tiles = tl.cdiv(sizes, TOKENS)
+    return _find_among(tl.load(counts + experts, experts < NUM_HELD, other=0), 0, tile, TOKENS)
+
+
+@triton.jit
+def _find_among(
+    sizes: tl.tensor, starts: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As `find_tile`, among a stretch of each list."""
+    experts, num_tiles = tl.arange(0, sizes.shape[0]), tl.cdiv(sizes, TOKENS)
     firsts = (tile - tl.cumsum(num_tiles) + num_tiles) * TOKENS
     is_own = (firsts >= 0) & (firsts < sizes)
     # One reduction finds all three.
-    packed = (experts.to(tl.int64) << 48) | (firsts.to(tl.int64) << 24) | (sizes - firsts)
+    packed = (experts.to(tl.int64) << 48) | ((starts + firsts).to(tl.int64) << 24) | (sizes - firsts)
     found = tl.sum(tl.where(is_own, packed, 0))
     return (found >> 48).to(tl.int32), (found >> 24).to(tl.int32) & 0xFFFFFF, found.to(tl.int32) & 0xFFFFFF
 
@@ -172,18 +189,30 @@ def _sort_by_expert(
     TOP_K: tl.constexpr,
     SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
+    FEW_TOKENS: tl.constexpr,
     AT_ONCE: tl.constexpr,
     BLOCKS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     tile, pairs = tl.program_id(0), tl.arange(0, AT_ONCE * BLOCKS)  # of a token and a block of its features
     wait_for_inputs(DEPENDENT)
-    expert, first, num_left = find_tile(counts, tile, NUM_HELD, EXPERTS, TOKENS)
+    sizes = tl.load(counts + tl.arange(0, EXPERTS), tl.arange(0, EXPERTS) < NUM_HELD, other=0)
+    if FEW_TOKENS:
+        narrow = tl.where(sizes % TOKENS <= FEW_TOKENS, sizes % TOKENS, 0)
+        wide = sizes - narrow
+        num_wide = tl.sum(tl.cdiv(wide, TOKENS))
+        if tile < num_wide:
+            expert, first, num_left = _find_among(wide, 0, tile, TOKENS)
+        else:
+            expert, first, num_left = _find_among(narrow, wide, tile - num_wide, TOKENS)
+    else:
+        expert, first, num_left = _find_among(sizes, 0, tile, TOKENS)
     if tl.program_id(1) == 0:
         tl.store(tile_experts + tile, expert)
         if tile == 0:
-            experts = tl.arange(0, EXPERTS)
-            tl.store(num_tiles, tl.sum(tl.cdiv(tl.load(counts + experts, experts < NUM_HELD, 0), TOKENS)))
+            num_all = tl.sum(tl.cdiv(sizes, TOKENS))
+            tl.store(num_tiles, num_all)
+            tl.store(num_tiles + 1, num_wide if FEW_TOKENS else num_all)
     within = tl.program_id(1) * AT_ONCE + pairs // BLOCKS
     present, places = within < num_left, tile.to(tl.int64) * TOKENS + within
     choices = tl.load(lists + expert.to(tl.int64) * num_tokens + first + within, present, -1)

@@ -8,7 +8,13 @@ from torch import Tensor
 from kvrelay_kernels.card import Card
 from kvrelay_kernels.experts.interface import ExpertRouting, ExpertWeights
 from kvrelay_kernels.launch import next_power_of_2
-from kvrelay_kernels.layers.methods import GemvConfig, HopperGemmConfig, ScaledGemmConfig, scaled_config
+from kvrelay_kernels.layers.methods import (
+    GemvConfig,
+    HopperGemmConfig,
+    ScaledGemmConfig,
+    UnpackingGemmConfig,
+    scaled_config,
+)
 from kvrelay_kernels.quantised import Quantised
 
 MAX_VECTOR_TOKENS = 2
@@ -42,11 +48,17 @@ _MIN_FP8_LOAD, _MIN_PORTABLE_FP8_LOAD = 6, 56
 # Below these loads, by the least inner size, copying 16-bit tokens costs more than the Hopper product saves.
 _MIN_PLAIN_LOADS = {512: 512, 1024: 256}
 _SORTED_TOKENS = {0: 16, 12: 32, 24: 64, 56: 128}  # in a tile, by load
+_UNPACKING_CONFIGS = {
+    0: UnpackingGemmConfig(16, 4, 1),
+    12: UnpackingGemmConfig(32, 4, 1, few_tokens=16),
+    24: UnpackingGemmConfig(64, 4, 1, few_tokens=32),
+    56: UnpackingGemmConfig(128, 2, 2, few_tokens=64),
+}
 
 
 def first_token_counts(routing: ExpertRouting) -> list[int]:
     """The fewest tokens for which each tile is chosen."""
-    loads = {*_TILES, *_QUANTISED_TILES, *_SORTED_TOKENS, *_MIN_PLAIN_LOADS.values()}
+    loads = {*_TILES, *_QUANTISED_TILES, *_SORTED_TOKENS, *_UNPACKING_CONFIGS, *_MIN_PLAIN_LOADS.values()}
     return [
         max(-(-load * routing.num_experts // routing.top_k), 1)
         for load in {*loads, _MIN_FP8_LOAD, _MIN_PORTABLE_FP8_LOAD}
@@ -77,7 +89,7 @@ def suits_quantised_vectors(num_tokens: int, routing: ExpertRouting, weights: Ex
 
 def choose_sorted(
     num_tokens: int, routing: ExpertRouting, weights: ExpertWeights, card: Card
-) -> HopperGemmConfig | ScaledGemmConfig | None:
+) -> HopperGemmConfig | ScaledGemmConfig | UnpackingGemmConfig | None:
     """How to multiply tokens that are first sorted by expert, or None if they are better left in place."""
     load = num_tokens * routing.top_k / routing.num_experts
     tokens = _SORTED_TOKENS[max(least for least in _SORTED_TOKENS if least <= load)]
@@ -94,16 +106,12 @@ def choose_sorted(
         if any(weights.down.shape[2] >= size and load >= least for size, least in _MIN_PLAIN_LOADS.items()):
             return HopperGemmConfig(max(tokens, 64), 128, 2)
     elif suits_hopper and all(map(_is_plain_4_bit, both)):
-        return HopperGemmConfig(tokens, 128, 2)
+        return _UNPACKING_CONFIGS[max(least for least in _UNPACKING_CONFIGS if least <= load)]
     return None
 
 
 def _is_plain_4_bit(weight: Tensor | Quantised) -> bool:
-    return (
-        isinstance(weight, Quantised)
-        and (weight.fp4_group_size > 0 or (weight.bits, weight.group_size) == (4, 128))
-        and weight.order is None
-    )
+    return isinstance(weight, Quantised) and weight.bits == 4 and weight.order is None
 
 
 def choose_vectors(size: int, inner_size: int) -> tuple[GemvConfig, GemvConfig]:

@@ -21,6 +21,7 @@ from kvrelay_kernels.layers.methods import (
     ScaledGemmConfig,
     TiledGemmConfig,
     TmaGemmConfig,
+    UnpackingGemmConfig,
     choose_method,
 )
 from kvrelay_kernels.layers.quantised_vector import quantised_vector_product
@@ -89,9 +90,7 @@ class FusedLayers:
             and _takes_fp8(down, self._method(num_tokens, down, Epilogue.ADD))
         )
         scale = None if down is None else down.input_scale
-        if isinstance(method, ScaledGemmConfig) or (
-            isinstance(method, HopperGemmConfig) and method.parts < activation.parts
-        ):
+        if isinstance(method, ScaledGemmConfig):
             both = hidden.new_empty(num_tokens, activation.parts * size)
             _norm_product(residual, norm, gate_up, both, Epilogue.STORE, method)
             if to_fp8:
@@ -113,7 +112,10 @@ class FusedLayers:
     def add_linear(self, residual: Residual, inputs: Tensor | Fp8Activations, linear: Linear) -> None:
         hidden = residual.hidden if residual.addends is None else materialize(residual)
         method = self._method(hidden.shape[0], linear, Epilogue.ADD)
-        if isinstance(method, TiledGemmConfig | HopperGemmConfig) and method.num_splits > 1:
+        if (
+            isinstance(method, TiledGemmConfig | HopperGemmConfig | UnpackingGemmConfig)
+            and method.num_splits > 1
+        ):
             residual.addends = hidden.new_empty(method.num_splits, *hidden.shape, dtype=torch.float32)
             _multiply(inputs, linear, residual.addends, Epilogue.STORE, method)
         else:
@@ -128,7 +130,7 @@ def _shape(linear: Linear, epilogue: Epilogue) -> GemmShape:
     weight = linear.weight
     if isinstance(weight, Quantised):
         num_slots = weight.num_slots
-        form = weight.bits, weight.group_size, weight.fp8_scaling is not None and num_slots >= FP8_BLOCK
+        form = weight.bits, weight.fp8_scaling is not None and num_slots >= FP8_BLOCK
         return GemmShape(
             len(weight), num_slots, weight.dtype.itemsize, epilogue, *form, weight.fp4_group_size > 0
         )
@@ -203,6 +205,10 @@ def _multiply(
         vector_product(inputs, linear, out, epilogue, method)
     elif isinstance(method, QuantisedGemvConfig):
         quantised_vector_product(inputs, linear, out, epilogue, method)
+    elif isinstance(method, UnpackingGemmConfig):
+        from kvrelay_kernels.layers.unpacking_product import unpacking_product  # needs a known Gluon
+
+        unpacking_product(inputs, linear, out, epilogue, method)
     elif isinstance(method, TiledGemmConfig):
         tiled_product(inputs, linear, out, epilogue, method.tile)
     elif isinstance(method, TmaGemmConfig):

@@ -1,12 +1,9 @@
-"""A persistent, warp-specialised product for sm_90, in Gluon, dense or grouped by expert.
+"""A persistent, warp-specialised product with FP8 or 16-bit weights for sm_90, dense or grouped by expert.
 
 One warp fetches weights by TMA and another fetches inputs, so a dense product's weights start to arrive while
-the kernel before it still runs. One or two groups of four warps multiply. While one group scales, the
-other has the tensor cores. A tile has one or two parts, which if gated are its gate and up channels.
-
-FP8 and 16-bit weights are the right operand, and each group takes 64 tokens. 4-bit weights are unpacked in
-registers, which only the left operand may be, so there each group takes 64 channels of each part. It unpacks
-the next weights while the tensor cores read the last.
+the kernel before it still runs. One or two groups of four warps multiply, and each takes 64 tokens. While one
+group scales, the other has the tensor cores. A tile has one or two parts, which if gated are its gate and up
+channels.
 """
 
 from dataclasses import dataclass
@@ -45,8 +42,6 @@ from kvrelay_kernels.layers.interface import Linear, TokenGroups
 from kvrelay_kernels.layers.methods import HopperGemmConfig
 from kvrelay_kernels.quantised import Fp8Activations, Fp8Scaling, Quantised
 from kvrelay_kernels.quantised.activations import to_fp8
-from kvrelay_kernels.quantised.tiles import unpack_tile
-from kvrelay_kernels.quantised.unpacking import run_scales
 
 _MMA_HEIGHT = 64
 _HEIGHT = gl.constexpr(_MMA_HEIGHT)
@@ -59,7 +54,6 @@ class _Form:
     """All that the kernel knows at compile time."""
 
     bits: int  # of a weight
-    fp4: bool
     tokens: int  # in a tile
     width: int  # channels in a part
     parts: int
@@ -104,21 +98,8 @@ class _Form:
         return self.out_features if self.gated else self.width
 
     @property
-    def input_boxes(self) -> int:
-        return 1 if self.bits == 4 else self.tokens // _MMA_HEIGHT
-
-    @property
-    def boxes_per_part(self) -> int:
-        return self.width // _MMA_HEIGHT if self.bits == 4 else 1
-
-    @property
-    def scale_boxes(self) -> int:
-        """For each box of weights."""
-        return self.groups_per_step if self.bits == 4 else 1
-
-    @property
-    def weight_boxes(self) -> int:
-        return self.parts * self.boxes_per_part
+    def groups(self) -> int:
+        return self.tokens // _MMA_HEIGHT
 
 
 _shared_form = cache(_Form)  # finding one takes less time than making it, and Triton compares it sooner
@@ -138,11 +119,9 @@ def hopper_product(
     bits, depth = (16, 64) if quantised is None else (quantised.bits, 128)
     num_groups = 0 if quantised is None else quantised.scales.shape[-2]
     by_channel = quantised is not None and quantised.fp8_scaling is Fp8Scaling.CHANNEL
-    fp4 = quantised is not None and quantised.fp4_group_size > 0
     *outputs, static_scale = out.pointers if isinstance(out, Fp8Activations) else (out, out, 0, None)
     form = _shared_form(
         bits=bits,
-        fp4=fp4,
         tokens=config.tokens,
         width=config.width,
         parts=config.parts,
@@ -151,7 +130,7 @@ def hopper_product(
         out_features=out.shape[-1],
         scale_groups=0 if by_channel else num_groups,
         groups_per_step=0 if quantised is None else depth // quantised.entry_slots,
-        channel_groups=num_groups if by_channel or fp4 else 0,
+        channel_groups=num_groups if by_channel else 0,
         add=epilogue.add,
         activation=epilogue.activation,
         bias=linear.bias is not None,
@@ -161,12 +140,11 @@ def hopper_product(
         scatters=groups is not None and groups.scatters,
     )
     values = inputs.codes if isinstance(inputs, Fp8Activations) else inputs
-    weights, weight_scales = _describe_weights(weight, config.width // form.boxes_per_part, depth)
-    boxes = describe(values, config.tokens // form.input_boxes, depth)
+    weights, weight_scales = _describe_weights(weight, config.width, depth)
+    boxes = describe(values, _MMA_HEIGHT, depth)
     # Warp-specialised code cannot take None, so another tensor stands in for each that is unused.
     scales = weights.base if quantised is None else quantised.scales
-    stage_bytes = depth * (config.parts * config.width * bits // 8 + config.tokens * values.itemsize)
-    stage_bytes += 1024 * form.scale_boxes
+    stage_bytes = depth * (config.parts * config.width * bits // 8 + config.tokens * values.itemsize) + 1024
     num_tiles = cdiv(num_tokens, config.tokens) * form.column_tiles * config.num_splits
     launch(
         _hopper_product,
@@ -195,8 +173,7 @@ def _describe_weights(
         weights = describe(weight.flatten(0, -2), channels, depth)
         return weights, weights
     if (channels, depth) not in weight.descriptors:
-        stored = (weight.words.view(FP8) if weight.bits == 8 else weight.words).flatten(0, -2)
-        weights = describe(stored, channels, depth * weight.bits // (8 * stored.itemsize))
+        weights = describe(weight.words.view(FP8).flatten(0, -2), channels, depth)
         by_channel = weight.fp8_scaling is Fp8Scaling.CHANNEL
         scales = weights if by_channel else describe(weight.scales.flatten(), _MMA_HEIGHT)
         weight.descriptors[channels, depth] = weights, scales
@@ -223,15 +200,13 @@ def _hopper_product(
     FORM: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    GROUPS: gl.constexpr = FORM.input_boxes * FORM.boxes_per_part
+    GROUPS: gl.constexpr = FORM.groups
     SCALES: gl.constexpr = gl.NVMMASharedLayout(0, element_bitwidth=32, rank=1)
     buffers = (
-        allocate_boxes(weights, STAGES * FORM.weight_boxes),
-        gl.allocate_shared_memory(
-            gl.float32, [STAGES * FORM.weight_boxes * FORM.scale_boxes, _HEIGHT], SCALES
-        ),
-        allocate_boxes(inputs, STAGES * FORM.input_boxes),
-        gl.allocate_shared_memory(gl.float32, [STAGES * FORM.input_boxes, _HEIGHT], SCALES),
+        allocate_boxes(weights, STAGES * FORM.parts),
+        gl.allocate_shared_memory(gl.float32, [STAGES * FORM.parts, _HEIGHT], SCALES),
+        allocate_boxes(inputs, STAGES * FORM.groups),
+        gl.allocate_shared_memory(gl.float32, [STAGES * FORM.groups, _HEIGHT], SCALES),
     )
     ring = make_ring(buffers[0], GROUPS, WRITERS=2, SIZE=STAGES)
     fence_async_shared()
@@ -280,28 +255,21 @@ def _fetch_weights(
     work: gl.tuple, weights: tma.tensor_descriptor, scales: tma.tensor_descriptor, FORM: gl.constexpr
 ) -> None:
     ring, buffers, _, _, num_tiles = work
-    BOXES: gl.constexpr = FORM.weight_boxes
-    ROWS: gl.constexpr = FORM.scale_boxes if FORM.scale_groups else 0
+    BOXES: gl.constexpr = FORM.parts
+    SCALE_BYTES: gl.constexpr = 4 * _HEIGHT if FORM.scale_groups else 0
     turn = 0
     for tile in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
         _, column, split, expert = _locate(work, tile, FORM)
         for step in range(split * FORM.steps, (split + 1) * FORM.steps):
             filled, first = claim(ring, turn), turn % ring[1].shape[0] * BOXES
-            mbarrier.expect(filled, BOXES * (weights.block_type.nbytes + 4 * _HEIGHT * ROWS))
+            mbarrier.expect(filled, BOXES * (weights.block_type.nbytes + SCALE_BYTES))
             for box in gl.static_range(BOXES):
-                channel = column + (
-                    box // FORM.boxes_per_part * FORM.apart + box % FORM.boxes_per_part * _HEIGHT
-                )
+                channel = column + box * FORM.apart
                 corner = [expert * FORM.num_channels + channel, step * weights.block_shape[1]]
                 tma_load(weights, corner, filled, buffers[0].index(first + box))
-                for row in gl.static_range(ROWS):
-                    group = (
-                        expert * FORM.scale_groups
-                        + step * FORM.groups_per_step
-                        + row
-                        + (1 if FORM.fp4 else 0)
-                    )
-                    into = buffers[1].index((first + box) * ROWS + row)
+                if FORM.scale_groups:
+                    group = expert * FORM.scale_groups + step * FORM.groups_per_step
+                    into = buffers[1].index(first + box)
                     tma_load(scales, [group * FORM.num_channels + channel], filled, into)
             turn += 1
 
@@ -315,7 +283,7 @@ def _fetch_inputs(
     FORM: gl.constexpr,
 ) -> None:
     ring, buffers, _, _, num_tiles = work
-    BOXES: gl.constexpr = FORM.input_boxes
+    BOXES: gl.constexpr = FORM.groups
     gdc_wait()
     turn = 0
     for tile in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
@@ -334,16 +302,12 @@ def _fetch_inputs(
 
 
 @gluon.constexpr_function
-def _stored_layout(
-    tokens: int, columns: int, bits: int, transposed: bool
-) -> gl.DistributedLinearLayout | gl.BlockedLayout:
-    """Gives each thread 16 bytes in a run. Unless transposed, a thread keeps its two tokens.
+def _stored_layout(tokens: int, columns: int, bits: int) -> gl.DistributedLinearLayout:
+    """Gives each thread 16 bytes in a run, and lets it keep its two tokens.
 
     With more tokens to a thread, their addresses would take registers that the FP8 loop cannot spare.
     """
     run = 128 // bits
-    if transposed:
-        return gl.BlockedLayout([1, run], [32 * run // columns, columns // run], [4, 1], [1, 0])
     own = [[0, 1 << bit] for bit in range(columns.bit_length() - 1) if 1 << bit not in (run, 2 * run)]
     lanes = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout([*own, [8, 0]], lanes, [[16, 0], [32, 0]], [], [tokens, columns])
@@ -352,36 +316,23 @@ def _stored_layout(
 @gluon.jit
 def _multiply(work: gl.tuple, results: gl.tuple, GROUP: gl.constexpr, FORM: gl.constexpr) -> None:
     ring, buffers, _, _, num_tiles = work
-    COLUMNS: gl.constexpr = FORM.tokens if FORM.bits == 4 else FORM.width
+    COLUMNS: gl.constexpr = FORM.width
     gdc_wait()
     turn = 0
-    if FORM.bits == 4:
-        last_turn = gl.cdiv(num_tiles - gl.program_id(0), gl.num_programs(0)) * FORM.steps - 1
-        if last_turn >= 0:
-            wait_until_filled(ring, turn)
-        upper = _unpack(buffers, GROUP, FORM)
     for tile in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
         first = gl.zeros([_HEIGHT, COLUMNS], gl.float32, mma_layout(COLUMNS, FORM.bits))
         second = first
         for _ in range(FORM.steps):
-            if FORM.bits == 4:
-                first, second, upper = _step_4_bit(
-                    ring, turn, last_turn, buffers, first, second, upper, GROUP, FORM
-                )
-            elif FORM.bits == 8:
-                stage = wait_until_filled(ring, turn)
+            stage = wait_until_filled(ring, turn)
+            if FORM.bits == 8:
                 first, second = _step_fp8(ring, turn, buffers, stage, first, second, GROUP, FORM)
             else:
-                stage = wait_until_filled(ring, turn)
                 first, second = _step_16_bit(buffers, stage, first, second, GROUP, FORM)
             release(ring, turn)
             turn += 1
 
         token, column, split, expert = _locate(work, tile, FORM)
-        if FORM.bits == 4:
-            column += GROUP * _HEIGHT
-        else:
-            token += GROUP * _HEIGHT
+        token += GROUP * _HEIGHT
         result = _conclude(first, results, column, 0, split, expert, FORM)
         if FORM.gated:
             up = _conclude(second, results, column, FORM.apart, split, expert, FORM)
@@ -401,7 +352,7 @@ def _step_16_bit(
     GROUP: gl.constexpr,
     FORM: gl.constexpr,
 ) -> gl.tuple:
-    values, box = buffers[2].index(stage * FORM.input_boxes + GROUP), stage * FORM.parts
+    values, box = buffers[2].index(stage * FORM.groups + GROUP), stage * FORM.parts
     first = warpgroup_mma(values, buffers[0].index(box).permute((1, 0)), first, is_async=True)
     if FORM.parts == 2:
         second = warpgroup_mma(values, buffers[0].index(box + 1).permute((1, 0)), second, is_async=True)
@@ -422,7 +373,7 @@ def _step_fp8(
     GROUP: gl.constexpr,
     FORM: gl.constexpr,
 ) -> gl.tuple:
-    own = stage * FORM.input_boxes + GROUP
+    own = stage * FORM.groups + GROUP
     values, scales = buffers[2].index(own), buffers[3].index(own).load(gl.SliceLayout(1, first.type.layout))
     first = _add_scaled(first, buffers, stage * FORM.parts, values, scales, FORM)
     if FORM.parts == 2:
@@ -454,60 +405,8 @@ def _add_scaled(
 
 
 @gluon.jit
-def _step_4_bit(
-    ring: gl.tuple,
-    turn: gl.tensor,
-    last_turn: gl.tensor,
-    buffers: gl.tuple,
-    first: gl.tensor,
-    second: gl.tensor,
-    upper: gl.tensor,
-    GROUP: gl.constexpr,
-    FORM: gl.constexpr,
-) -> gl.tuple:
-    """Takes this turn's first part unpacked, and returns the next turn's, which may be of the next tile."""
-    stage = turn % ring[1].shape[0]
-    values = buffers[2].index(stage).permute((1, 0))
-    # The waits name the unpacked weights, whose registers must stay untouched until then.
-    first = warpgroup_mma(upper, values, first, is_async=True)
-    if FORM.parts == 2:
-        lower = _unpack(buffers, stage * FORM.weight_boxes + FORM.boxes_per_part + GROUP, FORM)
-        second = warpgroup_mma(lower, values, second, is_async=True)
-        first, upper = warpgroup_mma_wait(1, [first, upper])
-    next_turn = gl.minimum(turn + 1, last_turn)
-    following = _unpack(buffers, wait_until_filled(ring, next_turn) * FORM.weight_boxes + GROUP, FORM)
-    # This returns at once, but its branch stops ptxas from waiting for the product before it unpacks.
-    wait_until_filled(ring, next_turn)
-    if FORM.parts == 2:
-        second, lower, following = warpgroup_mma_wait(0, [second, lower, following])
-    else:
-        first, upper, following = warpgroup_mma_wait(0, [first, upper, following])
-    return first, second, following
-
-
-@gluon.jit
-def _unpack(buffers: gl.tuple, box: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, mma_layout(FORM.tokens, 4), 2)
-    ROWS: gl.constexpr = FORM.scale_boxes
-    words = buffers[0].index(box).load(LEFT)
-    run = gl.arange(0, words.shape[1], gl.SliceLayout(0, LEFT))[None, :] // 8
-    scales = buffers[1].index(box * ROWS).load(gl.SliceLayout(1, LEFT))[:, None]
-    for row in gl.static_range(1, ROWS):
-        later = buffers[1].index(box * ROWS + row).load(gl.SliceLayout(1, LEFT))[:, None]
-        scales = gl.where(run >= row * 4 // ROWS, later, scales)
-    if FORM.fp4:
-        scales = run_scales(scales, run, 128 // ROWS)
-    words, scales = gl.broadcast(words, scales)
-    runs: gl.constexpr = [_HEIGHT, 1, words.shape[1] // 8, 8]
-    weights = unpack_tile(
-        words.reshape(runs), scales.reshape(runs), 4, 128 // ROWS, FORM.fp4, buffers[2].dtype
-    )
-    return gl.convert_layout(weights, LEFT, assert_trivial=True)
-
-
-@gluon.jit
 def _conclude(
-    sums: gl.tensor,
+    result: gl.tensor,
     results: gl.tuple,
     column: gl.tensor,
     OFFSET: gl.constexpr,
@@ -516,7 +415,6 @@ def _conclude(
     FORM: gl.constexpr,
 ) -> gl.tensor:
     """A part's result, [tokens, channels], activated if there is no gate. It is zero past the last column."""
-    result = sums.permute(1, 0) if FORM.bits == 4 else sums
     columns = column + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
     inside = columns < FORM.out_features
     if FORM.channel_groups:
@@ -565,7 +463,7 @@ def _store(
         places, present = _places(results, token, TOKENS, BY_TOKEN, FORM)
         gl.store(out_scales + column // COLUMNS * scale_stride + places, scales, present)
     if FORM.splits == 1:  # float32 already fills whole sectors as it lies
-        STORED: gl.constexpr = _stored_layout(TOKENS, COLUMNS, DTYPE.primitive_bitwidth, FORM.bits == 4)
+        STORED: gl.constexpr = _stored_layout(TOKENS, COLUMNS, DTYPE.primitive_bitwidth)
         result = gl.convert_layout(result.to(DTYPE), STORED)
     places, present = _places(results, token, TOKENS, gl.SliceLayout(1, result.type.layout), FORM)
     columns = (

@@ -58,7 +58,7 @@ class Residual:
 class TokenGroups:
     """For a grouped product: tokens sorted by expert, with each expert's padded to whole tiles. All int32."""
 
-    num_tiles: Tensor  # [1]: how many are in use
+    num_tiles: Tensor  # [2]: how many are in use, and how many of those come before the narrow ones
     experts: Tensor  # [max_tiles]: an index into the weights
     targets: Tensor  # [max_tiles * tile tokens]: each sorted token's choice, or -1 for padding
     scatters: bool = False  # a result goes to its target's place in the output, and not to its own

@@ -1,8 +1,9 @@
 """Chooses how a product runs, from its shape and the card. The thresholds were measured on Hopper."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from kvrelay_kernels.card import Card
 from kvrelay_kernels.launch import cdiv, next_power_of_2
@@ -30,7 +31,6 @@ class GemmShape(NamedTuple):  # made and hashed for every product, which a tuple
     itemsize: int  # of the activations
     epilogue: Epilogue
     quantised_bits: int | None = None
-    group_size: int | None = None  # slots that share a scale
     takes_fp8: bool = False  # activations may be quantised
     fp4: bool = False
 
@@ -80,6 +80,23 @@ class HopperGemmConfig:
     parts: int
     num_splits: int = 1
 
+    @property
+    def channels(self) -> int:
+        return self.width * self.parts
+
+
+@dataclass(frozen=True, slots=True)
+class UnpackingGemmConfig:
+    tokens: int  # a power of two, or in a dense product the sum of two
+    groups: int  # of four warps
+    parts: int  # blocks of 64 channels, in each group
+    num_splits: int = 1
+    few_tokens: int = 0  # a narrower tile, for the end of an expert's list
+
+    @property
+    def channels(self) -> int:
+        return 64 * self.groups * self.parts
+
 
 @dataclass(frozen=True, slots=True)
 class Cublas:
@@ -93,8 +110,10 @@ Method: TypeAlias = (
     | TmaGemmConfig
     | ScaledGemmConfig
     | HopperGemmConfig
+    | UnpackingGemmConfig
     | Cublas
 )
+_Persistent = TypeVar("_Persistent", HopperGemmConfig, UnpackingGemmConfig)
 
 # With the microseconds that a wave of each takes for 4,096 input features.
 _LARGEST_TMA_TILE = GemmTile(128, 256, 64, 8, 3)
@@ -105,29 +124,26 @@ _TMA_TILES = {
     _LARGEST_TMA_TILE: 45,
 }
 
-# By the weights' bits, the microseconds that each tile takes for 128 input features.
-HOPPER_STEPS = {
-    8: {
-        HopperGemmConfig(64, 64, 1): 0.21,
-        HopperGemmConfig(64, 64, 2): 0.38,
-        HopperGemmConfig(64, 128, 1): 0.3,
-        HopperGemmConfig(64, 128, 2): 0.53,
-        HopperGemmConfig(128, 64, 1): 0.26,
-        HopperGemmConfig(128, 128, 1): 0.38,
-        HopperGemmConfig(128, 128, 2): 0.68,
-    },
-    4: {
-        HopperGemmConfig(32, 128, 1): 0.5,
-        HopperGemmConfig(32, 128, 2): 0.72,
-        HopperGemmConfig(64, 128, 1): 0.53,
-        HopperGemmConfig(64, 128, 2): 0.95,
-        HopperGemmConfig(128, 128, 1): 0.7,
-        HopperGemmConfig(128, 128, 2): 1.24,
-    },
+# The microseconds that each tile takes for 128 input features.
+FP8_STEPS = {
+    HopperGemmConfig(64, 64, 1): 0.21,
+    HopperGemmConfig(64, 64, 2): 0.38,
+    HopperGemmConfig(64, 128, 1): 0.3,
+    HopperGemmConfig(64, 128, 2): 0.53,
+    HopperGemmConfig(128, 64, 1): 0.26,
+    HopperGemmConfig(128, 128, 1): 0.38,
+    HopperGemmConfig(128, 128, 2): 0.68,
+}
+UNPACKING_STEPS = {
+    UnpackingGemmConfig(64, 2, 1): 0.45,
+    UnpackingGemmConfig(64, 3, 1): 0.55,
+    UnpackingGemmConfig(96, 2, 1): 0.55,
+    UnpackingGemmConfig(128, 2, 1): 0.68,
+    UnpackingGemmConfig(128, 3, 1): 0.95,
+    UnpackingGemmConfig(128, 2, 2): 1.24,
 }
 _HOPPER_TILE_STEPS = 3  # what starting and finishing a tile costs
 _ADDEND_US = 2.5e-6  # to write one partial sum of a split product, and read it again
-_UNFUSED_US = 1e-6  # likewise for a gate or an up, where a tile of one part cannot fuse their activation
 
 
 @lru_cache(maxsize=4096)
@@ -177,12 +193,14 @@ def _choose_quantised(num_tokens: int, shape: GemmShape, card: Card, batch_invar
     if shape.itemsize == 2 and not batch_invariant:
         suits_hopper = card.runs_gluon and shape.num_channels % 64 == 0
         if shape.takes_fp8 and suits_hopper and num_tokens >= _MIN_FP8_TOKENS:
-            return _hopper_config(num_tokens, shape, card)
+            fitting = {
+                tile: us for tile, us in FP8_STEPS.items() if tile.parts == 2 or not shape.epilogue.gated
+            }
+            return _quickest(fitting, num_tokens, shape, card)
         if shape.takes_fp8 and card.suits_portable_fp8 and num_tokens >= _MIN_PORTABLE_FP8_TOKENS:
             return scaled_config(num_tokens, card)
-        is_known = shape.fp4 or (shape.quantised_bits, shape.group_size) == (4, 128)
-        if suits_hopper and is_known and num_tokens in _HOPPER_4_BIT_TOKENS:
-            return _hopper_config(num_tokens, shape, card)
+        if suits_hopper and shape.quantised_bits == 4 and num_tokens in _HOPPER_4_BIT_TOKENS:
+            return _quickest(UNPACKING_STEPS, num_tokens, shape, card)
     if num_tokens > _MAX_UNEXPANDED_TOKENS and not batch_invariant:
         return _choose_fastest(num_tokens, shape, card)
     if shape.itemsize > 2:
@@ -200,31 +218,22 @@ def scaled_config(num_tokens: int, card: Card) -> ScaledGemmConfig:
     return ScaledGemmConfig(GemmTile(tokens, channels, 128, 8 if tokens == 128 else 4, num_stages))
 
 
-def _hopper_config(num_tokens: int, shape: GemmShape, card: Card) -> HopperGemmConfig:
-    num_steps, steps_us = cdiv(shape.in_features, 128), HOPPER_STEPS[shape.quantised_bits or 0]
-    is_gated = shape.epilogue.gated
+def _quickest(
+    steps_us: Mapping[_Persistent, float], num_tokens: int, shape: GemmShape, card: Card
+) -> _Persistent:
+    num_steps = cdiv(shape.in_features, 128)
     splits = [count for count in (1, 2, 4) if count == 1 or (shape.epilogue.add and num_steps % count == 0)]
 
-    def microseconds(config: HopperGemmConfig) -> float:
-        num_tiles = cdiv(num_tokens, config.tokens) * cdiv(shape.num_channels, config.width * config.parts)
+    def microseconds(config: _Persistent) -> float:
+        num_tiles = cdiv(num_tokens, config.tokens) * cdiv(shape.num_channels, config.channels)
         waves = cdiv(num_tiles * config.num_splits, card.num_sms)
         addends = 0 if config.num_splits == 1 else config.num_splits * num_tokens * shape.num_channels
-        unfused = num_tokens * shape.num_channels if is_gated and config.parts == 1 else 0
-        return (
-            waves
-            * (num_steps / config.num_splits + _HOPPER_TILE_STEPS)
-            * steps_us[replace(config, num_splits=1)]
-            + addends * _ADDEND_US
-            + unfused * _UNFUSED_US
-        )
+        steps = waves * (num_steps / config.num_splits + _HOPPER_TILE_STEPS)
+        return steps * steps_us[replace(config, num_splits=1)] + addends * _ADDEND_US
 
-    configs = [
-        replace(config, num_splits=count)
-        for config in steps_us
-        for count in splits
-        if config.parts == 2 or not is_gated or shape.quantised_bits == 4
-    ]
-    return min(configs, key=microseconds)
+    return min(
+        (replace(config, num_splits=count) for config in steps_us for count in splits), key=microseconds
+    )
 
 
 def _vector(shape: GemmShape) -> GemvConfig:
