@@ -223,7 +223,7 @@ def test_4_bit_floats_match_the_dequantised(device, form, activation):
     ids=["gpt-oss-20b", "a quarter of gpt-oss", "half of Nemotron 3 Nano"],
 )
 def test_4_bit_floats_match_at_published_widths(device, case):
-    check_fp4_experts(device, *case, [1, 3, 20, 128, 300, 900])
+    check_fp4_experts(device, *case, [1, 3, 20, 60, 128, 900])
 
 
 @pytest.mark.gpu

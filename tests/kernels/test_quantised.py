@@ -191,7 +191,7 @@ TILE_FORMS = [
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("config", "form"), zip(UNPACKING_STEPS, cycle(TILE_FORMS)), ids=str)
+@pytest.mark.parametrize(("config", "form"), [*zip(UNPACKING_STEPS, cycle(TILE_FORMS))], ids=str)
 def test_every_hopper_tile_is_exact_for_its_operands_every_time(device, config, form):
     if not current_card().runs_gluon:
         pytest.skip("needs sm_90")

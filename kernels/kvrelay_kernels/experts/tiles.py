@@ -48,11 +48,12 @@ _MIN_FP8_LOAD, _MIN_PORTABLE_FP8_LOAD = 6, 56
 # Below these loads, by the least inner size, copying 16-bit tokens costs more than the Hopper product saves.
 _MIN_PLAIN_LOADS = {512: 512, 1024: 256}
 _SORTED_TOKENS = {0: 16, 12: 32, 24: 64, 56: 128}  # in a tile, by load
+# By load. Those of one load are about as fast, so the one that pads the channels least is chosen.
 _UNPACKING_CONFIGS = {
-    0: UnpackingGemmConfig(16, 4, 1),
-    12: UnpackingGemmConfig(32, 4, 1, few_tokens=16),
-    24: UnpackingGemmConfig(64, 4, 1, few_tokens=32),
-    56: UnpackingGemmConfig(128, 2, 2, few_tokens=64),
+    0: [UnpackingGemmConfig(16, 4, 1)],
+    6: [UnpackingGemmConfig(32, 4, 1, few_tokens=16)],
+    14: [UnpackingGemmConfig(64, 3, 2, few_tokens=32), UnpackingGemmConfig(64, 4, 1, few_tokens=32)],
+    56: [UnpackingGemmConfig(128, 2, 2, few_tokens=64), UnpackingGemmConfig(128, 3, 1, few_tokens=64)],
 }
 
 
@@ -106,8 +107,14 @@ def choose_sorted(
         if any(weights.down.shape[2] >= size and load >= least for size, least in _MIN_PLAIN_LOADS.items()):
             return HopperGemmConfig(max(tokens, 64), 128, 2)
     elif suits_hopper and all(map(_is_plain_4_bit, both)):
-        return _UNPACKING_CONFIGS[max(least for least in _UNPACKING_CONFIGS if least <= load)]
+        configs = _UNPACKING_CONFIGS[max(least for least in _UNPACKING_CONFIGS if least <= load)]
+        return min(configs, key=lambda config: sum(_padding(weight, config.channels) for weight in both))
     return None
+
+
+def _padding(weight: Tensor | Quantised, tile_channels: int) -> int:
+    """The weights that whole tiles add to an expert."""
+    return -weight.shape[1] % tile_channels * weight.shape[2]
 
 
 def _is_plain_4_bit(weight: Tensor | Quantised) -> bool:

@@ -19,7 +19,8 @@ _MAX_THIN_TOKENS = 64
 _MAX_UNEXPANDED_TOKENS = 256  # beyond, expanding a quantised matrix costs less than it saves
 _MIN_FP8_TOKENS = 17  # fewer gain little, so they keep their precision
 _MIN_PORTABLE_FP8_TOKENS = 257  # it never splits a sum, so it needs many tiles
-_HOPPER_4_BIT_TOKENS = range(33, 2049)  # below, the portable kernel is faster; above, cuBLAS
+_HOPPER_4_BIT_TOKENS = range(17, 2049)  # below, the portable kernel is faster; above, cuBLAS
+_FEW_4_BIT_TOKENS = 32  # up to here it is faster too, unless every SM has 128 channels
 _MAX_SPLITS = 8
 _FEWEST_STAGES = 4
 _MIN_TMA_OCCUPANCY = 0.95  # the fused activation saves about a twentieth, which idle SMs soon lose again
@@ -135,12 +136,14 @@ FP8_STEPS = {
     HopperGemmConfig(128, 128, 2): 0.68,
 }
 UNPACKING_STEPS = {
-    UnpackingGemmConfig(64, 2, 1): 0.45,
-    UnpackingGemmConfig(64, 3, 1): 0.55,
-    UnpackingGemmConfig(96, 2, 1): 0.55,
-    UnpackingGemmConfig(128, 2, 1): 0.68,
-    UnpackingGemmConfig(128, 3, 1): 0.95,
-    UnpackingGemmConfig(128, 2, 2): 1.24,
+    UnpackingGemmConfig(32, 3, 1): 0.63,
+    UnpackingGemmConfig(64, 2, 1): 0.5,
+    UnpackingGemmConfig(64, 3, 1): 0.76,
+    UnpackingGemmConfig(96, 2, 1): 0.68,
+    UnpackingGemmConfig(128, 2, 1): 0.78,
+    UnpackingGemmConfig(128, 3, 1): 1.03,
+    UnpackingGemmConfig(192, 3, 1): 1.5,
+    UnpackingGemmConfig(256, 2, 1): 1.29,
 }
 _HOPPER_TILE_STEPS = 3  # what starting and finishing a tile costs
 _ADDEND_US = 2.5e-6  # to write one partial sum of a split product, and read it again
@@ -199,7 +202,8 @@ def _choose_quantised(num_tokens: int, shape: GemmShape, card: Card, batch_invar
             return _quickest(fitting, num_tokens, shape, card)
         if shape.takes_fp8 and card.suits_portable_fp8 and num_tokens >= _MIN_PORTABLE_FP8_TOKENS:
             return scaled_config(num_tokens, card)
-        if suits_hopper and shape.quantised_bits == 4 and num_tokens in _HOPPER_4_BIT_TOKENS:
+        fills_card = num_tokens > _FEW_4_BIT_TOKENS or shape.num_channels >= 128 * card.num_sms
+        if suits_hopper and shape.quantised_bits == 4 and num_tokens in _HOPPER_4_BIT_TOKENS and fills_card:
             return _quickest(UNPACKING_STEPS, num_tokens, shape, card)
     if num_tokens > _MAX_UNEXPANDED_TOKENS and not batch_invariant:
         return _choose_fastest(num_tokens, shape, card)
@@ -247,7 +251,8 @@ def _vector(shape: GemmShape) -> GemvConfig:
 
 def quantised_vector_config(shape: GemmShape, card: Card) -> QuantisedGemvConfig:
     bits = shape.quantised_bits or 0
-    channels, most_warps, ahead = (16, 4, 2) if bits == 4 else (8, 8, 1)
+    # 16 channels of 4-bit floats would take all of a thread's registers.
+    channels, most_warps, ahead = (8 if shape.fp4 else 16, 4, 2) if bits == 4 else (8, 8, 1)
     while channels > 4 and shape.num_channels < channels * card.num_sms:
         channels //= 2
     num_warps = next_power_of_2(cdiv(shape.in_features * bits // 8, _WARP_BYTES))
