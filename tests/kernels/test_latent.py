@@ -80,6 +80,7 @@ def absorb(mode, device, query, pages, contexts, selected, latent_size, **option
         (4, 2, (32, 16), 64, FP8, False),
         (4, 1, (32, 16), 16, BF16, True),
         on_gpu(128, 1, (512, 64), 64, BF16, False),
+        on_gpu(128, 1, (512, 64), 64, FP8, False),
         on_gpu(16, 1, (512, 64), 64, BF16, False),
         on_gpu(16, 1, (512, 64), 64, FP8, False),
         on_gpu(16, 2, (512, 64), 16, FP8, False),
@@ -263,9 +264,9 @@ def test_the_indexer_chooses_the_best_keys_and_the_earliest_of_equals(
     device, monkeypatch, shared, num_heads, head_dim, top_k, longest, dtype
 ):
     monkeypatch.setattr("kvrelay_kernels.sparse.launchers._MAX_SHARED_TOKENS", 10 * shared)
+    if longest < 1000:
+        monkeypatch.setattr("kvrelay_kernels.sparse.launchers._PART_KEYS", 32)
     if longest < 20_000:
-        monkeypatch.setattr("kvrelay_kernels.sparse.launchers._MIN_SHARED_KEYS", top_k + 1)
-        monkeypatch.setattr("kvrelay_kernels.sparse.launchers._MIN_SHARED_LIMIT", 0)
         monkeypatch.setattr("kvrelay_kernels.sparse.launchers._PICKING_PARTS", 4)
 
     def small_integers(*shape):  # so that scores are exact, and many are tied
@@ -289,6 +290,20 @@ def test_the_indexer_chooses_the_best_keys_and_the_earliest_of_equals(
     used = torch.arange(top_k) < contexts.lengths[:, None]
     assert torch.equal(found.cpu()[used], expected[used])
     assert torch.equal(expected[-1], slots_of(contexts.page_tables[-1], top_k, 16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_seqs", [3, 40], ids=["many programs", "a program a token"])
+def test_the_indexer_uses_every_bit_of_its_queries(device, num_seqs):
+    """Queries that were rounded to FP8 would change over 1% of the picks."""
+    pages, contexts = paged([6000] * num_seqs, 2, 64, lambda count: pack_keys(torch.randn(count, 128)))
+    scales = torch.logspace(-3, 3, 32)  # of the heads, which their weights undo
+    query = (torch.randn(2 * num_seqs, 32, 128) * scales[:, None]).to(BF16)
+    arguments = query, (torch.randn(2 * num_seqs, 32) / scales).to(BF16), pages, contexts
+    expected = sparse.select(REFERENCE).choose(*arguments, 2048)
+    found = sparse.select(FAST).choose(*(to(device, value) for value in arguments), 2048).cpu()
+    agreed = torch.stack([torch.isin(*rows) for rows in zip(found, expected, strict=True)])
+    assert agreed.float().mean() > 0.998
 
 
 def launch_at_published_widths(dtype, kv_dtype, head_counts):

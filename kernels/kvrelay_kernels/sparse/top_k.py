@@ -12,6 +12,8 @@ from kvrelay_kernels.latent.absorbed import slots_at
 
 NUM_DIGITS = tl.constexpr(4)  # the bytes of a score
 NUM_BINS = tl.constexpr(256)
+# A token's totals: the bins of each digit, and then for each digit how many parts have added to them.
+TOTALS_SIZE = tl.constexpr(NUM_DIGITS.value * NUM_BINS.value + 32)
 
 
 @triton.jit
@@ -57,7 +59,6 @@ def _find_threshold(
 @triton.jit(do_not_specialize=["page_tables", "table_stride", "first_token"])
 def pick_best(
     scores: tl.tensor,
-    totals: tl.tensor,
     page_tables: tl.tensor,
     seqs: tl.tensor,
     lengths: tl.tensor,
@@ -67,22 +68,15 @@ def pick_best(
     first_token: int,
     PAGE_SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
-    SHARED_FROM: tl.constexpr,
     TILE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A context of at most TOP_K keys has no scores, and is kept whole.
-
-    Given `totals`, it leaves contexts of SHARED_FROM keys and more to `pick_in_parts`, and clears theirs.
-    """
+    """A context of at most TOP_K keys has no scores, and is kept whole."""
     index = tl.program_id(0).to(tl.int64)
     token = first_token + index
     scores += index * score_stride
     wait_for_inputs(DEPENDENT)
     length = tl.load(lengths + token)
-    if totals is not None and length >= SHARED_FROM:
-        tl.store(totals + index * (NUM_DIGITS * NUM_BINS) + tl.arange(0, NUM_DIGITS * NUM_BINS), 0)
-        return
     table = page_tables + tl.load(seqs + token).to(tl.int64) * table_stride
     threshold, room = _find_threshold(scores, length, TOP_K, TILE)
     num_above, num_tied = 0, 0
@@ -97,11 +91,12 @@ def pick_best(
         num_above, num_tied = _keep(selected + token * TOP_K, slots, above, tied, num_above, num_tied, room)
 
 
-@triton.jit(do_not_specialize=["page_tables", "table_stride", "first_token"])
+@triton.jit(do_not_specialize=["page_tables", "table_stride", "first_token", "num_parts"])
 def pick_in_parts(
     scores: tl.tensor,
     totals: tl.tensor,
     counts: tl.tensor,
+    num_parts: int,
     page_tables: tl.tensor,
     seqs: tl.tensor,
     lengths: tl.tensor,
@@ -111,73 +106,105 @@ def pick_in_parts(
     first_token: int,
     PAGE_SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
-    SHARED_FROM: tl.constexpr,
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
-    PASS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A radix select, with a launch for each byte of the threshold and then one that writes the slots.
+    """A radix select. A part has a program for each byte of the threshold, and one that writes its slots.
 
-    In each pass a program looks at those of its scores that agree with the threshold so far, and counts for
-    each value how many have a next byte of at least that. It stores this in `counts`,
-    [tokens, NUM_DIGITS, PARTS, NUM_BINS], and adds it to `totals`, [tokens, NUM_DIGITS, NUM_BINS].
+    A program looks at those of its scores that agree with the threshold so far, and counts for each value how
+    many have a next byte of at least that. It stores this in `counts`, [tokens, NUM_DIGITS, PARTS, NUM_BINS],
+    and adds it to the token's `totals`, which start as zeros.
+
+    A program waits only for those of earlier passes. They have lower numbers, and so have started, which
+    CUB's single-pass scan relies on too.
     """
-    index, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    per_pass = tl.num_programs(0) // (NUM_DIGITS + 1)
+    own_pass, part = tl.program_id(0) // per_pass, tl.program_id(0) % num_parts
+    index = (tl.program_id(0) % per_pass // num_parts).to(tl.int64)
     token = first_token + index
     scores += index * score_stride
-    totals += index * (NUM_DIGITS * NUM_BINS)
+    totals += index * TOTALS_SIZE
     counts += index * (NUM_DIGITS * PARTS * NUM_BINS)
+    arrivals = totals + NUM_DIGITS * NUM_BINS
     wait_for_inputs(DEPENDENT)
     length = tl.load(lengths + token)
-    if length < SHARED_FROM:
-        return
-    span = tl.cdiv(length, tl.num_programs(1) * 16) * 16
+    span = tl.maximum(tl.cdiv(length, num_parts * TILE), 1) * TILE
     begin, end = part * span, tl.minimum((part + 1) * span, length)
-    # The threshold's bytes so far, and the room for scores that match them.
-    prefix, room, bins = tl.zeros((), tl.uint32), TOP_K, tl.arange(0, NUM_BINS)
-    earlier = ()  # type: tl.tuple
-    for digit in tl.static_range(PASS):
-        earlier += (tl.load(totals + digit * NUM_BINS + bins),)
-    for digit in tl.static_range(PASS):
-        enough = earlier[digit] >= room
-        prefix = prefix << 8 | (tl.sum(enough.to(tl.int32)) - 1).to(tl.uint32)
-        room -= tl.max(tl.where(enough, 0, earlier[digit]))
+    if (begin >= length) | ((length <= TOP_K) & (own_pass < NUM_DIGITS)):
+        return
+    scored = tl.where(length > TOP_K, end, 0)
+    keys = _load_keys(scores, begin, scored, TILE)  # before the wait, which hides it
 
-    if PASS < NUM_DIGITS:
-        own = tl.zeros((NUM_BINS,), tl.int32)
-        for start in range(begin, end, TILE):
-            positions = start + tl.arange(0, TILE)
-            keys = _in_order(tl.load(scores + positions, positions < end, 0.0)) >> 24 - 8 * PASS
-            own += tl.histogram(
-                (keys & 255).to(tl.int32), NUM_BINS, (positions < end) & (keys >> 8 == prefix)
-            )
-        at_least = tl.cumsum(own, 0, reverse=True)
-        tl.store(counts + (PASS * PARTS + part) * NUM_BINS + bins, at_least)
-        tl.atomic_add(totals + PASS * NUM_BINS + bins, at_least, at_least > 0, sem="relaxed")
-    else:
-        num_above, num_tied = _kept_before(counts, part, prefix, PARTS)
+    # The threshold's first `known` bytes, and the room for scores that match them. If all of those fit, its
+    # other bytes do not matter.
+    prefix, known, room, all_fit = tl.zeros((), tl.uint32), 0, TOP_K, length <= TOP_K
+    while (known < own_pass) & ~all_fit:
+        while tl.atomic_add(arrivals + known, 0, sem="acquire") < tl.cdiv(length, span):
+            pass
+        byte, num_above, all_fit = _next_byte(totals + known * NUM_BINS, room)
+        prefix, known, room = prefix << 8 | byte.to(tl.uint32), known + 1, room - num_above
+
+    if own_pass == NUM_DIGITS:
+        num_above, num_tied = _kept_before(counts, part, prefix, known, PARTS)
+        num_tied = tl.where(length > TOP_K, num_tied, begin)
         table = page_tables + tl.load(seqs + token).to(tl.int64) * table_stride
         for start in range(begin, end, TILE):
-            positions = start + tl.arange(0, TILE)
-            inside = positions < end
-            keys = _in_order(tl.load(scores + positions, inside, 0.0))
+            positions, leading = start + tl.arange(0, TILE), _leading(keys, known)
             slots = slots_at(table, positions, end, PAGE_SIZE, False)
-            above, tied = inside & (keys > prefix), inside & (keys == prefix)
+            keys = _load_keys(scores, start + TILE, scored, TILE)
+            above, tied = (positions < end) & (leading > prefix), (positions < end) & (leading == prefix)
             num_above, num_tied = _keep(
                 selected + token * TOP_K, slots, above, tied, num_above, num_tied, room
             )
+    elif ~all_fit:
+        bins, own = tl.arange(0, NUM_BINS), tl.zeros((NUM_BINS,), tl.int32)
+        for start in range(begin, end, TILE):
+            leading, inside = _leading(keys, known + 1), start + tl.arange(0, TILE) < end
+            keys = _load_keys(scores, start + TILE, scored, TILE)
+            own += tl.histogram((leading & 255).to(tl.int32), NUM_BINS, inside & (leading >> 8 == prefix))
+        at_least = tl.cumsum(own, 0, reverse=True)
+        tl.store(counts + (known * PARTS + part) * NUM_BINS + bins, at_least)
+        tl.atomic_add(totals + known * NUM_BINS + bins, at_least, at_least > 0, sem="relaxed")
+        tl.debug_barrier()
+        tl.atomic_add(arrivals + known, 1, sem="release")
 
 
 @triton.jit
-def _kept_before(counts: tl.tensor, part: tl.tensor, threshold: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
-    """How many scores of the earlier parts are above the threshold, and how many equal it."""
-    digits, parts = tl.arange(0, NUM_DIGITS)[:, None], tl.arange(0, PARTS)[None, :]
-    byte = (threshold >> (24 - 8 * digits).to(tl.uint32) & 255).to(tl.int32)
-    cells = counts + (digits * PARTS + parts) * NUM_BINS + byte
-    above = tl.load(cells + 1, (parts < part) & (byte < NUM_BINS - 1), 0)
-    is_last = (parts < part) & (digits == NUM_DIGITS - 1)
-    return tl.sum(above), tl.sum(tl.where(is_last, tl.load(cells, is_last, 0) - above, 0))
+def _load_keys(scores: tl.tensor, start: tl.tensor, end: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    positions = start + tl.arange(0, TILE)
+    return _in_order(tl.load(scores + positions, positions < tl.cdiv(end, 4) * 4, 0.0))
+
+
+@triton.jit
+def _leading(keys: tl.tensor, num_bytes: tl.tensor) -> tl.tensor:
+    return tl.where(num_bytes > 0, keys >> (32 - 8 * tl.maximum(num_bytes, 1)).to(tl.uint32), 0)
+
+
+@triton.jit
+def _next_byte(totals: tl.tensor, room: tl.tensor) -> tl.tuple:
+    """The highest byte that enough scores reach, how many pass it, and whether all that reach it fit."""
+    bins = tl.arange(0, NUM_BINS)
+    reaching = tl.load(totals + bins, volatile=True)
+    passing = tl.load(totals + bins + 1, bins < NUM_BINS - 1, 0, volatile=True)
+    all_three = bins | (reaching == room).to(tl.int32) << 8 | passing << 9
+    found = tl.sum(tl.where((reaching >= room) & (passing < room), all_three, 0))
+    return found & 255, found >> 9, found & 256 != 0
+
+
+@triton.jit
+def _kept_before(
+    counts: tl.tensor, part: tl.tensor, prefix: tl.tensor, known: tl.tensor, PARTS: tl.constexpr
+) -> tl.tuple:
+    """How many scores of the earlier parts are above the prefix, and how many match it."""
+    cells = tl.arange(0, NUM_DIGITS * PARTS)
+    digits = cells // PARTS
+    counted = (cells % PARTS < part) & (digits < known)
+    byte = (prefix >> (8 * tl.maximum(known - 1 - digits, 0)).to(tl.uint32) & 255).to(tl.int32)
+    reaching = counts + cells * NUM_BINS + byte
+    above = tl.load(reaching + 1, counted & (byte < NUM_BINS - 1), 0, volatile=True)
+    is_last = counted & (digits == known - 1)
+    return tl.sum(above), tl.sum(tl.where(is_last, tl.load(reaching, is_last, 0, volatile=True) - above, 0))
 
 
 @triton.jit
