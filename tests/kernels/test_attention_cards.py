@@ -36,7 +36,7 @@ def launch_steps(shape, modes):
 )
 def test_a_usual_model_needs_few_variants_of_each_kernel(capability):
     (kernels,) = compile_for_cards(launch_steps, USUAL, MODES, capabilities=(capability,)).values()
-    assert len(kernels) == 10, [kernel.name for kernel in kernels]
+    assert len(kernels) == 9, [kernel.name for kernel in kernels]
 
 
 @pytest.mark.slow

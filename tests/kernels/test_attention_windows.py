@@ -28,6 +28,19 @@ def test_a_step_of_keys_may_begin_in_a_freed_page(mode, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "window"), [(GPT_OSS, 128), (GEMMA, 1024)], ids=["gpt_oss", "gemma"])
+@pytest.mark.parametrize("seqs", [[0], [0, 1, 2]], ids=["alone", "together"])
+def test_steps_without_prompts_have_tiles_of_their_own(shape, window, seqs, device):
+    whole = Pool.random(shape, [5000] * 3, device)
+    whole = with_sinks(whole) if shape is GPT_OSS else whole
+    for pool, size in ((whole, None), (replace(whole, freeing=SlidingWindow(window, range(1))), window)):
+        for position in (0, 700, 4097):
+            decodes = [(seq, position + 63 * seq) for seq in seqs]
+            output = pool.attend(select(KernelMode.FAST), decodes, [], window=size)
+            assert_close(output, pool.exact(decodes, [], window=size))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "window", "decode_tokens", "soft_cap"),
     [

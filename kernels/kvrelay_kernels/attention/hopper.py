@@ -515,7 +515,7 @@ def _compute(
 
         # The next queries travel while this item ends, if there are registers for them.
         next_task = _next_task(tasks, task_turn)
-        if PARTS == 1:
+        if DIMS <= 128:
             next_item, queries = _begin(
                 query, query_stride, items, next_task, end_task,
                 HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS, PARTS,
@@ -530,7 +530,7 @@ def _compute(
             result.load(_COALESCED), peak, weight, item, head, task % PARTS, output, log_sums,
             partials, statistics, counters, HALF, NUM_KV_HEADS, GROUP, HEAD_DIM, STRIDE, PARTS,
         )  # fmt: skip
-        if PARTS > 1:
+        if DIMS > 128:
             next_item, queries = _begin(
                 query, query_stride, items, next_task, end_task,
                 HALF * _ROWS, NUM_KV_HEADS, GROUP, HEAD_DIM, DIMS, PARTS,

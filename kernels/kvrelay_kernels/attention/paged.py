@@ -113,7 +113,7 @@ def _launch_portable(work: WorkList, pages: Tensor, **common: Any) -> None:
         beside_queue=int(work.beside_queue),
         WIDTH=pages.shape[-1],
         ROWS=tiles.rows,
-        PACK_ROWS=0 if work.packs is None else tiles.pack_rows,
+        PACK_ROWS=tiles.pack_rows,
         SEGMENT=tiles.segment,
         MERGE_LANES=tiles.merge_lanes,
         MERGE_PIECES=tiles.merge_pieces,

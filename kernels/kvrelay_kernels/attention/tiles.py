@@ -6,10 +6,12 @@ The sm_90 figures come from sweeps on such a card. The others are only known to 
 from dataclasses import dataclass
 
 from kvrelay_kernels.attention.interface import AttentionShape
+from kvrelay_kernels.batch import ForwardBatch
 from kvrelay_kernels.card import Card
 from kvrelay_kernels.launch import next_power_of_2
 
 _SEGMENT_KEYS = 512
+_SHORT_WINDOW = 256
 _SM_REGISTERS = 65_536
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each program
 
@@ -45,11 +47,17 @@ def fits_decode_tile(shape: AttentionShape, num_tokens: int) -> bool:
     return num_tokens == 1 or (rows <= 64 and rows * _key_bytes(shape) <= 32_768)
 
 
-def decode_tiles(shape: AttentionShape, card: Card, num_tokens: int) -> Tiles:
+def decode_tiles(shape: AttentionShape, card: Card, batch: ForwardBatch) -> Tiles:
     # Several small programs to an SM: while one waits for its next step, the others keep memory busy.
+    num_tokens = batch.decode_tokens
+    num_stages = 3 if shape.fp8 else 2  # as many bytes in flight
     rows, keys = max(next_power_of_2(num_tokens * shape.group_size), 16), _keys(shape, 16_384)
     num_sums = rows * padded_dims(shape)
-    if shape.dtype.itemsize == 2 and num_sums <= 1024:
+    # A lone token waits on latency, so it wants few steps. Beside prompts, each SM must read faster.
+    is_plain, is_lone = shape.kv_itemsize == 2, batch.max_decodes == num_tokens == 1
+    if is_plain and num_sums <= 1024 and (is_lone or batch.max_chunks):
+        num_warps, most_programs, merge_lanes, merge_pieces, num_stages = 4, 4, 128, 8, 3
+    elif shape.dtype.itemsize == 2 and num_sums <= 1024:
         num_warps, most_programs, merge_lanes, merge_pieces = 1, 8, 64, 8
     elif shape.fp8 and num_sums <= 2048:
         num_warps, most_programs, merge_lanes, merge_pieces = 4, 4, 128, 8
@@ -57,6 +65,8 @@ def decode_tiles(shape: AttentionShape, card: Card, num_tokens: int) -> Tiles:
         num_warps, most_programs, merge_lanes, merge_pieces = 4, 2, 512, 8
     elif num_sums == 4096 and num_tokens * shape.group_size > rows // 4:
         num_warps, most_programs, merge_lanes, merge_pieces = 4, 3, 512, 4
+    elif is_plain and num_sums == 4096 and is_lone:
+        num_warps, most_programs, merge_lanes, merge_pieces, keys = 4, 2, 128, 16, 2 * keys
     else:
         num_warps, most_programs, merge_lanes, merge_pieces = 4, 3, 128, 16
     if rows <= 32 and (num_sums > 4096 or shape.fp8):
@@ -66,7 +76,7 @@ def decode_tiles(shape: AttentionShape, card: Card, num_tokens: int) -> Tiles:
         rows,
         keys,
         num_warps,
-        num_stages=3 if shape.fp8 else 2,  # as many bytes in flight
+        num_stages,
         programs_per_sm=max(min(card.shared_memory_bytes // shared_bytes, most_programs), 1),
         merge_lanes=merge_lanes,
         merge_pieces=merge_pieces,
@@ -75,13 +85,15 @@ def decode_tiles(shape: AttentionShape, card: Card, num_tokens: int) -> Tiles:
     )
 
 
-def prefill_tiles(shape: AttentionShape, card: Card) -> Tiles:
+def prefill_tiles(shape: AttentionShape, card: Card, window: int) -> Tiles:
     dims, keys = padded_dims(shape), _keys(shape, _step_bytes(card))
     if shape.dtype.itemsize == 4:
         return Tiles(_rows(shape, 16), keys, num_warps=4, num_stages=2, programs_per_sm=2)
     if card.runs_gluon and shape.head_dim == 512 and not shape.fp8:
         return Tiles(128, 32, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True, parts=2)
     if card.runs_gluon and 64 <= dims <= 256 and _rows_are_aligned(shape) and not (shape.fp8 and dims > 128):
+        if dims == 64 and window <= _SHORT_WINDOW and not shape.fp8:  # most of a long step would be masked
+            return Tiles(128, 64, num_warps=4, num_stages=4, programs_per_sm=1, hopper=True)
         return Tiles(
             128, 128 if dims <= 128 else 64, num_warps=4, num_stages=2, programs_per_sm=1, hopper=True
         )

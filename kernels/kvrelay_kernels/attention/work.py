@@ -1,7 +1,5 @@
 """Divides a step into work lists, on the device. Their sizes depend only on the batch's bounds."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -30,18 +28,17 @@ def divide(batch: ForwardBatch, shape: AttentionShape, window: int, batch_invari
     card = current_card()
     if batch_invariant or not fits_decode_tile(shape, batch.decode_tokens):
         # One compiled kernel does every token, so decode and prefill cannot round differently.
-        tiles = invariant_tiles(shape, card) if batch_invariant else prefill_tiles(shape, card)
+        tiles = invariant_tiles(shape, card) if batch_invariant else prefill_tiles(shape, card, window)
         no_packs = find_packs(batch, shape, tile_rows=0)
         return [_queue(batch, shape, tiles, card.num_sms, window, no_packs, decode=None)]
-    tiles = decode_tiles(shape, card, batch.decode_tokens)
-    if batch.max_chunks:
-        # A taller tile makes the kernel spill and take more shared memory, even where nothing is shared.
-        tiles = replace(tiles, pack_rows=tiles.rows)
+    tiles = decode_tiles(shape, card, batch)
     packs = find_packs(batch, shape, tiles.pack_rows if window == NO_WINDOW else 0)
     lists = []
     if batch.max_chunks:
         lists.append(
-            _queue(batch, shape, prefill_tiles(shape, card), card.num_sms, window, packs, decode=tiles)
+            _queue(
+                batch, shape, prefill_tiles(shape, card, window), card.num_sms, window, packs, decode=tiles
+            )
         )
     if batch.max_decodes:
         beside = lists[0] if lists and lists[0].tiles.hopper else None

@@ -61,7 +61,9 @@ def test_logprobs_are_about_as_close_as_transformers_own(tmp_path, monkeypatch, 
     folder = write(tmp_path, name)
     engine, compiled = start(folder, **SETTINGS.get(name, {})), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiled.append(hook["repr"]))
-    prompts = [random_prompt(length) for length in (1500, 2500, 1, 63, 65, 200, 500, 1015)]
+    # Among few tokens, one that picks another expert moves all the later ones, in transformers too.
+    shortest = 40 if "num_experts" in CUT_DOWN[name] else 1
+    prompts = [random_prompt(length) for length in (1500, 2500, shortest, 63, 65, 200, 500, 1015)]
     params = SamplingParams(max_tokens=24, logprobs=20, logit_bias=FEW_TOKENS if name in SETTINGS else ())
     outputs = engine.generate(prompts[:1], params) + engine.generate(prompts[1:], params)
     assert compiled == []
