@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from layers import EPS, capture, measure_card, median_times_us, normal
 from torch import Tensor
 
+from benchmarks.layers import EPS, capture, measure_card, median_times_us, normal
 from kvrelay_kernels.experts import Choices, ExpertRouting, ExpertWeights, Router, select
 from kvrelay_kernels.launch import compile_only
 from kvrelay_kernels.layers import Norm, Residual
