@@ -49,7 +49,7 @@ from kvrelay_kernels.quantised.unpacking import run_scales
 
 _DEPTH = 128  # input features in a step
 _BOX_ROWS, _BOX_WORDS = 32, _DEPTH // 4  # of each half, in a block
-_EPILOGUE_BYTES = 4 << 10  # of shared memory, for each group
+_EPILOGUE_BYTES = 2 << 10  # of shared memory, through which each group transposes its results
 _MAX_STAGES = 8
 
 _ROWS, _WORDS = gl.constexpr(_BOX_ROWS), gl.constexpr(_BOX_WORDS)
