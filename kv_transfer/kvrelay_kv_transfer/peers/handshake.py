@@ -5,13 +5,13 @@ import hmac
 import secrets
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 import msgspec
 
 from kvrelay_core.config import MAX_PAGE_SIZE
-from kvrelay_core.kv_cache.layout import MAX_TABLES, CacheLayout
+from kvrelay_core.kv_cache.layout import MAX_TABLES, CacheGroup, CacheLayout
 from kvrelay_kv_transfer.sharding import KVShard
 from kvrelay_kv_transfer.transports.channel import PeerChannel
 from kvrelay_kv_transfer.transports.frames import TOKEN_BYTES, AuthProof, Hello, KVProtocolError, RefusedError
@@ -109,7 +109,12 @@ class RankTable(msgspec.Struct, frozen=True, array_like=True):
         return join_address(entry.host or split_address(dialled)[0], entry.port) if rank else dialled
 
     def encode(self) -> bytes:
-        return msgspec.json.encode(self, enc_hook=encode_range)
+        """Defaults are left out, since a peer of another release refuses a field that it does not know."""
+        ranks = []
+        for entry in self.ranks:
+            groups = list(map(_without_defaults, entry.layout.groups))
+            ranks.append((entry.host, entry.port, _without_defaults(entry.layout) | {"groups": groups}))
+        return msgspec.json.encode((self.boot_id, self.num_replicas, ranks), enc_hook=encode_range)
 
     @classmethod
     def decode(cls, data: bytes) -> "RankTable":
@@ -149,6 +154,10 @@ def encode_range(value: range) -> tuple[int, int]:
 
 def decode_range(_: type, ends: Any) -> range:
     return range(*msgspec.convert(ends, tuple[int, int]))
+
+
+def _without_defaults(value: CacheLayout | CacheGroup) -> dict[str, Any]:
+    return {f.name: own for f in fields(value) if (own := getattr(value, f.name)) != f.default}
 
 
 def _check_layout(layout: CacheLayout) -> None:

@@ -79,5 +79,5 @@ def test_a_stream_outlives_its_decode_worker(hybrid, number):
     hybrid.decode.wait_exit()
     hybrid.wait_for_lane("prefill", lambda lane: not (lane["running"] or lane["pages_in_use"]), "be idle")
     recomputed = hybrid.server.total("prefilled_tokens", "prefill") - before
-    assert recomputed == 0 if number == signal.SIGTERM else 10 < recomputed < 410
+    assert recomputed in ([0] if number == signal.SIGTERM else range(10, 410))
     assert hybrid.server.total("generated_tokens", "prefill") > 100

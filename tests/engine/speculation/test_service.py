@@ -134,4 +134,4 @@ def test_drafting_sequences_survive_a_swap_a_drain_and_a_crash(
 ):
     flags = test_families.worker_flags
     monkeypatch.setattr(test_families, "worker_flags", lambda *own: (*flags(*own), f"--speculate={setting}"))
-    test_families.test_a_family_survives_every_move_of_its_cache(family, with_mtp, oracle)
+    test_families.test_a_family_survives_every_move_of_its_cache(family, with_mtp(family), oracle)
