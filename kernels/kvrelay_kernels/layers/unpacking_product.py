@@ -104,6 +104,11 @@ class _Form:
         return cdiv(self.half, self.blocks * _BOX_ROWS)
 
     @property
+    def in_turn(self) -> bool:
+        """Whether the groups take the tensor cores in order. That slows experts and the widest tile."""
+        return not self.grouped and self.tokens < 256 and self.groups > 1
+
+    @property
     def main_tokens(self) -> int:
         """A tensor's sizes are powers of two, so a tile may have its tokens in two pieces."""
         return 1 << self.tokens.bit_length() - 1
@@ -343,6 +348,8 @@ def _inputs(buffers: gl.tuple, stage: gl.tensor, NARROW: gl.constexpr, FORM: gl.
 @gluon.jit
 def _multiply(work: gl.tuple, results: gl.tuple, GROUP: gl.constexpr, FORM: gl.constexpr) -> None:
     gdc_wait()
+    if FORM.in_turn and FORM.groups - 1 == GROUP:
+        _meet("arrive", 0)
     turn, tile = 0, gl.program_id(0)
     while tile < _count(work[3], FORM):
         turn = _multiply_tile(work, results, tile, turn, GROUP * FORM.parts, False, FORM)
@@ -351,6 +358,20 @@ def _multiply(work: gl.tuple, results: gl.tuple, GROUP: gl.constexpr, FORM: gl.c
         while tile < _count(work[4], FORM):
             turn = _multiply_tile(work, results, tile, turn, GROUP * FORM.parts, True, FORM)
             tile += gl.num_programs(0)
+    if FORM.in_turn and GROUP == 0:
+        _meet("sync", 0)  # so that no barrier is left half full
+
+
+@gluon.jit
+def _meet(ACTION: gl.constexpr, GROUP: gl.constexpr) -> None:
+    """A group waits at its barrier ("sync") until the one before has started its products ("arrive")."""
+    gl.inline_asm_elementwise(_barrier_code(ACTION, GROUP), "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def _barrier_code(action: str, group: int) -> str:
+    """These are the last four of the 16. Triton numbers its own from 0, with at most one for each role."""
+    return f"bar.{action} {12 + group}, 256; mov.b32 $0, 0;"
 
 
 @gluon.jit
@@ -386,11 +407,15 @@ def _multiply_tile(
         products, operands = (), ()  # type: gl.tuple, gl.tuple
         for part in gl.static_range(gl.constexpr(FORM.parts)):
             weights = _unpack(buffers, stage * FORM.blocks + BLOCK + part, FORM)
+            if FORM.in_turn and part == 0:
+                _meet("sync", BLOCK // FORM.parts)
             for piece in gl.static_range(PIECES):
                 before = sums[part * PIECES + piece]
                 left = gl.convert_layout(weights, gl.DotOperandLayout(0, before.type.layout, 2), True)
                 products += (warpgroup_mma(left, values[piece].permute((1, 0)), before, is_async=True),)
                 operands += (left,)
+        if FORM.in_turn:
+            _meet("arrive", (BLOCK // FORM.parts + 1) % FORM.groups)
         # The wait names the unpacked weights, whose registers must stay untouched until then.
         sums = warpgroup_mma_wait(0, products + operands)[: FORM.parts * PIECES]
         release(ring, turn)
