@@ -3,7 +3,8 @@
 Four warps fetch entries a step ahead, one by one, so that they may lie anywhere.
 
 The sums of 64 rows fill the registers of two groups of four warps. Triton would have both groups compute
-every score. Here each scores half of a step's keys, and then sums half of the latent over all of them.
+every score. Here each scores half of a step's keys, and then sums half of the latent over all of them. The
+fetching warps widen FP8 entries for them, unless an indexer chose the entries.
 
 The tensor cores take no fewer than 64 of the left operand. So for 16 or 32 rows, one group computes the
 transposes, with the keys on the left. With FP8 entries an SM then has two programs, so that one
@@ -32,7 +33,7 @@ from kvrelay_kernels.hopper import (
     reinterpret,
     release,
 )
-from kvrelay_kernels.latent import fp8_hopper
+from kvrelay_kernels.latent import fp8_hopper, widening_hopper
 from kvrelay_kernels.latent.absorbed import LN_2, UNSPECIALISED, entries_at, slots_at
 from kvrelay_kernels.latent.shares import conclude, load_four, part_of
 
@@ -91,17 +92,30 @@ def _fetch(
     queries, rope_queries, entries, rope_keys = buffers
     ROWS: gl.constexpr = rope_queries.shape[1]
     KEYS: gl.constexpr = rope_keys.shape[1]
-    ENTRY: gl.constexpr = entries[0].shape[2] + rope_keys.shape[2]
+    LATENT: gl.constexpr = entries[0].shape[2]
+    ENTRY: gl.constexpr = LATENT + rope_keys.shape[2]
+    WIDENS: gl.constexpr = pages.dtype.element_ty != rope_keys.dtype
     keys = gl.arange(0, KEYS, gl.SliceLayout(1, _coalesced(pages.dtype.element_ty.primitive_bitwidth, 4)))
     turn = 0
     for group in range(work[-2], work[-1]):
         begin, stop, _, token, count, table, end = _begin(work, group, RUN, SPARSE)
+        if WIDENS:
+            last = gl.minimum(end, stop * KEYS)
+            for ahead in gl.static_range(widening_hopper.STEPS_AHEAD):
+                first = (begin + ahead) * KEYS
+                widening_hopper.prefetch(pages, page_stride, table, first, last, KEYS, ENTRY, PAGE_SIZE)
         for step in range(begin, stop):
             slots = slots_at(table, step * KEYS + keys, end, PAGE_SIZE, SPARSE)
             if turn == 0:  # the plan and the page tables were complete before this launch began
                 gdc_wait()
             sources = entries_at(pages, page_stride, slots, PAGE_SIZE, ENTRY)
-            _fetch_rows(entries, rope_keys, turn, sources, slots >= 0)
+            if WIDENS:
+                parts, rope = widening_hopper.load(sources, slots >= 0, LATENT, ENTRY - LATENT)
+                later = (step + widening_hopper.STEPS_AHEAD) * KEYS
+                widening_hopper.prefetch(pages, page_stride, table, later, last, KEYS, ENTRY, PAGE_SIZE)
+                widening_hopper.widen(entries, rope_keys, turn, parts, rope)
+            else:
+                _fetch_rows(entries, rope_keys, turn, sources, slots >= 0)
             turn += 1
             if step == begin:  # second, since the last group's queries are in use to its end
                 rows = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, _coalesced(16, 4)))
@@ -226,6 +240,112 @@ def _compute(
 
 
 @gluon.jit
+def _start_scores(buffers: gl.tuple, turn: gl.tensor, queries: gl.tuple, blank: gl.tensor) -> gl.tensor:
+    latents, rope_keys = receive(buffers[2], turn), buffers[3].index(turn % 2)
+    fence_async_shared()
+    scores = warpgroup_mma(queries[0], latents.permute((1, 0)), blank, use_acc=False, is_async=True)
+    return warpgroup_mma(queries[1], rope_keys.permute((1, 0)), scores, is_async=True)
+
+
+@gluon.jit
+def _sum_in_threads(weights: gl.tensor) -> gl.tensor:
+    """[rows, keys] to a column for each of a row's eight threads, which add theirs up only at the end."""
+    ROWS: gl.constexpr = weights.shape[0]
+    by_thread = weights.reshape([ROWS, 2, weights.shape[1] // 16, 4, 2])
+    return gl.sum(gl.sum(by_thread, 4), 2).reshape([ROWS, 8])
+
+
+@gluon.jit
+def _weigh(
+    scores: gl.tensor, seen: gl.tensor, peak: gl.tensor, weight: gl.tensor, scale: gl.tensor
+) -> gl.tuple:
+    scores = gl.where(seen, scores, float("-inf"))
+    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+    weights, decay = gl.exp2(scores * scale - new_peak[:, None]), gl.exp2(peak - new_peak)
+    added = _sum_in_threads(weights)
+    decayed = weight * gl.convert_layout(decay, gl.SliceLayout(1, added.type.layout))[:, None]
+    return new_peak, decayed + added, weights, decay
+
+
+@gluon.jit
+def _stage_sums(
+    shared_weights: gl.shared_memory_descriptor, weights: gl.tensor, total: gl.tensor, decay: gl.tensor
+) -> gl.tensor:
+    """Gives both groups all of the weights, and returns the decayed sums."""
+    shared_weights.store(weights.to(shared_weights.dtype))
+    total *= gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None]
+    fence_async_shared()
+    barrier()
+    return total
+
+
+@gluon.jit
+def _finish_sums(summing: gl.tensor, entries: gl.tuple, turn: gl.tensor) -> gl.tensor:
+    total = warpgroup_mma_wait(0, [summing])
+    barrier()
+    release(entries, turn)
+    return total
+
+
+@gluon.jit
+def _compute_widened(
+    buffers: gl.tuple,
+    work: gl.tuple,
+    output: gl.tensor,
+    log_sums: gl.tensor,
+    scale: gl.tensor,
+    NUM_HEADS: gl.constexpr,
+    RUN: gl.constexpr,
+    SPARSE: gl.constexpr,
+) -> None:
+    """As `_compute`, but a step's softmax runs beside the sums of the step before.
+
+    That keeps both buffers in use, so it pays only if the next entries wait in registers.
+    """
+    queries, rope_queries, entries, rope_entries = buffers
+    result = queries[0].index(0)
+    ROWS: gl.constexpr = result.shape[0]
+    LATENT: gl.constexpr = result.shape[1]
+    KEYS: gl.constexpr = rope_entries.shape[1]
+    SCORES: gl.constexpr = _halves(KEYS)
+    TOTAL: gl.constexpr = _halves(LATENT)
+    shared_weights = gl.allocate_shared_memory(rope_entries.dtype, [ROWS, KEYS], _SHARED)
+    rows = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    keys = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :]
+    blank = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
+    turn = 0
+    for group in range(work[-2], work[-1]):
+        begin, stop, target, token, count, _, _ = _begin(work, group, RUN, SPARSE)
+        num_rows = count * NUM_HEADS
+        row_ends = gl.load(work[3] + token + rows // NUM_HEADS, rows < num_rows, 0)[:, None]
+        receive(queries, group - work[-2])
+        own = _prepare_queries(result, rope_queries.index(0), True)
+        fence_async_shared()
+        barrier()
+        peak = gl.full([ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORES))
+        weight = _sum_in_threads(blank)
+        total = gl.zeros([ROWS, LATENT], gl.float32, TOTAL)
+        scores = warpgroup_mma_wait(0, [_start_scores(buffers, turn, own, blank)])
+        peak, weight, weights, decay = _weigh(scores, keys + begin * KEYS < row_ends, peak, weight, scale)
+        total = _stage_sums(shared_weights, weights, total, decay)
+        for step in range(begin + 1, stop):
+            seen, scoring = keys + step * KEYS < row_ends, _start_scores(buffers, turn + 1, own, blank)
+            summing = warpgroup_mma(shared_weights, entries[0].index(turn % 2), total, is_async=True)
+            peak, weight, weights, decay = _weigh(warpgroup_mma_wait(1, [scoring]), seen, peak, weight, scale)
+            total = _stage_sums(shared_weights, weights, _finish_sums(summing, entries, turn), decay)
+            turn += 1
+        summing = warpgroup_mma(shared_weights, entries[0].index(turn % 2), total, is_async=True)
+        total = _finish_sums(summing, entries, turn)
+        turn += 1
+
+        inverse, log_sum = conclude(peak * LN_2, gl.convert_layout(gl.sum(weight, 1), peak.type.layout))
+        result.store((total * gl.convert_layout(inverse, gl.SliceLayout(1, TOTAL))[:, None]).to(result.dtype))
+        gl.store(log_sums + target * NUM_HEADS + rows, log_sum, rows < num_rows)
+        _store_result(result, output + target * NUM_HEADS * LATENT, num_rows)
+        release(queries, group - work[-2])
+
+
+@gluon.jit
 def _compute_transposed(
     buffers: gl.tuple,
     work: gl.tuple,
@@ -335,17 +455,18 @@ def attend_absorbed_on_hopper(
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
 ) -> None:
-    CACHED: gl.constexpr = pages.dtype.element_ty
     FP8: gl.constexpr = pages.dtype.element_ty == gl.uint8
-    LANDED: gl.constexpr = _SHARED_BYTES if FP8 else _SHARED
+    WIDENED: gl.constexpr = FP8 and ROWS == 64 and not SPARSE  # by the fetching warps
+    FETCHED: gl.constexpr = gl.float16 if WIDENED else pages.dtype.element_ty
+    LANDED: gl.constexpr = _SHARED_BYTES if FP8 and not WIDENED else _SHARED
     QUERIES: gl.constexpr = 1 if ROWS == 64 or (FP8 and ROWS == 32) else 2  # as many as there is room for
     buffers = (
         make_ring(
             gl.allocate_shared_memory(query.dtype.element_ty, [QUERIES, ROWS, LATENT], _SHARED), 1, QUERIES
         ),
         gl.allocate_shared_memory(query.dtype.element_ty, [QUERIES, ROWS, ROPE], _SHARED),
-        make_ring(gl.allocate_shared_memory(CACHED, [2, KEYS, LATENT], LANDED), 1, 2),
-        gl.allocate_shared_memory(CACHED, [2, KEYS, ROPE], LANDED),
+        make_ring(gl.allocate_shared_memory(FETCHED, [2, KEYS, LATENT], LANDED), 1, 2),
+        gl.allocate_shared_memory(FETCHED, [2, KEYS, ROPE], LANDED),
     )
     gdc_launch_dependents()
     if SPARSE:
@@ -366,11 +487,11 @@ def attend_absorbed_on_hopper(
     gl.warp_specialize(
         [
             (
-                _compute if ROWS == 64 else _compute_transposed,
+                _compute_widened if WIDENED else _compute if ROWS == 64 else _compute_transposed,
                 (buffers, work, output, log_sums, scale, NUM_HEADS, RUN, SPARSE),
             ),
             (_fetch, (buffers, work, query, pages, page_stride, NUM_HEADS, RUN, PAGE_SIZE, SPARSE)),
         ],
         worker_num_warps=[4],
-        worker_num_regs=[40 if ROWS == 64 else 24 if FP8 else 128],
+        worker_num_regs=[104 if WIDENED else 40 if ROWS == 64 else 24 if FP8 else 128],
     )
