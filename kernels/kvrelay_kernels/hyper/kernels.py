@@ -12,8 +12,8 @@ from kvrelay_kernels.launch import cdiv, launch, next_power_of_2
 from kvrelay_kernels.layers import Residual
 
 # The projection has so few rows that a small step keeps the card busy only if programs share each sum.
-_PART_FEATURES = 512
-_PROJECTED_TOKENS, _PROJECTED_DEPTH = 32, 128
+_PART_BYTES = 512  # of a token's streams
+_PROJECTED_TOKENS = 32
 _FEATURES = 1024  # of each stream, for a program that reads or writes them
 
 
@@ -45,7 +45,8 @@ class TritonHyper:
 
 def _read(streams: Tensor, weights: HyperWeights, outputs: Tensor | None, shares: Tensor | None) -> Tensor:
     config, (num_tokens, width), num_logits = weights.config, streams.shape, len(weights.base)
-    num_parts, columns = cdiv(width, _PART_FEATURES), padded(num_logits + 1)
+    part = _PART_BYTES // streams.itemsize
+    num_parts, columns = cdiv(width, part), padded(num_logits + 1)
     sums = streams.new_empty(num_tokens, num_parts, columns, dtype=torch.float32)
     launch(
         _project_streams,
@@ -54,9 +55,8 @@ def _read(streams: Tensor, weights: HyperWeights, outputs: Tensor | None, shares
         WIDTH=width,
         NUM_LOGITS=num_logits,
         COLUMNS=columns,
-        PART=min(_PART_FEATURES, width),
+        PART=part,
         TOKENS=_PROJECTED_TOKENS,
-        DEPTH=_PROJECTED_DEPTH,
         # 16-bit streams are exact in TF32, and the weights keep three more bits than in bfloat16.
         PRECISION="ieee" if streams.itemsize == 4 else "tf32",
         **dependent_launch_options(),
@@ -92,42 +92,45 @@ def _project_streams(
     COLUMNS: tl.constexpr,
     PART: tl.constexpr,
     TOKENS: tl.constexpr,
-    DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """For a part of some tokens' features: their products with each row, and then their sum of squares."""
     part, columns = tl.program_id(0), tl.arange(0, COLUMNS)[None, :]
     tokens = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    total, squares = tl.zeros((TOKENS, COLUMNS), tl.float32), tl.zeros((TOKENS, DEPTH), tl.float32)
+    features = part * PART + tl.arange(0, PART)
+    down, across = features[:, None], features[None, :]
+    right = tl.load(projection + columns * WIDTH + down, (columns < NUM_LOGITS) & (down < WIDTH), 0.0)
     wait_for_inputs(DEPENDENT)
-    for first in tl.static_range(0, PART, DEPTH):
-        features = part * PART + first + tl.arange(0, DEPTH)
-        inside = features < WIDTH
-        left = tl.load(
-            streams + tokens * WIDTH + features[None, :], (tokens < num_tokens) & inside[None, :], 0.0
-        )
-        right = tl.load(
-            projection + columns * WIDTH + features[:, None], (columns < NUM_LOGITS) & inside[:, None], 0.0
-        )
-        left = left.to(tl.float32)
-        total = tl.dot(left, right, total, input_precision=PRECISION)
-        squares += left * left
-    total = tl.where(columns == NUM_LOGITS, tl.sum(squares, 1, keep_dims=True), total)
+    left = tl.load(streams + tokens * WIDTH + across, (tokens < num_tokens) & (across < WIDTH), 0.0)
+    left = left.to(tl.float32)
+    products = tl.dot(left, right, input_precision=PRECISION)
+    total = tl.where(columns == NUM_LOGITS, tl.sum(left * left, 1, keep_dims=True), products)
     tl.store(sums + (tokens * tl.num_programs(0) + part) * COLUMNS + columns, total, tokens < num_tokens)
 
 
 @triton.jit
-def _logits(
-    parts: tl.tensor,
-    is_part: tl.tensor,
-    base: tl.tensor,
-    factor: tl.tensor,
-    columns: tl.tensor,
-    inside: tl.tensor,
-) -> tl.tensor:
-    products = tl.load(parts[:, None] + columns[None, :], is_part[:, None] & inside[None, :], 0.0)
-    return tl.sum(products, 0) * factor + tl.load(base + columns, inside, 0.0)
+def _pick(logits: tl.tensor, index: tl.constexpr, each: tl.tensor, STREAMS: tl.constexpr) -> tl.tensor:
+    """The logits come in runs of one for each stream. This is the run of that index."""
+    return tl.gather(logits, index * STREAMS + tl.minimum(each, STREAMS - 1), 0)
+
+
+@triton.jit
+def _normalise_columns(rows: tl.tuple, eps: tl.tensor) -> tl.tuple:
+    total = tl.zeros_like(rows[0])
+    for index in tl.static_range(len(rows)):
+        total += rows[index]
+    factor = 1 / (total + eps)
+    return [row * factor for row in rows]
+
+
+@triton.jit
+def _sinkhorn(rows: tl.tuple, eps: tl.tensor, ITERATIONS: tl.constexpr) -> tl.tuple:
+    """Each row is a vector of its own. As one tile they would span warps, with barriers in every turn."""
+    rows = _normalise_columns(rows, eps)
+    for _ in range(ITERATIONS - 1):
+        rows = _normalise_columns([row / (tl.sum(row) + eps) for row in rows], eps)
+    return rows
 
 
 @triton.jit
@@ -154,34 +157,40 @@ def _read_streams(
 ) -> None:
     """A token's programs each collapse some features. With `shares`, one more works those out meanwhile."""
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * FEATURES
-    each, numbers = tl.arange(0, TILE_STREAMS), tl.arange(0, TILE_PARTS)
-    real, is_part, parts = each < STREAMS, numbers < NUM_PARTS, sums + (token * NUM_PARTS + numbers) * COLUMNS
+    each, numbers, columns = (
+        tl.arange(0, TILE_STREAMS),
+        tl.arange(0, TILE_PARTS)[:, None],
+        tl.arange(0, COLUMNS),
+    )
+    real, features = each < STREAMS, first + tl.arange(0, FEATURES)
+    scales = tl.load(scale + tl.minimum(columns // STREAMS, 2), columns < NUM_LOGITS, 0.0)
+    bases = tl.load(base + columns, columns < NUM_LOGITS, 0.0)
     wait_for_inputs(DEPENDENT)
-    spread = tl.rsqrt(tl.sum(tl.load(parts + NUM_LOGITS, is_part, 0.0)) / (STREAMS * SIZE) + norm_eps)
+    cells = streams + (token * STREAMS + each[:, None]) * SIZE + features[None, :]
+    values = tl.load(cells, real[:, None] & (features[None, :] < SIZE), 0.0)
+    parts = tl.load(
+        sums + (token * NUM_PARTS + numbers) * COLUMNS + columns[None, :], numbers < NUM_PARTS, 0.0
+    )
+    products = tl.sum(parts, 0)
+    squares = tl.sum(tl.where(columns == NUM_LOGITS, products, 0.0))
+    logits = products * tl.rsqrt(squares / (STREAMS * SIZE) + norm_eps) * scales + bases
     if first < SIZE:
-        features = first + tl.arange(0, FEATURES)
-        cells = streams + (token * STREAMS + each[:, None]) * SIZE + features[None, :]
-        values = tl.load(cells, real[:, None] & (features[None, :] < SIZE), 0.0).to(tl.float32)
-        gates = tl.sigmoid(_logits(parts, is_part, base, spread * tl.load(scale), each, real)) + eps
-        tl.store(inputs + token * SIZE + features, tl.sum(values * gates[:, None], 0), features < SIZE)
+        gates = tl.sigmoid(_pick(logits, 0, each, STREAMS)) + eps
+        collapsed = tl.sum(values.to(tl.float32) * gates[:, None], 0)
+        tl.store(inputs + token * SIZE + features, collapsed, features < SIZE)
         if outputs is not None:
             tl.store(outputs + token * SIZE + features, 0.0, features < SIZE)
     elif shares is not None:
-        own = shares + token * (1 + STREAMS) * STREAMS
-        written = _logits(parts, is_part, base, spread * tl.load(scale + 1), STREAMS + each, real)
-        tl.store(own + each, 2 * tl.sigmoid(written), real)
-
-        pairs, inside = each[:, None] * STREAMS + each[None, :], real[:, None] & real[None, :]
-        columns, factor = 2 * STREAMS + tl.ravel(pairs), spread * tl.load(scale + 2)
-        mixed = _logits(parts, is_part, base, factor, columns, tl.ravel(inside)).reshape(pairs.shape)
-        mixed = tl.where(real[None, :], mixed, float("-inf"))
-        mixed = tl.exp(mixed - tl.max(mixed, 1, keep_dims=True))
-        mixed = tl.where(inside, mixed / tl.sum(mixed, 1, keep_dims=True) + eps, 0.0)
-        mixed /= tl.sum(mixed, 0, keep_dims=True) + eps
-        for _ in range(ITERATIONS - 1):
-            mixed /= tl.sum(mixed, 1, keep_dims=True) + eps
-            mixed /= tl.sum(mixed, 0, keep_dims=True) + eps
-        tl.store(own + STREAMS + pairs, mixed, inside)
+        own = shares + token * (1 + STREAMS) * STREAMS + each
+        tl.store(own, 2 * tl.sigmoid(_pick(logits, 1, each, STREAMS)), real)
+        rows = ()  # type: tl.tuple
+        for stream in tl.static_range(STREAMS):
+            row = tl.where(real, _pick(logits, 2 + stream, each, STREAMS), float("-inf"))
+            row = tl.exp(row - tl.max(row))
+            rows += (tl.where(real, row / tl.sum(row) + eps, 0.0),)
+        rows = _sinkhorn(rows, eps, ITERATIONS)
+        for stream in tl.static_range(STREAMS):
+            tl.store(own + (1 + stream) * STREAMS, rows[stream], real)
 
 
 @triton.jit

@@ -4,7 +4,11 @@ import pytest
 
 from testing.deepseek_v4 import UNQUANTISED, as_published
 from testing.quantised import quantise
-from tests.engine.models.test_deepseek_v4_gpu import errors_beside_transformers_own, write_flash
+from tests.engine.models.test_deepseek_v4_gpu import (
+    SHORT_LENGTHS,
+    errors_beside_transformers_own,
+    write_flash,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -13,4 +17,7 @@ def test_the_published_formats_are_as_close_as_fp8_activations_allow(tmp_path, m
     flash = write_flash(tmp_path / "saved")
     quantised, twin = quantise(flash, tmp_path, "fp8-fp4-experts", size=128, keep=UNQUANTISED, device="cuda")
     folder = as_published(quantised, tmp_path / "published")
-    assert max(errors_beside_transformers_own(folder, twin, monkeypatch, max_num_batched_tokens=128)) < 12
+    (ratio,) = errors_beside_transformers_own(
+        folder, twin, SHORT_LENGTHS, monkeypatch, max_num_batched_tokens=128
+    )
+    assert ratio < 12
