@@ -14,8 +14,6 @@ from kvrelay_engine.runner.model_runner import LaunchedStep, ModelRunner
 from kvrelay_engine.sampling import GrammarMasks
 from kvrelay_engine.timeline import Timeline
 
-_LAUNCH_LEAD_S = 0.004  # enough to schedule and launch a step of several hundred sequences
-
 
 class Executor(Protocol):
     """Runs a replica's steps. Each `forward` is followed by one `sample`.
@@ -84,7 +82,7 @@ class GpuExecutor:
         return asyncio.wrap_future(self._waiter.submit(self._collect, self._forwarded, ended))
 
     def slack_s(self) -> float:
-        return self._timeline.earliest_idle_s() - _LAUNCH_LEAD_S - time.monotonic()
+        return self._timeline.next_launch_s() - time.monotonic()
 
     def is_progressing(self) -> bool:
         return self._timeline.is_on_time(time.monotonic())

@@ -7,6 +7,8 @@ from collections import deque
 _MIN_TIMED_TOKENS = 256
 # The estimate drifts up, or one step whose start was seen late would hold it down for ever.
 _DRIFT = 1.01
+# Enough to schedule and launch a step of several hundred sequences, and one that follows a small step.
+_LEAD_S, _SMALL_LEAD_S = 0.004, 0.003
 
 
 class Timeline:
@@ -15,6 +17,7 @@ class Timeline:
     def __init__(self, s_per_token: float, slowest_ratio: float) -> None:
         self._least_s_per_token = s_per_token
         self._most_s_per_token = s_per_token * slowest_ratio
+        self._least_small_s = 0.0  # what a small step takes; 0 until one has been timed
         self._sizes: deque[int] = deque()  # in tokens
         self._started_s = 0.0  # of the first step in flight
         self._lock = threading.Lock()
@@ -27,15 +30,21 @@ class Timeline:
 
     def end(self, now_s: float) -> None:
         with self._lock:
-            num_tokens = self._sizes.popleft()
+            num_tokens, took_s = self._sizes.popleft(), now_s - self._started_s
             if num_tokens >= _MIN_TIMED_TOKENS:
-                measured = (now_s - self._started_s) / num_tokens
-                self._least_s_per_token = min(measured, self._least_s_per_token * _DRIFT)
+                self._least_s_per_token = min(took_s / num_tokens, self._least_s_per_token * _DRIFT)
+            elif num_tokens:
+                self._least_small_s = min(took_s, self._least_small_s * _DRIFT or took_s)
             self._started_s = now_s
 
-    def earliest_idle_s(self) -> float:
+    def next_launch_s(self) -> float:
+        """The latest time to prepare another step, if the device is not to stand idle."""
         with self._lock:
-            return self._started_s + sum(self._sizes) * self._least_s_per_token
+            num_tokens = sum(self._sizes)
+            wait_s = num_tokens * self._least_s_per_token - _LEAD_S
+            if 0 < num_tokens < _MIN_TIMED_TOKENS:  # at most half, since its sequences may just have left
+                wait_s = max(wait_s, min(self._least_small_s / 2, self._least_small_s - _SMALL_LEAD_S))
+            return self._started_s + wait_s
 
     def is_on_time(self, now_s: float) -> bool:
         with self._lock:
