@@ -33,6 +33,9 @@ class PrefillPolicy:
         return sorted(sequences, key=deadline)
 
     def step_tokens(self, load: StepLoad) -> int:
+        if load.has_experts and not load.num_decoding:
+            # Each expert gets few of the tokens, so a smaller step wastes the card and can outrun the host.
+            return load.max_step_tokens
         excess = load.backlog_tokens - _TOLERATED_BACKLOG_STEPS * load.max_step_tokens
         least = _TILE_TOKENS if load.num_decoding else _EFFICIENT_TOKENS
         chunks = max(least, _CHUNK_TOKENS_PER_STREAM * load.num_decoding, excess // _STEPS_TO_CLEAR_EXCESS)

@@ -21,6 +21,7 @@ def prompt(num_tokens, admitted_s, priority=0):
 def test_a_long_prompt_takes_small_steps_only_beside_running_streams():
     size = PrefillPolicy().step_tokens
     assert size(StepLoad(num_decoding=0, backlog_tokens=16000, max_step_tokens=8192)) == 2048
+    assert size(StepLoad(0, 16000, 8192, has_experts=True)) == 8192
     assert size(StepLoad(num_decoding=30, backlog_tokens=16000, max_step_tokens=8192)) == 512
     for serves_agents, has_experts, expected in [(True, False, 512), (False, True, 512), (True, True, 2048)]:
         assert size(StepLoad(30, 16000, 8192, serves_agents, has_experts)) == expected
