@@ -24,12 +24,11 @@ class EngineCore:
         connectors: Sequence[Connector],  # one for each replica
         *,
         max_steps_in_flight: int = 1,
-        shares_experts: bool = False,
     ) -> None:
         self.schedulers = [Scheduler(config, policies, connector) for connector in connectors]
         replicas = range(len(connectors))
         # The replicas that step together.
-        self.step_groups = [list(replicas)] if shares_experts else [[replica] for replica in replicas]
+        self.step_groups = [list(replicas)] if config.shares_experts else [[replica] for replica in replicas]
         self.in_flight: list[deque[Step]] = [deque() for _ in replicas]
         self._max_steps_in_flight = max_steps_in_flight
         self._balancer = ReplicaBalancer(self.schedulers, config.max_num_seqs)

@@ -33,7 +33,7 @@ class PrefillPolicy:
         return sorted(sequences, key=deadline)
 
     def step_tokens(self, load: StepLoad) -> int:
-        if load.has_experts and not load.num_decoding:
+        if load.has_experts and not (load.num_decoding or load.holds_up_others):
             # Each expert gets few of the tokens, so a smaller step wastes the card and can outrun the host.
             return load.max_step_tokens
         excess = load.backlog_tokens - _TOLERATED_BACKLOG_STEPS * load.max_step_tokens

@@ -92,7 +92,6 @@ class Worker:
             policies,
             self._connectors,
             max_steps_in_flight=config.engine.pipeline_parallel_size + config.engine.async_scheduling,
-            shares_experts=config.engine.expert_parallel,
         )
         self._sessions = Sessions(self._cache_reporter())
         num_drafts = engine.limits.speculation.num_drafts if engine.limits.speculation else 0
@@ -171,6 +170,7 @@ class Worker:
             num_stages=self._config.engine.pipeline_parallel_size,
             speculation=limits.speculation,
             has_experts=self._engine.has_experts,
+            shares_experts=self._config.engine.expert_parallel and self._config.engine.data_parallel_size > 1,
         )
 
     def _info(self) -> pb.WorkerInfo:

@@ -31,6 +31,7 @@ class SchedulerConfig:
     num_stages: int = 1  # of the pipeline
     speculation: Speculation | None = None
     has_experts: bool = False
+    shares_experts: bool = False  # with other replicas, which then wait for each of its steps
 
     @property
     def key_lookahead(self) -> int:

@@ -15,6 +15,7 @@ class StepLoad:
     max_step_tokens: int
     serves_agents: bool = False  # most decoding rows are turns that came too quickly to be a person's
     has_experts: bool = False
+    holds_up_others: bool = False  # other stages, replicas or streams may wait for this step
 
 
 class SchedulingPolicy(Protocol):

@@ -295,7 +295,11 @@ class Scheduler:
         if unfinished:
             backlog_tokens = sum(sequence.num_unscheduled for sequence in unfinished)
             serves_agents = 2 * sum(sequence.came_quickly for sequence in decodes) > len(decodes)
-            load = StepLoad(plan.num_tokens, backlog_tokens, limit, serves_agents, config.has_experts)
+            has_streams = any(s.decoding and s.num_scheduled + 1 < s.final_length for s in self.running)
+            holds_up_others = has_streams or config.num_stages > 1 or config.shares_experts
+            load = StepLoad(
+                plan.num_tokens, backlog_tokens, limit, serves_agents, config.has_experts, holds_up_others
+            )
             budget = self._prompt_policy.step_tokens(load) - load.num_decoding
             unfinished, budget = self.urgency.limit_chunks(unfinished, budget)
             budget = max(1, min(budget, limit - load.num_decoding))
