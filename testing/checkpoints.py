@@ -357,9 +357,9 @@ def write_checkpoint(
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         fields, kind = copy.deepcopy(_SHAPE | spec.config | config), AutoModelForCausalLM
-        if "layers_block_type" in fields and "num_hidden_layers" in config:  # its length is what counts
-            kinds = fields["layers_block_type"]
-            fields["layers_block_type"] = list(islice(cycle(kinds), config["num_hidden_layers"]))
+        for name in ("layer_types", "layers_block_type"):  # a family's list repeats for other depths
+            if name in fields and name not in config and "num_hidden_layers" in config:
+                fields[name] = list(islice(cycle(fields[name]), config["num_hidden_layers"]))
         if spec.multimodal:
             tied, kind = fields["tie_word_embeddings"], AutoModelForImageTextToText
             fields = {"text_config": fields, "tie_word_embeddings": tied, **copy.deepcopy(spec.wrapper)}

@@ -46,6 +46,7 @@ def warm_up(server, decode, route):
         time.sleep(0.1)
         return decode.received_bytes(route) > before
 
+    decode.process.wait_ready()  # this says why, if it has exited
     wait_until(hand_off)
 
 

@@ -19,7 +19,8 @@ from torch.nn import functional
 
 # What the published checkpoints leave alone: routers, gates and other thin matrices.
 _KEPT = (
-    r"\.(gate|shared_expert_gate|router(\.layer)?|in_proj_(ba|a|b)|weights_proj|eh_proj|embed_tokens|head)$"
+    r"\.(gate|shared_expert_gate|router(\.layer|\.proj)?|in_proj_(ba|a|b)|weights_proj|eh_proj"
+    r"|embed_tokens|head)$"
 )
 STATIC_SCALE = 0.01
 E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0

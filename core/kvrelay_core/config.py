@@ -1,7 +1,7 @@
 """Typed settings. The command line is parsed into these once, and they are passed down."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -102,6 +102,7 @@ class EngineConfig:
 
     device: DeviceName = "auto"
     dtype: DTypeName = "auto"
+    _: KW_ONLY
     model_impl: ModelImplName = "auto"  # auto: transformers' modules if there is no native family
     max_model_len: int | None = None
     max_num_seqs: int | None = None

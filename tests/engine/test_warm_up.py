@@ -58,6 +58,8 @@ def list_variants(folder, speculation):
 def list_variants_of_each(cases):
     # This fills empty tensors with the largest integer, so an index that no kernel wrote is an error.
     torch.use_deterministic_algorithms(True)
+    # Triton describes each launch for its hook in JSON, which cannot hold an Activation.
+    triton.runtime.jit.serialize_specialization_data = lambda *_: ""
     return {name: list_variants(*case) for name, case in cases.items()}
 
 

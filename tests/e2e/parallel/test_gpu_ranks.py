@@ -40,7 +40,8 @@ LAYOUTS = {
 
 
 def one_rank(folder):
-    config = EngineConfig(DEVICE, "bfloat16", 512, 4, 32, kv_cache_bytes=64 << 20)
+    limits = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 32}
+    config = EngineConfig(DEVICE, "bfloat16", kv_cache_bytes=64 << 20, **limits)
     engine = start_engine(ModelSource("tiny", folder, ""), config)
     return BareEngine(engine.executor, engine.limits, engine.layout)
 

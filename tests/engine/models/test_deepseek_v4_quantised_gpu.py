@@ -20,4 +20,4 @@ def test_the_published_formats_are_as_close_as_fp8_activations_allow(tmp_path, m
     (ratio,) = errors_beside_transformers_own(
         folder, twin, SHORT_LENGTHS, monkeypatch, max_num_batched_tokens=128
     )
-    assert ratio < 12
+    assert ratio < 6

@@ -46,7 +46,7 @@ def test_formats_match_their_twins_whole_and_sharded(checkpoint, oracle, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format_name", ["fp8", "gptq-act-order", "awq", "w4a16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])  # it has MXFP4 alone
 def test_every_family_can_be_quantised_and_sharded(checkpoint, oracle, tmp_path, family, format_name):
     quantised, twin = quantise(checkpoint(family), tmp_path, format_name)
     assert_like_twin(quantised, oracle(twin), tensor_parallel_size=2)
