@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 _TRIM_AFTER_BYTES = 8 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 
 
 def memory_limit_bytes(root: Path = Path("/")) -> int:
@@ -30,11 +31,15 @@ def resident_bytes() -> int:
 
 async def return_freed_memory(period_s: float = 5.0) -> None:
     """Trims the heap whenever the process has grown. glibc would keep what a burst of large bodies freed."""
-    trim, trimmed_bytes = ctypes.CDLL(None).malloc_trim, resident_bytes()
+    libc, trimmed_bytes = ctypes.CDLL(None), resident_bytes()
+    # A trim spares the end of each thread's heap. That shrinks only past a threshold, which glibc would
+    # raise to twice the largest body.
+    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 20)
+    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     while True:
         await asyncio.sleep(period_s)
         if resident_bytes() > trimmed_bytes + _TRIM_AFTER_BYTES:
-            await asyncio.to_thread(trim, 0)
+            await asyncio.to_thread(libc.malloc_trim, 0)
             # It rises slowly, so that a trim in the midst of a burst is followed by one after it.
             trimmed_bytes = min(resident_bytes(), trimmed_bytes + _TRIM_AFTER_BYTES // 8)
 
