@@ -34,7 +34,8 @@ MODES = [KernelMode.REFERENCE, KernelMode.FAST]
 def admitted(histories, device, mode):
     hardware = EngineHardware(device, torch.float32, mode)
     inputs = StepInputs(LIMITS, hardware)
-    model = SimpleNamespace(draft_model=None, config=SimpleNamespace(hidden_size=8, num_layers=1))
+    config = SimpleNamespace(residual_size=8, num_layers=1, joined_layers=())
+    model = SimpleNamespace(draft_model=None, config=config)
     target = DraftTarget(model, None, inputs, None, None, LIMITS, hardware)
     speculator = Speculator(LIMITS.speculation, target, Mesh())
     admissions = [

@@ -106,6 +106,6 @@ def test_a_rank_table_is_written_as_in_version_2():
         b'"page_bytes":1536,"recurrent":false,"planes":2,"first_token":1,"token_stride":2}],'
         b'"page_size":16,"num_pages":12,"num_snapshots":3}]]]'
     )
-    # Fields have only been added since, and a reader ignores those that it does not know.
-    assert table.encode().replace(b',"table":0', b"").replace(b',"window":null', b"") == written
+    # A reader fills in a default, but refuses a field that it does not know.
+    assert table.encode() == written.replace(b',"recurrent":false', b"")
     assert RankTable.decode(written) == table

@@ -102,7 +102,7 @@ def test_rejected_drafts_leave_no_trace(published, oracle):
 
 def test_draft_logits_are_as_published_after_accepted_drafts_and_a_prefix_hit(published):
     rig, expected, prompt = Rig(published, MTP, padded=True), PublishedMtp(published), random_prompt(56)
-    assert_as_in_the_paper(expected, draft_logits(rig, [prompt], 12, temperature=6.0))
+    assert_as_in_the_paper(expected, draft_logits(rig, [prompt], 12, temperature=2.0))
     rig.assert_some_drafts_were_accepted_and_some_rejected()
 
     computed = rig.total("prefilled_tokens")
