@@ -76,12 +76,25 @@ def test_disturbances_go_on_until_the_streams_have_run(monkeypatch):
     monkeypatch.setattr(disturber, "_BETWEEN_S", (0, 0))
     monkeypatch.setattr(disturber, "_FREEZE_S", 0)
     monkeypatch.setattr(disturber, "_NOTICE_S", 0)
+    monkeypatch.setattr(disturber, "_WAIT_FOR_WORK_S", 0)
     workers = [Mock(role=role, is_disturbed=False) for role in ("prefill", "decode") * 2]
-    subject = disturber.Disturber(AsyncMock(workers=workers, links=[]), 0, 1)
+    fleet = AsyncMock(workers=workers, links=[])
+    fleet.client.workers.return_value = []
+    subject = disturber.Disturber(fleet, 0, 1)
     asyncio.run(subject.run(2, wants_more=lambda: subject.counts.total() < 24))
     assert subject.counts.total() == 24
     assert [worker.restart.called for worker in workers] == [w not in subject.spared for w in workers]
     assert {worker.role for worker in subject.spared} == {"prefill", "decode"}
+
+
+def test_a_kill_waits_for_a_worker_that_has_streams(monkeypatch):
+    monkeypatch.setattr(disturber, "_BETWEEN_S", (0, 0))
+    workers = [Mock(role="decode", is_disturbed=False) for _ in range(4)]
+    fleet = AsyncMock(workers=workers, links=[])
+    idle = [{"pid": worker.child.process.pid, "running": 0} for worker in workers]
+    fleet.client.workers.side_effect = [idle, idle, [*idle[:3], idle[3] | {"running": 5}]]
+    asyncio.run(disturber.Disturber(fleet, 0, 1).run(1, wants_more=lambda: False))
+    assert [worker.restart.called for worker in workers] == [False, False, False, True]
 
 
 @pytest.mark.slow

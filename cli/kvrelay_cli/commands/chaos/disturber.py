@@ -19,6 +19,7 @@ _THROTTLED_EVERY = 3
 _FREEZE_S = 6.0  # longer than the router's patience
 _NOTICE_S = 15.0  # from SIGTERM to SIGKILL
 _BETWEEN_S = (0.5, 2.0)
+_WAIT_FOR_WORK_S = 15.0
 _POLL_S = 0.05
 
 
@@ -51,7 +52,7 @@ class Disturber:
                     self.spared = self._one_of_each_role()
                 self._throttle(number % _THROTTLED_EVERY == 0)
                 await asyncio.sleep(self._rng.uniform(*_BETWEEN_S))
-                victims = self._choose(kind, "decode" if number % 2 else "prefill")
+                victims = await self._choose(kind, "decode" if number % 2 else "prefill")
                 logger.info("Disturbance %d: %s %s", number, kind, " and ".join(v.role for v in victims))
                 pending |= {asyncio.create_task(self._disturb(kind, victim)) for victim in victims}
             await _settle(pending, 0)
@@ -72,13 +73,24 @@ class Disturber:
         by_role = ([w for w in self._fleet.workers if w.role == role] for role in ("prefill", "decode"))
         return [min(peers, key=lambda worker: worker.is_disturbed) for peers in by_role if len(peers) > 1]
 
-    def _choose(self, kind: str, role: str) -> list[LocalProcess]:
+    async def _choose(self, kind: str, role: str) -> list[LocalProcess]:
         workers = self._fleet.workers
         spared = self.spared if self.spared and kind != "freeze" else []
         calm = [worker for worker in workers if not worker.is_disturbed and worker not in spared]
         if kind == "reclaim":
             return self._rng.sample(calm, len(workers) // 2)
-        return [self._rng.choice([worker for worker in calm if worker.role == role] or calm)]
+        candidates = [worker for worker in calm if worker.role == role] or calm
+        return [await self._busiest(candidates) if kind == "kill" else self._rng.choice(candidates)]
+
+    async def _busiest(self, candidates: list[LocalProcess]) -> LocalProcess:
+        """Waits for one to have work, since killing an idle worker interrupts no stream."""
+        deadline_s = time.monotonic() + _WAIT_FOR_WORK_S
+        while True:
+            running = {lane["pid"]: lane["running"] for lane in await self._fleet.client.workers()}
+            counts = [running.get(worker.child.process.pid, 0) for worker in candidates]
+            if any(counts) or time.monotonic() >= deadline_s:
+                return candidates[counts.index(max(counts))]
+            await asyncio.sleep(_POLL_S)
 
     def _disturb(self, kind: str, victim: LocalProcess) -> Coroutine[Any, Any, None]:
         victim.is_disturbed = True
