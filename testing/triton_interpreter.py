@@ -1,6 +1,7 @@
 """Without a GPU, this process runs Triton kernels in the interpreter. Its children do not."""
 
 import ctypes.util
+import dataclasses
 import importlib.util
 import os
 import sys
@@ -22,6 +23,7 @@ def interpret_kernels_without_a_gpu():
     del os.environ["TRITON_INTERPRET"]
     _teach_arithmetic()
     _check_numbers()
+    _skip_wasted_work()
 
 
 def _has_gpu():
@@ -48,6 +50,30 @@ def _check_numbers():
         return plain_run(kernel, *args, **options)
 
     InterpretedFunction.run = run
+
+
+def _skip_wasted_work():
+    """Half of the interpreter's time goes to overflow checks that it drops, and to patching itself again."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    plain_run, plain_patch = interpreter.InterpretedFunction.run, interpreter._patch_lang
+    patched = {}  # by module, within one launch
+
+    def run(kernel, *args, **options):
+        try:
+            return plain_run(kernel, *args, **options)
+        finally:
+            patched.clear()
+
+    def patch(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = plain_patch(function)
+        return patched[function.__module__]
+
+    interpreter.InterpretedFunction.run = run
+    interpreter._patch_lang = patch
 
 
 def _teach_arithmetic():
