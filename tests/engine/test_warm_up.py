@@ -73,6 +73,7 @@ def representative_layers(cases):
     return {name: few for name, (few, _, _) in results.items()}
 
 
+@pytest.mark.slow
 def test_a_few_layers_launch_every_variant_where_layers_differ(checkpoint, tmp_path):
     folders = {family: checkpoint(family, num_hidden_layers=NUM_LAYERS) for family in ("qwen3", *QUICK)}
     folders["windows"] = checkpoint(

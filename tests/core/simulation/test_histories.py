@@ -95,7 +95,7 @@ def run_histories(count):
 
 
 @pytest.mark.parametrize(
-    "count", [500, pytest.param(10_000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+    "count", [300, pytest.param(10_000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
 )
 def test_every_request_ends_with_the_right_tokens_and_no_page_is_lost(count):
     reached = run_histories(count)

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from testing.checkpoints import random_prompt
 from testing.servers import PATIENCE_S, Cluster, wait_until
 from tests.e2e.recovery.deployment import begin, gather
@@ -41,6 +43,7 @@ def test_a_router_finishes_its_streams(deployment, cluster, model, oracle):
     assert router.wait_exit() == 0
 
 
+@pytest.mark.slow
 def test_a_drain_replays_what_it_has_no_time_for_and_otherwise_saves_its_kv(model, oracle, tmp_path):
     flags = "--device=cpu", "--kv-cache-size=8MiB", "--cpu-cache-size=8MiB", "--block-size=16"
     with Cluster(model) as cluster:

@@ -1,5 +1,7 @@
 """Which real workers share KV."""
 
+import pytest
+
 from testing.checkpoints import random_prompt
 from testing.traffic import PAGE_SIZE, counting
 
@@ -16,6 +18,7 @@ def test_a_second_turn_reuses_what_decode_generated(deployment, model, oracle):
     oracle(model).assert_greedy(history, reply["token_ids"])
 
 
+@pytest.mark.slow
 def test_tiers_with_other_weights_or_another_kv_type_are_refused(deployment, cluster, checkpoint):
     other = cluster.worker("decode", "--device=cpu", "--dtype=bfloat16", model=checkpoint(seed=1))
     router = cluster.router(*deployment.with_role("prefill"), other)

@@ -15,7 +15,7 @@ from testing.ranks import losing_a_rank
 from testing.servers import PATIENCE_S
 from testing.traffic import undisturbed
 
-# CI scales ranks and loads down. The slow tests have the deployments' own rank counts and prompt lengths.
+# "small" scales ranks and loads down. "full" has the deployments' own rank counts and prompt lengths.
 SCALES = [pytest.param(False, id="small"), pytest.param(True, id="full", marks=pytest.mark.slow)]
 
 

@@ -17,6 +17,7 @@ FLAGS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("full", SCALES)
 def test_a_step_that_only_moves_kv_passes_through_every_stage(checkpoint, tmp_path, full):

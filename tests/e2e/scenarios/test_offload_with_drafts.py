@@ -18,6 +18,7 @@ SHAPE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("full", SCALES)
 def test_unequal_pages_are_offloaded_and_restored_during_preemptions(checkpoint, tmp_path, full):

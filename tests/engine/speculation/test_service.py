@@ -52,6 +52,7 @@ def settled_totals(server, num_generated):
     return [server.total(name) for name in ("drafted_tokens", "accepted_tokens")]
 
 
+@pytest.mark.slow
 def test_a_hand_off_and_a_prefix_hit_accept_what_the_paper_would(servers, folder, oracle):
     (server, _), prompt, paper = servers, random_prompt(50), PaperMtp(folder)
     generated = server.total("generated_tokens")

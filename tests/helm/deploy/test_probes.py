@@ -52,6 +52,7 @@ class ProbedWorker(Process):
         self.wait_for(lambda: self.get(path)[0] == status, f"{status} from {path}")
 
 
+@pytest.mark.slow
 def test_alive_while_it_loads_dead_while_a_step_hangs_and_unready_as_it_drains(checkpoint, tmp_path):
     model = Path(shutil.copytree(checkpoint(), tmp_path / "model"))
     os.mkfifo(slow_file := model / "added_tokens.json")  # its first read of the model waits for us

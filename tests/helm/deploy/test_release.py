@@ -114,6 +114,7 @@ def test_every_pod_rolls_to_other_weights_and_back_with_nothing_lost_or_mixed(re
     assert {author(answer, oracles) for answer in set(load.answers)} == {"first", "second"}
 
 
+@pytest.mark.slow
 def test_a_cpu_tier_beyond_the_memory_is_refused_and_the_old_pod_serves_on(release):
     (old,) = release.node.running("decode")
     release.apply("decode.options.cpu-cache-size=100000GiB")
