@@ -20,8 +20,8 @@ from tests.e2e import faulty_decode
 from tests.e2e.handoff.deployment import PATIENT_ROUTER
 from tests.e2e.recovery.deployment import Deployment, gather
 
-IN_CI = ["qwen3_next"]
-OTHERS = [
+FAMILIES = [
+    "qwen3_next",
     "mistral",
     "qwen3_moe",
     "granitemoe",
@@ -45,7 +45,7 @@ OTHERS = [
     "qwen3_5_moe",
 ]
 ON_TRANSFORMERS = ["olmo3", "gpt2", "mixtral"]  # windows, learned positions and experts
-OTHERS += ON_TRANSFORMERS
+FAMILIES += ON_TRANSFORMERS
 DECODE_POOL_TOKENS = 24 * PAGE_SIZE
 SWAPPED_TOKENS = 10 * PAGE_SIZE
 
@@ -151,7 +151,8 @@ def crash(deployment, victim, oracle):
     assert deployment.continuations("worker_lost") == 1
 
 
-@pytest.mark.parametrize("family", IN_CI + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_survives_every_move_of_its_cache(family, folder, oracle):
     has_only_windows = family == "mistral"
     with Cluster(folder) as cluster:
@@ -176,7 +177,7 @@ def test_a_family_survives_every_move_of_its_cache(family, folder, oracle):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", IN_CI + OTHERS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_lost_page_or_state_of_any_group_would_be_noticed(family, folder, oracle):
     flags = worker_flags(folder, DECODE_POOL_TOKENS)
     with Cluster(folder) as cluster:

@@ -69,6 +69,7 @@ def launch_gated_layer(shape, decode_tokens, modes):
             kernels.merge(context.expand(3, *context.shape), log_sums.expand(3, *log_sums.shape))
 
 
+@pytest.mark.slow
 def test_fp8_kv_compiles_for_ampere():
     shape = AttentionShape(8, 1, 256, 64, torch.bfloat16, fp8=True)
     compile_for_cards(launch_gated_layer, shape, 1, MODES[:1], capabilities=(86,))

@@ -151,6 +151,7 @@ def launch_steps():
         speculator.drafter.draft(replace(step, decode_tokens=1))
 
 
+@pytest.mark.slow
 def test_each_kernel_has_one_variant_which_compiles():
     for kernels in compile_for_cards(launch_steps, capabilities=(86, 90)).values():
         assert sorted(kernel.name for kernel in kernels) == [

@@ -15,6 +15,7 @@ def burst(count, max_tokens):
     return [Reply(prompt, max_tokens + index % 5) for index, prompt in enumerate(prompts)]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("full", SCALES)
 def test_requests_that_share_prefixes_keep_their_own_context(checkpoint, tmp_path, full):

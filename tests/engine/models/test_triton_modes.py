@@ -12,7 +12,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.mark.parametrize(
     ("family", "mode"),
-    [("qwen3", KernelMode.FAST), ("yarn", KernelMode.FAST), ("mistral", KernelMode.DETERMINISTIC)],
+    [
+        ("qwen3", KernelMode.FAST),
+        pytest.param("yarn", KernelMode.FAST, marks=pytest.mark.slow),
+        ("mistral", KernelMode.DETERMINISTIC),
+    ],
 )
 def test_bfloat16_is_as_close_as_transformers_own(checkpoint, oracle, family, mode):
     folder, prompts = checkpoint(family), [random_prompt(40), random_prompt(3)]

@@ -91,7 +91,7 @@ class Worker(Rig):
         ]
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5"])
+@pytest.mark.parametrize("family", [pytest.param("glm_moe_dsa", marks=pytest.mark.slow), "qwen3_5"])
 def test_every_count_occurs_and_survives_a_prefix_hit_a_hand_off_and_a_swap(with_mtp, oracle, family):
     folder = with_mtp(family)
     paper, worker, expected = PaperMtp(folder), Worker(folder, {}), [list(prompt) for prompt in PROMPTS]
