@@ -16,7 +16,7 @@ from testing.servers import PATIENCE_S
 from testing.traffic import undisturbed
 
 # "small" scales ranks and loads down. "full" has the deployments' own rank counts and prompt lengths.
-SCALES = [pytest.param(False, id="small"), pytest.param(True, id="full", marks=pytest.mark.slow)]
+SCALES = [pytest.param(False, id="small"), pytest.param(True, id="full")]
 
 
 @dataclass
