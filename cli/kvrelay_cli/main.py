@@ -139,15 +139,22 @@ def drain(
     cluster_tls: Annotated[
         str | None, typer.Option(metavar="DIR", help="Certificates, if the worker has --cluster-tls.")
     ] = None,
+    cluster_tls_mode: Annotated[
+        str | None, typer.Option(metavar="MODE", help="With accept, it dials in the clear. Default: require.")
+    ] = None,
     config: ConfigFlag = None,
 ) -> None:
     """Move a worker's sequences to its peers, and stop it."""
     import asyncio
 
     from kvrelay_cli.commands.drain import drain_worker
+    from kvrelay_cli.options.credentials import cluster_credentials
 
-    settings = read_settings("drain", {"cluster-tls": cluster_tls} if cluster_tls else {}, os.environ, config)
-    asyncio.run(drain_worker(address, settings.get("cluster-secret", ""), settings.get("cluster-tls"), wait))
+    flags = {"cluster-tls": cluster_tls, "cluster-tls-mode": cluster_tls_mode}
+    settings = read_settings(
+        "drain", {name: text for name, text in flags.items() if text}, os.environ, config
+    )
+    asyncio.run(drain_worker(address, cluster_credentials(settings), wait))
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from kvrelay_core.draft_budget import DraftBudget
 from kvrelay_core.request import LogprobsMode
 
+ClusterTlsMode = Literal["accept", "prefer", "require"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
 KVDTypeName = Literal["auto", "fp8"]
@@ -180,6 +181,7 @@ class WorkerConfig:
     cluster_secret: str = field(default="", repr=False)
     accepted_cluster_secret: str = field(default="", repr=False)
     cluster_tls: Path | None = None
+    cluster_tls_mode: ClusterTlsMode = "require"
     log_format: LogFormat = "text"
     otlp_traces_endpoint: str | None = None
     drain_timeout_s: float = 25.0
@@ -243,6 +245,7 @@ class RouterConfig:
     cluster_secret: str = field(default="", repr=False)
     accepted_cluster_secret: str = field(default="", repr=False)
     cluster_tls: Path | None = None
+    cluster_tls_mode: ClusterTlsMode = "require"
     log_format: LogFormat = "text"
     otlp_traces_endpoint: str | None = None
     failure_timeout_s: float = 4.0  # silence or a stall this long means that a worker is dead

@@ -1,6 +1,7 @@
-"""HOST:PORT strings, with IPv6 hosts in brackets."""
+"""Hosts and ports. In a HOST:PORT string, an IPv6 host is in brackets."""
 
 import ipaddress
+import socket
 
 
 def join_address(host: str, port: int) -> str:
@@ -28,3 +29,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket. A name with addresses of both families gets its IPv4 one."""
+    host = host.removeprefix("[").removesuffix("]")
+    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=host == "::")

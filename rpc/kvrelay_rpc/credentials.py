@@ -22,7 +22,7 @@ class ClusterCredentials:
 
     @classmethod
     def of(cls, config: RouterConfig | WorkerConfig) -> "ClusterCredentials":
-        tls = ClusterTls(config.cluster_tls) if config.cluster_tls else None
+        tls = ClusterTls(config.cluster_tls, config.cluster_tls_mode) if config.cluster_tls else None
         return cls(config.cluster_secret, config.accepted_cluster_secret, tls)
 
     @property

@@ -9,6 +9,7 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials, SecretGuard
+from kvrelay_rpc.dual_port import BACKEND_HOST, DualPort
 from kvrelay_rpc.tls import CLUSTER_NAME, ClusterTls
 
 MAX_MESSAGE_BYTES = 256 << 20
@@ -39,8 +40,11 @@ _CHANNEL_OPTIONS = (
 class RpcServer:
     """A running server with the standard health and reflection services."""
 
-    def __init__(self, server: grpc.aio.Server, port: int, service_names: Sequence[str]) -> None:
+    def __init__(
+        self, server: grpc.aio.Server, port: int, service_names: Sequence[str], dual_port: DualPort | None
+    ) -> None:
         self.port = port
+        self._dual_port = dual_port
         self._server = server
         self._service_names = ("", *service_names)  # "" is the server as a whole
         self._health = health.aio.HealthServicer()
@@ -58,6 +62,8 @@ class RpcServer:
         """Refuse new calls, and cancel those that are still running after `grace_s`."""
         await self._health.enter_graceful_shutdown()
         await self._server.stop(grace_s)
+        if self._dual_port is not None:
+            await self._dual_port.close()
 
 
 async def start_server(
@@ -77,16 +83,22 @@ async def start_server(
     server = grpc.aio.server(options=list(options.items()), interceptors=[*guards, *interceptors])
     register(server)
     address = join_address(host, port)
-    if credentials and credentials.tls:
-        tls = _server_tls(credentials.tls)
+    cluster_tls, dual_port = credentials.tls if credentials else None, None
+    if cluster_tls:
+        tls = _server_tls(cluster_tls)
     try:
-        bound_port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-    except RuntimeError as error:
+        if tls and cluster_tls and not cluster_tls.is_required:
+            backend = join_address(BACKEND_HOST, 0)
+            dual_port = DualPort(server.add_insecure_port(backend), server.add_secure_port(backend, tls))
+            bound_port = await dual_port.listen(host, port)
+        else:
+            bound_port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+    except (RuntimeError, OSError, UnicodeError) as error:
         raise StartupError(
             f"Cannot listen for gRPC on {address}: the port is taken, or the host is not this machine's. "
             "Stop what uses the port, or choose another."
         ) from error
-    rpc_server = RpcServer(server, bound_port, service_names)
+    rpc_server = RpcServer(server, bound_port, service_names, dual_port)
     await rpc_server.set_serving(False)
     await server.start()
     return rpc_server
@@ -95,7 +107,7 @@ async def start_server(
 def open_channel(address: str, tls: ClusterTls | None = None) -> grpc.aio.Channel:
     # The scheme is explicit, or a host named "unix" or "dns" would be taken for one.
     target = f"dns:///{address}"
-    if tls is None:
+    if tls is None or not tls.dials:
         return grpc.aio.insecure_channel(target, options=_CHANNEL_OPTIONS)
     own = tls.current()
     options = (*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", CLUSTER_NAME))

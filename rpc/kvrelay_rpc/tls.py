@@ -3,18 +3,30 @@
 import contextlib
 import logging
 import ssl
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kvrelay_core.config import ClusterTlsMode
 from kvrelay_core.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 # Workers are dialled at addresses that change, so every certificate bears this name instead.
 CLUSTER_NAME = "kvrelay"
-MISMATCH_REMEDY = "Give every router and worker --cluster-tls, with certificates from the same authority."
+MISMATCH_REMEDY = (
+    "Give every router and worker --cluster-tls, with certificates from the same authority. "
+    "In a running fleet, change --cluster-tls-mode by one step at a time."
+)
 
 _FILES = ("ca.crt", "tls.crt", "tls.key")
+_HANDSHAKE_RECORD = b"\x16"
+_RETRY_S = 1.0
+
+
+def begins_tls(first_bytes: bytes) -> bool:
+    """None of our protocols begins with this byte in the clear."""
+    return first_bytes.startswith(_HANDSHAKE_RECORD)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +41,15 @@ class Certificates:
 class ClusterTls:
     """A folder of certificates. They are renewed in place, so each new connection rereads it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, mode: ClusterTlsMode = "require") -> None:
+        # Only the mode decides these. No failure makes a connection fall back to the clear.
+        self.dials = mode != "accept"  # whether the connections that this process opens use TLS
+        self.is_required = mode == "require"  # of those that it accepts
         self._folder = folder
+        self._failure, self._retry_s = "", 0.0
+        self._tried: list[bytes] = []
         try:
-            self._seen = self._read()
-            self._certificates = self._load(self._seen)
+            self._certificates = self._load(self._read())
         except OSError as error:
             raise StartupError(
                 f"Cannot use --cluster-tls {folder}: {error}. It needs ca.crt, tls.crt and an unencrypted "
@@ -43,13 +59,19 @@ class ClusterTls:
 
     def current(self) -> Certificates:
         """The newest certificates that load."""
+        own = self._certificates
         try:
-            if (contents := self._read()) != self._seen:
-                self._seen = contents
-                self._certificates = self._load(contents)
+            contents = self._read()
+            # Files that failed are tried again: where the issuer's clock is ahead, they become valid later.
+            is_due = contents != self._tried or time.monotonic() >= self._retry_s
+            if contents != [own.authority, own.chain, own.key] and is_due:
+                self._tried, self._retry_s = contents, time.monotonic() + _RETRY_S
+                self._certificates, self._failure = self._load(contents), ""
                 logger.info("Loaded the renewed certificates in %s.", self._folder)
         except OSError as error:
-            logger.warning("Keeping the earlier certificates. Those in %s fail: %s.", self._folder, error)
+            if str(error) != self._failure:
+                logger.warning("Keeping the earlier certificates. Those in %s fail: %s.", self._folder, error)
+            self._failure = str(error)
         return self._certificates
 
     def _read(self) -> list[bytes]:
@@ -64,6 +86,8 @@ class ClusterTls:
             # Without a password, OpenSSL would ask the terminal for an encrypted key's.
             context.load_cert_chain(self._folder / "tls.crt", self._folder / "tls.key", password="")
         server.num_tickets = 0  # an idle connection that has something to read is taken for closed
+        if (newer := self._read()) != contents:  # OpenSSL read them again, and they were renewed meanwhile
+            return self._load(newer)
         _shake_hands(client, server)
         authority, chain, key = contents
         return Certificates(authority, chain, key, client, server)

@@ -1,7 +1,6 @@
 """`kvrelay drain`: asks a worker to hand its sequences over and exit."""
 
 import asyncio
-from pathlib import Path
 
 import grpc
 
@@ -10,21 +9,20 @@ from kvrelay_cli.supervisor.ports import is_listening
 from kvrelay_core.errors import StartupError
 from kvrelay_protos import worker_pb2, worker_pb2_grpc
 from kvrelay_rpc.addresses import split_address
-from kvrelay_rpc.credentials import secret_metadata
+from kvrelay_rpc.credentials import ClusterCredentials, secret_metadata
 from kvrelay_rpc.server import open_channel
-from kvrelay_rpc.tls import ClusterTls
 
 _CALL_TIMEOUT_S = 10.0
 _POLL_S = 0.1
 
 
-async def drain_worker(address: str, secret: str, tls_folder: Path | None, wait_s: float) -> None:
+async def drain_worker(address: str, credentials: ClusterCredentials, wait_s: float) -> None:
     try:
         host, port = split_address(address)
     except ValueError as error:
         raise StartupError(str(error)) from None
-    if secret or not await asyncio.to_thread(drain_through_supervisor, host, port):
-        await _call_drain(address, secret, tls_folder)
+    if credentials.secret or not await asyncio.to_thread(drain_through_supervisor, host, port):
+        await _call_drain(address, credentials)
     print(f"{address} is draining.", flush=True)
     if not wait_s:
         return
@@ -37,11 +35,13 @@ async def drain_worker(address: str, secret: str, tls_folder: Path | None, wait_
     print(f"{address} has stopped.")
 
 
-async def _call_drain(address: str, secret: str, tls_folder: Path | None) -> None:
-    async with open_channel(address, ClusterTls(tls_folder) if tls_folder else None) as channel:
+async def _call_drain(address: str, credentials: ClusterCredentials) -> None:
+    async with open_channel(address, credentials.tls) as channel:
         try:
             await worker_pb2_grpc.WorkerServiceStub(channel).Drain(
-                worker_pb2.DrainRequest(), metadata=secret_metadata(secret), timeout=_CALL_TIMEOUT_S
+                worker_pb2.DrainRequest(),
+                metadata=secret_metadata(credentials.secret),
+                timeout=_CALL_TIMEOUT_S,
             )
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:

@@ -121,4 +121,6 @@ def check_perimeter(settings: Settings) -> None:
                 "and worker; `openssl rand -hex 32` makes one."
             )
     if (folder := settings.get("cluster-tls")) is not None:
-        ClusterTls(folder)
+        mode = settings.get("cluster-tls-mode", "require")
+        if not ClusterTls(folder, mode).is_required:
+            logger.warning("--cluster-tls-mode is %s, so connections without TLS are still let in.", mode)

@@ -26,6 +26,7 @@ _REFERENCE = re.compile(r"\$\{(\w+)\}")
 _SERVICE_LINK_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _SERVICE_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://.*")
 _NEEDS = {
+    "cluster-tls-mode": "cluster-tls",
     "disk-cache-size": "disk-cache",
     "ssl-cert-reqs": "ssl-ca-certs",
     **dict.fromkeys(("ssl-keyfile", "ssl-ca-certs", "ssl-ciphers"), "ssl-certfile"),

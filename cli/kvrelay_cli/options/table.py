@@ -146,6 +146,10 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("cluster-tls", values.path, "DIR",
                "Mutual TLS to and between workers, with this folder's ca.crt, tls.crt and tls.key.",
                ALL | {"drain"}),
+        Option("cluster-tls-mode", values.choice("accept", "prefer", "require"), "MODE",
+               "The steps by which a running fleet turns TLS on. accept listens for both and dials in the "
+               "clear, prefer listens for both and dials with TLS, and require, the default, is TLS only.",
+               ALL | {"drain"}),
     ),
     "Observability": (
         Option("log-format", values.choice("text", "json"), "text|json", "Default: text.", ALL),

@@ -28,7 +28,7 @@ from kvrelay_kv_transfer.sharding import LayoutMismatchError, ShardLayout, locat
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
 from kvrelay_kv_transfer.tiers.reader import PageReader, ShardReader
 from kvrelay_kv_transfer.transports.base import Transport, TransportError, TransportSender
-from kvrelay_kv_transfer.transports.channel import PeerChannel, listen
+from kvrelay_kv_transfer.transports.channel import PeerChannel
 from kvrelay_kv_transfer.transports.frames import (
     KVProtocolError,
     PageBatch,
@@ -41,7 +41,7 @@ from kvrelay_kv_transfer.transports.frames import (
     RefusedError,
     Setup,
 )
-from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.addresses import join_address, listen
 
 logger = logging.getLogger(__name__)
 

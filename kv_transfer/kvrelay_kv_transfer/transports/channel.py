@@ -11,19 +11,11 @@ from typing import TypeVar
 from kvrelay_kv_transfer.transports import frames
 from kvrelay_kv_transfer.transports.frames import KVProtocolError, Message, PeerRefusal, RefusedError
 from kvrelay_rpc.addresses import split_address
-from kvrelay_rpc.tls import CLUSTER_NAME, ClusterTls
+from kvrelay_rpc.tls import CLUSTER_NAME, ClusterTls, begins_tls
 
 _M = TypeVar("_M", bound=Message)
 
 _KEEPALIVE_S = 10  # finds a host that has vanished, so that its connection's resources are freed
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """A listening socket. A name with addresses of both families gets its IPv4 one."""
-    host = host.removeprefix("[").removesuffix("]")
-    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=host == "::")
 
 
 class PeerChannel:
@@ -31,12 +23,9 @@ class PeerChannel:
 
     def __init__(self, connection: socket.socket, timeout_s: float) -> None:
         self.timeout_s = timeout_s
-        self._socket = connection
-        # With the kernel's timeouts rather than Python's, a whole batch moves in one call, without the GIL.
-        # TLS moves a record at a time, and heeds only Python's.
-        is_tls = isinstance(connection, ssl.SSLSocket)
-        connection.settimeout(timeout_s if is_tls else None)
-        self._receive_flags = 0 if is_tls else socket.MSG_WAITALL
+        self._connection = connection  # for other threads, since TLS may yet replace `_socket`
+        self._optional_tls: ClusterTls | None = None  # until the peer's first byte shows whether it uses it
+        self._use(connection)
         interval = struct.pack("ll", *divmod(int(timeout_s * 1e6), 1_000_000))
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
@@ -53,7 +42,7 @@ class PeerChannel:
         except ValueError as error:
             raise RefusedError(str(error)) from error
         connection = socket.create_connection(host_and_port, timeout_s)
-        if tls is not None:
+        if tls is not None and tls.dials:
             connection = tls.current().client.wrap_socket(
                 connection, server_hostname=CLUSTER_NAME, do_handshake_on_connect=False
             )
@@ -62,15 +51,18 @@ class PeerChannel:
     @classmethod
     def accept(cls, connection: socket.socket, timeout_s: float, tls: ClusterTls | None) -> "PeerChannel":
         """Wrap an accepted socket. It does not block: the TLS handshake comes with the first message."""
-        if tls is not None:
-            context = tls.current().server
-            connection = context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
-        return cls(connection, timeout_s)
+        if tls is not None and tls.is_required:
+            return cls(_as_tls_server(connection, tls), timeout_s)
+        channel = cls(connection, timeout_s)
+        channel._optional_tls = tls
+        return channel
 
     def send(self, message: Message) -> None:
         self.send_bytes(memoryview(frames.encode(message)))
 
     def receive(self) -> Message:
+        if self._optional_tls is not None:
+            self._follow_peer(self._optional_tls)
         message = frames.decode(self._read)
         if isinstance(message, PeerRefusal):
             raise RefusedError(message.reason)
@@ -121,12 +113,32 @@ class PeerChannel:
         """Make every call fail from now on, including one that another thread is blocked in."""
         with contextlib.suppress(OSError):
             # An SSLSocket's own method would drop its TLS state under that other thread.
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._socket.close()
+        self._connection.close()
+
+    def _use(self, connection: socket.socket) -> None:
+        self._socket = connection
+        # With the kernel's timeouts rather than Python's, a whole batch moves in one call, without the GIL.
+        # TLS moves a record at a time, and heeds only Python's.
+        is_tls = isinstance(connection, ssl.SSLSocket)
+        connection.settimeout(self.timeout_s if is_tls else None)
+        self._receive_flags = 0 if is_tls else socket.MSG_WAITALL
+
+    def _follow_peer(self, tls: ClusterTls) -> None:
+        if not self.wait_readable(self.timeout_s):
+            raise TimeoutError("the peer sent nothing")
+        self._optional_tls = None
+        if begins_tls(self._connection.recv(1, socket.MSG_PEEK)):
+            self._use(_as_tls_server(self._connection.dup(), tls))
 
     def _read(self, size_bytes: int) -> bytes:
         data = bytearray(size_bytes)
         self.receive_bytes(memoryview(data))
         return bytes(data)
+
+
+def _as_tls_server(connection: socket.socket, tls: ClusterTls) -> ssl.SSLSocket:
+    return tls.current().server.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)

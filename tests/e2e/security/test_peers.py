@@ -12,9 +12,11 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
+import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay_core.config import RouterConfig
+from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
 from kvrelay_kv_transfer.transports.channel import PeerChannel
 from kvrelay_router.fleet import Fleet
@@ -104,12 +106,55 @@ def test_tls_needs_both_the_certificate_and_the_secret(admits, certificates, tmp
         assert not admits(stranger, member)
 
 
+def test_neighbouring_steps_of_the_switch_work_together_and_require_is_never_talked_down(
+    admits, certificates
+):
+    off = ClusterCredentials("s")
+    accept, prefer, require = (
+        ClusterCredentials("s", tls=ClusterTls(certificates, mode))
+        for mode in ("accept", "prefer", "require")
+    )
+    for earlier, later in itertools.pairwise([off, accept, prefer, require]):
+        assert admits(earlier, later)
+        assert admits(later, earlier)
+    assert not admits(require, accept)
+    assert not admits(off, prefer)
+
+
+def test_a_port_that_takes_both_still_checks_the_secret_and_any_certificate(admits, certificates, tmp_path):
+    server = ClusterCredentials("s", tls=ClusterTls(certificates, "prefer"))
+    foreign = issue(make_authority(tmp_path / "ca"), tmp_path / "tls")
+    with (foreign / "ca.crt").open("a") as trusted:
+        trusted.write((certificates / "ca.crt").read_text())
+    assert not admits(server, ClusterCredentials("wrong"))
+    assert not admits(server, ClusterCredentials("s", tls=ClusterTls(foreign, "prefer")))
+
+
+def test_a_port_that_takes_both_carries_large_messages_and_closes_with_its_server(certificates):
+    tls, large = ClusterTls(certificates, "prefer"), random.Random(0).randbytes(8 << 20)
+
+    async def scenario():
+        server = await start_echo(ClusterCredentials(tls=tls))
+        silent, hang_up = await asyncio.open_connection("127.0.0.1", server.port)
+        with pytest.raises(StartupError, match="port is taken"):
+            await start_server("127.0.0.1", server.port, lambda _: None, [], ClusterCredentials(tls=tls))
+        for own in (None, tls):
+            async with open_channel(f"127.0.0.1:{server.port}", own) as channel:
+                assert await channel.unary_unary("/test.Echo/Echo")(large, timeout=PATIENCE_S) == large
+        await server.stop(0)
+        assert await asyncio.wait_for(silent.read(), 5) == b""
+        hang_up.close()
+        assert not await is_answered(server.port, ClusterCredentials())
+
+    uvloop.run(scenario())
+
+
 def test_a_client_without_a_certificate_is_refused(certificates):
     member = ClusterCredentials("s", tls=ClusterTls(certificates))
     authority = (certificates / "ca.crt").read_bytes()
     context = ssl.create_default_context(cadata=authority.decode())
     bare = SimpleNamespace(authority=authority, key=None, chain=None, client=context)
-    tls = SimpleNamespace(current=lambda: bare)
+    tls = SimpleNamespace(current=lambda: bare, dials=True, is_required=True)
 
     assert not over_grpc(member, ClusterCredentials("s", tls=tls))
     with (

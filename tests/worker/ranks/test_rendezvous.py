@@ -12,6 +12,7 @@ import uvloop
 from kvrelay_cli.supervisor.ports import reserve_port
 from kvrelay_core.config import EngineConfig, ModelSource, WorkerConfig
 from kvrelay_core.errors import StartupError
+from kvrelay_worker.ranks import rendezvous
 from kvrelay_worker.ranks.channel import STREAMS
 from kvrelay_worker.ranks.rendezvous import _MAX_UNAUTHENTICATED, admit_ranks, join_rank_0
 from testing.certificates import issue, make_authority
@@ -109,6 +110,43 @@ def test_tls_needs_one_authority(config, tmp_path):
             channel = await join_rank_0(secured, 1, "control")
             assert channel._writer.get_extra_info("ssl_object") is not None
             assert list(channels) == [(1, "control")]
+
+    uvloop.run(run())
+
+
+@pytest.mark.needs("openssl")
+@pytest.mark.parametrize(
+    ("leader", "follower", "outcome"),
+    [
+        (None, "accept", "clear"),
+        ("accept", None, "clear"),
+        ("accept", "prefer", "tls"),
+        ("prefer", "accept", "clear"),
+        ("prefer", "require", "tls"),
+        ("require", "prefer", "tls"),
+        ("require", "accept", "refused"),
+        (None, "prefer", "refused"),
+    ],
+)
+def test_nodes_at_neighbouring_steps_of_a_switch_to_tls_join(
+    config, tmp_path, monkeypatch, leader, follower, outcome
+):
+    folder = issue(make_authority(tmp_path / "ca"), tmp_path / "node")
+    if outcome == "clear":
+        monkeypatch.setattr(rendezvous, "_TLS_HELLO_S", 0.01)
+
+    def at(mode):
+        return replace(config, cluster_tls=folder, cluster_tls_mode=mode) if mode else config
+
+    async def run():
+        async with admitting(at(leader)) as (_, channels):
+            if outcome == "refused":
+                with pytest.raises(StartupError):
+                    await join_rank_0(replace(at(follower), distributed_timeout_s=0.3), 1, "control")
+                assert not channels
+            else:
+                channel = await join_rank_0(at(follower), 1, "control")
+                assert (channel._writer.get_extra_info("ssl_object") is not None) == (outcome == "tls")
 
     uvloop.run(run())
 

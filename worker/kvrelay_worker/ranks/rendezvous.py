@@ -20,10 +20,9 @@ import msgspec
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_kv_transfer.throttled_log import ThrottledLog
-from kvrelay_kv_transfer.transports.channel import listen
-from kvrelay_rpc.addresses import join_address
+from kvrelay_rpc.addresses import join_address, listen
 from kvrelay_rpc.credentials import ClusterCredentials
-from kvrelay_rpc.tls import CLUSTER_NAME, MISMATCH_REMEDY
+from kvrelay_rpc.tls import CLUSTER_NAME, MISMATCH_REMEDY, ClusterTls, begins_tls
 from kvrelay_worker.ranks.channel import STREAMS, SocketChannel, StreamName
 
 logger = logging.getLogger(__name__)
@@ -31,6 +30,7 @@ logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _GREETING_S = 30.0
+_TLS_HELLO_S = 2.0
 _MAX_GREETING_BYTES = 1 << 16
 _MAX_UNAUTHENTICATED = 128  # connections; the oldest makes way for a new one
 _REDIAL_S = 0.25
@@ -86,8 +86,7 @@ async def admit_ranks(config: WorkerConfig, adopt: Callable[[int, StreamName, So
         listener = listen(config.host, config.master_port)
     except (OSError, ValueError) as error:
         raise StartupError(f"Cannot listen on {address}: {error}. Choose another --master-port.") from error
-    tls = credentials.tls.current().server if credentials.tls else None
-    accepting = asyncio.create_task(_accept(listener, tls, greet))
+    accepting = asyncio.create_task(_accept(listener, credentials.tls, greet))
     deadline_s = time.monotonic() + config.distributed_timeout_s
     try:
         while True:
@@ -108,7 +107,7 @@ async def admit_ranks(config: WorkerConfig, adopt: Callable[[int, StreamName, So
 
 
 async def _accept(
-    listener: socket.socket, tls: ssl.SSLContext | None, greet: Callable[[SocketChannel], Awaitable[None]]
+    listener: socket.socket, tls: ClusterTls | None, greet: Callable[[SocketChannel], Awaitable[None]]
 ) -> None:
     """Greet every connection. asyncio's own server would not let the cap count TLS handshakes."""
     loop, log = asyncio.get_running_loop(), ThrottledLog(logger)
@@ -118,10 +117,14 @@ async def _accept(
         with ExitStack() as on_failure:
             try:
                 async with asyncio.timeout(_GREETING_S):
+                    on_failure.callback(connection.close)
+                    uses_tls = tls is not None and (tls.is_required or await _offers_tls(connection))
+                    context = tls.current().server if tls and uses_tls else None
+                    on_failure.pop_all()  # the transport closes it from here on
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     reader = asyncio.StreamReader()
                     transport, protocol = await loop.connect_accepted_socket(
-                        partial(asyncio.StreamReaderProtocol, reader), connection, ssl=tls
+                        partial(asyncio.StreamReaderProtocol, reader), connection, ssl=context
                     )
                     on_failure.callback(transport.close)
                     await greet(
@@ -152,6 +155,19 @@ async def _accept(
             task.cancel()
 
 
+async def _offers_tls(connection: socket.socket) -> bool:
+    """A rank that uses TLS speaks at once. One that does not waits for rank 0 to speak."""
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection.fileno(), is_readable.set)
+    try:
+        await asyncio.wait_for(is_readable.wait(), _TLS_HELLO_S)
+    except TimeoutError:
+        return False
+    finally:
+        loop.remove_reader(connection.fileno())
+    return begins_tls(connection.recv(1, socket.MSG_PEEK))
+
+
 async def join_rank_0(config: WorkerConfig, rank: int, stream: StreamName) -> SocketChannel:
     """Dial rank 0 until it answers. It may start later than this node, and its name resolve later still."""
     credentials, address = ClusterCredentials.of(config), join_address(config.master_addr, config.master_port)
@@ -178,7 +194,7 @@ async def join_rank_0(config: WorkerConfig, rank: int, stream: StreamName) -> So
 async def _join(
     config: WorkerConfig, rank: int, stream: StreamName, credentials: ClusterCredentials
 ) -> SocketChannel:
-    tls = credentials.tls.current().client if credentials.tls else None
+    tls = credentials.tls.current().client if credentials.tls and credentials.tls.dials else None
     reader, writer = await asyncio.open_connection(
         config.master_addr, config.master_port, ssl=tls, server_hostname=CLUSTER_NAME if tls else None
     )
