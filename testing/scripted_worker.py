@@ -95,6 +95,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.length_limit = None  # a sequence of this length gets no more tokens until the limit is lifted
         self.holds_prefetches = False
         self.has_disk = False
+        self.names = {}  # WorkerInfo's model_name, model_origin and model_version
         self.sampling_version = SAMPLING_VERSION
         self.is_up = False
 
@@ -314,6 +315,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServiceServicer):
             protocol_version=wire.PROTOCOL_VERSION,
             boot_id=self.boot_id,
             model_digest=self.digest,
+            **self.names,
             pairing=self.pairing,
             kv_address=self.kv_address,
             pid=os.getpid(),

@@ -42,6 +42,8 @@ class ModelSource:
     digest: str  # of the config, its overrides and the tokenizer: what a router and a worker must share
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
     other_tokenizer: Path | None = None  # the folder of --tokenizer
+    origin: str = ""  # its Hugging Face name, or its folder's real path
+    version: str = ""  # --model-version, which a router and a worker must share too
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -204,6 +206,8 @@ class ClientTlsConfig:
 
 @dataclass(frozen=True, slots=True)
 class RouterConfig:
+    """A router with several models has one for each. They agree on what is the whole router's."""
+
     model: ModelSource
     served_model_name: str
     workers: tuple[str, ...] = ()  # gRPC addresses; each worker says which roles it has
@@ -215,6 +219,8 @@ class RouterConfig:
     root_path: str = ""  # empty, or with a slash at its start and none at its end
     tls: ClientTlsConfig | None = None
     model_aliases: tuple[str, ...] = ()  # the names that a request may give besides served_model_name
+    traffic_weight: float | None = None  # among the versions of its name
+    traffic_weights: Path | None = None  # a file of such weights, which go before that
     max_model_len: int | None = None
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     tenants: Path | None = None
@@ -251,3 +257,12 @@ class RouterConfig:
     failure_timeout_s: float = 4.0  # silence or a stall this long means that a worker is dead
     recovery_timeout_s: float = 300.0
     drain_timeout_s: float | None = None  # None: until the open requests have ended
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.served_model_name, *self.model_aliases
+
+    @property
+    def label(self) -> str:
+        """NAME or NAME@VERSION, which no other model of the router has."""
+        return "@".join(filter(None, (self.served_model_name, self.model.version)))

@@ -672,6 +672,9 @@ class WorkerInfo(_message.Message):
     SAMPLING_VERSION_FIELD_NUMBER: _builtins.int
     HAS_SNAPSHOTS_FIELD_NUMBER: _builtins.int
     HAS_ONLY_WINDOWS_FIELD_NUMBER: _builtins.int
+    MODEL_NAME_FIELD_NUMBER: _builtins.int
+    MODEL_ORIGIN_FIELD_NUMBER: _builtins.int
+    MODEL_VERSION_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     boot_id: _builtins.str
     model_digest: _builtins.str
@@ -699,6 +702,12 @@ class WorkerInfo(_message.Message):
     """Its model has recurrent state, so a hit must end at a snapshot. One may end inside a page."""
     has_only_windows: _builtins.bool
     """Every layer of its model has a sliding window, so it may have a prefix's last pages without the first."""
+    model_name: _builtins.str
+    """By these, a router with several models knows which is the worker's: its --served-model-name or else
+    MODEL as typed; its Hugging Face name or its folder's real path; and its --model-version.
+    """
+    model_origin: _builtins.str
+    model_version: _builtins.str
     @_builtins.property
     def pairing(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Everything that must be equal for KV or a sequence to pass between two workers, by the name a user
@@ -729,10 +738,13 @@ class WorkerInfo(_message.Message):
         sampling_version: _builtins.int = ...,
         has_snapshots: _builtins.bool = ...,
         has_only_windows: _builtins.bool = ...,
+        model_name: _builtins.str = ...,
+        model_origin: _builtins.str = ...,
+        model_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "grammar_slots", b"grammar_slots", "has_only_windows", b"has_only_windows", "has_snapshots", b"has_snapshots", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids", "sampling_version", b"sampling_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_fingerprint", b"cache_fingerprint", "capacity_tokens", b"capacity_tokens", "grammar_slots", b"grammar_slots", "has_only_windows", b"has_only_windows", "has_snapshots", b"has_snapshots", "key_lookahead", b"key_lookahead", "kv_address", b"kv_address", "kv_port", b"kv_port", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_digest", b"model_digest", "model_name", b"model_name", "model_origin", b"model_origin", "model_version", b"model_version", "num_replicas", b"num_replicas", "page_size", b"page_size", "pairing", b"pairing", "pid", b"pid", "protocol_version", b"protocol_version", "rank_pids", b"rank_pids", "sampling_version", b"sampling_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,7 @@
 Workers export none of vLLM's names, and each router only its own part, so no sum counts anything twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -21,6 +21,22 @@ _LANE_COUNTERS = {
     "restored_tokens": "Tokens whose KV came from the CPU or disk tier.",
     "preemptions": "Sequences that were preempted.",
 }
+
+
+class MergedCollector(Collector):
+    """Several collectors' samples, with each family once and without the labels that are empty."""
+
+    def __init__(self, collectors: Sequence[Collector]) -> None:
+        self._collectors = collectors
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for family in (family for collector in self._collectors for family in collector.collect()):
+            into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            for sample in family.samples:
+                labels = {name: value for name, value in sample.labels.items() if value}
+                into.samples.append(sample._replace(labels=labels))
+        yield from merged.values()
 
 
 class FleetCollector(Collector):

@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 from aiohttp import web
 from msgspec import Struct
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 
 from kvrelay_router.api.protocol import error_response, json_response
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.errors import RequestError
-from kvrelay_router.exposition import FleetCollector
+from kvrelay_router.exposition import FleetCollector, MergedCollector
 from kvrelay_router.gateway import Gateway
 
 
@@ -35,7 +35,7 @@ async def live(request: web.Request, gateway: Gateway) -> web.Response:
 
 async def metrics(request: web.Request, gateway: Gateway) -> web.Response:
     """Prometheus metrics."""
-    body = generate_latest() + generate_latest(FleetCollector(gateway.backend, gateway.accounting))
+    body = generate_latest(MergedCollector([REGISTRY, FleetCollector(gateway.backend, gateway.accounting)]))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 

@@ -49,7 +49,12 @@ class WorkerListener(Protocol):
     def lost(self, worker: RemoteWorker, loss: Loss) -> None: ...
 
 
-class _RefusedError(Exception):
+class CheckingListener(WorkerListener, Protocol):
+    def check(self, address: str, info: pb.WorkerInfo) -> None:
+        """Raises RefusedError unless the worker has a model that this router serves."""
+
+
+class RefusedError(Exception):
     """The router and the worker cannot work together until a person changes something."""
 
 
@@ -57,7 +62,7 @@ class WorkerClient:
     """Connects to one address again and again, and tells its listener what the worker there does."""
 
     def __init__(
-        self, address: str, config: RouterConfig, router_boot_id: str, listener: WorkerListener
+        self, address: str, config: RouterConfig, router_boot_id: str, listener: CheckingListener
     ) -> None:
         self.address = address
         self.worker: RemoteWorker | None = None  # the latest, which may have been lost since
@@ -137,7 +142,7 @@ class WorkerClient:
                 if worker.status.stalled_s > self._config.failure_timeout_s:
                     self._lose(Loss.STALLED)
                     return
-        except _RefusedError as error:
+        except RefusedError as error:
             self._refuse(str(error))
         except grpc.aio.AioRpcError as error:
             if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
@@ -175,15 +180,11 @@ class WorkerClient:
 
     def _check(self, info: pb.WorkerInfo) -> None:
         if info.protocol_version != PROTOCOL_VERSION:
-            raise _RefusedError(
+            raise RefusedError(
                 f"The worker at {self.address} speaks protocol version {info.protocol_version}, but this "
                 f"router speaks {PROTOCOL_VERSION}. Run the same release of kvrelay on both."
             )
-        if info.model_digest != self._config.model.digest:
-            raise _RefusedError(
-                f"The worker at {self.address} has another model config or tokenizer than this router's "
-                f"{self._config.model.name}. Start both with the same MODEL, --revision and --hf-overrides."
-            )
+        self._listener.check(self.address, info)
 
     def _refuse(self, refusal: str) -> None:
         if refusal != self.refusal:

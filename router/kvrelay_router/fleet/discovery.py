@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import NoReturn, TypeAlias
 
 from kvrelay_core.config import RouterConfig
-from kvrelay_router.fleet.client import WorkerClient, WorkerListener
+from kvrelay_router.fleet.client import CheckingListener, WorkerClient
 from kvrelay_rpc.addresses import join_address, split_address
 from kvrelay_rpc.credentials import ClusterCredentials
 
@@ -59,7 +59,7 @@ class WorkerDiscovery:
     DNS only adds workers. One that leaves it, as a draining pod does, stays until its session ends.
     """
 
-    def __init__(self, config: RouterConfig, listener: WorkerListener, resolver: Resolver) -> None:
+    def __init__(self, config: RouterConfig, listener: CheckingListener, resolver: Resolver) -> None:
         self._config = config
         self._listener = listener
         self._tls = ClusterCredentials.of(config).tls
@@ -74,6 +74,9 @@ class WorkerDiscovery:
     def __contains__(self, address: str) -> bool:
         return address in self._by_address
 
+    def get(self, address: str) -> WorkerClient | None:
+        return self._by_address[address][0] if address in self else None
+
     def start(self) -> None:
         self._tasks |= {asyncio.create_task(name.watch(self._reconcile)) for name in self._names}
         self._reconcile()
@@ -83,15 +86,14 @@ class WorkerDiscovery:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def awaited(self) -> list[str]:
+    def awaited(self, among: Callable[[WorkerClient], bool]) -> list[str]:
         """The addresses at which no worker answers, and the names that have no address."""
-        absent = [client.address for client in self if not client.is_connected and client.twin is None]
+        absent = [each.address for each in filter(among, self) if not each.is_connected and each.twin is None]
         return absent + [name.name for name in self._names if not name.addresses]
 
-    def failures(self) -> list[str]:
-        return list(
-            filter(None, [*(client.refusal for client in self), *(name.failure for name in self._names)])
-        )
+    def failures(self, among: Callable[[WorkerClient], bool]) -> list[str]:
+        refusals = [client.refusal for client in filter(among, self)]
+        return list(filter(None, [*refusals, *(name.failure for name in self._names)]))
 
     def unanswered(self) -> dict[str, str]:
         """By address or name, what to say of each at which no worker has ever answered."""

@@ -15,7 +15,7 @@ from kvrelay_router.fleet import metrics
 from kvrelay_router.fleet.cache_index import CacheIndex
 from kvrelay_router.fleet.client import Loss
 from kvrelay_router.fleet.clock import Clock
-from kvrelay_router.fleet.discovery import Resolver, WorkerDiscovery, resolve
+from kvrelay_router.fleet.directory import WorkerDirectory
 from kvrelay_router.fleet.registry import FleetLimits, WorkerRegistry, describe_differences
 from kvrelay_router.fleet.request_manager import RequestManager
 from kvrelay_router.fleet.routing import Routing
@@ -42,20 +42,24 @@ class Fleet:
     """Passes requests and workers' events on to the manager and the registry. It runs on the event loop."""
 
     def __init__(
-        self, config: RouterConfig, resolver: Resolver = resolve, clock: Clock | None = None
+        self, config: RouterConfig, directory: WorkerDirectory | None = None, clock: Clock | None = None
     ) -> None:
+        """The fleets of a router's several models share a `directory`."""
         self._clock = clock = clock or Clock()
         self._config = config
         self._registry = WorkerRegistry(config.max_model_len)
         self._index = CacheIndex()
         self._requests = RequestManager(self._registry, Routing(config, self._registry, self._index), clock)
-        self._clients = WorkerDiscovery(config, self, resolver)
+        directory = directory or WorkerDirectory([config])
+        self._clients = directory.enrol(config, self)
+        is_alone = len(directory.models) == 1
+        self._labels = ("", "") if is_alone else (config.served_model_name, config.model.version)
         self._departures: dict[str, _Departure] = {}  # by address, until a worker joins there
         self._unanswered_s: dict[str, float] = {}  # by address: for how long no worker has answered
         self._uncleared: set[str] = set()  # the addresses that have yet to answer a clear_cache
         self._patience_s = _STARTUP_PATIENCE * config.failure_timeout_s
         for loss in Loss:  # a series that first appears at 1 shows no increase
-            metrics.WORKERS_LOST.labels(loss.name.lower())
+            metrics.WORKERS_LOST.labels(*self._labels, loss.name.lower())
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -95,7 +99,7 @@ class Fleet:
             return f"Waiting for a worker at {', '.join(absent)}."
         if any(worker.is_ready for worker in self._registry.connected.values()):
             return "Waiting for a worker of the other role."
-        return "Every worker is draining."
+        return "Every worker is draining." if self._registry.connected else "No worker has this model."
 
     def warnings(self) -> list[str]:
         """What keeps a worker out of the fleet, whether or not the others can serve."""
@@ -199,7 +203,7 @@ class Fleet:
             logger.info("The %s has left.", worker)
         else:
             logger.warning("Lost the %s: %s. Continuing its %d sequences.", worker, loss, num_sequences)
-            metrics.WORKERS_LOST.labels(loss.name.lower()).inc()
+            metrics.WORKERS_LOST.labels(*self._labels, loss.name.lower()).inc()
         self._departures[worker.address] = _Departure(worker, loss, self._clock.now_s())
         self._index.forget(worker)
         self._registry.remove(worker)
@@ -253,7 +257,8 @@ class Fleet:
             registry.awaits_both_roles = False
         registry.refresh()
         for role in Role:
-            metrics.WORKERS.labels(role).set(sum(role in worker.roles for worker in registry.serving))
+            num_serving = sum(role in worker.roles for worker in registry.serving)
+            metrics.WORKERS.labels(*self._labels, role).set(num_serving)
         self._requests.workers_changed()
 
     async def _keep_time(self) -> None:
@@ -282,5 +287,5 @@ class Fleet:
         self._requests.migrate()
         self._requests.expire(self._config.recovery_timeout_s, self.problem())
         self._index.keep_in_bounds()
-        metrics.CACHE_INDEX_ENTRIES.set(self._index.num_entries)
-        metrics.QUEUED_REQUESTS.set(self.num_waiting)
+        metrics.CACHE_INDEX_ENTRIES.labels(*self._labels).set(self._index.num_entries)
+        metrics.QUEUED_REQUESTS.labels(*self._labels).set(self.num_waiting)

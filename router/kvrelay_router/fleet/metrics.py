@@ -2,9 +2,14 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-WORKERS = Gauge("kvrelay_router_workers", "Workers that take new requests.", ["role"])
-QUEUED_REQUESTS = Gauge("kvrelay_router_queued_requests", "Requests not yet given to a worker.")
-WORKERS_LOST = Counter("kvrelay_router_workers_lost", "Workers lost other than by a drain.", ["cause"])
+# Empty with one model, and /metrics leaves empty labels out. Every gauge that a fleet sets needs them.
+MODEL = ("model_name", "model_version")
+
+WORKERS = Gauge("kvrelay_router_workers", "Workers that take new requests.", [*MODEL, "role"])
+QUEUED_REQUESTS = Gauge("kvrelay_router_queued_requests", "Requests not yet given to a worker.", MODEL)
+WORKERS_LOST = Counter(
+    "kvrelay_router_workers_lost", "Workers lost other than by a drain.", [*MODEL, "cause"]
+)
 CONTINUATIONS = Counter(
     "kvrelay_router_continuations", "Sequences that had to continue on another attempt.", ["cause"]
 )
@@ -12,7 +17,9 @@ GIVEN_UP = Counter("kvrelay_router_requests_given_up", "Requests that recovery c
 SHED = Counter("kvrelay_router_requests_shed", "Requests refused because of --max-queue-time.")
 PREFILL_SKIPS = Counter("kvrelay_router_prefill_skips", "Prompts that a decode worker computed by itself.")
 CACHE_GAPS = Counter("kvrelay_router_cache_report_gaps", "Gaps in a worker's cache reports.")
-CACHE_INDEX_ENTRIES = Gauge("kvrelay_router_cache_index_entries", "Cached pages that the router follows.")
+CACHE_INDEX_ENTRIES = Gauge(
+    "kvrelay_router_cache_index_entries", "Cached pages that the router follows.", MODEL
+)
 RECOVERY_SECONDS = Histogram(
     "kvrelay_router_recovery_seconds",
     "From finding a sequence's worker dead to the sequence's next token.",

@@ -142,6 +142,7 @@ class RemoteWorker:
         self.outbox = outbox
         self.grammar_slots = GrammarSlots(info.grammar_slots)
         self.boot_id = info.boot_id
+        self.model_label = ""  # among several models
         self.pairing: Pairing = frozenset(info.pairing.items())
         shaping = sorted(setting for setting in self.pairing if setting[0] not in _CACHE_SETTINGS)
         self.fingerprint = sha256(json.dumps(shaping).encode()).hexdigest()
@@ -167,7 +168,7 @@ class RemoteWorker:
         self.report(status)
 
     def __str__(self) -> str:
-        return f"{self.role} worker {self.address}"
+        return f"{self.role} worker {self.address}" + (self.model_label and f" of {self.model_label}")
 
     @property
     def role(self) -> str:

@@ -10,6 +10,7 @@ from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Role, SamplingParams
 from kvrelay_router.fleet import Fleet
+from kvrelay_router.fleet.directory import WorkerDirectory
 from kvrelay_router.fleet.worker import WorkerLoad
 from kvrelay_router.request import ChoiceLog, RequestState
 from kvrelay_router.tenants import SOLE_TENANT
@@ -76,7 +77,8 @@ class Rig:
 
     async def discover(self, resolver, *workers, names=("workers:1",)):
         self.workers = [await worker.start() for worker in workers]
-        self.fleet = Fleet(RouterConfig(MODEL, "tiny", discover=names), resolver)
+        config = RouterConfig(MODEL, "tiny", discover=names)
+        self.fleet = Fleet(config, WorkerDirectory([config], resolver))
         await self.fleet.start()
         return workers
 
