@@ -187,6 +187,7 @@ class WorkerConfig:
     log_format: LogFormat = "text"
     otlp_traces_endpoint: str | None = None
     drain_timeout_s: float = 25.0
+    standby: bool = False
 
     @property
     def ranks_per_node(self) -> int:

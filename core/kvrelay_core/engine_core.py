@@ -1,9 +1,12 @@
 """A worker's schedulers and its steps in flight. A worker drives it with asyncio, a simulation by hand."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from itertools import zip_longest
 
 from kvrelay_core.kv_cache.connector import Connector
+from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.ledger import Ledger
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, SequenceId
 from kvrelay_core.scheduler.config import SchedulerConfig
@@ -24,8 +27,9 @@ class EngineCore:
         connectors: Sequence[Connector],  # one for each replica
         *,
         max_steps_in_flight: int = 1,
+        ledgers: Sequence[Ledger] = (),  # likewise, if the pools outlive this process
     ) -> None:
-        self.schedulers = [Scheduler(config, policies, connector) for connector in connectors]
+        self.schedulers = [Scheduler(config, policies, *own) for own in zip_longest(connectors, ledgers)]
         replicas = range(len(connectors))
         # The replicas that step together.
         self.step_groups = [list(replicas)] if config.shares_experts else [[replica] for replica in replicas]
@@ -38,6 +42,15 @@ class EngineCore:
 
     def __contains__(self, id: SequenceId) -> bool:
         return any(id in scheduler for scheduler in self.schedulers)
+
+    def adopt(self, intact: Sequence[Container[PageId]]) -> tuple[int, int]:
+        """Take over each replica's intact pages. Returns the pages kept, and those that the ledgers list."""
+        counts = [
+            pool.adopt(own)
+            for scheduler, own in zip(self.schedulers, intact, strict=True)
+            for pool in scheduler.cache.pools.values()
+        ]
+        return sum(kept for kept, _ in counts), sum(listed for _, listed in counts)
 
     def add(self, id: SequenceId, continuation: Continuation) -> None:
         self._balancer.choose(continuation).add(id, continuation)

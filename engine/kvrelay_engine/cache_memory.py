@@ -1,17 +1,22 @@
 """A rank's pages, snapshots and live recurrent state."""
 
 from collections.abc import Sequence
+from itertools import chain
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_core.scheduler.output import SchedulerOutput
 from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.copier import Copier
 from kvrelay_engine.layers.kv_cache import KVCacheGroupSpec
 from kvrelay_engine.limits import EngineLimits
 from kvrelay_engine.pool_memory import outline
+from kvrelay_engine.seals import PageSeals
 
 
 class CacheMemory:
@@ -29,7 +34,8 @@ class CacheMemory:
 
         self.pools: list[Tensor] = []  # for each group, what the connector moves: its pages or snapshots
         self.caches: list[Tensor] = []  # what the layers use: its pages or live state
-        self._first_snapshot = num_pages
+        self._first_snapshot, self._num_snapshots = num_pages, num_snapshots
+        self._seals: list[PageSeals] = []  # of pages and of snapshots, if the memory is kept
         self._pages: list[Tensor] = []
         self._states: list[tuple[Tensor, Tensor]] = []  # live, and snapshots
         layout = outline(specs, limits)
@@ -59,6 +65,28 @@ class CacheMemory:
                 "--kv-cache-size or --gpu-memory-utilization, or stop other processes."
             ) from error
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(pool.nbytes for pool in (*self._pages, *chain(*self._states)))
+
+    def keep_seals(self, allocator: Allocator, copier: Copier) -> None:
+        first, end = self._first_snapshot, self._first_snapshot + self._num_snapshots
+        seals, snapshots = allocator.zeros("cache.seals", (end,), torch.int64), [s for _, s in self._states]
+        self._seals = [
+            PageSeals(self._pages, seals[:first], range(first), copier),
+            PageSeals(snapshots, seals[first:], range(first, end), copier),
+        ]
+        for own in self._seals:
+            own.rehearse()
+
+    def seal(self, pages: Sequence[PageId]) -> None:
+        for seals in self._seals:
+            seals.seal(pages)
+
+    def intact(self) -> NDArray[np.bool_]:
+        """For each id, whether that page or snapshot is as it was when it was last sealed."""
+        return np.concatenate([seals.intact() for seals in self._seals])
+
     def prepare(self, plan: SchedulerOutput, copier: Copier) -> None:
         """The copies that come before a step's layers."""
         for source, target in plan.page_copies:
@@ -71,7 +99,7 @@ class CacheMemory:
             for row, snapshot in plan.state_restores:
                 copier.copy(live[row], snapshots[snapshot - self._first_snapshot])
 
-    def take_snapshots(self, plan: SchedulerOutput, copier: Copier) -> None:
+    def take_snapshots(self, saves: Sequence[tuple[int, PageId]], copier: Copier) -> None:
         for live, snapshots in self._states:
-            for row, snapshot in plan.state_saves:
+            for row, snapshot in saves:
                 copier.copy(snapshots[snapshot - self._first_snapshot], live[row])

@@ -1,6 +1,6 @@
 """The bounds that an engine is built for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -54,6 +54,9 @@ class EngineLimits:
     def max_draws(self) -> int:
         """The most tokens that a step draws."""
         return self.max_decode_tokens + self.max_chunks if self.speculation else self.max_num_seqs
+
+    def with_rows(self, num_rows: int) -> "EngineLimits":
+        return replace(self, max_num_seqs=num_rows, max_chunks=min(self.max_chunks, num_rows))
 
     def decode_widths(self, shape: StepShape) -> list[int]:
         """How many tokens each decoding row may have in a padded step of this shape."""

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -39,6 +39,7 @@ def fit_rows(
     limits: EngineLimits,
     hardware: EngineHardware,
     host_bytes: int | None = None,
+    kept_bytes: int = 0,  # of GPU memory that torch does not know of
 ) -> EngineLimits:
     """Once the weights are loaded: lowers the default of --max-num-seqs to the live state that fits."""
     row_bytes = sum(describe(spec, limits.page_size).page_bytes for spec in specs if spec.entry.recurrent)
@@ -47,7 +48,7 @@ def fit_rows(
     if hardware.is_gpu:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved()
+        allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved() - kept_bytes
         usable = min(free, allowed) - _UNCOUNTED_BYTES
         if config.kv_cache_bytes is not None:  # the card may be shared
             usable = min(usable, int(config.kv_cache_bytes / (1 - _LIVE_SHARE_OF_FREE)))
@@ -56,7 +57,7 @@ def fit_rows(
         usable = free // 4
     if config.max_num_seqs is None:
         num_rows = min(limits.max_num_seqs, max(1, int(usable * _LIVE_SHARE_OF_FREE) // row_bytes))
-        limits = replace(limits, max_num_seqs=num_rows, max_chunks=min(limits.max_chunks, num_rows))
+        limits = limits.with_rows(num_rows)
     if (limits.max_num_seqs + 1) * row_bytes > free:
         raise StartupError(
             f"Each running sequence keeps {row_bytes / 2**20:.1f} MiB of recurrent state, and "
@@ -72,6 +73,8 @@ def plan_layout(
     limits: EngineLimits,
     hardware: EngineHardware,
     host_bytes: int | None = None,
+    kept_bytes: int = 0,
+    to_give_up: Callable[[int], int] = lambda _: 0,  # of a GPU's pool of that size, unless the user chose it
 ) -> CacheLayout:
     """How many pages and snapshots fit in this rank's memory.
 
@@ -81,7 +84,9 @@ def plan_layout(
     layout = outline(specs, limits)
     page_bytes, snapshot_bytes = layout.page_bytes, layout.snapshot_bytes
     if hardware.is_gpu:
-        size_bytes = _gpu_pool_bytes(config, limits)
+        size_bytes = _gpu_pool_bytes(config, limits, kept_bytes)
+        if config.kv_cache_bytes is None:
+            size_bytes -= to_give_up(size_bytes)
     else:
         size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, layout, host_bytes)
     least_bytes = layout.num_tables * page_bytes + _MIN_SNAPSHOTS * snapshot_bytes
@@ -136,13 +141,16 @@ def _cpu_pool_bytes(limits: EngineLimits, layout: CacheLayout, host_bytes: int |
     return min(max(_CPU_POOL_BYTES, one_context), _host_bytes(host_bytes) // 4)
 
 
-def _gpu_pool_bytes(config: EngineConfig, limits: EngineLimits) -> int:
+def step_bytes() -> int:
+    """Twice the largest step's GPU memory: graphs keep a set of their own, and blocks fragment."""
     # Torch's own figures, since other workers may be allocating on this card at the same time.
-    peak = torch.cuda.max_memory_reserved()
     torch.cuda.empty_cache()
-    resident = torch.cuda.memory_reserved()
-    # Twice a step's memory: graphs keep a set of their own, and the allocator's blocks fragment.
-    for_steps = 2 * (peak - resident)
+    return 2 * (torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved())
+
+
+def _gpu_pool_bytes(config: EngineConfig, limits: EngineLimits, kept_bytes: int) -> int:
+    for_steps = step_bytes()
+    resident = torch.cuda.memory_reserved() + kept_bytes
     free, total = torch.cuda.mem_get_info()
     possible = free - for_steps - (_UNCOUNTED_BYTES - _CONTEXT_BYTES)
     if config.kv_cache_bytes is not None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from kvrelay_core.config import EngineConfig, ModelSource
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.memory_owner import MemoryOwner
 from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed import agreement
@@ -20,11 +22,12 @@ from kvrelay_engine.distributed.backends import open_mesh
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.executor import CpuExecutor, Executor, GpuExecutor
 from kvrelay_engine.hardware import EngineHardware, choose_hardware
+from kvrelay_engine.keeper import EngineKeeper, EngineSizes, open_keeper
 from kvrelay_engine.layers.moe import ExpertsBase
 from kvrelay_engine.limits import EngineLimits, choose_limits
 from kvrelay_engine.models import CausalLM, ModelConfig, load_model, read_model_config
 from kvrelay_engine.parallel_checks import check_layout
-from kvrelay_engine.pool_memory import fit_rows, plan_layout
+from kvrelay_engine.pool_memory import fit_rows, outline, plan_layout, step_bytes
 from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_engine.runner.model_runner import ModelRunner
 from kvrelay_engine.runner.shapes import Padding
@@ -41,15 +44,20 @@ _SLOWEST_STEP_FACTOR = 4  # how much slower than expected a step may run before 
 class Engine:
     executor: Executor
     model: CausalLM
-    allocator: Allocator  # of the weights and the cache
+    allocator: Allocator  # of the weights and, unless it is kept, the cache
     hardware: EngineHardware
     limits: EngineLimits
     layout: CacheLayout
     page_bytes: int  # over all the ranks of a replica
-    pools: Sequence[Tensor]
+    memory: CacheMemory
     padding: Padding | None
     eager_steps: Mapping[EagerReason, int]  # counted as they run
     compute_s_per_token: float | None  # in a full step; not measured on the CPU
+    keeper: EngineKeeper | None  # if the memory outlives this process
+
+    @property
+    def pools(self) -> Sequence[Tensor]:
+        return self.memory.pools
 
     @property
     def vocab_size(self) -> int:
@@ -71,8 +79,12 @@ def start_engine(
     *,
     host_bytes: int | None = None,
     rank_info: RankInfo | None = None,
+    owner: MemoryOwner | None = None,
 ) -> Engine:
-    """Start one rank's engine. `host_bytes` is the memory that it may use, as a container limits it."""
+    """Start one rank's engine. `host_bytes` is the memory that it may use, as a container limits it.
+
+    If the `owner` has an earlier process's memory, the engine maps it, and writes only where padding does.
+    """
     rank_info = rank_info or RankInfo()
     model_config = read_model_config(source, config)
     hardware = choose_hardware(config, model_config.half_dtype)
@@ -84,9 +96,13 @@ def start_engine(
     mesh = open_mesh(config, rank_info, hardware)
     if config.cpu_threads is not None:
         torch.set_num_threads(config.cpu_threads)
-    allocator = Allocator(hardware.device)
+    keeper = None if owner is None else open_keeper(owner, hardware, rank_info)
+    earlier = keeper.sizes if keeper else None
+    allocator = keeper.weights.allocator if keeper else Allocator(hardware.device)
     with (
-        _stage(f"Loading {source.name} as {hardware.dtype_name} on {hardware.name}"),
+        _stage(
+            f"{'Mapping' if earlier else 'Loading'} {source.name} as {hardware.dtype_name} on {hardware.name}"
+        ),
         _starting_triton(hardware),
     ):
         model = load_model(
@@ -101,25 +117,32 @@ def start_engine(
             mesh=mesh,
             draft_model=draft_model_for(config.speculate),
         )
+    if keeper is not None:
+        (keeper.weights.attach if earlier else keeper.weights.seal)(model)
     agreement.require_same_weights(rank_info, model.weights_digest)
     limits = replace(limits, window=model.window)
-    limits = agreement.agree_on_rows(
-        rank_info, fit_rows(model.cache_specs, config, limits, hardware, host_bytes)
-    )
+    if earlier is None:
+        kept_bytes = keeper.weights.size_bytes if keeper else 0
+        own = fit_rows(model.cache_specs, config, limits, hardware, host_bytes, kept_bytes)
+        limits = agreement.agree_on_rows(rank_info, own)
+    else:
+        limits = limits.with_rows(earlier.num_rows)
     limits = fit_budget(model, limits, hardware, rank_info)
     has_graphs = hardware.is_gpu and not config.enforce_eager
     padding = Padding(limits, model.graph_limit) if has_graphs else None
     runner = ModelRunner(model, limits, hardware, padding, mesh)
-    s_per_token = None
-    if hardware.is_gpu:
-        runner.memory = CacheMemory(model.cache_specs, 2, 1, limits, allocator)
-        s_per_token = _warm_up(runner, limits, hardware, rank_info)
-
-    layout = plan_layout(model.cache_specs, config, limits, hardware, host_bytes)
-    layout = agreement.agree_on_layout(rank_info, layout)
-    if hardware.is_gpu:
-        del runner.memory  # two sets of live state might not fit
-    runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, allocator)
+    sizes = earlier or _measure(runner, config, limits, hardware, host_bytes, rank_info, keeper)
+    layout = replace(
+        outline(model.cache_specs, limits), num_pages=sizes.num_pages, num_snapshots=sizes.num_snapshots
+    )
+    for_cache = keeper.cache_allocator if keeper else allocator
+    runner.memory = CacheMemory(model.cache_specs, layout.num_pages, layout.num_snapshots, limits, for_cache)
+    if keeper is not None:
+        runner.memory.keep_seals(for_cache, runner.inputs.copier)
+        if earlier is None:
+            keeper.record(sizes)
+        elif hardware.is_gpu:
+            _compile(runner, limits, hardware, rank_info)
     logger.info(
         "The KV cache holds %s tokens%s (%.2f GiB)",
         f"{layout.capacity_tokens(limits.max_model_len):,}",
@@ -136,7 +159,7 @@ def start_engine(
             capture_graphs(runner, padding.shapes)
 
     executor: Executor
-    if s_per_token is None:
+    if (s_per_token := sizes.s_per_token) is None:
         executor = CpuExecutor(runner, torch.get_num_threads())
     else:
         # A stage's step also waits for the stages before it.
@@ -150,10 +173,11 @@ def start_engine(
         limits=limits,
         layout=layout,
         page_bytes=agreement.total_page_bytes(rank_info, layout) // config.data_parallel_size,
-        pools=runner.memory.pools,
+        memory=runner.memory,
         padding=padding,
         eager_steps=runner.eager_steps,
         compute_s_per_token=s_per_token,
+        keeper=keeper,
     )
 
 
@@ -171,23 +195,57 @@ def _starting_triton(hardware: EngineHardware) -> Iterator[None]:
     started.result()
 
 
-def _warm_up(
+def _measure(
+    runner: ModelRunner,
+    config: EngineConfig,
+    limits: EngineLimits,
+    hardware: EngineHardware,
+    host_bytes: int | None,
+    rank_info: RankInfo,
+    keeper: EngineKeeper | None,
+) -> EngineSizes:
+    """Sizes the pool. On a GPU it first compiles and runs the largest step, over a pool of one page."""
+    specs, s_per_token, for_steps = runner.model.cache_specs, None, 0
+    plan = partial(plan_layout, specs, config, limits, hardware, host_bytes)
+    if hardware.is_gpu:
+        from kvrelay_engine.runner.warm_up import run_largest_step  # it needs Triton
+
+        runner.memory = CacheMemory(specs, 2, 1, limits, Allocator(hardware.device))
+        _compile(runner, limits, hardware, rank_info)
+        torch.cuda.reset_peak_memory_stats()
+        with _needing_room_for_a_step(limits):
+            s_per_token = run_largest_step(runner, limits, hardware) / limits.max_step_tokens
+        for_steps = step_bytes()
+        if keeper is not None:
+            own_bytes = torch.cuda.memory_reserved() - runner.memory.size_bytes
+            to_give_up = partial(keeper.room_for_standby, own_tensor_bytes=own_bytes)
+            plan = partial(plan, keeper.weights.size_bytes, to_give_up)
+    layout = agreement.agree_on_layout(rank_info, plan())
+    if hardware.is_gpu:
+        del runner.memory  # two sets of live state might not fit
+        torch.cuda.empty_cache()
+    return EngineSizes(limits.max_num_seqs, layout.num_pages, layout.num_snapshots, s_per_token, for_steps)
+
+
+def _compile(
     runner: ModelRunner, limits: EngineLimits, hardware: EngineHardware, rank_info: RankInfo
-) -> float:
-    """Returns the seconds that a token takes in a full step."""
-    from kvrelay_engine.runner.warm_up import compile_kernels, run_largest_step  # these need Triton
+) -> None:
+    from kvrelay_engine.runner.warm_up import compile_kernels  # it needs Triton
 
     token_counts = agreement.union(rank_info, "token counts", runner.model.variant_token_counts())
     layers = agreement.union(rank_info, "representative layers", runner.model.representative_layers())
+    with _stage("Compiling kernels"), _needing_room_for_a_step(limits):
+        compile_kernels(runner, limits, hardware, token_counts, layers)
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def _needing_room_for_a_step(limits: EngineLimits) -> Iterator[None]:
     try:
-        with _stage("Compiling kernels"):
-            compile_kernels(runner, limits, hardware, token_counts, layers)
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        return run_largest_step(runner, limits, hardware) / limits.max_step_tokens
+        yield
     except torch.OutOfMemoryError as error:
         raise StartupError(
-            f"The weights leave too little GPU memory for a step of {limits.max_step_tokens} tokens and "
+            f"Too little GPU memory is left for a step of {limits.max_step_tokens} tokens and "
             f"{limits.max_num_seqs} sequences. Lower --max-num-batched-tokens and --max-num-seqs."
         ) from error
 

@@ -1,5 +1,6 @@
 """Moves KV pages between a worker's pool, its CPU and disk tiers, and its peers."""
 
+from kvrelay_kv_transfer.connector_worker import rehearse_copies
 from kvrelay_kv_transfer.ranks.follower import ConnectorFollower, follow
 from kvrelay_kv_transfer.ranks.leader import FollowerChannels
 from kvrelay_kv_transfer.startup import KVConnector, open_connectors
@@ -10,4 +11,5 @@ __all__ = [
     "KVConnector",
     "follow",
     "open_connectors",
+    "rehearse_copies",
 ]

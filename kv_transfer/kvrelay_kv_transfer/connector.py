@@ -9,6 +9,7 @@ from kvrelay_core.kv_cache.connector import CopyEnded, CopyId, LayerFence, PullI
 from kvrelay_core.kv_cache.eviction import Retention
 from kvrelay_core.kv_cache.keys import PageKey, kind_of
 from kvrelay_core.kv_cache.layout import MAIN_TABLE, POOLS, PageId, pool_of
+from kvrelay_core.kv_cache.ledger import Ledger
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.copies import CopyRunner, RunningCopy, Steps
 from kvrelay_kv_transfer.costs import FetchCosts
@@ -51,6 +52,7 @@ class TieredConnector:
         compute_s_per_page: Callable[[], float | None],
         clock: Callable[[], float],
         wake: Callable[[], None],
+        ledger: Ledger | None = None,  # of the CPU tier, if that outlives this process
     ) -> None:
         self._host = host
         self._disk = disk
@@ -60,7 +62,7 @@ class TieredConnector:
         self._costs = FetchCosts(compute_s_per_page, clock)
         self._wanted: set[PageKey] = set()
         self.host_indexes = {
-            kind: HostIndex(partial(host.slots, kind) if host else lambda: range(0), self._wanted)
+            kind: HostIndex(partial(host.slots, kind) if host else lambda: range(0), self._wanted, ledger)
             for kind in POOLS
         }
         self._requested: dict[PullId, Sequence[PageKey]] = {}
@@ -216,9 +218,9 @@ class TieredConnector:
         if filling:
             arrived = yield "cpu", host.save([pages[key] for key in filling], list(filling.values()))
             for (key, slot), intact in zip(filling.items(), arrived, strict=True):
-                self._index(key).end_filling(slot)
-                if not intact:
+                if not intact:  # first, so that no ledger ever lists it
                     self._index(key).discard(slot)
+                self._index(key).end_filling(slot)
         held |= filling
         self._unpin({key: held[key] for key in pages if key in held})
 

@@ -5,12 +5,16 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
+from kvrelay_core.memory_owner import CACHE_REGION
+from kvrelay_kernels.regions import KeptMemory
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
@@ -53,15 +57,19 @@ class ConnectorWorker:
         listener: socket.socket,
         credentials: ClusterCredentials,
         wake: Callable[[], None],
+        kept: KeptMemory | None = None,
     ) -> None:
         *earlier, layout = (entry.layout for entry in shared.rank_table.ranks[: number + 1])
         self.sizes = sizes = record_sizes(layout)
         driver = CudaDriver(pools[0].device) if pools[0].is_cuda else None
         self._folder = folder = _open_folder(config, layout, shared.fingerprint)
         mover = _open_mover(config, layout, pools, driver)
-        memory = HostMemory(layout, shared.num_slots, driver) if any(shared.num_slots.values()) else None
+        memory = (
+            HostMemory(layout, shared.num_slots, driver, kept) if any(shared.num_slots.values()) else None
+        )
         reader = PageReader(mover, sizes, memory, folder)
-        transports = open_transports(config.transports, reader, pools, driver)
+        region = kept.gpu_regions.get(CACHE_REGION) if kept else None
+        transports = open_transports(config.transports, reader, pools, driver, region)
         settings = {"--block-size": str(layout.page_size), "the model's fingerprint": shared.fingerprint}
         identity, timeout_s = PeerIdentity({**shared.pairing, **settings}, credentials), config.timeout_s
         self.host = HostCopier(memory, mover, layout, wake) if memory else None
@@ -91,9 +99,16 @@ class ConnectorWorker:
 
 
 def fit_slots(
-    config: TransferConfig, layout: CacheLayout, pools: Sequence[Tensor], num_ranks_here: int = 1
+    config: TransferConfig,
+    layout: CacheLayout,
+    pools: Sequence[Tensor],
+    num_ranks_here: int = 1,
+    kept: KeptMemory | None = None,
 ) -> dict[CacheKind, int]:
     """How many pages of each pool this rank's CPU tier has room for."""
+    if kept is not None:
+        fit = partial(fit_slots, config, layout, pools, num_ranks_here)
+        return kept.decide_once("slots", dict[CacheKind, int], fit)
     pool_bytes = 0 if pools[0].is_cuda else layout.size_bytes
     size_bytes = cpu_tier_bytes(
         config.cpu_cache_bytes, memory_limit_bytes(), pool_bytes_on_host=pool_bytes, num_ranks=num_ranks_here
@@ -106,6 +121,14 @@ def fit_slots(
             f"{next(filter(None, sizes.values())):,}. Raise it, or give 0 for no CPU tier."
         )
     return counts
+
+
+def rehearse_copies(config: TransferConfig, layout: CacheLayout, pools: Sequence[Tensor]) -> None:
+    """Loads a GPU's page kernels, so that opening the connector is quick. It leaves the pools alone."""
+    if pools[0].is_cuda:
+        _open_mover(
+            config, layout, [torch.zeros_like(pool[:1]) for pool in pools], CudaDriver(pools[0].device)
+        )
 
 
 def _open_mover(

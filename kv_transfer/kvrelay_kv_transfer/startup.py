@@ -10,7 +10,9 @@ from torch import Tensor
 
 from kvrelay_core.config import TransferConfig
 from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_core.kv_cache.ledger import Ledger
 from kvrelay_core.rank_channel import LocalChannel
+from kvrelay_kernels.regions import KeptMemory
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector import TieredConnector
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
@@ -36,6 +38,7 @@ class KVConnector(TieredConnector):
         port: int,
         compute_s_per_page: Callable[[], float | None],
         wake: Callable[[], None],
+        ledger: Ledger | None,
     ) -> None:
         super().__init__(
             host=ranks.host,
@@ -46,6 +49,7 @@ class KVConnector(TieredConnector):
             compute_s_per_page=compute_s_per_page,
             clock=time.monotonic,
             wake=wake,
+            ledger=ledger,
         )
         self.port = port
         self.disk_events = ranks.disk.kv_events if ranks.disk else None
@@ -91,6 +95,7 @@ def open_connectors(
     port: int,
     wake: Callable[[], None],
     compute_s_per_page: Callable[[], float | None],
+    kept: KeptMemory | None = None,
 ) -> list[KVConnector]:
     """Start serving pages on `host` and `port`. With followers, block until each has called `follow`.
 
@@ -103,16 +108,22 @@ def open_connectors(
             listener = on_failure.enter_context(listen_for_peers(host, port))
             port = listener.getsockname()[1]
             rank_table = RankTable(uuid.uuid4().hex, 1, [RankEntry("", port, layout)])
-            shared = SharedSettings(fingerprint, pairing, rank_table, fit_slots(config, layout, pools))
-            replicas = [ConnectorWorker(config, pools, shared, 0, listener, credentials, wake)]
+            shared = SharedSettings(
+                fingerprint, pairing, rank_table, fit_slots(config, layout, pools, 1, kept)
+            )
+            replicas = [ConnectorWorker(config, pools, shared, 0, listener, credentials, wake, kept)]
             on_failure.pop_all()
     else:
         leader_end, own_end = LocalChannel.pair()
         settings = LeaderSettings(fingerprint, pairing, host, port)
         started = run_in_thread("kv-lead", partial(lead, leader_end, followers, settings, wake))
-        follow(config, layout, pools, rank=0, channel=own_end, credentials=credentials)
+        follow(config, layout, pools, rank=0, channel=own_end, credentials=credentials, kept=kept)
         replicas, port = started.result()
-    connectors = [KVConnector(ranks, config, port, compute_s_per_page, wake) for ranks in replicas]
+    connectors = []
+    for index, ranks in enumerate(replicas):
+        # What a dead process left in the CPU tier is of use only if it will be checked.
+        ledger = kept.ledger(f"CPU tier {index}") if kept and config.checksums else None
+        connectors.append(KVConnector(ranks, config, port, compute_s_per_page, wake, ledger))
     for tier in connectors[0].tier_usage:
         # The replicas share the disk tier's folder.
         metrics.export_tier(

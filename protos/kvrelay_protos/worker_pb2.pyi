@@ -896,6 +896,7 @@ class WorkerStatus(_message.Message):
     WAITING_TOKENS_FIELD_NUMBER: _builtins.int
     BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
+    HAS_STANDBY_FIELD_NUMBER: _builtins.int
     PRIORITIES_FIELD_NUMBER: _builtins.int
     ROUTERS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
@@ -912,6 +913,8 @@ class WorkerStatus(_message.Message):
     waiting_tokens: _builtins.int
     backlog_tokens: _builtins.int
     """Prompt tokens of the running sequences that have yet to be computed."""
+    has_standby: _builtins.bool
+    """A second process is ready to take over its memory."""
     routers: _builtins.int
     """The routers that have a session with this worker."""
     steps: _builtins.int
@@ -943,6 +946,7 @@ class WorkerStatus(_message.Message):
         waiting_tokens: _builtins.int = ...,
         backlog_tokens: _builtins.int = ...,
         tiers: _abc.Iterable[Global___TierUsage] | None = ...,
+        has_standby: _builtins.bool = ...,
         priorities: _abc.Iterable[Global___PriorityLoad] | None = ...,
         routers: _builtins.int = ...,
         steps: _builtins.int = ...,
@@ -950,7 +954,7 @@ class WorkerStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "capacity_tokens", b"capacity_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "priorities", b"priorities", "routers", b"routers", "stalled_s", b"stalled_s", "steps", b"steps", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "capacity_tokens", b"capacity_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "has_standby", b"has_standby", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "priorities", b"priorities", "routers", b"routers", "stalled_s", b"stalled_s", "steps", b"steps", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

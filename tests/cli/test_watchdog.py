@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay_cli.supervisor import watchdog
-from kvrelay_worker.server.probes import NO_PROGRESS_S, Health, serve_probes
+from kvrelay_worker.server.probes import NO_PROGRESS_S, Probes
 from testing.servers import wait_until
 
 
@@ -22,17 +22,19 @@ def test_a_child_that_accepts_but_never_answers_is_killed(child):
 
 
 def test_a_stalled_child_is_killed_only_when_its_checks_fail_in_a_row(child, monkeypatch):
-    health, answers, ask = Health("serving"), [], watchdog.http_status
+    probes, answers, ask = Probes("127.0.0.1", 0), [], watchdog.http_status
+    probes.health.phase = "serving"
     stalls = iter([True, True, False, True, True, False, True, True, True])
 
     def probe(*target, timeout_s):
-        health.stalled_s = NO_PROGRESS_S * next(stalls, False)
+        probes.health.stalled_s = NO_PROGRESS_S * next(stalls, False)
         answers.append((ask(*target, timeout_s=60), child.killed.is_set()))
         return answers[-1][0]
 
     monkeypatch.setattr(watchdog, "http_status", probe)
-    with serve_probes("127.0.0.1", 0, health) as server:
+    probes.start()
+    with probes.server as server:
         with watchdog.watching(child, *server.server_address):
             wait_until(lambda: len(answers) >= 10, "ten checks")
-        server.shutdown()
+        probes.stop()
     assert [was_killed for _, was_killed in answers[:10]] == [False] * 9 + [True]

@@ -58,7 +58,7 @@ def test_every_call_reaches_the_driver_with_the_right_arguments(tmp_path):
 
 
 if __name__ == "__main__":
-    cuda_driver._as_tensor = host_tensor
+    cuda_driver.device_tensor = host_tensor
     torch.cuda.ExternalStream = lambda handle, _: SimpleNamespace(cuda_stream=handle)
     for version in (12080, min(13000, cuda_driver.cuda.CUDA_VERSION)):
         os.environ["FAKE_CUDA_VERSION"] = str(version)

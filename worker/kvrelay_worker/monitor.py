@@ -63,6 +63,7 @@ class Monitor:
         drain_left_s = None if deadline_s is None else deadline_s - time.monotonic()
         status = status_of(self._core.schedulers, drain_left_s)
         status.stalled_s = self._health.stalled_s
+        status.has_standby = self._health.has_standby
         status.steps = sum(self._loop.counts.by_kind.values())
         status.tiers.extend(self._tiers())
         return status

@@ -5,13 +5,13 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import cast
 
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.engine_core import EngineCore
-from kvrelay_core.kv_cache.layout import MAIN_TABLE
+from kvrelay_core.kv_cache.layout import MAIN_TABLE, PageId
 from kvrelay_core.request import SAMPLING_VERSION
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.events import Events
@@ -62,6 +62,7 @@ class Worker:
         health: Health,
         spans: SequenceSpans | None,
         leader: LeaderRank | None,  # None: there are no other ranks
+        intact: Sequence[Container[PageId]] | None = None,  # after a takeover: each replica's pages
     ) -> None:
         self._leader = leader
         self._spans = spans
@@ -73,6 +74,7 @@ class Worker:
         self._pairing = pairing_settings(engine, config.engine)
         self._fingerprint = fingerprint = fingerprint_of(config.model, self._pairing)
         s_per_page = engine.compute_s_per_token and engine.compute_s_per_token * engine.limits.page_size
+        kept = engine.keeper.kept if engine.keeper else None
         self._connectors = open_connectors(
             config.transfer,
             engine.layout,
@@ -85,6 +87,7 @@ class Worker:
             port=config.kv_port,
             wake=partial(_wake_from_any_thread, asyncio.get_running_loop(), wake),
             compute_s_per_page=lambda: s_per_page,
+            kept=kept,
         )
         self._scheduling = scheduling = self._scheduler_config(fingerprint)
         self._core = core = EngineCore(
@@ -92,7 +95,13 @@ class Worker:
             policies,
             self._connectors,
             max_steps_in_flight=config.engine.pipeline_parallel_size + config.engine.async_scheduling,
+            ledgers=[kept.ledger(f"pool {index}") for index in range(len(self._connectors))] if kept else (),
         )
+        if intact is not None:
+            num_kept, num_listed = core.adopt(intact)
+            logger.info(
+                "Of the %d cached pages that the last process left, %d are intact", num_listed, num_kept
+            )
         self._sessions = Sessions(self._cache_reporter())
         num_drafts = engine.limits.speculation.num_drafts if engine.limits.speculation else 0
         structured_output = StructuredOutputManager(config.model, engine.vocab_size, num_drafts, core, wake)

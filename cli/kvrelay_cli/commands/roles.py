@@ -1,5 +1,6 @@
 """Runs one role in this process. Each imports only its own code, so that a router never loads torch."""
 
+import gc
 import logging
 import os
 import signal
@@ -63,30 +64,29 @@ def run_router(settings: Settings) -> None:
 
 
 def run_worker(role: str, settings: Settings) -> None:
-    from kvrelay_worker.server.probes import Health, serve_probes
+    from kvrelay_worker.server.probes import Probes
 
     _let_sigterm_end_start_up()
     check_perimeter(settings)
-    health = Health()
-    if (port := settings.get("metrics-port")) is not None:  # first, since a download can take many minutes
-        serve_probes(
-            settings.build(WorkerConfig, model=None).host, port, health, settings.get("metrics-key", "")
-        )
+    host = settings.build(WorkerConfig, model=None).host
+    probes = Probes(host, settings.get("metrics-port"), settings.get("metrics-key", ""))
+    probes.start()  # first, since a download can take many minutes
     config = worker_config(role, settings)
+    gc.disable()  # until torch is imported, which makes much to look through and little to collect
     if role == "prefill":
         from kvrelay_prefill import main as prefill
 
-        prefill.run(config, health)
+        prefill.run(config, probes)
     elif role == "decode":
         from kvrelay_decode import main as decode
 
-        decode.run(config, health)
+        decode.run(config, probes)
     else:
         from kvrelay_decode.policy import DecodePolicy
         from kvrelay_prefill.policy import PrefillPolicy
         from kvrelay_worker import process
 
-        process.run_worker(config, [PrefillPolicy(), DecodePolicy()], health)
+        process.run_worker(config, [PrefillPolicy(), DecodePolicy()], probes)
 
 
 def _let_sigterm_end_start_up() -> None:

@@ -230,6 +230,9 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("prefill", values.count, "N", "Prefill workers. Default: from the hardware.", SERVE),
         Option("decode", values.count, "N", "Decode workers. Default: from the hardware.", SERVE),
         _switch("colocate", "Both roles in one process per device. Default: on with one GPU.", SERVE),
+        _switch("standby",
+                "Keep a second process ready to take over a worker's weights and KV if it dies. Default: on "
+                "where `serve` has a GPU worker with no peer.", WORKERS),
     ),
     "Parallelism": (
         *_PARALLELISM,

@@ -18,6 +18,9 @@ from kvrelay_core.kv_cache.layout import (
 from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.request import SequenceId
 
+RESUME_POINT_TOKENS = 128  # between the snapshots of a decoding sequence, where there is a standby
+_RESUME_SEARCH_TOKENS = 8 * RESUME_POINT_TOKENS  # sequences take turns, so a point may come late
+
 
 @dataclass(frozen=True, slots=True)
 class Loadable:
@@ -246,6 +249,12 @@ class RecurrentStateManager(CacheKindManager):
                 break
             limit -= limit % self._page_size or self._page_size
         return limit
+
+    def latest_resume_point(self, keys: PageKeys, start: int, limit: int) -> int:
+        """The last length after `start` that has a snapshot here, on a page's edge or not, or `start`."""
+        lengths = range(limit, max(start, limit - _RESUME_SEARCH_TOKENS), -1)
+        held = (n for n in lengths if self.pool.lookup(key_of_kind(self.kind, keys.last(n))) is not None)
+        return next(held, start)
 
     def keys_to_resume(self, keys: PageKeys, num_tokens: int, num_keyed: int) -> list[PageKey]:
         return [key_of_kind(self.kind, keys.last(num_tokens))]

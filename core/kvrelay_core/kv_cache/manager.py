@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from itertools import islice, takewhile
 from typing import TypeVar, cast
 
@@ -30,6 +31,7 @@ from kvrelay_core.kv_cache.layout import (
     pages_for,
     pool_of,
 )
+from kvrelay_core.kv_cache.ledger import Ledger
 from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.request import Continuation, Goal, Hint, PriorityKey, SequenceId
 
@@ -138,13 +140,13 @@ class KVCacheManager:
         has_lower_tier: bool,
         lease_s: float,
         snapshot_interval_tokens: int,
+        ledger: Ledger | None = None,
     ) -> None:
         self._wanted: Counter[PageKey] = Counter()  # by how many sequences
         size, window = layout.page_size, layout.window
+        new_pool = partial(PagePool, wanted=self._wanted, has_lower_tier=has_lower_tier, ledger=ledger)
         # The one that running sequences grow into.
-        self.pool = PagePool(
-            range(DUMMY_PAGE + 1, layout.num_pages), self._wanted, has_lower_tier=has_lower_tier
-        )
+        self.pool = new_pool(range(DUMMY_PAGE + 1, layout.num_pages))
         self.pools = {MAIN_TABLE: self.pool}
         self._windows = (
             [SlidingWindowManager(t, self.pool, size, window) for t in window.tables] if window else []
@@ -156,7 +158,7 @@ class KVCacheManager:
         self._kinds: list[CacheKindManager] = [*self._tables]
         self._recurrent = None
         if layout.num_snapshots:
-            pool = PagePool(layout.ids_of(RECURRENT_STATE), self._wanted, has_lower_tier=has_lower_tier)
+            pool = new_pool(layout.ids_of(RECURRENT_STATE))
             self._recurrent = RecurrentStateManager(pool, size, snapshot_interval_tokens)
             self.pools[RECURRENT_STATE] = pool
             self._kinds.append(self._recurrent)
@@ -171,6 +173,7 @@ class KVCacheManager:
         self._unpurged_tails: list[Iterator[PageKey]] = []  # of each purge that is under way
         self._loading_keys: dict[CopyId, set[PageKey]] = {}
         self._has_lower_tier = has_lower_tier
+        self._has_resume_points = ledger is not None
         self._num_pages_awaited = 0  # the most by a sequence that was told SAVING
 
     @property
@@ -270,8 +273,10 @@ class KVCacheManager:
 
         next_keys = keys.covering(num_wanted)[pages_for(num_found, size) :]
         num_keyed = num_wanted
-        if self._recurrent is not None and 0 < num_found < num_wanted and not kv.is_prefetch:
-            # The last turn's reply ended inside the next page, and so does its snapshot.
+        resumes = self._has_resume_points and bool(kv.continuation.output_token_ids) and not kv.is_prefetch
+        follows_turn = self._recurrent is not None and num_found > 0 and not kv.is_prefetch
+        if (resumes or follows_turn) and num_found < num_wanted:
+            # Its resume point lies inside the next page, or the last turn's reply and its snapshot end there.
             num_found = num_keyed = self._attention.longest_tail(keys, num_found, num_wanted, loadable)
 
         num_usable = min(num_found, len(keys.token_ids) - 1)  # the last token is computed, for its logits
@@ -281,6 +286,8 @@ class KVCacheManager:
             num_accepted = num_tokens
             for manager in kinds[len(self._full) :]:  # full attention can resume anywhere in its prefix
                 num_tokens = manager.longest_prefix(keys, num_tokens, num_keyed, loadable)
+        if resumes and self._recurrent is not None and not self._windows:
+            num_tokens = self._recurrent.latest_resume_point(keys, num_tokens, num_usable)
         hits = {manager: manager.hit(keys, num_tokens, num_keyed) for manager in kinds}
         return _Match(
             num_tokens=num_tokens,
@@ -482,6 +489,10 @@ class KVCacheManager:
         kv.num_slots += num_pages * self._page_size
         grown = (table.grow(kv.id, kv.num_slots // self._page_size) for table in self._tables)
         return [growth for growth in grown if growth.pages]
+
+    def pages_at(self, kv: SequenceCache, index: int) -> list[PageId]:
+        """The page at this place in each of a sequence's tables."""
+        return [table.tables[kv.id][index] for table in self._tables]
 
     def publish_full_pages(self, kv: SequenceCache, num_computed: int) -> None:
         """Also frees the pages that have left the window: the steps in flight read only later ones."""

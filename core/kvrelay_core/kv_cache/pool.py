@@ -6,6 +6,7 @@ from kvrelay_core.kv_cache.events import KVEventQueue
 from kvrelay_core.kv_cache.eviction import EvictionQueue, Retention
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.ledger import Ledger
 
 
 class PagePool:
@@ -15,7 +16,9 @@ class PagePool:
     offloaded, and how preempted sequences are swapped out.
     """
 
-    def __init__(self, pages: range, wanted: Container[PageKey], *, has_lower_tier: bool) -> None:
+    def __init__(
+        self, pages: range, wanted: Container[PageKey], *, has_lower_tier: bool, ledger: Ledger | None = None
+    ) -> None:
         self.pages = pages
         self._wanted = wanted
         self._free = list(reversed(pages))
@@ -26,6 +29,8 @@ class PagePool:
         self._newly_idle = self._unsaved if has_lower_tier else self._evictable
         self.num_saving = 0
         self.kv_events = KVEventQueue(self._page_of.keys)
+        self._ledger = ledger
+        self._unsealed: set[PageId] = set()
 
     @property
     def num_pinned(self) -> int:
@@ -63,6 +68,25 @@ class PagePool:
     def is_evictable(self, page: PageId) -> bool:
         return page in self._evictable
 
+    def adopt(self, intact: Container[PageId]) -> tuple[int, int]:
+        """Before any other call: cache what the ledger lists. Returns the pages kept, and those listed."""
+        assert self._ledger is not None
+        listed = self._ledger.read(self.pages)
+        for page, key in listed:
+            if page in intact and key not in self._page_of:
+                self._page_of[key], self._key_of[page] = page, key
+                self._newly_idle.add(page, is_wanted=False)
+                self._ledger.mark_idle(page)
+            else:
+                self._ledger.erase(page)
+        self._free = [page for page in self._free if page not in self._key_of]
+        return len(self._key_of), len(listed)
+
+    def take_unsealed(self) -> set[PageId]:
+        """The pages that have entered the ledger since the last call, and have no checksum yet."""
+        unsealed, self._unsealed = self._unsealed, set()
+        return unsealed
+
     def allocate(self) -> PageId:
         """A private page, pinned once."""
         if self._free:
@@ -80,10 +104,16 @@ class PagePool:
             was_idle = self._evictable.discard(page) or self._unsaved.discard(page)
             assert was_idle
             self._pins[page] = 1
+            if self._ledger:
+                self._ledger.mark_in_use(page)
 
     def unpin(self, pages: Iterable[PageId]) -> None:
         """Drop a pin on each. Of the pages that fall idle, the first given is the first to be evicted."""
         self._unpin(pages, self._newly_idle)
+
+    def unpin_unsaved(self, pages: Iterable[PageId]) -> None:
+        """Drop a pin on each. Those that fall idle may be evicted without being saved."""
+        self._unpin(pages, self._evictable)
 
     def unpin_stale(self, page: PageId) -> None:
         """Drop a pin on a page that is unlikely to be hit. It is not saved, and is evicted first."""
@@ -93,8 +123,10 @@ class PagePool:
         else:
             del self._pins[page]
             self._evictable.add_stale(page)
+            if self._ledger:
+                self._ledger.mark_stale(page)
 
-    def publish(self, page: PageId, key: PageKey) -> None:
+    def publish(self, page: PageId, key: PageKey, *, is_sealed: bool = False) -> None:
         """Name a pinned page. If another page has the name already, this one stays private."""
         assert page in self._pins
         if key not in self._page_of:
@@ -102,6 +134,10 @@ class PagePool:
             self._page_of[key] = page
             self._key_of[page] = key
             self.kv_events.note(key, held=True)
+            if self._ledger:
+                self._ledger.record(page, key)
+                if not is_sealed:
+                    self._unsealed.add(page)
 
     def take_over(self, page: PageId) -> None:
         """Make a published page private again, so that its only holder may write to it."""
@@ -133,12 +169,15 @@ class PagePool:
     def end_saving(self, pages: list[PageId]) -> None:
         """Let these pages be evicted, even if saving failed: losing one costs only a recompute."""
         self.num_saving -= len(pages)
-        self._unpin(pages, self._evictable)
+        self.unpin_unsaved(pages)
 
     def _unpublish(self, page: PageId) -> None:
         key = self._key_of.pop(page)
         del self._page_of[key]
         self.kv_events.note(key, held=False)
+        if self._ledger:
+            self._ledger.erase(page)
+            self._unsealed.discard(page)
 
     def _unpin(self, pages: Iterable[PageId], idle: EvictionQueue[PageId]) -> None:
         for page in pages:
@@ -147,5 +186,7 @@ class PagePool:
                 self._pins[page] = pins
             elif page in self._key_of:
                 idle.add(page, is_wanted=self._key_of[page] in self._wanted)
+                if self._ledger:
+                    self._ledger.mark_idle(page)
             else:
                 self._free.append(page)

@@ -66,6 +66,7 @@ class SchedulerOutput:
     table_updates: list[TableUpdate] = field(default_factory=list)
     page_copies: list[tuple[PageId, PageId]] = field(default_factory=list)  # (from, to)
     state_restores: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
+    early_state_saves: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
     decode_rows: list[int] = field(default_factory=list)  # each computes the token that it last drew
     # With pipeline stages only the last one draws tokens, so the plan carries them. Parallel to decode_rows.
     decode_token_ids: list[int] = field(default_factory=list)
@@ -74,6 +75,7 @@ class SchedulerOutput:
     drafts: list[Sequence[int]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     state_saves: list[tuple[int, PageId]] = field(default_factory=list)  # (row, snapshot)
+    seals: list[PageId] = field(default_factory=list)  # to take checksums of, for a standby
     # Replicas that share experts run steps of one shape, even those with nothing to compute.
     shape: StepShape | None = None
     skips_graph: bool = False  # because another replica's step must

@@ -12,6 +12,7 @@ from kvrelay_core.kv_cache.connector import Connector, LayerFence
 from kvrelay_core.kv_cache.keys import KeyScheme, PageKeys
 from kvrelay_core.kv_cache.kinds import Allocation, TableGrowth
 from kvrelay_core.kv_cache.layout import PageId, pages_for
+from kvrelay_core.kv_cache.ledger import Ledger
 from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, LoadResult, Shortfall
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Continuation, EndReason, Goal, PriorityKey, SequenceId, TokenLogprobs
@@ -21,6 +22,7 @@ from kvrelay_core.scheduler.drafts import draft_planner
 from kvrelay_core.scheduler.events import Ended, Events, LaneTotals, Progress, Stage, StageChange
 from kvrelay_core.scheduler.output import Admission, Chunk, ModelRunnerOutput, SchedulerOutput, TableUpdate
 from kvrelay_core.scheduler.policy import SchedulingPolicy, StepLoad
+from kvrelay_core.scheduler.resume_points import ResumePoint, ResumePoints
 from kvrelay_core.scheduler.sequence import NO_ROW, Order, SequenceState, SequenceStatus
 from kvrelay_core.scheduler.urgency import Urgency
 
@@ -35,6 +37,7 @@ class Step:
     decodes: list[SequenceState] = field(default_factory=list)  # parallel to plan.decode_rows
     chunks: list[SequenceState] = field(default_factory=list)  # parallel to plan.chunks
     snapshots: list[tuple[SequenceState, PageId]] = field(default_factory=list)
+    resume_points: list[ResumePoint] = field(default_factory=list)
     # Every sequence whose row or pages the plan touches, once for each time that it does.
     users: list[SequenceState] = field(default_factory=list)
     borrowed: list[PageId] = field(default_factory=list)  # pinned so that the plan can copy from them
@@ -61,7 +64,11 @@ class Scheduler:
     """
 
     def __init__(
-        self, config: SchedulerConfig, policies: Sequence[SchedulingPolicy], connector: Connector
+        self,
+        config: SchedulerConfig,
+        policies: Sequence[SchedulingPolicy],
+        connector: Connector,
+        ledger: Ledger | None = None,  # if the pool outlives this process
     ) -> None:
         self._config = config
         self.layout = config.layout
@@ -77,7 +84,9 @@ class Scheduler:
             has_lower_tier=config.save_ahead_pages is not None,
             lease_s=config.lease_s,
             snapshot_interval_tokens=config.snapshot_interval_tokens,
+            ledger=ledger,
         )
+        self._resume_points = ResumePoints(config.layout, self.cache) if ledger else None
         self._conversations = Conversations(config, self.cache)
         self._drafts = draft_planner(config)
         self.verifies_beside_chunks = config.speculation is not None and config.speculation.budget is None
@@ -199,7 +208,10 @@ class Scheduler:
             self._add_tokens(step)
             if self._config.save_ahead_pages is not None:
                 self.cache.save_ahead(self._config.save_ahead_pages, self._num_to_grow(starved))
-            if step.users or is_cut_short:  # even an empty step's output wakes the caller, to match more
+            if self._resume_points is not None and (step.users or not self.running):
+                step.plan.seals += [p for pool in self.cache.pools.values() for p in pool.take_unsealed()]
+            # Even an empty step's output wakes the caller, to match more.
+            if step.users or is_cut_short or step.plan.seals:
                 if self._drafts is not None:
                     step.plan.kept_runs = self._drafts.take_kept_runs()
                 return step
@@ -291,6 +303,9 @@ class Scheduler:
         step.users += decodes
         if self._is_recurrent and decode_tokens == 1:
             self._snapshot_last_steps(step)
+        if self._resume_points is not None:
+            num_spare = self.cache.pool.num_spare - self._num_kept_for_growth()
+            step.resume_points += self._resume_points.plan(plan, decodes, num_spare)
 
         if unfinished:
             backlog_tokens = sum(sequence.num_unscheduled for sequence in unfinished)
@@ -681,6 +696,8 @@ class Scheduler:
         idle = [s for s in leaving if not s.steps_in_flight and not self._owes_snapshot(s)]
         for sequence in idle:
             kv, num_held = sequence.kv, 0
+            if self._resume_points is not None:
+                self._resume_points.drop(sequence)
             has_snapshot = self._is_recurrent and not self.cache.lacks_snapshot(kv, sequence.num_computed)
             is_resumable = sequence.will_continue or (sequence.has_replied and has_snapshot)
             if is_resumable or sequence.num_computed == sequence.num_prompt_tokens:
@@ -739,6 +756,9 @@ class Scheduler:
         """Apply the output of the oldest step in flight. Work for an ended sequence is dropped."""
         if step.early is not None:
             self._confirm_early_start(step.early)
+        if self._resume_points is not None:
+            for point in step.resume_points:
+                self._resume_points.publish(point)
         for sequence, chunk in zip(step.chunks, step.plan.chunks, strict=True):
             if sequence.will_continue:
                 self._record_chunk(sequence, chunk, output.prompt_logprobs.get(chunk.row, ()))

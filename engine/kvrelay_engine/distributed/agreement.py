@@ -30,8 +30,7 @@ def agree_on_rows(rank_info: RankInfo, own: EngineLimits) -> EngineLimits:
 
     A stage's recurrent layers may leave it room for fewer sequences.
     """
-    num_rows = min(rank_info.gather("rows", own.max_num_seqs, int))
-    return replace(own, max_num_seqs=num_rows, max_chunks=min(own.max_chunks, num_rows))
+    return own.with_rows(min(rank_info.gather("rows", own.max_num_seqs, int)))
 
 
 def union(rank_info: RankInfo, topic: str, own: Iterable[int]) -> list[int]:

@@ -104,7 +104,7 @@ class MambaMixer(Layer):
 
     def rehearse(self, ctx: ForwardContext) -> None:
         if self._index == 0:
-            self._memory.settle(ctx.caches, row=0)
+            self._memory.rehearse(ctx.caches)
 
     def request_weights(self, loader: WeightLoader) -> None:
         config, weights = self._config, self.weights

@@ -71,6 +71,10 @@ class RecurrentMemory:
         memory = self._memory(caches)
         self._kernels.settle(memory, self._pending_beside(memory), row)
 
+    def rehearse(self, caches: Sequence[Tensor]) -> None:
+        """Settles the dummy row, since a standby warms up while the other rows are in use."""
+        self.settle(caches, len(caches[self._groups[0]]) - 1)
+
     def reset(self, caches: Sequence[Tensor], row: int) -> None:
         self._pending_beside(self._memory(caches)).counts[row].zero_()
 

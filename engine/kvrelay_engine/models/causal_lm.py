@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
@@ -43,6 +43,15 @@ class Family:
     decoder_layer: DecoderLayerClass
     aliases: tuple[str, ...] = ()  # other names of that class
     predictor: DraftModelClass | None = None  # its multi-token prediction layer, if unlike DeepSeek-V3's
+
+
+@dataclass(frozen=True, slots=True)
+class WeightsIdentity:
+    """What loading finds out, besides the weights themselves."""
+
+    weights_digest: str
+    head_digest: str
+    has_kv_scales: bool
 
 
 def hidden_norm(build: BuildContext, prefix: str, config: ModelConfig) -> RMSNorm:
@@ -255,6 +264,17 @@ class CausalLM(Layer):
             own = any(isinstance(layer, KVScales) and layer.values is not None for layer in self._sublayers)
             flag = torch.tensor([own], dtype=torch.uint8, device=loader.device)
             self.has_kv_scales = bool(self._world.all_gather(flag).any())
+
+    @property
+    def weights_identity(self) -> WeightsIdentity:
+        return WeightsIdentity(self.weights_digest, self.head_digest, self.has_kv_scales)
+
+    def adopt_weights(self, identity: WeightsIdentity) -> None:
+        """In place of `load_weights`, where another process has filled the parameters. It writes to none."""
+        self.weights_digest, self.head_digest, self.has_kv_scales = astuple(identity)
+        for layer in self._sublayers:
+            if isinstance(layer, LinearBase):
+                layer.process_weights_after_loading(layer.weights.weight)
 
     def request_weights(self, loader: WeightLoader) -> None:
         """Queues the copies of every layer."""

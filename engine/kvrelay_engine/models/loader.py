@@ -84,7 +84,10 @@ def load_model(
     draft_model: DraftModelClass | None = None,
     with_weights: bool = True,
 ) -> CausalLM:
-    """Builds this rank's part of the model and, `with_weights`, opens the checkpoint and loads them."""
+    """Builds this rank's part of the model and, `with_weights`, opens the checkpoint and loads them.
+
+    Nothing is loaded into an arena that is filled already.
+    """
     stored = config.quantization
     if quantization is not None and stored is not None and stored.bits - {8}:
         raise StartupError(
@@ -116,7 +119,8 @@ def load_model(
     try:
         loader = WeightLoader(source.folder, allocator.device, config.quantization)
         model = build(allocator, loader)
-        model.load_weights(loader)
+        if allocator.arena is None or not allocator.arena.is_filled:
+            model.load_weights(loader)
     except torch.OutOfMemoryError as error:
         # Sizes that are wrong in the config can cause this too, and are then the better thing to report.
         loader = WeightLoader(source.folder, torch.device("meta"), config.quantization)

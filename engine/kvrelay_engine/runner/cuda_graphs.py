@@ -10,6 +10,7 @@ import torch
 
 from kvrelay_core.scheduler.output import StepShape
 from kvrelay_engine.runner.shapes import Padding
+from kvrelay_kernels.driver import call, cuda
 
 logger = logging.getLogger(__name__)
 
@@ -78,5 +79,5 @@ class CudaGraphs:
                 graph.capture_end()
                 self._graphs[launches.func, launches.args] = graph
         for graph in self._graphs.values():
-            graph.replay()  # the first replay uploads a graph to the device
+            call(cuda.cuGraphUpload, graph.raw_cuda_graph_exec(), torch.cuda.current_stream().cuda_stream)
         torch.cuda.synchronize()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.kv_cache.connector import LayerFence
+from kvrelay_core.kv_cache.layout import PageId
 from kvrelay_core.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput, StepShape
 from kvrelay_engine.cache_memory import CacheMemory
 from kvrelay_engine.distributed.mesh import Mesh
@@ -96,14 +97,15 @@ class ModelRunner:
         self.memory.prepare(plan, self.inputs.copier)
         for admission in plan.admissions:
             self.model.reset(self.memory.caches, admission.row)
+        self._save_states(plan.early_state_saves)
         step = LaunchedStep(plan.sampled_rows if self.mesh.is_last_stage else [])
         if plan.num_tokens or plan.shape:
             self._compute(plan, step, fence)
         if fence is not None:
             fence.wait(None)
-        for row, _ in plan.state_saves:
-            self.model.settle(self.memory.caches, row)
-        self.memory.take_snapshots(plan, self.inputs.copier)
+        self._save_states(plan.state_saves)
+        if plan.seals:
+            self.memory.seal(plan.seals)
         return step
 
     @torch.inference_mode()
@@ -151,6 +153,11 @@ class ModelRunner:
         steps = [(shape, width) for shape in shapes for width in self._limits.decode_widths(shape)]
         layers = [partial(self.run_layers, *step) for step in steps]
         return layers + (self.speculator.graphed(steps) if self.speculator else [])
+
+    def _save_states(self, saves: Sequence[tuple[int, PageId]]) -> None:
+        for row, _ in saves:
+            self.model.settle(self.memory.caches, row)
+        self.memory.take_snapshots(saves, self.inputs.copier)
 
     def _compute(self, plan: SchedulerOutput, step: LaunchedStep, fence: LayerFence | None) -> None:
         # In this order, the sequences that draw a token are the batch's first.

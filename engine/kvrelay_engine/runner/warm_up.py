@@ -22,15 +22,15 @@ def compile_kernels(
     token_counts: Sequence[int],
     layers: Collection[int],
 ) -> None:
-    """Compiles what `layers` launch, in parallel, and then runs the whole model to load the kernels.
+    """Compiles what `layers` launch, in parallel, and then runs them to load the kernels.
 
     Ranks meet in collectives here, so all are given the same `token_counts` and `layers`.
     """
-    with compile_only() as kernels, runner.model.only_layers(layers):
+    with runner.model.only_layers(layers):
+        with compile_only() as kernels:
+            launch_every_variant(runner, limits, hardware, token_counts)
+        build_launchers(kernels)
         launch_every_variant(runner, limits, hardware, token_counts)
-    build_launchers(kernels)
-    # A variant that only another layer launches compiles here, so none is left for serving.
-    launch_every_variant(runner, limits, hardware, token_counts)
 
 
 @torch.inference_mode()

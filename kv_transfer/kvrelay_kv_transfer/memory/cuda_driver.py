@@ -1,21 +1,15 @@
-"""The CUDA driver calls that torch does not offer, through NVIDIA's bindings. Each releases the GIL."""
+"""The streams, copies and exported memory that torch does not offer."""
 
 import ctypes
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_core.errors import StartupError
+from kvrelay_kernels.driver import CudaError, call, cuda, device_tensor, require_bindings
 
-try:
-    from cuda.bindings import driver as cuda
-except ImportError:  # it is published only for platforms that have CUDA
-    cuda = None
+__all__ = ["IPC_HANDLE_BYTES", "CudaDriver", "CudaError"]
 
 IPC_HANDLE_BYTES = 64
 
@@ -23,30 +17,25 @@ _HIGHEST_PRIORITY = -100  # the driver clamps it
 _FIRST_VERSION_WITH_BATCHES = 13000
 
 
-class CudaError(RuntimeError):
-    """A driver call failed."""
-
-
 class CudaDriver:
     """Streams, copies and memory in one device's primary context, which torch uses too. Thread-safe."""
 
     def __init__(self, device: torch.device) -> None:
-        if cuda is None:
-            raise StartupError("A worker on a GPU needs cuda-bindings. Run: pip install cuda-bindings.")
+        require_bindings()
         self.device = device
-        (version,) = _call(cuda.cuDriverGetVersion)
+        (version,) = call(cuda.cuDriverGetVersion)
         self._has_batches = version >= _FIRST_VERSION_WITH_BATCHES
-        (handle,) = _call(cuda.cuDeviceGet, device.index)
-        (self._context,) = _call(cuda.cuDevicePrimaryCtxRetain, handle)
+        (handle,) = call(cuda.cuDeviceGet, device.index)
+        (self._context,) = call(cuda.cuDevicePrimaryCtxRetain, handle)
 
     def bind_thread(self) -> None:
-        _call(cuda.cuCtxSetCurrent, self._context)
+        call(cuda.cuCtxSetCurrent, self._context)
 
     def create_stream(self) -> torch.cuda.Stream:
         """A stream for copies alone. torch reuses its streams in rotation, so one of those might compute."""
         self.bind_thread()
         flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        (stream,) = _call(cuda.cuStreamCreateWithPriority, flags, _HIGHEST_PRIORITY)
+        (stream,) = call(cuda.cuStreamCreateWithPriority, flags, _HIGHEST_PRIORITY)
         return torch.cuda.ExternalStream(int(stream), self.device)
 
     def copy(
@@ -60,35 +49,35 @@ class CudaDriver:
         to, of = (list(map(cuda.CUdeviceptr, addresses.tolist())) for addresses in (targets, sources))
         if not self._has_batches:
             for target, source, size in zip(to, of, sizes.tolist(), strict=True):
-                _call(cuda.cuMemcpyAsync, target, source, size, stream.cuda_stream)
+                call(cuda.cuMemcpyAsync, target, source, size, stream.cuda_stream)
             return
         attributes = cuda.CUmemcpyAttributes()
         attributes.srcAccessOrder = cuda.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
         attributes.flags = int(cuda.CUmemcpyFlags.CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE)
         # One set of attributes, which holds from copy 0 on.
-        _call(
+        call(
             cuda.cuMemcpyBatchAsync, to, of, sizes.tolist(), len(to), [attributes], [0], 1, stream.cuda_stream
         )
 
     def pin(self, memory: Tensor) -> None:
         self.bind_thread()
-        _call(cuda.cuMemHostRegister, memory.data_ptr(), memory.nbytes, cuda.CU_MEMHOSTREGISTER_PORTABLE)
+        call(cuda.cuMemHostRegister, memory.data_ptr(), memory.nbytes, cuda.CU_MEMHOSTREGISTER_PORTABLE)
 
     def unpin(self, memory: Tensor) -> None:
         self.bind_thread()
-        _call(cuda.cuMemHostUnregister, memory.data_ptr())
+        call(cuda.cuMemHostUnregister, memory.data_ptr())
 
     def allocate(self, size_bytes: int) -> Tensor:
         """An allocation of its own, so that exporting it exports nothing else. It is never freed."""
         self.bind_thread()
-        (address,) = _call(cuda.cuMemAlloc, size_bytes)
-        return _as_tensor(int(address), size_bytes)
+        (address,) = call(cuda.cuMemAlloc, size_bytes)
+        return device_tensor(int(address), size_bytes)
 
     def export_memory(self, memory: Tensor) -> tuple[bytes, int]:
         """An IPC handle for the whole allocation that holds the tensor, and the tensor's offset in it."""
         self.bind_thread()
-        base, _ = _call(cuda.cuMemGetAddressRange, memory.data_ptr())
-        (handle,) = _call(cuda.cuIpcGetMemHandle, base)
+        base, _ = call(cuda.cuMemGetAddressRange, memory.data_ptr())
+        (handle,) = call(cuda.cuIpcGetMemHandle, base)
         # By address, here and below: newer bindings have no attribute for a handle's bytes.
         return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES), memory.data_ptr() - int(base)
 
@@ -99,23 +88,10 @@ class CudaDriver:
         handle = cuda.CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), exported, IPC_HANDLE_BYTES)
         flags = int(cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-        (address,) = _call(cuda.cuIpcOpenMemHandle, handle, flags)
-        _, size_bytes = _call(cuda.cuMemGetAddressRange, address)
-        return _as_tensor(int(address), size_bytes)
+        (address,) = call(cuda.cuIpcOpenMemHandle, handle, flags)
+        _, size_bytes = call(cuda.cuMemGetAddressRange, address)
+        return device_tensor(int(address), size_bytes)
 
     def unmap_memory(self, memory: Tensor) -> None:
         self.bind_thread()
-        _call(cuda.cuIpcCloseMemHandle, memory.data_ptr())
-
-
-def _call(function: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """The function's results, without its status."""
-    status, *results = function(*arguments)
-    if status != cuda.CUresult.CUDA_SUCCESS:
-        raise CudaError(f"{function.__name__} failed with {status.name}")
-    return results
-
-
-def _as_tensor(address: int, size_bytes: int) -> Tensor:
-    interface = {"shape": (size_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+        call(cuda.cuIpcCloseMemHandle, memory.data_ptr())

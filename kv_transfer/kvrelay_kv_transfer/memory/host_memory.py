@@ -19,6 +19,7 @@ from torch import Tensor
 
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import POOLS, CacheKind, CacheLayout, pool_of
+from kvrelay_kernels.regions import KeptMemory, VirtualRegion
 from kvrelay_kv_transfer.interfaces import Slot
 from kvrelay_kv_transfer.jobs import JobQueue, start_thread
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
@@ -31,6 +32,7 @@ _SEGMENT_BYTES = 16 << 20
 _REST_PER_PINNING_S = 0.5
 _NUM_FAULTING_THREADS = 4
 _HUGE_PAGE_BYTES = 2 << 20
+_KEPT_SEGMENT_BYTES = 256 << 20  # each takes a descriptor, and the driver 50 ms
 
 
 @dataclass(slots=True)
@@ -41,6 +43,7 @@ class _Region:
     padded: Tensor  # uint8 [num_slots, stride]
     slot_bytes: int
     num_usable: int
+    pinned: VirtualRegion | None = None  # if the driver allocates its memory, a segment at a time
 
 
 def count_slots(layout: CacheLayout, size_bytes: int) -> dict[CacheKind, int]:
@@ -53,11 +56,15 @@ def count_slots(layout: CacheLayout, size_bytes: int) -> dict[CacheKind, int]:
 class HostMemory:
     """The CPU tier's memory, divided into slots of one page each.
 
-    Private anonymous memory, so /dev/shm's size is no limit. For a GPU it is pinned in the background.
+    It is not in /dev/shm, whose size is therefore no limit. For a GPU it is pinned in the background.
     """
 
     def __init__(
-        self, layout: CacheLayout, counts: Mapping[CacheKind, int], driver: CudaDriver | None
+        self,
+        layout: CacheLayout,
+        counts: Mapping[CacheKind, int],
+        driver: CudaDriver | None,
+        kept: KeptMemory | None = None,
     ) -> None:
         """`counts` has the slots for each pool. One that this rank lacks takes no room."""
         self._regions: dict[CacheKind, _Region] = {}
@@ -65,16 +72,28 @@ class HostMemory:
         self._sizes = record_sizes(layout)
         for kind in POOLS:
             stride, count = _stride(layout, kind), counts[kind]
-            padded = _reserve(count * stride).view(count, stride)
-            num_usable = 0 if driver and stride else count
-            self._regions[kind] = _Region(self.num_slots, padded, slot_bytes(self._sizes, kind), num_usable)
+            num_usable, pinned = 0 if driver and stride else count, None
+            if kept is None or not count * stride:
+                padded = _reserve(count * stride)
+            elif driver is None:
+                padded = kept.on_host(f"CPU tier {kind}").tensor(0, count * stride)
+            else:
+                pinned = kept.pinned(f"CPU tier {kind}")
+                padded, num_usable = pinned.tensor(0, count * stride), min(count, pinned.size_bytes // stride)
+            self._regions[kind] = _Region(
+                self.num_slots, padded.view(count, stride), slot_bytes(self._sizes, kind), num_usable, pinned
+            )
             self.num_slots += count
         self.checksums = np.zeros(self.num_slots, np.uint64)
+        if kept is not None:
+            self.checksums = np.frombuffer(
+                kept.on_host("CPU tier's checksums").memory, np.uint64, self.num_slots
+            )
         self.is_for_gpu = driver is not None
         self._driver = driver
         self._pinned: list[Tensor] = []
         self._closed = threading.Event()
-        self._pinner = start_thread("kv-pin", self._pin_all) if driver else None
+        self._pinner = start_thread("kv-pin", self._grow_all if kept else self._pin_all) if driver else None
 
     @property
     def usable_bytes(self) -> int:
@@ -88,6 +107,13 @@ class HostMemory:
         """The records that hold these slots, whose pages are of that kind, and their rows."""
         region = self._regions[pool_of(kind)]
         return region.padded[:, : self._sizes[kind]], [slot - region.first_slot for slot in slots]
+
+    def let_cpu_read(self) -> None:
+        """Before anything but the GPU reads the slots that are usable now."""
+        for region in self._regions.values():
+            if region.pinned is not None and self._driver is not None:
+                self._driver.bind_thread()
+                region.pinned.let_cpu_read()
 
     def stop_pinning(self) -> None:
         self._closed.set()
@@ -112,6 +138,22 @@ class HostMemory:
                 if self._closed.wait((time.monotonic() - started_s) * _REST_PER_PINNING_S):
                     return
         except CudaError as error:
+            logger.warning("The CPU tier stays at %.1f GiB: %s.", self.usable_bytes / (1 << 30), error)
+
+    def _grow_all(self) -> None:
+        assert self._driver is not None
+        self._driver.bind_thread()
+        try:
+            while short := [r for r in self._regions.values() if r.num_usable < len(r.padded)]:
+                region, started_s = min(short, key=lambda r: r.num_usable / len(r.padded)), time.monotonic()
+                assert region.pinned is not None
+                region.pinned.grow(min(region.pinned.size_bytes + _KEPT_SEGMENT_BYTES, region.padded.nbytes))
+                region.num_usable = min(
+                    len(region.padded), region.pinned.size_bytes // region.padded.shape[1]
+                )
+                if self._closed.wait((time.monotonic() - started_s) * _REST_PER_PINNING_S):
+                    return
+        except (CudaError, torch.OutOfMemoryError) as error:
             logger.warning("The CPU tier stays at %.1f GiB: %s.", self.usable_bytes / (1 << 30), error)
 
     def _segments(self) -> Iterator[tuple[_Region, Tensor]]:

@@ -13,6 +13,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import POOLS, CacheLayout
 from kvrelay_core.rank_channel import RankChannel
+from kvrelay_kernels.regions import KeptMemory
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
 from kvrelay_kv_transfer.interfaces import CopyJob
@@ -161,6 +162,7 @@ def follow(
     channel: RankChannel,
     credentials: ClusterCredentials,
     host: str = "",
+    kept: KeptMemory | None = None,
 ) -> ConnectorFollower:
     """Start this rank's side of the connector. Blocks until every rank has described itself to rank 0.
 
@@ -174,14 +176,14 @@ def follow(
             leader = messages.expect(channel, messages.LeaderSettings)
             listener = listen_for_peers(host or leader.host, 0 if rank else leader.port)
             on_failure.enter_context(listener)
-            num_slots = fit_slots(config, layout, pools, leader.num_ranks_on_node)
+            num_slots = fit_slots(config, layout, pools, leader.num_ranks_on_node, kept)
             messages.send(channel, messages.RankResources(listener.getsockname()[1], num_slots))
             assigned = messages.expect(channel, messages.RankAssignment)
             shared = SharedSettings(
                 leader.fingerprint, leader.pairing, assigned.rank_table, assigned.num_slots
             )
             changed = threading.Event()
-            worker = ConnectorWorker(config, pools, shared, rank, listener, credentials, changed.set)
+            worker = ConnectorWorker(config, pools, shared, rank, listener, credentials, changed.set, kept)
         except StartupError as error:
             messages.send(channel, messages.StartFailed(str(error)))
             raise

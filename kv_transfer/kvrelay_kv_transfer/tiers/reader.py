@@ -75,6 +75,8 @@ class PageReader:
             if own[0].tier is Tier.POOL:
                 return batch, self.mover.gather(numbers, batch.records(into), range(len(numbers)))
             assert self._memory is not None
+            if not into.is_cuda:
+                self._memory.let_cpu_read()
             self.mover.copy_rows(*self._memory.locate(numbers, batch.kind), batch.records(into))
             return batch, self._memory.checksums[numbers]
 

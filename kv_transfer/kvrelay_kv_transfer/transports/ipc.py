@@ -15,10 +15,12 @@ from torch import Tensor
 
 from kvrelay_core.config import TransportName
 from kvrelay_core.kv_cache.layout import CacheLayout
+from kvrelay_kernels.regions import VirtualRegion
 from kvrelay_kv_transfer.memory.cuda_driver import IPC_HANDLE_BYTES, CudaDriver, CudaError
 from kvrelay_kv_transfer.transports.base import Fill, StagingRing, TransportError
 from kvrelay_kv_transfer.transports.channel import PeerChannel
 from kvrelay_kv_transfer.transports.frames import KVProtocolError, PageBatch, ReadDone, ReadValid, Setup
+from kvrelay_kv_transfer.transports.ipc_region import mapped_region, share_region
 
 logger = logging.getLogger(__name__)
 
@@ -73,11 +75,20 @@ class IpcTransport:
     name: TransportName = "ipc"
     connects_slowly = reconnects_cheaply = False
 
-    def __init__(self, driver: CudaDriver, ring: StagingRing, pools: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        driver: CudaDriver,
+        ring: StagingRing,
+        pools: Sequence[Tensor],
+        region: VirtualRegion | None = None,
+    ) -> None:
+        """`region` is the kept memory that the pools lie in, if they do."""
         self.max_batch_bytes = ring.slot_bytes
         self._driver = driver
         self._ring = ring
-        self._pools = pools
+        self._pools = pools if region is None else []
+        if region is not None:
+            share_region(driver.export_memory(ring.memory)[0], region, pools)
 
     def open_sender(self, channel: PeerChannel) -> _IpcSender:
         try:
@@ -101,7 +112,19 @@ class IpcTransport:
                 ring = mappings.enter_context(self._mapped(offer[:IPC_HANDLE_BYTES]))
             except CudaError as error:
                 raise TransportError(f"the peer's GPU is out of reach ({error})") from error
-            pools = self._map_pools(exported, theirs, mappings) if exported else []
+            try:
+                if exported:
+                    places = self._map_allocations(exported, mappings)
+                else:
+                    self._driver.bind_thread()
+                    mapping = mapped_region(offer[:IPC_HANDLE_BYTES], self._driver.device, channel.timeout_s)
+                    memory, offsets = mappings.enter_context(mapping)
+                    places = [(memory, offset) for offset in offsets]
+            except (CudaError, OSError) as error:
+                logger.info("A peer's pool cannot be mapped, so IPC goes through its ring: %s.", error)
+                pools = []
+            else:
+                pools = self._view_pools(places, theirs)
             channel.send(Setup(_MAPPED if pools else b""))
             return _IpcReceiver(channel, ring, pools, mappings.pop_all())
 
@@ -114,29 +137,29 @@ class IpcTransport:
             logger.info("The pool cannot be exported, so IPC goes through a staging ring: %s.", error)
             return b""
 
-    def _map_pools(self, exported: bytes, layout: CacheLayout, mappings: ExitStack) -> list[Tensor]:
-        counts = [len(layout.ids_of(group.kind)) for group in layout.groups]
-        if len(exported) != _POOL.size * sum(map(bool, counts)):
+    def _map_allocations(self, exported: bytes, mappings: ExitStack) -> list[tuple[Tensor, int]]:
+        """Each pool's allocation, and its offset there. Small pools may share one."""
+        if len(exported) % _POOL.size:
             raise KVProtocolError("the exported pools are not those of the layout")
-        places = _POOL.iter_unpack(exported)
-        allocations: dict[bytes, Tensor] = {}  # small pools may share one
-        pools = []
+        places = list(_POOL.iter_unpack(exported))
+        allocations = {handle: mappings.enter_context(self._mapped(handle)) for handle in dict(places)}
+        return [(allocations[handle], offset) for handle, offset in places]
+
+    def _view_pools(self, places: Sequence[tuple[Tensor, int]], layout: CacheLayout) -> list[Tensor]:
+        counts = [len(layout.ids_of(group.kind)) for group in layout.groups]
+        if len(places) != sum(map(bool, counts)):
+            raise KVProtocolError("the exported pools are not those of the layout")
+        pools, remaining = [], iter(places)
         for group, count in zip(layout.groups, counts, strict=True):
             if not count:
                 pools.append(self._ring.memory[:0])
                 continue
-            handle, offset = next(places)
-            if handle not in allocations:
-                try:
-                    allocations[handle] = mappings.enter_context(self._mapped(handle))
-                except CudaError as error:
-                    logger.info("A peer's pool cannot be mapped, so IPC goes through its ring: %s.", error)
-                    return []
+            memory, offset = next(remaining)
             stride = layout.stride_bytes(group)
             end = offset + (count - 1) * stride + group.page_bytes
-            if offset % _VECTOR_BYTES or end > len(allocations[handle]):
+            if offset < 0 or offset % _VECTOR_BYTES or end > len(memory):
                 raise KVProtocolError("an exported pool is not within its allocation")
-            pools.append(allocations[handle][offset:end].unfold(0, group.page_bytes, stride))
+            pools.append(memory[offset:end].unfold(0, group.page_bytes, stride))
         return pools
 
     @contextmanager

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvrelay_core.config import TransportName
 from kvrelay_core.errors import StartupError
+from kvrelay_kernels.regions import VirtualRegion
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
 from kvrelay_kv_transfer.tiers.reader import PageReader
 from kvrelay_kv_transfer.transports.base import StagingRing, Transport
@@ -22,14 +23,18 @@ _INCOMING_BYTES = 80 << 20
 
 
 def open_transports(
-    allowed: Sequence[TransportName], reader: PageReader, pools: Sequence[Tensor], driver: CudaDriver | None
+    allowed: Sequence[TransportName],
+    reader: PageReader,
+    pools: Sequence[Tensor],
+    driver: CudaDriver | None,
+    region: VirtualRegion | None = None,
 ) -> list[Transport]:
     available: list[Transport] = [TcpTransport(reader.buffers, reader.buffer_bytes)]
     largest = max(reader.sizes.values())
     if driver is not None and {"ipc", "nccl"} & set(allowed) and largest <= _OUTGOING_BYTES:
         try:
             outgoing = StagingRing(driver.allocate(_OUTGOING_BYTES), max(_OUTGOING_BYTES // 2, largest))
-            available.append(IpcTransport(driver, outgoing, pools))
+            available.append(IpcTransport(driver, outgoing, pools, region))
             if "nccl" in allowed and largest <= _INCOMING_BYTES:
                 nccl = Nccl()
                 incoming = StagingRing(driver.allocate(_INCOMING_BYTES), max(_INCOMING_BYTES // 2, largest))

@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 _Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.SessionRequest, pb.SessionResponse]"
 
 _RECONNECT_S = 0.2
+# A standby listens on its worker's port within a second.
+_RECONNECT_TO_STANDBY_S, _NUM_QUICK_TRIES = 0.015, 100
 _RETRY_REFUSED_S = 1.0
 _QUIET_S = 1.5  # three missed heartbeats
 
@@ -76,6 +78,7 @@ class WorkerClient:
         self._listener = listener
         self._outbox = Outbox()
         self._silent_s = 0.0
+        self._num_quick_tries = 0
         self._reader: asyncio.Task[None] | None = None
 
     @property
@@ -86,7 +89,9 @@ class WorkerClient:
         while True:
             async with open_channel(self.address, tls) as channel:
                 await self._run_session(channel)
-            await asyncio.sleep(_RETRY_REFUSED_S if self.refusal else _RECONNECT_S)
+            self._num_quick_tries -= 1
+            pause_s = _RECONNECT_TO_STANDBY_S if self._num_quick_tries >= 0 else _RECONNECT_S
+            await asyncio.sleep(_RETRY_REFUSED_S if self.refusal else pause_s)
             while self.twin is not None and self.twin.connected:  # noqa: ASYNC110
                 await asyncio.sleep(_RETRY_REFUSED_S)
             self.twin = None
@@ -193,5 +198,6 @@ class WorkerClient:
 
     def _lose(self, loss: Loss) -> None:
         if self.worker is not None and self.worker.connected:
+            self._num_quick_tries = _NUM_QUICK_TRIES if self.worker.status.has_standby else 0
             self.worker.disconnect()
             self._listener.lost(self.worker, loss)

@@ -214,9 +214,8 @@ class Fleet:
     def _note_return(self, worker: RemoteWorker, departure: _Departure) -> None:
         earlier = departure.worker
         was_cut_off = earlier.boot_id == worker.boot_id
-        if was_cut_off or any(usage.tier == pb.TIER_DISK for usage in worker.status.tiers):
-            # It has kept KV, and it may have stopped hearing some time before it was given up.
-            self._requests.repeat_purges(worker, departure.time_s - 2 * self._config.failure_timeout_s)
+        # It may have kept KV, even as a new process, and have stopped hearing before it was given up.
+        self._requests.repeat_purges(worker, departure.time_s - 2 * self._config.failure_timeout_s)
         if was_cut_off and departure.loss in (Loss.CLOSED, Loss.SILENT):
             worker.resume_from(earlier)
             self._requests.pardon([earlier])

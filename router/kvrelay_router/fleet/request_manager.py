@@ -354,7 +354,7 @@ class RequestManager:
             request.cached_tokens = min(progress.num_cached_tokens, len(request.prompt))
         if attempt.goal is Goal.HAND_OFF:
             self._stream_ahead(choice)
-        if self.shares.is_contended:  # a paced prompt may fit now
+        if self.shares.is_contended or choice.log.token_ids:  # a paced prompt or replay may fit now
             self.wake()
 
     def _commit(self, worker: RemoteWorker, tokens: pb.Tokens, updated: set[RequestState]) -> None:

@@ -261,6 +261,7 @@ class RemoteWorker:
                 "pid": self.info.pid,
                 "ranks": list(self.info.rank_pids),
                 "state": state,
+                "has_standby": self.connected and self.status.has_standby,
                 "fingerprint": self.system_fingerprint,
                 "running": lane.running if self.connected else 0,
                 "pages_in_use": self.status.pages_in_use if self.connected else 0,

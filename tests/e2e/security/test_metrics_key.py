@@ -5,14 +5,16 @@ from contextlib import closing
 
 import pytest
 
-from kvrelay_worker.server.probes import Health, serve_probes
+from kvrelay_worker.server.probes import Probes
 
 
 @pytest.mark.parametrize(
     ("key", "given", "status"), [("", None, 200), ("k", "k", 200), ("k", None, 401), ("k", "é", 401)]
 )
 def test_once_a_key_is_set_loopback_needs_it_too(key, given, status):
-    with serve_probes("127.0.0.1", 0, Health(), key) as server:
+    probes = Probes("127.0.0.1", 0, key)
+    probes.start()
+    with probes.server as server:
 
         def get(path):
             with closing(http.client.HTTPConnection(*server.server_address, timeout=60)) as client:
@@ -20,5 +22,5 @@ def test_once_a_key_is_set_loopback_needs_it_too(key, given, status):
                 return client.getresponse().status
 
         statuses = get("/metrics"), get("/live")
-        server.shutdown()
+        probes.stop()
     assert statuses == (status, 200)

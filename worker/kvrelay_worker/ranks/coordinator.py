@@ -8,7 +8,8 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import uvloop
@@ -106,7 +107,7 @@ class RankCoordinator:
         self._progressed_s: dict[int, float] = {}
         self._readers: list[asyncio.Task[None]] = []
         self._is_starting = True
-        self._is_ending = False
+        self._is_ending = self._is_standing_by = False
         self._exiting = threading.Lock()
         self._deliver: Callable[[int, Message], None] | None = None
         self._undelivered: list[tuple[int, Message]] = []
@@ -123,6 +124,13 @@ class RankCoordinator:
             self._watchers.append(asyncio.run_coroutine_threadsafe(self._watch_start_up(), self._loop))
         self.store.get(_JOINED)  # a rank that joined later would miss what is set before
         return RankInfo(self.rank, self._config.engine.num_ranks, self._address, self.store)
+
+    @contextmanager
+    def standing_by(self) -> Iterator[None]:
+        """A standby waits for any length of time, which is no sign that its start has stalled."""
+        self._is_standing_by = True
+        yield
+        self._is_standing_by = False
 
     def listen(self, handle: Callable[[int, Message], None]) -> None:
         """Pass each message and its sender to `handle`, on the caller's event loop."""
@@ -271,7 +279,8 @@ class RankCoordinator:
         while self._is_starting and stalled_s < timeout_s:
             num_keys = len(self.store)
             await asyncio.sleep(_BEAT_S)
-            stalled_s = stalled_s + _BEAT_S if len(self.store) == num_keys else 0.0
+            is_stalled = len(self.store) == num_keys and not self._is_standing_by
+            stalled_s = stalled_s + _BEAT_S if is_stalled else 0.0
         if self._is_starting:
             awaited = self.store.awaited
             doing = f"waiting for {awaited}" if awaited else "loading, compiling or connecting to the others"

@@ -37,6 +37,7 @@ class FollowerRank:
             channel=coordinator.kv_channels[0],
             host=coordinator.kv_host,
             credentials=ClusterCredentials.of(config),
+            kept=engine.keeper.kept if engine.keeper else None,
         )
 
     async def serve(self, drain: asyncio.Event) -> None:

@@ -6,6 +6,7 @@ It is started before the model is downloaded and torch is imported, and must its
 import contextlib
 import hmac
 import ipaddress
+import selectors
 import socket
 import socketserver
 import threading
@@ -34,6 +35,7 @@ class Health:
     phase: Phase = "starting"
     stalled_s: float = 0.0  # for which the engine has had work without making progress
     beat_s: float | None = None  # when the event loop last ran; None while it is not expected to
+    has_standby: bool = False
 
     def why_dead(self, now_s: float) -> str | None:
         beat_s = self.beat_s
@@ -47,17 +49,47 @@ class Health:
         return self.why_dead(now_s) if self.phase == "serving" else f"This worker is {self.phase}."
 
 
-def serve_probes(host: str, port: int, health: Health, metrics_key: str = "") -> socketserver.TCPServer:
-    """/metrics is for whoever has the key, and for loopback if there is none."""
-    try:
-        server = _Server(host.strip("[]"), port, health, metrics_key)
-    except OSError as error:
-        raise StartupError(
-            f"Cannot serve metrics on {join_address(host, port)}: {error.strerror}. Choose another port."
-        ) from error
-    _READY.set_function(lambda: health.why_unready(time.monotonic()) is None)
-    threading.Thread(target=server.serve_forever, name="probes", daemon=True).start()
-    return server
+class Probes:
+    """A worker's Health, and with a port the server that reports it.
+
+    Once stopped here, a forked child may start it on the same socket. Meanwhile probes wait to be accepted.
+    """
+
+    def __init__(self, host: str = "", port: int | None = None, metrics_key: str = "") -> None:
+        """/metrics is for whoever has the key, and for loopback if there is none."""
+        self.health = health = Health()
+        self.server = None
+        if port is None:
+            return
+        try:
+            self.server = _Server(host.strip("[]"), port, health, metrics_key)
+        except OSError as error:
+            raise StartupError(
+                f"Cannot serve metrics on {join_address(host, port)}: {error.strerror}. Choose another port."
+            ) from error
+        _READY.set_function(lambda: health.why_unready(time.monotonic()) is None)
+
+    def start(self) -> None:
+        if self.server is not None:
+            self._stop, stopped = socket.socketpair()
+            self._thread = threading.Thread(
+                target=_serve, args=[self.server, stopped], name="probes", daemon=True
+            )
+            self._thread.start()
+
+    def stop(self) -> None:
+        if self.server is not None:
+            self._stop.close()
+            self._thread.join()
+
+
+def _serve(server: socketserver.TCPServer, stopped: socket.socket) -> None:
+    """`serve_forever` would take half a second to stop."""
+    with stopped, selectors.DefaultSelector() as selector:
+        selector.register(server, selectors.EVENT_READ)
+        selector.register(stopped, selectors.EVENT_READ)
+        while all(key.fileobj is server for key, _ in selector.select()):
+            server.handle_request()
 
 
 class _Server(socketserver.ThreadingTCPServer):
