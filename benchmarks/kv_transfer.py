@@ -140,9 +140,11 @@ def load(node, *peers):
     assert None not in node.load(KEYS, TARGET, *peers)
 
 
-def measure_cpu_tier(repeats):
+def measure_cpu_tier(repeats, owner):
     steps = DecodeSteps()
-    with closing(Node(LAYOUT, device="cuda", cpu_cache_bytes=4 << 30, transports=("tcp",))) as node:
+    with closing(
+        Node(LAYOUT, device="cuda", cpu_cache_bytes=4 << 30, transports=("tcp",), owner=owner)
+    ) as node:
         started_s = time.monotonic()
         while_pinning = steps.times_s(node.is_pinning)
         print(f"Pinning 4 GiB took {time.monotonic() - started_s:.1f} s")
@@ -183,14 +185,14 @@ def measure_tcp(repeats):
 class IpcPair:
     """A holder in another process on the same card, and a puller in this one."""
 
-    def __init__(self):
+    def __init__(self, owner=None):
         count = max(IPC_TOKENS) // IPC_LAYOUT.page_size
         self.keys = make_keys(count)
         source, self.target = (
             random.Random(seed).sample(range(1, IPC_LAYOUT.num_pages), count) for seed in (0, 1)
         )
-        self.holder = Remote(Holder, IPC_LAYOUT, device="cuda", transports=("ipc",))
-        self.node = Node(IPC_LAYOUT, device="cuda", transports=("ipc",))
+        self.holder = Remote(Holder, IPC_LAYOUT, device="cuda", transports=("ipc",), owner=owner)
+        self.node = Node(IPC_LAYOUT, device="cuda", transports=("ipc",), owner=owner)
         self.holder.publish(self.keys, source)
         self.address = self.holder.address()
 
@@ -222,13 +224,15 @@ class IpcPair:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--standby", action="store_const", const=True, help="in memory as a standby needs it")
+    args = parser.parse_args()
+    repeats = args.repeats
     print(f"{torch.cuda.get_device_name()}: {NUM_PAGES} pages, {TOTAL_BYTES / 1e9:.2f} GB")
-    measure_cpu_tier(repeats)
+    measure_cpu_tier(repeats, args.standby)
     torch.cuda.empty_cache()
     measure_tcp(repeats)
     torch.cuda.empty_cache()
-    with closing(IpcPair()) as pair:
+    with closing(IpcPair(args.standby)) as pair:
         pair.measure(5 * repeats)
 
 

@@ -13,10 +13,14 @@ from kvrelay_core.config import TransferConfig
 from kvrelay_core.kv_cache.connector import PullRequested
 from kvrelay_core.kv_cache.keys import KeyScheme, key_of_kind
 from kvrelay_core.kv_cache.layout import RECURRENT_STATE, CacheGroup, CacheLayout
+from kvrelay_core.memory_owner import CACHE_REGION
 from kvrelay_core.prompt import Prompt
+from kvrelay_engine.allocator import Allocator, Arena
+from kvrelay_kernels.regions import KeptMemory
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
+from testing.local_owner import LocalOwner
 
 # Slabs of unequal sizes, as a sparse-attention model has, and a recurrent state beside them.
 UNEQUAL = CacheLayout(
@@ -64,14 +68,13 @@ def wait_until(condition, timeout_s=PATIENCE_S):
     return value
 
 
-def make_pools(layout, device="cpu"):
+def make_pools(layout, device="cpu", kept=None):
+    arena = kept and Arena(kept.on_device(CACHE_REGION), is_filled=False, grows_ahead=False)
+    allocator = Allocator(torch.device(device), arena)
+    counts = [layout.num_snapshots if group.recurrent else layout.num_pages for group in layout.groups]
     return [
-        torch.zeros(
-            (layout.num_snapshots if group.recurrent else layout.num_pages, group.page_bytes),
-            dtype=torch.uint8,
-            device=device,
-        )
-        for group in layout.groups
+        allocator.empty(group.name, (count, group.page_bytes), torch.uint8).zero_()
+        for group, count in zip(layout.groups, counts, strict=True)
     ]
 
 
@@ -160,12 +163,14 @@ class Driver:
 class Node(Driver):
     """A worker of one rank."""
 
-    def __init__(self, layout=UNEQUAL, *, device="cpu", **options):
-        self.layout = layout
-        self.pools = make_pools(layout, device)
+    def __init__(self, layout=UNEQUAL, *, device="cpu", owner=None, **options):
+        """With an `owner`, or True for one of its own, its memory is kept as for a standby."""
+        self.layout, here = layout, torch.zeros(1, device=device).device
+        self.kept = kept = owner and KeptMemory(LocalOwner() if owner is True else owner, here)
+        self.pools = make_pools(layout, device, kept)
         settle(self.pools)
         (config, others), news = split_options(options), threading.Event()
-        (connector,) = open_connectors(config, layout, self.pools, wake=news.set, **others)
+        (connector,) = open_connectors(config, layout, self.pools, wake=news.set, kept=kept, **others)
         super().__init__(connector, news)
         self.port = self.connector.port
         self.address = join_address(others["host"], self.port)

@@ -26,10 +26,15 @@ IPC_THEN_TCP = ("ipc", "tcp")
 
 
 class Driver:
+    device = None
+
     def __init__(self):
         self.mapped = []
         self.refuses = None  # the call that fails for a pool
         self._exported = []
+
+    def bind_thread(self):
+        pass
 
     def export_memory(self, memory):
         self._check("export", memory)
@@ -55,7 +60,7 @@ class Driver:
 
 @pytest.fixture(autouse=True)
 def driver(monkeypatch):
-    def open_transports(allowed, reader, pools, _):
+    def open_transports(allowed, reader, pools, *_):
         ring = StagingRing(torch.zeros(RING_BYTES, dtype=torch.uint8), RING_BYTES // 2)
         fallbacks = [TcpTransport(reader.buffers, reader.buffer_bytes)] if allowed == IPC_THEN_TCP else []
         return [IpcTransport(driver, ring, pools), *fallbacks]

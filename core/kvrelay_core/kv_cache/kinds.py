@@ -18,8 +18,7 @@ from kvrelay_core.kv_cache.layout import (
 from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.request import SequenceId
 
-RESUME_POINT_TOKENS = 128  # between the snapshots of a decoding sequence, where there is a standby
-_RESUME_SEARCH_TOKENS = 8 * RESUME_POINT_TOKENS  # sequences take turns, so a point may come late
+_RESUME_SEARCH_TOKENS = 1024  # how far back to look. Sequences take turns, so a resume point may come late
 
 
 @dataclass(frozen=True, slots=True)

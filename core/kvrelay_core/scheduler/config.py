@@ -19,6 +19,7 @@ class SchedulerConfig:
     # How many pages to keep ready for allocation by saving cold ones. None: there is no lower tier.
     save_ahead_pages: int | None = None
     snapshot_interval_tokens: int = 4096
+    resume_interval_tokens: int = 128  # between the snapshots of a decoding sequence, if there is a standby
     # Matching a sequence takes host time by its length, cached or not, so a burst is spread over steps.
     max_matched_tokens: int = 1 << 17
     # In a full pool, a conversation whose turns pause for less than this has a reservation for a time slice.

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay_core.kv_cache.keys import PageKey, key_of_kind
-from kvrelay_core.kv_cache.kinds import RESUME_POINT_TOKENS
-from kvrelay_core.kv_cache.layout import MAIN_TABLE, RECURRENT_STATE, CacheKind, CacheLayout, PageId, pool_of
+from kvrelay_core.kv_cache.layout import MAIN_TABLE, RECURRENT_STATE, CacheKind, PageId, pool_of
 from kvrelay_core.kv_cache.manager import KVCacheManager
 from kvrelay_core.request import SequenceId
+from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.output import SchedulerOutput
 from kvrelay_core.scheduler.sequence import SequenceState
 
@@ -30,7 +30,9 @@ class ResumePoints:
     A page that is being filled has no checksum, and nor has live state, so neither survives a takeover.
     """
 
-    def __init__(self, layout: CacheLayout, cache: KVCacheManager) -> None:
+    def __init__(self, config: SchedulerConfig, cache: KVCacheManager) -> None:
+        layout = config.layout
+        self._interval_tokens = config.resume_interval_tokens
         self._cache = cache
         self._page_size = layout.page_size
         self._tables = range(layout.num_tables)
@@ -78,7 +80,7 @@ class ResumePoints:
     def _is_due(self, sequence: SequenceState, length: int) -> bool:
         latest = self._lengths.get(sequence.id, sequence.kv.num_hit)
         if self._num_snapshots:
-            return length - latest >= RESUME_POINT_TOKENS
+            return length - latest >= self._interval_tokens
         num_at_risk = min(length - latest, length % self._page_size)
         return num_at_risk >= max(self._page_size // 2, length * _LOSS_ALLOWED)
 

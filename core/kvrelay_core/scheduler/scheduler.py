@@ -86,7 +86,7 @@ class Scheduler:
             snapshot_interval_tokens=config.snapshot_interval_tokens,
             ledger=ledger,
         )
-        self._resume_points = ResumePoints(config.layout, self.cache) if ledger else None
+        self._resume_points = ResumePoints(config, self.cache) if ledger else None
         self._conversations = Conversations(config, self.cache)
         self._drafts = draft_planner(config)
         self.verifies_beside_chunks = config.speculation is not None and config.speculation.budget is None

@@ -81,6 +81,7 @@ class Device:
         self._drafts_itself = speculation is not None and not speculation.traits.on_host
         self._reached = Counter() if reached is None else reached
         self._memory = [[GARBAGE] * layout.page_size for _ in range(layout.num_pages + layout.num_snapshots)]
+        self._seals = {}
         self.rows = {}
         self.overflows_next = False  # a passing fault: the next entry that it computes is not finite
 
@@ -91,6 +92,13 @@ class Device:
     def write(self, page, entries):
         self._guard.before_write(page := page_of(self._layout, page))
         self._memory[page] = list(entries)
+
+    def take_over(self, dead, random):
+        """Its memory, in which it has written at random. Returns the pages that are intact."""
+        self._memory, self._seals = dead._memory, dead._seals
+        for page in random.sample(range(len(self._memory)), random.choice([0, 0, 1, len(self._memory) // 2])):
+            self._memory[page][random.randrange(self._page_size)] = GARBAGE
+        return {page for page, seal in self._seals.items() if seal == self._memory[page]}
 
     def run(self, plan, early_row=None):
         for admission in plan.admissions:
@@ -105,6 +113,8 @@ class Device:
             self.write(target, self.read(source))
         for row, snapshot in plan.state_restores:
             self.rows[row].state = self.read(snapshot)[0]
+        for row, snapshot in plan.early_state_saves:
+            self.write(snapshot, [self.rows[row].state] * self._page_size)
 
         for row, drafts in zip(plan.decode_rows, plan.drafts, strict=False):
             self.rows[row].drafts = drafts
@@ -124,6 +134,7 @@ class Device:
         for row, snapshot in plan.state_saves:
             assert row not in plan.decode_rows or plan.decode_tokens == 1, "drafts are in a snapshot"
             self.write(snapshot, [self.rows[row].state] * self._page_size)
+        self._seals |= {page: list(self._memory[page]) for page in plan.seals}  # which need not be pinned
         token_ids = [
             [self.rows[row].draw(entry) for entry in drawn_from[row] if entry != NAN]
             for row in plan.sampled_rows

@@ -5,6 +5,7 @@ from collections import Counter, deque
 
 from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import CacheGroup, CacheLayout
+from kvrelay_core.kv_cache.ledger import Ledger
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import Goal
 from kvrelay_core.scheduler.config import SchedulerConfig
@@ -20,7 +21,7 @@ _MAX_STEPS_PASSED_OVER = 2  # one in which the prefix that it waited for ends, a
 
 
 class Worker:
-    def __init__(self, world, address, lanes, pool_pages, files):
+    def __init__(self, world, address, lanes, pool_pages, files, dead=None):
         self.address, self._lanes, self._pool_pages, self._files = address, lanes, pool_pages, files
         self._world, self._reached = world, world.reached
         config = _scheduler_config(world.scenario, pool_pages)
@@ -28,9 +29,16 @@ class Worker:
         self.device = Device(config.layout, self.audit, config.speculation, world.reached)
         self.tiers = Tiers(world, self.device, files)
         self.audit.connector = self.tiers.connector
+        self._ledger = dead._ledger if dead else memoryview(bytearray(1 << 14))
+        ledgers = [Ledger(self._ledger)] if world.has_standbys else []
         self.core = EngineCore(
-            config, lanes, [self.audit], max_steps_in_flight=world.scenario.steps_in_flight
+            config, lanes, [self.audit], max_steps_in_flight=world.scenario.steps_in_flight, ledgers=ledgers
         )
+        self._has_taken_over = dead is not None
+        if dead:
+            self._ledger[world.random.randrange(len(self._ledger) // 8)] ^= 1
+            num_kept, num_listed = self.core.adopt([self.device.take_over(dead.device, world.random)])
+            world.reached["a standby found a page damaged or unsealed"] += num_kept < num_listed
         (self.scheduler,) = self.core.schedulers
         self.audit.cache = self.scheduler.cache
         if config.speculation and config.speculation.traits.on_host:
@@ -49,8 +57,15 @@ class Worker:
             any(queues) or len(self.scheduler) or self.tiers.connector.num_copies or self.audit.num_copies
         )
 
-    def restarted(self):
-        return Worker(self._world, self.address, self._lanes, self._pool_pages, self._files)
+    def restarted(self, *, by_standby=False):
+        return Worker(
+            self._world,
+            self.address,
+            self._lanes,
+            self._pool_pages,
+            self._files,
+            self if by_standby else None,
+        )
 
     def tick(self):
         world, scheduler, chance = self._world, self.scheduler, self._world.random.random
@@ -129,7 +144,9 @@ class Worker:
         reached["a mixed step"] += bool(plan.decode_rows and plan.chunks)
         reached["drafts beside a chunk"] += bool(plan.decode_tokens > 1 and plan.chunks)
         reached["drafts past max_tokens"] += any(s.num_scheduled >= s.final_length for s in step.decodes)
-        reached["copied a shared last page"] += len(plan.page_copies)
+        reached["copied a shared last page"] += len(plan.page_copies) > sum(
+            len(p.copies) for p in step.resume_points
+        )
         reached["restored recurrent state"] += len(plan.state_restores)
         new_rows = [admission.row for admission in plan.admissions]
         admitted = [sequence for sequence in self.scheduler.running if sequence.row in new_rows]
@@ -142,6 +159,12 @@ class Worker:
             and sequence.num_computed < sequence.num_prompt_tokens - 1
             for sequence in admitted
         )
+        if self._has_taken_over and any(
+            sequence.num_prompt_tokens < sequence.num_computed and sequence.num_computed % scenario.page_size
+            for sequence in admitted
+        ):
+            kind = "state" if scenario.num_snapshots else "windows" if scenario.window else "pages"
+            reached[f"a standby resumed inside a page, with {kind}"] += 1
         reached["a snapshot ran past a reply's end"] += any(
             sequence.has_replied and sequence.num_scheduled >= len(sequence.token_ids)
             for sequence, _ in step.snapshots
@@ -189,6 +212,7 @@ def _scheduler_config(scenario, pool_pages):
         prefix_caching=scenario.prefix_caching,
         save_ahead_pages=scenario.save_ahead_pages if scenario.has_lower_tier else None,
         snapshot_interval_tokens=2 * scenario.page_size,
+        resume_interval_tokens=3,
         early_start_tokens=1,
         max_pause_s=20 * TICK_S,
         slice_s_per_token=10 * TICK_S,

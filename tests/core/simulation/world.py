@@ -26,6 +26,7 @@ class World:
         self.scenario = scenario = draw_scenario(self.random)
         self.reached = Counter()  # how often each situation of interest arose
         self.ticks = 0
+        self.has_standbys = seed % 3 == 0
         self.has_faults = not scenario.calm
         prefill, decode = PrefillPolicy(), DecodePolicy() if scenario.keeps_headroom else _RashDecodePolicy()
         lanes = [[prefill, decode]] if scenario.topology == "colocated" else [[prefill], [decode]]
@@ -73,6 +74,9 @@ class World:
             if self.fault("a worker restarted", 0.001):
                 self._restart(worker)
                 continue
+            if self.has_standbys and self.fault("a standby took over", 0.02):
+                self._restart(worker, by_standby=True)
+                continue
             if self.fault("logits overflowed", 0.002):
                 worker.device.overflows_next = True
             worker.tick()
@@ -84,8 +88,8 @@ class World:
         ):
             self.reached["two pools waited for each other"] += 1
 
-    def _restart(self, worker):
-        self.workers[worker.address] = worker.restarted()
+    def _restart(self, worker, **how):
+        self.workers[worker.address] = worker.restarted(**how)
         self.router.worker_restarted(worker.address)
 
     def _check_the_end(self):
@@ -94,6 +98,8 @@ class World:
             assert worker.scheduler.cache.num_pinned == 0, "a page leaked"
             worker.core.poll(self.now_s + 60)
             worker.scheduler.schedule()
+            if self.has_standbys:
+                assert not worker.scheduler._resume_points._published, "a resume point outlived its sequence"
             assert not [*worker.scheduler.cache._wanted, *worker.tiers.connector._wanted], (
                 "a page is kept for nobody"
             )

@@ -14,6 +14,8 @@ from kvrelay_rpc.addresses import split_address
 
 SERVED_NAME = "chaos"
 _PATIENCE_S = 600.0  # twice the router's --recovery-timeout
+_HEADWAY_TOKENS = 16
+_POLL_S = 0.02
 
 
 @dataclass(slots=True)
@@ -39,9 +41,26 @@ class ChaosClient:
         self._patience_s = patience_s
         self._address = address
         self._url = f"http://{address}"
+        self._open: dict[int, list[ChoiceOutput]] = {}  # the streams, by the id of their outputs
 
     async def stream(self, body: Body) -> StreamResult:
         outputs = [ChoiceOutput() for _ in range(body.get("n", 1))]
+        self._open[id(outputs)] = outputs
+        try:
+            return await self._follow(body, outputs)
+        finally:
+            del self._open[id(outputs)]
+
+    async def wait_for_headway(self) -> None:
+        """Until each stream that is open now has ended, or has got so far that the router trusts it again."""
+        streams = list(self._open.values())
+        goals = [[len(output.token_ids) + _HEADWAY_TOKENS for output in outputs] for outputs in streams]
+        for outputs, own in zip(streams, goals, strict=True):
+            for output, goal in zip(outputs, own, strict=True):
+                while id(outputs) in self._open and not output.finish_reason and len(output.token_ids) < goal:  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_S)
+
+    async def _follow(self, body: Body, outputs: list[ChoiceOutput]) -> StreamResult:
         heard_s: dict[int, float] = {}
         pause_s = 0.0
         body = {**body, "model": SERVED_NAME, "stream": True, "return_token_ids": True}

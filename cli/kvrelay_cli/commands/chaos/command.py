@@ -19,6 +19,9 @@ def chaos(
     dtype: Annotated[str, typer.Option(help="Any but float32 needs --deterministic.")] = "float32",
     deterministic: Annotated[bool, typer.Option("--deterministic", help="Accept not even a tie.")] = False,
     speculate: Annotated[str, typer.Option(help="The disturbed workers' drafts.")] = "suffix:3",
+    standby: Annotated[
+        bool, typer.Option("--standby", help="Give workers standbys, and disturb those too.")
+    ] = False,
     seed: Annotated[int, typer.Option(help="Chooses the requests and the disturbances.")] = 0,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the fleet's log here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -37,7 +40,7 @@ def chaos(
 
     configure_logging("chaos")
     flags = {"model": model, "device": device, "dtype": dtype, "deterministic": str(deterministic)}
-    flags |= {"prefill": str(prefill), "decode": str(decode), "speculate": speculate}
+    flags |= {"prefill": str(prefill), "decode": str(decode), "speculate": speculate, "standby": str(standby)}
     settings = read_settings("serve", flags, {})
     if settings.get("dtype") != "float32" and not deterministic:
         raise StartupError(

@@ -40,6 +40,15 @@ class LocalProcess:
         if not self.child.is_running:
             raise ProcessDiedError(f"{self.child.name} failed by itself. {self.child.exit_reason()}")
 
+    def children(self) -> set[int]:
+        """With a standby: the pids of the process that computes and of the standby, while they live."""
+        pid, alive = self.child.process.pid, set()
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                if Path(f"/proc/{child}/cmdline").read_bytes() == Path(f"/proc/{pid}/cmdline").read_bytes():
+                    alive.add(int(child))
+        return alive
+
     def resident_bytes(self) -> int:
         """0 where the system does not say."""
         try:
@@ -71,7 +80,7 @@ class LocalFleet:
         while True:
             lanes = await self.client.workers()
             ready = {lane["pid"] for lane in lanes if lane["state"] == "ready"}
-            if all(member.child.process.pid in ready for member in members):
+            if all(ready & {member.child.process.pid, *member.children()} for member in members):
                 return lanes
             for member in (self.router, *members):
                 member.require_running()

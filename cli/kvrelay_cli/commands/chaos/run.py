@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from kvrelay_cli.commands.chaos.client import ChaosClient, StreamResult
 from kvrelay_cli.commands.chaos.comparison import Verdict, judge
@@ -17,6 +17,7 @@ from kvrelay_cli.commands.chaos.disturber import Disturber
 from kvrelay_cli.commands.chaos.hostile import hostile_requests
 from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, ProcessDiedError, local_fleet
 from kvrelay_cli.commands.chaos.report import ChaosReport, MemoryGrowth, Pauses
+from kvrelay_cli.commands.chaos.takeovers import TakeoverDisturber
 from kvrelay_cli.commands.chaos.workload import MAX_LENGTH, Body, make_requests
 from kvrelay_cli.hub.resolve import resolve_head, resolve_model
 from kvrelay_cli.options.settings import Settings
@@ -25,6 +26,8 @@ from kvrelay_cli.supervisor.layout import plan_workers
 from kvrelay_core.errors import StartupError
 
 logger = logging.getLogger(__name__)
+
+AnyDisturber: TypeAlias = Disturber | TakeoverDisturber
 
 _PAGE_SIZE = 16
 _CALM_POOL_BYTES = 512 << 20
@@ -64,7 +67,9 @@ async def run_chaos(settings: Settings, plan: ChaosPlan, log_path: Path) -> Chao
     requests = make_requests(plan.num_requests, plan.seed)
     with _open_log(log_path) as log:
         logger.info("Running %d requests undisturbed", len(requests))
-        calm_settings = settings.replace({"kv-cache-size": _CALM_POOL_BYTES, "cpu-cache-size": 0})
+        calm_settings = settings.replace(
+            {"kv-cache-size": _CALM_POOL_BYTES, "cpu-cache-size": 0, "standby": False}
+        )
         if (
             speculation := settings.get("speculate")
         ) and not speculation.traits.has_kv:  # its pages are alike
@@ -76,7 +81,9 @@ async def run_chaos(settings: Settings, plan: ChaosPlan, log_path: Path) -> Chao
             settings = settings.replace({"kv-cache-size": pool_bytes, "cpu-cache-size": 2 * pool_bytes})
             logger.info("Starting %d workers to disturb", len(workers))
             async with local_fleet(settings, workers, log) as fleet:
-                disturber = Disturber(fleet, plan.seed, _THROTTLED_PAGES_PER_S * page_bytes)
+                disturber: AnyDisturber = Disturber(fleet, plan.seed, _THROTTLED_PAGES_PER_S * page_bytes)
+                if settings.get("standby"):
+                    disturber = TakeoverDisturber(fleet, plan.seed)
                 arbiter = None if settings.get("deterministic") else calm.client
                 return await _run_disturbed(fleet, disturber, plan, requests, expected, arbiter)
 
@@ -102,7 +109,7 @@ async def _run_undisturbed(client: ChaosClient, requests: list[Body], concurrenc
 
 async def _run_disturbed(
     fleet: LocalFleet,
-    disturber: Disturber,
+    disturber: AnyDisturber,
     plan: ChaosPlan,
     requests: list[Body],
     expected: list[StreamResult],
@@ -178,7 +185,7 @@ async def _send_hostile(client: ChaosClient, tally: _Tally, disturbing: asyncio.
         await asyncio.wait([disturbing], timeout=_BETWEEN_HOSTILE_S)
 
 
-async def _sample(fleet: LocalFleet, disturber: Disturber, tally: _Tally) -> None:
+async def _sample(fleet: LocalFleet, disturber: AnyDisturber, tally: _Tally) -> None:
     """Raises once the router has died."""
     while True:
         fleet.router.require_running()
