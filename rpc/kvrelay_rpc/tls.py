@@ -82,6 +82,7 @@ class ClusterTls:
         for context in (client, server):
             context.minimum_version = ssl.TLSVersion.TLSv1_3
             context.verify_mode = ssl.CERT_REQUIRED
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # ca.crt may hold an intermediate
             context.load_verify_locations(self._folder / "ca.crt")
             # Without a password, OpenSSL would ask the terminal for an encrypted key's.
             context.load_cert_chain(self._folder / "tls.crt", self._folder / "tls.key", password="")
