@@ -1,6 +1,7 @@
 """What routers, workers and the downloader must read alike in a model's folder."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,12 @@ def weight_files(folder: Path) -> list[str] | None:
     if (folder / SINGLE_FILE).exists() and SINGLE_FILE not in listed:
         return [SINGLE_FILE]
     return listed if listed and all(isinstance(name, str) for name in listed) else None
+
+
+def snapshot_name(folder: Path) -> str | None:
+    """The repository and commit of a folder in a Hugging Face cache, the same on every machine."""
+    name = "/".join(folder.parts[-3:])
+    return name if re.fullmatch(r"models--[^/]+/snapshots/[^/]+", name) else None
 
 
 def flatten_text_config(fields: Mapping[str, Any]) -> dict[str, Any]:

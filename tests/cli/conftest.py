@@ -2,9 +2,26 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
 from kvrelay_cli import main
 from kvrelay_cli.commands import serve
+from testing.hub import Hub
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty hub, which this process's huggingface_hub asks."""
+    with Hub() as server:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_nobody")
+        monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=lambda _: None))  # between retries
+        yield server
 
 
 @pytest.fixture

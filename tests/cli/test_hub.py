@@ -1,24 +1,18 @@
 """Fetching by name, with the real client and a small hub on loopback."""
 
-import hashlib
 import json
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import psutil
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
 
 from kvrelay_cli.hub import preflight
 from kvrelay_cli.hub.resolve import as_resolved, resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_core.errors import StartupError
+from testing.hub import MAIN, OLDER
 from testing.servers import serve
 
-MAIN, OLDER = "a" * 40, "b" * 40
 METADATA = {"config.json": b"{}", "tokenizer.json": b"tokens", "chat_template.jinja": b"template"}
 INDEX = "model.safetensors.index.json"
 
@@ -27,57 +21,12 @@ def index_of(*shards):
     return json.dumps({"weight_map": dict(enumerate(shards))}).encode()
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        hub = self.server
-        revision, _, file = self.path.partition("/resolve/")[2].partition("/")
-        commit = {"main": hub.main, "v1": OLDER}.get(revision, revision)
-        hub.asked.append(file)
-        if fault := hub.faults.pop(file, None):
-            if fault == "late":
-                return time.sleep(1)
-            return self.reply(fault, {})
-        if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
-            return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        if commit not in hub.commits:
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        content = hub.commits[commit].get(file, 404)  # a bare 404, as mirrors give
-        if isinstance(content, int):
-            return self.reply(content, {})
-        return self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}, content)
-
-    do_GET = do_HEAD
-
-    def reply(self, status, headers, content=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(content)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        shards = {"1.safetensors": b"1", "2.safetensors": b"2"}
-        server.files = METADATA | shards | {INDEX: index_of(*shards), "pytorch_model.bin": b"pickle"}
-        server.commits = {MAIN: server.files, OLDER: server.files | {"config.json": b'{"older": true}'}}
-        server.asked, server.token, server.faults, server.main = [], None, {}, MAIN
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", "hf_nobody")
-        monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=lambda _: None))  # between retries
-        server.endpoint = endpoint
-        yield server
-        server.shutdown()
+def hub(hub):
+    shards = {"1.safetensors": b"1", "2.safetensors": b"2"}
+    hub.files = METADATA | shards | {INDEX: index_of(*shards), "pytorch_model.bin": b"pickle"}
+    hub.commits = {MAIN: hub.files, OLDER: hub.files | {"config.json": b'{"older": true}'}}
+    return hub
 
 
 @pytest.fixture

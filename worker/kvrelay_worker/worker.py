@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
+import grpc
+
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import MAIN_TABLE
@@ -19,12 +21,14 @@ from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_protos import worker_pb2 as pb
+from kvrelay_protos.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.framing import GRAMMAR_SLOTS
 from kvrelay_rpc.server import RpcServer, start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
+from kvrelay_worker import weights_service
 from kvrelay_worker.cache_reports import CacheReporter
 from kvrelay_worker.identity import fingerprint_of, pairing_settings
 from kvrelay_worker.intake import Intake
@@ -212,9 +216,15 @@ class Worker:
             wake=self._wake,
             drain=drain,
         )
-        # The generated type knows only servicers that yield, and this one writes.
-        register = partial(add_WorkerServiceServicer_to_server, cast(WorkerServiceServicer, servicer))
-        server = await start_server(config.host, config.port, register, [SERVICE_NAME], self._credentials)
+        weights = weights_service.WeightsServicer(config.model.folder, self._engine.weights_digest, drain)
+
+        def register(server: grpc.aio.Server) -> None:
+            # The generated type knows only servicers that yield, and this one writes.
+            add_WorkerServiceServicer_to_server(cast(WorkerServiceServicer, servicer), server)
+            add_WeightsServiceServicer_to_server(weights, server)
+
+        names = [SERVICE_NAME, weights_service.SERVICE_NAME]
+        server = await start_server(config.host, config.port, register, names, self._credentials)
         await server.set_serving(True)
         self._enter("serving")
         address = join_address(config.host, server.port)

@@ -2,10 +2,12 @@
 
 import logging
 import re
+from collections.abc import Collection, Generator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import constants, get_hf_file_metadata, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
@@ -13,6 +15,7 @@ from huggingface_hub.errors import (
     HFValidationError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils import build_hf_headers
 
 from kvrelay_cli.hub.files import (
     CHAT_TEMPLATES,
@@ -30,7 +33,13 @@ logger = logging.getLogger(__name__)
 
 _SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
 _GENERATION_CONFIG = "generation_config.json"
-_PARALLEL_DOWNLOADS = 4
+PARALLEL_DOWNLOADS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class HubFile:
+    size_bytes: int
+    sha256: str | None  # the Hub gives it for every large file, but a mirror may not
 
 
 class Repository:
@@ -59,7 +68,7 @@ class Repository:
         if is_cached and (self.has_weights() or not for_weights) and not self._should_ask_hub():
             self._is_offline = True
         settings = (*TOKENIZER_SETTINGS, *QUANTIZATION_FILES, _GENERATION_CONFIG, *CHAT_TEMPLATES)
-        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._fetch, settings))
             # The tokenizer comes last, so that a cache that has it has the rest.
             is_found = self._fetch(TOKENIZER) or any(list(pool.map(self._fetch, OLDER_TOKENIZER_FILES)))
@@ -94,13 +103,43 @@ class Repository:
                 f"{INDEX_FILE} of {self._name} is damaged, or names something but safetensors files beside "
                 "it. Try another --revision."
             )
-        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             list(pool.map(self._require, files))
+
+    def could_be_weights(self, files: Collection[str]) -> bool:
+        """Whether these are the index's shards, or else the single file. Call `fetch_index` first."""
+        is_whole = sorted(files) == (weight_files(self.folder) or [SINGLE_FILE])
+        return is_whole and all(map(_SHARD_NAME.fullmatch, files))
+
+    def describe(self, file: str) -> HubFile | None:
+        """None if the Hub does not say."""
+        if self._is_offline:
+            return None
+        try:
+            found = get_hf_file_metadata(self._url(file), self._token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception:  # as below
+            return None
+        sha256 = found.etag if re.fullmatch("[0-9a-f]{64}", found.etag or "") else None
+        return HubFile(found.size, sha256) if found.size else None
+
+    def read(self, file: str, span: range) -> Generator[bytes, None, None]:
+        """A part of a file, past the cache. A mirror that knows no ranges sends as much of its start."""
+        headers = build_hf_headers(token=self._token) | {"Range": f"bytes={span.start}-{span.stop - 1}"}
+        timeout_s = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream(
+            "GET", self._url(file), headers=headers, follow_redirects=True, timeout=timeout_s
+        ) as response:
+            for data in response.raise_for_status().iter_bytes():
+                yield data
+                if response.num_bytes_downloaded >= len(span):
+                    return
+
+    def _url(self, file: str) -> str:
+        return hf_hub_url(self._name, file, revision=self._revision)
 
     def _should_ask_hub(self) -> bool:
         try:
-            url = hf_hub_url(self._name, self._first_file, revision=self._revision)
-            timeout_s = constants.HF_HUB_ETAG_TIMEOUT
+            url, timeout_s = self._url(self._first_file), constants.HF_HUB_ETAG_TIMEOUT
             return not self._is_offline and bool(get_hf_file_metadata(url, self._token, timeout=timeout_s))
         except Exception as error:  # the HTTP client, and so its errors, depend on the hub's version
             # A cache that AutoTokenizer filled lacks the end tokens, so a busy hub is worth its retries.

@@ -1,5 +1,6 @@
 """Turns MODEL, a folder or a Hugging Face name, into files on this machine."""
 
+import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -21,7 +22,9 @@ from kvrelay_core.errors import StartupError
 if TYPE_CHECKING:
     from kvrelay_cli.hub.download import Repository
 
-_HUB_OPTIONS = ("revision", "tokenizer", "tokenizer-revision", "download-dir", "hf-token")
+logger = logging.getLogger(__name__)
+
+_HUB_OPTIONS = ("revision", "tokenizer", "tokenizer-revision", "download-dir", "hf-token", "weights-from")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -66,6 +69,8 @@ def resolve_model(
         source = describe_model(name, folder.resolve(), overrides, tokenizer)
         if weights:
             refuse_undeclared_quantization(source)
+            if settings.get("weights-from"):
+                logger.info("--weights-from has no effect, since %s is a folder.", name)
         return source
     if folder.exists():
         raise StartupError(f"{name} is a file. Give the folder that holds {CONFIG} and the safetensors.")
@@ -76,8 +81,27 @@ def resolve_model(
         refuse_undeclared_quantization(source)
         if not repository.has_weights():
             _refuse_unsupported(source, repository, settings, roles)
-            repository.fetch_weights()
+            _fetch_weights(repository, settings)
     return source
+
+
+def _fetch_weights(repository: "Repository", settings: Settings) -> None:
+    if not settings.get("weights-from"):
+        repository.fetch_weights()
+        return
+
+    from kvrelay_cli.hub.peers.process import fetch_from_peers
+
+    repository.fetch_index()
+    fetch_from_peers(repository, settings)
+    try:
+        if not repository.has_weights():
+            repository.fetch_weights()
+    except StartupError as error:
+        logger.warning("%s Asking the peers again.", error)
+        fetch_from_peers(repository, settings, hub_has_failed=True)
+        if not repository.has_weights():
+            raise
 
 
 def _refuse_unsupported(

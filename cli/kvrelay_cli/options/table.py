@@ -95,6 +95,9 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "Keep downloads here. Default: the Hugging Face cache, under HF_HOME.", ALL),
         Option("hf-token", values.secret, "TOKEN", "For gated and private models. Default: HF_TOKEN.", ALL,
                secret=True),
+        Option("weights-from", values.several(values.address), "HOST:PORT,...",
+               "Workers' gRPC addresses, or DNS names for them. Weights that the cache lacks come from one "
+               "of them, if that is faster than Hugging Face.", WORKERS, repeatable=True),
         Option("served-model-name", values.words, "NAME ...",
                "The names that requests may give. Replies and logs have the first. Default: MODEL as typed.",
                ALL, takes_words=True),

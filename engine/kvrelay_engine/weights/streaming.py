@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from kvrelay_engine.distributed.group import Group
+from kvrelay_engine.weights.checkpoint import Checkpoint
 from kvrelay_engine.weights.digest import BLOCK_BYTES, DigestBlock, DigestShare, blocks_of
 from kvrelay_engine.weights.safetensors_file import StoredTensor, byte_span, has_gaps, read_bytes, read_shard
 from kvrelay_engine.weights.shards import WeightShard
@@ -80,6 +82,11 @@ def stream(
     _run([*jobs, *(job for copy in copies for job in copy_jobs(copy.shard, copy.into))], buffers, device)
     _run([partial(read, block) for block in digest.pending()], buffers, device)
     return digest.combine(device)
+
+
+def digest_folder(folder: Path) -> str:
+    """The digest that loading this checkpoint would give."""
+    return stream(Checkpoint(folder).tensors, (), (), torch.device("cpu"), Group())
 
 
 def _place(values: Tensor, into: Tensor) -> None:
