@@ -14,6 +14,7 @@ DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
 KVDTypeName = Literal["auto", "fp8"]
 LogFormat = Literal["text", "json"]
 ModelImplName = Literal["auto", "kvrelay", "transformers"]
+RolesMode = Literal["fixed", "auto"]
 RoutingName = Literal["cost", "least-loaded", "round-robin"]
 TransportName = Literal["ipc", "nccl", "tcp"]
 
@@ -187,6 +188,7 @@ class WorkerConfig:
     log_format: LogFormat = "text"
     otlp_traces_endpoint: str | None = None
     drain_timeout_s: float = 25.0
+    roles: RolesMode = "auto"  # whether routers may change its role
 
     @property
     def ranks_per_node(self) -> int:
@@ -246,6 +248,9 @@ class RouterConfig:
     max_open_sequences: int = 32768  # waiting or running; past this, new requests get a 429
     max_queue_s: float | None = None  # once requests wait longer to be begun, new ones get a 429
     routing: RoutingName = "cost"
+    roles: RolesMode = "fixed"
+    slo_ttft_ms: float = 2000.0
+    slo_tpot_ms: float = 100.0
     skip_prefill_below: int = 0  # a decode worker that lacks fewer of a prompt's tokens may compute them
     slow_client_timeout_s: float = 300.0  # a client that sends or reads nothing for this long is dropped
     cluster_secret: str = field(default="", repr=False)

@@ -1,6 +1,6 @@
 """What a router asks of a worker: a prompt, sampling parameters, and the tokens emitted so far."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple, TypeAlias
@@ -18,6 +18,11 @@ SequenceId: TypeAlias = tuple[str, int]  # on a worker: (the router's boot id, i
 class Role(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
+
+
+def role_name(roles: Collection[Role]) -> str:
+    """What a worker that has these roles is called."""
+    return "colocated" if len(roles) > 1 else next(iter(roles)).value
 
 
 @dataclass(frozen=True, slots=True)

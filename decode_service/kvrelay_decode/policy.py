@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from kvrelay_core.request import Role
-from kvrelay_core.scheduler.policy import StepLoad
+from kvrelay_core.scheduler.policy import HEADROOM_TOKENS_PER_SEQUENCE, StepLoad
 from kvrelay_core.scheduler.sequence import SequenceState
 
 # Replays, and prompts while no prefill worker is up, go in small chunks beside running streams.
 _CHUNK_TOKENS = 512
-# Admitting into a pool that the running sequences fill a few steps later only buys a swap.
-_HEADROOM_TOKENS_PER_SEQUENCE = 32
 
 
 class DecodePolicy:
@@ -22,4 +20,4 @@ class DecodePolicy:
         return load.num_decoding + _CHUNK_TOKENS if load.num_decoding else load.max_step_tokens
 
     def headroom_tokens(self, num_running: int) -> int:
-        return num_running * _HEADROOM_TOKENS_PER_SEQUENCE
+        return num_running * HEADROOM_TOKENS_PER_SEQUENCE

@@ -137,6 +137,7 @@ class SessionRequest(_message.Message):
     HAND_OFFS_FIELD_NUMBER: _builtins.int
     WATCH_CACHE_ONE_IN_FIELD_NUMBER: _builtins.int
     READS_FRAGMENTS_FIELD_NUMBER: _builtins.int
+    ASSIGNMENT_FIELD_NUMBER: _builtins.int
     router_boot_id: _builtins.str
     """In the first message."""
     clear_cache: _builtins.bool
@@ -161,6 +162,10 @@ class SessionRequest(_message.Message):
     def hand_offs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """End these with END_REASON_HANDED_OFF after the tokens in flight, unless they finish first."""
 
+    @_builtins.property
+    def assignment(self) -> Global___RoleAssignment:
+        """Once a second, from a router with --roles auto."""
+
     def __init__(
         self,
         *,
@@ -173,14 +178,48 @@ class SessionRequest(_message.Message):
         hand_offs: _abc.Iterable[_builtins.int] | None = ...,
         watch_cache_one_in: _builtins.int = ...,
         reads_fragments: _builtins.bool = ...,
+        assignment: Global___RoleAssignment | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "clear_cache", b"clear_cache", "hand_offs", b"hand_offs", "purges", b"purges", "reads_fragments", b"reads_fragments", "releases", b"releases", "router_boot_id", b"router_boot_id", "starts", b"starts", "watch_cache_one_in", b"watch_cache_one_in"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "cancels", b"cancels", "clear_cache", b"clear_cache", "hand_offs", b"hand_offs", "purges", b"purges", "reads_fragments", b"reads_fragments", "releases", b"releases", "router_boot_id", b"router_boot_id", "starts", b"starts", "watch_cache_one_in", b"watch_cache_one_in"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SessionRequest: _TypeAlias = SessionRequest  # noqa: Y015
+
+@_typing.final
+class RoleAssignment(_message.Message):
+    """A worker follows the router with the lowest id among those that it has lately had one from.
+    After 30 s with none, it goes back to the role that it started with.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUTER_ID_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    TPOT_S_FIELD_NUMBER: _builtins.int
+    router_id: _builtins.str
+    tpot_s: _builtins.float
+    """The target for the time between a stream's tokens."""
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]:
+        """Empty: keep those that you have."""
+
+    def __init__(
+        self,
+        *,
+        router_id: _builtins.str = ...,
+        roles: _abc.Iterable[Global___Role.ValueType] | None = ...,
+        tpot_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["roles", b"roles", "router_id", b"router_id", "tpot_s", b"tpot_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RoleAssignment: _TypeAlias = RoleAssignment  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):
@@ -900,6 +939,9 @@ class WorkerStatus(_message.Message):
     ROUTERS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     CAPACITY_TOKENS_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    LEADER_ID_FIELD_NUMBER: _builtins.int
+    PACE_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """A draining worker exits once it has no sequence and no lease, or when `drain_left_s` has passed."""
     drain_left_s: _builtins.float
@@ -918,6 +960,8 @@ class WorkerStatus(_message.Message):
     """Steps that its replicas have run."""
     capacity_tokens: _builtins.int
     """With sliding windows, the tokens that its pools hold in sequences as long as those that it has. Else 0."""
+    leader_id: _builtins.str
+    """The RoleAssignment.router_id that it follows, if any."""
     @_builtins.property
     def lanes(self) -> _containers.RepeatedCompositeFieldContainer[Global___LaneStatus]:
         """A colocated worker has two lanes, and passes a sequence from prefill to decode by itself."""
@@ -930,6 +974,12 @@ class WorkerStatus(_message.Message):
     def priorities(self) -> _containers.RepeatedCompositeFieldContainer[Global___PriorityLoad]:
         """The waiting and running sequences of every router, by priority."""
 
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]:
+        """Its roles now. `lanes` has all that it has ever had. Empty: those of `lanes`."""
+
+    @_builtins.property
+    def pace(self) -> Global___Pace: ...
     def __init__(
         self,
         *,
@@ -947,14 +997,57 @@ class WorkerStatus(_message.Message):
         routers: _builtins.int = ...,
         steps: _builtins.int = ...,
         capacity_tokens: _builtins.int = ...,
+        roles: _abc.Iterable[Global___Role.ValueType] | None = ...,
+        leader_id: _builtins.str = ...,
+        pace: Global___Pace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "capacity_tokens", b"capacity_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "priorities", b"priorities", "routers", b"routers", "stalled_s", b"stalled_s", "steps", b"steps", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "capacity_tokens", b"capacity_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "lanes", b"lanes", "leader_id", b"leader_id", "pace", b"pace", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "priorities", b"priorities", "roles", b"roles", "routers", b"routers", "stalled_s", b"stalled_s", "steps", b"steps", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class Pace(_message.Message):
+    """What a worker has measured of its steps, for every router's sequences."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFILL_LOAD_FIELD_NUMBER: _builtins.int
+    DECODE_LOAD_FIELD_NUMBER: _builtins.int
+    FIXED_S_FIELD_NUMBER: _builtins.int
+    STREAMS_S_FIELD_NUMBER: _builtins.int
+    S_PER_PROMPT_TOKEN_FIELD_NUMBER: _builtins.int
+    PROMPT_SLOWDOWN_FIELD_NUMBER: _builtins.int
+    prefill_load: _builtins.float
+    """The shares of the last seconds that went to prompts and to decoding rows, without `fixed_s`."""
+    decode_load: _builtins.float
+    fixed_s: _builtins.float
+    """What any step takes, and what the decoding rows add to it now."""
+    streams_s: _builtins.float
+    s_per_prompt_token: _builtins.float
+    """0 until it has computed a prompt."""
+    prompt_slowdown: _builtins.float
+    """How many times longer a prompt would take now than with no streams. 0 unless it follows a router."""
+    def __init__(
+        self,
+        *,
+        prefill_load: _builtins.float = ...,
+        decode_load: _builtins.float = ...,
+        fixed_s: _builtins.float = ...,
+        streams_s: _builtins.float = ...,
+        s_per_prompt_token: _builtins.float = ...,
+        prompt_slowdown: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_load", b"decode_load", "fixed_s", b"fixed_s", "prefill_load", b"prefill_load", "prompt_slowdown", b"prompt_slowdown", "s_per_prompt_token", b"s_per_prompt_token", "streams_s", b"streams_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pace: _TypeAlias = Pace  # noqa: Y015
 
 @_typing.final
 class PriorityLoad(_message.Message):

@@ -51,6 +51,7 @@ class FleetCollector(Collector):
         yield from self._traffic()
         yield from self._requests()
         yield from self._workers(workers)
+        yield from self._needs()
 
     def _load(self, workers: list[RemoteWorker]) -> Iterator[Metric]:
         running, waiting = self._fleet.count_sequences()
@@ -117,6 +118,16 @@ class FleetCollector(Collector):
             for name, family in counters.items():
                 family.add_metric(values, sum(getattr(lane, name) for lane in lanes))
         yield from (info, usage, running, waiting, *counters.values())
+
+    def _needs(self) -> Iterator[Metric]:
+        model, load, labels = self._labels["model_name"], self._fleet.load(), ["model_name", "work"]
+        needed = GaugeMetricFamily("kvrelay_fleet_needed_workers", "That the work would fill.", labels=labels)
+        needed.add_metric([model, "prefill"], load.prefill_workers)
+        needed.add_metric([model, "decode"], load.decode_workers)
+        meaning = "One worker's time for the prompts that workers have admitted."
+        backlog = GaugeMetricFamily("kvrelay_fleet_backlog_seconds", meaning, labels=labels[:1])
+        backlog.add_metric([model], load.backlog_s)
+        yield from (needed, backlog)
 
     def _gauge(self, name: str, meaning: str, value: float, **more: str) -> Metric:
         labels = self._labels | more

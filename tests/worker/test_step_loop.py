@@ -8,6 +8,7 @@ import pytest
 from kvrelay_core.config import EngineConfig
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_worker.loop import StepCounts, StepLoop
+from kvrelay_worker.roles.step_times import StepTimes
 from kvrelay_worker.rule_masks import RuleMasks
 from tests.core.cores import add, make_core
 
@@ -33,7 +34,9 @@ def test_a_grammar_on_one_replica_does_not_hold_up_another():
         forget=lambda id: None,
     )
     config, executors = EngineConfig(data_parallel_size=2), [InstantExecutor(), InstantExecutor()]
-    loop = StepLoop(config, core, executors, constraints, RuleMasks(8, core), StepCounts(None), wake)
+    loop = StepLoop(
+        config, core, executors, constraints, RuleMasks(8, core), StepCounts(None), StepTimes(2), wake
+    )
 
     def publish(events):
         if events.ended:
@@ -58,7 +61,9 @@ def test_no_step_is_planned_ahead_after_a_light_tenants_prompt(is_light, most_in
         apply_to=lambda _: False, consume=lambda _: None, forget=lambda _: ended.set()
     )
     counts = SimpleNamespace(count=lambda _: in_flight.append(len(core.in_flight[0])))
-    loop = StepLoop(EngineConfig(), core, [InstantExecutor()], constraints, RuleMasks(8, core), counts, wake)
+    loop = StepLoop(
+        EngineConfig(), core, [InstantExecutor()], constraints, RuleMasks(8, core), counts, StepTimes(1), wake
+    )
 
     async def run():
         wake.set()

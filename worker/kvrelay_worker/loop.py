@@ -14,6 +14,7 @@ from kvrelay_core.scheduler.scheduler import Step
 from kvrelay_engine.executor import Executor
 from kvrelay_engine.runner.cuda_graphs import EagerReason
 from kvrelay_engine.runner.shapes import Padding
+from kvrelay_worker.roles.step_times import StepTimes, StepWork
 from kvrelay_worker.rule_masks import RuleMasks
 from kvrelay_worker.structured_output.manager import StructuredOutputManager
 
@@ -62,6 +63,7 @@ class StepLoop:
         structured_output: StructuredOutputManager,
         rules: RuleMasks,
         counts: StepCounts,
+        times: StepTimes,
         wake: asyncio.Event,  # set whenever a scheduler may have something new to do
     ) -> None:
         self._core = core
@@ -71,6 +73,7 @@ class StepLoop:
         self._structured_output = structured_output
         self._rules = rules
         self.counts = counts
+        self._times = times
         self._wake = wake
         self._is_pipeline = config.pipeline_parallel_size > 1
         self._timer: asyncio.TimerHandle | None = None
@@ -104,9 +107,10 @@ class StepLoop:
 
     async def _launch(self, steps: Mapping[int, Step], publish: Callable[[Events], None]) -> None:
         # The first replica comes last: it launches in this process, and the others should not wait for that.
-        launches = list(steps.items())[::-1]
+        launches, launched_s = list(steps.items())[::-1], time.monotonic()
         for replica, step in launches:
             self._executors[replica].forward(step.plan, step.fence)
+            self._times.launched(replica, StepWork.of(step), launched_s)
         for replica, step in launches:
             masks = None
             if self._structured_output.apply_to(step) or self._rules.apply_to(step):
@@ -128,6 +132,7 @@ class StepLoop:
         has_outputs = False
         for replica, outputs in enumerate(self._outputs):
             while outputs and outputs[0].done() and self._core.takes_output(replica):
+                self._times.ended(replica, time.monotonic())
                 self._core.update_from_output(replica, outputs.popleft().result())
                 self._advanced.add(replica)
                 has_outputs = True

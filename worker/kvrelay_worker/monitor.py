@@ -9,6 +9,7 @@ from typing import NoReturn
 from kvrelay_core.engine_core import EngineCore
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_worker.loop import StepLoop
+from kvrelay_worker.roles.keeper import RoleKeeper
 from kvrelay_worker.server.probes import Health
 from kvrelay_worker.server.streams import Sessions
 from kvrelay_worker.status import status_of
@@ -36,6 +37,7 @@ class Monitor:
         core: EngineCore,
         loop: StepLoop,
         sessions: Sessions,
+        roles: RoleKeeper,
         wake: asyncio.Event,
         health: Health,
         tiers: Callable[[], list[pb.TierUsage]],
@@ -43,6 +45,7 @@ class Monitor:
         self._core = core
         self._loop = loop
         self._sessions = sessions
+        self._roles = roles
         self._wake = wake
         self._health = health
         self._tiers = tiers
@@ -50,12 +53,13 @@ class Monitor:
 
     async def run(self) -> NoReturn:
         while True:
-            self._health.beat_s = time.monotonic()
+            began_s = self._health.beat_s = time.monotonic()
             for _ in range(_TICKS_PER_STATUS):
                 await asyncio.sleep(_TICK_S)
                 self._wake.set()
             self._check_engine(_TICK_S * _TICKS_PER_STATUS)
             self._check_routers(_TICK_S * _TICKS_PER_STATUS)
+            self._roles.tick(time.monotonic() - began_s)
             self._sessions.send_status()
 
     def status(self) -> pb.WorkerStatus:
@@ -65,6 +69,7 @@ class Monitor:
         status.stalled_s = self._health.stalled_s
         status.steps = sum(self._loop.counts.by_kind.values())
         status.tiers.extend(self._tiers())
+        self._roles.describe(status)
         return status
 
     def _check_engine(self, elapsed_s: float) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields
 
+from kvrelay_core.request import Role
 from kvrelay_core.scheduler.events import LaneTotals
 from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_core.scheduler.sequence import SequenceState
@@ -27,11 +28,12 @@ def status_of(schedulers: Sequence[Scheduler], drain_left_s: float | None) -> pb
         drain_left_s=max(drain_left_s or 0.0, 0.0),
         lanes=[
             pb.LaneStatus(
-                role=ROLE_TO_WIRE[lanes[0].role],
-                running=roles.count(lanes[0].role),
-                **{name: sum(getattr(lane, name) for lane in lanes) for name in _TOTALS},
+                role=ROLE_TO_WIRE[role],
+                running=roles.count(role),
+                **{name: sum(getattr(each.totals[role], name) for each in schedulers) for name in _TOTALS},
             )
-            for lanes in zip(*(scheduler.lanes for scheduler in schedulers), strict=True)
+            for role in Role
+            if role in schedulers[-1].totals
         ],
         pages_total=sum(scheduler.cache.num_pages for scheduler in schedulers),
         pages_in_use=sum(scheduler.cache.num_pinned for scheduler in schedulers),

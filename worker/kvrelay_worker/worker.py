@@ -35,6 +35,7 @@ from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepCounts, StepLoop
 from kvrelay_worker.monitor import Monitor
 from kvrelay_worker.ranks.leader import LeaderRank
+from kvrelay_worker.roles.keeper import RoleKeeper
 from kvrelay_worker.rule_masks import RuleMasks
 from kvrelay_worker.server.metrics import export_status
 from kvrelay_worker.server.probes import Health, Phase
@@ -106,8 +107,11 @@ class Worker:
         self._intake = Intake(core, structured_output, rules, engine.vocab_size, wake, self._publish, spans)
         self._counts = StepCounts(engine.padding, engine.eager_steps)
         executors = leader.executors(engine.executor) if leader else [engine.executor]
-        self._loop = StepLoop(config.engine, core, executors, structured_output, rules, self._counts, wake)
-        self._monitor = Monitor(core, self._loop, self._sessions, wake, health, self._tier_usage)
+        self._roles = roles = RoleKeeper(core, policies, is_fixed=config.roles == "fixed")
+        self._loop = StepLoop(
+            config.engine, core, executors, structured_output, rules, self._counts, roles.times, wake
+        )
+        self._monitor = Monitor(core, self._loop, self._sessions, roles, wake, health, self._tier_usage)
 
     async def serve(self, drain: asyncio.Event) -> None:
         """Returns once drained. Raises if the engine fails."""
@@ -211,6 +215,7 @@ class Worker:
             core=self._core,
             intake=self._intake,
             sessions=self._sessions,
+            roles=self._roles,
             info=self._info(),
             status=self._monitor.status,
             wake=self._wake,

@@ -223,6 +223,16 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
     "Routing": (
         Option("routing", values.choice("cost", "least-loaded", "round-robin"), "POLICY",
                "cost, least-loaded or round-robin. Only cost, the default, looks at caches.", ROUTER),
+        Option("roles", values.choice("fixed", "auto"), "MODE",
+               "With auto, routers change the workers' roles to follow the load, and send a prompt through "
+               "the prefill tier only if that costs less. A worker follows them unless it is given fixed. "
+               "Default: fixed.", ALL),
+        Option("slo-ttft", values.positive_number, "MS",
+               "The target for the time to the first token, for --roles auto. Default: 2000.", ROUTER,
+               "slo_ttft_ms"),
+        Option("slo-tpot", values.positive_number, "MS",
+               "The target for the time per output token, for --roles auto and the metrics that autoscaling "
+               "uses. Default: 100.", ROUTER, "slo_tpot_ms"),
         Option("skip-prefill-below", values.count, "COUNT",
                "A decode worker that lacks fewer tokens of a prompt may compute them. Default: off.", ROUTER),
         Option("max-queue-time", values.positive_seconds, "SECONDS",

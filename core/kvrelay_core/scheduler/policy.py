@@ -7,6 +7,14 @@ from typing import Protocol
 from kvrelay_core.request import Role
 from kvrelay_core.scheduler.sequence import SequenceState
 
+# Larger steps are hardly faster per token, and a new prompt has to wait for the step that is running.
+EFFICIENT_TOKENS = 2048
+# Admitting into a pool that the running sequences fill a few steps later only buys a swap.
+HEADROOM_TOKENS_PER_SEQUENCE = 32
+# A prompt is ordered as if it had arrived this much later for each token it has left. So a short prompt
+# overtakes a long one, but only for a bounded time.
+_DELAY_NS_PER_TOKEN = 150_000
+
 
 @dataclass(frozen=True, slots=True)
 class StepLoad:
@@ -35,3 +43,11 @@ class SchedulingPolicy(Protocol):
 
     def headroom_tokens(self, num_running: int) -> int:
         """Room that an admission must leave for the running sequences to grow."""
+
+
+def short_prompts_first(sequences: Sequence[SequenceState]) -> list[SequenceState]:
+    def deadline(sequence: SequenceState) -> tuple[int, int]:
+        priority, admitted_ns, _, _ = sequence.priority_key
+        return priority, admitted_ns + sequence.num_unscheduled * _DELAY_NS_PER_TOKEN
+
+    return sorted(sequences, key=deadline)

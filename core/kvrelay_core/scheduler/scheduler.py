@@ -14,7 +14,7 @@ from kvrelay_core.kv_cache.kinds import Allocation, TableGrowth
 from kvrelay_core.kv_cache.layout import PageId, pages_for
 from kvrelay_core.kv_cache.manager import Deferral, KVCacheManager, LoadResult, Shortfall
 from kvrelay_core.prompt import Prompt
-from kvrelay_core.request import Continuation, EndReason, Goal, PriorityKey, SequenceId, TokenLogprobs
+from kvrelay_core.request import Continuation, EndReason, Goal, PriorityKey, Role, SequenceId, TokenLogprobs
 from kvrelay_core.scheduler.config import SchedulerConfig
 from kvrelay_core.scheduler.conversations import Conversations
 from kvrelay_core.scheduler.drafts import draft_planner
@@ -69,8 +69,8 @@ class Scheduler:
         self._spare_tokens = config.spare_tokens
         self._is_recurrent = config.layout.num_snapshots > 0
         self._key_scheme = KeyScheme(config.fingerprint, self._page_size, config.key_lookahead)
-        self._prompt_policy, self._memory_policy = policies[0], policies[-1]
-        self.lanes = [LaneTotals(policy.role) for policy in policies]
+        self.totals: dict[Role, LaneTotals] = {}  # of every role that it has had
+        self.set_policies(policies)
         self.cache = KVCacheManager(
             config.layout,
             connector,
@@ -113,6 +113,11 @@ class Scheduler:
         return sum(bisect_left(queue, key, key=_priority_key) for queue in queues)
 
     # Commands
+
+    def set_policies(self, policies: Sequence[SchedulingPolicy]) -> None:
+        """Take on these roles, from the next step."""
+        self._prompt_policy, self._memory_policy = policies[0], policies[-1]
+        self.lanes = [self.totals.setdefault(policy.role, LaneTotals(policy.role)) for policy in policies]
 
     def add(self, id: SequenceId, continuation: Continuation) -> None:
         assert id not in self._sequences

@@ -16,8 +16,10 @@ from kvrelay_router.fleet.cache_index import CacheIndex
 from kvrelay_router.fleet.client import Loss
 from kvrelay_router.fleet.clock import Clock
 from kvrelay_router.fleet.directory import WorkerDirectory
+from kvrelay_router.fleet.load import FleetLoad, load_of
 from kvrelay_router.fleet.registry import FleetLimits, WorkerRegistry, describe_differences
 from kvrelay_router.fleet.request_manager import RequestManager
+from kvrelay_router.fleet.roles import RolePlanner
 from kvrelay_router.fleet.routing import Routing
 from kvrelay_router.fleet.traffic import Traffic
 from kvrelay_router.fleet.worker import Pairing, RemoteWorker
@@ -54,12 +56,15 @@ class Fleet:
         self._clients = directory.enrol(config, self)
         is_alone = len(directory.models) == 1
         self._labels = ("", "") if is_alone else (config.served_model_name, config.model.version)
+        self._roles = RolePlanner(config, self._registry) if config.roles == "auto" else None
         self._departures: dict[str, _Departure] = {}  # by address, until a worker joins there
         self._unanswered_s: dict[str, float] = {}  # by address: for how long no worker has answered
         self._uncleared: set[str] = set()  # the addresses that have yet to answer a clear_cache
         self._patience_s = _STARTUP_PATIENCE * config.failure_timeout_s
         for loss in Loss:  # a series that first appears at 1 shows no increase
             metrics.WORKERS_LOST.labels(*self._labels, loss.name.lower())
+        for role in (*Role, "colocated"):
+            metrics.ROLE_CHANGES.labels(*self._labels, role)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -127,6 +132,10 @@ class Fleet:
             self._requests.traffic.catch_up(worker)
         return self._requests.traffic
 
+    def load(self) -> FleetLoad:
+        """That of every router, on the connected workers."""
+        return load_of(list(self._registry.connected.values()), self._config.slo_tpot_ms / 1e3)
+
     def known_workers(self) -> list[RemoteWorker]:
         """The latest at each address, even if it has been lost."""
         return [client.worker for client in self._clients if client.worker]
@@ -186,9 +195,13 @@ class Fleet:
         if response.HasField("status"):
             if response.status.routers != worker.status.routers:
                 self._requests.traffic.catch_up(worker)
-            was_draining = worker.draining
+            was_draining, old_role = worker.draining, worker.role
             worker.report(response.status)
             self._requests.wake()
+            if worker.role != old_role:
+                logger.info("The %s worker %s is now a %s worker.", old_role, worker.address, worker.role)
+                metrics.ROLE_CHANGES.labels(*self._labels, worker.role).inc()
+                self._workers_changed()
             if worker.draining != was_draining:
                 logger.info("The %s is draining, with %d sequences.", worker, worker.load.own_sequences)
                 self._workers_changed()
@@ -283,6 +296,8 @@ class Fleet:
         if self._registry.awaits_both_roles and self._registry.connected:
             self._patience_s -= elapsed_s
             self._workers_changed()
+        if self._roles is not None:
+            self._roles.tick(elapsed_s)
         self._requests.shares.decay(elapsed_s)
         self._requests.migrate()
         self._requests.expire(self._config.recovery_timeout_s, self.problem())

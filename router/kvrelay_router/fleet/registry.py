@@ -36,6 +36,7 @@ _COUNTS = (
     "num_sequences",
     "fetch_cost",
     "sampling_version",
+    "prompt_slowdown",
 )
 _TOO_OLD = (
     "The ready workers run an earlier release, which lacks allowed_token_ids, bad_words, "
@@ -136,6 +137,7 @@ class WorkerTable:
             load.num_sequences,
             worker.fetch_cost,
             worker.info.sampling_version,
+            worker.status.pace.prompt_slowdown,
         )
 
 

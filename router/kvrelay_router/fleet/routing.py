@@ -63,6 +63,7 @@ class Routing:
     def __init__(self, config: RouterConfig, registry: WorkerRegistry, index: CacheIndex) -> None:
         self._takes_turns = config.routing == "round-robin"
         self._skip_prefill_below = config.skip_prefill_below
+        self._has_auto_roles = config.roles == "auto"
         self._registry = registry
         self._table = registry.table
         self._index = index
@@ -94,7 +95,7 @@ class Routing:
 
         demand = self._demand(choice)
         work = self._prefill_work(demand)
-        prefill_cost, decode_cost = work + self._wait(demand), self._decode_cost(demand)
+        prefill_cost, decode_cost = self._first_token_cost(demand, work), self._decode_cost(demand)
         decoder = self._cheapest(decoders, decode_cost)
         prefillers &= (
             self._table.subset([decoder]) if decoder.prefills else self._registry.groups[decoder.pairing]
@@ -103,10 +104,14 @@ class Routing:
             return None
         prefiller = self._prompt_holder(choice, prefillers)
         prefiller = prefiller or self._cheapest(prefillers, prefill_cost, demand.num_tokens * _TIE_SHARE)
-        if self._skip_prefill_below and not choice.log.token_ids:
-            usual_cost = (
-                prefill_cost[prefiller.worker_index] + decode_cost[decoder.worker_index] + _COST_OF_HAND_OFF
-            )
+        usual_cost = (
+            prefill_cost[prefiller.worker_index] + decode_cost[decoder.worker_index] + _COST_OF_HAND_OFF
+        )
+        if self._has_auto_roles:
+            cost = prefill_cost + self._crowding()
+            if (cheaper := decoders & able & (columns["prompt_slowdown"] > 0) & (cost < usual_cost)).any():
+                prefiller = decoder = self._cheapest(cheaper, cost)
+        elif self._skip_prefill_below and not choice.log.token_ids:
             if shortcut := self._shortcut(decoders, demand, usual_cost):
                 prefiller = decoder = shortcut
         return self._commit(prefiller, decoder, demand, work)
@@ -182,7 +187,7 @@ class Routing:
             return None
         demand = self._demand(choice)
         work = self._prefill_work(demand)
-        cost = work + self._wait(demand) + self._crowding()
+        cost = self._first_token_cost(demand, work) + self._crowding()
         worker = self._cheapest(workers, cost, demand.num_tokens * _TIE_SHARE)
         return self._commit(worker, worker, demand, work)
 
@@ -227,6 +232,12 @@ class Routing:
         pulling = (found - cached) * np.minimum(self._table.columns["fetch_cost"], 1)
         work: _ByWorker = demand.restoring + pulling + (demand.num_tokens - found)
         return work
+
+    def _first_token_cost(self, demand: _Demand, work: _ByWorker) -> _ByWorker:
+        """A worker that keeps its streams to a target has only the rest of each step for prompts."""
+        slowdown = np.maximum(self._table.columns["prompt_slowdown"], 1)
+        cost: _ByWorker = (work + self._wait(demand)) * slowdown
+        return cost
 
     def _decode_cost(self, demand: _Demand) -> _ByWorker:
         pulling = (demand.num_tokens - demand.cached_tokens) * self._table.columns["fetch_cost"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from hashlib import sha256
 from typing import Any, TypeAlias
 
-from kvrelay_core.request import Role
+from kvrelay_core.request import Role, role_name
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.addresses import join_address, split_address
 from kvrelay_rpc.framing import GrammarSlots
@@ -148,8 +148,6 @@ class RemoteWorker:
         self.fingerprint = sha256(json.dumps(shaping).encode()).hexdigest()
         self.system_fingerprint = system_fingerprint(self.fingerprint)
         self.kv_address = info.kv_address or join_address(split_address(address)[0], info.kv_port)
-        self.roles = frozenset(ROLE_FROM_WIRE[lane.role] for lane in status.lanes)
-        self.prefills, self.decodes = Role.PREFILL in self.roles, Role.DECODE in self.roles
         self.max_length = min(info.max_model_len, info.capacity_tokens) + 1  # the last token needs no KV
         self.num_replicas = num_replicas = max(1, info.num_replicas)
         self.load = WorkerLoad(
@@ -172,7 +170,7 @@ class RemoteWorker:
 
     @property
     def role(self) -> str:
-        return "colocated" if len(self.roles) > 1 else next(iter(self.roles)).value
+        return role_name(self.roles)
 
     @property
     def is_ready(self) -> bool:
@@ -185,6 +183,9 @@ class RemoteWorker:
 
     def report(self, status: pb.WorkerStatus) -> None:
         self.status, self.draining, load = status, status.draining, self.load
+        roles = status.roles or [lane.role for lane in status.lanes]
+        self.roles = frozenset(ROLE_FROM_WIRE[role] for role in roles)
+        self.prefills, self.decodes = Role.PREFILL in self.roles, Role.DECODE in self.roles
         num_sequences = status.waiting + sum(lane.running for lane in status.lanes)
         load.capacity_tokens = status.capacity_tokens or load.capacity_tokens
         used_tokens = load.capacity_tokens * status.pages_in_use // max(1, status.pages_total)
@@ -251,23 +252,26 @@ class RemoteWorker:
         self.outbox.message().releases.extend(earlier.outbox.doubtful_releases())
 
     def describe(self) -> list[dict[str, Any]]:
-        """An entry of GET /admin/workers for each lane."""
+        """An entry of GET /admin/workers for each role. A worker that has one role now counts all in that."""
         state = "ready" if self.is_ready else "draining" if self.connected else "down"
+        by_role = {ROLE_FROM_WIRE[lane.role]: [lane] for lane in self.status.lanes}
+        if len(self.roles) == 1:
+            by_role = dict.fromkeys(self.roles, list(self.status.lanes))
         return [
             {
-                "id": f"{ROLE_FROM_WIRE[lane.role]}-{self.boot_id}",
-                "role": ROLE_FROM_WIRE[lane.role].value,
+                "id": f"{role}-{self.boot_id}",
+                "role": role.value,
                 "address": self.address,
                 "pid": self.info.pid,
                 "ranks": list(self.info.rank_pids),
                 "state": state,
                 "fingerprint": self.system_fingerprint,
-                "running": lane.running if self.connected else 0,
+                "running": sum(lane.running for lane in lanes) if self.connected else 0,
                 "pages_in_use": self.status.pages_in_use if self.connected else 0,
                 "pages_total": self.status.pages_total,
-                **{name: getattr(lane, name) for name in _LANE_TOTALS},
+                **{name: sum(getattr(lane, name) for lane in lanes) for name in _LANE_TOTALS},
             }
-            for lane in self.status.lanes
+            for role, lanes in by_role.items()
         ]
 
     def _share(self, priority: int) -> WorkerLoad:

@@ -10,10 +10,11 @@ from kvrelay_cli.commands.simulate import device
 from kvrelay_cli.commands.simulate.command import simulate as command
 from kvrelay_cli.commands.simulate.scenario import PAGE_SIZE, Layout, Scenario, Slo
 from kvrelay_cli.commands.simulate.sizing import fewest_colocated, fewest_split
-from kvrelay_cli.commands.simulate.step_costs import BUILT_IN, attended_pairs, read_step_costs
+from kvrelay_cli.commands.simulate.step_costs import BUILT_IN, read_step_costs
 from kvrelay_cli.commands.simulate.trace import Arrival, pooled_hit_rate
 from kvrelay_cli.commands.simulate.world import simulate
 from kvrelay_core.errors import StartupError
+from kvrelay_worker.roles.step_times import attended_pairs
 
 COSTS = read_step_costs(BUILT_IN)
 SCENARIO = Scenario(

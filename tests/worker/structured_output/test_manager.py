@@ -24,6 +24,7 @@ from kvrelay_decode.policy import DecodePolicy
 from kvrelay_prefill.policy import PrefillPolicy
 from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepLoop
+from kvrelay_worker.roles.step_times import StepTimes
 from kvrelay_worker.rule_masks import RuleMasks
 from kvrelay_worker.structured_output import manager
 from testing.bare_engine import NoConnector
@@ -75,7 +76,7 @@ class Rig:
         self.manager = manager.StructuredOutputManager(model, TOKENIZER_SIZE, num_drafts, core, self._wake)
         rules = RuleMasks(TOKENIZER_SIZE, core)
         self.intake = Intake(core, self.manager, rules, TOKENIZER_SIZE, self._wake, self._publish)
-        loop = StepLoop(EngineConfig(), core, [device], self.manager, rules, device, self._wake)
+        loop = StepLoop(EngineConfig(), core, [device], self.manager, rules, device, StepTimes(1), self._wake)
         self.task = asyncio.create_task(loop.run(self._publish))
 
     def start(self, grammar, emitted=(), max_tokens=30_000):

@@ -14,6 +14,7 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.framing import GRAMMAR_SLOTS, fragment_response
 from kvrelay_rpc.wire import GOAL_FROM_WIRE, decode_continuation
 from kvrelay_worker.intake import Intake
+from kvrelay_worker.roles.keeper import RoleKeeper
 from kvrelay_worker.server.streams import RouterSession, Sessions
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class WorkerServicer:
         core: EngineCore,
         intake: Intake,
         sessions: Sessions,
+        roles: RoleKeeper,
         info: pb.WorkerInfo,
         status: Callable[[], pb.WorkerStatus],
         wake: asyncio.Event,
@@ -42,6 +44,7 @@ class WorkerServicer:
         self._core = core
         self._intake = intake
         self._sessions = sessions
+        self._roles = roles
         self._info = info
         self._status = status
         self._wake = wake
@@ -128,6 +131,8 @@ class WorkerServicer:
             self._intake.end((router, handle), EndReason.HANDED_OFF)
         if request.watch_cache_one_in:
             self._sessions.cache_reporter.watch(router, request.watch_cache_one_in, session.message)
+        if request.HasField("assignment") and self._roles.hear(request.assignment):
+            self._sessions.send_status()
         self._wake.set()
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvrelay_cli.commands.simulate.clock import VirtualClock
-from kvrelay_cli.commands.simulate.step_costs import StepCosts, attended_pairs
+from kvrelay_cli.commands.simulate.step_costs import StepCosts
 from kvrelay_core.scheduler.output import ModelRunnerOutput
 from kvrelay_core.scheduler.scheduler import Step
+from kvrelay_worker.roles.step_times import StepTimes, StepWork
 
 OUTPUT_TOKEN = 0
 
@@ -30,11 +31,16 @@ class Device:
     """
 
     def __init__(
-        self, costs: StepCosts, clock: VirtualClock, on_output: Callable[[ModelRunnerOutput], None]
+        self,
+        costs: StepCosts,
+        clock: VirtualClock,
+        times: StepTimes,
+        on_output: Callable[[ModelRunnerOutput], None],
     ) -> None:
         self.busy_s = 0.0
         self._costs = costs
         self._clock = clock
+        self._times = times
         self._on_output = on_output
         self._run: _Run | None = None
 
@@ -43,7 +49,9 @@ class Device:
         return self._run is not None
 
     def launch(self, step: Step) -> None:
-        step_s = self._seconds(step)
+        work = StepWork.of(step)
+        step_s = self._costs.seconds(*work[1:]) if step.decodes or step.chunks else 0.0
+        self._times.launched(0, work, self._clock.now_s())
         self._run = _Run(step, self._clock.now_s(), step_s, 1 + _uneventful_steps_after(step, step_s))
         self._set_alarm(self._run)
 
@@ -62,21 +70,12 @@ class Device:
         if run is not self._run:
             return  # it was cut short
         self._run = None
+        self._times.ended(0, self._clock.now_s(), run.num_steps)
         self.busy_s += run.num_steps * run.step_s
         for sequence in run.step.decodes:  # the scheduler counts one step's work itself
             sequence.num_scheduled += run.num_steps - 1
             sequence.num_computed += run.num_steps - 1
         self._on_output(ModelRunnerOutput([[OUTPUT_TOKEN] * run.num_steps] * len(run.step.sampled)))
-
-    def _seconds(self, step: Step) -> float:
-        if not step.decodes and not step.chunks:
-            return 0.0
-        prompt_tokens, num_pairs = 0, 0.0
-        for sequence, chunk in zip(step.chunks, step.plan.chunks, strict=True):
-            prompt_tokens += len(chunk.token_ids)
-            num_pairs += attended_pairs(len(chunk.token_ids), sequence.num_computed)
-        context_tokens = sum(sequence.num_scheduled for sequence in step.decodes)
-        return self._costs.seconds(len(step.decodes), context_tokens, prompt_tokens, num_pairs)
 
 
 def _uneventful_steps_after(step: Step, step_s: float) -> int:

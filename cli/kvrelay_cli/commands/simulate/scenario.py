@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay_cli.commands.bench.loads import TRACE_PIECE_TOKENS
 from kvrelay_cli.commands.simulate.step_costs import StepCosts
-from kvrelay_core.config import RoutingName
+from kvrelay_core.config import RolesMode, RoutingName
 
 PAGE_SIZE = TRACE_PIECE_TOKENS  # a trace says nothing finer about prefixes
 
@@ -45,6 +45,7 @@ class Scenario:
     kv_bytes_per_token: int
     link_bytes_per_s: float  # for each worker, in each direction
     routing: RoutingName = "cost"
+    roles: RolesMode = "fixed"
     skip_prefill_below: int = 0
     reclaims_per_hour: float = 0.0  # for each worker
     notice_s: float = 25.0

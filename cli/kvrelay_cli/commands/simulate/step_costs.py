@@ -11,6 +11,7 @@ import numpy as np
 
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.user_files import read_text
+from kvrelay_worker.roles.step_times import attended_pairs
 
 BUILT_IN = Path(__file__).with_name("qwen3_8b_h200.md")
 
@@ -39,10 +40,6 @@ class StepCosts:
             + self.s_per_context_token * context_tokens
             + self.s_per_pair * num_pairs
         )
-
-
-def attended_pairs(num_tokens: int, after_tokens: int) -> float:
-    return num_tokens * (after_tokens + num_tokens / 2)
 
 
 def read_step_costs(path: Path) -> StepCosts:

@@ -19,12 +19,14 @@ from kvrelay_router.fleet.client import Loss
 from kvrelay_router.fleet.worker import Outbox, RemoteWorker
 from kvrelay_rpc.wire import decode_continuation
 from kvrelay_worker.cache_reports import CacheReporter
+from kvrelay_worker.roles.keeper import RoleKeeper
 from kvrelay_worker.server.streams import RouterSession, Sessions
 from kvrelay_worker.status import status_of
 
 _ROUTER = "router"
 _MESSAGE_LATENCY_S = 0.0005
 _STATUS_INTERVAL_S = 0.25
+_IDLE_LOAD = 0.01
 # A real worker's defaults on a large GPU.
 _MAX_NUM_SEQS, _MAX_STEP_TOKENS, _MAX_CHUNKS = 1024, 8192, 64
 
@@ -54,13 +56,14 @@ class SimulatedWorker:
         network: dict[str, SimulatedConnector],
     ) -> None:
         self.policies = policies
-        self.device = Device(scenario.costs, clock, self._complete)
         self._clock = clock
         self._fleet = fleet
         self._network = network
         self._connector = network[name] = SimulatedConnector(scenario, clock, network, self._poll, self._wake)
         config = _scheduler_config(scenario)
         self._core = EngineCore(config, policies, [self._connector])
+        self._roles = RoleKeeper(self._core, policies)
+        self.device = Device(scenario.costs, clock, self._roles.times, self._complete)
         event_queues = {
             pb.TIER_DEVICE: [self._core.schedulers[0].cache.pool.kv_events],
             pb.TIER_CPU: [self._connector.kv_events],
@@ -104,6 +107,8 @@ class SimulatedWorker:
             self._core.end((_ROUTER, handle), EndReason.HANDED_OFF)
         if request.watch_cache_one_in:
             self._sessions.cache_reporter.watch(_ROUTER, request.watch_cache_one_in, self._session.message)
+        if request.HasField("assignment") and self._roles.hear(request.assignment):
+            self._sessions.send_status()
         self._wake()
 
     def _complete(self, output: ModelRunnerOutput) -> None:
@@ -130,7 +135,7 @@ class SimulatedWorker:
         self._plan_status()
 
     def _plan_status(self) -> None:
-        """Schedules the next status report. Unlike a real worker, an idle one sends none."""
+        """Schedules the next status report. Unlike a real worker, one that has long been idle sends none."""
         if not self._status_is_due:
             self._status_is_due = True
             self._clock.after(_STATUS_INTERVAL_S, self._tick)
@@ -138,11 +143,13 @@ class SimulatedWorker:
     def _tick(self) -> None:
         self._status_is_due = False
         if self._as_seen.connected:
+            self._roles.tick(_STATUS_INTERVAL_S)
             self._send_status()
-            if self.device.is_busy:
-                self._plan_status()
-            elif len(self._core):  # it may be waiting for a lease to expire
+            times = self._roles.times
+            if len(self._core) and not self.device.is_busy:  # it may be waiting for a lease to expire
                 self._wake()
+            elif self.device.is_busy or times.prefill_load + times.decode_load > _IDLE_LOAD:
+                self._plan_status()
 
     def _send_status(self) -> None:
         self._sessions.send_status()
@@ -154,9 +161,11 @@ class SimulatedWorker:
 
     def _status(self) -> pb.WorkerStatus:
         deadline_s = self._drain_deadline_s
-        return status_of(
+        status = status_of(
             self._core.schedulers, None if deadline_s is None else deadline_s - self._clock.now_s()
         )
+        self._roles.describe(status)
+        return status
 
 
 def _scheduler_config(scenario: Scenario) -> SchedulerConfig:

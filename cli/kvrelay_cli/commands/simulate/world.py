@@ -65,6 +65,9 @@ class _World:
             ModelSource("simulated", Path(), ""),
             "simulated",
             routing=scenario.routing,
+            roles=scenario.roles,
+            slo_ttft_ms=scenario.slo.ttft_s * 1e3,
+            slo_tpot_ms=scenario.slo.tpot_s * 1e3,
             skip_prefill_below=scenario.skip_prefill_below,
         )
         self._fleet = Fleet(config, clock=self.clock)

@@ -1,0 +1,54 @@
+"""The scheduling policy of a worker whose routers have given it a target for the time between tokens."""
+
+from collections.abc import Sequence
+
+from kvrelay_core.request import Role
+from kvrelay_core.scheduler.policy import (
+    EFFICIENT_TOKENS,
+    HEADROOM_TOKENS_PER_SEQUENCE,
+    StepLoad,
+    short_prompts_first,
+)
+from kvrelay_core.scheduler.sequence import SequenceState
+from kvrelay_worker.roles.step_times import StepTimes
+
+_TARGET_SHARE = 0.9  # the rest is for what the fit does not know
+_TILE_TOKENS = 128
+_UNMEASURED_CHUNK_TOKENS = 256
+
+
+class PacedPolicy:
+    """Beside streams, prompts get what the target leaves of each step. So a worker can serve any role."""
+
+    def __init__(self, role: Role, times: StepTimes, tpot_s: float) -> None:
+        self.role = role
+        self._times = times
+        self._step_s = tpot_s * _TARGET_SHARE
+
+    def chunk_order(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
+        return short_prompts_first(sequences)
+
+    def step_tokens(self, load: StepLoad) -> int:
+        if not load.num_decoding:
+            return load.max_step_tokens if load.has_experts and not load.holds_up_others else EFFICIENT_TOKENS
+        least = load.num_decoding + _TILE_TOKENS // 2
+        return max(least, (load.num_decoding + self._chunk_tokens()) // _TILE_TOKENS * _TILE_TOKENS)
+
+    def headroom_tokens(self, num_running: int) -> int:
+        return num_running * HEADROOM_TOKENS_PER_SEQUENCE if self.role is Role.DECODE else 0
+
+    def prompt_slowdown(self) -> float:
+        """How many times longer a prompt would take now than with no streams beside it."""
+        times = self._times
+        if not times.streams_s or not times.s_per_prompt_token:
+            return 1.0
+        chunk_s = max(_TILE_TOKENS // 2, self._chunk_tokens()) * times.s_per_prompt_token
+        alone = 1 + times.fixed_s / (EFFICIENT_TOKENS * times.s_per_prompt_token)
+        return (1 + (times.fixed_s + times.streams_s) / chunk_s) / alone
+
+    def _chunk_tokens(self) -> int:
+        times = self._times
+        if not times.s_per_prompt_token:
+            return _UNMEASURED_CHUNK_TOKENS
+        spare_s = self._step_s - times.fixed_s - times.streams_s
+        return int(min(spare_s / times.s_per_prompt_token, EFFICIENT_TOKENS))
