@@ -1021,6 +1021,7 @@ class Pace(_message.Message):
     STREAMS_S_FIELD_NUMBER: _builtins.int
     S_PER_PROMPT_TOKEN_FIELD_NUMBER: _builtins.int
     PROMPT_SLOWDOWN_FIELD_NUMBER: _builtins.int
+    CHUNK_S_FIELD_NUMBER: _builtins.int
     prefill_load: _builtins.float
     """The shares of the last seconds that went to prompts and to decoding rows, without `fixed_s`."""
     decode_load: _builtins.float
@@ -1031,6 +1032,8 @@ class Pace(_message.Message):
     """0 until it has computed a prompt."""
     prompt_slowdown: _builtins.float
     """How many times longer a prompt would take now than with no streams. 0 unless it follows a router."""
+    chunk_s: _builtins.float
+    """What a step takes beyond `fixed_s` if it has prompts at all."""
     def __init__(
         self,
         *,
@@ -1040,10 +1043,11 @@ class Pace(_message.Message):
         streams_s: _builtins.float = ...,
         s_per_prompt_token: _builtins.float = ...,
         prompt_slowdown: _builtins.float = ...,
+        chunk_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_load", b"decode_load", "fixed_s", b"fixed_s", "prefill_load", b"prefill_load", "prompt_slowdown", b"prompt_slowdown", "s_per_prompt_token", b"s_per_prompt_token", "streams_s", b"streams_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_s", b"chunk_s", "decode_load", b"decode_load", "fixed_s", b"fixed_s", "prefill_load", b"prefill_load", "prompt_slowdown", b"prompt_slowdown", "s_per_prompt_token", b"s_per_prompt_token", "streams_s", b"streams_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from kvrelay_router.fleet.worker import RemoteWorker
 
@@ -26,10 +27,12 @@ def load_of(workers: Sequence[RemoteWorker], tpot_s: float) -> FleetLoad:
     if not (measured := [pace for pace in paces if pace.fixed_s]):
         return FleetLoad(prefill, decode, backlog_s, 1.0)
     # This rests on the work that arrives, and not on today's steps, which a change of roles would alter.
-    fixed_s = sum(pace.fixed_s for pace in measured) / len(measured)
+    fixed_s = median(pace.fixed_s for pace in measured)
     streams_share = sum(pace.decode_load for pace in paces) / len(paces)
     step_s = fixed_s / max(1 - streams_share - prefill / len(paces), fixed_s / tpot_s)
-    return FleetLoad(prefill, decode, backlog_s, 1 - (fixed_s + streams_share * step_s) / tpot_s)
+    chunk_s = median([pace.chunk_s for pace in measured if pace.s_per_prompt_token] or [0.0])
+    taken_s = fixed_s + chunk_s + streams_share * step_s
+    return FleetLoad(prefill, decode, backlog_s, 1 - taken_s / tpot_s)
 
 
 def _decode_workers(worker: RemoteWorker, tpot_s: float) -> float:

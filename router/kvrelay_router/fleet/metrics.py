@@ -16,7 +16,9 @@ CONTINUATIONS = Counter(
 GIVEN_UP = Counter("kvrelay_router_requests_given_up", "Requests that recovery could not save.", ["cause"])
 SHED = Counter("kvrelay_router_requests_shed", "Requests refused because of --max-queue-time.")
 PREFILL_SKIPS = Counter("kvrelay_router_prefill_skips", "Prompts that a decode worker computed by itself.")
-ROLE_CHANGES = Counter("kvrelay_router_role_changes", "Workers seen to take on another role.", [*MODEL, "role"])
+ROLE_CHANGES = Counter(
+    "kvrelay_router_role_changes", "Workers seen to take on another role.", [*MODEL, "role"]
+)
 CACHE_GAPS = Counter("kvrelay_router_cache_report_gaps", "Gaps in a worker's cache reports.")
 CACHE_INDEX_ENTRIES = Gauge(
     "kvrelay_router_cache_index_entries", "Cached pages that the router follows.", MODEL

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _INTERVAL_S = 1.0
 _PATIENCE_S = 10.0  # for which the load must ask for a change, after the last one too
 # The shares of a colocated step that are left for prompts, at which a prefill tier opens and closes.
-_SPLIT_BELOW, _JOIN_ABOVE = 0.4, 0.5
+_SPLIT_BELOW, _JOIN_ABOVE = 0.3, 0.4
 # An idle prefill worker is of no use to streams, whereas decode workers take the prompts that overflow.
 _TIER_SHARE = 0.85
 _TARGETS_TO_CLEAR_BACKLOG = 10

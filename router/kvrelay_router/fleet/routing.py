@@ -107,13 +107,15 @@ class Routing:
         usual_cost = (
             prefill_cost[prefiller.worker_index] + decode_cost[decoder.worker_index] + _COST_OF_HAND_OFF
         )
+        shortcut = None
         if self._has_auto_roles:
             cost = prefill_cost + self._crowding()
-            if (cheaper := decoders & able & (columns["prompt_slowdown"] > 0) & (cost < usual_cost)).any():
-                prefiller = decoder = self._cheapest(cheaper, cost)
+            cheaper = decoders & able & (columns["prompt_slowdown"] > 0) & (cost < usual_cost)
+            shortcut = self._cheapest(cheaper, cost) if cheaper.any() else None
         elif self._skip_prefill_below and not choice.log.token_ids:
-            if shortcut := self._shortcut(decoders, demand, usual_cost):
-                prefiller = decoder = shortcut
+            shortcut = self._shortcut(decoders, demand, usual_cost)
+        if shortcut is not None:
+            prefiller = decoder = shortcut
         return self._commit(prefiller, decoder, demand, work)
 
     def decoder_for(self, choice: Choice, workers: Subset) -> RemoteWorker:

@@ -256,7 +256,7 @@ class RemoteWorker:
         state = "ready" if self.is_ready else "draining" if self.connected else "down"
         by_role = {ROLE_FROM_WIRE[lane.role]: [lane] for lane in self.status.lanes}
         if len(self.roles) == 1:
-            by_role = dict.fromkeys(self.roles, list(self.status.lanes))
+            by_role = {role: list(self.status.lanes) for role in self.roles}
         return [
             {
                 "id": f"{role}-{self.boot_id}",

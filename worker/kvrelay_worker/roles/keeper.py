@@ -64,7 +64,7 @@ class RoleKeeper:
         status.leader_id = self._leader
         pace, times = status.pace, self.times
         pace.prefill_load, pace.decode_load = times.prefill_load, times.decode_load
-        pace.fixed_s, pace.streams_s = times.fixed_s, times.streams_s
+        pace.fixed_s, pace.chunk_s, pace.streams_s = times.fixed_s, times.chunk_s, times.streams_s
         pace.s_per_prompt_token = times.s_per_prompt_token
         if paced := self._paced:
             pace.prompt_slowdown = paced[0].prompt_slowdown()

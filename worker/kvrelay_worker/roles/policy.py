@@ -14,6 +14,7 @@ from kvrelay_worker.roles.step_times import StepTimes
 
 _TARGET_SHARE = 0.9  # the rest is for what the fit does not know
 _TILE_TOKENS = 128
+_LEAST_CHUNK_TOKENS = 64  # so that prompts go on, even if the target is out of reach
 _UNMEASURED_CHUNK_TOKENS = 256
 
 
@@ -31,7 +32,7 @@ class PacedPolicy:
     def step_tokens(self, load: StepLoad) -> int:
         if not load.num_decoding:
             return load.max_step_tokens if load.has_experts and not load.holds_up_others else EFFICIENT_TOKENS
-        least = load.num_decoding + _TILE_TOKENS // 2
+        least = load.num_decoding + _LEAST_CHUNK_TOKENS
         return max(least, (load.num_decoding + self._chunk_tokens()) // _TILE_TOKENS * _TILE_TOKENS)
 
     def headroom_tokens(self, num_running: int) -> int:
@@ -42,13 +43,13 @@ class PacedPolicy:
         times = self._times
         if not times.streams_s or not times.s_per_prompt_token:
             return 1.0
-        chunk_s = max(_TILE_TOKENS // 2, self._chunk_tokens()) * times.s_per_prompt_token
-        alone = 1 + times.fixed_s / (EFFICIENT_TOKENS * times.s_per_prompt_token)
-        return (1 + (times.fixed_s + times.streams_s) / chunk_s) / alone
+        fixed_s, chunk_tokens = times.fixed_s + times.chunk_s, max(_LEAST_CHUNK_TOKENS, self._chunk_tokens())
+        beside_s = times.s_per_prompt_token + (fixed_s + times.streams_s) / chunk_tokens
+        return beside_s / (times.s_per_prompt_token + fixed_s / EFFICIENT_TOKENS)
 
     def _chunk_tokens(self) -> int:
         times = self._times
         if not times.s_per_prompt_token:
             return _UNMEASURED_CHUNK_TOKENS
-        spare_s = self._step_s - times.fixed_s - times.streams_s
+        spare_s = self._step_s - times.fixed_s - times.chunk_s - times.streams_s
         return int(min(spare_s / times.s_per_prompt_token, EFFICIENT_TOKENS))

@@ -13,7 +13,7 @@ _LOAD_WINDOW_S = 8.0
 _STEPS_REMEMBERED = 2000  # of each kind
 _LEAST_STEP_S = 1e-3
 _OUTLIER_RATIO = 4  # a step that took this much longer than expected was held up by something else
-_FIXED, _DECODING, _PROMPTS = 0, slice(1, 3), slice(3, 5)
+_FIXED, _DECODING, _PROMPTS, _CHUNK = 0, slice(1, 3), slice(3, 5), 5
 
 
 class StepWork(NamedTuple):
@@ -24,6 +24,7 @@ class StepWork(NamedTuple):
     context_tokens: int = 0  # of the decoding rows
     prompt_tokens: int = 0
     num_pairs: float = 0.0  # of a prompt token and one that it attends to
+    has_prompts: bool = False  # even a small chunk may read every expert, or leave the CUDA graphs
 
     @classmethod
     def of(cls, step: Step) -> "StepWork":
@@ -34,6 +35,7 @@ class StepWork(NamedTuple):
             sum([sequence.num_scheduled for sequence in step.decodes]),
             sum(size for _, size in chunks),
             sum(attended_pairs(size, position) for position, size in chunks),
+            bool(chunks),
         )
 
 
@@ -46,9 +48,10 @@ class StepTimes:
 
     def __init__(self, num_replicas: int) -> None:
         self.fixed_s = 0.0  # of any step
+        self.chunk_s = 0.0  # what having prompts at all adds to that
         self.streams_s = 0.0  # what the decoding rows add to a step now
         self.s_per_prompt_token = 0.0  # for the latest prompts; 0 until there has been one
-        self.prefill_load = self.decode_load = 0.0  # shares of the time, without the steps' fixed part
+        self.prefill_load = self.decode_load = 0.0  # shares of the time, without the steps' fixed parts
         self._in_flight: list[deque[tuple[StepWork, float]]] = [deque() for _ in range(num_replicas)]
         self._ended_s = [0.0] * num_replicas
         self._steps: list[tuple[float, ...]] = []  # since the last update: work, seconds and repeats
@@ -77,7 +80,8 @@ class StepTimes:
             overrun = np.minimum(took_s / np.maximum(parts_s.sum(1), 1e-9), _OUTLIER_RATIO)
             spent_s = (overrun * repeats) @ parts_s / len(self._in_flight)
             prefill_s, decode_s = float(spent_s[_PROMPTS].sum()), float(spent_s[_DECODING].sum())
-            self.fixed_s, self.streams_s = float(self._costs[_FIXED]), float(parts_s[-1, _DECODING].sum())
+            self.fixed_s, self.chunk_s = float(self._costs[_FIXED]), float(self._costs[_CHUNK])
+            self.streams_s = float(parts_s[-1, _DECODING].sum())
             if prompt_tokens := work[:, _PROMPTS.start].sum():
                 self.s_per_prompt_token = float(parts_s[:, _PROMPTS].sum() / prompt_tokens)
         elif not any(self._in_flight):
@@ -89,7 +93,7 @@ class StepTimes:
     def _fit(self, steps: NDArray[np.float64]) -> None:
         """By relative error, so that a step during which the process was frozen counts for little."""
         scale_s = np.maximum(steps[:, -1], steps[:, :-1] @ self._costs).clip(min=_LEAST_STEP_S)
-        has_prompts, rows = steps[:, _PROMPTS.start] > 0, steps / scale_s[:, None]
+        has_prompts, rows = steps[:, _CHUNK] > 0, steps / scale_s[:, None]
         for moments, kind in zip(self._moments, (rows[has_prompts], rows[~has_prompts]), strict=True):
             moments *= math.exp(-len(kind) / _STEPS_REMEMBERED)
             moments += kind.T @ kind

@@ -50,7 +50,11 @@ class Device:
 
     def launch(self, step: Step) -> None:
         work = StepWork.of(step)
-        step_s = self._costs.seconds(*work[1:]) if step.decodes or step.chunks else 0.0
+        step_s = self._costs.seconds(
+            work.decode_tokens, work.context_tokens, work.prompt_tokens, work.num_pairs
+        )
+        if not step.decodes and not step.chunks:
+            step_s = 0.0
         self._times.launched(0, work, self._clock.now_s())
         self._run = _Run(step, self._clock.now_s(), step_s, 1 + _uneventful_steps_after(step, step_s))
         self._set_alarm(self._run)
