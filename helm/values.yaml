@@ -103,6 +103,9 @@ workers:
   resources:
     requests: {cpu: "4", memory: 32Gi}
     limits: {memory: 32Gi}
+  # A second process in each pod, which takes over the weights and the KV if the worker dies or hangs.
+  # Add about 1.5 GiB for each rank to the memory above.
+  standby: false
   # Sequences move to a peer at once. With no peer, they have this long to finish where they are.
   drainSeconds: 300
   # To download the model, load it and compile.

@@ -3,6 +3,7 @@
 {{- define "kvrelay.workerPod" -}}
 {{- $flags := dict "port" 50061 "kv-port" 50071 "metrics-port" 9400 "device" (ternary "cuda" "cpu" (gt (int .values.gpus) 0)) -}}
 {{- if .values.diskCache }}{{ $_ := set $flags "disk-cache" "/cache/kv" }}{{ end -}}
+{{- if .values.standby }}{{ $_ := set $flags "standby" true }}{{ end -}}
 {{- $labels := merge (include "kvrelay.roleSelector" . | fromYaml) (include "kvrelay.workerSelector" .root | fromYaml) -}}
 {{- $_ := set $labels "kvrelay/leads" (ternary "false" "true" (hasKey . "follows")) -}}
 {{- if gt (int .values.nodes) 1 -}}

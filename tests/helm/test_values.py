@@ -86,6 +86,16 @@ def test_options_keep_their_types_and_a_role_overrides_the_workers():
     assert (tuple(decode["kv-transports"]), decode["kv-lease"]) == (("nccl", "tcp"), 0.5)
 
 
+def test_a_standby_is_one_flag_of_the_roles_that_ask_for_it():
+    plain = pods(render())
+    changed = pods(render({"workers": {"standby": True}, "prefill": {"standby": False}}))
+    container(changed["decode"])["args"].remove("--standby")
+    assert changed == plain
+    # A takeover refuses probes for under a second, so it can fail only one of each kind.
+    for kind in ("readinessProbe", "livenessProbe"):
+        assert container(changed["decode"])[kind]["failureThreshold"] > 1
+
+
 def test_an_autoscaled_role_leaves_its_replicas_to_the_autoscaler():
     objects = render({"decode": {"autoscaling": {"enabled": True}}})
     assert [name for kind, name in objects if kind == "HorizontalPodAutoscaler"] == ["kvrelay-decode"]
