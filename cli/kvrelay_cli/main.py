@@ -116,11 +116,18 @@ def _serve(settings: Settings) -> None:
     serve(settings)
 
 
+def _workers(settings: Settings) -> None:
+    from kvrelay_cli.commands.workers import run_workers
+
+    run_workers(settings)
+
+
 _add_command("serve", "Run a router and its workers on this machine.", _serve)
 _add_command("router", "Run a router: the HTTP and gRPC APIs, in front of --workers.", roles.run_router)
 _add_command("prefill", "Run a prefill worker.", functools.partial(roles.run_worker, "prefill"))
 _add_command("decode", "Run a decode worker.", functools.partial(roles.run_worker, "decode"))
 _add_command("colocated", "Run both roles in one worker.", functools.partial(roles.run_worker, "colocated"))
+_add_command("workers", "Run this machine's workers as `serve` does, for routers elsewhere.", _workers)
 
 
 app.command()(status)

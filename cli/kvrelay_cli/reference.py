@@ -22,7 +22,8 @@ def reference_page() -> str:
         "",
         "## Options of `serve`, `router` and the workers",
         "",
-        "The workers are `prefill`, `decode` and `colocated`. Each option can also be a `KVRELAY_` variable, "
+        "One worker is `prefill`, `decode` or `colocated`. The workers are those, and `kvrelay workers`. "
+        "Each option can also be a `KVRELAY_` variable, "
         "or a key in the YAML file of `--config FILE`: see [Configuration](configuration.md).",
     ]
     for section, options in SECTIONS.items():
@@ -50,7 +51,9 @@ def _spelling(option: Option) -> str:
 def _commands(option: Option) -> str:
     names = option.commands
     if names >= WORKER_ROLES:
-        names = names - WORKER_ROLES | {"workers"}
+        names = names - WORKER_ROLES | ({"workers"} if "workers" in names else {"one worker"})
+    elif "workers" in names:
+        names = names - {"workers"} | {"`kvrelay workers`"}
     return ", ".join(sorted(names, key=lambda name: (name != "serve", name == "drain", name)))
 
 

@@ -54,7 +54,7 @@ def worker_config(role: str, settings: Settings) -> WorkerConfig:
 
 
 def run_router(settings: Settings) -> None:
-    _let_sigterm_end_start_up()
+    let_sigterm_end_start_up()
     check_perimeter(settings)
     config = router_config(settings)
     from kvrelay_router.main import run
@@ -65,7 +65,7 @@ def run_router(settings: Settings) -> None:
 def run_worker(role: str, settings: Settings) -> None:
     from kvrelay_worker.server.probes import Health, serve_probes
 
-    _let_sigterm_end_start_up()
+    let_sigterm_end_start_up()
     check_perimeter(settings)
     health = Health()
     if (port := settings.get("metrics-port")) is not None:  # first, since a download can take many minutes
@@ -89,7 +89,7 @@ def run_worker(role: str, settings: Settings) -> None:
         process.run_worker(config, [PrefillPolicy(), DecodePolicy()], health)
 
 
-def _let_sigterm_end_start_up() -> None:
+def let_sigterm_end_start_up() -> None:
     """Exits on SIGTERM until the drain takes over. A container's PID 1 ignores unhandled signals."""
     if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

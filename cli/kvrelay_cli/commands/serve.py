@@ -19,7 +19,7 @@ from kvrelay_cli.supervisor.child import Child
 from kvrelay_cli.supervisor.drain_socket import DrainSocket
 from kvrelay_cli.supervisor.hardware import check_compiler, find_hardware
 from kvrelay_cli.supervisor.layout import plan_workers
-from kvrelay_cli.supervisor.ports import http_status, is_listening, reserve_port
+from kvrelay_cli.supervisor.ports import http_status, is_listening, reachable, reserve_port
 from kvrelay_cli.supervisor.watchdog import watching
 from kvrelay_core.config import RouterConfig, WorkerConfig
 from kvrelay_rpc.addresses import join_address
@@ -76,7 +76,7 @@ def serve(settings: Settings) -> None:
             own["probe-port"] = reserve_port(config.host, cleanup)
         router = Child("router", shared.replace(own))
         cleanup.callback(router.kill)
-        cleanup.enter_context(watching(router, _reachable(config.host), router.probe_port))
+        cleanup.enter_context(watching(router, reachable(config.host), router.probe_port))
 
         sockets = [DrainSocket(worker, cleanup) for worker in workers]
         _supervise(router, workers, sockets, signals, _banner(config, port, grpc_port))
@@ -138,17 +138,13 @@ def _drain(
 
 def _is_healthy(router: Child) -> bool:
     try:
-        return http_status(_reachable(router.host), router.probe_port, "/health", timeout_s=1) == 200
+        return http_status(reachable(router.host), router.probe_port, "/health", timeout_s=1) == 200
     except (OSError, http.client.HTTPException):
         return False
 
 
-def _reachable(host: str) -> str:
-    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-
-
 def _banner(config: RouterConfig, port: int, grpc_port: int) -> str:
-    host = _reachable(config.host)
+    host = reachable(config.host)
     url = f"{'https' if config.tls else 'http'}://{join_address(host, port)}/v1"
     body = {"model": config.served_model_name, "messages": [{"role": "user", "content": "Hello!"}]}
     needs_key = config.api_keys or config.tenants

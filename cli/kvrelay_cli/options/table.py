@@ -17,9 +17,9 @@ WORKER_PORTS = {
 }
 ROUTER = frozenset({"serve", "router"})
 WORKER_ROLES = frozenset(WORKER_PORTS)
-WORKERS = WORKER_ROLES | {"serve"}
+SUPERVISORS = frozenset({"serve", "workers"})
+WORKERS = WORKER_ROLES | SUPERVISORS
 ALL = ROUTER | WORKERS
-SERVE = frozenset({"serve"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ def _switch(name: str, help: str, commands: frozenset[str], field: str = "") -> 
 
 
 def _prefill_form(option: Option) -> Option:
-    commands = frozenset({"serve", "prefill"})
+    commands = SUPERVISORS | {"prefill"}
     help = f"--{option.name}, for prefill workers."
     return replace(option, name=f"prefill-{option.name}", help=help, commands=commands, field="")
 
@@ -108,7 +108,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("host", values.host, "HOST", "Where to listen. Default: 127.0.0.1.", ALL),
         Option("port", values.port, "PORT",
                "The HTTP port (8000), or a worker's gRPC port "
-               f"({', '.join(f'{role} {port}' for role, port in WORKER_PORTS.items())}).", ALL),
+               f"({', '.join(f'{role} {port}' for role, port in WORKER_PORTS.items())}). "
+               "`kvrelay workers` counts up from it, or from prefill's.", ALL),
         Option("grpc-port", values.port, "PORT", "The port for the SDK. Default: 50051.", ROUTER),
         Option("root-path", values.url_prefix, "PATH",
                "Also serve every route under this prefix, for a proxy that routes by path.", ROUTER),
@@ -123,8 +124,9 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("ssl-ciphers", values.word, "LIST", "OpenSSL's list of ciphers, for HTTP over TLS 1.2.",
                ROUTER),
         Option("probe-port", values.port, "PORT",
-               "Also serve /health and /live here without TLS, for probes that have no certificate.",
-               frozenset({"router"})),
+               "Also serve /health and /live here without TLS, for probes that have no certificate. "
+               "`kvrelay workers` serves /ready and /live here, for all its workers.",
+               frozenset({"router", "workers"})),
         Option("workers", values.several(values.address), "HOST:PORT,...",
                "The gRPC addresses of the workers of both roles.", frozenset({"router"}),
                aliases=("worker",), repeatable=True),
@@ -136,10 +138,11 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("advertised-kv-address", values.address, "HOST:PORT",
                "Where peers reach the KV port, if not on the host that the router dials.", WORKER_ROLES),
         Option("metrics-port", values.port, "PORT",
-               "Serve this worker's /metrics, /ready and /live here.", WORKER_ROLES),
+               "Serve this worker's /metrics, /ready and /live here. `kvrelay workers` counts up from it.",
+               WORKER_ROLES | {"workers"}),
         Option("metrics-key", values.secret, "KEY",
                "The bearer token for this worker's /metrics. Without one, that is open to loopback only.",
-               WORKER_ROLES, secret=True),
+               WORKER_ROLES | {"workers"}, secret=True),
         Option("cluster-secret", values.secret, "SECRET",
                "What routers and workers prove to each other. They need it with a --host beyond loopback. "
                "`serve` makes one up if it is unset.",
@@ -240,9 +243,9 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "max_queue_s"),
     ),
     "Layout": (
-        Option("prefill", values.count, "N", "Prefill workers. Default: from the hardware.", SERVE),
-        Option("decode", values.count, "N", "Decode workers. Default: from the hardware.", SERVE),
-        _switch("colocate", "Both roles in one process per device. Default: on with one GPU.", SERVE),
+        Option("prefill", values.count, "N", "Prefill workers. Default: from the hardware.", SUPERVISORS),
+        Option("decode", values.count, "N", "Decode workers. Default: from the hardware.", SUPERVISORS),
+        _switch("colocate", "Both roles in one process per device. Default: on with one GPU.", SUPERVISORS),
     ),
     "Parallelism": (
         *_PARALLELISM,

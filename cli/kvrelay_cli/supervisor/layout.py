@@ -24,7 +24,7 @@ class WorkerPlan:
 def plan_workers(settings: Settings, hardware: Hardware) -> list[WorkerPlan]:
     if settings.get("nnodes", 1) > 1:
         raise StartupError(
-            "`kvrelay serve` runs on one machine. For --nnodes, run `kvrelay prefill`, `decode` or "
+            "This command runs on one machine. For --nnodes, run `kvrelay prefill`, `decode` or "
             "`colocated` on each node, and give node 0's address to `kvrelay router --workers`."
         )
     gpus = hardware.gpus

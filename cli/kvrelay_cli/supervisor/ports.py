@@ -1,5 +1,6 @@
 """Finds free ports for processes that will listen later, and asks whether they do."""
 
+import errno
 import http.client
 import socket
 import sys
@@ -8,18 +9,20 @@ from contextlib import ExitStack, closing
 from kvrelay_core.errors import StartupError
 
 
-def reserve_port(host: str, holder: ExitStack) -> int:
-    """A free port, which on Linux is given to nobody else until `holder` closes.
+def reserve_port(host: str, holder: ExitStack, port: int = 0) -> int:
+    """That port or a free one, which on Linux is given to nobody else until `holder` closes.
 
     A socket that is bound but not listening keeps the kernel from handing its port out, yet lets a server
     with SO_REUSEADDR listen there. So the port survives a slow start, and a restart.
     """
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         placeholder = holder.enter_context(socket.socket(family, kind))
         placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         placeholder.bind(address)
     except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {port} on {host} is in use. Choose another.") from None
         raise StartupError(
             f"Cannot listen on {host}: {error.strerror}. Give --host an address of this machine."
         ) from None
@@ -27,6 +30,11 @@ def reserve_port(host: str, holder: ExitStack) -> int:
     if sys.platform != "linux":
         placeholder.close()
     return port
+
+
+def reachable(host: str) -> str:
+    """Where this machine reaches a server that listens on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
 def is_listening(host: str, port: int) -> bool:
