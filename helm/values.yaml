@@ -90,7 +90,7 @@ router:
     scaleDownSeconds: 300
     cpuUtilization: 40  # percent of the request; the event loop can use only one core
 
-# For every worker. `prefill`, `decode` and `colocated` may each override any of it.
+# For every worker. `prefill`, `decode`, `colocated` and `combined` may each override any of it.
 workers:
   replicas: 1
   gpus: 1  # in each pod; 0 runs on the CPU. Share them out under `options`, as in {tensor-parallel-size: 8}
@@ -153,6 +153,14 @@ decode:
 colocated:
   enabled: false
   autoscaling: {waitingTokens: 8192, queuedRequests: 4, kvUsage: 0.75}
+
+# Prefill and decode workers in one container, where they see each other's GPUs and hand off over NVLink.
+# It replaces `prefill` and `decode`. `gpus` and `resources` are the whole pod's, and `options` each worker's.
+combined:
+  enabled: false
+  prefillWorkers: 1
+  decodeWorkers: 1
+  autoscaling: {queuedRequests: 4}
 
 podSecurityContext:
   runAsNonRoot: true

@@ -65,8 +65,26 @@ kind: Deployment
 {{/* YAML that maps each worker role in use to its values, merged over `workers`. */}}
 {{- define "kvrelay.workerRoles" -}}
 {{- $roles := dict -}}
-{{- range ternary (list "colocated") (list "prefill" "decode") .Values.colocated.enabled -}}
+{{- $names := list "prefill" "decode" -}}
+{{- if and .Values.colocated.enabled (.Values.combined).enabled -}}
+{{- fail "colocated and combined are two layouts. Enable one of them." -}}
+{{- else if .Values.colocated.enabled -}}
+{{- $names = list "colocated" -}}
+{{- else if (.Values.combined).enabled -}}
+{{- $names = list "combined" -}}
+{{- end -}}
+{{- range $names -}}
 {{- $_ := set $roles . (mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values .))) -}}
 {{- end -}}
 {{- toYaml $roles -}}
+{{- end }}
+
+{{/* A pod's workers count their ports up from 50061 for gRPC, and from 9400 for metrics. */}}
+{{- define "kvrelay.workersPerPod" -}}
+{{- if (.Values.combined).enabled }}{{ add .Values.combined.prefillWorkers .Values.combined.decodeWorkers }}{{ else }}1{{ end -}}
+{{- end }}
+
+{{/* Takes the index of a worker in its pod, and gives what follows "grpc" or "metrics" in its ports' names. */}}
+{{- define "kvrelay.portSuffix" -}}
+{{- if . }}-{{ . }}{{ end -}}
 {{- end }}

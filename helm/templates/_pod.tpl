@@ -51,7 +51,7 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- $optional := dict "revision" $all.model.revision "max-model-len" $all.model.maxLength "hf-overrides" $all.model.hfOverrides "otlp-traces-endpoint" $all.otlpTracesEndpoint -}}
 {{- $_ := set $optional "cluster-tls" (ternary "/tls" "" (ne $all.clusterTls.existingSecret "")) -}}
 {{- range $name, $value := $optional }}{{ if $value }}{{ $_ := set $flags $name $value }}{{ end }}{{ end -}}
-command: [kvrelay, {{ .role }}]
+command: [kvrelay, {{ ternary "workers" .role (eq .role "combined") }}]
 args:
   - {{ $all.model.name | quote }}
   {{- range $name, $value := mergeOverwrite $flags .flags (deepCopy .values.options) }}

@@ -1,7 +1,11 @@
 {{/* A router's pod template. Takes a dict of `root`, `role` and `values`. */}}
 {{- define "kvrelay.routerPod" -}}
 {{- $all := .root.Values -}}
-{{- $flags := dict "port" 8000 "grpc-port" 50051 "discover" (printf "%s-workers.%s.svc:50061" (include "kvrelay.fullname" .root) .root.Release.Namespace) -}}
+{{- $names := list -}}
+{{- range until (include "kvrelay.workersPerPod" .root | int) -}}
+{{- $names = append $names (printf "%s-workers.%s.svc:%d" (include "kvrelay.fullname" $.root) $.root.Release.Namespace (add 50061 .)) -}}
+{{- end -}}
+{{- $flags := dict "port" 8000 "grpc-port" 50051 "discover" $names -}}
 {{- with $all.model.servedName }}{{ $_ := set $flags "served-model-name" . }}{{ end -}}
 {{- /* A router would notice its peers by itself, but only while they are up. */ -}}
 {{- $store := $all.responseStore | default dict -}}

@@ -1,7 +1,13 @@
 {{/* A worker's pod template, apart from the workload that runs it. Takes a dict of `root`, `role` and `values`,
      and `follows` for the pods of a worker's further nodes. */}}
 {{- define "kvrelay.workerPod" -}}
-{{- $flags := dict "port" 50061 "kv-port" 50071 "metrics-port" 9400 "device" (ternary "cuda" "cpu" (gt (int .values.gpus) 0)) -}}
+{{- $isCombined := eq .role "combined" -}}
+{{- $flags := dict "port" 50061 "metrics-port" 9400 "device" (ternary "cuda" "cpu" (gt (int .values.gpus) 0)) -}}
+{{- if $isCombined -}}
+{{- $_ := merge $flags (dict "prefill" .values.prefillWorkers "decode" .values.decodeWorkers "probe-port" 9399) -}}
+{{- else -}}
+{{- $_ := set $flags "kv-port" 50071 -}}
+{{- end -}}
 {{- if .values.diskCache }}{{ $_ := set $flags "disk-cache" "/cache/kv" }}{{ end -}}
 {{- if .values.standby }}{{ $_ := set $flags "standby" true }}{{ end -}}
 {{- $labels := merge (include "kvrelay.roleSelector" . | fromYaml) (include "kvrelay.workerSelector" .root | fromYaml) -}}
@@ -10,7 +16,7 @@
 {{- /* The LeaderWorkerSet controller sets both variables. */ -}}
 {{- $_ := merge $flags (dict "nnodes" .values.nodes "node-rank" "$(LWS_WORKER_INDEX)" "master-addr" "$(LWS_LEADER_ADDRESS)" "master-port" 50081) -}}
 {{- end -}}
-{{- include "kvrelay.checkRanks" . -}}
+{{- include (ternary "kvrelay.checkCombined" "kvrelay.checkRanks" $isCombined) . -}}
 {{- $devices := deepCopy .values.rdma.resources -}}
 {{- $tolerations := .values.tolerations -}}
 {{- if .values.gpus -}}
@@ -53,11 +59,13 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       ports:
-        - {name: grpc, containerPort: 50061}
-        - {name: kv, containerPort: 50071}
-        - {name: metrics, containerPort: 9400}
+        {{- range until (include "kvrelay.workersPerPod" .root | int) }}
+        - {name: grpc{{ include "kvrelay.portSuffix" . }}, containerPort: {{ add 50061 . }}}
+        - {name: metrics{{ include "kvrelay.portSuffix" . }}, containerPort: {{ add 9400 . }}}
+        {{- end }}
+        - {{ ternary "{name: probes, containerPort: 9399}" "{name: kv, containerPort: 50071}" $isCombined }}
       {{- /* /ready to start, since /live would pass a load that never ends. */}}
-      {{- include "kvrelay.probes" (dict "values" .values "port" "metrics" "started" "/ready" "ready" "/ready") | nindent 6 }}
+      {{- include "kvrelay.probes" (dict "values" .values "port" (ternary "probes" "metrics" $isCombined) "started" "/ready" "ready" "/ready") | nindent 6 }}
       resources: {{- mergeOverwrite (deepCopy .values.resources) (dict "limits" $devices) | toYaml | nindent 8 }}
       securityContext: {{- toYaml .root.Values.securityContext | nindent 8 }}
       terminationMessagePolicy: FallbackToLogsOnError
@@ -78,15 +86,37 @@ spec:
     {{- end }}
 {{- end }}
 
-{{- define "kvrelay.checkRanks" -}}
-{{- $layers := get .values.options "pipeline-layers" -}}
+{{/* Takes a worker's options. */}}
+{{- define "kvrelay.ranks" -}}
+{{- $layers := get . "pipeline-layers" -}}
 {{- $stages := len (splitList "," (ternary (join "," $layers) (toString $layers) (kindIs "slice" $layers))) -}}
-{{- $ranks := get .values.options "pipeline-parallel-size" | default $stages -}}
-{{- range $name := list "tensor-parallel-size" "data-parallel-size" -}}
-{{- $ranks = mul $ranks (get $.values.options $name | default 1) -}}
-{{- end -}}
+{{- mul (get . "pipeline-parallel-size" | default $stages) (get . "tensor-parallel-size" | default 1) (get . "data-parallel-size" | default 1) -}}
+{{- end }}
+
+{{- define "kvrelay.checkRanks" -}}
+{{- $ranks := include "kvrelay.ranks" .values.options | int64 -}}
 {{- $gpus := mul .values.gpus .values.nodes -}}
 {{- if or (and $gpus (ne $gpus $ranks)) (mod $ranks .values.nodes) -}}
 {{- fail (printf "A %s worker has %d rank(s), but gpus is %v and nodes is %v. Make their product that of tensor-parallel-size, pipeline-parallel-size and data-parallel-size under options." .role $ranks .values.gpus .values.nodes) -}}
+{{- end -}}
+{{- end }}
+
+{{- define "kvrelay.checkCombined" -}}
+{{- with .values -}}
+{{- if gt (int .nodes) 1 }}{{ fail "The workers of a combined pod share one node. Leave nodes at 1, or use prefill and decode." }}{{ end -}}
+{{- $prefill := deepCopy .options -}}
+{{- if or (hasKey .options "prefill-pipeline-layers") (hasKey .options "prefill-pipeline-parallel-size") -}}
+{{- $prefill = omit $prefill "pipeline-layers" "pipeline-parallel-size" -}}
+{{- end -}}
+{{- range $name, $value := .options -}}
+{{- if hasPrefix "prefill-" $name }}{{ $_ := set $prefill (trimPrefix "prefill-" $name) $value }}{{ end -}}
+{{- end -}}
+{{- $ranks := add (mul .prefillWorkers (include "kvrelay.ranks" $prefill)) (mul .decodeWorkers (include "kvrelay.ranks" .options)) -}}
+{{- if and .gpus (ne (int64 .gpus) $ranks) -}}
+{{- fail (printf "The workers of a combined pod have %d ranks in all, but its gpus is %v. Set combined.gpus to %[1]d, or change prefillWorkers and decodeWorkers." $ranks .gpus) -}}
+{{- end -}}
+{{- if and .gpus (gt (add .prefillWorkers .decodeWorkers) 4) (not (hasKey .options "cpu-cache-size")) -}}
+{{- fail "By default each worker's CPU tier takes an eighth of the pod's memory, which is too much for more than four. Set cpu-cache-size under combined.options." -}}
+{{- end -}}
 {{- end -}}
 {{- end }}

@@ -9,6 +9,9 @@
 {{- if not (or .cpuUtilization .waitingTokens .queuedRequests .kvUsage) }}
 {{- fail (printf "%s.autoscaling has no target. Set waitingTokens, queuedRequests or kvUsage." $role) }}
 {{- end }}
+{{- if and (eq $role "combined") (or .waitingTokens .kvUsage) }}
+{{- fail "waitingTokens and kvUsage are one worker's, and a combined pod has several. Scale it by queuedRequests." }}
+{{- end }}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

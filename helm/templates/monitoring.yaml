@@ -11,10 +11,14 @@ spec:
   selector:
     matchLabels: {{- include "kvrelay.selector" $ | nindent 6 }}
   endpoints:
-    {{- range list "http" "metrics" }}
+    {{- $ports := list "http" }}
+    {{- range until (include "kvrelay.workersPerPod" $ | int) }}
+    {{- $ports = append $ports (print "metrics" (include "kvrelay.portSuffix" .)) }}
+    {{- end }}
+    {{- range $ports }}
     - port: {{ . }}
       interval: {{ $.Values.monitoring.serviceMonitor.interval }}
-      {{- if eq . "metrics" }}
+      {{- if ne . "http" }}
       authorization:
         credentials: {name: {{ include "kvrelay.clusterSecret" $ }}, key: metrics-key}
       {{- end }}

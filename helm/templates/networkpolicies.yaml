@@ -1,5 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $router := dict "root" . "role" "router" }}
+{{- $workers := until (include "kvrelay.workersPerPod" . | int) }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -13,7 +14,9 @@ spec:
         - podSelector:
             matchLabels: {{- include "kvrelay.roleSelector" $router | nindent 14 }}
       ports:
-        - port: 50061
+        {{- range $workers }}
+        - port: {{ add 50061 . }}
+        {{- end }}
     # Every port, because NCCL picks its own. It authenticates nobody, so this rule is all that guards them.
     - from:
         - podSelector:
@@ -21,7 +24,9 @@ spec:
     {{- with .Values.networkPolicy.monitoring }}
     - from: {{- toYaml . | nindent 8 }}
       ports:
-        - port: 9400
+        {{- range $workers }}
+        - port: {{ add 9400 . }}
+        {{- end }}
     {{- end }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -33,5 +33,8 @@ spec:
   selector: {{- include "kvrelay.workerSelector" . | nindent 4 }}
     kvrelay/leads: "true"  # of a worker's pods, only the first talks to routers
   ports:
-    - {name: grpc, port: 50061, targetPort: grpc}
-    - {name: metrics, port: 9400, targetPort: metrics}
+    {{- range until (include "kvrelay.workersPerPod" . | int) }}
+    {{- $suffix := include "kvrelay.portSuffix" . }}
+    - {name: grpc{{ $suffix }}, port: {{ add 50061 . }}, targetPort: grpc{{ $suffix }}}
+    - {name: metrics{{ $suffix }}, port: {{ add 9400 . }}, targetPort: metrics{{ $suffix }}}
+    {{- end }}

@@ -4,7 +4,10 @@ import pytest
 import typer
 
 from kvrelay_cli.main import app
+from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.options.table import OPTIONS
+from kvrelay_cli.supervisor.hardware import Hardware
+from kvrelay_cli.supervisor.layout import plan_workers
 from testing.kubernetes import CHART, EXAMPLES, CommandError, render, run
 
 pytestmark = pytest.mark.needs("helm")
@@ -146,6 +149,33 @@ def test_a_worker_on_two_nodes_is_one_group_and_routers_find_only_its_first_pod(
     assert fenced == {"prefill", "decode", "decode follower"}
 
 
+def test_a_combined_pod_is_one_container_whose_every_worker_is_found_admitted_and_scraped():
+    options = {"tensor-parallel-size": 2, "prefill-tensor-parallel-size": 4}
+    combined = {"enabled": True, "gpus": 8, "decodeWorkers": 2, "options": options}
+    objects = render({"combined": combined, "monitoring": {"serviceMonitor": {"enabled": True}}})
+    assert set(pods(objects)) == {"router", "combined"}
+    pod, router = pods(objects)["combined"], pods(objects)["router"]
+    (only,) = pod["spec"]["containers"]
+    assert only["resources"]["limits"]["nvidia.com/gpu"] == 8
+
+    given = options_of(pod)
+    settings = Settings({}).replace({name: given[name] for name in (*options, "prefill", "decode")})
+    plans = plan_workers(settings, Hardware(tuple("01234567"), cores=8))
+    assert [plan.gpus[0] for plan in plans] == ["0", "4", "6"]
+    assert all(len(plan.gpus) == 8 for plan in plans)  # what CUDA IPC needs
+
+    grpc, metrics = ([given[name] + index for index in range(3)] for name in ("port", "metrics-port"))
+    assert list(options_of(router)["discover"]) == [f"kvrelay-workers.llm.svc:{port}" for port in grpc]
+    policy = objects["NetworkPolicy", "kvrelay-workers"]
+    assert all(admits(policy, router["metadata"]["labels"], port) for port in grpc)
+    assert policy["spec"]["ingress"][-1]["ports"] == [{"port": port} for port in metrics]
+    numbers = {port["name"]: port["containerPort"] for port in only["ports"]}
+    assert numbers[only["startupProbe"]["httpGet"]["port"]] == given["probe-port"]
+    served = {p["name"]: p["targetPort"] for p in objects["Service", "kvrelay-workers"]["spec"]["ports"]}
+    _, *scraped = objects["ServiceMonitor", "kvrelay"]["spec"]["endpoints"]
+    assert [numbers[served[each["port"]]] for each in scraped if "authorization" in each] == metrics
+
+
 @pytest.mark.parametrize("layers", [[24, 23, 17], "24,23,17"])
 def test_pipeline_layers_alone_give_the_number_of_stages(layers):
     decode = {"gpus": 3, "options": {"pipeline-layers": layers}}
@@ -164,6 +194,10 @@ def test_the_longest_release_name_fits():
         ({"decode": {"enabled": False}}, "enabled"),
         ({"workers": {"gpus": 2}}, "gpus"),
         ({"workers": {"gpus": 0, "nodes": 2}}, "nodes is 2"),
+        ({"combined": {"enabled": True}}, "Set combined.gpus to 2"),
+        ({"combined": {"enabled": True, "gpus": 8, "decodeWorkers": 7}}, "cpu-cache-size"),
+        ({"combined": {"enabled": True}, "colocated": {"enabled": True}}, "two layouts"),
+        ({"decode": {"decodeWorkers": 2}}, "decodeWorkers"),
         ({"workers": {"options": {"port": 1}}}, "port"),
         ({"workers": {"options": {"device": "cpu"}}}, "device"),
         ({"router": {"options": {"api-key": "in the clear"}}}, "api-key"),

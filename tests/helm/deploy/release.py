@@ -66,10 +66,10 @@ class Release:
         wait_until(is_done, "the rollout", 2 * PATIENCE_S)
         wait_until(lambda: self.node.endpoints.get(RELEASE), "the Service's endpoints")
 
-    def metrics(self, pod):
+    def metrics(self, pod, port="metrics"):
         secret = self.node.plane.call("GET", f"/api/v1/namespaces/{NAMESPACE}/secrets/kvrelay-cluster")
         key = base64.b64decode(secret["data"]["metrics-key"]).decode()
-        status, text = pod.get("http" if pod.role == "router" else "metrics", "/metrics", key=key)
+        status, text = pod.get("http" if pod.role == "router" else port, "/metrics", key=key)
         assert status == 200, text
         return text
 

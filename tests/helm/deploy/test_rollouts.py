@@ -2,10 +2,11 @@
 
 import signal
 
+import psutil
 import pytest
 
 from testing.certificates import issue, make_authority
-from testing.servers import ipv6_loopback
+from testing.servers import PATIENCE_S, ipv6_loopback, wait_until
 from tests.helm.deploy.release import NEEDS, Load, author, installed
 
 pytestmark = [NEEDS, pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -24,6 +25,7 @@ def assert_nothing_lost_or_mixed(load, oracles, names):
             ["workers.rollingUpdate.maxSurge=0", "workers.rollingUpdate.maxUnavailable=1"], id="full"
         ),
         pytest.param(["colocated.enabled=true"], id="colocated"),
+        pytest.param(["combined.enabled=true"], id="combined"),
     ],
 )
 def test_two_workers_a_role_roll_to_other_weights_and_back(tmp_path, models, oracles, layout):
@@ -61,4 +63,30 @@ def test_the_liveness_probe_ends_a_frozen_worker_and_no_request_is_lost(tmp_path
         decode.container.popen.wait(120)
         assert "failed its liveness probe" in decode.faults[0]
         load.next_answer()
+    assert_nothing_lost_or_mixed(load, oracles, {"first"})
+
+
+def test_a_combined_pod_replaces_a_split_release_and_restarts_a_worker_by_itself(tmp_path, models, oracles):
+    with installed(tmp_path, models) as release, Load(release.node, 4) as load:
+        load.next_answer()
+        release.roll("combined.enabled=true", "combined.decodeWorkers=2")
+        (pod,) = release.node.running("combined")
+
+        def workers():
+            return {child.pid: child for child in psutil.Process(pod.container.pid).children()}
+
+        before = workers()
+        assert len(before) == 3
+        victim = next(child for child in before.values() if "decode" in child.cmdline())
+        victim.kill()
+        wait_until(lambda: pod.container.log.count(" is up after ") == 4, "its restart", PATIENCE_S)
+        assert workers().keys() ^ before.keys() > {victim.pid}
+        assert (pod.is_ready, pod.faults) == (True, [])
+
+        def decoders_that_pulled():
+            load.next_answer()
+            texts = [release.metrics(pod, port) for port in ("metrics-1", "metrics-2")]
+            return sum('kvrelay_kv_hits_total{source="peer"}' in text for text in texts)
+
+        wait_until(lambda: decoders_that_pulled() == 2, "hand-offs to both", PATIENCE_S)
     assert_nothing_lost_or_mixed(load, oracles, {"first"})
