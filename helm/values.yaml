@@ -46,10 +46,18 @@ clusterSecret:
   key: secret-1  # presented and accepted
   acceptedKey: ""  # also accepted
 
-# An existing Secret with ca.crt, tls.crt and tls.key turns on mTLS between pods.
-# The certificate needs the DNS name kvrelay, and both server and client usage.
+# Mutual TLS between pods. Either of the first two turns it on.
 clusterTls:
+  # A Secret with ca.crt, tls.crt and tls.key, for the DNS name kvrelay and both server and client usage.
   existingSecret: ""
+  certManager:
+    enabled: false
+    # Such as {kind: ClusterIssuer, name: internal}. Default: the release gets an authority of its own.
+    issuerRef: {}
+  # A running fleet switches in three upgrades: accept, then prefer, then require.
+  mode: require
+  # Allows an upgrade that skips one of those, and so breaks the requests that are open.
+  skipSteps: false
 
 ipFamily: IPv4  # or IPv6
 logFormat: json  # or text
@@ -213,6 +221,14 @@ httpRoute:
   parentRefs: []
   hostnames: []
   paths: [/v1]
+  # Lifts the gateway's limit on a request's time. Turn it off for one that lacks the field, as GKE's does.
+  timeouts: true
+
+# An InferencePool of the routers, for a gateway with the Gateway API's inference extension. httpRoute then leads to it.
+inferencePool:
+  enabled: false
+  # The Service of your endpoint picker. Any router can serve any request, so by default its failure stops nothing.
+  endpointPicker: {name: "", port: 9002, failureMode: FailOpen}
 
 monitoring:
   # For the Prometheus Operator. It often selects these objects by a label.

@@ -17,6 +17,16 @@ CHART = REPOSITORY / "helm"
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))
 RELEASE = "kvrelay"
 TOOLS = ("helm", "etcd", "kube-apiserver", "openssl")
+# The other projects' kinds that the chart renders, and their API versions.
+CUSTOM_KINDS = {
+    "Certificate": "cert-manager.io/v1",
+    "HTTPRoute": "gateway.networking.k8s.io/v1",
+    "InferencePool": "inference.networking.k8s.io/v1",
+    "Issuer": "cert-manager.io/v1",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "ServiceMonitor": "monitoring.coreos.com/v1",
+}
 
 
 class CommandError(AssertionError):

@@ -21,6 +21,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--vllm-source", metavar="FOLDER", help="its unpacked source package, for its dashboards"
     )
+    parser.addoption("--image", metavar="NAME", help="from .ci/build-images, for tests/helm/deploy's pods")
+    parser.addoption("--crds", metavar="FOLDER", help="from .ci/fetch-crds, for tests/helm/test_install.py")
     parser.addoption("--require-tools", action="store_true", help="fail, not skip, if a program is missing")
 
 

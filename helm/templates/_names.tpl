@@ -62,6 +62,16 @@ kind: Deployment
 {{- .Values.clusterSecret.existingSecret | default (printf "%s-cluster" (include "kvrelay.fullname" .)) -}}
 {{- end }}
 
+{{/* Nothing, without mutual TLS. */}}
+{{- define "kvrelay.tlsSecret" -}}
+{{- $tls := .Values.clusterTls -}}
+{{- if ($tls.certManager).enabled }}{{ include "kvrelay.fullname" . }}-tls{{ else }}{{ $tls.existingSecret }}{{ end -}}
+{{- end }}
+
+{{- define "kvrelay.tlsMode" -}}
+{{- if include "kvrelay.tlsSecret" . }}{{ .Values.clusterTls.mode | default "require" }}{{ else }}off{{ end -}}
+{{- end }}
+
 {{/* YAML that maps each worker role in use to its values, merged over `workers`. */}}
 {{- define "kvrelay.workerRoles" -}}
 {{- $roles := dict -}}

@@ -49,7 +49,9 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- $all := .root.Values -}}
 {{- $flags := dict "host" (ternary "::" "0.0.0.0" (eq $all.ipFamily "IPv6")) "drain-timeout" .values.drainSeconds "log-format" $all.logFormat "log-level" $all.logLevel -}}
 {{- $optional := dict "revision" $all.model.revision "max-model-len" $all.model.maxLength "hf-overrides" $all.model.hfOverrides "otlp-traces-endpoint" $all.otlpTracesEndpoint -}}
-{{- $_ := set $optional "cluster-tls" (ternary "/tls" "" (ne $all.clusterTls.existingSecret "")) -}}
+{{- $tls := include "kvrelay.tlsMode" .root -}}
+{{- if ne $tls "off" }}{{ $_ := set $flags "cluster-tls" "/tls" }}{{ end -}}
+{{- if has $tls (list "accept" "prefer") }}{{ $_ := set $flags "cluster-tls-mode" $tls }}{{ end -}}
 {{- range $name, $value := $optional }}{{ if $value }}{{ $_ := set $flags $name $value }}{{ end }}{{ end -}}
 command: [kvrelay, {{ ternary "workers" .role (eq .role "combined") }}]
 args:
@@ -97,7 +99,7 @@ args:
 {{- if .root.Values.model.volume }}
 - {name: models, mountPath: /models, readOnly: true}
 {{- end }}
-{{- if .root.Values.clusterTls.existingSecret }}
+{{- if include "kvrelay.tlsSecret" .root }}
 - {name: tls, mountPath: /tls, readOnly: true}
 {{- end }}
 {{- with .values.extraVolumeMounts }}
@@ -117,7 +119,7 @@ args:
 {{- with .root.Values.model.volume }}
 {{ include "kvrelay.volume" (list "models" .) }}
 {{- end }}
-{{- with .root.Values.clusterTls.existingSecret }}
+{{- with include "kvrelay.tlsSecret" .root }}
 - name: tls
   secret: {secretName: {{ . | quote }}}
 {{- end }}

@@ -15,9 +15,15 @@ spec:
         {{- range .paths }}
         - path: {type: PathPrefix, value: {{ . | quote }}}
         {{- end }}
+      {{- if dig "timeouts" true . }}
       # No limit: a gateway's default would cut long streams short.
       timeouts: {request: 0s}
+      {{- end }}
       backendRefs:
+        {{- if ($.Values.inferencePool).enabled }}
+        - {group: inference.networking.k8s.io, kind: InferencePool, name: {{ include "kvrelay.fullname" $ }}}
+        {{- else }}
         - {name: {{ include "kvrelay.fullname" $ }}, port: {{ $.Values.service.port }}}
+        {{- end }}
 {{- end }}
 {{- end }}

@@ -1,21 +1,26 @@
 """The chart against a real API server, which checks every field. No pod runs here: see tests/helm/deploy."""
 
 import base64
+import shutil
+from pathlib import Path
 
 import pytest
+import yaml
 
-from testing.kubernetes import EXAMPLES, RELEASE, TOOLS, CommandError, ControlPlane, render
+from testing.kubernetes import (
+    CHART,
+    CUSTOM_KINDS,
+    EXAMPLES,
+    RELEASE,
+    TOOLS,
+    CommandError,
+    ControlPlane,
+    render,
+)
 from testing.servers import wait_until
 
 pytestmark = pytest.mark.needs(*TOOLS)
 
-# Other projects' kinds are registered without their schemas, so their fields are not checked.
-CUSTOM_KINDS = {
-    "ServiceMonitor": ("monitoring.coreos.com", "servicemonitors"),
-    "PrometheusRule": ("monitoring.coreos.com", "prometheusrules"),
-    "HTTPRoute": ("gateway.networking.k8s.io", "httproutes"),
-    "LeaderWorkerSet": ("leaderworkerset.x-k8s.io", "leaderworkersets"),
-}
 EVERYTHING_ELSE = {
     "ipFamily": "IPv6",
     "image": {"repository": "registry.example.com/kvrelay", "tag": "7", "pullSecrets": ["pull"]},
@@ -41,24 +46,42 @@ EVERYTHING_ELSE = {
 }
 
 
+def stand_in(kind):
+    """A definition that checks what schemas/specs.yaml has. test_schemas.py checks the other kinds."""
+    group, version = CUSTOM_KINDS[kind].split("/")
+    specs = yaml.safe_load((Path(__file__).parent / "schemas" / "specs.yaml").read_text())
+    spec = specs.get(kind, {"type": "object", "x-kubernetes-preserve-unknown-fields": True})
+    schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
+    annotations = {"api-approved.kubernetes.io": "unapproved, a stand-in"}
+    return {
+        "metadata": {"name": f"{kind.lower()}s.{group}", "annotations": annotations},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+def published(folder):
+    """The makers' own definitions of those kinds."""
+    for path in Path(folder).glob("*.yaml"):
+        # Prometheus's has a bare "=", which PyYAML takes for a tag that it cannot build.
+        for item in filter(None, yaml.safe_load_all(path.read_text().replace("- =\n", "- '='\n"))):
+            if item["kind"] == "CustomResourceDefinition" and item["spec"]["names"]["kind"] in CUSTOM_KINDS:
+                item["spec"].pop("conversion", None)  # no webhook runs here
+                yield item
+
+
 @pytest.fixture(scope="module")
-def plane(tmp_path_factory):
+def plane(tmp_path_factory, request):
+    folder = request.config.getoption("--crds")
     with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
         plane.start()
-        for kind, (group, plural) in CUSTOM_KINDS.items():
-            schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-            annotations = {"api-approved.kubernetes.io": "unapproved, a stand-in"}
-            definition = {
-                "metadata": {"name": f"{plural}.{group}", "annotations": annotations},
-                "spec": {
-                    "group": group,
-                    "scope": "Namespaced",
-                    "names": {"kind": kind, "plural": plural},
-                    "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-                },
-            }
+        for definition in published(folder) if folder else map(stand_in, CUSTOM_KINDS):
             plane.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
-        paths = [f"/apis/{group}/v1/{plural}" for group, plural in CUSTOM_KINDS.values()]
+        paths = [f"/apis/{version}/{kind.lower()}s" for kind, version in CUSTOM_KINDS.items()]
         wait_until(lambda: all(plane.request("GET", path)[0] == 200 for path in paths), "the custom kinds")
         yield plane
 
@@ -128,3 +151,48 @@ def test_the_generated_secret_survives_upgrades_and_rotates_in_three_steps(plane
     assert apply("secret-2", "secret-1") == both
     assert apply("secret-2") == {"secret-2": both["secret-2"], "metrics-key": first["metrics-key"]}
     assert generations(plane, namespace) == {4}
+
+
+def test_the_pods_of_a_leader_worker_set_are_valid_pods(plane):
+    namespace = plane.create_namespace("templates")
+    objects = render({}, f"--values={CHART}/examples/deepseek-two-nodes.yaml")
+    group = objects["LeaderWorkerSet", "kvrelay-decode"]["spec"]["leaderWorkerTemplate"]
+    for name in ("leaderTemplate", "workerTemplate"):
+        template = {"metadata": {"name": name.lower()}, "template": group[name]}
+        plane.call("POST", f"/api/v1/namespaces/{namespace}/podtemplates?fieldValidation=Strict", template)
+
+
+def test_a_field_that_a_custom_kind_lacks_stops_an_install(plane, tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    template = chart / "templates" / "inferencepool.yaml"
+    template.write_text(template.read_text().replace("failureMode:", "failMode:"))
+    values = f"--values={chart}/examples/inference-pool.yaml"
+    with pytest.raises(CommandError, match="failMode"):
+        plane.helm(plane.create_namespace("misspelt"), "install", RELEASE, chart, values)
+
+
+@pytest.mark.slow
+def test_mutual_tls_moves_one_step_from_every_pod_that_still_runs(plane):
+    namespace = plane.create_namespace("tls")
+    pods = f"/api/v1/namespaces/{namespace}/pods"
+
+    def apply(mode, **more):
+        plane.apply(namespace, {"clusterTls": {"certManager": {"enabled": True}, "mode": mode, **more}})
+
+    def run_pod(name):
+        pod = plane.items("apps/v1", namespace, "deployments")[0]["spec"]["template"]
+        pod["metadata"]["name"] = name
+        plane.call("POST", pods, pod)
+        plane.call("PATCH", f"{pods}/{name}/status", {"status": {"phase": "Running"}})
+
+    plane.apply(namespace, {})
+    run_pod("plain")
+    apply("accept")
+    run_pod("accepting")
+    with pytest.raises(CommandError, match='Pod plain runs with mutual TLS at "off"'):
+        apply("prefer")
+    plane.call("DELETE", f"{pods}/plain")
+    apply("prefer")
+    with pytest.raises(CommandError, match='Pod accepting runs with mutual TLS at "accept"'):
+        apply("require")
+    apply("require", skipSteps=True)

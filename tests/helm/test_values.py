@@ -182,6 +182,29 @@ def test_pipeline_layers_alone_give_the_number_of_stages(layers):
     assert options_of(pods(render({"decode": decode}))["decode"])["pipeline-layers"] == (24, 23, 17)
 
 
+def test_an_inference_pool_holds_the_routers_and_the_route_leads_to_it():
+    objects = render({}, f"--values={CHART}/examples/inference-pool.yaml")
+    pool = objects["InferencePool", "kvrelay"]["spec"]
+    selector = pool["selector"]["matchLabels"].items()
+    (member,) = (pod for pod in pods(objects).values() if selector <= pod["metadata"]["labels"].items())
+    assert container(member)["command"] == ["kvrelay", "router"]
+    assert pool["targetPorts"] == [{"number": options_of(member)["port"]}]
+    (rule,) = objects["HTTPRoute", "kvrelay"]["spec"]["rules"]
+    assert [(each["kind"], each["name"]) for each in rule["backendRefs"]] == [("InferencePool", "kvrelay")]
+    assert "timeouts" not in rule
+
+
+def test_every_pod_mounts_the_certificate_that_the_releases_own_authority_issues():
+    objects = render({"clusterTls": {"certManager": {"enabled": True}, "mode": "prefer"}})
+    leaf = objects["Certificate", "kvrelay-tls"]["spec"]
+    authority = objects["Certificate", "kvrelay-ca"]["spec"]
+    assert objects["Issuer", leaf["issuerRef"]["name"]]["spec"]["ca"]["secretName"] == authority["secretName"]
+    assert objects["Issuer", authority["issuerRef"]["name"]]["spec"] == {"selfSigned": {}}
+    for pod in pods(objects).values():
+        assert {"name": "tls", "secret": {"secretName": leaf["secretName"]}} in pod["spec"]["volumes"]
+        assert options_of(pod)["cluster-tls-mode"] == "prefer"
+
+
 def test_the_longest_release_name_fits():
     objects = render({"fullnameOverride": "x" * 70, "colocated": {"enabled": True}})
     assert max(len(name) for _, name in objects) == 63
@@ -197,6 +220,8 @@ def test_the_longest_release_name_fits():
         ({"combined": {"enabled": True}}, "Set combined.gpus to 2"),
         ({"combined": {"enabled": True, "gpus": 8, "decodeWorkers": 7}}, "cpu-cache-size"),
         ({"combined": {"enabled": True}, "colocated": {"enabled": True}}, "two layouts"),
+        ({"clusterTls": {"existingSecret": "a", "certManager": {"enabled": True}}}, "Choose one"),
+        ({"inferencePool": {"enabled": True}}, "endpointPicker.name"),
         ({"decode": {"decodeWorkers": 2}}, "decodeWorkers"),
         ({"workers": {"options": {"port": 1}}}, "port"),
         ({"workers": {"options": {"device": "cpu"}}}, "device"),

@@ -1,5 +1,16 @@
 import pytest
 
+from tests.helm.deploy.image import built, this_tree
+
+
+@pytest.fixture(scope="session")
+def image(request):
+    if name := request.config.getoption("--image"):
+        with built(name) as image:
+            yield image
+    else:
+        yield this_tree()
+
 
 @pytest.fixture(scope="session")
 def models(checkpoint):

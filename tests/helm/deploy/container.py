@@ -1,4 +1,4 @@
-"""A pod's container without an image: this Python and this tree, under bubblewrap.
+"""A pod's container, under bubblewrap.
 
 It has the pod's command, environment, volumes and user, a read-only root, no capabilities and process id 1.
 Resource limits and seccomp are not applied.
@@ -9,13 +9,8 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
-from testing.kubernetes import CHART
-
-_IMAGE = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/sys", sys.base_prefix, sys.prefix, CHART.parent)
-_PATH = f"{Path(sys.executable).parent}:/usr/bin:/bin"
 # What a Service named kvrelay would add. The chart turns that off, and the roles must also start with it on.
 _SERVICE_LINKS = {"KVRELAY_PORT": "tcp://10.96.0.7:8000", "KVRELAY_SERVICE_HOST": "10.96.0.7"}
 
@@ -50,7 +45,7 @@ class Container:
             self.pid = json.load(info)["child-pid"]
 
     def _environment(self):
-        variables = {"PATH": _PATH, **_SERVICE_LINKS}
+        variables = self._node.image.variables | _SERVICE_LINKS
         for entry in self.spec.get("env", ()):
             if source := entry.get("valueFrom"):
                 reference = source["secretKeyRef"]
@@ -71,8 +66,8 @@ class Container:
             if mount["name"] in volumes and "projected" not in volumes[mount["name"]]:
                 path = mount["mountPath"]
                 flags += [*_parents(path), *self._mount(volumes[mount["name"]], mount), path]
-        for path in _IMAGE:
-            flags += [*_parents(path), "--ro-bind-try", path, path]
+        for path, source in {**self._node.image.files, "/sys": "/sys"}.items():
+            flags += [*_parents(path), "--ro-bind-try", source, path]
         flags += ["--remount-ro", "/", "setpriv", "--reuid", user["runAsUser"], "--regid", user["runAsGroup"]]
         flags += ["--clear-groups", "--no-new-privs", "--bounding-set=-all", "--pdeathsig=KILL"]
         return [*map(str, flags), *command]

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import http.client
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -119,14 +120,17 @@ class Pod:
 class Node(contextlib.ExitStack):
     """Runs every pod of a namespace. `claims` gives the folder behind each PersistentVolumeClaim."""
 
-    def __init__(self, plane, namespace, folder, family, claims):
+    def __init__(self, plane, namespace, folder, family, claims, image):
         super().__init__()
         self.plane, self.namespace, self.folder, self.claims = plane, namespace, folder, claims
+        self.image = image
         self.network = self.enter_context(PodNetwork(family))
         self.pods = {}  # by uid, with those that have gone
         self.endpoints = {}  # a Service's name -> the addresses that it sends to
         self.etc = folder / "etc"
-        self.etc.mkdir()
+        if image.etc:
+            shutil.copytree(image.etc, self.etc, symlinks=True)
+        self.etc.mkdir(exist_ok=True)
         (self.etc / "nsswitch.conf").write_text("hosts: files\n")
         (self.etc / "host.conf").write_text("multi on\n")
         plane.call("POST", "/api/v1/nodes", {"metadata": {"name": _NODE}})

@@ -82,7 +82,7 @@ def _is_rolled_out(deployment):
 
 
 @contextlib.contextmanager
-def installed(folder, models, *settings, family="IPv4", secrets=None):
+def installed(folder, image, models, *settings, family="IPv4", secrets=None):
     """`models` names the checkpoints that the pods find under /models."""
     if os.geteuid():
         pytest.skip("needs root, to give each pod its own network, mounts and user")
@@ -96,7 +96,7 @@ def installed(folder, models, *settings, family="IPv4", secrets=None):
         for name, data in {"api": {"api-key": API_KEY}, **(secrets or {})}.items():
             secret = {"metadata": {"name": name}, "stringData": data}
             plane.call("POST", f"/api/v1/namespaces/{NAMESPACE}/secrets", secret)
-        with Node(plane, NAMESPACE, folder, family, {"models": folder / "models"}) as node:
+        with Node(plane, NAMESPACE, folder, family, {"models": folder / "models"}, image) as node:
             release = Release(node, [f"ipFamily={family}", *settings])
             release.apply()
             release.wait_rolled_out()

@@ -23,8 +23,8 @@ pytestmark = [NEEDS, pytest.mark.timeout(1200)]
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory, models):
-    with installed(tmp_path_factory.mktemp("release"), models) as release:
+def release(tmp_path_factory, image, models):
+    with installed(tmp_path_factory.mktemp("release"), image, models) as release:
         yield release
 
 

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from testing.certificates import issue, make_authority
+from testing.kubernetes import CommandError
 from testing.servers import PATIENCE_S, ipv6_loopback, wait_until
 from tests.helm.deploy.release import NEEDS, Load, author, installed
 
@@ -25,24 +26,26 @@ def assert_nothing_lost_or_mixed(load, oracles, names):
             ["workers.rollingUpdate.maxSurge=0", "workers.rollingUpdate.maxUnavailable=1"], id="full"
         ),
         pytest.param(["colocated.enabled=true"], id="colocated"),
-        pytest.param(["combined.enabled=true"], id="combined"),
     ],
 )
-def test_two_workers_a_role_roll_to_other_weights_and_back(tmp_path, models, oracles, layout):
-    with installed(tmp_path, models, "workers.replicas=2", *layout) as release, Load(release.node, 8) as load:
+def test_two_workers_a_role_roll_to_other_weights_and_back(tmp_path, image, models, oracles, layout):
+    with (
+        installed(tmp_path, image, models, "workers.replicas=2", *layout) as release,
+        Load(release.node, 8) as load,
+    ):
         for name in ("second", "first"):
             release.roll(f"model.name=/models/{name}")
             assert author(load.next_answer(), oracles) == name
     assert_nothing_lost_or_mixed(load, oracles, {"first", "second"})
 
 
-def test_the_secret_rotates_under_load_over_ipv6_and_mutual_tls(tmp_path, models, oracles):
+def test_the_secret_rotates_under_load_over_ipv6_and_mutual_tls(tmp_path, image, models, oracles):
     certificates = issue(make_authority(tmp_path / "authority"), tmp_path / "certificates")
     secrets = {"tls": {file.name: file.read_text() for file in certificates.iterdir()}}
     family = "IPv6" if ipv6_loopback() == "::1" else "IPv4"
     with (
         installed(
-            tmp_path, models, "clusterTls.existingSecret=tls", family=family, secrets=secrets
+            tmp_path, image, models, "clusterTls.existingSecret=tls", family=family, secrets=secrets
         ) as release,
         Load(release.node, 4) as load,
     ):
@@ -55,8 +58,8 @@ def test_the_secret_rotates_under_load_over_ipv6_and_mutual_tls(tmp_path, models
     assert not any("cluster secret" in pod.container.log for pod in release.node.pods.values())
 
 
-def test_the_liveness_probe_ends_a_frozen_worker_and_no_request_is_lost(tmp_path, models, oracles):
-    with installed(tmp_path, models) as release, Load(release.node, 4) as load:
+def test_the_liveness_probe_ends_a_frozen_worker_and_no_request_is_lost(tmp_path, image, models, oracles):
+    with installed(tmp_path, image, models) as release, Load(release.node, 4) as load:
         load.next_answer()
         (decode,) = release.node.running("decode")
         decode.signal(signal.SIGSTOP)
@@ -66,10 +69,10 @@ def test_the_liveness_probe_ends_a_frozen_worker_and_no_request_is_lost(tmp_path
     assert_nothing_lost_or_mixed(load, oracles, {"first"})
 
 
-def test_a_combined_pod_replaces_a_split_release_and_restarts_a_worker_by_itself(tmp_path, models, oracles):
-    with installed(tmp_path, models) as release, Load(release.node, 4) as load:
+def test_a_combined_pod_restarts_a_worker_and_is_replaced(tmp_path, image, models, oracles):
+    layout = ("combined.enabled=true", "combined.decodeWorkers=2")
+    with installed(tmp_path, image, models, *layout) as release, Load(release.node, 4) as load:
         load.next_answer()
-        release.roll("combined.enabled=true", "combined.decodeWorkers=2")
         (pod,) = release.node.running("combined")
 
         def workers():
@@ -89,4 +92,20 @@ def test_a_combined_pod_replaces_a_split_release_and_restarts_a_worker_by_itself
             return sum('kvrelay_kv_hits_total{source="peer"}' in text for text in texts)
 
         wait_until(lambda: decoders_that_pulled() == 2, "hand-offs to both", PATIENCE_S)
+        release.roll("logLevel=debug")
+        load.next_answer()
+    assert_nothing_lost_or_mixed(load, oracles, {"first"})
+
+
+def test_a_running_fleet_switches_to_mutual_tls_and_cannot_skip_a_step(tmp_path, image, models, oracles):
+    certificates = issue(make_authority(tmp_path / "authority"), tmp_path / "certificates")
+    secrets = {"tls": {file.name: file.read_text() for file in certificates.iterdir()}}
+    with installed(tmp_path, image, models, secrets=secrets) as release, Load(release.node, 4) as load:
+        with pytest.raises(CommandError, match="one upgrade at a time"):
+            release.apply("clusterTls.existingSecret=tls")
+        for mode in ("accept", "prefer", "require"):
+            release.roll("clusterTls.existingSecret=tls", f"clusterTls.mode={mode}")
+            load.next_answer()
+        (decode,) = release.node.running("decode")
+        assert 'kvrelay_kv_hits_total{source="peer"}' in release.metrics(decode)
     assert_nothing_lost_or_mixed(load, oracles, {"first"})
