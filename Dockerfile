@@ -30,12 +30,12 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl && p
 USER 65532:65532
 
 FROM base AS cuda
-# Triton builds its launchers with a C compiler when a worker starts. NCCL loads the verbs libraries for RDMA.
+# Triton builds its launchers with a C compiler when a worker starts. NCCL and NIXL load the verbs libraries for RDMA.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 ARG TORCH=torch==2.11.0
 RUN pip install "$TORCH"
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$TORCH" "$(echo /wheel/*.whl)[cuda]"
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$TORCH" "$(echo /wheel/*.whl)[cuda,nixl]"
 # GKE mounts the driver at this path. Elsewhere NVIDIA's runtime puts it on the usual one.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
