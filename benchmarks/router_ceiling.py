@@ -109,7 +109,7 @@ def run_router(config):
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     configure_logging("router")
     logging.root.handlers[0].setStream(sys.stdout)  # each request's line is written, and thrown away
-    run(config)
+    run([config])
 
 
 def run_bare_server(port, num_streams, num_tokens):

@@ -6,7 +6,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -16,9 +16,10 @@ from kvrelay_cli.commands.bench.command import bench, refuse_second_key
 from kvrelay_cli.commands.chaos.command import chaos
 from kvrelay_cli.commands.simulate.command import simulate
 from kvrelay_cli.commands.status import status
-from kvrelay_cli.options.arguments import read_command_line
+from kvrelay_cli.options.arguments import CommandLine, read_command_line
+from kvrelay_cli.options.models import split_models
 from kvrelay_cli.options.settings import Settings, read_settings
-from kvrelay_cli.options.table import ALL, SECTIONS, Option
+from kvrelay_cli.options.table import ALL, ROUTER, SECTIONS, Option
 from kvrelay_cli.options.values import without_passwords
 from kvrelay_cli.supervisor.child import die_with_supervisor, report_failure
 from kvrelay_core.errors import StartupError
@@ -42,8 +43,11 @@ ConfigFlag = Annotated[
 ]
 
 
-def _add_command(command: str, summary: str, run: Callable[[Settings], None]) -> None:
-    """Registers a command, with a signature made from the table for Typer to read its options from."""
+def _add_command(command: str, summary: str, run: Callable[[Settings, Sequence[Settings]], None]) -> None:
+    """Registers a command, with a signature made from the table for Typer to read its options from.
+
+    `run` gets the settings that all models share, and then each model's.
+    """
     flags = [
         (option, section)
         for section, options in SECTIONS.items()
@@ -52,7 +56,11 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
     ]
 
     def invoke(
-        context: typer.Context, name: str | None, config: str | None, lifeline: int | None, **given: Any
+        context: typer.Context,
+        named: list[str] | None,
+        config: str | None,
+        lifeline: int | None,
+        **given: Any,
     ) -> None:
         # Reading the settings can itself log.
         is_json = (given["log_format"] or os.environ.get("KVRELAY_LOG_FORMAT")) == "json"
@@ -62,18 +70,22 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
             for option, _ in flags
             if (value := given[option.identifier]) not in (None, [])
         }
-        if name is not None and texts.setdefault("model", name) != name:
-            raise StartupError(f"Two models are named, {name} and {texts['model']}. Give one.")
+        if named and texts.get("model", named[0]) not in named:
+            raise StartupError(
+                f"Two models are named, {named[0]} and --model {texts['model']}. Give each as an argument."
+            )
+        line: CommandLine = context.obj or CommandLine([], {}, [])
         if lifeline is not None:
             die_with_supervisor(lifeline)
         try:
-            settings = read_settings(command, texts | (context.obj or {}), os.environ, config)
+            settings = read_settings(command, {**texts, **line.foreign}, os.environ, config)
             is_json = settings.get("log-format") == "json"
             configure_logging(command, "json" if is_json else "text", settings.get("log-level", "info"))
-            for note in settings.notes:
+            models = split_models(command, settings, named or (), line.models)
+            for note in (note for each in (settings, *models) for note in each.notes):
                 logger.info("%s", note)
             roles.warn_if_unreachable(settings)
-            run(settings)
+            run(settings, models)
         except StartupError as error:
             if lifeline is not None:
                 report_failure(lifeline, without_passwords(str(error)))
@@ -83,10 +95,11 @@ def _add_command(command: str, summary: str, run: Callable[[Settings], None]) ->
                 raise
             sys.exit(1)
 
-    model = typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.", show_default=False)
+    metavar = "MODEL..." if command in ROUTER else "MODEL"
+    model = typer.Argument(metavar=metavar, help="A Hugging Face name or a folder.", show_default=False)
     invoke.__annotations__ = {
         "context": typer.Context,
-        "name": Annotated[str | None, model],
+        "named": Annotated[list[str] | None, model],
         "config": ConfigFlag,
         "lifeline": Annotated[int | None, typer.Option(hidden=True)],
         **{option.identifier: _annotation(option, section) for option, section in flags},
@@ -110,16 +123,16 @@ def _annotation(option: Option, section: str) -> Any:
     return Annotated[list[str] | None, flag] if option.repeatable else Annotated[str | None, flag]
 
 
-def _serve(settings: Settings) -> None:
+def _serve(shared: Settings, models: Sequence[Settings]) -> None:
     from kvrelay_cli.commands.serve import serve
 
-    serve(settings)
+    serve(shared, models)
 
 
-def _workers(settings: Settings) -> None:
+def _workers(_: Settings, models: Sequence[Settings]) -> None:
     from kvrelay_cli.commands.workers import run_workers
 
-    run_workers(settings)
+    run_workers(*models)
 
 
 _add_command("serve", "Run a router and its workers on this machine.", _serve)
@@ -182,6 +195,6 @@ def main() -> None:
         if arguments[:1] == ["bench"]:
             refuse_second_key(arguments)
         line = read_command_line(arguments) if arguments and arguments[0] in ALL else None
-        app(line.arguments if line else arguments, prog_name="kvrelay", obj=line and line.foreign)
+        app(line.arguments if line else arguments, prog_name="kvrelay", obj=line)
     except StartupError as error:
         sys.exit(f"kvrelay: {without_passwords(str(error))}")

@@ -1,17 +1,30 @@
-"""A served model together with its fleet. Nothing else in the router belongs to one model."""
+"""All that belongs to one model. Models share none of it, so a flood of one queues up no other's requests."""
 
-from dataclasses import dataclass
+from collections import Counter
+from hashlib import sha256
 
+from kvrelay_core.config import RouterConfig
+from kvrelay_router.accounting import Accounting
 from kvrelay_router.errors import RequestError
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.inputs.sampling import Room
+from kvrelay_router.intake import Intake
 from kvrelay_router.served_model import ServedModel
+from kvrelay_router.structured_output.compiler import GrammarCompiler
 
 
-@dataclass(frozen=True, slots=True)
 class ModelBackend:
-    model: ServedModel  # its name, tokenizer and defaults
-    fleet: Fleet  # its workers, queue and cache index
+    def __init__(self, config: RouterConfig, model: ServedModel, fleet: Fleet) -> None:
+        self.config = config
+        self.model = model  # its name, tokenizer and defaults
+        self.fleet = fleet  # its workers, queue and cache index
+        self.version = config.model.version
+        self.tag = sha256(config.label.encode(errors="replace")).hexdigest()[:8]  # begins its responses' ids
+        self.intake = Intake()
+        self.grammars = GrammarCompiler()
+        self.accounting = Accounting()
+        self.num_open = 0  # sequences; a request that is still being tokenised counts as one
+        self.open_by_tenant: Counter[str] = Counter()
 
     def max_model_len(self) -> int | None:
         """None until a worker has been seen."""
@@ -21,5 +34,6 @@ class ModelBackend:
     def room(self) -> Room:
         known = self.fleet.limits()
         if known is None:
-            raise RequestError(503, f"kvrelay is starting. {self.fleet.problem()}", code="not_ready")
+            message = f"kvrelay is starting {self.config.label}. {self.fleet.problem()}"
+            raise RequestError(503, message, code="not_ready")
         return Room(known.max_model_len, known.capacity_tokens, known.caches_prefixes)

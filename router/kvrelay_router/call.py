@@ -5,6 +5,7 @@ import time
 import uuid
 from typing import Self
 
+from kvrelay_core.config import RouterConfig
 from kvrelay_router import metrics
 from kvrelay_router.errors import RequestError
 from kvrelay_router.tenants import Tenant
@@ -25,6 +26,7 @@ class ApiCall:
         self.route = route
         self.client_id = client_id  # the name that its client gave it
         self.status = CLIENT_GONE  # until it has been answered
+        self.model: RouterConfig | None = None  # which of several answers it
         self.details: dict[str, str | float | None] = {}  # of its reply
         self._is_routine = is_routine  # probes and scrapes would drown the rest
         self._tenant: Tenant | None = None
@@ -66,12 +68,15 @@ class ApiCall:
         status = error[0] if error else CLIENT_GONE if self._was_abandoned else self.status
         if tenant is not None:
             metrics.TENANT_REQUESTS.labels(tenant.name, status).inc()
+        if (model := self.model) is not None:
+            metrics.MODEL_REQUESTS.labels(model.served_model_name, model.model.version, status).inc()
         level = logging.DEBUG if self._is_routine and error is None else logging.INFO
         if logger.isEnabledFor(level):
             fields = {
                 "id": self.id,
                 "client_id": self.client_id,
                 "tenant": tenant and tenant.name,
+                "model": model and model.label,
                 "status": status,
                 "error": error and error[1],
                 **self.details,

@@ -1,5 +1,7 @@
 """The error with which a request fails, over HTTP or gRPC."""
 
+from collections.abc import Iterable
+
 _CAUSES = {
     403: "forbidden",
     404: "not_found",
@@ -32,6 +34,13 @@ class RequestError(Exception):
         self.param = param
         self.retry_after_s = retry_after_s
         self.cause = cause or code or _CAUSES.get(status, "invalid_request")
+
+
+def unknown_model(name: str, served: Iterable[str]) -> RequestError:
+    message = (
+        f"The model {name[:200]!r} does not exist here. This server serves {', '.join(map(repr, served))}."
+    )
+    return RequestError(404, message, code="model_not_found", param="model")
 
 
 def internal_error() -> RequestError:

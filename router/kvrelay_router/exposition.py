@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from kvrelay_router.accounting import REQUEST_HISTOGRAMS, Accounting
+from kvrelay_router.accounting import REQUEST_HISTOGRAMS
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.fleet.worker import RemoteWorker
 from kvrelay_router.histograms import Histogram
@@ -40,18 +40,30 @@ class MergedCollector(Collector):
 
 
 class FleetCollector(Collector):
-    def __init__(self, backend: ModelBackend, accounting: Accounting) -> None:
+    def __init__(self, backend: ModelBackend, traffic_share: float) -> None:
         self._fleet = backend.fleet
-        self._accounting = accounting
-        self._labels = {"model_name": backend.model.name, "engine": "0"}
+        self._accounting = backend.accounting
+        self._traffic_share = traffic_share
+        self._model = {"model_name": backend.model.name, "model_version": backend.version}
+        self._labels = self._model | {"engine": "0"}
 
     def collect(self) -> Iterator[Metric]:
         workers = [worker for worker in self._fleet.known_workers() if worker.connected]
+        yield from self._state()
         yield from self._load(workers)
         yield from self._traffic()
         yield from self._requests()
         yield from self._workers(workers)
         yield from self._needs()
+
+    def _state(self) -> Iterator[Metric]:
+        for name, meaning, value in (
+            ("ready", "1 while the model can be served.", self._fleet.problem() is None),
+            ("traffic_share", "The share of its name's new conversations.", self._traffic_share),
+        ):
+            family = GaugeMetricFamily(f"kvrelay_fleet_{name}", meaning, labels=list(self._model))
+            family.add_metric(list(self._model.values()), value)
+            yield family
 
     def _load(self, workers: list[RemoteWorker]) -> Iterator[Metric]:
         running, waiting = self._fleet.count_sequences()
@@ -100,7 +112,7 @@ class FleetCollector(Collector):
             yield self._histogram(name, meaning, self._accounting.histograms[name])
 
     def _workers(self, workers: list[RemoteWorker]) -> Iterator[Metric]:
-        model, labels = self._labels["model_name"], ["model_name", "worker", "role"]
+        labels = [*self._model, "worker", "role"]
         info = GaugeMetricFamily("kvrelay_fleet_worker_info", "Its weights.", labels=[*labels, "fingerprint"])
         usage = GaugeMetricFamily("kvrelay_fleet_kv_usage_ratio", "Its pool's pinned share.", labels=labels)
         running = GaugeMetricFamily("kvrelay_fleet_running", "Its running sequences.", labels=labels)
@@ -110,7 +122,7 @@ class FleetCollector(Collector):
             for name, meaning in _LANE_COUNTERS.items()
         }
         for worker in workers:
-            values, lanes = [model, worker.address, worker.role], worker.status.lanes
+            values, lanes = [*self._model.values(), worker.address, worker.role], worker.status.lanes
             info.add_metric([*values, worker.system_fingerprint], 1)
             usage.add_metric(values, _kv_usage([worker]))
             running.add_metric(values, sum(lane.running for lane in lanes))
@@ -120,13 +132,13 @@ class FleetCollector(Collector):
         yield from (info, usage, running, waiting, *counters.values())
 
     def _needs(self) -> Iterator[Metric]:
-        model, load, labels = self._labels["model_name"], self._fleet.load(), ["model_name", "work"]
+        model, load, labels = [*self._model.values()], self._fleet.load(), [*self._model, "work"]
         needed = GaugeMetricFamily("kvrelay_fleet_needed_workers", "That the work would fill.", labels=labels)
-        needed.add_metric([model, "prefill"], load.prefill_workers)
-        needed.add_metric([model, "decode"], load.decode_workers)
+        needed.add_metric([*model, "prefill"], load.prefill_workers)
+        needed.add_metric([*model, "decode"], load.decode_workers)
         meaning = "One worker's time for the prompts that workers have admitted."
-        backlog = GaugeMetricFamily("kvrelay_fleet_backlog_seconds", meaning, labels=labels[:1])
-        backlog.add_metric([model], load.backlog_s)
+        backlog = GaugeMetricFamily("kvrelay_fleet_backlog_seconds", meaning, labels=labels[:-1])
+        backlog.add_metric(model, load.backlog_s)
         yield from (needed, backlog)
 
     def _gauge(self, name: str, meaning: str, value: float, **more: str) -> Metric:

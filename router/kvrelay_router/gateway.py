@@ -5,89 +5,67 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
-from kvrelay_core.config import RouterConfig
 from kvrelay_router import limits, metrics
-from kvrelay_router.accounting import Accounting
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.buffers import BufferBudget
 from kvrelay_router.call import ApiCall
+from kvrelay_router.catalog import Catalog
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.jobs import Job
 from kvrelay_router.inputs.sampling import Room
+from kvrelay_router.intake import Intake
 from kvrelay_router.quotas import Quota
 from kvrelay_router.reply import Reply
 from kvrelay_router.request import ChoiceLog
 from kvrelay_router.request_trace import RequestTrace, traced
-from kvrelay_router.structured_output.compiler import GrammarCompiler
 from kvrelay_router.tenants import Tenant, TenantRegistry
 from kvrelay_router.tenants_file import TenantsFile
 from kvrelay_rpc.process import open_tracer
 
-T = TypeVar("T")
-
-_LARGE_BODY_BYTES = 128 << 10
+_SETTLE_S = 2.0  # for a new router to meet the running workers of every model, before it takes traffic
 _LIMIT_POLL_S = 0.5
 _FINAL_ERROR_S = 1.0  # for the streams that a drain cuts short to send their error
 
 
 class Gateway:
-    def __init__(self, config: RouterConfig, backend: ModelBackend) -> None:
-        self.config = config
-        self.backend = backend
+    def __init__(self, backends: Sequence[ModelBackend]) -> None:
+        self.config = config = backends[0].config  # only for what is the whole router's
+        self.catalog = Catalog(backends)
         self.started_at = int(time.time())
         self.tenants_file = file = TenantsFile(config.tenants) if config.tenants else None
         self.tenants = TenantRegistry(config.api_keys, file.tenants if file else None)
         self.quotas: dict[str, Quota] = defaultdict(Quota)  # by tenant id
         self.receiving = BufferBudget(limits.MAX_RECEIVING_BYTES, config.slow_client_timeout_s)
         self.sending = BufferBudget(limits.MAX_SENDING_BYTES, config.slow_client_timeout_s)
-        self.grammars = GrammarCompiler()
-        self.accounting = Accounting()
+        self.intake = Intake()  # for the work that is no model's
         self.tracer = open_tracer(config.otlp_traces_endpoint, "router")
+        self._settled_s = time.monotonic() + _SETTLE_S
         self._draining = False
         self._replies: set[Reply] = set()
-        self._num_open = 0  # sequences; a request that is still being tokenised counts as one
-        self._waiting_bytes = 0
+        self._num_open = 0  # sequences, of all models
         self._idle = asyncio.Event()
         self._idle.set()
-        # Apart, so that ordinary requests never queue behind huge ones.
-        self._small_work = ThreadPoolExecutor(4, thread_name_prefix="intake")
-        self._large_work = ThreadPoolExecutor(2, thread_name_prefix="intake-large")
 
-    def problem(self) -> str | None:
-        """Why a request cannot be served now."""
-        return "This router is shutting down." if self._draining else self.backend.fleet.problem()
+    def problem(self, name: str | None = None) -> str | None:
+        """Why a request for this model cannot be served now. Without a name, why none for any can."""
+        catalog = self.catalog
+        if self._draining:
+            return "This router is shutting down."
+        if name or not catalog.has_several:
+            return catalog.problem(name)
+        problems = {
+            each.config.label: each.fleet.problem() for each in catalog.backends if catalog.share_of(each)
+        }
+        if all(problems.values()):
+            return " ".join(f"{label}: {problem}" for label, problem in problems.items())
+        if any(problems.values()) and time.monotonic() < self._settled_s:
+            return "This router is still meeting its workers."
+        return None
 
     @property
     def num_replies(self) -> int:
         return len(self._replies)
-
-    async def intake(self, call: ApiCall, work: Callable[[], T], size_bytes: int) -> T:
-        """Work on a request's body. Large ones can arrive far faster than they are tokenised."""
-        with self._waiting(size_bytes, may_shed=True):
-            return await self._off_loop_in_turn(self.quotas[call.tenant.id], work, size_bytes)
-
-    @contextlib.contextmanager
-    def _waiting(self, size_bytes: int, *, may_shed: bool) -> Iterator[None]:
-        is_full = self._waiting_bytes + size_bytes > limits.MAX_WAITING_BODY_BYTES
-        if is_full and may_shed and size_bytes > _LARGE_BODY_BYTES:
-            message = "Too many large requests are waiting to be tokenised. Retry shortly."
-            raise RequestError(429, message, code="rate_limit_exceeded")
-        self._waiting_bytes += size_bytes
-        try:
-            yield
-        finally:
-            self._waiting_bytes -= size_bytes
-
-    async def _off_loop_in_turn(self, quota: Quota, work: Callable[[], T], size_bytes: int) -> T:
-        async with quota.large_intake if size_bytes > _LARGE_BODY_BYTES else quota.small_intake:
-            return await self.off_loop(work, size_bytes)
-
-    async def off_loop(self, work: Callable[[], T], size_bytes: int) -> T:
-        threads = self._large_work if size_bytes > _LARGE_BODY_BYTES else self._small_work
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     @contextlib.asynccontextmanager
     async def trace(self, name: str, headers: Mapping[str, str]) -> AsyncIterator[RequestTrace | None]:
@@ -99,6 +77,7 @@ class Gateway:
     async def reply(
         self,
         call: ApiCall,
+        backend: ModelBackend,
         make_job: Callable[[Room], Job],
         size_bytes: int,
         resumed: Sequence[ChoiceLog] = (),
@@ -109,29 +88,33 @@ class Gateway:
         arrived_s, tenant, may_shed = time.monotonic(), call.tenant, not resumed
         if self._draining:
             raise _shutting_down()
-        room, quota = self.backend.room(), self.quotas[tenant.id]
-        with call, self._holding(tenant, 1, may_shed=may_shed):
+        if trace is not None:
+            trace.root.note(model=backend.config.label)
+        room, quota, max_queue_s = backend.room(), self.quotas[tenant.id], backend.config.max_queue_s
+        with call, self._holding(backend, tenant, 1, may_shed=may_shed):
             await self._obey(lambda: quota.refusal(tenant), may_shed=may_shed)
             with quota.serving(tenant):
-                with self._waiting(size_bytes, may_shed=may_shed):
-                    job = await self._off_loop_in_turn(quota, lambda: make_job(room), size_bytes)
+                with backend.intake.waiting(size_bytes, may_shed=may_shed):
+                    job = await backend.intake.in_turn(tenant, lambda: make_job(room), size_bytes)
                     call.id = job.id
                     if job.uncompiled is not None:
-                        job = job.with_grammar(await self.grammars.compile(job.uncompiled))
+                        job = job.with_grammar(await backend.grammars.compile(job.uncompiled))
                 # Its tenant's other requests may have been tokenised meanwhile.
                 await self._obey(lambda: quota.token_refusal(tenant), may_shed=may_shed)
-                if self.config.max_queue_s is not None and may_shed:
+                if max_queue_s is not None and may_shed:
                     priority = job.requests[0].priority
-                    self.backend.fleet.refuse_if_overloaded(priority, tenant, self.config.max_queue_s)
-                reply = Reply(job, self.backend.fleet, self.grammars, arrived_s, resumed, trace)
+                    backend.fleet.refuse_if_overloaded(priority, tenant, max_queue_s)
+                reply = Reply(job, backend.fleet, backend.grammars, arrived_s, resumed, trace)
                 with (
-                    self._holding(tenant, reply.num_choices - 1, may_shed=may_shed),
-                    self._running(call, reply, trace),
+                    self._holding(backend, tenant, reply.num_choices - 1, may_shed=may_shed),
+                    self._running(call, backend, reply, trace),
                 ):
                     yield reply
 
     @contextlib.contextmanager
-    def _running(self, call: ApiCall, reply: Reply, trace: RequestTrace | None) -> Iterator[None]:
+    def _running(
+        self, call: ApiCall, backend: ModelBackend, reply: Reply, trace: RequestTrace | None
+    ) -> Iterator[None]:
         tenant, requests, tokens = call.tenant, reply.job.requests, self.quotas[call.tenant.id].tokens
         for request in requests:
             request.tenant, request.arrived_s = tenant, reply.arrived_s
@@ -144,7 +127,7 @@ class Gateway:
         finally:
             self._replies.remove(reply)
             reply.close()
-            tokens.add(self.accounting.record(call, reply, num_resumed, trace), tenant.tokens_per_minute)
+            tokens.add(backend.accounting.record(call, reply, num_resumed, trace), tenant.tokens_per_minute)
 
     async def _obey(self, refusal: Callable[[], RequestError | None], *, may_shed: bool) -> None:
         """Applies a limit. A resumed stream must not fail, but anybody can claim to have one, so it waits."""
@@ -167,25 +150,28 @@ class Gateway:
             wait.cancel()
 
     @contextlib.contextmanager
-    def _holding(self, tenant: Tenant, num_sequences: int, *, may_shed: bool) -> Iterator[None]:
-        quota, most = self.quotas[tenant.id], self.config.max_open_sequences
-        if may_shed and num_sequences and self._num_open + num_sequences > most:
+    def _holding(
+        self, backend: ModelBackend, tenant: Tenant, num_sequences: int, *, may_shed: bool
+    ) -> Iterator[None]:
+        most = backend.config.max_open_sequences
+        if may_shed and num_sequences and backend.num_open + num_sequences > most:
             # One tenant cannot shut the others out: they may pass the limit, by half of it between them.
             reserve = 0 if tenant.is_alone else most // (2 * max(1, len(self.tenants.all)))
-            if quota.num_sequences + num_sequences > reserve:
+            if backend.open_by_tenant[tenant.id] + num_sequences > reserve:
                 message = (
-                    f"This router holds at most {most} sequences (--max-open-sequences), and has no room "
-                    "for this request's. Retry shortly."
+                    f"This router holds at most {most} sequences of a model (--max-open-sequences), and has "
+                    "no room for this request's. Retry shortly."
                 )
                 raise RequestError(429, message, code="rate_limit_exceeded", cause="max_open_sequences")
-        self._count(quota, num_sequences)
+        self._count(backend, tenant, num_sequences)
         try:
             yield
         finally:
-            self._count(quota, -num_sequences)
+            self._count(backend, tenant, -num_sequences)
 
-    def _count(self, quota: Quota, change: int) -> None:
-        quota.num_sequences += change
+    def _count(self, backend: ModelBackend, tenant: Tenant, change: int) -> None:
+        backend.open_by_tenant[tenant.id] += change
+        backend.num_open += change
         self._num_open += change
         metrics.OPEN_SEQUENCES.set(self._num_open)
         (self._idle.clear if self._num_open else self._idle.set)()

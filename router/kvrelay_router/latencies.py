@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 WINDOW_S = 300
@@ -18,19 +19,20 @@ class Timing(NamedTuple):
 
 class Latencies:
     def __init__(self) -> None:
-        self._timings: deque[Timing] = deque(maxlen=_MAX_REQUESTS)
+        self.timings: deque[Timing] = deque(maxlen=_MAX_REQUESTS)
 
     def add(self, timing: Timing) -> None:
-        self._timings.append(timing)
+        self.timings.append(timing)
 
-    def summary(self) -> dict[str, dict[str, float | None]]:
-        oldest_s = time.monotonic() - WINDOW_S
-        recent = [timing for timing in self._timings if timing.ended_s >= oldest_s]
-        return {
-            "first_token": _percentiles([timing.first_token_s for timing in recent]),
-            "per_token": _percentiles([t.per_token_s for t in recent if t.per_token_s is not None]),
-            "request": _percentiles([timing.request_s for timing in recent]),
-        }
+
+def summarise(sources: Iterable[Latencies]) -> dict[str, dict[str, float | None]]:
+    oldest_s = time.monotonic() - WINDOW_S
+    recent = [timing for source in sources for timing in source.timings if timing.ended_s >= oldest_s]
+    return {
+        "first_token": _percentiles([timing.first_token_s for timing in recent]),
+        "per_token": _percentiles([t.per_token_s for t in recent if t.per_token_s is not None]),
+        "request": _percentiles([timing.request_s for timing in recent]),
+    }
 
 
 def _percentiles(values: list[float]) -> dict[str, float | None]:

@@ -12,7 +12,7 @@ RepetitionPenalty = Annotated[float, Meta(ge=0.001, le=1000)]
 MAX_BODY_BYTES = 16 << 20
 MAX_RECEIVING_BYTES = 256 << 20  # of all the bodies that are still arriving
 MAX_SENDING_BYTES = 512 << 20  # of all the replies that wait for their clients to read
-MAX_WAITING_BODY_BYTES = 512 << 20  # of all the requests that wait to be tokenised
+MAX_WAITING_BODY_BYTES = 512 << 20  # of all the requests for one model that wait to be tokenised
 MAX_JSON_VALUES = 1 << 21  # in a body; an array, an object or a key counts as eight
 MAX_NESTING = 100  # of a schema, a tool or a template's arguments
 MAX_SCHEMA_BYTES = 1 << 20  # of all the schemas, patterns and choices in one request

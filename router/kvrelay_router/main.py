@@ -9,6 +9,7 @@ import os
 import resource
 import shlex
 import sys
+from collections.abc import Sequence
 
 from kvrelay_core.config import RouterConfig
 from kvrelay_router.api.app import make_app
@@ -18,6 +19,7 @@ from kvrelay_router.api.server import HttpServer
 from kvrelay_router.api.tls import ClientTls
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.fleet import Fleet
+from kvrelay_router.fleet.directory import WorkerDirectory
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.served_model import load_served_model
 from kvrelay_router.tokenizer import torch_hidden
@@ -34,14 +36,16 @@ _FEW_CORES = 4  # with no more, loading the grammar compiler early would delay t
 _YEAR_S = 365 * 86400.0  # gRPC's grace must be finite
 
 
-def run(config: RouterConfig) -> None:
+def run(models: Sequence[RouterConfig]) -> None:
     """Serve until SIGTERM or SIGINT, then drain and return. A second signal cuts the drain short."""
 
     async def main(stop: asyncio.Event) -> None:
         with torch_hidden():
-            model = load_served_model(config)
+            loaded = [(config, load_served_model(config)) for config in models]
         _tune_process()
-        await serve(Gateway(config, ModelBackend(model, Fleet(config))), stop)
+        directory = WorkerDirectory(models)
+        backends = [ModelBackend(config, model, Fleet(config, directory)) for config, model in loaded]
+        await serve(Gateway(backends), stop)
 
     run_process(main)
 
@@ -51,11 +55,13 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
     async with contextlib.AsyncExitStack() as stack:
         if gateway.tracer is not None:
             stack.callback(gateway.tracer.close)
-        stack.callback(gateway.grammars.close)
-        if len(os.sched_getaffinity(0)) > _FEW_CORES:
-            gateway.grammars.preload()
-        await gateway.backend.fleet.start()
-        stack.push_async_callback(gateway.backend.fleet.close)
+        # The first fleet runs the discovery, so it starts last and closes first.
+        for backend in reversed(gateway.catalog.backends):
+            stack.callback(backend.grammars.close)
+            if len(os.sched_getaffinity(0)) > _FEW_CORES:
+                backend.grammars.preload()
+            await backend.fleet.start()
+            stack.push_async_callback(backend.fleet.close)
         tls = ClientTls(config.tls) if config.tls else None
         http = HttpServer(make_app(gateway), config, _CLOSE_GRACE_S)
         http_port = await stack.enter_async_context(http.listening(tls.http_context() if tls else None))
@@ -73,6 +79,7 @@ async def serve(gateway: Gateway, stop: asyncio.Event) -> None:
         reporter = asyncio.create_task(_report_readiness(gateway, rpc, greeting))
         stack.callback(reporter.cancel)
         stack.callback(asyncio.create_task(return_freed_memory()).cancel)
+        stack.callback(asyncio.create_task(gateway.catalog.weights.follow()).cancel)
         if gateway.tenants_file is not None:
             stack.callback(asyncio.create_task(gateway.tenants_file.follow(gateway.tenants)).cancel)
         await stop.wait()
@@ -104,7 +111,7 @@ def _greeting(gateway: Gateway, port: int, grpc_port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.config.host, gateway.config.host)
     url = f"{'https' if gateway.config.tls else 'http'}://{join_address(host, port)}"
     path, body = "/v1/completions", '{"prompt": "Once upon a time", "max_tokens": 64}'
-    if gateway.backend.model.tokenizer.chat_template(with_tools=False):
+    if gateway.catalog.backends[0].model.tokenizer.chat_template(with_tools=False):
         path = "/v1/chat/completions"
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if gateway.tenants.needs_key else ""

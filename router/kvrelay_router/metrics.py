@@ -20,6 +20,11 @@ OUTPUT_TOKEN_SECONDS = Histogram(
 REQUEST_SECONDS = Histogram(
     "kvrelay_router_request_seconds", "From arrival to the end of a completed request.", buckets=_SECONDS
 )
+MODEL_REQUESTS = Counter(
+    "kvrelay_router_model_requests",
+    "Ended calls, on a router with several models.",
+    ["model_name", "model_version", "status"],
+)
 TENANTS_FILE_BROKEN = Gauge("kvrelay_router_tenants_file_broken", "1 while --tenants cannot be reread.")
 TENANT_REQUESTS = Counter("kvrelay_router_tenant_requests", "Ended calls.", ["tenant", "status"])
 TENANT_PROMPT_TOKENS = Counter("kvrelay_router_tenant_prompt_tokens", "Prompt tokens.", ["tenant"])

@@ -1,6 +1,5 @@
 """What each tenant is using of this router, held against its limits."""
 
-import asyncio
 import contextlib
 import math
 import time
@@ -10,8 +9,6 @@ from kvrelay_router.errors import RequestError
 from kvrelay_router.tenants import Tenant
 
 _MINUTE_S = 60.0
-# Enough to keep the intake's threads busy, and few enough that another tenant's request is soon among them.
-_INTAKE_SLOTS = 6
 
 
 class LeakyBucket:
@@ -44,11 +41,8 @@ class Quota:
 
     def __init__(self) -> None:
         self.num_requests = 0  # open ones
-        self.num_sequences = 0
         self.requests = LeakyBucket()
         self.tokens = LeakyBucket()
-        self.small_intake = asyncio.Semaphore(_INTAKE_SLOTS)
-        self.large_intake = asyncio.Semaphore(_INTAKE_SLOTS // 2)
 
     @contextlib.contextmanager
     def serving(self, tenant: Tenant) -> Iterator[None]:

@@ -57,18 +57,21 @@ class AsyncClient:
         self,
         source: str | Messages,
         *,
+        model: str | None = None,
         add_special_tokens: bool | None = None,
         timeout: float | None = None,
         **params: Unpack[TemplateParams],
     ) -> list[int]:
-        request = parameters.tokenize_request(source, add_special_tokens, params)
+        request = parameters.tokenize_request(source, model, add_special_tokens, params)
         return list((await self._ask("Tokenize", request, timeout)).token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        return (await self._ask("Detokenize", parameters.detokenize_request(token_ids), timeout)).text
+    async def detokenize(
+        self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        return (await self._ask("Detokenize", parameters.detokenize_request(token_ids, model), timeout)).text
 
-    async def model(self, *, timeout: float | None = None) -> Model:
-        response = await self._ask("GetModel", pb.GetModelRequest(), timeout)
+    async def model(self, name: str | None = None, *, timeout: float | None = None) -> Model:
+        response = await self._ask("GetModel", pb.GetModelRequest(model=name), timeout)
         return Model(response.name, response.max_model_len)
 
     async def close(self) -> None:
@@ -95,7 +98,7 @@ class AsyncClient:
         return call(request, timeout=timeout_s, metadata=self._routers.metadata)
 
     async def _ask(self, method: str, request: Any, timeout_s: float | None) -> Any:
-        attempts = self._routers.attempts(timeout_s)
+        attempts = self._routers.attempts(timeout_s, request.model)
         while True:
             try:
                 response = await self._start(method, request, attempts)
@@ -111,7 +114,7 @@ class AsyncClient:
         await asyncio.sleep(attempts.pause_after(error))
         while attempts.is_suspect:
             try:
-                await self._start("GetModel", pb.GetModelRequest(), attempts)
+                await self._start("GetModel", pb.GetModelRequest(model=attempts.model), attempts)
                 return
             except (grpc.RpcError, asyncio.CancelledError) as failure:
                 error = _explain(failure, attempts)
@@ -123,7 +126,7 @@ class AsyncStream:
 
     def __init__(self, client: AsyncClient, request: pb.GenerateRequest, timeout_s: float | None) -> None:
         self._progress = Progress(request)
-        self._attempts = client._routers.attempts(timeout_s)
+        self._attempts = client._routers.attempts(timeout_s, request.parameters.model)
         self._calls: list[Any] = []
         self._chunks = _read(client, self._progress, self._attempts, self._calls)
 

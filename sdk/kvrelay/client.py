@@ -65,18 +65,21 @@ class Client:
         self,
         source: str | Messages,
         *,
+        model: str | None = None,
         add_special_tokens: bool | None = None,
         timeout: float | None = None,
         **params: Unpack[TemplateParams],
     ) -> list[int]:
-        request = parameters.tokenize_request(source, add_special_tokens, params)
+        request = parameters.tokenize_request(source, model, add_special_tokens, params)
         return list(self._ask("Tokenize", request, timeout).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        return self._ask("Detokenize", parameters.detokenize_request(token_ids), timeout).text
+    def detokenize(
+        self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        return self._ask("Detokenize", parameters.detokenize_request(token_ids, model), timeout).text
 
-    def model(self, *, timeout: float | None = None) -> Model:
-        response = self._ask("GetModel", pb.GetModelRequest(), timeout)
+    def model(self, name: str | None = None, *, timeout: float | None = None) -> Model:
+        response = self._ask("GetModel", pb.GetModelRequest(model=name), timeout)
         return Model(response.name, response.max_model_len)
 
     def close(self) -> None:
@@ -96,7 +99,7 @@ class Client:
         return call(request, timeout=attempts.time_left_s(), metadata=self._routers.metadata)
 
     def _ask(self, method: str, request: Any, timeout_s: float | None) -> Any:
-        attempts = self._routers.attempts(timeout_s)
+        attempts = self._routers.attempts(timeout_s, request.model)
         while True:
             try:
                 response = self._start(method, request, attempts)
@@ -112,7 +115,7 @@ class Client:
         time.sleep(attempts.pause_after(error))
         while attempts.is_suspect:
             try:
-                self._start("GetModel", pb.GetModelRequest(), attempts)
+                self._start("GetModel", pb.GetModelRequest(model=attempts.model), attempts)
                 return
             except grpc.RpcError as rpc_error:
                 error = attempts.explain(rpc_error)
@@ -124,7 +127,7 @@ class Stream:
 
     def __init__(self, client: Client, request: pb.GenerateRequest, timeout_s: float | None) -> None:
         self._progress = Progress(request)
-        self._attempts = client._routers.attempts(timeout_s)
+        self._attempts = client._routers.attempts(timeout_s, request.parameters.model)
         self._calls: list[Any] = []
         # The generator does not refer to this object, so dropping the stream cancels its call at once.
         self._chunks = _read(client, self._progress, self._attempts, self._calls)

@@ -106,9 +106,9 @@ def chat_request(
 
 
 def tokenize_request(
-    source: str | Messages, add_special_tokens: bool | None, params: Mapping[str, Any]
+    source: str | Messages, model: str | None, add_special_tokens: bool | None, params: Mapping[str, Any]
 ) -> pb.TokenizeRequest:
-    request = pb.TokenizeRequest(add_special_tokens=add_special_tokens)
+    request = pb.TokenizeRequest(model=model, add_special_tokens=add_special_tokens)
     if isinstance(source, str):
         _set(request, "prompt", source)
     else:
@@ -116,8 +116,8 @@ def tokenize_request(
     return request
 
 
-def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
-    request = pb.DetokenizeRequest()
+def detokenize_request(token_ids: Sequence[int], model: str | None) -> pb.DetokenizeRequest:
+    request = pb.DetokenizeRequest(model=model)
     _set(request, "token_ids", token_ids)
     return request
 

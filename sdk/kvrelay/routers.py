@@ -55,8 +55,8 @@ class Routers:
         self.is_closed = False
         self._turns = itertools.count()
 
-    def attempts(self, timeout_s: float | None) -> "Attempts":
-        return Attempts(self, next(self._turns) % len(self.addresses), timeout_s)
+    def attempts(self, timeout_s: float | None, model: str) -> "Attempts":
+        return Attempts(self, next(self._turns) % len(self.addresses), timeout_s, model)
 
 
 class Attempts:
@@ -66,7 +66,8 @@ class Attempts:
     answered it. After the first, a client sends it only to a router that has just answered a probe.
     """
 
-    def __init__(self, routers: Routers, first: int, timeout_s: float | None) -> None:
+    def __init__(self, routers: Routers, first: int, timeout_s: float | None, model: str) -> None:
+        self.model = model  # which a probe asks about, since another may be down
         self.index = first
         self.is_cancelled = False
         self.is_suspect = False  # a router was lost while it had the request, and before it had answered

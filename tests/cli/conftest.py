@@ -30,11 +30,13 @@ def parse(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text("{}")
     monkeypatch.setattr(main, "configure_logging", lambda *_: None)
     configs = []
-    for package in ("kvrelay_router", "kvrelay_decode"):
-        monkeypatch.setitem(
-            sys.modules, f"{package}.main", SimpleNamespace(run=lambda config, *_: configs.append(config))
-        )
-    monkeypatch.setattr(serve, "serve", configs.append)
+
+    def keep(models):
+        configs.append(models if len(models) > 1 else models[0])
+
+    monkeypatch.setitem(sys.modules, "kvrelay_router.main", SimpleNamespace(run=keep))
+    monkeypatch.setitem(sys.modules, "kvrelay_decode.main", SimpleNamespace(run=lambda one, _: keep([one])))
+    monkeypatch.setattr(serve, "serve", lambda _, models: keep(models))
 
     def run(role, *flags, yaml=None, model=(str(tmp_path),), **variables):
         if yaml is not None:

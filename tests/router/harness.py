@@ -149,7 +149,8 @@ class Router(contextlib.ExitStack):
         config = RouterConfig(ModelSource(MODEL, folder, digest), MODEL, (), drain_timeout_s=25, **ports)
         self.config = dataclasses.replace(config, **options)
         self.fleet = ScriptedFleet()
-        self.gateway = Gateway(self.config, ModelBackend(load_served_model(self.config), self.fleet))
+        self.backend = ModelBackend(self.config, load_served_model(self.config), self.fleet)
+        self.gateway = Gateway([self.backend])
         self.url = f"http://127.0.0.1:{config.port}"
         self.grpc_address = f"127.0.0.1:{self.config.grpc_port}"
         self.http = self.enter_context(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
@@ -173,7 +174,7 @@ class Router(contextlib.ExitStack):
             self._loop.call_soon_threadsafe(self._stop.set)
 
     def encode(self, text):
-        return self.gateway.backend.model.tokenizer.encode(text, add_special_tokens=False)
+        return self.backend.model.tokenizer.encode(text, add_special_tokens=False)
 
     def say(self, text):
         """Make `text` the model's whole answer."""
@@ -185,7 +186,7 @@ class Router(contextlib.ExitStack):
 
     @property
     def last_prompt(self):
-        return self.gateway.backend.model.tokenizer.decode(self.fleet.requests[-1].prompt_ids)
+        return self.backend.model.tokenizer.decode(self.fleet.requests[-1].prompt_ids)
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)

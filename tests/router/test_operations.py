@@ -194,7 +194,7 @@ def test_a_client_that_stops_reading_is_dropped(folder):
 
 def test_a_huge_prompt_does_not_hold_up_other_requests(router, monkeypatch):
     tokenizer, entered, released = (
-        router.gateway.backend.model.tokenizer,
+        router.backend.model.tokenizer,
         threading.Semaphore(0),
         threading.Event(),
     )

@@ -56,7 +56,7 @@ def test_no_part_of_a_stop_string_is_sent(router, stop, tokens_per_step):
     assert ("".join(texts), finish) == (expected, "stop")
     body = {"prompt": "a", "max_tokens": 99, "stop": stop, "return_token_ids": True}
     whole = router.post(COMPLETE, include_stop_str_in_output=True, **body)
-    token_ids, decode = whole["choices"][0]["token_ids"], router.gateway.backend.model.tokenizer.decode
+    token_ids, decode = whole["choices"][0]["token_ids"], router.backend.model.tokenizer.decode
     assert whole["choices"][0]["text"] == expected + stop
     assert stop in decode(token_ids)
     assert stop not in decode(token_ids[:-1])

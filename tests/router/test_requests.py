@@ -125,7 +125,7 @@ def test_large_bodies_cannot_queue_without_bound(router, monkeypatch):
     begun, may_end, encode = (
         threading.Event(),
         threading.Event(),
-        router.gateway.backend.model.tokenizer.encode,
+        router.backend.model.tokenizer.encode,
     )
 
     def slow_encode(text, **options):
@@ -134,7 +134,7 @@ def test_large_bodies_cannot_queue_without_bound(router, monkeypatch):
             may_end.wait(60)
         return encode(text, **options)
 
-    monkeypatch.setattr(router.gateway.backend.model.tokenizer, "encode", slow_encode)
+    monkeypatch.setattr(router.backend.model.tokenizer, "encode", slow_encode)
     with ThreadPoolExecutor() as threads:
         first = threads.submit(router.post, COMPLETE, **body | {"prompt": "slow"})
         assert begun.wait(60)

@@ -3,7 +3,9 @@
 import logging
 import os
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from kvrelay_cli.hub.resolve import resolve_head, resolve_model
 from kvrelay_cli.options.parallelism import check_nodes, engine_config
@@ -34,8 +36,17 @@ def build_router_config(settings: Settings, model: ModelSource) -> RouterConfig:
     name, *aliases = settings.get("served-model-name", [model.name])
     tls = settings.build(ClientTlsConfig) if settings.get("ssl-certfile") else None
     return settings.build(
-        RouterConfig, model=model, served_model_name=name, model_aliases=tuple(aliases), tls=tls
+        RouterConfig,
+        model=_identified(model, settings),
+        served_model_name=name,
+        model_aliases=tuple(aliases),
+        tls=tls,
     )
+
+
+def _identified(model: ModelSource, settings: Settings) -> ModelSource:
+    origin = str(model.folder) if Path(model.name).expanduser().is_dir() else model.name
+    return replace(model, origin=origin, version=settings.get("model-version", ""))
 
 
 def worker_config(role: str, settings: Settings) -> WorkerConfig:
@@ -43,7 +54,7 @@ def worker_config(role: str, settings: Settings) -> WorkerConfig:
     check_nodes(settings.build(WorkerConfig, model=None, engine=engine))
     if engine.device == "cuda" or (engine.device == "auto" and find_hardware("auto").gpus):
         check_compiler()
-    model = resolve_model(settings, weights=True, roles=[role])
+    model = _identified(resolve_model(settings, weights=True, roles=[role]), settings)
     return settings.build(
         WorkerConfig,
         model=replace(model, name=settings.get("served-model-name", [model.name])[0]),
@@ -53,18 +64,19 @@ def worker_config(role: str, settings: Settings) -> WorkerConfig:
     )
 
 
-def run_router(settings: Settings) -> None:
+def run_router(shared: Settings, models: Sequence[Settings]) -> None:
     let_sigterm_end_start_up()
-    check_perimeter(settings)
-    config = router_config(settings)
+    check_perimeter(shared)
+    configs = [router_config(settings) for settings in models]
     from kvrelay_router.main import run
 
-    run(config)
+    run(configs)
 
 
-def run_worker(role: str, settings: Settings) -> None:
+def run_worker(role: str, _: Settings, models: Sequence[Settings]) -> None:
     from kvrelay_worker.server.probes import Health, serve_probes
 
+    [settings] = models
     let_sigterm_end_start_up()
     check_perimeter(settings)
     health = Health()

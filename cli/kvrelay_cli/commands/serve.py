@@ -13,43 +13,49 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from kvrelay_cli.commands.roles import build_router_config
-from kvrelay_cli.hub.resolve import as_resolved, resolve_head, resolve_model
+from kvrelay_cli.hub.resolve import as_resolved, resolve_model
 from kvrelay_cli.options.settings import Settings
+from kvrelay_cli.options.table import OPTIONS, WHOLE_SERVER
 from kvrelay_cli.supervisor.child import Child
-from kvrelay_cli.supervisor.drain_socket import DrainSocket
-from kvrelay_cli.supervisor.hardware import check_compiler, find_hardware
-from kvrelay_cli.supervisor.layout import plan_workers
-from kvrelay_cli.supervisor.ports import http_status, is_listening, reachable, reserve_port
+from kvrelay_cli.supervisor.hardware import Hardware, check_compiler, find_hardware
+from kvrelay_cli.supervisor.layout import WorkerPlan
+from kvrelay_cli.supervisor.ports import http_status, reachable, reserve_port
+from kvrelay_cli.supervisor.sharing import plan_models
+from kvrelay_cli.supervisor.team import Team, with_weights
 from kvrelay_cli.supervisor.watchdog import watching
 from kvrelay_core.config import RouterConfig, WorkerConfig
+from kvrelay_core.errors import StartupError
 from kvrelay_rpc.addresses import join_address
 
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _PROGRESS_EVERY_S = 10.0
+_JOIN_S = 1.0  # for the router to meet the last model's workers
 _EXIT_GRACE_S = 5.0  # after a child's own drain timeout
 
 
-def serve(settings: Settings) -> None:
-    hardware = find_hardware(settings.get("device", "auto"))
-    plans = plan_workers(settings, hardware)
+def serve(shared: Settings, models: Sequence[Settings]) -> None:
+    devices = {settings.get("device", "auto") for settings in models}
+    hardware = find_hardware("cuda" if "cuda" in devices else "auto" if "auto" in devices else "cpu")
+    plans = plan_models(shared, models, hardware)
     if hardware.gpus:
         check_compiler()
-        settings = settings.replace({"device": "cuda"})
-    model = resolve_model(settings, weights=True, roles=["router", *(plan.role for plan in plans)])
-    settings = resolve_head(settings)
-    config = build_router_config(settings, model)
-    # Children get the folder, so that a restart needs no network and finds the same weights.
-    shared = as_resolved(settings, model).replace(
-        {
-            "served-model-name": "\n".join([config.served_model_name, *config.model_aliases]),
-            "cluster-secret": config.cluster_secret or secrets.token_urlsafe(32),
-        }
-    )
-    layout = ", ".join(f"{count} {role}" for role, count in Counter(plan.role for plan in plans).items())
-    device = f"{len(hardware.gpus)} GPU(s)" if hardware.gpus else f"{hardware.cores} CPU core(s)"
-    logger.info("Starting %s on %s, with workers: %s", model.name, device, layout)
+    secret = shared.get("cluster-secret") or secrets.token_urlsafe(32)
+    configs, for_workers, for_router = [], [], []
+    for settings, own_plans in zip(models, plans, strict=True):
+        names = "\n".join(settings.get("served-model-name", [settings.get("model", "")]))
+        if any(plan.gpus for plan in own_plans):
+            settings = settings.replace({"device": "cuda"})
+        if len(models) == 1:  # of several, each one's weights are fetched while the others serve
+            settings = with_weights(settings, own_plans)
+        settings = settings.replace({"served-model-name": names, "cluster-secret": secret})
+        model = resolve_model(settings, weights=False)
+        configs.append(build_router_config(settings, model))
+        for_workers.append(settings)
+        for_router.append(as_resolved(settings, model))
+        logger.info("Starting %s on %s", configs[-1].label, _describe(own_plans, hardware))
+    config = configs[0]
 
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -58,72 +64,82 @@ def serve(settings: Settings) -> None:
         port = config.port or reserve_port(config.host, cleanup)
         grpc_port = config.grpc_port or reserve_port(config.host, cleanup)
         loopback = "::1" if ":" in config.host else "127.0.0.1"
-        workers = []
-        for plan in plans:
-            worker_port, probe_port = reserve_port(loopback, cleanup), reserve_port(loopback, cleanup)
-            own = {**plan.options, "host": loopback, "port": worker_port, "metrics-port": probe_port}
-            workers.append(Child(plan.role, shared.replace(own), plan.gpus))
-            cleanup.callback(workers[-1].kill)
-            cleanup.enter_context(watching(workers[-1], loopback, probe_port))
+        teams = [
+            Team(each.label if len(models) > 1 else "", settings, own_plans, loopback, cleanup)
+            for each, settings, own_plans in zip(configs, for_workers, plans, strict=True)
+        ]
         own = {
             "host": config.host,
             "port": port,
             "grpc-port": grpc_port,
-            "workers": ",".join(worker.address for worker in workers),
+            "workers": ",".join(address for team in teams for address in team.addresses),
         }
         # With TLS, the router may ask for a certificate that this process does not have.
         if config.tls:
             own["probe-port"] = reserve_port(config.host, cleanup)
-        router = Child("router", shared.replace(own))
+        router = Child("router", _joined(for_router).replace(own))
         cleanup.callback(router.kill)
         cleanup.enter_context(watching(router, reachable(config.host), router.probe_port))
 
-        sockets = [DrainSocket(worker, cleanup) for worker in workers]
-        _supervise(router, workers, sockets, signals, _banner(config, port, grpc_port))
+        _supervise(router, teams, signals, _banner(configs, port, grpc_port))
         logger.info("Finishing the open requests. Send the signal again to stop at once.")
         # The router goes first, and until it has gone its streams need workers that are kept alive.
-        _drain([router], config.drain_timeout_s, signals, workers)
-        _drain(workers, settings.build(WorkerConfig, model=model).drain_timeout_s, signals)
+        _drain([router], config.drain_timeout_s, signals, teams)
+        workers = [worker for team in teams for worker in team.workers]
+        _drain(workers, shared.build(WorkerConfig, model=None).drain_timeout_s, signals)
 
 
-def _supervise(
-    router: Child,
-    workers: Sequence[Child],
-    sockets: Sequence[DrainSocket],
-    signals: Sequence[int],
-    banner: str,
-) -> None:
-    children = [*workers, router]
-    started_at = reported_at = time.monotonic()
-    announced = False
+def _describe(plans: Sequence[WorkerPlan], hardware: Hardware) -> str:
+    layout = ", ".join(f"{count} {role}" for role, count in Counter(plan.role for plan in plans).items())
+    gpus = sorted({gpu for plan in plans for gpu in plan.gpus})
+    device = f"GPU(s) {', '.join(gpus)}" if gpus else f"{hardware.cores} CPU core(s)"
+    return f"{device}, with workers: {layout}"
+
+
+def _joined(models: Sequence[Settings]) -> Settings:
+    """The settings of one router for all the models."""
+    if len(models) == 1:
+        return models[0]
+    entries = [
+        {
+            name: text
+            for name, text in each.texts.items()
+            if name not in WHOLE_SERVER and "router" in OPTIONS[name].commands
+        }
+        for each in models
+    ]
+    whole = {name: text for name, text in models[0].texts.items() if name in WHOLE_SERVER}
+    return Settings(whole | {"models": json.dumps(entries)})
+
+
+def _supervise(router: Child, teams: Sequence[Team], signals: Sequence[int], banner: str) -> None:
+    started_at = reported_at = last_up_at = time.monotonic()
+    announced = has_served = False
     while not signals:
-        _keep_alive(workers)
+        for team in teams:
+            team.tend()
         router.keep_alive()
-        for drain_socket in sockets:
-            drain_socket.poll()
+        has_served = has_served or any(team.is_serving for team in teams)
+        if not has_served and all(team.failure for team in teams):
+            raise StartupError("\n".join(str(team.failure) for team in teams))
         # Only once our own workers are up, or another server on that port could answer for the router.
-        is_due = announced or all(worker.is_serving for worker in workers)
-        if is_due and not router.is_serving and router.is_running and _is_healthy(router):
+        if has_served and not router.is_serving and router.is_running and _is_healthy(router):
             router.mark_serving()
-        if not announced and router.is_serving:
-            announced = True
-            print(banner, flush=True)
-        elif not announced and time.monotonic() - reported_at > _PROGRESS_EVERY_S:
-            reported_at = time.monotonic()
-            waiting = ", ".join(child.role for child in children if not child.is_serving)
-            logger.info("Still starting after %.0f s: %s", reported_at - started_at, waiting)
+        if not announced:
+            if waiting := [team for team in teams if not (team.failure or team.is_serving)]:
+                last_up_at = time.monotonic()
+            if router.is_serving and (len(teams) == 1 or time.monotonic() > last_up_at + _JOIN_S):
+                announced = True
+                print(banner, flush=True)
+            elif time.monotonic() - reported_at > _PROGRESS_EVERY_S:
+                reported_at = time.monotonic()
+                names = [name for team in waiting for name in team.starting()] or ["router"]
+                logger.info("Still starting after %.0f s: %s", reported_at - started_at, ", ".join(names))
         time.sleep(_POLL_S)
 
 
-def _keep_alive(workers: Sequence[Child]) -> None:
-    for worker in workers:
-        worker.keep_alive()
-        if not worker.is_serving and is_listening(worker.host, worker.port):
-            worker.mark_serving()
-
-
 def _drain(
-    children: Sequence[Child], timeout_s: float | None, signals: Sequence[int], needed: Sequence[Child] = ()
+    children: Sequence[Child], timeout_s: float | None, signals: Sequence[int], needed: Sequence[Team] = ()
 ) -> None:
     for child in children:
         if child.is_serving or child.role == "router":
@@ -132,7 +148,8 @@ def _drain(
             child.kill()  # it is still loading, and holds no request
     deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s + _EXIT_GRACE_S
     while len(signals) < 2 and time.monotonic() < deadline and any(child.is_running for child in children):
-        _keep_alive(needed)
+        for team in needed:
+            team.keep_alive()
         time.sleep(_POLL_S)
 
 
@@ -143,14 +160,15 @@ def _is_healthy(router: Child) -> bool:
         return False
 
 
-def _banner(config: RouterConfig, port: int, grpc_port: int) -> str:
+def _banner(configs: Sequence[RouterConfig], port: int, grpc_port: int) -> str:
+    config = configs[0]
     host = reachable(config.host)
     url = f"{'https' if config.tls else 'http'}://{join_address(host, port)}/v1"
     body = {"model": config.served_model_name, "messages": [{"role": "user", "content": "Hello!"}]}
     needs_key = config.api_keys or config.tenants
     key = ' -H "Authorization: Bearer ${KVRELAY_API_KEY:-$VLLM_API_KEY}"' if needs_key else ""
     return (
-        f"\nkvrelay is serving {config.served_model_name}\n"
+        f"\nkvrelay is serving {', '.join(each.label for each in configs)}\n"
         f"  OpenAI API  {url}\n"
         f"  gRPC (SDK)  {join_address(host, grpc_port)}\n\n"
         f"  curl {shlex.quote(f'{url}/chat/completions')} -H 'Content-Type: application/json'{key} \\\n"

@@ -21,14 +21,14 @@ def status(
     url: Annotated[str, typer.Argument(metavar="URL", help="The router.")] = "http://127.0.0.1:8000",
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Show a router's workers, cache, flows, latency and recoveries. Exits with 1 unless it is ready."""
+    """Show a router's workers, cache, flows, latency and recoveries. Exits with 1 unless all is ready."""
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1").removesuffix("/status")
     report = _fetch(url)
     if report["per_second"] is None:  # it has only just started
         time.sleep(_RATE_INTERVAL_S)
         report = _fetch(url)
     print(json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report))))
-    sys.exit(1 if report["problem"] else 0)
+    sys.exit(1 if any(each["problem"] for each in (report, *report.get("models", ()))) else 0)
 
 
 def _fetch(url: str) -> dict[str, Any]:
@@ -66,7 +66,14 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield from (warning for warning in report.get("warnings", ()) if warning not in (report["problem"] or ""))
     yield ""
     headings = ["WORKER", "ROLE", "STATE", "RUNNING", "WAITING", "PINNED", *map(str.upper, _TIERS), "WEIGHTS"]
-    yield from _table([headings, *map(_worker_row, report["workers"])])
+    rows = [headings, *map(_worker_row, report["workers"])]
+    if len(models := report.get("models", ())) > 1:
+        columns = ["MODEL", "SHARE", "OPEN", "QUEUED", "FAILED", "FIRST TOKEN P50", "STATE"]
+        yield from _table([columns, *map(_model_row, models)])
+        yield ""
+        labels = ["MODEL", *(worker["model"] for worker in report["workers"])]
+        rows = [[label, *row] for label, row in zip(labels, rows, strict=True)]
+    yield from _table(rows)
     yield ""
     yield f"Requests    {_counts(report['requests'])}"
     yield f"Per second  {_counts(report['per_second'] or {})}"
@@ -86,6 +93,13 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield ""
     for event in reversed(report["events"][:_NUM_EVENTS]):
         yield f"{time.strftime('%H:%M:%S', time.localtime(event['time']))} {event['message']}"
+
+
+def _model_row(model: dict[str, Any]) -> list[str]:
+    counts = map(str, (model["open_sequences"], model["queued"], model["finished"]["error"]))
+    first_token = _milliseconds(model["latency_s"]["first_token"]["p50"])
+    state = f"not ready. {model['problem']}" if model["problem"] else "ready"
+    return [model["model"], f"{model['traffic_share']:.0%}", *counts, first_token, state]
 
 
 def _worker_row(worker: dict[str, Any]) -> list[str]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from kvrelay_cli.options.dotted import FIELD_FLAGS, with_field
 from kvrelay_cli.options.foreign_flags import FOREIGN_FLAGS, Arity
-from kvrelay_cli.options.table import NAMES, OPTIONS
+from kvrelay_cli.options.table import NAMES, OPTIONS, WHOLE_SERVER
 from kvrelay_core.errors import StartupError
 
-_KNOWN = frozenset({*NAMES, *FOREIGN_FLAGS, *FIELD_FLAGS, "config"})
+_KNOWN = frozenset({*NAMES, *FOREIGN_FLAGS, *FIELD_FLAGS, "config", "for"})
 # fmt: off
 _SHORT_FLAGS = {
     "-tp": "tensor-parallel-size", "-pp": "pipeline-parallel-size", "-dp": "data-parallel-size",
@@ -30,6 +30,7 @@ _SHORT_FLAGS = {
 class CommandLine:
     arguments: list[str]  # for the parser, which also reports those that nobody knows
     foreign: Mapping[str, str]  # by name, the texts of vLLM's own flags and of other commands' options
+    models: Sequence[Mapping[str, str]]  # for each --for, its `model` and the texts of the flags after it
 
 
 @dataclass(slots=True)
@@ -43,13 +44,19 @@ def read_command_line(arguments: Sequence[str]) -> CommandLine:
     command, *rest = arguments
     others: list[str] = []
     flags: list[_Flag] = []
+    models: list[list[_Flag]] = []
     while rest:
         argument = rest.pop(0)
-        if flag := _take_flag(argument, rest):
-            flags.append(flag)
-        else:
+        if (flag := _take_flag(argument, rest)) is None:
             others.append(argument)
-    if all(word.startswith("-") for word in others) and all(flag.name != "model" for flag in flags):
+        elif flag.name == "for":
+            models.append([_Flag("model", "", flag.words)])
+        elif models and NAMES.get(flag.name, flag.name) not in (*WHOLE_SERVER, "config", "model"):
+            models[-1].append(flag)
+        else:
+            flags.append(flag)
+    is_named = bool(models) or any(flag.name in ("model", "models") for flag in flags)
+    if all(word.startswith("-") for word in others) and not is_named:
         others += _take_model(flags)
     kept, foreign = [], {}
     for name, text in _texts(flags):
@@ -59,7 +66,7 @@ def read_command_line(arguments: Sequence[str]) -> CommandLine:
             kept.append({"true": f"--{name}", "false": f"--no-{name}"}.get(text, f"--{name}={text}"))
         else:
             kept.append(f"--{name}={text}")
-    return CommandLine([command, *kept, *others], foreign)
+    return CommandLine([command, *kept, *others], foreign, [dict(_texts(own)) for own in models])
 
 
 def _take_flag(argument: str, rest: list[str]) -> _Flag | None:

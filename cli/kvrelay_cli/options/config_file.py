@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.user_files import read_text, scalar_text, tidy_yaml, yaml_errors
@@ -15,6 +16,7 @@ class ConfigEntry:
     texts: list[str]  # the value as it would follow a flag, or each item of a list
     line: int
     is_nested: bool  # then its one text is JSON
+    blocks: "list[list[ConfigEntry]] | None" = None  # of `models`: each model's own entries
 
 
 def read_config_file(path: Path) -> list[ConfigEntry]:
@@ -33,15 +35,22 @@ def read_config_file(path: Path) -> list[ConfigEntry]:
             return []
         if not isinstance(root, yaml.MappingNode):
             raise StartupError(f"{path} must hold lines of `option: value`, with a space after the colon.")
-        entries = []
-        for key, value in root.value:
-            line = key.start_mark.line + 1
-            items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            if is_nested := not all(isinstance(item, yaml.ScalarNode) for item in items):
-                texts = [json.dumps(loader.construct_object(value, deep=True), default=str)]
-            else:
-                texts = [scalar_text(item, f"{path}, line {line},") for item in items]
+        return _entries(root, loader, path)
+
+
+def _entries(mapping: Any, loader: Any, path: Path) -> list[ConfigEntry]:
+    entries = []
+    for key, value in mapping.value:
+        name, line = key.value if isinstance(key.value, str) else "", key.start_mark.line + 1
+        items = value.value if value.id == "sequence" else [value]
+        if name == "models" and all(item.id == "mapping" for item in items):
             entries.append(
-                ConfigEntry(key.value if isinstance(key.value, str) else "", texts, line, is_nested)
+                ConfigEntry(name, [], line, True, [_entries(item, loader, path) for item in items])
             )
-        return entries
+            continue
+        if is_nested := not all(item.id == "scalar" for item in items):
+            texts = [json.dumps(loader.construct_object(value, deep=True), default=str)]
+        else:
+            texts = [scalar_text(item, f"{path}, line {line},") for item in items]
+        entries.append(ConfigEntry(name, texts, line, is_nested))
+    return entries

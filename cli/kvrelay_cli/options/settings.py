@@ -2,18 +2,19 @@
 
 import dataclasses
 import difflib
+import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kvrelay_cli.options import values
 from kvrelay_cli.options.arguments import arity
-from kvrelay_cli.options.config_file import read_config_file
+from kvrelay_cli.options.config_file import ConfigEntry, read_config_file
 from kvrelay_cli.options.dotted import FIELD_FLAGS, with_field
 from kvrelay_cli.options.foreign_flags import FOREIGN_FLAGS, IGNORED_VALUES
-from kvrelay_cli.options.table import NAMES, OPTIONS
+from kvrelay_cli.options.table import NAMES, OPTIONS, WHOLE_SERVER
 from kvrelay_core.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Settings:
 
     texts: Mapping[str, str]  # each is known to parse
     notes: tuple[str, ...] = ()  # for the log: what became of vLLM's flags
+    own: frozenset[str] = frozenset()  # the options that were given for this model alone
 
     def get(self, name: str, default: Any = None) -> Any:
         return OPTIONS[name].parse(self.texts[name]) if name in self.texts else default
@@ -61,9 +63,10 @@ def read_settings(
     """Merges and checks a command's options. The file and variables may also hold other commands'."""
     config_path = config_path or environment.get(_CONFIG_VARIABLE)
     vllm_key = environment.get(VLLM_KEY_VARIABLE, "").strip()
+    file = read_config_file(values.path(config_path)) if config_path else []
     entries = [  # of two with one name, the later wins
         *([("api-key", vllm_key, VLLM_KEY_VARIABLE)] if vllm_key else ()),
-        *(_from_file(config_path, command, environment) if config_path else ()),
+        *_from_file(file, config_path or "", command, environment),
         *_from_environment(environment),
         *((name, text, f"--{name}") for name, text in flags.items()),
     ]
@@ -83,6 +86,29 @@ def read_settings(
     if command in OPTIONS["api-key"].commands and "api-key" not in winners:
         _refuse_misspelt_key(environment)
     return Settings(review.texts, tuple(review.notes))
+
+
+def with_own_options(command: str, shared: Settings, own: Mapping[str, str]) -> Settings:
+    """One model's settings. Like a file, its own options may also hold other commands'."""
+    review = _Review(command)
+    review.texts |= shared.texts
+    for name, text in sorted(own.items(), key=lambda item: item[0] not in OPTIONS):
+        where = f"{name}, for {own['model']},"
+        if NAMES.get(name) in WHOLE_SERVER:
+            review.problems.append(f"{where} is the whole server's. Give it outside `models`.")
+        elif name in OPTIONS:
+            text = text.replace("\n", ",") if OPTIONS[name].repeatable else text
+            review.add_option(name, text, where, is_flag=False)
+        elif name in FOREIGN_FLAGS:
+            review.add_foreign(name, text, where)
+        else:
+            review.problems.append(f"{where} is not an option. {_suggestion(name)}")
+    for name, needed in _NEEDS.items():
+        if name in own and name in review.texts and needed not in review.texts:
+            review.problems.append(f"{name}, for {own['model']}, needs --{needed}. Add it.")
+    if review.problems:
+        raise StartupError("\n".join(review.problems))
+    return Settings(review.texts, tuple(review.notes), frozenset(own))
 
 
 class _Review:
@@ -107,7 +133,7 @@ class _Review:
                 option.parse(text)
                 self.texts[name] = text
             except ValueError as error:
-                found = "" if option.secret else f" is {text!r}, but it"
+                found = "" if option.secret or name == "models" else f" is {text!r}, but it"
                 self.problems.append(f"{where}{found} must be {error}.")
 
     def add_foreign(self, name: str, text: str, where: str) -> None:
@@ -137,10 +163,12 @@ def _refuse_misspelt_key(environment: Mapping[str, str]) -> None:
             )
 
 
-def _from_file(path: str, command: str, environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+def _from_file(
+    entries: Sequence[ConfigEntry], path: str, command: str, environment: Mapping[str, str]
+) -> Iterator[tuple[str, str, str]]:
     seen: dict[str, int] = {}
     objects: dict[str, str] = {}  # each option's text so far, for dotted keys to add to
-    for entry in sorted(read_config_file(values.path(path)), key=lambda entry: "." in entry.key):
+    for entry in sorted(entries, key=lambda entry: "." in entry.key):
         # After a slip such as `api-key=K: `, the rest of the name would be a value.
         where = f"{re.split(r'[ =:]', entry.key.strip())[0]} in {path}, line {entry.line},"
         key, _, field = entry.key.strip().partition(".")
@@ -163,6 +191,14 @@ def _from_file(path: str, command: str, environment: Mapping[str, str]) -> Itera
                 raise StartupError(f"{where} repeats line {seen[name]}. Keep one of them.")
             seen[name] = entry.line
             option = OPTIONS[name]
+            if entry.blocks is not None:
+                blocks = (_from_file(block, path, command, environment) for block in entry.blocks)
+                yield name, json.dumps([{key: text for key, text, _ in block} for block in blocks]), where
+                continue
+            if name == "models" and not entry.is_nested and not text.startswith("["):
+                named = [{"model": _expanded(each, environment, where)} for each in entry.texts]
+                yield name, json.dumps(named), where
+                continue
             if len(entry.texts) > 1 and not (option.repeatable or option.takes_words):
                 raise StartupError(f"{where} is a list, but it takes one value.")
             if entry.is_nested and option.secret:

@@ -104,6 +104,18 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("max-model-len", values.count_or_auto, "COUNT",
                "The most tokens in a prompt and its output. Default: the model's.", ALL),
     ),
+    "Several models": (
+        Option("models", values.model_list, "JSON",
+               "A list with each model's own options, and its `model`. On the command line, --for MODEL does "
+               "the same for the flags that follow it.", ALL),
+        Option("model-version", values.version, "WORD",
+               "Tells apart the models that share a name. Routers and workers need the same.", ALL),
+        Option("traffic-weight", values.number, "NUMBER",
+               "This version's share of its name's conversations, against the others' weights.", ROUTER),
+        Option("traffic-weights", values.path, "FILE",
+               "Lines of `NAME@VERSION: WEIGHT`, which go before --traffic-weight. It is reread when it "
+               "changes.", ROUTER),
+    ),
     "Network": (
         Option("host", values.host, "HOST", "Where to listen. Default: 127.0.0.1.", ALL),
         Option("port", values.port, "PORT",
@@ -221,7 +233,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "A stored response expires this long after its conversation was last continued. "
                "Default: 86400.", ROUTER, "response_ttl_s"),
         Option("max-open-sequences", values.count, "COUNT",
-               "With this many waiting or running, new requests get a 429. Default: 32K.", ROUTER),
+               "With this many of a model waiting or running, its new requests get a 429. Default: 32K.",
+               ROUTER),
     ),
     "Routing": (
         Option("routing", values.choice("cost", "least-loaded", "round-robin"), "POLICY",
@@ -331,3 +344,10 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
 
 OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}
 NAMES = {alias: option.name for option in OPTIONS.values() for alias in (option.name, *option.aliases)}
+# What the models of one router or `serve` cannot each have for themselves.
+WHOLE_SERVER = frozenset(
+    {option.name for section in ("Network", "Observability") for option in SECTIONS[section]}
+    | {option.name for option in OPTIONS.values() if option.secret or option.name.startswith("response-")}
+    | {"models", "traffic-weights", "tenants", "allowed-origins", "allowed-hosts"}
+    | {"drain-timeout", "failure-timeout", "slow-client-timeout"}
+)

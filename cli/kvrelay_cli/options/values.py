@@ -136,6 +136,32 @@ def words(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(word, text.split("\n"))))
 
 
+def version(text: str) -> str:
+    if re.fullmatch(r"\w[\w.-]{0,62}", text, re.ASCII):
+        return text
+    raise ValueError("one word of letters, digits and `._-`, such as v2")
+
+
+def model_list(text: str) -> list[dict[str, str]]:
+    """Each model's options by name, with their values as they would follow a flag."""
+
+    def as_text(value: Any) -> str:
+        if isinstance(value, list):
+            return "\n".join(map(as_text, value))
+        return value if isinstance(value, str) else json.dumps(value)
+
+    with contextlib.suppress(ValueError, RecursionError):
+        entries = json.loads(text)
+        if isinstance(entries, list) and all(
+            isinstance(each, dict) and each.get("model") for each in entries
+        ):
+            return [
+                {name.replace("_", "-"): as_text(value) for name, value in each.items() if value is not None}
+                for each in entries
+            ]
+    raise ValueError("a list of the models' own options, each with a `model`")
+
+
 def secret(text: str) -> str:
     if PLACEHOLDER.search(text):
         raise ValueError("the secret itself, not a placeholder. Only the --config file expands ${NAME}")

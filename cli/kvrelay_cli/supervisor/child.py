@@ -27,7 +27,13 @@ class Child:
     """A router or worker process that the supervisor starts, restarts and stops."""
 
     def __init__(
-        self, role: str, settings: Settings, gpus: Sequence[str] = (), *, log: IO[bytes] | None = None
+        self,
+        role: str,
+        settings: Settings,
+        gpus: Sequence[str] = (),
+        *,
+        log: IO[bytes] | None = None,
+        model: str = "",
     ) -> None:
         self.role = role
         self._log = log  # None: this process's own output
@@ -36,6 +42,7 @@ class Child:
         self.probe_port: int = settings.get("probe-port", self.port)  # a router's
         self.address = join_address(self.host, self.port)
         self.name = "The router" if role == "router" else f"The {role} worker on {self.address}"
+        self.name += model and f" of {model}"
         self._arguments, self._environment = _command_line(role, settings)
         if gpus:
             self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -75,6 +82,10 @@ class Child:
             self._restart_at = None
             self._lifeline.close()
             self._launch()
+
+    def restart_in(self, delay_s: float) -> None:
+        """After a failure to start, which `keep_alive` would otherwise only raise again."""
+        self._restart_at = time.monotonic() + delay_s
 
     def terminate(self) -> None:
         self.process.terminate()

@@ -17,7 +17,7 @@ from kvrelay_router.gateway import Gateway
 
 async def openapi(request: web.Request, gateway: Gateway) -> web.Response:
     """This document."""
-    document = await gateway.off_loop(lambda: openapi_document(ROUTES), 0)
+    document = await gateway.intake.off_loop(lambda: openapi_document(ROUTES), 0)
     return json_response(document | {"servers": [{"url": gateway.config.root_path or "/"}]})
 
 

@@ -17,11 +17,14 @@ from aiohttp import HttpVersion11, web
 
 from kvrelay_router import limits
 from kvrelay_router.api.protocol import ReplyEncoder, json_response
+from kvrelay_router.backend import ModelBackend
 from kvrelay_router.buffers import incomplete_body
 from kvrelay_router.call import ApiCall
+from kvrelay_router.catalog import SESSION_HEADER, ModelQuery
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
-from kvrelay_router.inputs.bodies import ChatBody, CompletionBody
+from kvrelay_router.inputs.bodies import Body, ChatBody, CompletionBody
+from kvrelay_router.inputs.decoding import named_model, parse_body
 from kvrelay_router.inputs.jobs import Job, make_job
 from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.outputs.output_processor import Delta, joined
@@ -55,29 +58,39 @@ async def generate(
 ) -> web.StreamResponse:
     """Answers a request for tokens. An API supplies only how its body is read and its reply encoded."""
     call = api_call(request)
-    raw, job_id = await read_body(request, gateway), id_prefix + uuid.uuid4().hex
+    (raw, backend), job_id = await read_request(request, gateway), id_prefix + uuid.uuid4().hex
 
     def prepare(room: Room) -> Job:
-        return make_job(
-            job_id, call.tenant.scoped(read(raw)), gateway.backend.model, room_kind(*astuple(room))
-        )
+        return make_job(job_id, call.tenant.scoped(read(raw)), backend.model, room_kind(*astuple(room)))
 
     async with (
         gateway.trace(f"POST {request.path}", request.headers) as trace,
-        gateway.reply(call, prepare, len(raw), trace=trace) as reply,
+        gateway.reply(call, backend, prepare, len(raw), trace=trace) as reply,
     ):
-        encoder = make_encoder(reply, gateway.backend.model)
+        encoder = make_encoder(reply, backend.model)
         if reply.job.body.stream:
-            return await EventStream(request, reply, encoder, gateway).run()
+            return await EventStream(request, reply, encoder, gateway, backend).run()
         choices = await collect(reply)
         if size_bytes := reply.logprob_bytes():
-            response = await gateway.off_loop(lambda: json_response(encoder.whole(choices)), size_bytes)
+            response = await backend.intake.off_loop(
+                lambda: json_response(encoder.whole(choices)), size_bytes
+            )
         else:
             response = json_response(encoder.whole(choices))
         return await send_whole(request, response, gateway)  # here, so that a drain waits for it
 
 
-async def read_body(request: web.Request, gateway: Gateway) -> bytes:
+async def read_request(request: web.Request, gateway: Gateway) -> tuple[bytes, ModelBackend]:
+    """The body, and the model that is to answer it."""
+    raw, catalog = await _read_body(request, gateway), gateway.catalog
+    if not catalog.has_several:
+        return raw, catalog.backends[0]
+    session = request.headers.get(SESSION_HEADER)
+    query = ModelQuery(named_model(raw), lambda: parse_body(raw, Body), len(raw), session)
+    return raw, await catalog.choose(api_call(request), query)
+
+
+async def _read_body(request: web.Request, gateway: Gateway) -> bytes:
     _check_size(request.content_length or 0)
     body = bytearray()
     try:
@@ -225,6 +238,7 @@ class EventStream:
         reply: Reply,
         encoder: ReplyEncoder,
         gateway: Gateway,
+        backend: ModelBackend,
         before_end: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         if request.transport is None:
@@ -234,6 +248,7 @@ class EventStream:
         self._reply = reply
         self._encoder = encoder
         self._gateway = gateway
+        self._intake = backend.intake
         self._before_end = before_end
         self._deferred: list[Delta] = []  # to be rendered off the loop
         self._is_chunked = request.version >= HttpVersion11
@@ -274,7 +289,7 @@ class EventStream:
             self._was_silent = True
             await pump.paused(limits.KEEP_ALIVE_S)
             if self._deferred:
-                self._write(await self._gateway.off_loop(self._render_deferred, self._reply.logprob_bytes()))
+                self._write(await self._intake.off_loop(self._render_deferred, self._reply.logprob_bytes()))
             if self._reply.ended:
                 return
             if not await _wait_for_client(self._request, self._gateway, limits.MAX_UNSENT_BYTES):

@@ -9,8 +9,6 @@ from msgspec import Struct
 from kvrelay_router.api.protocol import json_response
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
-from kvrelay_router.inputs.bodies import Body
-from kvrelay_router.inputs.jobs import check_model
 
 
 class ModelCard(Struct, kw_only=True):
@@ -34,27 +32,25 @@ class ModelList(Struct):
 
 
 async def list_models(request: web.Request, gateway: Gateway) -> web.Response:
-    """List the served model, under each of its names."""
-    model = gateway.backend.model
-    cards = [_model_card(name, gateway) for name in (model.name, *model.aliases)]
-    return json_response(ModelList("list", cards))
+    """List the served models, each under all its names."""
+    return json_response(ModelList("list", [_model_card(name, gateway) for name in gateway.catalog.by_name]))
 
 
 async def get_model(request: web.Request, gateway: Gateway) -> web.Response:
-    """Describe the served model."""
-    check_model(Body(model=(name := request.match_info["model"])), gateway.backend.model)
-    return json_response(_model_card(name, gateway))
+    """Describe a served model."""
+    return json_response(_model_card(request.match_info["model"], gateway))
 
 
 def _model_card(name: str, gateway: Gateway) -> ModelCard:
-    max_model_len = gateway.backend.max_model_len()
+    versions = gateway.catalog.shares(name)
+    max_model_len = min(filter(None, (each.max_model_len() for each in versions)), default=None)
     return ModelCard(
         id=name,
         object="model",
         created=gateway.started_at,
         owned_by="kvrelay",
         max_model_len=max_model_len,
-        root=gateway.backend.model.name,
+        root=next(iter(versions)).model.name,
         display_name=name,
         created_at=datetime.fromtimestamp(gateway.started_at, UTC),
         max_input_tokens=max_model_len,

@@ -20,7 +20,8 @@ class Load(Struct):
 
 async def version(request: web.Request, gateway: Gateway) -> web.Response:
     """kvrelay's version."""
-    return json_response(Version(await gateway.off_loop(lambda: importlib.metadata.version("kvrelay"), 0)))
+    found = await gateway.intake.off_loop(lambda: importlib.metadata.version("kvrelay"), 0)
+    return json_response(Version(found))
 
 
 async def load(request: web.Request, gateway: Gateway) -> web.Response:

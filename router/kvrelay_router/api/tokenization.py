@@ -5,7 +5,7 @@ from typing import Any
 from aiohttp import web
 from msgspec import Struct
 
-from kvrelay_router.api.delivery import api_call, read_body
+from kvrelay_router.api.delivery import api_call, read_request
 from kvrelay_router.api.protocol import json_response
 from kvrelay_router.api.routes import HttpRoute
 from kvrelay_router.gateway import Gateway
@@ -27,8 +27,8 @@ class Detokenized(Struct):
 
 async def tokenize(request: web.Request, gateway: Gateway) -> web.Response:
     """Turn a prompt or a conversation into token ids."""
-    raw = await read_body(request, gateway)
-    model, max_model_len = gateway.backend.model, gateway.backend.max_model_len()
+    raw, backend = await read_request(request, gateway)
+    model, max_model_len = backend.model, backend.max_model_len()
 
     def work() -> web.Response:
         body = decode_body(raw, TokenizeBody)
@@ -36,23 +36,24 @@ async def tokenize(request: web.Request, gateway: Gateway) -> web.Response:
         names = list(map(model.tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None
         return json_response(Tokenized(ids, len(ids), max_model_len, names))
 
-    return await gateway.intake(api_call(request), work, len(raw))
+    return await backend.intake.run(api_call(request).tenant, work, len(raw))
 
 
 async def detokenize(request: web.Request, gateway: Gateway) -> web.Response:
     """Turn token ids into text."""
-    raw = await read_body(request, gateway)
-    text = await gateway.intake(
-        api_call(request),
-        lambda: tokenizing.detokenize(decode_body(raw, DetokenizeBody), gateway.backend.model),
+    raw, backend = await read_request(request, gateway)
+    text = await backend.intake.run(
+        api_call(request).tenant,
+        lambda: tokenizing.detokenize(decode_body(raw, DetokenizeBody), backend.model),
         len(raw),
     )
     return json_response(Detokenized(text))
 
 
 async def tokenizer_info(request: web.Request, gateway: Gateway) -> web.Response:
-    """The tokenizer's class, special tokens and chat template."""
-    return await gateway.off_loop(lambda: json_response(gateway.backend.model.tokenizer.describe()), 0)
+    """The tokenizer's class, special tokens and chat template. ?model= says whose."""
+    backend = gateway.catalog.main_version(request.query.get("model"))
+    return await backend.intake.off_loop(lambda: json_response(backend.model.tokenizer.describe()), 0)
 
 
 ROUTES = (

@@ -79,7 +79,7 @@ class WorkerDirectory:
         return FleetClients(self, fleet, is_first=len(self._fleets) == 1)
 
     def owner(self, client: WorkerClient) -> WorkerListener | None:
-        return client.worker and self._owners[client.address]
+        return self._owners[client.address] if client.worker else None
 
     def check(self, address: str, info: pb.WorkerInfo) -> None:
         model_of(address, info, self.models)

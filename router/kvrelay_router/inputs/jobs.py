@@ -9,7 +9,7 @@ import msgspec
 from kvrelay_core.prompt import Prompt
 from kvrelay_core.request import SamplingParams
 from kvrelay_router import limits
-from kvrelay_router.errors import RequestError
+from kvrelay_router.errors import RequestError, unknown_model
 from kvrelay_router.inputs.bodies import (
     BatchBody,
     Body,
@@ -74,12 +74,7 @@ def make_job(job_id: str, body: CompletionBody | ChatBody, model: ServedModel, r
 
 def check_model(body: Body, model: ServedModel) -> None:
     if body.model and body.model != model.name and body.model not in model.aliases:
-        raise RequestError(
-            404,
-            f"The model {body.model[:200]!r} does not exist here. This server serves {model.name!r}.",
-            code="model_not_found",
-            param="model",
-        )
+        raise unknown_model(body.model, [model.name])
 
 
 def _chat_prompts(

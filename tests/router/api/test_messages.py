@@ -337,7 +337,7 @@ def test_every_refusal_has_anthropics_shape(folder, monkeypatch):
         assert refusal(create(system="a" * 1000)) == (413, "request_too_large", False)
         router.fleet.refuse_if_overloaded = overload
         assert refusal(create()) == (529, "overloaded_error", True)
-        router.gateway.config = dataclasses.replace(router.config, max_open_sequences=0)
+        router.backend.config = dataclasses.replace(router.config, max_open_sequences=0)
         assert refusal(create()) == (429, "rate_limit_error", True)
         router.fleet.known_limits = None
         assert refusal(create()) == (503, "overloaded_error", True)

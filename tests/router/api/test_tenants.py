@@ -106,7 +106,7 @@ def test_a_tenants_usage_starts_at_zero(router):
 
 
 def test_a_flood_of_texts_to_tokenise_does_not_queue_before_another_tenant(router, monkeypatch):
-    tokenizer, order, released = router.gateway.backend.model.tokenizer, [], threading.Event()
+    tokenizer, order, released = router.backend.model.tokenizer, [], threading.Event()
 
     def encode(text, original=tokenizer.encode, **options):
         order.append(text)
@@ -121,9 +121,9 @@ def test_a_flood_of_texts_to_tokenise_does_not_queue_before_another_tenant(route
         for _ in range(30):
             threads.submit(tokenize, "key-of-a", "flood")
         size = len(httpx.Request("POST", "/", json={"prompt": "flood"}).content)
-        wait_until(lambda: router.gateway._waiting_bytes == 30 * size, "the flood")
+        wait_until(lambda: router.backend.intake.waiting_bytes == 30 * size, "the flood")
         threads.submit(tokenize, "key-of-b", "light")
-        wait_until(lambda: router.gateway._waiting_bytes == 31 * size, "the other tenant")
+        wait_until(lambda: router.backend.intake.waiting_bytes == 31 * size, "the other tenant")
         released.set()
     assert order.index("light") < 15
 

@@ -48,7 +48,7 @@ every_template = pytest.mark.parametrize("name", FORMATS)
 @pytest.fixture
 def render(shared_router, monkeypatch, name):
     template = published_template(name)
-    model = shared_router.gateway.backend.model
+    model = shared_router.backend.model
     monkeypatch.setattr(model.tokenizer, "chat_template", lambda with_tools: template)
     return lambda messages, **fields: render_chat(
         convert_body({"messages": messages, **fields}, ChatBody), model

@@ -26,7 +26,7 @@ def call(arguments):
 
 
 def costly_helpers(router):
-    server = psutil.Process(router.gateway.grammars._compiling._server._process.pid)
+    server = psutil.Process(router.backend.grammars._compiling._server._process.pid)
     helpers = [helper.as_dict(["nice"]) for helper in server.children() if helper.is_running()]
     return [helper for helper in helpers if helper["nice"] > server.nice()]
 
@@ -97,7 +97,7 @@ def test_only_a_strict_tool_is_held_to_what_decoding_cannot_enforce(agent):
 
 @pytest.mark.slow
 def test_a_pattern_that_backtracks_for_ever_fails_its_own_reply(agent, monkeypatch):
-    monkeypatch.setattr(agent.gateway.grammars._checking, "_full", HelperBudget(0.3, 64 << 20))
+    monkeypatch.setattr(agent.backend.grammars._checking, "_full", HelperBudget(0.3, 64 << 20))
     agent.say(json.dumps("a" * 60))
     schema = {"type": "string", "pattern": "^(?=(a|aa)+b)"}
     error = agent.refusal("/v1/chat/completions", 422, messages=CHAT, **as_format(schema))
@@ -116,13 +116,13 @@ def test_a_schema_that_crashes_the_compiler_is_refused_by_name(agent, monkeypatc
 
 @pytest.mark.parametrize("budget", [HelperBudget(0.3, 8 << 30), HelperBudget(60, 16 << 20)], ids=str)
 def test_a_grammar_over_its_budget_is_refused(agent, monkeypatch, budget):
-    monkeypatch.setattr(agent.gateway.grammars._compiling, "_full", budget)
+    monkeypatch.setattr(agent.backend.grammars._compiling, "_full", budget)
     error = agent.refusal("/v1/completions", prompt="a", **SLOW_REGEX)
     assert f"Cannot compile structured_outputs.regex within {compiler._COMPILE}" in error["message"]
 
 
 def test_costly_grammars_hold_up_no_other_and_stop_when_their_clients_leave(agent, monkeypatch):
-    monkeypatch.setattr(agent.gateway.grammars._compiling, "_full", HelperBudget(600, 8 << 30))
+    monkeypatch.setattr(agent.backend.grammars._compiling, "_full", HelperBudget(600, 8 << 30))
     assert agent.post("/v1/completions", prompt="a", **as_format({"const": "first"}))
     clients = [socket.create_connection(("127.0.0.1", agent.config.port)) for _ in range(4)]
     for client, end in zip(clients, "bbcd", strict=True):

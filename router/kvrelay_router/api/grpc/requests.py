@@ -36,6 +36,15 @@ def tokenize_body(request: pb.TokenizeRequest) -> TokenizeBody:
     return convert_body(fields.pop("chat", {}) | fields, TokenizeBody)
 
 
+def input_fields(request: pb.GenerateRequest | pb.TokenizeRequest) -> dict[str, Any]:
+    """Only its messages or its prompt."""
+    if request.HasField("chat"):
+        return _fields(request.chat)
+    kind = request.WhichOneof("input")
+    prompt = getattr(request, kind) if kind else ""
+    return {"prompt": prompt if isinstance(prompt, str) else prompt.SerializeToString().hex()}
+
+
 def _fields(message: Message) -> dict[str, Any]:
     """Those that are set, as JSON would give them."""
     if isinstance(message, pb.ToolCall):

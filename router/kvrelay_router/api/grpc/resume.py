@@ -40,10 +40,7 @@ def resumed_logs(request: pb.GenerateRequest) -> list[ChoiceLog]:
 
 
 def job_digest(job: Job, model_digest: str) -> str:
-    """Covers what a router adds to a call: the prompts' ids, sampling defaults and the answer's syntax.
-
-    A response's `model_digest` is this, a colon, and the fingerprint of the workers that answer.
-    """
+    """Covers what a router adds to a call: the prompts' ids, sampling defaults and the answer's syntax."""
     # max_tokens may follow from the size of the workers' pools, and the rest determines the grammar.
     params = replace(job.requests[0].params, max_tokens=1, grammar=None)
     syntax = job.text_options[0].syntax
@@ -57,9 +54,18 @@ def job_digest(job: Job, model_digest: str) -> str:
     return digest.hexdigest()
 
 
+def resume_token(digest: str, fingerprint: str, version: str) -> str:
+    """A response's `model_digest`: the job's, the answering workers' fingerprint, and any --model-version."""
+    return f"{digest}:{fingerprint}" + (version and f":{version}")
+
+
+def resumed_version(token: str) -> str:
+    return "".join(token.split(":", 2)[2:])
+
+
 def require_same_model(job: Job, digest: str, earlier: str) -> None:
     """Ties the job to the model that gave the `earlier` model_digest. The fleet checks the weights."""
-    earlier_digest, _, fingerprint = earlier.partition(":")
+    earlier_digest, fingerprint, *_ = f"{earlier}:".split(":", 2)
     if earlier_digest != digest:
         message = (
             "The stream began on a router with another model, tokenizer, chat template, tool parser, "

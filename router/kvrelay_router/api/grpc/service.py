@@ -10,15 +10,19 @@ import grpc
 from kvrelay_protos import inference_pb2 as pb
 from kvrelay_protos import inference_pb2_grpc
 from kvrelay_router import limits
-from kvrelay_router.api.grpc.requests import generate_body, tokenize_body
+from kvrelay_router.api.grpc.requests import generate_body, input_fields, tokenize_body
 from kvrelay_router.api.grpc.resume import (
     ChoiceSender,
     check_resumed,
     job_digest,
     require_same_model,
+    resume_token,
     resumed_logs,
+    resumed_version,
 )
+from kvrelay_router.backend import ModelBackend
 from kvrelay_router.call import ApiCall
+from kvrelay_router.catalog import SESSION_HEADER, ModelQuery
 from kvrelay_router.errors import RequestError
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.bodies import DetokenizeBody
@@ -38,7 +42,7 @@ class InferenceService:
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._model = gateway.backend.model
+        self._catalog = gateway.catalog
 
     def register(self, server: grpc.aio.Server) -> None:
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, server)  # type: ignore[arg-type]
@@ -49,51 +53,70 @@ class InferenceService:
             raise RequestError(400, message, param="request_id")
         call.id = quote(request.request_id, safe=":/@+=") or call.id  # it goes into messages, on workers too
         logs, digest = resumed_logs(request), ""
+        if logs and request.model_digest:
+            backend = self._catalog.resuming(
+                call, request.parameters.model, resumed_version(request.model_digest)
+            )
+        else:
+            backend = await self._choose(request.parameters.model, request, context, call)
         # The first release's digest says nothing of the weights. Such a stream is generated again from
         # its start, and continues only if the tokens that were delivered come again.
-        starts_over = request.model_digest == self._gateway.config.model.digest
+        starts_over = request.model_digest == backend.config.model.digest
         kept_logs = [ChoiceLog() for _ in logs] if starts_over else logs
 
         def prepare(room: Room) -> Job:
             nonlocal digest
-            job = make_job(call.id, call.tenant.scoped(generate_body(request)), self._model, room)
-            digest = job_digest(job, self._gateway.config.model.digest)
+            job = make_job(call.id, call.tenant.scoped(generate_body(request)), backend.model, room)
+            digest = job_digest(job, backend.config.model.digest)
             if logs and request.model_digest and not starts_over:
                 require_same_model(job, digest, request.model_digest)
             if logs:
-                check_resumed(logs, job, self._model)
+                check_resumed(logs, job, backend.model)
             return job
 
         headers = dict(context.invocation_metadata() or ())
         async with (
             self._gateway.trace(f"{SERVICE_NAME}/Generate", headers) as trace,
-            self._gateway.reply(call, prepare, request.ByteSize(), kept_logs, trace=trace) as reply,
+            self._gateway.reply(call, backend, prepare, request.ByteSize(), kept_logs, trace=trace) as reply,
         ):
-            await self._send(reply, request, digest, context)
+            await self._send(reply, backend, request, digest, context)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, _: object, call: ApiCall) -> pb.TokenizeResponse:
-        return await self._gateway.intake(
-            call,
-            lambda: pb.TokenizeResponse(token_ids=tokenize(tokenize_body(request), self._model)),
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Any, call: ApiCall) -> pb.TokenizeResponse:
+        backend = await self._choose(request.model, request, context, call)
+        return await backend.intake.run(
+            call.tenant,
+            lambda: pb.TokenizeResponse(token_ids=tokenize(tokenize_body(request), backend.model)),
             request.ByteSize(),
         )
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, _: object, call: ApiCall
     ) -> pb.DetokenizeResponse:
-        text = await self._gateway.intake(
-            call,
-            lambda: detokenize(DetokenizeBody(tokens=list(request.token_ids)), self._model),
+        backend = self._catalog.note(call, self._catalog.main_version(request.model))
+        text = await backend.intake.run(
+            call.tenant,
+            lambda: detokenize(DetokenizeBody(tokens=list(request.token_ids)), backend.model),
             request.ByteSize(),
         )
         return pb.DetokenizeResponse(text=text)
 
-    async def GetModel(self, *_: object) -> pb.GetModelResponse:
+    async def GetModel(self, request: pb.GetModelRequest, *_: object) -> pb.GetModelResponse:
+        versions = self._catalog.shares(request.model)
         return pb.GetModelResponse(
-            name=self._model.name, max_model_len=self._gateway.backend.room().max_model_len
+            name=next(iter(versions)).model.name,
+            max_model_len=min(each.room().max_model_len for each in versions),
         )
 
-    async def _send(self, reply: Reply, request: pb.GenerateRequest, digest: str, context: Any) -> None:
+    async def _choose(
+        self, name: str, request: pb.GenerateRequest | pb.TokenizeRequest, context: Any, call: ApiCall
+    ) -> ModelBackend:
+        session = dict(context.invocation_metadata() or ()).get(SESSION_HEADER)
+        query = ModelQuery(name, lambda: input_fields(request), request.ByteSize(), session)
+        return await self._catalog.choose(call, query)
+
+    async def _send(
+        self, reply: Reply, backend: ModelBackend, request: pb.GenerateRequest, digest: str, context: Any
+    ) -> None:
         delivered = request.resume or [pb.Delivered()] * reply.num_choices
         senders = [ChoiceSender(reply, index, entry) for index, entry in enumerate(delivered)]
         news = asyncio.Event()
@@ -104,7 +127,7 @@ class InferenceService:
             deltas = reply.take()
             render = functools.partial(_add_choices, response, senders, deltas)
             if reply.scores_prompts and any(delta.is_first for delta in deltas):
-                await self._gateway.off_loop(render, reply.logprob_bytes())
+                await backend.intake.off_loop(render, reply.logprob_bytes())
             else:
                 render()
             if reply.ended and not reply.error:
@@ -115,7 +138,7 @@ class InferenceService:
             if response.choices or response.HasField("usage"):
                 if is_first:  # only now is it known which workers answer
                     fingerprint = max(state.fingerprint for state in reply.job.requests)
-                    response.model_digest = f"{digest}:{fingerprint}"
+                    response.model_digest = resume_token(digest, fingerprint, backend.version)
                     response.parameters_version = 1
                 await write_message(response, context, self._gateway)
                 response, is_first = pb.GenerateResponse(), False

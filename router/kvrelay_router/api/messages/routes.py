@@ -3,7 +3,7 @@
 from aiohttp import web
 from msgspec import Struct
 
-from kvrelay_router.api.delivery import api_call, generate, read_body
+from kvrelay_router.api.delivery import api_call, generate, read_request
 from kvrelay_router.api.messages.bodies import CountTokensBody, MessagesBody
 from kvrelay_router.api.messages.conversion import as_chat, as_tokenize
 from kvrelay_router.api.messages.encoder import MessageEncoder, OutputMessage
@@ -62,9 +62,11 @@ async def create_message(request: web.Request, gateway: Gateway) -> web.StreamRe
 
 async def count_tokens(request: web.Request, gateway: Gateway) -> web.Response:
     """Count the tokens of the prompt that a Messages request would have."""
-    raw, model = await read_body(request, gateway), gateway.backend.model
-    ids = await gateway.intake(
-        api_call(request), lambda: tokenize(as_tokenize(decode_body(raw, CountTokensBody)), model), len(raw)
+    raw, backend = await read_request(request, gateway)
+    ids = await backend.intake.run(
+        api_call(request).tenant,
+        lambda: tokenize(as_tokenize(decode_body(raw, CountTokensBody)), backend.model),
+        len(raw),
     )
     return json_response(TokenCount(len(ids)))
 

@@ -5,7 +5,6 @@ The tokens go there too. If the router dies, the next one that is asked about th
 
 import asyncio
 import contextlib
-import functools
 import logging
 import secrets
 import time
@@ -29,6 +28,7 @@ from kvrelay_router.api.responses.encoder import (
 from kvrelay_router.api.responses.request import ResponseRequest
 from kvrelay_router.api.responses.writer import SLOW_PERIOD_S, STREAM_PERIOD_S, Pace, ReplyWriter
 from kvrelay_router.call import ApiCall
+from kvrelay_router.catalog import author_of
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.jobs import Job
@@ -142,14 +142,13 @@ class BackgroundResponses:
         owner: bytes,
         stored: asyncio.Future[bytes],
     ) -> None:
-        gateway, model = self._gateway, self._gateway.backend.model
-        prepare = functools.partial(request.make_job, model)
+        gateway, backend = self._gateway, request.backend
         try:
             async with (
                 gateway.trace(call.route, headers) as trace,
-                gateway.reply(call, prepare, request.size_bytes, trace=trace) as reply,
+                gateway.reply(call, backend, request.make_job, request.size_bytes, trace=trace) as reply,
             ):
-                encoder = ResponseEncoder(reply, model, request)
+                encoder = ResponseEncoder(reply, backend.model, request)
                 response, body = encode(encoder.response()), encode(request.body)
                 if not await self._store.begin(request.tenant, request.turn(None), response, body, owner):
                     raise _no_room()
@@ -171,8 +170,9 @@ class BackgroundResponses:
             await self._give_up(tenant, key, owner, error)
 
     async def _resume(self, tenant: Tenant, key: str, owner: bytes, raw: bytes) -> None:
-        gateway, store, model = self._gateway, self._store, self._gateway.backend.model
-        request = ResponseRequest(key, tenant, msgspec.json.decode(raw, type=ResponsesBody), len(raw))
+        gateway, store, body = self._gateway, self._store, msgspec.json.decode(raw, type=ResponsesBody)
+        backend = author_of(key, gateway.catalog.versions(body.model))
+        model, request = backend.model, ResponseRequest(key, tenant, backend, body, len(raw))
         request.is_stored = True
         await request.load(store)
         batches: list[Batch] = []
@@ -186,17 +186,18 @@ class BackgroundResponses:
         )
 
         def prepare(room: Room) -> Job:
-            job = request.make_job(model, room)
+            job = request.make_job(room)
             check_resumed([log], job, model)
             if log.token_ids:
                 require_same_model(
-                    job, job_digest(job, gateway.config.model.digest), batches[-1].model_digest
+                    job, job_digest(job, backend.config.model.digest), batches[-1].model_digest
                 )
             return job
 
         call = ApiCall("resume /v1/responses")
         call.tenant, call.status = tenant, 200
-        async with gateway.reply(call, prepare, request.size_bytes, [log]) as reply:
+        gateway.catalog.note(call, backend)
+        async with gateway.reply(call, backend, prepare, request.size_bytes, [log]) as reply:
             encoder = ResponseEncoder(reply, model, request, field_of(found[0], "created_at"))
             # With no await, so that exactly the stored tokens are replayed.
             while deltas := reply.take():

@@ -9,21 +9,24 @@ from kvrelay_router.api.responses.bodies import Item, ResponsesBody
 from kvrelay_router.api.responses.conversation import ConversationBuilder
 from kvrelay_router.api.responses.tools import Callee
 from kvrelay_router.api.responses.truncation import fitted_job
+from kvrelay_router.backend import ModelBackend
 from kvrelay_router.errors import RequestError
 from kvrelay_router.inputs.bodies import Message
 from kvrelay_router.inputs.jobs import Job, make_job
 from kvrelay_router.inputs.sampling import Room
 from kvrelay_router.response_store.store import WHY_MISSING, ResponseStore, StoredTurn
-from kvrelay_router.served_model import ServedModel
 from kvrelay_router.tenants import Tenant
 
 _OUTPUT_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
 
 class ResponseRequest:
-    def __init__(self, response_id: str, tenant: Tenant, body: ResponsesBody, size_bytes: int) -> None:
+    def __init__(
+        self, response_id: str, tenant: Tenant, backend: ModelBackend, body: ResponsesBody, size_bytes: int
+    ) -> None:
         self.id = response_id
         self.tenant = tenant
+        self.backend = backend
         self.body = body
         self.size_bytes = size_bytes  # with what has been loaded
         self.is_stored = False
@@ -73,7 +76,7 @@ class ResponseRequest:
                 if self._is_too_large(turn):
                     raise _too_large("input")
 
-    def make_job(self, model: ServedModel, room: Room) -> Job:
+    def make_job(self, room: Room) -> Job:
         """Call it once, off the event loop."""
         chain, self._chain = self._chain, []
         earlier = [item for turn in reversed(chain) for item in items_of(turn.input) + items_of(turn.output)]
@@ -83,7 +86,8 @@ class ResponseRequest:
 
         def job_of(messages: list[Message]) -> Job:
             try:
-                return make_job(self.id, self.tenant.scoped(conversation.as_chat(messages)), model, room)
+                chat = self.tenant.scoped(conversation.as_chat(messages))
+                return make_job(self.id, chat, self.backend.model, room)
             except RequestError as error:
                 conversation.reword(error, messages)
                 raise

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import functools
-import uuid
+import secrets
 from collections.abc import AsyncIterator
 
 from aiohttp import web
 from msgspec.json import encode
 
 from kvrelay_router import limits
-from kvrelay_router.api.delivery import EventStream, api_call, collect, read_body, send_events, send_whole
+from kvrelay_router.api.delivery import EventStream, api_call, collect, read_request, send_events, send_whole
 from kvrelay_router.api.protocol import json_response
 from kvrelay_router.api.responses.background import BackgroundResponses
 from kvrelay_router.api.responses.bodies import Json, ResponsesBody
@@ -45,7 +44,8 @@ async def keep_responses(app: web.Application, gateway: Gateway) -> AsyncIterato
 
 async def respond(request: web.Request, gateway: Gateway) -> web.StreamResponse:
     """Answer in the shape of OpenAI's Responses API."""
-    call, model, asked = api_call(request), gateway.backend.model, await _read(request, gateway)
+    call, asked = api_call(request), await _read(request, gateway)
+    backend = asked.backend
     asked.is_stored = asked.body.store is not False and _why_not_stored(gateway) is None
     if asked.body.background:
         if not asked.is_stored:
@@ -58,9 +58,9 @@ async def respond(request: web.Request, gateway: Gateway) -> web.StreamResponse:
         return _stored(queued)
     async with (
         gateway.trace(call.route, request.headers) as trace,
-        gateway.reply(call, functools.partial(asked.make_job, model), asked.size_bytes, trace=trace) as reply,
+        gateway.reply(call, backend, asked.make_job, asked.size_bytes, trace=trace) as reply,
     ):
-        encoder = ResponseEncoder(reply, model, asked)
+        encoder = ResponseEncoder(reply, backend.model, asked)
 
         async def keep() -> None:
             """Runs before the client hears of the end. If the store fails, the answer says `store: false`."""
@@ -71,10 +71,10 @@ async def respond(request: web.Request, gateway: Gateway) -> web.StreamResponse:
                     asked.is_stored = await request.app[_STORE].add(call.tenant, turn, response)
 
         if asked.body.stream:
-            return await EventStream(request, reply, encoder, gateway, before_end=keep).run()
+            return await EventStream(request, reply, encoder, gateway, backend, before_end=keep).run()
         choices = await collect(reply)
         if size_bytes := reply.logprob_bytes():
-            await gateway.off_loop(lambda: encoder.whole(choices), size_bytes)
+            await backend.intake.off_loop(lambda: encoder.whole(choices), size_bytes)
         else:
             encoder.whole(choices)
         await keep()
@@ -85,9 +85,9 @@ async def count_input_tokens(request: web.Request, gateway: Gateway) -> web.Resp
     """The length of the prompt that a request for a response would have."""
     asked = await _read(request, gateway)
     is_truncated = asked.body.truncation == "auto"
-    room = gateway.backend.room() if is_truncated else Room(limits.MAX_TOKENIZED, limits.MAX_TOKENIZED)
-    job = await gateway.intake(
-        api_call(request), lambda: asked.make_job(gateway.backend.model, room), asked.size_bytes
+    room = asked.backend.room() if is_truncated else Room(limits.MAX_TOKENIZED, limits.MAX_TOKENIZED)
+    job = await asked.backend.intake.run(
+        api_call(request).tenant, lambda: asked.make_job(room), asked.size_bytes
     )
     return json_response({"object": "response.input_tokens", "input_tokens": len(job.requests[0].prompt)})
 
@@ -142,8 +142,8 @@ async def list_input_items(request: web.Request, gateway: Gateway) -> web.Respon
             size_bytes += turn.size_bytes
     if not chain:
         raise _not_found(key, gateway)
-    return await gateway.intake(
-        api_call(request),
+    return await gateway.intake.run(
+        api_call(request).tenant,
         lambda: json_response(input_page(chain, after, limit, latest_first=latest_first)),
         size_bytes,
     )
@@ -160,12 +160,11 @@ ROUTES = (
 
 
 async def _read(request: web.Request, gateway: Gateway) -> ResponseRequest:
-    raw, tenant = await read_body(request, gateway), api_call(request).tenant
-    asked = await gateway.intake(
-        api_call(request),
-        lambda: ResponseRequest(
-            f"resp_{uuid.uuid4().hex}", tenant, decode_body(raw, ResponsesBody), len(raw)
-        ),
+    (raw, backend), tenant = await read_request(request, gateway), api_call(request).tenant
+    key = f"resp_{backend.tag}{secrets.token_hex(12)}"  # so that the next turn finds the same version
+    asked = await backend.intake.run(
+        tenant,
+        lambda: ResponseRequest(key, tenant, backend, decode_body(raw, ResponsesBody), len(raw)),
         len(raw),
     )
     if (param := asked.stored_param) and (reason := _why_not_stored(gateway)):
@@ -183,7 +182,8 @@ def _why_not_stored(gateway: Gateway) -> str | None:
     remedy = "Give every router --response-store redis://HOST (in the chart, responseStore.url)."
     if gateway.config.response_store == "off":
         return f"This router stores none. {remedy}"
-    if gateway.config.response_store == "memory" and gateway.backend.fleet.num_routers() > 1:
+    fleets = (backend.fleet for backend in gateway.catalog.backends)
+    if gateway.config.response_store == "memory" and any(fleet.num_routers() > 1 for fleet in fleets):
         return f"Several routers serve this model, and they share no store. {remedy}"
     return None
 

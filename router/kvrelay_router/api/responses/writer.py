@@ -66,7 +66,7 @@ class ReplyWriter:
         self._period_s = STREAM_PERIOD_S if request.body.stream else SLOW_PERIOD_S
         self._renewal_s = min(RESPONSE_LEASE_S, gateway.config.response_ttl_s) / 4
         self._patience_s = gateway.config.recovery_timeout_s
-        self._digest = job_digest(reply.job, gateway.config.model.digest)
+        self._digest = job_digest(reply.job, request.backend.config.model.digest)
 
     async def run(self, pace: Pace) -> None:
         reply, encoder, store = self._reply, self._encoder, self._store

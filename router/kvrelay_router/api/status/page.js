@@ -80,10 +80,24 @@ function showFlows(history) {
   byId("flows").replaceChildren(...tiles);
 }
 
-function showWorkers(workers) {
+function showModels(models) {
+  byId("models").parentElement.hidden = models.length < 2;
+  const rows = models.map(({ model, problem, traffic_share, open_sequences, queued, finished, latency_s }) => [
+    model,
+    problem ? element("span", ["not ready"], "down") : element("span", ["ready"], "ready"),
+    gauge(traffic_share),
+    ...[open_sequences, queued, finished.stop + finished.length, finished.error].map(count),
+    ...[latency_s.first_token.p50, latency_s.per_token.p50].map(duration),
+  ]);
+  fillTable("models", ["Model", "State", "Share", "Open", "Queued", "Finished", "Failed", "First token", "Per token"], rows);
+}
+
+function showWorkers(workers, namesModels) {
   const headings = ["Address", "Role", "Weights", "State", "Running", "Waiting", "Pinned", ...Object.values(TIERS)];
+  if (namesModels) headings.splice(1, 0, "Model");
   const rows = workers.map((worker) => [
     worker.address,
+    ...(namesModels ? [worker.model] : []),
     worker.role,
     worker.fingerprint,
     element("span", [worker.state], worker.state),
@@ -114,13 +128,15 @@ function showTenants(tenants) {
 
 function show(report) {
   const { model, problem, warnings, uptime_s, requests, latency_s, cache, recoveries, workers, events } = report;
+  const notes = [...report.models.filter((each) => each.problem).map((each) => `${each.model}: ${each.problem}`), ...warnings];
   byId("model").textContent = model;
   byId("uptime").textContent = `up ${duration(uptime_s)}`;
-  showState(problem ? "not ready" : "ready", problem ? "down" : "ready", problem ?? warnings.join(" "));
+  showState(problem ? "not ready" : "ready", problem ? "down" : "ready", problem ?? notes.join(" "));
   showFlows(report.per_second_history);
   showErrors(report.errors);
   showTenants(report.tenants);
-  showWorkers(workers);
+  showModels(report.models);
+  showWorkers(workers, report.models.length > 1);
   fillTable("requests", [], [
     ["Open sequences", count(requests.open_sequences)],
     ["Queued", count(requests.queued)],

@@ -10,9 +10,11 @@ from prometheus_client.metrics import MetricWrapperBase
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router import metrics
 from kvrelay_router.api.status.events import RecentEvents
+from kvrelay_router.backend import ModelBackend
 from kvrelay_router.fleet import metrics as fleet_metrics
 from kvrelay_router.fleet.worker import RemoteWorker
 from kvrelay_router.gateway import Gateway
+from kvrelay_router.latencies import summarise
 
 _FLOWS = ("prefilled_tokens", "received_tokens", "restored_tokens", "generated_tokens", "preemptions")
 _TIER_NAMES = {pb.TIER_DEVICE: "device", pb.TIER_CPU: "cpu", pb.TIER_DISK: "disk"}
@@ -43,17 +45,26 @@ class Reporter:
 
     def report(self) -> dict[str, Any]:
         gateway = self._gateway
-        workers = sorted(gateway.backend.fleet.known_workers(), key=lambda w: (not w.prefills, w.address))
-        entries = [_describe(worker) for worker in workers]
-        file_problem = gateway.tenants_file and gateway.tenants_file.problem
+        backends = gateway.catalog.backends
+        entries = [
+            {"model": backend.config.label, **_describe(worker)}
+            for backend in backends
+            for worker in sorted(backend.fleet.known_workers(), key=lambda w: (not w.prefills, w.address))
+        ]
+        warnings = [warning for backend in backends for warning in backend.fleet.warnings()]
+        file_problems = [
+            gateway.tenants_file and gateway.tenants_file.problem,
+            gateway.catalog.weights.problem,
+        ]
         return {
-            "model": gateway.backend.model.name,
+            "model": ", ".join(dict.fromkeys(backend.model.name for backend in backends)),
+            "models": [self._model(backend) for backend in backends],
             "problem": gateway.problem(),
-            "warnings": gateway.backend.fleet.warnings() + ([file_problem] if file_problem else []),
+            "warnings": [*dict.fromkeys(warnings), *filter(None, file_problems)],
             "uptime_s": time.monotonic() - self._started_s,
             "requests": {
                 "open_sequences": _total(metrics.OPEN_SEQUENCES),
-                "queued": gateway.backend.fleet.num_waiting,
+                "queued": sum(backend.fleet.num_waiting for backend in backends),
                 **_by_label(metrics.REQUESTS),
                 "error_replies": _total(metrics.ERRORS),
                 "prompt_tokens": _total(metrics.PROMPT_TOKENS),
@@ -63,7 +74,7 @@ class Reporter:
             "tenants": self._tenants(),
             "per_second": self._rates[-1] if self._rates else None,
             "per_second_history": list(self._rates),
-            "latency_s": gateway.accounting.latencies.summary(),
+            "latency_s": summarise(backend.accounting.latencies for backend in backends),
             "cache": _sum_tiers(entries),
             "recoveries": {
                 "workers_lost": _total(fleet_metrics.WORKERS_LOST),
@@ -74,8 +85,20 @@ class Reporter:
             "events": self._events.newest_first(),
         }
 
+    def _model(self, backend: ModelBackend) -> dict[str, Any]:
+        return {
+            "model": backend.config.label,
+            "problem": backend.fleet.problem(),
+            "traffic_share": self._gateway.catalog.share_of(backend),
+            "open_sequences": backend.num_open,
+            "queued": backend.fleet.num_waiting,
+            "finished": dict(backend.accounting.finish_reasons),
+            "latency_s": summarise([backend.accounting.latencies]),
+        }
+
     def _totals(self) -> dict[str, dict[str, int]]:
-        totals = {worker.boot_id: _flows(worker) for worker in self._gateway.backend.fleet.known_workers()}
+        fleets = (backend.fleet for backend in self._gateway.catalog.backends)
+        totals = {worker.boot_id: _flows(worker) for fleet in fleets for worker in fleet.known_workers()}
         return totals | {"router": {"requests": _total(metrics.REQUESTS)}}
 
     def _tenants(self) -> list[dict[str, Any]]:

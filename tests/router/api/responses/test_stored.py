@@ -198,7 +198,7 @@ def test_a_drain_finishes_a_response_and_one_cut_short_goes_on_after_a_restart(f
         router.begin_drain()
         wait_until(router.gateway.problem, "the drain")
         router.fleet.hold_at = None
-        wait_until(lambda: not router.gateway.quotas[""].num_sequences, "the response to end")
+        wait_until(lambda: not router.backend.num_open, "the response to end")
     with started(folder, **options, drain_timeout_s=0) as (router, client):
         assert client.responses.retrieve(finished.id).output_text == TEXT
         router.fleet.hold_at = 5
@@ -263,7 +263,7 @@ def test_a_stream_has_no_silent_gap_where_the_store_forgot_some_writes(folder, v
             (key,) = database.keys(f"*{(response_id := events[0].response.id)}")
             snapshot = database.dump(key)
             router.fleet.hold_at = 9
-            held = router.gateway.backend.model.tokenizer.decode(router.fleet.script[:9])
+            held = router.backend.model.tokenizer.decode(router.fleet.script[:9])
             until_text(stream, len(held) - len(text_of(events)))
         database.restore(key, 60_000, snapshot, replace=True)
         router.fleet.hold_at = None
