@@ -16,7 +16,8 @@ LogFormat = Literal["text", "json"]
 ModelImplName = Literal["auto", "kvrelay", "transformers"]
 RolesMode = Literal["fixed", "auto"]
 RoutingName = Literal["cost", "least-loaded", "round-robin"]
-TransportName = Literal["ipc", "nccl", "tcp"]
+TransportName = Literal["ipc", "nixl", "nccl", "tcp"]
+TRANSPORTS: tuple[TransportName, ...] = ("ipc", "nixl", "nccl", "tcp")  # the fastest first
 
 MAX_PAGE_SIZE = 256
 MAX_DRAFTS = 7  # of a sequence, in one step
@@ -160,10 +161,16 @@ class TransferConfig:
     cpu_cache_bytes: int | None = None  # None: chosen from the machine's memory; 0: no CPU tier
     disk_cache: Path | None = None
     disk_cache_bytes: int = 64 << 30
-    transports: tuple[TransportName, ...] = ("ipc", "nccl", "tcp")  # tried in this order
+    transports: tuple[TransportName, ...] = ()  # those that the operator has named
+    why_not_nccl: str = ""  # if the worker has ruled it out
     checksums: bool = True
     timeout_s: float = 5.0  # a copy that makes no progress for this long has failed
     lease_s: float = 30.0
+
+    @property
+    def order(self) -> tuple[TransportName, ...]:
+        """The transports to try."""
+        return self.transports or TRANSPORTS
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,7 +61,9 @@ class ConnectorWorker:
         mover = _open_mover(config, layout, pools, driver)
         memory = HostMemory(layout, shared.num_slots, driver) if any(shared.num_slots.values()) else None
         reader = PageReader(mover, sizes, memory, folder)
-        transports = open_transports(config.transports, reader, pools, driver)
+        host, has_tls = listener.getsockname()[0], credentials.tls is not None
+        offer = open_transports(config, reader, pools, driver, host=host, has_tls=has_tls)
+        transports = offer.transports
         settings = {"--block-size": str(layout.page_size), "the model's fingerprint": shared.fingerprint}
         identity, timeout_s = PeerIdentity({**shared.pairing, **settings}, credentials), config.timeout_s
         self.host = HostCopier(memory, mover, layout, wake) if memory else None

@@ -1,4 +1,4 @@
-"""The connector's Prometheus metrics. A route is a tier (cpu, disk) or a transport (ipc, nccl, tcp)."""
+"""The connector's Prometheus metrics. A route is a tier (cpu, disk) or a transport (such as tcp)."""
 
 import uuid
 from collections.abc import Callable
@@ -22,7 +22,7 @@ TIER_CAPACITY = Gauge("kvrelay_kv_tier_capacity_bytes", "Bytes of KV that a tier
 # A series that first appears at 1 shows no increase.
 for _route in ("cpu", "disk", "tcp"):
     FAILURES.labels(_route, "checksum")
-for _transport in ("ipc", "nccl"):
+for _transport in ("ipc", "nixl", "nccl"):
     FALLBACKS.labels(_transport)
 
 _COUNTERS = (_BYTES, _SECONDS, HITS, MISSES, FAILURES, FALLBACKS, UNSAVED, DECLINED)

@@ -1,4 +1,4 @@
-"""CUDA IPC, NCCL and TCP between two processes on one card."""
+"""CUDA IPC, NIXL, NCCL and TCP between two processes on one card."""
 
 import os
 import signal
@@ -19,6 +19,7 @@ from testing.kv_nodes import (
     qwen3_8b_layout,
     wait_until,
 )
+from testing.nixl import needs_nixl
 from tests.kv_transfer.teams import HYBRID, LATENT, NUM_PAGES, Shape, Team
 
 pytestmark = pytest.mark.gpu
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.gpu
 PEER = Source.PEER
 KEYS, PAGES, INTO = make_keys(12), range(1, 24, 2), range(12, 0, -1)
 TIMEOUT_S = 3
+NIXL = pytest.param("nixl", marks=needs_nixl)
 
 
 class SteppingNode(Node):
@@ -92,7 +94,7 @@ def pull_until_it_goes_by(route, puller, address):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@pytest.mark.parametrize("route", ["ipc", "nccl", "tcp"])
+@pytest.mark.parametrize("route", ["ipc", NIXL, "nccl", "tcp"])
 def test_the_puller_keeps_stepping_when_the_sender_fails_during_a_pull(pair, route, fault):
     options = {"transports": tuple(dict.fromkeys([route, "tcp"]))}
     holder, puller = pair(options, options)
@@ -120,7 +122,7 @@ def test_the_puller_keeps_stepping_when_the_sender_fails_during_a_pull(pair, rou
         assert all(puller.has(KEYS, INTO))
 
 
-@pytest.mark.parametrize("route", ["ipc", "nccl"])
+@pytest.mark.parametrize("route", ["ipc", NIXL, "nccl"])
 def test_lower_tiers_are_served_over_device_transports(pair, tmp_path, route):
     options = {"transports": (route, "tcp")}
     holder, puller = pair({**options, "cpu_cache_bytes": 64 << 20, "disk_cache": tmp_path}, options)
@@ -156,11 +158,21 @@ def test_a_pool_that_cannot_be_exported_goes_through_the_ring(opened):
     assert all(puller.has(KEYS, INTO))
 
 
+@needs_nixl
+def test_nixl_serves_a_pool_that_cannot_be_exported(opened):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    options = {"transports": ("nixl", "tcp")}
+    holder, puller = (opened(Remote(SteppingNode, env=env, **options)) for _ in range(2))
+    holder.publish(KEYS, PAGES)
+    pull_until_it_goes_by("nixl", puller, holder.address())
+
+
 @pytest.mark.parametrize(
     ("route", "model", "theirs", "own"),
     [
         ("ipc", HYBRID, Shape(2, (2, 4)), Shape(4, context=2)),
         ("ipc", LATENT, Shape(2, context=2), Shape(stages=(1, 5))),
+        pytest.param("nixl", HYBRID, Shape(2, (2, 4)), Shape(4, context=2), marks=needs_nixl),
         ("nccl", HYBRID, Shape(2), Shape()),
     ],
 )

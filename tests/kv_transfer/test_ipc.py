@@ -14,6 +14,7 @@ from kvrelay_kv_transfer.memory.mover import CpuMover
 from kvrelay_kv_transfer.peers import receiver
 from kvrelay_kv_transfer.transports.base import StagingRing
 from kvrelay_kv_transfer.transports.ipc import IpcTransport
+from kvrelay_kv_transfer.transports.selection import Offer
 from kvrelay_kv_transfer.transports.tcp import TcpTransport
 from testing.kv_nodes import PATIENCE_S, Node, make_keys, make_snapshot_key, metric, wait_until
 from tests.kv_transfer.teams import Team
@@ -55,10 +56,12 @@ class Driver:
 
 @pytest.fixture(autouse=True)
 def driver(monkeypatch):
-    def open_transports(allowed, reader, pools, _):
+    def open_transports(config, reader, pools, _, **__):
         ring = StagingRing(torch.zeros(RING_BYTES, dtype=torch.uint8), RING_BYTES // 2)
-        fallbacks = [TcpTransport(reader.buffers, reader.buffer_bytes)] if allowed == IPC_THEN_TCP else []
-        return [IpcTransport(driver, ring, pools), *fallbacks]
+        fallbacks = (
+            [TcpTransport(reader.buffers, reader.buffer_bytes)] if config.order == IPC_THEN_TCP else []
+        )
+        return Offer([IpcTransport(driver, ring, pools), *fallbacks], {})
 
     driver = Driver()
     monkeypatch.setattr(connector_worker, "open_transports", open_transports)

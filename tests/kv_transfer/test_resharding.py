@@ -63,7 +63,7 @@ def check_a_drawn_pair(team, folder, seed, max_ranks, **options):
     spare = min(set(range(1, NUM_PAGES)) - set(into))
 
     def received():
-        return sum(metric("bytes_total", route=route, direction="in") for route in ("tcp", "ipc"))
+        return sum(metric("bytes_total", route=route, direction="in") for route in ("tcp", "ipc", "nixl"))
 
     before = received()
     sources = puller.load([*keys, *make_keys(1, start=99)], [*into, spare], holder.address)

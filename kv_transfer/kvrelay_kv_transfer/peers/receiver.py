@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import CacheLayout, PageId
@@ -82,6 +83,13 @@ class TransferRequest:
     on_arrival: Callable[[Sequence[int]], None]
 
 
+class _Arriving(NamedTuple):
+    announced: PageBatch
+    batch: RecordBatch
+    pages: list[PageId]
+    buffer: contextlib.AbstractContextManager[Tensor]
+
+
 class PullConnection:
     """A connection to one rank of a peer, over one transport. Close it after any exception."""
 
@@ -136,14 +144,26 @@ class PullConnection:
         outstanding = dict(enumerate(wanted))
         # These count only once the sender confirms that it kept them in place.
         taken: deque[tuple[RecordBatch, Sequence[int] | None]] = deque()
-        while not isinstance(message := self._channel.receive(), PullEnd):
+        arriving: deque[_Arriving] = deque()
+        while True:
+            # One batch is read while the one before it is scattered, if it has been announced by then.
+            if len(arriving) > 1 or (arriving and not self._channel.wait_readable(0)):
+                taken.append((arriving[0].batch, self._scatter(request, arriving.popleft())))
+                continue
+            if isinstance(message := self._channel.receive(), PullEnd) and not arriving:
+                break
             if isinstance(message, ReadGrant):
                 batch, pages = self._claim(message.positions, request.into, outstanding)
                 taken.append((batch, self._take(request, message, batch, pages)))
                 continue
             if isinstance(message, PageBatch):
                 batch, pages = self._claim(message.positions, request.into, outstanding)
-                intact = self._scatter(request, message, batch, pages)
+                arriving.append(
+                    _Arriving(message, batch, pages, self._receiver.receive(message, batch.size_bytes))
+                )
+                if self._receiver.reads_ahead:
+                    continue
+                intact = self._scatter(request, arriving.pop())
             elif isinstance(message, ReadValid) and taken:
                 batch, intact = taken.popleft()
             else:
@@ -163,11 +183,10 @@ class PullConnection:
             keys = keys[head:]
         self._channel.send(Pull(keys))
 
-    def _scatter(
-        self, request: TransferRequest, announced: PageBatch, batch: RecordBatch, pages: list[PageId]
-    ) -> Sequence[int] | None:
+    def _scatter(self, request: TransferRequest, arriving: _Arriving) -> Sequence[int] | None:
         """Receive a batch into the pool. Returns the intact positions, or None if the job was cancelled."""
-        with self._receiver.receive(announced, batch.size_bytes) as buffer:
+        announced, batch, pages, received = arriving
+        with received as buffer:
             request.job.advance()
             with contextlib.suppress(CopyCancelledError), request.job.using_pages():
                 checksums = self._mover.scatter(pages, batch.records(buffer), range(len(pages)))

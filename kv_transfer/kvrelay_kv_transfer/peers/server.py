@@ -101,6 +101,7 @@ class KVSender:
             self.channel.send(ReadValid())
         for answer, batch in staged:
             self.sender.send(partial(self._fill, answer, batch, sizes))
+        self.sender.flush()
         metrics.record_copy(self.route, "out", sum(sizes), time.monotonic() - started_s)
         self.channel.send(PullEnd())
 

@@ -1,4 +1,4 @@
-"""The interface of a transport, and the staging memory that the GPU transports share."""
+"""The interface of a transport, and the staging memory that a transport's connections share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -30,6 +30,9 @@ class TransportSender(Protocol):
 
     def send(self, fill: Fill) -> None: ...
 
+    def flush(self) -> None:
+        """Wait until the puller has taken every batch."""
+
     def close(self) -> None: ...
 
 
@@ -39,6 +42,13 @@ class TransportReceiver(Protocol):
     @property
     def remote_pools(self) -> Sequence[Tensor]:
         """The sender's pools, mapped until `close`; or none."""
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether `receive` starts to read at once, so that the next may start before this is entered.
+
+        Such a batch counts only once its `ReadValid` has come.
+        """
 
     def receive(self, announced: PageBatch, size_bytes: int) -> AbstractContextManager[Tensor]:
         """A flat buffer that starts with the batch. It is outside the pool, so late bytes harm nothing."""
@@ -73,14 +83,22 @@ class Transport(Protocol):
 
 
 class StagingRing:
-    """Device memory that batches pass through, in slots that all of a rank's connections share."""
+    """Memory that batches pass through, in slots that all of a rank's connections share."""
 
     def __init__(self, memory: Tensor, min_slot_bytes: int) -> None:
         self.memory = memory
-        self.slot_bytes = -(-min_slot_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        self.slot_bytes = _aligned(min_slot_bytes)
         self._free: SimpleQueue[Tensor] = SimpleQueue()
         for end in range(self.slot_bytes, len(memory) + 1, self.slot_bytes):
             self._free.put(memory[end - self.slot_bytes : end])
+
+    @classmethod
+    def of_slots(cls, allocate: Callable[[int], Tensor], count: int, min_slot_bytes: int) -> "StagingRing":
+        return cls(allocate(count * _aligned(min_slot_bytes)), min_slot_bytes)
+
+    @property
+    def num_free(self) -> int:
+        return self._free.qsize()
 
     @contextmanager
     def borrow(self, timeout_s: float) -> Iterator[Tensor]:
@@ -92,3 +110,7 @@ class StagingRing:
             yield slot
         finally:
             self._free.put(slot)
+
+
+def _aligned(size_bytes: int) -> int:
+    return -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES

@@ -71,7 +71,7 @@ class PageBatch:
 
     positions: Sequence[int]
     checksums: Sequence[int]
-    offset: int = 0  # where they lie in the sender's ring, for CUDA IPC
+    offset: int = 0  # where they lie in the sender's ring, for CUDA IPC and NIXL
 
 
 @dataclass(frozen=True, slots=True)

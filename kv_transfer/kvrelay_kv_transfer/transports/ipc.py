@@ -42,11 +42,16 @@ class _IpcSender:
                 self._channel.expect(ReadDone)
                 self._channel.send(ReadValid())
 
+    def flush(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
 
 class _IpcReceiver:
+    reads_ahead = False
+
     def __init__(
         self, channel: PeerChannel, ring: Tensor, pools: Sequence[Tensor], mappings: ExitStack
     ) -> None:

@@ -123,7 +123,7 @@ class Communicator:
 class _NcclEnd:
     """Either end of an NCCL connection."""
 
-    shares_pools = False
+    shares_pools = reads_ahead = False
     remote_pools = ()
 
     def __init__(
@@ -162,6 +162,9 @@ class _NcclEnd:
         with self._ring.borrow(self._channel.timeout_s) as buffer:
             self._transfer(buffer[:size_bytes], self._channel.timeout_s)
             yield buffer
+
+    def flush(self) -> None:
+        pass
 
     def close(self) -> None:
         self._bind_thread()

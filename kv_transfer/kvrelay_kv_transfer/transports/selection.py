@@ -1,44 +1,162 @@
-"""Works out which transports a worker can offer."""
+"""Works out which transports a worker can offer, and why not the others."""
 
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
+import torch
 from torch import Tensor
 
-from kvrelay_core.config import TransportName
+from kvrelay_core.config import TRANSPORTS, TransferConfig, TransportName
 from kvrelay_core.errors import StartupError
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
 from kvrelay_kv_transfer.tiers.reader import PageReader
-from kvrelay_kv_transfer.transports.base import StagingRing, Transport
+from kvrelay_kv_transfer.transports.base import StagingRing, Transport, TransportError
 from kvrelay_kv_transfer.transports.ipc import IpcTransport
 from kvrelay_kv_transfer.transports.nccl import Nccl, NcclTransport
+from kvrelay_kv_transfer.transports.nixl import NUM_INCOMING_SLOTS, NUM_OUTGOING_SLOTS, NixlTransport
+from kvrelay_kv_transfer.transports.nixl_agent import (
+    has_rdma,
+    load_nixl,
+    nixl_package,
+    ucx_has_tcp,
+    ucx_settings,
+)
 from kvrelay_kv_transfer.transports.tcp import TcpTransport
+from kvrelay_rpc.interfaces import interface_of
 
 logger = logging.getLogger(__name__)
 
-# Each ring has two slots, if its pages fit. They are large because every batch costs a round trip.
+# Each of these rings has two slots, if its pages fit. They are large because every batch costs a round trip.
 _OUTGOING_BYTES = 160 << 20
 _INCOMING_BYTES = 80 << 20
+# On a CPU a batch takes far longer than its messages, and small ones keep the three stages busy.
+_NIXL_SLOT_BYTES = {"cuda": 40 << 20, "cpu": 8 << 20}
+_MAX_NIXL_SLOT_BYTES = 80 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """What one rank can move KV by."""
+
+    transports: Sequence[Transport]  # in the order tried
+    missing: Mapping[TransportName, str]  # why it lacks each of the others
 
 
 def open_transports(
-    allowed: Sequence[TransportName], reader: PageReader, pools: Sequence[Tensor], driver: CudaDriver | None
-) -> list[Transport]:
-    available: list[Transport] = [TcpTransport(reader.buffers, reader.buffer_bytes)]
-    largest = max(reader.sizes.values())
-    if driver is not None and {"ipc", "nccl"} & set(allowed) and largest <= _OUTGOING_BYTES:
+    config: TransferConfig,
+    reader: PageReader,
+    pools: Sequence[Tensor],
+    driver: CudaDriver | None,
+    *,
+    host: str,
+    has_tls: bool,
+) -> Offer:
+    """`host` is the IP address that the rank listens on."""
+    maker = _TransportMaker(config, reader, pools, driver, host, has_tls)
+    makers: dict[TransportName, Callable[[], Transport]] = {
+        "ipc": maker.ipc,
+        "nixl": maker.nixl,
+        "nccl": maker.nccl,
+        "tcp": lambda: TcpTransport(reader.buffers, reader.buffer_bytes),
+    }
+    transports = []
+    missing = {name: "it is not in --kv-transports" for name in TRANSPORTS if name not in config.order}
+    for name in dict.fromkeys(config.order):
         try:
-            outgoing = StagingRing(driver.allocate(_OUTGOING_BYTES), max(_OUTGOING_BYTES // 2, largest))
-            available.append(IpcTransport(driver, outgoing, pools))
-            if "nccl" in allowed and largest <= _INCOMING_BYTES:
-                nccl = Nccl()
-                incoming = StagingRing(driver.allocate(_INCOMING_BYTES), max(_INCOMING_BYTES // 2, largest))
-                available.append(NcclTransport(nccl, driver, outgoing, incoming))
-        except (CudaError, OSError) as error:
-            logger.warning("KV can move only by %s: %s.", " or ".join(t.name for t in available), error)
-    chosen = [transport for name in allowed for transport in available if transport.name == name]
-    if not chosen:
-        raise StartupError(
-            f"KV cannot move by {' or '.join(allowed)} on this device with this model. Allow tcp as well."
+            transports.append(makers[name]())
+        except _UnsuitedError as reason:
+            missing[name] = str(reason)
+        except (CudaError, OSError, TransportError) as error:
+            missing[name] = f"it did not start ({error})"
+            logger.warning("KV cannot move by %s: %s.", name, missing[name])
+    reasons = "".join(f" Not {name}: {missing[name]}." for name in config.order if name in missing)
+    if not transports:
+        raise StartupError(f"KV cannot move by {' or '.join(config.order)}.{reasons} Allow tcp as well.")
+    logger.info("KV can move by %s.%s", ", ".join(each.name for each in transports), reasons)
+    return Offer(transports, missing)
+
+
+class _UnsuitedError(Exception):
+    """A transport does not suit this worker, though nothing is broken."""
+
+
+@dataclass
+class _TransportMaker:
+    config: TransferConfig
+    reader: PageReader
+    pools: Sequence[Tensor]
+    driver: CudaDriver | None
+    host: str
+    has_tls: bool
+
+    def ipc(self) -> Transport:
+        driver = self._gpu()
+        return IpcTransport(driver, self._outgoing, self.pools)
+
+    def nccl(self) -> Transport:
+        driver = self._gpu()
+        if self.config.why_not_nccl:
+            raise _UnsuitedError(self.config.why_not_nccl)
+        slot_bytes = self._slot_bytes(_INCOMING_BYTES // 2, _INCOMING_BYTES)
+        return NcclTransport(
+            Nccl(), driver, self._outgoing, StagingRing(driver.allocate(_INCOMING_BYTES), slot_bytes)
         )
-    return chosen
+
+    def nixl(self) -> Transport:
+        is_named = bool(self.config.transports)
+        if not is_named and not has_rdma():
+            raise _UnsuitedError("this worker has no RDMA device")
+        if not is_named and self.has_tls:
+            raise _UnsuitedError("it cannot encrypt, so with --cluster-tls it is used only if named")
+        try:
+            load_nixl()
+        except ImportError as error:
+            wanted = "'kvrelay[nixl]'" if nixl_package() == "nixl-cu13" else f"'{nixl_package()}==1.5.*'"
+            if not is_named:
+                raise _UnsuitedError(f"it is not installed (pip install {wanted})") from None
+            raise StartupError(
+                f"--kv-transports names nixl, which cannot be imported ({error}). Run: pip install {wanted}."
+            ) from None
+        slot_bytes = self._slot_bytes(_NIXL_SLOT_BYTES[self.pools[0].device.type], _MAX_NIXL_SLOT_BYTES)
+        if self.has_tls:
+            logger.warning("NIXL cannot encrypt. It moves KV in the clear, despite --cluster-tls.")
+        outgoing, incoming = (
+            StagingRing.of_slots(self._allocate, count, slot_bytes)
+            for count in (NUM_OUTGOING_SLOTS, NUM_INCOMING_SLOTS)
+        )
+        bind_thread = self.driver.bind_thread if self.driver else lambda: None
+        return NixlTransport(outgoing, incoming, self._ucx_settings(), bind_thread)
+
+    def _ucx_settings(self) -> dict[str, str]:
+        settings = ucx_settings(interface_of(self.host), emulation="tcp" not in self.config.order)
+        if ucx_has_tcp():
+            logger.warning(
+                "UCX_TLS lets NIXL listen on TCP ports (%s). Whoever can connect to them can read and write "
+                "this worker's memory, and a peer that dies during a read can crash it. Leave out tcp there.",
+                os.environ.get("UCX_NET_DEVICES") or settings.get("NET_DEVICES", "all interfaces"),
+            )
+        return settings
+
+    @cached_property
+    def _outgoing(self) -> StagingRing:
+        """The ring that IPC and NCCL share."""
+        slot_bytes = self._slot_bytes(_OUTGOING_BYTES // 2, _OUTGOING_BYTES)
+        return StagingRing(self._allocate(_OUTGOING_BYTES), slot_bytes)
+
+    def _gpu(self) -> CudaDriver:
+        if self.driver is None:
+            raise _UnsuitedError("this worker has no GPU")
+        return self.driver
+
+    def _slot_bytes(self, usual_bytes: int, max_bytes: int) -> int:
+        if (largest := max(self.reader.sizes.values())) > max_bytes:
+            raise _UnsuitedError(f"this model has a page or snapshot of over {max_bytes >> 20} MiB")
+        return max(usual_bytes, largest)
+
+    def _allocate(self, size_bytes: int) -> Tensor:
+        if self.driver is not None:
+            return self.driver.allocate(size_bytes)
+        return torch.zeros(size_bytes, dtype=torch.uint8, device="cpu")

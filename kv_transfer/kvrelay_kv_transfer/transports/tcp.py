@@ -18,7 +18,7 @@ from kvrelay_kv_transfer.transports.frames import KVProtocolError, PageBatch
 class _TcpEnd:
     channel: PeerChannel
     buffers: ObjectPool[Tensor]
-    shares_pools = False
+    shares_pools = reads_ahead = False
     remote_pools = ()
 
     def send(self, fill: Fill) -> None:
@@ -35,6 +35,9 @@ class _TcpEnd:
                 raise KVProtocolError("a batch is too large")
             self.channel.receive_bytes(buffer.numpy().data[:size_bytes])
             yield buffer
+
+    def flush(self) -> None:
+        pass
 
     def close(self) -> None:
         pass

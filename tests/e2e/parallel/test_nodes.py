@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kvrelay_cli.supervisor.ports import http_status
-from kvrelay_worker.ranks.nccl import interface_of
+from kvrelay_rpc.interfaces import interface_of
 from testing.namespaces import two_hosts
 from testing.ranks import Nodes, counted, is_running, losing_a_rank
 from testing.servers import Cluster, serve, wait_until

@@ -55,7 +55,9 @@ def test_nccl_keeps_to_loopback_when_it_only_joins_the_ranks_of_one_machine(monk
 
 def test_kv_avoids_nccl_where_the_hosts_interface_is_unknown(monkeypatch):
     monkeypatch.setattr("kvrelay_worker.ranks.nccl.interface_of", lambda _: None)
-    assert configure_nccl(WorkerConfig(MODEL), RankInfo()).transfer.transports == ("ipc", "tcp")
+    transfer = configure_nccl(WorkerConfig(MODEL), RankInfo()).transfer
+    assert "cannot be kept to 127.0.0.1" in transfer.why_not_nccl
+    assert not transfer.transports  # so NIXL is still not taken for named
 
 
 @pytest.mark.parametrize(
@@ -72,16 +74,15 @@ def test_kv_avoids_nccl_where_the_hosts_interface_is_unknown(monkeypatch):
 )
 def test_kv_never_moves_over_nccl_beside_the_models_collectives(layout, asked, used):
     config = WorkerConfig(MODEL, EngineConfig(**layout), TransferConfig(transports=tuple(asked.split())))
-    assert configure_nccl(config, RankInfo()).transfer.transports == tuple(used.split())
+    transfer = configure_nccl(config, RankInfo()).transfer
+    assert [name for name in transfer.order if name != "nccl" or not transfer.why_not_nccl] == used.split()
 
 
-@pytest.mark.parametrize(("asked", "level"), [("ipc nccl tcp", "INFO"), ("nccl tcp", "WARNING")])
-def test_rank_0_says_that_rdma_is_lost_and_warns_one_who_asked_for_nccl(caplog, asked, level):
+@pytest.mark.parametrize(("asked", "levels"), [("", []), ("nccl tcp", ["WARNING"])])
+def test_rank_0_warns_one_who_asked_for_nccl(caplog, asked, levels):
     transfer = TransferConfig(transports=tuple(asked.split()))
     config = WorkerConfig(MODEL, EngineConfig("cuda", tensor_parallel_size=2), transfer)
     with caplog.at_level("INFO"):
         for rank in range(2):
             configure_nccl(config, RankInfo(rank, 2))
-    [record] = caplog.records
-    assert record.levelname == level
-    assert "over TCP, without RDMA" in record.message
+    assert [record.levelname for record in caplog.records if "could deadlock" in record.message] == levels

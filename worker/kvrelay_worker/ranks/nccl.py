@@ -1,23 +1,19 @@
 """Decides which interface NCCL listens on, and whether KV may move over it."""
 
-import contextlib
-import fcntl
 import ipaddress
 import logging
 import os
 import socket
-import struct
 from dataclasses import replace
-from pathlib import Path
 
-from kvrelay_core.config import TransferConfig, WorkerConfig
+from kvrelay_core.config import WorkerConfig
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.hardware import wants_gpu
+from kvrelay_rpc.interfaces import interface_of
 
 logger = logging.getLogger(__name__)
 
 _INTERFACE = "NCCL_SOCKET_IFNAME"
-_SIOCGIFADDR = 0x8915
 
 
 def configure_nccl(config: WorkerConfig, rank_info: RankInfo) -> WorkerConfig:
@@ -26,7 +22,7 @@ def configure_nccl(config: WorkerConfig, rank_info: RankInfo) -> WorkerConfig:
     Left alone, NCCL listens on the first interface that is not loopback. The choice holds for the whole
     process, and so for the model's collectives and for KV alike.
     """
-    engine, transports = config.engine, config.transfer.transports
+    engine, transports = config.engine, config.transfer.order
     # Two communicators on one card can deadlock unless all ranks launch them in one order, and pulls come
     # at any time. IPC and TCP have no kernel that waits for a peer, so they need no order.
     has_collectives = engine.num_ranks > engine.data_parallel_size or (
@@ -44,16 +40,16 @@ def configure_nccl(config: WorkerConfig, rank_info: RankInfo) -> WorkerConfig:
             carries_kv = False
     if carries_kv or "nccl" not in transports:
         return config
-    if rank_info.rank == 0 and wants_gpu(engine.device):
-        logger.log(
-            logging.INFO if transports == TransferConfig().transports else logging.WARNING,
-            "KV will not move over NCCL, because %s. Between machines it moves over TCP, without RDMA.",
-            "that could deadlock with the model's collectives"
-            if has_collectives
-            else f"NCCL cannot be kept to {host} unless {_INTERFACE} is set",
-        )
-    others = dict.fromkeys(name for name in (*transports, "tcp") if name != "nccl")
-    return replace(config, transfer=replace(config.transfer, transports=tuple(others)))
+    reason = (
+        "it could deadlock with the model's collectives"
+        if has_collectives
+        else f"it cannot be kept to {host} unless {_INTERFACE} is set"
+    )
+    if named := config.transfer.transports:
+        named = tuple(dict.fromkeys((*named, "tcp")))
+        if rank_info.rank == 0 and wants_gpu(engine.device):
+            logger.warning("KV will not move over NCCL, because %s. Only NIXL can give it RDMA.", reason)
+    return replace(config, transfer=replace(config.transfer, transports=named, why_not_nccl=reason))
 
 
 def _resolve(host: str) -> tuple[bool, str | None]:
@@ -65,18 +61,3 @@ def _resolve(host: str) -> tuple[bool, str | None]:
         )
     except OSError:
         return False, None
-
-
-def interface_of(address: str) -> str | None:
-    ip = ipaddress.ip_address(address)
-    if ip.is_loopback:
-        return "lo"
-    if ip.version == 6:
-        rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
-        return next((row[-1] for row in rows if row[0] == ip.packed.hex()), None)
-    with socket.socket() as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # it has no address
-                if fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24] == ip.packed:
-                    return name
-    return None

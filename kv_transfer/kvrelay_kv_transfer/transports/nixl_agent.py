@@ -1,0 +1,148 @@
+"""A NIXL agent on the UCX backend, and the settings that bound what it exposes.
+
+It uses NIXL's bindings and not the Python class above them, whose progress thread spins a core and whose
+descriptors travel as pickles.
+"""
+
+import importlib.util
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvrelay_kv_transfer.transports.base import TransportError
+
+_PROGRESS_EVERY_US = 10_000  # besides whenever UCX has an event, which it can fail to signal
+_RDMA_DEVICES = Path("/dev/infiniband")
+
+
+class Region(NamedTuple):
+    """Memory that an agent has registered."""
+
+    address: int
+    size_bytes: int
+    gpu: int  # -1 for host memory
+
+    @classmethod
+    def of(cls, memory: Tensor) -> "Region":
+        return cls(memory.data_ptr(), memory.nbytes, memory.get_device())
+
+
+def nixl_package() -> str:
+    """The build of NIXL for this torch. Any build works without a GPU."""
+    return "nixl-cu12" if (torch.version.cuda or "").startswith("12.") else "nixl-cu13"
+
+
+@cache
+def load_nixl() -> ModuleType:
+    """NIXL's bindings. Raises ImportError."""
+    os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # or UCX takes over SIGHUP
+    module = nixl_package().replace("-", "_")
+    if torch.version.cuda is None and importlib.util.find_spec(module) is None:
+        module = "nixl_cu12"
+    return importlib.import_module(f"{module}._bindings")
+
+
+def has_rdma() -> bool:
+    return any(_RDMA_DEVICES.glob("uverbs*"))
+
+
+def ucx_has_tcp() -> bool:
+    """Whether the operator's `UCX_TLS` lets UCX use TCP, which it otherwise never does."""
+    listed = os.environ.get("UCX_TLS", "^tcp")
+    return listed.startswith("^") == {"tcp", "all"}.isdisjoint(listed.removeprefix("^").split(","))
+
+
+def ucx_settings(interface: str | None, *, emulation: bool) -> dict[str, str]:
+    """Settings for an agent. A `UCX_` variable in the environment overrides each.
+
+    Over TCP, UCX emulates reads: it serves any address in the process to whoever connects, and aborts the
+    process if a reader leaves at the wrong moment. Without `emulation`, a pair that has no true one-sided
+    path fails to connect.
+    """
+    settings = {
+        "TLS": "^tcp",
+        "PROTO_EMULATION_ENABLE": "y" if emulation or ucx_has_tcp() else "n",
+        "MM_ERROR_HANDLING": "y",  # lets shared memory carry the set-up within a machine, in place of TCP
+        "CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # even without NVLink
+    }
+    if ucx_has_tcp() and interface and not has_rdma():  # the list would leave out the RDMA devices
+        settings["NET_DEVICES"] = interface
+    return settings
+
+
+class NixlAgent:
+    """An agent with one registered region. Not thread-safe. Its methods raise TransportError.
+
+    One that `serves` has a thread that answers peers. Any other moves only while it is polled.
+    """
+
+    def __init__(self, memory: Tensor, settings: Mapping[str, str], *, serves: bool) -> None:
+        self._nixl = nixl = load_nixl()
+        self.region = Region.of(memory)
+        self._memory = memory  # it must outlive its registration
+        self._requests: set[int] = set()
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = serves, _PROGRESS_EVERY_US
+        config.useListenThread = False  # metadata travels on our own connections, once the secret is proved
+        engine_config = ",".join(f"{name}={value}" for name, value in settings.items())
+        with _translating_errors():
+            self._agent = nixl.nixlAgent(f"kvrelay-{uuid.uuid4().hex}", config)
+            self._agent.createBackend("UCX", {"engine_config": engine_config})
+            kind, place = self._describe(self.region)
+            self._agent.registerMem(nixl.nixlRegDList(kind, [(*place, "")]))
+            self.metadata: bytes = self._agent.getLocalMD()
+
+    def connect(self, metadata: bytes) -> bytes:
+        """Returns the name of the agent that the metadata describes."""
+        with _translating_errors():
+            return self._agent.loadRemoteMD(metadata)
+
+    def start_read(self, peer: bytes, source: Region, target: Region) -> int:
+        nixl = self._nixl
+        with _translating_errors():
+            local, remote = (
+                nixl.nixlXferDList(kind, [place]) for kind, place in map(self._describe, (target, source))
+            )
+            request: int = self._agent.createXferReq(nixl.NIXL_READ, local, remote, peer)
+            self._requests.add(request)
+            self._agent.postXferReq(request)
+        return request
+
+    def has_ended(self, request: int) -> bool:
+        """Poll a read. Once this is true, the request is gone."""
+        with _translating_errors():
+            if self._agent.getXferStatus(request) == self._nixl.NIXL_IN_PROG:
+                return False
+            self._requests.remove(request)
+            self._agent.releaseXferReq(request)
+        return True
+
+    def close(self) -> None:
+        """Destroy the agent, which is the only way to stop a read: one that is released goes on writing."""
+        for request in self._requests:
+            with suppress(Exception):
+                self._agent.releaseXferReq(request)
+        self._agent = None
+        if self._requests and self._memory.is_cuda:
+            torch.cuda.synchronize(self._memory.device)  # UCX may have queued a copy
+        self._requests.clear()
+
+    def _describe(self, region: Region) -> tuple[object, tuple[int, int, int]]:
+        kind = self._nixl.DRAM_SEG if region.gpu < 0 else self._nixl.VRAM_SEG
+        return kind, (region.address, region.size_bytes, max(region.gpu, 0))
+
+
+@contextmanager
+def _translating_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's have no base class of their own
+        raise TransportError(f"NIXL reports {error}") from None
