@@ -46,10 +46,18 @@ clusterSecret:
   key: secret-1  # presented and accepted
   acceptedKey: ""  # also accepted
 
-# An existing Secret with ca.crt, tls.crt and tls.key turns on mTLS between pods.
-# The certificate needs the DNS name kvrelay, and both server and client usage.
+# Mutual TLS between pods. Either of the first two turns it on.
 clusterTls:
+  # A Secret with ca.crt, tls.crt and tls.key, for the DNS name kvrelay and both server and client usage.
   existingSecret: ""
+  certManager:
+    enabled: false
+    # Such as {kind: ClusterIssuer, name: internal}. Default: the release gets an authority of its own.
+    issuerRef: {}
+  # A running fleet switches in three upgrades: accept, then prefer, then require.
+  mode: require
+  # Allows an upgrade that skips one of those, and so breaks the requests that are open.
+  skipSteps: false
 
 ipFamily: IPv4  # or IPv6
 logFormat: json  # or text
@@ -90,7 +98,7 @@ router:
     scaleDownSeconds: 300
     cpuUtilization: 40  # percent of the request; the event loop can use only one core
 
-# For every worker. `prefill`, `decode` and `colocated` may each override any of it.
+# For every worker. `prefill`, `decode`, `colocated` and `combined` may each override any of it.
 workers:
   replicas: 1
   gpus: 1  # in each pod; 0 runs on the CPU. Share them out under `options`, as in {tensor-parallel-size: 8}
@@ -103,6 +111,9 @@ workers:
   resources:
     requests: {cpu: "4", memory: 32Gi}
     limits: {memory: 32Gi}
+  # A second process in each pod, which takes over the weights and the KV if the worker dies or hangs.
+  # Add about 1.5 GiB for each rank to the memory above.
+  standby: false
   # Sequences move to a peer at once. With no peer, they have this long to finish where they are.
   drainSeconds: 300
   # To download the model, load it and compile.
@@ -150,6 +161,14 @@ decode:
 colocated:
   enabled: false
   autoscaling: {waitingTokens: 8192, queuedRequests: 4, kvUsage: 0.75}
+
+# Prefill and decode workers in one container, where they see each other's GPUs and hand off over NVLink.
+# It replaces `prefill` and `decode`. `gpus` and `resources` are the whole pod's, and `options` each worker's.
+combined:
+  enabled: false
+  prefillWorkers: 1
+  decodeWorkers: 1
+  autoscaling: {queuedRequests: 4}
 
 podSecurityContext:
   runAsNonRoot: true
@@ -202,6 +221,14 @@ httpRoute:
   parentRefs: []
   hostnames: []
   paths: [/v1]
+  # Lifts the gateway's limit on a request's time. Turn it off for one that lacks the field, as GKE's does.
+  timeouts: true
+
+# An InferencePool of the routers, for a gateway with the Gateway API's inference extension. httpRoute then leads to it.
+inferencePool:
+  enabled: false
+  # The Service of your endpoint picker. Any router can serve any request, so by default its failure stops nothing.
+  endpointPicker: {name: "", port: 9002, failureMode: FailOpen}
 
 monitoring:
   # For the Prometheus Operator. It often selects these objects by a label.

@@ -14,8 +14,10 @@ DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
 KVDTypeName = Literal["auto", "fp8"]
 LogFormat = Literal["text", "json"]
 ModelImplName = Literal["auto", "kvrelay", "transformers"]
+RolesMode = Literal["fixed", "auto"]
 RoutingName = Literal["cost", "least-loaded", "round-robin"]
-TransportName = Literal["ipc", "nccl", "tcp"]
+TransportName = Literal["ipc", "nixl", "nccl", "tcp"]
+TRANSPORTS: tuple[TransportName, ...] = ("ipc", "nixl", "nccl", "tcp")  # the fastest first
 
 MAX_PAGE_SIZE = 256
 MAX_DRAFTS = 7  # of a sequence, in one step
@@ -159,10 +161,16 @@ class TransferConfig:
     cpu_cache_bytes: int | None = None  # None: chosen from the machine's memory; 0: no CPU tier
     disk_cache: Path | None = None
     disk_cache_bytes: int = 64 << 30
-    transports: tuple[TransportName, ...] = ("ipc", "nccl", "tcp")  # tried in this order
+    transports: tuple[TransportName, ...] = ()  # those that the operator has named
+    why_not_nccl: str = ""  # if the worker has ruled it out
     checksums: bool = True
     timeout_s: float = 5.0  # a copy that makes no progress for this long has failed
     lease_s: float = 30.0
+
+    @property
+    def order(self) -> tuple[TransportName, ...]:
+        """The transports to try."""
+        return self.transports or TRANSPORTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,6 +195,7 @@ class WorkerConfig:
     log_format: LogFormat = "text"
     otlp_traces_endpoint: str | None = None
     drain_timeout_s: float = 25.0
+    roles: RolesMode = "auto"  # whether routers may change its role
     standby: bool = False
 
     @property
@@ -247,6 +256,9 @@ class RouterConfig:
     max_open_sequences: int = 32768  # waiting or running; past this, new requests get a 429
     max_queue_s: float | None = None  # once requests wait longer to be begun, new ones get a 429
     routing: RoutingName = "cost"
+    roles: RolesMode = "fixed"
+    slo_ttft_ms: float = 2000.0
+    slo_tpot_ms: float = 100.0
     skip_prefill_below: int = 0  # a decode worker that lacks fewer of a prompt's tokens may compute them
     slow_client_timeout_s: float = 300.0  # a client that sends or reads nothing for this long is dropped
     cluster_secret: str = field(default="", repr=False)

@@ -62,11 +62,39 @@ kind: Deployment
 {{- .Values.clusterSecret.existingSecret | default (printf "%s-cluster" (include "kvrelay.fullname" .)) -}}
 {{- end }}
 
+{{/* Nothing, without mutual TLS. */}}
+{{- define "kvrelay.tlsSecret" -}}
+{{- $tls := .Values.clusterTls -}}
+{{- if ($tls.certManager).enabled }}{{ include "kvrelay.fullname" . }}-tls{{ else }}{{ $tls.existingSecret }}{{ end -}}
+{{- end }}
+
+{{- define "kvrelay.tlsMode" -}}
+{{- if include "kvrelay.tlsSecret" . }}{{ .Values.clusterTls.mode | default "require" }}{{ else }}off{{ end -}}
+{{- end }}
+
 {{/* YAML that maps each worker role in use to its values, merged over `workers`. */}}
 {{- define "kvrelay.workerRoles" -}}
 {{- $roles := dict -}}
-{{- range ternary (list "colocated") (list "prefill" "decode") .Values.colocated.enabled -}}
+{{- $names := list "prefill" "decode" -}}
+{{- if and .Values.colocated.enabled (.Values.combined).enabled -}}
+{{- fail "colocated and combined are two layouts. Enable one of them." -}}
+{{- else if .Values.colocated.enabled -}}
+{{- $names = list "colocated" -}}
+{{- else if (.Values.combined).enabled -}}
+{{- $names = list "combined" -}}
+{{- end -}}
+{{- range $names -}}
 {{- $_ := set $roles . (mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values .))) -}}
 {{- end -}}
 {{- toYaml $roles -}}
+{{- end }}
+
+{{/* A pod's workers count their ports up from 50061 for gRPC, and from 9400 for metrics. */}}
+{{- define "kvrelay.workersPerPod" -}}
+{{- if (.Values.combined).enabled }}{{ add .Values.combined.prefillWorkers .Values.combined.decodeWorkers }}{{ else }}1{{ end -}}
+{{- end }}
+
+{{/* Takes the index of a worker in its pod, and gives what follows "grpc" or "metrics" in its ports' names. */}}
+{{- define "kvrelay.portSuffix" -}}
+{{- if . }}-{{ . }}{{ end -}}
 {{- end }}

@@ -68,8 +68,10 @@ class ConnectorWorker:
             HostMemory(layout, shared.num_slots, driver, kept) if any(shared.num_slots.values()) else None
         )
         reader = PageReader(mover, sizes, memory, folder)
+        host, has_tls = listener.getsockname()[0], credentials.tls is not None
         region = kept.gpu_regions.get(CACHE_REGION) if kept else None
-        transports = open_transports(config.transports, reader, pools, driver, region)
+        offer = open_transports(config, reader, pools, driver, host=host, has_tls=has_tls, region=region)
+        transports = offer.transports
         settings = {"--block-size": str(layout.page_size), "the model's fingerprint": shared.fingerprint}
         identity, timeout_s = PeerIdentity({**shared.pairing, **settings}, credentials), config.timeout_s
         self.host = HostCopier(memory, mover, layout, wake) if memory else None

@@ -9,6 +9,8 @@ from collections.abc import Container, Sequence
 from functools import partial
 from typing import cast
 
+import grpc
+
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.engine_core import EngineCore
 from kvrelay_core.kv_cache.layout import MAIN_TABLE, PageId
@@ -19,18 +21,21 @@ from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_protos import worker_pb2 as pb
+from kvrelay_protos.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.framing import GRAMMAR_SLOTS
 from kvrelay_rpc.server import RpcServer, start_server
 from kvrelay_rpc.wire import PROTOCOL_VERSION
+from kvrelay_worker import weights_service
 from kvrelay_worker.cache_reports import CacheReporter
 from kvrelay_worker.identity import fingerprint_of, pairing_settings
 from kvrelay_worker.intake import Intake
 from kvrelay_worker.loop import StepCounts, StepLoop
 from kvrelay_worker.monitor import Monitor
 from kvrelay_worker.ranks.leader import LeaderRank
+from kvrelay_worker.roles.keeper import RoleKeeper
 from kvrelay_worker.rule_masks import RuleMasks
 from kvrelay_worker.server.metrics import export_status
 from kvrelay_worker.server.probes import Health, Phase
@@ -111,8 +116,11 @@ class Worker:
         self._intake = Intake(core, structured_output, rules, engine.vocab_size, wake, self._publish, spans)
         self._counts = StepCounts(engine.padding, engine.eager_steps)
         executors = leader.executors(engine.executor) if leader else [engine.executor]
-        self._loop = StepLoop(config.engine, core, executors, structured_output, rules, self._counts, wake)
-        self._monitor = Monitor(core, self._loop, self._sessions, wake, health, self._tier_usage)
+        self._roles = roles = RoleKeeper(core, policies, is_fixed=config.roles == "fixed")
+        self._loop = StepLoop(
+            config.engine, core, executors, structured_output, rules, self._counts, roles.times, wake
+        )
+        self._monitor = Monitor(core, self._loop, self._sessions, roles, wake, health, self._tier_usage)
 
     async def serve(self, drain: asyncio.Event) -> None:
         """Returns once drained. Raises if the engine fails."""
@@ -216,14 +224,21 @@ class Worker:
             core=self._core,
             intake=self._intake,
             sessions=self._sessions,
+            roles=self._roles,
             info=self._info(),
             status=self._monitor.status,
             wake=self._wake,
             drain=drain,
         )
-        # The generated type knows only servicers that yield, and this one writes.
-        register = partial(add_WorkerServiceServicer_to_server, cast(WorkerServiceServicer, servicer))
-        server = await start_server(config.host, config.port, register, [SERVICE_NAME], self._credentials)
+        weights = weights_service.WeightsServicer(config.model.folder, self._engine.weights_digest, drain)
+
+        def register(server: grpc.aio.Server) -> None:
+            # The generated type knows only servicers that yield, and this one writes.
+            add_WorkerServiceServicer_to_server(cast(WorkerServiceServicer, servicer), server)
+            add_WeightsServiceServicer_to_server(weights, server)
+
+        names = [SERVICE_NAME, weights_service.SERVICE_NAME]
+        server = await start_server(config.host, config.port, register, names, self._credentials)
         await server.set_serving(True)
         self._enter("serving")
         address = join_address(config.host, server.port)

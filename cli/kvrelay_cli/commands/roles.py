@@ -4,7 +4,9 @@ import gc
 import logging
 import os
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from kvrelay_cli.hub.resolve import resolve_head, resolve_model
 from kvrelay_cli.options.parallelism import check_nodes, engine_config
@@ -35,8 +37,17 @@ def build_router_config(settings: Settings, model: ModelSource) -> RouterConfig:
     name, *aliases = settings.get("served-model-name", [model.name])
     tls = settings.build(ClientTlsConfig) if settings.get("ssl-certfile") else None
     return settings.build(
-        RouterConfig, model=model, served_model_name=name, model_aliases=tuple(aliases), tls=tls
+        RouterConfig,
+        model=_identified(model, settings),
+        served_model_name=name,
+        model_aliases=tuple(aliases),
+        tls=tls,
     )
+
+
+def _identified(model: ModelSource, settings: Settings) -> ModelSource:
+    origin = str(model.folder) if Path(model.name).expanduser().is_dir() else model.name
+    return replace(model, origin=origin, version=settings.get("model-version", ""))
 
 
 def worker_config(role: str, settings: Settings) -> WorkerConfig:
@@ -44,7 +55,7 @@ def worker_config(role: str, settings: Settings) -> WorkerConfig:
     check_nodes(settings.build(WorkerConfig, model=None, engine=engine))
     if engine.device == "cuda" or (engine.device == "auto" and find_hardware("auto").gpus):
         check_compiler()
-    model = resolve_model(settings, weights=True, roles=[role])
+    model = _identified(resolve_model(settings, weights=True, roles=[role]), settings)
     return settings.build(
         WorkerConfig,
         model=replace(model, name=settings.get("served-model-name", [model.name])[0]),
@@ -54,19 +65,20 @@ def worker_config(role: str, settings: Settings) -> WorkerConfig:
     )
 
 
-def run_router(settings: Settings) -> None:
-    _let_sigterm_end_start_up()
-    check_perimeter(settings)
-    config = router_config(settings)
+def run_router(shared: Settings, models: Sequence[Settings]) -> None:
+    let_sigterm_end_start_up()
+    check_perimeter(shared)
+    configs = [router_config(settings) for settings in models]
     from kvrelay_router.main import run
 
-    run(config)
+    run(configs)
 
 
-def run_worker(role: str, settings: Settings) -> None:
+def run_worker(role: str, _: Settings, models: Sequence[Settings]) -> None:
     from kvrelay_worker.server.probes import Probes
 
-    _let_sigterm_end_start_up()
+    [settings] = models
+    let_sigterm_end_start_up()
     check_perimeter(settings)
     host = settings.build(WorkerConfig, model=None).host
     probes = Probes(host, settings.get("metrics-port"), settings.get("metrics-key", ""))
@@ -89,7 +101,7 @@ def run_worker(role: str, settings: Settings) -> None:
         process.run_worker(config, [PrefillPolicy(), DecodePolicy()], probes)
 
 
-def _let_sigterm_end_start_up() -> None:
+def let_sigterm_end_start_up() -> None:
     """Exits on SIGTERM until the drain takes over. A container's PID 1 ignores unhandled signals."""
     if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

@@ -17,9 +17,9 @@ WORKER_PORTS = {
 }
 ROUTER = frozenset({"serve", "router"})
 WORKER_ROLES = frozenset(WORKER_PORTS)
-WORKERS = WORKER_ROLES | {"serve"}
+SUPERVISORS = frozenset({"serve", "workers"})
+WORKERS = WORKER_ROLES | SUPERVISORS
 ALL = ROUTER | WORKERS
-SERVE = frozenset({"serve"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ def _switch(name: str, help: str, commands: frozenset[str], field: str = "") -> 
 
 
 def _prefill_form(option: Option) -> Option:
-    commands = frozenset({"serve", "prefill"})
+    commands = SUPERVISORS | {"prefill"}
     help = f"--{option.name}, for prefill workers."
     return replace(option, name=f"prefill-{option.name}", help=help, commands=commands, field="")
 
@@ -95,17 +95,33 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "Keep downloads here. Default: the Hugging Face cache, under HF_HOME.", ALL),
         Option("hf-token", values.secret, "TOKEN", "For gated and private models. Default: HF_TOKEN.", ALL,
                secret=True),
+        Option("weights-from", values.several(values.address), "HOST:PORT,...",
+               "Workers' gRPC addresses, or DNS names for them. Weights that the cache lacks come from one "
+               "of them, if that is faster than Hugging Face.", WORKERS, repeatable=True),
         Option("served-model-name", values.words, "NAME ...",
                "The names that requests may give. Replies and logs have the first. Default: MODEL as typed.",
                ALL, takes_words=True),
         Option("max-model-len", values.count_or_auto, "COUNT",
                "The most tokens in a prompt and its output. Default: the model's.", ALL),
     ),
+    "Several models": (
+        Option("models", values.model_list, "JSON",
+               "A list with each model's own options, and its `model`. On the command line, --for MODEL does "
+               "the same for the flags that follow it.", ALL),
+        Option("model-version", values.version, "WORD",
+               "Tells apart the models that share a name. Routers and workers need the same.", ALL),
+        Option("traffic-weight", values.number, "NUMBER",
+               "This version's share of its name's conversations, against the others' weights.", ROUTER),
+        Option("traffic-weights", values.path, "FILE",
+               "Lines of `NAME@VERSION: WEIGHT`, which go before --traffic-weight. It is reread when it "
+               "changes.", ROUTER),
+    ),
     "Network": (
         Option("host", values.host, "HOST", "Where to listen. Default: 127.0.0.1.", ALL),
         Option("port", values.port, "PORT",
                "The HTTP port (8000), or a worker's gRPC port "
-               f"({', '.join(f'{role} {port}' for role, port in WORKER_PORTS.items())}).", ALL),
+               f"({', '.join(f'{role} {port}' for role, port in WORKER_PORTS.items())}). "
+               "`kvrelay workers` counts up from it, or from prefill's.", ALL),
         Option("grpc-port", values.port, "PORT", "The port for the SDK. Default: 50051.", ROUTER),
         Option("root-path", values.url_prefix, "PATH",
                "Also serve every route under this prefix, for a proxy that routes by path.", ROUTER),
@@ -120,8 +136,9 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("ssl-ciphers", values.word, "LIST", "OpenSSL's list of ciphers, for HTTP over TLS 1.2.",
                ROUTER),
         Option("probe-port", values.port, "PORT",
-               "Also serve /health and /live here without TLS, for probes that have no certificate.",
-               frozenset({"router"})),
+               "Also serve /health and /live here without TLS, for probes that have no certificate. "
+               "`kvrelay workers` serves /ready and /live here, for all its workers.",
+               frozenset({"router", "workers"})),
         Option("workers", values.several(values.address), "HOST:PORT,...",
                "The gRPC addresses of the workers of both roles.", frozenset({"router"}),
                aliases=("worker",), repeatable=True),
@@ -133,10 +150,11 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("advertised-kv-address", values.address, "HOST:PORT",
                "Where peers reach the KV port, if not on the host that the router dials.", WORKER_ROLES),
         Option("metrics-port", values.port, "PORT",
-               "Serve this worker's /metrics, /ready and /live here.", WORKER_ROLES),
+               "Serve this worker's /metrics, /ready and /live here. `kvrelay workers` counts up from it.",
+               WORKER_ROLES | {"workers"}),
         Option("metrics-key", values.secret, "KEY",
                "The bearer token for this worker's /metrics. Without one, that is open to loopback only.",
-               WORKER_ROLES, secret=True),
+               WORKER_ROLES | {"workers"}, secret=True),
         Option("cluster-secret", values.secret, "SECRET",
                "What routers and workers prove to each other. They need it with a --host beyond loopback. "
                "`serve` makes one up if it is unset.",
@@ -215,11 +233,22 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "A stored response expires this long after its conversation was last continued. "
                "Default: 86400.", ROUTER, "response_ttl_s"),
         Option("max-open-sequences", values.count, "COUNT",
-               "With this many waiting or running, new requests get a 429. Default: 32K.", ROUTER),
+               "With this many of a model waiting or running, its new requests get a 429. Default: 32K.",
+               ROUTER),
     ),
     "Routing": (
         Option("routing", values.choice("cost", "least-loaded", "round-robin"), "POLICY",
                "cost, least-loaded or round-robin. Only cost, the default, looks at caches.", ROUTER),
+        Option("roles", values.choice("fixed", "auto"), "MODE",
+               "With auto, routers change the workers' roles to follow the load, and send a prompt through "
+               "the prefill tier only if that costs less. A worker follows them unless it is given fixed. "
+               "Default: fixed.", ALL),
+        Option("slo-ttft", values.positive_number, "MS",
+               "The target for the time to the first token, for --roles auto. Default: 2000.", ROUTER,
+               "slo_ttft_ms"),
+        Option("slo-tpot", values.positive_number, "MS",
+               "The target for the time per output token, for --roles auto and the metrics that autoscaling "
+               "uses. Default: 100.", ROUTER, "slo_tpot_ms"),
         Option("skip-prefill-below", values.count, "COUNT",
                "A decode worker that lacks fewer tokens of a prompt may compute them. Default: off.", ROUTER),
         Option("max-queue-time", values.positive_seconds, "SECONDS",
@@ -227,9 +256,9 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "max_queue_s"),
     ),
     "Layout": (
-        Option("prefill", values.count, "N", "Prefill workers. Default: from the hardware.", SERVE),
-        Option("decode", values.count, "N", "Decode workers. Default: from the hardware.", SERVE),
-        _switch("colocate", "Both roles in one process per device. Default: on with one GPU.", SERVE),
+        Option("prefill", values.count, "N", "Prefill workers. Default: from the hardware.", SUPERVISORS),
+        Option("decode", values.count, "N", "Decode workers. Default: from the hardware.", SUPERVISORS),
+        _switch("colocate", "Both roles in one process per device. Default: on with one GPU.", SUPERVISORS),
         _switch("standby",
                 "Keep a second process ready to take over a worker's weights and KV if it dies. Default: on "
                 "where `serve` has a GPU worker with no peer.", WORKERS),
@@ -286,9 +315,10 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
         Option("disk-cache", values.path, "DIR", "Keep KV in this folder, which workers may share.", WORKERS),
         Option("disk-cache-size", values.positive_size, "SIZE",
                "The most that the folder holds. Default: 64GiB.", WORKERS, "disk_cache_bytes"),
-        Option("kv-transports", values.several(values.choice("ipc", "nccl", "tcp")), "NAME,...",
-               "How KV moves between workers, in the order tried. Default: ipc,nccl,tcp. A worker with "
-               "tensor, pipeline or expert parallelism uses tcp in place of nccl.", WORKERS,
+        Option("kv-transports", values.several(values.choice("ipc", "nixl", "nccl", "tcp")), "NAME,...",
+               "How KV moves between workers, in the order tried. Default: ipc,nixl,nccl,tcp, with nixl "
+               "only if it is installed, there is an RDMA device and there is no --cluster-tls. A worker "
+               "with tensor, pipeline or expert parallelism uses tcp in place of nccl.", WORKERS,
                "transports", repeatable=True),
         _switch("kv-checksums", "Check KV that has moved. Default: on.", WORKERS, "checksums"),
     ),
@@ -318,3 +348,10 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
 
 OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}
 NAMES = {alias: option.name for option in OPTIONS.values() for alias in (option.name, *option.aliases)}
+# What the models of one router or `serve` cannot each have for themselves.
+WHOLE_SERVER = frozenset(
+    {option.name for section in ("Network", "Observability") for option in SECTIONS[section]}
+    | {option.name for option in OPTIONS.values() if option.secret or option.name.startswith("response-")}
+    | {"models", "traffic-weights", "tenants", "allowed-origins", "allowed-hosts"}
+    | {"drain-timeout", "failure-timeout", "slow-client-timeout"}
+)

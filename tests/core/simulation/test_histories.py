@@ -9,6 +9,7 @@ from kvrelay_core.config import Speculation
 from kvrelay_core.kv_cache.keys import kind_of
 from kvrelay_core.kv_cache.kinds import FullAttentionManager, SlidingWindowManager
 from kvrelay_core.kv_cache.layout import pool_of
+from kvrelay_core.kv_cache.ledger import Ledger
 from kvrelay_core.kv_cache.manager import KVCacheManager
 from kvrelay_core.kv_cache.pool import PagePool
 from kvrelay_core.scheduler.scheduler import Scheduler
@@ -203,6 +204,7 @@ def _freeing_twice(forget):
         (CopyRunner, "cancel", _impatient_cancel, "was written while|stale KV was read"),
         (Speculation, "key_lookahead", lambda _: 0, "draft KV of another"),
         (Speculation, "spare_tokens", lambda _: property(lambda own: own.num_drafts), "past its pages"),
+        (Ledger, "erase", lambda _: lambda *_: None, "stale KV was read|draft KV of another"),
     ],
     ids=[
         "a failed load is trusted",
@@ -218,6 +220,7 @@ def _freeing_twice(forget):
         "late bytes land",
         "keys leave out the next token",
         "new drafts have no room",
+        "the ledger lists a reused page",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, plant, symptom):

@@ -2,10 +2,12 @@
 
 import signal
 
+import psutil
 import pytest
 
 from testing.certificates import issue, make_authority
-from testing.servers import ipv6_loopback
+from testing.kubernetes import CommandError
+from testing.servers import PATIENCE_S, ipv6_loopback, wait_until
 from tests.helm.deploy.release import NEEDS, Load, author, installed
 
 pytestmark = [NEEDS, pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -26,21 +28,24 @@ def assert_nothing_lost_or_mixed(load, oracles, names):
         pytest.param(["colocated.enabled=true"], id="colocated"),
     ],
 )
-def test_two_workers_a_role_roll_to_other_weights_and_back(tmp_path, models, oracles, layout):
-    with installed(tmp_path, models, "workers.replicas=2", *layout) as release, Load(release.node, 8) as load:
+def test_two_workers_a_role_roll_to_other_weights_and_back(tmp_path, image, models, oracles, layout):
+    with (
+        installed(tmp_path, image, models, "workers.replicas=2", *layout) as release,
+        Load(release.node, 8) as load,
+    ):
         for name in ("second", "first"):
             release.roll(f"model.name=/models/{name}")
             assert author(load.next_answer(), oracles) == name
     assert_nothing_lost_or_mixed(load, oracles, {"first", "second"})
 
 
-def test_the_secret_rotates_under_load_over_ipv6_and_mutual_tls(tmp_path, models, oracles):
+def test_the_secret_rotates_under_load_over_ipv6_and_mutual_tls(tmp_path, image, models, oracles):
     certificates = issue(make_authority(tmp_path / "authority"), tmp_path / "certificates")
     secrets = {"tls": {file.name: file.read_text() for file in certificates.iterdir()}}
     family = "IPv6" if ipv6_loopback() == "::1" else "IPv4"
     with (
         installed(
-            tmp_path, models, "clusterTls.existingSecret=tls", family=family, secrets=secrets
+            tmp_path, image, models, "clusterTls.existingSecret=tls", family=family, secrets=secrets
         ) as release,
         Load(release.node, 4) as load,
     ):
@@ -53,12 +58,54 @@ def test_the_secret_rotates_under_load_over_ipv6_and_mutual_tls(tmp_path, models
     assert not any("cluster secret" in pod.container.log for pod in release.node.pods.values())
 
 
-def test_the_liveness_probe_ends_a_frozen_worker_and_no_request_is_lost(tmp_path, models, oracles):
-    with installed(tmp_path, models) as release, Load(release.node, 4) as load:
+def test_the_liveness_probe_ends_a_frozen_worker_and_no_request_is_lost(tmp_path, image, models, oracles):
+    with installed(tmp_path, image, models) as release, Load(release.node, 4) as load:
         load.next_answer()
         (decode,) = release.node.running("decode")
         decode.signal(signal.SIGSTOP)
         decode.container.popen.wait(120)
         assert "failed its liveness probe" in decode.faults[0]
         load.next_answer()
+    assert_nothing_lost_or_mixed(load, oracles, {"first"})
+
+
+def test_a_combined_pod_restarts_a_worker_and_is_replaced(tmp_path, image, models, oracles):
+    layout = ("combined.enabled=true", "combined.decodeWorkers=2")
+    with installed(tmp_path, image, models, *layout) as release, Load(release.node, 4) as load:
+        load.next_answer()
+        (pod,) = release.node.running("combined")
+
+        def workers():
+            return {child.pid: child for child in psutil.Process(pod.container.pid).children()}
+
+        before = workers()
+        assert len(before) == 3
+        victim = next(child for child in before.values() if "decode" in child.cmdline())
+        victim.kill()
+        wait_until(lambda: pod.container.log.count(" is up after ") == 4, "its restart", PATIENCE_S)
+        assert workers().keys() ^ before.keys() > {victim.pid}
+        assert (pod.is_ready, pod.faults) == (True, [])
+
+        def decoders_that_pulled():
+            load.next_answer()
+            texts = [release.metrics(pod, port) for port in ("metrics-1", "metrics-2")]
+            return sum('kvrelay_kv_hits_total{source="peer"}' in text for text in texts)
+
+        wait_until(lambda: decoders_that_pulled() == 2, "hand-offs to both", PATIENCE_S)
+        release.roll("logLevel=debug")
+        load.next_answer()
+    assert_nothing_lost_or_mixed(load, oracles, {"first"})
+
+
+def test_a_running_fleet_switches_to_mutual_tls_and_cannot_skip_a_step(tmp_path, image, models, oracles):
+    certificates = issue(make_authority(tmp_path / "authority"), tmp_path / "certificates")
+    secrets = {"tls": {file.name: file.read_text() for file in certificates.iterdir()}}
+    with installed(tmp_path, image, models, secrets=secrets) as release, Load(release.node, 4) as load:
+        with pytest.raises(CommandError, match="one upgrade at a time"):
+            release.apply("clusterTls.existingSecret=tls")
+        for mode in ("accept", "prefer", "require"):
+            release.roll("clusterTls.existingSecret=tls", f"clusterTls.mode={mode}")
+            load.next_answer()
+        (decode,) = release.node.running("decode")
+        assert 'kvrelay_kv_hits_total{source="peer"}' in release.metrics(decode)
     assert_nothing_lost_or_mixed(load, oracles, {"first"})
