@@ -22,6 +22,17 @@ model:
   volume: {}
   # An existing Secret with a Hugging Face token.
   tokenSecret: {name: "", key: token}
+  # Its share of the conversations, if one of extraModels has the same name in the API. A change restarts nothing.
+  trafficWeight: 100
+
+# Further models behind the same routers, each with its own workers. The key is its version, and names its pods.
+extraModels: {}
+#  canary:
+#    name: /models/chat-april  # and revision, servedName, maxLength and hfOverrides, as above
+#    servedName: chat
+#    trafficWeight: 5  # default: 0
+#    routerOptions: {tool-call-parser: hermes}
+#    decode: {replicas: 1}  # workers, prefill, decode, colocated and combined override those below
 
 # Existing Secrets. Without an API key, whoever reaches the router can use it.
 # The API key's value may have a key on each line. Each is then a tenant, with its own cache and share.
@@ -58,6 +69,9 @@ clusterTls:
   mode: require
   # Allows an upgrade that skips one of those, and so breaks the requests that are open.
   skipSteps: false
+
+# With auto, routers change the workers' roles to follow the load, and `prefill` and `decode` are only how they start.
+roles: fixed
 
 ipFamily: IPv4  # or IPv6
 logFormat: json  # or text
@@ -111,6 +125,8 @@ workers:
   resources:
     requests: {cpu: "4", memory: 32Gi}
     limits: {memory: 32Gi}
+  # A new pod copies the weights from a ready one, if that is faster than Hugging Face.
+  weightsFromPeers: true
   # A second process in each pod, which takes over the weights and the KV if the worker dies or hangs.
   # Add about 1.5 GiB for each rank to the memory above.
   standby: false

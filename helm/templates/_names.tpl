@@ -72,21 +72,38 @@ kind: Deployment
 {{- if include "kvrelay.tlsSecret" . }}{{ .Values.clusterTls.mode | default "require" }}{{ else }}off{{ end -}}
 {{- end }}
 
-{{/* YAML that maps each worker role in use to its values, merged over `workers`. */}}
+{{/* YAML with a list of `models`. The first has no version, and each other has its key in extraModels. */}}
+{{- define "kvrelay.models" -}}
+{{- $models := list (set (deepCopy .Values.model) "version" "") -}}
+{{- range $key, $model := .Values.extraModels -}}
+{{- $models = append $models (set (deepCopy $model) "version" $key) -}}
+{{- end -}}
+{{- toYaml (dict "models" $models) -}}
+{{- end }}
+
+{{/* YAML that maps each workload of workers, such as decode or canary-decode, to its values. They are merged over
+     `workers`, and gain the `model` and the `role`. */}}
 {{- define "kvrelay.workerRoles" -}}
-{{- $roles := dict -}}
-{{- $names := list "prefill" "decode" -}}
-{{- if and .Values.colocated.enabled (.Values.combined).enabled -}}
-{{- fail "colocated and combined are two layouts. Enable one of them." -}}
-{{- else if .Values.colocated.enabled -}}
-{{- $names = list "colocated" -}}
-{{- else if (.Values.combined).enabled -}}
-{{- $names = list "combined" -}}
+{{- $workloads := dict -}}
+{{- range $model := (include "kvrelay.models" . | fromYaml).models -}}
+{{- $names := list -}}
+{{- range list "colocated" "combined" -}}
+{{- if dig . "enabled" (dig "enabled" false (get $.Values . | default dict)) $model }}{{ $names = append $names . }}{{ end -}}
 {{- end -}}
-{{- range $names -}}
-{{- $_ := set $roles . (mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values .))) -}}
+{{- if gt (len $names) 1 }}{{ fail "colocated and combined are two layouts. Enable one of them." }}{{ end -}}
+{{- range $role := $names | default (list "prefill" "decode") -}}
+{{- $values := dict "model" $model "role" $role -}}
+{{- range list $.Values.workers (get $.Values $role) $model.workers (get $model $role) -}}
+{{- $values = mergeOverwrite $values (deepCopy (. | default dict)) -}}
 {{- end -}}
-{{- toYaml $roles -}}
+{{- $name := list $model.version $role | compact | join "-" -}}
+{{- if gt (len (printf "%s-%s" (include "kvrelay.fullname" $) $name)) 63 -}}
+{{- fail (printf "The name of the %s workers would pass 63 characters. Shorten its key in extraModels, or set a fullnameOverride." $name) -}}
+{{- end -}}
+{{- $_ := set $workloads $name $values -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml $workloads -}}
 {{- end }}
 
 {{/* A pod's workers count their ports up from 50061 for gRPC, and from 9400 for metrics. */}}
@@ -97,4 +114,26 @@ kind: Deployment
 {{/* Takes the index of a worker in its pod, and gives what follows "grpc" or "metrics" in its ports' names. */}}
 {{- define "kvrelay.portSuffix" -}}
 {{- if . }}-{{ . }}{{ end -}}
+{{- end }}
+
+{{/* The addresses of the workers' gRPC ports, with commas. */}}
+{{- define "kvrelay.workerAddresses" -}}
+{{- range until (include "kvrelay.workersPerPod" . | int) -}}
+{{ if . }},{{ end }}{{ include "kvrelay.fullname" $ }}-workers.{{ $.Release.Namespace }}.svc:{{ add 50061 . }}
+{{- end -}}
+{{- end }}
+
+{{/* YAML with the weight of each model that shares its name in the API. Nothing, if none does. */}}
+{{- define "kvrelay.trafficWeights" -}}
+{{- $models := (include "kvrelay.models" . | fromYaml).models -}}
+{{- $weights := dict -}}
+{{- range $model := $models -}}
+{{- $name := .servedName | default .name -}}
+{{- range $models -}}
+{{- if and (ne .version $model.version) (eq $name (.servedName | default .name)) -}}
+{{- $_ := set $weights (list $name $model.version | compact | join "@") (dig "trafficWeight" (ternary 0 100 (ne $model.version "")) $model) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- with $weights }}{{ toYaml . }}{{ end -}}
 {{- end }}

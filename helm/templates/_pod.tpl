@@ -44,18 +44,31 @@ image: "{{ $image.repository }}:{{ $image.tag | default .root.Chart.AppVersion }
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
-{{/* Options are flags, not variables, so that a misspelt one stops the rollout. Also takes the role's own `flags`. */}}
+{{/* Takes a model, and gives as YAML the options that its routers and workers need the same. */}}
+{{- define "kvrelay.modelOptions" -}}
+{{- $options := dict -}}
+{{- range $name, $value := dict "revision" .revision "max-model-len" .maxLength "hf-overrides" .hfOverrides "model-version" .version -}}
+{{- if $value }}{{ $_ := set $options $name $value }}{{ end -}}
+{{- end -}}
+{{- toYaml $options -}}
+{{- end }}
+
+{{/* Options are flags, not variables, so that a misspelt one stops the rollout. Also takes the role's own `flags`,
+     and its `model` unless those list several. */}}
 {{- define "kvrelay.command" -}}
 {{- $all := .root.Values -}}
 {{- $flags := dict "host" (ternary "::" "0.0.0.0" (eq $all.ipFamily "IPv6")) "drain-timeout" .values.drainSeconds "log-format" $all.logFormat "log-level" $all.logLevel -}}
-{{- $optional := dict "revision" $all.model.revision "max-model-len" $all.model.maxLength "hf-overrides" $all.model.hfOverrides "otlp-traces-endpoint" $all.otlpTracesEndpoint -}}
+{{- with .model }}{{ $_ := merge $flags (include "kvrelay.modelOptions" . | fromYaml) }}{{ end -}}
+{{- with $all.otlpTracesEndpoint }}{{ $_ := set $flags "otlp-traces-endpoint" . }}{{ end -}}
 {{- $tls := include "kvrelay.tlsMode" .root -}}
 {{- if ne $tls "off" }}{{ $_ := set $flags "cluster-tls" "/tls" }}{{ end -}}
 {{- if has $tls (list "accept" "prefer") }}{{ $_ := set $flags "cluster-tls-mode" $tls }}{{ end -}}
-{{- range $name, $value := $optional }}{{ if $value }}{{ $_ := set $flags $name $value }}{{ end }}{{ end -}}
-command: [kvrelay, {{ ternary "workers" .role (eq .role "combined") }}]
+{{- $role := .values.role | default .role -}}
+command: [kvrelay, {{ ternary "workers" $role (eq $role "combined") }}]
 args:
-  - {{ $all.model.name | quote }}
+  {{- with .model }}
+  - {{ .name | quote }}
+  {{- end }}
   {{- range $name, $value := mergeOverwrite $flags .flags (deepCopy .values.options) }}
   {{- if kindIs "bool" $value }}
   - --{{ ternary "" "no-" $value }}{{ $name }}

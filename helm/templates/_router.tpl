@@ -1,12 +1,22 @@
 {{/* A router's pod template. Takes a dict of `root`, `role` and `values`. */}}
 {{- define "kvrelay.routerPod" -}}
 {{- $all := .root.Values -}}
-{{- $names := list -}}
-{{- range until (include "kvrelay.workersPerPod" .root | int) -}}
-{{- $names = append $names (printf "%s-workers.%s.svc:%d" (include "kvrelay.fullname" $.root) $.root.Release.Namespace (add 50061 .)) -}}
+{{- $flags := dict "port" 8000 "grpc-port" 50051 "discover" (include "kvrelay.workerAddresses" .root) -}}
+{{- if eq ($all.roles | default "") "auto" }}{{ $_ := set $flags "roles" "auto" }}{{ end -}}
+{{- $command := set (omit .) "flags" $flags -}}
+{{- if $all.extraModels -}}
+{{- $entries := list -}}
+{{- range (include "kvrelay.models" .root | fromYaml).models -}}
+{{- $named := dict "model" .name "served-model-name" (.servedName | default .name) -}}
+{{- $entries = append $entries (merge $named (include "kvrelay.modelOptions" . | fromYaml) (.routerOptions | default dict)) -}}
 {{- end -}}
-{{- $flags := dict "port" 8000 "grpc-port" 50051 "discover" $names -}}
+{{- $_ := set $flags "models" (toJson $entries) -}}
+{{- else -}}
+{{- $_ := set $command "model" $all.model -}}
 {{- with $all.model.servedName }}{{ $_ := set $flags "served-model-name" . }}{{ end -}}
+{{- end -}}
+{{- $isSplit := include "kvrelay.trafficWeights" .root -}}
+{{- if $isSplit }}{{ $_ := set $flags "traffic-weights" "/traffic/weights.yaml" }}{{ end -}}
 {{- /* A router would notice its peers by itself, but only while they are up. */ -}}
 {{- $store := $all.responseStore | default dict -}}
 {{- $storeUrl := $store.url | default (ternary "off" "" (or .values.autoscaling.enabled (gt (int .values.replicas) 1))) -}}
@@ -35,7 +45,7 @@ spec:
   containers:
     - name: kvrelay
       {{- include "kvrelay.image" . | nindent 6 }}
-      {{- include "kvrelay.command" (set (omit .) "flags" $flags) | nindent 6 }}
+      {{- include "kvrelay.command" $command | nindent 6 }}
       env:
         {{- include "kvrelay.env" . | nindent 8 }}
         {{- include "kvrelay.secretVariable" (list "KVRELAY_API_KEY" $all.apiKeySecret) | nindent 8 }}
@@ -69,8 +79,15 @@ spec:
         {{- /* The whole folder, since the kubelet never updates a subPath. */}}
         - {name: tenants, mountPath: /tenants, readOnly: true}
         {{- end }}
+        {{- if $isSplit }}
+        - {name: traffic, mountPath: /traffic, readOnly: true}
+        {{- end }}
   volumes:
     {{- include "kvrelay.volumes" . | nindent 4 }}
+    {{- if $isSplit }}
+    - name: traffic
+      configMap: {name: {{ include "kvrelay.fullname" .root }}-traffic}
+    {{- end }}
     {{- with ($all.tenantsSecret).name }}
     - name: tenants
       secret: {secretName: {{ . | quote }}}

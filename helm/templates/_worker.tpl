@@ -1,7 +1,10 @@
 {{/* A worker's pod template, apart from the workload that runs it. Takes a dict of `root`, `role` and `values`,
      and `follows` for the pods of a worker's further nodes. */}}
 {{- define "kvrelay.workerPod" -}}
-{{- $isCombined := eq .role "combined" -}}
+{{- $isCombined := eq .values.role "combined" -}}
+{{- if ne (ternary (add .values.prefillWorkers .values.decodeWorkers) (int64 1) $isCombined) (include "kvrelay.workersPerPod" .root | int64) -}}
+{{- fail (printf "Routers look for the same number of workers in every pod, and a %s pod has another. Give every model the same combined.enabled, and as many workers." .role) -}}
+{{- end -}}
 {{- $flags := dict "port" 50061 "metrics-port" 9400 "device" (ternary "cuda" "cpu" (gt (int .values.gpus) 0)) -}}
 {{- if $isCombined -}}
 {{- $_ := merge $flags (dict "prefill" .values.prefillWorkers "decode" .values.decodeWorkers "probe-port" 9399) -}}
@@ -9,6 +12,9 @@
 {{- $_ := set $flags "kv-port" 50071 -}}
 {{- end -}}
 {{- if .values.diskCache }}{{ $_ := set $flags "disk-cache" "/cache/kv" }}{{ end -}}
+{{- if and .values.weightsFromPeers (not (hasPrefix "/" .values.model.name)) -}}
+{{- $_ := set $flags "weights-from" (include "kvrelay.workerAddresses" .root) -}}
+{{- end -}}
 {{- if .values.standby }}{{ $_ := set $flags "standby" true }}{{ end -}}
 {{- $labels := merge (include "kvrelay.roleSelector" . | fromYaml) (include "kvrelay.workerSelector" .root | fromYaml) -}}
 {{- $_ := set $labels "kvrelay/leads" (ternary "false" "true" (hasKey . "follows")) -}}
@@ -46,7 +52,7 @@ spec:
   containers:
     - name: kvrelay
       {{- include "kvrelay.image" . | nindent 6 }}
-      {{- include "kvrelay.command" (set (omit .) "flags" $flags) | nindent 6 }}
+      {{- include "kvrelay.command" (dict "root" .root "values" .values "flags" $flags "model" .values.model) | nindent 6 }}
       env:
         {{- include "kvrelay.env" . | nindent 8 }}
         {{- include "kvrelay.secretVariable" (list "KVRELAY_METRICS_KEY" (dict "name" (include "kvrelay.clusterSecret" .root) "key" "metrics-key" "optional" true)) | nindent 8 }}

@@ -55,7 +55,7 @@ spec:
             summary: {{ `There is no {{ $labels.role }} worker, so the other role does both jobs.` }}
         - alert: KvrelayWorkerNotReady
           expr: |-
-            kvrelay_worker_ready{ {{- $ours -}} } == 0 or up{ {{- $ours }},component=~"prefill|decode|colocated|combined"} == 0
+            kvrelay_worker_ready{ {{- $ours -}} } == 0 or up{ {{- $ours }},component=~".*(prefill|decode|colocated|combined)"} == 0
           for: 20m
           labels: {severity: warning}
           annotations:

@@ -9,7 +9,7 @@
 {{- if not (or .cpuUtilization .waitingTokens .queuedRequests .kvUsage) }}
 {{- fail (printf "%s.autoscaling has no target. Set waitingTokens, queuedRequests or kvUsage." $role) }}
 {{- end }}
-{{- if and (eq $role "combined") (or .waitingTokens .kvUsage) }}
+{{- if and (hasSuffix "combined" $role) (or .waitingTokens .kvUsage) }}
 {{- fail "waitingTokens and kvUsage are one worker's, and a combined pod has several. Scale it by queuedRequests." }}
 {{- end }}
 ---
@@ -57,7 +57,12 @@ spec:
     - type: Object
       object:
         describedObject: {apiVersion: v1, kind: Service, name: {{ include "kvrelay.fullname" $ }}}
-        metric: {name: kvrelay_router_queued_requests}
+        metric:
+          name: kvrelay_router_queued_requests
+          {{- if $.Values.extraModels }}
+          selector:
+            matchLabels: {model_version: {{ $values.model.version | quote }}}
+          {{- end }}
         target: {type: AverageValue, averageValue: {{ int . | quote }}}
     {{- end }}
 {{- end }}
