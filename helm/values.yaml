@@ -156,13 +156,16 @@ workers:
   rdma:
     resources: {}  # such as {rdma/ib: 1}
   nccl: {}  # NCCL's variables, such as {NCCL_IB_HCA: mlx5}
-  # Needs prometheus-adapter, or another server of the custom metrics API.
+  # Needs `keda` below, or else prometheus-adapter or another server of the custom metrics API.
   autoscaling:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
-    scaleDownSeconds: 600
-    # Targets for each worker; 0 is none. Each role has its own below, so one that is set here is refused.
+    # scaleDownSeconds: by default 300 with KEDA, and 600 without
+    # With KEDA, the share of each worker that the load should fill.
+    utilization: 0.7
+    # Without KEDA, targets for each worker; 0 is none.
+    # Each role has its own below, so one that is set here is refused.
     waitingTokens: 0  # in the worker's own queue
     queuedRequests: 0  # in the routers, where requests wait for a place on a decode worker
     kvUsage: 0  # the pinned share of the KV pool
@@ -185,6 +188,13 @@ combined:
   prefillWorkers: 1
   decodeWorkers: 1
   autoscaling: {queuedRequests: 4}
+
+# Autoscaled workers get KEDA's ScaledObjects, with the rules of docs/guides/autoscaling.md.
+keda:
+  enabled: false
+  prometheusUrl: ""  # of one that scrapes the routers, as monitoring.serviceMonitor has it do
+  authenticationRef: {}  # such as {name: prometheus}, a TriggerAuthentication
+  triggerMetadata: {}  # further settings of the trigger, such as {authModes: bearer}
 
 podSecurityContext:
   runAsNonRoot: true

@@ -25,6 +25,7 @@ CUSTOM_KINDS = {
     "Issuer": "cert-manager.io/v1",
     "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
     "PrometheusRule": "monitoring.coreos.com/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
     "ServiceMonitor": "monitoring.coreos.com/v1",
 }
 

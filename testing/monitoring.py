@@ -28,3 +28,17 @@ def autoscaler_metrics():
     autoscalers = [item for (kind, _), item in objects.items() if kind == "HorizontalPodAutoscaler"]
     metrics = [metric for item in autoscalers for metric in item["spec"]["metrics"]]
     return [metric[metric["type"].lower()]["metric"]["name"] for metric in metrics]
+
+
+def keda_queries(values=None):
+    """By workload, such as decode."""
+    keda = {"enabled": True, "prometheusUrl": "http://prometheus:9090"}
+    objects = render(
+        {"keda": keda, "workers": {"gpus": 0, "autoscaling": {"enabled": True}}, **(values or {})}
+    )
+    assert not any(kind == "HorizontalPodAutoscaler" for kind, _ in objects)
+    return {
+        name.removeprefix("kvrelay-"): item["spec"]["triggers"][0]["metadata"]["query"]
+        for (kind, name), item in objects.items()
+        if kind == "ScaledObject"
+    }

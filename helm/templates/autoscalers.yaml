@@ -5,12 +5,12 @@
 {{- end }}
 {{- range $role, $values := set (include "kvrelay.workerRoles" . | fromYaml) "router" .Values.router }}
 {{- with $values.autoscaling }}
-{{- if .enabled }}
+{{- if and .enabled (or (eq $role "router") (not ($.Values.keda).enabled)) }}
 {{- if not (or .cpuUtilization .waitingTokens .queuedRequests .kvUsage) }}
 {{- fail (printf "%s.autoscaling has no target. Set waitingTokens, queuedRequests or kvUsage." $role) }}
 {{- end }}
 {{- if and (hasSuffix "combined" $role) (or .waitingTokens .kvUsage) }}
-{{- fail "waitingTokens and kvUsage are one worker's, and a combined pod has several. Scale it by queuedRequests." }}
+{{- fail "waitingTokens and kvUsage are one worker's, and a combined pod has several. Scale it by KEDA, or by queuedRequests." }}
 {{- end }}
 ---
 apiVersion: autoscaling/v2
@@ -31,7 +31,7 @@ spec:
         - {type: Percent, value: 100, periodSeconds: 120}
     # One at a time, so that the others have room for its sequences.
     scaleDown:
-      stabilizationWindowSeconds: {{ .scaleDownSeconds }}
+      stabilizationWindowSeconds: {{ dig "scaleDownSeconds" 600 . }}
       policies:
         - {type: Pods, value: 1, periodSeconds: 60}
   metrics:

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.needs("helm", "node")
 
 CHECKED = CUSTOM_KINDS.keys() - {"InferencePool", "LeaderWorkerSet"}
 EVERY_KIND = {
+    "keda": {"enabled": True, "prometheusUrl": "http://prometheus:9090", "authenticationRef": {"name": "a"}},
+    "workers": {"autoscaling": {"enabled": True}},
     "exposeWithoutKey": True,
     "clusterTls": {"certManager": {"enabled": True}},
     "httpRoute": {"enabled": True, "parentRefs": [{"name": "gateway"}], "hostnames": ["llm.example.com"]},

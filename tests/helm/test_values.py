@@ -205,6 +205,31 @@ def test_every_pod_mounts_the_certificate_that_the_releases_own_authority_issues
         assert options_of(pod)["cluster-tls-mode"] == "prefer"
 
 
+def test_each_model_has_its_own_workers_and_the_routers_know_them_all():
+    example = f"--values={CHART}/examples/several-models.yaml"
+    objects = render({}, example)
+    router, *workers = sorted(
+        pods(objects).values(), key=lambda pod: container(pod)["command"][1] != "router"
+    )
+    listed = {(each["model"], each.get("model-version")) for each in options_of(router)["models"]}
+    assert len(listed) == 3
+    assert {(container(pod)["args"][0], options_of(pod).get("model-version")) for pod in workers} == listed
+    sizes = {name: item["spec"]["replicas"] for (kind, name), item in objects.items() if kind == "Deployment"}
+    assert (sizes["kvrelay-decode"], sizes["kvrelay-april-decode"], len(sizes)) == (4, 1, 6)
+    for name in sizes:  # two Deployments must never select one pod
+        selector = objects["Deployment", name]["spec"]["selector"]["matchLabels"].items()
+        assert sum(selector <= pod["metadata"]["labels"].items() for pod in pods(objects).values()) == 1
+    fetching = [name for name, pod in pods(objects).items() if "weights-from" in options_of(pod)]
+    assert fetching == ["small-colocated"]  # the others are folders
+
+    shifted = render({"model": {"trafficWeight": 0}}, example)
+    assert pods(shifted) == pods(objects)
+    assert shifted["ConfigMap", "kvrelay-traffic"]["data"]["weights.yaml"].split("\n")[:2] == [
+        "chat: 0",
+        "chat@april: 5",
+    ]
+
+
 def test_the_longest_release_name_fits():
     objects = render({"fullnameOverride": "x" * 70, "colocated": {"enabled": True}})
     assert max(len(name) for _, name in objects) == 63
@@ -222,6 +247,9 @@ def test_the_longest_release_name_fits():
         ({"combined": {"enabled": True}, "colocated": {"enabled": True}}, "two layouts"),
         ({"clusterTls": {"existingSecret": "a", "certManager": {"enabled": True}}}, "Choose one"),
         ({"inferencePool": {"enabled": True}}, "endpointPicker.name"),
+        ({"extraModels": {"b": {"name": "b", "combined": {"enabled": True}}}}, "same number of workers"),
+        ({"extraModels": {"b": {"name": "b", "decode": {"replica": 1}}}}, "replica"),
+        ({"keda": {"enabled": True}}, "prometheusUrl"),
         ({"decode": {"decodeWorkers": 2}}, "decodeWorkers"),
         ({"workers": {"options": {"port": 1}}}, "port"),
         ({"workers": {"options": {"device": "cpu"}}}, "device"),

@@ -24,6 +24,7 @@ class Container:
         self._log_path = self._folder / "log"
         self._log_path.touch()
         self.popen = self.pid = None
+        self._config_maps = {}  # a name -> its folder
 
     @property
     def log(self):
@@ -43,6 +44,13 @@ class Container:
             )
             os.close(write)
             self.pid = json.load(info)["child-pid"]
+
+    def refresh_volumes(self):
+        """As a kubelet does about once a minute."""
+        for name, folder in self._config_maps.items():
+            for key, text in self._node.config_map(name).items():
+                (folder / "..new").write_text(text)
+                (folder / "..new").replace(folder / key)
 
     def _environment(self):
         variables = self._node.image.variables | _SERVICE_LINKS
@@ -85,6 +93,9 @@ class Container:
             if secret := volume.get("secret"):
                 for key, value in self._node.secret(secret["secretName"]).items():
                     (folder / key).write_bytes(base64.b64decode(value))
+            if config_map := volume.get("configMap"):
+                self._config_maps[config_map["name"]] = folder
+                self.refresh_volumes()
         return ["--ro-bind" if mount.get("readOnly") else "--bind", folder]
 
 

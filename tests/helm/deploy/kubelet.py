@@ -142,6 +142,9 @@ class Node(contextlib.ExitStack):
     def secret(self, name):
         return self.plane.call("GET", f"/api/v1/namespaces/{self.namespace}/secrets/{name}")["data"]
 
+    def config_map(self, name):
+        return self.plane.call("GET", f"/api/v1/namespaces/{self.namespace}/configmaps/{name}")["data"]
+
     def running(self, role=None):
         pods = [pod for pod in list(self.pods.values()) if pod.exit_code is None]
         return [pod for pod in pods if role in (None, pod.role)]

@@ -14,7 +14,7 @@ from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import secret_metadata
 from testing.kubernetes import RELEASE, run
-from testing.monitoring import alert_rules, autoscaler_metrics, dashboard_queries
+from testing.monitoring import alert_rules, autoscaler_metrics, dashboard_queries, keda_queries
 from testing.servers import PATIENCE_S, wait_until
 from tests.helm.deploy.network import PortForward
 from tests.helm.deploy.release import NAMESPACE, NEEDS, SHARED_MEMORY_BYTES, Load, author, installed
@@ -98,6 +98,7 @@ def test_the_pods_export_valid_metrics_and_all_that_the_chart_asks_for(release):
         for family in text_string_to_metric_families(text):
             exported.add(family.name + {"counter": "_total", "histogram": "_bucket"}.get(family.type, ""))
     queries = [*(rule["expr"] for rule in alert_rules()), *dashboard_queries(), *autoscaler_metrics()]
+    queries += keda_queries().values()
     asked = set(re.findall(r"kvrelay_\w+", " ".join(queries)))
     assert len(asked) > 20
     assert not asked - exported

@@ -109,3 +109,23 @@ def test_a_running_fleet_switches_to_mutual_tls_and_cannot_skip_a_step(tmp_path,
         (decode,) = release.node.running("decode")
         assert 'kvrelay_kv_hits_total{source="peer"}' in release.metrics(decode)
     assert_nothing_lost_or_mixed(load, oracles, {"first"})
+
+
+def test_a_canary_is_added_under_load_and_takes_the_traffic_with_no_restart(tmp_path, image, models, oracles):
+    layout = ("colocated.enabled=true", "roles=auto", "router.replicas=1")
+    canary = ("extraModels.next.name=/models/second", "extraModels.next.servedName=tiny")
+    with installed(tmp_path, image, models, *layout) as release, Load(release.node, 2) as load:
+        (first,) = release.node.running("colocated")
+        release.apply(*canary)
+        release.wait_rolled_out()
+        load.next_answer()
+        assert_nothing_lost_or_mixed(load, oracles, {"first"})  # its weight is 0
+        pods = release.node.running()
+        assert first in pods
+
+        release.apply(*canary, "model.trafficWeight=0", "extraModels.next.trafficWeight=1")
+        for pod in pods:
+            pod.container.refresh_volumes()
+        wait_until(lambda: author(load.next_answer(), oracles) == "second", "the canary", PATIENCE_S)
+        assert release.node.running() == pods
+    assert_nothing_lost_or_mixed(load, oracles, {"first", "second"})
