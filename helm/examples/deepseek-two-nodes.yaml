@@ -22,5 +22,5 @@ workers:
     requests: {cpu: "32", memory: 256Gi}
     limits: {memory: 256Gi}
   sharedMemory: 16Gi
-  rdma:  # for the model's collectives; KV moves between workers by TCP
+  rdma:  # for the model's collectives, and for KV by NIXL
     resources: {rdma/ib: 1}

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from kvrelay_cli.commands.roles import check_perimeter, let_sigterm_end_start_up
-from kvrelay_cli.hub.resolve import as_resolved, resolve_head, resolve_model
 from kvrelay_cli.options.settings import Settings
 from kvrelay_cli.options.table import WORKER_PORTS
 from kvrelay_cli.supervisor.child import Child
 from kvrelay_cli.supervisor.hardware import check_compiler, find_hardware
 from kvrelay_cli.supervisor.layout import plan_workers
 from kvrelay_cli.supervisor.ports import is_listening, reachable, reserve_port
+from kvrelay_cli.supervisor.team import with_weights
 from kvrelay_cli.supervisor.watchdog import watching
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
@@ -43,10 +43,8 @@ def run_workers(settings: Settings) -> None:
         if hardware.gpus:
             check_compiler()
             settings = settings.replace({"device": "cuda"})
-        # Once for all of them, so that there is one download, and a restart finds the same weights.
-        model = resolve_model(settings, weights=True, roles=[plan.role for plan in plans])
-        names = "\n".join(settings.get("served-model-name", [model.name]))
-        shared = as_resolved(resolve_head(settings), model).replace({"served-model-name": names})
+        names = "\n".join(settings.get("served-model-name", [settings.get("model", "")]))
+        shared = with_weights(settings, plans).replace({"served-model-name": names})
 
         signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -58,7 +56,7 @@ def run_workers(settings: Settings) -> None:
             cleanup.enter_context(watching(workers[-1], reachable(host), own["metrics-port"]))
         _supervise(workers, health, signals)
         health.phase = "draining"
-        _drain(workers, settings.build(WorkerConfig, model=model).drain_timeout_s, signals)
+        _drain(workers, settings.build(WorkerConfig, model=None).drain_timeout_s, signals)
 
 
 def _reserve_ports(settings: Settings, host: str, count: int, holder: ExitStack) -> list[dict[str, int]]:
