@@ -60,7 +60,7 @@ class Allocator:
         return scoped
 
     def empty(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if self.arena is not None and math.prod(shape):
+        if self.arena is not None and all(shape):
             buffer = self.buffers[self._prefix + name] = self.arena.take(self._prefix + name, shape, dtype)
             return buffer
         try:

@@ -80,7 +80,7 @@ class EngineKeeper:
         self.weights.verify()
         masks = self._rank_info.gather("intact pages", memory.intact().tobytes(), bytes)
         by_replica = np.frombuffer(b"".join(masks), bool).reshape(num_replicas, -1, len(masks[0]))
-        return [set(np.flatnonzero(intact).tolist()) for intact in by_replica.all(axis=1)]
+        return [set(np.flatnonzero(ranks.all(axis=0)).tolist()) for ranks in by_replica]
 
 
 def open_keeper(owner: MemoryOwner, hardware: EngineHardware, rank_info: RankInfo) -> EngineKeeper | None:

@@ -1,6 +1,7 @@
 """Creates a worker's connectors, one for each data-parallel replica."""
 
 import contextlib
+import itertools
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -119,11 +120,11 @@ def open_connectors(
         started = run_in_thread("kv-lead", partial(lead, leader_end, followers, settings, wake))
         follow(config, layout, pools, rank=0, channel=own_end, credentials=credentials, kept=kept)
         replicas, port = started.result()
-    connectors = []
-    for index, ranks in enumerate(replicas):
-        # What a dead process left in the CPU tier is of use only if it will be checked.
-        ledger = kept.ledger(f"CPU tier {index}") if kept and config.checksums else None
-        connectors.append(KVConnector(ranks, config, port, compute_s_per_page, wake, ledger))
+    # What a dead process left in the CPU tier is of use only if it will be checked.
+    ledgers = (kept.ledger(f"CPU tier {i}") if kept and config.checksums else None for i in itertools.count())
+    connectors = [
+        KVConnector(ranks, config, port, compute_s_per_page, wake, next(ledgers)) for ranks in replicas
+    ]
     for tier in connectors[0].tier_usage:
         # The replicas share the disk tier's folder.
         metrics.export_tier(

@@ -21,7 +21,7 @@ from kvrelay_cli.supervisor.team import with_weights
 from kvrelay_cli.supervisor.watchdog import watching
 from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
-from kvrelay_worker.server.probes import Health, serve_probes
+from kvrelay_worker.server.probes import Health, Probes
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,10 @@ def run_workers(settings: Settings) -> None:
     hardware = find_hardware(settings.get("device", "auto"))
     plans = plan_workers(settings, hardware)
     host = settings.get("host", "127.0.0.1")
-    health = Health()
     with ExitStack() as cleanup:
         ports = _reserve_ports(settings, host, len(plans), cleanup)
-        if (port := settings.get("probe-port")) is not None:  # before a download, which can take minutes
-            serve_probes(host, port, health, settings.get("metrics-key", ""))
+        probes = Probes(host, settings.get("probe-port"), settings.get("metrics-key", ""))
+        probes.start()  # before a download, which can take minutes
         if hardware.gpus:
             check_compiler()
             settings = settings.replace({"device": "cuda"})
@@ -54,8 +53,8 @@ def run_workers(settings: Settings) -> None:
             workers.append(Child(plan.role, shared.replace({**plan.options, "host": host, **own}), plan.gpus))
             cleanup.callback(workers[-1].kill)
             cleanup.enter_context(watching(workers[-1], reachable(host), own["metrics-port"]))
-        _supervise(workers, health, signals)
-        health.phase = "draining"
+        _supervise(workers, probes.health, signals)
+        probes.health.phase = "draining"
         _drain(workers, settings.build(WorkerConfig, model=None).drain_timeout_s, signals)
 
 

@@ -72,6 +72,18 @@ def test_the_full_run(checkpoint, tmp_path):
         assert 0 < memory["late_mib"] <= 1.1 * memory["early_mib"]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize("count", [35, 1000])
+def test_with_standbys(checkpoint, tmp_path, count):
+    flags = ["--standby", "--prefill=1", "--decode=1", "--concurrency=6", f"--disturbances={count}"]
+    report = chaos(checkpoint(), tmp_path / "log", *flags)
+    assert sum(report["disturbances"].values()) >= count
+    kinds = {name.rpartition(" ")[0] for name in report["disturbances"]}
+    assert kinds == {"kill", "kill twice", "kill standby", "freeze", "kill owner", "drain"}
+    assert report["continuations"]["worker_lost"] > count
+
+
 def test_disturbances_go_on_until_the_streams_have_run(monkeypatch):
     monkeypatch.setattr(disturber, "_BETWEEN_S", (0, 0))
     monkeypatch.setattr(disturber, "_FREEZE_S", 0)
