@@ -3,13 +3,14 @@
 from kvrelay_kv_transfer.connector_worker import rehearse_copies
 from kvrelay_kv_transfer.ranks.follower import ConnectorFollower, follow
 from kvrelay_kv_transfer.ranks.leader import FollowerChannels
-from kvrelay_kv_transfer.startup import KVConnector, open_connectors
+from kvrelay_kv_transfer.startup import KVConnector, links_of, open_connectors
 
 __all__ = [
     "ConnectorFollower",
     "FollowerChannels",
     "KVConnector",
     "follow",
+    "links_of",
     "open_connectors",
     "rehearse_copies",
 ]

@@ -21,6 +21,7 @@ from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
 from kvrelay_kv_transfer.memory.mover import CpuMover, PageMover
 from kvrelay_kv_transfer.peers.client import PagePuller
 from kvrelay_kv_transfer.peers.handshake import PeerIdentity, RankTable
+from kvrelay_kv_transfer.peers.links import PeerLink, PeerLinks
 from kvrelay_kv_transfer.peers.receiver import PullSettings
 from kvrelay_kv_transfer.peers.server import PageServer
 from kvrelay_kv_transfer.records import describe_records, record_sizes
@@ -76,7 +77,10 @@ class ConnectorWorker:
         identity, timeout_s = PeerIdentity({**shared.pairing, **settings}, credentials), config.timeout_s
         self.host = HostCopier(memory, mover, layout, wake) if memory else None
         self.disk = DiskCopier(folder, reader, timeout_s, wake) if folder else None
-        self.puller = PagePuller(PullSettings(identity, transports, mover, layout, earlier, timeout_s), wake)
+        self._links = links = PeerLinks([transport.name for transport in transports], offer.missing)
+        self.puller = PagePuller(
+            PullSettings(identity, transports, mover, layout, earlier, timeout_s, links), wake
+        )
         self.server = PageServer(
             listener, identity, shared.rank_table, number, transports, reader, timeout_s, wake
         )
@@ -85,6 +89,10 @@ class ConnectorWorker:
     @property
     def disk_bytes(self) -> int:
         return self._folder.size_bytes if self._folder else 0
+
+    @property
+    def links(self) -> list[PeerLink]:
+        return self._links.current()
 
     def stop_serving(self) -> None:
         self._serving += self.server.close()

@@ -1,10 +1,14 @@
 """The connector's Prometheus metrics. A route is a tier (cpu, disk) or a transport (such as tcp)."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from prometheus_client import Counter, Gauge
+from prometheus_client import REGISTRY, Counter, Gauge
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvrelay_kv_transfer.peers.links import PeerLink
 
 Direction = Literal["in", "out"]  # as seen from this worker's pool
 
@@ -27,6 +31,39 @@ for _transport in ("ipc", "nixl", "nccl"):
 
 _COUNTERS = (_BYTES, _SECONDS, HITS, MISSES, FAILURES, FALLBACKS, UNSAVED, DECLINED)
 REGISTRY_ID = uuid.uuid4().hex  # tells a rank that shares these counters from one that has its own
+
+
+class _LinkCollector(Collector):
+    """Has series only for the links of the moment, so that none outlives its peer."""
+
+    def __init__(self) -> None:
+        self.links: Callable[[], Sequence[PeerLink]] = list
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        links = self.links()
+        used = GaugeMetricFamily(
+            "kvrelay_kv_peer_transport",
+            "1 for the transport of pulls from a peer.",
+            labels=["peer", "transport"],
+        )
+        skipped = GaugeMetricFamily(
+            "kvrelay_kv_peer_transport_skipped",
+            "1 for each faster transport that pulls from a peer do not use.",
+            labels=["peer", "transport", "reason"],
+        )
+        for pair in sorted({(link.peer, link.transport) for link in links}):
+            used.add_metric(pair, 1)
+        for labels in sorted({(link.peer, *each) for link in links for each in link.skipped}):
+            skipped.add_metric(labels, 1)
+        yield from (used, skipped)
+
+
+_LINKS = _LinkCollector()
+REGISTRY.register(_LINKS)
+
+
+def export_links(links: Callable[[], Sequence[PeerLink]]) -> None:
+    _LINKS.links = links
 
 
 def totals() -> dict[str, float]:

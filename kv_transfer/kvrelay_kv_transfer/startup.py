@@ -19,6 +19,7 @@ from kvrelay_kv_transfer.connector import TieredConnector
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
 from kvrelay_kv_transfer.jobs import run_in_thread
 from kvrelay_kv_transfer.peers.handshake import RankEntry, RankTable
+from kvrelay_kv_transfer.peers.links import PeerLink
 from kvrelay_kv_transfer.peers.server import listen_for_peers
 from kvrelay_kv_transfer.ranks.follower import follow
 from kvrelay_kv_transfer.ranks.leader import FollowerChannels, ReplicaWorkers, lead
@@ -61,6 +62,10 @@ class KVConnector(TieredConnector):
         if ranks.disk is not None:
             self.tier_usage["disk"] = lambda: (ranks.disk_bytes, config.disk_cache_bytes)
         self._ranks = ranks
+
+    @property
+    def links(self) -> list[PeerLink]:
+        return self._ranks.links
 
     def close(self, timeout_s: float) -> None:
         """Block until what was stored is on disk, or the time is up, and then stop everything."""
@@ -130,7 +135,13 @@ def open_connectors(
         metrics.export_tier(
             tier, partial(_total_usage, tier, connectors if tier == "cpu" else connectors[:1])
         )
+    metrics.export_links(partial(links_of, connectors))
     return connectors
+
+
+def links_of(connectors: Sequence[KVConnector]) -> list[PeerLink]:
+    """A worker's links. It has several to one peer if their ranks got different transports."""
+    return sorted({link for connector in connectors for link in connector.links})
 
 
 def _total_usage(tier: str, connectors: Sequence[KVConnector]) -> tuple[int, int]:

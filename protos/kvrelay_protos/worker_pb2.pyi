@@ -943,6 +943,7 @@ class WorkerStatus(_message.Message):
     ROLES_FIELD_NUMBER: _builtins.int
     LEADER_ID_FIELD_NUMBER: _builtins.int
     PACE_FIELD_NUMBER: _builtins.int
+    KV_LINKS_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """A draining worker exits once it has no sequence and no lease, or when `drain_left_s` has passed."""
     drain_left_s: _builtins.float
@@ -983,6 +984,10 @@ class WorkerStatus(_message.Message):
 
     @_builtins.property
     def pace(self) -> Global___Pace: ...
+    @_builtins.property
+    def kv_links(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvLink]:
+        """How it has pulled KV lately."""
+
     def __init__(
         self,
         *,
@@ -1004,14 +1009,69 @@ class WorkerStatus(_message.Message):
         roles: _abc.Iterable[Global___Role.ValueType] | None = ...,
         leader_id: _builtins.str = ...,
         pace: Global___Pace | None = ...,
+        kv_links: _abc.Iterable[Global___KvLink] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "capacity_tokens", b"capacity_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "has_standby", b"has_standby", "lanes", b"lanes", "leader_id", b"leader_id", "pace", b"pace", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "priorities", b"priorities", "roles", b"roles", "routers", b"routers", "stalled_s", b"stalled_s", "steps", b"steps", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "capacity_tokens", b"capacity_tokens", "drain_left_s", b"drain_left_s", "draining", b"draining", "has_standby", b"has_standby", "kv_links", b"kv_links", "lanes", b"lanes", "leader_id", b"leader_id", "pace", b"pace", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "priorities", b"priorities", "roles", b"roles", "routers", b"routers", "stalled_s", b"stalled_s", "steps", b"steps", "tiers", b"tiers", "waiting", b"waiting", "waiting_tokens", b"waiting_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class KvLink(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEERS_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
+    transport: _builtins.str
+    """"none" if no transport could connect."""
+    @_builtins.property
+    def peers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The KV addresses of the peers that it pulls from in this way."""
+
+    @_builtins.property
+    def skipped(self) -> _containers.RepeatedCompositeFieldContainer[Global___SkippedTransport]: ...
+    def __init__(
+        self,
+        *,
+        peers: _abc.Iterable[_builtins.str] | None = ...,
+        transport: _builtins.str = ...,
+        skipped: _abc.Iterable[Global___SkippedTransport] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["peers", b"peers", "skipped", b"skipped", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KvLink: _TypeAlias = KvLink  # noqa: Y015
+
+@_typing.final
+class SkippedTransport(_message.Message):
+    """A transport that the worker would rather use, and why it does not."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    transport: _builtins.str
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        transport: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SkippedTransport: _TypeAlias = SkippedTransport  # noqa: Y015
 
 @_typing.final
 class Pace(_message.Message):

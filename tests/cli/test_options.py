@@ -245,7 +245,7 @@ def test_options_and_config_fields_match():
     targets.remove("log_level")  # the command sets it before there is a config
     targets -= {"models", "model_version"}
     assert targets - fields == {"revision", "hf_overrides", "prefill", "decode", "colocate", "metrics_key"}
-    assert fields - targets == {"engine", "transfer", "tls", "model_aliases"}
+    assert fields - targets == {"engine", "transfer", "tls", "model_aliases", "why_not_nccl"}
     assert not OPTIONS.keys() & FOREIGN_FLAGS.keys()
 
 

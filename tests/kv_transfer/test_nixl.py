@@ -136,6 +136,9 @@ def test_a_pair_falls_back_when_the_peer_has_no_nixl_or_its_metadata_is_damaged(
     before = metric("fallbacks_total", transport="nixl")
     assert [route_of_a_pull(puller, each.address) for each in (plain, holder)] == ["tcp", "tcp"]
     assert metric("fallbacks_total", transport="nixl") == before + 2
+    reasons = {link.peer: dict(link.skipped)["nixl"] for link in puller.connector.links}
+    assert reasons[plain.address] == "the peer does not offer it"
+    assert "out of reach" in reasons[holder.address]
 
 
 @pytest.mark.slow

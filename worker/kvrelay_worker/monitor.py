@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from kvrelay_core.engine_core import EngineCore
+from kvrelay_kv_transfer import KVConnector, links_of
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_worker.loop import StepLoop
 from kvrelay_worker.roles.keeper import RoleKeeper
 from kvrelay_worker.server.probes import Health
 from kvrelay_worker.server.streams import Sessions
-from kvrelay_worker.status import status_of
+from kvrelay_worker.status import describe_links, status_of
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Monitor:
         wake: asyncio.Event,
         health: Health,
         tiers: Callable[[], list[pb.TierUsage]],
+        connectors: Sequence[KVConnector],
     ) -> None:
         self._core = core
         self._loop = loop
@@ -49,6 +51,8 @@ class Monitor:
         self._wake = wake
         self._health = health
         self._tiers = tiers
+        self._connectors = connectors
+        self._kv_links: list[pb.KvLink] = []  # kept, since a status goes with every sequence that ends
         self.drain_deadline_s: float | None = None
 
     async def run(self) -> NoReturn:
@@ -60,6 +64,7 @@ class Monitor:
             self._check_engine(_TICK_S * _TICKS_PER_STATUS)
             self._check_routers(_TICK_S * _TICKS_PER_STATUS)
             self._roles.tick(time.monotonic() - began_s)
+            self._kv_links = describe_links(links_of(self._connectors))
             self._sessions.send_status()
 
     def status(self) -> pb.WorkerStatus:
@@ -71,6 +76,7 @@ class Monitor:
         status.steps = sum(self._loop.counts.by_kind.values())
         status.tiers.extend(self._tiers())
         self._roles.describe(status)
+        status.kv_links.extend(self._kv_links)
         return status
 
     def _check_engine(self, elapsed_s: float) -> None:

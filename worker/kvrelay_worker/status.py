@@ -8,6 +8,7 @@ from kvrelay_core.request import Role
 from kvrelay_core.scheduler.events import LaneTotals
 from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_core.scheduler.sequence import SequenceState
+from kvrelay_kv_transfer.peers.links import PeerLink
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import ROLE_TO_WIRE
 
@@ -61,3 +62,14 @@ def priority_loads(
         )
         for priority, (of_waiting, of_running) in lengths.items()
     ]
+
+
+def describe_links(links: Sequence[PeerLink]) -> list[pb.KvLink]:
+    """One entry for all the peers that are reached alike."""
+    entries: dict[object, pb.KvLink] = {}
+    for peer, transport, skipped in links:
+        if (transport, skipped) not in entries:
+            reasons = [pb.SkippedTransport(transport=name, reason=reason) for name, reason in skipped]
+            entries[transport, skipped] = pb.KvLink(transport=transport, skipped=reasons)
+        entries[transport, skipped].peers.append(peer)
+    return list(entries.values())

@@ -120,7 +120,9 @@ class Worker:
         self._loop = StepLoop(
             config.engine, core, executors, structured_output, rules, self._counts, roles.times, wake
         )
-        self._monitor = Monitor(core, self._loop, self._sessions, roles, wake, health, self._tier_usage)
+        self._monitor = Monitor(
+            core, self._loop, self._sessions, roles, wake, health, self._tier_usage, self._connectors
+        )
 
     async def serve(self, drain: asyncio.Event) -> None:
         """Returns once drained. Raises if the engine fails."""

@@ -75,6 +75,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         rows = [[label, *row] for label, row in zip(labels, rows, strict=True)]
     yield from _table(rows)
     yield ""
+    if links := report.get("kv_links"):
+        yield from _table([["KV TO", "FROM", "BY", "WHY NOT FASTER"], *map(_link_row, links)])
+        yield ""
     yield f"Requests    {_counts(report['requests'])}"
     yield f"Per second  {_counts(report['per_second'] or {})}"
     yield f"Recoveries  {_counts(report['recoveries'])}"
@@ -106,6 +109,11 @@ def _worker_row(worker: dict[str, Any]) -> list[str]:
     plain = [str(worker[name]) for name in ("address", "role", "state", "running", "waiting")]
     tiers = [_usage(worker["cache"].get(tier)) for tier in _TIERS]
     return [*plain, f"{worker['pinned_share']:.0%}", *tiers, worker.get("fingerprint", "-")]
+
+
+def _link_row(link: dict[str, Any]) -> list[str]:
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in link["skipped"].items())
+    return [link["to"], ", ".join(link["from"]), link["transport"], reasons or "-"]
 
 
 def _usage(tier: dict[str, int] | None) -> str:

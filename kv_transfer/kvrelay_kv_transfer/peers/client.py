@@ -136,6 +136,7 @@ class PeerClient:
             address, theirs = rank_table.address(rank, self._address), rank_table.ranks[rank].layout
             if alone and theirs.groups == own.groups:
                 return ShardSource(
+                    self._address,
                     address,
                     rank_table.boot_id,
                     theirs,
@@ -144,7 +145,7 @@ class PeerClient:
                     ShardLayout.whole(own),
                 )
             there, here = (locate_shard(shard, layout, theirs) for layout in (theirs, own))
-            return ShardSource(address, rank_table.boot_id, theirs, shard, there, here)
+            return ShardSource(self._address, address, rank_table.boot_id, theirs, shard, there, here)
 
         shards = plan_shards(own, self._settings.earlier, [rank_table.ranks[rank].layout for rank in ranks])
         return [

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from kvrelay_core.config import TransportName
 from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import CacheLayout, PageId
 from kvrelay_kernels.pages import RemotePools
@@ -20,6 +21,7 @@ from kvrelay_kv_transfer.interfaces import pick
 from kvrelay_kv_transfer.jobs import CopyCancelledError, ThreadJob, start_thread
 from kvrelay_kv_transfer.memory.mover import PageMover, pools_by_kind
 from kvrelay_kv_transfer.peers.handshake import PeerIdentity, PullSetup, authenticate_as_client
+from kvrelay_kv_transfer.peers.links import PeerLinks
 from kvrelay_kv_transfer.records import MAX_BATCH_PAGES, RecordBatch, kinds_of_pages
 from kvrelay_kv_transfer.sharding import KVShard, ShardLayout
 from kvrelay_kv_transfer.transports.base import Transport, TransportError
@@ -58,12 +60,14 @@ class PullSettings:
     layout: CacheLayout
     earlier: Sequence[CacheLayout]  # of the ranks before this one
     timeout_s: float
+    links: PeerLinks
 
 
 @dataclass(frozen=True, slots=True)
 class ShardSource:
     """What this rank takes from one rank of a peer."""
 
+    peer: str  # the address of its rank 0
     address: str
     boot_id: str
     layout: CacheLayout  # that rank's
@@ -236,6 +240,7 @@ class PullConnection:
 class _Backoff(NamedTuple):
     until_s: float
     duration_s: float
+    reason: str
 
 
 class KVReceiver:
@@ -293,6 +298,7 @@ class KVReceiver:
         try:
             connection = self._connect()
             self._connecting_s += time.monotonic() - started_s
+            self._record_link(connection.transport.name)
             if num_damaged := connection.pull(request):
                 self._report(
                     connection.transport.name,
@@ -312,6 +318,8 @@ class KVReceiver:
             if isinstance(error, TimeoutError):
                 request.job.cancel()  # else pulling the other shards again would pass for progress
             if connection is None:
+                if isinstance(error, TransportError):
+                    self._record_link(None, last_resort=str(error))
                 self._backoffs.clear()  # the peer is at fault, and not those transports
             elif isinstance(error, TransportError):
                 self._back_off(connection.transport, error)
@@ -354,9 +362,13 @@ class KVReceiver:
         self._upgrader = self._upgrader or start_thread("kv-connect", upgrade)
 
     def _dial(self, transport: Transport) -> PullConnection:
-        connection = PullConnection(self.source, transport, self._settings)
-        logger.debug("Connected to %s for KV over %s.", self.source.address, transport.name)
-        return connection
+        return PullConnection(self.source, transport, self._settings)
+
+    def _record_link(self, used: TransportName | None, last_resort: str = "") -> None:
+        """`last_resort` is why the last transport failed, if it did."""
+        failures = {name: backoff.reason for name, backoff in self._backoffs.copy().items()}
+        failures[self._settings.transports[-1].name] = last_resort
+        self._settings.links.record(self.source.peer, self.source.address, used, failures)
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
@@ -375,7 +387,6 @@ class KVReceiver:
     def _back_off(self, transport: Transport, error: Exception) -> None:
         last = self._backoffs.get(transport.name)
         duration_s = min(2 * last.duration_s, _MAX_BACKOFF_S) if last else _MIN_BACKOFF_S
-        level = logging.DEBUG if last else logging.INFO
-        logger.log(level, "Not using %s for KV from %s: %s.", transport.name, self.source.address, error)
-        self._backoffs[transport.name] = _Backoff(time.monotonic() + duration_s, duration_s)
+        logger.debug("Not using %s for KV from %s: %s.", transport.name, self.source.address, error)
+        self._backoffs[transport.name] = _Backoff(time.monotonic() + duration_s, duration_s, str(error))
         metrics.FALLBACKS.labels(transport.name).inc()

@@ -18,6 +18,7 @@ from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
 from kvrelay_kv_transfer.interfaces import CopyJob
 from kvrelay_kv_transfer.jobs import start_thread
+from kvrelay_kv_transfer.peers.links import PeerLink
 from kvrelay_kv_transfer.peers.server import listen_for_peers
 from kvrelay_kv_transfer.ranks import messages
 from kvrelay_kv_transfer.ranks.messages import (
@@ -46,6 +47,7 @@ class ConnectorFollower:
         self._jobs: dict[int, CopyJob] = {}
         self._num_forgets = 0
         self._counters: dict[str, float] = {}
+        self._links: Sequence[PeerLink] = ()
         self._counters_due_s = 0.0
         self._stopped = False
         if worker.disk is not None:
@@ -125,6 +127,7 @@ class ConnectorFollower:
                 ended.append(JobEnded(id, [i for i, arrived in enumerate(result) if not arrived], job.busy_s))
         if (now_s := time.monotonic()) >= self._counters_due_s:
             self._counters, self._counters_due_s = metrics.totals(), now_s + _COUNTERS_EVERY_S
+            self._links = self._worker.links
         status = RankStatus(
             progress={id: job.progress for id, job in self._jobs.items()},
             slots={kind: host.slots(kind) for kind in POOLS} if host else {},
@@ -132,6 +135,7 @@ class ConnectorFollower:
             disk_is_hung=disk is not None and disk.is_hung(),
             num_forgets=self._num_forgets,
             counters=self._counters,
+            links=self._links,
         )
         changed = {*first_files, *disk.kv_events.take()} if disk else set()
         held = set(filter(disk.has_file, changed)) if disk else set()

@@ -22,6 +22,7 @@ from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S
 from kvrelay_kv_transfer.interfaces import OnFence, PageLocation, Slot
 from kvrelay_kv_transfer.jobs import start_thread
 from kvrelay_kv_transfer.peers.handshake import RankEntry, RankTable
+from kvrelay_kv_transfer.peers.links import PeerLink
 from kvrelay_kv_transfer.ranks import messages
 from kvrelay_kv_transfer.ranks.messages import (
     ConnectorMessage,
@@ -183,6 +184,10 @@ class ReplicaWorkers:
     def disk_bytes(self) -> int:
         """The size of the fullest node's folder."""
         return max(rank.status.disk_bytes for rank in self._ranks)
+
+    @property
+    def links(self) -> list[PeerLink]:
+        return [link for rank in self._ranks for link in rank.status.links]
 
     def slots(self, kind: CacheKind) -> range:
         return min((rank.status.slots[kind] for rank in self._ranks), key=len)

@@ -12,6 +12,7 @@ from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
 from kvrelay_core.rank_channel import RankChannel
 from kvrelay_kv_transfer.interfaces import PageLocation, Slot
 from kvrelay_kv_transfer.peers.handshake import RankTable, decode_range, encode_range
+from kvrelay_kv_transfer.peers.links import PeerLink
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -118,6 +119,7 @@ class RankStatus(msgspec.Struct, frozen=True):
     disk_is_hung: bool = False
     num_forgets: int = 0  # `ForgetPages` commands that it has applied
     counters: Mapping[str, float] = {}  # from `metrics.totals`
+    links: Sequence[PeerLink] = ()
 
 
 class JobEnded(msgspec.Struct, frozen=True):

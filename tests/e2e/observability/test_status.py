@@ -60,6 +60,20 @@ def test_the_report_follows_the_traffic(roles):
     assert after["cache"]["device"]["used_bytes"] >= 2 * 64 * 512
 
 
+def test_it_says_how_kv_moves_between_each_pair_and_why(roles):
+    router = roles.router
+    router.complete(fresh_prompt(64), max_tokens=2, ignore_eos=True)
+    links = router.wait_for(lambda: router.request("/status.json")[1]["kv_links"], "a link", 60)
+    (link,) = (link for link in links if link["to"] == roles.decode.address)
+    assert (link["from"], link["transport"]) == ([roles.prefill.address], "tcp")
+    assert list(link["skipped"]) == ["ipc", "nixl", "nccl"]
+    why = f"nixl: {link['skipped']['nixl']}"
+    assert why in roles.decode.log
+    assert any(
+        roles.prefill.address in line and why in line for line in status(router.url).stdout.splitlines()
+    )
+
+
 def test_the_command_prints_a_table_and_no_control_character(roles):
     assert roles.router.request("/v1/nothing")[0] == 404
     shown = status(f"{roles.router.url}/v1")
@@ -132,6 +146,7 @@ def test_the_page_is_live_and_self_contained(roles, keyed, tmp_path):
         while generated.text_content() == "0":
             router.complete(fresh_prompt(300), max_tokens=50, ignore_eos=True)
         expect(page.locator("#latency tr", has_text="Per token")).to_contain_text("ms")
+        expect(page.locator("#links")).to_contain_text("ipc: this worker has no GPU")
 
         roles.decode.kill()
         expect(page.locator("#workers tr", has_text=roles.decode.address)).to_contain_text("down")

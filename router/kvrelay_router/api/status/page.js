@@ -110,6 +110,18 @@ function showWorkers(workers, namesModels) {
   fillTable("workers", [...headings, "Prefilled", "Generated", "Preempted"], rows);
 }
 
+function showLinks(links) {
+  byId("links").parentElement.hidden = !links.length;
+  const lines = (texts) => element("div", texts.map((text) => element("div", [text])));
+  const rows = links.map((link) => [
+    link.to,
+    lines(link.from),
+    element("span", [link.transport], link.transport === "none" ? "down" : ""),
+    lines(Object.entries(link.skipped).map(([name, reason]) => `${name}: ${reason}`)),
+  ]);
+  fillTable("links", ["To", "From", "By", "Why not faster"], rows);
+}
+
 function showErrors(errors) {
   const rows = errors.map((error) =>
     [element("span", [`${error.status} ${error.cause}`], error.status >= 500 ? "error" : ""), count(error.count)]);
@@ -135,6 +147,7 @@ function show(report) {
   showFlows(report.per_second_history);
   showErrors(report.errors);
   showTenants(report.tenants);
+  showLinks(report.kv_links);
   showModels(report.models);
   showWorkers(workers, report.models.length > 1);
   fillTable("requests", [], [

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prometheus_client.metrics import MetricWrapperBase
@@ -82,6 +83,7 @@ class Reporter:
                 "requests_given_up": _total(fleet_metrics.GIVEN_UP),
             },
             "workers": entries,
+            "kv_links": [link for backend in backends for link in _kv_links(backend.fleet.known_workers())],
             "events": self._events.newest_first(),
         }
 
@@ -150,6 +152,17 @@ def _describe(worker: RemoteWorker) -> dict[str, Any]:
         },
         **_flows(worker),
     }
+
+
+def _kv_links(workers: Iterable[RemoteWorker]) -> Iterator[dict[str, Any]]:
+    """How each worker pulls from those of its peers that are still there."""
+    connected = sorted((worker for worker in workers if worker.connected), key=lambda worker: worker.address)
+    addresses = {worker.kv_address: worker.address for worker in connected}
+    for worker in connected:
+        for link in worker.status.kv_links:
+            if peers := [addresses[peer] for peer in link.peers if peer in addresses]:
+                skipped = {each.transport: each.reason for each in link.skipped}
+                yield {"to": worker.address, "from": peers, "transport": link.transport, "skipped": skipped}
 
 
 def _sum_tiers(entries: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
