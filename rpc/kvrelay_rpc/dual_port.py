@@ -6,6 +6,7 @@ to one of them by its first byte. TLS still ends in gRPC, which checks the certi
 
 import asyncio
 import contextlib
+import socket
 from typing import cast
 
 from kvrelay_rpc.addresses import listen
@@ -24,7 +25,11 @@ class DualPort:
         self._relays: set[asyncio.Task[None]] = set()
 
     async def listen(self, host: str, port: int) -> int:
-        self._listener = await asyncio.start_server(self._accept, sock=listen(host, port), limit=_CHUNK_BYTES)
+        if host == "0.0.0.0" and socket.has_dualstack_ipv6():
+            host = "::"  # as gRPC takes it, so that the switch cuts off no router
+        self._listener = await asyncio.start_server(
+            self._accept, sock=listen(host, port), limit=_CHUNK_BYTES, backlog=socket.SOMAXCONN
+        )
         return cast(int, self._listener.sockets[0].getsockname()[1])
 
     async def close(self) -> None:
