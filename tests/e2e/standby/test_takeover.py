@@ -11,6 +11,7 @@ import pytest
 from testing import faulting_worker
 from testing.checkpoints import random_prompt
 from testing.mtp import add_mtp
+from testing.ranks import Nodes, sharing_a_card
 from testing.servers import Cluster, Process, serve, wait_until
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -21,11 +22,20 @@ FLAGS += ["--max-num-seqs=8", "--max-num-batched-tokens=128", "--cpu-threads=1",
 
 
 class LoneWorker:
-    def __init__(self, cluster, model, fault_file, *flags, num_tokens=120):
+    def __init__(self, cluster, model, fault_file, *flags, num_tokens=120, num_nodes=1):
         env = {"KVRELAY_CLUSTER_SECRET": cluster.secret, faulting_worker.FAULT_VARIABLE: str(fault_file)}
         self._fault_file, self._num_tokens, self._lap = fault_file, num_tokens, 0
-        self.owner = Process("colocated", model, [*FLAGS, *flags], command=faulting_worker.COMMAND, env=env)
-        self.router = cluster.router(cluster.enter_context(self.owner).start())
+        if num_nodes > 1:
+            self.nodes = Nodes(
+                cluster, "colocated", *FLAGS, *flags, count=num_nodes, env_of=sharing_a_card
+            ).nodes
+            self.owner = self.nodes[0]
+        else:
+            self.owner = Process(
+                "colocated", model, [*FLAGS, *flags], command=faulting_worker.COMMAND, env=env
+            )
+            cluster.enter_context(self.owner).start()
+        self.router = cluster.router(self.owner)
         self.owner.wait_ready()
         self.router.wait_ready()
         self.expected = self.disturbed(lambda pid: None)
@@ -245,6 +255,18 @@ def test_ranks_take_over_as_one(checkpoint, tmp_path, layout):
         assert not any(rank.is_running() for rank in ranks)
         damage = lone.inflicting(faulting_worker.overwrite_pages)
         lone.survives(lambda _: damage(lone.router.workers()[0]["ranks"][1]))
+
+
+@pytest.mark.parametrize("device", [SLOW_CPU, GPU])
+def test_nodes_take_over_as_one(checkpoint, tmp_path, device):
+    with Cluster(checkpoint()) as cluster:
+        flags = f"--device={device}", "--pipeline-parallel-size=2"
+        lone = LoneWorker(cluster, checkpoint(), tmp_path / "fault", *flags, num_tokens=200, num_nodes=2)
+        for node in (1, 0):
+            assert (
+                lone.survives(lambda _, node=node: kill(lone.router.workers()[0]["ranks"][node])) <= PAGE_SIZE
+            )
+        assert all(node.popen.poll() is None for node in lone.nodes)
 
 
 @pytest.mark.parametrize("device", [SLOW_CPU, GPU])
