@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
+from kvrelay_router import metrics
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.call import ApiCall
 from kvrelay_router.errors import RequestError, unknown_model
@@ -37,6 +38,8 @@ class Catalog:
         for backend in backends:
             for name in backend.config.names:
                 self.by_name.setdefault(name, []).append(backend)
+            for status in (200, 429, 500, 503) if self.has_several else ():  # or increase() misses the first
+                metrics.MODEL_REQUESTS.labels(backend.model.name, backend.version, status)
 
     def versions(self, name: str | None) -> list[ModelBackend]:
         """Those of the name. A request that gives none means the first model."""

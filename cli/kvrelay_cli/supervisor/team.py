@@ -36,7 +36,7 @@ class Team:
     def __init__(
         self, label: str, settings: Settings, plans: Sequence[WorkerPlan], host: str, cleanup: ExitStack
     ) -> None:
-        """`label` is empty if there is no other model."""
+        """`label` is empty for a lone model, whose settings have come from `with_weights` already."""
         self.label = label
         self.workers: list[Child] = []
         self.failure: StartupError | None = None
@@ -47,6 +47,8 @@ class Team:
         self._sockets: list[DrainSocket] = []
         self._fetching: Future[Settings] | None = None
         self._fetch_at = 0.0
+        if not label:
+            self._start(settings)
 
     @property
     def is_serving(self) -> bool:
@@ -84,11 +86,12 @@ class Team:
             return
         fetched, self._fetching = self._fetching, None
         try:
-            settings = fetched.result()
+            self._start(fetched.result())
         except StartupError as error:
             self._fail(error)
             self._fetch_at = time.monotonic() + _RETRY_S
-            return
+
+    def _start(self, settings: Settings) -> None:
         for plan, (port, probe_port) in zip(self._plans, self._ports, strict=True):
             own = {**plan.options, "host": self._host, "port": port, "metrics-port": probe_port}
             self.workers.append(
