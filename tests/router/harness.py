@@ -14,6 +14,7 @@ from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.request import TokenLogprobs
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.fleet import FleetLimits
+from kvrelay_router.fleet.load import load_of
 from kvrelay_router.fleet.traffic import Traffic
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.main import serve
@@ -86,6 +87,9 @@ class ScriptedFleet:
 
     def traffic(self):
         return Traffic()
+
+    def load(self):
+        return load_of([], 0.1)
 
     def workers(self):
         return [{"id": "scripted"}]

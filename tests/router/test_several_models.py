@@ -71,10 +71,10 @@ class Site(contextlib.ExitStack):
         self.callback(lambda: self.run(worker.stop()).result())
         return worker
 
-    def router(self, labels=LABELS, **options):
+    def router(self, labels=LABELS, listed_in="workers", **options):
         ports = {name: reserve_port("127.0.0.1", self) for name in ("port", "grpc_port")}
         addresses = tuple(worker.address for worker in self.workers.values())
-        options |= {"workers": addresses, "traffic_weights": self.weights_file, "drain_timeout_s": 0, **ports}
+        options |= {listed_in: addresses, "traffic_weights": self.weights_file, "drain_timeout_s": 0, **ports}
         configs = [model(label, self.folder, **options) for label in labels]
         served, directory = load_served_model(configs[0]), WorkerDirectory(configs)
         gateway = Gateway(
@@ -281,6 +281,30 @@ def test_a_stream_resumes_on_its_version_whatever_the_weights_are_now(site):
     assert token_ids == list(expected)
     assert len(stable.starts) == num_starts
     without.stop()
+
+
+@pytest.mark.slow
+def test_a_background_response_is_taken_over_by_its_version(site, tmp_path):
+    options = {"response_store": f"sqlite:///{tmp_path}/store.db"}
+    body = {"model": "chat", "input": opening_for(site, "chat@v2"), "background": True}
+    doomed, stable, canary = site.router(**options), site.workers["chat@v1"], site.workers["chat@v2"]
+    canary.length_limit, num_starts = 0, len(stable.starts)
+    key = doomed.post("/v1/responses", json=body | {"max_output_tokens": 20}).json()["id"]
+    doomed.stop()
+    site.set_weights("chat@v1: 1\nchat@v2: 0\n", site.first)
+    canary.length_limit, heir = None, site.router(**options)
+    wait_until(lambda: heir.get(f"/v1/responses/{key}").json()["usage"], "the response to end")
+    assert len(stable.starts) == num_starts
+    heir.stop()
+
+
+@pytest.mark.slow
+def test_discovery_finds_each_models_workers_with_one_session_each(site):
+    router = site.router(listed_in="discover")
+    assert site.answerer(lambda: chat(router, "base", "Hi")) == "base"
+    for worker in site.workers.values():
+        wait_until(lambda: len(worker.sessions) == 2, "one session for each router")
+    router.stop()
 
 
 def test_a_model_at_its_limit_with_busy_threads_holds_up_no_other(site):
