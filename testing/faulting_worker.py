@@ -45,7 +45,7 @@ def overwrite_pages(engine):
     for pool, cache in zip(engine.pools, engine.memory.caches, strict=True):
         if cache is not pool:
             cache.view(torch.uint8).fill_(255)
-        pool[5::7].view(torch.uint8).fill_(255)
+        pool[::7].view(torch.uint8).fill_(255)
         for page in pool[3::7][:64]:
             page.view(torch.uint8).view(-1)[-1] ^= 64
     _die(engine)

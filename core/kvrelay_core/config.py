@@ -197,6 +197,7 @@ class WorkerConfig:
     drain_timeout_s: float = 25.0
     roles: RolesMode = "auto"  # whether routers may change its role
     standby: bool = False
+    failure_timeout_s: float = 4.0  # a standby replaces a worker that has been stuck this long
 
     @property
     def ranks_per_node(self) -> int:

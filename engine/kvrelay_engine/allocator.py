@@ -10,8 +10,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from kvrelay_core.errors import DamagedMemoryError
+from kvrelay_core.errors import StartupError
 from kvrelay_kernels.regions import Region
+
+CHECKPOINT_CHANGED = "The checkpoint's files have changed since its weights were loaded."
 
 _ALIGNMENT = 512  # bytes, as torch's own on a GPU
 _MOST_AHEAD_BYTES = 256 << 20  # each growth takes a descriptor, and the last one's rest is wasted
@@ -38,7 +40,7 @@ class Arena:
         self.used_bytes = offset + size_bytes
         if self.used_bytes > (had := self.region.size_bytes):
             if self.is_filled:
-                raise DamagedMemoryError(f"{name} is not in the memory that was kept.")
+                raise StartupError(CHECKPOINT_CHANGED)
             self.region.grow(max(self.used_bytes, had + min(had, _MOST_AHEAD_BYTES) * self._grows_ahead))
         return self.region.tensor(offset, size_bytes).view(dtype).view(shape)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_core.errors import StartupError
-from kvrelay_core.kv_cache.layout import PageId
+from kvrelay_core.kv_cache.layout import DUMMY_PAGE, PageId
 from kvrelay_core.scheduler.output import SchedulerOutput
 from kvrelay_engine.allocator import Allocator
 from kvrelay_engine.copier import Copier
@@ -82,6 +82,11 @@ class CacheMemory:
     def seal(self, pages: Sequence[PageId]) -> None:
         for seals in self._seals:
             seals.seal(pages)
+
+    def clear_dummies(self) -> None:
+        """The page and the row that padding uses, which have no seals."""
+        for dummy in (*(pool[DUMMY_PAGE] for pool in self._pages), *(live[-1] for live, _ in self._states)):
+            dummy.view(torch.uint8).zero_()
 
     def intact(self) -> NDArray[np.bool_]:
         """For each id, whether that page or snapshot is as it was when it was last sealed."""

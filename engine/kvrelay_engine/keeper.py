@@ -19,6 +19,7 @@ from kvrelay_kernels.regions import KeptMemory, why_unshareable
 _TOPIC = "sizes"
 # What a standby has on the GPU besides its tensors: a context, loaded kernels, and graphs with their memory.
 _CONTEXT_BYTES = 1088 << 20
+_GRAPHS_BYTES = 256 << 20  # the part of that which comes after the context, and which torch cannot limit
 _COLLECTIVES_BYTES = 512 << 20
 _MOST_OF_POOL = 1 / 8
 
@@ -50,16 +51,24 @@ class EngineKeeper:
         if self._is_gpu and self.sizes is not None and kept.owner.has_live_worker:
             # If one of the two is to run out of memory, it must be this one.
             free, total = torch.cuda.mem_get_info()
-            torch.cuda.set_per_process_memory_fraction(max(free - self.sizes.step_bytes, 0) / total)
+            torch.cuda.set_per_process_memory_fraction(
+                max(free - self.sizes.step_bytes - _GRAPHS_BYTES, 0) / total
+            )
 
     def record(self, sizes: EngineSizes) -> None:
         self.kept.remember(_TOPIC, sizes)
 
-    def room_for_standby(self, pool_bytes: int, own_tensor_bytes: int) -> int:
-        """How much of a GPU's pool to give up."""
+    def room_for_standby(self, pool_bytes: int, free_bytes: int | None, own_tensor_bytes: int) -> int:
+        """How much of a GPU's pool to give up. With `free_bytes`, the user has chosen its size."""
         needed = _CONTEXT_BYTES + own_tensor_bytes + _COLLECTIVES_BYTES * (self._rank_info.num_ranks > 1)
         if _is_exclusive(self.kept.device):
             reason = "the GPU's compute mode allows one process"
+        elif free_bytes is not None:
+            if needed <= free_bytes:
+                return 0
+            reason = (
+                f"it would take {needed / 2**30:.1f} GiB, and --kv-cache-size leaves {free_bytes / 2**30:.1f}"
+            )
         elif needed > pool_bytes * _MOST_OF_POOL:
             reason = (
                 f"it would take {needed / 2**30:.1f} GiB of a KV cache of {pool_bytes / 2**30:.1f}. "
@@ -78,6 +87,7 @@ class EngineKeeper:
         if self._is_gpu:
             torch.cuda.set_per_process_memory_fraction(1.0)
         self.weights.verify()
+        memory.clear_dummies()
         masks = self._rank_info.gather("intact pages", memory.intact().tobytes(), bytes)
         by_replica = np.frombuffer(b"".join(masks), bool).reshape(num_replicas, -1, len(masks[0]))
         return [set(np.flatnonzero(ranks.all(axis=0)).tolist()) for ranks in by_replica]

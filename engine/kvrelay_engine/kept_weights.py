@@ -1,12 +1,13 @@
 """Weights that one process loads and its successors map."""
 
+import json
 from dataclasses import dataclass
 
 import torch
 import xxhash
 
-from kvrelay_core.errors import DamagedMemoryError
-from kvrelay_engine.allocator import Allocator, Arena
+from kvrelay_core.errors import DamagedMemoryError, StartupError
+from kvrelay_engine.allocator import CHECKPOINT_CHANGED, Allocator, Arena
 from kvrelay_engine.copier import Copier
 from kvrelay_engine.models import CausalLM
 from kvrelay_engine.models.causal_lm import WeightsIdentity
@@ -19,7 +20,7 @@ _TOPIC = "weights"
 @dataclass(frozen=True, slots=True)
 class _Seal:
     identity: WeightsIdentity
-    placement: str
+    description: str
     checksum: str
 
 
@@ -41,13 +42,13 @@ class KeptWeights:
 
     def seal(self, model: CausalLM) -> None:
         self._arena.region.set_writable(False)
-        self._seal = _Seal(model.weights_identity, self._arena.placement, self._checksum())
+        self._seal = _Seal(model.weights_identity, self._describe(model), self._checksum())
         self._kept.remember(_TOPIC, self._seal)
 
     def attach(self, model: CausalLM) -> None:
         assert self._seal is not None
-        if self._arena.placement != self._seal.placement:
-            raise DamagedMemoryError("The checkpoint's files have changed since its weights were loaded.")
+        if self._describe(model) != self._seal.description:
+            raise StartupError(CHECKPOINT_CHANGED)
         self.verify()  # before the CPU's kernels make copies in their own layout
         model.adopt_weights(self._seal.identity)
 
@@ -55,6 +56,11 @@ class KeptWeights:
         assert self._seal is not None
         if self._checksum() != self._seal.checksum:
             raise DamagedMemoryError("The weights in memory no longer have their checksum.")
+
+    def _describe(self, model: CausalLM) -> str:
+        """A digest of what each process reads from the files for itself, and computes by."""
+        config = json.dumps(dict(model.config.hf.fields), sort_keys=True, default=str)
+        return xxhash.xxh3_128_hexdigest(f"{config} {self._arena.placement}".encode())
 
     def _checksum(self) -> str:
         count = -(-self._arena.used_bytes // GRANULE_BYTES)

@@ -74,19 +74,19 @@ def plan_layout(
     hardware: EngineHardware,
     host_bytes: int | None = None,
     kept_bytes: int = 0,
-    to_give_up: Callable[[int], int] = lambda _: 0,  # of a GPU's pool of that size, unless the user chose it
+    to_give_up: Callable[[int, int | None], int] = lambda *_: 0,
 ) -> CacheLayout:
     """How many pages and snapshots fit in this rank's memory.
 
     On a GPU, the largest step has run already with the live state, and torch has recorded its peak memory. If
-    a pipeline stage lacks a kind of group, its count of that kind means nothing.
+    a pipeline stage lacks a kind of group, its count of that kind means nothing. `to_give_up` is given the
+    GPU's pool and, if the user chose its size, the memory that it leaves free.
     """
     layout = outline(specs, limits)
     page_bytes, snapshot_bytes = layout.page_bytes, layout.snapshot_bytes
     if hardware.is_gpu:
-        size_bytes = _gpu_pool_bytes(config, limits, kept_bytes)
-        if config.kv_cache_bytes is None:
-            size_bytes -= to_give_up(size_bytes)
+        size_bytes, free_bytes = _gpu_pool_bytes(config, limits, kept_bytes)
+        size_bytes -= to_give_up(size_bytes, free_bytes)
     else:
         size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, layout, host_bytes)
     least_bytes = layout.num_tables * page_bytes + _MIN_SNAPSHOTS * snapshot_bytes
@@ -148,7 +148,7 @@ def step_bytes() -> int:
     return 2 * (torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved())
 
 
-def _gpu_pool_bytes(config: EngineConfig, limits: EngineLimits, kept_bytes: int) -> int:
+def _gpu_pool_bytes(config: EngineConfig, limits: EngineLimits, kept_bytes: int) -> tuple[int, int | None]:
     for_steps = step_bytes()
     resident = torch.cuda.memory_reserved() + kept_bytes
     free, total = torch.cuda.mem_get_info()
@@ -160,7 +160,7 @@ def _gpu_pool_bytes(config: EngineConfig, limits: EngineLimits, kept_bytes: int)
                 f"{limits.max_step_tokens} tokens leave {max(possible, 0) / 2**30:.1f} GiB of the GPU free. "
                 "Lower it or --max-num-batched-tokens."
             )
-        return config.kv_cache_bytes
+        return config.kv_cache_bytes, possible - config.kv_cache_bytes
     allowed = int(total * config.gpu_memory_utilization) - resident - for_steps - _UNCOUNTED_BYTES
     if possible < allowed:
         logger.warning(
@@ -168,4 +168,4 @@ def _gpu_pool_bytes(config: EngineConfig, limits: EngineLimits, kept_bytes: int)
             max(possible, 0) / 2**30,
             allowed / 2**30,
         )
-    return min(allowed, possible)
+    return min(allowed, possible), None

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvrelay_core.config import EngineConfig, ModelSource, Speculation
-from kvrelay_core.errors import DamagedMemoryError
+from kvrelay_core.errors import DamagedMemoryError, StartupError
 from kvrelay_core.request import SamplingParams
 from kvrelay_engine.startup import start_engine
 from testing.bare_engine import BareEngine
@@ -66,7 +66,9 @@ def test_so_it_is_however_the_weights_were_loaded(checkpoint, tmp_path, variant,
     if variant in ("fp8", "awq"):
         folder, _ = quantise(folder, tmp_path, variant)
     elif variant == "eagle3":
-        options["speculate"] = Speculation("eagle3", 2, head=str(write_head(folder, tmp_path)))
+        options["speculate"] = Speculation(
+            "eagle3", 2, head=str(write_head(folder, tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2]))
+        )
     elif variant != "tied":
         options = {"quantization": "fp8"} if variant == "fp8 at load" else {"model_impl": variant}
     check_successor(folder, device, **options)
@@ -85,8 +87,14 @@ def test_only_pages_that_are_as_they_were_sealed_are_intact(checkpoint, device):
 def test_damaged_weights_and_another_checkpoint_are_refused(checkpoint):
     owner = LocalOwner()
     engine = start(checkpoint(), owner)
-    with pytest.raises(DamagedMemoryError, match="files have changed"):
-        start(checkpoint(num_hidden_layers=1), owner)
+    for other in (
+        checkpoint(num_hidden_layers=1),
+        checkpoint(num_hidden_layers=3),
+        checkpoint(rms_norm_eps=0.1),
+    ):
+        with pytest.raises(StartupError, match="files have changed") as refusal:
+            start(other, owner)
+        assert refusal.type is not DamagedMemoryError, "that would end the worker, whose memory is sound"
     arena = engine.keeper.weights.allocator.arena
     arena.region.set_writable(True)
     arena.region.tensor(arena.used_bytes - 1, 1)[0] ^= 1
@@ -97,8 +105,15 @@ def test_damaged_weights_and_another_checkpoint_are_refused(checkpoint):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("utilization", "has_room"), [(0.05, False), (0.3, True)])
-def test_a_standby_is_forgone_if_it_would_take_much_of_the_pool(checkpoint, utilization, has_room):
-    owner, config = LocalOwner(), EngineConfig("cuda", gpu_memory_utilization=utilization, max_num_seqs=4)
+@pytest.mark.parametrize(
+    ("options", "has_room"),
+    [
+        ({"gpu_memory_utilization": 0.05}, False),
+        ({"gpu_memory_utilization": 0.3}, True),
+        ({"kv_cache_bytes": 1 << 24}, True),
+    ],
+)
+def test_a_standby_is_forgone_if_it_would_take_much_of_the_pool(checkpoint, options, has_room):
+    owner, config = LocalOwner(), EngineConfig("cuda", max_num_seqs=4, **options)
     start_engine(ModelSource("tiny", checkpoint(), ""), config, owner=owner)
     assert (owner.why_no_standby is None) == has_room

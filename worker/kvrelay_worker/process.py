@@ -43,8 +43,7 @@ def run_worker(config: WorkerConfig, policies: Sequence[SchedulingPolicy], probe
     gc.enable()
     if not config.standby:
         return _run_ranks(config, policies, probes)
-    probes.stop()
-    owner = MemoryOwnerProcess(config.ranks_per_node, partial(_run_ranks, config, policies, probes))
+    owner = MemoryOwnerProcess(config, probes, partial(_run_ranks, config, policies, probes))
     code = owner.run()
     logging.shutdown()
     os._exit(code)  # an orderly exit would take half a second over torch's modules
@@ -70,7 +69,7 @@ def _run_ranks(
             other.close()
         coordinator = RankCoordinator(config, process, probes.health)
     link = links[index] if links else None
-    if link is not None and index == 0 and not link.has_live_worker:
+    if link is not None and index == 0 and not is_successor:
         probes.start()
     with _reporting_to(link):
         if coordinator is None:
@@ -116,15 +115,13 @@ def _run_rank(
     engine = start_engine(config.model, config.engine, host_bytes=host_bytes, rank_info=rank_info, owner=link)
     intact, is_first_here = None, rank_info.rank % config.ranks_per_node == 0
     if link is not None and engine.keeper is not None and engine.keeper.sizes is not None:
-        was_standby = link.has_live_worker
         rehearse_copies(config.transfer, engine.layout, engine.pools)
         rank_info.wait_for_all("standby")
         with coordinator.standing_by() if coordinator else nullcontext():
             link.stand_by(engine.keeper.kept.map_pinned)
         if is_first_here:
             logging.disable(logging.NOTSET)
-            if was_standby:
-                probes.start()
+            probes.start()
         intact = engine.keeper.take_over(engine.memory, config.engine.data_parallel_size)
     if link is not None and is_first_here:
         link.keep_beating(health)

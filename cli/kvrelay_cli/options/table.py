@@ -330,7 +330,8 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "How long a request waits when there is no worker. Default: 300.", ROUTER,
                "recovery_timeout_s"),
         Option("failure-timeout", values.positive_seconds, "SECONDS",
-               "A worker that is silent or stalled this long is dead. Default: 4.", ROUTER,
+               "A worker that is silent or stalled this long is dead, to a router and to its own standby. "
+               "Default: 4.", ALL,
                "failure_timeout_s"),
         Option("slow-client-timeout", values.positive_seconds, "SECONDS",
                "A client that sends or reads nothing for this long is dropped. Default: 300.", ROUTER,

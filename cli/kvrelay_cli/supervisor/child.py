@@ -1,5 +1,6 @@
 """One role's process under the supervisor, across its restarts, and both ends of their lifeline socket."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO
 
 from kvrelay_cli.options.settings import VARIABLE_PREFIX, VLLM_KEY_VARIABLE, Settings
@@ -49,7 +51,7 @@ class Child:
         self._has_ever_served = False
         self._backoff_s = 0.0
         self._restart_at: float | None = None
-        self._dead_groups: set[int] = set()
+        self._dead_sessions: set[int] = set()
         self._launch()
 
     @property
@@ -67,7 +69,7 @@ class Child:
         if self.is_running:
             return
         if self._restart_at is None:
-            self._dead_groups.add(self.process.pid)
+            self._dead_sessions.add(self.process.pid)
             reason = self.exit_reason()
             if not self._has_ever_served:
                 raise StartupError(f"{self.name} could not start. {reason}")
@@ -101,12 +103,14 @@ class Child:
         self.process.kill()
 
     def _reap_ranks(self) -> None:
-        """Reaps a dead worker's ranks, which this process inherits if it is a container's PID 1."""
-        for group in list(self._dead_groups):
-            try:
-                os.waitpid(-group, os.WNOHANG)
-            except ChildProcessError:
-                self._dead_groups.remove(group)
+        """Reaps a dead worker's ranks and standby, which this process inherits if it is a container's PID 1."""
+        left = set()
+        for entry in Path("/proc").glob("[0-9]*") if self._dead_sessions else ():
+            with contextlib.suppress(OSError):  # it has gone, or is not this process's child yet
+                if (session := os.getsid(pid := int(entry.name))) in self._dead_sessions:
+                    left.add(session)
+                    os.waitpid(pid, os.WNOHANG)
+        self._dead_sessions = left
 
     def _launch(self) -> None:
         self.is_serving = self._was_frozen = False

@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from kvrelay_cli.supervisor.ports import http_status, reserve_port
 from testing import faulting_worker
 from testing.checkpoints import random_prompt
 from testing.mtp import add_mtp
@@ -31,6 +32,8 @@ class LoneWorker:
             ).nodes
             self.owner = self.nodes[0]
         else:
+            self.probe_port = reserve_port(cluster.host, cluster)
+            flags = *flags, f"--metrics-port={self.probe_port}"
             self.owner = Process(
                 "colocated", model, [*FLAGS, *flags], command=faulting_worker.COMMAND, env=env
             )
@@ -161,6 +164,23 @@ def test_with_no_standby_ready_a_new_process_takes_the_memory(lone):
 
 
 @pytest.mark.slow
+def test_the_owner_answers_probes_while_a_frozen_successor_cannot(lone):
+    worker, standby = lone.wait_for_standby()
+    kill(standby)
+    while not (others := living_children(lone.owner.pid) - {worker, standby}):
+        time.sleep(0.001)  # it is soon ready
+    (successor,) = others
+    os.kill(successor, signal.SIGSTOP)
+    kill(worker)
+    wait_until(lambda: not psutil.pid_exists(worker), "the worker to be reaped")
+    statuses = [http_status("127.0.0.1", lone.probe_port, path, timeout_s=60) for path in ("/live", "/ready")]
+    os.kill(successor, signal.SIGCONT)
+    assert statuses == [200, 503]
+    assert lone.wait_for_standby()[0] == successor
+    assert http_status("127.0.0.1", lone.probe_port, "/ready", timeout_s=60) == 200
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("delay_s", [0, 0.02])
 def test_a_kill_during_the_takeover(lone, delay_s):
     _, standby = lone.wait_for_standby()
@@ -235,7 +255,9 @@ def test_a_cleared_cache_stays_cleared_and_another_outlives_the_worker(lone):
 def test_each_kind_of_cache_is_taken_over(checkpoint, tmp_path, device, family, flags, most_recomputed):
     model = add_mtp(checkpoint(family), tmp_path / "mtp") if flags else checkpoint(family)
     with Cluster(model) as cluster:
-        num_tokens = 700 if device == "cpu" else 1600  # the kill comes after a snapshot or two
+        num_tokens = (
+            (560 if family == "qwen3_next" else 120) if device == "cpu" else 1600
+        )  # the kill comes after a snapshot or two
         lone = LoneWorker(
             cluster, model, tmp_path / "fault", f"--device={device}", *flags, num_tokens=num_tokens
         )

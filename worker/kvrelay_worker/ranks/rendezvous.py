@@ -239,6 +239,7 @@ def _settings(config: WorkerConfig) -> dict[str, str]:
         "kvrelay's version": version,
         "the model's digest": config.model.digest,
         "--nnodes": config.num_nodes,
+        "--standby": config.standby,
         **{f"the setting {name}": value for name, value in engine.items()},
         "--kv-checksums": config.transfer.checksums,
         "the use of --disk-cache": config.transfer.disk_cache is not None,

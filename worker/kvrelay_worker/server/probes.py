@@ -59,6 +59,7 @@ class Probes:
         """/metrics is for whoever has the key, and for loopback if there is none."""
         self.health = health = Health()
         self.server = None
+        self._thread: threading.Thread | None = None
         if port is None:
             return
         try:
@@ -70,7 +71,7 @@ class Probes:
         _READY.set_function(lambda: health.why_unready(time.monotonic()) is None)
 
     def start(self) -> None:
-        if self.server is not None:
+        if self.server is not None and self._thread is None:
             self._stop, stopped = socket.socketpair()
             self._thread = threading.Thread(
                 target=_serve, args=[self.server, stopped], name="probes", daemon=True
@@ -78,9 +79,10 @@ class Probes:
             self._thread.start()
 
     def stop(self) -> None:
-        if self.server is not None:
+        if self._thread is not None:
             self._stop.close()
             self._thread.join()
+            self._thread = None
 
 
 def _serve(server: socketserver.TCPServer, stopped: socket.socket) -> None:

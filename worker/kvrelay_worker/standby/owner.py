@@ -1,6 +1,7 @@
 """The process that owns a node's memory, and replaces the ranks that compute with it."""
 
 import logging
+import math
 import os
 import resource
 import select
@@ -10,9 +11,11 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
+from kvrelay_core.config import WorkerConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_rpc.orphans import adopt_orphans
 from kvrelay_worker.monitor import FATAL_STALL_S
+from kvrelay_worker.server.probes import Probes
 from kvrelay_worker.standby import messages
 from kvrelay_worker.standby.generation import Generation
 from kvrelay_worker.standby.link import OwnerLink
@@ -31,9 +34,12 @@ from kvrelay_worker.standby.messages import (
 
 logger = logging.getLogger(__name__)
 
-_SILENCE_S = 4.0  # routers give a worker up after as long. With no standby ready, it gets FATAL_STALL_S
+_LEAST_SILENCE_S = 2.0  # a follower shows that it is well only once a second
 _REAP_S = 30.0
-_MAX_FAILED_TAKEOVERS = 3  # in a row
+_READY_GRACE_S = 60.0
+_OVERDUE = "Its successor took too long to get ready, or to reach the other nodes."
+_MAX_FAILED_TAKEOVERS = 5  # in a row: one more than the workers that a bad request can break
+_ON_TRIAL_S = 30.0  # a fault this soon after a takeover may come from the memory
 _MAX_BACKOFF_S = 300.0
 _SETTLE_S = 0.5  # the streams get going again before a new standby competes with them
 
@@ -48,17 +54,22 @@ class MemoryOwnerProcess:
     memory goes with their last descriptor. Whatever it cannot mend ends it, for a supervisor to restart.
     """
 
-    def __init__(self, num_ranks: int, run_ranks: RunRanks) -> None:
+    def __init__(self, config: WorkerConfig, probes: Probes, run_ranks: RunRanks) -> None:
+        """It answers the `probes`, which have been started, only while no child can."""
         if sys.platform != "linux":
             raise StartupError("A standby needs Linux. Leave out --standby.")
         self._run_ranks = run_ranks
-        self._inventories = [Inventory() for _ in range(num_ranks)]
+        self._probes = probes
+        self._failure_timeout_s = max(config.failure_timeout_s, _LEAST_SILENCE_S)
+        self._inventories = [Inventory() for _ in range(config.ranks_per_node)]
         self._generations: list[Generation] = []  # those not yet reaped
         self._standby: Generation | None = None
         self._standby_due_s: float | None = None
         self._backoff_s = 0.0
         self._wants_standby = True
-        self._has_ever_served = self._is_stopping = False
+        self._is_stopping = False
+        self._first_start_s: float | None = None  # how long that took, once it has
+        self._took_over_s = -math.inf
         self._num_takeovers = self._num_failed_takeovers = 0
         self._silent_s = 0.0  # counted in ticks, so that a paused machine blames nobody
         self._worker: Generation
@@ -93,9 +104,11 @@ class MemoryOwnerProcess:
         before_s = time.monotonic()
         poller.poll(BEAT_S * 1000)
         self._silent_s += min(time.monotonic() - before_s, 2 * BEAT_S)
-        if (standby := self._standby) is not None and not self._read(standby):
+        if (standby := self._standby) is not None and (not self._read(standby) or self._is_overdue(standby)):
             self._drop_standby()
         is_alive = self._read(self._worker)
+        if is_alive and self._is_overdue(self._worker):
+            raise StartupError(f"The worker has gone, and nothing could take over. {_OVERDUE}")
         if is_alive and self._is_hung():
             logger.error("The worker has made no progress for %.0f s, and is killed.", self._silent_s)
             is_alive = False
@@ -111,9 +124,16 @@ class MemoryOwnerProcess:
     def _is_hung(self) -> bool:
         if self._worker.has_served:
             has_standby = self._standby is not None and self._standby.is_standing_by
-            return self._silent_s >= (_SILENCE_S if has_standby else FATAL_STALL_S)
-        # A standby may freeze too. One that is still getting ready can take any time.
-        return self._worker.is_standing_by and self._silent_s >= FATAL_STALL_S
+            return self._silent_s >= max(self._failure_timeout_s, 0 if has_standby else FATAL_STALL_S)
+        return self._worker.is_standing_by and self._silent_s >= FATAL_STALL_S  # a standby may freeze too
+
+    def _is_overdue(self, generation: Generation) -> bool:
+        """Whether it has long been getting ready, though it has less to do than the first worker had."""
+        if self._first_start_s is None or generation.has_served or generation.is_standing_by:
+            return False
+        if is_overdue := time.monotonic() > generation.started_s + 2 * self._first_start_s + _READY_GRACE_S:
+            generation.failure = CannotStart(_OVERDUE, is_damaged=False)
+        return is_overdue
 
     def _read(self, generation: Generation) -> bool:
         """Handles all that its ranks have sent. Returns whether its first rank is still there."""
@@ -141,8 +161,8 @@ class MemoryOwnerProcess:
                 sender.failure = message
             case StandingBy():
                 sender.num_standing_by += 1
-                if sender is self._worker:
-                    self._silent_s = 0.0
+                if sender.is_standing_by and sender is self._worker:
+                    self._hand_over()
                 elif sender.is_standing_by:
                     took_s, self._backoff_s = time.monotonic() - sender.started_s, 0.0
                     logger.info("A standby is ready after %.1f s (pid %d)", took_s, sender.pid)
@@ -150,8 +170,8 @@ class MemoryOwnerProcess:
             case Beat():
                 self._silent_s = 0.0
                 if not sender.has_served:
-                    sender.has_served = self._has_ever_served = True
-                    self._num_failed_takeovers = 0
+                    sender.has_served = True
+                    self._first_start_s = self._first_start_s or time.monotonic() - sender.started_s
                     self._standby_due_s = time.monotonic() + _SETTLE_S * bool(self._num_takeovers)
                     self._announce()
 
@@ -162,9 +182,12 @@ class MemoryOwnerProcess:
             return 0
         if old.exit_code == 0 or self._is_stopping:
             return int(old.exit_code != 0)
-        if not self._has_ever_served:
+        if self._first_start_s is None:
             raise StartupError(old.why_ended())
-        self._num_failed_takeovers += not old.has_served
+        is_own_fault = old.exit_code != -signal.SIGKILL and time.monotonic() < self._took_over_s + _ON_TRIAL_S
+        self._num_failed_takeovers = (
+            self._num_failed_takeovers + 1 if is_own_fault or not old.has_served else 0
+        )
         self._give_up_if_damaged(old)
         if self._num_failed_takeovers >= _MAX_FAILED_TAKEOVERS or not self._inventories[0].notes:
             raise StartupError(f"The worker has gone, and nothing could take over. {old.why_ended()}")
@@ -174,11 +197,24 @@ class MemoryOwnerProcess:
         logger.warning("The worker has gone. %s %s takes over its memory.", old.why_ended(), successor)
         self._worker = self._standby or self._fork(is_successor=True)
         self._standby = self._standby_due_s = None
-        self._num_takeovers, self._silent_s = self._num_takeovers + 1, 0.0
+        if self._is_stopping:  # the signal has come meanwhile, and found no worker
+            return 1
+        if self._worker.is_standing_by:
+            self._hand_over()
+        else:
+            self._probes.start()
+        return None
+
+    def _hand_over(self) -> None:
+        self._probes.stop()
+        self._num_takeovers, self._took_over_s, self._silent_s = (
+            self._num_takeovers + 1,
+            time.monotonic(),
+            0.0,
+        )
         for index in range(len(self._inventories)):
             if not self._worker.send(index, TakeOver()):
                 self._worker.kill()
-        return None
 
     def _drop_standby(self) -> None:
         assert self._standby is not None
@@ -212,6 +248,7 @@ class MemoryOwnerProcess:
                 [OwnerLink(*pair, has_live_worker=has_live_worker) for pair in pairs], is_successor
             )
 
+        self._probes.stop()
         self._generations.append(Generation(len(self._inventories), main))
         return self._generations[-1]
 
