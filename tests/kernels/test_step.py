@@ -64,8 +64,8 @@ def test_batches_follow_the_rows_from_step_to_step(device, mode):
         assert batch.seq_lens.tolist() == [rows[row][0] for row, _ in runs] + [0] * num_idle
         assert inputs.last_indices[: len(runs)].tolist() == [end - 1 for end in ends]
         for table, (row, _) in zip(batch.page_tables.tolist(), runs, strict=False):
-            num_pages = -(-rows[row][0] // PAGE_SIZE)
-            assert table[:num_pages] == rows[row][2][:num_pages]
+            pages = rows[row][2][: -(-rows[row][0] // PAGE_SIZE) + 1]  # a head's drafts may reach the next
+            assert table[: len(pages)] == pages
 
 
 @pytest.mark.parametrize("tables", [range(1), range(1, 3)], ids=["alone", "beside full attention"])

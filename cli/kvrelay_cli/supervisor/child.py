@@ -103,7 +103,7 @@ class Child:
         self.process.kill()
 
     def _reap_ranks(self) -> None:
-        """Reaps a dead worker's ranks and standby, which this process inherits if it is a container's PID 1."""
+        """Reaps a dead worker's descendants, which this process inherits if it is a container's PID 1."""
         left = set()
         for entry in Path("/proc").glob("[0-9]*") if self._dead_sessions else ():
             with contextlib.suppress(OSError):  # it has gone, or is not this process's child yet

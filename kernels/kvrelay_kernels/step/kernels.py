@@ -37,6 +37,7 @@ def _gather_table(
     end: tl.tensor,
     length: tl.tensor,
     first_page: tl.tensor,
+    MAX_PAGES: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -47,7 +48,8 @@ def _gather_table(
         positions = length + tokens - start
         pages = tl.load(table + positions // PAGE_SIZE, tokens < end)
         tl.store(slots + tokens, pages * PAGE_SIZE + positions % PAGE_SIZE, tokens < end)
-    num_pages = tl.cdiv(length + end - start, PAGE_SIZE)
+    # And the next page, into which a drafting head may run ahead.
+    num_pages = tl.minimum(tl.cdiv(length + end - start, PAGE_SIZE) + 1, MAX_PAGES)
     for first in range(0, num_pages, TILE):
         entries = first + lanes
         used = entries < num_pages
@@ -97,6 +99,7 @@ def _gather_batch(
         _gather_table(
             *(table, slots, page_tables + seq * MAX_PAGES, start, end, length),
             in_window if WINDOW > 0 and NUM_TABLES == 1 else 0,
+            MAX_PAGES,
             PAGE_SIZE,
             TILE,
         )
@@ -107,6 +110,7 @@ def _gather_batch(
                     further_slots + index * SLOTS_STRIDE,
                     further_tables + index * TABLES_STRIDE + seq * MAX_PAGES,
                     *(start, end, length, in_window),
+                    MAX_PAGES,
                     PAGE_SIZE,
                     TILE,
                 )
