@@ -1,6 +1,8 @@
 """--weights-from with real workers, and a slow hub on loopback."""
 
 import signal
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -10,13 +12,24 @@ from testing.certificates import issue, make_authority
 from testing.checkpoints import random_prompt
 from testing.hub import MAIN, Hub
 from testing.proxy import Proxy
-from testing.servers import Cluster
+from testing.servers import Cluster, clean_environment
+from testing.traffic import at_once
 from tests.e2e.handoff.deployment import PATIENT_ROUTER, Stream
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("openssl"), pytest.mark.timeout(900)]
 
 MODEL, WEIGHTS = "owner/model", "model.safetensors"
 FLAGS = "--device=cpu", "--kv-cache-size=4MiB", "--cpu-cache-size=0"
+RESOLVE = """
+import logging, sys, psutil, tqdm
+from kvrelay_cli.hub.resolve import resolve_model
+from kvrelay_cli.options.settings import Settings
+
+tqdm.tqdm.monitor_interval = 0  # or any download from the hub leaves its progress bar's thread
+logging.basicConfig(level="INFO")
+resolve_model(Settings(dict(zip(["model", "weights-from", "cluster-secret"], sys.argv[1:]))), weights=True)
+print(psutil.Process().num_threads(), [name for name in ("grpc", "torch") if name in sys.modules])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +77,16 @@ def test_a_worker_that_forks_ranks_starts_from_a_peer_that_is_streaming(fleet, s
         assert router.workers()[0]["fingerprint"] == fingerprint
         oracle(fleet.folder).assert_greedy(prompt, Stream(router, prompt, 8).read().token_ids)
     assert WEIGHTS not in fleet.hub.downloaded
+
+
+def test_of_two_that_share_a_cache_one_fetches_and_neither_is_left_with_threads_or_grpc(fleet, tmp_path):
+    fleet.hub.bytes_per_s = 10_000
+    command = [sys.executable, "-c", RESOLVE, MODEL, fleet.peer.address, fleet.cluster.secret]
+    env = clean_environment(fleet.hub.environment(tmp_path))
+    runs = at_once(lambda _: subprocess.run(command, env=env, capture_output=True, text=True), range(2))
+    assert [run.stdout for run in runs] == ["1 []\n"] * 2, runs
+    assert sum("Fetched the weights" in run.stderr for run in runs) == 1
+    assert cached_weights(tmp_path) == [fleet.hub.commits[MAIN][WEIGHTS]]
 
 
 def test_a_start_that_is_killed_leaves_nothing_that_the_next_one_trusts(fleet, start, tmp_path):

@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
     HFValidationError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from kvrelay_cli.hub.files import (
     CHAT_TEMPLATES,
