@@ -31,7 +31,7 @@ class Host:
 
     def run(self, command):
         with self.entered():
-            subprocess.run(command.split(), check=True, capture_output=True, text=True)
+            return subprocess.run(command.split(), check=True, capture_output=True, text=True).stdout
 
     def is_waiting_to_resend(self, port):
         """Whether bytes sent from this port are still to be acknowledged."""
@@ -47,6 +47,18 @@ class Host:
             yield
         finally:
             self.run(f"ip link set {_INTERFACE} up")
+
+    @contextlib.contextmanager
+    def lossy(self, percent):
+        """Drops packets that come to this host, at random. Yields a function that counts them. Needs nft."""
+        self.run("nft add table inet loss")
+        try:
+            self.run("nft add chain inet loss arriving { type filter hook input priority 0 ; }")
+            rule = f"iifname {_INTERFACE} numgen random mod 100 lt {percent} counter drop"
+            self.run(f"nft add rule inet loss arriving {rule}")
+            yield lambda: int(self.run("nft list table inet loss").split("packets")[1].split()[0])
+        finally:
+            self.run("nft delete table inet loss")
 
     @contextlib.contextmanager
     def shaped(self, discipline):

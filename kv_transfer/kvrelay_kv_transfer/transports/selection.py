@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -162,4 +163,4 @@ class _TransportMaker:
     def _allocate(self, size_bytes: int) -> Tensor:
         if self.driver is not None:
             return self.driver.allocate(size_bytes)
-        return torch.zeros(size_bytes, dtype=torch.uint8, device="cpu")
+        return torch.from_numpy(np.zeros(size_bytes, np.uint8))  # which takes no memory until it is used

@@ -18,6 +18,7 @@ from kvrelay_cli.commands.chaos.client import SERVED_NAME, ChaosClient
 from kvrelay_cli.commands.chaos.comparison import Verdict, judge
 from kvrelay_cli.commands.chaos.hostile import hostile_requests
 from testing.checkpoints import random_prompt
+from testing.nixl import needs_nixl
 from testing.servers import KVRELAY, clean_environment
 
 
@@ -37,6 +38,17 @@ def test_a_short_run(checkpoint, tmp_path):
     assert report["streams"] >= 14
     assert report["continuations"]["worker_lost"] > 0
     assert report["hostile_requests"] >= len(hostile_requests())
+
+
+@pytest.mark.slow
+@needs_nixl
+@pytest.mark.timeout(1200)
+def test_a_run_over_nixl(checkpoint, tmp_path):
+    log = tmp_path / "log"
+    report = chaos(checkpoint(), log, "--streams=28", "--disturbances=4", "--kv-transports=nixl")
+    assert report["continuations"]["worker_lost"] > 0
+    assert "moves by nixl" in log.read_text()
+    assert "moves by tcp" not in log.read_text()
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ def chaos(
     standby: Annotated[
         bool, typer.Option("--standby", help="Give workers standbys, and disturb those too.")
     ] = False,
+    kv_transports: Annotated[str, typer.Option(metavar="NAME,...", help="Only tcp is throttled.")] = "tcp",
     seed: Annotated[int, typer.Option(help="Chooses the requests and the disturbances.")] = 0,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the fleet's log here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -41,7 +42,7 @@ def chaos(
     configure_logging("chaos")
     flags = {"model": model, "device": device, "dtype": dtype, "deterministic": str(deterministic)}
     flags |= {"prefill": str(prefill), "decode": str(decode), "speculate": speculate, "standby": str(standby)}
-    settings = read_settings("serve", flags, {})
+    settings = read_settings("serve", flags | {"kv-transports": kv_transports}, {})
     if settings.get("dtype") != "float32" and not deterministic:
         raise StartupError(
             f"In {dtype}, tokens depend on the batch, so two runs cannot be compared. "

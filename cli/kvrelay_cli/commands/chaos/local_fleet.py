@@ -91,10 +91,8 @@ class LocalFleet:
 async def local_fleet(
     settings: Settings, plans: Sequence[WorkerPlan], log: IO[bytes]
 ) -> AsyncIterator[LocalFleet]:
-    """Ready on entry, and killed on exit. All KV between its workers passes through their links."""
-    settings = settings.replace(
-        {"host": _HOST, "cluster-secret": secrets.token_urlsafe(32), "kv-transports": "tcp"}
-    )
+    """Ready on entry, and killed on exit. Its workers' KV connections pass through their links."""
+    settings = settings.replace({"host": _HOST, "cluster-secret": secrets.token_urlsafe(32)})
     with contextlib.ExitStack() as cleanup:
 
         def launch(role: str, own: dict[str, object], gpus: Sequence[str] = ()) -> LocalProcess:
