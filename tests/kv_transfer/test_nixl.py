@@ -165,10 +165,12 @@ def test_two_frozen_pullers_leave_slots_for_a_third(pair, opened, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "killed"])
-def test_a_read_that_was_given_up_writes_nothing_later(opened, monkeypatch, fault):
+@pytest.mark.parametrize(
+    ("fault", "lanes"), [(signal.SIGSTOP, "tcp"), (signal.SIGKILL, "tcp"), (signal.SIGKILL, "^tcp")]
+)
+def test_a_read_that_was_given_up_writes_nothing_later(opened, monkeypatch, fault, lanes):
     """Over UCX's TCP a read needs the sender's thread, so one that is frozen answers it when it wakes."""
-    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_TLS", lanes)
     holder = opened(Remote(Node, transports=NIXL))
     puller = opened(Node(transports=NIXL, timeout_s=3))
     holder.publish(KEYS[:2], PAGES[:2])
@@ -205,6 +207,22 @@ def test_ucx_listens_only_if_the_operator_asks_and_then_keeps_to_the_host(
     opened(Node(transports=NIXL))
     assert [ip for ip, _ in listening() - before] == ["127.0.0.1"] * num_ports
     assert ("read and write this worker's memory" in caplog.text) == (num_ports == 2)
+
+
+def test_with_rdma_devices_tcp_carries_the_pulls_while_nixl_connects(pair, monkeypatch):
+    monkeypatch.setattr(nixl, "has_rdma", lambda: True)
+    holder, puller = pair()
+    assert route_of_a_pull(puller, holder.address) == "tcp"
+    wait_until(lambda: route_of_a_pull(puller, holder.address) == "nixl")
+    assert [link.transport for link in puller.connector.links] == ["nixl"]
+
+
+def test_a_pair_with_nothing_in_common_misses_and_says_why(pair, caplog):
+    holder, puller = pair({"transports": ("tcp",)}, transports=NIXL)
+    assert puller.load(KEYS, INTO, holder.address) == [None] * len(KEYS)
+    assert "does not offer it. Give both workers --kv-transports that include tcp." in caplog.text
+    (link,) = puller.connector.links
+    assert (link.transport, dict(link.skipped)["nixl"]) == ("none", "the peer does not offer it")
 
 
 def offered(node):

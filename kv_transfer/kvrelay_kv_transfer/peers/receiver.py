@@ -314,7 +314,9 @@ class KVReceiver:
         except _FAULTS as error:
             self._disconnect()
             if not request.job.cancelled:
-                self._report(connection.transport.name if connection else "peer", "link", f"{error}.")
+                has_none = connection is None and isinstance(error, TransportError)
+                remedy = " Give both workers --kv-transports that include tcp." if has_none else ""
+                self._report(connection.transport.name if connection else "peer", "link", f"{error}.{remedy}")
             if isinstance(error, TimeoutError):
                 request.job.cancel()  # else pulling the other shards again would pass for progress
             if connection is None:
