@@ -70,6 +70,14 @@ def test_token_pages_and_a_snapshot_cross_and_an_unknown_key_is_a_miss(node, hos
     wait_until(lambda: not holder.serving)
 
 
+def test_a_batch_that_is_shared_among_threads_arrives_whole(node, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 3)
+    monkeypatch.setattr("kvrelay_kv_transfer.memory.mover._MIN_PART_BYTES", 1)
+    holder = node()
+    holder.publish(KEYS, PAGES)
+    assert_pulls_all(node(), holder.address)
+
+
 def test_the_cost_of_fetching_a_page_includes_its_windows(node, monkeypatch):
     groups = tuple(CacheGroup("kv", (table,), range(1), "uint8", 128, table=table) for table in range(3))
     layout = CacheLayout(groups, 16, 8, window=SlidingWindow(32, range(1, 3)))

@@ -1,7 +1,9 @@
 """Copies between the pool and records."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -12,11 +14,13 @@ from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
 from kvrelay_kernels.pages import RemotePools
 from kvrelay_kernels.pages.reference import ReferencePageKernels
 from kvrelay_kv_transfer.interfaces import OnFence
+from kvrelay_kv_transfer.jobs import run_in_thread
 from kvrelay_kv_transfer.records import NO_CHECKSUM, Checksums, kinds_of_pages
 from kvrelay_kv_transfer.sharding import ShardLayout
 
 # Added to every checksum, so that a page of zeros does not look as if it had none.
 CHECKSUM_BASE = np.uint64(1)
+_MAX_THREADS, _MIN_PART_BYTES = 4, 4 << 20
 
 
 class PageMover(Protocol):
@@ -90,6 +94,7 @@ class CpuMover:
         self.verifies = verify
         self._pools = pools_by_kind(layout, pools)
         self._kernels = {kind: ReferencePageKernels(own) for kind, own in self._pools.items()}
+        self._max_threads = min(_MAX_THREADS, torch.get_num_threads())
 
     def for_shard(self, shard_layout: ShardLayout, remote: Mapping[CacheKind, RemotePools]) -> "CpuMover":
         mover = copy.copy(self)
@@ -113,18 +118,41 @@ class CpuMover:
 
     def gather(self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int]) -> Checksums:
         kind, indices = locate(self._layout, pages)
-        self._kernels[kind].gather(indices, records, rows)
-        return self._checksum(kind, indices)
+
+        def gather(part: slice) -> Checksums:
+            self._kernels[kind].gather(indices[part], records, rows[part])
+            return self._checksum(kind, indices[part])
+
+        return self._in_parts(gather, len(pages), records.shape[1])
 
     def scatter(
         self, pages: Sequence[PageId], records: Tensor, rows: Sequence[int], on_fence: OnFence | None = None
     ) -> Checksums:
         kind, indices = locate(self._layout, pages)
-        self._kernels[kind].scatter(indices, records, rows)
-        return self._checksum_on_arrival(kind, indices)
+
+        def scatter(part: slice) -> Checksums:
+            self._kernels[kind].scatter(indices[part], records, rows[part])
+            return self._checksum_on_arrival(kind, indices[part])
+
+        return self._in_parts(scatter, len(pages), records.shape[1])
 
     def copy_rows(self, records: Tensor, rows: Sequence[int], into: Tensor) -> None:
         copy_host_rows(records, rows, into)
+
+    def _in_parts(self, copy_part: Callable[[slice], Checksums], count: int, record_bytes: int) -> Checksums:
+        """Share a large batch among threads, since one checksums far more slowly than memory is copied."""
+        num_parts = max(1, min(self._max_threads, count, count * record_bytes // _MIN_PART_BYTES))
+        first, *others = (
+            slice(i * count // num_parts, (i + 1) * count // num_parts) for i in range(num_parts)
+        )
+        futures = []
+        try:
+            for part in others:
+                futures.append(run_in_thread("kv-copy", partial(copy_part, part)))
+            checksums = copy_part(first)
+        finally:
+            wait(futures)
+        return np.concatenate([checksums, *(future.result() for future in futures)])
 
     def _checksum(self, kind: CacheKind, indices: Sequence[int]) -> Checksums:
         return self._kernels[kind].checksum(indices) + CHECKSUM_BASE
