@@ -20,9 +20,9 @@ from testing.kv_nodes import Node, Remote, make_keys, metric, qwen3_8b_layout
 # Each path's device, and the transports that UCX may use.
 PATHS = {
     "cpu": ("cpu", "^tcp"),
-    "cpu-tcp": ("cpu", "tcp"),
+    "cpu-tcp": ("cpu", "^sm,ib"),
     "gpu": ("cuda", "^tcp"),
-    "gpu-tcp": ("cuda", "tcp,cuda_copy"),
+    "gpu-tcp": ("cuda", "^sm,ib,cuda_ipc"),
 }
 
 

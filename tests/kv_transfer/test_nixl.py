@@ -41,7 +41,7 @@ KEYS, PAGES, INTO = make_keys(20), range(1, 40, 2), range(60, 40, -1)
 @pytest.fixture(autouse=True)
 def small_slots(monkeypatch):
     """Two pages a batch, so that a pull goes round both rings."""
-    monkeypatch.setitem(selection._NIXL_SLOT_BYTES, "cpu", 2 * RECORD_BYTES)
+    monkeypatch.setattr(selection, "_NIXL_SLOT_BYTES", 2 * RECORD_BYTES)
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_two_frozen_pullers_leave_slots_for_a_third(pair, opened, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "lanes"), [(signal.SIGSTOP, "tcp"), (signal.SIGKILL, "tcp"), (signal.SIGKILL, "^tcp")]
+    ("fault", "lanes"), [(signal.SIGSTOP, "^sm,ib"), (signal.SIGKILL, "^sm,ib"), (signal.SIGKILL, "^tcp")]
 )
 def test_a_read_that_was_given_up_writes_nothing_later(opened, monkeypatch, fault, lanes):
     """Over UCX's TCP a read needs the sender's thread, so one that is frozen answers it when it wakes."""
@@ -198,7 +198,7 @@ def test_a_read_that_was_given_up_writes_nothing_later(opened, monkeypatch, faul
     assert route_of_a_pull(puller, other.address) == "nixl"
 
 
-@pytest.mark.parametrize(("lanes", "num_ports"), [("^ib", 2), ("sm", 1)])
+@pytest.mark.parametrize(("lanes", "num_ports"), [("^ib", 2), ("^tcp", 1)])
 def test_ucx_listens_only_if_the_operator_asks_and_then_keeps_to_the_host(
     opened, monkeypatch, caplog, lanes, num_ports
 ):

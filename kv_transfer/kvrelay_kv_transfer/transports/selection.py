@@ -34,9 +34,7 @@ logger = logging.getLogger(__name__)
 # Each of these rings has two slots, if its pages fit. They are large because every batch costs a round trip.
 _OUTGOING_BYTES = 160 << 20
 _INCOMING_BYTES = 80 << 20
-# On a CPU a batch takes far longer than its messages, and small ones keep the three stages busy.
-_NIXL_SLOT_BYTES = {"cuda": 40 << 20, "cpu": 8 << 20}
-_MAX_NIXL_SLOT_BYTES = 80 << 20
+_NIXL_SLOT_BYTES, _MAX_NIXL_SLOT_BYTES = 40 << 20, 80 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +122,7 @@ class _TransportMaker:
             raise StartupError(
                 f"--kv-transports names nixl, which cannot be imported ({error}). Run: pip install {wanted}."
             ) from None
-        slot_bytes = self._slot_bytes(_NIXL_SLOT_BYTES[self.pools[0].device.type], _MAX_NIXL_SLOT_BYTES)
+        slot_bytes = self._slot_bytes(_NIXL_SLOT_BYTES, _MAX_NIXL_SLOT_BYTES)
         if self.has_tls:
             logger.warning("NIXL cannot encrypt. It moves KV in the clear, despite --cluster-tls.")
         outgoing, incoming = (
