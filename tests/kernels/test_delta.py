@@ -112,11 +112,21 @@ def test_published_sizes_on_a_gpu(mode, num_decodes, chunks, options):
 
 
 @pytest.mark.gpu
-def test_an_accepted_draft_leaves_the_bits_that_a_deterministic_chunk_does():
+@pytest.mark.parametrize(
+    "shape",
+    [
+        DeltaShape(),
+        *(
+            pytest.param(DeltaShape(2, 2, *dims), marks=pytest.mark.gpu)
+            for dims in ((16, 32), (32, 16), (32, 64), (64, 64))
+        ),
+    ],
+)
+def test_an_accepted_draft_leaves_the_bits_that_a_deterministic_chunk_does(shape):
     kernels = delta.select(KernelMode.DETERMINISTIC)
     options = {"num_layers": 1, "dtype": torch.bfloat16, "device": DEVICE}
-    drafted = DeltaStep(DeltaShape(), 3, decode_tokens=4, **options)
-    chunked = DeltaStep(DeltaShape(), 0, [4, 4, 4], **options)
+    drafted = DeltaStep(shape, 3, decode_tokens=4, **options)
+    chunked = DeltaStep(shape, 0, [4, 4, 4], **options)
     assert torch.equal(drafted.mix(kernels), chunked.mix(kernels))
     drafted.accept(kernels, [4, 4, 4])
     torch.testing.assert_close(drafted.memory, chunked.memory, rtol=0, atol=0, equal_nan=True)
