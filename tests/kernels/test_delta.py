@@ -112,17 +112,9 @@ def test_published_sizes_on_a_gpu(mode, num_decodes, chunks, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "shape",
-    [
-        DeltaShape(),
-        *(
-            pytest.param(DeltaShape(2, 2, *dims), marks=pytest.mark.gpu)
-            for dims in ((16, 32), (32, 16), (32, 64), (64, 64))
-        ),
-    ],
-)
-def test_an_accepted_draft_leaves_the_bits_that_a_deterministic_chunk_does(shape):
+@pytest.mark.parametrize("dims", [(16, 32), (32, 16), (32, 64), (64, 64), (128, 128)])
+def test_an_accepted_draft_leaves_the_bits_that_a_deterministic_chunk_does(dims):
+    shape = DeltaShape(16, 2, *dims)
     kernels = delta.select(KernelMode.DETERMINISTIC)
     options = {"num_layers": 1, "dtype": torch.bfloat16, "device": DEVICE}
     drafted = DeltaStep(shape, 3, decode_tokens=4, **options)
