@@ -193,6 +193,13 @@ def test_a_bad_body_is_refused_before_or_after_the_choice(site, raw):
     assert site.first.post("/v1/chat/completions", content=raw).status_code == 400
 
 
+def test_a_large_body_finds_its_model_and_one_of_too_many_values_is_refused(site):
+    body = {"padding": "x" * (2 << 20), "prompt": "Hi", "max_tokens": 1, "model": "chat"}
+    assert site.answerer(lambda: site.first.post("/v1/completions", json=body)).startswith("chat@")
+    crowded = b'{"model": "other", "padding": [' + b"{}," * 400_000 + b"1]}"
+    assert site.first.post("/v1/completions", content=crowded).status_code == 413
+
+
 def test_the_sdk_names_its_model(site):
     with kvrelay.Client(site.first.grpc, retry_timeout=0) as client:
         assert site.answerer(lambda: client.generate("Hi", max_tokens=1)) == "base"

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 API_CALL = web.RequestKey("call", ApiCall)
 _PROGRESS_CHECKS = 8  # of a client that is behind, in one --slow-client-timeout
+_SKIM_BYTES = 1 << 20  # finding `model` in more would hold up the streams
 _KEEP_ALIVE = b": keep-alive\n\n"
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -85,9 +86,12 @@ async def read_request(request: web.Request, gateway: Gateway) -> tuple[bytes, M
     raw, catalog = await _read_body(request, gateway), gateway.catalog
     if not catalog.has_several:
         return raw, catalog.backends[0]
-    session = request.headers.get(SESSION_HEADER)
-    query = ModelQuery(named_model(raw), lambda: parse_body(raw, Body), len(raw), session)
-    return raw, await catalog.choose(api_call(request), query)
+    call, session = api_call(request), request.headers.get(SESSION_HEADER)
+    if len(raw) <= _SKIM_BYTES:  # at once, so that it waits behind no other model's requests
+        name = named_model(raw)
+    else:
+        name = await gateway.intake.run(call.tenant, lambda: named_model(raw), len(raw))
+    return raw, await catalog.choose(call, ModelQuery(name, lambda: parse_body(raw, Body), len(raw), session))
 
 
 async def _read_body(request: web.Request, gateway: Gateway) -> bytes:

@@ -54,15 +54,13 @@ def decode_body(raw: bytes, kind: type[B]) -> B:
 
 
 def named_model(raw: bytes) -> str | None:
-    """The body's `model`. The rest is skipped and never built, so this may run on the event loop."""
+    """The body's `model`. The rest is skipped and never built."""
     try:
-        return msgspec.json.decode(raw, type=Body).model
+        return parse_json(raw, kind=Body).model
     except msgspec.ValidationError as error:
         raise _invalid_field(str(error)) from None
     except ValueError as error:
         raise RequestError(400, f"The body is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise too_deep(None) from None
 
 
 def parse_body(raw: bytes, kind: type[Body]) -> Any:

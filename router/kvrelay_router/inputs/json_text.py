@@ -11,7 +11,7 @@ _STRUCTURE_WEIGHT = 8  # what an array, an object or a key costs, in numbers
 _SLICE_BYTES = 1 << 18
 
 
-def parse_json(source: bytes | str, name: str | None = None) -> Any:
+def parse_json(source: bytes | str, name: str | None = None, kind: Any = Any) -> Any:
     """Raises ValueError if it is not JSON. `name` is the field that holds it, if it is not the whole body."""
     subject = name or "The request"
     if len(source) * _STRUCTURE_WEIGHT > limits.MAX_JSON_VALUES:
@@ -20,7 +20,7 @@ def parse_json(source: bytes | str, name: str | None = None) -> Any:
             message = f"{subject} has more than {limits.MAX_JSON_VALUES} JSON values. Send less at once."
             raise RequestError(413, message, param=name)
     try:
-        return msgspec.json.decode(source)
+        return msgspec.json.decode(source, type=kind)
     except RecursionError:
         raise too_deep(name) from None
 
