@@ -88,8 +88,8 @@ class Gateway:
         arrived_s, tenant, may_shed = time.monotonic(), call.tenant, not resumed
         if self._draining:
             raise _shutting_down()
-        if trace is not None:
-            trace.root.note(model=backend.config.label)
+        if trace is not None and call.model is not None:
+            trace.root.note(model=call.model.label)
         room, quota, max_queue_s = backend.room(), self.quotas[tenant.id], backend.config.max_queue_s
         with call, self._holding(backend, tenant, 1, may_shed=may_shed):
             await self._obey(lambda: quota.refusal(tenant), may_shed=may_shed)
