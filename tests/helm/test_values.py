@@ -92,6 +92,7 @@ def test_options_keep_their_types_and_a_role_overrides_the_workers():
 def test_a_standby_is_one_flag_of_the_roles_that_ask_for_it():
     plain = pods(render())
     changed = pods(render({"workers": {"standby": True}, "prefill": {"standby": False}}))
+    assert options_of(changed["decode"])["standby"] is True
     container(changed["decode"])["args"].remove("--standby")
     assert changed == plain
     # A takeover refuses probes for under a second, so it can fail only one of each kind.

@@ -1,6 +1,9 @@
 """Larger releases, rolled under load."""
 
+import json
+import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -129,3 +132,24 @@ def test_a_canary_is_added_under_load_and_takes_the_traffic_with_no_restart(tmp_
         wait_until(lambda: author(load.next_answer(), oracles) == "second", "the canary", PATIENCE_S)
         assert release.node.running() == pods
     assert_nothing_lost_or_mixed(load, oracles, {"first", "second"})
+
+
+def test_a_standby_takes_over_inside_its_pod(tmp_path, image, models, oracles):
+    layout = ("colocated.enabled=true", "workers.standby=true", "router.replicas=1")
+    with installed(tmp_path, image, models, *layout) as release, Load(release.node, 2) as load:
+        (pod,) = release.node.running("colocated")
+        wait_until(lambda: "A standby is ready" in pod.container.log, "the standby", PATIENCE_S)
+        load.next_answer()
+        (ready,) = (json.loads(line) for line in pod.container.log.splitlines() if "Ready on" in line)
+        for process in psutil.Process(pod.container.pid).children(recursive=True):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            if re.search(rf"NSpid:.*\t{ready['pid']}\n", status):  # its id inside the pod
+                process.kill()
+        wait_until(lambda: pod.container.log.count("Ready on") == 2, "the takeover", PATIENCE_S)
+        load.next_answer()
+        assert (release.node.running("colocated"), pod.faults) == ([pod], [])
+        release.apply("colocated.options.kv-lease=20")  # and the pod's first process passes SIGTERM on
+        release.wait_rolled_out()
+        assert pod.exit_code == 0
+        load.next_answer()
+    assert_nothing_lost_or_mixed(load, oracles, {"first"})
