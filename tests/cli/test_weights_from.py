@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import random
 import shutil
 import socket
 
@@ -17,7 +18,7 @@ from kvrelay_cli.hub.peers import fetch, peer, rates
 from kvrelay_cli.hub.peers.staging import Staging
 from kvrelay_cli.supervisor.ports import reserve_port
 from kvrelay_engine.weights.streaming import digest_folder
-from kvrelay_protos.weights_pb2_grpc import add_WeightsServiceServicer_to_server
+from kvrelay_protos.weights_pb2 import ReadWeightsResponse
 from kvrelay_rpc.credentials import ClusterCredentials
 from kvrelay_rpc.server import start_server
 from kvrelay_rpc.tls import ClusterTls
@@ -73,7 +74,7 @@ class Rig:
             servicer.before_chunk = before_chunk
             if drains:
                 drain.set()
-            add_WeightsServiceServicer_to_server(servicer, server)
+            servicer.register(server)
 
         self._peers.append((register, credentials))
         return folder
@@ -248,6 +249,12 @@ def test_it_goes_under_the_clusters_tls(rig, tmp_path):
     rig.add_peer(credentials=secured)
     assert rig.fetch() == []
     assert rig.fetch(credentials=secured) == SHARDS
+
+
+@pytest.mark.parametrize("size_bytes", [1, 127, 128, 16_383, 16_384, weights_service._CHUNK_BYTES])
+def test_a_chunk_of_any_size_is_the_contracts_message(tmp_path, size_bytes):
+    (path := tmp_path / "file").write_bytes(content := random.Random(0).randbytes(size_bytes))
+    assert ReadWeightsResponse.FromString(weights_service._read_chunk(path, 0)).data == content
 
 
 def test_a_peer_serves_nothing_but_its_weights(rig):

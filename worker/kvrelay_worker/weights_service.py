@@ -13,19 +13,18 @@ import grpc
 
 from kvrelay_core.model_files import snapshot_name, weight_files
 from kvrelay_protos import weights_pb2 as pb
-from kvrelay_protos.weights_pb2_grpc import WeightsServiceServicer
 
 logger = logging.getLogger(__name__)
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["WeightsService"].full_name
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20  # its size must fit a varint of three bytes
 
 _T = TypeVar("_T")
 _Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
-class WeightsServicer(WeightsServiceServicer):
+class WeightsServicer:
     """It shares the event loop with the steps, so the disk is left to a thread."""
 
     def __init__(self, folder: Path, weights_digest: str, drain: asyncio.Event) -> None:
@@ -37,6 +36,18 @@ class WeightsServicer(WeightsServiceServicer):
         self._thread = ThreadPoolExecutor(1, "weights-serve")
         self._turn = asyncio.Lock()
 
+    def register(self, server: grpc.aio.Server) -> None:
+        """Unlike the generated function, this lets ReadWeights yield messages that are already encoded."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "ListWeights": grpc.unary_unary_rpc_method_handler(
+                self.ListWeights, pb.ListWeightsRequest.FromString, pb.ListWeightsResponse.SerializeToString
+            ),
+            "ReadWeights": grpc.unary_stream_rpc_method_handler(
+                self.ReadWeights, pb.ReadWeightsRequest.FromString
+            ),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, methods)])
+
     async def ListWeights(self, request: pb.ListWeightsRequest, context: _Context) -> pb.ListWeightsResponse:
         await self._check(request.snapshot, context)
         if self._drain.is_set():
@@ -44,16 +55,14 @@ class WeightsServicer(WeightsServiceServicer):
         sizes = await self._on_disk(context, self._sizes)
         return pb.ListWeightsResponse(sizes=sizes, weights_digest=self._weights_digest)
 
-    async def ReadWeights(
-        self, request: pb.ReadWeightsRequest, context: _Context
-    ) -> AsyncIterator[pb.ReadWeightsResponse]:
+    async def ReadWeights(self, request: pb.ReadWeightsRequest, context: _Context) -> AsyncIterator[bytes]:
         await self._check(request.snapshot, context)
         if request.name not in self._names:
             await context.abort(grpc.StatusCode.NOT_FOUND, "its model has no such file of weights")
         for offset in itertools.count(0, _CHUNK_BYTES):
-            if not (data := await self._on_disk(context, _read_chunk, self._folder / request.name, offset)):
+            if not (chunk := await self._on_disk(context, _read_chunk, self._folder / request.name, offset)):
                 return
-            yield pb.ReadWeightsResponse(data=data)
+            yield chunk
 
     async def _check(self, snapshot: str, context: _Context) -> None:
         if self._snapshot is None:
@@ -75,6 +84,10 @@ class WeightsServicer(WeightsServiceServicer):
 
 
 def _read_chunk(path: Path, offset: int) -> bytes:
-    """Opens the file each time, so that a cancelled call has nothing to close under this thread."""
+    """An encoded ReadWeightsResponse, or nothing at the end. protobuf's copies would hold the GIL."""
+    # Opened each time, so that a cancelled call has nothing to close under this thread.
     with path.open("rb", buffering=0) as file:
-        return os.pread(file.fileno(), _CHUNK_BYTES, offset)
+        data = os.pread(file.fileno(), _CHUNK_BYTES, offset)
+    size = len(data)
+    tag_and_varint = bytes([0x0A, size & 0x7F | 0x80, size >> 7 & 0x7F | 0x80, size >> 14])
+    return data and b"".join((tag_and_varint, data))  # unlike +, a large join releases the GIL

@@ -21,7 +21,6 @@ from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_engine.startup import Engine
 from kvrelay_kv_transfer import open_connectors
 from kvrelay_protos import worker_pb2 as pb
-from kvrelay_protos.weights_pb2_grpc import add_WeightsServiceServicer_to_server
 from kvrelay_protos.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_rpc.addresses import join_address
 from kvrelay_rpc.credentials import ClusterCredentials
@@ -237,7 +236,7 @@ class Worker:
         def register(server: grpc.aio.Server) -> None:
             # The generated type knows only servicers that yield, and this one writes.
             add_WorkerServiceServicer_to_server(cast(WorkerServiceServicer, servicer), server)
-            add_WeightsServiceServicer_to_server(weights, server)
+            weights.register(server)
 
         names = [SERVICE_NAME, weights_service.SERVICE_NAME]
         server = await start_server(config.host, config.port, register, names, self._credentials)

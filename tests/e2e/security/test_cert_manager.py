@@ -13,7 +13,7 @@ from testing.kv_nodes import Node
 from testing.servers import wait_until
 from tests.e2e.security.test_peers import over_grpc, over_kv
 
-pytestmark = pytest.mark.needs("openssl")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("openssl")]
 
 
 def works(one, other):
