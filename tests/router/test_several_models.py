@@ -33,6 +33,7 @@ from kvrelay_router.served_model import load_served_model
 from kvrelay_router.traffic_weights import TrafficWeights
 from testing.scripted_worker import DIGEST, ScriptedWorker
 from testing.servers import wait_until
+from tests.e2e.observability.collector import Collector
 from tests.router.harness import CHAT
 
 LABELS = ("base", "chat@v1", "chat@v2")
@@ -377,6 +378,15 @@ def test_operators_see_which_model(site, caplog):
     shown = [" ".join(line.split()) for line in _lines(router.get("/status.json").json())]
     assert any(line.startswith("absent 100%") and "not ready. No worker has" in line for line in shown)
     assert any(line.startswith(f"chat@v2 {site.workers['chat@v2'].address}") for line in shown)
+
+
+@pytest.mark.slow
+def test_a_trace_names_the_version_that_answered(site):
+    with Collector() as collector:
+        router = site.router(otlp_traces_endpoint=collector.url)
+        label = site.answerer(lambda: chat(router, "chat", "Hi"))
+        router.stop()
+        assert [span.attributes["model"] for span in collector.spans() if not span.parent] == [label]
 
 
 MODELS = [model("base"), model("tuned"), model("chat"), model("chat@v2"), model("small", digest="other")]
