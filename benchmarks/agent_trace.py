@@ -29,7 +29,7 @@ class Phase:
     turns_per_gpu_s: float  # about what Qwen3-8B on an H200 can just serve
 
 
-PHASES = (Phase("read", 6000, 60, 2.4), Phase("write", 200, 600, 1.5), Phase("mixed", 2500, 250, 2.2))
+PHASES = (Phase("read", 6000, 60, 2.4), Phase("write", 200, 600, 1.55), Phase("mixed", 2500, 250, 2.4))
 
 
 def agent_trace(num_gpus: int, phase_s: float, seed: int) -> Iterator[dict[str, object]]:

@@ -67,6 +67,7 @@ SITUATIONS = [
     "a standby took over",
     "a standby found a page damaged or unsealed",
     *(f"a standby resumed inside a page, with {kind}" for kind in ("pages", "windows", "state")),
+    "a worker changed role",
     "a wrong hint",
     "a slow copy",
     "a failed copy",

@@ -30,6 +30,7 @@ class World:
         self.has_faults = not scenario.calm
         prefill, decode = PrefillPolicy(), DecodePolicy() if scenario.keeps_headroom else _RashDecodePolicy()
         lanes = [[prefill, decode]] if scenario.topology == "colocated" else [[prefill], [decode]]
+        self.roles = [prefill], [decode], [prefill, decode]
         self.workers = {}
         for index, pool_pages in enumerate(scenario.pool_pages):
             address = f"worker:{index}"
@@ -79,6 +80,8 @@ class World:
                 continue
             if self.fault("logits overflowed", 0.002):
                 worker.device.overflows_next = True
+            if self.fault("a worker changed role", 0.02):
+                worker.scheduler.set_policies(self.random.choice(self.roles))
             worker.tick()
             while worker.reports and self.random.random() < 0.8:
                 self.router.read(worker, worker.reports.popleft())
@@ -106,7 +109,7 @@ class World:
             assert not any(index.num_pinned for index in worker.tiers.connector.host_indexes.values()), (
                 "a slot leaked"
             )
-        lanes = [lane for worker in self.workers.values() for lane in worker.scheduler.lanes]
+        lanes = [lane for worker in self.workers.values() for lane in worker.scheduler.totals.values()]
         if any(lane.preemptions for lane in lanes):
             tier = "a" if scenario.has_lower_tier else "no"
             self.reached[f"preempted, {scenario.topology}, with {tier} lower tier"] += 1

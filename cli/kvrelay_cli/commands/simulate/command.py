@@ -8,7 +8,7 @@ import typer
 from kvrelay_cli.options import values
 from kvrelay_cli.options.flags import count_flag, parsed_flag, positive_flag
 from kvrelay_cli.options.table import OPTIONS
-from kvrelay_core.config import RoutingName
+from kvrelay_core.config import RolesMode, RoutingName
 from kvrelay_core.errors import StartupError
 
 _MAX_WORKERS = 1000
@@ -42,6 +42,7 @@ def simulate(
     cpu_tokens: Annotated[int, parsed_flag(_count_or_zero, "COUNT", "The KV that its CPU tier holds.")] = 0,
     link_gbit: Annotated[float, positive_flag("PER_SECOND", "Each worker's link, in gigabits.")] = 200,
     routing: Annotated[str, parsed_flag(OPTIONS["routing"].parse, "POLICY", "As for the router.")] = "cost",
+    roles: Annotated[str, parsed_flag(OPTIONS["roles"].parse, "MODE", "As for the router.")] = "fixed",
     skip_prefill_below: Annotated[int | None, count_flag("As for the router.")] = None,
     reclaims_per_hour: Annotated[
         float | None, positive_flag("RATE", "For each worker. Default: none.")
@@ -50,8 +51,17 @@ def simulate(
         float, parsed_flag(values.seconds, "SECONDS", "A reclaimed worker's time to drain.")
     ] = 25,
     replacement: Annotated[
-        float, parsed_flag(values.seconds, "SECONDS", "From the notice until a new worker is ready.")
+        float, parsed_flag(values.seconds, "SECONDS", "Until a replaced or added worker is ready.")
     ] = 120,
+    autoscale: Annotated[
+        float | None,
+        parsed_flag(
+            values.fraction, "THRESHOLD", "Scale the layout as KEDA would, up to --max-gpus of a kind."
+        ),
+    ] = None,
+    scale_down_window: Annotated[
+        float, parsed_flag(values.seconds, "SECONDS", "The autoscaler's stabilisation window.")
+    ] = 300,
     seed: Annotated[int, typer.Option(help="For the reclaims.")] = 0,
     json_path: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Write the results.")
@@ -60,7 +70,7 @@ def simulate(
     """Simulate a trace, to find which layout and how many GPUs meet an SLO. Exits with 1 if none does."""
     from kvrelay_cli.commands.bench import loads
     from kvrelay_cli.commands.simulate.run import run
-    from kvrelay_cli.commands.simulate.scenario import Layout, Scenario, Slo
+    from kvrelay_cli.commands.simulate.scenario import Layout, ScalingRule, Scenario, Slo
     from kvrelay_cli.commands.simulate.step_costs import BUILT_IN, read_step_costs
     from kvrelay_cli.commands.simulate.trace import arrivals_of
 
@@ -71,6 +81,10 @@ def simulate(
     layout = Layout(prefill or 0, decode or 0, colocated or 0)
     if max(layout.num_gpus, max_gpus) > _MAX_WORKERS:
         raise StartupError(f"At most {_MAX_WORKERS:,} workers can be simulated. Ask for fewer.")
+    if autoscale and not layout.num_gpus:
+        raise StartupError(
+            "--autoscale needs a layout to start from. Give --colocated, or --prefill and --decode."
+        )
     scenario = Scenario(
         costs=read_step_costs(step_costs or BUILT_IN),
         slo=Slo(slo_ttft / 1e3, slo_tpot / 1e3, slo_share),
@@ -79,10 +93,12 @@ def simulate(
         kv_bytes_per_token=kv_bytes_per_token,
         link_bytes_per_s=link_gbit * 1e9 / 8,
         routing=cast(RoutingName, routing),
+        roles=cast(RolesMode, roles),
         skip_prefill_below=skip_prefill_below or 0,
         reclaims_per_hour=reclaims_per_hour or 0.0,
         notice_s=notice,
         replacement_s=replacement,
+        scaling=ScalingRule(max_gpus, autoscale, scale_down_window) if autoscale else None,
         seed=seed,
     )
     if not (arrivals := arrivals_of(loads.trace(trace, speed, seed)[:requests])):

@@ -16,7 +16,7 @@ from kvrelay_core.errors import StartupError
 
 _COLUMNS = (
     "Simulated layout", "GPUs", "In SLO", "TTFT p50", "TTFT p90", "TTFT p99", "TPOT p90",
-    "Hit rate", "If pooled", "Prefill busy", "Reclaims", "Failed",
+    "Hit rate", "If pooled", "Prefill busy", "Reclaims", "Role changes", "Failed",
 )  # fmt: skip
 
 
@@ -35,7 +35,8 @@ def run(
     slo = scenario.slo
     print(
         f"SIMULATED, not measured: {len(arrivals):,} requests in {arrivals[-1].due_s:,.0f} s, routed by "
-        f"{scenario.routing}. The step costs fit their table within {scenario.costs.worst_error:.0%}.\n"
+        f"{scenario.routing}, with {scenario.roles} roles. "
+        f"The step costs fit their table within {scenario.costs.worst_error:.0%}.\n"
         f"SLO: {slo.share * 100:g}% of requests have a first token within {slo.ttft_s * 1e3:g} ms, and "
         f"then one every {slo.tpot_s * 1e3:g} ms on average.\n",
         flush=True,
@@ -72,21 +73,21 @@ def _search(arrivals: Sequence[Arrival], scenario: Scenario, max_gpus: int) -> l
         print(f"{layout}: {'meets it' if outcome else 'misses it'}", file=sys.stderr, flush=True)
         return outcome
 
-    layouts = [
-        fewest(lambda layout: bool(attempt(layout)), max_gpus) for fewest in (fewest_colocated, fewest_split)
-    ]
+    searches = (fewest_colocated, fewest_split) if scenario.roles == "fixed" else (fewest_colocated,)
+    layouts = [fewest(lambda layout: bool(attempt(layout)), max_gpus) for fewest in searches]
     return [outcome for layout in layouts if layout and (outcome := attempt(layout))]
 
 
 def _cells(outcome: Outcome, pooled: float) -> tuple[str, ...]:
     return (
         str(outcome.layout),
-        str(outcome.layout.num_gpus),
+        f"{round(outcome.mean_gpus, 1):g}",
         f"{outcome.share_in_slo:.1%}",
         *(f"{each:.2f} s" for each in (outcome.ttft_p50_s, outcome.ttft_p90_s, outcome.ttft_p99_s)),
         f"{outcome.tpot_p90_s * 1e3:.1f} ms",
         *(f"{each:.1%}" for each in (outcome.hit_rate, pooled, outcome.prefill_busy)),
         str(outcome.num_reclaims),
+        str(outcome.num_role_changes),
         str(outcome.num_failed),
     )
 

@@ -37,6 +37,15 @@ class Slo:
 
 
 @dataclass(frozen=True, slots=True)
+class ScalingRule:
+    """A ScaledObject for each kind of worker. The defaults are those of docs/guides/autoscaling.md."""
+
+    max_workers: int
+    threshold: float = 0.7  # the needed workers for each pod
+    down_window_s: float = 300.0
+
+
+@dataclass(frozen=True, slots=True)
 class Scenario:
     costs: StepCosts
     slo: Slo
@@ -50,4 +59,5 @@ class Scenario:
     reclaims_per_hour: float = 0.0  # for each worker
     notice_s: float = 25.0
     replacement_s: float = 120.0
+    scaling: ScalingRule | None = None  # its new workers take replacement_s too
     seed: int = 0

@@ -84,6 +84,10 @@ class SimulatedWorker:
         self._as_seen = RemoteWorker(name, info, self._status(), _DeliveringOutbox(clock, self._receive))
         fleet.joined(self._as_seen)
 
+    @property
+    def role(self) -> str:
+        return self._as_seen.role
+
     def reclaim(self, notice_s: float) -> None:
         if notice_s:
             self._drain_deadline_s = self._clock.now_s() + notice_s
