@@ -135,7 +135,8 @@ def main() -> None:
         all_hold &= row.holds
         print(
             f"| {row.phase} | {row.tpot_s * 1e3:g} ms | {row.auto:.1%} | {row.colocated:.1%} "
-            f"| {row.split:.1%} | {row.best_split} | {row.num_role_changes} | {'yes' if row.holds else 'NO'} |",
+            f"| {row.split:.1%} | {row.best_split} | {row.num_role_changes} "
+            f"| {'yes' if row.holds else 'NO'} |",
             flush=True,
         )
     sys.exit(not all_hold)

@@ -52,6 +52,14 @@ def test_a_run_over_nixl(checkpoint, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_run_with_changing_roles(checkpoint, tmp_path):
+    report = chaos(checkpoint(), tmp_path / "log", "--streams=60", "--disturbances=4", "--roles=auto")
+    assert all(report["role_changes"][role] >= 2 for role in ("prefill", "decode", "colocated"))
+    assert report["continuations"]["tier_returned"] > 0  # streams left a worker that had turned to prefill
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["router", "decode"])
 def test_a_process_that_dies_by_itself_fails_the_run(checkpoint, victim):
     flags = ["--device=cpu", "--json", "--streams=4", "--disturbances=1", "--prefill=1", "--decode=1"]

@@ -38,7 +38,7 @@ class RoleKeeper:
     def hear(self, assignment: pb.RoleAssignment) -> bool:
         """Returns whether the worker's role or leader changed."""
         is_outranked = self._leader and assignment.router_id > self._leader and self._silent_s < _LEASE_S
-        if self._is_fixed or is_outranked:
+        if self._is_fixed or is_outranked or not assignment.tpot_s > 0:
             return False
         before = self._leader, self._roles
         # A router that takes over does not know yet what the last one did.

@@ -13,6 +13,7 @@ from kvrelay_core.scheduler.sequence import SequenceState
 from kvrelay_worker.roles.step_times import StepTimes
 
 _TARGET_SHARE = 0.9  # the rest is for what the fit does not know
+_MOST_OVERRUN = 3.0  # past this the target is out of reach anyway, and no worker should idle for it
 _TILE_TOKENS = 128
 _LEAST_CHUNK_TOKENS = 64  # so that prompts go on, even if the target is out of reach
 _UNMEASURED_CHUNK_TOKENS = 256
@@ -24,7 +25,7 @@ class PacedPolicy:
     def __init__(self, role: Role, times: StepTimes, tpot_s: float) -> None:
         self.role = role
         self._times = times
-        self._step_s = tpot_s * _TARGET_SHARE
+        self._tpot_s = tpot_s
 
     def chunk_order(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
         return short_prompts_first(sequences)
@@ -39,17 +40,20 @@ class PacedPolicy:
         return num_running * HEADROOM_TOKENS_PER_SEQUENCE if self.role is Role.DECODE else 0
 
     def prompt_slowdown(self) -> float:
-        """How many times longer a prompt would take now than with no streams beside it."""
+        """How many times longer a prompt would take now than alone, and more if streams would miss for it."""
         times = self._times
         if not times.streams_s or not times.s_per_prompt_token:
             return 1.0
-        fixed_s, chunk_tokens = times.fixed_s + times.chunk_s, max(_LEAST_CHUNK_TOKENS, self._chunk_tokens())
-        beside_s = times.s_per_prompt_token + (fixed_s + times.streams_s) / chunk_tokens
-        return beside_s / (times.s_per_prompt_token + fixed_s / EFFICIENT_TOKENS)
+        fixed_s, chunk_tokens = times.fixed_s + times.chunk_s, self._chunk_tokens()
+        step_s = fixed_s + times.streams_s + chunk_tokens * times.s_per_prompt_token
+        slowdown = step_s / chunk_tokens / (times.s_per_prompt_token + fixed_s / EFFICIENT_TOKENS)
+        return slowdown * min(max(1.0, step_s / self._tpot_s), _MOST_OVERRUN) ** 2
 
     def _chunk_tokens(self) -> int:
         times = self._times
         if not times.s_per_prompt_token:
             return _UNMEASURED_CHUNK_TOKENS
-        spare_s = self._step_s - times.fixed_s - times.chunk_s - times.streams_s
-        return int(min(spare_s / times.s_per_prompt_token, EFFICIENT_TOKENS))
+        spare_s = self._tpot_s * _TARGET_SHARE - times.fixed_s - times.chunk_s - times.streams_s
+        # Where any chunk is dear, many small ones would delay the streams more than a few large ones.
+        num_tokens = max(spare_s, times.chunk_s) / times.s_per_prompt_token
+        return int(min(max(num_tokens, _LEAST_CHUNK_TOKENS), EFFICIENT_TOKENS))

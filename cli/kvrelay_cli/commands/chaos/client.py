@@ -122,18 +122,18 @@ class ChaosClient:
         except aiohttp.ClientError:
             return []
 
-    async def continuations(self) -> dict[str, int]:
-        """How many sequences the router has had to continue elsewhere, by cause. Empty if it is not up."""
+    async def counts(self, counter: str, label: str) -> dict[str, int]:
+        """One of the router's counters, by a label. Empty if it is not up."""
         try:
             async with self._session.get(f"{self._url}/metrics") as response:
                 families = text_string_to_metric_families(await response.text())
         except aiohttp.ClientError:
             return {}
         return {
-            sample.labels["cause"]: int(sample.value)
+            sample.labels[label]: int(sample.value)
             for family in families
             for sample in family.samples
-            if sample.name == "kvrelay_router_continuations_total"
+            if sample.name == f"kvrelay_router_{counter}_total"
         }
 
 

@@ -23,6 +23,7 @@ def chaos(
         bool, typer.Option("--standby", help="Give workers standbys, and disturb those too.")
     ] = False,
     kv_transports: Annotated[str, typer.Option(metavar="NAME,...", help="Only tcp is throttled.")] = "tcp",
+    roles: Annotated[str, typer.Option(metavar="fixed|auto", help="auto also shuffles the roles.")] = "fixed",
     seed: Annotated[int, typer.Option(help="Chooses the requests and the disturbances.")] = 0,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the fleet's log here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -42,7 +43,7 @@ def chaos(
     configure_logging("chaos")
     flags = {"model": model, "device": device, "dtype": dtype, "deterministic": str(deterministic)}
     flags |= {"prefill": str(prefill), "decode": str(decode), "speculate": speculate, "standby": str(standby)}
-    settings = read_settings("serve", flags | {"kv-transports": kv_transports}, {})
+    settings = read_settings("serve", flags | {"kv-transports": kv_transports, "roles": roles}, {})
     if settings.get("dtype") != "float32" and not deterministic:
         raise StartupError(
             f"In {dtype}, tokens depend on the batch, so two runs cannot be compared. "

@@ -28,6 +28,7 @@ class LocalProcess:
 
     def __init__(self, role: str, settings: Settings, gpus: Sequence[str], log: IO[bytes]) -> None:
         self.role = role
+        self.settings = settings
         self._launch = lambda: Child(role, settings, gpus, log=log)
         self.child = self._launch()
         self.is_disturbed = False

@@ -57,6 +57,7 @@ class ChaosReport:
     pages_in_use_after: int
     disturbances: dict[str, int]
     continuations: dict[str, int]
+    role_changes: dict[str, int]  # by the new role
     preemptions: int
     accepted_drafts: int
     throttled_bytes: int
@@ -83,6 +84,7 @@ class ChaosReport:
             "Pages in use afterwards": self.pages_in_use_after,
             "Disturbances": _counts(self.disturbances),
             "Sequences continued": _counts(self.continuations),
+            "Role changes": _counts(self.role_changes),
             "Preemptions": self.preemptions,
             "Drafts accepted": self.accepted_drafts,
             "KV over throttled links": f"{self.throttled_bytes / (1 << 20):.1f} MiB",

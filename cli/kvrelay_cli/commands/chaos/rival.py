@@ -33,9 +33,11 @@ async def shuffle_roles(addresses: Sequence[str], secret: str, seed: int) -> NoR
 
 async def _assign(address: str, secret: str, roles: Sequence[pb.Role]) -> None:
     assignment = pb.RoleAssignment(router_id=_ID, roles=roles, tpot_s=0.1)
-    requests = [pb.SessionRequest(router_boot_id=_ID, assignment=assignment)] * 2  # the first only takes over
-    with contextlib.suppress(grpc.RpcError):  # it may be dead or frozen
+    with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # it may be dead or frozen
         async with open_channel(address) as channel:
-            stub = WorkerServiceStub(channel)
-            async for _ in stub.Session(iter(requests), metadata=secret_metadata(secret), timeout=_TIMEOUT_S):
-                pass
+            call = WorkerServiceStub(channel).Session(metadata=secret_metadata(secret), timeout=_TIMEOUT_S)
+            for _ in range(2):  # the first only takes over
+                await call.write(pb.SessionRequest(router_boot_id=_ID, assignment=assignment))
+            async for response in call:
+                if response.status.roles == roles:
+                    break

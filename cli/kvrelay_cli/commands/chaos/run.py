@@ -17,6 +17,7 @@ from kvrelay_cli.commands.chaos.disturber import Disturber
 from kvrelay_cli.commands.chaos.hostile import hostile_requests
 from kvrelay_cli.commands.chaos.local_fleet import LocalFleet, ProcessDiedError, local_fleet
 from kvrelay_cli.commands.chaos.report import ChaosReport, MemoryGrowth, Pauses
+from kvrelay_cli.commands.chaos.rival import shuffle_roles
 from kvrelay_cli.commands.chaos.takeovers import TakeoverDisturber
 from kvrelay_cli.commands.chaos.workload import MAX_LENGTH, Body, make_requests
 from kvrelay_cli.hub.resolve import resolve_head, resolve_model
@@ -55,7 +56,7 @@ class _Tally:
     pauses_s: list[float] = field(default_factory=list)
     router_bytes: list[int] = field(default_factory=list)
     worker_bytes: list[int] = field(default_factory=list)
-    lanes: dict[str, dict[str, Any]] = field(default_factory=dict)  # as last seen, dead ones included
+    lanes: list[dict[str, Any]] = field(default_factory=list)  # as last seen, dead ones included
 
 
 async def run_chaos(settings: Settings, plan: ChaosPlan, log_path: Path) -> ChaosReport:
@@ -68,7 +69,7 @@ async def run_chaos(settings: Settings, plan: ChaosPlan, log_path: Path) -> Chao
     with _open_log(log_path) as log:
         logger.info("Running %d requests undisturbed", len(requests))
         calm_settings = settings.replace(
-            {"kv-cache-size": _CALM_POOL_BYTES, "cpu-cache-size": 0, "standby": False}
+            {"kv-cache-size": _CALM_POOL_BYTES, "cpu-cache-size": 0, "standby": False, "roles": "fixed"}
         )
         if (
             speculation := settings.get("speculate")
@@ -130,11 +131,12 @@ async def _run_disturbed(
     def has_more_to_send() -> bool:
         return tally.verdicts.total() < len(requests)
 
-    pages_in_use, continuations = 0, {}
+    pages_in_use, continuations, role_changes = 0, {}, {}
     try:
         async with asyncio.TaskGroup() as tasks:
             sampling = tasks.create_task(_sample(fleet, disturber, tally))
             disturbing = tasks.create_task(disturber.run(plan.num_disturbances, has_more_to_send))
+            shuffling = tasks.create_task(_shuffle_if_auto(fleet, plan.seed))
             hostile = tasks.create_task(_send_hostile(fleet.client, tally, disturbing))
             numbers = itertools.takewhile(
                 lambda n: n < len(requests) or not disturbing.done(), itertools.count()
@@ -142,10 +144,12 @@ async def _run_disturbed(
             await _for_each(numbers, send, plan.concurrency)
             await hostile
             pages_in_use = await _pages_left(fleet.client)
-            continuations = await fleet.client.continuations()
+            continuations = await fleet.client.counts("continuations", "cause")
+            role_changes = await fleet.client.counts("role_changes", "role")
             for member in (fleet.router, *fleet.workers):
                 member.require_running()
             sampling.cancel()
+            shuffling.cancel()
     except* ProcessDiedError as deaths:
         disturber.faults += dict.fromkeys(map(str, deaths.exceptions))
     return ChaosReport(
@@ -157,8 +161,9 @@ async def _run_disturbed(
         pages_in_use_after=pages_in_use,
         disturbances=dict(disturber.counts),
         continuations=continuations,
-        preemptions=sum(lane["preemptions"] for lane in tally.lanes.values()),
-        accepted_drafts=sum(lane["accepted_tokens"] for lane in tally.lanes.values()),
+        role_changes={role: count for role, count in role_changes.items() if count},
+        preemptions=sum(lane["preemptions"] for lane in tally.lanes),
+        accepted_drafts=sum(lane["accepted_tokens"] for lane in tally.lanes),
         throttled_bytes=sum(link.throttled_bytes for link in fleet.links),
         pauses=Pauses.of(tally.pauses_s),
         undisturbed_pauses=Pauses.of([stream.longest_pause_s for stream in expected]),
@@ -185,6 +190,13 @@ async def _send_hostile(client: ChaosClient, tally: _Tally, disturbing: asyncio.
         await asyncio.wait([disturbing], timeout=_BETWEEN_HOSTILE_S)
 
 
+async def _shuffle_if_auto(fleet: LocalFleet, seed: int) -> None:
+    if (settings := fleet.router.settings).get("roles") == "auto":
+        await shuffle_roles(
+            [worker.child.address for worker in fleet.workers], settings.get("cluster-secret"), seed
+        )
+
+
 async def _sample(fleet: LocalFleet, disturber: AnyDisturber, tally: _Tally) -> None:
     """Raises once the router has died."""
     while True:
@@ -192,7 +204,9 @@ async def _sample(fleet: LocalFleet, disturber: AnyDisturber, tally: _Tally) -> 
         tally.router_bytes.append(fleet.router.resident_bytes())
         if disturber.spared is not None:
             tally.worker_bytes.append(sum(w.resident_bytes() for w in disturber.spared or fleet.workers))
-        tally.lanes |= {lane["id"]: lane for lane in await fleet.client.workers()}
+        lanes = await fleet.client.workers()
+        pids = {lane["pid"] for lane in lanes}  # a worker's lanes change with its role
+        tally.lanes = [lane for lane in tally.lanes if lane["pid"] not in pids] + lanes
         await asyncio.sleep(_SAMPLE_S)
 
 
