@@ -31,7 +31,7 @@ async def shuffle_roles(addresses: Sequence[str], secret: str, seed: int) -> NoR
         await asyncio.sleep(_BETWEEN_SPELLS_S)
 
 
-async def _assign(address: str, secret: str, roles: Sequence[pb.Role]) -> None:
+async def _assign(address: str, secret: str, roles: list["pb.Role.ValueType"]) -> None:
     assignment = pb.RoleAssignment(router_id=_ID, roles=roles, tpot_s=0.1)
     with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # it may be dead or frozen
         async with open_channel(address) as channel:
