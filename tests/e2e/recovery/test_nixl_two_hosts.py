@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 import urllib.request
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -90,10 +91,11 @@ def test_no_stream_is_lost_or_changed(checkpoint, oracle, lanes):
         fleet.router.wait_ready()
 
         def client():
-            for length in itertools.cycle((40, 700, 150, 400)):
+            for prompt in itertools.cycle([fresh_prompt(length) for length in (40, 700, 150, 400)]):
                 if done.is_set():
                     return
-                streams.append(Stream(fleet.router, fresh_prompt(length), MAX_TOKENS).read())
+                salt = uuid.uuid4().hex  # so that every prompt's KV must cross
+                streams.append(Stream(fleet.router, prompt, MAX_TOKENS, cache_salt=salt).read())
 
         pool = stack.enter_context(ThreadPoolExecutor(NUM_CLIENTS))
         stack.callback(done.set)
@@ -126,6 +128,6 @@ def test_no_stream_is_lost_or_changed(checkpoint, oracle, lanes):
     assert [code for code in fleet.restarts if not (lanes and code == -signal.SIGABRT)] == [
         -signal.SIGKILL
     ] * 2
-    for stream in streams:
-        assert len(stream.token_ids) == MAX_TOKENS
-        oracle(checkpoint()).assert_greedy(stream.prompt, stream.token_ids)
+    for prompt, token_ids in {(tuple(stream.prompt), tuple(stream.token_ids)) for stream in streams}:
+        assert len(token_ids) == MAX_TOKENS
+        oracle(checkpoint()).assert_greedy(list(prompt), list(token_ids))
