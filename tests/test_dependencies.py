@@ -49,6 +49,7 @@ def test_every_package_that_the_source_imports_is_declared():
     assert not [name for name in installed if declared.isdisjoint(map(canonicalize_name, providers[name]))]
 
 
-def test_the_image_asks_for_an_extra_that_brings_nccl():
-    [extra] = re.findall(r"\.whl\)\[(\w+)\]", (REPOSITORY / "Dockerfile").read_text())
-    assert "nvidia-nccl-cu13" in [Requirement(line).name for line in EXTRAS[extra]]
+def test_the_image_asks_for_extras_that_bring_nccl_and_nixl():
+    [extras] = re.findall(r"\.whl\)\[([\w,]+)\]", (REPOSITORY / "Dockerfile").read_text())
+    names = {Requirement(line).name for extra in extras.split(",") for line in EXTRAS[extra]}
+    assert names >= {"nvidia-nccl-cu13", "nixl-cu13"}

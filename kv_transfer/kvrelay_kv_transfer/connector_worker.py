@@ -15,13 +15,13 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout
 from kvrelay_core.memory_owner import CACHE_REGION
 from kvrelay_kernels.regions import KeptMemory
+from kvrelay_kv_transfer.links import PeerLink, PeerLinks
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver
 from kvrelay_kv_transfer.memory.host_memory import HostMemory, count_slots
 from kvrelay_kv_transfer.memory.limits import cpu_tier_bytes
 from kvrelay_kv_transfer.memory.mover import CpuMover, PageMover
 from kvrelay_kv_transfer.peers.client import PagePuller
 from kvrelay_kv_transfer.peers.handshake import PeerIdentity, RankTable
-from kvrelay_kv_transfer.peers.links import PeerLink, PeerLinks
 from kvrelay_kv_transfer.peers.receiver import PullSettings
 from kvrelay_kv_transfer.peers.server import PageServer
 from kvrelay_kv_transfer.records import describe_records, record_sizes

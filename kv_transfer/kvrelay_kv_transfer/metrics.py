@@ -8,7 +8,7 @@ from prometheus_client import REGISTRY, Counter, Gauge
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvrelay_kv_transfer.peers.links import PeerLink
+from kvrelay_kv_transfer.links import PeerLink
 
 Direction = Literal["in", "out"]  # as seen from this worker's pool
 

@@ -18,8 +18,8 @@ from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector import TieredConnector
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
 from kvrelay_kv_transfer.jobs import run_in_thread
+from kvrelay_kv_transfer.links import PeerLink
 from kvrelay_kv_transfer.peers.handshake import RankEntry, RankTable
-from kvrelay_kv_transfer.peers.links import PeerLink
 from kvrelay_kv_transfer.peers.server import listen_for_peers
 from kvrelay_kv_transfer.ranks.follower import follow
 from kvrelay_kv_transfer.ranks.leader import FollowerChannels, ReplicaWorkers, lead

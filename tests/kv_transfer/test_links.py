@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay_kv_transfer import links_of
-from kvrelay_kv_transfer.peers.links import PeerLinks
+from kvrelay_kv_transfer.links import PeerLinks
 from testing.kv_nodes import Node, make_keys, metric, wait_until
 from tests.kv_transfer.teams import DENSE, Shape, Team
 

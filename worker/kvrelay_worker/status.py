@@ -8,7 +8,7 @@ from kvrelay_core.request import Role
 from kvrelay_core.scheduler.events import LaneTotals
 from kvrelay_core.scheduler.scheduler import Scheduler
 from kvrelay_core.scheduler.sequence import SequenceState
-from kvrelay_kv_transfer.peers.links import PeerLink
+from kvrelay_kv_transfer.links import PeerLink
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_rpc.wire import ROLE_TO_WIRE
 

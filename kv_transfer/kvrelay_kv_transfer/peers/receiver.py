@@ -19,9 +19,9 @@ from kvrelay_kernels.pages import RemotePools
 from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.interfaces import pick
 from kvrelay_kv_transfer.jobs import CopyCancelledError, ThreadJob, start_thread
+from kvrelay_kv_transfer.links import PeerLinks
 from kvrelay_kv_transfer.memory.mover import PageMover, pools_by_kind
 from kvrelay_kv_transfer.peers.handshake import PeerIdentity, PullSetup, authenticate_as_client
-from kvrelay_kv_transfer.peers.links import PeerLinks
 from kvrelay_kv_transfer.records import MAX_BATCH_PAGES, RecordBatch, kinds_of_pages
 from kvrelay_kv_transfer.sharding import KVShard, ShardLayout
 from kvrelay_kv_transfer.transports.base import Transport, TransportError

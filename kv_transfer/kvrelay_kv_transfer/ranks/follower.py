@@ -18,7 +18,7 @@ from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S, ConnectorWorker, SharedSettings, fit_slots
 from kvrelay_kv_transfer.interfaces import CopyJob
 from kvrelay_kv_transfer.jobs import start_thread
-from kvrelay_kv_transfer.peers.links import PeerLink
+from kvrelay_kv_transfer.links import PeerLink
 from kvrelay_kv_transfer.peers.server import listen_for_peers
 from kvrelay_kv_transfer.ranks import messages
 from kvrelay_kv_transfer.ranks.messages import (

@@ -21,8 +21,8 @@ from kvrelay_kv_transfer import metrics
 from kvrelay_kv_transfer.connector_worker import CLOSE_GRACE_S
 from kvrelay_kv_transfer.interfaces import OnFence, PageLocation, Slot
 from kvrelay_kv_transfer.jobs import start_thread
+from kvrelay_kv_transfer.links import PeerLink
 from kvrelay_kv_transfer.peers.handshake import RankEntry, RankTable
-from kvrelay_kv_transfer.peers.links import PeerLink
 from kvrelay_kv_transfer.ranks import messages
 from kvrelay_kv_transfer.ranks.messages import (
     ConnectorMessage,

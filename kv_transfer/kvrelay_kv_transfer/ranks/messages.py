@@ -11,8 +11,8 @@ from kvrelay_core.kv_cache.keys import PageKey
 from kvrelay_core.kv_cache.layout import CacheKind, CacheLayout, PageId
 from kvrelay_core.rank_channel import RankChannel
 from kvrelay_kv_transfer.interfaces import PageLocation, Slot
+from kvrelay_kv_transfer.links import PeerLink
 from kvrelay_kv_transfer.peers.handshake import RankTable, decode_range, encode_range
-from kvrelay_kv_transfer.peers.links import PeerLink
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
