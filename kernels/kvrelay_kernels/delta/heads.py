@@ -109,8 +109,22 @@ def convolved(
 
 
 @triton.jit
+def products(left: tl.tensor, right: tl.tensor, NUM_SUMMED: tl.constexpr) -> tl.tensor:
+    """For a sum that must have the same bits in every thread, so that `accept` can repeat a draft's update.
+
+    In a short sum a thread has one product. It would fuse that into its adding, and get the others rounded.
+    """
+    if NUM_SUMMED <= 32:
+        lefts, rights = tl.broadcast(left, right)
+        return tl.fma(lefts, rights, 0.0)
+    else:
+        return left * right
+
+
+@triton.jit
 def unit_length(vectors: tl.tensor) -> tl.tensor:
-    return vectors * tl.rsqrt(tl.sum(vectors * vectors, -1, keep_dims=True) + _UNIT_LENGTH_EPS)
+    squares = products(vectors, vectors, vectors.shape[-1])
+    return vectors * tl.rsqrt(tl.sum(squares, -1, keep_dims=True) + _UNIT_LENGTH_EPS)
 
 
 @triton.jit

@@ -128,7 +128,7 @@ def _recur(
                 state = tl.load(cells)
             decay = tl.exp(log_decay)
             state *= decay
-            delta = strength * (value - _key_times_state(key, state))
+            delta = strength * (value - tl.sum(heads.products(key[:, None], state, S.key_dim), 0))
             state = written(state, key[:, None], delta[None, :])
             read = tl.sum(query[:, None] * state, 0)
             result = out + (token.to(tl.int64) * S.num_heads + head) * S.value_dim + values
@@ -144,16 +144,6 @@ def _recur(
         if not is_draft:
             tl.store(cells, state)
             heads.slide_window(projected, window, head, start, num_tokens, S)
-
-
-@triton.jit
-def _key_times_state(key: tl.tensor, state: tl.tensor) -> tl.tensor:
-    """Every thread must get the same bits, or `accept` would not repeat what they did to the state."""
-    if state.numel < 64 * 64:
-        # A thread may have one row. It would fuse its own product into the sum, and get the others rounded.
-        return tl.sum(tl.fma(tl.broadcast_to(key[:, None], state.shape), state, 0.0), 0)
-    else:
-        return tl.sum(key[:, None] * state, 0)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """A rank's end of its connection to the owner."""
 
+import os
 import select
 import socket
 import threading
@@ -67,7 +68,7 @@ class OwnerLink:
         messages.send(self._connection, StandingBy())
         while not isinstance(message := messages.receive(self._connection), TakeOver):
             if not isinstance(message, AddSegment | SetNote):
-                raise StartupError("The process that owns this worker's memory has gone.")
+                os._exit(1)  # the owner has died
             self._inventory.apply(message)
             map_segments()
         self.has_live_worker = False
