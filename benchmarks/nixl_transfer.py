@@ -15,7 +15,7 @@ from contextlib import closing
 import torch
 
 from kvrelay_kv_transfer.transports.nixl_agent import load_nixl, ucx_settings
-from testing.kv_nodes import Node, Remote, make_keys, metric, qwen3_8b_layout
+from testing.kv_nodes import Node, Remote, make_keys, metric, qwen3_8b_layout, settle
 
 # Each path's device, and the transports that UCX may use.
 PATHS = {
@@ -42,9 +42,13 @@ class End(Node):
         self.kind, (pool,) = nixl.VRAM_SEG if device == "cuda" else nixl.DRAM_SEG, self.pools
         self.agent.registerMem(nixl.nixlRegDList(self.kind, [(pool.data_ptr(), pool.nbytes, 0, "")]))
         self.places = [(pool[page].data_ptr(), pool[page].nbytes, 0) for page in self.pages]
+        self.words = [pool[page].view(torch.int64) for page in self.pages]
 
     def offer(self):
-        self.publish(self.keys, self.pages)
+        for number, words in enumerate(self.words, start=1):
+            words.fill_(number)
+        settle(self.pools)
+        self.published.update(zip(self.keys, self.pages, strict=True))
         return self.address, self.agent.getLocalMD(), self.places
 
     def measure(self, address, metadata, places, repeats):
@@ -64,7 +68,7 @@ class End(Node):
         for pull in (bare, ours):
             self.wipe()
             pull()
-            assert all(self.has(self.keys, self.pages))
+            assert all((words == number).all() for number, words in enumerate(self.words, start=1))
         size_bytes = metric("bytes_total", route="nixl", direction="in")
         rounds = [[seconds(ours), seconds(bare)] for _ in range(repeats)]
         return size_bytes, *map(statistics.median, zip(*rounds, strict=True))
