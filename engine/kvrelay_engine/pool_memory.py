@@ -20,7 +20,7 @@ from kvrelay_engine.limits import EngineLimits
 
 logger = logging.getLogger(__name__)
 
-# GPU memory that torch does not count: the CUDA context, loaded kernels, graphs and the connector's staging.
+# GPU memory that torch does not count: the CUDA context, loaded kernels, graphs and IPC's and NCCL's rings.
 _UNCOUNTED_BYTES = 1280 << 20
 _CONTEXT_BYTES = 512 << 20  # the part of that which is in use already when the pool is sized
 _CPU_POOL_BYTES = 2 << 30
@@ -75,6 +75,7 @@ def plan_layout(
     host_bytes: int | None = None,
     kept_bytes: int = 0,
     to_give_up: Callable[[int, int | None], int] = lambda *_: 0,
+    staging_bytes: int = 0,  # that the connector will take of the GPU, beyond the usual allowance
 ) -> CacheLayout:
     """How many pages and snapshots fit in this rank's memory.
 
@@ -85,7 +86,7 @@ def plan_layout(
     layout = outline(specs, limits)
     page_bytes, snapshot_bytes = layout.page_bytes, layout.snapshot_bytes
     if hardware.is_gpu:
-        size_bytes, free_bytes = _gpu_pool_bytes(config, limits, kept_bytes)
+        size_bytes, free_bytes = _gpu_pool_bytes(config, limits, kept_bytes, staging_bytes)
         size_bytes -= to_give_up(size_bytes, free_bytes)
     else:
         size_bytes = config.kv_cache_bytes or _cpu_pool_bytes(limits, layout, host_bytes)
@@ -148,11 +149,14 @@ def step_bytes() -> int:
     return 2 * (torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved())
 
 
-def _gpu_pool_bytes(config: EngineConfig, limits: EngineLimits, kept_bytes: int) -> tuple[int, int | None]:
+def _gpu_pool_bytes(
+    config: EngineConfig, limits: EngineLimits, kept_bytes: int, staging_bytes: int
+) -> tuple[int, int | None]:
     for_steps = step_bytes()
     resident = torch.cuda.memory_reserved() + kept_bytes
     free, total = torch.cuda.mem_get_info()
-    possible = free - for_steps - (_UNCOUNTED_BYTES - _CONTEXT_BYTES)
+    uncounted = _UNCOUNTED_BYTES + staging_bytes
+    possible = free - for_steps - (uncounted - _CONTEXT_BYTES)
     if config.kv_cache_bytes is not None:
         if config.kv_cache_bytes > possible:
             raise StartupError(
@@ -161,7 +165,7 @@ def _gpu_pool_bytes(config: EngineConfig, limits: EngineLimits, kept_bytes: int)
                 "Lower it or --max-num-batched-tokens."
             )
         return config.kv_cache_bytes, possible - config.kv_cache_bytes
-    allowed = int(total * config.gpu_memory_utilization) - resident - for_steps - _UNCOUNTED_BYTES
+    allowed = int(total * config.gpu_memory_utilization) - resident - for_steps - uncounted
     if possible < allowed:
         logger.warning(
             "Other processes use this GPU, so the KV cache gets %.1f GiB instead of %.1f.",

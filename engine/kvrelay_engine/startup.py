@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -80,6 +80,7 @@ def start_engine(
     host_bytes: int | None = None,
     rank_info: RankInfo | None = None,
     owner: MemoryOwner | None = None,
+    staging_bytes: Callable[[CacheLayout], int] = lambda _: 0,  # of the GPU, beyond the usual allowance
 ) -> Engine:
     """Start one rank's engine. `host_bytes` is the memory that it may use, as a container limits it.
 
@@ -131,7 +132,9 @@ def start_engine(
     has_graphs = hardware.is_gpu and not config.enforce_eager
     padding = Padding(limits, model.graph_limit) if has_graphs else None
     runner = ModelRunner(model, limits, hardware, padding, mesh)
-    sizes = earlier or _measure(runner, config, limits, hardware, host_bytes, rank_info, keeper)
+    sizes = earlier or _measure(
+        runner, config, limits, hardware, host_bytes, rank_info, keeper, staging_bytes
+    )
     layout = replace(
         outline(model.cache_specs, limits), num_pages=sizes.num_pages, num_snapshots=sizes.num_snapshots
     )
@@ -203,6 +206,7 @@ def _measure(
     host_bytes: int | None,
     rank_info: RankInfo,
     keeper: EngineKeeper | None,
+    staging_bytes: Callable[[CacheLayout], int],
 ) -> EngineSizes:
     """Sizes the pool. On a GPU it first compiles and runs the largest step, over a pool of one page."""
     specs, s_per_token, for_steps = runner.model.cache_specs, None, 0
@@ -216,6 +220,7 @@ def _measure(
         with _needing_room_for_a_step(limits):
             s_per_token = run_largest_step(runner, limits, hardware) / limits.max_step_tokens
         for_steps = step_bytes()
+        plan = partial(plan, staging_bytes=staging_bytes(outline(specs, limits)))
         if keeper is not None:
             own_bytes = torch.cuda.memory_reserved() - runner.memory.size_bytes
             to_give_up = partial(keeper.room_for_standby, own_tensor_bytes=own_bytes)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from kvrelay_core.config import TransferConfig
 from kvrelay_core.errors import StartupError
 from kvrelay_core.kv_cache.connector import Source
 from kvrelay_kv_transfer.memory.mover import CpuMover
@@ -20,6 +21,7 @@ from testing.certificates import issue, make_authority
 from testing.kv_nodes import (
     PATIENCE_S,
     RECORD_BYTES,
+    UNEQUAL,
     Node,
     Remote,
     make_keys,
@@ -229,10 +231,12 @@ def offered(node):
     return list(node.connector._ranks.server._transports)
 
 
-def test_by_default_nixl_needs_rdma_and_no_cluster_tls(opened, monkeypatch, tmp_path, caplog):
+def test_by_default_nixl_needs_rdma_a_host_beyond_loopback_and_no_tls(opened, monkeypatch, tmp_path, caplog):
     secure = ClusterCredentials("s3cret", tls=ClusterTls(issue(make_authority(tmp_path / "ca"), tmp_path)))
     assert offered(opened(Node())) == ["tcp"]
     monkeypatch.setattr(selection, "has_rdma", lambda: True)
+    assert offered(opened(Node())) == ["tcp"]
+    monkeypatch.setattr(selection, "is_loopback", lambda _: False)
     assert offered(opened(Node())) == ["nixl", "tcp"]
     assert offered(opened(Node(credentials=secure))) == ["tcp"]
     assert not caplog.records
@@ -240,11 +244,28 @@ def test_by_default_nixl_needs_rdma_and_no_cluster_tls(opened, monkeypatch, tmp_
     assert "in the clear" in caplog.text
 
 
+@pytest.mark.parametrize("transports", [(), ("tcp",), NIXL_THEN_TCP])
+def test_staging_is_foreseen_and_a_standby_rehearses_only_if_nixl_will_be_offered(
+    opened, monkeypatch, transports
+):
+    monkeypatch.setattr(selection, "_NIXL_SLOT_BYTES", 1 << 20)
+    transport = opened(Node(transports=transports)).connector._ranks.server._transports.get("nixl")
+    taken = transport.incoming.memory.nbytes + transport._outgoing.memory.nbytes if transport else 0
+    config, place = TransferConfig(transports=transports), {"host": "127.0.0.1", "has_tls": False}
+    assert selection.nixl_staging_bytes(config, UNEQUAL, **place) == taken
+
+    closed, close = [], NixlAgent.close
+    monkeypatch.setattr(NixlAgent, "close", lambda agent: closed.append(close(agent)))
+    selection.rehearse_nixl(config, UNEQUAL, **place)
+    assert len(closed) == ("nixl" in transports)
+
+
 def test_a_missing_nixl_is_skipped_unless_it_is_named(opened, monkeypatch, caplog):
     def load_nothing():
         raise ImportError("No module named 'nixl_cu13'")
 
     monkeypatch.setattr(selection, "load_nixl", load_nothing)
+    monkeypatch.setattr(selection, "is_loopback", lambda _: False)
     monkeypatch.setattr(selection, "has_rdma", lambda: True)
     assert offered(opened(Node())) == ["tcp"]
     assert not caplog.records

@@ -17,7 +17,7 @@ from kvrelay_core.errors import StartupError
 from kvrelay_core.scheduler.policy import SchedulingPolicy
 from kvrelay_engine.distributed.rank_info import RankInfo
 from kvrelay_engine.startup import start_engine
-from kvrelay_kv_transfer import rehearse_copies
+from kvrelay_kv_transfer import nixl_staging_bytes, rehearse_copies, rehearse_nixl
 from kvrelay_rpc.memory import memory_limit_bytes
 from kvrelay_rpc.process import open_tracer, run_process
 from kvrelay_worker.ranks.coordinator import RankCoordinator
@@ -112,10 +112,20 @@ def _run_rank(
     tracer = open_tracer(config.otlp_traces_endpoint, role) if rank_info.rank == 0 else None
     pids = gather_pids(rank_info)
     host_bytes = memory_limit_bytes() // config.ranks_per_node
-    engine = start_engine(config.model, config.engine, host_bytes=host_bytes, rank_info=rank_info, owner=link)
+    kv_host = (coordinator.kv_host if coordinator else "") or config.host
+    has_tls = config.cluster_tls is not None
+    engine = start_engine(
+        config.model,
+        config.engine,
+        host_bytes=host_bytes,
+        rank_info=rank_info,
+        owner=link,
+        staging_bytes=partial(nixl_staging_bytes, config.transfer, host=kv_host, has_tls=has_tls),
+    )
     intact, is_first_here = None, rank_info.rank % config.ranks_per_node == 0
     if link is not None and engine.keeper is not None and engine.keeper.sizes is not None:
         rehearse_copies(config.transfer, engine.layout, engine.pools)
+        rehearse_nixl(config.transfer, engine.layout, host=kv_host, has_tls=has_tls)
         rank_info.wait_for_all("standby")
         with coordinator.standing_by() if coordinator else nullcontext():
             link.stand_by(engine.keeper.kept.map_pinned)

@@ -317,9 +317,9 @@ SECTIONS: dict[str, tuple[Option, ...]] = {
                "The most that the folder holds. Default: 64GiB.", WORKERS, "disk_cache_bytes"),
         Option("kv-transports", values.several(values.choice("ipc", "nixl", "nccl", "tcp")), "NAME,...",
                "How KV moves between workers, in the order tried. Default: ipc,nixl,nccl,tcp, with nixl "
-               "only if it is installed, there is an RDMA device and there is no --cluster-tls. A worker "
-               "with tensor, pipeline or expert parallelism uses tcp in place of nccl.", WORKERS,
-               "transports", repeatable=True),
+               "only if it is installed, there is an RDMA device, --host is beyond loopback and there is no "
+               "--cluster-tls. A worker with tensor, pipeline or expert parallelism uses tcp in place of "
+               "nccl.", WORKERS, "transports", repeatable=True),
         _switch("kv-checksums", "Check KV that has moved. Default: on.", WORKERS, "checksums"),
     ),
     "Timeouts": (

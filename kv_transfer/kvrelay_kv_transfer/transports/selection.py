@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,14 +13,17 @@ from torch import Tensor
 
 from kvrelay_core.config import TRANSPORTS, TransferConfig, TransportName
 from kvrelay_core.errors import StartupError
+from kvrelay_core.kv_cache.layout import CacheLayout
 from kvrelay_kernels.regions import VirtualRegion
 from kvrelay_kv_transfer.memory.cuda_driver import CudaDriver, CudaError
+from kvrelay_kv_transfer.records import RecordSizes, record_sizes
 from kvrelay_kv_transfer.tiers.reader import PageReader
 from kvrelay_kv_transfer.transports.base import StagingRing, Transport, TransportError
 from kvrelay_kv_transfer.transports.ipc import IpcTransport
 from kvrelay_kv_transfer.transports.nccl import Nccl, NcclTransport
 from kvrelay_kv_transfer.transports.nixl import NUM_INCOMING_SLOTS, NUM_OUTGOING_SLOTS, NixlTransport
 from kvrelay_kv_transfer.transports.nixl_agent import (
+    NixlAgent,
     has_rdma,
     load_nixl,
     nixl_package,
@@ -27,6 +31,7 @@ from kvrelay_kv_transfer.transports.nixl_agent import (
     ucx_settings,
 )
 from kvrelay_kv_transfer.transports.tcp import TcpTransport
+from kvrelay_rpc.addresses import is_loopback
 from kvrelay_rpc.interfaces import interface_of
 
 logger = logging.getLogger(__name__)
@@ -35,6 +40,7 @@ logger = logging.getLogger(__name__)
 _OUTGOING_BYTES = 160 << 20
 _INCOMING_BYTES = 80 << 20
 _NIXL_SLOT_BYTES, _MAX_NIXL_SLOT_BYTES = 40 << 20, 80 << 20
+_NOT_LISTED = "it is not in --kv-transports"
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +70,7 @@ def open_transports(
         "tcp": lambda: TcpTransport(reader.buffers, reader.buffer_bytes),
     }
     transports = []
-    missing = {name: "it is not in --kv-transports" for name in TRANSPORTS if name not in config.order}
+    missing = {name: _NOT_LISTED for name in TRANSPORTS if name not in config.order}
     for name in dict.fromkeys(config.order):
         try:
             transports.append(makers[name]())
@@ -80,8 +86,55 @@ def open_transports(
     return Offer(transports, missing)
 
 
+def nixl_staging_bytes(config: TransferConfig, layout: CacheLayout, *, host: str, has_tls: bool) -> int:
+    """What NIXL's rings will take beside the pool. 0 if this rank will not offer it."""
+    try:
+        slot_bytes = _nixl_slot_bytes(config, record_sizes(layout), host, has_tls)
+    except _UnsuitedError:
+        return 0
+    return (NUM_OUTGOING_SLOTS + NUM_INCOMING_SLOTS) * slot_bytes
+
+
+def rehearse_nixl(config: TransferConfig, layout: CacheLayout, *, host: str, has_tls: bool) -> None:
+    """Load NIXL if this rank will offer it, and UCX's modules, which only a first agent does."""
+    if nixl_staging_bytes(config, layout, host=host, has_tls=has_tls):
+        memory = torch.zeros(1, device="cpu")
+        with suppress(TransportError):  # opening the transport will report it
+            NixlAgent(memory, ucx_settings("lo", emulation=False), serves=False).close()
+
+
 class _UnsuitedError(Exception):
     """A transport does not suit this worker, though nothing is broken."""
+
+
+def _slot_bytes(sizes: RecordSizes, usual_bytes: int, max_bytes: int) -> int:
+    if (largest := max(sizes.values())) > max_bytes:
+        raise _UnsuitedError(f"this model has a page or snapshot of over {max_bytes >> 20} MiB")
+    return max(usual_bytes, largest)
+
+
+def _nixl_slot_bytes(config: TransferConfig, sizes: RecordSizes, host: str, has_tls: bool) -> int:
+    """Imports NIXL. Raises _UnsuitedError if it is not to be offered."""
+    is_named = "nixl" in config.transports
+    if not is_named:
+        if config.transports:
+            raise _UnsuitedError(_NOT_LISTED)
+        if not has_rdma():
+            raise _UnsuitedError("this worker has no RDMA device")
+        if is_loopback(host):  # such a worker may have no secret, and --host does not bind the fabric
+            raise _UnsuitedError("with a loopback --host it is used only if named")
+        if has_tls:
+            raise _UnsuitedError("it cannot encrypt, so with --cluster-tls it is used only if named")
+    try:
+        load_nixl()
+    except ImportError as error:
+        wanted = "'kvrelay[nixl]'" if nixl_package() == "nixl-cu13" else f"'{nixl_package()}==1.5.*'"
+        if not is_named:
+            raise _UnsuitedError(f"it is not installed (pip install {wanted})") from None
+        raise StartupError(
+            f"--kv-transports names nixl, which cannot be imported ({error}). Run: pip install {wanted}."
+        ) from None
+    return _slot_bytes(sizes, _NIXL_SLOT_BYTES, _MAX_NIXL_SLOT_BYTES)
 
 
 @dataclass
@@ -102,27 +155,13 @@ class _TransportMaker:
         driver = self._gpu()
         if self.config.why_not_nccl:
             raise _UnsuitedError(self.config.why_not_nccl)
-        slot_bytes = self._slot_bytes(_INCOMING_BYTES // 2, _INCOMING_BYTES)
+        slot_bytes = _slot_bytes(self.reader.sizes, _INCOMING_BYTES // 2, _INCOMING_BYTES)
         return NcclTransport(
             Nccl(), driver, self._outgoing, StagingRing(driver.allocate(_INCOMING_BYTES), slot_bytes)
         )
 
     def nixl(self) -> Transport:
-        is_named = bool(self.config.transports)
-        if not is_named and not has_rdma():
-            raise _UnsuitedError("this worker has no RDMA device")
-        if not is_named and self.has_tls:
-            raise _UnsuitedError("it cannot encrypt, so with --cluster-tls it is used only if named")
-        try:
-            load_nixl()
-        except ImportError as error:
-            wanted = "'kvrelay[nixl]'" if nixl_package() == "nixl-cu13" else f"'{nixl_package()}==1.5.*'"
-            if not is_named:
-                raise _UnsuitedError(f"it is not installed (pip install {wanted})") from None
-            raise StartupError(
-                f"--kv-transports names nixl, which cannot be imported ({error}). Run: pip install {wanted}."
-            ) from None
-        slot_bytes = self._slot_bytes(_NIXL_SLOT_BYTES, _MAX_NIXL_SLOT_BYTES)
+        slot_bytes = _nixl_slot_bytes(self.config, self.reader.sizes, self.host, self.has_tls)
         if self.has_tls:
             logger.warning("NIXL cannot encrypt. It moves KV in the clear, despite --cluster-tls.")
         outgoing, incoming = (
@@ -145,18 +184,13 @@ class _TransportMaker:
     @cached_property
     def _outgoing(self) -> StagingRing:
         """The ring that IPC and NCCL share."""
-        slot_bytes = self._slot_bytes(_OUTGOING_BYTES // 2, _OUTGOING_BYTES)
+        slot_bytes = _slot_bytes(self.reader.sizes, _OUTGOING_BYTES // 2, _OUTGOING_BYTES)
         return StagingRing(self._allocate(_OUTGOING_BYTES), slot_bytes)
 
     def _gpu(self) -> CudaDriver:
         if self.driver is None:
             raise _UnsuitedError("this worker has no GPU")
         return self.driver
-
-    def _slot_bytes(self, usual_bytes: int, max_bytes: int) -> int:
-        if (largest := max(self.reader.sizes.values())) > max_bytes:
-            raise _UnsuitedError(f"this model has a page or snapshot of over {max_bytes >> 20} MiB")
-        return max(usual_bytes, largest)
 
     def _allocate(self, size_bytes: int) -> Tensor:
         if self.driver is not None:
