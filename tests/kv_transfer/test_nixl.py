@@ -143,6 +143,14 @@ def test_a_pair_falls_back_when_the_peer_has_no_nixl_or_its_metadata_is_damaged(
     assert "out of reach" in reasons[holder.address]
 
 
+def test_a_puller_with_no_agent_to_spare_falls_back_and_does_not_blame_the_peer(pair, monkeypatch):
+    monkeypatch.setattr(nixl, "_MAX_AGENTS", 0)
+    holder, puller = pair()
+    assert route_of_a_pull(puller, holder.address) == "tcp"
+    (link,) = puller.connector.links
+    assert dict(link.skipped)["nixl"] == "this worker has 0 NIXL connections already"
+
+
 @pytest.mark.slow
 def test_two_frozen_pullers_leave_slots_for_a_third(pair, opened, monkeypatch):
     holder, puller = pair()

@@ -92,7 +92,9 @@ class _NixlReceiver:
         self._thread = start_thread("kv-nixl", partial(self._run, peer, connected))
         try:
             connected.result()
-            self._start(0, min(_PROBE_BYTES, ring.size_bytes, transport.max_batch_bytes)).landed.result()
+            probe = self._start(0, min(_PROBE_BYTES, ring.size_bytes, transport.max_batch_bytes))
+            with _reaching_peer():
+                probe.landed.result()
             self._reads.popleft().loan.close()
         except BaseException:
             self.close()
@@ -130,7 +132,8 @@ class _NixlReceiver:
         with ExitStack() as resources:
             try:
                 agent = resources.enter_context(self._transport.open_agent())
-                peer = agent.connect(metadata)
+                with _reaching_peer():
+                    peer = agent.connect(metadata)
                 connected.set_result(None)
             except Exception as error:
                 connected.set_exception(error)
@@ -200,7 +203,12 @@ class NixlTransport:
         offer = channel.expect(Setup).data
         if len(offer) <= _REGION.size:
             raise KVProtocolError("a NIXL offer is cut short")
-        try:
-            return _NixlReceiver(self, channel, Region(*_REGION.unpack_from(offer)), offer[_REGION.size :])
-        except TransportError as error:
-            raise TransportError(f"the peer is out of reach of RDMA and shared memory ({error})") from error
+        return _NixlReceiver(self, channel, Region(*_REGION.unpack_from(offer)), offer[_REGION.size :])
+
+
+@contextmanager
+def _reaching_peer() -> Iterator[None]:
+    try:
+        yield
+    except TransportError as error:
+        raise TransportError(f"the peer is out of reach of RDMA and shared memory ({error})") from error
