@@ -12,6 +12,7 @@ from kvrelay_cli.supervisor.ports import http_status, reserve_port
 from testing import faulting_worker
 from testing.checkpoints import random_prompt
 from testing.mtp import add_mtp
+from testing.nixl import needs_nixl
 from testing.ranks import Nodes, sharing_a_card
 from testing.servers import Cluster, Process, serve, wait_until
 
@@ -263,6 +264,18 @@ def test_each_kind_of_cache_is_taken_over(checkpoint, tmp_path, device, family, 
         )
         assert lone.survives(kill) <= most_recomputed
         lone.survives(lone.inflicting(faulting_worker.overwrite_pages))
+
+
+@pytest.mark.slow
+@needs_nixl
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_a_standby_has_loaded_nixl_before_it_takes_over(checkpoint, tmp_path, device):
+    with Cluster(checkpoint()) as cluster:
+        flags = f"--device={device}", "--kv-transports=nixl,tcp"
+        lone = LoneWorker(cluster, checkpoint(), tmp_path / "fault", *flags)
+        _, standby = lone.wait_for_standby()
+        assert any("libplugin_UCX" in each.path for each in psutil.Process(standby).memory_maps())
+        assert lone.survives(kill) <= PAGE_SIZE
 
 
 @pytest.mark.slow
