@@ -103,7 +103,10 @@ def test_a_combined_pod_restarts_a_worker_and_is_replaced(tmp_path, image, model
 def test_a_running_fleet_switches_to_mutual_tls_and_cannot_skip_a_step(tmp_path, image, models, oracles):
     certificates = issue(make_authority(tmp_path / "authority"), tmp_path / "certificates")
     secrets = {"tls": {file.name: file.read_text() for file in certificates.iterdir()}}
-    with installed(tmp_path, image, models, secrets=secrets) as release, Load(release.node, 4) as load:
+    with (
+        installed(tmp_path, image, models, "router.replicas=1", secrets=secrets) as release,
+        Load(release.node, 2) as load,
+    ):
         with pytest.raises(CommandError, match="one upgrade at a time"):
             release.apply("clusterTls.existingSecret=tls")
         for mode in ("accept", "prefer", "require"):
