@@ -50,7 +50,7 @@ def tidy_yaml(text: str) -> str:
 
     text = re.sub(r"\r\n?", "\n", text)
     text = re.sub(
-        r"""(?m)^ *[\t\xa0]*((- )?["']?[\w-]+["']?\xa0*:[ \t\xa0]*|- )|[ \t\xa0]+(?=#|$)""", plain, text
+        r"""(?m)^ *[\t\xa0]*((- )?["']?[\w./@-]+["']?\xa0*:[ \t\xa0]*|- )|[ \t\xa0]+(?=#|$)""", plain, text
     )
     return re.sub(r"(?m)^```\w*", "", text)
 
