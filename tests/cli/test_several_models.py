@@ -58,6 +58,17 @@ def test_for_amends_the_files_entry(parse):
     assert [each.traffic_weight for each in routed] == [95, 5]
 
 
+def test_for_tells_two_entries_of_one_model_apart_by_version(parse):
+    flags = ["--for", "a", "--model-version", "v2", "--traffic-weight", "5"]
+    routed = parse("router", *flags, model=(), yaml=FILE.replace("model: b", "model: a"))
+    assert [each.traffic_weight for each in routed] == [95, 5]
+
+
+def test_a_repeated_flag_adds_up_after_for_too(parse):
+    worker = parse("decode", "--for", "a", "--kv-transports", "ipc", "--kv-transports", "tcp", model=())
+    assert worker.transfer.transports == ("ipc", "tcp")
+
+
 def test_the_list_may_be_json_or_plain_names(parse):
     listed = [{"model": "a", "served-model-name": ["x", "y"], "trust_client_text": True}, {"model": "b"}]
     first, second = parse("router", "--workers=w:1", f"--models={json.dumps(listed)}", model=())
@@ -73,6 +84,7 @@ def test_the_list_may_be_json_or_plain_names(parse):
     [
         ("router a b --served-model-name x y", None, "both named x"),
         ("router a a", None, "both named a"),
+        ("router --for a --model-version 1 --for b --served-model-name a@1", None, "NAME@VERSION"),
         ("router a --for b --seed 1", None, "--for names b"),
         ("router --for a --seed x", None, "seed, for a, is 'x'"),
         ("router --for a --dtype half", None, "--dtype is only for"),

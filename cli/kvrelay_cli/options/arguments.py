@@ -66,7 +66,15 @@ def read_command_line(arguments: Sequence[str]) -> CommandLine:
             kept.append({"true": f"--{name}", "false": f"--no-{name}"}.get(text, f"--{name}={text}"))
         else:
             kept.append(f"--{name}={text}")
-    return CommandLine([command, *kept, *others], foreign, [dict(_texts(own)) for own in models])
+    return CommandLine([command, *kept, *others], foreign, [_own_texts(own) for own in models])
+
+
+def _own_texts(flags: Sequence[_Flag]) -> dict[str, str]:
+    texts: dict[str, str] = {}
+    for name, text in _texts(flags):
+        adds = name in texts and name in OPTIONS and OPTIONS[name].repeatable
+        texts[name] = texts[name] + OPTIONS[name].separator + text if adds else text
+    return texts
 
 
 def _take_flag(argument: str, rest: list[str]) -> _Flag | None:

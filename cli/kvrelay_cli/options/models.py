@@ -19,6 +19,8 @@ def split_models(
             if command not in option.commands:
                 raise StartupError(f"--{option.name} is only for: {', '.join(sorted(option.commands))}.")
         same = [entry for entry in listed if _is_same(entry["model"], flags["model"])]
+        if len(same) > 1:
+            same = [entry for entry in same if entry.get("model-version") == flags.get("model-version")]
         if len(same) == 1:
             same[0].update(flags)
         else:
@@ -62,6 +64,10 @@ def _check_names(models: Sequence[Settings]) -> None:
         for other in models[:place]:
             ours, theirs = _names(model), _names(other)
             if not (common := [name for name in ours if name in theirs]):
+                if _label(model) == _label(other):
+                    raise StartupError(
+                        f"{_label(model)} is both one model's name and another's NAME@VERSION. Rename one."
+                    )
                 continue
             pair = f"{other.get('model')} and {model.get('model')} are both named {common[0]}"
             if model.get("model-version") == other.get("model-version"):
@@ -71,6 +77,10 @@ def _check_names(models: Sequence[Settings]) -> None:
                 )
             if ours[0] != theirs[0] or set(ours) != set(theirs):
                 raise StartupError(f"{pair}, so they are versions. Give both the same --served-model-name.")
+
+
+def _label(model: Settings) -> str:
+    return "@".join(filter(None, (_names(model)[0], model.get("model-version"))))
 
 
 def _names(model: Settings) -> Sequence[str]:
