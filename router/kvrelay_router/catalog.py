@@ -60,6 +60,14 @@ class Catalog:
     def share_of(self, backend: ModelBackend) -> float:
         return self.shares(backend.model.name).get(backend, 0.0)
 
+    def is_retired(self, backend: ModelBackend) -> bool:
+        """A version of weight 0, whose workers may be stopped."""
+        return self.weights.by_label.get(backend.config.label) == 0
+
+    def author_of(self, response_id: str) -> ModelBackend | None:
+        """The model that made a stored response, if this router has it."""
+        return next((each for each in self.backends if response_id.startswith(f"resp_{each.tag}")), None)
+
     def main_version(self, name: str | None) -> ModelBackend:
         shares = self.shares(name)
         return max(shares, key=shares.__getitem__)
@@ -75,11 +83,11 @@ class Catalog:
         previous, opening = await versions[0].intake.run(
             call.tenant, lambda: _conversation(query.read_fields()), query.size_bytes
         )
-        shares = self.shares(query.name)
-        if previous:
-            takers = [each for each in versions if self.weights.by_label[each.config.label]]
-            return self.note(call, author_of(previous, takers))
-        if key := query.session or opening:
+        author = self.author_of(previous) if previous else None
+        if author and author in versions and not self.is_retired(author):
+            return self.note(call, author)
+        if key := query.session or previous or opening:
+            shares = self.shares(query.name)
             return self.note(call, max(shares, key=lambda each: shares[each] * _draw(each, call, key)))
         return self.note(call, self.main_version(query.name))
 
@@ -97,11 +105,6 @@ class Catalog:
         if self.has_several:
             call.model = backend.config
         return backend
-
-
-def author_of(response_id: str, versions: Sequence[ModelBackend]) -> ModelBackend:
-    """The version that made a stored response, or else the first."""
-    return next((each for each in versions if response_id.startswith(f"resp_{each.tag}")), versions[0])
 
 
 def _draw(backend: ModelBackend, call: ApiCall, key: str) -> float:

@@ -54,8 +54,11 @@ class Gateway:
             return "This router is shutting down."
         if name or not catalog.has_several:
             return catalog.problem(name)
+        # Also a version that has no share yet, or a canary that was met first would get all its traffic.
         problems = {
-            each.config.label: each.fleet.problem() for each in catalog.backends if catalog.share_of(each)
+            each.config.label: each.fleet.problem()
+            for each in catalog.backends
+            if not catalog.is_retired(each)
         }
         if all(problems.values()):
             return " ".join(f"{label}: {problem}" for label, problem in problems.items())

@@ -23,7 +23,8 @@ class TrafficWeights:
         self._path = models[0].traffic_weights
         self.problem: str | None = None  # with the file's latest contents
         self.by_label: dict[str, float] = {}  # only for the names that have several versions
-        self._apply(_read(self._path) if self._path else {})
+        self._written: Mapping[str, float] = {}  # the file's part of those
+        self._apply(_read(self._path, may_be_empty=True) if self._path else {})
 
     async def follow(self) -> None:
         """Rereads --traffic-weights for as long as it runs."""
@@ -33,7 +34,7 @@ class TrafficWeights:
             await asyncio.sleep(_POLL_S)
             seen: Mapping[str, float] | str
             try:
-                seen = await asyncio.to_thread(_read, self._path)
+                seen = await asyncio.to_thread(_read, self._path, may_be_empty=not self._written)
             except StartupError as error:
                 seen = str(error)
             if seen == last_seen and seen != applied:  # two looks, so that half a save moves no traffic
@@ -72,12 +73,15 @@ class TrafficWeights:
         problem = f"{self._path} names {unknown}, which this router does not serve." if unknown else None
         if problem and problem != self.problem:
             logger.warning("%s", problem)
-        self.by_label, self.problem = weights, problem
+        self.by_label, self._written, self.problem = weights, written, problem
 
 
-def _read(path: Path) -> dict[str, float]:
+def _read(path: Path, *, may_be_empty: bool) -> dict[str, float]:
+    text = read_text(path, "file of traffic weights")
+    if not (text.strip() or may_be_empty):  # a save that failed must not undo a rollback
+        raise StartupError(f"{path} is empty. To go back to each --traffic-weight, write `{{}}` in it.")
     with yaml_errors(path, "NAME@VERSION"):
-        root = yaml.compose(tidy_yaml(read_text(path, "file of traffic weights")), yaml.SafeLoader)
+        root = yaml.compose(tidy_yaml(text), yaml.SafeLoader)
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):

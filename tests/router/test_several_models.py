@@ -10,16 +10,18 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import httpx
 import pytest
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvrelay
-from kvrelay_cli.commands.status import _lines
+from kvrelay_cli.commands.status import _lines, status
 from kvrelay_cli.supervisor.ports import is_listening, reserve_port
 from kvrelay_core.config import ModelSource, RouterConfig
 from kvrelay_core.errors import StartupError
+from kvrelay_protos import inference_pb2, inference_pb2_grpc
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.backend import ModelBackend
 from kvrelay_router.call import ApiCall
@@ -194,6 +196,14 @@ def test_a_bad_body_is_refused_before_or_after_the_choice(site, raw):
     assert site.first.post("/v1/chat/completions", content=raw).status_code == 400
 
 
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize("number", ["NaN", "1e999"])
+def test_a_number_that_json_lacks_is_named_as_with_one_model(site, path, number):
+    raw = json.dumps(GENERATING[path] | {"model": "chat", "temperature": 7}).replace("7", number)
+    reply = site.first.post(path, content=raw)
+    assert (reply.status_code, "temperature" in reply.text) == (400, True)
+
+
 def test_a_large_body_finds_its_model_and_one_of_too_many_values_is_refused(site):
     body = {"padding": "x" * (2 << 20), "prompt": "Hi", "max_tokens": 1, "model": "chat"}
     assert site.answerer(lambda: site.first.post("/v1/completions", json=body)).startswith("chat@")
@@ -253,6 +263,36 @@ def test_a_stored_conversation_keeps_its_version_until_that_has_no_weight(site):
     assert site.answerer(lambda: respond("And?", replies[-1].json()["id"])) == "chat@v1"
 
 
+def test_the_conversations_of_a_version_that_has_gone_are_shared_by_weight(site):
+    async def versions():
+        call, catalog = ApiCall("test"), site.first.gateway.catalog
+        call.tenant = site.first.gateway.tenants.all[0]
+        bodies = [{"previous_response_id": f"resp_{n:032x}"} for n in range(200)]
+        return Counter([(await catalog.choose(call, ModelQuery("chat", b.copy, 0))).version for b in bodies])
+
+    site.set_weights("chat@v1: 1\nchat@v2: 9\n", site.first)
+    assert 165 < site.run(versions()).result()["v2"] < 195
+
+
+def test_a_session_tokenises_and_detokenises_with_one_version(site, caplog):
+    def models():
+        fields = [getattr(record, "fields", {}) for record in caplog.records if "okenize" in record.message]
+        return [each["model"] for each in fields]
+
+    with (
+        grpc.insecure_channel(site.first.grpc) as channel,
+        caplog.at_level(logging.INFO, "kvrelay_router.call"),
+    ):
+        stub = inference_pb2_grpc.InferenceServiceStub(channel)
+        for n in range(8):
+            session = [("x-session-id", f"session {n}")]
+            stub.Tokenize(inference_pb2.TokenizeRequest(model="chat", prompt="Hi"), metadata=session)
+            stub.Detokenize(inference_pb2.DetokenizeRequest(model="chat", token_ids=[10]), metadata=session)
+        wait_until(lambda: len(models()) == 16, "their lines")
+    assert models()[::2] == models()[1::2]
+    assert len(set(models())) == 2
+
+
 def test_traffic_follows_the_weights_and_a_rise_moves_conversations_one_way(site):
     async def on_canary():
         call = ApiCall("test")
@@ -307,6 +347,30 @@ def test_a_background_response_is_taken_over_by_its_version(site, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_router_that_lacks_a_background_responses_version_leaves_it_for_a_while(site, tmp_path):
+    options = {"response_store": f"sqlite:///{tmp_path}/store.db"}
+    body = {"input": opening_for(site, "chat@v2"), "background": True, "max_output_tokens": 20}
+    doomed, stable = site.router(["chat@v1", "chat@v2"], **options), site.workers["chat@v1"]
+    site.workers["chat@v2"].length_limit, num_starts = 0, len(stable.starts)
+    kept, lost = (f"/v1/responses/{doomed.post('/v1/responses', json=body).json()['id']}" for _ in range(2))
+    doomed.stop()
+    site.workers["chat@v2"].length_limit = None
+    old, impatient = (
+        site.router(["chat@v1"], **options),
+        site.router(["chat@v1"], recovery_timeout_s=0.1, **options),
+    )
+    assert old.get(kept).json()["status"] in ("queued", "in_progress")
+    wait_until(lambda: impatient.get(lost).json()["status"] not in ("queued", "in_progress"), "its end")
+    assert "no longer served" in impatient.get(lost).json()["error"]["message"]
+    heir = site.router(**options)  # whose first model is another, and the request named none
+    wait_until(lambda: heir.get(kept).json()["status"] not in ("queued", "in_progress"), "its end")
+    assert (heir.get(kept).json()["error"], heir.get(kept).json()["model"]) == (None, "chat")
+    assert len(stable.starts) == num_starts
+    for router in (old, impatient, heir):
+        router.stop()
+
+
+@pytest.mark.slow
 def test_discovery_finds_each_models_workers_with_one_session_each(site):
     router = site.router(listed_in="discover")
     assert site.answerer(lambda: chat(router, "base", "Hi")) == "base"
@@ -341,6 +405,18 @@ def test_a_version_without_a_worker_yet_gets_no_traffic_and_a_strange_worker_non
     assert "serves base, but" in warnings
     assert "--model-version v2" in warnings
     assert "names chat@v2" in warnings
+    router.stop()
+
+
+def test_a_version_that_is_absent_delays_readiness_and_fails_the_status_unless_retired(site, monkeypatch):
+    monkeypatch.setattr("kvrelay_router.gateway._SETTLE_S", 600)
+    router = site.router(["chat@v0", "chat@v2"], traffic_weight=19)
+    assert "still meeting its workers" in router.get("/health").text
+    site.set_weights("chat@v0: 0\nchat@v2: 1\n", router)
+    assert router.get("/health").status_code == 200
+    for each, code in ((router, 0), (site.first, 1)):
+        with pytest.raises(SystemExit, match=str(code)):
+            status(str(each.base_url))
     router.stop()
 
 
@@ -419,14 +495,30 @@ def test_a_worker_joins_only_the_model_that_it_surely_has(said, outcome):
         assert model_of("host:1", info, MODELS).label == outcome
 
 
+def test_an_earlier_releases_worker_stays_when_its_model_gets_a_canary():
+    old = pb.WorkerInfo(model_digest=DIGEST)
+    assert model_of("host:1", old, [model("chat@v2"), model("chat")]).label == "chat"
+    with pytest.raises(RefusedError, match="Upgrade it"):
+        model_of("host:1", old, [model("tuned@v2"), model("base")])
+
+
 def test_a_lone_model_takes_a_worker_of_any_name_but_no_canary():
     assert model_of("host:1", pb.WorkerInfo(model_digest=DIGEST, model_name="x"), MODELS[:1]) is MODELS[0]
     with pytest.raises(RefusedError, match="--model-version"):
         model_of("host:1", pb.WorkerInfo(model_digest=DIGEST, model_version="v2"), MODELS[:1])
 
 
-def test_a_weights_file_is_read_as_editors_save_it(tmp_path):
-    (path := tmp_path / "weights").write_bytes(b'\xef\xbb\xbf# canary\r\n"chat@v2": 2.5  # few\r\n')
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b'\xef\xbb\xbf# canary\r\n"chat@v2": 2.5  # few\r\n',
+        "chat@v2: 2.5\r\n".encode("utf-16"),
+        b"chat@v2:\t2.5",
+        "chat@v2:\N{NO-BREAK SPACE}2.5".encode(),
+    ],
+)
+def test_a_weights_file_is_read_as_editors_save_it(tmp_path, saved):
+    (path := tmp_path / "weights").write_bytes(saved)
     versions = [model(label, traffic_weight=9, traffic_weights=path) for label in LABELS]
     assert TrafficWeights(versions).by_label == {"chat@v1": 9, "chat@v2": 2.5}
 
@@ -446,6 +538,24 @@ def test_bad_weights_are_refused_at_the_start(tmp_path, text, problem):
     (path := tmp_path / "weights").write_text(text)
     with pytest.raises(StartupError, match=problem):
         TrafficWeights([model(label, traffic_weights=path) for label in LABELS])
+
+
+def test_a_file_that_a_failed_save_has_emptied_undoes_no_rollback(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrelay_router.traffic_weights._POLL_S", 0.001)
+    (path := tmp_path / "weights").write_text("chat@v2: 0\n")
+    weights = TrafficWeights([model(label, traffic_weight=5, traffic_weights=path) for label in LABELS])
+
+    async def after_saving(text):
+        before = weights.problem, weights.by_label
+        path.write_text(text)
+        following = asyncio.create_task(weights.follow())
+        await asyncio.to_thread(wait_until, lambda: (weights.problem, weights.by_label) != before, "a reread")
+        following.cancel()
+        return weights.by_label["chat@v2"]
+
+    assert asyncio.run(after_saving("")) == 0
+    assert "is empty" in weights.problem
+    assert asyncio.run(after_saving("{}")) == 5
 
 
 def test_bad_weights_later_leave_the_earlier_in_force(site):

@@ -28,7 +28,8 @@ def status(
         time.sleep(_RATE_INTERVAL_S)
         report = _fetch(url)
     print(json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report))))
-    sys.exit(1 if any(each["problem"] for each in (report, *report.get("models", ()))) else 0)
+    needed = [model for model in report.get("models", ()) if not model["retired"]]
+    sys.exit(1 if any(each["problem"] for each in (report, *needed)) else 0)
 
 
 def _fetch(url: str) -> dict[str, Any]:
@@ -101,7 +102,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 def _model_row(model: dict[str, Any]) -> list[str]:
     counts = map(str, (model["open_sequences"], model["queued"], model["finished"]["error"]))
     first_token = _milliseconds(model["latency_s"]["first_token"]["p50"])
-    state = f"not ready. {model['problem']}" if model["problem"] else "ready"
+    state = "ready"
+    if model["problem"]:
+        state = "retired" if model["retired"] else f"not ready. {model['problem']}"
     return [model["model"], f"{model['traffic_share']:.0%}", *counts, first_token, state]
 
 

@@ -59,7 +59,7 @@ async def generate(
 ) -> web.StreamResponse:
     """Answers a request for tokens. An API supplies only how its body is read and its reply encoded."""
     call = api_call(request)
-    (raw, backend), job_id = await read_request(request, gateway), id_prefix + uuid.uuid4().hex
+    (raw, backend), job_id = await read_request(request, gateway, read), id_prefix + uuid.uuid4().hex
 
     def prepare(room: Room) -> Job:
         return make_job(job_id, call.tenant.scoped(read(raw)), backend.model, room_kind(*astuple(room)))
@@ -81,17 +81,29 @@ async def generate(
         return await send_whole(request, response, gateway)  # here, so that a drain waits for it
 
 
-async def read_request(request: web.Request, gateway: Gateway) -> tuple[bytes, ModelBackend]:
-    """The body, and the model that is to answer it."""
-    raw, catalog = await _read_body(request, gateway), gateway.catalog
-    if not catalog.has_several:
-        return raw, catalog.backends[0]
+async def read_request(
+    request: web.Request, gateway: Gateway, read: Callable[[bytes], Body]
+) -> tuple[bytes, ModelBackend]:
+    """The body, and the model that is to answer it. `read` is how the API decodes that body."""
+    raw = await _read_body(request, gateway)
+    if not gateway.catalog.has_several:
+        return raw, gateway.catalog.backends[0]
+    try:
+        return raw, await _choose_model(request, gateway, raw)
+    except RequestError as error:
+        if error.status == 400:  # the API's own error names the field
+            await gateway.intake.run(api_call(request).tenant, lambda: read(raw), len(raw))
+        raise
+
+
+async def _choose_model(request: web.Request, gateway: Gateway, raw: bytes) -> ModelBackend:
     call, session = api_call(request), request.headers.get(SESSION_HEADER)
     if len(raw) <= _SKIM_BYTES:  # at once, so that it waits behind no other model's requests
         name = named_model(raw)
     else:
         name = await gateway.intake.run(call.tenant, lambda: named_model(raw), len(raw))
-    return raw, await catalog.choose(call, ModelQuery(name, lambda: parse_body(raw, Body), len(raw), session))
+    query = ModelQuery(name, lambda: parse_body(raw, Body), len(raw), session)
+    return await gateway.catalog.choose(call, query)
 
 
 async def _read_body(request: web.Request, gateway: Gateway) -> bytes:

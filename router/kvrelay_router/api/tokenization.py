@@ -1,5 +1,6 @@
 """vLLM's /tokenize, /detokenize and /tokenizer_info."""
 
+import functools
 from typing import Any
 
 from aiohttp import web
@@ -27,11 +28,12 @@ class Detokenized(Struct):
 
 async def tokenize(request: web.Request, gateway: Gateway) -> web.Response:
     """Turn a prompt or a conversation into token ids."""
-    raw, backend = await read_request(request, gateway)
+    read = functools.partial(decode_body, kind=TokenizeBody)
+    raw, backend = await read_request(request, gateway, read)
     model, max_model_len = backend.model, backend.max_model_len()
 
     def work() -> web.Response:
-        body = decode_body(raw, TokenizeBody)
+        body = read(raw)
         ids = tokenizing.tokenize(body, model)
         names = list(map(model.tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None
         return json_response(Tokenized(ids, len(ids), max_model_len, names))
@@ -41,10 +43,11 @@ async def tokenize(request: web.Request, gateway: Gateway) -> web.Response:
 
 async def detokenize(request: web.Request, gateway: Gateway) -> web.Response:
     """Turn token ids into text."""
-    raw, backend = await read_request(request, gateway)
+    read = functools.partial(decode_body, kind=DetokenizeBody)
+    raw, backend = await read_request(request, gateway, read)
     text = await backend.intake.run(
         api_call(request).tenant,
-        lambda: tokenizing.detokenize(decode_body(raw, DetokenizeBody), backend.model),
+        lambda: tokenizing.detokenize(read(raw), backend.model),
         len(raw),
     )
     return json_response(Detokenized(text))

@@ -40,7 +40,7 @@ def model_of(address: str, info: pb.WorkerInfo, models: Sequence[RouterConfig]) 
 def _named(subject: str, info: pb.WorkerInfo, models: Sequence[RouterConfig]) -> list[RouterConfig]:
     if not info.model_name:
         alike = [each for each in models if each.model.digest == info.model_digest]
-        if len(alike) == 1:
+        if len({each.served_model_name for each in alike}) == 1:  # it can be only the version that is unset
             return alike
         raise RefusedError(
             f"{subject} runs an earlier release, which does not name its model, and its config and "

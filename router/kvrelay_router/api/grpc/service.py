@@ -90,9 +90,9 @@ class InferenceService:
         )
 
     async def Detokenize(
-        self, request: pb.DetokenizeRequest, _: object, call: ApiCall
+        self, request: pb.DetokenizeRequest, context: Any, call: ApiCall
     ) -> pb.DetokenizeResponse:
-        backend = self._catalog.note(call, self._catalog.main_version(request.model))
+        backend = await self._catalog.choose(call, ModelQuery(request.model, dict, 0, _session(context)))
         text = await backend.intake.run(
             call.tenant,
             lambda: detokenize(DetokenizeBody(tokens=list(request.token_ids)), backend.model),
@@ -110,8 +110,7 @@ class InferenceService:
     async def _choose(
         self, name: str, request: pb.GenerateRequest | pb.TokenizeRequest, context: Any, call: ApiCall
     ) -> ModelBackend:
-        session = dict(context.invocation_metadata() or ()).get(SESSION_HEADER)
-        query = ModelQuery(name, lambda: input_fields(request), request.ByteSize(), session)
+        query = ModelQuery(name, lambda: input_fields(request), request.ByteSize(), _session(context))
         return await self._catalog.choose(call, query)
 
     async def _send(
@@ -168,6 +167,10 @@ async def write_message(response: Any, context: Any, gateway: Gateway) -> None:
     except TimeoutError:
         # Not a status: that would queue behind what the client is not reading.
         raise asyncio.CancelledError from None
+
+
+def _session(context: Any) -> str | None:
+    return dict(context.invocation_metadata() or ()).get(SESSION_HEADER)
 
 
 def _add_choices(response: pb.GenerateResponse, senders: list[ChoiceSender], deltas: list[Delta]) -> None:

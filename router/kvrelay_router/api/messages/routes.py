@@ -1,5 +1,7 @@
 """The routes of the Messages API."""
 
+import functools
+
 from aiohttp import web
 from msgspec import Struct
 
@@ -62,10 +64,11 @@ async def create_message(request: web.Request, gateway: Gateway) -> web.StreamRe
 
 async def count_tokens(request: web.Request, gateway: Gateway) -> web.Response:
     """Count the tokens of the prompt that a Messages request would have."""
-    raw, backend = await read_request(request, gateway)
+    read = functools.partial(decode_body, kind=CountTokensBody)
+    raw, backend = await read_request(request, gateway, read)
     ids = await backend.intake.run(
         api_call(request).tenant,
-        lambda: tokenize(as_tokenize(decode_body(raw, CountTokensBody)), backend.model),
+        lambda: tokenize(as_tokenize(read(raw)), backend.model),
         len(raw),
     )
     return json_response(TokenCount(len(ids)))

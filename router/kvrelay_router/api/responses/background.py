@@ -27,8 +27,8 @@ from kvrelay_router.api.responses.encoder import (
 )
 from kvrelay_router.api.responses.request import ResponseRequest
 from kvrelay_router.api.responses.writer import SLOW_PERIOD_S, STREAM_PERIOD_S, Pace, ReplyWriter
+from kvrelay_router.backend import ModelBackend
 from kvrelay_router.call import ApiCall
-from kvrelay_router.catalog import author_of
 from kvrelay_router.errors import RequestError, internal_error
 from kvrelay_router.gateway import Gateway
 from kvrelay_router.inputs.jobs import Job
@@ -70,8 +70,12 @@ class BackgroundResponses:
 
     def revive(self, tenant: Tenant, key: str, progress: ResponseProgress) -> None:
         """Continues the response here, if no router is running it."""
-        if progress.is_abandoned and key not in self._tasks and self._gateway.problem() is None:
-            self._spawn(key, self._take_over(tenant, key, progress.owner))
+        if not progress.is_abandoned or key in self._tasks or self._gateway.problem():
+            return
+        if (backend := self._gateway.catalog.author_of(key)) is None:
+            self._spawn(key, self._fail_unless_taken(tenant, key, progress.owner))
+        elif backend.fleet.problem() is None:
+            self._spawn(key, self._take_over(tenant, key, progress.owner, backend))
 
     def stop(self, key: str) -> None:
         """Stops a response whose record has ended or gone. Another router learns that at its next write."""
@@ -161,17 +165,26 @@ class BackgroundResponses:
             else:
                 stored.set_exception(error)
 
-    async def _take_over(self, tenant: Tenant, key: str, old_owner: bytes) -> None:
+    async def _fail_unless_taken(self, tenant: Tenant, key: str, owner: bytes) -> None:
+        """For a model that this router lacks. During a rollout, another router has it."""
+        await asyncio.sleep(self._gateway.config.recovery_timeout_s)
+        message = "The model or version that began this response is no longer served. Send the request anew."
+        with contextlib.suppress(RequestError):
+            if (found := await self._store.response(tenant, key)) and found[1].is_abandoned:
+                await self._give_up(tenant, key, owner, RequestError(409, message, code="model_changed"))
+
+    async def _take_over(self, tenant: Tenant, key: str, old_owner: bytes, backend: ModelBackend) -> None:
         owner = self._store.new_owner()
         try:
             if raw := await self._store.take_over(tenant, key, old_owner, owner):
-                await self._resume(tenant, key, owner, raw)
+                await self._resume(tenant, key, owner, raw, backend)
         except Exception as error:
             await self._give_up(tenant, key, owner, error)
 
-    async def _resume(self, tenant: Tenant, key: str, owner: bytes, raw: bytes) -> None:
+    async def _resume(
+        self, tenant: Tenant, key: str, owner: bytes, raw: bytes, backend: ModelBackend
+    ) -> None:
         gateway, store, body = self._gateway, self._store, msgspec.json.decode(raw, type=ResponsesBody)
-        backend = author_of(key, gateway.catalog.versions(body.model))
         model, request = backend.model, ResponseRequest(key, tenant, backend, body, len(raw))
         request.is_stored = True
         await request.load(store)

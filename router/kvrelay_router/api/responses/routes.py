@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 from collections.abc import AsyncIterator
 
@@ -160,11 +161,12 @@ ROUTES = (
 
 
 async def _read(request: web.Request, gateway: Gateway) -> ResponseRequest:
-    (raw, backend), tenant = await read_request(request, gateway), api_call(request).tenant
+    read = functools.partial(decode_body, kind=ResponsesBody)
+    (raw, backend), tenant = await read_request(request, gateway, read), api_call(request).tenant
     key = f"resp_{backend.tag}{secrets.token_hex(12)}"  # so that the next turn finds the same version
     asked = await backend.intake.run(
         tenant,
-        lambda: ResponseRequest(key, tenant, backend, decode_body(raw, ResponsesBody), len(raw)),
+        lambda: ResponseRequest(key, tenant, backend, read(raw), len(raw)),
         len(raw),
     )
     if (param := asked.stored_param) and (reason := _why_not_stored(gateway)):

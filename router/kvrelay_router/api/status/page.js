@@ -82,9 +82,9 @@ function showFlows(history) {
 
 function showModels(models) {
   byId("models").parentElement.hidden = models.length < 2;
-  const rows = models.map(({ model, problem, traffic_share, open_sequences, queued, finished, latency_s }) => [
+  const rows = models.map(({ model, problem, retired, traffic_share, open_sequences, queued, finished, latency_s }) => [
     model,
-    problem ? element("span", ["not ready"], "down") : element("span", ["ready"], "ready"),
+    !problem ? element("span", ["ready"], "ready") : retired ? "retired" : element("span", ["not ready"], "down"),
     gauge(traffic_share),
     ...[open_sequences, queued, finished.stop + finished.length, finished.error].map(count),
     ...[latency_s.first_token.p50, latency_s.per_token.p50].map(duration),
@@ -140,7 +140,8 @@ function showTenants(tenants) {
 
 function show(report) {
   const { model, problem, warnings, uptime_s, requests, latency_s, cache, recoveries, workers, events } = report;
-  const notes = [...report.models.filter((each) => each.problem).map((each) => `${each.model}: ${each.problem}`), ...warnings];
+  const down = report.models.filter((each) => each.problem && !each.retired);
+  const notes = [...down.map((each) => `${each.model}: ${each.problem}`), ...warnings];
   byId("model").textContent = model;
   byId("uptime").textContent = `up ${duration(uptime_s)}`;
   showState(problem ? "not ready" : "ready", problem ? "down" : "ready", problem ?? notes.join(" "));

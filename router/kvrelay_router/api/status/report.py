@@ -91,6 +91,7 @@ class Reporter:
         return {
             "model": backend.config.label,
             "problem": backend.fleet.problem(),
+            "retired": self._gateway.catalog.is_retired(backend),
             "traffic_share": self._gateway.catalog.share_of(backend),
             "open_sequences": backend.num_open,
             "queued": backend.fleet.num_waiting,
