@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import re
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,9 +65,7 @@ def shuffled(host, addresses, secret):
 
 
 def num_dropped(host):
-    with host.entered():
-        report = subprocess.run(["tc", "-s", "qdisc"], capture_output=True, text=True, check=True).stdout
-    return sum(map(int, re.findall(r"dropped (\d+)", report)))
+    return sum(map(int, re.findall(r"dropped (\d+)", host.run("tc -s qdisc"))))
 
 
 def test_roles_change_through_loss_and_a_partition_and_no_stream_does(checkpoint, oracle):
