@@ -8,10 +8,12 @@ auto has under 95% of its goodput in some row, or less than colocated workers.
 """
 
 import argparse
+import itertools
 import logging
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,20 +43,29 @@ class Row:
         return self.auto >= 0.95 * self.split and self.auto >= self.colocated
 
 
-def play(arrivals: Sequence[Arrival], layout: Layout, scenario: Scenario) -> World:
+def share_met(world: World, numbers: range, tpot_s: float) -> float:
+    """Before the end, the most that it can still be."""
+    return sum(n not in world.missed and world.tpots_s.get(n, 0) <= tpot_s for n in numbers) / len(numbers)
+
+
+def play(
+    arrivals: Sequence[Arrival],
+    phases: dict[str, range],
+    layout: Layout,
+    scenario: Scenario,
+    tpots_s: Sequence[float],
+) -> tuple[dict[tuple[str, float], float], int]:
+    """The share that met each target in each phase, and how many roles changed."""
     world = World(arrivals, layout, scenario)
     world.clock.run_until(world.is_over)
-    return world
-
-
-def share_met(world: World, numbers: range, tpot_s: float) -> float:
-    return sum(n not in world.missed and world.tpots_s.get(n, 0) <= tpot_s for n in numbers) / len(numbers)
+    shares = {(name, tpot_s): share_met(world, phases[name], tpot_s) for name in phases for tpot_s in tpots_s}
+    return shares, world.num_role_changes
 
 
 def best_splits(
     arrivals: Sequence[Arrival], numbers: range, num_gpus: int, loosest: Scenario, tpots_s: Sequence[float]
 ) -> dict[float, tuple[float, Layout]]:
-    """Tries every split, the likeliest first, and each until it has missed too many to be the best."""
+    """Goes outwards from the likeliest split while that helps, and plays each while it may be the best."""
     warm_up = arrivals[max(0, numbers.start - AGENTS_PER_GPU * num_gpus) : numbers.start]
     start_s = arrivals[numbers.start].due_s
     lead_s = WARM_UP_SLOWDOWN * (start_s - warm_up[0].due_s) if warm_up else 0
@@ -62,15 +73,20 @@ def best_splits(
     played += [replace(arrivals[n], due_s=lead_s + arrivals[n].due_s - start_s) for n in numbers]
     counted, guess = range(len(warm_up), len(played)), num_gpus * prefill_share(played, len(warm_up))
     best = dict.fromkeys(tpots_s, (0.0, Layout()))
-    for prefill in sorted(range(1, num_gpus), key=lambda prefill: abs(prefill - guess)):
-        layout, worst = Layout(prefill, num_gpus - prefill), min(share for share, _ in best.values())
-        world = World(played, layout, loosest)
-        while not world.is_over() and len(world.missed.intersection(counted)) <= (1 - worst) * len(counted):
+
+    def improves(prefill: int) -> bool:
+        world = World(played, layout := Layout(prefill, num_gpus - prefill), loosest)
+        while better := {t: share for t in tpots_s if (share := share_met(world, counted, t)) > best[t][0]}:
+            if world.is_over():
+                best.update({tpot_s: (share, layout) for tpot_s, share in better.items()})
+                return True
             until_s = world.clock.now_s() + 1
-            world.clock.run_until(lambda world=world, until_s=until_s: world.clock.now_s() > until_s)
-        for tpot_s in tpots_s if world.is_over() else ():
-            if (share := share_met(world, counted, tpot_s)) > best[tpot_s][0]:
-                best[tpot_s] = share, layout
+            world.clock.run_until(lambda until_s=until_s: world.clock.now_s() > until_s)
+        return False
+
+    first = min(max(1, round(guess)), num_gpus - 1)
+    for splits in (range(first, num_gpus), range(first - 1, 0, -1)):
+        all(map(improves, splits))
     return best
 
 
@@ -88,20 +104,33 @@ def prefill_share(arrivals: Sequence[Arrival], num_warm_up: int) -> float:
 
 
 def compare(
-    arrivals: Sequence[Arrival], phases: dict[str, range], num_gpus: int, tpots_s: Sequence[float]
+    arrivals: Sequence[Arrival],
+    phases: dict[str, range],
+    num_gpus: int,
+    tpots_s: Sequence[float],
+    num_jobs: int = 1,
 ) -> Iterator[Row]:
     def scenario(tpot_s: float) -> Scenario:
         return replace(SCENARIO, slo=replace(SCENARIO.slo, tpot_s=tpot_s))
 
     # Fixed roles know nothing of the targets, so one run serves for all.
     loosest, together = scenario(max(tpots_s)), Layout(colocated=num_gpus)
-    colocated = play(arrivals, together, loosest)
-    splits = {name: best_splits(arrivals, each, num_gpus, loosest, tpots_s) for name, each in phases.items()}
-    for tpot_s in tpots_s:
-        auto = play(arrivals, together, replace(scenario(tpot_s), roles="auto"))
-        for name, numbers in phases.items():
-            shares = share_met(auto, numbers, tpot_s), share_met(colocated, numbers, tpot_s)
-            yield Row(name, tpot_s, *shares, *splits[name][tpot_s], auto.num_role_changes)
+    with ProcessPoolExecutor(num_jobs) as pool:
+        autos = {
+            tpot_s: pool.submit(
+                play, arrivals, phases, together, replace(scenario(tpot_s), roles="auto"), [tpot_s]
+            )
+            for tpot_s in tpots_s
+        }
+        splits = {
+            name: pool.submit(best_splits, arrivals, numbers, num_gpus, loosest, tpots_s)
+            for name, numbers in phases.items()
+        }
+        colocated, _ = pool.submit(play, arrivals, phases, together, loosest, tpots_s).result()
+        for tpot_s, name in itertools.product(tpots_s, phases):
+            auto, num_changes = autos[tpot_s].result()
+            shares = auto[name, tpot_s], colocated[name, tpot_s]
+            yield Row(name, tpot_s, *shares, *splits[name].result()[tpot_s], num_changes)
 
 
 def agent_phases(num_gpus: int, phase_s: float, seed: int) -> tuple[list[Arrival], dict[str, range]]:
@@ -121,6 +150,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, help="of TRACE; default: all")
     parser.add_argument("--phase-seconds", type=float, default=120, help="of the agents' trace")
     parser.add_argument("--seed", type=int, default=0, help="of the agents' trace")
+    parser.add_argument("--jobs", type=int, default=2, help="simulations at once")
     args = parser.parse_args()
     logging.disable()
     if args.trace:
@@ -131,7 +161,7 @@ def main() -> None:
     print("| Load | TPOT target | Auto | Colocated | Best split | Which | Role changes | Holds |")
     print("|---|---:|---:|---:|---:|---|---:|---|")
     all_hold = True
-    for row in compare(arrivals, phases, args.gpus, [ms / 1e3 for ms in args.slo_tpot]):
+    for row in compare(arrivals, phases, args.gpus, [ms / 1e3 for ms in args.slo_tpot], args.jobs):
         all_hold &= row.holds
         print(
             f"| {row.phase} | {row.tpot_s * 1e3:g} ms | {row.auto:.1%} | {row.colocated:.1%} "
