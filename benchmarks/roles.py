@@ -25,7 +25,7 @@ from kvrelay_cli.commands.simulate.trace import Arrival, arrivals_of, pooled_hit
 from kvrelay_cli.commands.simulate.world import World
 
 SCENARIO = Scenario(read_step_costs(BUILT_IN), Slo(2, 0.1, 0.9), 800_000, 2_200_000, 147_456, 25e9)
-WARM_UP_SLOWDOWN = 4
+WARM_UP_GAP_S = 1.5  # in which one worker computes the longest context
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ def best_splits(
     """Goes outwards from the likeliest split while that helps, and plays each while it may be the best."""
     warm_up = arrivals[max(0, numbers.start - AGENTS_PER_GPU * num_gpus) : numbers.start]
     start_s = arrivals[numbers.start].due_s
-    lead_s = WARM_UP_SLOWDOWN * (start_s - warm_up[0].due_s) if warm_up else 0
-    played = [replace(a, due_s=lead_s + WARM_UP_SLOWDOWN * (a.due_s - start_s)) for a in warm_up]
+    lead_s = WARM_UP_GAP_S * len(warm_up)
+    played = [replace(arrival, due_s=WARM_UP_GAP_S * n) for n, arrival in enumerate(warm_up)]
     played += [replace(arrivals[n], due_s=lead_s + arrivals[n].due_s - start_s) for n in numbers]
     counted, guess = range(len(warm_up), len(played)), num_gpus * prefill_share(played, len(warm_up))
     best = dict.fromkeys(tpots_s, (0.0, Layout()))

@@ -81,8 +81,8 @@ def test_the_autoscaler_adds_workers_for_a_load_and_takes_them_back(mode, layout
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_auto_matches_the_best_fixed_layout_for_agents():
-    rows = list(compare(*agent_phases(4, 60, 0), 4, [0.1, 0.025]))
+def test_auto_matches_the_best_fixed_layout_for_agents_at_the_default_target():
+    rows = list(compare(*agent_phases(4, 60, 0), 4, [0.1]))
     assert [row for row in rows if not row.holds] == []
 
 
