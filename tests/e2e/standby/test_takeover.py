@@ -272,7 +272,9 @@ def test_each_kind_of_cache_is_taken_over(checkpoint, tmp_path, device, family, 
 def test_a_standby_has_loaded_nixl_before_it_takes_over(checkpoint, tmp_path, device):
     with Cluster(checkpoint()) as cluster:
         flags = f"--device={device}", "--kv-transports=nixl,tcp"
-        lone = LoneWorker(cluster, checkpoint(), tmp_path / "fault", *flags)
+        lone = LoneWorker(
+            cluster, checkpoint(), tmp_path / "fault", *flags, num_tokens=120 if device == "cpu" else 1600
+        )
         _, standby = lone.wait_for_standby()
         assert any("libplugin_UCX" in each.path for each in psutil.Process(standby).memory_maps())
         assert lone.survives(kill) <= PAGE_SIZE
