@@ -96,6 +96,8 @@ def test_the_list_may_be_json_or_plain_names(parse):
         ("router", "models:\n- {model: a, port: 1}", "the whole server's"),
         ("router", "models:\n- model: a\n  sead: 1", "line 3, is not an option. Did you mean seed"),
         ("router", "models:\n- {seed: 1}", "each with a `model`"),
+        ("router", "model: a\nmodels: [a, b]", "both `model`, on line 1, and `models`, on line 2"),
+        ("router", "models:\n- model: b\nmodel: a", "both `model`, on line 3, and `models`, on line 1"),
         ("decode a b", None, "A worker runs one model"),
         ("decode", FILE, "A worker runs one model"),
         ("decode a --model-version a:b", None, "one word"),

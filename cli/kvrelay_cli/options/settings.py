@@ -219,6 +219,11 @@ def _from_file(
                 yield name, text, where
         else:
             raise StartupError(f"{where} is not an option. {_suggestion(name)}")
+    if "model" in seen and "models" in seen:
+        raise StartupError(
+            f"{path} has both `model`, on line {seen['model']}, and `models`, on line {seen['models']}. Make "
+            "that model an entry of `models`. To run only some of the entries, name them as arguments."
+        )
 
 
 def _expanded(text: str, environment: Mapping[str, str], where: str) -> str:
