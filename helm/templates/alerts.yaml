@@ -6,6 +6,8 @@
 {{- if .alerts.enabled }}
 {{- $ours := printf `namespace="%s",release="%s"` $.Release.Namespace $.Release.Name }}
 {{- $by := "namespace, release" }}
+{{- $byModel := print $by ", model_name, model_version" }}
+{{- $ofModel := `{{ with $labels.model_name }} for {{ . }}{{ end }}{{ with $labels.model_version }}@{{ . }}{{ end }}` }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -25,12 +27,15 @@ spec:
           annotations:
             summary: No router can be scraped.
         - alert: KvrelayNoWorkers
+          # A version that gets no traffic needs none, while another of its name serves.
           expr: |-
-            sum by ({{ $by }}, pod) (kvrelay_router_workers{ {{- $ours -}} }) == 0
+            sum by ({{ $byModel }}, pod) (kvrelay_router_workers{ {{- $ours -}} }) == 0
+              unless on ({{ $byModel }}, pod) (kvrelay_fleet_traffic_share{ {{- $ours -}} } == 0
+                and on ({{ $by }}, pod, model_name) kvrelay_router_workers{ {{- $ours -}} } > 0)
           for: 2m
           labels: {severity: critical}
           annotations:
-            summary: {{ `Router {{ $labels.pod }} has no worker, and its requests will soon be given up.` }}
+            summary: {{ `Router {{ $labels.pod }}` }} has no worker{{ $ofModel }}, and its requests will soon be given up.
         - alert: KvrelayRequestsGivenUp
           expr: |-
             sum by ({{ $by }}, cause) {{ include "kvrelay.recently" (printf "kvrelay_router_requests_given_up_total{%s}" $ours) }} > 0
@@ -47,12 +52,12 @@ spec:
             summary: Over 1% of requests get a 5xx.
         - alert: KvrelayTierMissing
           expr: |-
-            max by ({{ $by }}, role) (kvrelay_router_workers{ {{- $ours -}} }) == 0
-              and on ({{ $by }}) kvrelay_router_workers{ {{- $ours -}} } > 0
+            max by ({{ $byModel }}, role) (kvrelay_router_workers{ {{- $ours -}} }) == 0
+              and on ({{ $byModel }}) kvrelay_router_workers{ {{- $ours -}} } > 0
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: {{ `There is no {{ $labels.role }} worker, so the other role does both jobs.` }}
+            summary: {{ `There is no {{ $labels.role }}` }} worker{{ $ofModel }}, so the other role does both jobs.
         - alert: KvrelayWorkerNotReady
           expr: |-
             kvrelay_worker_ready{ {{- $ours -}} } == 0 or up{ {{- $ours }},component=~".*(prefill|decode|colocated|combined)"} == 0

@@ -31,6 +31,18 @@ HEALTHY = {
     **{f'{FIRST_TOKEN}{{le="{bound}"}}': RISING for bound in ("1", "10", "+Inf")},
     **{f'{OUTPUT_TOKEN}{{le="{bound}"}}': RISING for bound in ("0.05", "1", "+Inf")},
 }
+
+
+def version(name, prefill, decode, share):
+    labels = f'model_name="chat",model_version="{name}"'
+    return {
+        f'router_workers{{{labels},role="prefill"}}': prefill,
+        f'router_workers{{{labels},role="decode"}}': decode,
+        f"fleet_traffic_share{{{labels}}}": share,
+    }
+
+
+RETIRED = version("old", ZERO, ZERO, share=ZERO) | version("new", ONE, ONE, share=ONE)
 # What changes for each alert to fire, and no other.
 FAULTS = [
     ("KvrelayNoRouter", {"router_open_sequences{}": "1 stale"}),
@@ -39,6 +51,9 @@ FAULTS = [
     ("KvrelayRequestsGivenUp", {'router_requests_given_up_total{cause="no_worker"}': RISING}),
     ("KvrelayServerErrors", {'router_errors_total{status="503"}': f"0+12x{MINUTES}"}),
     ("KvrelayTierMissing", {'router_workers{role="decode"}': ZERO}),
+    ("KvrelayNoWorkers", version("old", ZERO, ZERO, share=ONE) | version("new", ONE, ONE, share=ZERO)),
+    ("KvrelayNoWorkers", version("old", ZERO, ZERO, share=ZERO) | version("new", ZERO, ZERO, share=ZERO)),
+    ("KvrelayTierMissing", version("new", ONE, ZERO, share=ONE)),
     ("KvrelayWorkerNotReady", {"worker_ready{}": ZERO}),
     ("KvrelayWorkersFailing", {"router_workers_lost_total{}": f"0x10 1 2 3x{MINUTES}"}),
     ("KvrelayOverloaded", {'router_error_causes_total{status="429",cause="overloaded"}': RISING}),
@@ -72,7 +87,7 @@ def test_each_alert_fires_for_its_fault_alone_and_is_explained(tmp_path):
     rules = alert_rules()
     (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "kvrelay", "rules": rules}]}))
     run("promtool", "check", "rules", tmp_path / "rules")
-    cases = [case(None, {}), *(case(*fault) for fault in FAULTS)]
+    cases = [case(None, {}), case(None, RETIRED), *(case(*fault) for fault in FAULTS)]
     (tmp_path / "tests").write_text(json.dumps({"rule_files": ["rules"], "tests": cases}))
     run("promtool", "test", "rules", tmp_path / "tests")
 
