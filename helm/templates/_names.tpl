@@ -127,12 +127,19 @@ kind: Deployment
 {{- define "kvrelay.trafficWeights" -}}
 {{- $models := (include "kvrelay.models" . | fromYaml).models -}}
 {{- $weights := dict -}}
-{{- range $model := $models -}}
-{{- $name := .servedName | default .name -}}
 {{- range $models -}}
-{{- if and (ne .version $model.version) (eq $name (.servedName | default .name)) -}}
-{{- $_ := set $weights (list $name $model.version | compact | join "@") (dig "trafficWeight" (ternary 0 100 (ne $model.version "")) $model) -}}
+{{- $name := .servedName | default .name -}}
+{{- $versions := dict -}}
+{{- range $models -}}
+{{- if eq $name (.servedName | default .name) -}}
+{{- $_ := set $versions (list $name .version | compact | join "@") (dig "trafficWeight" (ternary 0 100 (ne .version "")) .) -}}
 {{- end -}}
+{{- end -}}
+{{- if gt (len $versions) 1 -}}
+{{- if not (values $versions | compact) -}}
+{{- fail (printf "Every version of %s has the trafficWeight 0, and no router could start. Give one of them more." $name) -}}
+{{- end -}}
+{{- $_ := merge $weights $versions -}}
 {{- end -}}
 {{- end -}}
 {{- with $weights }}{{ toYaml . }}{{ end -}}

@@ -250,6 +250,7 @@ def test_the_longest_release_name_fits():
         ({"inferencePool": {"enabled": True}}, "endpointPicker.name"),
         ({"extraModels": {"b": {"name": "b", "combined": {"enabled": True}}}}, "same number of workers"),
         ({"extraModels": {"b": {"name": "b", "decode": {"replica": 1}}}}, "replica"),
+        ({"extraModels": {"b": {"name": "x"}, "c": {"name": "x"}}}, "Every version of x"),
         ({"keda": {"enabled": True}}, "prometheusUrl"),
         ({"decode": {"decodeWorkers": 2}}, "decodeWorkers"),
         ({"workers": {"options": {"port": 1}}}, "port"),
