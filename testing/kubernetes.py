@@ -59,7 +59,7 @@ class ControlPlane(contextlib.ExitStack):
         self._certificate = folder / "apiserver.crt"
         self._key = folder / "accounts.key"
 
-    def start(self):
+    def start(self, *server_flags):
         folder = self._folder
         etcd, peer = (f"http://127.0.0.1:{reserve_port('127.0.0.1', self)}" for _ in range(2))
         self._spawn(
@@ -79,6 +79,7 @@ class ControlPlane(contextlib.ExitStack):
             f"--service-account-key-file={self._key}",
             f"--service-account-signing-key-file={self._key}",
             "--service-cluster-ip-range=10.96.0.0/24,fd00:96::/112",
+            *server_flags,
         )
 
         def is_ready():

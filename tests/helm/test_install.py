@@ -196,3 +196,34 @@ def test_mutual_tls_moves_one_step_from_every_pod_that_still_runs(plane):
     with pytest.raises(CommandError, match='Pod accepting runs with mutual TLS at "accept"'):
         apply("require")
     apply("require", skipSteps=True)
+
+
+@pytest.mark.slow
+def test_only_a_step_of_mutual_tls_needs_permission_to_list_pods(tmp_path, request):
+    plane = ControlPlane(tmp_path)
+    request.addfinalizer(plane.close)
+    plane.start("--authorization-mode=RBAC")
+    namespace = plane.create_namespace("deployer")
+    kinds = [
+        "secrets",
+        "services",
+        "serviceaccounts",
+        "deployments",
+        "poddisruptionbudgets",
+        "networkpolicies",
+    ]
+    rbac, named = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}", {"name": "deployer"}
+    rules = [{"apiGroups": ["*"], "resources": kinds, "verbs": ["*"]}]
+    plane.call("POST", f"{rbac}/roles", {"metadata": named, "rules": rules})
+    binding = {"roleRef": {"kind": "Role", **named}, "subjects": [{"kind": "User", **named}]}
+    plane.call("POST", f"{rbac}/rolebindings", {"metadata": named, **binding})
+
+    def apply(**tls):
+        plane.apply(namespace, {"clusterTls": tls}, "--kube-as-user=deployer")
+
+    apply()
+    apply()
+    with pytest.raises(CommandError, match='cannot list resource "pods"'):
+        apply(existingSecret="tls")
+    apply(existingSecret="tls", skipSteps=True)
+    apply(existingSecret="tls")
