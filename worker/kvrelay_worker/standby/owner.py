@@ -185,9 +185,8 @@ class MemoryOwnerProcess:
         if self._first_start_s is None:
             raise StartupError(old.why_ended())
         is_own_fault = old.exit_code != -signal.SIGKILL and time.monotonic() < self._took_over_s + _ON_TRIAL_S
-        self._num_failed_takeovers = (
-            self._num_failed_takeovers + 1 if is_own_fault or not old.has_served else 0
-        )
+        has_failed = is_own_fault or not old.has_served
+        self._num_failed_takeovers = self._num_failed_takeovers + 1 if has_failed else 0
         self._give_up_if_damaged(old)
         if self._num_failed_takeovers >= _MAX_FAILED_TAKEOVERS or not self._inventories[0].notes:
             raise StartupError(f"The worker has gone, and nothing could take over. {old.why_ended()}")
@@ -207,11 +206,8 @@ class MemoryOwnerProcess:
 
     def _hand_over(self) -> None:
         self._probes.stop()
-        self._num_takeovers, self._took_over_s, self._silent_s = (
-            self._num_takeovers + 1,
-            time.monotonic(),
-            0.0,
-        )
+        self._num_takeovers += 1
+        self._took_over_s, self._silent_s = time.monotonic(), 0.0
         for index in range(len(self._inventories)):
             if not self._worker.send(index, TakeOver()):
                 self._worker.kill()
