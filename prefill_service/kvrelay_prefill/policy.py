@@ -21,7 +21,7 @@ class PrefillPolicy:
     role = Role.PREFILL
 
     def chunk_order(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
-        return short_prompts_first(sequences)
+        return sorted(sequences, key=short_prompts_first)
 
     def step_tokens(self, load: StepLoad) -> int:
         if load.has_experts and not (load.num_decoding or load.holds_up_others):

@@ -199,9 +199,12 @@ class RoleAssignment(_message.Message):
     ROUTER_ID_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
     TPOT_S_FIELD_NUMBER: _builtins.int
+    TTFT_S_FIELD_NUMBER: _builtins.int
     router_id: _builtins.str
     tpot_s: _builtins.float
     """The target for the time between a stream's tokens."""
+    ttft_s: _builtins.float
+    """The target for the time to a request's first token."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]:
         """Empty: keep those that you have."""
@@ -212,10 +215,11 @@ class RoleAssignment(_message.Message):
         router_id: _builtins.str = ...,
         roles: _abc.Iterable[Global___Role.ValueType] | None = ...,
         tpot_s: _builtins.float = ...,
+        ttft_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["roles", b"roles", "router_id", b"router_id", "tpot_s", b"tpot_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["roles", b"roles", "router_id", b"router_id", "tpot_s", b"tpot_s", "ttft_s", b"ttft_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,10 +6,14 @@ import random
 import pytest
 
 from kvrelay_core.engine_core import EngineCore
+from kvrelay_core.kv_cache.keys import KeyScheme
 from kvrelay_core.kv_cache.layout import CacheLayout
-from kvrelay_core.request import Role
+from kvrelay_core.prompt import Prompt
+from kvrelay_core.request import Continuation, Role, SamplingParams
 from kvrelay_core.scheduler.config import SchedulerConfig
+from kvrelay_core.scheduler.events import LaneTotals
 from kvrelay_core.scheduler.policy import StepLoad
+from kvrelay_core.scheduler.sequence import SequenceState
 from kvrelay_prefill.policy import PrefillPolicy
 from kvrelay_protos import worker_pb2 as pb
 from kvrelay_worker.roles.keeper import RoleKeeper
@@ -55,9 +59,34 @@ def test_the_costs_of_steps_are_learnt_and_outlast_a_freeze_and_a_time_without_p
 def test_prompts_get_what_the_target_leaves_of_a_step(tpot_s, step_tokens):
     times = StepTimes(1)
     run_steps(times, 5)
-    policy = PacedPolicy(Role.DECODE, times, tpot_s)
+    policy = PacedPolicy(Role.DECODE, times, 2.0, tpot_s)
     assert policy.step_tokens(StepLoad(50, 10_000, 8192)) == step_tokens
     assert policy.step_tokens(StepLoad(0, 10_000, 8192)) == 2048
+
+
+def test_a_prompt_that_will_be_late_anyway_yields_for_a_while_but_a_stream_never_does():
+    times = StepTimes(1)
+    run_steps(times, 5)
+
+    def order(*waits):
+        """Each is the seconds since it came, its prompt's length and its output's."""
+        sequences = []
+        for n, (waited_s, length, num_output) in enumerate(waits):
+            continuation = Continuation(
+                str(n),
+                Prompt([1] * length),
+                SamplingParams(9),
+                output_token_ids=[1] * num_output,
+                admitted_ns=int((100 - waited_s) * 1e9),
+            )
+            lane = LaneTotals(Role.DECODE)
+            sequences.append(SequenceState(("", n), continuation, KeyScheme("", 16, 0), "", lane))
+        return [each.id[1] for each in PacedPolicy(Role.DECODE, times, 2.0, 0.025).chunk_order(sequences)]
+
+    new = (0, 100, 0)
+    assert order(new, (1.9, 100, 0)) == [1, 0]
+    assert order(new, (1.9, 8000, 0)) == order(new, (3, 100, 0)) == [0, 1]
+    assert order(new, (21, 100, 0)) == order(new, (3, 100, 1)) == [1, 0]
 
 
 class Kept:

@@ -45,9 +45,7 @@ class SchedulingPolicy(Protocol):
         """Room that an admission must leave for the running sequences to grow."""
 
 
-def short_prompts_first(sequences: Sequence[SequenceState]) -> list[SequenceState]:
-    def deadline(sequence: SequenceState) -> tuple[int, int]:
-        priority, admitted_ns, _, _ = sequence.priority_key
-        return priority, admitted_ns + sequence.num_unscheduled * _DELAY_NS_PER_TOKEN
-
-    return sorted(sequences, key=deadline)
+def short_prompts_first(sequence: SequenceState) -> tuple[int, int]:
+    """A key to sort by: its priority, and a time in nanoseconds."""
+    priority, admitted_ns, _, _ = sequence.priority_key
+    return priority, admitted_ns + sequence.num_unscheduled * _DELAY_NS_PER_TOKEN

@@ -79,7 +79,9 @@ class RolePlanner:
         )
         for worker in workers:
             roles = [] if worker not in tier else [pb.ROLE_PREFILL] if tier[worker] else rest
-            assignment = pb.RoleAssignment(router_id=self._id, roles=roles, tpot_s=self._tpot_s)
+            assignment = pb.RoleAssignment(
+                router_id=self._id, roles=roles, ttft_s=self._ttft_s, tpot_s=self._tpot_s
+            )
             worker.outbox.message().assignment.CopyFrom(assignment)
 
     def _reconsider(self, plan: _Plan, load: FleetLoad, size: int, num_workers: int) -> int:

@@ -3,16 +3,21 @@
 import itertools
 import random
 from dataclasses import astuple, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from benchmarks.roles import SCENARIO, agent_phases, compare
 from kvrelay_cli.commands.bench import loads
+from kvrelay_cli.commands.simulate import worker
 from kvrelay_cli.commands.simulate.scenario import Layout, ScalingRule, Slo
 from kvrelay_cli.commands.simulate.step_costs import StepCosts
 from kvrelay_cli.commands.simulate.trace import Arrival, arrivals_of
-from kvrelay_cli.commands.simulate.world import simulate
+from kvrelay_cli.commands.simulate.world import World, simulate
+from kvrelay_core.config import TransferConfig
+from kvrelay_core.kv_cache.manager import KVCacheManager
+from kvrelay_protos import worker_pb2 as pb
 from kvrelay_router.fleet import roles
 
 
@@ -69,6 +74,34 @@ def test_no_request_is_lost_among_changes_of_role_and_reclaims(seed, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_hand_offs_that_cross_in_small_pools_never_wait_for_a_lease_to_expire(seed, monkeypatch):
+    rng, caches = random.Random(seed), []
+
+    def shuffle(planner, _, workers):
+        for each in workers:
+            chosen = rng.sample([pb.ROLE_PREFILL, pb.ROLE_DECODE], rng.randint(1, 2))
+            assignment = pb.RoleAssignment(router_id="a", roles=chosen, ttft_s=6, tpot_s=0.4)
+            each.outbox.message().assignment.CopyFrom(assignment)
+
+    def lease(cache, *args, lease=KVCacheManager.lease):
+        caches.append(cache)
+        lease(cache, *args)
+
+    monkeypatch.setattr(roles.RolePlanner, "_steer", shuffle)
+    monkeypatch.setattr(KVCacheManager, "lease", lease)
+    monkeypatch.setattr(worker, "TransferConfig", partial(TransferConfig, lease_s=1e9))
+    scenario = replace(SLOW, gpu_tokens=(2048, 4096)[seed % 2], cpu_tokens=(0, 0, 8192)[seed % 3], seed=seed)
+    world = World(fresh(15, 1, 1 + seed % 3, 100, seed=seed), Layout(1, 1 + seed % 4 // 2), scenario)
+    world.clock.run_until(lambda: world.is_over() or world.clock.now_s() > 600)
+    assert world.is_over()
+    end_s = world.clock.now_s() + 1
+    world.clock.run_until(lambda: world.clock.now_s() > end_s)
+    assert len(caches) > 5
+    assert (world.outcome().num_failed, sum(cache.num_leases for cache in caches)) == (0, 0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "layout"), [("auto", Layout(colocated=1)), ("fixed", Layout(1, 1))])
 def test_the_autoscaler_adds_workers_for_a_load_and_takes_them_back(mode, layout):
     slower = replace(SLOW, costs=replace(SLOW.costs, s_per_token=1e-2), slo=Slo(30, 5, 0.9), roles=mode)
@@ -81,8 +114,8 @@ def test_the_autoscaler_adds_workers_for_a_load_and_takes_them_back(mode, layout
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_auto_matches_the_best_fixed_layout_for_agents_at_the_default_target():
-    rows = list(compare(*agent_phases(4, 60, 0), 4, [0.1]))
+def test_auto_matches_the_best_fixed_layout_for_agents():
+    rows = list(compare(*agent_phases(4, 60, 0), 4, [0.1, 0.025]))
     assert [row for row in rows if not row.holds] == []
 
 

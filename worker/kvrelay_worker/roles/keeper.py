@@ -47,7 +47,7 @@ class RoleKeeper:
         }
         roles = [role for role in Role if role in wanted] or self._roles
         self._leader, self._silent_s = assignment.router_id, 0.0
-        self._paced = [PacedPolicy(role, self.times, assignment.tpot_s) for role in roles]
+        self._paced = [PacedPolicy(role, self.times, assignment.ttft_s, assignment.tpot_s) for role in roles]
         self._adopt(self._paced)
         return before != (self._leader, self._roles)
 

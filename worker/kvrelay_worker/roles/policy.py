@@ -1,4 +1,4 @@
-"""The scheduling policy of a worker whose routers have given it a target for the time between tokens."""
+"""The scheduling policy of a worker whose routers have given it targets for latency."""
 
 from collections.abc import Sequence
 
@@ -17,18 +17,32 @@ _MOST_OVERRUN = 3.0  # past this the target is out of reach anyway, and no worke
 _TILE_TOKENS = 128
 _LEAST_CHUNK_TOKENS = 64  # so that prompts go on, even if the target is out of reach
 _UNMEASURED_CHUNK_TOKENS = 256
+_LATE_YIELDS_TARGETS = 10  # a late prompt is overtaken for this many times the target, and then no more
 
 
 class PacedPolicy:
     """Beside streams, prompts get what the target leaves of each step. So a worker can serve any role."""
 
-    def __init__(self, role: Role, times: StepTimes, tpot_s: float) -> None:
+    def __init__(self, role: Role, times: StepTimes, ttft_s: float, tpot_s: float) -> None:
         self.role = role
         self._times = times
-        self._tpot_s = tpot_s
+        self._ttft_s, self._tpot_s = ttft_s, tpot_s
 
     def chunk_order(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
-        return short_prompts_first(sequences)
+        """Prompts that will miss the target anyway go last. Otherwise, in a queue, all would miss it."""
+        # Arrivals are on the routers' clocks, so the latest of them stands for now.
+        now_ns = max((sequence.continuation.admitted_ns for sequence in sequences), default=0)
+        s_per_token = self._s_per_prompt_token()
+
+        def key(sequence: SequenceState) -> tuple[int, int]:
+            priority, turn_ns = short_prompts_first(sequence)
+            waited_s = (now_ns - sequence.continuation.admitted_ns) / 1e9
+            is_late = waited_s + sequence.num_unscheduled * s_per_token > self._ttft_s
+            if is_late and len(sequence.token_ids) == sequence.num_prompt_tokens:  # a stream never yields
+                turn_ns += int(_LATE_YIELDS_TARGETS * self._ttft_s * 1e9)
+            return priority, turn_ns
+
+        return sorted(sequences, key=key)
 
     def step_tokens(self, load: StepLoad) -> int:
         if not load.num_decoding:
@@ -45,9 +59,18 @@ class PacedPolicy:
         if not times.streams_s or not times.s_per_prompt_token:
             return 1.0
         fixed_s, chunk_tokens = times.fixed_s + times.chunk_s, self._chunk_tokens()
-        step_s = fixed_s + times.streams_s + chunk_tokens * times.s_per_prompt_token
+        step_s = self._step_s(chunk_tokens)
         slowdown = step_s / chunk_tokens / (times.s_per_prompt_token + fixed_s / EFFICIENT_TOKENS)
         return slowdown * min(max(1.0, step_s / self._tpot_s), _MOST_OVERRUN) ** 2
+
+    def _s_per_prompt_token(self) -> float:
+        """With the rest of the step that it is in."""
+        chunk_tokens = self._chunk_tokens() if self._times.streams_s else EFFICIENT_TOKENS
+        return self._step_s(chunk_tokens) / chunk_tokens
+
+    def _step_s(self, chunk_tokens: int) -> float:
+        times = self._times
+        return times.fixed_s + times.chunk_s + times.streams_s + chunk_tokens * times.s_per_prompt_token
 
     def _chunk_tokens(self) -> int:
         times = self._times

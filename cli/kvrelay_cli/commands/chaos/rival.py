@@ -32,7 +32,7 @@ async def shuffle_roles(addresses: Sequence[str], secret: str, seed: int) -> NoR
 
 
 async def _assign(address: str, secret: str, roles: list["pb.Role.ValueType"]) -> None:
-    assignment = pb.RoleAssignment(router_id=_ID, roles=roles, tpot_s=0.1)
+    assignment = pb.RoleAssignment(router_id=_ID, roles=roles, ttft_s=2.0, tpot_s=0.1)
     with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # it may be dead or frozen
         async with open_channel(address) as channel:
             call = WorkerServiceStub(channel).Session(metadata=secret_metadata(secret), timeout=_TIMEOUT_S)
