@@ -34,6 +34,20 @@ def test_roles(num_gpus, options, roles):
     assert "".join(worker.role[0] for worker in plan(num_gpus, **options)) == roles
 
 
+@pytest.mark.parametrize(
+    ("num_gpus", "options", "has_standby"),
+    [
+        (1, {}, True),
+        (2, {"tensor-parallel-size": 2}, True),
+        (1, {"standby": False}, False),
+        (2, {}, False),
+        (0, {"colocate": True}, False),
+    ],
+)
+def test_a_gpu_worker_with_no_peer_gets_a_standby(num_gpus, options, has_standby):
+    assert ("standby" in plan(num_gpus, **options)[0].options) == has_standby
+
+
 def test_cpu_workers_share_the_cores():
     assert [worker.options["cpu-threads"] for worker in plan(0, cores=8)] == [4, 4]
     assert [worker.options["cpu-threads"] for worker in plan(0, cores=2, decode=2)] == [1, 1, 1]

@@ -42,6 +42,7 @@ class ChaosClient:
         self._address = address
         self._url = f"http://{address}"
         self._open: dict[int, list[ChoiceOutput]] = {}  # the streams, by the id of their outputs
+        self._unanswered: set[asyncio.Event] = set()  # the other requests
 
     async def stream(self, body: Body) -> StreamResult:
         outputs = [ChoiceOutput() for _ in range(body.get("n", 1))]
@@ -52,13 +53,15 @@ class ChaosClient:
             del self._open[id(outputs)]
 
     async def wait_for_headway(self) -> None:
-        """Until each stream that is open now has ended, or has got so far that the router trusts it again."""
-        streams = list(self._open.values())
+        """Until each request that is open now has ended, or has got so far that the router trusts it."""
+        streams, unanswered = list(self._open.values()), list(self._unanswered)
         goals = [[len(output.token_ids) + _HEADWAY_TOKENS for output in outputs] for outputs in streams]
         for outputs, own in zip(streams, goals, strict=True):
             for output, goal in zip(outputs, own, strict=True):
                 while id(outputs) in self._open and not output.finish_reason and len(output.token_ids) < goal:  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_S)
+        for answered in unanswered:
+            await answered.wait()
 
     async def _follow(self, body: Body, outputs: list[ChoiceOutput]) -> StreamResult:
         heard_s: dict[int, float] = {}
@@ -94,6 +97,7 @@ class ChaosClient:
 
     async def post(self, path: str, body: Body) -> tuple[int | None, str]:
         """The status and the reply, or None and why there is none."""
+        self._unanswered.add(answered := asyncio.Event())
         try:
             async with (
                 asyncio.timeout(self._patience_s),
@@ -102,6 +106,9 @@ class ChaosClient:
                 return response.status, await response.text()
         except (aiohttp.ClientError, TimeoutError) as error:
             return None, repr(error)
+        finally:
+            self._unanswered.remove(answered)
+            answered.set()
 
     async def post_and_leave(self, path: str, data: bytes, unsent_bytes: int, stay_s: float) -> None:
         """Sends all but the end of a body, reads nothing, and hangs up after `stay_s`."""
