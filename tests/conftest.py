@@ -2,6 +2,8 @@
 
 import functools
 import json
+import logging
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -73,3 +75,15 @@ def gsm8k(request):
     if path is None:
         pytest.skip("needs --gsm8k=FILE")
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since tests of servers wait for a fifth of their time."""
+    return (os.cpu_count() or 1) + 1
+
+
+@pytest.fixture(autouse=True)
+def _router_logs_as_usual():
+    """A simulation silences the router's log for the rest of its process."""
+    logging.getLogger("kvrelay_router").setLevel(logging.NOTSET)

@@ -31,9 +31,8 @@ def launch_steps(shape, modes):
             pool.attend(select(mode), [(0, 5)], [(1, 0, 15)], padding=padding, window=window)
 
 
-@pytest.mark.parametrize(
-    "capability", [card if card == 90 else pytest.param(card, marks=pytest.mark.slow) for card in CARDS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", CARDS)
 def test_a_usual_model_needs_few_variants_of_each_kernel(capability):
     (kernels,) = compile_for_cards(launch_steps, USUAL, MODES, capabilities=(capability,)).values()
     assert len(kernels) == 9, [kernel.name for kernel in kernels]

@@ -66,7 +66,8 @@ def driver(monkeypatch):
         fallbacks = (
             [TcpTransport(reader.buffers, reader.buffer_bytes)] if config.order == IPC_THEN_TCP else []
         )
-        return Offer([IpcTransport(driver, ring, pools), *fallbacks], {})
+        missing = dict.fromkeys(["nixl", "nccl", *([] if fallbacks else ["tcp"])], "this test has none")
+        return Offer([IpcTransport(driver, ring, pools), *fallbacks], missing)
 
     driver = Driver()
     monkeypatch.setattr(connector_worker, "open_transports", open_transports)

@@ -62,8 +62,8 @@ async def test_clearings_that_overlap_all_return(rig):
     assert num_clearings(worker) == 2
 
 
-@pytest.mark.parametrize("kept", ["its process", "a disk", "nothing"])
-async def test_a_worker_that_was_away_hears_of_a_purge_if_it_has_kept_kv(rig, kept):
+@pytest.mark.parametrize("kept", ["its process", "a disk", "its memory, by a standby"])
+async def test_a_worker_that_was_away_hears_of_a_purge(rig, kept):
     _, absent = await rig.start(colocated(before_step=spoil), colocated(), failure_timeout_s=0.5)
     absent.frozen, absent.has_disk = True, kept == "a disk"
     await rig.until_state("down", absent)
@@ -74,7 +74,7 @@ async def test_a_worker_that_was_away_hears_of_a_purge_if_it_has_kept_kv(rig, ke
         await absent.restart()
     await rig.until_state("ready", absent)
     await rig.fleet.clear_cache()  # it follows any purges
-    assert purges_of(absent) == [("tenant", list(range(20)))] * (kept != "nothing")
+    assert purges_of(absent) == [("tenant", list(range(20)))]
 
 
 async def test_a_new_worker_replays_no_purge(rig):
